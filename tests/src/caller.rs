@@ -67,8 +67,11 @@ impl Caller {
 
     /// The requests name `node`.
     pub async fn finish(&mut self, node: &Node) -> Result<Grant, Error> {
-        let (client_csr, serving_csr) = (self.client.request(node), self.serving.request(node));
-        self.connection.ask(&Finish { client_csr, serving_csr }).await
+        let (client_csr, serving_csr) =
+            (self.client.request(node), self.serving.serving_request(node));
+        self.connection
+            .ask(&Finish { client_csr, serving_csr, labels: Default::default(), adoption: None })
+            .await
     }
 
     fn keys(&self) -> Keys {
@@ -86,6 +89,7 @@ impl Site {
             pins: vec![self.pin],
             machine: nodeproof_agent::Machine::Inventory { name: "nobody".parse().unwrap() },
             listen: Listen::Everywhere,
+            kubelet: Default::default(),
         }
     }
 

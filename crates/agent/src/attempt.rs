@@ -2,17 +2,18 @@
 
 use std::net::SocketAddr;
 
-use nodeproof_protocol::message::{ControlPlane, Finish, Grant, Node, Proof};
+use nodeproof_protocol::message::{ControlPlane, Finish, Grant, Node, Proof, Welcome};
 use nodeproof_protocol::{Claim, Keys, Session};
 
 use crate::connection::Connection;
 use crate::keys::PrivateKey;
 use crate::responder::Responder;
-use crate::{Error, Settings};
+use crate::{Error, KubeletKey, Settings};
 
 pub struct Joined {
     pub node: Node,
     pub control_plane: ControlPlane,
+    pub callback_port: u16,
     pub grant: Grant,
     pub client_key: PrivateKey,
     pub serving_key: PrivateKey,
@@ -23,6 +24,7 @@ pub async fn attempt(
     settings: &Settings,
     claim: &Claim,
     identity: &PrivateKey,
+    kubelet_key: Option<&KubeletKey>,
 ) -> Result<Joined, Error> {
     let mut connection = Connection::open(server, settings).await?;
     let welcome = connection.hello(settings, Some(claim.clone())).await?;
@@ -43,8 +45,16 @@ pub async fn attempt(
     responder.stop().await;
     let node = node?;
 
-    let finish =
-        Finish { client_csr: client_key.request(&node), serving_csr: serving_key.request(&node) };
+    let finish = Finish {
+        client_csr: client_key.request(&node),
+        serving_csr: serving_key.serving_request(&node),
+        labels: settings.kubelet.labels.clone(),
+        adoption: kubelet_key.and_then(|key| key.prove(binding)),
+    };
     let grant = connection.ask(&finish).await?;
-    Ok(Joined { node, control_plane: welcome.control_plane, grant, client_key, serving_key })
+    if grant.client_certificate.is_some() == grant.bootstrap_token.is_some() {
+        return Err(connection.failed("it gave a kind of credential that this agent does not know"));
+    }
+    let Welcome { control_plane, callback_port, .. } = welcome;
+    Ok(Joined { node, control_plane, callback_port, grant, client_key, serving_key })
 }

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use nodeproof_agent::{Error, Listen, Machine, Settings, on_ec2, responder, trust};
+use nodeproof_agent::{Error, Kubelet, Listen, Machine, Settings, on_ec2, responder, trust};
 use nodeproof_clouds::aws::evidence::{self, Signer};
+use nodeproof_protocol::message::Finish;
 use nodeproof_protocol::{
-    ClusterName, Fingerprint, Invalid, JOIN_PORT, NodeName, parse_endpoint, parse_ip,
+    ClusterName, Fingerprint, Invalid, JOIN_PORT, LabelKey, LabelValue, Labels, NodeName,
+    parse_endpoint, parse_ip,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -36,13 +38,19 @@ pub struct Cli {
 pub enum Command {
     /// Join the cluster. Safe to run at every boot
     #[command(after_help = JOIN_EXAMPLE)]
-    Join(Join),
+    Join(Box<Join>),
     /// Renew the certificates if that is due, and follow the control plane's addresses
     #[command(after_help = "Example:\n  nodeproof-agent renew --resident")]
     Renew(Renew),
     /// Show what this machine holds. Exits with 1 if that is nothing, expired or incomplete
     #[command(after_help = "Example:\n  nodeproof-agent status --json")]
     Status,
+    /// Print the client certificate as a client-go exec plugin, renewing it first if that is due
+    #[command(after_help = "Example:\n  nodeproof-agent credential")]
+    Credential,
+    /// Leave nodeproof: let the kubelet renew its own certificate through Kubernetes
+    #[command(after_help = "Example:\n  nodeproof-agent release")]
+    Release,
 }
 
 #[derive(Args)]
@@ -79,6 +87,21 @@ pub struct Join {
     /// The cloud's metadata service, tried in turn [default: the provider's]
     #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', value_parser = metadata_endpoint)]
     metadata_endpoint: Vec<SocketAddr>,
+    /// A label for the Node. It is set only if the node's group allows it
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
+    label: Vec<(LabelKey, LabelValue)>,
+    /// Have the kubelet run `nodeproof-agent credential`, and not read a certificate file
+    #[arg(long, conflicts_with = "kubeadm")]
+    exec_plugin: bool,
+    /// Write the token as a config for `kubeadm join`, and not as a bootstrap kubeconfig
+    #[arg(long)]
+    kubeadm: bool,
+    /// To adopt a running kubelet: its client certificate [default: kubelet-client-current.pem]
+    #[arg(long, value_name = "FILE")]
+    kubelet_cert: Option<PathBuf>,
+    /// That certificate's key [default: in the same file]
+    #[arg(long, value_name = "FILE", requires = "kubelet_cert")]
+    kubelet_key: Option<PathBuf>,
     /// How long to keep trying. 0 tries each verifier once
     #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
@@ -120,7 +143,7 @@ enum Credentials {
 
 impl Join {
     pub fn settings(self) -> Result<Settings, Error> {
-        let machine = self.machine()?;
+        let (machine, kubelet) = (self.machine()?, self.kubelet()?);
         let listen = match (self.address, self.interface) {
             (Some(address), _) => Listen::Address(address),
             (_, Some(pattern)) => {
@@ -129,7 +152,33 @@ impl Join {
             (None, None) => Listen::Everywhere,
         };
         let pins = self.ca_cert.as_deref().map_or(Ok(self.ca_hash), pins_in)?;
-        Ok(Settings { cluster: self.cluster, servers: self.server, pins, machine, listen })
+        Ok(Settings { cluster: self.cluster, servers: self.server, pins, machine, listen, kubelet })
+    }
+
+    fn kubelet(&self) -> Result<Kubelet, Error> {
+        let mut labels = Labels::new();
+        for (key, value) in &self.label {
+            if labels.insert(key.clone(), value.clone()).is_some_and(|first| first != *value) {
+                return Err(Error::Usage(format!("--label gives {key} two values; drop one")));
+            }
+        }
+        if labels.len() > Finish::MAX_LABELS {
+            return Err(Error::Usage(format!("give at most {} labels", Finish::MAX_LABELS)));
+        }
+        let usage =
+            |cause: std::io::Error| Error::Usage(format!("cannot make a path absolute: {cause}"));
+        let earlier = self.kubelet_cert.as_ref().map(|cert| {
+            Ok((
+                std::path::absolute(cert)?,
+                std::path::absolute(self.kubelet_key.as_ref().unwrap_or(cert))?,
+            ))
+        });
+        Ok(Kubelet {
+            labels,
+            plugin: self.exec_plugin.then(std::env::current_exe).transpose().map_err(usage)?,
+            kubeadm: self.kubeadm,
+            earlier: earlier.transpose().map_err(usage)?,
+        })
     }
 
     fn machine(&self) -> Result<Machine, Error> {
@@ -165,6 +214,12 @@ impl Join {
         }
         Ok(Machine::Aws { metadata: evidence::ENDPOINTS.into(), signer })
     }
+}
+
+fn label(text: &str) -> Result<(LabelKey, LabelValue), Invalid> {
+    let parts = text.trim().split_once('=');
+    let (key, value) = parts.ok_or_else(|| Invalid::new("label", text, "write KEY=VALUE"))?;
+    Ok((key.parse()?, value.parse()?))
 }
 
 /// Also takes the `http://IP/` form that AWS's own tools use.

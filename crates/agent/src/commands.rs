@@ -1,16 +1,16 @@
-//! `join`, `renew` and `status`.
+//! `join`, `renew`, `status` and `release`.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use nodeproof_protocol::Claim;
 
 use crate::connection::Connection;
+use crate::responder::Reservation;
 use crate::retry::Retry;
 use crate::state::{State, Store};
-use crate::{Error, Settings, Status, attempt, hosts, kubelet};
+use crate::{Error, KubeletKey, Settings, Status, attempt, hosts, kubelet};
 
 const WARM_POOL_POLL: Duration = Duration::from_secs(5);
 
@@ -41,7 +41,7 @@ impl Agent<'_> {
         let mut retry = self.retry();
         let store = retry.until_ok(async || Store::lock(&self.root)).await?;
         let saved =
-            State::load(&self.root)?.filter(|saved| saved.settings.is_same_cluster(&settings));
+            State::load(&self.root)?.filter(|saved| saved.trusting().is_same_cluster(&settings));
         // First, and with no network: at boot, cloud-init may just have rewritten /etc/hosts.
         // If that fails, it fails again below, once the credentials are safe.
         let restored = saved.as_ref().is_some_and(|saved| {
@@ -50,16 +50,17 @@ impl Agent<'_> {
 
         // Before any credential is restored: on a copied disk, they are another machine's.
         let claim = retry.until_ok(|| settings.machine.claim()).await?;
-        let mut servers = settings.servers.clone();
-        if let Some(saved) = saved {
+        let (mut servers, mut trusting) = (settings.servers.clone(), settings.clone());
+        if let Some(mut saved) = saved {
             for pin in saved.settings.pins.iter().filter(|pin| !settings.pins.contains(pin)) {
                 (self.say)(&format!(
                     "this command lacks the pin {pin}, which is no longer trusted"
                 ));
+                saved.grant.join_ca_pins.retain(|announced| announced != pin);
             }
             let is_good = saved.claim == claim
                 && saved.settings.is_same_proof(&settings)
-                && !saved.is_expired()
+                && saved.is_good_for_a_boot(&self.root)
                 && store.has_identity_of(&saved)?;
             let state = State { settings: settings.clone(), ..saved };
             if is_good {
@@ -68,7 +69,7 @@ impl Agent<'_> {
                 let outcome = if changed { Outcome::Updated } else { Outcome::Unchanged };
                 return Ok((outcome, state.status(&self.root)));
             }
-            servers = state.verifiers();
+            (servers, trusting) = (state.verifiers(), state.trusting());
         }
 
         while retry.until_ok(|| settings.machine.is_parked()).await? {
@@ -79,7 +80,12 @@ impl Agent<'_> {
             // That can take weeks, so it does not count against the timeout.
             retry = self.retry();
         }
-        let state = self.obtain(&store, settings, claim, &servers, &mut retry).await?;
+        let state = self.obtain(&store, settings, &trusting, claim, &servers, &mut retry).await?;
+        if state.settings.kubelet.kubeadm && state.grant.bootstrap_token.is_none() {
+            let problem = "--kubeadm needs a verifier with `certificates.issuer: token`. This one gave \
+                           certificates, which are in place: start the kubelet without kubeadm";
+            return Err(Error::Usage(problem.into()));
+        }
         Ok((Outcome::Joined, state.status(&self.root)))
     }
 
@@ -93,10 +99,17 @@ impl Agent<'_> {
         // A failure here does not stop a renewal, and is reported after it.
         let restored = kubelet::install(&self.root, &saved);
 
-        if force || Timestamp::now() >= saved.renew_at || !store.has_identity_of(&saved)? {
+        if force || saved.is_due(&self.root) || !store.has_identity_of(&saved)? {
             let claim = retry.until_ok(|| saved.settings.machine.claim()).await?;
             let renewed = self
-                .obtain(&store, saved.settings.clone(), claim, &saved.verifiers(), &mut retry)
+                .obtain(
+                    &store,
+                    saved.settings.clone(),
+                    &saved.trusting(),
+                    claim,
+                    &saved.verifiers(),
+                    &mut retry,
+                )
                 .await;
             if renewed.as_ref().is_err_and(Error::can_mend) {
                 // A renewal that is held up must not also strand the node on old addresses.
@@ -128,20 +141,57 @@ impl Agent<'_> {
         Ok(State::load(&self.root)?.map(|state| state.status(&self.root)))
     }
 
+    /// Leaves the kubelet to renew its own certificate through Kubernetes. It asks no verifier.
+    pub async fn release(&self) -> Result<(), Error> {
+        self.saved()?;
+        let store = self.retry().until_ok(async || Store::lock(&self.root)).await?;
+        kubelet::release(&self.root, &self.saved()?)?;
+        store.remove_state()
+    }
+
+    /// Holds the callback port of the latest join, unless `held` is that already.
+    pub fn reserve_port(&self, held: &mut Option<Reservation>) -> Result<(), Error> {
+        let State { settings, callback_port, .. } = self.saved()?;
+        if held.as_ref().map(|held| held.port) != callback_port {
+            *held =
+                callback_port.map(|port| Reservation::new(&settings.listen, port)).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// `settings` are saved; `trusting` may have more pins.
     async fn obtain(
         &self,
         store: &Store,
         settings: Settings,
+        trusting: &Settings,
         claim: Claim,
         servers: &[SocketAddr],
         retry: &mut Retry<'_>,
     ) -> Result<State, Error> {
         // Saved before it is shown, so that a retry after any crash is the same join.
         let identity = store.identity(&settings.cluster, &claim)?;
-        let joined =
-            retry.on_any(servers, |server| attempt(server, &settings, &claim, &identity)).await?;
-        let state = State::new(settings, claim, &identity, joined);
-        if State::load(&self.root)?.is_none() {
+        let earlier = State::load(&self.root)?;
+        let kubelet_key = KubeletKey::find(&self.root, &settings.kubelet, earlier.is_none())?;
+        let try_one = |server| attempt(server, trusting, &claim, &identity, kubelet_key.as_ref());
+        let joined = retry.on_any(servers, try_one).await?;
+        let mut state = State::new(settings, claim, &identity, joined, earlier.as_ref());
+        if state.grant.bootstrap_token.is_some() && !state.grant.adopted {
+            state.superseded =
+                kubelet::certificate_in_place(&self.root).map(|(fingerprint, _)| fingerprint);
+        }
+        for key in &state.grant.refused_labels {
+            (self.say)(&format!("the label {key} is not set: this node's group does not allow it"));
+        }
+        if earlier.as_ref().is_some_and(|earlier| earlier.ca_changed_at != state.ca_changed_at) {
+            (self.say)("the cluster's CA bundle has changed; restart the kubelet to use it");
+        }
+        if earlier.is_none() {
+            if state.grant.adopted && state.grant.bootstrap_token.is_none() {
+                (self.say)(
+                    "adopted the running kubelet; restart it with NODEPROOF_KUBELET_ARGS when it suits",
+                );
+            }
             for copy in kubelet::keep_earlier_files(&self.root, &state)? {
                 (self.say)(&format!("kept an earlier file as {}", copy.display()));
             }
@@ -152,11 +202,15 @@ impl Agent<'_> {
     /// Asks each verifier once where the control plane is now.
     async fn follow(&self, store: &Store, saved: &State) -> Result<State, Error> {
         let hello = |server| async move {
-            Connection::open(server, &saved.settings).await?.hello(&saved.settings, None).await
+            Connection::open(server, &saved.trusting()).await?.hello(&saved.settings, None).await
         };
         let welcome =
             Retry::new(Duration::ZERO, self.say).on_any(&saved.verifiers(), hello).await?;
-        let state = State { control_plane: welcome.control_plane, ..saved.clone() };
+        let state = State {
+            control_plane: welcome.control_plane,
+            callback_port: Some(welcome.callback_port),
+            ..saved.clone()
+        };
         if state.api_url() != saved.api_url() {
             (self.say)(&format!(
                 "the API is now at {}; restart the kubelet to use it",
@@ -172,7 +226,7 @@ impl Agent<'_> {
         Ok(state)
     }
 
-    fn saved(&self) -> Result<State, Error> {
+    pub(crate) fn saved(&self) -> Result<State, Error> {
         let not_joined =
             "this machine has not joined; run `nodeproof-agent join` first, or check --root";
         State::load(&self.root)?.ok_or_else(|| Error::Usage(not_joined.into()))

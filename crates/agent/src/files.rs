@@ -44,6 +44,23 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     write().inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
+/// Returns whether there was anything to remove.
+pub fn remove(path: &Path) -> Result<bool, Error> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
+        result => result.map(|()| true).map_err(Error::file(path)),
+    }
+}
+
+/// Puts a link to `target` in the place of `path`.
+pub fn link(path: &Path, target: &Path) -> Result<(), Error> {
+    let draft = with_suffix(path, ".nodeproof-new");
+    remove(&draft)?;
+    std::os::unix::fs::symlink(target, &draft)
+        .and_then(|()| fs::rename(&draft, path))
+        .map_err(Error::file(path))
+}
+
 /// Creates what is missing, durably. Only the last folder gets `mode`.
 pub fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };

@@ -2,7 +2,9 @@
 
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Binding, Bytes, PublicKey};
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData, SigningKey};
+use rcgen::{
+    CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData, SanType, SigningKey,
+};
 
 /// Signing with P-256 fails only when the system has no random source.
 const NO_RANDOM: &str = "the system has no random source";
@@ -40,10 +42,22 @@ impl PrivateKey {
 
     /// A request with the subject that Kubernetes expects of this node.
     pub fn request(&self, node: &Node) -> Bytes {
+        self.request_for(node, Vec::new())
+    }
+
+    /// With the node's names and addresses too, for a signer that copies them.
+    pub fn serving_request(&self, node: &Node) -> Bytes {
+        let names = node.dns_names.iter().filter_map(|name| name.as_str().try_into().ok());
+        let addresses = node.addresses.iter().copied().map(SanType::IpAddress);
+        self.request_for(node, names.map(SanType::DnsName).chain(addresses).collect())
+    }
+
+    fn request_for(&self, node: &Node, names: Vec<SanType>) -> Bytes {
         let mut parameters = CertificateParams::default();
         parameters.distinguished_name = DistinguishedName::new();
         parameters.distinguished_name.push(DnType::OrganizationName, Node::KUBERNETES_GROUP);
         parameters.distinguished_name.push(DnType::CommonName, node.kubernetes_user());
+        parameters.subject_alt_names = names;
         Bytes(parameters.serialize_request(&self.pair).expect(NO_RANDOM).der().to_vec())
     }
 }

@@ -4,9 +4,11 @@
 //! identity key is saved before the first request, and the kubelet's files are derived from the
 //! state. So a run that is killed anywhere is finished by the next.
 
+mod adoption;
 mod attempt;
 mod commands;
 pub mod connection;
+mod credential;
 mod error;
 mod files;
 mod hosts;
@@ -17,14 +19,16 @@ pub mod responder;
 mod retry;
 mod settings;
 mod state;
+mod status;
 pub mod trust;
 
+pub use adoption::KubeletKey;
 pub use attempt::{Joined, attempt};
 pub use commands::{Agent, Outcome};
 pub use error::Error;
 pub use machine::{Machine, on_ec2};
-pub use settings::{Listen, Settings};
-pub use state::Status;
+pub use settings::{Kubelet, Listen, Settings};
+pub use status::Status;
 
 /// What this build reports to the verifier.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -45,6 +45,13 @@ async fn run(Cli { command, root, json }: Cli) -> Result<ExitCode, Error> {
         }
         Command::Renew(renew) => report(agent(renew.timeout).renew(renew.force).await?, json),
         Command::Status => return Ok(show(agent(Duration::ZERO).status()?, json)),
+        Command::Credential => print(&agent(Duration::ZERO).credential().await?.to_string()),
+        Command::Release => {
+            agent(Duration::from_secs(60)).release().await?;
+            let text = "Released this node. Stop `nodeproof-agent join` and `renew` from running here, \
+                        and restart the kubelet.";
+            print(&if json { json!({ "outcome": "released" }).to_string() } else { text.into() });
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -54,7 +61,11 @@ async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Res
     let mut terminate =
         signal(SignalKind::terminate()).map_err(|e| Error::NotYet(e.to_string()))?;
     let rounds = async {
+        let mut port = None;
         loop {
+            if let Err(error @ Error::NotYet(_)) = agent.reserve_port(&mut port) {
+                say(&format!("the next renewal may fail: {error}"));
+            }
             let pause = match agent.renew(false).await {
                 Ok((Outcome::Unchanged, _)) => interval,
                 Ok((Outcome::OutOfTouch, _)) => interval.min(PAUSE_WHEN_OUT_OF_TOUCH),
@@ -87,16 +98,21 @@ fn report((outcome, status): (Outcome, Status), json: bool) {
     let Status { node, cluster, expires_at, renew_at, audit_id, kubeconfig, .. } = &status;
     let name = &node.name;
     print(&match outcome {
+        Outcome::Joined | Outcome::Renewed if status.token_file.is_some() => format!(
+            "Admitted to {cluster} as {name} (audit ID {audit_id}).\nWrote {}; its token works \
+             once, until {expires_at:.0}.",
+            status.token_file.as_ref().unwrap_or(kubeconfig).display()
+        ),
         Outcome::Joined => format!(
-            "Joined {cluster} as {name} (audit ID {audit_id}).\nWrote {}; its certificate is valid \
+            "Joined {cluster} as {name} (audit ID {audit_id}).\nThe certificate of {} is valid \
              until {expires_at:.0}.",
             kubeconfig.display()
         ),
-        Outcome::Renewed => format!(
-            "Renewed {name} until {expires_at:.0} (audit ID {audit_id}).\nA kubelet that is dialled \
-             by IP presents its old serving certificate until it is restarted."
-        ),
+        Outcome::Renewed => format!("Renewed {name} until {expires_at:.0} (audit ID {audit_id})."),
         Outcome::Updated => format!("{name} has joined {cluster}; brought its files up to date."),
+        Outcome::Unchanged | Outcome::OutOfTouch if status.renewed_by_kubelet => {
+            format!("{name} has joined {cluster}; nothing to do. Its kubelet renews by itself.")
+        }
         Outcome::Unchanged | Outcome::OutOfTouch => {
             format!("{name} has joined {cluster}; nothing to do. Renewal is due at {renew_at:.0}.")
         }
@@ -129,7 +145,14 @@ fn table(status: &Status) -> String {
         ("Node IP", list(&status.node.node_ips)),
         ("API", status.api_url.clone()),
         ("Verifiers", list(&status.verifiers)),
-        ("Renews", format!("{:.0}", status.renew_at)),
+        (
+            "Renews",
+            if status.renewed_by_kubelet {
+                "by the kubelet".into()
+            } else {
+                format!("{:.0}", status.renew_at)
+            },
+        ),
         ("Expires", format!("{:.0}{expired}", status.expires_at)),
         ("Audit ID", status.audit_id.to_string()),
     ];
@@ -137,7 +160,12 @@ fn table(status: &Status) -> String {
         .stale_files
         .iter()
         .map(|file| ("Stale", format!("{} (run `nodeproof-agent renew`)", file.display())));
-    let lines = rows.into_iter().chain(stale).map(|(label, value)| format!("{label:<10} {value}"));
+    let restarts = status.restart.iter().map(|why| ("Restart", why.clone()));
+    let lines = rows
+        .into_iter()
+        .chain(stale)
+        .chain(restarts)
+        .map(|(label, value)| format!("{label:<10} {value}"));
     lines.collect::<Vec<_>>().join("\n")
 }
 

@@ -23,19 +23,32 @@ const MAX_CONNECTIONS: usize = 128;
 /// Listens until it is stopped or dropped.
 pub struct Responder(JoinSet<()>);
 
+/// Keeps the port between joins, so that no pod can take it and so block a renewal. It takes no
+/// connection, and lets this user's responders in: the timer's, or the credential plugin's.
+pub struct Reservation {
+    _sockets: Vec<Socket>,
+    pub port: u16,
+}
+
+impl Reservation {
+    pub fn new(listen: &Listen, port: u16) -> Result<Self, Error> {
+        let reserve = |address| {
+            let socket = socket(address)?;
+            socket.set_reuse_port(true)?;
+            socket.bind(&address.into()).map(|()| socket)
+        };
+        Ok(Self { _sockets: on_each(listen, port, reserve)?, port })
+    }
+}
+
 impl Responder {
     pub fn start(listen: &Listen, port: u16, exporter: &Exporter) -> Result<Self, Error> {
-        let listeners = match listen {
-            // Where IPv6 is switched off, fall back to IPv4.
-            Listen::Everywhere => bind(Ipv6Addr::UNSPECIFIED.into(), port)
-                .or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into(), port))
-                .map(|listener| vec![listener]),
-            Listen::Address(address) => bind(*address, port).map(|listener| vec![listener]),
-            Listen::Interfaces(pattern) => {
-                addresses_of(pattern)?.into_iter().map(|address| bind(address, port)).collect()
-            }
-        };
-        Ok(Self(listeners?.into_iter().map(|listener| serve(listener, exporter.clone())).collect()))
+        let listeners = on_each(listen, port, |address| {
+            let socket = socket(address)?;
+            socket.set_reuse_port(true)?;
+            listen_on(socket, address)
+        })?;
+        Ok(Self(listeners.into_iter().map(|listener| serve(listener, exporter.clone())).collect()))
     }
 
     /// Returns once the port is free again.
@@ -66,9 +79,24 @@ fn addresses_of(pattern: &str) -> Result<Vec<IpAddr>, Error> {
     Ok(addresses)
 }
 
-fn bind(ip: IpAddr, port: u16) -> Result<TcpListener, Error> {
-    let address = SocketAddr::new(ip, port);
-    listen(address).map_err(|cause| {
+fn on_each<T>(
+    listen: &Listen,
+    port: u16,
+    open: fn(SocketAddr) -> io::Result<T>,
+) -> Result<Vec<T>, Error> {
+    let bind = |ip| bind(SocketAddr::new(ip, port), open);
+    match listen {
+        // Where IPv6 is switched off, fall back to IPv4.
+        Listen::Everywhere => bind(Ipv6Addr::UNSPECIFIED.into())
+            .or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))
+            .map(|bound| vec![bound]),
+        Listen::Address(address) => bind(*address).map(|bound| vec![bound]),
+        Listen::Interfaces(pattern) => addresses_of(pattern)?.into_iter().map(bind).collect(),
+    }
+}
+
+fn bind<T>(address: SocketAddr, open: fn(SocketAddr) -> io::Result<T>) -> Result<T, Error> {
+    open(address).map_err(|cause| {
         let hint = match cause.kind() {
             io::ErrorKind::AddrInUse => "; another process or a pod's hostPort holds that port",
             io::ErrorKind::AddrNotAvailable => "; this machine does not have that address",
@@ -80,10 +108,18 @@ fn bind(ip: IpAddr, port: u16) -> Result<TcpListener, Error> {
 
 /// A listener on which `[::]` takes IPv4 too, whatever the host's default.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    listen_on(socket(address)?, address)
+}
+
+fn socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
+    Ok(socket)
+}
+
+fn listen_on(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;

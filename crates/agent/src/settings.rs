@@ -1,8 +1,9 @@
 //! What `join` was told. It is saved, so that `renew` needs no flags.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
-use nodeproof_protocol::{ClusterName, Fingerprint};
+use nodeproof_protocol::{ClusterName, Fingerprint, Labels};
 use serde::{Deserialize, Serialize};
 
 use crate::Machine;
@@ -15,6 +16,21 @@ pub struct Settings {
     pub pins: Vec<Fingerprint>,
     pub machine: Machine,
     pub listen: Listen,
+    #[serde(default)]
+    pub kubelet: Kubelet,
+}
+
+/// How the kubelet is to get its credentials, and what its Node is to have.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Kubelet {
+    pub labels: Labels,
+    /// This program, if the kubeconfig is to run it and not name a file.
+    pub plugin: Option<PathBuf>,
+    /// Whether a token is for `kubeadm join`.
+    pub kubeadm: bool,
+    /// The certificate and the key of a kubelet that runs already, if not at the usual path.
+    pub earlier: Option<(PathBuf, PathBuf)>,
 }
 
 /// Where the agent answers the callback. It never tells the verifier, which would not believe it.
@@ -34,8 +50,9 @@ impl Settings {
         self.cluster == other.cluster && self.pins.iter().any(|pin| other.pins.contains(pin))
     }
 
-    /// Whether a join under `other` shows that one under these would be answered too.
+    /// Whether a join under `other` shows that one under these would end the same way.
     pub(crate) fn is_same_proof(&self, other: &Self) -> bool {
         (&self.machine, &self.listen) == (&other.machine, &other.listen)
+            && self.kubelet.labels == other.kubelet.labels
     }
 }

@@ -5,9 +5,9 @@ use std::fs::{File, TryLockError};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::message::{ControlPlane, Grant, Node};
-use nodeproof_protocol::{AuditId, Claim, ClusterName, Fingerprint};
+use nodeproof_protocol::{Claim, ClusterName, Fingerprint};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::PrivateKey;
@@ -15,6 +15,7 @@ use crate::{Error, Joined, Settings, files, kubelet};
 
 const FORMAT_VERSION: u32 = 1;
 const FOLDER: &str = "var/lib/nodeproof";
+const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(1);
 
 /// The latest join. It is not `Debug`: it holds the kubelet's keys.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,46 +30,53 @@ pub(crate) struct State {
     pub grant: Grant,
     pub client_key: String,
     pub serving_key: String,
+    /// By this machine's clock, as are the next two: one that runs ahead must not renew in a loop.
     pub renew_at: Timestamp,
-}
-
-/// The part of the state that is for people.
-#[derive(Debug, Serialize)]
-pub struct Status {
-    pub cluster: ClusterName,
-    pub instance: String,
-    pub node: Node,
-    pub api_url: String,
-    pub verifiers: Vec<SocketAddr>,
-    pub kubeconfig: PathBuf,
-    pub issued_at: Timestamp,
-    pub renew_at: Timestamp,
-    pub expires_at: Timestamp,
-    pub expired: bool,
-    /// Missing or changed. `renew` restores them.
-    pub stale_files: Vec<PathBuf>,
-    pub audit_id: AuditId,
+    #[serde(default)]
+    pub received_at: Option<Timestamp>,
+    /// When a renewal last brought another CA bundle, which a running kubelet does not read.
+    #[serde(default)]
+    pub ca_changed_at: Option<Timestamp>,
+    #[serde(default)]
+    pub callback_port: Option<u16>,
+    /// The certificate that the kubelet held when it was given a token to replace it.
+    #[serde(default)]
+    pub superseded: Option<Fingerprint>,
 }
 
 impl State {
-    pub fn new(settings: Settings, claim: Claim, identity: &PrivateKey, joined: Joined) -> Self {
-        let Joined { node, control_plane, grant, client_key, serving_key } = joined;
+    pub fn new(
+        settings: Settings,
+        claim: Claim,
+        identity: &PrivateKey,
+        joined: Joined,
+        earlier: Option<&Self>,
+    ) -> Self {
+        let Joined { node, control_plane, callback_port, grant, client_key, serving_key } = joined;
         // Half-life, give or take, so that nodes that joined together do not renew together.
-        let life = grant.expires_at.duration_since(grant.issued_at);
-        let renew_at = grant.issued_at + life.mul_f64(0.45 + fastrand::f64() / 10.0);
-        let (client_key, serving_key) = (client_key.pem(), serving_key.pem());
-        let version = FORMAT_VERSION;
+        let (now, life) = (Timestamp::now(), grant.expires_at.duration_since(grant.issued_at));
+        let ca_changed_at = earlier.and_then(|earlier| {
+            if earlier.grant.cluster_ca == grant.cluster_ca {
+                earlier.ca_changed_at
+            } else {
+                Some(now)
+            }
+        });
         Self {
-            version,
+            version: FORMAT_VERSION,
             settings,
             claim,
             identity_key: identity.public().fingerprint(),
             node,
             control_plane,
             grant,
-            client_key,
-            serving_key,
-            renew_at,
+            client_key: client_key.pem(),
+            serving_key: serving_key.pem(),
+            renew_at: now + life.mul_f64(0.45 + fastrand::f64() / 10.0),
+            received_at: Some(now),
+            ca_changed_at,
+            callback_port: Some(callback_port),
+            superseded: None,
         }
     }
 
@@ -115,24 +123,41 @@ impl State {
         }
     }
 
-    pub fn is_expired(&self) -> bool {
-        Timestamp::now() >= self.grant.expires_at
+    /// The settings, trusting also the join CAs that the latest join announced.
+    pub fn trusting(&self) -> Settings {
+        let pins = [&self.settings.pins[..], &self.grant.join_ca_pins].concat();
+        Settings { pins, ..self.settings.clone() }
     }
 
-    pub fn status(&self, root: &Path) -> Status {
-        Status {
-            cluster: self.settings.cluster.clone(),
-            instance: self.claim.to_string(),
-            node: self.node.clone(),
-            api_url: self.api_url(),
-            verifiers: self.verifiers(),
-            kubeconfig: root.join(kubelet::KUBECONFIG),
-            issued_at: self.grant.issued_at,
-            renew_at: self.renew_at,
-            expires_at: self.grant.expires_at,
-            expired: self.is_expired(),
-            stale_files: kubelet::stale_files(root, self),
-            audit_id: self.grant.audit_id.clone(),
+    /// Of the certificate or the token from the latest join, by this machine's clock.
+    pub fn expires_at(&self) -> Timestamp {
+        let Grant { issued_at, expires_at, .. } = self.grant;
+        self.received_at.map_or(expires_at, |at| at + expires_at.duration_since(issued_at))
+    }
+
+    /// After the clock has been set back, nobody knows how much of the life is left.
+    pub fn is_past_half_life(&self) -> bool {
+        let now = Timestamp::now();
+        now >= self.renew_at || self.received_at.is_some_and(|at| now + CLOCK_SLACK < at)
+    }
+
+    /// A kubelet that got its certificate with a token renews that itself.
+    pub fn is_due(&self, root: &Path) -> bool {
+        match self.grant.bootstrap_token {
+            None => self.is_past_half_life(),
+            Some(_) => self.is_expired(root),
+        }
+    }
+
+    pub fn is_expired(&self, root: &Path) -> bool {
+        Timestamp::now() >= self.expires_at() && kubelet::own_certificate(root, self).is_none()
+    }
+
+    /// Whether a kubelet that starts now will get in. It reads a token only as it starts.
+    pub fn is_good_for_a_boot(&self, root: &Path) -> bool {
+        match self.grant.bootstrap_token {
+            None => !self.is_expired(root),
+            Some(_) => !self.is_past_half_life() || kubelet::own_certificate(root, self).is_some(),
         }
     }
 }
@@ -160,6 +185,11 @@ impl Store {
     pub fn save(&self, state: &State) -> Result<bool, Error> {
         let json = serde_json::to_vec_pretty(state).expect("the state is a JSON object");
         files::ensure(&self.folder.join("state.json"), &json, files::SECRET)
+    }
+
+    /// The identity keys stay, so that the machine can join again as itself.
+    pub fn remove_state(&self) -> Result<(), Error> {
+        files::remove(&self.folder.join("state.json")).map(drop)
     }
 
     /// If not, the next renewal would be refused; or, after `nodes forget`, anyone could come first.

@@ -10,14 +10,18 @@ use serde::Serialize;
 #[derive(Debug, Clone, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    /// A first join passed every check, and the ledger is about to pin it. `Joined` alone would not
-    /// do: after a crash between the two, the retry looks like a renewal.
+    /// A join passed every check, and the ledger is about to pin it or Kubernetes to sign for it.
+    /// `Joined` alone would not do: after a crash between the two, the retry looks like a renewal.
     Admitted {
         #[serde(flatten)]
         attempt: Attempt,
-        /// The instance whose name this node takes over.
+        first_join: bool,
+        /// The instance whose name this node takes over, and whose Node is removed.
         #[serde(skip_serializing_if = "Option::is_none")]
         replaces: Option<String>,
+        /// The certificate of the kubelet that is adopted.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        adopts: Option<IssuedCertificate>,
     },
     /// Credentials were issued.
     Joined {
@@ -25,6 +29,9 @@ pub enum Event {
         attempt: Attempt,
         first_join: bool,
         certificates: Vec<IssuedCertificate>,
+        /// The public half of a bootstrap token.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        token_id: Option<String>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         findings: Vec<String>,
     },
@@ -46,6 +53,37 @@ pub enum Event {
         by_reason: BTreeMap<&'static str, u64>,
         /// Of the first sources only, so the counts may add up to less.
         by_source: BTreeMap<IpAddr, u64>,
+    },
+    /// A kubelet's own signing request is about to be approved.
+    Approved(Signing),
+    /// Kubernetes signed such a request, and the certificate is about to be put on the allow-list.
+    Issued {
+        #[serde(flatten)]
+        signing: Signing,
+        certificate: IssuedCertificate,
+    },
+    /// A webhook or the approver said no, or would have.
+    Denied {
+        #[serde(flatten)]
+        denied: Denied,
+        count: u64,
+    },
+    /// A Node's labels or annotations are about to be changed. A key with no value is removed.
+    Published {
+        node: NodeName,
+        labels: BTreeMap<String, Option<String>>,
+        annotations: BTreeMap<String, Option<String>>,
+    },
+    /// The pin of an instance that is gone is about to be dropped.
+    Collected {
+        instance: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        node: Option<NodeName>,
+    },
+    /// The embedded ledger is about to be given up for the one in the cluster.
+    Migrated {
+        user: String,
+        records: usize,
     },
     /// A `nodes` command.
     Operator {
@@ -75,6 +113,33 @@ pub enum Event {
     Resumed {
         failure: String,
     },
+}
+
+/// A CertificateSigningRequest.
+#[derive(Debug, Clone, Serialize)]
+pub struct Signing {
+    pub request: String,
+    pub user: String,
+    pub node: NodeName,
+    /// Absent for the control plane, and for a node that is not adopted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
+    pub usage: &'static str,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+pub struct Denied {
+    /// What was asked for: `request`, `node` or `certificate`.
+    pub gate: &'static str,
+    pub user: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credential: Option<Fingerprint>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<NodeName>,
+    pub reason: &'static str,
+    pub detail: String,
+    /// False in `mode: audit`, and for a certificate that something else had approved.
+    pub enforced: bool,
 }
 
 /// How far a join got, and what was known by then.

@@ -2,6 +2,8 @@
 //! SDK, and it only translates: every rule about instances is in `nodeproof-clouds`.
 #![cfg(feature = "sdk")]
 
+mod kms;
+
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -19,6 +21,8 @@ use jiff::Timestamp;
 use nodeproof_clouds::aws::{Access, Ec2, Ec2Instance, Ec2Page, Interface, Scope};
 use nodeproof_clouds::{CallError, error_chain};
 
+pub use self::kms::Kms;
+
 pub struct Sdk {
     ec2: aws_sdk_ec2::Client,
     iam: aws_sdk_iam::Client,
@@ -29,16 +33,7 @@ impl Sdk {
     /// Credentials come from the SDK's usual chain, when they are first needed.
     pub async fn new(scope: &Scope) -> Self {
         let Access { ec2_endpoint, iam_endpoint, assume_role } = &scope.access;
-        let mut base = aws_config::from_env()
-            .region(Region::new(scope.region.to_string()))
-            .http_client(http_client())
-            // The batcher paces and the agent retries; retries here would break the ceiling.
-            .retry_config(RetryConfig::disabled())
-            .timeout_config(
-                TimeoutConfig::builder().operation_timeout(Duration::from_secs(8)).build(),
-            )
-            .load()
-            .await;
+        let mut base = base_config(scope.region.as_str()).await;
         let for_sts = |base: &SdkConfig| {
             let region = Region::new(scope.sts.signing_region.to_string());
             at(base, Some(&scope.sts.url)).into_builder().region(region).build()
@@ -57,6 +52,17 @@ impl Sdk {
             sts: aws_sdk_sts::Client::new(&for_sts(&base)),
         }
     }
+}
+
+async fn base_config(region: &str) -> SdkConfig {
+    aws_config::from_env()
+        .region(Region::new(region.to_owned()))
+        .http_client(http_client())
+        // The batcher paces and the agent retries; retries here would break the ceiling.
+        .retry_config(RetryConfig::disabled())
+        .timeout_config(TimeoutConfig::builder().operation_timeout(Duration::from_secs(8)).build())
+        .load()
+        .await
 }
 
 fn at(base: &SdkConfig, endpoint: Option<&impl AsRef<str>>) -> SdkConfig {
@@ -114,7 +120,7 @@ fn failure(action: &str, error: &(impl ProvideErrorMetadata + std::error::Error)
         Some(code @ ("RequestLimitExceeded" | "Throttling")) => {
             CallError::Throttled(format!("{action}: {code}"))
         }
-        Some(code @ ("UnauthorizedOperation" | "AccessDenied")) => {
+        Some(code @ ("UnauthorizedOperation" | "AccessDenied" | "AccessDeniedException")) => {
             CallError::Failed(format!("{code}: allow {action} for the verifier"))
         }
         Some(code) => CallError::Failed(format!("{action}: {code}")),
@@ -129,6 +135,7 @@ fn instance(found: &Instance, owner: Option<&str>) -> Ec2Instance {
         state: text(found.state().and_then(|state| state.name()).map(|name| name.as_str())),
         launch_time: found.launch_time().and_then(|time| Timestamp::from_second(time.secs()).ok()),
         zone: text(found.placement().and_then(|placement| placement.availability_zone())),
+        instance_type: text(found.instance_type().map(|kind| kind.as_str())),
         vpc: text(found.vpc_id()),
         image: text(found.image_id()),
         profile_arn: text(found.iam_instance_profile().and_then(|profile| profile.arn())),

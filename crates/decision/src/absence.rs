@@ -1,4 +1,4 @@
-//! When a machine is gone, so that its name may pass on.
+//! When a machine is gone, so that its name may pass on and its record be collected.
 //!
 //! A cloud lists a terminated instance only for a while, and after that says what it also says
 //! when it lags: nothing. So silence counts only when it has lasted.
@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::Claim;
 
-use crate::{NameHolder, Presence};
+use crate::{Presence, Record};
 
 /// Far longer than EC2's usual lag, and well inside the agent's default timeout of ten minutes.
 const SILENCE: SignedDuration = SignedDuration::from_mins(2);
@@ -18,11 +18,22 @@ const LONGEST_GAP: SignedDuration = SignedDuration::from_mins(1);
 
 /// Proof that a machine no longer exists.
 #[derive(Debug)]
-pub struct Gone(Claim);
+pub struct Gone {
+    claim: Claim,
+    /// The cloud said so, and did not just fall silent.
+    is_certain: bool,
+}
 
 impl Gone {
     pub fn instance(&self) -> &Claim {
-        &self.0
+        &self.claim
+    }
+
+    /// What is left of the machine's record, or `None` if that must stay as it is. Credentials for
+    /// the wrong account make a whole fleet silent, and a node that loses its pin is denied. So
+    /// after silence alone, the record stays until no certificate in it is of use.
+    pub fn collect(&self, record: &Record, now: Timestamp) -> Option<Record> {
+        (self.is_certain || !record.is_certified(now)).then(|| record.clone().unpinned())
     }
 }
 
@@ -36,8 +47,8 @@ struct Run {
 }
 
 impl Absences {
-    /// Takes in a fresh look-up of the machine that holds a wanted name.
-    pub fn judge(&mut self, holder: Claim, presence: &Presence, now: Timestamp) -> NameHolder {
+    /// Takes in a fresh look-up of a machine.
+    pub fn judge(&mut self, holder: Claim, presence: &Presence, now: Timestamp) -> Option<Gone> {
         self.0.retain(|_, run| now.duration_since(run.last) <= LONGEST_GAP);
         let gone = match presence {
             Presence::Terminated => true,
@@ -53,6 +64,6 @@ impl Absences {
                 now.duration_since(run.first) >= SILENCE
             }
         };
-        if gone { NameHolder::Gone(Gone(holder)) } else { NameHolder::Held(holder) }
+        gone.then(|| Gone { claim: holder, is_certain: *presence == Presence::Terminated })
     }
 }

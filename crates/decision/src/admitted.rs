@@ -1,24 +1,52 @@
 //! Stage 4: the join has passed every check.
 
 use jiff::Timestamp;
-use nodeproof_protocol::message::Node;
-use nodeproof_protocol::{Claim, Keys};
+use nodeproof_protocol::message::{Finish, Node};
+use nodeproof_protocol::{Claim, Fingerprint, Keys, LabelKey, Labels};
 
+use crate::answered::Title;
 use crate::claimed::Subject;
-use crate::{Certificate, Gone, Pin, Record};
-
-/// A node that renews in a loop must not grow its record without end. This is 32 joins; an honest
-/// node has two alive at a time.
-const MAX_CERTIFICATES: usize = 64;
+use crate::csr::Csr;
+use crate::{Certificate, Circumstances, Pin, Profile, Record, Refusal, Token, Usage, labels};
 
 pub struct Admitted {
-    pub(crate) subject: Subject,
-    pub(crate) record: Record,
-    pub(crate) takes_name_from: Option<Gone>,
-    pub(crate) at: Timestamp,
+    subject: Subject,
+    finish: Finish,
+    record: Record,
+    title: Title,
+    adopted: Option<Certificate>,
+    profile: Profile,
+    refused_labels: Vec<LabelKey>,
+    at: Timestamp,
 }
 
 impl Admitted {
+    pub(crate) fn new(
+        mut subject: Subject,
+        finish: Finish,
+        title: Title,
+        adopted: Option<Certificate>,
+        Circumstances { record, agent_version, now, .. }: Circumstances,
+    ) -> Self {
+        let (asked_labels, refused): (Labels, Labels) =
+            finish.labels.clone().into_iter().partition(|(k, v)| subject.label_rules.allows(k, v));
+        for (key, value) in &refused {
+            subject.findings.push(format!("its group does not allow the label {key}={value}"));
+        }
+        let Node { provider_id, dns_names, addresses, .. } = subject.node.clone();
+        let verified_labels = labels::verified(&subject);
+        let profile = Profile {
+            provider_id,
+            dns_names,
+            addresses,
+            verified_labels,
+            asked_labels,
+            agent_version,
+        };
+        let refused_labels = refused.into_keys().collect();
+        Self { subject, finish, record, title, adopted, profile, refused_labels, at: now }
+    }
+
     pub fn claim(&self) -> &Claim {
         &self.subject.instance.id
     }
@@ -39,9 +67,33 @@ impl Admitted {
         self.record.pin.is_none()
     }
 
-    /// The machine whose name this one takes over.
+    /// The machine whose name this one takes over. A Node of that name is that machine's.
     pub fn replaces(&self) -> Option<&Claim> {
-        self.takes_name_from.as_ref().map(Gone::instance)
+        match &self.title {
+            Title::Passes(holder) => Some(&holder.instance),
+            Title::Nobodys | Title::Own => None,
+        }
+    }
+
+    /// The certificate with which the running kubelet may go on.
+    pub fn adopted(&self) -> Option<&Certificate> {
+        self.adopted.as_ref()
+    }
+
+    /// Whether the certificate that the kubelet holds now is on the allow-list after this join.
+    pub fn keeps_certificate(&self) -> bool {
+        let shown = self.finish.adoption.as_ref().and_then(|proof| proof.certificates.first());
+        self.adopted.is_some()
+            || shown.is_some_and(|der| self.record.lists(Usage::Client, Fingerprint::of(&der.0)))
+    }
+
+    /// The token that this join makes useless.
+    pub fn earlier_token(&self) -> Option<&Token> {
+        self.record.token.as_ref()
+    }
+
+    pub fn refused_labels(&self) -> &[LabelKey] {
+        &self.refused_labels
     }
 
     /// What an operator should know, though it refuses nobody.
@@ -49,11 +101,29 @@ impl Admitted {
         &self.subject.findings
     }
 
-    /// What the ledger must hold before `issued` leaves the verifier.
-    pub fn next_record(&self, issued: &[Certificate]) -> Record {
-        let alive = self.record.certificates.iter().filter(|old| old.expires_at > self.at);
-        let mut certificates: Vec<_> = alive.chain(issued).cloned().collect();
-        certificates.drain(..certificates.len().saturating_sub(MAX_CERTIFICATES));
+    /// The caller's own request in DER, for a signer that copies subject and names from it.
+    pub fn request(&self, usage: Usage) -> Result<&[u8], Refusal> {
+        let der = match usage {
+            Usage::Client => &self.finish.client_csr.0,
+            Usage::Serving => &self.finish.serving_csr.0,
+        };
+        let check = || {
+            let asked = Csr::parse(der)?.asked(usage)?;
+            asked.check_within(self.node()).map_err(|denial| format!("is wrong: {denial}"))
+        };
+        check().map_err(|problem| Refusal::BadCsr { which: usage.as_str(), problem })?;
+        Ok(der)
+    }
+
+    /// Lists certificates that were signed after the swap, unless the pin has fallen since.
+    pub fn listing_later(&self, record: Record, issued: &[Certificate]) -> Option<Record> {
+        let key = record.pin_on(&self.node().name)?.identity_key;
+        (key == self.keys().identity.fingerprint() && record.revocation.is_none())
+            .then(|| record.listing(issued, self.at))
+    }
+
+    /// What the ledger must hold before `issued` or `token` leaves the verifier.
+    pub fn next_record(&self, issued: &[Certificate], token: Option<Token>) -> Record {
         let pin = Pin {
             identity_key: self.keys().identity.fingerprint(),
             name: self.node().name.clone(),
@@ -61,7 +131,15 @@ impl Admitted {
             address: self.node().node_ips[0],
             joined_at: self.record.pin.as_ref().map_or(self.at, |pin| pin.joined_at),
             renewed_at: self.at,
+            profile: self.profile.clone(),
         };
-        Record { pin: Some(pin), certificates, enrolled_at: None, revocation: None }
+        let mut record =
+            Record { token, enrolled_at: None, former_name: None, ..self.record.clone() };
+        record.labelled.extend(self.subject.label_rules.labels_for(&pin).into_keys());
+        record.pin = Some(pin);
+        if let Title::Passes(holder) = &self.title {
+            record.certified_until = record.certified_until.max(holder.record.certified_until);
+        }
+        record.listing(self.adopted.as_slice(), self.at).listing(issued, self.at)
     }
 }

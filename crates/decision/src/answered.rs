@@ -5,24 +5,38 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
-use nodeproof_protocol::{Claim, PublicKey};
-use x509_parser::certification_request::X509CertificationRequest;
-use x509_parser::prelude::FromDer;
+use nodeproof_protocol::{AgentVersion, Claim};
+use rustls_pki_types::CertificateDer;
 
 use crate::claimed::Subject;
-use crate::{Admitted, Gone, Membership, Record, Refusal};
+use crate::csr::Csr;
+use crate::{Admitted, Certificate, Gone, Holder, Membership, Record, Refusal, adoption};
 
 pub struct Answered {
     pub(crate) subject: Subject,
 }
 
-/// Who holds the node's name in the ledger.
-#[derive(Debug)]
-pub enum NameHolder {
-    Nobody,
-    Held(Claim),
-    /// Held by a machine that no longer exists.
-    Gone(Gone),
+/// What the ledger and the cluster hold now.
+pub struct Circumstances<'a> {
+    /// This machine's: empty if the ledger has never seen it.
+    pub record: Record,
+    /// Of the node's name.
+    pub holder: Option<Holder>,
+    /// If the provider says that of the holder.
+    pub gone: Option<Gone>,
+    /// Whether the cluster has a Node of that name. Only a first join reads it.
+    pub is_registered: bool,
+    pub cluster_ca: &'a [CertificateDer<'a>],
+    pub agent_version: Option<AgentVersion>,
+    pub now: Timestamp,
+}
+
+/// Whose the name was before this join.
+pub(crate) enum Title {
+    Nobodys,
+    Own,
+    /// Of a machine that is gone, or that an operator has forgotten.
+    Passes(Box<Holder>),
 }
 
 impl Answered {
@@ -34,42 +48,72 @@ impl Answered {
         &self.subject.node
     }
 
-    /// `record` is what the ledger holds for this machine now: empty if it has never seen it.
-    pub fn admit(
-        self,
-        finish: &Finish,
-        record: Record,
-        holder: NameHolder,
-        now: Timestamp,
-    ) -> Result<Admitted, Refusal> {
-        let keys = &self.subject.keys;
-        check_request("client", &finish.client_csr.0, &keys.client)?;
-        check_request("serving", &finish.serving_csr.0, &keys.serving)?;
+    pub fn admit(self, finish: Finish, found: Circumstances) -> Result<Admitted, Refusal> {
+        let (keys, record) = (&self.subject.keys, &found.record);
+        Csr::check_for_key("client", &finish.client_csr.0, &keys.client)?;
+        Csr::check_for_key("serving", &finish.serving_csr.0, &keys.serving)?;
+        if finish.labels.len() > Finish::MAX_LABELS {
+            return Err(Refusal::BadRequest(format!("at most {} labels", Finish::MAX_LABELS)));
+        }
 
         if let Some(revocation) = &record.revocation {
             return Err(Refusal::Revoked { at: revocation.at });
         }
-        match (&record.pin, self.subject.membership) {
-            (Some(pin), _) if pin.identity_key != keys.identity.fingerprint() => {
+        if let Some(pin) = &record.pin {
+            if pin.identity_key != keys.identity.fingerprint() {
                 let (instance, since) = (self.claim().clone(), pin.joined_at);
                 return Err(Refusal::IdentityConflict { instance, since });
             }
-            (Some(pin), _) if pin.name != self.node().name => return Err(Refusal::LostRace),
-            (Some(_), _) | (None, Membership::Listed) => {}
-            (None, Membership::Matched { join_window }) => {
-                self.check_window(&record, join_window, now)?;
+            if pin.name != self.node().name {
+                return Err(Refusal::LostRace);
             }
         }
 
-        let takes_name_from = match holder {
-            NameHolder::Nobody => None,
-            NameHolder::Held(holder) if holder == *self.claim() => None,
-            NameHolder::Held(holder) => {
-                return Err(Refusal::NameTaken { name: self.node().name.clone(), holder });
-            }
-            NameHolder::Gone(gone) => Some(gone),
+        let title = self.title(&found)?;
+        let adopted = match title {
+            Title::Nobodys if found.is_registered => Some(self.adopt(&finish, &found)?),
+            _ => None,
         };
-        Ok(Admitted { subject: self.subject, record, takes_name_from, at: now })
+        // The kubelet's key is a better proof than being early, and no live node is early.
+        if let (None, None, Membership::Matched { join_window }) =
+            (&record.pin, &adopted, self.subject.membership)
+        {
+            self.check_window(record, join_window, found.now)?;
+        }
+        Ok(Admitted::new(self.subject, finish, title, adopted, found))
+    }
+
+    fn title(
+        &self,
+        Circumstances { record, holder, gone, .. }: &Circumstances,
+    ) -> Result<Title, Refusal> {
+        let name = &self.node().name;
+        match holder {
+            Some(other) if other.instance != *self.claim() && other.record.name() == Some(name) => {
+                let is_gone = gone.as_ref().is_some_and(|gone| *gone.instance() == other.instance);
+                if other.record.pin.is_some() && !is_gone {
+                    return Err(Refusal::NameTaken {
+                        name: name.clone(),
+                        holder: other.instance.clone(),
+                    });
+                }
+                Ok(Title::Passes(other.clone().into()))
+            }
+            _ if record.name() == Some(name) => Ok(Title::Own),
+            // Also a holder whose join broke off between taking the name and pinning it.
+            _ => Ok(Title::Nobodys),
+        }
+    }
+
+    /// Without this, any process on the host of a Node that joined otherwise could become that Node.
+    fn adopt(&self, finish: &Finish, found: &Circumstances) -> Result<Certificate, Refusal> {
+        let Subject { node, binding, .. } = &self.subject;
+        let proof = finish.adoption.as_ref().ok_or("the agent found no kubelet's key".to_owned());
+        proof
+            .and_then(|proof| {
+                adoption::check(proof, *binding, &node.name, found.cluster_ca, found.now)
+            })
+            .map_err(|why| Refusal::AdoptionRequired { name: node.name.clone(), why })
     }
 
     /// Without a window, a pod could be the first to join as any old instance that never did.
@@ -89,17 +133,4 @@ impl Answered {
             _ => Ok(()),
         }
     }
-}
-
-/// A request only shows that the caller holds the key. Its subject and extensions are never read.
-fn check_request(which: &'static str, der: &[u8], bound: &PublicKey) -> Result<(), Refusal> {
-    let bad = |problem| Refusal::BadCsr { which, problem };
-    let Ok(([], request)) = X509CertificationRequest::from_der(der) else {
-        return Err(bad("is not PKCS#10 in DER"));
-    };
-    // Before the signature, so that only a key of a known size is ever used.
-    if request.certification_request_info.subject_pki.raw != bound.spki() {
-        return Err(bad("is for another key than the one in the claim"));
-    }
-    request.verify_signature().map_err(|_| bad("is not signed by its key"))
 }

@@ -5,8 +5,8 @@ use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Binding, Claim, DnsName, Keys, NodeName, Session};
 
 use crate::{
-    Attestation, CallbackTarget, Family, Group, Instance, Located, Membership, Pin, Policy,
-    Presence, Refusal, State, Voucher,
+    Attestation, CallbackTarget, Family, Group, Instance, LabelRules, Located, Membership, Pin,
+    Policy, Presence, Refusal, State, Voucher,
 };
 
 pub struct Claimed {
@@ -20,7 +20,9 @@ pub(crate) struct Subject {
     pub instance: Instance,
     pub voucher: Voucher,
     pub membership: Membership,
+    pub label_rules: LabelRules,
     pub keys: Keys,
+    pub binding: Binding,
     pub node: Node,
     pub findings: Vec<String>,
 }
@@ -74,9 +76,31 @@ impl Claimed {
         let node = describe(&instance, group, name, policy, &mut findings)?;
         let target = CallbackTarget::new(node.node_ips[0], policy.callback_port, policy.loopback)?;
         let challenge = Challenge::fresh(&self.session.exporter);
-        let membership = group.membership;
-        let subject = Subject { instance, voucher, membership, keys: self.keys, node, findings };
+        let subject = Subject {
+            instance,
+            voucher,
+            membership: group.membership,
+            label_rules: group.labels.clone(),
+            keys: self.keys,
+            binding: self.binding,
+            node,
+            findings,
+        };
         Ok(Located { subject, target, challenge })
+    }
+}
+
+impl Policy {
+    /// What the provider says now of a machine that has joined, if it still runs in its group.
+    pub fn describe_again(
+        &self,
+        instance: &Claim,
+        pin: &Pin,
+        presence: Presence,
+    ) -> Result<Node, Refusal> {
+        let instance = running(presence, instance)?;
+        let group = self.group_for(&instance, Some(&pin.group))?;
+        describe(&instance, group, pin.name.clone(), self, &mut Vec::new())
     }
 }
 
@@ -131,6 +155,9 @@ fn describe(
         group.families.iter().map(primary).collect::<Result<_, _>>()?
     };
 
+    if policy.rollout.is_control_plane(name.as_str()) {
+        return Err(Refusal::ControlPlaneName { name });
+    }
     let own = DnsName::from(name.clone());
     if policy.is_api_name(&own) {
         return Err(Refusal::ReservedName { name: own });

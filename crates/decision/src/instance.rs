@@ -61,6 +61,9 @@ pub enum Voucher {
 impl Instance {
     /// The fact that holds the name of the instance's role.
     pub const ROLE: &str = "role";
+    /// Facts that become trusted labels.
+    pub const ZONE: &str = "zone";
+    pub const TYPE: &str = "instance_type";
 
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.get(name).map(String::as_str)

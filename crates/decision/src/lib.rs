@@ -10,25 +10,43 @@
 //! | [`Admitted`] | [`Answered::admit`] | it holds the keys to certify, and the ledger agrees |
 //!
 //! An issuer takes an [`Admitted`], so nothing is signed for a join that skipped a stage.
+//!
+//! What a node asks of Kubernetes afterwards is judged against the ledger's [`Holder`] of its name:
+//!
+//! | It asks to | Judged by |
+//! |---|---|
+//! | make any request | [`Policy::authorize`] |
+//! | create or change its Node | [`Policy::check_node`] |
+//! | have a certificate signed | [`Policy::judge_signing`], which alone makes an [`Approval`] |
 
 mod absence;
 mod admitted;
+mod adoption;
 mod answered;
 mod claimed;
+mod csr;
+mod denial;
+mod gate;
 mod instance;
+mod labels;
 mod located;
 mod policy;
 mod record;
 mod refusal;
+mod signing;
 mod target;
 
 pub use absence::{Absences, Gone};
 pub use admitted::Admitted;
-pub use answered::{Answered, NameHolder};
+pub use answered::{Answered, Circumstances};
 pub use claimed::Claimed;
+pub use denial::Denial;
+pub use gate::{NamePattern, NodeChange, Requester, Rollout, Unadopted};
 pub use instance::{Attestation, Instance, Presence, State, Voucher};
+pub use labels::{Effect, LabelRules, Taint};
 pub use located::Located;
 pub use policy::{Condition, Family, Group, Membership, Policy};
-pub use record::{Certificate, Pin, Record, Revocation, Usage};
+pub use record::{Certificate, Holder, Pin, Profile, Record, Revocation, Token, Usage};
 pub use refusal::Refusal;
-pub use target::{CallbackTarget, Loopback, check_dialable};
+pub use signing::{Approval, Entitled, Judged, SigningRequest, Verdict};
+pub use target::{CallbackTarget, Diversion, Loopback, check_dialable};

@@ -4,7 +4,7 @@ use nodeproof_protocol::callback::{AnswerFrame, Challenge, ChallengeFrame};
 use nodeproof_protocol::message::Node;
 
 use crate::claimed::Subject;
-use crate::{Answered, CallbackTarget, Refusal, Voucher};
+use crate::{Answered, CallbackTarget, Diversion, Refusal, Voucher};
 
 pub struct Located {
     pub(crate) subject: Subject,
@@ -31,7 +31,13 @@ impl Located {
         &self.subject.voucher
     }
 
-    pub fn check_answer(self, answer: &AnswerFrame) -> Result<Answered, Refusal> {
+    /// `diversions` are those that may have been in force while the callback was under way.
+    pub fn check_answer(
+        self,
+        answer: &AnswerFrame,
+        diversions: &[Diversion],
+    ) -> Result<Answered, Refusal> {
+        self.target.check_clear(diversions)?;
         if !self.challenge.is_answered_by(answer) {
             return Err(Refusal::CallbackMismatch { dialed: self.target.address() });
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use nodeproof_protocol::{Claim, ClusterName, DnsName, GroupName};
 use serde::Deserialize;
 
-use crate::{Instance, Loopback, Refusal, Voucher};
+use crate::{Instance, LabelRules, Loopback, Refusal, Rollout, Voucher};
 
 #[derive(Debug, Clone)]
 pub struct Policy {
@@ -17,6 +17,7 @@ pub struct Policy {
     pub api_name: Option<DnsName>,
     /// In order: a new machine goes into the first that matches.
     pub groups: Vec<Group>,
+    pub rollout: Rollout,
 }
 
 #[derive(Debug, Clone)]
@@ -33,6 +34,7 @@ pub struct Group {
     pub name_from: String,
     /// The node's address families; the first is called back. Empty: the provider's first choice.
     pub families: Vec<Family>,
+    pub labels: LabelRules,
 }
 
 #[derive(Debug, Clone)]
@@ -73,6 +75,10 @@ impl Policy {
             return Ok(());
         }
         Err(Refusal::UnknownScope { scope })
+    }
+
+    pub(crate) fn group(&self, name: &GroupName) -> Option<&Group> {
+        self.groups.iter().find(|group| group.name == *name)
     }
 
     pub(crate) fn group_for(

@@ -13,7 +13,7 @@ pub enum Refusal {
     #[error("{0}")]
     BadRequest(String),
     #[error("the {which} certificate request {problem}")]
-    BadCsr { which: &'static str, problem: &'static str },
+    BadCsr { which: &'static str, problem: String },
     #[error("{0}")]
     Incomplete(String),
     #[error("the caller asked for cluster {asked}")]
@@ -39,6 +39,9 @@ pub enum Refusal {
     #[error("{name} is a name of the API server; rename the machine")]
     ReservedName { name: DnsName },
 
+    #[error("{name} is reserved for the control plane; rename the machine")]
+    ControlPlaneName { name: NodeName },
+
     #[error("no group is in {scope}")]
     UnknownScope { scope: String },
     #[error("no group matches: {}", reasons.join("; "))]
@@ -58,6 +61,8 @@ pub enum Refusal {
     CallbackFailed { dialed: SocketAddr, cause: String },
     #[error("{dialed} answered, but not for this session")]
     CallbackMismatch { dialed: SocketAddr },
+    #[error("the Service {service} could answer for {dialed}; change or delete it")]
+    CallbackIntercepted { dialed: SocketAddr, service: String },
 
     #[error("the join window of {instance} opened at {opened:.0} and has closed")]
     WindowClosed { instance: Claim, opened: Timestamp },
@@ -65,6 +70,10 @@ pub enum Refusal {
     IdentityConflict { instance: Claim, since: Timestamp },
     #[error("the name {name} is held by {holder}, which is not known to be gone")]
     NameTaken { name: NodeName, holder: Claim },
+    #[error("the Node {name} of {holder} is being deleted, and a finalizer still holds it")]
+    NodeLingers { name: NodeName, holder: Claim },
+    #[error("a Node {name} exists that nodeproof did not admit, and {why}")]
+    AdoptionRequired { name: NodeName, why: String },
     #[error("revoked at {at:.0}")]
     Revoked { at: Timestamp },
 
@@ -90,9 +99,10 @@ impl Refusal {
             | Self::EvidenceNotAccepted { .. } => ReasonCode::EvidenceInvalid,
             Self::NotListed { .. } => ReasonCode::InstanceNotFound,
             Self::NotRunning { .. } => ReasonCode::InstanceNotRunning,
-            Self::Missing(_) | Self::Unusable(_) | Self::ReservedName { .. } => {
-                ReasonCode::InstanceIncomplete
-            }
+            Self::Missing(_)
+            | Self::Unusable(_)
+            | Self::ReservedName { .. }
+            | Self::ControlPlaneName { .. } => ReasonCode::InstanceIncomplete,
             Self::UnknownScope { .. } | Self::NoGroup { .. } | Self::LeftGroup { .. } => {
                 ReasonCode::NoGroup
             }
@@ -100,9 +110,11 @@ impl Refusal {
             | Self::CallbackTimedOut { .. }
             | Self::CallbackFailed { .. } => ReasonCode::CallbackUnreachable,
             Self::CallbackMismatch { .. } => ReasonCode::CallbackMismatch,
+            Self::CallbackIntercepted { .. } => ReasonCode::CallbackIntercepted,
+            Self::AdoptionRequired { .. } => ReasonCode::AdoptionRequired,
             Self::WindowClosed { .. } => ReasonCode::WindowClosed,
             Self::IdentityConflict { .. } => ReasonCode::IdentityConflict,
-            Self::NameTaken { .. } => ReasonCode::NameTaken,
+            Self::NameTaken { .. } | Self::NodeLingers { .. } => ReasonCode::NameTaken,
             Self::Revoked { .. } => ReasonCode::Revoked,
             Self::RateLimited(_) => ReasonCode::RateLimited,
             Self::CloudUnavailable(_) => ReasonCode::CloudUnavailable,
@@ -118,6 +130,10 @@ impl Refusal {
         };
         match self {
             Self::BadRequest(_) | Self::BadCsr { .. } => format!("{advice} Cause: {self}."),
+            Self::AdoptionRequired { why, .. } => format!("{advice} Cause: {why}."),
+            Self::NodeLingers { .. } => {
+                "The Node of this name's last holder is being deleted.".into()
+            }
             Self::NotListed { instance } => format!("{advice} The claim was {instance}."),
             Self::IdentityConflict { instance, .. } => command("forget", instance),
             Self::WindowClosed { instance, .. } => command("enroll", instance),

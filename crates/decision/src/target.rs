@@ -15,6 +15,16 @@ pub enum Loopback {
     Refused,
 }
 
+/// A port that a Service takes, on every host that runs kube-proxy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Diversion {
+    /// `NAMESPACE/NAME`.
+    pub service: String,
+    /// `None` for a nodePort, which is taken on every node's address.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
 /// The metadata services that are not link-local: Alibaba's; AWS's, Scaleway's and Linode's on IPv6.
 const METADATA: [IpAddr; 4] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
@@ -32,6 +42,19 @@ impl CallbackTarget {
 
     pub fn address(self) -> SocketAddr {
         self.0
+    }
+
+    /// Refuses a target whose traffic a Service takes.
+    pub fn check_clear(self, diversions: &[Diversion]) -> Result<(), Refusal> {
+        let takes = |diversion: &&Diversion| {
+            diversion.port == self.0.port()
+                && diversion
+                    .address
+                    .is_none_or(|at| at.to_canonical() == self.0.ip().to_canonical())
+        };
+        diversions.iter().find(takes).map_or(Ok(()), |Diversion { service, .. }| {
+            Err(Refusal::CallbackIntercepted { dialed: self.0, service: service.clone() })
+        })
     }
 }
 

@@ -9,6 +9,7 @@ use crate::{Claim, ClusterName, Fingerprint, PublicKey, VERSION};
 pub const EXPORTER_LABEL: &[u8] = b"EXPORTER-nodeproof-join";
 
 const BINDING_LABEL: &[u8] = b"nodeproof binding";
+const ADOPTION_LABEL: &[u8] = b"nodeproof adoption";
 
 /// A secret that only the two ends of one TLS session know. It has no `Debug`.
 #[derive(Clone)]
@@ -69,6 +70,12 @@ impl Session {
 impl Binding {
     pub fn as_bytes(&self) -> &[u8; 32] {
         self.0.as_bytes()
+    }
+
+    /// What a kubelet's key signs to have its Node adopted. The label keeps that signature from
+    /// meaning anything in TLS or in a certificate request.
+    pub fn for_adoption(&self) -> Vec<u8> {
+        [ADOPTION_LABEL, self.as_bytes()].concat()
     }
 
     pub fn hex(&self) -> String {

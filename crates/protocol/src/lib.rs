@@ -8,10 +8,12 @@ mod binding;
 pub mod callback;
 mod claim;
 mod key;
+mod label;
 pub mod message;
 mod name;
 mod reason;
 mod text;
+mod token;
 
 #[cfg(test)]
 mod contract;
@@ -20,9 +22,11 @@ pub use address::{parse_endpoint, parse_ip};
 pub use binding::{Binding, EXPORTER_LABEL, Exporter, Keys, Session};
 pub use claim::{AwsAccount, AwsEvidence, AwsInstanceId, AwsRegion, Claim, Evidence, StsTarget};
 pub use key::{Bytes, Fingerprint, PublicKey, random};
+pub use label::{LabelKey, LabelValue, Labels};
 pub use name::{AgentVersion, AuditId, ClusterName, DnsName, GroupName, NodeName, ProviderId};
 pub use reason::ReasonCode;
 pub use text::{Invalid, printable};
+pub use token::BootstrapToken;
 
 /// The version of the join protocol. It is part of the binding.
 pub const VERSION: u32 = 1;

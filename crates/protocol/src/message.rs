@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AgentVersion, AuditId, Bytes, Claim, ClusterName, DnsName, Evidence, GroupName, Keys, NodeName,
-    ProviderId, StsTarget,
+    AgentVersion, AuditId, BootstrapToken, Bytes, Claim, ClusterName, DnsName, Evidence,
+    Fingerprint, GroupName, Keys, LabelKey, Labels, NodeName, ProviderId, StsTarget,
 };
 
 /// The largest request body. An honest AWS claim, the largest request, is about 4 KiB.
@@ -95,9 +95,11 @@ pub struct Node {
 impl Node {
     /// The group that the Node authorizer serves.
     pub const KUBERNETES_GROUP: &str = "system:nodes";
+    /// A kubelet's user name is this and its node's name.
+    pub const USER_PREFIX: &str = "system:node:";
 
     pub fn kubernetes_user(&self) -> String {
-        format!("system:node:{}", self.name)
+        format!("{}{}", Self::USER_PREFIX, self.name)
     }
 }
 
@@ -107,6 +109,26 @@ impl Node {
 pub struct Finish {
     pub client_csr: Bytes,
     pub serving_csr: Bytes,
+    /// For the Node. Only those that its group allows are set.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adoption: Option<Adoption>,
+}
+
+impl Finish {
+    pub const MAX_LABELS: usize = 32;
+}
+
+/// Shows that the caller holds the key of a kubelet that joined in some other way.
+#[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Adoption {
+    /// The kubelet's client certificate and then its intermediates, in DER.
+    pub certificates: Vec<Bytes>,
+    /// By that key, over `nodeproof adoption` and the binding. ECDSA in ASN.1, RSA PKCS#1 v1.5 or
+    /// Ed25519, with SHA-384 for a P-384 key and otherwise SHA-256.
+    pub signature: Bytes,
 }
 
 impl Request for Finish {
@@ -114,15 +136,33 @@ impl Request for Finish {
     type Reply = Grant;
 }
 
-/// The kubelet's credentials. Certificates are in PEM, each followed by its intermediates.
+/// The kubelet's credentials: a client certificate or a token. Certificates are in PEM, each
+/// followed by its intermediates.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Grant {
-    pub client_certificate: String,
-    pub serving_certificate: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_certificate: Option<String>,
+    /// With it the kubelet gets its own client certificate, and then renews that itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bootstrap_token: Option<BootstrapToken>,
+    /// If absent, the kubelet must ask Kubernetes for one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serving_certificate: Option<String>,
     /// Every certificate of the cluster's CA bundle.
     pub cluster_ca: String,
+    /// Of every certificate in the join CA's file, so that its rotation reaches nodes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
+    pub join_ca_pins: Vec<Fingerprint>,
+    /// Asked for, and not allowed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused_labels: Vec<LabelKey>,
+    /// Whether the kubelet may go on with the certificate that `adoption` showed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub adopted: bool,
     pub issued_at: Timestamp,
+    /// Of the client certificate or the token.
     pub expires_at: Timestamp,
     pub audit_id: AuditId,
 }

@@ -64,6 +64,13 @@ reason_codes! {
     CallbackMismatch "callback_mismatch" 403 RETRY
         "Something other than this agent answered at the address on record for the claimed \
          machine. Check that this is that machine, and that nothing else takes its callback port.",
+    CallbackIntercepted "callback_intercepted" 403 RETRY
+        "A Kubernetes Service claims this machine's address or the callback port, so no answer \
+         from there can be believed. The audit record names the Service; change or delete it.",
+    AdoptionRequired "adoption_required" 409 RETRY
+        "The cluster has a Node of this name that did not join through nodeproof. If it is this \
+         machine, give the agent its kubelet's certificate and key (--kubelet-cert). If it is \
+         left over, an operator must run `kubectl delete node`.",
     IdentityConflict "identity_conflict" 409 FINAL
         "This machine joined before with another identity key. If it was reinstalled, an operator \
          must forget the old key; `kubectl delete node` is not enough.",

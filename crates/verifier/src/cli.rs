@@ -42,9 +42,27 @@ pub enum Command {
          /etc/kubernetes/pki/ca.crt --cluster-ca-key /etc/kubernetes/pki/ca.key"
     ))]
     Init(Init),
-    /// Try the config, the inventory, the keys and the cloud's permissions
+    /// Try the config, the inventory, the keys, the cloud's permissions and the cluster
     #[command(after_help = example("check --config nodeproof.yaml"))]
-    Check(ConfigFile),
+    Check {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// For what the verifier itself may not do: dry runs, the nodePort range, listing tokens
+        #[arg(long, value_name = "FILE")]
+        admin_kubeconfig: Option<PathBuf>,
+    },
+    /// Print the RBAC, definitions, policies and webhooks that this config needs
+    #[command(after_help = example("manifests --config nodeproof.yaml | kubectl apply -f -"))]
+    Manifests {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// Only the RBAC and the definitions, which stop nobody
+        #[arg(long)]
+        rbac_only: bool,
+        /// Print nothing of that, and write the API server's authorization config into this folder
+        #[arg(long, value_name = "DIR", conflicts_with = "rbac_only")]
+        authorization_dir: Option<PathBuf>,
+    },
     /// Serve joins until SIGTERM
     #[command(after_help = example("serve --config nodeproof.yaml"))]
     Serve {
@@ -53,11 +71,14 @@ pub enum Command {
         /// In place of the config's `listen`
         #[arg(long, value_name = "IP[:PORT]", value_parser = endpoint(JOIN_PORT))]
         listen: Option<SocketAddr>,
+        /// Set no label or annotation on Nodes, and log what would change
+        #[arg(long)]
+        no_publish: bool,
     },
     /// Read and change the ledger, also while `serve` runs
     #[command(subcommand, after_help = example("nodes list --config nodeproof.yaml"))]
     Nodes(Nodes),
-    /// Set up the ledger, for a config that `init` did not write
+    /// Set up a ledger, or move one into the cluster
     #[command(subcommand, after_help = example("ledger create --config nodeproof.yaml"))]
     Ledger(Ledger),
     /// Work with the audit log
@@ -108,7 +129,7 @@ pub struct Init {
 
 #[derive(Subcommand)]
 pub enum Nodes {
-    /// List the machines in the ledger
+    /// List the machines in the ledger, and the Nodes that are not in it
     #[command(after_help = example("nodes list --config nodeproof.yaml --json"))]
     List(ConfigFile),
     /// Show one machine's key, state and certificates
@@ -117,15 +138,30 @@ pub enum Nodes {
     /// Open the join window of an instance that started too long ago
     #[command(after_help = example("nodes enroll i-0123456789abcdef0 --config nodeproof.yaml"))]
     Enroll(Order),
-    /// Refuse every join and renewal of a machine
+    /// Refuse every join, renewal and request of a machine
     #[command(after_help = example("nodes revoke worker-1 --note stolen --config nodeproof.yaml"))]
-    Revoke(Order),
+    Revoke {
+        #[command(flatten)]
+        order: Order,
+        /// Also delete its Node and its pods, which ends their service account tokens
+        #[arg(long)]
+        evict: bool,
+    },
     /// Drop a machine's key, so that it can join again after a reinstall
     #[command(after_help = example("nodes forget worker-1 --config nodeproof.yaml"))]
     Forget(Order),
     /// Lift a revocation
     #[command(after_help = example("nodes reinstate worker-1 --config nodeproof.yaml"))]
     Reinstate(Order),
+    /// Bring every Node's trusted labels and annotations up to date, as `serve` does
+    #[command(after_help = example("nodes publish --no-publish --config nodeproof.yaml"))]
+    Publish {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// Only show what would change
+        #[arg(long)]
+        no_publish: bool,
+    },
 }
 
 #[derive(Args)]
@@ -150,6 +186,9 @@ pub enum Ledger {
     /// Make an empty ledger, with no pins and no revocations. One that exists is left alone
     #[command(after_help = example("ledger create --config nodeproof.yaml"))]
     Create(ConfigFile),
+    /// Move the embedded ledger into the cluster, whole. Stop the verifier first
+    #[command(after_help = example("ledger migrate --config nodeproof.yaml"))]
+    Migrate(ConfigFile),
 }
 
 #[derive(Subcommand)]

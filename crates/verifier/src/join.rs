@@ -10,9 +10,10 @@ use std::time::Instant;
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Step};
 use nodeproof_clouds::Standing;
-use nodeproof_decision::{Answered, Claimed, NameHolder, Refusal};
+use nodeproof_decision::{Admitted, Answered, Circumstances, Claimed, Gone, Holder, Refusal};
+use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_protocol::message::{Finish, Grant, Hello, Node, Proof, Refused, Welcome};
-use nodeproof_protocol::{Claim, Exporter, Session};
+use nodeproof_protocol::{AuditId, Claim, Exporter, NodeName, Session};
 
 use crate::callback;
 use crate::ledger::plan::{self, Change};
@@ -23,6 +24,8 @@ pub struct Join {
     began: Instant,
     /// What the audit record will say.
     attempt: Attempt,
+    /// The claimed machine's Node, if it has one. It is told of a refusal.
+    known_as: Option<NodeName>,
     stage: Stage,
 }
 
@@ -38,7 +41,7 @@ enum Stage {
 impl Join {
     pub fn new(verifier: Arc<Verifier>, source: SocketAddr, exporter: Exporter) -> Self {
         let (attempt, stage) = (Attempt::from_source(source), Stage::Connected(exporter));
-        Self { verifier, began: Instant::now(), attempt, stage }
+        Self { verifier, began: Instant::now(), attempt, known_as: None, stage }
     }
 
     pub fn hello(&mut self, hello: Hello) -> Result<Welcome, Refusal> {
@@ -70,7 +73,8 @@ impl Join {
         let Stage::Greeted(session, dated) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
-        let Verifier { policy, providers, ledger, callback_timeout, .. } = &*self.verifier;
+        let verifier @ Verifier { policy, providers, ledger, callback_timeout, .. } =
+            &*self.verifier;
         let (attempt, Proof { keys, evidence, signature }) = (&mut self.attempt, proof);
 
         attempt.step = Step::Evidence;
@@ -78,6 +82,7 @@ impl Join {
         let claimed = Claimed::check(session, keys, &signature.0, policy)?;
         let provider = providers.of(claimed.claim())?;
         let pin = ledger.record(claimed.claim()).await?.value.pin;
+        self.known_as = pin.as_ref().map(|pin| pin.name.clone());
         let standing = if pin.is_some() { Standing::Known } else { Standing::Stranger };
         let attestation = provider.attest(&claimed, &evidence, dated, standing).await?;
         attempt.evidence = Some(attestation.voucher.to_string());
@@ -91,8 +96,9 @@ impl Join {
         attempt.step = Step::Callback;
         let target = located.callback_target();
         attempt.callback = Some(target.address());
+        target.check_clear(&verifier.diversions().await?)?;
         let answer = callback::dial(target, located.challenge(), *callback_timeout).await?;
-        let answered = located.check_answer(&answer)?;
+        let answered = located.check_answer(&answer, &verifier.diversions().await?)?;
         attempt.proven = true;
 
         let node = answered.node().clone();
@@ -106,34 +112,67 @@ impl Join {
             return Err(out_of_order());
         };
         self.attempt.step = Step::Finish;
-        let Verifier { ledger, issuer, journal, .. } = &*self.verifier;
+        let Verifier { ledger, issuer, journal, gate, .. } = &*self.verifier;
 
-        let record = ledger.record(answered.claim()).await?;
-        let holder = ledger.holder(&answered.node().name).await?;
-        let name_holder = self.judge(holder.value.clone(), answered.claim()).await?;
-        let admitted = answered.admit(&finish, record.value, name_holder, Timestamp::now())?;
-        let issued = issuer.issue(&admitted)?;
-
-        journal.admitted(&self.attempt, &admitted).await?;
-        let change = Change {
-            instance: admitted.claim().clone(),
-            from: record.revision,
-            to: admitted.next_record(&issued.certificates),
+        let name = answered.node().name.clone();
+        let (record, holding) =
+            tokio::try_join!(ledger.record(answered.claim()), ledger.holding(&name))?;
+        let registered = match gate.as_ref().filter(|_| record.value.pin.is_none()) {
+            Some(gate) => gate.cluster.node(&name).await?,
+            None => None,
         };
-        ledger.swap(plan::join(&**ledger, change, &admitted.node().name, holder).await?).await?;
-        let receipt = journal.joined(&self.attempt, &admitted, &issued.certificates).await?;
+        self.known_as = self.known_as.take().or(registered.as_ref().map(|_| name.clone()));
+        let found = Circumstances {
+            record: record.value,
+            gone: self.is_gone(holding.holder(), answered.claim(), &name).await?,
+            holder: holding.holder().cloned(),
+            is_registered: registered.is_some(),
+            cluster_ca: &issuer.cluster_ca,
+            agent_version: self.attempt.agent_version.clone(),
+            now: Timestamp::now(),
+        };
+        let admitted = answered.admit(finish, found)?;
+        let mut credentials = issuer.prepare(&admitted).await?;
+
+        // Otherwise nothing leaves this process before `joined`, and a log that works is enough.
+        if admitted.is_first_join() || issuer.signs_through_kubernetes() {
+            journal.admitted(&self.attempt, &admitted).await?;
+        }
+        journal.check_writable()?;
+        self.remove_stale_node(&admitted, registered).await?;
+        let next = admitted.next_record(&credentials.certificates, credentials.token());
+        let change = Change { instance: admitted.claim().clone(), from: record.revision, to: next };
+        ledger.swap(plan::join(change, &name, holding)).await?;
+
+        issuer.complete(&admitted, &mut credentials).await?;
+        let receipt = journal.joined(&self.attempt, &admitted, &credentials).await?;
+        if issuer.signs_through_kubernetes() {
+            let list = |record| admitted.listing_later(record, &credentials.certificates);
+            plan::edit(&**ledger, admitted.claim(), list).await?.ok_or(Refusal::LostRace)?;
+        }
+        gate.iter().for_each(|gate| gate.record_changed());
         journal.metrics.joined(admitted.is_first_join(), self.began.elapsed());
-        Ok(issued.into_grant(&receipt))
+        Ok(issuer.grant(&admitted, credentials, &receipt))
     }
 
     /// Records a refusal, and returns what the caller may learn of it.
     pub async fn refuse(&mut self, refusal: &Refusal) -> Refused {
         self.stage = Stage::Over;
+        let (code, audit_id) =
+            (refusal.code(), self.verifier.journal.refused(&self.attempt, refusal).await);
+        if let Some((gate, node)) = self.verifier.gate.as_ref().zip(self.known_as.as_ref()) {
+            let who =
+                if self.attempt.proven { "a caller on this machine" } else { "an unproven caller" };
+            let id = audit_id.as_ref().map_or("none", AuditId::as_str);
+            let message =
+                format!("refused a join by {who}: {code} (audit ID {id}). {}", code.advice());
+            gate.reports.warn(node, "NodeproofRefused", code.as_str(), message);
+        }
         Refused {
-            reason: refusal.code().to_string(),
-            retry: refusal.code().can_mend(),
+            reason: code.to_string(),
+            retry: code.can_mend(),
             message: refusal.message(),
-            audit_id: self.verifier.journal.refused(&self.attempt, refusal).await,
+            audit_id,
         }
     }
 
@@ -144,17 +183,45 @@ impl Join {
         }
     }
 
-    /// Asks the provider of another instance that holds the name whether it is still there.
-    async fn judge(&self, holder: Option<Claim>, own: &Claim) -> Result<NameHolder, Refusal> {
-        let Some(holder) = holder else { return Ok(NameHolder::Nobody) };
+    /// Asks the provider of another instance that is pinned to the name whether it is still there.
+    async fn is_gone(
+        &self,
+        holder: Option<&Holder>,
+        own: &Claim,
+        name: &NodeName,
+    ) -> Result<Option<Gone>, Refusal> {
         let Verifier { providers, absences, .. } = &*self.verifier;
+        let rival =
+            holder.filter(|holder| holder.instance != *own && holder.record.pin_on(name).is_some());
         // With no provider to ask, nobody says that it is gone.
-        let Some(provider) = providers.of(&holder).ok().filter(|_| holder != *own) else {
-            return Ok(NameHolder::Held(holder));
+        let Some((rival, Ok(provider))) =
+            rival.map(|rival| (&rival.instance, providers.of(&rival.instance)))
+        else {
+            return Ok(None);
         };
-        let presence = provider.look_up(&holder).await?;
+        let presence = provider.look_up(rival).await?;
         let mut absences = absences.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(absences.judge(holder, &presence, Timestamp::now()))
+        Ok(absences.judge(rival.clone(), &presence, Timestamp::now()))
+    }
+
+    /// The new kubelet would take it over, with its pods and a provider ID that cannot be changed.
+    /// This comes before the swap, after which a retry would no longer know whose Node it is.
+    async fn remove_stale_node(
+        &self,
+        admitted: &Admitted,
+        registered: Option<Registered>,
+    ) -> Result<(), Refusal> {
+        let (Some(old), name) = (admitted.replaces(), &admitted.node().name) else { return Ok(()) };
+        let Some(gate) = &self.verifier.gate else {
+            tracing::warn!("if the Node of {old} is left over, run `kubectl delete node {name}`");
+            return Ok(());
+        };
+        let Some(stale) = registered else { return Ok(()) };
+        if !gate.cluster.delete_node(&stale).await? {
+            return Err(Refusal::NodeLingers { name: name.clone(), holder: old.clone() });
+        }
+        tracing::info!("removed the Node {name} of {old}");
+        Ok(())
     }
 }
 

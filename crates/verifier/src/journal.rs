@@ -7,6 +7,7 @@ use nodeproof_audit::{Attempt, Chain, Event, Head, IssuedCertificate, Log, Recei
 use nodeproof_decision::{Admitted, Certificate, Refusal};
 use nodeproof_protocol::{AuditId, printable};
 
+use crate::issuer::Credentials;
 use crate::junk::Junk;
 use crate::metrics::Metrics;
 
@@ -30,36 +31,36 @@ impl Journal {
         self.log.failure().map_or(Ok(()), |failure| Err(Refusal::Unavailable(failure)))
     }
 
-    /// Comes before the ledger changes. A renewal pins nothing new, and needs only a log that works.
+    /// For a record that what follows must not happen without.
+    pub async fn record(&self, event: Event) -> Result<Receipt, Refusal> {
+        self.log.append(AuditId::fresh(), event).await.map_err(Refusal::Unavailable)
+    }
+
     pub async fn admitted(&self, attempt: &Attempt, admitted: &Admitted) -> Result<(), Refusal> {
-        if !admitted.is_first_join() {
-            return self.check_writable();
-        }
-        let (node, replaces) =
-            (&admitted.node().name, admitted.replaces().map(ToString::to_string));
-        let event = Event::Admitted { attempt: attempt.clone(), replaces: replaces.clone() };
-        self.log.append(AuditId::fresh(), event).await.map_err(Refusal::Unavailable)?;
-        if let Some(old) = replaces {
-            tracing::warn!("if the Node of {old} is left over, run `kubectl delete node {node}`");
-        }
-        Ok(())
+        let event = Event::Admitted {
+            attempt: attempt.clone(),
+            first_join: admitted.is_first_join(),
+            replaces: admitted.replaces().map(ToString::to_string),
+            adopts: admitted.adopted().map(logged),
+        };
+        self.record(event).await.map(drop)
     }
 
     pub async fn joined(
         &self,
         attempt: &Attempt,
         admitted: &Admitted,
-        certificates: &[Certificate],
+        credentials: &Credentials,
     ) -> Result<Receipt, Refusal> {
         let (node, first_join) = (&admitted.node().name, admitted.is_first_join());
         let event = Event::Joined {
             attempt: attempt.clone(),
             first_join,
-            certificates: certificates.iter().map(logged).collect(),
+            certificates: credentials.certificates.iter().map(logged).collect(),
+            token_id: credentials.token().map(|token| token.id),
             findings: admitted.findings().to_vec(),
         };
-        let receipt =
-            self.log.append(AuditId::fresh(), event).await.map_err(Refusal::Unavailable)?;
+        let receipt = self.record(event).await?;
         let (instance, audit_id) = (admitted.claim(), receipt.id());
         tracing::info!(%node, %instance, first_join, %audit_id, "joined");
         for finding in admitted.findings() {
@@ -130,7 +131,7 @@ impl Journal {
     }
 }
 
-fn logged(certificate: &Certificate) -> IssuedCertificate {
+pub fn logged(certificate: &Certificate) -> IssuedCertificate {
     let Certificate { usage, serial, fingerprint, expires_at } = certificate.clone();
     IssuedCertificate { usage: usage.as_str(), serial, fingerprint, expires_at }
 }

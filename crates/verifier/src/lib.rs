@@ -5,10 +5,13 @@
 
 mod callback;
 pub mod cli;
+mod collector;
 mod commands;
 mod config;
 mod error;
+mod gate;
 mod inventory;
+mod issuer;
 mod join;
 mod journal;
 mod junk;

@@ -24,6 +24,8 @@ pub struct Metrics {
     inventory_ok: Gauge,
     audit_records: Gauge,
     ca_expiry: By<Gauge>,
+    reviews: Family<[(&'static str, &'static str); 2], Counter>,
+    webhook_strangers: Counter,
 }
 
 /// What became of a connection before its first request.
@@ -61,6 +63,18 @@ impl Default for Metrics {
             inventory_ok: add(r, "inventory_ok", "0 while the file is broken", Gauge::default()),
             audit_records: add(r, "audit_records", "Records in the chain", Gauge::default()),
             ca_expiry: add(r, "ca_expiry_timestamp_seconds", "When a CA ends", By::default()),
+            reviews: add(
+                r,
+                "reviews",
+                "Verdicts of the webhooks and the approver",
+                Family::default(),
+            ),
+            webhook_strangers: add(
+                r,
+                "webhook_strangers",
+                "Callers outside allow_from",
+                Counter::default(),
+            ),
             registry,
         };
         // A series that starts at 1 hides its first event from `increase()`.
@@ -69,6 +83,9 @@ impl Default for Metrics {
         }
         for first in [true, false] {
             metrics.joins.get_or_create(&kind(first)).inc_by(0);
+        }
+        for gate in ["request", "node", "certificate"] {
+            metrics.reviews.get_or_create(&review(gate, false)).inc_by(0);
         }
         metrics.inventory_ok.set(1);
         metrics
@@ -99,6 +116,14 @@ impl Metrics {
         self.connections.get_or_create(&[("outcome", outcome)]).inc();
     }
 
+    pub fn reviewed(&self, gate: &'static str, passed: bool) {
+        self.reviews.get_or_create(&review(gate, passed)).inc();
+    }
+
+    pub fn webhook_stranger(&self) {
+        self.webhook_strangers.inc();
+    }
+
     pub fn inventory_loaded(&self, nodes: usize) {
         self.inventory_nodes.set(nodes as i64);
         self.inventory_ok.set(1);
@@ -123,4 +148,8 @@ impl Metrics {
 
 fn kind(first: bool) -> [(&'static str, &'static str); 1] {
     [("kind", if first { "first" } else { "renewal" })]
+}
+
+fn review(gate: &'static str, passed: bool) -> [(&'static str, &'static str); 2] {
+    [("gate", gate), ("verdict", if passed { "passed" } else { "denied" })]
 }

@@ -3,35 +3,43 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use nodeproof_audit::{Chain, Event};
-use nodeproof_decision::{Absences, Policy};
+use nodeproof_decision::{Absences, Diversion, Policy, Refusal};
+use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::message::ControlPlane;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
+use crate::gate::Gate;
 use crate::inventory::Inventory;
+use crate::issuer::Issuer;
 use crate::journal::Journal;
 use crate::ledger::{self, Ledger};
-use crate::pki::{Authority, Issuer};
+use crate::pki::Authorities;
 use crate::providers::Providers;
-use crate::{Error, VERSION, junk};
+use crate::{Error, VERSION, collector, junk};
 
-const AUDIT_CHAIN: &str = "verifier";
+pub const AUDIT_CHAIN: &str = "verifier";
 const TICK: Duration = Duration::from_secs(1);
 
 pub struct Verifier {
     pub policy: Policy,
     pub control_plane: ControlPlane,
     pub callback_timeout: Duration,
-    pub providers: Providers,
+    pub providers: Arc<Providers>,
     pub ledger: Arc<dyn Ledger>,
     pub issuer: Issuer,
     pub journal: Arc<Journal>,
     pub absences: Mutex<Absences>,
+    /// With a `kubernetes` section.
+    pub gate: Option<Arc<Gate>>,
     inventory: Option<Arc<Inventory>>,
-    join_ca_expires_at: Timestamp,
+    collect_every: Duration,
+    /// Of the CA that ends first.
+    ca_expires_at: Timestamp,
 }
 
 impl Verifier {
@@ -39,31 +47,39 @@ impl Verifier {
     pub async fn start(
         config: &Config,
         port: u16,
-        cluster_ca: Authority,
-        join_ca_expires_at: Timestamp,
+        authorities: Authorities,
+        cluster: Option<Cluster>,
     ) -> Result<Self, Error> {
-        let ledger = ledger::open(&config.paths)?;
-        ledger::reserve::fill(&config.paths.ledger);
+        let ledger = ledger::open(config, cluster.as_ref())?;
+        if !config.has_ledger_in_cluster() {
+            ledger::reserve::fill(&config.paths.ledger);
+        }
         let journal = Arc::new(Journal::new(Chain::open(&config.paths.audit, AUDIT_CHAIN)?));
         let open = |path| Inventory::open(path, &config.policy, journal.clone()).map(Arc::new);
         let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
-        let providers = Providers::new(config, inventory.clone()).await?;
+        let providers = Arc::new(Providers::new(config, inventory.clone()).await?);
 
-        journal.metrics.ca_expires("join", join_ca_expires_at);
-        journal.metrics.ca_expires("cluster", cluster_ca.expires_at);
+        journal.metrics.ca_expires("join", authorities.join.expires_at);
+        journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);
         let started = journal.note(Event::Started { version: VERSION }).await;
         started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
+        let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
+        let issuer = Issuer::new(config, authorities, cluster.as_ref());
+        let open =
+            |access| Gate::open(config, access, ledger.clone(), providers.clone(), journal.clone());
         Ok(Self {
+            gate: config.kubernetes.as_ref().zip(cluster).map(open).map(Arc::new),
             policy: config.policy.clone(),
             control_plane: config.control_plane(port),
             callback_timeout: config.callback_timeout,
             providers,
             ledger,
-            issuer: Issuer { cluster_ca, validity: config.validity },
+            issuer,
             journal,
             absences: Mutex::default(),
             inventory,
-            join_ca_expires_at,
+            collect_every: config.collect_every,
+            ca_expires_at,
         })
     }
 
@@ -73,13 +89,31 @@ impl Verifier {
         self.journal.check_writable().map_err(|_| "the audit log cannot be written")?;
         let any_name = "readyz".parse().expect("this is a node name");
         self.ledger.holder(&any_name).await.map_err(|_| "the ledger cannot be read")?;
-        if Timestamp::now() >= self.join_ca_expires_at.min(self.issuer.cluster_ca.expires_at) {
+        let is_ledger_live = self.ledger.cached(&any_name).is_none_or(|cached| cached.is_live);
+        if !is_ledger_live || self.gate.as_ref().is_some_and(|gate| !gate.is_live()) {
+            return Err("the cluster cannot be watched");
+        }
+        if Timestamp::now() >= self.ca_expires_at {
             return Err("a CA has expired");
         }
         Ok(())
     }
 
+    /// None are known to a verifier that does not read the cluster.
+    pub async fn diversions(&self) -> Result<Vec<Diversion>, Refusal> {
+        match &self.gate {
+            Some(gate) => gate.diversions().await,
+            None => Ok(Vec::new()),
+        }
+    }
+
     pub async fn keep_up(&self, until: &CancellationToken) {
+        let collect = until.run_until_cancelled(collector::run(self, self.collect_every));
+        let gate = OptionFuture::from(self.gate.as_ref().map(|gate| gate.run(until)));
+        tokio::join!(self.tick(until), collect, gate);
+    }
+
+    async fn tick(&self, until: &CancellationToken) {
         let mut summarised = Instant::now();
         while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
             self.journal.retry_after_failure().await;

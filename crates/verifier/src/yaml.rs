@@ -103,6 +103,13 @@ pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
+/// For a section that switches something on by being there.
+pub fn present_or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    or_empty(deserializer).map(Some)
+}
+
 /// One text or a list of them. So `[::1]`, which YAML takes for a list, means what it says.
 pub struct Texts(pub Vec<String>);
 

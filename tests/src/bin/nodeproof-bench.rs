@@ -81,7 +81,9 @@ async fn round(site: &Site, nodes: Range<u32>, at_once: usize) -> Vec<Duration> 
         let turn = room.clone().acquire_owned().await;
         joins.spawn(async move {
             let start = Instant::now();
-            attempt(settings.servers[0], &settings, &claim, &PrivateKey::generate()).await.unwrap();
+            attempt(settings.servers[0], &settings, &claim, &PrivateKey::generate(), None)
+                .await
+                .unwrap();
             drop(turn);
             start.elapsed()
         });

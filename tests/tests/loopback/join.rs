@@ -44,7 +44,11 @@ fn a_join_gets_two_certificates_that_the_audit_log_knows() {
         let usage = certificate.extended_key_usage().unwrap().unwrap().value;
         assert_eq!((usage.client_auth, usage.server_auth), (index == 0, index == 1));
         let life = certificate.validity.not_after - certificate.validity.not_before;
-        assert_eq!(life.unwrap().whole_hours(), 7 * 24 + 1);
+        assert_eq!(
+            life.unwrap().whole_hours(),
+            [7, 365][index] * 24 + 1,
+            "a kubelet never reloads the second"
+        );
         assert_eq!(logged["serial"], hex::encode(certificate.raw_serial()));
         assert_eq!(logged["fingerprint"], Fingerprint::of(&pem.contents).to_string());
     }
@@ -193,7 +197,16 @@ fn old_user_data_works_until_the_old_join_ca_is_retired() {
     site.write("join-ca.key", &next.read("join-ca.key"));
     let _verifier = site.serve();
     both_pins.renew().ok();
-    old_data.renew().fails(1, "pinned join CA");
+    old_data.renew().ok();
+    let mut late = site.list("worker-3", &net.host(13));
+    late.join().fails(1, "pinned join CA");
+
+    // A pin that the command no longer gives is dropped, though a join had announced it.
+    late.trust = both_pins.trust.clone();
+    late.join().ok();
+    late.trust = old_data.trust.clone();
+    late.join().ok();
+    late.renew().fails(1, "pinned join CA");
     both_pins.trust = format!("--cluster lab.k8s.local --ca-hash {}", next.pin);
     assert!(both_pins.join().stderr.contains(&format!("lacks the pin {}", site.pin)));
 }

@@ -108,7 +108,7 @@ async fn root_on_one_node_gets_its_own_name_whatever_it_asks_for() {
     let node = caller.claim(&worker.host, Evidence::Inventory).await.unwrap();
     let wanted = Node { name: "worker-2".parse().unwrap(), ..node };
     let grant = caller.finish(&wanted).await.unwrap();
-    for pem in [grant.client_certificate, grant.serving_certificate] {
+    for pem in [grant.client_certificate.unwrap(), grant.serving_certificate.unwrap()] {
         let der = String::from_utf8_lossy(&CertificateDer::from_pem_slice(pem.as_bytes()).unwrap())
             .into_owned();
         assert!(der.contains("system:node:worker-1") && !der.contains("worker-2"));

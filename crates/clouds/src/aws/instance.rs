@@ -38,6 +38,7 @@ pub struct Ec2Instance {
     pub state: String,
     pub launch_time: Option<Timestamp>,
     pub zone: String,
+    pub instance_type: String,
     pub vpc: String,
     pub image: String,
     pub profile_arn: String,
@@ -108,6 +109,8 @@ impl Ec2Instance {
     fn facts(&self, role: Option<&str>) -> BTreeMap<String, String> {
         let fixed = [
             (fact::ACCOUNT, self.owner.as_str()),
+            (Instance::ZONE, &self.zone),
+            (Instance::TYPE, &self.instance_type),
             (fact::VPC, &self.vpc),
             (fact::IMAGE, &self.image),
             (fact::INSTANCE_ID, &self.id),

@@ -2,24 +2,22 @@
 
 use jiff::SignedDuration;
 use nodeproof_decision::*;
-use nodeproof_protocol::{Bytes, Fingerprint, ReasonCode};
+use nodeproof_protocol::message::Finish;
+use nodeproof_protocol::{Bytes, ReasonCode};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::world::*;
-
-fn revocation(world: &World) -> Revocation {
-    Revocation { at: world.now, by: "root".into(), note: None }
-}
 
 #[test]
 fn the_same_key_is_the_same_join_however_late() {
     let mut world = World::joined();
     let joined_at = world.now;
     world.wait(365 * 86_400);
-    let admitted = world.admit(&world.finish(), NameHolder::Held(claim(ME))).unwrap();
+    world.holder = Some(Holder { instance: claim(ME), record: world.record.clone() });
+    let admitted = world.join().unwrap();
     assert!(!admitted.is_first_join());
-    let pin = admitted.next_record(&[]).pin.unwrap();
+    let pin = admitted.next_record(&[], None).pin.unwrap();
     assert_eq!((pin.joined_at, pin.renewed_at), (joined_at, world.now));
 }
 
@@ -43,7 +41,7 @@ fn a_first_join_must_come_inside_the_window() {
     assert_eq!(refusal(world.join()).code(), ReasonCode::WindowClosed);
 
     world.record = world.record.clone().enrolled(world.now);
-    assert_eq!(world.join().unwrap().next_record(&[]).enrolled_at, None);
+    assert_eq!(world.join().unwrap().next_record(&[], None).enrolled_at, None);
     world.wait(3601);
     assert_eq!(refusal(world.join()).code(), ReasonCode::WindowClosed);
 
@@ -54,7 +52,7 @@ fn a_first_join_must_come_inside_the_window() {
 #[test]
 fn only_reinstating_lifts_a_revocation() {
     let mut world = World::joined();
-    let revoked = world.record.clone().revoked(revocation(&world));
+    let revoked = world.record.clone().revoked(world.revocation());
     for record in [
         revoked.clone(),
         revoked.clone().forgotten(world.now),
@@ -64,7 +62,7 @@ fn only_reinstating_lifts_a_revocation() {
         world.record = record;
         assert_eq!(refusal(world.join()), Refusal::Revoked { at: world.now });
     }
-    world.record = revoked.reinstated();
+    world.record = revoked.reinstated(world.now);
     assert!(!world.join().unwrap().is_first_join());
 }
 
@@ -74,12 +72,8 @@ fn a_pin_made_under_another_name_during_the_join_is_a_retry() {
     let mut racing = World { record: Record::default(), ..World::new() };
     racing.identity = joined.identity;
     racing.set("name", "node-b");
-    let result = racing.answer().unwrap().admit(
-        &racing.finish(),
-        joined.record,
-        NameHolder::Nobody,
-        racing.now,
-    );
+    let found = Circumstances { record: joined.record, ..racing.circumstances() };
+    let result = racing.answer().unwrap().admit(racing.finish(), found);
     assert_eq!(refusal(result), Refusal::LostRace);
 }
 
@@ -98,8 +92,8 @@ fn each_request_must_be_signed_by_the_key_that_was_bound() {
             let mut finish = world.finish();
             *(if which == "client" { &mut finish.client_csr } else { &mut finish.serving_csr }) =
                 request;
-            let refused = refusal(world.admit(&finish, NameHolder::Nobody));
-            assert_eq!(refused, Refusal::BadCsr { which, problem });
+            let refused = refusal(world.admit(finish));
+            assert_eq!(refused, Refusal::BadCsr { which, problem: problem.into() });
         }
     }
 }
@@ -110,8 +104,13 @@ fn hand_overs(look_ups: &[(i64, &Presence)]) -> Vec<bool> {
     let mut absences = Absences::default();
     let step = |(seconds, presence): &(i64, &Presence)| {
         world.wait(*seconds);
-        let holder = absences.judge(claim(OTHER), presence, world.now);
-        match world.admit(&world.finish(), holder) {
+        let (holder, gone) =
+            (Some(world.holder_as(OTHER)), absences.judge(claim(OTHER), presence, world.now));
+        match world
+            .answer()
+            .unwrap()
+            .admit(world.finish(), Circumstances { holder, gone, ..world.circumstances() })
+        {
             Ok(admitted) => admitted.replaces() == Some(&claim(OTHER)),
             Err(refusal) => {
                 assert_eq!(refusal.code(), ReasonCode::NameTaken);
@@ -139,30 +138,128 @@ fn a_name_passes_on_only_when_its_holder_is_gone() {
 
 #[test]
 fn a_name_that_another_instance_holds_is_refused() {
+    let mut world = World::new();
+    world.holder = Some(world.holder_as("inventory/node-a"));
+    assert_eq!(refusal(world.join()).code(), ReasonCode::NameTaken);
+
+    let gone = Absences::default().judge(claim(OTHER), &Presence::Terminated, world.now);
+    let result = world
+        .answer()
+        .unwrap()
+        .admit(world.finish(), Circumstances { gone, ..world.circumstances() });
+    assert_eq!(refusal(result).code(), ReasonCode::NameTaken, "some other instance is gone");
+}
+
+#[test]
+fn a_forgotten_name_passes_on_with_its_node_and_the_end_of_its_certificates() {
+    let mut world = World::new();
+    let old = world.holder_as(OTHER);
+    (world.holder, world.is_registered) =
+        (Some(Holder { record: old.record.forgotten(world.now), ..old }), true);
+    let admitted = world.join().unwrap();
+    assert_eq!(admitted.replaces(), Some(&claim(OTHER)));
+    let record = admitted.next_record(&[], None);
+    assert!(record.certificates.is_empty() && record.is_certified(world.now));
+}
+
+#[test]
+fn the_control_plane_s_names_are_reserved() {
+    let mut world = World::new();
+    world.set("name", "Control-2");
+    assert!(matches!(refusal(world.join()), Refusal::ControlPlaneName { .. }));
+}
+
+#[test]
+fn an_answer_from_where_a_service_could_have_given_it_is_refused() {
+    let mut world = World::new();
+    for (address, port, is_diverted) in [
+        (Some("198.18.0.11"), 3987, true),
+        (Some("::ffff:198.18.0.11"), 3987, true),
+        (None, 3987, true),
+        (Some("198.18.0.12"), 3987, false),
+        (Some("198.18.0.11"), 80, false),
+    ] {
+        world.diversions = vec![Diversion {
+            service: "a/b".into(),
+            address: address.map(|a| a.parse().unwrap()),
+            port,
+        }];
+        let code = world.answer().err().map(|refusal| refusal.code());
+        assert_eq!(
+            code,
+            is_diverted.then_some(ReasonCode::CallbackIntercepted),
+            "{address:?} {port}"
+        );
+    }
+}
+
+#[test]
+fn a_request_that_kubernetes_will_copy_from_must_be_this_node_s() {
     let world = World::new();
-    let other = NameHolder::Held(claim("inventory/node-a"));
-    assert_eq!(refusal(world.admit(&world.finish(), other)).code(), ReasonCode::NameTaken);
-    assert!(world.join().unwrap().is_first_join());
+    let request = |subject, names: &[&str]| {
+        let serving_csr = Bytes(
+            parameters(subject, names).serialize_request(&world.serving).unwrap().der().to_vec(),
+        );
+        world
+            .admit(Finish { serving_csr, ..world.finish() })
+            .unwrap()
+            .request(Usage::Serving)
+            .is_ok()
+    };
+    assert!(request(SUBJECT, &["node-a", "198.18.0.11"]));
+    assert!(!request(SUBJECT, &["198.18.0.12"]));
+    assert!(!request("O=system:nodes/CN=system:node:node-b", &["198.18.0.11"]));
+    assert!(world.join().unwrap().request(Usage::Client).is_err());
+}
+
+#[test]
+fn certificates_that_were_signed_after_the_swap_are_listed_only_under_the_same_pin() {
+    let world = World::joined();
+    let (admitted, issued) = (world.join().unwrap(), [world.certificate(1)]);
+    assert_eq!(admitted.listing_later(world.record.clone(), &issued).unwrap().certificates, issued);
+    let record = || world.record.clone();
+    for fallen in [
+        record().forgotten(world.now),
+        record().revoked(world.revocation()),
+        World::joined().record,
+    ] {
+        assert_eq!(admitted.listing_later(fallen, &issued), None);
+    }
 }
 
 #[test]
 fn the_record_holds_the_newest_certificates_that_are_alive() {
     let mut world = World::new();
-    let certificate = |n: i64, world: &World| Certificate {
-        usage: Usage::Client,
-        serial: n.to_string(),
-        fingerprint: Fingerprint::of(&n.to_be_bytes()),
-        expires_at: world.now + SignedDuration::from_secs(100),
-    };
-    let many: Vec<_> = (0..70).map(|n| certificate(n, &world)).collect();
-    world.record = world.join().unwrap().next_record(&many);
-    assert_eq!(world.record.certificates, many[6..]);
+    let serving = Certificate { usage: Usage::Serving, ..world.certificate(99) };
+    let many: Vec<_> = [serving].into_iter().chain((0..40).map(|n| world.certificate(n))).collect();
+    let kept = [&many[..1], &many[9..]].concat();
+    world.record = world.join().unwrap().next_record(&many, None);
+    assert_eq!(world.record.certificates, kept);
 
     world.wait(99);
-    assert_eq!(world.join().unwrap().next_record(&[]).certificates, many[6..]);
+    assert_eq!(world.join().unwrap().next_record(&[], None).certificates, kept);
     world.wait(1);
-    let fresh = [certificate(70, &world)];
-    assert_eq!(world.join().unwrap().next_record(&fresh).certificates, fresh);
+    let fresh = [world.certificate(70)];
+    assert_eq!(world.join().unwrap().next_record(&fresh, None).certificates, fresh);
+}
+
+#[test]
+fn a_record_is_collected_on_the_cloud_s_word_or_after_silence_and_expiry() {
+    let mut world = World::new();
+    let record = world.holder_as(ME).record.revoked(world.revocation());
+    let terminated =
+        Absences::default().judge(claim(ME), &Presence::Terminated, world.now).unwrap();
+    let left = terminated.collect(&record, world.now).unwrap();
+    assert!(left.pin.is_none() && left.revocation.is_some());
+
+    let mut absences = Absences::default();
+    let silent = [0, 60, 120].map(|s| {
+        absences.judge(claim(ME), &Presence::NotListed, world.now + SignedDuration::from_secs(s))
+    });
+    let [None, None, Some(silent)] = silent else { panic!("{silent:?}") };
+    assert_eq!(silent.collect(&record, world.now), None);
+    world.wait(100);
+    assert_eq!(silent.collect(&record, world.now), Some(left));
 }
 
 proptest! {
@@ -183,11 +280,11 @@ proptest! {
                     let result = world.join();
                     prop_assert_eq!(result.is_ok(), allowed);
                     if let Ok(admitted) = result {
-                        (world.record, pinned) = (admitted.next_record(&[]), Some(step));
+                        (world.record, pinned) = (admitted.next_record(&[], None), Some(step));
                     }
                 }
-                2 => (world.record, revoked) = (record.revoked(revocation(&world)), true),
-                3 => (world.record, revoked) = (record.reinstated(), false),
+                2 => (world.record, revoked) = (record.revoked(world.revocation()), true),
+                3 => (world.record, revoked) = (record.reinstated(world.now), false),
                 4 => (world.record, pinned, open) = (record.forgotten(world.now), None, true),
                 5 => (world.record, open) = (record.enrolled(world.now), true),
                 _ => {

@@ -58,21 +58,21 @@ fn the_real_node_does_not_answer_for_an_impostors_session() {
     let answer = callback::answer(&node.session.exporter, &located.challenge());
 
     let dialed = "198.18.0.11:3987".parse().unwrap();
-    assert_eq!(refusal(located.check_answer(&answer)), Refusal::CallbackMismatch { dialed });
+    assert_eq!(refusal(located.check_answer(&answer, &[])), Refusal::CallbackMismatch { dialed });
 }
 
 #[test]
 fn an_answer_to_an_earlier_challenge_is_refused() {
     let world = World::new();
     let earlier = callback::answer(&world.session.exporter, &world.locate().unwrap().challenge());
-    let refused = refusal(world.locate().unwrap().check_answer(&earlier));
+    let refused = refusal(world.locate().unwrap().check_answer(&earlier, &[]));
     assert!(matches!(refused, Refusal::CallbackMismatch { .. }));
 }
 
 #[test]
 fn an_unproven_caller_learns_nothing_from_a_refusal() {
     let mut world = World::new();
-    let mismatch = refusal(world.locate().unwrap().check_answer(&[0; callback::ANSWER_LEN]));
+    let mismatch = refusal(world.locate().unwrap().check_answer(&[0; callback::ANSWER_LEN], &[]));
     world.set("vpc", "vpc-2");
     let no_group = refusal(world.locate());
 

@@ -1,6 +1,10 @@
 //! Each test starts from a join that passes, changes one thing and asserts the exact refusal.
 
 mod admit;
+mod adopt;
 mod claim;
+mod gate;
+mod labels;
 mod locate;
+mod signing;
 mod world;

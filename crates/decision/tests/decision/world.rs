@@ -5,10 +5,12 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_decision::*;
 use nodeproof_protocol::message::Finish;
-use nodeproof_protocol::{Bytes, Claim, Keys, PublicKey, Session, callback};
+use nodeproof_protocol::{Bytes, Claim, Fingerprint, Keys, PublicKey, Session, callback};
 use rcgen::{CertificateParams, KeyPair, PublicKeyData, SigningKey};
+use rustls_pki_types::CertificateDer;
 
 pub const ME: &str = "aws/123456789012/eu-west-1/i-0000000a";
+pub const SUBJECT: &str = "O=system:nodes/CN=system:node:node-a";
 pub const OTHER: &str = "aws/123456789012/eu-west-1/i-0000000b";
 
 pub struct World {
@@ -20,6 +22,10 @@ pub struct World {
     pub attestation: Attestation,
     pub instance: Instance,
     pub record: Record,
+    pub holder: Option<Holder>,
+    pub is_registered: bool,
+    pub cluster_ca: Vec<CertificateDer<'static>>,
+    pub diversions: Vec<Diversion>,
     pub now: Timestamp,
 }
 
@@ -50,6 +56,7 @@ pub fn group(name: &str, pool: &str) -> Group {
         membership: Membership::Matched { join_window: Duration::from_secs(3600) },
         name_from: "name".into(),
         families: vec![],
+        labels: LabelRules::default(),
     }
 }
 
@@ -68,6 +75,10 @@ impl World {
                 loopback: Loopback::Refused,
                 api_name: Some("api.prod".parse().unwrap()),
                 groups: vec![group("admin", "admin"), group("web", "web")],
+                rollout: Rollout {
+                    control_plane: vec!["control-*".parse().unwrap()],
+                    ..Rollout::default()
+                },
             },
             session: Session {
                 cluster: "prod".parse().unwrap(),
@@ -93,13 +104,17 @@ impl World {
                 unknown_facts: Default::default(),
             },
             record: Record::default(),
+            holder: None,
+            is_registered: false,
+            cluster_ca: vec![],
+            diversions: vec![],
             now,
         }
     }
 
     pub fn joined() -> Self {
         let mut world = Self::new();
-        world.record = world.join().unwrap().next_record(&[]);
+        world.record = world.join().unwrap().next_record(&[], None);
         world
     }
 
@@ -143,18 +158,82 @@ impl World {
     pub fn answer(&self) -> Result<Answered, Refusal> {
         let located = self.locate()?;
         let answer = callback::answer(&self.session.exporter, &located.challenge());
-        located.check_answer(&answer)
+        located.check_answer(&answer, &self.diversions)
     }
 
     pub fn finish(&self) -> Finish {
-        Finish { client_csr: csr(&self.client), serving_csr: csr(&self.serving) }
+        Finish {
+            client_csr: csr(&self.client),
+            serving_csr: csr(&self.serving),
+            labels: Default::default(),
+            adoption: None,
+        }
     }
 
-    pub fn admit(&self, finish: &Finish, holder: NameHolder) -> Result<Admitted, Refusal> {
-        self.answer()?.admit(finish, self.record.clone(), holder, self.now)
+    pub fn circumstances(&self) -> Circumstances<'_> {
+        Circumstances {
+            record: self.record.clone(),
+            holder: self.holder.clone(),
+            gone: None,
+            is_registered: self.is_registered,
+            cluster_ca: &self.cluster_ca,
+            agent_version: "1.2.3".parse().ok(),
+            now: self.now,
+        }
+    }
+
+    pub fn admit(&self, finish: Finish) -> Result<Admitted, Refusal> {
+        self.answer()?.admit(finish, self.circumstances())
     }
 
     pub fn join(&self) -> Result<Admitted, Refusal> {
-        self.admit(&self.finish(), NameHolder::Nobody)
+        self.admit(self.finish())
     }
+
+    /// One that lives for 100 seconds.
+    pub fn certificate(&self, n: i64) -> Certificate {
+        Certificate {
+            usage: Usage::Client,
+            serial: n.to_string(),
+            fingerprint: Fingerprint::of(&n.to_be_bytes()),
+            expires_at: self.now + SignedDuration::from_secs(100),
+        }
+    }
+
+    /// `instance`, joined as node-a with certificate 1.
+    pub fn holder_as(&self, instance: &str) -> Holder {
+        Holder {
+            instance: claim(instance),
+            record: World::new().join().unwrap().next_record(&[self.certificate(1)], None),
+        }
+    }
+
+    pub fn kubelet(&self, name: &str, certificate: i64) -> Requester {
+        Requester {
+            user: format!("system:node:{name}"),
+            groups: vec!["system:nodes".into()],
+            certificate: Some(self.certificate(certificate).fingerprint),
+        }
+    }
+
+    pub fn revocation(&self) -> Revocation {
+        Revocation { at: self.now, by: "root".into(), note: None }
+    }
+}
+
+/// For a request or a certificate. `subject` is like `O=a/CN=b`.
+pub fn parameters(subject: &str, names: &[&str]) -> CertificateParams {
+    let mut parameters =
+        CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
+    parameters.distinguished_name = rcgen::DistinguishedName::new();
+    for (kind, value) in subject.split('/').filter_map(|part| part.split_once('=')) {
+        let kind = match kind {
+            "O" => rcgen::DnType::OrganizationName,
+            // The same type under another name, so that it can be given twice.
+            "O2" => rcgen::DnType::CustomDnType(vec![2, 5, 4, 10]),
+            _ => rcgen::DnType::CommonName,
+        };
+        parameters.distinguished_name.push(kind, value);
+    }
+    parameters
 }

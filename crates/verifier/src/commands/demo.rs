@@ -38,13 +38,14 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
         pins: pins.clone(),
         machine: Machine::Inventory { name: name.clone() },
         listen: Listen::Address(address),
+        kubelet: Default::default(),
     };
     let done = CancellationToken::new();
     let both = async {
         let agent = Agent { root: dir.join(NODE), timeout: Duration::ZERO, say: &|_| {} };
         let honest = agent.join(settings_at(NODE_ADDRESS)).await.map(|(_, status)| status);
         let (claim, key) = (Claim::Inventory { name: name.clone() }, PrivateKey::generate());
-        let impostor = attempt(verifier, &settings_at(IMPOSTOR_ADDRESS), &claim, &key).await;
+        let impostor = attempt(verifier, &settings_at(IMPOSTOR_ADDRESS), &claim, &key, None).await;
         done.cancel();
         (honest, impostor)
     };

@@ -5,17 +5,20 @@ mod check;
 mod demo;
 mod host;
 mod init;
+mod ledger;
+mod manifests;
 mod nodes;
 mod serve;
 
 use std::io::Write;
-use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::Error;
 use crate::cli::{Audit, Cli, Command, Ledger};
-use crate::config::Config;
-use crate::{Error, ledger};
+
+/// Commands have an audit chain of their own, since `serve` is the only writer of the verifier's.
+const ADMIN_CHAIN: &str = "admin";
 
 struct Report {
     text: String,
@@ -26,12 +29,20 @@ struct Report {
 
 pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
     let report = match command {
-        Command::Serve { config, listen } => return serve::run(&config.path, listen, json).await,
+        Command::Serve { config, listen, no_publish } => {
+            return serve::run(&config.path, listen, !no_publish, json).await;
+        }
         Command::Demo { dir } => demo::run(dir).await,
         Command::Init(options) => init::run(&options),
-        Command::Check(config) => check::run(&config.path).await,
+        Command::Check { config, admin_kubeconfig } => {
+            check::run(&config.path, admin_kubeconfig.as_deref()).await
+        }
+        Command::Manifests { config, rbac_only, authorization_dir } => {
+            manifests::run(&config.path, authorization_dir.as_deref(), rbac_only).await
+        }
         Command::Nodes(command) => nodes::run(command).await,
-        Command::Ledger(Ledger::Create(config)) => create_ledger(&config.path),
+        Command::Ledger(Ledger::Create(config)) => ledger::create(&config.path).await,
+        Command::Ledger(Ledger::Migrate(config)) => ledger::migrate(&config.path).await,
         Command::Audit(Audit::Verify { config, log, head }) => audit::verify(config, log, &head),
     };
     let report = report.unwrap_or_else(|error| Report {
@@ -47,13 +58,6 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
         }
         _ => report.verdict,
     }
-}
-
-fn create_ledger(config: &Path) -> Result<Report, Error> {
-    let paths = Config::load(config)?.paths;
-    ledger::create(&paths)?;
-    let path = paths.ledger.to_string_lossy();
-    Ok(Report::done(format!("The ledger is at {path}."), json!({ "ledger": path })))
 }
 
 impl Report {

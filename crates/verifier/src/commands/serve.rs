@@ -15,11 +15,18 @@ use crate::server::Server;
 use crate::{Error, VERSION};
 
 pub const NO_KUBERNETES_ACCESS: &str = "this verifier does not read the cluster, so it cannot see \
-    a Service whose externalIPs divert a callback; enable the DenyServiceExternalIPs admission plugin";
+    a Service whose externalIPs divert a callback; add a `kubernetes` section, or enable \
+    the DenyServiceExternalIPs admission plugin";
 
-pub async fn run(path: &Path, listen: Option<SocketAddr>, json: bool) -> Result<(), Error> {
+pub async fn run(
+    path: &Path,
+    listen: Option<SocketAddr>,
+    publishes: bool,
+    json: bool,
+) -> Result<(), Error> {
     let mut config = Config::load(path)?;
     config.listen = listen.unwrap_or(config.listen);
+    config.kubernetes.iter_mut().for_each(|kubernetes| kubernetes.publishes = publishes);
     start_log(if json { LogFormat::Json } else { config.log_format }, config.log_level);
 
     let watch = |kind| signal(kind).map_err(|cause| Error::Temporary(cause.to_string()));
@@ -28,16 +35,26 @@ pub async fn run(path: &Path, listen: Option<SocketAddr>, json: bool) -> Result<
     // People send it to reload. The inventory needs no signal, and this one must not kill.
     let _hangup = watch(SignalKind::hangup())?;
 
-    let server = Server::start(&config).await?;
-    tracing::warn!("{NO_KUBERNETES_ACCESS}");
-    let cluster = &config.policy.cluster;
-    tracing::info!(address = %server.address, %cluster, version = VERSION, "listening");
-    let stop = async {
+    let mut stop = std::pin::pin!(async {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+    });
+    let server = tokio::select! {
+        biased;
+        started = Server::start(&config) => started?,
+        () = &mut stop => return Ok(()),
     };
+    match &config.kubernetes {
+        None => tracing::warn!("{NO_KUBERNETES_ACCESS}"),
+        Some(kubernetes) if !kubernetes.enforces => {
+            tracing::warn!("in `mode: audit` the webhooks and the approver deny nothing")
+        }
+        Some(_) => {}
+    }
+    let cluster = &config.policy.cluster;
+    tracing::info!(address = %server.address, %cluster, version = VERSION, "listening");
     server.run(stop).await;
     Ok(())
 }

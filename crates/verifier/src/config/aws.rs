@@ -101,7 +101,7 @@ fn adjust(source: &Source, scope: &mut Scope, typed: &AwsScope) -> Result<(), Er
 }
 
 /// The signature covers the path, which the agent takes to be `/`.
-fn endpoint(text: &str, allow_http: bool) -> Result<Url, &'static str> {
+pub fn endpoint(text: &str, allow_http: bool) -> Result<Url, &'static str> {
     let url = Url::parse(text)
         .ok()
         .filter(|url| url.as_str() == format!("{}/", url.origin().ascii_serialization()))

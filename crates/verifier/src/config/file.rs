@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use nodeproof_decision::Family;
-use nodeproof_protocol::{AwsAccount, AwsRegion, ClusterName, DnsName, GroupName};
+use nodeproof_decision::{Family, Unadopted};
+use nodeproof_protocol::{
+    AwsAccount, AwsRegion, ClusterName, DnsName, GroupName, LabelKey, LabelValue,
+};
 use serde::Deserialize;
 
 use super::{LogFormat, LogLevel};
-use crate::yaml::{Spanned, Texts, or_empty, present};
+use crate::yaml::{Spanned, Texts, or_empty, present, present_or_empty};
 
 type Optional<T> = Option<Spanned<T>>;
 
@@ -21,9 +23,9 @@ pub struct File {
     pub advertise: Optional<Texts>,
     pub api: Api,
     #[serde(default, deserialize_with = "or_empty")]
-    pub join_ca: Ca,
+    pub join_ca: JoinCa,
     #[serde(default, deserialize_with = "or_empty")]
-    pub cluster_ca: Ca,
+    pub cluster_ca: ClusterCa,
     pub inventory: Optional<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub ledger: Optional<PathBuf>,
@@ -36,6 +38,11 @@ pub struct File {
     pub log: Log,
     #[serde(default, deserialize_with = "or_empty")]
     pub monitoring: Monitoring,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub collection: Collection,
+    /// Present with no keys, it means the pod's service account and every default.
+    #[serde(default, deserialize_with = "present_or_empty")]
+    pub kubernetes: Option<Kubernetes>,
     pub groups: Spanned<Vec<Group>>,
     #[serde(default, deserialize_with = "or_empty")]
     pub aws: Vec<AwsScope>,
@@ -50,9 +57,87 @@ pub struct Api {
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
-pub struct Ca {
+pub struct JoinCa {
     pub cert: Optional<PathBuf>,
     pub key: Optional<PathBuf>,
+    pub secret: Optional<DnsName>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterCa {
+    pub cert: Optional<PathBuf>,
+    pub key: Optional<PathBuf>,
+    pub pkcs11: Optional<Pkcs11>,
+    pub aws_kms: Optional<AwsKms>,
+}
+
+#[derive(Deserialize, Clone)]
+#[serde(deny_unknown_fields)]
+pub struct Pkcs11 {
+    pub module: PathBuf,
+    pub token: String,
+    pub key: String,
+    pub pin_file: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AwsKms {
+    pub key: String,
+    pub region: AwsRegion,
+    pub endpoint: Optional<String>,
+    pub insecure_http: Option<bool>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Collection {
+    pub interval: Optional<String>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Kubernetes {
+    pub kubeconfig: Option<PathBuf>,
+    pub namespace: Option<DnsName>,
+    pub mode: Option<Mode>,
+    pub ledger: Option<LedgerPlace>,
+    pub control_plane_nodes: Optional<Texts>,
+    pub unadopted_nodes: Option<Unadopted>,
+    pub trusted_users: Optional<Texts>,
+    #[serde(default, deserialize_with = "present_or_empty")]
+    pub webhooks: Option<Webhooks>,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Enforce,
+    Audit,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum LedgerPlace {
+    Embedded,
+    Cluster,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Webhooks {
+    pub listen: Optional<Texts>,
+    pub address: Optional<Texts>,
+    pub allow_from: Optional<Texts>,
+    pub when_down: Option<WhenDown>,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum WhenDown {
+    NoOpinion,
+    Deny,
 }
 
 #[derive(Deserialize, Default)]
@@ -69,6 +154,25 @@ pub struct Callback {
 pub struct Certificates {
     pub lifetime: Optional<String>,
     pub backdate: Optional<String>,
+    pub issuer: Optional<Issuer>,
+    pub serving: Optional<Serving>,
+    pub serving_lifetime: Optional<String>,
+    pub token_lifetime: Optional<String>,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Issuer {
+    Direct,
+    Csr,
+    Token,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Serving {
+    Kubelet,
+    Agent,
 }
 
 #[derive(Deserialize, Default)]
@@ -92,6 +196,9 @@ pub struct Group {
     pub aws: Option<AwsGroup>,
     pub join_window: Optional<String>,
     pub ip_families: Optional<Vec<Family>>,
+    pub labels: Optional<BTreeMap<LabelKey, LabelValue>>,
+    pub allowed_labels: Optional<Texts>,
+    pub taints: Optional<Texts>,
 }
 
 /// A condition with no value is an error, not absent: a template's blank must not widen a group.

@@ -1,19 +1,16 @@
 //! From the config's groups to the conditions that `decision` matches.
 
 use nodeproof_clouds::aws::{Arn, Scope, fact};
-use nodeproof_decision::{Condition, Family, Group, Membership, Voucher};
+use nodeproof_decision::{Condition, Family, Group, LabelRules, Membership, Voucher};
 use nodeproof_protocol::Claim;
 
 use super::file::{self, AwsGroup, AwsNodeName};
-use super::{HOUR, SECOND, YEAR, duration};
+use super::{HOUR, SECOND, YEAR, duration, labels};
 use crate::yaml::{Source, Spanned, Texts, line_of};
 use crate::{Error, inventory};
 
-pub fn groups(
-    source: &Source,
-    typed: &Spanned<Vec<file::Group>>,
-    scopes: &[Scope],
-) -> Result<Vec<Group>, Error> {
+pub fn groups(source: &Source, file: &file::File, scopes: &[Scope]) -> Result<Vec<Group>, Error> {
+    let typed = &file.groups;
     if typed.value.is_empty() {
         return Err(source.error(typed, "with no group, nobody can join. Add `- name: workers`"));
     }
@@ -24,15 +21,20 @@ pub fn groups(
             let problem = format!("group {} is also on line {first}. Rename one", name.value);
             return Err(source.error(name, problem));
         }
+        let labels = labels::rules(source, group, file.kubernetes.as_ref())?;
         match &group.aws {
-            None => inventory_group(source, group),
-            Some(aws) => aws_group(source, group, aws, scopes),
+            None => inventory_group(source, group, labels),
+            Some(aws) => aws_group(source, group, aws, scopes, labels),
         }
     };
     typed.value.iter().enumerate().map(group).collect()
 }
 
-fn inventory_group(source: &Source, group: &file::Group) -> Result<Group, Error> {
+fn inventory_group(
+    source: &Source,
+    group: &file::Group,
+    labels: LabelRules,
+) -> Result<Group, Error> {
     if let Some(window) = &group.join_window {
         let problem = "an inventory group has no join_window, as its machines have no start time. \
                        Remove it, or add the group's `aws` section";
@@ -49,6 +51,7 @@ fn inventory_group(source: &Source, group: &file::Group) -> Result<Group, Error>
         membership: Membership::Listed,
         name_from: inventory::NAME.into(),
         families: families(source, group)?,
+        labels,
         name,
     })
 }
@@ -58,6 +61,7 @@ fn aws_group(
     group: &file::Group,
     aws: &AwsGroup,
     scopes: &[Scope],
+    labels: LabelRules,
 ) -> Result<Group, Error> {
     let scope = scopes.iter().find(|s| (&s.account, &s.region) == (&aws.account, &aws.region));
     let scope = scope.expect("there is a scope for every group");
@@ -94,6 +98,7 @@ fn aws_group(
             Some(AwsNodeName::PrivateDnsName) => fact::PRIVATE_DNS_NAME.into(),
         },
         families: families(source, group)?,
+        labels,
     })
 }
 

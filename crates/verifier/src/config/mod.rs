@@ -3,6 +3,9 @@
 mod aws;
 mod file;
 mod groups;
+mod issuing;
+mod kubernetes;
+mod labels;
 mod paths;
 #[cfg(test)]
 mod tests;
@@ -18,6 +21,9 @@ use nodeproof_protocol::message::ControlPlane;
 use nodeproof_protocol::{CALLBACK_PORT, JOIN_PORT, parse_endpoint};
 use serde::Deserialize;
 
+pub use self::file::Pkcs11;
+pub use self::issuing::{Issuing, KeyPlace, Method};
+pub use self::kubernetes::{Kubernetes, Webhooks};
 pub use self::paths::{CaFiles, Paths};
 use crate::Error;
 use crate::yaml::{Source, Spanned, Texts};
@@ -28,6 +34,7 @@ pub const API_PORT: u16 = 6443;
 pub const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
 const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(86_400);
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
@@ -41,6 +48,9 @@ pub struct Config {
     pub paths: Paths,
     pub callback_timeout: Duration,
     pub validity: Validity,
+    pub issuing: Issuing,
+    pub collect_every: Duration,
+    pub kubernetes: Option<Kubernetes>,
     pub log_format: LogFormat,
     pub log_level: LogLevel,
     pub monitoring: Option<SocketAddr>,
@@ -91,7 +101,8 @@ impl Config {
                 Some(false) | None => Loopback::Refused,
             },
             api_name: file.api.name.as_ref().map(|name| name.value.clone()),
-            groups: groups::groups(source, &file.groups, &aws)?,
+            groups: groups::groups(source, &file, &aws)?,
+            rollout: kubernetes::rollout(source, file.kubernetes.as_ref())?,
         };
         let everywhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), JOIN_PORT);
         let listen = listener(source, &file.listen, JOIN_PORT)?.unwrap_or(everywhere);
@@ -111,10 +122,20 @@ impl Config {
         }
         let advertise = file.advertise.as_ref().map(|texts| endpoints(source, texts, 0));
         let time = |key, text, range| duration(source, key, text, range);
+        let validity = Validity {
+            lifetime: time("certificates.lifetime", &certificates.lifetime, SECOND * 2..=YEAR)?
+                .unwrap_or(DAY * 7),
+            backdate: time("certificates.backdate", &certificates.backdate, Duration::ZERO..=DAY)?
+                .unwrap_or(HOUR),
+        };
+        let api_servers = api_servers(source, &file.api)?;
+        let ports =
+            [Some(listen.port()), monitoring.map(|at| at.port()), Some(policy.callback_port)];
+        let kubernetes = Kubernetes::new(source, &file, &api_servers, &ports)?;
         Ok(Self {
             listen,
             advertise: advertise.transpose()?.unwrap_or_default(),
-            api_servers: api_servers(source, &file.api)?,
+            api_servers,
             paths: Paths::new(source, &file)?,
             // With STS and the look-up, the longest is still inside the agent's patience.
             callback_timeout: time(
@@ -123,22 +144,21 @@ impl Config {
                 SECOND / 10..=SECOND * 15,
             )?
             .unwrap_or(SECOND * 5),
-            validity: Validity {
-                lifetime: time("certificates.lifetime", &certificates.lifetime, SECOND * 2..=YEAR)?
-                    .unwrap_or(DAY * 7),
-                backdate: time(
-                    "certificates.backdate",
-                    &certificates.backdate,
-                    Duration::ZERO..=DAY,
-                )?
-                .unwrap_or(HOUR),
-            },
+            issuing: Issuing::new(source, &file, validity)?,
+            validity,
+            collect_every: time("collection.interval", &file.collection.interval, SECOND..=DAY)?
+                .unwrap_or(MINUTE * 10),
+            kubernetes,
             log_format: file.log.format.unwrap_or(LogFormat::Text),
             log_level: file.log.level.unwrap_or(LogLevel::Info),
             monitoring,
             policy,
             aws,
         })
+    }
+
+    pub fn has_ledger_in_cluster(&self) -> bool {
+        self.kubernetes.as_ref().is_some_and(|kubernetes| kubernetes.holds_ledger)
     }
 
     /// What agents are told, by a verifier that listens on `port`.

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::file::{Ca, File};
+use super::file::File;
 use crate::Error;
 use crate::yaml::{Source, Spanned};
 
@@ -34,8 +34,16 @@ impl Paths {
         let inventory = || taken.take("inventory", &file.inventory, "inventory.yaml".into());
         Ok(Self {
             inventory: has_inventory.then(inventory).transpose()?,
-            join_ca: taken.take_ca("join_ca", &file.join_ca, "join-ca")?,
-            cluster_ca: taken.take_ca("cluster_ca", &file.cluster_ca, "cluster-ca")?,
+            join_ca: taken.take_ca(
+                "join_ca",
+                [&file.join_ca.cert, &file.join_ca.key],
+                "join-ca",
+            )?,
+            cluster_ca: taken.take_ca(
+                "cluster_ca",
+                [&file.cluster_ca.cert, &file.cluster_ca.key],
+                "cluster-ca",
+            )?,
             ledger: taken.take("ledger", &file.ledger, state.join("ledger.db"))?,
             audit: taken.take("audit", &file.audit, state.join("audit"))?,
         })
@@ -49,10 +57,15 @@ struct Taken<'a> {
 
 impl Taken<'_> {
     /// One PEM file may hold both the certificate and the key of one CA.
-    fn take_ca(&mut self, purpose: &'static str, ca: &Ca, stem: &str) -> Result<CaFiles, Error> {
+    fn take_ca(
+        &mut self,
+        purpose: &'static str,
+        [cert, key]: [&Option<Spanned<PathBuf>>; 2],
+        stem: &str,
+    ) -> Result<CaFiles, Error> {
         Ok(CaFiles {
-            cert: self.take(purpose, &ca.cert, format!("{stem}.crt").into())?,
-            key: self.take(purpose, &ca.key, format!("{stem}.key").into())?,
+            cert: self.take(purpose, cert, format!("{stem}.crt").into())?,
+            key: self.take(purpose, key, format!("{stem}.key").into())?,
         })
     }
 

@@ -3,6 +3,7 @@
 //! The trait asks only for compare-and-swap on one object at a time, so that a store with no
 //! transactions can implement it. [`plan`] orders the swaps so that every prefix is safe.
 
+pub mod cluster;
 pub mod plan;
 pub mod reserve;
 mod sqlite;
@@ -11,14 +12,18 @@ mod tests;
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use nodeproof_decision::{Record, Refusal};
+use nodeproof_decision::{Holder, Record, Refusal};
+use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::{Claim, NodeName};
+use tokio::sync::Notify;
 
+use self::cluster::InCluster;
 use self::sqlite::Sqlite;
-use crate::config::Paths;
+use crate::config::{Config, Paths};
 
 #[async_trait]
 pub trait Ledger: Send + Sync {
@@ -31,6 +36,44 @@ pub trait Ledger: Send + Sync {
 
     /// Makes the swaps durable, in order. After an error, any prefix of them may have been made.
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error>;
+
+    /// Starts to keep a copy for `cached`, if reading this store takes a network.
+    fn watch(&self, _changed: Arc<Notify>) {}
+
+    fn cached(&self, _name: &NodeName) -> Option<Cached> {
+        None
+    }
+}
+
+/// The holder of a name, as a watch last saw it.
+pub struct Cached {
+    pub holder: Option<Arc<Holder>>,
+    /// If not, it may be old.
+    pub is_live: bool,
+}
+
+/// The holder of a name with its record, and the revisions that both were read at.
+#[derive(Default)]
+pub struct Holding {
+    pub holder: Option<Stored<Holder>>,
+    revision: Revision,
+}
+
+impl dyn Ledger {
+    pub async fn holding(&self, name: &NodeName) -> Result<Holding, Error> {
+        let Stored { value, revision } = self.holder(name).await?;
+        let Some(instance) = value else { return Ok(Holding { holder: None, revision }) };
+        let stored = self.record(&instance).await?;
+        let holder =
+            Stored { value: Holder { instance, record: stored.value }, revision: stored.revision };
+        Ok(Holding { holder: Some(holder), revision })
+    }
+}
+
+impl Holding {
+    pub fn holder(&self) -> Option<&Holder> {
+        self.holder.as_ref().map(|stored| &stored.value)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -39,13 +82,14 @@ pub struct Stored<T> {
     pub revision: Revision,
 }
 
-/// Never repeats for one object. The default is that of an object that was never written.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Revision(i64);
+/// Never repeats for one object. The default is that of an object that does not exist.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Revision(Option<String>);
 
+/// With no `to`, the object is deleted.
 #[derive(Debug, Clone)]
 pub enum Swap {
-    Record { instance: Claim, from: Revision, to: Box<Record> },
+    Record { instance: Claim, from: Revision, to: Option<Box<Record>> },
     Name { name: NodeName, from: Revision, to: Option<Claim> },
 }
 
@@ -57,9 +101,21 @@ pub enum Error {
     Failed(String),
 }
 
-/// Never makes one: after a wrong path or a missing volume, an empty ledger would quietly lift
-/// every pin and every revocation.
-pub fn open(paths: &Paths) -> Result<Arc<dyn Ledger>, crate::Error> {
+/// Never makes one: after a wrong path, a missing volume or a migration that was left out, an empty
+/// ledger would quietly lift every pin and every revocation.
+pub fn open(config: &Config, cluster: Option<&Cluster>) -> Result<Arc<dyn Ledger>, crate::Error> {
+    match cluster.filter(|_| config.has_ledger_in_cluster()) {
+        Some(cluster) => Ok(Arc::new(InCluster::new(cluster, &config.policy.cluster))),
+        None => open_embedded(&config.paths),
+    }
+}
+
+pub fn open_embedded(paths: &Paths) -> Result<Arc<dyn Ledger>, crate::Error> {
+    if !paths.ledger.exists() && retired_path(paths).exists() {
+        let problem =
+            "this ledger has been moved into the cluster; set `kubernetes.ledger: cluster`";
+        return Err(crate::Error::file(&paths.ledger, problem));
+    }
     if !paths.ledger.metadata().is_ok_and(|file| file.len() > 0) {
         let problem = "the ledger is missing, or this user cannot reach it. Restore it; or, to \
                        start with no pins and no revocations, run `nodeproof ledger create`";
@@ -70,7 +126,12 @@ pub fn open(paths: &Paths) -> Result<Arc<dyn Ledger>, crate::Error> {
     Ok(Arc::new(ledger))
 }
 
-/// Makes an empty ledger and the audit log's folder, and leaves alone those that exist.
+/// Where the embedded ledger is kept once it has been migrated.
+pub fn retired_path(paths: &Paths) -> PathBuf {
+    paths.ledger.with_added_extension("migrated")
+}
+
+/// Makes an empty embedded ledger and the audit log's folder, and leaves alone those that exist.
 pub fn create(paths: &Paths) -> Result<(), crate::Error> {
     let folder = DirBuilder::new().recursive(true).mode(0o750).create(&paths.audit);
     folder.map_err(|cause| crate::Error::file(&paths.audit, cause))?;

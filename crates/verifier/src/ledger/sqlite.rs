@@ -19,7 +19,7 @@ use super::{Error, Ledger, Revision, Stored, Swap};
 const FORMAT_VERSION: i32 = 1;
 /// "NPRF", so that another program's database is never taken for ours.
 const APPLICATION_ID: i32 = 0x4e50_5246;
-/// Rows are never deleted, so a revision never repeats. Values are JSON.
+/// Values are JSON.
 const SCHEMA: &str = "CREATE TABLE objects (
     kind TEXT NOT NULL, key TEXT NOT NULL, revision INTEGER NOT NULL, value TEXT NOT NULL,
     PRIMARY KEY (kind, key)
@@ -85,7 +85,7 @@ impl Sqlite {
                 return Ok(Stored::default());
             };
             let value = serde_json::from_str(&json).map_err(failed)?;
-            Ok(Stored { value, revision: Revision(revision) })
+            Ok(Stored { value, revision: Revision(Some(revision.to_string())) })
         })
         .await
     }
@@ -220,21 +220,28 @@ fn commit(connection: &mut Connection, batch: &[Job]) -> Result<Vec<Result<(), E
 fn apply(db: &Connection, swap: &Swap) -> Result<(), Error> {
     let (kind, key, Revision(from), json) = match swap {
         Swap::Record { instance, from, to } => {
-            (INSTANCE, instance.to_string(), *from, serde_json::to_string(to))
+            (INSTANCE, instance.to_string(), from, to.as_ref().map(serde_json::to_string))
         }
-        Swap::Name { name, from, to } => (NAME, name.to_string(), *from, serde_json::to_string(to)),
-    };
-    let sql = match from {
-        0 => "INSERT INTO objects VALUES (?1, ?2, ?3 + 1, ?4) ON CONFLICT DO NOTHING",
-        _ => {
-            "UPDATE objects SET revision = ?3 + 1, value = ?4 \
-             WHERE kind = ?1 AND key = ?2 AND revision = ?3"
+        Swap::Name { name, from, to } => {
+            (NAME, name.to_string(), from, to.as_ref().map(serde_json::to_string))
         }
     };
-    match db.prepare_cached(sql)?.execute((kind, key, from, json.map_err(failed)?))? {
-        1 => Ok(()),
-        _ => Err(Error::Conflict),
+    let from = from.as_deref().map(str::parse::<i64>).transpose().map_err(failed)?;
+    let sql = "SELECT revision FROM objects WHERE kind = ?1 AND key = ?2";
+    if db.prepare_cached(sql)?.query_row((kind, &key), |row| row.get(0)).optional()? != from {
+        return Err(Error::Conflict);
     }
+    // A new row starts anywhere, so that one which was deleted and made again repeats no revision.
+    let revision = from.map_or_else(|| fastrand::i64(1..i64::MAX / 2), |from| from + 1);
+    match json.transpose().map_err(failed)? {
+        Some(json) => db
+            .prepare_cached("REPLACE INTO objects VALUES (?1, ?2, ?3, ?4)")?
+            .execute((kind, key, revision, json))?,
+        None => db
+            .prepare_cached("DELETE FROM objects WHERE kind = ?1 AND key = ?2")?
+            .execute((kind, key))?,
+    };
+    Ok(())
 }
 
 fn failed(cause: impl ToString) -> Error {

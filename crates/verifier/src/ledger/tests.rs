@@ -22,16 +22,17 @@ fn pinned(name: &NodeName) -> Record {
         address: [198, 18, 0, 11].into(),
         joined_at: Timestamp::UNIX_EPOCH,
         renewed_at: Timestamp::UNIX_EPOCH,
+        profile: Default::default(),
     };
     Record { pin: Some(pin), ..Record::default() }
 }
 
 /// The swaps of a join that takes `name` from whoever holds it.
-async fn plan_join(ledger: &Sqlite, instance: u8, name: &str) -> Vec<Swap> {
+async fn plan_join(ledger: &(dyn Ledger + 'static), instance: u8, name: &str) -> Vec<Swap> {
     let stored = ledger.record(&claim(instance)).await.unwrap();
     let name = stored.value.pin.map_or(name.parse().unwrap(), |pin| pin.name);
     let change = Change { instance: claim(instance), from: stored.revision, to: pinned(&name) };
-    plan::join(ledger, change, &name, ledger.holder(&name).await.unwrap()).await.unwrap()
+    plan::join(change, &name, ledger.holding(&name).await.unwrap())
 }
 
 async fn plan_edit(ledger: &Sqlite, instance: u8, edit: fn(Record) -> Record) -> Vec<Swap> {
@@ -42,6 +43,10 @@ async fn plan_edit(ledger: &Sqlite, instance: u8, edit: fn(Record) -> Record) ->
 
 fn revoke(record: Record) -> Record {
     record.revoked(Revocation { at: Timestamp::UNIX_EPOCH, by: "root".into(), note: None })
+}
+
+fn lapse(record: Record) -> Record {
+    record.lapsed(Timestamp::MAX)
 }
 
 fn fresh() -> (tempfile::TempDir, Sqlite) {
@@ -77,11 +82,30 @@ async fn a_hand_over_drops_the_old_pin_and_keeps_its_revocation() {
     ledger.swap(plan_join(&ledger, 1, "n").await).await.unwrap();
     ledger.swap(plan_edit(&ledger, 1, revoke).await).await.unwrap();
     ledger.swap(plan_join(&ledger, 2, "n").await).await.unwrap();
-    assert_eq!(ledger.record(&claim(1)).await.unwrap().value, revoke(Record::default()));
+    assert_eq!(
+        ledger.record(&claim(1)).await.unwrap().value,
+        revoke(Record::default()).known_as("n".parse().unwrap())
+    );
     assert_eq!(ledger.holder(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
 
+    ledger.swap(plan_edit(&ledger, 1, |old| old.reinstated(Timestamp::MAX)).await).await.unwrap();
     ledger.swap(plan_edit(&ledger, 2, Record::unpinned).await).await.unwrap();
+    assert_eq!(ledger.holder(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
+
+    ledger.swap(plan_edit(&ledger, 2, lapse).await).await.unwrap();
+    assert_eq!(ledger.records().await.unwrap(), []);
     assert_eq!(ledger.holder(&"n".parse().unwrap()).await.unwrap().value, None);
+}
+
+#[tokio::test]
+async fn an_object_that_was_deleted_and_made_again_is_not_the_one_that_was_read() {
+    let (_dir, ledger) = fresh();
+    let enroll = |record: Record| record.enrolled(Timestamp::UNIX_EPOCH);
+    ledger.swap(plan_edit(&ledger, 1, enroll).await).await.unwrap();
+    let stale = plan_edit(&ledger, 1, enroll).await;
+    ledger.swap(plan_edit(&ledger, 1, |_| Record::default()).await).await.unwrap();
+    ledger.swap(plan_edit(&ledger, 1, revoke).await).await.unwrap();
+    assert_eq!(ledger.swap(stale).await, Err(Error::Conflict));
 }
 
 #[test]
@@ -118,7 +142,7 @@ proptest! {
 
     /// As in a store with no transactions: plans interleave swap by swap, and any may be cut off.
     #[test]
-    fn no_interleaving_pins_one_name_twice(steps in prop::collection::vec((0..8_u8, 0..3_u8, 0..2_u8), 80)) {
+    fn no_interleaving_pins_one_name_twice(steps in prop::collection::vec((0..9_u8, 0..3_u8, 0..2_u8), 80)) {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             let (_dir, ledger) = fresh();
             let mut plans: [Vec<Swap>; 3] = Default::default();
@@ -126,6 +150,7 @@ proptest! {
                 let plan = &mut plans[who as usize];
                 match what {
                     0 => *plan = plan_edit(&ledger, who, Record::unpinned).await,
+                    8 => *plan = plan_edit(&ledger, who, lapse).await,
                     _ if what == 1 || plan.is_empty() => *plan = plan_join(&ledger, who, &format!("n{name}")).await,
                     _ if ledger.swap(vec![plan.remove(0)]).await.is_err() => plan.clear(),
                     _ => {}

@@ -1,9 +1,9 @@
 //! One CA: a key, and a file that holds its certificate among any others.
 
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_agent::trust::pin_of;
 use nodeproof_protocol::{Fingerprint, random};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose,
@@ -15,7 +15,7 @@ use x509_parser::oid_registry::OID_X509_EXT_SUBJECT_KEY_IDENTIFIER;
 use x509_parser::x509::X509Version;
 
 use super::key::CaKey;
-use super::{new_key, read_certificates, to_pem};
+use super::{new_key, pins_of, read_certificates, to_pem};
 use crate::Error;
 use crate::config::{CaFiles, Validity};
 
@@ -29,16 +29,10 @@ pub struct Authority {
     issuer: rcgen::Issuer<'static, CaKey>,
     has_key_id: bool,
     /// All that the file holds, in its order.
-    pub(super) bundle: Vec<CertificateDer<'static>>,
+    pub bundle: Vec<CertificateDer<'static>>,
     /// What links a new certificate to a root.
-    pub(super) intermediates: Vec<CertificateDer<'static>>,
+    pub intermediates: Vec<CertificateDer<'static>>,
     /// The first expiry on the way to the root.
-    pub expires_at: Timestamp,
-}
-
-pub(super) struct Signed {
-    pub der: CertificateDer<'static>,
-    pub serial: String,
     pub expires_at: Timestamp,
 }
 
@@ -56,8 +50,16 @@ pub fn generate(common_name: &str) -> Result<(String, String), rcgen::Error> {
 
 impl Authority {
     pub fn load(files: &CaFiles) -> Result<Self, Error> {
-        let (bundle, key) = (read_certificates(&files.cert)?, CaKey::load(&files.key)?);
-        let error = |problem: &str| Error::file(&files.cert, problem);
+        Self::new(&files.cert, read_certificates(&files.cert)?, CaKey::load(&files.key)?)
+    }
+
+    /// `origin` is where the bundle came from.
+    pub(super) fn new(
+        origin: &Path,
+        bundle: Vec<CertificateDer<'static>>,
+        key: CaKey,
+    ) -> Result<Self, Error> {
+        let error = |problem: &str| Error::file(origin, problem);
         let parsed =
             bundle.iter().map(|der| Some(x509_parser::parse_x509_certificate(der).ok()?.1));
         let parsed: Vec<_> =
@@ -66,7 +68,7 @@ impl Authority {
         let is_ours =
             |ca: &X509Certificate| *ca.public_key().subject_public_key.data == *key.der_bytes();
         let own = latest(&parsed, is_ours).ok_or_else(|| {
-            error(&format!("no certificate in here is for the key {}", files.key.display()))
+            error(&format!("no certificate in here is for the key {}", key.origin))
         })?;
         if !may_sign(&parsed[own]) {
             return Err(error("the key's certificate is not that of a CA"));
@@ -101,13 +103,7 @@ impl Authority {
 
     /// For `--ca-hash`: one for each key in the file.
     pub fn pins(&self) -> Vec<Fingerprint> {
-        let mut pins = Vec::new();
-        for pin in self.bundle.iter().filter_map(|der| pin_of(der)) {
-            if !pins.contains(&pin) {
-                pins.push(pin);
-            }
-        }
-        pins
+        pins_of(&self.bundle)
     }
 
     pub fn bundle_pem(&self) -> String {
@@ -115,13 +111,13 @@ impl Authority {
     }
 
     /// Signs an end-entity certificate, which never outlives this CA.
-    pub(super) fn sign(
+    pub fn sign(
         &self,
         mut parameters: CertificateParams,
         key: &impl PublicKeyData,
         validity: Validity,
         now: Timestamp,
-    ) -> Result<Signed, String> {
+    ) -> Result<CertificateDer<'static>, String> {
         if now >= self.expires_at {
             return Err(format!("the CA expired at {}; renew it", self.expires_at));
         }
@@ -134,15 +130,17 @@ impl Authority {
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         parameters.use_authority_key_identifier_extension = self.has_key_id;
-        let signed = parameters.signed_by(key, &self.issuer).map_err(|error| error.to_string())?;
-        Ok(Signed { der: signed.into(), serial: hex::encode(serial), expires_at })
+        let signed = parameters.signed_by(key, &self.issuer);
+        let signed = signed
+            .map_err(|error| self.issuer.key().latest_failure().unwrap_or(error.to_string()))?;
+        Ok(signed.into())
     }
 
     /// For a key that is thrown away.
     fn trial_certificate(&self) -> Result<CertificateDer<'static>, String> {
         let key = new_key().map_err(|error| error.to_string())?;
         let validity = Validity { lifetime: Duration::ZERO, backdate: Duration::ZERO };
-        Ok(self.sign(CertificateParams::default(), &key, validity, Timestamp::now())?.der)
+        self.sign(CertificateParams::default(), &key, validity, Timestamp::now())
     }
 }
 

@@ -1,13 +1,15 @@
-//! A CA's private key in a file: PKCS#1 as kubeadm writes it, SEC1 as k3s does, or PKCS#8.
+//! A CA's private key: in PEM (PKCS#1 as kubeadm writes it, SEC1 as k3s does, or PKCS#8), or in a
+//! device that signs for us.
 
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use nodeproof_agent::trust::crypto_provider;
 use rcgen::{PublicKeyData, SignatureAlgorithm, SigningKey, SubjectPublicKeyInfo};
+use ring::signature::{self, UnparsedPublicKey, VerificationAlgorithm};
 use rustls::SignatureScheme;
-use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::sign::Signer;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::read_pem;
 use crate::Error;
@@ -19,36 +21,126 @@ static ALGORITHMS: [(SignatureScheme, &SignatureAlgorithm); 4] = [
     (SignatureScheme::ED25519, &rcgen::PKCS_ED25519),
 ];
 
-/// rustls reads all three forms, and rcgen only one; so rustls signs for rcgen.
+/// Not DER, so that its signature can stand for no certificate.
+const PROBE: &[u8] = b"nodeproof: which certificate is this key's?";
+
+/// A key that never leaves its token or its service.
+pub trait Device: Send + Sync + 'static {
+    fn name(&self) -> String;
+
+    /// Blocks. An ECDSA signature is in ASN.1.
+    fn sign(&self, scheme: Scheme, message: &[u8]) -> Result<Vec<u8>, String>;
+}
+
+/// RSA is PKCS#1 v1.5 with SHA-256; each curve has the hash of its size.
+#[derive(Clone, Copy)]
+pub enum Scheme {
+    P256,
+    P384,
+    Rsa,
+}
+
+type Sign = Box<dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync>;
+
 pub struct CaKey {
-    signer: Box<dyn Signer>,
+    pub origin: String,
+    sign: Sign,
     algorithm: &'static SignatureAlgorithm,
-    public: SubjectPublicKeyInfo,
+    public: Vec<u8>,
+    /// rcgen's errors have no room for the cause.
+    failure: Mutex<Option<String>>,
 }
 
 impl CaKey {
     pub fn load(path: &Path) -> Result<Self, Error> {
-        Self::from_pem(&read_pem(path)?).ok_or_else(|| {
-            let problem = "expected a private key in PEM with no passphrase: RSA of 2048 to 4096 \
-                           bits, ECDSA P-256 or P-384, or Ed25519";
-            Error::file(path, problem)
-        })
+        Self::from_pem(path, &read_pem(path)?)
     }
 
-    fn from_pem(pem: &[u8]) -> Option<Self> {
-        let der = PrivateKeyDer::from_pem_slice(pem).ok()?;
-        let key = crypto_provider().key_provider.load_private_key(der).ok()?;
-        let public = SubjectPublicKeyInfo::from_der(&key.public_key()?).ok()?;
-        let (signer, algorithm) = ALGORITHMS
-            .iter()
-            .find_map(|(scheme, algorithm)| Some((key.choose_scheme(&[*scheme])?, *algorithm)))?;
-        Some(Self { signer, algorithm, public })
+    /// rustls reads all three forms, and rcgen only one; so rustls signs for rcgen.
+    pub fn from_pem(origin: &Path, pem: &[u8]) -> Result<Self, Error> {
+        let read = || {
+            let der = PrivateKeyDer::from_pem_slice(pem).ok()?;
+            let key = crypto_provider().key_provider.load_private_key(der).ok()?;
+            let public =
+                SubjectPublicKeyInfo::from_der(&key.public_key()?).ok()?.der_bytes().to_vec();
+            let (signer, algorithm) = ALGORITHMS.iter().find_map(|(scheme, algorithm)| {
+                Some((key.choose_scheme(&[*scheme])?, *algorithm))
+            })?;
+            let sign = Box::new(move |message: &[u8]| {
+                signer.sign(message).map_err(|error| error.to_string())
+            });
+            Some(Self {
+                origin: origin.display().to_string(),
+                sign,
+                algorithm,
+                public,
+                failure: None.into(),
+            })
+        };
+        let problem = "expected a private key in PEM with no passphrase: RSA of 2048 to 4096 bits, \
+                       ECDSA P-256 or P-384, or Ed25519";
+        read().ok_or_else(|| Error::file(origin, problem))
     }
+
+    /// Finds its certificate by signing, so the device needs to do nothing else.
+    pub fn remote(device: impl Device, bundle: &[CertificateDer]) -> Result<Self, Error> {
+        let origin = device.name();
+        let sign_with = move |scheme: Scheme, message: &[u8]| {
+            tokio::task::block_in_place(|| device.sign(scheme, message))
+        };
+        let mut problem =
+            Error::Usage(format!("no certificate of cluster_ca.cert is for {origin}"));
+        for (scheme, public) in bundle.iter().filter_map(|der| public_key(der)) {
+            let (algorithm, verification) = scheme.algorithms();
+            let key = UnparsedPublicKey::new(verification, public.clone());
+            match sign_with(scheme, PROBE) {
+                Ok(signature) if key.verify(PROBE, &signature).is_ok() => {
+                    // An alias or a label can come to mean another key while we run.
+                    let sign = Box::new(move |message: &[u8]| {
+                        let signature = sign_with(scheme, message)?;
+                        key.verify(message, &signature)
+                            .map_err(|_| "the key is no longer the CA's")?;
+                        Ok(signature)
+                    });
+                    return Ok(Self { origin, sign, algorithm, public, failure: None.into() });
+                }
+                Ok(_) => {}
+                Err(cause) => problem = Error::Failed(format!("{origin} does not sign: {cause}")),
+            }
+        }
+        Err(problem)
+    }
+
+    pub fn latest_failure(&self) -> Option<String> {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+impl Scheme {
+    fn algorithms(self) -> (&'static SignatureAlgorithm, &'static dyn VerificationAlgorithm) {
+        match self {
+            Self::P256 => (&rcgen::PKCS_ECDSA_P256_SHA256, &signature::ECDSA_P256_SHA256_ASN1),
+            Self::P384 => (&rcgen::PKCS_ECDSA_P384_SHA384, &signature::ECDSA_P384_SHA384_ASN1),
+            Self::Rsa => (&rcgen::PKCS_RSA_SHA256, &signature::RSA_PKCS1_2048_8192_SHA256),
+        }
+    }
+}
+
+fn public_key(certificate: &[u8]) -> Option<(Scheme, Vec<u8>)> {
+    use x509_parser::public_key::PublicKey;
+    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    let scheme = match certificate.public_key().parsed().ok()? {
+        PublicKey::RSA(_) => Scheme::Rsa,
+        PublicKey::EC(point) if point.key_size() == 256 => Scheme::P256,
+        PublicKey::EC(point) if point.key_size() == 384 => Scheme::P384,
+        _ => return None,
+    };
+    Some((scheme, certificate.public_key().subject_public_key.data.to_vec()))
 }
 
 impl PublicKeyData for CaKey {
     fn der_bytes(&self) -> &[u8] {
-        self.public.der_bytes()
+        &self.public
     }
 
     fn algorithm(&self) -> &'static SignatureAlgorithm {
@@ -58,6 +150,10 @@ impl PublicKeyData for CaKey {
 
 impl SigningKey for CaKey {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        self.signer.sign(message).map_err(|_| rcgen::Error::RingUnspecified)
+        (self.sign)(message).map_err(|cause| {
+            *self.failure.lock().unwrap_or_else(PoisonError::into_inner) =
+                Some(format!("{}: {cause}", self.origin));
+            rcgen::Error::RemoteKeyError
+        })
     }
 }

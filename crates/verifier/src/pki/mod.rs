@@ -1,45 +1,115 @@
 //! The two CAs, and what each signs: the join CA only verifiers, the cluster CA only kubelets.
 
 mod authority;
-mod issuer;
 mod key;
+mod kms;
+mod pkcs11;
 mod tls;
 
 use std::path::Path;
+use std::sync::Arc;
 
+use jiff::Timestamp;
+use nodeproof_agent::trust::pin_of;
+use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::Fingerprint;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 pub use self::authority::{Authority, generate};
-pub use self::issuer::Issuer;
+use self::key::CaKey;
 pub use self::tls::server_config;
 use crate::Error;
-use crate::config::Paths;
+use crate::config::{Config, KeyPlace, Method};
 
 pub struct Authorities {
-    pub join: Authority,
-    pub cluster: Authority,
+    pub join: Arc<Authority>,
+    pub cluster: ClusterCa,
+}
+
+pub struct ClusterCa {
+    pub bundle: Vec<CertificateDer<'static>>,
+    pub expires_at: Timestamp,
+    /// Only if the verifier signs by itself.
+    pub signer: Option<Authority>,
 }
 
 impl Authorities {
-    pub fn load(paths: &Paths) -> Result<Self, Error> {
-        let (join, cluster) =
-            (Authority::load(&paths.join_ca)?, Authority::load(&paths.cluster_ca)?);
+    pub async fn load(config: &Config, cluster: Option<&Cluster>) -> Result<Self, Error> {
+        let (join, cluster) = (join_ca(config, cluster).await?, cluster_ca(config, cluster).await?);
         // Nodes pin every certificate of the join CA's file. One that also stands above the
         // kubelets would let a node's serving certificate pass for a verifier's.
-        if join.pins().iter().any(|pin| cluster.pins().contains(pin)) {
-            let problem = "this shares a key with the cluster's CA, so a node could pose as the \
+        if join.pins().iter().any(|pin| pins_of(&cluster.bundle).contains(pin)) {
+            let problem = "the join CA shares a key with the cluster's CA, so a node could pose as the \
                            verifier. Use a join CA of its own, such as `nodeproof init` makes";
-            return Err(Error::file(&paths.join_ca.cert, problem));
+            return Err(Error::Usage(problem.into()));
         }
-        Ok(Self { join, cluster })
+        Ok(Self { join: join.into(), cluster })
     }
+}
+
+pub async fn join_ca(config: &Config, cluster: Option<&Cluster>) -> Result<Authority, Error> {
+    let secret = config.kubernetes.as_ref().and_then(|kubernetes| kubernetes.join_ca_secret());
+    let Some(((namespace, name), cluster)) = secret.zip(cluster) else {
+        return Authority::load(&config.paths.join_ca);
+    };
+    let origin = format!("the Secret {namespace}/{name}");
+    let (certificates, key) = cluster.tls_secret(&namespace, &name).await?.ok_or_else(|| {
+        Error::Usage(format!(
+            "{origin} is missing, or lacks tls.crt or tls.key. Run: kubectl -n {namespace} create \
+             secret tls {name} --cert join-ca.crt --key join-ca.key"
+        ))
+    })?;
+    let origin = Path::new(&origin);
+    Authority::new(origin, certificates_in(origin, &certificates)?, CaKey::from_pem(origin, &key)?)
+}
+
+async fn cluster_ca(config: &Config, cluster: Option<&Cluster>) -> Result<ClusterCa, Error> {
+    let files = &config.paths.cluster_ca;
+    let bundle = match cluster.filter(|_| config.issuing.takes_ca_from_kubeconfig) {
+        Some(cluster) => cluster.ca().iter().cloned().map(CertificateDer::from).collect(),
+        None => read_certificates(&files.cert)?,
+    };
+    let Method::Direct(place) = &config.issuing.method else {
+        let expiry = |der: &CertificateDer| {
+            Some(x509_parser::parse_x509_certificate(der).ok()?.1.validity.not_after.timestamp())
+        };
+        let expires_at =
+            bundle.iter().filter_map(expiry).max().and_then(|at| Timestamp::from_second(at).ok());
+        let unknown = || {
+            Error::Usage("no certificate of the cluster's CA is known; set cluster_ca.cert".into())
+        };
+        return Ok(ClusterCa { expires_at: expires_at.ok_or_else(unknown)?, bundle, signer: None });
+    };
+    let key = match place {
+        KeyPlace::File => CaKey::load(&files.key)?,
+        KeyPlace::Pkcs11(place) => CaKey::remote(pkcs11::Token::open(place)?, &bundle)?,
+        KeyPlace::AwsKms { key, region, endpoint } => {
+            CaKey::remote(kms::open(key, region, endpoint.as_ref()).await?, &bundle)?
+        }
+    };
+    let signer = Authority::new(&files.cert, bundle.clone(), key)?;
+    Ok(ClusterCa { bundle, expires_at: signer.expires_at, signer: Some(signer) })
+}
+
+/// One for each key in the bundle.
+fn pins_of(bundle: &[CertificateDer]) -> Vec<Fingerprint> {
+    let mut pins = Vec::new();
+    for pin in bundle.iter().filter_map(|der| pin_of(der)) {
+        if !pins.contains(&pin) {
+            pins.push(pin);
+        }
+    }
+    pins
 }
 
 /// Every certificate in a PEM file, and nothing else that may be in it.
 pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let certificates: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
+    certificates_in(path, &read_pem(path)?)
+}
+
+fn certificates_in(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
     let certificates = certificates.ok().filter(|found| !found.is_empty());
     certificates.ok_or_else(|| Error::file(path, "expected certificates in PEM"))
 }
@@ -54,7 +124,7 @@ fn read_pem(path: &Path) -> Result<Vec<u8>, Error> {
     Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
 }
 
-fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a CertificateDer<'static>>) -> String {
+pub fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a CertificateDer<'static>>) -> String {
     let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
     let encode =
         |der: &CertificateDer| pem::encode_config(&pem::Pem::new("CERTIFICATE", &**der), style);

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use nodeproof_agent::trust::crypto_provider;
-use nodeproof_protocol::ClusterName;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose};
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
@@ -16,13 +15,14 @@ use rustls::sign::CertifiedKey;
 use super::{Authority, new_key};
 use crate::config::Validity;
 
-/// TLS 1.3 with no resumption, so that every connection has an exporter of its own.
+/// TLS 1.3 with no resumption, so that every connection has an exporter of its own. `name` is a host
+/// name or an IP address.
 pub fn server_config(
-    join_ca: Authority,
-    cluster: &ClusterName,
+    join_ca: Arc<Authority>,
+    name: String,
     validity: Validity,
 ) -> Result<Arc<ServerConfig>, String> {
-    let recipe = Recipe { join_ca, name: cluster.verifier_name(), validity };
+    let recipe = Recipe { join_ca, name, validity };
     let current = recipe.make(Timestamp::now()).map_err(|error| error.to_string())?.into();
     let mut config = ServerConfig::builder_with_provider(crypto_provider().into())
         .with_protocol_versions(&[&rustls::version::TLS13])
@@ -41,7 +41,7 @@ struct Renewing {
 }
 
 struct Recipe {
-    join_ca: Authority,
+    join_ca: Arc<Authority>,
     name: String,
     validity: Validity,
 }
@@ -75,7 +75,7 @@ impl Recipe {
         let signed = self.join_ca.sign(parameters, &key, self.validity, now)?;
 
         // The whole bundle, for an agent holds only a hash of the CA that it trusts.
-        let chain = [signed.der].into_iter().chain(self.join_ca.bundle.clone()).collect();
+        let chain = [signed].into_iter().chain(self.join_ca.bundle.clone()).collect();
         let private = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let key = CertifiedKey::from_der(chain, private, &crypto_provider())?.into();
         Ok(Current { key, fresh: now..now + self.validity.lifetime / 2 })

@@ -3,6 +3,7 @@
 mod api;
 mod connection;
 mod monitoring;
+mod webhooks;
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,17 +19,20 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::Error;
+use self::webhooks::Webhooks;
 use crate::config::Config;
 use crate::metrics::Opening;
 use crate::pki::{self, Authorities};
 use crate::verifier::Verifier;
+use crate::{Error, gate};
 
 /// How long joins under way get after SIGTERM. Those that need longer are told to retry.
 const GRACE: Duration = Duration::from_secs(5);
 /// Four times the largest cluster that Kubernetes supports.
 const MAX_CONNECTIONS: u64 = 20_000;
 const MAX_MONITORING_CONNECTIONS: usize = 16;
+/// The API server opens one for each review that is under way.
+const MAX_WEBHOOK_CONNECTIONS: usize = 4096;
 /// For the ledger, the log, the cloud and monitoring.
 const RESERVED_FILES: u64 = 64;
 
@@ -36,6 +40,7 @@ pub struct Server {
     pub address: SocketAddr,
     joins: TcpListener,
     monitoring: Option<TcpListener>,
+    webhooks: Option<TcpListener>,
     shared: Arc<Shared>,
 }
 
@@ -43,6 +48,7 @@ struct Shared {
     verifier: Arc<Verifier>,
     tls: TlsAcceptor,
     routes: Router,
+    webhooks: Option<Webhooks>,
     /// Everything that may still write a record.
     tasks: TaskTracker,
     /// No new connections.
@@ -53,14 +59,35 @@ struct Shared {
 
 impl Server {
     pub async fn start(config: &Config) -> Result<Self, Error> {
-        let Authorities { join, cluster } = Authorities::load(&config.paths)?;
-        let join_ca_expires_at = join.expires_at;
-        let tls = pki::server_config(join, &config.policy.cluster, config.validity)
-            .map_err(|problem| Error::file(&config.paths.join_ca.cert, problem))?;
+        let cluster = gate::connect(config).await?;
+        let authorities = loop {
+            match Authorities::load(config, cluster.as_ref()).await {
+                // The join CA is in a Secret, and the API server may be starting beside us.
+                Err(Error::Temporary(cause)) => tracing::warn!("waiting for the join CA: {cause}"),
+                result => break result?,
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        };
+        let tls_for = |name| {
+            pki::server_config(authorities.join.clone(), name, config.validity)
+                .map_err(|problem| Error::Usage(format!("the join CA: {problem}")))
+        };
+        let tls = tls_for(config.policy.cluster.verifier_name())?;
+        let hooks = config.kubernetes.as_ref().and_then(|kubernetes| kubernetes.webhooks.clone());
+        let hook_tls =
+            hooks.as_ref().map(|hooks| tls_for(hooks.address.ip().to_string())).transpose()?;
+        let webhooks = hooks
+            .as_ref()
+            .map(|hooks| bind(hooks.listen))
+            .transpose()?
+            .map(|(listener, _)| listener);
         let (joins, address) = bind(config.listen)?;
         let monitoring = config.monitoring.map(bind).transpose()?.map(|(listener, _)| listener);
-        let verifier = Verifier::start(config, address.port(), cluster, join_ca_expires_at).await?;
+        let verifier = Verifier::start(config, address.port(), authorities, cluster).await?;
+        let hooks = hooks.zip(hook_tls).zip(verifier.gate.clone());
         let shared = Shared {
+            webhooks: hooks
+                .map(|((settings, tls), gate)| Webhooks::new(settings, tls.into(), gate)),
             verifier: verifier.into(),
             tls: tls.into(),
             routes: api::routes().merge(monitoring::routes()),
@@ -68,18 +95,23 @@ impl Server {
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
         };
-        Ok(Self { address, joins, monitoring, shared: shared.into() })
+        Ok(Self { address, joins, monitoring, webhooks, shared: shared.into() })
     }
 
     /// Returns once `stop` has come and every join has its record.
     pub async fn run(self, stop: impl Future<Output = ()>) {
-        let Self { joins, monitoring, shared, .. } = self;
+        let Self { joins, monitoring, webhooks, shared, .. } = self;
         let Shared { verifier, tasks, draining, stopping, .. } = &*shared;
         let serve_joins = accept(joins, connection_limit(), draining, &shared, connection::serve);
         let serve_monitoring = async {
             if let Some(listener) = monitoring {
                 let limit = MAX_MONITORING_CONNECTIONS;
                 accept(listener, limit, stopping, &shared, monitoring::serve).await;
+            }
+        };
+        let serve_webhooks = async {
+            if let Some(listener) = webhooks {
+                accept(listener, MAX_WEBHOOK_CONNECTIONS, draining, &shared, webhooks::serve).await;
             }
         };
         let shut_down = async {
@@ -89,7 +121,13 @@ impl Server {
             let _ = tokio::time::timeout(GRACE, tasks.wait()).await;
             stopping.cancel();
         };
-        tokio::join!(serve_joins, serve_monitoring, verifier.keep_up(draining), shut_down);
+        tokio::join!(
+            serve_joins,
+            serve_monitoring,
+            serve_webhooks,
+            verifier.keep_up(stopping),
+            shut_down
+        );
         tasks.wait().await;
         verifier.stop().await;
     }

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::{Report, host, shell_word};
 use crate::cli::Init;
 use crate::config::{CaFiles, Config};
-use crate::pki::{self, Authorities, Authority};
+use crate::pki::{self, Authority};
 use crate::yaml::Source;
 use crate::{Error, ledger};
 
@@ -101,7 +101,7 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
     ];
     write_all(&options.dir, &files)?;
     ledger::create(paths)?;
-    let pins = Authorities::load(paths)?.join.pins();
+    let pins = Authority::load(&paths.join_ca)?.pins();
     Ok(Folder { config, config_path, inventory_path, pins })
 }
 

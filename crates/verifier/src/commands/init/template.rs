@@ -56,6 +56,13 @@ callback:
   port: {port}
   allow_loopback: {loopback}
 
+# Revocation, admission, labels and replicas need the cluster: see docs/kubernetes.md.
+# kubernetes:
+#   kubeconfig: verifier.conf
+#   mode: audit
+#   control_plane_nodes: [control-1]
+#   webhooks:
+
 # Who may join. A group with no `aws` section takes its machines from inventory.yaml.
 groups:
   - name: workers

@@ -25,6 +25,10 @@ pub async fn instance(typed: &str, config: &Config, ledger: &dyn Ledger) -> Resu
     });
     let mut found: Vec<_> = records.into_iter().map(|(claim, _)| claim).collect();
     if found.is_empty() {
+        // It may hold the name with no pin, as after `forget`.
+        found.extend(ledger.holder(&name).await?.value);
+    }
+    if found.is_empty() {
         found = not_joined(name, config)?;
     }
     match &found[..] {

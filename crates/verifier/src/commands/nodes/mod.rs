@@ -1,26 +1,32 @@
-//! `nodes`: the operator's changes to the ledger. Each has a record in a chain of its own, since
-//! `serve` is the only writer of the verifier's.
+//! `nodes`: the operator's changes to the ledger.
 
 mod find;
+mod publish;
 mod view;
+
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Chain, Event};
 use nodeproof_decision::{Record, Revocation};
+use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::{AuditId, Claim};
 use serde_json::json;
 
 use self::view::View;
-use super::{Report, host};
-use crate::Error;
-use crate::cli::{Nodes, Order};
+use super::{ADMIN_CHAIN, Report, host};
+use crate::cli::{ConfigFile, Nodes, Order};
 use crate::config::Config;
-use crate::ledger::plan::{self, Change};
-use crate::ledger::{self, Ledger, Stored};
+use crate::ledger::{self, Ledger, plan};
+use crate::{Error, gate};
 
-const AUDIT_CHAIN: &str = "admin";
-/// A node that renews in a loop must not be able to outrun its revocation by luck.
-const SWAP_TRIES: usize = 100;
+/// What a config leads to.
+struct Site {
+    config: Config,
+    ledger: Arc<dyn Ledger>,
+    /// A kubeconfig that is broken must not stop a revocation in an embedded ledger.
+    cluster: Result<Option<Cluster>, String>,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Action {
@@ -32,91 +38,124 @@ enum Action {
 
 pub async fn run(command: Nodes) -> Result<Report, Error> {
     match command {
-        Nodes::List(config) => {
-            let records = ledger::open(&Config::load(&config.path)?.paths)?.records().await?;
-            Ok(view::list(records))
-        }
+        Nodes::List(config) => view::list(&Site::open(&config).await?).await,
         Nodes::Show(target) => {
-            let config = Config::load(&target.config.path)?;
-            let ledger = ledger::open(&config.paths)?;
+            let Site { config, ledger, .. } = Site::open(&target.config).await?;
             let instance = find::instance(&target.node, &config, &*ledger).await?;
             Ok(View::new(&instance, ledger.record(&instance).await?.value).report())
         }
-        Nodes::Enroll(order) => carry_out(Action::Enroll, order).await,
-        Nodes::Revoke(order) => carry_out(Action::Revoke, order).await,
-        Nodes::Forget(order) => carry_out(Action::Forget, order).await,
-        Nodes::Reinstate(order) => carry_out(Action::Reinstate, order).await,
+        Nodes::Publish { config, no_publish } => {
+            publish::run(&Site::open(&config).await?, !no_publish).await
+        }
+        Nodes::Enroll(order) => carry_out(Action::Enroll, order, false).await,
+        Nodes::Forget(order) => carry_out(Action::Forget, order, false).await,
+        Nodes::Reinstate(order) => carry_out(Action::Reinstate, order, false).await,
+        Nodes::Revoke { order, evict } => {
+            let ledger = Config::load(&order.target.config.path)?.paths.ledger;
+            ledger::reserve::lend(&ledger, carry_out(Action::Revoke, order, evict)).await
+        }
     }
 }
 
-async fn carry_out(action: Action, order: Order) -> Result<Report, Error> {
-    let config = Config::load(&order.target.config.path)?;
-    let work = change_and_record(action, order, &config);
-    match action {
-        Action::Revoke => ledger::reserve::lend(&config.paths.ledger, work).await,
-        _ => work.await,
+impl Site {
+    async fn open(file: &ConfigFile) -> Result<Self, Error> {
+        let config = Config::load(&file.path)?;
+        let cluster = match gate::connect(&config).await {
+            Err(error) if config.has_ledger_in_cluster() => return Err(error),
+            result => result.map_err(|error| error.to_string()),
+        };
+        let ledger = ledger::open(&config, cluster.as_ref().ok().and_then(Option::as_ref))?;
+        Ok(Self { config, ledger, cluster })
+    }
+
+    fn cluster(&self, purpose: &str) -> Result<&Cluster, Error> {
+        let cluster = self.cluster.as_ref().map_err(|problem| Error::Usage(problem.clone()))?;
+        cluster.as_ref().ok_or_else(|| {
+            Error::Usage(format!("{purpose} needs a `kubernetes` section in the config"))
+        })
+    }
+
+    /// Returns what was done, in words.
+    async fn evict(&self, instance: &Claim, record: &Record) -> Result<String, Error> {
+        let cluster = self.cluster("--evict")?;
+        let name = match record.name() {
+            Some(name) if self.ledger.holder(name).await?.value.as_ref() == Some(instance) => name,
+            _ => return Ok("It holds no Node's name, so nothing was evicted.".into()),
+        };
+        if self.config.policy.rollout.is_control_plane(name.as_str()) {
+            return Ok(format!("{name} is of the control plane, so nothing was evicted."));
+        }
+        // The Node first, so that nothing new is scheduled on it.
+        if let Some(node) = cluster.node(name).await? {
+            cluster.delete_node(&node).await?;
+        }
+        let pods = cluster.delete_pods_on(name).await?;
+        Ok(format!("Deleted the Node {name} and its pods: {pods}."))
     }
 }
 
-async fn change_and_record(
+async fn carry_out(
     action: Action,
     Order { target, note }: Order,
-    config: &Config,
+    evict: bool,
 ) -> Result<Report, Error> {
-    let ledger = ledger::open(&config.paths)?;
-    let instance = find::instance(&target.node, config, &*ledger).await?;
+    let site = Site::open(&target.config).await?;
+    let Site { config, ledger, .. } = &site;
+    let instance = find::instance(&target.node, config, &**ledger).await?;
     let before = ledger.record(&instance).await?.value;
 
     let (audit_id, now, user) = (AuditId::fresh(), Timestamp::now(), host::user());
     let event = Event::Operator {
-        action: action.name(),
+        action: if evict { "revoke_and_evict" } else { action.name() },
         user: user.clone(),
         instance: instance.to_string(),
         node: before.pin.as_ref().map(|pin| pin.name.clone()),
         note: note.clone(),
     };
     let write_record =
-        || Chain::wait_for(&config.paths.audit, AUDIT_CHAIN)?.append(&[(audit_id.clone(), event)]);
-    let change = amend(&*ledger, &instance, |record| match action {
+        || Chain::wait_for(&config.paths.audit, ADMIN_CHAIN)?.append(&[(audit_id.clone(), event)]);
+    let edit = |record: Record| match action {
         Action::Enroll => record.enrolled(now),
         Action::Revoke => {
-            record.revoked(Revocation { at: now, by: user.clone(), note: note.clone() })
+            let record =
+                record.revoked(Revocation { at: now, by: user.clone(), note: note.clone() });
+            // A Node that was never adopted most likely goes by its machine's ID.
+            match instance.id().parse() {
+                Ok(name) if config.kubernetes.is_some() => record.known_as(name),
+                _ => record,
+            }
         }
         Action::Forget => record.forgotten(now),
-        Action::Reinstate => record.reinstated(),
-    });
+        Action::Reinstate => record.reinstated(now),
+    };
+    let change = plan::edit(&**ledger, &instance, |record| Some(edit(record)));
     // What lets a machine in needs its record first. What keeps one out must not wait for it.
-    let after = if action == Action::Revoke {
-        let after = change.await?;
-        write_record().map_err(|error| {
-            Error::Temporary(format!("{instance} is revoked, but that is not recorded: {error}"))
-        })?;
-        after
+    let (after, recorded) = if action == Action::Revoke {
+        (change.await?, write_record())
     } else {
         write_record()?;
-        change.await?
+        (change.await?, Ok(()))
     };
+    let after = after.unwrap_or_default();
+    let evicted = if evict { site.evict(&instance, &after).await.map(Some) } else { Ok(None) };
+    recorded.map_err(|error| {
+        Error::Temporary(format!("{instance} is revoked, but that is not recorded: {error}"))
+    })?;
+    let evicted = evicted.map_err(|error| {
+        let message = format!("{instance} is revoked, but not evicted: {error}");
+        error.reworded(message)
+    })?;
 
-    let text = format!("{} (audit ID {audit_id})", action.outcome(&instance, &before, &after));
+    let outcome = [Some(action.outcome(&instance, &before, &after, config)), evicted.clone()];
+    let text = format!(
+        "{} (audit ID {audit_id})",
+        outcome.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    );
     let node = View::new(&instance, after);
-    Ok(Report::done(text, json!({ "action": action.name(), "audit_id": audit_id, "node": node })))
-}
-
-async fn amend(
-    ledger: &dyn Ledger,
-    instance: &Claim,
-    edit: impl Fn(Record) -> Record,
-) -> Result<Record, ledger::Error> {
-    for _ in 0..SWAP_TRIES {
-        let Stored { value: before, revision } = ledger.record(instance).await?;
-        let after = edit(before.clone());
-        let change = Change { instance: instance.clone(), from: revision, to: after.clone() };
-        match ledger.swap(plan::amend(ledger, change, &before).await?).await {
-            Err(ledger::Error::Conflict) => {}
-            result => return result.map(|()| after),
-        }
-    }
-    Err(ledger::Error::Conflict)
+    Ok(Report::done(
+        text,
+        json!({ "action": action.name(), "audit_id": audit_id, "node": node, "evicted": evicted }),
+    ))
 }
 
 impl Action {
@@ -130,10 +169,13 @@ impl Action {
     }
 
     /// Says what the change does not do, where an operator might think that it does.
-    fn outcome(self, instance: &Claim, before: &Record, after: &Record) -> String {
+    fn outcome(self, instance: &Claim, before: &Record, after: &Record, config: &Config) -> String {
+        let denies =
+            config.kubernetes.as_ref().is_some_and(|gate| gate.enforces && gate.webhooks.is_some());
         let alive = view::expiry(before).filter(|until| *until > Timestamp::now());
-        let certificates = alive.map_or(String::new(), |until| {
-            format!(" Kubernetes accepts the certificates that it holds until {until:.0}.")
+        let certificates = alive.map_or(String::new(), |until| match denies {
+            true => format!(" Where the API server asks the authorization webhook, its new requests are denied; elsewhere its certificates work until {until:.0}."),
+            false => format!(" Kubernetes accepts the certificates that it holds until {until:.0}."),
         });
         match self {
             Self::Revoke if *before == Record::default() => {

@@ -1,35 +1,77 @@
 //! Ledger records, for people and for scripts.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 
 use jiff::Timestamp;
-use nodeproof_decision::Record;
-use nodeproof_protocol::{Claim, printable};
+use nodeproof_decision::{Record, Token, Usage};
+use nodeproof_protocol::{Claim, NodeName, printable};
 use serde::Serialize;
 use serde_json::json;
 
+use super::Site;
+use crate::Error;
 use crate::commands::{Report, table};
 
 #[derive(Serialize)]
 pub struct View {
-    instance: String,
+    /// `None` for a Node that the ledger does not know.
+    instance: Option<String>,
+    node: Option<NodeName>,
     state: &'static str,
     expires_at: Option<Timestamp>,
     #[serde(flatten)]
     record: Record,
 }
 
+/// Of its last client certificate.
 pub fn expiry(record: &Record) -> Option<Timestamp> {
-    record.certificates.iter().map(|certificate| certificate.expires_at).max()
+    let client =
+        record.certificates.iter().filter(|certificate| certificate.usage == Usage::Client);
+    client.map(|certificate| certificate.expires_at).max()
 }
 
-pub fn list(records: Vec<(Claim, Record)>) -> Report {
-    let kept = records.into_iter().filter(|(_, record)| *record != Record::default());
-    let views: Vec<_> = kept.map(|(instance, record)| View::new(&instance, record)).collect();
+pub(super) async fn list(site: &Site) -> Result<Report, Error> {
+    let kept =
+        site.ledger.records().await?.into_iter().filter(|(_, record)| *record != Record::default());
+    let mut views: Vec<_> = kept.map(|(instance, record)| View::new(&instance, record)).collect();
+    let others = other_nodes(site, &views).await;
+    let verdict = others.map(|others| views.extend(others)).map_err(|error| {
+        let message = format!("Nodes that are not in the ledger are left out: {error}");
+        error.reworded(message)
+    });
     let head = ["NODE", "STATE", "GROUP", "ADDRESS", "EXPIRES", "INSTANCE"].map(String::from);
     let rows: Vec<_> = [head].into_iter().chain(views.iter().map(View::row)).collect();
     let text = if views.is_empty() { "No machine has joined yet.".into() } else { table(&rows) };
-    Report::done(text, json!(views))
+    Ok(Report { text, json: json!(views), verdict })
+}
+
+async fn other_nodes(site: &Site, known: &[View]) -> Result<Vec<View>, Error> {
+    if site.config.kubernetes.is_none() {
+        return Ok(Vec::new());
+    }
+    let known: HashSet<_> = known.iter().filter_map(|view| view.node.as_ref()).collect();
+    let nodes = site.cluster("listing Nodes")?.nodes().await?;
+    let view = |name: NodeName| {
+        let state = if site.config.policy.rollout.is_control_plane(name.as_str()) {
+            "control_plane"
+        } else {
+            "unadopted"
+        };
+        View {
+            instance: None,
+            node: Some(name),
+            state,
+            expires_at: None,
+            record: Record::default(),
+        }
+    };
+    Ok(nodes
+        .into_iter()
+        .map(|node| node.name)
+        .filter(|name| !known.contains(name))
+        .map(view)
+        .collect())
 }
 
 impl View {
@@ -38,16 +80,30 @@ impl View {
         let state = match record {
             Record { revocation: Some(_), .. } => "revoked",
             Record { pin: Some(_), .. } if expires_at > Some(Timestamp::now()) => "joined",
+            Record { token: Some(Token { expires_at, .. }), .. }
+                if expires_at > Timestamp::now() =>
+            {
+                "has_token"
+            }
             Record { pin: Some(_), .. } => "expired",
             Record { enrolled_at: Some(_), .. } => "enrolled",
             Record { .. } => "not_joined",
         };
-        Self { instance: instance.to_string(), state, expires_at, record }
+        Self {
+            instance: Some(instance.to_string()),
+            node: record.name().cloned(),
+            state,
+            expires_at,
+            record,
+        }
     }
 
     pub fn report(&self) -> Report {
-        let Record { pin, certificates, enrolled_at, revocation } = &self.record;
-        let mut rows = vec![("Instance", self.instance.clone()), ("State", self.state.into())];
+        let Record { pin, certificates, enrolled_at, revocation, .. } = &self.record;
+        let mut rows = vec![
+            ("Instance", self.instance.clone().unwrap_or_default()),
+            ("State", self.state.into()),
+        ];
         if let Some(pin) = pin {
             rows.extend([
                 ("Node", pin.name.to_string()),
@@ -79,12 +135,12 @@ impl View {
         }
         let pin = self.record.pin.as_ref();
         [
-            cell(pin.map(|pin| &pin.name)),
+            cell(self.node.as_ref()),
             self.state.into(),
             cell(pin.map(|pin| &pin.group)),
             cell(pin.map(|pin| pin.address)),
             cell(self.expires_at),
-            self.instance.clone(),
+            cell(self.instance.as_ref()),
         ]
     }
 }

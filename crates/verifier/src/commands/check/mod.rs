@@ -1,6 +1,8 @@
 //! `check`: tries everything that `serve` will need, and reports all of it.
 
-use std::os::unix::fs::PermissionsExt;
+mod cluster;
+
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
@@ -8,12 +10,13 @@ use nodeproof_decision::Loopback;
 use serde::Serialize;
 use serde_json::json;
 
+use self::cluster::Probe;
 use super::serve::NO_KUBERNETES_ACCESS;
-use super::{Report, table};
-use crate::config::{CaFiles, Config};
-use crate::pki::{Authorities, Authority};
+use super::{Report, manifests, table};
+use crate::config::{Config, KeyPlace, Method};
+use crate::pki::Authorities;
 use crate::providers::Providers;
-use crate::{Error, inventory, ledger};
+use crate::{Error, gate, inventory, ledger};
 
 const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(90 * 24);
 
@@ -30,7 +33,7 @@ struct Row {
     detail: String,
 }
 
-pub async fn run(path: &Path) -> Result<Report, Error> {
+pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report, Error> {
     let config = Config::load(path)?;
     let (mut checks, Config { policy, paths, .. }) = (Checks::default(), &config);
     let groups: Vec<_> = policy.groups.iter().map(|group| group.name.as_str()).collect();
@@ -43,21 +46,37 @@ pub async fn run(path: &Path) -> Result<Report, Error> {
         checks.add("inventory", machines.map(|machines| format!("machines: {}", machines.len())));
     }
 
-    let mut pins = Vec::new();
-    match Authorities::load(paths) {
+    let cluster = gate::connect(&config).await?;
+    let authorities = Authorities::load(&config, cluster.as_ref()).await;
+    let join_ca = authorities.as_ref().ok().map(|authorities| authorities.join.clone());
+    let pins = join_ca.as_ref().map(|ca| ca.pins()).unwrap_or_default();
+    match authorities {
         Ok(Authorities { join, cluster }) => {
-            pins = join.pins();
-            checks.authority("join CA", &join, &paths.join_ca);
+            checks.authority("join CA", join.expires_at, &paths.join_ca.key);
             for pin in &pins {
                 checks.add("join CA", Ok(format!("--ca-hash {pin}")));
             }
-            checks.authority("cluster CA", &cluster, &paths.cluster_ca);
+            checks.authority("cluster CA", cluster.expires_at, &paths.cluster_ca.key);
         }
         Err(error) => checks.add("CAs", Err(error)),
     }
+    if !matches!(config.issuing.method, Method::Direct(KeyPlace::File))
+        && paths.cluster_ca.key.exists()
+    {
+        checks.warn(
+            "cluster CA",
+            &format!("this config does not use {}; remove it", paths.cluster_ca.key.display()),
+        );
+    }
 
-    let records = async { Ok(ledger::open(paths)?.records().await?) }.await;
+    let ledger = ledger::open(&config, cluster.as_ref());
+    let opened = ledger.as_ref().ok().cloned();
+    let records = async { Ok(ledger?.records().await?) }.await;
     checks.add("ledger", records.map(|records| format!("records: {}", records.len())));
+    if config.has_ledger_in_cluster() {
+        // A new replica has none yet, and `serve` would make it.
+        let _ = std::fs::DirBuilder::new().recursive(true).mode(0o750).create(&paths.audit);
+    }
     let trial = tempfile::tempfile_in(&paths.audit).map_err(|cause| {
         Error::file(
             &paths.audit,
@@ -66,7 +85,20 @@ pub async fn run(path: &Path) -> Result<Report, Error> {
     });
     checks.add("audit log", trial.map(|_| "this user can write its folder".into()));
     checks.clouds(&config).await;
-    checks.warn("Kubernetes", NO_KUBERNETES_ACCESS);
+    match config.kubernetes.as_ref().zip(cluster.as_ref()) {
+        None => checks.warn("Kubernetes", NO_KUBERNETES_ACCESS),
+        Some((settings, cluster)) => {
+            let installation = manifests::installation(&config, settings, join_ca.as_deref());
+            let probe = Probe {
+                config: &config,
+                cluster,
+                installation,
+                ledger: opened.as_deref(),
+                checks: &mut checks,
+            };
+            probe.run(admin_kubeconfig).await?;
+        }
+    }
 
     let Checks { rows, first_failure } = checks;
     let cells = |row: &Row| [row.status.to_owned(), row.name.clone(), row.detail.clone()];
@@ -78,15 +110,15 @@ pub async fn run(path: &Path) -> Result<Report, Error> {
 }
 
 impl Checks {
-    fn authority(&mut self, name: &str, authority: &Authority, files: &CaFiles) {
-        let until = format!("valid until {:.0}", authority.expires_at);
-        if authority.expires_at.duration_since(Timestamp::now()) < EXPIRY_WARNING {
+    fn authority(&mut self, name: &str, expires_at: Timestamp, key: &Path) {
+        let until = format!("valid until {expires_at:.0}");
+        if expires_at.duration_since(Timestamp::now()) < EXPIRY_WARNING {
             self.warn(name, &format!("{until}, which is soon; renew it"));
         } else {
             self.add(name, Ok(until));
         }
-        if files.key.metadata().is_ok_and(|key| key.permissions().mode() & 0o007 != 0) {
-            self.warn(name, &format!("every user can open {}; chmod 600 it", files.key.display()));
+        if key.metadata().is_ok_and(|key| key.permissions().mode() & 0o007 != 0) {
+            self.warn(name, &format!("every user can open {}; chmod 600 it", key.display()));
         }
     }
 
@@ -121,6 +153,10 @@ impl Checks {
                     .get_or_insert(error.reworded(format!("the check of {name} failed")));
             }
         }
+    }
+
+    fn fail(&mut self, name: &str, detail: String) {
+        self.add(name, Err(Error::Failed(detail)));
     }
 
     fn warn(&mut self, name: &str, detail: &str) {

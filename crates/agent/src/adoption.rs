@@ -1,0 +1,60 @@
+//! The key of a kubelet that runs already. Its signature lets the verifier take over that Node.
+
+use std::path::Path;
+
+use nodeproof_protocol::message::Adoption;
+use nodeproof_protocol::{Binding, Bytes};
+use rustls::SignatureScheme;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::Signer;
+
+use crate::trust::crypto_provider;
+use crate::{Error, Kubelet, kubelet};
+
+const SCHEMES: [SignatureScheme; 4] = [
+    SignatureScheme::ECDSA_NISTP256_SHA256,
+    SignatureScheme::ECDSA_NISTP384_SHA384,
+    SignatureScheme::RSA_PKCS1_SHA256,
+    SignatureScheme::ED25519,
+];
+
+pub struct KubeletKey {
+    certificates: Vec<Bytes>,
+    signer: Box<dyn Signer>,
+}
+
+impl KubeletKey {
+    /// Files that were named must be good at a first join. Later they may be long gone.
+    pub(crate) fn find(
+        root: &Path,
+        settings: &Kubelet,
+        is_first: bool,
+    ) -> Result<Option<Self>, Error> {
+        let Some((cert, key)) = settings.earlier.as_ref().filter(|_| is_first) else {
+            let usual = std::fs::read(root.join(kubelet::CLIENT)).unwrap_or_default();
+            return Ok(Self::from_pem(&usual, &usual));
+        };
+        let read = |path| std::fs::read(path).map_err(Error::file(path));
+        let problem = "--kubelet-cert and --kubelet-key need a certificate and a key in PEM, with no passphrase";
+        Self::from_pem(&read(cert)?, &read(key)?)
+            .map(Some)
+            .ok_or_else(|| Error::Usage(problem.into()))
+    }
+
+    pub fn from_pem(certificates: &[u8], key: &[u8]) -> Option<Self> {
+        let certificates =
+            CertificateDer::pem_slice_iter(certificates).map(|der| Some(Bytes(der.ok()?.to_vec())));
+        let certificates =
+            certificates.collect::<Option<Vec<_>>>().filter(|found| !found.is_empty())?;
+        let key = crypto_provider()
+            .key_provider
+            .load_private_key(PrivateKeyDer::from_pem_slice(key).ok()?);
+        Some(Self { certificates, signer: key.ok()?.choose_scheme(&SCHEMES)? })
+    }
+
+    pub fn prove(&self, binding: Binding) -> Option<Adoption> {
+        let signature = Bytes(self.signer.sign(&binding.for_adoption()).ok()?);
+        Some(Adoption { certificates: self.certificates.clone(), signature })
+    }
+}

@@ -1,0 +1,67 @@
+//! `credential`: the client-go exec plugin. While it runs, every request of the kubelet waits; and
+//! a new certificate closes its connections. So it is quick, and changes only when renewal is due.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use crate::{Agent, Error};
+
+/// Far inside the 40 seconds for which a Node's lease lasts.
+const PATIENCE: Duration = Duration::from_secs(8);
+/// With no certificate, the kubelet has nothing better to do than wait.
+const PATIENCE_WHEN_EXPIRED: Duration = Duration::from_secs(60);
+/// So that the kubelet soon has a certificate that something else renewed.
+const LONGEST_REST: SignedDuration = SignedDuration::from_mins(5);
+const REST_AFTER_FAILURE: SignedDuration = SignedDuration::from_mins(1);
+/// Kubernetes drops the fraction of a second, and takes a time that is past as "ask again now".
+const SHORTEST_REST: SignedDuration = SignedDuration::from_secs(2);
+
+impl Agent<'_> {
+    /// An ExecCredential. A failed renewal is an error only once the certificate has expired.
+    pub async fn credential(&self) -> Result<Value, Error> {
+        let mut state = self.saved()?;
+        if state.grant.client_certificate.is_some() && state.is_due(&self.root) {
+            let renewed = self.renew_in_time(state.is_expired(&self.root)).await;
+            state = self.saved()?;
+            // By both clocks, since ours may have been set forward.
+            let is_useless =
+                state.is_expired(&self.root) && Timestamp::now() >= state.grant.expires_at;
+            match renewed {
+                Err(error) if is_useless => return Err(error),
+                Err(error) => (self.say)(&format!("not renewed yet: {error}")),
+                Ok(()) => {}
+            }
+        }
+        let problem = "this node was given a token, and its kubelet keeps its own certificate; restart the kubelet";
+        let certificate =
+            state.grant.client_certificate.as_ref().ok_or_else(|| Error::Usage(problem.into()))?;
+
+        let now = Timestamp::now();
+        let rest = if state.is_past_half_life() {
+            (state.expires_at().duration_since(now) / 4).min(REST_AFTER_FAILURE)
+        } else {
+            state.renew_at.duration_since(now)
+        };
+        Ok(json!({
+            "apiVersion": "client.authentication.k8s.io/v1",
+            "kind": "ExecCredential",
+            "status": {
+                "clientCertificateData": certificate,
+                "clientKeyData": state.client_key,
+                "expirationTimestamp": format!("{:.0}", now + rest.clamp(SHORTEST_REST, LONGEST_REST)),
+            },
+        }))
+    }
+
+    async fn renew_in_time(&self, is_expired: bool) -> Result<(), Error> {
+        let (timeout, patience) = match is_expired {
+            true => (PATIENCE_WHEN_EXPIRED / 2, PATIENCE_WHEN_EXPIRED),
+            false => (Duration::ZERO, PATIENCE),
+        };
+        let agent = Agent { root: self.root.clone(), timeout, say: self.say };
+        let late = |_| Error::NotYet(format!("no verifier finished in {patience:?}"));
+        tokio::time::timeout(patience, agent.renew(false)).await.map_err(late)?.map(drop)
+    }
+}

@@ -1,0 +1,175 @@
+//! The kubelet's files, all derived from the saved state. With a token, the certificates and the
+//! kubeconfig are the kubelet's own.
+
+mod text;
+
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use nodeproof_protocol::Fingerprint;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use self::text::{HEADER, User};
+use crate::files::{self, PUBLIC, SECRET};
+use crate::state::State;
+use crate::{Error, hosts};
+
+pub const KUBECONFIG: &str = "etc/kubernetes/kubelet.conf";
+const CLUSTER_CA: &str = "etc/kubernetes/pki/ca.crt";
+const ENVIRONMENT: &str = "etc/kubernetes/nodeproof-kubelet.env";
+/// Key and certificate in one file, so that client-go can never read half of a renewal.
+pub const CLIENT: &str = "var/lib/kubelet/pki/kubelet-client-current.pem";
+const RELEASED_CLIENT: &str = "kubelet-client-nodeproof.pem";
+const SERVING_CERTIFICATE: &str = "var/lib/kubelet/pki/kubelet.crt";
+const SERVING_KEY: &str = "var/lib/kubelet/pki/kubelet.key";
+const BOOTSTRAP: &str = "etc/kubernetes/bootstrap-kubelet.conf";
+const KUBEADM: &str = "etc/kubernetes/nodeproof-kubeadm.yaml";
+const DISCOVERY: &str = "etc/kubernetes/nodeproof-discovery.conf";
+
+/// Brings every file up to date, and returns whether any had to change.
+pub fn install(root: &Path, state: &State) -> Result<bool, Error> {
+    // The hosts file is other people's too. Trouble with it must not hold back the credentials.
+    let hosts = hosts::ensure(root, &state.control_plane);
+    let mut changed = false;
+    if state.grant.bootstrap_token.is_some() {
+        // A kubelet uses a token only if it has no certificate.
+        if state.superseded.is_some()
+            && certificate_in_place(root).map(|(id, _)| id) == state.superseded
+        {
+            changed |= files::remove(&root.join(CLIENT))?;
+        }
+        changed |= hand_over(root, state)?;
+    }
+    let contents = contents(root, state);
+    for (path, content, mode) in &contents {
+        changed |= files::ensure(path, content.as_bytes(), *mode)?;
+    }
+    for path in [BOOTSTRAP, KUBEADM, DISCOVERY].map(|file| root.join(file)) {
+        if is_ours(&path) && !contents.iter().any(|(wanted, ..)| *wanted == path) {
+            changed |= files::remove(&path)?;
+        }
+    }
+    Ok(hosts? || changed)
+}
+
+/// Leaves the files as a kubelet that rotates its own certificate needs them.
+pub fn release(root: &Path, state: &State) -> Result<(), Error> {
+    hand_over(root, state)?;
+    let environment = text::environment(state, "--rotate-certificates=true");
+    files::ensure(&root.join(ENVIRONMENT), environment.as_bytes(), PUBLIC).map(drop)
+}
+
+/// The files that are missing, or were changed by something else.
+pub fn stale_files(root: &Path, state: &State) -> Vec<PathBuf> {
+    let is_stale = |(path, content, _): &(PathBuf, String, u32)| {
+        !std::fs::read(path).is_ok_and(|found| found == content.as_bytes())
+    };
+    contents(root, state).into_iter().filter(is_stale).map(|(path, ..)| path).collect()
+}
+
+/// Copies aside the files that something else wrote, before a first join replaces them.
+pub fn keep_earlier_files(root: &Path, state: &State) -> Result<Vec<PathBuf>, Error> {
+    let superseded = state.superseded.map(|_| (root.join(CLIENT), String::new(), SECRET));
+    let mut kept = Vec::new();
+    for (path, content, _) in contents(root, state).into_iter().chain(superseded) {
+        let copy = files::with_suffix(&path, ".before-nodeproof");
+        if let Some(earlier) = files::read(&path)?
+            && earlier != content.as_bytes()
+            && !copy.exists()
+        {
+            files::ensure(&copy, &earlier, SECRET)?;
+            kept.push(copy);
+        }
+    }
+    Ok(kept)
+}
+
+/// The expiry of a certificate that the kubelet keeps itself, if it has one that works.
+pub fn own_certificate(root: &Path, state: &State) -> Option<Timestamp> {
+    let (fingerprint, expires_at) =
+        state.grant.bootstrap_token.as_ref().and_then(|_| certificate_in_place(root))?;
+    (Some(fingerprint) != state.superseded && expires_at > Timestamp::now()).then_some(expires_at)
+}
+
+pub fn certificate_in_place(root: &Path) -> Option<(Fingerprint, Timestamp)> {
+    describe(&std::fs::read(root.join(CLIENT)).ok()?)
+}
+
+/// The fingerprint and the expiry of the first certificate.
+pub fn describe(pem: &[u8]) -> Option<(Fingerprint, Timestamp)> {
+    let der = CertificateDer::from_pem_slice(pem).ok()?;
+    let expiry = x509_parser::parse_x509_certificate(&der).ok()?.1.validity.not_after.timestamp();
+    Some((Fingerprint::of(&der), Timestamp::from_second(expiry).ok()?))
+}
+
+/// Where the token goes, for as long as it is of use. `kubeadm join` runs only once on a machine.
+pub fn token_file(root: &Path, state: &State) -> Option<&'static str> {
+    let is_live = state.grant.bootstrap_token.is_some()
+        && Timestamp::now() < state.expires_at()
+        && own_certificate(root, state).is_none();
+    is_live.then_some(if awaits_kubeadm(root, state) { KUBEADM } else { BOOTSTRAP })
+}
+
+/// The kubeconfig is last, so that a unit that waits for it finds everything else in place.
+fn contents(root: &Path, state: &State) -> Vec<(PathBuf, String, u32)> {
+    let grant = &state.grant;
+    let mut files = Vec::new();
+    // kubeadm writes it itself, and refuses to start if it is there.
+    if !awaits_kubeadm(root, state) {
+        files.push((CLUSTER_CA, grant.cluster_ca.clone(), PUBLIC));
+    }
+    if let Some(certificate) = &grant.serving_certificate {
+        files.push((SERVING_KEY, state.serving_key.clone(), SECRET));
+        files.push((SERVING_CERTIFICATE, certificate.clone(), PUBLIC));
+    }
+    if let Some(certificate) = &grant.client_certificate {
+        let user = state.settings.kubelet.plugin.as_deref().map_or(User::File, User::Plugin);
+        files.push((CLIENT, format!("{certificate}{}", state.client_key), SECRET));
+        // With rotation on, the kubelet ignores a renewed file and asks the cluster itself.
+        files.push((ENVIRONMENT, text::environment(state, "--rotate-certificates=false"), PUBLIC));
+        files.push((KUBECONFIG, text::kubeconfig(root, state, user), SECRET));
+    }
+    if let Some(token) = &grant.bootstrap_token {
+        let flags = format!("--rotate-certificates=true --bootstrap-kubeconfig=/{BOOTSTRAP}");
+        files.push((ENVIRONMENT, text::environment(state, &flags), PUBLIC));
+        if let Some(file) = token_file(root, state) {
+            let kubeconfig = text::kubeconfig(root, state, User::Token(token));
+            files.push((if file == KUBEADM { DISCOVERY } else { BOOTSTRAP }, kubeconfig, SECRET));
+            files.extend(
+                (file == KUBEADM)
+                    .then(|| (KUBEADM, text::join_configuration(root, state, token), SECRET)),
+            );
+        }
+    }
+    files.into_iter().map(|(path, content, mode)| (root.join(path), content, mode)).collect()
+}
+
+/// A kubelet rotates only a certificate that is a link, and that its kubeconfig names as a file.
+fn hand_over(root: &Path, state: &State) -> Result<bool, Error> {
+    let (current, kubeconfig) = (root.join(CLIENT), root.join(KUBECONFIG));
+    let mut changed = false;
+    if let Some(pem) = files::read(&current)?.filter(|_| !current.is_symlink()) {
+        files::ensure(&current.with_file_name(RELEASED_CLIENT), &pem, SECRET)?;
+        files::link(&current, Path::new(RELEASED_CLIENT))?;
+        changed = true;
+    }
+    if is_ours(&kubeconfig) {
+        changed |= files::ensure(
+            &kubeconfig,
+            text::kubeconfig(root, state, User::File).as_bytes(),
+            SECRET,
+        )?;
+    }
+    Ok(changed)
+}
+
+fn awaits_kubeadm(root: &Path, state: &State) -> bool {
+    state.settings.kubelet.kubeadm
+        && state.grant.bootstrap_token.is_some()
+        && !root.join(KUBECONFIG).exists()
+}
+
+fn is_ours(path: &Path) -> bool {
+    std::fs::read(path).is_ok_and(|found| found.starts_with(HEADER.as_bytes()))
+}

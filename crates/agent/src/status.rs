@@ -1,0 +1,69 @@
+//! The part of the state that is for people.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use nodeproof_protocol::message::Node;
+use nodeproof_protocol::{AuditId, ClusterName};
+use serde::Serialize;
+
+use crate::kubelet;
+use crate::state::State;
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub cluster: ClusterName,
+    pub instance: String,
+    pub node: Node,
+    pub api_url: String,
+    pub verifiers: Vec<SocketAddr>,
+    pub kubeconfig: PathBuf,
+    /// Where a token waits to be used.
+    pub token_file: Option<PathBuf>,
+    pub renewed_by_kubelet: bool,
+    pub issued_at: Timestamp,
+    pub renew_at: Timestamp,
+    /// Of the kubelet's client certificate; until it has one, of its token.
+    pub expires_at: Timestamp,
+    pub expired: bool,
+    /// Missing or changed. `renew` restores them.
+    pub stale_files: Vec<PathBuf>,
+    /// When the kubelet needs a restart, and why.
+    pub restart: Vec<String>,
+    pub audit_id: AuditId,
+}
+
+impl State {
+    pub fn status(&self, root: &Path) -> Status {
+        let ca = self
+            .ca_changed_at
+            .map(|at| format!("a kubelet that started before {at:.0}, when the CA bundle changed"));
+        let serving = self
+            .grant
+            .serving_certificate
+            .as_ref()
+            .and_then(|pem| kubelet::describe(pem.as_bytes()));
+        let serving = serving.map(|(_, expires_at)| {
+            let hours = expires_at.duration_since(self.grant.issued_at).as_hours() + 1;
+            format!("a kubelet that has run for {} days: by IP, it serves the certificate that it started with", hours / 24)
+        });
+        Status {
+            cluster: self.settings.cluster.clone(),
+            instance: self.claim.to_string(),
+            node: self.node.clone(),
+            api_url: self.api_url(),
+            verifiers: self.verifiers(),
+            kubeconfig: root.join(kubelet::KUBECONFIG),
+            token_file: kubelet::token_file(root, self).map(|file| root.join(file)),
+            renewed_by_kubelet: self.grant.bootstrap_token.is_some(),
+            issued_at: self.grant.issued_at,
+            renew_at: self.renew_at,
+            expires_at: kubelet::own_certificate(root, self).unwrap_or(self.grant.expires_at),
+            expired: self.is_expired(root),
+            stale_files: kubelet::stale_files(root, self),
+            restart: ca.into_iter().chain(serving).collect(),
+            audit_id: self.grant.audit_id.clone(),
+        }
+    }
+}

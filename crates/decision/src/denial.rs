@@ -1,0 +1,67 @@
+//! Every way to say no to what a node asks of Kubernetes. The caller has been authenticated, so it
+//! gets the whole text, with the fix.
+
+use jiff::Timestamp;
+use nodeproof_protocol::{NodeName, printable};
+
+use crate::Refusal;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error("this node was revoked at {at:.0}")]
+    Revoked { at: Timestamp },
+    #[error("no machine is admitted under this name; run `nodeproof-agent join` on it")]
+    NotAdmitted,
+    #[error(
+        "this credential is not one that nodeproof has on record for this node; run \
+         `nodeproof-agent renew --force` on it, and restart its kubelet"
+    )]
+    UnknownCredential,
+    #[error(
+        "this is not the unused token that nodeproof made for that node; run `nodeproof-agent join`"
+    )]
+    UnknownToken,
+    #[error("a node may ask only for its own name, not for {asked}")]
+    OtherName { asked: NodeName },
+    #[error("only a node, or the token that nodeproof made for it, may ask for its certificate")]
+    NotANode,
+    #[error("the request {0}")]
+    Malformed(String),
+    #[error(
+        "the request must set expirationSeconds to {limit} or less. nodeproof's mutating webhook \
+         does that; if it was down, the kubelet will ask again"
+    )]
+    TooLong { limit: u64 },
+    #[error(
+        "the provider does not report {} for this machine. Set the kubelet's --node-ip, or list \
+         the address under extra_addresses in the inventory",
+        printable(address)
+    )]
+    UnverifiedAddress { address: String },
+    #[error(
+        "the provider ID {} is not the verified one. Use NODEPROOF_PROVIDER_ID, or set provider_id \
+         in the inventory",
+        printable(id)
+    )]
+    UnverifiedProviderId { id: String },
+    #[error("the machine would not be admitted now: {0}")]
+    NoLongerAdmissible(Refusal),
+}
+
+impl Denial {
+    /// Stable, like a reason code.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Revoked { .. } => "revoked",
+            Self::NotAdmitted => "not_admitted",
+            Self::UnknownCredential => "unknown_credential",
+            Self::UnknownToken => "unknown_token",
+            Self::OtherName { .. } | Self::NotANode => "wrong_requester",
+            Self::Malformed(_) => "bad_request",
+            Self::TooLong { .. } => "lifetime_too_long",
+            Self::UnverifiedAddress { .. } => "unverified_address",
+            Self::UnverifiedProviderId { .. } => "unverified_provider_id",
+            Self::NoLongerAdmissible(refusal) => refusal.code().as_str(),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Whose requests pass, and what a Node may say of itself.
+//!
+//! A name that has a holder in the ledger is governed: only that machine's listed certificates
+//! pass. A name with none is that of a node which is not adopted yet.
+
+use std::fmt;
+use std::str::FromStr;
+
+use nodeproof_protocol::message::Node;
+use nodeproof_protocol::{Fingerprint, Invalid, NodeName};
+use serde::Deserialize;
+
+use crate::csr::{has_address, has_name};
+use crate::{Denial, Holder, Pin, Policy, Usage};
+
+/// Who is outside the gate.
+#[derive(Debug, Clone, Default)]
+pub struct Rollout {
+    /// These must come up with no verifier. No join gets one of their names.
+    pub control_plane: Vec<NamePattern>,
+    pub unadopted: Unadopted,
+    /// Those whose word on a Node is taken, such as a cloud controller manager.
+    pub trusted_users: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unadopted {
+    #[default]
+    Allow,
+    Deny,
+}
+
+/// A node name, or the start of one and a `*`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum NamePattern {
+    Exact(NodeName),
+    Prefix(String),
+}
+
+/// As the API server authenticated it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Requester {
+    pub user: String,
+    pub groups: Vec<String>,
+    /// Of its client certificate, if it used one.
+    pub certificate: Option<Fingerprint>,
+}
+
+/// What a write does to the fields of a Node that are verified.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeChange {
+    pub name: NodeName,
+    pub is_new: bool,
+    /// If the write sets it.
+    pub provider_id: Option<String>,
+    /// Those that the write adds. An adopted Node may keep what it had.
+    pub addresses: Vec<String>,
+}
+
+impl Rollout {
+    /// Its members are never stopped by the admission webhooks or the approval policy.
+    pub const BREAK_GLASS_GROUP: &str = "nodeproof:break-glass";
+
+    pub fn is_control_plane(&self, name: &str) -> bool {
+        self.control_plane.iter().any(|pattern| match pattern {
+            NamePattern::Exact(exact) => exact.as_str() == name,
+            NamePattern::Prefix(prefix) => name.starts_with(prefix),
+        })
+    }
+}
+
+impl Requester {
+    /// What follows `system:node:`, which need not be a valid name.
+    pub fn node(&self) -> Option<&str> {
+        self.user.strip_prefix(Node::USER_PREFIX)
+    }
+
+    pub(crate) fn is_in(&self, group: &str) -> bool {
+        self.groups.iter().any(|own| own == group)
+    }
+}
+
+impl Policy {
+    /// `Ok` is no opinion: the Node authorizer still decides. `holder` is of the requester's name.
+    pub fn authorize(&self, requester: &Requester, holder: Option<&Holder>) -> Result<(), Denial> {
+        let Some(name) = requester.node().filter(|name| !self.rollout.is_control_plane(name))
+        else {
+            return Ok(());
+        };
+        match (holder, self.rollout.unadopted) {
+            (Some(holder), _) => holder.pin_on(name).and_then(|_| holder.check_lists(requester)),
+            (None, Unadopted::Allow) => Ok(()),
+            (None, Unadopted::Deny) => Err(Denial::NotAdmitted),
+        }
+    }
+
+    /// `holder` is of the Node's name. `fresh` stands in for what the latest join found out.
+    pub fn check_node(
+        &self,
+        requester: &Requester,
+        change: &NodeChange,
+        holder: Option<&Holder>,
+        fresh: Option<&Node>,
+    ) -> Result<(), Denial> {
+        let (rollout, name) = (&self.rollout, change.name.as_str());
+        if requester.is_in(Rollout::BREAK_GLASS_GROUP)
+            || rollout.trusted_users.contains(&requester.user)
+        {
+            return Ok(());
+        }
+        if requester.node().is_some_and(|own| own != name) {
+            return Err(Denial::OtherName { asked: change.name.clone() });
+        }
+        if rollout.is_control_plane(name) {
+            return Ok(());
+        }
+        let Some(holder) = holder else {
+            let passes = !change.is_new && rollout.unadopted == Unadopted::Allow;
+            return if passes { Ok(()) } else { Err(Denial::NotAdmitted) };
+        };
+        let pin = holder.pin_on(name)?;
+        if requester.node().is_some() {
+            holder.check_lists(requester)?;
+        }
+        change.check_within(&fresh.cloned().unwrap_or_else(|| pin.node()))
+    }
+}
+
+impl Holder {
+    /// The pin of a machine that is admitted under `name` now.
+    pub fn pin_on(&self, name: &str) -> Result<&Pin, Denial> {
+        if let Some(revocation) = &self.record.revocation {
+            return Err(Denial::Revoked { at: revocation.at });
+        }
+        self.record.pin.as_ref().filter(|pin| pin.name.as_str() == name).ok_or(Denial::NotAdmitted)
+    }
+
+    /// By allow-list: a deny-list by name would hit a replacement, and one by certificate would
+    /// miss those that were issued around the gate.
+    pub(crate) fn check_lists(&self, requester: &Requester) -> Result<(), Denial> {
+        let is_listed = requester.certificate.is_some_and(|c| self.record.lists(Usage::Client, c));
+        if is_listed { Ok(()) } else { Err(Denial::UnknownCredential) }
+    }
+}
+
+impl NodeChange {
+    fn check_within(&self, node: &Node) -> Result<(), Denial> {
+        let verified = node.provider_id.as_ref().map(|id| id.as_str());
+        if let Some(id) = self.provider_id.as_deref().filter(|id| Some(*id) != verified) {
+            return Err(Denial::UnverifiedProviderId { id: id.into() });
+        }
+        // Whatever an entry's type, the API server dials its text.
+        let is_verified = |text: &&String| match text.parse() {
+            Ok(address) => has_address(node, address),
+            Err(_) => has_name(node, text),
+        };
+        let unverified = self.addresses.iter().find(|text| !is_verified(text));
+        unverified
+            .map_or(Ok(()), |address| Err(Denial::UnverifiedAddress { address: address.clone() }))
+    }
+}
+
+impl FromStr for NamePattern {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let Some(prefix) = text.strip_suffix('*') else { return text.parse().map(Self::Exact) };
+        // An empty prefix would put every node outside the gate.
+        let is_start = !prefix.is_empty() && format!("{prefix}0").parse::<NodeName>().is_ok();
+        let rule = "write a node name, or the start of one and a *";
+        is_start
+            .then(|| Self::Prefix(prefix.to_ascii_lowercase()))
+            .ok_or_else(|| Invalid::new("name pattern", text, rule))
+    }
+}
+
+impl fmt::Display for NamePattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exact(name) => write!(f, "{name}"),
+            Self::Prefix(prefix) => write!(f, "{prefix}*"),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Which labels and taints a Node gets.
+
+use std::str::FromStr;
+
+use nodeproof_protocol::{Invalid, LabelKey, LabelValue, Labels};
+use regex_lite::Regex;
+use serde::Serialize;
+
+use crate::claimed::Subject;
+use crate::{Instance, Pin, Policy, Voucher};
+
+/// With one of these, a node would draw the control plane's pods and their secrets to itself.
+const CONTROL_PLANE_ROLES: [&str; 2] =
+    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+
+/// Of one group.
+#[derive(Debug, Clone, Default)]
+pub struct LabelRules {
+    /// The operator's, all in the trusted domain.
+    pub set: Labels,
+    /// Each must match the whole of a `KEY=VALUE` that a node asks for.
+    pub allowed: Vec<Regex>,
+    pub taints: Vec<Taint>,
+}
+
+/// Serialized as Kubernetes has it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Taint {
+    pub key: LabelKey,
+    pub value: LabelValue,
+    pub effect: Effect,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Effect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
+}
+
+impl Policy {
+    /// By today's config, so that a change to it does not wait for each node's renewal.
+    pub fn labels_for(&self, pin: &Pin) -> Labels {
+        let unknown = LabelRules::default();
+        self.group(&pin.group).map_or(&unknown, |group| &group.labels).labels_for(pin)
+    }
+
+    pub fn taints_for(&self, pin: &Pin) -> &[Taint] {
+        self.group(&pin.group).map_or(&[], |group| &group.labels.taints)
+    }
+}
+
+impl LabelRules {
+    /// The names in the trusted domain that nodeproof fills in itself.
+    pub const VERIFIED: [&str; 4] = ["group", "zone", "instance-type", "attestation"];
+
+    pub fn pattern(text: &str) -> Result<Regex, regex_lite::Error> {
+        // Alone first: `a)|(b` is valid only inside the anchors, which it would undo.
+        Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$")))
+    }
+
+    pub(crate) fn allows(&self, key: &LabelKey, value: &LabelValue) -> bool {
+        let label = format!("{key}={value}");
+        !key.is_trusted()
+            && !CONTROL_PLANE_ROLES.contains(&key.as_str())
+            && self.allowed.iter().any(|pattern| pattern.is_match(&label))
+    }
+
+    pub(crate) fn labels_for(&self, Pin { profile, .. }: &Pin) -> Labels {
+        let asked = profile.asked_labels.iter().filter(|(key, value)| self.allows(key, value));
+        let all = asked.chain(&self.set).chain(&profile.verified_labels);
+        all.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+}
+
+/// A fact that is missing, or that Kubernetes would not take as a value, gives no label.
+pub(crate) fn verified(Subject { instance, voucher, node, .. }: &Subject) -> Labels {
+    let attestation = match voucher {
+        Voucher::Nobody => "callback",
+        Voucher::Role(_) => "cloud-role",
+        Voucher::Instance => "cloud",
+    };
+    let values = [
+        Some(node.group.as_str()),
+        instance.fact(Instance::ZONE),
+        instance.fact(Instance::TYPE),
+        Some(attestation),
+    ];
+    let label = |(name, value): (_, Option<&str>)| {
+        Some((LabelKey::trusted(name).ok()?, value?.parse().ok()?))
+    };
+    LabelRules::VERIFIED.into_iter().zip(values).filter_map(label).collect()
+}
+
+/// `KEY[=VALUE]:EFFECT`, as kubectl takes it.
+impl FromStr for Taint {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (label, effect) = match text.rsplit_once(':') {
+            Some((label, "NoSchedule")) => (label, Effect::NoSchedule),
+            Some((label, "PreferNoSchedule")) => (label, Effect::PreferNoSchedule),
+            Some((label, "NoExecute")) => (label, Effect::NoExecute),
+            _ => {
+                let rule = "write KEY=VALUE:EFFECT or KEY:EFFECT, where EFFECT is NoSchedule, \
+                            PreferNoSchedule or NoExecute";
+                return Err(Invalid::new("taint", text, rule));
+            }
+        };
+        let (key, value) = label.split_once('=').unwrap_or((label, ""));
+        Ok(Self { key: key.parse()?, value: value.parse()?, effect })
+    }
+}

@@ -1,0 +1,94 @@
+//! A Node that is there before its record is taken over only with its kubelet's key.
+
+use nodeproof_decision::*;
+use nodeproof_protocol::message::{Adoption, Finish};
+use nodeproof_protocol::{Bytes, Fingerprint};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    SigningKey,
+};
+
+use crate::world::*;
+
+fn ca() -> CertifiedIssuer<'static, KeyPair> {
+    let mut parameters = parameters("CN=kubernetes", &[]);
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    CertifiedIssuer::self_signed(parameters, new_key()).unwrap()
+}
+
+/// An instance that has been a Node for a year.
+fn live_node() -> (World, CertifiedIssuer<'static, KeyPair>) {
+    let (mut world, ca) = (World::new(), ca());
+    (world.is_registered, world.cluster_ca) = (true, vec![ca.der().clone()]);
+    world.wait(365 * 86_400);
+    (world, ca)
+}
+
+fn proof(world: &World, parameters: CertificateParams, ca: &CertifiedIssuer<KeyPair>) -> Adoption {
+    let key = new_key();
+    let signature = Bytes(key.sign(&world.session.bind(&world.keys()).for_adoption()).unwrap());
+    Adoption {
+        certificates: vec![Bytes(parameters.signed_by(&key, ca).unwrap().der().to_vec())],
+        signature,
+    }
+}
+
+fn join(world: &World, adoption: Adoption) -> Result<Admitted, Refusal> {
+    world.admit(Finish { adoption: Some(adoption), ..world.finish() })
+}
+
+#[test]
+fn the_kubelet_s_key_adopts_its_node_however_old_and_its_certificate_stays_valid() {
+    let (world, ca) = live_node();
+    let adoption = proof(&world, parameters(SUBJECT, &[]), &ca);
+    let fingerprint = Fingerprint::of(&adoption.certificates[0].0);
+    let admitted = join(&world, adoption).unwrap();
+    assert!(admitted.keeps_certificate() && admitted.replaces().is_none());
+    assert!(admitted.next_record(&[], None).lists(Usage::Client, fingerprint));
+}
+
+#[test]
+fn nothing_else_does() {
+    let (mut world, own_ca) = live_node();
+    let with = |change: fn(&mut CertificateParams)| {
+        let mut changed = parameters(SUBJECT, &[]);
+        change(&mut changed);
+        proof(&world, changed, &own_ca)
+    };
+    let named = |subject| proof(&world, parameters(subject, &[]), &own_ca);
+    for (adoption, words) in [
+        (proof(&world, parameters(SUBJECT, &[]), &ca()), "no client certificate of this cluster"),
+        (
+            with(|p| p.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth]),
+            "no client certificate",
+        ),
+        (with(|p| p.not_after = rcgen::date_time_ymd(2030, 6, 1)), "expired"),
+        (named("O=system:nodes/CN=system:node:node-b"), "not that Node's"),
+        (named("O=tenants/CN=system:node:node-a"), "not that Node's"),
+        (proof(&World::new(), parameters(SUBJECT, &[]), &own_ca), "did not sign this session"),
+        (Adoption { certificates: vec![], signature: Bytes(vec![]) }, "cannot be read"),
+    ] {
+        let refused = refusal(join(&world, adoption));
+        assert!(
+            matches!(&refused, Refusal::AdoptionRequired { why, .. } if why.contains(words)),
+            "{refused}"
+        );
+    }
+
+    // Neither an open window nor a name that a broken-off join has taken stands in for the key.
+    world.record = Record::default().enrolled(world.now);
+    for holder in [None, Some(ME), Some(OTHER)] {
+        world.holder =
+            holder.map(|instance| Holder { instance: claim(instance), record: Record::default() });
+        assert!(matches!(refusal(world.join()), Refusal::AdoptionRequired { .. }));
+    }
+}
+
+#[test]
+fn a_certificate_is_listed_only_by_an_adoption_that_was_needed() {
+    let (mut world, ca) = live_node();
+    world.record = world.holder_as(ME).record.forgotten(world.now);
+    let admitted = join(&world, proof(&world, parameters(SUBJECT, &[]), &ca)).unwrap();
+    assert!(!admitted.keeps_certificate());
+    assert_eq!(admitted.next_record(&[], None).certificates, []);
+}

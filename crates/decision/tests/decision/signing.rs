@@ -1,0 +1,217 @@
+//! Certificates that a kubelet asks Kubernetes for.
+
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use nodeproof_decision::*;
+use rcgen::{CertificateParams, KeyUsagePurpose, SanType};
+
+use crate::world::*;
+
+const WEEK: Duration = Duration::from_secs(7 * 86_400);
+
+fn request(requester: Requester, usage: Usage, parameters: CertificateParams) -> SigningRequest {
+    let der = parameters.serialize_request(&new_key()).unwrap().der().to_vec();
+    let purposes = vec!["digital signature".into(), usage.purpose().into()];
+    SigningRequest { uid: "uid-1".into(), requester, usage, der, purposes, lifetime: Some(WEEK) }
+}
+
+fn token(id: &str, group: &str) -> Requester {
+    Requester {
+        user: format!("system:bootstrap:{id}"),
+        groups: vec![group.into()],
+        certificate: None,
+    }
+}
+
+fn joined() -> World {
+    let mut world = World::new();
+    let mut holder = world.holder_as(ME);
+    holder.record.token =
+        Some(Token { id: "abcdef".into(), expires_at: world.now + SignedDuration::from_secs(60) });
+    world.holder = Some(holder);
+    world
+}
+
+impl World {
+    fn judge(&self, request: &SigningRequest) -> Result<Option<Approval>, Denial> {
+        let found = Judged {
+            holder: self.holder.as_ref(),
+            is_registered: self.is_registered,
+            longest: Some(WEEK),
+            now: self.now,
+        };
+        match self.policy.judge_signing(request, &found)? {
+            Verdict::Governed(entitled) => {
+                entitled.confirm(self.presence(), &self.policy).map(Some)
+            }
+            Verdict::Outside(approval) => Ok(Some(approval)),
+            Verdict::LeaveAlone => Ok(None),
+        }
+    }
+
+    fn verdict(&self, request: &SigningRequest) -> &'static str {
+        self.judge(request)
+            .map_or_else(|denial| denial.code(), |approval| approval.map_or("left", |_| "approved"))
+    }
+
+    fn client(&self, requester: Requester, name: &str) -> SigningRequest {
+        request(
+            requester,
+            Usage::Client,
+            parameters(&format!("O=system:nodes/CN=system:node:{name}"), &[]),
+        )
+    }
+
+    fn serving(&self, names: &[&str]) -> SigningRequest {
+        request(self.kubelet("node-a", 1), Usage::Serving, parameters(SUBJECT, names))
+    }
+}
+
+#[test]
+fn any_subset_of_what_the_cloud_reports_is_approved_and_nothing_more() {
+    let world = joined();
+    let all = ["node-a", "node-a.internal", "198.18.0.11", "fd00::11", "198.18.9.9"];
+    for subset in 1..32_u8 {
+        let names: Vec<_> = (0..5).filter(|n| subset >> n & 1 == 1).map(|n| all[n]).collect();
+        assert_eq!(world.verdict(&world.serving(&names)), "approved");
+    }
+    for extra in ["198.18.0.200", "node-b", "*.internal", "kubernetes.default"] {
+        let denial = world.judge(&world.serving(&["node-a", extra])).err().unwrap();
+        assert_eq!(denial, Denial::UnverifiedAddress { address: extra.into() });
+        assert!(denial.to_string().contains("extra_addresses"));
+    }
+}
+
+#[test]
+fn a_request_that_is_not_exactly_a_kubelet_s_is_denied() {
+    let world = joined();
+    let client = |parameters| request(world.kubelet("node-a", 1), Usage::Client, parameters);
+    let serving = |change: fn(&mut CertificateParams)| {
+        let mut changed = parameters(SUBJECT, &["node-a"]);
+        change(&mut changed);
+        request(world.kubelet("node-a", 1), Usage::Serving, changed)
+    };
+    let good = client(parameters(SUBJECT, &[]));
+    assert_eq!(world.verdict(&good), "approved");
+    let mut unsigned = good.clone();
+    *unsigned.der.last_mut().unwrap() ^= 1;
+    for (n, bad) in [
+        unsigned,
+        SigningRequest { der: vec![], ..good.clone() },
+        SigningRequest {
+            purposes: vec!["client auth".into(), "server auth".into()],
+            ..good.clone()
+        },
+        client(parameters("O=system:masters/CN=system:node:node-a", &[])),
+        client(parameters("O=system:nodes/O2=system:masters/CN=system:node:node-a", &[])),
+        client(parameters("O=system:nodes/CN=system:node:Node-A", &[])),
+        client(parameters("O=system:nodes/CN=node-a", &[])),
+        client(parameters(SUBJECT, &["node-a"])),
+        serving(|p| p.subject_alt_names.clear()),
+        serving(|p| p.subject_alt_names.push(SanType::URI("spiffe://a".try_into().unwrap()))),
+        serving(|p| p.key_usages = vec![KeyUsagePurpose::KeyCertSign]),
+    ]
+    .iter()
+    .enumerate()
+    {
+        assert_eq!(world.verdict(bad), "bad_request", "case {n}");
+    }
+    for lifetime in [None, Some(WEEK + Duration::from_secs(1))] {
+        assert_eq!(
+            world.verdict(&SigningRequest { lifetime, ..good.clone() }),
+            "lifetime_too_long"
+        );
+    }
+}
+
+#[test]
+fn only_the_node_itself_asks_with_a_listed_certificate_while_it_would_be_admitted() {
+    let mut world = joined();
+    let admin = Requester { user: "admin".into(), ..Requester::default() };
+    assert_eq!(world.verdict(&world.client(admin, "node-a")), "wrong_requester");
+    assert_eq!(
+        world.verdict(&world.client(world.kubelet("node-b", 1), "node-a")),
+        "wrong_requester"
+    );
+    assert_eq!(
+        world.verdict(&world.client(world.kubelet("node-a", 2), "node-a")),
+        "unknown_credential"
+    );
+
+    let own = world.client(world.kubelet("node-a", 1), "node-a");
+    world.instance.primary_addresses.clear();
+    assert!(world.judge(&own).err().unwrap().can_mend(), "a cloud that lags");
+    world.set("pool", "admin");
+    assert_eq!(world.verdict(&own), "no_group");
+    world.instance.state = State::Other("stopped".into());
+    assert!(!world.judge(&own).err().unwrap().can_mend());
+    world.holder.as_mut().unwrap().record.revocation = Some(world.revocation());
+    assert_eq!(world.verdict(&own), "revoked");
+}
+
+#[test]
+fn a_token_gets_one_client_certificate_for_its_own_node() {
+    let mut world = joined();
+    let ours = || token("abcdef", SigningRequest::TOKEN_GROUP);
+    let first = world.client(ours(), "node-a");
+    assert_eq!(
+        world.verdict(&world.client(token("ghijkl", SigningRequest::TOKEN_GROUP), "node-a")),
+        "unknown_token"
+    );
+    assert_eq!(
+        world.verdict(&world.client(token("abcdef", "system:bootstrappers"), "node-a")),
+        "unknown_token"
+    );
+    assert_eq!(
+        world.verdict(&SigningRequest { requester: ours(), ..world.serving(&["node-a"]) }),
+        "wrong_requester"
+    );
+    world.wait(60);
+    assert_eq!(world.verdict(&first), "unknown_token");
+    world.wait(-1);
+
+    let spent = world.judge(&first).unwrap().unwrap().next_record().unwrap().clone();
+    world.holder.as_mut().unwrap().record = spent.clone();
+    assert_eq!(
+        world.verdict(&SigningRequest { uid: "uid-2".into(), ..first.clone() }),
+        "unknown_token"
+    );
+    assert_eq!(
+        world.judge(&first).unwrap().unwrap().next_record(),
+        None,
+        "another replica finishes it"
+    );
+
+    assert_eq!(spent.clone().signed("uid-2", &world.certificate(2), world.now), None);
+    let listed = spent.signed("uid-1", &world.certificate(2), world.now).unwrap();
+    assert!(
+        listed.approved.is_empty() && listed.lists(Usage::Client, world.certificate(2).fingerprint)
+    );
+}
+
+#[test]
+fn outside_the_gate_a_node_renews_only_itself_and_only_one_kind_of_token_joins() {
+    let mut world = World::new();
+    let own = world.client(world.kubelet("node-a", 1), "node-a");
+    assert_eq!(world.verdict(&own), "not_admitted", "no Node");
+    world.is_registered = true;
+    assert_eq!(
+        (world.verdict(&own), world.verdict(&world.serving(&["node-a"]))),
+        ("approved", "left")
+    );
+    let control_token = || token("abcdef", SigningRequest::CONTROL_PLANE_TOKEN_GROUP);
+    assert_eq!(world.verdict(&world.client(control_token(), "node-a")), "unknown_token");
+
+    world.policy.rollout.unadopted = Unadopted::Deny;
+    assert_eq!(world.verdict(&own), "not_admitted");
+    assert_eq!(
+        world.verdict(&world.client(world.kubelet("control-1", 1), "control-1")),
+        "approved"
+    );
+    assert_eq!(world.verdict(&world.client(control_token(), "control-2")), "approved");
+    assert_eq!(
+        world.verdict(&world.client(token("abcdef", SigningRequest::TOKEN_GROUP), "control-2")),
+        "unknown_token"
+    );
+}

@@ -1,0 +1,1 @@
+../../deploy/policies.yaml

@@ -1,0 +1,144 @@
+//! What a watch has seen. A cache that has not loaded, or has lost its watch, says so: it is not an
+//! empty cache.
+
+use std::collections::HashMap;
+use std::fmt::Debug;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::cluster::chain;
+
+/// A watch that falls silent is noticed five seconds after this.
+const WATCH_SECONDS: u32 = 10;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+
+/// Keyed by name, or by `NAMESPACE/NAME`. The watch ends with this value.
+pub struct Cache<V> {
+    shared: Arc<Shared<V>>,
+    _watch: JoinSet<()>,
+}
+
+struct Shared<V> {
+    entries: RwLock<HashMap<String, V>>,
+    is_live: watch::Sender<bool>,
+}
+
+impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
+    /// Keeps what `project` makes of each object. `changing` is told of each change as it becomes
+    /// visible, with the value that it replaces.
+    pub(crate) fn watch<K>(
+        what: &'static str,
+        api: Api<K>,
+        project: impl Fn(K) -> Option<V> + Send + Sync + 'static,
+        changing: impl Fn(Option<&V>) + Send + Sync + 'static,
+    ) -> Self
+    where
+        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let shared =
+            Arc::new(Shared { entries: RwLock::default(), is_live: watch::Sender::new(false) });
+        let (filled, mut task) = (shared.clone(), JoinSet::new());
+        task.spawn(async move {
+            let mut pause = Duration::ZERO;
+            // From a new list after every failure: only that says when the cache is right again.
+            loop {
+                let failure = filled.follow(api.clone(), &project, &changing).await;
+                if filled.is_live.send_replace(false) || pause.is_zero() {
+                    tracing::warn!("cannot watch {what}: {failure}");
+                    pause = FIRST_PAUSE;
+                }
+                tokio::time::sleep(pause).await;
+                pause = (pause * 2).min(LONGEST_PAUSE);
+            }
+        });
+        Self { shared, _watch: task }
+    }
+
+    pub fn is_live(&self) -> bool {
+        *self.shared.is_live.borrow()
+    }
+
+    /// Whether it is live, or becomes so within `patience`.
+    pub async fn becomes_live(&self, patience: Duration) -> bool {
+        let mut is_live = self.shared.is_live.subscribe();
+        tokio::time::timeout(patience, is_live.wait_for(|is_live| *is_live)).await.is_ok()
+    }
+
+    /// The last that was seen, live or not.
+    pub fn get(&self, key: &str) -> Option<V> {
+        self.shared.read().get(key).cloned()
+    }
+
+    pub fn values(&self) -> Vec<V> {
+        self.shared.read().values().cloned().collect()
+    }
+}
+
+impl<V: PartialEq> Shared<V> {
+    /// Returns why the watch ended.
+    async fn follow<K>(
+        &self,
+        api: Api<K>,
+        project: &impl Fn(K) -> Option<V>,
+        changing: &impl Fn(Option<&V>),
+    ) -> String
+    where
+        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let events = watcher::watcher(api, watcher::Config::default().timeout(WATCH_SECONDS));
+        let (mut events, mut listed) = (std::pin::pin!(events), HashMap::new());
+        loop {
+            let (key, value) = match events.try_next().await {
+                Ok(Some(Event::Apply(object))) => (key(&object), project(object)),
+                Ok(Some(Event::Delete(object))) => (key(&object), None),
+                Ok(Some(Event::Init)) => {
+                    self.is_live.send_replace(false);
+                    listed.clear();
+                    continue;
+                }
+                Ok(Some(Event::InitApply(object))) => {
+                    let key = key(&object);
+                    listed.extend(project(object).map(|value| (key, value)));
+                    continue;
+                }
+                Ok(Some(Event::InitDone)) => {
+                    let mut entries = self.write();
+                    let before = std::mem::replace(&mut *entries, std::mem::take(&mut listed));
+                    self.is_live.send_replace(true);
+                    let replaced =
+                        before.iter().filter(|(key, old)| entries.get(*key) != Some(old));
+                    replaced.map(|(_, old)| Some(old)).chain([None]).for_each(changing);
+                    continue;
+                }
+                Ok(None) => return "the watch ended".into(),
+                Err(error) => return chain(&error),
+            };
+            let mut entries = self.write();
+            if entries.get(&key) != value.as_ref() {
+                changing(entries.remove(&key).as_ref());
+                entries.extend(value.map(|value| (key, value)));
+            }
+        }
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, HashMap<String, V>> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, HashMap<String, V>> {
+        self.entries.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) fn key(object: &impl Resource) -> String {
+    let name = object.meta().name.clone().unwrap_or_default();
+    object.meta().namespace.as_ref().map_or(name.clone(), |namespace| format!("{namespace}/{name}"))
+}

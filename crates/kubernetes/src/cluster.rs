@@ -1,0 +1,144 @@
+//! The connection to the API server. Every call has a deadline, and none is retried here.
+
+use std::path::Path;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Secret;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config};
+use nodeproof_protocol::printable;
+
+/// A join makes a handful of calls, and its agent waits 45 seconds for the reply.
+const CALL_TIMEOUT: Duration = Duration::from_secs(8);
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub(crate) client: Client,
+    ca: Vec<Vec<u8>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The object is not, or no longer, the one that the write was meant for.
+    #[error("the object changed meanwhile")]
+    Conflict,
+    /// The API server answered, and said no.
+    #[error("Kubernetes: {message}")]
+    Rejected { status: u16, message: String },
+    #[error("Kubernetes: {0}")]
+    Failed(String),
+}
+
+impl Cluster {
+    /// With no kubeconfig, as the pod's service account: never as whoever runs the command. It
+    /// makes no call, so an API server that is down does not keep the verifier from starting.
+    pub async fn connect(kubeconfig: Option<&Path>) -> Result<Self, String> {
+        let mut config = match kubeconfig {
+            Some(path) => {
+                // Not the parser's message, which may quote a key.
+                let file =
+                    Kubeconfig::read_from(path).map_err(|_| match std::fs::File::open(path) {
+                        Ok(_) => "this is not a kubeconfig".to_owned(),
+                        Err(cause) => cause.to_string(),
+                    });
+                let config = async {
+                    let current = KubeConfigOptions::default();
+                    let config = Config::from_custom_kubeconfig(file?, &current);
+                    config.await.map_err(|error| error.to_string())
+                };
+                config.await.map_err(|problem| format!("{}: {problem}", path.display()))?
+            }
+            None => Config::incluster().map_err(|_| {
+                "this is not a pod with a service account; set kubernetes.kubeconfig".to_owned()
+            })?,
+        };
+        if config.accept_invalid_certs || config.cluster_url.scheme_str() != Some("https") {
+            return Err("the kubeconfig does not check the API server's certificate, so anyone on \
+                        the path could answer for the cluster. Use https and a certificate-authority"
+                .into());
+        }
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(3));
+        let ca = config.root_cert.clone().unwrap_or_default();
+        let client = Client::try_from(config)
+            .map_err(|error| format!("the kubeconfig: {}", chain(&error)))?;
+        Ok(Self { client, ca })
+    }
+
+    /// The certificates that the API server is checked against, in DER.
+    pub fn ca(&self) -> &[Vec<u8>] {
+        &self.ca
+    }
+
+    /// The certificates and the key of a Secret of type `kubernetes.io/tls`.
+    pub async fn tls_secret(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<(Vec<u8>, Vec<u8>)>, Error> {
+        let secret =
+            find(Api::<Secret>::namespaced(self.client.clone(), namespace).get(name)).await?;
+        let mut data = secret.and_then(|secret| secret.data).unwrap_or_default();
+        Ok(data.remove("tls.crt").zip(data.remove("tls.key")).map(|(cert, key)| (cert.0, key.0)))
+    }
+}
+
+pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+    find(request).await?.ok_or(Error::Conflict)
+}
+
+/// `None` if the object does not exist. A kind that does not exist is an error: a missing
+/// definition must never read as an empty ledger.
+pub(crate) async fn find<T>(
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<Option<T>, Error> {
+    let late = |_| Error::Failed(format!("the API server was silent for {CALL_TIMEOUT:?}"));
+    match tokio::time::timeout(CALL_TIMEOUT, request).await.map_err(late)? {
+        Ok(found) => Ok(Some(found)),
+        Err(kube::Error::Api(status)) => {
+            let names_it = status.details.as_ref().is_some_and(|details| !details.name.is_empty());
+            match status.code {
+                404 if names_it => Ok(None),
+                404 => Err(Error::Rejected {
+                    status: 404,
+                    message: "a resource is not defined; apply `nodeproof manifests`".into(),
+                }),
+                409 => Err(Error::Conflict),
+                code => Err(Error::Rejected { status: code, message: printable(&status.message) }),
+            }
+        }
+        Err(error) => Err(Error::Failed(chain(&error))),
+    }
+}
+
+/// Every object of a kind, a page at a time.
+pub(crate) async fn list<K>(api: &Api<K>, mut query: kube::api::ListParams) -> Result<Vec<K>, Error>
+where
+    K: Clone + serde::de::DeserializeOwned + std::fmt::Debug + kube::Resource,
+{
+    let mut all = Vec::new();
+    query.limit = Some(500);
+    loop {
+        let page = call(api.list(&query)).await?;
+        all.extend(page.items);
+        query.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if query.continue_token.is_none() {
+            return Ok(all);
+        }
+    }
+}
+
+/// The innermost cause: the layers above it only name libraries.
+pub(crate) fn chain(error: &dyn std::error::Error) -> String {
+    let innermost = std::iter::successors(Some(error), |error| error.source()).last();
+    printable(&innermost.unwrap_or(error).to_string())
+}
+
+impl From<Error> for nodeproof_decision::Refusal {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Conflict => Self::LostRace,
+            Error::Rejected { .. } | Error::Failed(_) => Self::Unavailable(error.to_string()),
+        }
+    }
+}

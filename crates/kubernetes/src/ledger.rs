@@ -1,0 +1,194 @@
+//! The ledger's objects: a `NodeIdentity` for each instance, a `NodeName` for each name, and one
+//! `NodeLedger`. Each write is a compare-and-swap on one resourceVersion.
+//!
+//! Records are keyed by instance and not by node, since a revocation must outlive the name, and can
+//! come before there is one.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use kube::Api;
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams,
+    Preconditions,
+};
+use nodeproof_decision::{Holder, Record};
+use nodeproof_protocol::{AuditId, Claim, ClusterName, Fingerprint, NodeName};
+use serde_json::{Value, json};
+
+use crate::cluster::{call, find, list};
+use crate::{Cache, Cluster, Error};
+
+pub(crate) const GROUP: &str = "nodeproof.io";
+const FORMAT_VERSION: u64 = 1;
+
+/// What one kind of object holds.
+pub trait Entry: Clone + PartialEq + Send + Sync + 'static {
+    const KIND: &str;
+    const PLURAL: &str;
+
+    fn to_spec(&self) -> Value;
+    fn from_spec(spec: Value) -> Option<Self>;
+}
+
+/// A `NodeName`: the instance that holds the name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Lock(pub Claim);
+
+/// The `NodeLedger`: the cluster that the ledger was made for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Seal(pub ClusterName);
+
+pub struct Objects<E> {
+    api: Api<DynamicObject>,
+    entry: PhantomData<E>,
+}
+
+/// An object that cannot be read is an error for its own node, and for no other.
+pub type Cached<E> = Result<Arc<E>, Error>;
+
+impl<E: Entry> Objects<E> {
+    pub fn new(cluster: &Cluster) -> Self {
+        Self { api: Api::all_with(cluster.client.clone(), &resource::<E>()), entry: PhantomData }
+    }
+
+    /// With its resourceVersion.
+    pub async fn get(&self, name: &str) -> Result<Option<(E, String)>, Error> {
+        find(self.api.get(name)).await?.map(read).transpose()
+    }
+
+    /// With each one's name and resourceVersion.
+    pub async fn list(&self) -> Result<Vec<(String, (E, String))>, Error> {
+        let named = |object: DynamicObject| {
+            Ok((object.metadata.name.clone().unwrap_or_default(), read(object)?))
+        };
+        list(&self.api, ListParams::default()).await?.into_iter().map(named).collect()
+    }
+
+    /// `from` is `None` for an object that must not exist yet, and `to` for one that is to go.
+    pub async fn swap(&self, name: &str, from: Option<&str>, to: Option<&E>) -> Result<(), Error> {
+        let resource_version = from.map(String::from);
+        let Some(to) = to else {
+            if resource_version.is_none() {
+                return self.get(name).await?.map_or(Ok(()), |_| Err(Error::Conflict));
+            }
+            let only = DeleteParams::default()
+                .preconditions(Preconditions { resource_version, uid: None });
+            return call(self.api.delete(name, &only)).await.map(drop);
+        };
+        let mut spec = to.to_spec();
+        spec["formatVersion"] = FORMAT_VERSION.into();
+        // A write that changes nothing keeps its resourceVersion, and would stop no rival.
+        spec["write"] = AuditId::fresh().as_str().into();
+        let mut object = DynamicObject::new(name, &resource::<E>()).data(json!({ "spec": spec }));
+        object.metadata.resource_version = resource_version;
+        match from {
+            None => call(self.api.create(&PostParams::default(), &object)).await.map(drop),
+            Some(_) => {
+                call(self.api.replace(name, &PostParams::default(), &object)).await.map(drop)
+            }
+        }
+    }
+
+    pub fn watch(&self, changed: impl Fn() + Send + Sync + 'static) -> Cache<Cached<E>> {
+        let project = |object| Some(read(object).map(|(entry, _)| Arc::new(entry)));
+        Cache::watch(E::PLURAL, self.api.clone(), project, move |_| changed())
+    }
+}
+
+/// `ID.REGION.ACCOUNT.PROVIDER`. The provider comes last and fixes the number of parts before it,
+/// so no two instances share one.
+pub fn identity_name(instance: &Claim) -> String {
+    let name = instance.to_string().rsplit('/').collect::<Vec<_>>().join(".");
+    match name.parse::<NodeName>() {
+        Ok(valid) if valid.as_str() == name => name,
+        _ => format!("{}.sha256", Fingerprint::of(name.as_bytes()).hex()),
+    }
+}
+
+fn resource<E: Entry>() -> ApiResource {
+    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, "v1", E::KIND), E::PLURAL)
+}
+
+fn read<E: Entry>(
+    DynamicObject { metadata, mut data, .. }: DynamicObject,
+) -> Result<(E, String), Error> {
+    let spec = data["spec"].take();
+    let problem = match spec["formatVersion"].as_u64() {
+        Some(FORMAT_VERSION) => match E::from_spec(spec).zip(metadata.resource_version) {
+            Some(read) => return Ok(read),
+            None => "is damaged; restore it",
+        },
+        _ => "has another format version; use a newer release",
+    };
+    Err(Error::Failed(format!("the {} {} {problem}", E::KIND, metadata.name.unwrap_or_default())))
+}
+
+impl Entry for Holder {
+    const KIND: &str = "NodeIdentity";
+    const PLURAL: &str = "nodeidentities";
+
+    fn to_spec(&self) -> Value {
+        let Self { instance, record } = self;
+        let state = match record {
+            Record { revocation: Some(_), .. } => "revoked",
+            Record { pin: Some(_), .. } => "joined",
+            Record { enrolled_at: Some(_), .. } => "enrolled",
+            Record { .. } => "not_joined",
+        };
+        let node = record.name().map_or("", NodeName::as_str);
+        json!({ "instance": instance.to_string(), "node": node, "state": state, "record": record })
+    }
+
+    fn from_spec(mut spec: Value) -> Option<Self> {
+        let record = serde_json::from_value(spec["record"].take()).ok()?;
+        Some(Self { instance: spec["instance"].as_str()?.parse().ok()?, record })
+    }
+}
+
+impl Entry for Lock {
+    const KIND: &str = "NodeName";
+    const PLURAL: &str = "nodenames";
+
+    fn to_spec(&self) -> Value {
+        json!({ "instance": self.0.to_string() })
+    }
+
+    fn from_spec(spec: Value) -> Option<Self> {
+        spec["instance"].as_str()?.parse().ok().map(Self)
+    }
+}
+
+impl Seal {
+    pub const NAME: &str = "ledger";
+}
+
+impl Entry for Seal {
+    const KIND: &str = "NodeLedger";
+    const PLURAL: &str = "nodeledgers";
+
+    fn to_spec(&self) -> Value {
+        json!({ "cluster": self.0 })
+    }
+
+    fn from_spec(spec: Value) -> Option<Self> {
+        spec["cluster"].as_str()?.parse().ok().map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_instance_has_an_object_name_of_its_own() {
+        let name = |instance: &str| identity_name(&instance.parse().unwrap());
+        assert_eq!(name("inventory/worker-1"), "worker-1.inventory");
+        let on_aws = name("aws/111122223333/eu-west-1/i-0000000a");
+        assert_eq!(on_aws, "i-0000000a.eu-west-1.111122223333.aws");
+        assert_ne!(name(&format!("inventory/{on_aws}")), on_aws);
+
+        let [a, b] = ["a", "b"].map(|last| name(&format!("inventory/{}{last}", "x".repeat(252))));
+        assert!(a != b && a.parse::<NodeName>().is_ok());
+    }
+}

@@ -1,0 +1,269 @@
+//! Everything that a cluster needs for one config: definitions, RBAC, policies and webhooks.
+
+use std::collections::BTreeMap;
+
+use nodeproof_decision::{NamePattern, Rollout, SigningRequest};
+use nodeproof_protocol::{Bytes, CALLBACK_PORT};
+use serde_json::{Value, json};
+
+use crate::permissions::{ADMISSION, CERTIFICATES, Needs, Permission, may, named, within};
+use crate::review;
+use crate::signing::{CLIENT_SIGNER, SERVING_SIGNER};
+
+/// A kubeconfig for a verifier has a user in this group.
+pub const VERIFIER_GROUP: &str = "nodeproof:verifiers";
+pub const HOST_PORT_POLICY: &str = "nodeproof-host-ports";
+pub const SERVICE_POLICY: &str = "nodeproof-services";
+pub const APPROVAL_POLICY: &str = "nodeproof-approvals";
+pub(crate) const NAME: &str = "nodeproof";
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+pub struct Installation {
+    pub needs: Needs,
+    /// Of the verifier's service account.
+    pub namespace: String,
+    pub callback_port: u16,
+    pub enforces: bool,
+    pub rollout: Rollout,
+    pub webhooks: Option<Webhooks>,
+}
+
+pub struct Webhooks {
+    /// With no path.
+    pub url: String,
+    /// The join CA, in PEM.
+    pub ca: String,
+}
+
+impl Installation {
+    /// In an order that can be applied.
+    pub fn objects(&self) -> Vec<Value> {
+        [self.rbac_objects(), labelled([self.policies(), self.webhook_configurations()].concat())]
+            .concat()
+    }
+
+    /// Those that stop nobody: definitions, accounts and roles.
+    pub fn rbac_objects(&self) -> Vec<Value> {
+        let definitions =
+            if self.needs.ledger { parse(include_str!("../crds.yaml")) } else { Vec::new() };
+        labelled([definitions, self.rbac()].concat())
+    }
+
+    fn rbac(&self) -> Vec<Value> {
+        let group = |name: &str| json!({ "apiGroup": RBAC, "kind": "Group", "name": name });
+        let account =
+            json!({ "kind": "ServiceAccount", "name": NAME, "namespace": self.namespace });
+        let mut objects = vec![json!({
+            "apiVersion": "v1", "kind": "ServiceAccount", "metadata": { "name": NAME, "namespace": self.namespace },
+        })];
+        let (optional, required): (Vec<_>, _) =
+            self.needs.permissions().into_iter().partition(|p| p.is_optional);
+        let verifiers = json!([account, group(VERIFIER_GROUP)]);
+        objects.extend(grant(NAME, &verifiers, required));
+        objects.extend(grant("nodeproof-commands", &verifiers, optional));
+
+        let requests = "certificatesigningrequests";
+        let break_glass = [
+            may(&["get", "list", "watch"], CERTIFICATES, requests, ""),
+            may(&["update", "patch"], CERTIFICATES, "certificatesigningrequests/approval", ""),
+            named(CLIENT_SIGNER, may(&["approve"], CERTIFICATES, "signers", "")),
+            named(SERVING_SIGNER, may(&["approve"], CERTIFICATES, "signers", "")),
+        ];
+        objects.extend(grant(
+            "nodeproof-break-glass",
+            &json!([group(Rollout::BREAK_GLASS_GROUP)]),
+            break_glass.concat(),
+        ));
+        if self.needs.tokens {
+            // The kubelet's request; and what `kubeadm join` reads.
+            let config =
+                |name| within("kube-system", named(name, may(&["get"], "", "configmaps", "")));
+            let joining = [
+                may(&["create", "get", "list", "watch"], CERTIFICATES, requests, ""),
+                may(&["get"], "", "nodes", ""),
+                config("kubeadm-config"),
+                config("kubelet-config"),
+                config("kube-proxy"),
+            ];
+            objects.extend(grant(
+                "nodeproof-tokens",
+                &json!([group(SigningRequest::TOKEN_GROUP)]),
+                joining.concat(),
+            ));
+        }
+        objects
+    }
+
+    pub(crate) fn policies(&self) -> Vec<Value> {
+        let text = include_str!("../policies.yaml")
+            .replace(&CALLBACK_PORT.to_string(), &self.callback_port.to_string())
+            .replace("serviceaccount:kube-system:", &format!("serviceaccount:{}:", self.namespace));
+        parse(&if self.enforces { text } else { text.replace("[Deny]", "[Warn, Audit]") })
+    }
+
+    pub(crate) fn webhook_configurations(&self) -> Vec<Value> {
+        let Some(Webhooks { url, ca }) = &self.webhooks else { return Vec::new() };
+        let webhook = |name: &str,
+                       path: &str,
+                       fails_closed: bool,
+                       rule: Value,
+                       conditions: Value| {
+            json!({
+                "name": format!("{name}.nodeproof.io"),
+                "admissionReviewVersions": ["v1"],
+                // Never through a Service: that would need a node that this webhook must admit.
+                "clientConfig": { "url": format!("{url}{path}"), "caBundle": Bytes(ca.clone().into()) },
+                "failurePolicy": if fails_closed && self.enforces { "Fail" } else { "Ignore" },
+                "sideEffects": "NoneOnDryRun",
+                "timeoutSeconds": 10,
+                "rules": [rule],
+                "matchConditions": conditions,
+            })
+        };
+        let rule = |group: &str, resources: &[&str], operations: &[&str]| json!({ "apiGroups": [group], "apiVersions": ["v1"], "resources": resources, "operations": operations });
+        let gated = json!({ "name": "gated", "expression": self.is_gated() });
+        // Heartbeats change neither, so they never wait for a verifier.
+        let changes = json!({
+            "name": "changes",
+            "expression": "oldObject == null || object.spec.?providerID != oldObject.spec.?providerID || \
+                !object.status.?addresses.orValue([]).all(a, a in oldObject.status.?addresses.orValue([]))",
+        });
+        let signers = json!({
+            "name": "kubelet-signers",
+            "expression": format!("object.spec.signerName in {}", json!([CLIENT_SIGNER, SERVING_SIGNER])),
+        });
+        let configuration = |kind: &str, webhooks: Value| json!({ "apiVersion": format!("{ADMISSION}/v1"), "kind": kind, "metadata": { "name": NAME }, "webhooks": webhooks });
+        let (new_nodes, all_writes) = (
+            rule("", &["nodes"], &["CREATE"]),
+            rule("", &["nodes", "nodes/status"], &["CREATE", "UPDATE"]),
+        );
+        let new_requests = rule(CERTIFICATES, &["certificatesigningrequests"], &["CREATE"]);
+        vec![
+            configuration(
+                "MutatingWebhookConfiguration",
+                json!([
+                    webhook("nodes", review::MUTATE_NODE, true, new_nodes, json!([gated])),
+                    // The approver denies a request that this did not see, so it may fail open.
+                    webhook(
+                        "requests",
+                        review::MUTATE_REQUEST,
+                        false,
+                        new_requests,
+                        json!([signers])
+                    ),
+                ]),
+            ),
+            configuration(
+                "ValidatingWebhookConfiguration",
+                json!([webhook(
+                    "nodes",
+                    review::VALIDATE_NODE,
+                    true,
+                    all_writes,
+                    json!([gated, changes])
+                ),]),
+            ),
+        ]
+    }
+
+    /// The exemptions of `Policy::check_node`, for the API server to apply with no verifier.
+    fn is_gated(&self) -> String {
+        let (user, name) = ("request.userInfo.username", "object.metadata.?name.orValue('')");
+        let (group, trusted) = (Rollout::BREAK_GLASS_GROUP, json!(self.rollout.trusted_users));
+        let control_plane = self.is_control_plane(name, "");
+        format!(
+            "!('{group}' in request.userInfo.groups) && !({user} in {trusted}) && \
+             !(({control_plane}) && ({user} == 'system:node:' + {name} || !{user}.startsWith('system:node:')))"
+        )
+    }
+
+    /// Names hold nothing that CEL would read as more than text.
+    fn is_control_plane(&self, value: &str, prefix: &str) -> String {
+        let tests = self.rollout.control_plane.iter().map(|pattern| match pattern {
+            NamePattern::Exact(name) => format!("{value} == '{prefix}{name}'"),
+            NamePattern::Prefix(start) => format!("{value}.startsWith('{prefix}{start}')"),
+        });
+        tests.reduce(|a, b| format!("{a} || {b}")).unwrap_or("false".into())
+    }
+
+    /// The API server's `--authorization-config`, and the kubeconfig at `path` that it names.
+    pub fn authorization(&self, path: &str, fails_closed: bool) -> Option<[Value; 2]> {
+        let Webhooks { url, ca } = self.webhooks.as_ref()?;
+        let control_plane = self.is_control_plane("request.user", "system:node:");
+        let webhook = json!({
+            "timeout": "2s",
+            // "No opinion" is cached under the second, so that is how long a revocation can lag.
+            "authorizedTTL": "2s",
+            "unauthorizedTTL": "2s",
+            "failurePolicy": if fails_closed { "Deny" } else { "NoOpinion" },
+            "subjectAccessReviewVersion": "v1",
+            "matchConditionSubjectAccessReviewVersion": "v1",
+            "connectionInfo": { "type": "KubeConfigFile", "kubeConfigFile": path },
+            "matchConditions": [{ "expression": format!("request.user.startsWith('system:node:') && !({control_plane})") }],
+        });
+        let configuration = json!({
+            "apiVersion": "apiserver.config.k8s.io/v1",
+            "kind": "AuthorizationConfiguration",
+            "authorizers": [
+                { "type": "Webhook", "name": NAME, "webhook": webhook },
+                { "type": "Node", "name": "node" },
+                { "type": "RBAC", "name": "rbac" },
+            ],
+        });
+        let server = json!({ "server": format!("{url}{}", review::AUTHORIZE), "certificate-authority-data": Bytes(ca.clone().into()) });
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{ "name": NAME, "cluster": server }],
+            "users": [{ "name": "api-server", "user": {} }],
+            "contexts": [{ "name": NAME, "context": { "cluster": NAME, "user": "api-server" } }],
+            "current-context": NAME,
+        });
+        Some([configuration, kubeconfig])
+    }
+}
+
+/// A role and its binding for the cluster, and for each namespace that `permissions` name.
+fn grant(name: &str, subjects: &Value, permissions: Vec<Permission>) -> Vec<Value> {
+    let mut scopes = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for Permission { verb, group, resource, name, namespace, .. } in permissions {
+        scopes.entry(namespace).or_default().entry((group, resource, name)).or_default().push(verb);
+    }
+    let mut objects = Vec::new();
+    for (namespace, rules) in scopes {
+        let rule = |((group, resource, name), verbs): ((_, _, Option<_>), _)| {
+            let mut rule = json!({ "apiGroups": [group], "resources": [resource], "verbs": verbs });
+            name.inspect(|name: &String| rule["resourceNames"] = json!([name]));
+            rule
+        };
+        let (kind, metadata) = match namespace {
+            Some(namespace) => ("Role", json!({ "name": name, "namespace": namespace })),
+            None => ("ClusterRole", json!({ "name": name })),
+        };
+        let (version, rules) =
+            (format!("{RBAC}/v1"), Value::from_iter(rules.into_iter().map(rule)));
+        objects.push(
+            json!({ "apiVersion": version, "kind": kind, "metadata": metadata, "rules": rules }),
+        );
+        objects.push(json!({
+            "apiVersion": version,
+            "kind": format!("{kind}Binding"),
+            "metadata": metadata,
+            "roleRef": { "apiGroup": RBAC, "kind": kind, "name": name },
+            "subjects": subjects,
+        }));
+    }
+    objects
+}
+
+/// So that one selector finds them all.
+fn labelled(mut objects: Vec<Value>) -> Vec<Value> {
+    for object in &mut objects {
+        object["metadata"]["labels"] = json!({ "app.kubernetes.io/part-of": NAME });
+    }
+    objects
+}
+
+fn parse(text: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(text).expect("the files in deploy/ are YAML")
+}

@@ -1,0 +1,146 @@
+//! Node objects: reading their metadata, labelling, removing, and Events about them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, EventSource, Node, ObjectReference, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{
+    DeleteParams, ListParams, ObjectMeta, PartialObjectMeta, Patch, PatchParams, PostParams,
+    Preconditions,
+};
+use kube::{Api, Resource};
+use nodeproof_protocol::NodeName;
+use serde_json::json;
+
+use crate::cluster::{call, find, list};
+use crate::{Cache, Cluster, Error};
+
+pub const ANNOTATION_PREFIX: &str = "nodeproof.io/";
+
+/// A Node that exists.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Registered {
+    pub name: NodeName,
+    uid: String,
+    pub labels: BTreeMap<String, String>,
+    /// Only nodeproof's.
+    pub annotations: BTreeMap<String, String>,
+}
+
+/// By key: a value to set, or `None` to remove it.
+pub type Edits = BTreeMap<String, Option<String>>;
+
+impl Cluster {
+    pub async fn node(&self, name: &NodeName) -> Result<Option<Registered>, Error> {
+        Ok(find(self.metadata::<Node>().get(name.as_str())).await?.and_then(registered))
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Registered>, Error> {
+        Ok(list(&self.metadata(), ListParams::default())
+            .await?
+            .into_iter()
+            .filter_map(registered)
+            .collect())
+    }
+
+    pub fn watch_nodes(
+        &self,
+        changed: impl Fn() + Send + Sync + 'static,
+    ) -> Cache<Arc<Registered>> {
+        Cache::watch(
+            "Nodes",
+            self.metadata(),
+            |node| registered(node).map(Arc::new),
+            move |_| changed(),
+        )
+    }
+
+    /// Touches no other key, and no later Node of the same name.
+    pub async fn edit_node(
+        &self,
+        node: &Registered,
+        labels: &Edits,
+        annotations: &Edits,
+    ) -> Result<(), Error> {
+        let patch = json!({ "metadata": { "uid": node.uid, "labels": labels, "annotations": annotations } });
+        let options =
+            PatchParams { field_manager: Some("nodeproof".into()), ..PatchParams::default() };
+        call(self.metadata::<Node>().patch(node.name.as_str(), &options, &Patch::Merge(patch)))
+            .await
+            .map(drop)
+    }
+
+    /// Returns whether it is gone: a finalizer can keep it for a while.
+    pub async fn delete_node(&self, node: &Registered) -> Result<bool, Error> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        find(nodes.delete(node.name.as_str(), &only(&node.uid))).await?;
+        Ok(self.node(&node.name).await?.is_none_or(|found| found.uid != node.uid))
+    }
+
+    /// At once: a revoked kubelet will never confirm, and a pod's tokens live as long as its object.
+    pub async fn delete_pods_on(&self, node: &NodeName) -> Result<usize, Error> {
+        let on_it = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        let pods = list(&self.metadata::<Pod>(), on_it).await?;
+        for PartialObjectMeta { metadata: ObjectMeta { name, namespace, uid, .. }, .. } in &pods {
+            let text = |field: &Option<String>| field.clone().unwrap_or_default();
+            let pods = Api::<Pod>::namespaced(self.client.clone(), &text(namespace));
+            match find(pods.delete(&text(name), &only(&text(uid)).grace_period(0))).await {
+                Ok(_) | Err(Error::Conflict) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(pods.len())
+    }
+
+    /// Shows in `kubectl describe node`.
+    pub async fn warn_about(
+        &self,
+        node: &NodeName,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), Error> {
+        let now = Some(Time(Timestamp::now()));
+        let event = Event {
+            metadata: ObjectMeta {
+                generate_name: Some("nodeproof-".into()),
+                ..ObjectMeta::default()
+            },
+            involved_object: ObjectReference {
+                kind: Some("Node".into()),
+                name: Some(node.to_string()),
+                // As the kubelet has it, so that the Event is found whichever Node has the name.
+                uid: Some(node.to_string()),
+                ..ObjectReference::default()
+            },
+            type_: Some("Warning".into()),
+            reason: Some(reason.into()),
+            message: Some(message.into()),
+            source: Some(EventSource { component: Some("nodeproof".into()), host: None }),
+            first_timestamp: now.clone(),
+            last_timestamp: now,
+            count: Some(1),
+            ..Event::default()
+        };
+        call(Api::namespaced(self.client.clone(), "default").create(&PostParams::default(), &event))
+            .await
+            .map(drop)
+    }
+
+    fn metadata<K: Resource<DynamicType = ()>>(&self) -> Api<PartialObjectMeta<K>> {
+        Api::all(self.client.clone())
+    }
+}
+
+fn registered(PartialObjectMeta { metadata, .. }: PartialObjectMeta<Node>) -> Option<Registered> {
+    let mut annotations = metadata.annotations.unwrap_or_default();
+    annotations.retain(|key, _| key.starts_with(ANNOTATION_PREFIX));
+    let (name, labels) = (metadata.name?.parse().ok()?, metadata.labels.unwrap_or_default());
+    Some(Registered { name, uid: metadata.uid?, labels, annotations })
+}
+
+fn only(uid: &str) -> DeleteParams {
+    DeleteParams::default()
+        .preconditions(Preconditions { uid: Some(uid.into()), resource_version: None })
+}

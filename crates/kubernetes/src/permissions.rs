@@ -1,0 +1,123 @@
+//! What the verifier needs of RBAC. `manifests` grants this list and `check` tries it, so the two
+//! cannot drift apart.
+
+use std::fmt;
+
+use crate::ledger::GROUP;
+use crate::signing::{CLIENT_SIGNER, SERVING_SIGNER};
+use crate::tokens;
+
+pub(crate) const CERTIFICATES: &str = "certificates.k8s.io";
+pub(crate) const ADMISSION: &str = "admissionregistration.k8s.io";
+
+/// The parts of the config that call for permissions.
+pub struct Needs {
+    pub ledger: bool,
+    pub own_requests: bool,
+    pub tokens: bool,
+    /// The namespace and the name of the join CA's Secret.
+    pub secret: Option<(String, String)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Permission {
+    pub verb: &'static str,
+    pub group: &'static str,
+    /// With its subresource, if any.
+    pub resource: &'static str,
+    pub name: Option<String>,
+    pub namespace: Option<String>,
+    pub purpose: &'static str,
+    /// The verifier serves without it.
+    pub is_optional: bool,
+}
+
+impl Needs {
+    pub fn permissions(&self) -> Vec<Permission> {
+        let read = ["get", "list", "watch"];
+        let mut all = [
+            may(&read, "", "nodes", "adoption and labels"),
+            may(&["patch"], "", "nodes", "labels"),
+            may(&["delete"], "", "nodes", "handing a name over"),
+            may(&["list", "watch"], "", "services", "seeing a diverted callback"),
+            within("default", may(&["create"], "", "events", "Events")),
+            may(&["list", "watch"], CERTIFICATES, "certificatesigningrequests", "the approver"),
+            may(&["patch"], CERTIFICATES, "certificatesigningrequests/approval", "the approver"),
+            named(CLIENT_SIGNER, may(&["approve"], CERTIFICATES, "signers", "the approver")),
+            named(SERVING_SIGNER, may(&["approve"], CERTIFICATES, "signers", "the approver")),
+            optional(may(&["list", "delete"], "", "pods", "nodes revoke --evict")),
+            optional(may(&["create"], "authorization.k8s.io", "subjectaccessreviews", "check")),
+        ]
+        .concat();
+        for resource in [
+            "validatingadmissionpolicies",
+            "validatingadmissionpolicybindings",
+            "validatingwebhookconfigurations",
+            "mutatingwebhookconfigurations",
+        ] {
+            all.extend(optional(may(&["get"], ADMISSION, resource, "check")));
+        }
+        if self.ledger {
+            let write = [&read[..], &["create", "update", "delete"]].concat();
+            all.extend(may(&write, GROUP, "nodeidentities", "the ledger"));
+            all.extend(may(&write, GROUP, "nodenames", "the ledger"));
+            all.extend(may(&["get", "create"], GROUP, "nodeledgers", "the ledger"));
+        }
+        if self.own_requests {
+            all.extend(may(
+                &["create", "get", "delete"],
+                CERTIFICATES,
+                "certificatesigningrequests",
+                "issuer: csr",
+            ));
+        }
+        if self.tokens {
+            all.extend(within(
+                tokens::NAMESPACE,
+                may(&["create", "delete"], "", "secrets", "issuer: token"),
+            ));
+        }
+        if let Some((namespace, name)) = &self.secret {
+            all.extend(within(namespace, named(name, may(&["get"], "", "secrets", "the join CA"))));
+        }
+        all
+    }
+}
+
+pub(crate) fn may(
+    verbs: &[&'static str],
+    group: &'static str,
+    resource: &'static str,
+    purpose: &'static str,
+) -> Vec<Permission> {
+    let permission = |&verb| Permission {
+        verb,
+        group,
+        resource,
+        name: None,
+        namespace: None,
+        purpose,
+        is_optional: false,
+    };
+    verbs.iter().map(permission).collect()
+}
+
+pub(crate) fn named(name: &str, permissions: Vec<Permission>) -> Vec<Permission> {
+    permissions.into_iter().map(|p| Permission { name: Some(name.into()), ..p }).collect()
+}
+
+pub(crate) fn within(namespace: &str, permissions: Vec<Permission>) -> Vec<Permission> {
+    permissions.into_iter().map(|p| Permission { namespace: Some(namespace.into()), ..p }).collect()
+}
+
+fn optional(permissions: Vec<Permission>) -> Vec<Permission> {
+    permissions.into_iter().map(|p| Permission { is_optional: true, ..p }).collect()
+}
+
+impl fmt::Display for Permission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.verb, self.resource)?;
+        self.name.iter().try_for_each(|name| write!(f, " {name}"))?;
+        self.namespace.iter().try_for_each(|namespace| write!(f, " in {namespace}"))
+    }
+}

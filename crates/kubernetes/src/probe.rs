@@ -1,0 +1,217 @@
+//! The questions that `nodeproof check` asks. None leaves anything behind.
+
+use std::ops::RangeInclusive;
+
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
+    SubjectAccessReviewSpec,
+};
+use kube::Api;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PostParams};
+use nodeproof_decision::Requester;
+use serde_json::{Value, json};
+
+use crate::cluster::{call, find};
+use crate::manifests::Installation;
+use crate::permissions::{ADMISSION, CERTIFICATES, Permission, may};
+use crate::{Cluster, Error};
+
+const PROBE: &str = "nodeproof-check";
+
+/// How an admission object in the cluster compares with the one that the config calls for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Installed {
+    Missing,
+    Different,
+    AsPrinted,
+}
+
+/// A write that would put something else on the callback port.
+#[derive(Debug, Clone, Copy)]
+pub enum Intrusion {
+    HostPort,
+    ExternalIp,
+}
+
+impl Cluster {
+    pub async fn whoami(&self) -> Result<Requester, Error> {
+        let review =
+            call(self.all().create(&PostParams::default(), &SelfSubjectReview::default())).await?;
+        let user = review.status.and_then(|status| status.user_info).unwrap_or_default();
+        Ok(Requester {
+            user: user.username.unwrap_or_default(),
+            groups: user.groups.unwrap_or_default(),
+            certificate: None,
+        })
+    }
+
+    /// The x of 1.x.
+    pub async fn minor_version(&self) -> Result<Option<u32>, Error> {
+        Ok(call(self.client.apiserver_version()).await?.minor.trim_end_matches('+').parse().ok())
+    }
+
+    pub async fn allows(&self, permission: &Permission) -> Result<bool, Error> {
+        let spec = SelfSubjectAccessReviewSpec {
+            resource_attributes: Some(attributes(permission)),
+            ..Default::default()
+        };
+        let review = SelfSubjectAccessReview { spec, ..Default::default() };
+        Ok(call(self.all().create(&PostParams::default(), &review))
+            .await?
+            .status
+            .is_some_and(|status| status.allowed))
+    }
+
+    /// Whether controller-manager would approve kubelet certificates for members of `groups`: with
+    /// `any_name`, for every node; otherwise a node's own.
+    pub async fn is_auto_approved(
+        &self,
+        groups: Vec<String>,
+        any_name: bool,
+    ) -> Result<bool, Error> {
+        let resource = if any_name {
+            "certificatesigningrequests/nodeclient"
+        } else {
+            "certificatesigningrequests/selfnodeclient"
+        };
+        let spec = SubjectAccessReviewSpec {
+            user: Some(PROBE.into()),
+            groups: Some([groups, vec!["system:authenticated".into()]].concat()),
+            resource_attributes: may(&["create"], CERTIFICATES, resource, "")
+                .first()
+                .map(attributes),
+            ..Default::default()
+        };
+        let review = SubjectAccessReview { spec, ..Default::default() };
+        Ok(call(self.all().create(&PostParams::default(), &review))
+            .await?
+            .status
+            .is_some_and(|status| status.allowed))
+    }
+
+    /// Each policy, binding and webhook configuration of `installation`, by kind and name.
+    pub async fn installed(
+        &self,
+        installation: &Installation,
+    ) -> Result<Vec<(String, String, Installed)>, Error> {
+        let mut found = Vec::new();
+        for wanted in [installation.policies(), installation.webhook_configurations()].concat() {
+            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+            let (kind, name) = (text(&wanted["kind"]), text(&wanted["metadata"]["name"]));
+            let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(ADMISSION, "v1", &kind));
+            let object =
+                find(Api::<DynamicObject>::all_with(self.client.clone(), &resource).get(&name))
+                    .await?;
+            let state = match object {
+                None => Installed::Missing,
+                Some(object)
+                    if ["spec", "webhooks"]
+                        .iter()
+                        .all(|part| has(&object.data[part], &wanted[part])) =>
+                {
+                    Installed::AsPrinted
+                }
+                Some(_) => Installed::Different,
+            };
+            found.push((kind, name, state));
+        }
+        Ok(found)
+    }
+
+    /// A dry run. `Ok` means that the cluster would have taken it.
+    pub async fn try_intrusion(&self, intrusion: Intrusion, port: u16) -> Result<(), Error> {
+        let (kind, spec) = match intrusion {
+            Intrusion::HostPort => {
+                let ports = json!([{ "containerPort": port, "hostPort": port }]);
+                (
+                    "Pod",
+                    json!({ "containers": [{ "name": PROBE, "image": PROBE, "ports": ports }] }),
+                )
+            }
+            Intrusion::ExternalIp => {
+                ("Service", json!({ "ports": [{ "port": port }], "externalIPs": ["198.18.0.1"] }))
+            }
+        };
+        self.create(kind, spec, &PostParams { dry_run: true, ..PostParams::default() }).await
+    }
+
+    /// The API server tells it only when it refuses a nodePort, and a dry run does not get that far.
+    pub async fn node_port_range(&self) -> Result<RangeInclusive<u16>, Error> {
+        let spec = json!({ "type": "NodePort", "ports": [{ "port": 1, "nodePort": 1 }] });
+        let Err(error) = self.create("Service", spec, &PostParams::default()).await else {
+            find(self.probes("Service").delete(PROBE, &DeleteParams::default())).await?;
+            return Err(Error::Failed(
+                "the nodePort range starts at 1, and its end is not known".into(),
+            ));
+        };
+        let range = |message: String| {
+            let (first, rest) = message.split_once("valid ports is ")?.1.split_once('-')?;
+            Some(
+                first.parse().ok()?
+                    ..=rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?,
+            )
+        };
+        range(error.to_string()).ok_or(error)
+    }
+
+    async fn create(&self, kind: &str, spec: Value, options: &PostParams) -> Result<(), Error> {
+        let object = DynamicObject::new(PROBE, &core(kind)).data(json!({ "spec": spec }));
+        call(self.probes(kind).create(options, &object)).await.map(drop)
+    }
+
+    fn probes(&self, kind: &str) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), "default", &core(kind))
+    }
+
+    fn all<K: kube::Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+}
+
+fn core(kind: &str) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind))
+}
+
+fn attributes(
+    Permission { verb, group, resource, name, namespace, .. }: &Permission,
+) -> ResourceAttributes {
+    let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+    ResourceAttributes {
+        verb: Some((*verb).into()),
+        group: Some((*group).into()),
+        resource: Some(resource.into()),
+        subresource: Some(subresource.into()),
+        name: name.clone(),
+        namespace: namespace.clone(),
+        ..ResourceAttributes::default()
+    }
+}
+
+/// Whether `found` is `wanted` with the API server's defaults added.
+fn has(found: &Value, wanted: &Value) -> bool {
+    match (found, wanted) {
+        (Value::Object(found), Value::Object(wanted)) => {
+            let narrows = |key: &str| {
+                found.get(key).is_some_and(|set| *set != json!({})) && !wanted.contains_key(key)
+            };
+            ![
+                "matchResources",
+                "matchConditions",
+                "namespaceSelector",
+                "objectSelector",
+                "excludeResourceRules",
+            ]
+            .into_iter()
+            .any(narrows)
+                && wanted
+                    .iter()
+                    .all(|(key, value)| found.get(key).is_some_and(|found| has(found, value)))
+        }
+        (Value::Array(found), Value::Array(wanted)) => {
+            found.len() == wanted.len()
+                && found.iter().zip(wanted).all(|(found, wanted)| has(found, wanted))
+        }
+        _ => found == wanted,
+    }
+}

@@ -1,0 +1,230 @@
+//! CertificateSigningRequests for the two kubelet signers. An approval takes a proof from
+//! `decision`: an `Approval` for a kubelet's request, an `Admitted` for the verifier's own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::ByteString;
+use k8s_openapi::api::certificates::v1::{
+    CertificateSigningRequest, CertificateSigningRequestSpec,
+};
+use kube::Api;
+use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
+use nodeproof_decision::{Admitted, Approval, Denial, Refusal, SigningRequest, Usage};
+use nodeproof_protocol::Bytes;
+use serde_json::json;
+
+use crate::cluster::{call, find};
+use crate::review::requester;
+use crate::{Cache, Cluster, Error};
+
+pub(crate) const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
+pub(crate) const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
+/// Kubernetes refuses a request for less.
+pub const SHORTEST_LIFETIME: Duration = Duration::from_secs(600);
+/// On the verifier's own requests. Whoever else sets it only keeps a request from being approved.
+const OWN_LABEL: &str = "nodeproof.io/join";
+const SIGNER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// One that a kubelet, a token or anyone else made.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Csr {
+    pub name: String,
+    pub request: SigningRequest,
+    pub stage: Stage,
+    resource_version: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Stage {
+    Pending,
+    Approved,
+    /// With the certificate, in DER.
+    Signed(Vec<u8>),
+    /// Denied, or the signer failed.
+    Closed(String),
+}
+
+impl Cluster {
+    pub fn watch_requests(&self, changed: impl Fn() + Send + Sync + 'static) -> Cache<Arc<Csr>> {
+        let project = |object: CertificateSigningRequest| {
+            let is_own = object
+                .metadata
+                .labels
+                .as_ref()
+                .is_some_and(|labels| labels.contains_key(OWN_LABEL));
+            if is_own { None } else { read(object).map(Arc::new) }
+        };
+        Cache::watch("signing requests", self.requests(), project, move |_| changed())
+    }
+
+    pub async fn approve(&self, csr: &Csr, approval: Approval) -> Result<(), Error> {
+        if approval.uid() != csr.request.uid {
+            return Err(Error::Conflict);
+        }
+        self.decide(csr, "Approved", "NodeproofApproved", "approved by nodeproof").await
+    }
+
+    pub async fn deny(&self, csr: &Csr, denial: &Denial) -> Result<(), Error> {
+        self.decide(csr, "Denied", "NodeproofDenied", &format!("{}: {denial}", denial.code())).await
+    }
+
+    /// Has Kubernetes sign a join's request, and returns the certificate in DER. From the approval
+    /// on, anyone who may read requests can get it, so the join must be on record by now.
+    pub async fn sign(
+        &self,
+        admitted: &Admitted,
+        usage: Usage,
+        lifetime: Duration,
+    ) -> Result<Vec<u8>, Refusal> {
+        let object = CertificateSigningRequest {
+            metadata: ObjectMeta {
+                generate_name: Some("nodeproof-".into()),
+                labels: Some([(OWN_LABEL.to_owned(), "true".to_owned())].into()),
+                ..ObjectMeta::default()
+            },
+            spec: CertificateSigningRequestSpec {
+                request: ByteString(to_pem(admitted.request(usage)?).into()),
+                signer_name: if usage == Usage::Client { CLIENT_SIGNER } else { SERVING_SIGNER }
+                    .into(),
+                usages: Some(vec!["digital signature".into(), usage.purpose().into()]),
+                expiration_seconds: lifetime.as_secs().try_into().ok(),
+                ..CertificateSigningRequestSpec::default()
+            },
+            status: None,
+        };
+        let created = call(self.requests().create(&PostParams::default(), &object)).await?;
+        let csr = read(created).ok_or(Error::Conflict)?;
+        let signed = async {
+            self.decide(&csr, "Approved", "NodeproofJoin", &format!("{} joined", admitted.claim()))
+                .await?;
+            let late = "the request was approved, but not signed; give controller-manager --cluster-signing-key-file";
+            let waited = tokio::time::timeout(SIGNER_PATIENCE, self.wait_for_signer(&csr)).await;
+            waited.map_err(|_| Error::Failed(late.into()))?
+        };
+        let signed = signed.await;
+        // So that one which was given up is not signed later, with no record.
+        let _ = find(self.requests().delete(&csr.name, &DeleteParams::default())).await;
+        Ok(signed?)
+    }
+
+    async fn wait_for_signer(&self, csr: &Csr) -> Result<Vec<u8>, Error> {
+        let mut pause = Duration::from_millis(10);
+        loop {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(500));
+            let now = read(call(self.requests().get(&csr.name)).await?);
+            match now.filter(|now| now.request == csr.request).ok_or(Error::Conflict)?.stage {
+                Stage::Pending | Stage::Approved => {}
+                Stage::Signed(der) => return Ok(der),
+                Stage::Closed(why) => {
+                    return Err(Error::Failed(format!("the signer refused: {why}")));
+                }
+            }
+        }
+    }
+
+    /// Only on the version that was judged.
+    async fn decide(
+        &self,
+        csr: &Csr,
+        kind: &str,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), Error> {
+        let patch = json!({
+            "metadata": { "uid": csr.request.uid, "resourceVersion": csr.resource_version },
+            "status": { "conditions": [{ "type": kind, "status": "True", "reason": reason, "message": message }] },
+        });
+        call(self.requests().patch_approval(
+            &csr.name,
+            &PatchParams::default(),
+            &Patch::Merge(patch),
+        ))
+        .await
+        .map(drop)
+    }
+
+    fn requests(&self) -> Api<CertificateSigningRequest> {
+        Api::all(self.client.clone())
+    }
+}
+
+/// `None` for any other signer's.
+fn read(
+    CertificateSigningRequest { metadata, spec, status }: CertificateSigningRequest,
+) -> Option<Csr> {
+    let status = status.unwrap_or_default();
+    let conditions = status.conditions.unwrap_or_default();
+    let condition =
+        |kind: &str| conditions.iter().find(|is| is.type_ == kind && is.status == "True");
+    let certificate = status.certificate.and_then(|pem| first_certificate(&pem.0));
+    let stage =
+        match (condition("Denied").or(condition("Failed")), condition("Approved"), certificate) {
+            (Some(closed), ..) => Stage::Closed(closed.message.clone().unwrap_or_default()),
+            (None, Some(_), Some(der)) => Stage::Signed(der),
+            (None, Some(_), None) => Stage::Approved,
+            (None, None, _) => Stage::Pending,
+        };
+    let request = signing_request(metadata.uid?, spec)?;
+    Some(Csr { name: metadata.name?, request, stage, resource_version: metadata.resource_version? })
+}
+
+pub(crate) fn signing_request(
+    uid: String,
+    spec: CertificateSigningRequestSpec,
+) -> Option<SigningRequest> {
+    let usage = match spec.signer_name.as_str() {
+        CLIENT_SIGNER => Usage::Client,
+        SERVING_SIGNER => Usage::Serving,
+        _ => return None,
+    };
+    let (user, groups) = (spec.username.unwrap_or_default(), spec.groups.unwrap_or_default());
+    Some(SigningRequest {
+        uid,
+        requester: requester(user, groups, &spec.extra.unwrap_or_default()),
+        usage,
+        // What cannot be read is judged as empty, and so denied.
+        der: only_request(&spec.request.0).unwrap_or_default(),
+        purposes: spec.usages.unwrap_or_default(),
+        lifetime: spec.expiration_seconds.and_then(|s| s.try_into().ok()).map(Duration::from_secs),
+    })
+}
+
+/// One block with nothing around it. A lenient reader could pick another block than the signer's.
+fn only_request(pem: &[u8]) -> Option<Vec<u8>> {
+    let text = std::str::from_utf8(pem).ok()?.trim_ascii_end();
+    let body = text.strip_prefix("-----BEGIN CERTIFICATE REQUEST-----")?;
+    from_base64(body.strip_suffix("-----END CERTIFICATE REQUEST-----")?)
+}
+
+/// The API server has checked that this is certificates in PEM.
+fn first_certificate(pem: &[u8]) -> Option<Vec<u8>> {
+    let (_, body) = std::str::from_utf8(pem).ok()?.split_once("-----BEGIN CERTIFICATE-----")?;
+    from_base64(body.split_once("-----END")?.0)
+}
+
+fn from_base64(lines: &str) -> Option<Vec<u8>> {
+    Bytes::try_from(lines.replace(['\r', '\n'], "")).ok().map(|bytes| bytes.0)
+}
+
+fn to_pem(der: &[u8]) -> String {
+    let body = String::from(Bytes(der.to_vec()));
+    format!("-----BEGIN CERTIFICATE REQUEST-----\n{body}\n-----END CERTIFICATE REQUEST-----\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_one_block_and_nothing_else() {
+        let (one, two) = (to_pem(b"one"), to_pem(b"two"));
+        assert_eq!(only_request(one.replace('\n', "\r\n").as_bytes()).unwrap(), b"one");
+        for text in
+            [format!("{one}{two}"), format!("x{one}{two}"), one.replacen('\n', "\nA: b\n\n", 1)]
+        {
+            assert_eq!(only_request(text.as_bytes()), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A Kubernetes bootstrap token.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::random;
+
+const ALPHABET: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
+const ID_LEN: usize = 6;
+const SECRET_LEN: usize = 16;
+
+/// `ID.SECRET`: 6 and 16 lower-case letters or digits.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(try_from = "String")]
+pub struct BootstrapToken(String);
+
+impl BootstrapToken {
+    pub fn fresh() -> Self {
+        // Bytes past the last whole multiple of 36 would favour the first characters.
+        let bytes = std::iter::repeat_with(random::<32>).flatten().filter(|byte| *byte < 252);
+        let characters = bytes.map(|byte| char::from(ALPHABET[usize::from(byte % 36)]));
+        let mut text: String = characters.take(ID_LEN + SECRET_LEN).collect();
+        text.insert(ID_LEN, '.');
+        Self(text)
+    }
+
+    /// Public: it is in the token's user name.
+    pub fn id(&self) -> &str {
+        &self.0[..ID_LEN]
+    }
+
+    pub fn secret(&self) -> &str {
+        &self.0[ID_LEN + 1..]
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for BootstrapToken {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let fits =
+            |part: &str, len| part.len() == len && part.bytes().all(|b| ALPHABET.contains(&b));
+        match text.split_once('.') {
+            Some((id, secret)) if fits(id, ID_LEN) && fits(secret, SECRET_LEN) => Ok(Self(text)),
+            _ => Err("expected a bootstrap token"),
+        }
+    }
+}
+
+impl fmt::Debug for BootstrapToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BootstrapToken").field("id", &self.id()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fresh_token_is_well_formed_and_prints_no_secret() {
+        let token = BootstrapToken::fresh();
+        assert_eq!(BootstrapToken::try_from(token.expose().to_owned()), Ok(token.clone()));
+        assert_ne!(token, BootstrapToken::fresh());
+        assert!(!format!("{token:?}").contains(token.secret()));
+        for bad in
+            ["", "abcdef.0123456789abcde", "abcdef.0123456789abcde\n", "ABCDEF.0123456789abcdef"]
+        {
+            assert!(BootstrapToken::try_from(bad.to_owned()).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! `ledger create` and `ledger migrate`.
+
+use std::path::Path;
+
+use nodeproof_audit::{Chain, Event};
+use nodeproof_decision::Record;
+use nodeproof_protocol::AuditId;
+use serde_json::json;
+
+use super::{ADMIN_CHAIN, Report, host};
+use crate::config::Config;
+use crate::ledger::cluster::{Contents, InCluster};
+use crate::ledger::{self, Ledger};
+use crate::verifier::AUDIT_CHAIN;
+use crate::{Error, gate};
+
+pub async fn create(path: &Path) -> Result<Report, Error> {
+    let config = Config::load(path)?;
+    let paths = &config.paths;
+    let Some(in_cluster) = in_cluster(&config).await? else {
+        ledger::create(paths)?;
+        let path = paths.ledger.to_string_lossy();
+        return Ok(Report::done(format!("The ledger is at {path}."), json!({ "ledger": path })));
+    };
+    if !in_cluster.is_sealed().await? {
+        if paths.ledger.exists()
+            && !contents(&*ledger::open_embedded(paths)?).await?.records.is_empty()
+        {
+            let problem = "its pins and revocations would be lost. Run `nodeproof ledger migrate`, or move it away";
+            return Err(Error::file(&paths.ledger, problem));
+        }
+        in_cluster.seal().await?;
+    }
+    Ok(Report::done("The ledger is in the cluster.".into(), json!({ "ledger": "cluster" })))
+}
+
+/// No verifier uses the copy until it is whole, and a run that is cut off can be repeated.
+pub async fn migrate(path: &Path) -> Result<Report, Error> {
+    let config = Config::load(path)?;
+    let paths = &config.paths;
+    let no_target = || {
+        Error::file(path, "set `kubernetes.ledger: cluster` and apply `nodeproof manifests` first")
+    };
+    let in_cluster = in_cluster(&config).await?.ok_or_else(no_target)?;
+    let retired = ledger::retired_path(paths);
+    if !paths.ledger.exists() && retired.exists() && in_cluster.is_sealed().await? {
+        return Ok(Report::done(
+            "The ledger is in the cluster already.".into(),
+            json!({ "ledger": "cluster" }),
+        ));
+    }
+    // A verifier holds its chain for as long as it runs.
+    let _no_verifier = Chain::open(&paths.audit, AUDIT_CHAIN).map_err(|error| match error {
+        nodeproof_audit::Error::InUse { .. } => {
+            Error::Usage("the verifier is running; stop it first".into())
+        }
+        error => error.into(),
+    })?;
+    let mut admin = Chain::wait_for(&paths.audit, ADMIN_CHAIN)?;
+
+    let embedded = ledger::open_embedded(paths)?;
+    let whole = contents(&*embedded).await?;
+    if !in_cluster.is_sealed().await? {
+        in_cluster.fill(&whole).await?;
+    }
+    if contents(&*embedded).await? != whole {
+        return Err(Error::Temporary("the ledger changed meanwhile; run this again".into()));
+    }
+    if in_cluster.contents().await? != whole {
+        return Err(Error::Failed(
+            "the cluster has another ledger, which may be in use; nothing was moved".into(),
+        ));
+    }
+    let records = whole.records.len();
+    admin.append(&[(AuditId::fresh(), Event::Migrated { user: host::user(), records })])?;
+    in_cluster.seal().await?;
+    // So that a verifier with the old config does not start.
+    drop(embedded);
+    std::fs::rename(&paths.ledger, &retired).map_err(|cause| Error::file(&paths.ledger, cause))?;
+    let text = format!(
+        "Moved {records} records into the cluster. The old ledger is kept as {}.",
+        retired.display()
+    );
+    Ok(Report::done(text, json!({ "ledger": "cluster", "records": records })))
+}
+
+async fn in_cluster(config: &Config) -> Result<Option<InCluster>, Error> {
+    let cluster = if config.has_ledger_in_cluster() { gate::connect(config).await? } else { None };
+    Ok(cluster.map(|cluster| InCluster::new(&cluster, &config.policy.cluster)))
+}
+
+async fn contents(ledger: &dyn Ledger) -> Result<Contents, Error> {
+    let mut contents = Contents::default();
+    for (instance, record) in ledger.records().await? {
+        if let Some(name) = record.name() {
+            contents
+                .names
+                .extend(ledger.holder(name).await?.value.map(|holder| (name.clone(), holder)));
+        }
+        contents.records.extend((record != Record::default()).then_some((instance, record)));
+    }
+    Ok(contents)
+}

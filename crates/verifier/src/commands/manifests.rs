@@ -1,0 +1,107 @@
+//! `manifests`: what the cluster needs for this config. It holds no secret.
+
+use std::path::Path;
+
+use nodeproof_kubernetes::manifests::{Installation, Webhooks};
+use nodeproof_kubernetes::permissions::Needs;
+use serde_json::{Value, json};
+
+use super::Report;
+use crate::config::{Config, Kubernetes, Method};
+use crate::pki::{self, Authority};
+use crate::{Error, gate};
+
+const AUTHORIZATION_FILES: [&str; 2] = ["authorization.yaml", "webhook.conf"];
+
+pub async fn run(
+    path: &Path,
+    authorization_dir: Option<&Path>,
+    rbac_only: bool,
+) -> Result<Report, Error> {
+    let config = Config::load(path)?;
+    let settings = config
+        .kubernetes
+        .as_ref()
+        .ok_or_else(|| Error::file(path, "add a `kubernetes` section first"))?;
+    if rbac_only {
+        return print(installation(&config, settings, None).rbac_objects());
+    }
+    // Only a join CA in a Secret takes a call to the cluster.
+    let cluster =
+        if settings.join_ca_secret().is_some() { gate::connect(&config).await? } else { None };
+    let join_ca = pki::join_ca(&config, cluster.as_ref()).await?;
+    let installation = installation(&config, settings, Some(&join_ca));
+    match authorization_dir {
+        None => print(installation.objects()),
+        Some(dir) => write_authorization(&installation, settings, dir),
+    }
+}
+
+/// With no `join_ca`, it has no webhooks.
+pub fn installation(
+    config: &Config,
+    settings: &Kubernetes,
+    join_ca: Option<&Authority>,
+) -> Installation {
+    let webhooks = settings.webhooks.as_ref().zip(join_ca);
+    Installation {
+        needs: Needs {
+            ledger: settings.holds_ledger,
+            own_requests: matches!(config.issuing.method, Method::Csr),
+            tokens: matches!(config.issuing.method, Method::Token { .. }),
+            secret: settings.join_ca_secret(),
+        },
+        namespace: settings.namespace.clone(),
+        callback_port: config.policy.callback_port,
+        enforces: settings.enforces,
+        rollout: config.policy.rollout.clone(),
+        webhooks: webhooks.map(|(webhooks, ca)| Webhooks {
+            url: format!("https://{}", webhooks.address),
+            ca: ca.bundle_pem(),
+        }),
+    }
+}
+
+fn print(objects: Vec<Value>) -> Result<Report, Error> {
+    let documents = objects.iter().map(yaml).collect::<Result<Vec<_>, _>>()?;
+    Ok(Report::done(
+        documents.join("---\n"),
+        json!({ "apiVersion": "v1", "kind": "List", "items": objects }),
+    ))
+}
+
+fn write_authorization(
+    installation: &Installation,
+    settings: &Kubernetes,
+    dir: &Path,
+) -> Result<Report, Error> {
+    let dir = std::path::absolute(dir).map_err(|cause| Error::file(dir, cause))?;
+    let [configuration, kubeconfig] = AUTHORIZATION_FILES.map(|name| dir.join(name));
+    let fails_closed = settings.enforces
+        && settings.webhooks.as_ref().is_some_and(|webhooks| webhooks.fails_closed);
+    let [first, second] =
+        installation.authorization(&kubeconfig.to_string_lossy(), fails_closed).ok_or_else(
+            || Error::Usage("the config has no `kubernetes.webhooks`; add that first".into()),
+        )?;
+    std::fs::create_dir_all(&dir).map_err(|cause| Error::file(&dir, cause))?;
+    // The API server reads the first again whenever it changes, and then the one that it names.
+    for (path, content) in [(&kubeconfig, second), (&configuration, first)] {
+        let (draft, text) = (path.with_added_extension("new"), yaml(&content)?);
+        std::fs::write(&draft, text)
+            .and_then(|()| std::fs::rename(&draft, path))
+            .map_err(|cause| Error::file(path, cause))?;
+    }
+    let text = format!(
+        "Wrote {} and {}.\nGive the API server both files, and --authorization-config={0} in place of --authorization-mode.",
+        configuration.display(),
+        kubeconfig.display()
+    );
+    Ok(Report::done(
+        text,
+        json!({ "authorization_config": configuration, "kubeconfig": kubeconfig }),
+    ))
+}
+
+fn yaml(object: &Value) -> Result<String, Error> {
+    serde_saphyr::to_string(object).map_err(|error| Error::Failed(error.to_string()))
+}

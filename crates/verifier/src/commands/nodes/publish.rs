@@ -1,0 +1,41 @@
+//! `nodes publish`: what `serve` does to Nodes' labels all the time, once.
+
+use nodeproof_audit::Chain;
+use nodeproof_protocol::AuditId;
+use serde_json::{Map, json};
+
+use super::Site;
+use crate::Error;
+use crate::commands::{ADMIN_CHAIN, Report};
+use crate::gate::publisher::Plan;
+
+pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
+    let cluster = site.cluster("publishing")?;
+    let (mut lines, mut changes) = (Vec::new(), Map::new());
+    for node in cluster.nodes().await? {
+        let holding = site.ledger.holding(&node.name).await?;
+        let Some(plan) =
+            holding.holder().and_then(|holder| Plan::new(&site.config.policy, &node, holder))
+        else {
+            continue;
+        };
+        if plan.is_empty() {
+            continue;
+        }
+        if publishes {
+            Chain::wait_for(&site.config.paths.audit, ADMIN_CHAIN)?
+                .append(&[(AuditId::fresh(), plan.event())])?;
+            plan.carry_out(cluster, &*site.ledger)
+                .await
+                .map_err(|cause| Error::Temporary(format!("{}: {cause}", node.name)))?;
+        }
+        lines.extend(plan.lines().iter().map(|line| format!("{}  {line}", node.name)));
+        changes.insert(node.name.to_string(), json!(plan.edits));
+    }
+    lines.push(match (changes.len(), publishes) {
+        (0, _) => "Every Node is up to date.".into(),
+        (nodes, true) => format!("Nodes changed: {nodes}."),
+        (nodes, false) => format!("Nodes that would change: {nodes}. Nothing was published."),
+    });
+    Ok(Report::done(lines.join("\n"), json!({ "published": publishes, "changes": changes })))
+}

@@ -1,0 +1,150 @@
+//! The verifier's access to the cluster, and its webhooks.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use nodeproof_decision::Rollout;
+use nodeproof_protocol::message::Node;
+use nodeproof_protocol::parse_ip;
+
+use super::file::{self, File, LedgerPlace, Mode, WhenDown};
+use super::{endpoints, listener};
+use crate::Error;
+use crate::yaml::Source;
+
+const WEBHOOK_PORT: u16 = 3990;
+
+#[derive(Clone)]
+pub struct Kubernetes {
+    /// `None` is the pod's service account.
+    pub kubeconfig: Option<PathBuf>,
+    pub namespace: String,
+    /// False in `mode: audit`.
+    pub enforces: bool,
+    pub holds_ledger: bool,
+    /// False with `--no-publish`.
+    pub publishes: bool,
+    pub webhooks: Option<Webhooks>,
+    secret: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Webhooks {
+    pub listen: SocketAddr,
+    /// What the API server dials.
+    pub address: SocketAddr,
+    allow_from: Vec<IpNet>,
+    /// Whether nodes are shut out while the authorization webhook is down.
+    pub fails_closed: bool,
+}
+
+impl Kubernetes {
+    /// `ports` are taken already.
+    pub(super) fn new(
+        source: &Source,
+        file: &File,
+        api_servers: &[SocketAddr],
+        ports: &[Option<u16>],
+    ) -> Result<Option<Self>, Error> {
+        let file::JoinCa { cert, key, secret } = &file.join_ca;
+        if let Some(secret) =
+            secret.as_ref().filter(|_| cert.is_some() || key.is_some() || file.kubernetes.is_none())
+        {
+            return Err(source
+                .error(secret, "join_ca.secret needs a `kubernetes` section, and no cert or key"));
+        }
+        let Some(typed) = &file.kubernetes else { return Ok(None) };
+        let webhooks =
+            typed.webhooks.as_ref().map(|typed| Webhooks::new(source, typed, api_servers, ports));
+        Ok(Some(Self {
+            kubeconfig: typed.kubeconfig.as_deref().map(|path| source.resolve(path)),
+            namespace: typed.namespace.as_ref().map_or("kube-system".into(), ToString::to_string),
+            enforces: typed.mode != Some(Mode::Audit),
+            holds_ledger: typed.ledger == Some(LedgerPlace::Cluster),
+            publishes: true,
+            webhooks: webhooks.transpose()?,
+            secret: secret.as_ref().map(|name| name.value.to_string()),
+        }))
+    }
+
+    /// Its namespace and its name.
+    pub fn join_ca_secret(&self) -> Option<(String, String)> {
+        self.secret.clone().map(|name| (self.namespace.clone(), name))
+    }
+}
+
+impl Webhooks {
+    fn new(
+        source: &Source,
+        typed: &file::Webhooks,
+        api_servers: &[SocketAddr],
+        ports: &[Option<u16>],
+    ) -> Result<Self, Error> {
+        let error = |problem: &str| match typed.address.as_ref().or(typed.listen.as_ref()) {
+            Some(at) => source.error(at, problem),
+            None => Error::file(&source.path, problem),
+        };
+        let listen = listener(source, &typed.listen, WEBHOOK_PORT)?
+            .unwrap_or((Ipv4Addr::LOCALHOST, WEBHOOK_PORT).into());
+        if listen.port() == 0 || ports.contains(&Some(listen.port())) {
+            return Err(error("kubernetes.webhooks.listen needs a port of its own, such as 3990"));
+        }
+        let given = typed
+            .address
+            .as_ref()
+            .map(|texts| endpoints(source, texts, listen.port()))
+            .transpose()?;
+        let address = match given.as_deref() {
+            None if !listen.ip().is_unspecified() => listen,
+            Some([address]) => *address,
+            _ => {
+                return Err(error(
+                    "kubernetes.webhooks.address needs the one address that the API server dials",
+                ));
+            }
+        };
+        let network = |text: &str| {
+            let parsed = text.parse().ok().or_else(|| parse_ip(text).ok().map(IpNet::from));
+            parsed.ok_or_else(|| {
+                format!("{text:?} is not an address or a network like 198.18.0.0/28")
+            })
+        };
+        let allow_from = match &typed.allow_from {
+            Some(texts) => source.each(texts, network)?,
+            None => api_servers.iter().map(|server| server.ip().into()).collect(),
+        };
+        Ok(Self {
+            listen,
+            address,
+            allow_from,
+            fails_closed: typed.when_down == Some(WhenDown::Deny),
+        })
+    }
+
+    /// A caller could fill the audit log with denials that never happened, and probe the ledger.
+    pub fn admits(&self, caller: IpAddr) -> bool {
+        caller.is_loopback() || self.allow_from.iter().any(|network| network.contains(&caller))
+    }
+}
+
+pub(super) fn rollout(source: &Source, typed: Option<&file::Kubernetes>) -> Result<Rollout, Error> {
+    let Some(typed) = typed else { return Ok(Rollout::default()) };
+    let control_plane =
+        typed.control_plane_nodes.as_ref().map(|texts| source.each(texts, str::parse));
+    let user = |text: &str| match text {
+        _ if text.starts_with(Node::USER_PREFIX) => {
+            Err("a node cannot be a trusted user; see control_plane_nodes")
+        }
+        _ if text.is_empty() || !text.chars().all(|c| c.is_ascii_graphic()) => {
+            Err("write a user's name in ASCII, with no blanks")
+        }
+        _ => Ok(text.to_owned()),
+    };
+    let trusted_users = typed.trusted_users.as_ref().map(|texts| source.each(texts, user));
+    Ok(Rollout {
+        control_plane: control_plane.transpose()?.unwrap_or_default(),
+        unadopted: typed.unadopted_nodes.unwrap_or_default(),
+        trusted_users: trusted_users.transpose()?.unwrap_or_default(),
+    })
+}

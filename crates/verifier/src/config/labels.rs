@@ -1,0 +1,74 @@
+//! A group's labels and taints.
+
+use nodeproof_decision::{LabelRules, Taint};
+use nodeproof_protocol::{LabelKey, LabelValue, Labels};
+
+use super::file::{Group, Kubernetes};
+use crate::Error;
+use crate::yaml::{Source, Spanned};
+
+pub fn rules(
+    source: &Source,
+    group: &Group,
+    kubernetes: Option<&Kubernetes>,
+) -> Result<LabelRules, Error> {
+    let mut rules = LabelRules::default();
+    let no_cluster = "only a verifier with a `kubernetes` section can label Nodes. Add one";
+    if let Some(labels) = &group.labels {
+        kubernetes.ok_or_else(|| source.error(labels, no_cluster))?;
+        rules.set = trusted(source, labels)?;
+    }
+    if let Some(patterns) = &group.allowed_labels {
+        kubernetes.ok_or_else(|| source.error(patterns, no_cluster))?;
+        rules.allowed = source.each(patterns, |text| {
+            LabelRules::pattern(text)
+                .map_err(|cause| format!("{text:?} is not a regular expression: {cause}"))
+        })?;
+    }
+    if let Some(taints) = &group.taints {
+        let problem = "only a webhook can taint a Node as it registers. Add `kubernetes.webhooks`";
+        kubernetes
+            .and_then(|kubernetes| kubernetes.webhooks.as_ref())
+            .ok_or_else(|| source.error(taints, problem))?;
+        rules.taints = source.each(taints, str::parse::<Taint>)?;
+        // Kubernetes would refuse every Node of the group.
+        let repeats = |(at, a): (usize, &Taint)| {
+            rules.taints[..at].iter().any(|b| (&a.key, a.effect) == (&b.key, b.effect))
+        };
+        if rules.taints.iter().enumerate().any(repeats) {
+            return Err(source.error(taints, "two taints have the same key and effect. Remove one"));
+        }
+    }
+    if kubernetes.is_some() && group.name.value.as_str().parse::<LabelValue>().is_err() {
+        return Err(source.error(
+            &group.name,
+            "a group's name becomes a label, so it must end in a letter or digit",
+        ));
+    }
+    Ok(rules)
+}
+
+fn trusted(source: &Source, typed: &Spanned<Labels>) -> Result<Labels, Error> {
+    let domain = LabelKey::TRUSTED_DOMAIN;
+    let mut labels = Labels::new();
+    for (key, value) in &typed.value {
+        let full = if key.is_trusted() { Ok(key.clone()) } else { LabelKey::trusted(key.as_str()) };
+        let full = full.map_err(|_| {
+            source.error(
+                typed,
+                format!(
+                    "a kubelet could forge {key}. Write a plain name, which goes under {domain}/"
+                ),
+            )
+        })?;
+        if LabelRules::VERIFIED.iter().any(|name| LabelKey::trusted(name).as_ref() == Ok(&full)) {
+            return Err(
+                source.error(typed, format!("nodeproof sets {full} itself. Use another name"))
+            );
+        }
+        if labels.insert(full.clone(), value.clone()).is_some() {
+            return Err(source.error(typed, format!("{full} is given twice. Remove one")));
+        }
+    }
+    Ok(labels)
+}

@@ -1,0 +1,216 @@
+//! The approver of kubelets' own signing requests.
+//!
+//! It keeps nothing that matters: each step follows from the request and the ledger as they are
+//! now. So any replica can finish what another began.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use nodeproof_audit::{Event, Signing};
+use nodeproof_decision::{Approval, Certificate, Denial, Judged, Record, Refusal, Verdict};
+use nodeproof_kubernetes::signing::{Csr, Stage};
+use nodeproof_protocol::NodeName;
+use tokio::sync::Semaphore;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::sleep;
+
+use super::Gate;
+use crate::journal::logged;
+use crate::ledger::Holding;
+use crate::ledger::plan::{self, Change};
+
+/// Enough to fill a cloud's batch.
+const AT_ONCE: usize = 200;
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// Replicas start at different moments, so that as a rule only one does the work and records it.
+const STAGGER: Duration = Duration::from_millis(250);
+/// The kubelet needs its token once more, to fetch the certificate.
+const TOKEN_GRACE: Duration = Duration::from_secs(5);
+
+/// One task for each request, which ends when the request changes.
+pub async fn run(gate: &Arc<Gate>) {
+    let (mut tasks, room) = (JoinSet::new(), Arc::new(Semaphore::new(AT_ONCE)));
+    let mut running = HashMap::<String, (Arc<Csr>, AbortHandle)>::new();
+    loop {
+        gate.requested.notified().await;
+        while tasks.try_join_next().is_some() {}
+        let mut before = std::mem::take(&mut running);
+        for csr in gate.requests.values() {
+            let uid = csr.request.uid.clone();
+            let unchanged = before.get(&uid).is_some_and(|(known, _)| *known == csr);
+            let entry = match unchanged.then(|| before.remove(&uid)).flatten() {
+                Some(entry) => entry,
+                None => (csr.clone(), tasks.spawn(see_through(gate.clone(), csr, room.clone()))),
+            };
+            running.insert(uid, entry);
+        }
+        before.values().for_each(|(_, task)| task.abort());
+        // Takes in many changes at once during a storm.
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+async fn see_through(gate: Arc<Gate>, csr: Arc<Csr>, room: Arc<Semaphore>) {
+    if matches!(csr.stage, Stage::Approved | Stage::Closed(_)) {
+        return;
+    }
+    if gate.settings.holds_ledger {
+        sleep(STAGGER.mul_f64(fastrand::f64())).await;
+    }
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let turn = room.acquire().await;
+        let result = match &csr.stage {
+            Stage::Signed(der) => gate.list(&csr, der).await,
+            _ => gate.decide(&csr).await,
+        };
+        drop(turn);
+        match result {
+            Ok(()) => break,
+            Err(Refusal::LostRace) => {}
+            Err(cause) => {
+                tracing::warn!(request = csr.name, "a signing request must wait: {cause}")
+            }
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+    if let (Stage::Signed(_), true, Some(id)) =
+        (&csr.stage, csr.request.has_own_token(), csr.request.token_id())
+    {
+        sleep(TOKEN_GRACE).await;
+        if let Err(error) = gate.cluster.delete_token(id).await {
+            tracing::warn!("the spent token {id} stays until it expires: {error}");
+        }
+    }
+}
+
+impl Gate {
+    async fn decide(&self, csr: &Csr) -> Result<(), Refusal> {
+        let (name, holding) = self.holding_for(csr).await?;
+        let (name, approval) = match (self.judge_request(csr, name.as_ref(), &holding).await?, name)
+        {
+            (Ok(Some(approval)), Some(name)) => (name, approval),
+            (Ok(_), _) => return Ok(()),
+            (Err(denial), name) => {
+                let enforces = self.settings.enforces;
+                self.journal.metrics.reviewed("certificate", false);
+                self.report_as(
+                    "certificate",
+                    &csr.request.requester,
+                    name,
+                    holding.holder.is_some(),
+                    &denial,
+                    enforces,
+                );
+                return if enforces { Ok(self.cluster.deny(csr, &denial).await?) } else { Ok(()) };
+            }
+        };
+        // With the request in the ledger already, so is its record.
+        if approval.next_record().is_some() || holding.holder.is_none() {
+            self.journal.record(Event::Approved(signing(csr, &name, &holding))).await?;
+            self.journal.metrics.reviewed("certificate", true);
+        }
+        if let Some(record) = approval.next_record() {
+            self.swap(holding, record.clone()).await?;
+        }
+        Ok(self.cluster.approve(csr, approval).await?)
+    }
+
+    /// Puts a certificate on the allow-list. One that something else approved, as controller-manager
+    /// does in `mode: audit`, is judged now; so that node is not shut out when the mode changes.
+    async fn list(&self, csr: &Csr, der: &[u8]) -> Result<(), Refusal> {
+        let (request, now) = (&csr.request, Timestamp::now());
+        let Some(issued) =
+            Certificate::from_der(request.usage, der).filter(|issued| issued.expires_at > now)
+        else {
+            return Ok(());
+        };
+        let (name, holding) = self.holding_for(csr).await?;
+        let record = holding.holder().map(|holder| holder.record.clone()).unwrap_or_default();
+        if record.lists(issued.usage, issued.fingerprint) {
+            return Ok(());
+        }
+        let mut next = record.signed(&request.uid, &issued, now);
+        if next.is_none() {
+            match self.judge_request(csr, name.as_ref(), &holding).await? {
+                Ok(approval) => {
+                    let approved = approval.as_ref().and_then(Approval::next_record).cloned();
+                    next = approved.and_then(|record| record.signed(&request.uid, &issued, now));
+                }
+                Err(denial) => self.report_as(
+                    "certificate",
+                    &request.requester,
+                    name.clone(),
+                    holding.holder.is_some(),
+                    &denial,
+                    false,
+                ),
+            }
+        }
+        let Some((name, next)) = name.zip(next) else { return Ok(()) };
+        self.journal
+            .record(Event::Issued {
+                signing: signing(csr, &name, &holding),
+                certificate: logged(&issued),
+            })
+            .await?;
+        self.swap(holding, next).await
+    }
+
+    /// The outer error is for what may mend. `None` leaves the request alone.
+    async fn judge_request(
+        &self,
+        csr: &Csr,
+        name: Option<&NodeName>,
+        holding: &Holding,
+    ) -> Result<Result<Option<Approval>, Denial>, Refusal> {
+        let is_registered = match name.filter(|_| holding.holder.is_none()) {
+            Some(name) => self.cluster.node(name).await?.is_some(),
+            None => false,
+        };
+        let longest = self.settings.webhooks.is_some().then_some(self.lifetime);
+        let found =
+            Judged { holder: holding.holder(), is_registered, longest, now: Timestamp::now() };
+        let entitled = match self.policy.judge_signing(&csr.request, &found) {
+            Ok(Verdict::Governed(entitled)) => entitled,
+            Ok(Verdict::Outside(approval)) => return Ok(Ok(Some(approval))),
+            Ok(Verdict::LeaveAlone) => return Ok(Ok(None)),
+            Err(denial) => return Ok(Err(denial)),
+        };
+        let presence = self.providers.of(entitled.instance())?.look_up(entitled.instance()).await?;
+        match entitled.confirm(presence, &self.policy) {
+            Err(denial) if denial.can_mend() => Err(Refusal::Unavailable(denial.to_string())),
+            verdict => Ok(verdict.map(Some)),
+        }
+    }
+
+    async fn holding_for(&self, csr: &Csr) -> Result<(Option<NodeName>, Holding), Refusal> {
+        let Some(name) = csr.request.node() else { return Ok((None, Holding::default())) };
+        let holding = self.ledger.holding(&name).await?;
+        Ok((Some(name), holding))
+    }
+
+    /// From the very record that was judged, so that a token is spent once and no revocation is lost.
+    async fn swap(&self, holding: Holding, to: Record) -> Result<(), Refusal> {
+        let stored = holding.holder.ok_or(Refusal::LostRace)?;
+        let change = Change { instance: stored.value.instance, from: stored.revision, to };
+        Ok(self
+            .ledger
+            .swap(plan::amend(&*self.ledger, change, &stored.value.record).await?)
+            .await?)
+    }
+}
+
+fn signing(csr: &Csr, node: &NodeName, holding: &Holding) -> Signing {
+    Signing {
+        request: csr.name.clone(),
+        user: csr.request.requester.user.clone(),
+        node: node.clone(),
+        instance: holding.holder().map(|holder| holder.instance.to_string()),
+        usage: csr.request.usage.as_str(),
+    }
+}

@@ -1,0 +1,116 @@
+//! The verifier's part in a running cluster: the webhooks, the approver and the labels. As in a
+//! join, this fetches facts for `decision` and acts on what comes back.
+
+mod approver;
+pub mod publisher;
+mod reports;
+mod reviews;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeproof_decision::{Diversion, Policy, Refusal};
+use nodeproof_kubernetes::nodes::Registered;
+use nodeproof_kubernetes::services::Services;
+use nodeproof_kubernetes::signing::{Csr, SHORTEST_LIFETIME};
+use nodeproof_kubernetes::{Cache, Cluster};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use self::reports::Reports;
+use crate::Error;
+use crate::config::{Config, Kubernetes};
+use crate::journal::Journal;
+use crate::ledger::Ledger;
+use crate::providers::Providers;
+
+pub struct Gate {
+    pub cluster: Cluster,
+    pub reports: Reports,
+    settings: Kubernetes,
+    policy: Policy,
+    /// Of a certificate that a kubelet asks for.
+    lifetime: Duration,
+    ledger: Arc<dyn Ledger>,
+    providers: Arc<Providers>,
+    journal: Arc<Journal>,
+    services: Services,
+    nodes: Cache<Arc<Registered>>,
+    requests: Cache<Arc<Csr>>,
+    /// A Node or a record has changed.
+    relabel: Arc<Notify>,
+    requested: Arc<Notify>,
+}
+
+/// `None` if the config has no `kubernetes` section.
+pub async fn connect(config: &Config) -> Result<Option<Cluster>, Error> {
+    let Some(Kubernetes { kubeconfig, .. }) = &config.kubernetes else { return Ok(None) };
+    connect_with(kubeconfig.as_deref()).await.map(Some)
+}
+
+pub async fn connect_with(kubeconfig: Option<&std::path::Path>) -> Result<Cluster, Error> {
+    // kube takes the process's default, which may be set already.
+    let _ = nodeproof_agent::trust::crypto_provider().install_default();
+    Cluster::connect(kubeconfig).await.map_err(Error::Usage)
+}
+
+impl Gate {
+    /// Starts the watches, and waits for none of them.
+    pub fn open(
+        config: &Config,
+        (settings, cluster): (&Kubernetes, Cluster),
+        ledger: Arc<dyn Ledger>,
+        providers: Arc<Providers>,
+        journal: Arc<Journal>,
+    ) -> Self {
+        let (relabel, requested) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
+        let tell = |changed: &Arc<Notify>| {
+            let changed = changed.clone();
+            move || changed.notify_one()
+        };
+        ledger.watch(relabel.clone());
+        Self {
+            services: cluster.watch_services(config.policy.callback_port),
+            nodes: cluster.watch_nodes(tell(&relabel)),
+            requests: cluster.watch_requests(tell(&requested)),
+            reports: Reports::default(),
+            settings: settings.clone(),
+            policy: config.policy.clone(),
+            lifetime: config.validity.lifetime.max(SHORTEST_LIFETIME),
+            cluster,
+            ledger,
+            providers,
+            journal,
+            relabel,
+            requested,
+        }
+    }
+
+    /// Returns once every denial has its record.
+    pub async fn run(self: &Arc<Self>, until: &CancellationToken) {
+        let work = async {
+            tokio::join!(
+                approver::run(self),
+                publisher::run(self),
+                self.reports.send_events(&self.cluster)
+            )
+        };
+        tokio::join!(
+            until.run_until_cancelled(work),
+            self.reports.write_records(&self.journal, until)
+        );
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.services.is_live() && self.nodes.is_live() && self.requests.is_live()
+    }
+
+    pub async fn diversions(&self) -> Result<Vec<Diversion>, Refusal> {
+        Ok(self.services.diversions().await?)
+    }
+
+    /// An embedded ledger has no watch to say so.
+    pub fn record_changed(&self) {
+        self.relabel.notify_one();
+    }
+}

@@ -1,0 +1,151 @@
+//! Keeps each Node's trusted labels and annotations as the ledger and the config have them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeproof_audit::Event;
+use nodeproof_decision::{Holder, Pin, Policy, Record, Refusal};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_kubernetes::nodes::{ANNOTATION_PREFIX, Edits, Registered};
+use nodeproof_protocol::{Claim, LabelKey, NodeName};
+use serde::Serialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Gate;
+use crate::ledger::{Ledger, plan};
+
+/// For what no watch tells of: a command's change to an embedded ledger, or a write that failed.
+const LONGEST_REST: Duration = Duration::from_secs(30);
+/// Also bounds the records that a kubelet can cause by undoing an annotation again and again.
+const SHORTEST_REST: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Marks {
+    pub labels: Edits,
+    pub annotations: Edits,
+}
+
+/// What one Node needs.
+pub struct Plan<'a> {
+    pub edits: Marks,
+    node: &'a Registered,
+    holder: &'a Holder,
+    keys: BTreeSet<LabelKey>,
+}
+
+pub(super) async fn run(gate: &Gate) {
+    let mut shown = HashMap::new();
+    loop {
+        let _ = timeout(LONGEST_REST, gate.relabel.notified()).await;
+        let began = Instant::now();
+        for node in gate.nodes.values().iter().filter(|_| gate.nodes.is_live()) {
+            if let Err(cause) = publish(gate, node, &mut shown).await {
+                tracing::warn!(node = %node.name, "its labels must wait: {cause}");
+            }
+        }
+        sleep(SHORTEST_REST.max(began.elapsed().min(LONGEST_REST))).await;
+    }
+}
+
+async fn publish(
+    gate: &Gate,
+    node: &Registered,
+    shown: &mut HashMap<NodeName, Marks>,
+) -> Result<(), Refusal> {
+    let holder = match gate.ledger.cached(&node.name).filter(|cached| cached.is_live) {
+        Some(cached) => cached.holder,
+        None => gate.ledger.holding(&node.name).await?.holder.map(|stored| Arc::new(stored.value)),
+    };
+    let Some(plan) = holder.as_deref().and_then(|holder| Plan::new(&gate.policy, node, holder))
+    else {
+        return Ok(());
+    };
+    if !gate.settings.publishes {
+        if !plan.is_empty()
+            && shown.insert(node.name.clone(), plan.edits.clone()).as_ref() != Some(&plan.edits)
+        {
+            tracing::info!(node = %node.name, "would publish: {}", plan.lines().join(", "));
+        }
+        return Ok(());
+    }
+    if !plan.is_empty() {
+        gate.journal.record(plan.event()).await?;
+    }
+    match plan.carry_out(&gate.cluster, &*gate.ledger).await {
+        Err(Refusal::LostRace) => Ok(()),
+        result => result,
+    }
+}
+
+pub fn wanted(policy: &Policy, instance: &Claim, pin: &Pin) -> Marks {
+    let labels = policy
+        .labels_for(pin)
+        .into_iter()
+        .map(|(key, value)| (key.to_string(), Some(value.to_string())));
+    let annotations = [
+        ("instance", Some(instance.to_string())),
+        ("agent-version", pin.profile.agent_version.as_ref().map(ToString::to_string)),
+    ];
+    let annotations =
+        annotations.map(|(name, value)| (format!("{ANNOTATION_PREFIX}{name}"), value));
+    Marks { labels: labels.collect(), annotations: annotations.into() }
+}
+
+impl<'a> Plan<'a> {
+    /// `None` if no machine is admitted under the Node's name.
+    pub fn new(policy: &Policy, node: &'a Registered, holder: &'a Holder) -> Option<Self> {
+        let pin = holder.pin_on(node.name.as_str()).ok()?;
+        let Marks { mut labels, annotations } = wanted(policy, &holder.instance, pin);
+        for ours in &holder.record.labelled {
+            labels.entry(ours.to_string()).or_insert(None);
+        }
+        let missing = |edits: Edits, from: &BTreeMap<String, String>| {
+            edits.into_iter().filter(|(key, value)| from.get(key) != value.as_ref()).collect()
+        };
+        let edits = Marks {
+            labels: missing(labels, &node.labels),
+            annotations: missing(annotations, &node.annotations),
+        };
+        Some(Self { edits, node, holder, keys: policy.labels_for(pin).into_keys().collect() })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.edits == Marks::default()
+    }
+
+    /// As kubectl takes them: `KEY=VALUE`, or `KEY-` to remove.
+    pub fn lines(&self) -> Vec<String> {
+        let line = |(key, value): (&String, &Option<String>)| {
+            value.as_ref().map_or(format!("{key}-"), |value| format!("{key}={value}"))
+        };
+        self.edits.labels.iter().chain(&self.edits.annotations).map(line).collect()
+    }
+
+    pub fn event(&self) -> Event {
+        let Marks { labels, annotations } = self.edits.clone();
+        Event::Published { node: self.node.name.clone(), labels, annotations }
+    }
+
+    /// A key is in the ledger from before it is set until after it is removed. So after a crash no
+    /// label is left behind, and one that somebody else sets later is not taken for ours.
+    pub async fn carry_out(&self, cluster: &Cluster, ledger: &dyn Ledger) -> Result<(), Refusal> {
+        let Holder { instance, record: seen } = self.holder;
+        let edit = async |keys: BTreeSet<LabelKey>| {
+            let same_join = |now: Record| {
+                (now.pin == seen.pin).then(|| Record { labelled: keys.clone(), ..now })
+            };
+            plan::edit(ledger, instance, same_join).await?.ok_or(Refusal::LostRace)
+        };
+        if !self.keys.is_subset(&seen.labelled) {
+            edit(&self.keys | &seen.labelled).await?;
+        }
+        if !self.is_empty() {
+            cluster.edit_node(self.node, &self.edits.labels, &self.edits.annotations).await?;
+        }
+        if !seen.labelled.is_subset(&self.keys) {
+            edit(self.keys.clone()).await?;
+        }
+        Ok(())
+    }
+}

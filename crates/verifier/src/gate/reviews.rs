@@ -1,0 +1,196 @@
+//! The webhooks' answers. A yes comes from the watch cache. A no is first tried against the ledger
+//! itself, since the cache may not yet have seen a join on another replica.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeproof_audit::Denied;
+use nodeproof_decision::{Denial, Holder, NodeChange, Requester};
+use nodeproof_kubernetes::review::{Access, Admission, Csr, Node};
+use nodeproof_protocol::{NodeName, printable};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::{Gate, publisher};
+use crate::ledger::{self, Cached};
+
+/// Inside the two seconds that the API server gives the authorization webhook.
+const READ_PATIENCE: Duration = Duration::from_millis(1500);
+/// A kubelet can use a certificate a moment before the approver has listed it.
+const LISTING_POLL: Duration = Duration::from_millis(100);
+const LISTING_POLLS: usize = 10;
+const CLOUD_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The holder that a verdict rests on.
+type Judgement = (Option<Arc<Holder>>, Result<(), Denial>);
+/// An error leaves it to the webhook's failure policy.
+type Reply = Result<Value, ledger::Error>;
+
+impl Gate {
+    pub async fn authorize(&self, review: Access) -> Reply {
+        let requester = review.requester();
+        let name = requester.node().and_then(|name| name.parse().ok());
+        let (holder, verdict) = match &name {
+            Some(name) => {
+                self.judge(name, |holder| self.policy.authorize(&requester, holder)).await?
+            }
+            None => (None, self.policy.authorize(&requester, None)),
+        };
+        self.journal.metrics.reviewed("request", verdict.is_ok());
+        let denied = verdict
+            .err()
+            .map(|denial| self.report("request", &requester, name, holder.is_some(), &denial));
+        Ok(Access::reply(denied.filter(|_| self.settings.enforces)))
+    }
+
+    pub async fn validate_node(&self, review: Admission<Node>) -> Reply {
+        let (requester, change) = (review.requester(), review.change());
+        let (holder, verdict) = match &change {
+            Some(change) => self.judge_node(&requester, change).await?,
+            None => (None, Err(Denial::NotAdmitted)),
+        };
+        self.journal.metrics.reviewed("node", verdict.is_ok());
+        let Err(denial) = verdict else { return Ok(review.allow(None)) };
+        let message = match review.is_dry_run() {
+            true => message(&denial),
+            false => self.report(
+                "node",
+                &requester,
+                change.map(|change| change.name),
+                holder.is_some(),
+                &denial,
+            ),
+        };
+        Ok(if self.settings.enforces { review.deny(message) } else { review.allow(Some(message)) })
+    }
+
+    /// Refuses nothing: `validate_node` sees the Node after every mutation.
+    pub async fn mutate_node(&self, review: Admission<Node>) -> Reply {
+        let Some(NodeChange { name, .. }) = review.change() else { return Ok(review.allow(None)) };
+        // Not the cache: a Node registers once, and its taints must be those of its latest join.
+        let holding = self.ledger.holding(&name).await?;
+        let Some((holder, pin)) =
+            holding.holder().and_then(|holder| Some((holder, holder.pin_on(name.as_str()).ok()?)))
+        else {
+            return Ok(review.allow(None));
+        };
+        let wanted =
+            self.settings.publishes.then(|| publisher::wanted(&self.policy, &holder.instance, pin));
+        let publisher::Marks { labels, annotations } = wanted.unwrap_or_default();
+        Ok(review.add(
+            &labels,
+            &annotations,
+            self.policy.taints_for(pin),
+            pin.profile.provider_id.as_ref(),
+        ))
+    }
+
+    /// A kubelet asks for no lifetime, and Kubernetes would give it a year.
+    pub async fn mutate_request(&self, review: Admission<Csr>) -> Reply {
+        let too_long = review
+            .signing_request()
+            .filter(|request| request.lifetime.is_none_or(|life| life > self.lifetime));
+        let is_governed = match too_long.and_then(|request| request.node()) {
+            Some(name) => self.ledger.holder(&name).await?.value.is_some(),
+            None => false,
+        };
+        Ok(if is_governed { review.limit(self.lifetime) } else { review.allow(None) })
+    }
+
+    async fn judge_node(
+        &self,
+        requester: &Requester,
+        change: &NodeChange,
+    ) -> Result<Judgement, ledger::Error> {
+        let judgement = self
+            .judge(&change.name, |holder| self.policy.check_node(requester, change, holder, None))
+            .await?;
+        let (
+            Some(holder),
+            Err(Denial::UnverifiedAddress { .. } | Denial::UnverifiedProviderId { .. }),
+        ) = &judgement
+        else {
+            return Ok(judgement);
+        };
+        // An address may have changed since the latest join, as a public one does at each start.
+        let look_up = async {
+            let presence =
+                self.providers.of(&holder.instance).ok()?.look_up(&holder.instance).await.ok()?;
+            self.policy.describe_again(&holder.instance, holder.record.pin.as_ref()?, presence).ok()
+        };
+        let fresh = timeout(CLOUD_PATIENCE, look_up).await.ok().flatten();
+        Ok((
+            Some(holder.clone()),
+            self.policy.check_node(requester, change, Some(holder), fresh.as_ref()),
+        ))
+    }
+
+    async fn judge(
+        &self,
+        name: &NodeName,
+        verdict: impl Fn(Option<&Holder>) -> Result<(), Denial>,
+    ) -> Result<Judgement, ledger::Error> {
+        // The latest no. It stands if the ledger cannot be read.
+        let mut denied = None;
+        if let Some(Cached { holder, is_live }) = self.ledger.cached(name) {
+            match verdict(holder.as_deref()) {
+                settled @ (Ok(()) | Err(Denial::Revoked { .. })) if is_live => {
+                    return Ok((holder, settled));
+                }
+                Ok(()) => {}
+                no => denied = Some((holder, no)),
+            }
+        }
+        let read = async {
+            for _ in 0..LISTING_POLLS {
+                let holder =
+                    self.ledger.holding(name).await?.holder.map(|stored| Arc::new(stored.value));
+                let verdict = verdict(holder.as_deref());
+                let is_listing =
+                    holder.as_ref().is_some_and(|holder| !holder.record.approved.is_empty());
+                if verdict != Err(Denial::UnknownCredential) || !is_listing {
+                    return Ok((holder, verdict));
+                }
+                denied = Some((holder, verdict));
+                sleep(LISTING_POLL).await;
+            }
+            Err(ledger::Error::Conflict)
+        };
+        let late = |_| Err(ledger::Error::Failed(format!("no answer in {READ_PATIENCE:?}")));
+        timeout(READ_PATIENCE, read).await.unwrap_or_else(late).or_else(|error| denied.ok_or(error))
+    }
+
+    /// Returns what the caller is told.
+    fn report(
+        &self,
+        gate: &'static str,
+        requester: &Requester,
+        node: Option<NodeName>,
+        is_held: bool,
+        denial: &Denial,
+    ) -> String {
+        self.report_as(gate, requester, node, is_held, denial, self.settings.enforces);
+        message(denial)
+    }
+
+    pub(super) fn report_as(
+        &self,
+        gate: &'static str,
+        requester: &Requester,
+        node: Option<NodeName>,
+        is_held: bool,
+        denial: &Denial,
+        enforced: bool,
+    ) {
+        let is_known =
+            is_held || node.as_ref().is_some_and(|name| self.nodes.get(name.as_str()).is_some());
+        let (user, credential) = (printable(&requester.user), requester.certificate);
+        let (reason, detail) = (denial.code(), printable(&denial.to_string()));
+        self.reports
+            .denied(Denied { gate, user, credential, node, reason, detail, enforced }, is_known);
+    }
+}
+
+fn message(denial: &Denial) -> String {
+    format!("nodeproof: {}: {denial}", denial.code())
+}

@@ -1,0 +1,210 @@
+//! The ledger in the cluster, which any number of verifiers share with no leader.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use nodeproof_decision::{Holder, Record};
+use nodeproof_kubernetes::ledger::{self as objects, Entry, Lock, Objects, Seal, identity_name};
+use nodeproof_kubernetes::{Cache, Cluster};
+use nodeproof_protocol::{Claim, ClusterName, NodeName};
+use tokio::sync::Notify;
+
+use super::{Cached, Error, Ledger, Revision, Stored, Swap};
+
+const WRITES_AT_ONCE: usize = 16;
+
+pub struct InCluster {
+    identities: Objects<Holder>,
+    names: Objects<Lock>,
+    seals: Objects<Seal>,
+    seal: Seal,
+    is_sealed: AtomicBool,
+    copy: OnceLock<Copy>,
+}
+
+struct Copy {
+    identities: Cache<objects::Cached<Holder>>,
+    names: Cache<objects::Cached<Lock>>,
+}
+
+/// Everything that a ledger holds.
+#[derive(Default, PartialEq)]
+pub struct Contents {
+    pub records: BTreeMap<Claim, Record>,
+    pub names: BTreeMap<NodeName, Claim>,
+}
+
+impl InCluster {
+    pub fn new(cluster: &Cluster, name: &ClusterName) -> Self {
+        Self {
+            identities: Objects::new(cluster),
+            names: Objects::new(cluster),
+            seals: Objects::new(cluster),
+            seal: Seal(name.clone()),
+            is_sealed: false.into(),
+            copy: OnceLock::new(),
+        }
+    }
+
+    /// Whether it is whole, and so may be in use.
+    pub async fn is_sealed(&self) -> Result<bool, Error> {
+        if !self.is_sealed.load(Ordering::Relaxed) {
+            match self.seals.get(Seal::NAME).await? {
+                None => return Ok(false),
+                Some((seal, _)) if seal == self.seal => {
+                    self.is_sealed.store(true, Ordering::Relaxed)
+                }
+                Some((Seal(other), _)) => {
+                    return Err(Error::Failed(format!(
+                        "the one in this cluster is for {other}; check the kubeconfig"
+                    )));
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Lets verifiers use it.
+    pub async fn seal(&self) -> Result<(), Error> {
+        if self.is_sealed().await? {
+            return Ok(());
+        }
+        Ok(self.seals.swap(Seal::NAME, None, Some(&self.seal)).await?)
+    }
+
+    pub async fn contents(&self) -> Result<Contents, Error> {
+        let records = self
+            .identities
+            .list()
+            .await?
+            .into_iter()
+            .map(|(_, (held, _))| (held.instance, held.record));
+        let names = self
+            .names
+            .list()
+            .await?
+            .into_iter()
+            .filter_map(|(name, (lock, _))| Some((name.parse().ok()?, lock.0)));
+        Ok(Contents { records: records.collect(), names: names.collect() })
+    }
+
+    /// Makes it hold exactly `contents`, whatever an earlier try left. Only before it is sealed.
+    pub async fn fill(&self, Contents { records, names }: &Contents) -> Result<(), Error> {
+        let identity = |(instance, record): (&Claim, &Record)| {
+            (identity_name(instance), Holder { instance: instance.clone(), record: record.clone() })
+        };
+        replace_all(&self.identities, records.iter().map(identity).collect()).await?;
+        replace_all(
+            &self.names,
+            names.iter().map(|(name, holder)| (name.to_string(), Lock(holder.clone()))).collect(),
+        )
+        .await
+    }
+
+    async fn check_sealed(&self) -> Result<(), Error> {
+        let problem = "the cluster has none. Run `nodeproof ledger migrate`; or, to start with no \
+                       pins and no revocations, `nodeproof ledger create`";
+        if self.is_sealed().await? { Ok(()) } else { Err(Error::Failed(problem.into())) }
+    }
+}
+
+#[async_trait]
+impl Ledger for InCluster {
+    async fn record(&self, instance: &Claim) -> Result<Stored<Record>, Error> {
+        self.check_sealed().await?;
+        let name = identity_name(instance);
+        match self.identities.get(&name).await? {
+            None => Ok(Stored::default()),
+            Some((held, version)) if held.instance == *instance => {
+                Ok(Stored { value: held.record, revision: Revision(Some(version)) })
+            }
+            Some(_) => Err(Error::Failed(format!(
+                "the NodeIdentity {name} is another instance's; restore it"
+            ))),
+        }
+    }
+
+    async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
+        self.check_sealed().await?;
+        let (lock, version) = self.names.get(name.as_str()).await?.unzip();
+        Ok(Stored { value: lock.map(|lock| lock.0), revision: Revision(version) })
+    }
+
+    async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
+        self.check_sealed().await?;
+        let listed = self
+            .identities
+            .list()
+            .await?
+            .into_iter()
+            .map(|(_, (held, _))| (held.instance, held.record));
+        Ok(listed.collect::<BTreeMap<_, _>>().into_iter().collect())
+    }
+
+    async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error> {
+        self.check_sealed().await?;
+        for swap in swaps {
+            match swap {
+                Swap::Record { instance, from: Revision(from), to } => {
+                    let name = identity_name(&instance);
+                    let to = to.map(|record| Holder { instance, record: *record });
+                    self.identities.swap(&name, from.as_deref(), to.as_ref()).await?;
+                }
+                Swap::Name { name, from: Revision(from), to } => {
+                    self.names.swap(name.as_str(), from.as_deref(), to.map(Lock).as_ref()).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn watch(&self, changed: Arc<Notify>) {
+        let tell = || {
+            let changed = changed.clone();
+            move || changed.notify_one()
+        };
+        self.copy.get_or_init(|| Copy {
+            identities: self.identities.watch(tell()),
+            names: self.names.watch(tell()),
+        });
+    }
+
+    fn cached(&self, name: &NodeName) -> Option<Cached> {
+        let Copy { identities, names } =
+            self.copy.get().filter(|_| self.is_sealed.load(Ordering::Relaxed))?;
+        let is_live = identities.is_live() && names.is_live();
+        let Some(lock) = names.get(name.as_str()) else {
+            return Some(Cached { holder: None, is_live });
+        };
+        let Lock(instance) = &*lock.ok()?;
+        let holder = match identities.get(&identity_name(instance)) {
+            Some(held) => held.ok().filter(|held| held.instance == *instance)?,
+            None => Holder { instance: instance.clone(), record: Record::default() }.into(),
+        };
+        Some(Cached { holder: Some(holder), is_live })
+    }
+}
+
+async fn replace_all<E: Entry>(
+    objects: &Objects<E>,
+    wanted: BTreeMap<String, E>,
+) -> Result<(), Error> {
+    let found: BTreeMap<_, _> = objects.list().await?.into_iter().collect();
+    let names = wanted.keys().chain(found.keys().filter(|name| !wanted.contains_key(*name)));
+    let swaps = names.map(|name| {
+        objects.swap(name, found.get(name).map(|(_, version)| version.as_str()), wanted.get(name))
+    });
+    Ok(stream::iter(swaps).buffer_unordered(WRITES_AT_ONCE).try_collect().await?)
+}
+
+impl From<nodeproof_kubernetes::Error> for Error {
+    fn from(error: nodeproof_kubernetes::Error) -> Self {
+        match error {
+            nodeproof_kubernetes::Error::Conflict => Self::Conflict,
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}

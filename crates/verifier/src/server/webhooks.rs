@@ -1,0 +1,93 @@
+//! The port that the API server calls: from bytes to a review of `Gate`, and back.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use nodeproof_kubernetes::review::{AUTHORIZE, MUTATE_NODE, MUTATE_REQUEST, VALIDATE_NODE};
+use serde_json::Value;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use super::Shared;
+use super::connection::READ_TIMEOUT;
+use crate::gate::Gate;
+use crate::{config, ledger};
+
+/// Two objects of the largest size that the API server takes. A review that did not fit would be
+/// left to the failure policy.
+const MAX_BODY_BYTES: usize = 8 << 20;
+/// Longer than Go's 90 seconds, so that a connection is never closed under a new request.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Webhooks {
+    pub settings: config::Webhooks,
+    tls: TlsAcceptor,
+    routes: Router,
+}
+
+impl Webhooks {
+    pub fn new(settings: config::Webhooks, tls: TlsAcceptor, gate: Arc<Gate>) -> Self {
+        type G = State<Arc<Gate>>;
+        let routes = Router::new()
+            .route(
+                AUTHORIZE,
+                post(async |gate: G, Json(review)| reply(gate.authorize(review).await)),
+            )
+            .route(
+                VALIDATE_NODE,
+                post(async |gate: G, Json(review)| reply(gate.validate_node(review).await)),
+            )
+            .route(
+                MUTATE_NODE,
+                post(async |gate: G, Json(review)| reply(gate.mutate_node(review).await)),
+            )
+            .route(
+                MUTATE_REQUEST,
+                post(async |gate: G, Json(review)| reply(gate.mutate_request(review).await)),
+            )
+            .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+            .with_state(gate);
+        Self { settings, tls, routes }
+    }
+}
+
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr) {
+    let Some(Webhooks { settings, tls, routes }) = &shared.webhooks else { return };
+    if !settings.admits(source.ip()) {
+        return shared.verifier.journal.metrics.webhook_stranger();
+    }
+    let _ = tcp.set_nodelay(true);
+    let Some(Ok(Ok(tls))) =
+        shared.draining.run_until_cancelled(timeout(READ_TIMEOUT, tls.accept(tcp))).await
+    else {
+        return;
+    };
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    let mut connection = std::pin::pin!(
+        http.serve_connection(TokioIo::new(tls), TowerToHyperService::new(routes.clone()))
+    );
+    if shared.draining.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        shared.stopping.run_until_cancelled(connection).await;
+    }
+}
+
+fn reply(result: Result<Value, ledger::Error>) -> Response {
+    match result {
+        Ok(review) => Json(review).into_response(),
+        Err(error) => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("nodeproof: {error}")).into_response()
+        }
+    }
+}
