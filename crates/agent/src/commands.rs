@@ -66,6 +66,7 @@ impl Agent<'_> {
             if is_good {
                 let changed =
                     store.save(&state)? | kubelet::install(&self.root, &state)? | restored;
+                check_kubeadm(&state)?;
                 let outcome = if changed { Outcome::Updated } else { Outcome::Unchanged };
                 return Ok((outcome, state.status(&self.root)));
             }
@@ -81,11 +82,7 @@ impl Agent<'_> {
             retry = self.retry();
         }
         let state = self.obtain(&store, settings, &trusting, claim, &servers, &mut retry).await?;
-        if state.settings.kubelet.kubeadm && state.grant.bootstrap_token.is_none() {
-            let problem = "--kubeadm needs a verifier with `certificates.issuer: token`. This one gave \
-                           certificates, which are in place: start the kubelet without kubeadm";
-            return Err(Error::Usage(problem.into()));
-        }
+        check_kubeadm(&state)?;
         Ok((Outcome::Joined, state.status(&self.root)))
     }
 
@@ -235,4 +232,13 @@ impl Agent<'_> {
     fn retry(&self) -> Retry<'_> {
         Retry::new(self.timeout, self.say)
     }
+}
+
+fn check_kubeadm(state: &State) -> Result<(), Error> {
+    if state.settings.kubelet.kubeadm && state.grant.bootstrap_token.is_none() {
+        let problem = "--kubeadm needs a verifier with `certificates.issuer: token`. This one gave \
+                       certificates, which are in place: start the kubelet without kubeadm";
+        return Err(Error::Usage(problem.into()));
+    }
+    Ok(())
 }

@@ -22,6 +22,9 @@ pub enum Error {
     /// The object is not, or no longer, the one that the write was meant for.
     #[error("the object changed meanwhile")]
     Conflict,
+    /// By RBAC.
+    #[error("Kubernetes: {0}; apply `nodeproof manifests`")]
+    NotAllowed(String),
     /// The API server answered, and said no.
     #[error("Kubernetes: {message}")]
     Rejected { status: u16, message: String },
@@ -104,6 +107,9 @@ pub(crate) async fn find<T>(
                     message: "a resource is not defined; apply `nodeproof manifests`".into(),
                 }),
                 409 => Err(Error::Conflict),
+                403 if status.message.contains(" cannot ") => {
+                    Err(Error::NotAllowed(printable(&status.message)))
+                }
                 code => Err(Error::Rejected { status: code, message: printable(&status.message) }),
             }
         }
@@ -138,7 +144,7 @@ impl From<Error> for nodeproof_decision::Refusal {
     fn from(error: Error) -> Self {
         match error {
             Error::Conflict => Self::LostRace,
-            Error::Rejected { .. } | Error::Failed(_) => Self::Unavailable(error.to_string()),
+            _ => Self::Unavailable(error.to_string()),
         }
     }
 }

@@ -10,8 +10,6 @@ use nodeproof_protocol::{Bytes, ProviderId};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::nodes::Edits;
-
 pub const AUTHORIZE: &str = "/v1/authorize";
 pub const VALIDATE_NODE: &str = "/v1/nodes/validate";
 pub const MUTATE_NODE: &str = "/v1/nodes/mutate";
@@ -63,8 +61,6 @@ pub struct Node {
 #[serde(default)]
 struct Metadata {
     name: String,
-    labels: BTreeMap<String, String>,
-    annotations: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize, Default)]
@@ -152,29 +148,15 @@ impl Admission<Node> {
 
     /// Adds to what the Node has. A taint with the same key and effect gives way to the group's,
     /// or a kubelet could choose a value that more pods tolerate.
-    pub fn add(
-        &self,
-        labels: &Edits,
-        annotations: &Edits,
-        taints: &[Taint],
-        provider_id: Option<&ProviderId>,
-    ) -> Value {
-        let Node { metadata, spec, .. } = &self.request.object;
-        let merged = |own: &BTreeMap<String, String>, edits: &Edits| {
-            let set = edits.iter().filter_map(|(key, value)| Some((key.clone(), value.clone()?)));
-            json!(own.clone().into_iter().chain(set).collect::<BTreeMap<_, _>>())
-        };
+    pub fn add(&self, taints: &[Taint], provider_id: Option<&ProviderId>) -> Value {
+        let spec = &self.request.object.spec;
         let ours: Vec<_> = taints.iter().map(|taint| json!(taint)).collect();
         let is_ours = |own: &Value| {
             ours.iter().any(|t| (&t["key"], &t["effect"]) == (&own["key"], &own["effect"]))
         };
         let all: Vec<_> = spec.taints.iter().filter(|own| !is_ours(own)).chain(&ours).collect();
 
-        let mut sets = vec![
-            ("/metadata/labels", merged(&metadata.labels, labels)),
-            ("/metadata/annotations", merged(&metadata.annotations, annotations)),
-            ("/spec/taints", json!(all)),
-        ];
+        let mut sets = vec![("/spec/taints", json!(all))];
         sets.extend(
             provider_id
                 .filter(|_| spec.provider_id.is_empty())

@@ -18,69 +18,57 @@ use crate::verifier::Verifier;
 const LOOK_UPS_AT_ONCE: usize = 200;
 /// Often enough for `Absences` to count a silence as unbroken.
 const WHILE_SILENT: Duration = Duration::from_secs(30);
-const SILENT_ROUNDS: usize = 5;
 
 pub async fn run(verifier: &Verifier, interval: Duration) {
+    let (mut absences, mut pause) = (Absences::default(), interval);
     loop {
-        tokio::time::sleep(interval.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
-        if let Err(failure) = collect(verifier, interval.min(WHILE_SILENT)).await {
-            tracing::warn!("records were not collected: {failure}");
-        }
+        tokio::time::sleep(pause.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
+        let round = collect(verifier, &mut absences).await;
+        let round =
+            round.inspect_err(|failure| tracing::warn!("records were not collected: {failure}"));
+        pause = if round == Ok(true) { interval.min(WHILE_SILENT) } else { interval };
     }
 }
 
-async fn collect(verifier: &Verifier, pause: Duration) -> Result<(), Refusal> {
-    let mut doubtful = BTreeMap::new();
+/// Returns whether a silence is being counted.
+async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, Refusal> {
+    let mut in_clouds = Vec::new();
     for (instance, record) in verifier.ledger.records().await? {
-        if record.pin.is_none() && (record == Record::default() || lapse(record.clone()).is_some())
-        {
-            plan::edit(&*verifier.ledger, &instance, |now| Some(now.lapsed(Timestamp::now())))
-                .await?;
-        }
-        // A line that has left the inventory may come back, and no cloud says that its machine is gone.
-        if instance.scope() != inventory::SCOPE
+        if record == Record::default() || has_lapsed(&record) {
+            let lapse = |record: Record| Some(record.lapsed(Timestamp::now()));
+            plan::edit(&*verifier.ledger, &instance, lapse).await?;
+        } else if instance.scope() != inventory::SCOPE
             && (record.pin.is_some() || record.enrolled_at.is_some())
         {
-            doubtful.insert(instance, record);
+            // Not the inventory's: a line that has left it may come back.
+            in_clouds.push((instance, record));
         }
     }
 
-    let mut absences = Absences::default();
-    for round in 0..=SILENT_ROUNDS {
-        if round > 0 && !doubtful.is_empty() {
-            tokio::time::sleep(pause).await;
-        }
-        let look_up = async |(instance, record): (Claim, Record)| {
-            let presence =
-                async { verifier.providers.of(&instance)?.look_up(&instance).await }.await;
-            (instance, record, presence)
-        };
-        let answers = stream::iter(std::mem::take(&mut doubtful))
-            .map(look_up)
-            .buffer_unordered(LOOK_UPS_AT_ONCE);
-        let mut is_trusted = BTreeMap::new();
-        for (instance, record, presence) in answers.collect::<Vec<_>>().await {
-            let Ok(presence) = presence else { continue };
-            let is_silent = presence == Presence::NotListed;
-            match absences.judge(instance.clone(), &presence, Timestamp::now()) {
-                Some(gone)
-                    if !is_silent
-                        || hears_its_account(verifier, &instance, &mut is_trusted).await =>
-                {
-                    drop_pin(verifier, &gone, &record).await?;
-                }
-                None if is_silent && !record.is_certified(Timestamp::now()) => {
-                    drop(doubtful.insert(instance, record))
-                }
-                _ => {}
+    let look_up = async |(instance, record): (Claim, Record)| {
+        let presence = async { verifier.providers.of(&instance)?.look_up(&instance).await }.await;
+        presence.ok().map(|presence| (instance, record, presence))
+    };
+    let answers: Vec<_> =
+        stream::iter(in_clouds).map(look_up).buffer_unordered(LOOK_UPS_AT_ONCE).collect().await;
+    let (mut is_heard, mut is_counting) = (BTreeMap::new(), false);
+    for (instance, record, presence) in answers.into_iter().flatten() {
+        let (is_silent, now) = (presence == Presence::NotListed, Timestamp::now());
+        match absences.judge(instance.clone(), &presence, now) {
+            Some(gone)
+                if !is_silent || hears_its_account(verifier, &instance, &mut is_heard).await =>
+            {
+                drop_pin(verifier, &gone, &record).await?;
             }
+            Some(_) => {}
+            None => is_counting |= is_silent && !record.is_certified(now),
         }
     }
-    Ok(())
+    Ok(is_counting)
 }
 
-fn lapse(record: Record) -> Option<Record> {
-    Some(record.clone().lapsed(Timestamp::now())).filter(|lapsed| *lapsed != record)
+fn has_lapsed(record: &Record) -> bool {
+    record.clone().lapsed(Timestamp::now()) != *record
 }
 
 /// With credentials for another account, every instance is silent.

@@ -53,7 +53,8 @@ impl From<nodeproof_audit::Error> for Error {
 impl From<nodeproof_kubernetes::Error> for Error {
     fn from(error: nodeproof_kubernetes::Error) -> Self {
         match error {
-            nodeproof_kubernetes::Error::Rejected { status: 400..429, .. } => {
+            nodeproof_kubernetes::Error::NotAllowed(_)
+            | nodeproof_kubernetes::Error::Rejected { status: 400..429, .. } => {
                 Self::Failed(error.to_string())
             }
             _ => Self::Temporary(error.to_string()),

@@ -167,3 +167,82 @@ fn the_manual_s_examples_parse() {
     let parsed = blocks.map(|block| parse(block.split("```").next().unwrap()).unwrap());
     assert_eq!(parsed.count(), 2);
 }
+
+#[test]
+fn the_gate_is_on_with_its_section_and_serving_certificates_outlive_day_7_either_way() {
+    assert_eq!(with("").issuing.serving_lifetime, Some(DAY * 365));
+    let config = with("kubernetes:\n  webhooks:\n");
+    assert_eq!(config.issuing.serving_lifetime, None);
+    let Kubernetes { enforces: true, holds_ledger: false, webhooks: Some(webhooks), .. } =
+        config.kubernetes.unwrap()
+    else {
+        panic!("other defaults")
+    };
+    assert_eq!(
+        (webhooks.address.to_string(), webhooks.fails_closed),
+        ("127.0.0.1:3990".into(), false)
+    );
+}
+
+#[test]
+fn only_loopback_and_the_api_servers_or_listed_networks_may_call_the_webhooks() {
+    let admits = |keys: &str, caller: &str| {
+        let config = with(&format!("kubernetes: {{webhooks: {{{keys}}}}}\n"));
+        config.kubernetes.unwrap().webhooks.unwrap().admits(caller.parse().unwrap())
+    };
+    assert!(admits("", "::1") && admits("", "198.18.0.1") && !admits("", "198.18.0.2"));
+    let listed = "allow_from: [198.18.1.0/24, 'fd00::1']";
+    assert!(
+        admits(listed, "198.18.1.9") && admits(listed, "fd00::1") && !admits(listed, "198.18.0.1")
+    );
+}
+
+#[test]
+fn settings_that_are_valid_alone_and_useless_together_are_refused() {
+    for (line, words) in [
+        ("certificates: {issuer: csr}", "Add a `kubernetes` section"),
+        ("certificates: {serving: kubelet}", "Add a `kubernetes` section"),
+        ("certificates: {token_lifetime: 1m}", "needs `issuer: token`"),
+        ("join_ca: {secret: a}", "needs a `kubernetes` section"),
+        ("    labels: {a: b}", "`kubernetes` section"),
+        ("    allowed_labels: a", "`kubernetes` section"),
+        (
+            "cluster_ca: {key: k, aws_kms: {key: k, region: eu-west-1}}",
+            "one of key, pkcs11 and aws_kms",
+        ),
+        ("cluster_ca: {aws_kms: {key: k, region: eu-west-1, endpoint: 'http://a'}}", "without TLS"),
+        ("kubernetes: {control_plane_nodes: '*'}", "name pattern"),
+        ("kubernetes: {trusted_users: 'system:node:a'}", "cannot be a trusted user"),
+        ("kubernetes: {mode: dry-run}", "enforce"),
+        ("kubernetes: {webhooks: {listen: 0.0.0.0}}", "webhooks.address"),
+        ("kubernetes: {webhooks: {listen: '127.0.0.1:3988'}}", "a port of its own"),
+        ("kubernetes: {webhooks: {allow_from: 198.18.0.0/33}}", "not an address or a network"),
+    ] {
+        assert_refused(&format!("{line}\n"), 6, words);
+    }
+    for (line, words) in [
+        ("certificates: {issuer: csr, lifetime: 9m}", "under 10m"),
+        ("certificates: {issuer: token, serving: agent}", "asks for both"),
+        ("certificates: {serving_lifetime: 1d}", "needs `serving: agent`"),
+        ("certificates: {issuer: csr}\ncluster_ca: {key: k}", "needs no CA key"),
+        ("join_ca: {secret: a, key: k}", "no cert or key"),
+        ("    taints: a:NoSchedule", "kubernetes.webhooks"),
+        ("    labels: {example.com/a: b}", "could forge"),
+        ("    labels: {zone: b}", "itself"),
+        ("    labels: {a: b, node-restriction.kubernetes.io/a: c}", "twice"),
+        ("    labels: {a: 'b c'}", "label value"),
+        ("    allowed_labels: '('", "regular expression"),
+        ("  - name: odd-", "becomes a label"),
+    ] {
+        assert_refused(&format!("{line}\nkubernetes:\n"), 6, words);
+    }
+    for (taints, words) in
+        [("a=b", "EFFECT"), ("[a=1:NoExecute, a=2:NoExecute]", "same key and effect")]
+    {
+        assert_refused(
+            &format!("    taints: {taints}\nkubernetes: {{webhooks: {{}}}}\n"),
+            6,
+            words,
+        );
+    }
+}

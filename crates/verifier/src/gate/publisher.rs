@@ -78,7 +78,7 @@ async fn publish(
     }
 }
 
-pub fn wanted(policy: &Policy, instance: &Claim, pin: &Pin) -> Marks {
+fn wanted(policy: &Policy, instance: &Claim, pin: &Pin) -> Marks {
     let labels = policy
         .labels_for(pin)
         .into_iter()

@@ -11,7 +11,7 @@ use nodeproof_protocol::{NodeName, printable};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::{Gate, publisher};
+use super::Gate;
 use crate::ledger::{self, Cached};
 
 /// Inside the two seconds that the API server gives the authorization webhook.
@@ -64,25 +64,16 @@ impl Gate {
         Ok(if self.settings.enforces { review.deny(message) } else { review.allow(Some(message)) })
     }
 
-    /// Refuses nothing: `validate_node` sees the Node after every mutation.
+    /// Refuses nothing: `validate_node` sees the Node after every mutation. It sets no label, for
+    /// NodeRestriction runs again after a change, and would take ours for the kubelet's.
     pub async fn mutate_node(&self, review: Admission<Node>) -> Reply {
         let Some(NodeChange { name, .. }) = review.change() else { return Ok(review.allow(None)) };
         // Not the cache: a Node registers once, and its taints must be those of its latest join.
         let holding = self.ledger.holding(&name).await?;
-        let Some((holder, pin)) =
-            holding.holder().and_then(|holder| Some((holder, holder.pin_on(name.as_str()).ok()?)))
-        else {
-            return Ok(review.allow(None));
-        };
-        let wanted =
-            self.settings.publishes.then(|| publisher::wanted(&self.policy, &holder.instance, pin));
-        let publisher::Marks { labels, annotations } = wanted.unwrap_or_default();
-        Ok(review.add(
-            &labels,
-            &annotations,
-            self.policy.taints_for(pin),
-            pin.profile.provider_id.as_ref(),
-        ))
+        Ok(match holding.holder().and_then(|holder| holder.pin_on(name.as_str()).ok()) {
+            Some(pin) => review.add(self.policy.taints_for(pin), pin.profile.provider_id.as_ref()),
+            None => review.allow(None),
+        })
     }
 
     /// A kubelet asks for no lifetime, and Kubernetes would give it a year.

@@ -255,9 +255,7 @@ impl Probe<'_> {
     /// Says that something was not checked: silence would read as a pass.
     fn or_skip<T>(&mut self, name: &str, result: Result<T, ApiError>) -> Option<T> {
         let why = |error: &ApiError| match error {
-            ApiError::Rejected { status: 403, message } if message.contains(" cannot ") => {
-                "this user may not; give --admin-kubeconfig".into()
-            }
+            ApiError::NotAllowed(_) => "this user may not; give --admin-kubeconfig".into(),
             _ => error.to_string(),
         };
         result
