@@ -9,7 +9,7 @@ use nodeproof_protocol::{Fingerprint, JOIN_PORT};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Daemon, Host, Machine, Ran, Run, binary};
+use crate::{Daemon, Host, Machine, Ran, Run, binary, wait_until};
 
 /// To kOps, this ending means gossip. Here it must mean nothing.
 pub const CLUSTER: &str = "lab.k8s.local";
@@ -42,6 +42,36 @@ impl Site {
             join_command: made["join_command"].as_str().unwrap().into(),
             environment: Vec::new(),
         }
+    }
+
+    /// Another verifier of this cluster, with no file but the config and the inventory.
+    pub fn replica(&self, host: &Host) -> Self {
+        let replica = Self {
+            dir: tempfile::tempdir().unwrap(),
+            host: host.clone(),
+            server: SocketAddr::new(host.address, JOIN_PORT),
+            pin: self.pin,
+            join_command: self.join_command.clone(),
+            environment: self.environment.clone(),
+        };
+        for file in ["nodeproof.yaml", "inventory.yaml"] {
+            replica.write(file, &self.read(file));
+        }
+        replica
+    }
+
+    /// Puts top-level keys at the start of the config.
+    pub fn prepend(&self, keys: &str) {
+        self.write("nodeproof.yaml", &format!("{keys}\n{}", self.read("nodeproof.yaml")));
+    }
+
+    /// Adds a key to the group that `init` makes.
+    pub fn configure_workers(&self, line: &str) {
+        self.edit(
+            "nodeproof.yaml",
+            "\n  - name: workers\n",
+            &format!("\n  - name: workers\n    {line}\n"),
+        );
     }
 
     pub fn path(&self, file: &str) -> PathBuf {
@@ -111,6 +141,17 @@ impl Site {
         let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         let records = whole_lines.map(|line| serde_json::from_str::<Value>(line).unwrap());
         records.filter(|record| record["event"] == event).collect()
+    }
+
+    /// Waits for a record of this kind that has all of `fields`.
+    #[track_caller]
+    pub fn wait_for_record(&self, event: &str, fields: Value) -> Value {
+        let fits = |record: &Value| {
+            fields.as_object().unwrap().iter().all(|(key, value)| record[key] == *value)
+        };
+        let find = || self.records(event).into_iter().find(fits);
+        wait_until(&format!("the log has {event} {fields}"), || find().is_some());
+        find().unwrap()
     }
 
     /// Checks the latest refusal's reason and details, and returns its record.

@@ -31,6 +31,9 @@ pub struct State {
     /// How many IDs each DescribeInstances had.
     pub batches: Vec<usize>,
     pub sts_calls: usize,
+    /// Whose the verifier's own credentials are, and how often it has asked.
+    pub own_account: &'static str,
+    pub own_checks: usize,
     /// The `Host` and the signing region of the latest STS call.
     pub signed_for: (String, String),
     random: fastrand::Rng,
@@ -62,6 +65,8 @@ impl FakeAws {
             stalled: false,
             batches: Vec::new(),
             sts_calls: 0,
+            own_account: ACCOUNT,
+            own_checks: 0,
             signed_for: Default::default(),
             random: fastrand::Rng::with_seed(1),
         }));
@@ -70,6 +75,9 @@ impl FakeAws {
             let form: BTreeMap<_, _> =
                 url::form_urlencoded::parse(body.as_bytes()).into_owned().collect();
             if form["Action"] == "GetCallerIdentity" {
+                if !headers.contains_key("authorization") {
+                    return (StatusCode::FORBIDDEN, String::new());
+                }
                 return (StatusCode::OK, shared.lock().unwrap().caller_identity(&headers));
             }
             while shared.lock().unwrap().stalled {
@@ -138,7 +146,7 @@ impl FakeInstance {
         let (image, interfaces) = (Moto::IMAGE, shuffled(interfaces, random));
         format!(
             "<item><ownerId>{ACCOUNT}</ownerId><instancesSet><item><instanceId>{id}</instanceId>\
-             <imageId>{image}</imageId><instanceState><name>{state}</name></instanceState>\
+             <imageId>{image}</imageId><instanceType>m7i.large</instanceType><instanceState><name>{state}</name></instanceState>\
              <privateDnsName>{private_dns_name}</privateDnsName><dnsName/>\
              <launchTime>{launched:.3}</launchTime><vpcId>{VPC}</vpcId>\
              <placement><availabilityZone>{REGION}a</availabilityZone></placement>\
@@ -180,6 +188,14 @@ fn shuffled(mut items: Vec<String>, random: &mut fastrand::Rng) -> String {
 impl State {
     fn caller_identity(&mut self, headers: &HeaderMap) -> String {
         let header = |name| headers[name].to_str().unwrap();
+        if header("authorization").contains("Credential=AKIA") {
+            self.own_checks += 1;
+            return format!(
+                "<GetCallerIdentityResponse><GetCallerIdentityResult><Account>{}</Account>\
+                 </GetCallerIdentityResult></GetCallerIdentityResponse>",
+                self.own_account
+            );
+        }
         let scope: Vec<_> =
             header("authorization").split_once("Credential=ASIA").unwrap().1.split('/').collect();
         self.sts_calls += 1;

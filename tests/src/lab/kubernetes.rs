@@ -1,28 +1,45 @@
-//! A real control plane, with the certificates that kubeadm makes, and real kubelets.
+//! A real control plane, with the certificates, bindings and ConfigMaps that kubeadm makes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::Value;
-use tempfile::TempDir;
+use nix::sys::signal::Signal;
+use nodeproof_protocol::Bytes;
+use serde_json::{Value, json};
+use tempfile::{NamedTempFile, TempDir};
 
-use crate::{Daemon, Host, Machine, Ran, Run, binary, wait_until};
+use super::Booted;
+use crate::{Daemon, Host, Ran, Run, wait_until};
 
 /// In the API server's certificate, and in no DNS.
 pub const API_NAME: &str = "api.internal.lab.k8s.local";
 
+/// The fields drop in order, so each program stops before what it needs.
 pub struct Kubernetes {
-    /// Latest first, so that each stops before what it needs.
-    daemons: Vec<Daemon>,
+    others: Vec<Daemon>,
+    api: Option<Daemon>,
+    _etcd: Daemon,
     dir: TempDir,
     host: Host,
+}
+
+/// A CertificateSigningRequest that a test made, and its key.
+pub struct Request {
+    pub name: String,
+    key: String,
 }
 
 impl Kubernetes {
     /// etcd and the API server, which takes client certificates from its own CA and `other_cas`.
     pub fn start(host: &Host, other_cas: &str) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let mut etcd = host.command("etcd");
+        etcd.current_dir(dir.path()).words(
+            "--data-dir etcd --unsafe-no-fsync --listen-client-urls http://127.0.0.1:2379 \
+             --advertise-client-urls http://127.0.0.1:2379 --experimental-watch-progress-notify-interval=1s",
+        );
         let mut cluster =
-            Self { daemons: Vec::new(), dir: tempfile::tempdir().unwrap(), host: host.clone() };
+            Self { others: Vec::new(), api: None, _etcd: etcd.start(), dir, host: host.clone() };
         let (dir, address) = (cluster.dir.path().display().to_string(), host.address);
         // With a version given, kubeadm does not try to look one up.
         let version = Command::new("kubeadm").words("version -o short").run().ok();
@@ -37,8 +54,14 @@ apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: {version}
 certificatesDir: {dir}
+controlPlaneEndpoint: {address}:6443
 networking: {{serviceSubnet: 198.19.0.0/24}}
 apiServer: {{certSANs: [{API_NAME}]}}
+---
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+cgroupDriver: cgroupfs
+failSwapOn: false
 "
         );
         std::fs::write(format!("{dir}/kubeadm.yaml"), config).unwrap();
@@ -58,30 +81,106 @@ apiServer: {{certSANs: [{API_NAME}]}}
         let own_ca = std::fs::read_to_string(format!("{dir}/ca.crt")).unwrap();
         std::fs::write(format!("{dir}/client-cas.crt"), own_ca + other_cas).unwrap();
 
-        cluster.spawn("etcd", "--data-dir etcd --unsafe-no-fsync --listen-client-urls http://127.0.0.1:2379 \
-             --advertise-client-urls http://127.0.0.1:2379 --experimental-watch-progress-notify-interval=1s");
-        cluster.spawn("kube-apiserver", &format!(
-            "--etcd-servers=http://127.0.0.1:2379 --advertise-address={address} \
-             --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=client-cas.crt \
-             --service-account-key-file=sa.key --service-account-signing-key-file=sa.key \
-             --service-account-issuer=https://kubernetes.default.svc --service-cluster-ip-range=198.19.0.0/24 \
-             --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
-             --kubelet-client-certificate=apiserver-kubelet-client.crt --kubelet-client-key=apiserver-kubelet-client.key \
-             --kubelet-certificate-authority=ca.crt --kubelet-preferred-address-types=InternalIP"
+        let authorizers = "[{type: Node, name: node}, {type: RBAC, name: rbac}]";
+        cluster.write("authorization.yaml", &format!(
+            "apiVersion: apiserver.config.k8s.io/v1\nkind: AuthorizationConfiguration\nauthorizers: {authorizers}"
         ));
-        wait_until("the API server is ready", || {
-            cluster.kubectl("get --raw /readyz").code == Some(0)
-        });
+        cluster.start_api();
         cluster
     }
 
-    pub fn start_controllers(&mut self) {
-        self.spawn(
-            "kube-controller-manager",
+    pub fn start_api(&mut self) {
+        let flags = format!(
+            "--etcd-servers=http://127.0.0.1:2379 --advertise-address={} \
+             --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=client-cas.crt \
+             --service-account-key-file=sa.key --service-account-signing-key-file=sa.key \
+             --service-account-issuer=https://kubernetes.default.svc --service-cluster-ip-range=198.19.0.0/24 \
+             --authorization-config=authorization.yaml --enable-admission-plugins=NodeRestriction \
+             --enable-bootstrap-token-auth --service-node-port-range=20000-22767 \
+             --kubelet-client-certificate=apiserver-kubelet-client.crt --kubelet-client-key=apiserver-kubelet-client.key \
+             --kubelet-certificate-authority=client-cas.crt --kubelet-preferred-address-types=InternalIP",
+            self.host.address
+        );
+        let mut api = self.command("kube-apiserver", &flags).start();
+        wait_until("the API server is ready", || {
+            assert!(!api.has_ended(), "the API server went down");
+            self.kubectl("get --raw /readyz").code == Some(0)
+        });
+        self.api = Some(api);
+    }
+
+    pub fn crash_api(&mut self) {
+        self.signal_api(Signal::SIGKILL);
+        self.api = None;
+    }
+
+    pub fn signal_api(&mut self, signal: Signal) {
+        self.api.as_mut().unwrap().signal(signal);
+    }
+
+    /// With kubeadm's bindings, under which it approves kubelets' certificates by itself.
+    pub fn start_controllers(&mut self, flags: &str) {
+        for phase in ["bootstrap-token --skip-token-print", "upload-config all"] {
+            self.kubeadm(&format!("init phase {phase} --config kubeadm.yaml")).ok();
+        }
+        let flags = format!(
             "--kubeconfig=controller-manager.conf --leader-elect=false --secure-port=0 \
              --use-service-account-credentials --service-account-private-key-file=sa.key \
-             --root-ca-file=ca.crt --flex-volume-plugin-dir=flex",
+             --root-ca-file=ca.crt --flex-volume-plugin-dir=flex --controllers=*,bootstrapsigner,tokencleaner \
+             --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key --kube-api-qps=200 {flags}"
         );
+        self.others.push(self.command("kube-controller-manager", &flags).start());
+        wait_until("the controllers run", || {
+            self.kubectl("get serviceaccount default").code == Some(0)
+        });
+    }
+
+    /// On the control plane's host, where it sets only that namespace's rules and sysctls.
+    pub fn start_proxy(&mut self) {
+        let status =
+            json!({ "addresses": [{ "type": "InternalIP", "address": self.host.address }] });
+        self.apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "control" }, "status": status })).ok();
+        let flags = "--kubeconfig=super-admin.conf --hostname-override=control --proxy-mode=iptables \
+                     --iptables-localhost-nodeports=false --oom-score-adj=0 --conntrack-max-per-core=0 \
+                     --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0";
+        self.others.push(self.command("kube-proxy", flags).start());
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.dir.path().join(file)
+    }
+
+    pub fn read(&self, file: &str) -> String {
+        std::fs::read_to_string(self.path(file)).unwrap()
+    }
+
+    pub fn write(&self, file: &str, text: &str) {
+        std::fs::write(self.path(file), text).unwrap();
+    }
+
+    pub fn kubeadm(&self, words: &str) -> Ran {
+        self.command("kubeadm", &format!("{words} --kubeconfig super-admin.conf")).run()
+    }
+
+    /// A kubeconfig for a user in `group`, as kubeadm makes it.
+    pub fn kubeconfig(&self, user: &str, group: &str) -> String {
+        self.command(
+            "kubeadm",
+            &format!("kubeconfig user --client-name {user} --org {group} --config kubeadm.yaml"),
+        )
+        .run()
+        .ok()
+    }
+
+    /// A file with a node's key and a certificate that nodeproof never saw.
+    pub fn certify_node(&self, name: &str) -> PathBuf {
+        let file = format!("{name}-{}.pem", fastrand::u32(..));
+        let made = self.command("openssl", &format!(
+            "req -x509 -newkey rsa:2048 -nodes -keyout - -subj /O=system:nodes/CN=system:node:{name} -CA ca.crt \
+             -CAkey ca.key -days 365 -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=clientAuth"
+        )).run().ok();
+        self.write(&file, &made);
+        self.path(&file)
     }
 
     /// For `nodeproof init`.
@@ -99,48 +198,116 @@ apiServer: {{certSANs: [{API_NAME}]}}
 
     /// With the key and certificates in one PEM file.
     pub fn kubectl_as(&self, pem: &Path, words: &str) -> Ran {
-        let (server, pem) = (self.host.address, pem.display());
-        let flags = format!(
-            "--server https://{server}:6443 --certificate-authority ca.crt --client-certificate {pem} \
-             --client-key {pem} --cache-dir cache {words}"
+        self.kubectl_with(&Self::pem(pem), words).run()
+    }
+
+    /// The flags of a caller that has such a file.
+    pub fn pem(pem: &Path) -> String {
+        format!("--client-certificate {0} --client-key {0}", pem.display())
+    }
+
+    /// `caller` are flags that authenticate.
+    pub fn kubectl_with(&self, caller: &str, words: &str) -> Command {
+        let server = format!(
+            "--server https://{}:6443 --certificate-authority client-cas.crt",
+            self.host.address
         );
-        self.command("kubectl", &flags).run()
+        self.command("kubectl", &format!("{server} {caller} --cache-dir cache {words}"))
     }
 
-    /// Starts a machine from nothing: `node.sh` runs the agent on the real paths, then a kubelet.
-    pub fn boot(machine: &Machine) -> Daemon {
-        let mut boot = machine.host.command("bash");
-        boot.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/lab/node.sh")).arg(machine.path(""));
-        boot.arg(binary("nodeproof-agent")).words(&format!("join {}", machine.join_flags())).start()
+    pub fn get(&self, words: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {words} -o json")).stdout)
+            .unwrap_or_default()
     }
 
-    /// Runs the agent inside a machine that `boot` started.
-    pub fn agent_on(machine: &Daemon, words: &str) -> Ran {
-        let children = format!("/proc/{0}/task/{0}/children", machine.id());
-        let inside = std::fs::read_to_string(children).unwrap();
-        let mut enter = Command::new("nsenter");
-        enter.words(&format!("--mount --net --target {inside}"));
-        enter.arg(binary("nodeproof-agent")).words(words).run()
+    pub fn apply(&self, manifest: &impl ToString) -> Ran {
+        with_file(manifest, |file| self.kubectl(&format!("apply --validate=false -f {file}")))
+    }
+
+    pub fn create_with(&self, caller: &str, object: &Value) -> Ran {
+        with_file(object, |file| {
+            self.kubectl_with(caller, &format!("create --validate=false -o name -f {file}")).run()
+        })
+    }
+
+    /// Asks for `node`'s client certificate or, with `names`, its serving certificate.
+    #[track_caller]
+    pub fn request(&self, caller: &str, node: &str, names: &[&str]) -> Request {
+        let (signer, usage) = match names {
+            [] => ("kube-apiserver-client-kubelet", "client auth"),
+            _ => ("kubelet-serving", "server auth"),
+        };
+        self.request_from(caller, node, names, &format!("kubernetes.io/{signer}"), usage)
+    }
+
+    #[track_caller]
+    pub fn request_from(
+        &self,
+        caller: &str,
+        node: &str,
+        names: &[&str],
+        signer: &str,
+        usage: &str,
+    ) -> Request {
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        let mut parameters = rcgen::CertificateParams::new(
+            names.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        )
+        .unwrap();
+        parameters
+            .distinguished_name
+            .push(rcgen::DnType::CommonName, format!("system:node:{node}"));
+        parameters.distinguished_name.push(rcgen::DnType::OrganizationName, "system:nodes");
+        let pem = parameters.serialize_request(&key).unwrap().pem().unwrap();
+        let object = json!({
+            "apiVersion": "certificates.k8s.io/v1",
+            "kind": "CertificateSigningRequest",
+            "metadata": { "generateName": "test-" },
+            "spec": { "request": Bytes(pem.into()), "signerName": signer, "usages": ["digital signature", usage] },
+        });
+        Request {
+            name: self.create_with(caller, &object).ok().trim().into(),
+            key: key.serialize_pem(),
+        }
+    }
+
+    /// A file with the certificate and its key, or the reason for the denial.
+    #[track_caller]
+    pub fn outcome(&self, request: &Request) -> Result<PathBuf, String> {
+        let mut status = Value::Null;
+        wait_until("the request is decided", || {
+            status = self.get(&request.name)["status"].take();
+            status["certificate"].is_string() || status["conditions"][0]["type"] == "Denied"
+        });
+        let Bytes(pem) = serde_json::from_value(status["certificate"].take())
+            .map_err(|_| status["conditions"][0]["message"].to_string())?;
+        let file = format!("issued-{}.pem", fastrand::u32(..));
+        self.write(&file, &(String::from_utf8(pem).unwrap() + &request.key));
+        Ok(self.path(&file))
+    }
+
+    /// A pod that prints `hello`. Nothing schedules, so it names its node.
+    pub fn pod(name: &str, node: &str) -> Value {
+        let container = json!({
+            "name": "main", "image": "lab.invalid/busybox:1", "imagePullPolicy": "Never",
+            "command": ["/bin/busybox", "sh", "-c", "echo hello; exec /bin/busybox sleep 100000"],
+        });
+        let spec = json!({ "nodeName": node, "hostNetwork": true, "dnsPolicy": "Default", "containers": [container] });
+        json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name }, "spec": spec })
     }
 
     /// The Node, once it is Ready and the controller-manager has seen that.
     #[track_caller]
-    pub fn wait_for_node(&self, name: &str, machine: &mut Daemon) -> Value {
+    pub fn wait_for_node(&self, name: &str, machine: &mut Booted) -> Value {
         let mut node = Value::Null;
         wait_until(&format!("{name} is Ready"), || {
             assert!(!machine.has_ended(), "the machine went down");
-            let found = self.kubectl(&format!("get node {name} -o json")).stdout;
-            node = serde_json::from_str(&found).unwrap_or_default();
+            node = self.get(&format!("node {name}"));
             let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
             conditions.any(|is| is["type"] == "Ready" && is["status"] == "True")
-                && node["spec"]["taints"].is_null()
+                && !node["spec"]["taints"].to_string().contains("node.kubernetes.io/")
         });
         node
-    }
-
-    fn spawn(&mut self, program: &str, words: &str) {
-        let daemon = self.command(program, words).start();
-        self.daemons.insert(0, daemon);
     }
 
     fn command(&self, program: &str, words: &str) -> Command {
@@ -148,4 +315,10 @@ apiServer: {{certSANs: [{API_NAME}]}}
         command.current_dir(self.dir.path()).words(words);
         command
     }
+}
+
+fn with_file(content: &impl ToString, run: impl FnOnce(std::path::Display) -> Ran) -> Ran {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, content.to_string()).unwrap();
+    run(file.path().display())
 }

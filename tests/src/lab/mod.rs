@@ -4,9 +4,11 @@
 //! of its own, and whatever the test dials or starts stays in it. The hub stands for the cloud.
 
 mod fake_aws;
+mod gated;
 mod imds;
 mod kubernetes;
 mod moto;
+mod node;
 mod openssl;
 mod web;
 
@@ -18,9 +20,11 @@ use std::process::Command;
 use nix::sched::{CloneFlags, setns, unshare};
 
 pub use self::fake_aws::{FakeAws, FakeInstance, Nic};
+pub use self::gated::Gated;
 pub use self::imds::{Credentials, Imds};
-pub use self::kubernetes::{API_NAME, Kubernetes};
+pub use self::kubernetes::{API_NAME, Kubernetes, Request};
 pub use self::moto::Moto;
+pub use self::node::Booted;
 pub use self::openssl::Openssl;
 pub use self::web::Web;
 use crate::{Host, Run};

@@ -1,10 +1,10 @@
-//! moto as EC2, IAM and STS. It checks signatures and permissions, except while a test sets it up.
+//! moto as EC2, IAM, STS and KMS. It checks signatures and permissions, except while a test sets it up.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{ACCOUNT, Credentials, HUB, Imds, REGION};
 use crate::{Daemon, Host, Run, Site, wait_until};
@@ -64,11 +64,7 @@ impl Moto {
         self.allow("User", "verifier", permissions);
         let key = self.iam("CreateAccessKey&UserName=verifier");
         let key = (text_of("AccessKeyId", &key), text_of("SecretAccessKey", &key));
-        site.use_aws(
-            &format!("http://{HUB}:{PORT}"),
-            key,
-            &format!("vpc: {}, {conditions}", self.vpc),
-        );
+        site.use_aws(&Self::url(), key, &format!("vpc: {}, {conditions}", self.vpc));
     }
 
     /// `more` are further parameters of RunInstances.
@@ -108,14 +104,34 @@ impl Moto {
         )
     }
 
+    pub fn kms(&self, action: &str, request: &Value) -> Value {
+        let headers = format!(
+            "content-type: application/x-amz-json-1.1\r\nx-amz-target: TrentService.{action}"
+        );
+        let reply = self.send("kms", &headers, &request.to_string());
+        serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap_or_default()
+    }
+
+    pub fn url() -> String {
+        format!("http://{HUB}:{PORT}")
+    }
+
     fn call(&self, service: &str, version: &str, action: &str) -> String {
+        self.send(
+            service,
+            "content-type: application/x-www-form-urlencoded",
+            &format!("Version={version}&Action={action}"),
+        )
+    }
+
+    fn send(&self, service: &str, headers: &str, body: &str) -> String {
         let check_after = |calls| post("/moto-api/reset-auth", "content-type: text/plain", calls);
         let headers = format!(
-            "content-type: application/x-www-form-urlencoded\r\nauthorization: AWS4-HMAC-SHA256 \
+            "{headers}\r\nauthorization: AWS4-HMAC-SHA256 \
              Credential=setup/20260101/{REGION}/{service}/aws4_request, SignedHeaders=host, Signature=0"
         );
         check_after("inf");
-        let reply = post("/", &headers, &format!("Version={version}&Action={action}"));
+        let reply = post("/", &headers, body);
         check_after("0");
         reply
     }

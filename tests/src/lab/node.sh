@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Usage: node.sh DISK AGENT ARGUMENT...
+# Usage: node.sh DISK COMMAND...
 #
-# Boots a machine in the current network namespace: the agent, then containerd and a kubelet. All
-# that they write goes to DISK; their cgroups, processes and sysctls stay off the host. SIGTERM
-# switches it off.
+# Boots a machine in the current network namespace: the command, which is the agent as a rule, then
+# containerd and a kubelet, which is started again whenever it ends. All that they write goes to
+# DISK; their cgroups, processes and sysctls stay off the host. SIGTERM switches it off.
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -101,17 +101,20 @@ shield_sysctls() {
 }
 
 write_configs() {
-  mkdir -p /etc/cni/net.d
+  mkdir -p /etc/cni/net.d /run/kubelet.d
   cat >/etc/cni/net.d/lab.conflist <<'END'
 {"cniVersion": "1.0.0", "name": "lab", "plugins": [
   {"type": "ptp", "ipam": {"type": "host-local", "subnet": "198.19.1.0/24"}}]}
 END
   cat >/run/containerd.toml <<'END'
 version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "lab.invalid/busybox:1"
+restrict_oom_score_adj = true
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
 END
-  cat >/run/kubelet.yaml <<'END'
+  cat >/run/kubelet.d/lab.conf <<'END'
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
@@ -124,6 +127,42 @@ imageGCHighThresholdPercent: 100
 authentication: {x509: {clientCAFile: /etc/kubernetes/pki/ca.crt}}
 authorization: {mode: AlwaysAllow}
 END
+  head -n 2 /run/kubelet.d/lab.conf >/run/kubelet.yaml
+  if [[ -f /etc/kubernetes/more-kubelet.conf ]]; then
+    cat /run/kubelet.yaml /etc/kubernetes/more-kubelet.conf >/run/kubelet.d/more.conf
+  fi
+}
+
+# In the format of `docker save`. It is every pod's sandbox too.
+import_image() (
+  mkdir -p /run/image/root/bin && cd /run/image
+  cp "$(command -v busybox)" root/bin/busybox
+  tar -C root -cf layer.tar bin
+  local layer
+  read -r layer _ < <(sha256sum layer.tar)
+  printf '{"architecture": "%s", "os": "linux", "config": {"Cmd": %s}, "rootfs": {"type": "layers", "diff_ids": ["sha256:%s"]}}' \
+    "$(uname -m)" '["/bin/busybox", "sleep", "100000"]' "$layer" >config.json
+  echo '[{"Config": "config.json", "RepoTags": ["lab.invalid/busybox:1"], "Layers": ["layer.tar"]}]' >manifest.json
+  tar -cf - config.json manifest.json layer.tar | ctr -n k8s.io images import -
+)
+
+# With the flags that kubeadm's systemd unit gives, if kubeadm has set the kubelet up.
+run_kubelet() {
+  local flags
+  if [[ -f /var/lib/kubelet/kubeadm-flags.env ]]; then
+    # shellcheck source=/dev/null
+    source /var/lib/kubelet/kubeadm-flags.env
+    flags="--config /var/lib/kubelet/config.yaml --bootstrap-kubeconfig /etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS"
+  else
+    # shellcheck source=/dev/null
+    source /etc/kubernetes/nodeproof-kubelet.env
+    flags="--config /run/kubelet.yaml $NODEPROOF_KUBELET_ARGS"
+  fi
+  echo "lab: the kubelet starts"
+  # shellcheck disable=SC2086 # It is a list of flags.
+  kubelet --config-dir /run/kubelet.d --kubeconfig /etc/kubernetes/kubelet.conf $flags &
+  echo $! >/run/kubelet.pid
+  wait $! || true
 }
 
 inside() {
@@ -138,10 +177,16 @@ inside() {
 
   containerd --config /run/containerd.toml &
   for _ in {1..300}; do [[ -S /run/containerd/containerd.sock ]] || sleep 0.1; done
-  # shellcheck source=/dev/null
-  source /etc/kubernetes/nodeproof-kubelet.env
-  # shellcheck disable=SC2086 # It is a list of flags.
-  exec kubelet --config /run/kubelet.yaml --kubeconfig /etc/kubernetes/kubelet.conf $NODEPROOF_KUBELET_ARGS
+  import_image
+  if [[ -f /etc/kubernetes/nodeproof-kubeadm.yaml ]]; then
+    echo 1 >/proc/sys/net/ipv4/ip_forward
+    { kubeadm join --config /etc/kubernetes/nodeproof-kubeadm.yaml && echo "lab: kubeadm joined"; } &
+    for _ in {1..600}; do [[ -f /var/lib/kubelet/kubeadm-flags.env ]] || sleep 0.1; done
+  fi
+  for _ in {1..100}; do
+    run_kubelet
+    sleep 1
+  done
 }
 
 if [[ $1 == --inside ]]; then inside "${@:2}"; else outside "$@"; fi

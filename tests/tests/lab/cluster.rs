@@ -8,14 +8,14 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
     let lab = Lab::new();
     let control = lab.host("198.18.0.5");
     let mut cluster = Kubernetes::start(&control, "");
-    cluster.start_controllers();
+    cluster.start_controllers("");
     let (moto, mut site) = (Moto::start(), Site::init(&control, &cluster.take_over_flags()));
     moto.serve_site(&mut site, &["ec2:DescribeInstances"], &format!("image: {}", Moto::IMAGE));
     site.run("check").ok();
 
     // The first dials the API by address, the second by a name that only its hosts file has.
     let (verifier, metal) = (site.serve(), site.list("worker-1", &lab.host("198.18.0.11")));
-    let mut metal_on = Kubernetes::boot(&metal);
+    let mut metal_on = metal.boot();
     let node = cluster.wait_for_node("worker-1", &mut metal_on);
     assert_eq!(node["status"]["addresses"][0]["address"], "198.18.0.11");
 
@@ -24,7 +24,7 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
     let (_verifier, host) = (site.serve(), lab.host("198.18.0.12"));
     let instance = moto.launch(&host, "");
     let (id, ec2) = (&instance.instance_id, instance.machine(&site, &host));
-    let mut ec2_on = Kubernetes::boot(&ec2);
+    let mut ec2_on = ec2.boot();
     let node = cluster.wait_for_node(id, &mut ec2_on);
     let zone = moto.describe(&instance, "availabilityZone");
     assert_eq!(node["spec"]["providerID"], format!("aws:///{zone}/{id}"));
@@ -55,13 +55,13 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
         shown.stdout.contains(&metal.read(&format!("plain/{}", Machine::SERVING)))
     };
     assert!(presents_the_file());
-    Kubernetes::agent_on(&metal_on, "renew --force").ok();
+    metal_on.agent("renew --force").run().ok();
     cluster.kubectl_as(&pem, "get node worker-1").ok();
     assert!(!presents_the_file());
 
-    metal_on.stop();
+    drop(metal_on);
     cluster.kubectl("delete node worker-1").ok();
-    let mut metal_on = Kubernetes::boot(&metal);
+    let mut metal_on = metal.boot();
     cluster.wait_for_node("worker-1", &mut metal_on);
     assert!(presents_the_file());
     assert_eq!(site.records("joined").len(), 3, "a reboot is no new join");

@@ -1,7 +1,15 @@
 //! Tests in the lab. They need root and the programs that `tests/run` installs.
 
+mod admission;
+mod approver;
 mod aws;
 mod cluster;
 mod crashes;
 mod ec2;
+mod issuers;
+mod labels;
 mod network;
+mod renewal;
+mod replicas;
+mod revocation;
+mod rollout;

@@ -2,6 +2,8 @@
 
 mod addresses;
 mod bad_input;
+mod credential;
+mod formats;
 mod init;
 mod join;
 mod nodes;

@@ -1,0 +1,64 @@
+//! What the benchmarks share.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nodeproof_agent::keys::PrivateKey;
+use nodeproof_agent::{Listen, Settings, attempt};
+use nodeproof_protocol::Claim;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use crate::{Daemon, Site};
+
+pub fn warn_if_debug() {
+    if cfg!(debug_assertions) {
+        println!("This is a debug build; use --release for figures that mean something.");
+    }
+}
+
+/// Puts `node-N` in the inventory, each at an address on loopback.
+pub fn list(site: &Site, nodes: Range<u32>) {
+    let entry = |n| format!("  - name: node-{n}\n    address: {}\n", address(n));
+    site.append("inventory.yaml", &nodes.map(entry).collect::<String>());
+}
+
+/// Returns how long each first join took.
+pub async fn join(site: &Site, nodes: Range<u32>, at_once: usize) -> Vec<Duration> {
+    let (room, mut joins) = (Arc::new(Semaphore::new(at_once)), JoinSet::new());
+    for n in nodes {
+        let settings = Settings { listen: Listen::Address(address(n)), ..site.settings() };
+        let claim = Claim::Inventory { name: format!("node-{n}").parse().unwrap() };
+        let turn = room.clone().acquire_owned().await;
+        joins.spawn(async move {
+            let start = Instant::now();
+            attempt(settings.servers[0], &settings, &claim, &PrivateKey::generate(), None)
+                .await
+                .unwrap();
+            drop(turn);
+            start.elapsed()
+        });
+    }
+    joins.join_all().await
+}
+
+/// In 127.255/16, which no `Subnet` is in.
+fn address(n: u32) -> IpAddr {
+    Ipv4Addr::from(0x7fff_0001 + n).into()
+}
+
+pub fn latency(mut times: Vec<Duration>) -> String {
+    times.sort();
+    let percentile = |p: usize| times[(times.len() * p).div_ceil(100) - 1];
+    format!("median {:.1?}, p99 {:.1?}", percentile(50), percentile(99))
+}
+
+pub fn memory(process: &Daemon, field: &str) -> String {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    let kibibytes: f64 = line.split_whitespace().nth(1).unwrap().parse().unwrap();
+    format!("{:.1} MiB", kibibytes / 1024.0)
+}

@@ -1,0 +1,114 @@
+//! The webhooks' latency, with the ledger in a real cluster. `docs/benchmarks.md` has the method.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use nodeproof_protocol::Fingerprint;
+use nodeproof_tests::lab::Gated;
+use nodeproof_tests::{Site, bench};
+use rustls::{ClientConnection, StreamOwned};
+use serde_json::{Value, json};
+
+/// Prints the time from a review's first byte to its reply's last. It needs root and the lab.
+#[derive(Parser)]
+struct Options {
+    /// Nodes in the ledger
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..=30_000))]
+    nodes: u32,
+    /// Reviews of each kind
+    #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(1..))]
+    reviews: u32,
+}
+
+fn main() {
+    let Options { nodes, reviews } = Options::parse();
+    bench::warn_if_debug();
+    let mut world = Gated::new("");
+    world.install_rbac();
+    world.site.edit("nodeproof.yaml", "allow_loopback: false", "allow_loopback: true");
+    bench::list(&world.site, 0..nodes);
+    let verifier = world.serve();
+    {
+        // The runtime's threads start in the verifier's namespace, whose loopback has the nodes.
+        let _visit = world.site.host.visit();
+        tokio::runtime::Runtime::new().unwrap().block_on(bench::join(&world.site, 0..nodes, 32));
+    }
+    verifier.stop().ok();
+
+    world.site.edit("nodeproof.yaml", "kubernetes: {", "kubernetes: {ledger: cluster,");
+    world.install_rbac();
+    let start = Instant::now();
+    world.site.run("ledger migrate").ok();
+    println!("{nodes} records migrated in {:.1?}", start.elapsed());
+    world.install();
+    let verifier = world.serve();
+
+    let joined = world.site.records("joined");
+    let _visit = world.site.host.visit();
+    let mut webhook = connect(&world.site);
+    for (what, path, review) in [
+        ("authorization", "/v1/authorize", access as fn(&Value) -> Value),
+        ("Node admission", "/v1/nodes/validate", registration),
+    ] {
+        let time = |_| {
+            let body = review(&joined[fastrand::usize(..joined.len())]).to_string();
+            let (reply, took) = ask(&mut webhook, path, &body);
+            assert!(
+                reply["status"]["denied"] == false || reply["response"]["allowed"] == true,
+                "{reply}"
+            );
+            took
+        };
+        println!("{reviews} {what} reviews: {}", bench::latency((0..reviews).map(time).collect()));
+    }
+    println!("verifier: {}", bench::memory(&verifier, "VmRSS"));
+}
+
+fn user(joined: &Value, field: &str) -> Value {
+    let certificate: Fingerprint =
+        serde_json::from_value(joined["certificates"][0]["fingerprint"].clone()).unwrap();
+    json!({
+        field: format!("system:node:{}", joined["node"].as_str().unwrap()),
+        "groups": ["system:nodes", "system:authenticated"],
+        "extra": { "authentication.kubernetes.io/credential-id": [format!("X509SHA256={}", certificate.hex())] },
+    })
+}
+
+fn access(joined: &Value) -> Value {
+    json!({ "spec": user(joined, "user") })
+}
+
+fn registration(joined: &Value) -> Value {
+    let address = joined["callback"].as_str().unwrap().split(':').next();
+    let status = json!({ "addresses": [{ "type": "InternalIP", "address": address }] });
+    let node = json!({ "metadata": { "name": joined["node"] }, "status": status });
+    json!({ "request": { "uid": "1", "userInfo": user(joined, "username"), "object": node } })
+}
+
+type Webhook = BufReader<StreamOwned<ClientConnection, TcpStream>>;
+
+fn connect(site: &Site) -> Webhook {
+    let tcp = TcpStream::connect((Ipv4Addr::LOCALHOST, 3990)).unwrap();
+    tcp.set_nodelay(true).unwrap();
+    BufReader::new(StreamOwned::new(
+        ClientConnection::new(site.tls(), Ipv4Addr::LOCALHOST.into()).unwrap(),
+        tcp,
+    ))
+}
+
+fn ask(webhook: &mut Webhook, path: &str, body: &str) -> (Value, Duration) {
+    let request = format!(
+        "POST {path} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    let start = Instant::now();
+    webhook.get_mut().write_all(request.as_bytes()).unwrap();
+    let head = webhook.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty());
+    let length = head.filter_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).last();
+    let mut reply = vec![0; length.unwrap()];
+    webhook.read_exact(&mut reply).unwrap();
+    let took = start.elapsed();
+    (serde_json::from_slice(&reply).unwrap(), took)
+}

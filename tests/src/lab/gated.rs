@@ -1,0 +1,139 @@
+//! A cluster with a verifier beside its API server, set up as `docs/kubernetes.md` says. The
+//! verifier has only the permissions that `nodeproof manifests` gives it.
+
+use serde_json::json;
+
+use super::{Kubernetes, Lab};
+use crate::{Daemon, Host, Machine, Ran, Site, wait_until};
+
+pub struct Gated {
+    pub site: Site,
+    pub cluster: Kubernetes,
+    pub lab: Lab,
+}
+
+impl Gated {
+    /// `keys` go into the `kubernetes` section, each followed by a comma. Nothing is applied yet.
+    pub fn new(keys: &str) -> Self {
+        let lab = Lab::new();
+        let control = lab.host("198.18.0.5");
+        let cluster = Kubernetes::start(&control, "");
+        let site = Site::init(&control, &cluster.take_over_flags());
+        cluster.write("verifier.conf", &cluster.kubeconfig("nodeproof", "nodeproof:verifiers"));
+        let kubeconfig = cluster.path("verifier.conf");
+        site.prepend(&format!(
+            "kubernetes: {{{keys} kubeconfig: {}, control_plane_nodes: [control, control-*], webhooks: {{}}}}",
+            kubeconfig.display()
+        ));
+        Self { site, cluster, lab }
+    }
+
+    /// Takes the cluster's CA away from the verifier.
+    pub fn issue_by(&self, issuer: &str, keys: &str) {
+        self.site.prepend(&format!("certificates: {{issuer: {issuer}, {keys}}}"));
+        for file in ["cluster-ca.key", "cluster-ca.crt"] {
+            std::fs::remove_file(self.site.path(file)).unwrap();
+        }
+    }
+
+    /// Applies everything, and returns once the API server acts on it.
+    #[track_caller]
+    pub fn install(&mut self) {
+        self.install_rbac();
+        self.site.run("ledger create").ok();
+        self.cluster.apply(&self.site.run("manifests").ok()).ok();
+        self.site
+            .run(&format!("manifests --authorization-dir {}", self.cluster.path("").display()))
+            .ok();
+        // It would read all of that by itself, but says only of a start when that is done.
+        self.cluster.crash_api();
+        self.cluster.start_api();
+    }
+
+    #[track_caller]
+    pub fn install_rbac(&self) {
+        self.cluster.apply(&self.site.run("manifests --rbac-only").ok()).ok();
+        if self.site.read("nodeproof.yaml").contains("ledger: cluster") {
+            self.cluster.kubectl("wait --for condition=established crd --all").ok();
+        }
+        let as_verifier = "auth can-i watch services --as nodeproof --as-group nodeproof:verifiers";
+        wait_until("the roles count", || self.cluster.kubectl(as_verifier).code == Some(0));
+    }
+
+    #[track_caller]
+    pub fn serve(&self) -> Daemon {
+        self.site.serve_ready()
+    }
+
+    /// Lists `worker-N` at 198.18.0.(10 + N).
+    pub fn worker(&self, n: u8) -> Machine {
+        self.site.list(&format!("worker-{n}"), &self.host(10 + n))
+    }
+
+    pub fn host(&self, last: u8) -> Host {
+        self.lab.host(&format!("198.18.0.{last}"))
+    }
+
+    /// As a machine that has joined, and runs no kubelet.
+    pub fn kubectl_as(&self, machine: &Machine, words: &str) -> Ran {
+        self.cluster.kubectl_as(&machine.path(Machine::CLIENT), words)
+    }
+
+    /// Creates the Node that its kubelet would.
+    pub fn register(&self, machine: &Machine) -> Ran {
+        let name = machine.status()["node"]["name"].take();
+        let status =
+            json!({ "addresses": [{ "type": "InternalIP", "address": machine.host.address }] });
+        let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name }, "status": status });
+        self.cluster.create_with(&machine.caller(), &node)
+    }
+
+    /// A token as an operator makes it, in kubeadm's group and these.
+    pub fn kubeadm_token(&self, more_groups: &str) -> String {
+        let words = format!(
+            "token create --groups system:bootstrappers:kubeadm:default-node-token{more_groups}"
+        );
+        self.cluster.kubeadm(&words).ok().trim().into()
+    }
+
+    pub fn boot_the_old_way(&self, machine: &Machine, name: &str, token: &str) -> super::Booted {
+        machine.boot_the_old_way(
+            name,
+            "https://198.18.0.5:6443",
+            &self.cluster.read("ca.crt"),
+            token,
+        )
+    }
+
+    #[track_caller]
+    pub fn wait_for_event(&self, node: &str, words: &str) {
+        let events = || {
+            self.cluster
+                .kubectl(&format!("get events --field-selector involvedObject.name={node}"))
+                .stdout
+        };
+        wait_until(&format!("{node} has an Event with {words:?}"), || events().contains(words));
+    }
+}
+
+impl Machine {
+    /// kubectl's flags for its client certificate.
+    pub fn caller(&self) -> String {
+        Kubernetes::pem(&self.path(Self::CLIENT))
+    }
+}
+
+impl Site {
+    #[track_caller]
+    pub fn serve_ready(&self) -> Daemon {
+        let verifier = self.serve();
+        wait_until("the verifier is ready", || self.readiness() == "ok");
+        verifier
+    }
+
+    pub fn readiness(&self) -> String {
+        let _visit = self.host.visit();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(self.get("/readyz")).trim().lines().last().unwrap().into()
+    }
+}

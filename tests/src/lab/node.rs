@@ -1,0 +1,105 @@
+//! Machines that run a real kubelet. `node.sh` keeps each off the host.
+
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::{Daemon, Machine, Run, binary, wait_until};
+
+const STARTS: &str = "lab: the kubelet starts";
+
+/// It is switched off with this value.
+pub struct Booted(Daemon);
+
+impl Machine {
+    /// Starts from its disk: the agent's `join` on the real paths, then a kubelet.
+    pub fn boot(&self) -> Booted {
+        Booted(
+            self.node_sh()
+                .arg(binary("nodeproof-agent"))
+                .words(&format!("join {}", self.join_flags()))
+                .start(),
+        )
+    }
+
+    /// With no agent, as a node from before nodeproof: the kubelet bootstraps with a token.
+    pub fn boot_the_old_way(&self, name: &str, server: &str, ca: &str, token: &str) -> Booted {
+        self.put("etc/kubernetes/pki/ca.crt", ca);
+        self.put("etc/kubernetes/bootstrap-kubelet.conf", &format!(
+            "---
+{{apiVersion: v1, kind: Config, current-context: a, contexts: [{{name: a, context: {{cluster: a, user: a}}}}],
+  clusters: [{{name: a, cluster: {{server: '{server}', certificate-authority: /etc/kubernetes/pki/ca.crt}}}}],
+  users: [{{name: a, user: {{token: {token}}}}}]}}"
+        ));
+        self.put(Self::ENVIRONMENT, &format!(
+            "NODEPROOF_KUBELET_ARGS='--hostname-override={name} --node-ip={} --rotate-certificates \
+             --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf'",
+            self.host.address
+        ));
+        Booted(self.node_sh().arg("true").start())
+    }
+
+    /// Where a booted machine's file is on this host.
+    pub fn on_disk(&self, file: &str) -> PathBuf {
+        self.path(&format!("plain/{file}"))
+    }
+
+    pub fn put(&self, file: &str, text: &str) {
+        std::fs::create_dir_all(self.on_disk(file).parent().unwrap()).unwrap();
+        std::fs::write(self.on_disk(file), text).unwrap();
+    }
+
+    fn node_sh(&self) -> Command {
+        let mut boot = self.host.command("bash");
+        boot.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/lab/node.sh")).arg(self.path(""));
+        boot
+    }
+}
+
+impl Booted {
+    /// A program inside the machine.
+    pub fn command(&self, words: &str) -> Command {
+        self.enter("--pid", words)
+    }
+
+    /// Not among the machine's processes, so that a signal reaches it and not nsenter.
+    pub fn agent(&self, words: &str) -> Command {
+        self.enter("", &format!("{} {words}", binary("nodeproof-agent").display()))
+    }
+
+    pub fn kubelet_starts(&self) -> usize {
+        self.log().matches(STARTS).count()
+    }
+
+    pub fn restart_kubelet(&self) {
+        let before = self.kubelet_starts();
+        self.command("sh -c").arg("kill $(cat /run/kubelet.pid)").run().ok();
+        wait_until("the kubelet starts again", || self.kubelet_starts() > before);
+    }
+
+    fn enter(&self, more: &str, words: &str) -> Command {
+        let inside =
+            std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.id())).unwrap();
+        let inside = inside.trim();
+        // The process that made the namespaces is itself outside the one for processes.
+        let more = more.replace("--pid", &format!("--pid=/proc/{inside}/ns/pid_for_children"));
+        let mut enter = Command::new("nsenter");
+        enter.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
+        enter.words(&format!("--mount --net --uts {more} --target {inside} {words}"));
+        enter
+    }
+}
+
+impl Deref for Booted {
+    type Target = Daemon;
+
+    fn deref(&self) -> &Daemon {
+        &self.0
+    }
+}
+
+impl DerefMut for Booted {
+    fn deref_mut(&mut self) -> &mut Daemon {
+        &mut self.0
+    }
+}

@@ -1,0 +1,221 @@
+//! What may be written to a Node, and who may take the callback port.
+
+use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Kubernetes};
+use nodeproof_tests::{Run, wait_until};
+use serde_json::{Value, json};
+
+fn node(name: &str, provider_id: &str, address: &str) -> Value {
+    let status = json!({ "addresses": [{ "type": "InternalIP", "address": address }] });
+    json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name }, "spec": { "providerID": provider_id }, "status": status })
+}
+
+/// By a raw write: `kubectl patch` would read the status first, which a node may not.
+fn edit_status(cluster: &Kubernetes, edit: impl Fn(&mut Value)) -> String {
+    let mut node = cluster.get("node worker-1");
+    node["metadata"]["resourceVersion"].take();
+    edit(&mut node["status"]);
+    cluster.write("node.json", &node.to_string());
+    "replace --validate=false --raw /api/v1/nodes/worker-1/status -f node.json".into()
+}
+
+fn add_address(cluster: &Kubernetes, address: &str) -> String {
+    let entry = json!({ "type": "ExternalIP", "address": address });
+    edit_status(cluster, |status| status["addresses"].as_array_mut().unwrap().push(entry.clone()))
+}
+
+fn service(name: &str, mut spec: Value) -> Value {
+    spec["ports"] = json!([{ "port": 3987 }]);
+    json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": name }, "spec": spec })
+}
+
+#[test]
+fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresses() {
+    let mut world = Gated::new("ledger: cluster, trusted_users: [cloud-controller],");
+    let aws = FakeAws::start();
+    aws.serve_site(&mut world.site, "");
+    world.install();
+    let Gated { site, cluster, .. } = &world;
+    let (host, metal, verifier) = (world.host(21), world.worker(1), world.serve());
+    let instance = aws.launch(1, FakeInstance::at(host.address));
+    let (id, ec2) = (&instance.instance_id, instance.machine(site, &host));
+    ec2.join().ok();
+    metal.join().ok();
+
+    let stranger = Kubernetes::pem(&cluster.certify_node("stranger"));
+    cluster.create_with(&stranger, &node("stranger", "", "198.18.0.66")).fails(1, "not_admitted");
+    cluster.apply(&node("stranger", "", "198.18.0.66")).fails(1, "not_admitted");
+    cluster
+        .create_with(&ec2.caller(), &node(id, "aws:///eu-west-1a/i-other", "198.18.0.21"))
+        .fails(1, "unverified_provider_id");
+    cluster.create_with(&ec2.caller(), &node(id, "", "198.18.0.5")).fails(1, "unverified_address");
+    cluster.create_with(&ec2.caller(), &node(id, "", "198.18.0.21")).ok();
+    assert_eq!(
+        cluster.get(&format!("node {id}"))["spec"]["providerID"],
+        format!("aws:///eu-west-1a/{id}")
+    );
+    site.wait_for_record(
+        "denied",
+        json!({ "gate": "node", "reason": "not_admitted", "user": "system:node:stranger" }),
+    );
+
+    // And later.
+    world.register(&metal).ok();
+    world
+        .kubectl_as(&metal, r#"patch node worker-1 -p {"spec":{"providerID":"aws:///a/i-1"}}"#)
+        .fails(1, "unverified_provider_id");
+    world.kubectl_as(&metal, &add_address(cluster, "198.18.9.9")).fails(1, "unverified_address");
+    cluster.kubectl(&add_address(cluster, "198.18.9.9")).fails(1, "unverified_address");
+    world.wait_for_event("worker-1", "198.18.9.9");
+    site.append("inventory.yaml", "    extra_addresses: [198.18.9.9]\n");
+    world.kubectl_as(&metal, &add_address(cluster, "198.18.9.9")).ok();
+    cluster
+        .kubectl(&format!(
+            "--as cloud-controller --as-group system:masters {}",
+            add_address(cluster, "198.18.9.1")
+        ))
+        .ok();
+
+    // Only the API server may call the webhooks.
+    metal
+        .host
+        .command("openssl")
+        .words("s_client -connect 198.18.0.5:3990")
+        .run()
+        .fails(1, "refused");
+
+    // With no verifier, heartbeats and the control plane go on, and no other Node is made.
+    verifier.stop().ok();
+    world
+        .kubectl_as(
+            &metal,
+            &edit_status(cluster, |status| status["nodeInfo"]["bootID"] = "new".into()),
+        )
+        .ok();
+    cluster
+        .create_with(
+            &Kubernetes::pem(&cluster.certify_node("control-2")),
+            &node("control-2", "x", "198.18.0.6"),
+        )
+        .ok();
+    cluster
+        .create_with(&stranger, &node("stranger", "", "198.18.0.66"))
+        .fails(1, "failed calling webhook");
+    world
+        .kubectl_as(&metal, &add_address(cluster, "198.18.0.5"))
+        .fails(1, "failed calling webhook");
+}
+
+#[test]
+fn a_callback_that_a_service_diverts_wins_without_the_gate_and_loses_with_it() {
+    let mut world = Gated::new("");
+    world.cluster.start_controllers("");
+    world.cluster.start_proxy();
+    let (tenant, config) = (world.host(66), world.site.read("nodeproof.yaml"));
+    let victim = world.worker(1);
+    let impostor = world.site.claimant("worker-1", &tenant);
+    world.cluster.apply(&service("trap", json!({ "externalIPs": ["198.18.0.11"] }))).ok();
+    world.cluster.apply(&json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+        "metadata": { "name": "trap", "labels": { "kubernetes.io/service-name": "trap" } },
+        "ports": [{ "name": "", "port": 3987 }], "endpoints": [{ "addresses": ["198.18.0.66"] }],
+    })).ok();
+
+    world.site.write("nodeproof.yaml", config.split_once('\n').unwrap().1);
+    let verifier = world.site.serve();
+    impostor.join_patiently().run().ok();
+    world.kubectl_as(&impostor, "get services").ok();
+    verifier.stop().ok();
+    world.site.run("nodes forget worker-1").ok();
+
+    // The Service was there first, so no policy stops it.
+    world.site.write("nodeproof.yaml", &config);
+    world.install();
+    let (Gated { site, cluster, .. }, _verifier) = (&world, world.serve());
+    impostor.renew().fails(3, "callback_intercepted");
+    site.refusal("callback_intercepted", "default/trap");
+    site.run("check").fails(1, "the Service default/trap takes it on 198.18.0.11");
+    cluster.kubectl("label service trap a=b").ok();
+    cluster.kubectl("delete service trap").ok();
+    impostor.renew().fails(3, "callback_intercepted");
+    victim.join_patiently().run().ok();
+
+    cluster
+        .apply(&service("again", json!({ "externalIPs": ["198.18.0.12"] })))
+        .fails(1, "nodeproof-services");
+    cluster.apply(&service("inner", json!({ "type": "LoadBalancer" }))).ok();
+    cluster
+        .kubectl(r#"patch service inner -p {"spec":{"externalIPs":["198.18.0.12"]}}"#)
+        .fails(1, "nodeproof-services");
+    let ingress = r#"patch service inner --subresource status -p {"status":{"loadBalancer":{"ingress":[{"ip":"198.18.0.12"}]}}}"#;
+    cluster.kubectl(ingress).fails(1, "nodeproof-services");
+
+    for (place, host_network, port, passes) in [
+        ("containers", false, json!({ "containerPort": 80, "hostPort": 3987 }), false),
+        ("initContainers", false, json!({ "containerPort": 80, "hostPort": 3987 }), false),
+        ("containers", true, json!({ "containerPort": 3987 }), false),
+        ("containers", false, json!({ "containerPort": 3987, "hostPort": 80 }), true),
+    ] {
+        let mut pod = Kubernetes::pod("squatter", "worker-1");
+        pod["spec"]["hostNetwork"] = host_network.into();
+        pod["spec"][place] = json!([{ "name": "other", "image": "none", "ports": [port] }]);
+        let made = cluster.apply(&pod);
+        assert_eq!(
+            (made.code == Some(0), made.stderr.contains("nodeproof-host-ports")),
+            (passes, !passes),
+            "{made:?}"
+        );
+    }
+}
+
+#[test]
+fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.issue_by("token", "");
+    world.cluster.start_controllers("");
+    let admin =
+        format!("check --admin-kubeconfig {}", world.cluster.path("super-admin.conf").display());
+    let report =
+        world.site.run("check").fails(3, "may not watch services, for seeing a diverted callback");
+    for missing in [
+        "create secrets in kube-system",
+        "approve signers kubernetes.io/kubelet-serving",
+        "update nodeidentities",
+    ] {
+        assert!(report.contains(missing), "{report}");
+    }
+    world.install_rbac();
+    world.site.run("ledger create").ok();
+    let report =
+        world.site.run(&admin).fails(1, "ValidatingWebhookConfiguration nodeproof is missing");
+    assert!(report.contains("a dry run of a pod with that hostPort passes"), "{report}");
+
+    world.install();
+    assert!(world.site.run("check").ok().contains("give --admin-kubeconfig"));
+    let report = world.site.run(&admin).ok();
+    assert_eq!(report.matches("is refused").count(), 2, "{report}");
+    assert!(
+        report.contains("20000-22767, which leaves out 3987") && !report.contains("not checked"),
+        "{report}"
+    );
+    assert_eq!(world.cluster.kubectl("get services,pods -o name").ok(), "service/kubernetes\n");
+
+    let narrow = r#"{"spec":{"matchResources":{"objectSelector":{"matchLabels":{"a":"b"}}}}}"#;
+    world
+        .cluster
+        .kubectl(&format!(
+            "patch validatingadmissionpolicybinding nodeproof-approvals --type merge -p {narrow}"
+        ))
+        .ok();
+    world.site.run("check").fails(1, "nodeproof-approvals is not what this config calls for");
+
+    // A port that the config's own idea of the range leaves out.
+    world.site.edit("nodeproof.yaml", "port: 3987", "port: 21000");
+    world.site.run(&admin).fails(1, "20000-22767 holds callback.port 21000");
+    world.cluster.apply(&world.site.run("manifests").ok()).ok();
+    let mut taken = service("taken", json!({ "type": "NodePort" }));
+    taken["spec"]["ports"][0]["nodePort"] = 21000.into();
+    wait_until("the policy has the new port", || {
+        world.cluster.kubectl("delete service taken --ignore-not-found").ok();
+        world.cluster.apply(&taken).stderr.contains("nodePort 21000 is where")
+    });
+}

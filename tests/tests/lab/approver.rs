@@ -1,0 +1,107 @@
+//! Certificates that are asked of Kubernetes directly, on a cluster with kubeadm's bindings.
+
+use nodeproof_tests::lab::{Gated, Kubernetes};
+use nodeproof_tests::wait_until;
+use serde_json::{Value, json};
+
+#[test]
+fn a_node_gets_only_its_own_name_and_verified_addresses_for_no_longer_than_a_join_gives() {
+    let mut world = Gated::new("");
+    world.install();
+    world.cluster.start_controllers("");
+    let Gated { site, cluster, .. } = &world;
+    let worker = world.worker(1);
+    site.append("inventory.yaml", "    extra_addresses: [198.18.9.9]\n");
+    let (other, verifier) = (world.worker(2), world.serve());
+    worker.join().ok();
+    other.join().ok();
+    world.register(&worker).ok();
+    let ask =
+        |node, names: &[&str]| cluster.outcome(&cluster.request(&worker.caller(), node, names));
+
+    let elsewhere =
+        cluster.request_from(&worker.caller(), "worker-1", &[], "example.com/other", "client auth");
+    ask("worker-1", &["198.18.9.9"]).unwrap();
+    ask("worker-1", &["worker-1", "198.18.0.11", "198.18.9.9"]).unwrap();
+    let denial = ask("worker-1", &["198.18.0.11", "198.18.0.200"]).unwrap_err();
+    assert!(denial.contains("198.18.0.200") && denial.contains("extra_addresses"), "{denial}");
+    let by_admin = cluster.request("--kubeconfig super-admin.conf", "worker-2", &[]);
+    assert!(cluster.outcome(&by_admin).unwrap_err().contains("wrong_requester"));
+    world.wait_for_event("worker-1", "198.18.0.200");
+    site.wait_for_record(
+        "denied",
+        json!({ "gate": "certificate", "reason": "unverified_address", "enforced": true }),
+    );
+
+    let renewed = ask("worker-1", &[]).unwrap();
+    cluster.kubectl_as(&renewed, "get node worker-1").ok();
+    let issued = site.wait_for_record("issued", json!({ "usage": "client" }));
+    let expires: jiff::Timestamp =
+        issued["certificate"]["expires_at"].as_str().unwrap().parse().unwrap();
+    assert!((166..=168).contains(&expires.duration_since(jiff::Timestamp::now()).as_hours()));
+    assert_eq!(cluster.get(&elsewhere.name)["status"], json!({}), "another signer's is left alone");
+
+    // One that was made while the verifier was down had no lifetime set, and one that it missed a revocation.
+    verifier.stop().ok();
+    let (unlimited, of_revoked) = (
+        cluster.request(&worker.caller(), "worker-1", &[]),
+        cluster.request(&other.caller(), "worker-2", &[]),
+    );
+    site.run("nodes revoke worker-2").ok();
+    let _verifier = world.serve();
+    assert!(cluster.outcome(&unlimited).unwrap_err().contains("lifetime_too_long"));
+    assert!(cluster.outcome(&of_revoked).unwrap_err().contains("revoked"));
+}
+
+#[test]
+fn kubeadm_s_open_doors_are_reported_and_then_give_nothing() {
+    let mut world = Gated::new("unadopted_nodes: deny,");
+    world.cluster.start_controllers("");
+    world.install_rbac();
+    let admin =
+        format!("check --admin-kubeconfig {}", world.cluster.path("super-admin.conf").display());
+    let token = world.kubeadm_token("");
+    let callers =
+        [format!("--token {token}"), Kubernetes::pem(&world.cluster.certify_node("worker-1"))];
+
+    // Both get a year's certificate that nodeproof never saw.
+    for caller in &callers {
+        world.cluster.outcome(&world.cluster.request(caller, "worker-1", &[])).unwrap();
+    }
+    let report = world
+        .site
+        .run(&admin)
+        .fails(1, "default-node-token gets any node's certificate (nodeclient)");
+    assert!(
+        report.contains("(selfnodeclient)") && report.contains(&format!("{} is live", &token[..6])),
+        "{report}"
+    );
+    assert!(!report.contains(&token[7..]));
+
+    world.cluster.kubectl("delete csr --all").ok();
+    world.install();
+    // As `kubeadm upgrade` does, whatever was done to them.
+    world.cluster.kubectl("delete clusterrolebinding kubeadm:node-autoapprove-bootstrap").ok();
+    world.cluster.kubeadm("init phase bootstrap-token --config kubeadm.yaml").ok();
+    assert!(world.site.run(&admin).ok().contains("the policy nodeproof-approvals closes 2"));
+
+    // With no verifier to be first with a denial, controller-manager tries and is stopped.
+    let requests = callers.each_ref().map(|caller| world.cluster.request(caller, "worker-1", &[]));
+    let refused = || {
+        world.cluster.kubectl("get --raw /metrics").stdout.lines().any(|line| {
+            line.starts_with("apiserver_validating_admission_policy_check_total")
+                && line.contains("nodeproof-approvals")
+                && line.contains("deny")
+        })
+    };
+    wait_until("the policy has refused an approval", refused);
+    world
+        .cluster
+        .kubectl(&format!("certificate approve {}", requests[0].name))
+        .fails(1, "nodeproof:break-glass");
+    let _verifier = world.serve();
+    for (request, reason) in requests.iter().zip(["unknown_token", "not_admitted"]) {
+        assert!(world.cluster.outcome(request).unwrap_err().contains(reason));
+    }
+    assert_eq!(world.site.records("approved"), [] as [Value; 0]);
+}

@@ -1,0 +1,118 @@
+//! Trusted labels, taints, annotations and Events.
+
+use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated};
+use nodeproof_tests::{Run, wait_until};
+use serde_json::{Value, json};
+
+const TRUSTED: &str = "node-restriction.kubernetes.io";
+
+#[test]
+fn a_node_registers_with_its_group_s_taints_and_gets_its_labels_beside_its_own() {
+    let mut world = Gated::new("ledger: cluster,");
+    let aws = FakeAws::start();
+    aws.serve_site(&mut world.site, "");
+    for line in [
+        "labels: {tier: pci}",
+        "allowed_labels: ['node-role\\.kubernetes\\.io/worker=']",
+        "taints: ['pci=true:NoSchedule']",
+    ] {
+        world.site.configure_ec2_group(line);
+    }
+    world.install();
+    world.cluster.start_controllers("");
+    let (Gated { site, cluster, .. }, host, _verifier) = (&world, world.host(21), world.serve());
+    let instance = aws.launch(1, FakeInstance::at(host.address));
+    let (id, mut worker) = (&instance.instance_id, instance.machine(site, &host));
+    worker.claim +=
+        &format!(" --label node-role.kubernetes.io/worker=,team=a --label {TRUSTED}/tier=top");
+    let theirs = "[{key: karpenter.sh/unregistered, effect: NoExecute}, {key: pci, value: 'no', effect: NoSchedule}]";
+    worker.put("etc/kubernetes/more-kubelet.conf", &format!("registerWithTaints: {theirs}\n"));
+
+    let watch = cluster
+        .kubectl_with(
+            "--kubeconfig super-admin.conf",
+            "get --raw /api/v1/nodes?watch=1&resourceVersion=0",
+        )
+        .start();
+    let mut booted = worker.boot();
+    cluster.wait_for_node(id, &mut booted);
+    assert!(booted.log().contains("the label team is not set"));
+
+    let first: Value = serde_json::from_str(watch.log().lines().next().unwrap()).unwrap();
+    let taints = first["object"]["spec"]["taints"].as_array().unwrap();
+    let metadata = cluster.get(&format!("node {id}"))["metadata"].take();
+    for (name, value) in [
+        ("group", "ec2"),
+        ("zone", "eu-west-1a"),
+        ("instance-type", "m7i.large"),
+        ("attestation", "cloud"),
+        ("tier", "pci"),
+    ] {
+        assert_eq!(metadata["labels"][format!("{TRUSTED}/{name}")], value);
+    }
+    let labels = &metadata["labels"];
+    assert_eq!(
+        (&labels["node-role.kubernetes.io/worker"], &labels["team"], &labels["kubernetes.io/os"]),
+        (&json!(""), &Value::Null, &json!("linux"))
+    );
+    assert_eq!(metadata["annotations"]["nodeproof.io/agent-version"], env!("CARGO_PKG_VERSION"));
+    let has = |key: &str, value: Value| {
+        taints.iter().any(|taint| taint["key"] == key && taint["value"] == value)
+    };
+    assert!(
+        has("karpenter.sh/unregistered", Value::Null)
+            && has("pci", json!("true"))
+            && !has("pci", json!("no")),
+        "{taints:?}"
+    );
+}
+
+#[test]
+fn stale_labels_of_nodeproof_go_and_nobody_else_s() {
+    let mut world = Gated::new("");
+    world.site.configure_workers("labels: {old: a, kept: a}");
+    world.install();
+    let Gated { site, cluster, .. } = &world;
+    let (worker, verifier) = (world.worker(1), world.serve());
+    worker.join().ok();
+    world.register(&worker).ok();
+    let metadata = || cluster.get("node worker-1")["metadata"].take();
+    let label = |name: &str| metadata()["labels"][format!("{TRUSTED}/{name}")].take();
+    wait_until("it has its labels", || label("old") == "a");
+    cluster.kubectl(&format!("label node worker-1 {TRUSTED}/theirs=a")).ok();
+
+    world
+        .kubectl_as(&worker, &format!("label node worker-1 --overwrite {TRUSTED}/group=admin"))
+        .fails(1, "not allowed");
+    world
+        .kubectl_as(&worker, "annotate node worker-1 --overwrite nodeproof.io/agent-version=9.9")
+        .ok();
+    wait_until("the true version is back", || {
+        metadata()["annotations"]["nodeproof.io/agent-version"] == env!("CARGO_PKG_VERSION")
+    });
+
+    site.claimant("worker-1", &world.host(66)).join().fails(3, "callback_unreachable");
+    world.wait_for_event("worker-1", "refused a join by an unproven caller: callback_unreachable");
+    assert!(cluster.kubectl("describe node worker-1").ok().contains("NodeproofRefused"));
+
+    verifier.stop().ok();
+    site.edit("nodeproof.yaml", "old: a", "new: b");
+    let mut verifier = site.command("serve --no-publish").start();
+    verifier.wait_for(&format!("would publish: {TRUSTED}/new=b, {TRUSTED}/old-"));
+    let changes = json!({ "worker-1": { "labels": { format!("{TRUSTED}/new"): "b", format!("{TRUSTED}/old"): null }, "annotations": {} } });
+    assert_eq!(site.run("nodes publish --no-publish --json").json()["changes"], changes);
+    assert_eq!([label("old"), label("new")], [json!("a"), Value::Null]);
+
+    verifier.stop().ok();
+    let verifier = world.serve();
+    wait_until("the labels have changed", || label("old").is_null());
+    assert_eq!(["new", "kept", "theirs"].map(label), ["b", "a", "a"]);
+    site.wait_for_record("published", json!({ "labels": changes["worker-1"]["labels"] }));
+    wait_until("the key is free", || !site.run("nodes show worker-1 --json").ok().contains("/old"));
+
+    // From now on that key is whoever's sets it.
+    verifier.stop().ok();
+    cluster.kubectl(&format!("label node worker-1 {TRUSTED}/old=theirs {TRUSTED}/kept-")).ok();
+    assert!(site.run("nodes publish").ok().contains("Nodes changed: 1"));
+    assert_eq!(["old", "kept"].map(label), ["theirs", "a"]);
+}

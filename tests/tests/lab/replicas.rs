@@ -1,0 +1,243 @@
+//! The ledger in the cluster.
+
+use nix::sys::signal::Signal;
+use nodeproof_tests::lab::{ACCOUNT, FakeAws, FakeInstance, Gated};
+use nodeproof_tests::{Daemon, Machine, Run, Site, wait_until};
+use serde_json::{Value, json};
+
+const IN_CLUSTER: &str = "ledger: cluster,";
+const BY_DNS_NAME: &str = "node_name: private_dns_name";
+
+/// Starts both at once, and returns which of them got in.
+fn race(machines: [&Machine; 2]) -> Vec<bool> {
+    let start = |machine: &Machine| {
+        machine.agent(&format!("join {} --timeout 3s", machine.join_flags())).start()
+    };
+    machines.map(start).into_iter().map(|agent| agent.wait().code == Some(0)).collect()
+}
+
+fn count(sites: [&Site; 2], event: &str) -> usize {
+    sites.iter().map(|site| site.records(event).len()).sum()
+}
+
+#[test]
+fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name() {
+    const ROUNDS: u8 = 6;
+    let mut world = Gated::new(IN_CLUSTER);
+    let aws = FakeAws::start();
+    aws.serve_site(&mut world.site, BY_DNS_NAME);
+    world.issue_by("csr", "");
+    let (cert, key) = (world.site.path("join-ca.crt"), world.site.path("join-ca.key"));
+    world.site.prepend("join_ca: {secret: nodeproof-join-ca}");
+    world.install_rbac();
+    world.site.run("check").fails(2, "create secret tls nodeproof-join-ca");
+    let create = format!(
+        "-n kube-system create secret tls nodeproof-join-ca --cert {} --key {}",
+        cert.display(),
+        key.display()
+    );
+    world.cluster.kubectl(&create).ok();
+    world.install();
+    world.cluster.start_controllers("");
+
+    // The second has no key and no state. It calls back on another port, so one host can run two agents.
+    let hosts: Vec<_> = (1..=ROUNDS).map(|n| world.worker(n).host).collect();
+    let (first, second) = (&world.site, &world.site.replica(&world.host(6)));
+    second.edit("nodeproof.yaml", "port: 3987", "port: 3986");
+    let _verifiers = (first.serve_ready(), second.serve_ready());
+
+    for (n, host) in (1..).zip(&hosts) {
+        let rivals = [first, second].map(|site| site.claimant(&format!("worker-{n}"), host));
+        let won = race([&rivals[0], &rivals[1]]);
+        assert_ne!(won[0], won[1], "round {n}");
+
+        let rivals = [(first, 2 * n), (second, 2 * n + 1)].map(|(site, id)| {
+            let host = world.host(100 + id);
+            let instance = aws.launch(
+                id.into(),
+                FakeInstance {
+                    private_dns_name: format!("shared-{n}"),
+                    ..FakeInstance::at(host.address)
+                },
+            );
+            (instance.machine(site, &host), instance)
+        });
+        let won = race([&rivals[0].0, &rivals[1].0]);
+        assert_ne!(won[0], won[1], "round {n}");
+        // Whichever replica it joined through, the first one's webhook knows it.
+        world.register(&rivals[usize::from(won[1])].0).ok();
+    }
+    assert_eq!(count([first, second], "joined"), 2 * usize::from(ROUNDS));
+    assert_eq!(
+        world.cluster.get("csr")["items"],
+        json!([]),
+        "no loser's request was left to be signed"
+    );
+
+    let table =
+        world.cluster.kubectl("get nodeidentities --field-selector spec.node=worker-1").ok();
+    let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().collect();
+    assert_eq!(row[..5], ["worker-1.inventory", "worker-1", "joined", "workers", "198.18.0.11"]);
+    assert_eq!(second.run("nodes list --json").json(), first.run("nodes list --json").json());
+}
+
+#[test]
+fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_empty_one() {
+    let world = Gated::new("");
+    let site = &world.site;
+    world.install_rbac();
+    let verifier = world.serve();
+    let [joined, revoked, forgotten] = [1, 2, 3].map(|n| world.worker(n));
+    for machine in [&joined, &revoked, &forgotten] {
+        machine.join().ok();
+    }
+    for order in ["revoke worker-2 --note 'é\"", "forget worker-3", "revoke inventory/never-joined"]
+    {
+        site.run(&format!("nodes {order}")).ok();
+    }
+    let (before, old_config) = (site.run("nodes list --json").json(), site.read("nodeproof.yaml"));
+
+    site.run("ledger migrate").fails(2, "kubernetes.ledger: cluster");
+    site.edit("nodeproof.yaml", "kubernetes: {", "kubernetes: {ledger: cluster,");
+    site.run("nodes list").fails(3, "nodeproof manifests");
+    world.install_rbac();
+    site.run("ledger migrate").fails(2, "stop it first");
+    site.run("ledger create").fails(2, "would be lost");
+    verifier.stop().ok();
+    let verifier = site.serve();
+    revoked.renew().fails(3, "unavailable");
+    site.refusal("unavailable", "nodeproof ledger migrate");
+    verifier.stop().ok();
+
+    // What a run that was cut off may have left.
+    let spec = json!({ "formatVersion": 1, "instance": "inventory/stray", "record": { "certificates": [] } });
+    let stray = |name| json!({ "apiVersion": "nodeproof.io/v1", "kind": "NodeIdentity", "metadata": { "name": name }, "spec": spec });
+    world.cluster.apply(&stray("stray.inventory")).ok();
+    world.cluster.apply(&stray("worker-2.inventory")).ok();
+    assert_eq!(site.run("ledger migrate --json").json()["records"], 4);
+    assert!(site.run("ledger migrate").ok().contains("already"));
+    assert_eq!(site.run("nodes list --json").json(), before);
+    assert_eq!(world.cluster.get("nodenames")["items"].as_array().unwrap().len(), 4);
+
+    let verifier = world.serve();
+    joined.renew().ok();
+    revoked.renew().fails(1, "revoked");
+    site.claimant("worker-1", &joined.host).join().fails(1, "identity_conflict");
+
+    // An object that cannot be read, or is not its instance's, is no empty record.
+    world.cluster.apply(&stray("worker-2.inventory")).ok();
+    revoked.renew().fails(3, "unavailable");
+    world
+        .cluster
+        .kubectl(r#"patch nid worker-1.inventory --type merge -p {"spec":{"formatVersion":2}}"#)
+        .ok();
+    joined.renew().fails(3, "unavailable");
+    site.refusal("unavailable", "newer release");
+    verifier.stop().ok();
+
+    site.edit("nodeproof.yaml", "lab.k8s.local", "another");
+    site.run("nodes list").fails(3, "is for lab.k8s.local");
+    site.write("nodeproof.yaml", &old_config);
+    site.run("serve").fails(2, "moved into the cluster");
+}
+
+#[test]
+fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
+    let mut world = Gated::new(IN_CLUSTER);
+    let aws = FakeAws::start();
+    aws.serve_site(&mut world.site, "");
+    world.site.prepend("collection: {interval: 1s}\ncertificates: {lifetime: 25s}");
+    world.install();
+    let (site, _verifier) = (&world.site, world.serve());
+    let [terminated, revoked, stopped, silent] = [1, 2, 3, 4].map(|n| {
+        let host = world.host(100 + n);
+        let instance = aws.launch(n.into(), FakeInstance::at(host.address));
+        let machine = instance.machine(site, &host);
+        machine.join().ok();
+        (instance, machine)
+    });
+    let (inventory, unlisted) = (site.read("inventory.yaml"), world.worker(1));
+    unlisted.join().ok();
+    site.write("inventory.yaml", &inventory);
+    site.run(&format!("nodes revoke {}", revoked.0.instance_id)).ok();
+
+    aws.state().throttling = true;
+    aws.edit(&terminated.0, |instance| instance.state = "terminated");
+    aws.edit(&revoked.0, |instance| instance.state = "terminated");
+    aws.edit(&stopped.0, |instance| instance.state = "stopped");
+    aws.state().instances.remove(&silent.0.instance_id);
+    let calls = aws.state().batches.len();
+    wait_until("look-ups have failed", || aws.state().batches.len() >= calls + 3);
+    assert_eq!(site.records("collected"), [] as [Value; 0]);
+
+    aws.state().throttling = false;
+    for (instance, _) in [&terminated, &revoked] {
+        site.wait_for_record("collected", json!({ "instance": instance.claim() }));
+    }
+    wait_until("a collected node is denied, and not taken for an unadopted one", || {
+        world.kubectl_as(&terminated.1, "get services").stderr.contains("not_admitted")
+    });
+    let states = || {
+        let nodes = site.run("nodes list --json").json();
+        nodes
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|node| (node["state"].to_string(), node["pin"].is_object()))
+            .collect::<Vec<_>>()
+    };
+    let state = |name: &str, is_pinned| (format!("{name:?}"), is_pinned);
+    let left = [
+        state("expired", true),
+        state("revoked", false),
+        state("expired", true),
+        state("expired", true),
+    ];
+    wait_until("the record has gone with its last certificate", || states() == left);
+    wait_until("its name has gone too", || {
+        world.cluster.get("nodenames")["items"].as_array().unwrap().len() == 4
+    });
+
+    // Silence counts after two minutes, and only from the right account.
+    aws.state().own_account = "999999999999";
+    wait_until("the verifier has asked whose its credentials are", || aws.state().own_checks >= 3);
+    assert_eq!(site.records("collected").len(), 2);
+    aws.state().own_account = ACCOUNT;
+    site.wait_for_record("collected", json!({ "instance": silent.0.claim() }));
+    wait_until("the stopped and the unlisted stay", || {
+        states() == left[..2].iter().chain(&left[3..]).cloned().collect::<Vec<_>>()
+    });
+}
+
+#[test]
+fn with_the_api_server_down_a_join_waits_and_then_succeeds() {
+    let mut world = Gated::new(IN_CLUSTER);
+    world.issue_by("token", "");
+    world.install();
+    let (first, second, verifier) = (world.worker(1), world.worker(2), world.serve());
+    let waiting = |machine: &Machine| -> Daemon {
+        let mut agent = machine.join_patiently().start();
+        agent.wait_for("unavailable");
+        assert!(!machine.path("etc").exists());
+        agent
+    };
+
+    world.cluster.signal_api(Signal::SIGSTOP);
+    let agent = waiting(&first);
+    world.cluster.signal_api(Signal::SIGCONT);
+    agent.wait().ok();
+
+    // A verifier also starts before its API server, as in a cluster that comes up cold.
+    world.cluster.crash_api();
+    wait_until("the verifier knows", || world.site.readiness() != "ok");
+    verifier.stop().ok();
+    let _verifier = world.site.serve();
+    let agent = waiting(&second);
+    world.cluster.start_api();
+    agent.wait().ok();
+
+    assert_eq!(world.site.records("joined").len(), 2);
+    for kind in ["nodeidentities", "nodenames", "secrets -n kube-system"] {
+        assert_eq!(world.cluster.get(kind)["items"].as_array().unwrap().len(), 2, "{kind}");
+    }
+}

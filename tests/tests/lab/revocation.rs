@@ -1,0 +1,143 @@
+//! Revocation that Kubernetes acts on.
+
+use std::time::Duration;
+
+use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Kubernetes};
+use nodeproof_tests::{Machine, Run, wait_until};
+use serde_json::json;
+
+#[test]
+fn a_revoked_certificate_is_denied_within_five_seconds_also_under_its_replacement_s_name() {
+    let mut world = Gated::new("ledger: cluster,");
+    let aws = FakeAws::start();
+    aws.serve_site(&mut world.site, "node_name: private_dns_name");
+    world.install();
+    let Gated { site, cluster, .. } = &world;
+    let (host, _verifier) = (world.host(21), world.serve());
+    let [(old, stolen), (new, replacement)] = [1, 2].map(|n| {
+        let instance = aws.launch(
+            n,
+            FakeInstance { private_dns_name: "reused".into(), ..FakeInstance::at(host.address) },
+        );
+        let machine = instance.machine(site, &host);
+        (instance, machine)
+    });
+    stolen.join().ok();
+    world.register(&stolen).ok();
+    cluster
+        .kubectl_as(&cluster.certify_node("reused"), "get services")
+        .fails(1, "unknown_credential");
+    world.kubectl_as(&stolen, "get secret none").fails(1, "no relationship found");
+    let mut watch = cluster.kubectl_with(&stolen.caller(), "get services --watch").start();
+    watch.wait_for("kubernetes");
+    world.kubectl_as(&stolen, "get services").ok();
+
+    // From another host, so only the watch can tell the webhook.
+    site.replica(&world.host(6)).run("nodes revoke reused").ok();
+    std::thread::sleep(Duration::from_secs(5));
+    world.kubectl_as(&stolen, "get services").fails(1, "revoked");
+    site.wait_for_record(
+        "denied",
+        json!({ "gate": "request", "reason": "revoked", "node": "reused" }),
+    );
+    world.wait_for_event("reused", "revoked");
+    cluster.kubectl("create service clusterip later --tcp 80").ok();
+    watch.wait_for("later");
+
+    // The stale Node goes before its name passes on, however long a finalizer holds it.
+    aws.edit(&old, |instance| instance.state = "shutting-down");
+    replacement.join().fails(3, "name_taken");
+    aws.edit(&old, |instance| instance.state = "terminated");
+    cluster
+        .kubectl(r#"patch node reused -p {"metadata":{"finalizers":["example.com/hold"]}}"#)
+        .ok();
+    replacement.join().fails(3, "is being deleted");
+    cluster.kubectl(r#"patch node reused --type merge -p {"metadata":{"finalizers":null}}"#).ok();
+    replacement.join().ok();
+    world.register(&replacement).ok();
+    assert_eq!(
+        cluster.get("node reused")["spec"]["providerID"],
+        format!("aws:///eu-west-1a/{}", new.instance_id)
+    );
+
+    world.kubectl_as(&replacement, "get node reused").ok();
+    world.kubectl_as(&stolen, "get node reused").fails(1, "unknown_credential");
+    assert!(
+        site.run(&format!("nodes revoke {} --evict", old.claim()))
+            .ok()
+            .contains("nothing was evicted")
+    );
+    world.kubectl_as(&replacement, "get node reused").ok();
+}
+
+#[test]
+fn evicting_ends_the_tokens_of_its_pods_and_of_no_others() {
+    let mut world = Gated::new("");
+    world.install();
+    world.cluster.start_controllers("");
+    let (Gated { site, cluster, .. }, _verifier) = (&world, world.serve());
+    let [(stolen, _), (honest, _)] = [1, 2].map(|n| {
+        let (worker, name) = (world.worker(n), format!("worker-{n}"));
+        worker.join().ok();
+        world.register(&worker).ok();
+        cluster.apply(&Kubernetes::pod(&name, &name)).ok();
+        let uid = cluster.get(&format!("pod {name}"))["metadata"]["uid"].take();
+        let create = format!("create token default --bound-object-kind Pod --bound-object-name {name} --bound-object-uid {}", uid.as_str().unwrap());
+        let mut token = String::new();
+        wait_until("the node gets its pod's token", || {
+            token = world.kubectl_as(&worker, &create).stdout;
+            !token.is_empty()
+        });
+        (format!("--token {token}"), worker)
+    });
+    let works = |caller: &str| cluster.kubectl_with(caller, "auth whoami").run().code == Some(0);
+
+    site.run("nodes revoke worker-1").ok();
+    assert!(works(&stolen));
+    assert!(
+        site.run("nodes revoke worker-1 --evict")
+            .ok()
+            .contains("Deleted the Node worker-1 and its pods: 1")
+    );
+    wait_until("the token has ended", || !works(&stolen));
+    assert!(works(&honest));
+    assert_eq!(cluster.kubectl("get nodes,pods -o name").ok(), "node/worker-2\npod/worker-2\n");
+    site.wait_for_record("operator", json!({ "action": "revoke_and_evict" }));
+}
+
+#[test]
+fn the_operator_chooses_what_happens_while_the_webhook_is_down() {
+    let mut world = Gated::new("");
+    world.install();
+    let ([revoked, forgotten, honest], verifier) =
+        ([1, 2, 3].map(|n| world.worker(n)), world.serve());
+    for machine in [&revoked, &forgotten, &honest] {
+        machine.join().ok();
+    }
+    world.worker(4);
+    let (control, unadopted) =
+        (world.cluster.certify_node("control"), world.cluster.certify_node("worker-4"));
+    for order in ["revoke worker-1", "forget worker-2", "revoke worker-4"] {
+        world.site.run(&format!("nodes {order}")).ok();
+    }
+    world.kubectl_as(&revoked, "get services").fails(1, "revoked");
+    world.kubectl_as(&forgotten, "get services").fails(1, "not_admitted");
+    world.cluster.kubectl_as(&unadopted, "get services").fails(1, "revoked");
+    world.site.run("nodes reinstate worker-4").ok();
+    world.cluster.kubectl_as(&unadopted, "get runtimeclasses").ok();
+
+    let passes = |world: &Gated, machine: &Machine| {
+        world.kubectl_as(machine, "get services").code == Some(0)
+    };
+    verifier.stop().ok();
+    wait_until("with no opinion, everyone passes", || {
+        passes(&world, &revoked) && passes(&world, &honest)
+    });
+
+    world.site.edit("nodeproof.yaml", "webhooks: {}", "webhooks: {when_down: deny}");
+    world.install();
+    assert!(!passes(&world, &revoked) && !passes(&world, &honest));
+    world.cluster.kubectl_as(&control, "get services").ok();
+    let _verifier = world.serve();
+    assert!(passes(&world, &honest) && !passes(&world, &revoked));
+}

@@ -1,0 +1,178 @@
+//! Bringing nodeproof to a live cluster, and taking it away again.
+
+use nodeproof_tests::lab::{Gated, Kubernetes};
+use nodeproof_tests::{Run, wait_until};
+use serde_json::{Value, json};
+
+/// As `docs/kubernetes.md` has it.
+const BREAK_GLASS: &str = "delete validatingadmissionpolicybinding/nodeproof-approvals \
+                           validatingwebhookconfiguration/nodeproof mutatingwebhookconfiguration/nodeproof";
+
+fn states(world: &Gated) -> Vec<String> {
+    let table = world.site.run("nodes list").ok();
+    table
+        .lines()
+        .skip(1)
+        .map(|row| row.split_whitespace().take(2).collect::<Vec<_>>().join(" "))
+        .collect()
+}
+
+#[test]
+fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
+    let mut world = Gated::new("mode: audit, ledger: cluster,");
+    world.install();
+    world.cluster.start_controllers("");
+    let (old, new, verifier) = (world.worker(1), world.worker(2), world.serve());
+    assert!(world.site.run("check").ok().contains("nothing is denied"));
+
+    // The old way goes on working, and is on record.
+    let mut booted = world.boot_the_old_way(&old, "worker-1", &world.kubeadm_token(""));
+    world.cluster.wait_for_node("worker-1", &mut booted);
+    for (gate, reason) in [("certificate", "unknown_token"), ("node", "not_admitted")] {
+        world.site.wait_for_record(
+            "denied",
+            json!({ "gate": gate, "reason": reason, "node": "worker-1", "enforced": false }),
+        );
+    }
+    world
+        .cluster
+        .apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "control" } }))
+        .ok();
+    assert_eq!(states(&world), ["control control_plane", "worker-1 unadopted"]);
+
+    // Joins are judged as ever. What controller-manager approves for an admitted node is listed.
+    world.site.claimant("worker-2", &world.host(66)).join().fails(3, "callback_unreachable");
+    new.join().ok();
+    let renewed =
+        world.cluster.outcome(&world.cluster.request(&new.caller(), "worker-2", &[])).unwrap();
+    world.site.wait_for_record("issued", json!({ "node": "worker-2" }));
+    let left_alone = world.cluster.request(&new.caller(), "worker-2", &["198.18.0.200"]);
+    world
+        .site
+        .wait_for_record("denied", json!({ "reason": "unverified_address", "enforced": false }));
+    assert_eq!(world.cluster.get(&left_alone.name)["status"], json!({}));
+    let unlisted = world.cluster.certify_node("worker-2");
+    world.cluster.kubectl_as(&unlisted, "get services").ok();
+    world.site.wait_for_record(
+        "denied",
+        json!({ "gate": "request", "reason": "unknown_credential", "enforced": false }),
+    );
+
+    // Another process on the node, even with some node's key, does not become the node.
+    let mut pod = world.site.claimant("worker-1", &old.host);
+    pod.join().fails(3, "adoption_required");
+    pod.claim += &format!(" --kubelet-cert {}", unlisted.display());
+    pod.join().fails(3, "not that Node's");
+    let adopted = booted.agent(&format!("join {}", old.join_flags())).run();
+    assert!(adopted.stderr.contains("adopted the running kubelet"), "{adopted:?}");
+    assert!(
+        world.site.wait_for_record("admitted", json!({ "node": "worker-1" }))["adopts"]["serial"]
+            .is_string()
+    );
+    assert_eq!(states(&world), ["worker-1 joined", "worker-2 joined", "control control_plane"]);
+
+    verifier.stop().ok();
+    world.site.edit("nodeproof.yaml", "mode: audit,", "unadopted_nodes: deny,");
+    world.install();
+    let _verifier = world.serve();
+    assert!(world.site.run("check").ok().contains("all are covered"));
+    world.cluster.kubectl_as(&renewed, "get services").ok();
+    world.cluster.kubectl_as(&unlisted, "get services").fails(1, "unknown_credential");
+    world
+        .cluster
+        .kubectl_as(&world.cluster.certify_node("worker-9"), "get services")
+        .fails(1, "not_admitted");
+
+    // The adopted kubelet goes on with its old certificate, and after a restart with the new one.
+    let heartbeat =
+        || world.cluster.get("lease -n kube-node-lease worker-1")["spec"]["renewTime"].take();
+    for restarts in [false, true] {
+        if restarts {
+            booted.restart_kubelet();
+        }
+        let before = heartbeat();
+        wait_until("a heartbeat", || heartbeat() != before);
+    }
+    let of_it = |record: &Value| record["node"] == "worker-1" && record["enforced"] == true;
+    assert!(!world.site.records("denied").iter().any(of_it));
+}
+
+#[test]
+fn a_control_plane_node_joins_with_a_token_of_its_own_kind() {
+    let mut world = Gated::new("unadopted_nodes: deny,");
+    world.install();
+    world.cluster.start_controllers("");
+    let (host, _verifier) = (world.host(6), world.serve());
+    let listed = world.site.list("control-2", &host);
+    listed.join().fails(3, "instance_incomplete");
+    world.site.refusal("instance_incomplete", "reserved for the control plane");
+
+    let plain = format!("--token {}", world.kubeadm_token(""));
+    assert!(world.cluster.outcome(&world.cluster.request(&plain, "control-2", &[])).is_err());
+    let token = world.kubeadm_token(",system:bootstrappers:nodeproof:control-plane");
+    assert!(
+        world
+            .cluster
+            .outcome(&world.cluster.request(&format!("--token {token}"), "worker-1", &[]))
+            .is_err()
+    );
+    world
+        .cluster
+        .wait_for_node("control-2", &mut world.boot_the_old_way(&listed, "control-2", &token));
+    world.site.wait_for_record("approved", json!({ "node": "control-2" }));
+
+    let own = Kubernetes::pem(&world.cluster.certify_node("control-2"));
+    world.cluster.outcome(&world.cluster.request(&own, "control-2", &[])).unwrap();
+}
+
+#[test]
+fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.site.prepend("certificates: {lifetime: 90s, backdate: 1h}");
+    world.install();
+    world.cluster.start_controllers("");
+    let (mut worker, verifier) = (world.worker(1), world.serve());
+    worker.claim += " --exec-plugin";
+    let mut booted = worker.boot();
+    world.cluster.wait_for_node("worker-1", &mut booted);
+    verifier.stop().ok();
+    let cluster = &world.cluster;
+
+    // One request at a time.
+    let token = world.kubeadm_token("");
+    let request = cluster.request(&format!("--token {token}"), "spare", &[]);
+    cluster
+        .kubectl(&format!(
+            "--as me --as-group nodeproof:break-glass certificate approve {}",
+            request.name
+        ))
+        .ok();
+    cluster.outcome(&request).unwrap();
+    let spare = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "spare" } });
+    cluster.create_with("--kubeconfig super-admin.conf --as me --as-group nodeproof:break-glass --as-group system:masters", &spare).ok();
+
+    // Or the whole gate: a released kubelet renews through Kubernetes, and new nodes join the old way.
+    cluster.kubectl(BREAK_GLASS).ok();
+    booted.agent("release").run().ok();
+    booted.agent("status").run().fails(1, "has not joined");
+    booted.restart_kubelet();
+    let pki = worker.on_disk("var/lib/kubelet/pki");
+    wait_until("the kubelet has a certificate of its own", || {
+        pki.join("kubelet-client-current.pem")
+            .read_link()
+            .unwrap()
+            .to_string_lossy()
+            .contains("kubelet-client-2")
+    });
+
+    let manifests = world.site.run("manifests").ok();
+    cluster.write("all.yaml", &manifests);
+    cluster.kubectl("delete --ignore-not-found -f all.yaml").ok();
+    let kinds = "crd,clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,validatingadmissionpolicies,validatingadmissionpolicybindings";
+    assert!(!cluster.kubectl(&format!("get {kinds} --all-namespaces")).ok().contains("nodeproof"));
+    let fresh = world.site.claimant("worker-2", &world.host(12));
+    cluster.wait_for_node("worker-2", &mut world.boot_the_old_way(&fresh, "worker-2", &token));
+    let heartbeat = || cluster.get("lease -n kube-node-lease worker-1")["spec"]["renewTime"].take();
+    let before = heartbeat();
+    wait_until("the released node lives on", || heartbeat() != before);
+}
