@@ -67,6 +67,7 @@ spec:
                 formatVersion: {type: integer}
                 write: {type: string, description: "New at each write, so that each changes the resourceVersion."}
                 instance: {type: string}
+                first: {type: boolean, description: "Taken from nobody, so it governs nothing until that instance has a record."}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -237,7 +237,8 @@ impl Agent<'_> {
 fn check_kubeadm(state: &State) -> Result<(), Error> {
     if state.settings.kubelet.kubeadm && state.grant.bootstrap_token.is_none() {
         let problem = "--kubeadm needs a verifier with `certificates.issuer: token`. This one gave \
-                       certificates, which are in place: start the kubelet without kubeadm";
+                       certificates, which are in place: start the kubelet without kubeadm; or, if its \
+                       issuer has changed, run `nodeproof-agent renew --force`";
         return Err(Error::Usage(problem.into()));
     }
     Ok(())

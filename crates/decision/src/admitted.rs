@@ -138,7 +138,7 @@ impl Admitted {
         record.labelled.extend(self.subject.label_rules.labels_for(&pin).into_keys());
         record.pin = Some(pin);
         if let Title::Passes(holder) = &self.title {
-            record.certified_until = record.certified_until.max(holder.record.certified_until);
+            record.certified_until = record.certified_until.max(holder.record.last_expiry());
         }
         record.listing(self.adopted.as_slice(), self.at).listing(issued, self.at)
     }

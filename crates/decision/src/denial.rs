@@ -10,7 +10,9 @@ use crate::Refusal;
 pub enum Denial {
     #[error("this node was revoked at {at:.0}")]
     Revoked { at: Timestamp },
-    #[error("no machine is admitted under this name; run `nodeproof-agent join` on it")]
+    #[error(
+        "no machine is admitted under this name; run `nodeproof-agent join` on it or, if it was forgotten, `renew --force`"
+    )]
     NotAdmitted,
     #[error(
         "this credential is not one that nodeproof has on record for this node; run \

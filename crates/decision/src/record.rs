@@ -120,7 +120,12 @@ impl Record {
 
     /// Whether a client certificate for its name may still be of use.
     pub fn is_certified(&self, now: Timestamp) -> bool {
-        self.certified_until.is_some_and(|until| until > now)
+        self.last_expiry().is_some_and(|until| until > now)
+    }
+
+    pub(crate) fn last_expiry(&self) -> Option<Timestamp> {
+        let client = self.certificates.iter().filter(|listed| listed.usage == Usage::Client);
+        client.map(|listed| listed.expires_at).max().max(self.certified_until)
     }
 
     pub fn lists(&self, usage: Usage, fingerprint: Fingerprint) -> bool {
@@ -140,7 +145,8 @@ impl Record {
                 .filter(|&at| self.certificates[at].usage == new.usage)
                 .collect();
             if alike.len() > MAX_CERTIFICATES {
-                self.certificates.remove(alike[0]);
+                // From the middle: a node that cannot store its renewals still holds an early one.
+                self.certificates.remove(alike[MAX_CERTIFICATES / 2]);
             }
         }
         self
@@ -164,8 +170,8 @@ impl Record {
     pub fn unpinned(self) -> Self {
         Self {
             former_name: self.name().cloned(),
+            certified_until: self.last_expiry(),
             revocation: self.revocation,
-            certified_until: self.certified_until,
             labelled: self.labelled,
             ..Self::default()
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
-use nodeproof_protocol::printable;
+use nodeproof_protocol::{Bytes, printable};
 
 /// A join makes a handful of calls, and its agent waits 45 seconds for the reply.
 const CALL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -15,6 +15,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 pub struct Cluster {
     pub(crate) client: Client,
     ca: Vec<Vec<u8>>,
+    certificate: Option<Vec<u8>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -23,7 +24,7 @@ pub enum Error {
     #[error("the object changed meanwhile")]
     Conflict,
     /// By RBAC.
-    #[error("Kubernetes: {0}; apply `nodeproof manifests`")]
+    #[error("Kubernetes: {0}; apply `nodeproof manifests --rbac-only`")]
     NotAllowed(String),
     /// The API server answered, and said no.
     #[error("Kubernetes: {message}")]
@@ -63,14 +64,25 @@ impl Cluster {
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(3));
         let ca = config.root_cert.clone().unwrap_or_default();
+        let user = &config.auth_info;
+        let given =
+            user.client_certificate_data.clone().and_then(|text| Bytes::try_from(text).ok());
+        let certificate = given
+            .map(|bytes| bytes.0)
+            .or_else(|| std::fs::read(user.client_certificate.as_ref()?).ok());
         let client = Client::try_from(config)
             .map_err(|error| format!("the kubeconfig: {}", chain(&error)))?;
-        Ok(Self { client, ca })
+        Ok(Self { client, ca, certificate })
     }
 
     /// The certificates that the API server is checked against, in DER.
     pub fn ca(&self) -> &[Vec<u8>] {
         &self.ca
+    }
+
+    /// The verifier's own, in PEM, if it has one.
+    pub fn client_certificate(&self) -> Option<&[u8]> {
+        self.certificate.as_deref()
     }
 
     /// The certificates and the key of a Secret of type `kubernetes.io/tls`.
@@ -104,7 +116,8 @@ pub(crate) async fn find<T>(
                 404 if names_it => Ok(None),
                 404 => Err(Error::Rejected {
                     status: 404,
-                    message: "a resource is not defined; apply `nodeproof manifests`".into(),
+                    message: "a resource is not defined; apply `nodeproof manifests --rbac-only`"
+                        .into(),
                 }),
                 409 => Err(Error::Conflict),
                 403 if status.message.contains(" cannot ") => {

@@ -33,7 +33,11 @@ pub trait Entry: Clone + PartialEq + Send + Sync + 'static {
 
 /// A `NodeName`: the instance that holds the name.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Lock(pub Claim);
+pub struct Lock {
+    pub instance: Claim,
+    /// Whether it was taken from nobody.
+    pub is_first: bool,
+}
 
 /// The `NodeLedger`: the cluster that the ledger was made for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -151,11 +155,14 @@ impl Entry for Lock {
     const PLURAL: &str = "nodenames";
 
     fn to_spec(&self) -> Value {
-        json!({ "instance": self.0.to_string() })
+        json!({ "instance": self.instance.to_string(), "first": self.is_first })
     }
 
     fn from_spec(spec: Value) -> Option<Self> {
-        spec["instance"].as_str()?.parse().ok().map(Self)
+        Some(Self {
+            instance: spec["instance"].as_str()?.parse().ok()?,
+            is_first: spec["first"] == true,
+        })
     }
 }
 

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use crate::cluster::{call, find};
 use crate::manifests::Installation;
 use crate::permissions::{ADMISSION, CERTIFICATES, Permission, may};
+use crate::review::Access;
 use crate::{Cluster, Error};
 
 const PROBE: &str = "nodeproof-check";
@@ -88,6 +89,25 @@ impl Cluster {
             .await?
             .status
             .is_some_and(|status| status.allowed))
+    }
+
+    /// Whether a verifier enforces, if the API server asks one about nodes' requests.
+    pub async fn webhook_enforces(&self) -> Result<Option<bool>, Error> {
+        let spec = SubjectAccessReviewSpec {
+            user: Some(Access::PROBE_USER.into()),
+            resource_attributes: may(&["get"], "", "nodes", "").first().map(attributes),
+            ..Default::default()
+        };
+        let review =
+            call(self.all().create(
+                &PostParams::default(),
+                &SubjectAccessReview { spec, ..Default::default() },
+            ))
+            .await?;
+        let reason = review.status.and_then(|status| status.reason).unwrap_or_default();
+        Ok([true, false]
+            .into_iter()
+            .find(|enforces| reason.contains(&Access::probe_answer(*enforces))))
     }
 
     /// Each policy, binding and webhook configuration of `installation`, by kind and name.

@@ -91,6 +91,13 @@ pub struct Csr {
 }
 
 impl Access {
+    /// No node has this name. `check` asks about it, to learn whether the API server asks us.
+    pub const PROBE_USER: &str = "system:node:nodeproof check";
+
+    pub fn probe_answer(enforces: bool) -> String {
+        format!("nodeproof answers in mode: {}", if enforces { "enforce" } else { "audit" })
+    }
+
     pub fn requester(&self) -> Requester {
         self.spec.requester()
     }

@@ -10,7 +10,7 @@ use k8s_openapi::api::certificates::v1::{
 };
 use kube::Api;
 use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
-use nodeproof_decision::{Admitted, Approval, Denial, Refusal, SigningRequest, Usage};
+use nodeproof_decision::{Admitted, Approval, Denial, Refusal, Requester, SigningRequest, Usage};
 use nodeproof_protocol::Bytes;
 use serde_json::json;
 
@@ -22,7 +22,7 @@ pub(crate) const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kube
 pub(crate) const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 /// Kubernetes refuses a request for less.
 pub const SHORTEST_LIFETIME: Duration = Duration::from_secs(600);
-/// On the verifier's own requests. Whoever else sets it only keeps a request from being approved.
+/// On the verifier's own requests.
 const OWN_LABEL: &str = "nodeproof.io/join";
 const SIGNER_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -53,7 +53,9 @@ impl Cluster {
                 .labels
                 .as_ref()
                 .is_some_and(|labels| labels.contains_key(OWN_LABEL));
-            if is_own { None } else { read(object).map(Arc::new) }
+            read(object)
+                .filter(|csr| !(is_own && is_verifier(&csr.request.requester)))
+                .map(Arc::new)
         };
         Cache::watch("signing requests", self.requests(), project, move |_| changed())
     }
@@ -148,6 +150,11 @@ impl Cluster {
     fn requests(&self) -> Api<CertificateSigningRequest> {
         Api::all(self.client.clone())
     }
+}
+
+fn is_verifier(Requester { user, groups, .. }: &Requester) -> bool {
+    let is_account = user.starts_with("system:serviceaccount:") && user.ends_with(":nodeproof");
+    is_account || groups.iter().any(|group| group == crate::manifests::VERIFIER_GROUP)
 }
 
 /// `None` for any other signer's.

@@ -34,7 +34,7 @@ pub async fn run(verifier: &Verifier, interval: Duration) {
 async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, Refusal> {
     let mut in_clouds = Vec::new();
     for (instance, record) in verifier.ledger.records().await? {
-        if record == Record::default() || has_lapsed(&record) {
+        if record == Record::default() || has_lapsed(verifier, &record) {
             let lapse = |record: Record| Some(record.lapsed(Timestamp::now()));
             plan::edit(&*verifier.ledger, &instance, lapse).await?;
         } else if instance.scope() != inventory::SCOPE
@@ -67,8 +67,11 @@ async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, R
     Ok(is_counting)
 }
 
-fn has_lapsed(record: &Record) -> bool {
+/// A name is kept while its Node is there, so that a successor replaces that Node and need not adopt it.
+fn has_lapsed(verifier: &Verifier, record: &Record) -> bool {
+    let node = verifier.gate.as_ref().zip(record.name());
     record.clone().lapsed(Timestamp::now()) != *record
+        && !node.is_some_and(|(gate, name)| gate.may_have_node(name))
 }
 
 /// With credentials for another account, every instance is silent.
@@ -95,7 +98,7 @@ async fn drop_pin(verifier: &Verifier, gone: &Gone, seen: &Record) -> Result<(),
         .journal
         .record(Event::Collected { instance: instance.to_string(), node: seen.name().cloned() })
         .await?;
-    plan::edit(&*verifier.ledger, instance, |record| Some(collected(record)?.lapsed(now))).await?;
+    plan::edit(&*verifier.ledger, instance, collected).await?;
     tracing::info!(%instance, "collected the record of an instance that is gone");
     Ok(())
 }

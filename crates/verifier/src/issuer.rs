@@ -62,7 +62,10 @@ impl Issuer {
             (Method::Token { lifetime }, _, Some(cluster)) => Way::Token(cluster, *lifetime),
             _ => unreachable!("a valid config has a key or a cluster for its issuer"),
         };
-        let (validity, serving_lifetime) = (config.validity, config.issuing.serving_lifetime);
+        let (validity, serving_lifetime) = (
+            config.validity,
+            config.issuing.join_gives_serving.then_some(config.issuing.serving_lifetime),
+        );
         Self {
             way,
             validity,

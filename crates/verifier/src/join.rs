@@ -16,6 +16,7 @@ use nodeproof_protocol::message::{Finish, Grant, Hello, Node, Proof, Refused, We
 use nodeproof_protocol::{AuditId, Claim, Exporter, NodeName, Session};
 
 use crate::callback;
+use crate::ledger::Holding;
 use crate::ledger::plan::{self, Change};
 use crate::verifier::Verifier;
 
@@ -139,7 +140,7 @@ impl Join {
             journal.admitted(&self.attempt, &admitted).await?;
         }
         journal.check_writable()?;
-        self.remove_stale_node(&admitted, registered).await?;
+        self.remove_stale_node(&admitted, registered, &holding).await?;
         let next = admitted.next_record(&credentials.certificates, credentials.token());
         let change = Change { instance: admitted.claim().clone(), from: record.revision, to: next };
         ledger.swap(plan::join(change, &name, holding)).await?;
@@ -210,6 +211,7 @@ impl Join {
         &self,
         admitted: &Admitted,
         registered: Option<Registered>,
+        holding: &Holding,
     ) -> Result<(), Refusal> {
         let (Some(old), name) = (admitted.replaces(), &admitted.node().name) else { return Ok(()) };
         let Some(gate) = &self.verifier.gate else {
@@ -217,6 +219,10 @@ impl Join {
             return Ok(());
         };
         let Some(stale) = registered else { return Ok(()) };
+        // A machine that was only forgotten may have joined again meanwhile.
+        if self.verifier.ledger.holding(name).await?.holder != holding.holder {
+            return Err(Refusal::LostRace);
+        }
         if !gate.cluster.delete_node(&stale).await? {
             return Err(Refusal::NodeLingers { name: name.clone(), holder: old.clone() });
         }

@@ -1,14 +1,11 @@
 //! The webhooks' latency, with the ledger in a real cluster. `docs/benchmarks.md` has the method.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::Parser;
 use nodeproof_protocol::Fingerprint;
-use nodeproof_tests::lab::Gated;
-use nodeproof_tests::{Site, bench};
-use rustls::{ClientConnection, StreamOwned};
+use nodeproof_tests::bench;
+use nodeproof_tests::lab::{Gated, Webhook};
 use serde_json::{Value, json};
 
 /// Prints the time from a review's first byte to its reply's last. It needs root and the lab.
@@ -46,15 +43,14 @@ fn main() {
     let verifier = world.serve();
 
     let joined = world.site.records("joined");
-    let _visit = world.site.host.visit();
-    let mut webhook = connect(&world.site);
+    let mut webhook = Webhook::connect(&world.site);
     for (what, path, review) in [
         ("authorization", "/v1/authorize", access as fn(&Value) -> Value),
         ("Node admission", "/v1/nodes/validate", registration),
     ] {
         let time = |_| {
             let body = review(&joined[fastrand::usize(..joined.len())]).to_string();
-            let (reply, took) = ask(&mut webhook, path, &body);
+            let (reply, took) = webhook.ask(path, &body);
             assert!(
                 reply["status"]["denied"] == false || reply["response"]["allowed"] == true,
                 "{reply}"
@@ -85,30 +81,4 @@ fn registration(joined: &Value) -> Value {
     let status = json!({ "addresses": [{ "type": "InternalIP", "address": address }] });
     let node = json!({ "metadata": { "name": joined["node"] }, "status": status });
     json!({ "request": { "uid": "1", "userInfo": user(joined, "username"), "object": node } })
-}
-
-type Webhook = BufReader<StreamOwned<ClientConnection, TcpStream>>;
-
-fn connect(site: &Site) -> Webhook {
-    let tcp = TcpStream::connect((Ipv4Addr::LOCALHOST, 3990)).unwrap();
-    tcp.set_nodelay(true).unwrap();
-    BufReader::new(StreamOwned::new(
-        ClientConnection::new(site.tls(), Ipv4Addr::LOCALHOST.into()).unwrap(),
-        tcp,
-    ))
-}
-
-fn ask(webhook: &mut Webhook, path: &str, body: &str) -> (Value, Duration) {
-    let request = format!(
-        "POST {path} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len()
-    );
-    let start = Instant::now();
-    webhook.get_mut().write_all(request.as_bytes()).unwrap();
-    let head = webhook.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-    let length = head.filter_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).last();
-    let mut reply = vec![0; length.unwrap()];
-    webhook.read_exact(&mut reply).unwrap();
-    let took = start.elapsed();
-    (serde_json::from_slice(&reply).unwrap(), took)
 }

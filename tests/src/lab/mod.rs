@@ -11,6 +11,7 @@ mod moto;
 mod node;
 mod openssl;
 mod web;
+mod webhook;
 
 use std::cell::Cell;
 use std::fs::File;
@@ -27,6 +28,7 @@ pub use self::moto::Moto;
 pub use self::node::Booted;
 pub use self::openssl::Openssl;
 pub use self::web::Web;
+pub use self::webhook::Webhook;
 use crate::{Host, Run};
 
 pub const HUB: Ipv4Addr = Ipv4Addr::new(198, 18, 255, 254);

@@ -1,7 +1,7 @@
 //! What may be written to a Node, and who may take the callback port.
 
 use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Kubernetes};
-use nodeproof_tests::{Run, wait_until};
+use nodeproof_tests::{Run, Site, wait_until};
 use serde_json::{Value, json};
 
 fn node(name: &str, provider_id: &str, address: &str) -> Value {
@@ -33,6 +33,11 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
     let mut world = Gated::new("ledger: cluster, trusted_users: [cloud-controller],");
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "");
+    world.site.edit(
+        "nodeproof.yaml",
+        "webhooks: {}",
+        "webhooks: {listen: 0.0.0.0, address: 198.18.0.5}",
+    );
     world.install();
     let Gated { site, cluster, .. } = &world;
     let (host, metal, verifier) = (world.host(21), world.worker(1), world.serve());
@@ -81,7 +86,7 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
         .command("openssl")
         .words("s_client -connect 198.18.0.5:3990")
         .run()
-        .fails(1, "refused");
+        .fails(1, "no peer certificate");
 
     // With no verifier, heartbeats and the control plane go on, and no other Node is made.
     verifier.stop().ok();
@@ -190,7 +195,30 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
     assert!(report.contains("a dry run of a pod with that hostPort passes"), "{report}");
 
     world.install();
-    assert!(world.site.run("check").ok().contains("give --admin-kubeconfig"));
+    let report = world.site.run("check").ok();
+    assert!(
+        report.contains("give --admin-kubeconfig") && report.contains("no verifier answers"),
+        "{report}"
+    );
+    let verifier = world.serve();
+    assert!(world.site.run("check").ok().contains("asks a running verifier"));
+    world.site.edit("nodeproof.yaml", "ledger: cluster,", "ledger: cluster, mode: audit,");
+    world.site.run("check").fails(1, "in another mode");
+    world.site.edit("nodeproof.yaml", " mode: audit,", "");
+    verifier.stop().ok();
+
+    // Authorizers of the operator's own stay.
+    let write = format!("manifests --authorization-dir {}", world.site.path("").display());
+    world.site.write(
+        "authorization.yaml",
+        "authorizers: [{name: nodeproof}, {type: AlwaysDeny, name: theirs}]",
+    );
+    world.site.run(&write).ok();
+    let written = world.site.read("authorization.yaml");
+    assert!(
+        written.contains("theirs") && written.matches("name: nodeproof").count() == 1,
+        "{written}"
+    );
     let report = world.site.run(&admin).ok();
     assert_eq!(report.matches("is refused").count(), 2, "{report}");
     assert!(
@@ -207,6 +235,12 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
         ))
         .ok();
     world.site.run("check").fails(1, "nodeproof-approvals is not what this config calls for");
+
+    let config = world.site.read("nodeproof.yaml");
+    world.site.write("other.crt", &Site::init(&world.site.host, "").read("cluster-ca.crt"));
+    world.site.prepend("cluster_ca: {cert: other.crt}");
+    world.site.run("serve").fails(2, "none of the CAs in the kubeconfig");
+    world.site.write("nodeproof.yaml", &config);
 
     // A port that the config's own idea of the range leaves out.
     world.site.edit("nodeproof.yaml", "port: 3987", "port: 21000");

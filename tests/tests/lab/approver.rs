@@ -48,9 +48,20 @@ fn a_node_gets_only_its_own_name_and_verified_addresses_for_no_longer_than_a_joi
         cluster.request(&other.caller(), "worker-2", &[]),
     );
     site.run("nodes revoke worker-2").ok();
+    let by_hand = cluster.request(&worker.caller(), "worker-1", &[]);
+    cluster
+        .kubectl(&format!(
+            "--as me --as-group nodeproof:break-glass certificate approve {}",
+            by_hand.name
+        ))
+        .ok();
+    let by_hand = cluster.outcome(&by_hand).unwrap();
     let _verifier = world.serve();
     assert!(cluster.outcome(&unlimited).unwrap_err().contains("lifetime_too_long"));
     assert!(cluster.outcome(&of_revoked).unwrap_err().contains("revoked"));
+    wait_until("what break-glass approved is listed", || {
+        cluster.kubectl_as(&by_hand, "get services").code == Some(0)
+    });
 }
 
 #[test]

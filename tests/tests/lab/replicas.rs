@@ -114,6 +114,7 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
     let stray = |name| json!({ "apiVersion": "nodeproof.io/v1", "kind": "NodeIdentity", "metadata": { "name": name }, "spec": spec });
     world.cluster.apply(&stray("stray.inventory")).ok();
     world.cluster.apply(&stray("worker-2.inventory")).ok();
+    site.replica(&world.host(6)).run("ledger create").fails(2, "part of a ledger");
     assert_eq!(site.run("ledger migrate --json").json()["records"], 4);
     assert!(site.run("ledger migrate").ok().contains("already"));
     assert_eq!(site.run("nodes list --json").json(), before);
@@ -159,6 +160,7 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
     let (inventory, unlisted) = (site.read("inventory.yaml"), world.worker(1));
     unlisted.join().ok();
     site.write("inventory.yaml", &inventory);
+    world.register(&terminated.1).ok();
     site.run(&format!("nodes revoke {}", revoked.0.instance_id)).ok();
 
     aws.state().throttling = true;
@@ -193,6 +195,11 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
         state("expired", true),
         state("expired", true),
     ];
+    wait_until("every certificate has expired", || states().ends_with(&left[1..]));
+    let calls = aws.state().batches.len();
+    wait_until("rounds have passed", || aws.state().batches.len() >= calls + 3);
+    assert_eq!(states().len(), 5, "a name is kept while its Node is there");
+    world.cluster.kubectl(&format!("delete node {}", terminated.0.instance_id)).ok();
     wait_until("the record has gone with its last certificate", || states() == left);
     wait_until("its name has gone too", || {
         world.cluster.get("nodenames")["items"].as_array().unwrap().len() == 4

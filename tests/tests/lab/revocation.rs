@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Kubernetes};
+use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Kubernetes, Webhook};
 use nodeproof_tests::{Machine, Run, wait_until};
 use serde_json::json;
 
@@ -43,6 +43,9 @@ fn a_revoked_certificate_is_denied_within_five_seconds_also_under_its_replacemen
     world.wait_for_event("reused", "revoked");
     cluster.kubectl("create service clusterip later --tcp 80").ok();
     watch.wait_for("later");
+    // A caller sets the size of its review, and a webhook that fails has no opinion.
+    let huge = format!("get --raw /api/v1/services?labelSelector={}!a", "!a,".repeat(30_000));
+    world.kubectl_as(&stolen, &huge).fails(1, "too large");
 
     // The stale Node goes before its name passes on, however long a finalizer holds it.
     aws.edit(&old, |instance| instance.state = "shutting-down");
@@ -114,7 +117,10 @@ fn the_operator_chooses_what_happens_while_the_webhook_is_down() {
     for machine in [&revoked, &forgotten, &honest] {
         machine.join().ok();
     }
-    world.worker(4);
+    let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "worker-4" } });
+    world.cluster.create_with("--kubeconfig super-admin.conf --as me --as-group nodeproof:break-glass --as-group system:masters", &node).ok();
+    world.site.run("nodes revoke inventory/control").fails(2, "outside the gate");
+    world.site.run("nodes revoke inventory/wroker --evict").fails(1, "there is no Node wroker");
     let (control, unadopted) =
         (world.cluster.certify_node("control"), world.cluster.certify_node("worker-4"));
     for order in ["revoke worker-1", "forget worker-2", "revoke worker-4"] {
@@ -140,4 +146,31 @@ fn the_operator_chooses_what_happens_while_the_webhook_is_down() {
     world.cluster.kubectl_as(&control, "get services").ok();
     let _verifier = world.serve();
     assert!(passes(&world, &honest) && !passes(&world, &revoked));
+}
+
+#[test]
+fn with_no_ledger_to_read_the_last_no_stands_and_nothing_else_is_answered() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.install();
+    let (revoked, _verifier) = (world.worker(1), world.serve());
+    revoked.join().ok();
+    world.site.run("nodes revoke worker-1").ok();
+    wait_until("it is denied", || world.kubectl_as(&revoked, "get services").code == Some(1));
+    // What a join leaves that breaks off between its two writes: an adoption, and a hand-over.
+    for (name, first) in [("adopting", true), ("handed-over", false)] {
+        let spec =
+            json!({ "formatVersion": 1, "instance": format!("inventory/{name}"), "first": first });
+        world.cluster.apply(&json!({ "apiVersion": "nodeproof.io/v1", "kind": "NodeName", "metadata": { "name": name }, "spec": spec })).ok();
+    }
+    let mut webhook = Webhook::connect(&world.site);
+    let mut is_denied = |name: &str| {
+        let review = json!({ "spec": { "user": format!("system:node:{name}") } });
+        webhook.ask("/v1/authorize", &review.to_string()).0["status"]["denied"].as_bool()
+    };
+    wait_until("the hand-over denies", || is_denied("handed-over") == Some(true));
+    assert_eq!(is_denied("adopting"), Some(false));
+
+    world.cluster.crash_api();
+    wait_until("the cache is not believed", || is_denied("adopting").is_none());
+    assert_eq!(is_denied("worker-1"), Some(true));
 }

@@ -165,10 +165,11 @@ fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
             .contains("kubelet-client-2")
     });
 
-    let manifests = world.site.run("manifests").ok();
-    cluster.write("all.yaml", &manifests);
-    cluster.kubectl("delete --ignore-not-found -f all.yaml").ok();
-    let kinds = "crd,clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,validatingadmissionpolicies,validatingadmissionpolicybindings";
+    let kinds = "validatingadmissionpolicybindings,validatingadmissionpolicies,validatingwebhookconfigurations,\
+                 mutatingwebhookconfigurations,clusterrolebindings,clusterroles,rolebindings,roles,serviceaccounts,crds";
+    cluster
+        .kubectl(&format!("delete {kinds} --all-namespaces -l app.kubernetes.io/part-of=nodeproof"))
+        .ok();
     assert!(!cluster.kubectl(&format!("get {kinds} --all-namespaces")).ok().contains("nodeproof"));
     let fresh = world.site.claimant("worker-2", &world.host(12));
     cluster.wait_for_node("worker-2", &mut world.boot_the_old_way(&fresh, "worker-2", &token));

@@ -228,11 +228,11 @@ fn certificates_that_were_signed_after_the_swap_are_listed_only_under_the_same_p
 }
 
 #[test]
-fn the_record_holds_the_newest_certificates_that_are_alive() {
+fn the_record_holds_the_oldest_and_the_newest_certificates_that_are_alive() {
     let mut world = World::new();
     let serving = Certificate { usage: Usage::Serving, ..world.certificate(99) };
     let many: Vec<_> = [serving].into_iter().chain((0..40).map(|n| world.certificate(n))).collect();
-    let kept = [&many[..1], &many[9..]].concat();
+    let kept = [&many[..17], &many[25..]].concat();
     world.record = world.join().unwrap().next_record(&many, None);
     assert_eq!(world.record.certificates, kept);
 
@@ -246,11 +246,12 @@ fn the_record_holds_the_newest_certificates_that_are_alive() {
 #[test]
 fn a_record_is_collected_on_the_cloud_s_word_or_after_silence_and_expiry() {
     let mut world = World::new();
-    let record = world.holder_as(ME).record.revoked(world.revocation());
+    let record =
+        Record { certified_until: None, ..world.holder_as(ME).record.revoked(world.revocation()) };
     let terminated =
         Absences::default().judge(claim(ME), &Presence::Terminated, world.now).unwrap();
     let left = terminated.collect(&record, world.now).unwrap();
-    assert!(left.pin.is_none() && left.revocation.is_some());
+    assert!(left.is_certified(world.now) && left.pin.is_none() && left.revocation.is_some());
 
     let mut absences = Absences::default();
     let silent = [0, 60, 120].map(|s| {

@@ -29,6 +29,10 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
             let problem = "its pins and revocations would be lost. Run `nodeproof ledger migrate`, or move it away";
             return Err(Error::file(&paths.ledger, problem));
         }
+        if in_cluster.contents().await? != Contents::default() {
+            let problem = "the cluster holds part of a ledger; finish `nodeproof ledger migrate` where it began";
+            return Err(Error::Usage(problem.into()));
+        }
         in_cluster.seal().await?;
     }
     Ok(Report::done("The ledger is in the cluster.".into(), json!({ "ledger": "cluster" })))

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::Report;
 use crate::config::{Config, Kubernetes, Method};
 use crate::pki::{self, Authority};
+use crate::yaml::Source;
 use crate::{Error, gate};
 
 const AUTHORIZATION_FILES: [&str; 2] = ["authorization.yaml", "webhook.conf"];
@@ -79,10 +80,20 @@ fn write_authorization(
     let [configuration, kubeconfig] = AUTHORIZATION_FILES.map(|name| dir.join(name));
     let fails_closed = settings.enforces
         && settings.webhooks.as_ref().is_some_and(|webhooks| webhooks.fails_closed);
-    let [first, second] =
+    let [mut first, second] =
         installation.authorization(&kubeconfig.to_string_lossy(), fails_closed).ok_or_else(
             || Error::Usage("the config has no `kubernetes.webhooks`; add that first".into()),
         )?;
+    if configuration.exists() {
+        // The operator's own authorizers stay, behind ours.
+        let earlier: Value = Source::read(&configuration)?.parse()?;
+        let ours = first["authorizers"][0].clone();
+        let others = earlier["authorizers"]
+            .as_array()
+            .ok_or_else(|| Error::file(&configuration, "this has no list of authorizers"))?;
+        let others = others.iter().filter(|other| other["name"] != ours["name"]).cloned();
+        first["authorizers"] = [ours.clone()].into_iter().chain(others).collect();
+    }
     std::fs::create_dir_all(&dir).map_err(|cause| Error::file(&dir, cause))?;
     // The API server reads the first again whenever it changes, and then the one that it names.
     for (path, content) in [(&kubeconfig, second), (&configuration, first)] {

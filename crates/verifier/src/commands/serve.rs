@@ -6,7 +6,7 @@ use std::path::Path;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
@@ -67,8 +67,11 @@ fn start_log(format: LogFormat, level: LogLevel) {
         LogLevel::Debug => Level::DEBUG,
     };
     // Only our own: below a warning, the AWS SDK logs the requests that it signs.
-    let filter =
-        Targets::new().with_target("nodeproof", level).with_default(level.min(Level::WARN));
+    let filter = Targets::new()
+        .with_target("nodeproof", level)
+        .with_default(level.min(Level::WARN))
+        // It logs each failed try, which we report once.
+        .with_target("kube", LevelFilter::OFF);
     let (registry, lines) =
         (tracing_subscriber::registry().with(filter), tracing_subscriber::fmt::layer());
     // Reporting a failed write would panic, when stderr is a pipe whose reader has left.

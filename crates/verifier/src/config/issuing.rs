@@ -13,8 +13,9 @@ use crate::yaml::{Source, Spanned};
 
 pub struct Issuing {
     pub method: Method,
-    /// Of a serving certificate that a join gives. `None` if the kubelet asks the approver for its own.
-    pub serving_lifetime: Option<Duration>,
+    /// If not, the kubelet asks the approver for its serving certificate.
+    pub join_gives_serving: bool,
+    pub serving_lifetime: Duration,
     pub takes_ca_from_kubeconfig: bool,
 }
 
@@ -52,12 +53,6 @@ impl Issuing {
             }
             Some(serving) => serving.value == Serving::Agent,
         };
-        if let (Some(unused), false) = (&certificates.serving_lifetime, by_agent) {
-            return Err(source.error(
-                unused,
-                "serving_lifetime needs `serving: agent`; the kubelet's own has `lifetime`",
-            ));
-        }
 
         let least = if matches!(method, Method::Csr) { SHORTEST_LIFETIME } else { SECOND * 2 };
         if let Some(at) = certificates.lifetime.as_ref().filter(|_| validity.lifetime < least) {
@@ -65,7 +60,8 @@ impl Issuing {
                 source.error(at, "with `issuer: csr`, Kubernetes takes no lifetime under 10m")
             );
         }
-        // Long, for a kubelet that is dialled by IP serves the file that it started with.
+        // A kubelet that is dialled by IP serves the file that it started with. One that asks by
+        // itself may wait until a tenth of the life is left, and that must outlast an outage.
         let serving = duration(
             source,
             "certificates.serving_lifetime",
@@ -73,7 +69,8 @@ impl Issuing {
             least..=YEAR,
         )?;
         Ok(Self {
-            serving_lifetime: by_agent.then(|| serving.unwrap_or(DAY * 365)),
+            join_gives_serving: by_agent,
+            serving_lifetime: serving.unwrap_or(if by_agent { DAY * 365 } else { DAY * 30 }),
             takes_ca_from_kubeconfig: !matches!(method, Method::Direct(_))
                 && file.cluster_ca.cert.is_none(),
             method,

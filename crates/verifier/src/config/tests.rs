@@ -170,9 +170,12 @@ fn the_manual_s_examples_parse() {
 
 #[test]
 fn the_gate_is_on_with_its_section_and_serving_certificates_outlive_day_7_either_way() {
-    assert_eq!(with("").issuing.serving_lifetime, Some(DAY * 365));
+    assert_eq!(with("").issuing.serving_lifetime, DAY * 365);
     let config = with("kubernetes:\n  webhooks:\n");
-    assert_eq!(config.issuing.serving_lifetime, None);
+    assert_eq!(
+        (config.issuing.join_gives_serving, config.issuing.serving_lifetime),
+        (false, DAY * 30)
+    );
     let Kubernetes { enforces: true, holds_ledger: false, webhooks: Some(webhooks), .. } =
         config.kubernetes.unwrap()
     else {
@@ -223,7 +226,6 @@ fn settings_that_are_valid_alone_and_useless_together_are_refused() {
     for (line, words) in [
         ("certificates: {issuer: csr, lifetime: 9m}", "under 10m"),
         ("certificates: {issuer: token, serving: agent}", "asks for both"),
-        ("certificates: {serving_lifetime: 1d}", "needs `serving: agent`"),
         ("certificates: {issuer: csr}\ncluster_ca: {key: k}", "needs no CA key"),
         ("join_ca: {secret: a, key: k}", "no cert or key"),
         ("    taints: a:NoSchedule", "kubernetes.webhooks"),

@@ -172,7 +172,9 @@ impl Gate {
             Some(name) => self.cluster.node(name).await?.is_some(),
             None => false,
         };
-        let longest = self.settings.webhooks.is_some().then_some(self.lifetime);
+        // To refuse the length of one that is signed already, as after break-glass, would shut its node out.
+        let is_limited = self.settings.webhooks.is_some() && csr.stage == Stage::Pending;
+        let longest = is_limited.then(|| self.lifetime(csr.request.usage));
         let found =
             Judged { holder: holding.holder(), is_registered, longest, now: Timestamp::now() };
         let entitled = match self.policy.judge_signing(&csr.request, &found) {

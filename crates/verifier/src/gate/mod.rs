@@ -9,12 +9,13 @@ mod reviews;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeproof_decision::{Diversion, Policy, Refusal};
+use nodeproof_decision::{Diversion, Policy, Refusal, Usage};
 use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_kubernetes::services::Services;
 use nodeproof_kubernetes::signing::{Csr, SHORTEST_LIFETIME};
 use nodeproof_kubernetes::{Cache, Cluster};
-use tokio::sync::Notify;
+use nodeproof_protocol::NodeName;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use self::reports::Reports;
@@ -24,13 +25,17 @@ use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::providers::Providers;
 
+/// Reads of the ledger at once, for denials that the cache has already.
+const SECOND_LOOKS: usize = 64;
+
 pub struct Gate {
     pub cluster: Cluster,
     pub reports: Reports,
     settings: Kubernetes,
     policy: Policy,
-    /// Of a certificate that a kubelet asks for.
-    lifetime: Duration,
+    client_lifetime: Duration,
+    serving_lifetime: Duration,
+    second_looks: Semaphore,
     ledger: Arc<dyn Ledger>,
     providers: Arc<Providers>,
     journal: Arc<Journal>,
@@ -76,7 +81,9 @@ impl Gate {
             reports: Reports::default(),
             settings: settings.clone(),
             policy: config.policy.clone(),
-            lifetime: config.validity.lifetime.max(SHORTEST_LIFETIME),
+            client_lifetime: config.validity.lifetime,
+            serving_lifetime: config.issuing.serving_lifetime,
+            second_looks: Semaphore::new(SECOND_LOOKS),
             cluster,
             ledger,
             providers,
@@ -107,6 +114,20 @@ impl Gate {
 
     pub async fn diversions(&self) -> Result<Vec<Diversion>, Refusal> {
         Ok(self.services.diversions().await?)
+    }
+
+    /// Of a certificate that a kubelet asks for.
+    fn lifetime(&self, usage: Usage) -> Duration {
+        SHORTEST_LIFETIME.max(if usage == Usage::Client {
+            self.client_lifetime
+        } else {
+            self.serving_lifetime
+        })
+    }
+
+    /// Also if that is not known.
+    pub fn may_have_node(&self, name: &NodeName) -> bool {
+        !self.nodes.is_live() || self.nodes.get(name.as_str()).is_some()
     }
 
     /// An embedded ledger has no watch to say so.

@@ -29,6 +29,9 @@ type Reply = Result<Value, ledger::Error>;
 impl Gate {
     pub async fn authorize(&self, review: Access) -> Reply {
         let requester = review.requester();
+        if requester.user == Access::PROBE_USER {
+            return Ok(Access::reply(Some(Access::probe_answer(self.settings.enforces))));
+        }
         let name = requester.node().and_then(|name| name.parse().ok());
         let (holder, verdict) = match &name {
             Some(name) => {
@@ -41,6 +44,13 @@ impl Gate {
             .err()
             .map(|denial| self.report("request", &requester, name, holder.is_some(), &denial));
         Ok(Access::reply(denied.filter(|_| self.settings.enforces)))
+    }
+
+    pub fn unreadable(&self) -> Value {
+        self.journal.metrics.reviewed("request", false);
+        let denial = Denial::Malformed("is too large, or cannot be read".into());
+        let denied = self.report("request", &Requester::default(), None, false, &denial);
+        Access::reply(self.settings.enforces.then_some(denied))
     }
 
     pub async fn validate_node(&self, review: Admission<Node>) -> Reply {
@@ -78,14 +88,14 @@ impl Gate {
 
     /// A kubelet asks for no lifetime, and Kubernetes would give it a year.
     pub async fn mutate_request(&self, review: Admission<Csr>) -> Reply {
-        let too_long = review
-            .signing_request()
-            .filter(|request| request.lifetime.is_none_or(|life| life > self.lifetime));
-        let is_governed = match too_long.and_then(|request| request.node()) {
-            Some(name) => self.ledger.holder(&name).await?.value.is_some(),
-            None => false,
-        };
-        Ok(if is_governed { review.limit(self.lifetime) } else { review.allow(None) })
+        let Some(request) = review.signing_request() else { return Ok(review.allow(None)) };
+        let longest = self.lifetime(request.usage);
+        let is_governed =
+            match request.node().filter(|_| request.lifetime.is_none_or(|life| life > longest)) {
+                Some(name) => self.ledger.governor(&name).await?.is_some(),
+                None => false,
+            };
+        Ok(if is_governed { review.limit(longest) } else { review.allow(None) })
     }
 
     async fn judge_node(
@@ -132,10 +142,14 @@ impl Gate {
                 no => denied = Some((holder, no)),
             }
         }
+        // So that a flood of denied requests cannot become a flood of reads.
+        let turn = self.second_looks.try_acquire();
+        if let Some(no) = denied.take_if(|_| turn.is_err()) {
+            return Ok(no);
+        }
         let read = async {
             for _ in 0..LISTING_POLLS {
-                let holder =
-                    self.ledger.holding(name).await?.holder.map(|stored| Arc::new(stored.value));
+                let holder = self.ledger.governor(name).await?.map(Arc::new);
                 let verdict = verdict(holder.as_deref());
                 let is_listing =
                     holder.as_ref().is_some_and(|holder| !holder.record.approved.is_empty());

@@ -87,7 +87,7 @@ impl InCluster {
             .list()
             .await?
             .into_iter()
-            .filter_map(|(name, (lock, _))| Some((name.parse().ok()?, lock.0)));
+            .filter_map(|(name, (lock, _))| Some((name.parse().ok()?, lock.instance)));
         Ok(Contents { records: records.collect(), names: names.collect() })
     }
 
@@ -99,7 +99,12 @@ impl InCluster {
         replace_all(&self.identities, records.iter().map(identity).collect()).await?;
         replace_all(
             &self.names,
-            names.iter().map(|(name, holder)| (name.to_string(), Lock(holder.clone()))).collect(),
+            names
+                .iter()
+                .map(|(name, holder)| {
+                    (name.to_string(), Lock { instance: holder.clone(), is_first: false })
+                })
+                .collect(),
         )
         .await
     }
@@ -130,7 +135,7 @@ impl Ledger for InCluster {
     async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
         self.check_sealed().await?;
         let (lock, version) = self.names.get(name.as_str()).await?.unzip();
-        Ok(Stored { value: lock.map(|lock| lock.0), revision: Revision(version) })
+        Ok(Stored { value: lock.map(|lock| lock.instance), revision: Revision(version) })
     }
 
     async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
@@ -154,11 +159,19 @@ impl Ledger for InCluster {
                     self.identities.swap(&name, from.as_deref(), to.as_ref()).await?;
                 }
                 Swap::Name { name, from: Revision(from), to } => {
-                    self.names.swap(name.as_str(), from.as_deref(), to.map(Lock).as_ref()).await?;
+                    let to = to.map(|instance| Lock { instance, is_first: from.is_none() });
+                    self.names.swap(name.as_str(), from.as_deref(), to.as_ref()).await?;
                 }
             }
         }
         Ok(())
+    }
+
+    async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
+        self.check_sealed().await?;
+        let Some((lock, _)) = self.names.get(name.as_str()).await? else { return Ok(None) };
+        let record = self.record(&lock.instance).await?.value;
+        Ok(governs(&lock, &record).then_some(Holder { instance: lock.instance, record }))
     }
 
     fn watch(&self, changed: Arc<Notify>) {
@@ -179,13 +192,18 @@ impl Ledger for InCluster {
         let Some(lock) = names.get(name.as_str()) else {
             return Some(Cached { holder: None, is_live });
         };
-        let Lock(instance) = &*lock.ok()?;
+        let lock @ Lock { instance, .. } = &*lock.ok()?;
         let holder = match identities.get(&identity_name(instance)) {
             Some(held) => held.ok().filter(|held| held.instance == *instance)?,
             None => Holder { instance: instance.clone(), record: Record::default() }.into(),
         };
-        Some(Cached { holder: Some(holder), is_live })
+        Some(Cached { holder: governs(lock, &holder.record).then_some(holder), is_live })
     }
+}
+
+/// An adoption that broke off between its two writes must not shut out the running kubelet.
+fn governs(lock: &Lock, record: &Record) -> bool {
+    !lock.is_first || *record != Record::default()
 }
 
 async fn replace_all<E: Entry>(

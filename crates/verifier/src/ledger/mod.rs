@@ -37,6 +37,12 @@ pub trait Ledger: Send + Sync {
     /// Makes the swaps durable, in order. After an error, any prefix of them may have been made.
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error>;
 
+    /// The holder whose record decides over a name's requests.
+    async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
+        let Some(instance) = self.holder(name).await?.value else { return Ok(None) };
+        Ok(Some(Holder { record: self.record(&instance).await?.value, instance }))
+    }
+
     /// Starts to keep a copy for `cached`, if reading this store takes a network.
     fn watch(&self, _changed: Arc<Notify>) {}
 

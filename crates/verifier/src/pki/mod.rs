@@ -36,7 +36,9 @@ pub struct ClusterCa {
 
 impl Authorities {
     pub async fn load(config: &Config, cluster: Option<&Cluster>) -> Result<Self, Error> {
-        let (join, cluster) = (join_ca(config, cluster).await?, cluster_ca(config, cluster).await?);
+        let (access, join) = (cluster, join_ca(config, cluster).await?);
+        let cluster = cluster_ca(config, access).await?;
+        access.map_or(Ok(()), |access| cluster.check_is_that_of(access))?;
         // Nodes pin every certificate of the join CA's file. One that also stands above the
         // kubelets would let a node's serving certificate pass for a verifier's.
         if join.pins().iter().any(|pin| pins_of(&cluster.bundle).contains(pin)) {
@@ -45,6 +47,19 @@ impl Authorities {
             return Err(Error::Usage(problem.into()));
         }
         Ok(Self { join: join.into(), cluster })
+    }
+}
+
+impl ClusterCa {
+    /// Nodes check the API server against this bundle, so a wrong one breaks each at its renewal.
+    fn check_is_that_of(&self, cluster: &Cluster) -> Result<(), Error> {
+        let known: Vec<_> = cluster.ca().iter().filter_map(|der| pin_of(der)).collect();
+        if known.is_empty() || pins_of(&self.bundle).iter().any(|pin| known.contains(pin)) {
+            return Ok(());
+        }
+        let problem = "cluster_ca.cert has none of the CAs in the kubeconfig, so nodes could not check \
+                       the API server. Use the cluster's own CA, or add that one to the file";
+        Err(Error::Usage(problem.into()))
     }
 }
 

@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
+use http_body_util::BodyExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -23,9 +25,10 @@ use super::connection::READ_TIMEOUT;
 use crate::gate::Gate;
 use crate::{config, ledger};
 
-/// Two objects of the largest size that the API server takes. A review that did not fit would be
-/// left to the failure policy.
+/// Two objects of the largest size that the API server takes.
 const MAX_BODY_BYTES: usize = 8 << 20;
+/// A kubelet's is under 1 KiB.
+const MAX_ACCESS_BYTES: usize = 64 * 1024;
 /// Longer than Go's 90 seconds, so that a connection is never closed under a new request.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -39,10 +42,7 @@ impl Webhooks {
     pub fn new(settings: config::Webhooks, tls: TlsAcceptor, gate: Arc<Gate>) -> Self {
         type G = State<Arc<Gate>>;
         let routes = Router::new()
-            .route(
-                AUTHORIZE,
-                post(async |gate: G, Json(review)| reply(gate.authorize(review).await)),
-            )
+            .route(AUTHORIZE, post(authorize))
             .route(
                 VALIDATE_NODE,
                 post(async |gate: G, Json(review)| reply(gate.validate_node(review).await)),
@@ -80,6 +80,21 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr) {
     if shared.draining.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         shared.stopping.run_until_cancelled(connection).await;
+    }
+}
+
+/// A caller chooses the size of its review, by its selectors. Any reply but a verdict would be left
+/// to the failure policy, so what is not read is denied.
+async fn authorize(State(gate): State<Arc<Gate>>, mut body: Body) -> Response {
+    let mut kept = Vec::new();
+    while let Some(Ok(frame)) = body.frame().await {
+        if let Some(data) = frame.data_ref().filter(|_| kept.len() <= MAX_ACCESS_BYTES) {
+            kept.extend_from_slice(data);
+        }
+    }
+    match serde_json::from_slice(&kept).ok().filter(|_| kept.len() <= MAX_ACCESS_BYTES) {
+        Some(review) => reply(gate.authorize(review).await),
+        None => Json(gate.unreadable()).into_response(),
     }
 }
 

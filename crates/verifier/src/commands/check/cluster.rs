@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nodeproof_decision::{Diversion, Unadopted};
+use nodeproof_decision::{Certificate, Diversion, Unadopted, Usage};
 use nodeproof_kubernetes::manifests::{
     APPROVAL_POLICY, HOST_PORT_POLICY, Installation, SERVICE_POLICY, VERIFIER_GROUP,
 };
@@ -10,6 +10,8 @@ use nodeproof_kubernetes::probe::{Installed, Intrusion};
 use nodeproof_kubernetes::{Cluster, Error as ApiError};
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::printable;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use super::Checks;
 use crate::config::Config;
@@ -39,6 +41,10 @@ impl Probe<'_> {
         if let Err(error) = self.access().await {
             self.checks.add("Kubernetes", Err(error.into()));
             return Ok(());
+        }
+        if self.installation.webhooks.is_some() {
+            let asked = self.authorization().await;
+            self.or_skip("revocation", asked);
         }
         let installed = self.installed().await;
         let are_approvals_held = self.or_skip("admission", installed) == Some(true);
@@ -76,6 +82,20 @@ impl Probe<'_> {
             self.checks.warn("Kubernetes", "with no `webhooks`, Nodes are not checked, and a revoked node's certificates work until they expire");
         }
 
+        let control_plane = self.config.control_plane(self.config.listen.port());
+        if !installation.needs.ledger
+            && control_plane.verifiers.len().max(control_plane.api_servers.len()) > 1
+        {
+            self.checks.warn("ledger", "an embedded ledger serves one verifier, which every API server must ask; for more, use `ledger: cluster`");
+        }
+        let own = self
+            .cluster
+            .client_certificate()
+            .and_then(|pem| CertificateDer::from_pem_slice(pem).ok());
+        if let Some(own) = own.and_then(|der| Certificate::from_der(Usage::Client, &der)) {
+            self.checks.expiry("kubeconfig", own.expires_at);
+        }
+
         let mut has_all = true;
         for permission in installation.needs.permissions() {
             if !self.cluster.allows(&permission).await? {
@@ -90,6 +110,18 @@ impl Probe<'_> {
         }
         if has_all {
             self.checks.add("RBAC", Ok("has every permission that this config needs".into()));
+        }
+        Ok(())
+    }
+
+    /// Through the API server, so it shows that the whole path works.
+    async fn authorization(&mut self) -> Result<(), ApiError> {
+        match self.cluster.webhook_enforces().await? {
+            None => self.checks.warn("revocation", "no verifier answers the API server, so revoked nodes pass; start it, and see --authorization-config"),
+            Some(enforces) if enforces == self.installation.enforces => {
+                self.checks.add("revocation", Ok("the API server asks a running verifier about each node".into()));
+            }
+            Some(_) => self.checks.fail("revocation", "the running verifier is in another mode than this config; restart it".into()),
         }
         Ok(())
     }
@@ -163,7 +195,7 @@ impl Probe<'_> {
             return Ok(());
         }
         for door in doors {
-            self.fail_if_enforcing("open doors", format!("{door}; in `mode: enforce`, {APPLY}"));
+            self.fail_if_enforcing("open doors", format!("{door}; {APPLY}"));
         }
         Ok(())
     }
@@ -184,7 +216,7 @@ impl Probe<'_> {
             match admin.try_intrusion(intrusion, port).await {
                 Ok(()) => self.fail_if_enforcing(
                     "callback port",
-                    format!("a dry run of {what} passes; in `mode: enforce`, {APPLY}"),
+                    format!("a dry run of {what} passes; {APPLY}"),
                 ),
                 Err(error) if error.to_string().contains(policy) => {
                     self.checks.add("callback port", Ok(format!("a dry run of {what} is refused")))
@@ -248,14 +280,22 @@ impl Probe<'_> {
         if self.installation.enforces {
             self.checks.fail(name, detail)
         } else {
-            self.checks.warn(name, &detail)
+            self.checks.warn(
+                name,
+                &format!(
+                    "expected in `mode: audit`: {}",
+                    detail.trim_end_matches(&format!("; {APPLY}"))
+                ),
+            )
         }
     }
 
     /// Says that something was not checked: silence would read as a pass.
     fn or_skip<T>(&mut self, name: &str, result: Result<T, ApiError>) -> Option<T> {
         let why = |error: &ApiError| match error {
-            ApiError::NotAllowed(_) => "this user may not; give --admin-kubeconfig".into(),
+            ApiError::NotAllowed(_) => {
+                "this user may not; give --admin-kubeconfig an administrator's".into()
+            }
             _ => error.to_string(),
         };
         result

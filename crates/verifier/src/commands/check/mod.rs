@@ -110,13 +110,17 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
 }
 
 impl Checks {
-    fn authority(&mut self, name: &str, expires_at: Timestamp, key: &Path) {
+    fn expiry(&mut self, name: &str, expires_at: Timestamp) {
         let until = format!("valid until {expires_at:.0}");
         if expires_at.duration_since(Timestamp::now()) < EXPIRY_WARNING {
             self.warn(name, &format!("{until}, which is soon; renew it"));
         } else {
             self.add(name, Ok(until));
         }
+    }
+
+    fn authority(&mut self, name: &str, expires_at: Timestamp, key: &Path) {
+        self.expiry(name, expires_at);
         if key.metadata().is_ok_and(|key| key.permissions().mode() & 0o007 != 0) {
             self.warn(name, &format!("every user can open {}; chmod 600 it", key.display()));
         }

@@ -2,11 +2,12 @@
 
 use nodeproof_protocol::{Claim, NodeName, printable};
 
+use super::Site;
 use crate::config::Config;
-use crate::ledger::Ledger;
 use crate::{Error, inventory};
 
-pub async fn instance(typed: &str, config: &Config, ledger: &dyn Ledger) -> Result<Claim, Error> {
+pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
+    let Site { config, ledger, .. } = site;
     let usage = |invalid: nodeproof_protocol::Invalid| Error::Usage(invalid.to_string());
     if typed.contains('/') {
         // The full form also names a machine that is listed nowhere yet, to ban it beforehand.
@@ -29,7 +30,11 @@ pub async fn instance(typed: &str, config: &Config, ledger: &dyn Ledger) -> Resu
         found.extend(ledger.holder(&name).await?.value);
     }
     if found.is_empty() {
-        found = not_joined(name, config)?;
+        found = not_joined(name.clone(), config)?;
+    }
+    if let (true, Ok(cluster)) = (found.is_empty(), site.cluster("")) {
+        // An unadopted Node, of which only the name is known.
+        found.extend(cluster.node(&name).await?.map(|_| Claim::Inventory { name }));
     }
     match &found[..] {
         [only] => Ok(only.clone()),

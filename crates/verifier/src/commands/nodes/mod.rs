@@ -40,9 +40,9 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
     match command {
         Nodes::List(config) => view::list(&Site::open(&config).await?).await,
         Nodes::Show(target) => {
-            let Site { config, ledger, .. } = Site::open(&target.config).await?;
-            let instance = find::instance(&target.node, &config, &*ledger).await?;
-            Ok(View::new(&instance, ledger.record(&instance).await?.value).report())
+            let site = Site::open(&target.config).await?;
+            let instance = find::instance(&target.node, &site).await?;
+            Ok(View::new(&instance, site.ledger.record(&instance).await?.value).report())
         }
         Nodes::Publish { config, no_publish } => {
             publish::run(&Site::open(&config).await?, !no_publish).await
@@ -82,15 +82,31 @@ impl Site {
             Some(name) if self.ledger.holder(name).await?.value.as_ref() == Some(instance) => name,
             _ => return Ok("It holds no Node's name, so nothing was evicted.".into()),
         };
-        if self.config.policy.rollout.is_control_plane(name.as_str()) {
-            return Ok(format!("{name} is of the control plane, so nothing was evicted."));
-        }
         // The Node first, so that nothing new is scheduled on it.
-        if let Some(node) = cluster.node(name).await? {
-            cluster.delete_node(&node).await?;
+        let node = cluster.node(name).await?;
+        if let Some(node) = &node {
+            cluster.delete_node(node).await?;
         }
-        let pods = cluster.delete_pods_on(name).await?;
-        Ok(format!("Deleted the Node {name} and its pods: {pods}."))
+        match (node, cluster.delete_pods_on(name).await?) {
+            (Some(_), pods) => Ok(format!("Deleted the Node {name} and its pods: {pods}.")),
+            (None, 0) if record.pin.is_none() => {
+                Err(Error::Failed(format!("there is no Node {name}")))
+            }
+            (None, pods) => Ok(format!("There was no Node {name}; deleted its pods: {pods}.")),
+        }
+    }
+
+    /// What revoking a machine that never joined does to the Node that it may run as.
+    async fn reach(&self, record: &Record) -> Option<String> {
+        let (cluster, name) = (self.cluster("").ok()?, record.former_name.as_ref()?);
+        Some(match cluster.node(name).await.ok()? {
+            Some(_) => format!(
+                "That covers the unadopted Node {name}. If it is a cloud's instance, revoke that by its ID too."
+            ),
+            None => format!(
+                "There is no Node {name}. If the machine runs as a Node of another name, revoke that name too."
+            ),
+        })
     }
 }
 
@@ -101,8 +117,18 @@ async fn carry_out(
 ) -> Result<Report, Error> {
     let site = Site::open(&target.config).await?;
     let Site { config, ledger, .. } = &site;
-    let instance = find::instance(&target.node, config, &**ledger).await?;
+    let instance = find::instance(&target.node, &site).await?;
     let before = ledger.record(&instance).await?.value;
+
+    let name = before.name().map_or(instance.id(), |name| name.as_str());
+    if action == Action::Revoke
+        && before.pin.is_none()
+        && config.policy.rollout.is_control_plane(name)
+    {
+        return Err(Error::Usage(format!(
+            "{name} is in control_plane_nodes, and so outside the gate; take it out first"
+        )));
+    }
 
     let (audit_id, now, user) = (AuditId::fresh(), Timestamp::now(), host::user());
     let event = Event::Operator {
@@ -146,7 +172,10 @@ async fn carry_out(
         error.reworded(message)
     })?;
 
-    let outcome = [Some(action.outcome(&instance, &before, &after, config)), evicted.clone()];
+    let is_new = action == Action::Revoke && before.name().is_none();
+    let reach = if is_new { site.reach(&after).await } else { None };
+    let outcome =
+        [Some(action.outcome(&instance, &before, &after, config)), reach, evicted.clone()];
     let text = format!(
         "{} (audit ID {audit_id})",
         outcome.into_iter().flatten().collect::<Vec<_>>().join(" ")
@@ -178,7 +207,7 @@ impl Action {
             false => format!(" Kubernetes accepts the certificates that it holds until {until:.0}."),
         });
         match self {
-            Self::Revoke if *before == Record::default() => {
+            Self::Revoke if *before == Record::default() && config.kubernetes.is_none() => {
                 format!("Revoked {instance}. The ledger did not know it, so check the spelling.")
             }
             Self::Revoke => format!("Revoked {instance}: it cannot join or renew.{certificates}"),
