@@ -20,6 +20,7 @@ spec:
         - {name: Address, type: string, jsonPath: .spec.record.pin.address}
         - {name: Certified until, type: string, jsonPath: .spec.record.certified_until}
         - {name: Renewed, type: date, jsonPath: .spec.record.pin.renewed_at}
+        - {name: TPM, type: string, jsonPath: .spec.record.pin.tpm.trust}
         - {name: Agent, type: string, jsonPath: .spec.record.pin.profile.agent_version, priority: 1}
         - {name: Instance, type: string, jsonPath: .spec.instance, priority: 1}
       schema:
@@ -68,6 +69,35 @@ spec:
                 write: {type: string, description: "New at each write, so that each changes the resourceVersion."}
                 instance: {type: string}
                 first: {type: boolean, description: "Taken from nobody, so it governs nothing until that instance has a record."}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: endorsementkeys.nodeproof.io
+spec:
+  group: nodeproof.io
+  scope: Cluster
+  names: {kind: EndorsementKey, plural: endorsementkeys, singular: endorsementkey}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Instance, type: string, jsonPath: .spec.instance}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: The lock on one TPM, named by its key's hash, and the machine that it serves.
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [formatVersion, instance]
+              properties:
+                formatVersion: {type: integer}
+                write: {type: string, description: "New at each write, so that each changes the resourceVersion."}
+                instance: {type: string}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nodeproof_agent::keys::PrivateKey;
-use nodeproof_agent::{Listen, Settings, attempt};
+use nodeproof_agent::{Held, Listen, Settings, attempt};
 use nodeproof_protocol::Claim;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -35,7 +35,7 @@ pub async fn join(site: &Site, nodes: Range<u32>, at_once: usize) -> Vec<Duratio
         let turn = room.clone().acquire_owned().await;
         joins.spawn(async move {
             let start = Instant::now();
-            attempt(settings.servers[0], &settings, &claim, &PrivateKey::generate(), None)
+            attempt(settings.servers[0], &settings, &claim, Held::only(&PrivateKey::generate()))
                 .await
                 .unwrap();
             drop(turn);

@@ -49,7 +49,12 @@ impl Caller {
     }
 
     pub fn proof(&self, evidence: Evidence) -> Proof {
-        Proof { keys: self.keys(), evidence, signature: self.identity.sign(self.binding()) }
+        Proof {
+            keys: self.keys(),
+            evidence,
+            signature: self.identity.sign(self.binding()),
+            tpm: None,
+        }
     }
 
     /// Answers this session's callback at `host`, for as long as the result lives.
@@ -62,16 +67,18 @@ impl Caller {
         let responder = self.listen(host);
         let node = self.connection.ask(&self.proof(evidence)).await;
         responder.stop().await;
-        node
+        node.map(|reply| reply.node)
     }
 
-    /// The requests name `node`.
     pub async fn finish(&mut self, node: &Node) -> Result<Grant, Error> {
+        self.connection.ask(&self.requests(node)).await
+    }
+
+    /// They name `node`.
+    pub fn requests(&self, node: &Node) -> Finish {
         let (client_csr, serving_csr) =
             (self.client.request(node), self.serving.serving_request(node));
-        self.connection
-            .ask(&Finish { client_csr, serving_csr, labels: Default::default(), adoption: None })
-            .await
+        Finish { client_csr, serving_csr, labels: Default::default(), adoption: None, tpm: None }
     }
 
     fn keys(&self) -> Keys {
@@ -90,6 +97,7 @@ impl Site {
             machine: nodeproof_agent::Machine::Inventory { name: "nobody".parse().unwrap() },
             listen: Listen::Everywhere,
             kubelet: Default::default(),
+            tpm: None,
         }
     }
 

@@ -5,6 +5,7 @@
 
 pub mod bench;
 mod caller;
+pub mod firmware;
 mod host;
 #[cfg(feature = "lab")]
 pub mod lab;

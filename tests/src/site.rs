@@ -127,6 +127,11 @@ impl Site {
         self.command(words).run()
     }
 
+    /// A command that takes no config.
+    pub fn offline(&self, words: &str) -> Ran {
+        self.host.command(binary("nodeproof")).words(words).run()
+    }
+
     #[track_caller]
     pub fn serve(&self) -> Daemon {
         let mut verifier = self.command("serve").start();
@@ -136,8 +141,11 @@ impl Site {
 
     /// The audit records of one kind, from every chain.
     pub fn records(&self, event: &str) -> Vec<Value> {
-        let files = self.path("audit").read_dir().unwrap();
-        let text: String = files.map(|f| fs::read_to_string(f.unwrap().path()).unwrap()).collect();
+        let files = self.path("audit").read_dir().unwrap().map(|file| file.unwrap().path());
+        let text: String = files
+            .filter(|file| file.is_file())
+            .map(|file| fs::read_to_string(file).unwrap())
+            .collect();
         let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         let records = whole_lines.map(|line| serde_json::from_str::<Value>(line).unwrap());
         records.filter(|record| record["event"] == event).collect()

@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 
-use nodeproof_protocol::message::{ControlPlane, Finish, Grant, Node, Proof, Welcome};
+use nodeproof_protocol::message::{ControlPlane, Finish, Grant, Node, Proof, Recognised, Welcome};
 use nodeproof_protocol::{Claim, Keys, Session};
 
 use crate::connection::Connection;
 use crate::keys::PrivateKey;
 use crate::responder::Responder;
+use crate::tpm::Tpm;
 use crate::{Error, KubeletKey, Settings};
 
 pub struct Joined {
@@ -19,19 +20,34 @@ pub struct Joined {
     pub serving_key: PrivateKey,
 }
 
+/// What a machine proves itself with.
+#[derive(Clone, Copy)]
+pub struct Held<'a> {
+    /// Unless the TPM holds one.
+    pub identity: &'a PrivateKey,
+    pub kubelet_key: Option<&'a KubeletKey>,
+    pub tpm: Option<&'a dyn Tpm>,
+}
+
+impl<'a> Held<'a> {
+    pub fn only(identity: &'a PrivateKey) -> Self {
+        Self { identity, kubelet_key: None, tpm: None }
+    }
+}
+
 pub async fn attempt(
     server: SocketAddr,
     settings: &Settings,
     claim: &Claim,
-    identity: &PrivateKey,
-    kubelet_key: Option<&KubeletKey>,
+    Held { identity, kubelet_key, tpm }: Held<'_>,
 ) -> Result<Joined, Error> {
     let mut connection = Connection::open(server, settings).await?;
     let welcome = connection.hello(settings, Some(claim.clone())).await?;
 
     let (client_key, serving_key) = (PrivateKey::generate(), PrivateKey::generate());
+    let (signer, in_tpm) = tpm.and_then(|tpm| Some((tpm, tpm.identity()?))).unzip();
     let keys = Keys {
-        identity: identity.public(),
+        identity: in_tpm.unwrap_or_else(|| identity.public()),
         client: client_key.public(),
         serving: serving_key.public(),
     };
@@ -40,16 +56,23 @@ pub async fn attempt(
     let binding = session.bind(&keys);
     let evidence = settings.machine.evidence(&welcome, binding).await?;
 
+    let signature = signer.map_or_else(|| Ok(identity.sign(binding)), |tpm| tpm.sign(binding))?;
+
     let responder = Responder::start(&settings.listen, welcome.callback_port, &session.exporter)?;
-    let node = connection.ask(&Proof { keys, evidence, signature: identity.sign(binding) }).await;
+    let reply =
+        connection.ask(&Proof { keys, evidence, signature, tpm: tpm.map(Tpm::offer) }).await;
     responder.stop().await;
-    let node = node?;
+    let Recognised { node, tpm: challenge } = reply?;
 
     let finish = Finish {
         client_csr: client_key.request(&node),
         serving_csr: serving_key.serving_request(&node),
         labels: settings.kubelet.labels.clone(),
         adoption: kubelet_key.and_then(|key| key.prove(binding)),
+        tpm: tpm
+            .zip(challenge)
+            .map(|(tpm, challenge)| tpm.prove(&challenge, binding))
+            .transpose()?,
     };
     let grant = connection.ask(&finish).await?;
     if grant.client_certificate.is_some() == grant.bootstrap_token.is_some() {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use nodeproof_agent::tpm::{KeyKind, TpmSettings};
 use nodeproof_agent::{Error, Kubelet, Listen, Machine, Settings, on_ec2, responder, trust};
 use nodeproof_clouds::aws::evidence::{self, Signer};
 use nodeproof_protocol::message::Finish;
@@ -51,6 +52,9 @@ pub enum Command {
     /// Leave nodeproof: let the kubelet renew its own certificate through Kubernetes
     #[command(after_help = "Example:\n  nodeproof-agent release")]
     Release,
+    /// Print the hash of this machine's endorsement key, for the inventory
+    #[command(after_help = "Example:\n  nodeproof-agent tpm")]
+    Tpm(TpmDevice),
 }
 
 #[derive(Args)]
@@ -102,9 +106,50 @@ pub struct Join {
     /// That certificate's key [default: in the same file]
     #[arg(long, value_name = "FILE", requires = "kubelet_cert")]
     kubelet_key: Option<PathBuf>,
+    /// Attest with this machine's TPM 2.0. It needs the agent's TPM build
+    #[arg(long)]
+    tpm: bool,
+    /// Keep the identity key in the TPM
+    #[arg(long, requires = "tpm")]
+    tpm_identity: bool,
+    /// The firmware's event log [default: the kernel's copy]
+    #[arg(long, value_name = "FILE", requires = "tpm")]
+    tpm_event_log: Option<PathBuf>,
+    #[command(flatten)]
+    device: TpmDevice,
     /// How long to keep trying. 0 tries each verifier once
     #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct TpmDevice {
+    /// A path, or swtpm:host=IP,port=PORT [default: /dev/tpmrm0, else /dev/tpm0]
+    #[arg(long, value_name = "DEVICE")]
+    tpm_device: Option<String>,
+    /// Which endorsement key to use [default: the first of these with a certificate, else rsa]
+    #[arg(long, value_enum)]
+    tpm_key: Option<KeyKind>,
+    /// Holds the password of the TPM's endorsement hierarchy
+    #[arg(long, value_name = "FILE")]
+    tpm_password_file: Option<PathBuf>,
+}
+
+impl TpmDevice {
+    pub fn settings(&self) -> Result<TpmSettings, Error> {
+        Ok(TpmSettings {
+            device: self.tpm_device.clone(),
+            endorsement_key: self.tpm_key,
+            holds_identity: false,
+            password_file: self.tpm_password_file.as_deref().map(absolute).transpose()?,
+            event_log: None,
+        })
+    }
+}
+
+/// `renew` may run in another folder.
+fn absolute(path: &Path) -> Result<PathBuf, Error> {
+    std::path::absolute(path).map_err(|cause| Error::Usage(format!("{}: {cause}", path.display())))
 }
 
 #[derive(Args)]
@@ -143,7 +188,7 @@ enum Credentials {
 
 impl Join {
     pub fn settings(self) -> Result<Settings, Error> {
-        let (machine, kubelet) = (self.machine()?, self.kubelet()?);
+        let (machine, kubelet, tpm) = (self.machine()?, self.kubelet()?, self.tpm()?);
         let listen = match (self.address, self.interface) {
             (Some(address), _) => Listen::Address(address),
             (_, Some(pattern)) => {
@@ -152,7 +197,28 @@ impl Join {
             (None, None) => Listen::Everywhere,
         };
         let pins = self.ca_cert.as_deref().map_or(Ok(self.ca_hash), pins_in)?;
-        Ok(Settings { cluster: self.cluster, servers: self.server, pins, machine, listen, kubelet })
+        Ok(Settings {
+            cluster: self.cluster,
+            servers: self.server,
+            pins,
+            machine,
+            listen,
+            kubelet,
+            tpm,
+        })
+    }
+
+    fn tpm(&self) -> Result<Option<TpmSettings>, Error> {
+        if !self.tpm {
+            let unused = || Error::Usage("the --tpm-* flags need --tpm".into());
+            return (self.device == TpmDevice::default()).then_some(None).ok_or_else(unused);
+        }
+        let event_log = self.tpm_event_log.as_deref().map(absolute).transpose()?;
+        Ok(Some(TpmSettings {
+            holds_identity: self.tpm_identity,
+            event_log,
+            ..self.device.settings()?
+        }))
     }
 
     fn kubelet(&self) -> Result<Kubelet, Error> {

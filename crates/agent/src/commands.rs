@@ -4,14 +4,17 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use nodeproof_protocol::Claim;
+use nodeproof_protocol::{Claim, Fingerprint};
 
 use crate::connection::Connection;
 use crate::responder::Reservation;
 use crate::retry::Retry;
 use crate::state::{State, Store};
-use crate::{Error, KubeletKey, Settings, Status, attempt, hosts, kubelet};
+use crate::tpm::{self, OpenTpm};
+use crate::{Error, Held, KubeletKey, Settings, Status, attempt, hosts, kubelet};
 
+/// How long a boot waits to attest, if the node holds good credentials.
+const ATTESTING_PATIENCE: Duration = Duration::from_secs(30);
 const WARM_POOL_POLL: Duration = Duration::from_secs(5);
 
 pub struct Agent<'a> {
@@ -21,6 +24,8 @@ pub struct Agent<'a> {
     pub timeout: Duration,
     /// Gets a line whenever the agent waits, or has something to warn of.
     pub say: &'a (dyn Fn(&str) + Sync),
+    /// `None` in a build with no TPM support.
+    pub open_tpm: Option<OpenTpm>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -36,7 +41,8 @@ pub enum Outcome {
 }
 
 impl Agent<'_> {
-    /// On a machine that holds good credentials from this cluster, asks no verifier.
+    /// On a machine that holds good credentials from this cluster, and has no TPM pinned, asks no
+    /// verifier.
     pub async fn join(&self, settings: Settings) -> Result<(Outcome, Status), Error> {
         let mut retry = self.retry();
         let store = retry.until_ok(async || Store::lock(&self.root)).await?;
@@ -63,6 +69,9 @@ impl Agent<'_> {
                 && saved.is_good_for_a_boot(&self.root)
                 && store.has_identity_of(&saved)?;
             let state = State { settings: settings.clone(), ..saved };
+            if is_good && state.grant.attested {
+                return self.attest_at_boot(&store, state).await;
+            }
             if is_good {
                 let changed =
                     store.save(&state)? | kubelet::install(&self.root, &state)? | restored;
@@ -84,6 +93,30 @@ impl Agent<'_> {
         let state = self.obtain(&store, settings, &trusting, claim, &servers, &mut retry).await?;
         check_kubeadm(&state)?;
         Ok((Outcome::Joined, state.status(&self.root)))
+    }
+
+    /// A verifier that is down must not keep a node from booting. The renewal is then due at once.
+    async fn attest_at_boot(
+        &self,
+        store: &Store,
+        saved: State,
+    ) -> Result<(Outcome, Status), Error> {
+        let mut retry = Retry::new(self.timeout.min(ATTESTING_PATIENCE), self.say);
+        let (settings, claim) = (saved.settings.clone(), saved.claim.clone());
+        match self
+            .obtain(store, settings, &saved.trusting(), claim, &saved.verifiers(), &mut retry)
+            .await
+        {
+            Ok(state) => Ok((Outcome::Renewed, state.status(&self.root))),
+            Err(error) if error.can_mend() => {
+                (self.say)(&format!(
+                    "this boot is not attested yet, and `renew` will try again: {error}"
+                ));
+                let state = self.commit(store, State { owes_attestation: true, ..saved })?;
+                Ok((Outcome::OutOfTouch, state.status(&self.root)))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Restores the files; then renews if that is due, and otherwise refreshes the addresses.
@@ -170,7 +203,19 @@ impl Agent<'_> {
         let identity = store.identity(&settings.cluster, &claim)?;
         let earlier = State::load(&self.root)?;
         let kubelet_key = KubeletKey::find(&self.root, &settings.kubelet, earlier.is_none())?;
-        let try_one = |server| attempt(server, trusting, &claim, &identity, kubelet_key.as_ref());
+        let tpm = match &settings.tpm {
+            Some(wanted) => {
+                let open = self.open_tpm.ok_or_else(tpm::unsupported)?;
+                let seed = wanted
+                    .holds_identity
+                    .then(|| *Fingerprint::of(identity.pem().as_bytes()).as_bytes());
+                Some(retry.until_ok(async || open(wanted, seed)).await?)
+            }
+            None => None,
+        };
+        let held =
+            Held { identity: &identity, kubelet_key: kubelet_key.as_ref(), tpm: tpm.as_deref() };
+        let try_one = |server| attempt(server, trusting, &claim, held);
         let joined = retry.on_any(servers, try_one).await?;
         let mut state = State::new(settings, claim, &identity, joined, earlier.as_ref());
         if state.grant.bootstrap_token.is_some() && !state.grant.adopted {

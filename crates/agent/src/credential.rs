@@ -39,7 +39,7 @@ impl Agent<'_> {
             state.grant.client_certificate.as_ref().ok_or_else(|| Error::Usage(problem.into()))?;
 
         let now = Timestamp::now();
-        let rest = if state.is_past_half_life() {
+        let rest = if state.is_due(&self.root) {
             (state.expires_at().duration_since(now) / 4).min(REST_AFTER_FAILURE)
         } else {
             state.renew_at.duration_since(now)
@@ -60,7 +60,7 @@ impl Agent<'_> {
             true => (PATIENCE_WHEN_EXPIRED / 2, PATIENCE_WHEN_EXPIRED),
             false => (Duration::ZERO, PATIENCE),
         };
-        let agent = Agent { root: self.root.clone(), timeout, say: self.say };
+        let agent = Agent { root: self.root.clone(), timeout, ..*self };
         let late = |_| Error::NotYet(format!("no verifier finished in {patience:?}"));
         tokio::time::timeout(patience, agent.renew(false)).await.map_err(late)?.map(drop)
     }

@@ -20,10 +20,11 @@ mod retry;
 mod settings;
 mod state;
 mod status;
+pub mod tpm;
 pub mod trust;
 
 pub use adoption::KubeletKey;
-pub use attempt::{Joined, attempt};
+pub use attempt::{Held, Joined, attempt};
 pub use commands::{Agent, Outcome};
 pub use error::Error;
 pub use machine::{Machine, on_ec2};

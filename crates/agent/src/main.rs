@@ -1,20 +1,30 @@
 //! `nodeproof-agent`: parses the command line, calls the library and prints the result.
 
 mod cli;
+#[cfg(feature = "tpm")]
+mod tss;
 
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
+use nodeproof_agent::tpm::OpenTpm;
 use nodeproof_agent::{Agent, Error, Outcome, Status};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::{Cli, Command};
+#[cfg(feature = "tpm")]
+use crate::tss::describe as describe_tpm;
 
 /// The resident agent's longest pause after a round that reached no verifier.
 const PAUSE_WHEN_OUT_OF_TOUCH: Duration = Duration::from_secs(15);
+
+#[cfg(feature = "tpm")]
+const OPEN_TPM: Option<OpenTpm> = Some(tss::open);
+#[cfg(not(feature = "tpm"))]
+const OPEN_TPM: Option<OpenTpm> = None;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -37,7 +47,7 @@ async fn main() -> ExitCode {
 async fn run(Cli { command, root, json }: Cli) -> Result<ExitCode, Error> {
     let root =
         std::path::absolute(root).map_err(|cause| Error::Usage(format!("--root: {cause}")))?;
-    let agent = |timeout| Agent { root: root.clone(), timeout, say: &say };
+    let agent = |timeout| Agent { root: root.clone(), timeout, say: &say, open_tpm: OPEN_TPM };
     match command {
         Command::Join(join) => report(agent(join.timeout).join(join.settings()?).await?, json),
         Command::Renew(renew) if renew.resident => {
@@ -46,6 +56,16 @@ async fn run(Cli { command, root, json }: Cli) -> Result<ExitCode, Error> {
         Command::Renew(renew) => report(agent(renew.timeout).renew(renew.force).await?, json),
         Command::Status => return Ok(show(agent(Duration::ZERO).status()?, json)),
         Command::Credential => print(&agent(Duration::ZERO).credential().await?.to_string()),
+        Command::Tpm(device) => {
+            let found = describe_tpm(&device.settings()?)?;
+            let [key, kind, certificate] = ["endorsement_key", "kind", "certificate"]
+                .map(|field| found[field].as_str().unwrap_or_default());
+            print(&if json {
+                found.to_string()
+            } else {
+                format!("endorsement_key: {key}  # {kind}; certificate: {certificate}")
+            });
+        }
         Command::Release => {
             agent(Duration::from_secs(60)).release().await?;
             let text = "Released this node. Stop `nodeproof-agent join` and `renew` from running here, \
@@ -54,6 +74,11 @@ async fn run(Cli { command, root, json }: Cli) -> Result<ExitCode, Error> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(not(feature = "tpm"))]
+fn describe_tpm(_: &nodeproof_agent::tpm::TpmSettings) -> Result<serde_json::Value, Error> {
+    Err(nodeproof_agent::tpm::unsupported())
 }
 
 /// Ends on SIGTERM, or on a refusal that cannot mend.

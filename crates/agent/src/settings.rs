@@ -7,6 +7,7 @@ use nodeproof_protocol::{ClusterName, Fingerprint, Labels};
 use serde::{Deserialize, Serialize};
 
 use crate::Machine;
+use crate::tpm::TpmSettings;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -18,6 +19,8 @@ pub struct Settings {
     pub listen: Listen,
     #[serde(default)]
     pub kubelet: Kubelet,
+    #[serde(default)]
+    pub tpm: Option<TpmSettings>,
 }
 
 /// How the kubelet is to get its credentials, and what its Node is to have.
@@ -54,5 +57,6 @@ impl Settings {
     pub(crate) fn is_same_proof(&self, other: &Self) -> bool {
         (&self.machine, &self.listen) == (&other.machine, &other.listen)
             && self.kubelet.labels == other.kubelet.labels
+            && self.tpm == other.tpm
     }
 }

@@ -42,6 +42,9 @@ pub(crate) struct State {
     /// The certificate that the kubelet held when it was given a token to replace it.
     #[serde(default)]
     pub superseded: Option<Fingerprint>,
+    /// A boot reached no verifier.
+    #[serde(default)]
+    pub owes_attestation: bool,
 }
 
 impl State {
@@ -77,6 +80,7 @@ impl State {
             ca_changed_at,
             callback_port: Some(callback_port),
             superseded: None,
+            owes_attestation: false,
         }
     }
 
@@ -141,12 +145,24 @@ impl State {
         now >= self.renew_at || self.received_at.is_some_and(|at| now + CLOCK_SLACK < at)
     }
 
-    /// A kubelet that got its certificate with a token renews that itself.
+    /// A kubelet that got its certificate with a token renews that itself, and carries no quote. So
+    /// with a TPM, the agent joins again halfway to that certificate's end.
     pub fn is_due(&self, root: &Path) -> bool {
-        match self.grant.bootstrap_token {
-            None => self.is_past_half_life(),
-            Some(_) => self.is_expired(root),
-        }
+        let is_halfway = |(since, until): (Timestamp, Timestamp)| {
+            Timestamp::now() >= since + until.duration_since(since) / 2
+        };
+        self.owes_attestation
+            || match self.grant.bootstrap_token {
+                None => self.is_past_half_life(),
+                Some(_) if self.is_expired(root) => true,
+                Some(_) => {
+                    self.grant.attested
+                        && self
+                            .received_at
+                            .zip(kubelet::own_certificate(root, self))
+                            .is_some_and(is_halfway)
+                }
+            }
     }
 
     pub fn is_expired(&self, root: &Path) -> bool {

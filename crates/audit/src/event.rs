@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use jiff::Timestamp;
-use nodeproof_protocol::{AgentVersion, Fingerprint, GroupName, NodeName};
+use nodeproof_protocol::tpm::Attested;
+use nodeproof_protocol::{AgentVersion, Bytes, Fingerprint, GroupName, NodeName};
 use serde::Serialize;
 
 #[derive(Debug, Clone, Serialize)]
@@ -16,6 +17,9 @@ pub enum Event {
         #[serde(flatten)]
         attempt: Attempt,
         first_join: bool,
+        /// The pinned TPM vouches for another identity key.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        new_identity_key: bool,
         /// The instance whose name this node takes over, and whose Node is removed.
         #[serde(skip_serializing_if = "Option::is_none")]
         replaces: Option<String>,
@@ -32,6 +36,8 @@ pub enum Event {
         /// The public half of a bootstrap token.
         #[serde(skip_serializing_if = "Option::is_none")]
         token_id: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        tpm: Option<Box<TpmEvidence>>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         findings: Vec<String>,
     },
@@ -94,6 +100,8 @@ pub enum Event {
         node: Option<NodeName>,
         #[serde(skip_serializing_if = "Option::is_none")]
         note: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        endorsement_key: Option<Fingerprint>,
     },
     Started {
         version: &'static str,
@@ -113,6 +121,22 @@ pub enum Event {
     Resumed {
         failure: String,
     },
+}
+
+/// Enough to check the quote again. It is bound to a session that is over, so it opens nothing.
+#[derive(Debug, Clone, Serialize)]
+pub struct TpmEvidence {
+    pub endorsement_key: Fingerprint,
+    pub trust: &'static str,
+    pub reset_count: u32,
+    pub holds_identity: bool,
+    /// Of the SHA-256 bank, in hex.
+    pub pcrs: BTreeMap<u8, String>,
+    /// The name under which it is stored.
+    pub event_log: Fingerprint,
+    pub attestation_key: Bytes,
+    pub quote: Attested,
+    pub nonce: String,
 }
 
 /// A CertificateSigningRequest.

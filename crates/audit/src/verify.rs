@@ -70,7 +70,8 @@ pub fn verify(path: &Path, heads: &[Head]) -> Result<Vec<ChainReport>, Error> {
     Ok(reports)
 }
 
-fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
+/// The chains' files in a folder, or the one file that `path` is.
+pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     if !path.metadata()?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }

@@ -13,13 +13,14 @@ use aws_config::timeout::TimeoutConfig;
 use aws_config::{Region, SdkConfig};
 use aws_sdk_ec2::config::{SharedCredentialsProvider, SharedHttpClient};
 use aws_sdk_ec2::error::ProvideErrorMetadata;
-use aws_sdk_ec2::types::{Filter, Instance, InstanceNetworkInterface};
+use aws_sdk_ec2::types::{EkPubKeyFormat, Filter, Instance, InstanceNetworkInterface};
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use aws_smithy_http_client::{Connector, tls};
 use jiff::Timestamp;
 use nodeproof_clouds::aws::{Access, Ec2, Ec2Instance, Ec2Page, Interface, Scope};
 use nodeproof_clouds::{CallError, error_chain};
+use nodeproof_protocol::Bytes;
 
 pub use self::kms::Kms;
 
@@ -106,6 +107,22 @@ impl Ec2 for Sdk {
             Err(error) if error.code() == Some("NoSuchEntity") => Ok(None),
             Err(error) => Err(failure("iam:GetInstanceProfile", &error)),
         }
+    }
+
+    async fn endorsement_key(
+        &self,
+        id: &str,
+        key_type: &str,
+    ) -> Result<Option<Vec<u8>>, CallError> {
+        let call = self.ec2.get_instance_tpm_ek_pub().instance_id(id).key_type(key_type.into());
+        // No error is taken for "it has none": AWS documents no code for that.
+        let reply = call.key_format(EkPubKeyFormat::Der).send().await;
+        let reply = reply.map_err(|error| failure("ec2:GetInstanceTpmEkPub", &error))?;
+        let decode = |text: &str| {
+            Bytes::try_from(text.split_whitespace().collect::<String>()).map(|der| der.0)
+        };
+        let key = reply.key_value().filter(|text| !text.is_empty()).map(decode).transpose();
+        key.map_err(|problem| CallError::Failed(format!("ec2:GetInstanceTpmEkPub: {problem}")))
     }
 
     async fn own_account(&self) -> Result<String, CallError> {

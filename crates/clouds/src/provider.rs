@@ -26,6 +26,16 @@ pub trait Provider: Send + Sync {
     /// The answer is never older than this call.
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal>;
 
+    /// The SubjectPublicKeyInfo of the instance's endorsement key of this kind (`rsa-2048`, `p256`
+    /// or `p384`), if the cloud knows one.
+    async fn endorsement_key(
+        &self,
+        _claim: &Claim,
+        _kind: &str,
+    ) -> Result<Option<Vec<u8>>, Refusal> {
+        Ok(None)
+    }
+
     /// Tries the verifier's own access once, for `nodeproof check`, and says what it found.
     async fn check(&self) -> Result<String, String>;
 }

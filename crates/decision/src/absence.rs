@@ -33,7 +33,8 @@ impl Gone {
     /// the wrong account make a whole fleet silent, and a node that loses its pin is denied. So
     /// after silence alone, the record stays until no certificate in it is of use.
     pub fn collect(&self, record: &Record, now: Timestamp) -> Option<Record> {
-        (self.is_certain || !record.is_certified(now)).then(|| record.clone().unpinned())
+        (self.is_certain || !record.is_certified(now))
+            .then(|| Record { enrolled_key: None, ..record.clone().unpinned() })
     }
 }
 

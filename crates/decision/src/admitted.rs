@@ -2,12 +2,14 @@
 
 use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
-use nodeproof_protocol::{Claim, Fingerprint, Keys, LabelKey, Labels};
+use nodeproof_protocol::{Binding, Claim, Fingerprint, Keys, LabelKey, Labels};
 
 use crate::answered::Title;
 use crate::claimed::Subject;
 use crate::csr::Csr;
-use crate::{Certificate, Circumstances, Pin, Profile, Record, Refusal, Token, Usage, labels};
+use crate::{
+    Certificate, Circumstances, Pin, Profile, Record, Refusal, Token, Usage, Vouched, labels,
+};
 
 pub struct Admitted {
     subject: Subject,
@@ -15,6 +17,8 @@ pub struct Admitted {
     record: Record,
     title: Title,
     adopted: Option<Certificate>,
+    tpm: Option<Vouched>,
+    has_new_key: bool,
     profile: Profile,
     refused_labels: Vec<LabelKey>,
     at: Timestamp,
@@ -26,6 +30,7 @@ impl Admitted {
         finish: Finish,
         title: Title,
         adopted: Option<Certificate>,
+        tpm: Option<Vouched>,
         Circumstances { record, agent_version, now, .. }: Circumstances,
     ) -> Self {
         let (asked_labels, refused): (Labels, Labels) =
@@ -33,8 +38,19 @@ impl Admitted {
         for (key, value) in &refused {
             subject.findings.push(format!("its group does not allow the label {key}={value}"));
         }
+        let trial = tpm.as_ref().and_then(|tpm| tpm.pin.trial_failure.as_ref());
+        subject
+            .findings
+            .extend(trial.map(|why| format!("the trial policy would refuse it: {why}")));
+        let has_new_key = record
+            .pin
+            .as_ref()
+            .is_some_and(|pin| pin.identity_key != subject.keys.identity.fingerprint());
+        // They are on the old disk, wherever that is now.
+        let record = if has_new_key { record.decertified() } else { record };
+
         let Node { provider_id, dns_names, addresses, .. } = subject.node.clone();
-        let verified_labels = labels::verified(&subject);
+        let verified_labels = labels::verified(&subject, tpm.as_ref().map(|tpm| tpm.pin.trust));
         let profile = Profile {
             provider_id,
             dns_names,
@@ -44,7 +60,18 @@ impl Admitted {
             agent_version,
         };
         let refused_labels = refused.into_keys().collect();
-        Self { subject, finish, record, title, adopted, profile, refused_labels, at: now }
+        Self {
+            subject,
+            finish,
+            record,
+            title,
+            adopted,
+            tpm,
+            has_new_key,
+            profile,
+            refused_labels,
+            at: now,
+        }
     }
 
     pub fn claim(&self) -> &Claim {
@@ -65,6 +92,20 @@ impl Admitted {
 
     pub fn is_first_join(&self) -> bool {
         self.record.pin.is_none()
+    }
+
+    /// Whether the pinned TPM has vouched for another identity key, as after a new image.
+    pub fn has_new_key(&self) -> bool {
+        self.has_new_key
+    }
+
+    pub fn tpm(&self) -> Option<&Vouched> {
+        self.tpm.as_ref()
+    }
+
+    /// What the evidence and any quote carry.
+    pub fn binding(&self) -> Binding {
+        self.subject.binding
     }
 
     /// The machine whose name this one takes over. A Node of that name is that machine's.
@@ -132,6 +173,7 @@ impl Admitted {
             joined_at: self.record.pin.as_ref().map_or(self.at, |pin| pin.joined_at),
             renewed_at: self.at,
             profile: self.profile.clone(),
+            tpm: self.tpm.as_ref().map(|tpm| tpm.pin.clone()),
         };
         let mut record =
             Record { token, enrolled_at: None, former_name: None, ..self.record.clone() };

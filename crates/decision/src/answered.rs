@@ -5,15 +5,21 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
-use nodeproof_protocol::{AgentVersion, Claim};
+use nodeproof_protocol::tpm::{TpmChallenge, TpmOffer};
+use nodeproof_protocol::{AgentVersion, Claim, Fingerprint};
 use rustls_pki_types::CertificateDer;
 
 use crate::claimed::Subject;
 use crate::csr::Csr;
-use crate::{Admitted, Certificate, Gone, Holder, Membership, Record, Refusal, adoption};
+use crate::tpm::Challenged;
+use crate::{
+    Admitted, Certificate, Gone, Holder, Membership, Record, Refusal, TpmCircumstances, Vouched,
+    adoption,
+};
 
 pub struct Answered {
     pub(crate) subject: Subject,
+    pub(crate) challenged: Option<Challenged>,
 }
 
 /// What the ledger and the cluster hold now.
@@ -27,6 +33,7 @@ pub struct Circumstances<'a> {
     /// Whether the cluster has a Node of that name. Only a first join reads it.
     pub is_registered: bool,
     pub cluster_ca: &'a [CertificateDer<'a>],
+    pub tpm: TpmCircumstances,
     pub agent_version: Option<AgentVersion>,
     pub now: Timestamp,
 }
@@ -48,7 +55,31 @@ impl Answered {
         &self.subject.node
     }
 
-    pub fn admit(self, finish: Finish, found: Circumstances) -> Result<Admitted, Refusal> {
+    /// A join that leaves this out has no TPM, and is refused wherever one is needed.
+    pub fn challenge(
+        &mut self,
+        offer: Option<TpmOffer>,
+        record: &Record,
+    ) -> Result<Option<TpmChallenge>, Refusal> {
+        let (challenged, challenge) = self.subject.challenge(offer, record)?.unzip();
+        self.challenged = challenged;
+        Ok(challenge)
+    }
+
+    /// Of the TPM that was challenged.
+    pub fn endorsement_key(&self) -> Option<Fingerprint> {
+        self.challenged.as_ref().map(|challenged| challenged.endorsement.fingerprint)
+    }
+
+    /// The kind of endorsement key to ask the cloud for, if its word is wanted.
+    pub fn key_to_look_up(&self, record: &Record) -> Option<String> {
+        self.challenged
+            .as_ref()
+            .filter(|_| self.subject.asks_the_cloud(record))
+            .map(|challenged| challenged.endorsement.key().kind())
+    }
+
+    pub fn admit(mut self, mut finish: Finish, found: Circumstances) -> Result<Admitted, Refusal> {
         let (keys, record) = (&self.subject.keys, &found.record);
         Csr::check_for_key("client", &finish.client_csr.0, &keys.client)?;
         Csr::check_for_key("serving", &finish.serving_csr.0, &keys.serving)?;
@@ -59,15 +90,13 @@ impl Answered {
         if let Some(revocation) = &record.revocation {
             return Err(Refusal::Revoked { at: revocation.at });
         }
-        if let Some(pin) = &record.pin {
-            if pin.identity_key != keys.identity.fingerprint() {
-                let (instance, since) = (self.claim().clone(), pin.joined_at);
-                return Err(Refusal::IdentityConflict { instance, since });
-            }
-            if pin.name != self.node().name {
-                return Err(Refusal::LostRace);
-            }
+        if record.pin.as_ref().is_some_and(|pin| pin.name != self.node().name) {
+            return Err(Refusal::LostRace);
         }
+        let attested = self.challenged.take().zip(finish.tpm.take());
+        let vouched =
+            self.subject.vouch(attested, record, found.tpm.reported.as_deref(), found.now);
+        let vouched = self.check_machine(vouched, &found)?;
 
         let title = self.title(&found)?;
         let adopted = match title {
@@ -80,7 +109,42 @@ impl Answered {
         {
             self.check_window(record, join_window, found.now)?;
         }
-        Ok(Admitted::new(self.subject, finish, title, adopted, found))
+        Ok(Admitted::new(self.subject, finish, title, adopted, vouched, found))
+    }
+
+    /// That the caller is the machine that is pinned, if any is, and has booted what it may.
+    fn check_machine(
+        &self,
+        vouched: Result<Option<Vouched>, Refusal>,
+        found: &Circumstances,
+    ) -> Result<Option<Vouched>, Refusal> {
+        let (record, rules) = (&found.record, &self.subject.tpm_rules);
+        let has_key = record
+            .pin
+            .as_ref()
+            .is_some_and(|pin| pin.identity_key == self.subject.keys.identity.fingerprint());
+        let is_reimaged = matches!((&vouched, record.tpm()), (Ok(Some(tpm)), Some(pinned)) if tpm.has_rebooted_since(pinned));
+        // Only the machine's own failure counts against it, or any pod could shut its node out.
+        let blame = |refusal| match refusal {
+            Refusal::Tpm { fault, why, .. } => Refusal::Tpm {
+                fault,
+                why,
+                drops_certificates: rules.drops_certificates && (has_key || is_reimaged),
+            },
+            other => other,
+        };
+        let mut vouched = vouched.map_err(blame)?;
+        if let Some(pin) = record.pin.as_ref().filter(|_| !has_key && !is_reimaged) {
+            return Err(Refusal::IdentityConflict {
+                instance: self.claim().clone(),
+                since: pin.joined_at,
+            });
+        }
+        if let Some(tpm) = &mut vouched {
+            tpm.check_unshared(&self.subject.instance, &found.tpm)?;
+            tpm.check_boot(rules).map_err(blame)?;
+        }
+        Ok(vouched)
     }
 
     fn title(

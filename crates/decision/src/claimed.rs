@@ -1,12 +1,14 @@
 //! Stage 1: the caller signed this session's binding. It could still be anyone.
 
+use std::sync::Arc;
+
 use nodeproof_protocol::callback::Challenge;
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Binding, Claim, DnsName, Keys, NodeName, Session};
 
 use crate::{
     Attestation, CallbackTarget, Family, Group, Instance, LabelRules, Located, Membership, Pin,
-    Policy, Presence, Refusal, State, Voucher,
+    Policy, Presence, Refusal, State, TpmRules, Voucher,
 };
 
 pub struct Claimed {
@@ -21,6 +23,7 @@ pub(crate) struct Subject {
     pub voucher: Voucher,
     pub membership: Membership,
     pub label_rules: LabelRules,
+    pub tpm_rules: Arc<TpmRules>,
     pub keys: Keys,
     pub binding: Binding,
     pub node: Node,
@@ -81,6 +84,7 @@ impl Claimed {
             voucher,
             membership: group.membership,
             label_rules: group.labels.clone(),
+            tpm_rules: group.tpm.clone(),
             keys: self.keys,
             binding: self.binding,
             node,

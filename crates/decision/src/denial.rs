@@ -27,6 +27,10 @@ pub enum Denial {
     OtherName { asked: NodeName },
     #[error("only a node, or the token that nodeproof made for it, may ask for its certificate")]
     NotANode,
+    #[error(
+        "this node renews only by attesting with its TPM; set the kubelet's --rotate-certificates=false"
+    )]
+    MustAttest,
     #[error("the request {0}")]
     Malformed(String),
     #[error(
@@ -59,6 +63,7 @@ impl Denial {
             Self::UnknownCredential => "unknown_credential",
             Self::UnknownToken => "unknown_token",
             Self::OtherName { .. } | Self::NotANode => "wrong_requester",
+            Self::MustAttest => "tpm_required",
             Self::Malformed(_) => "bad_request",
             Self::TooLong { .. } => "lifetime_too_long",
             Self::UnverifiedAddress { .. } => "unverified_address",

@@ -61,6 +61,8 @@ pub enum Voucher {
 impl Instance {
     /// The fact that holds the name of the instance's role.
     pub const ROLE: &str = "role";
+    /// The hash of the key that the operator has listed for its TPM.
+    pub const ENDORSEMENT_KEY: &str = "endorsement_key";
     /// Facts that become trusted labels.
     pub const ZONE: &str = "zone";
     pub const TYPE: &str = "instance_type";

@@ -7,7 +7,7 @@ use regex_lite::Regex;
 use serde::Serialize;
 
 use crate::claimed::Subject;
-use crate::{Instance, Pin, Policy, Voucher};
+use crate::{Instance, Pin, Policy, Trust, Voucher};
 
 /// With one of these, a node would draw the control plane's pods and their secrets to itself.
 const CONTROL_PLANE_ROLES: [&str; 2] =
@@ -74,11 +74,18 @@ impl LabelRules {
 }
 
 /// A fact that is missing, or that Kubernetes would not take as a value, gives no label.
-pub(crate) fn verified(Subject { instance, voucher, node, .. }: &Subject) -> Labels {
-    let attestation = match voucher {
-        Voucher::Nobody => "callback",
-        Voucher::Role(_) => "cloud-role",
-        Voucher::Instance => "cloud",
+pub(crate) fn verified(
+    Subject { instance, voucher, node, .. }: &Subject,
+    tpm: Option<Trust>,
+) -> Labels {
+    let attestation = match (tpm, voucher) {
+        (Some(Trust::Listed), _) => "tpm-listed",
+        (Some(Trust::Cloud), _) => "tpm-cloud",
+        (Some(Trust::Manufacturer), _) => "tpm-manufacturer",
+        (Some(Trust::FirstUse), _) => "tpm-first-use",
+        (None, Voucher::Nobody) => "callback",
+        (None, Voucher::Role(_)) => "cloud-role",
+        (None, Voucher::Instance) => "cloud",
     };
     let values = [
         Some(node.group.as_str()),

@@ -7,7 +7,7 @@
 //! | [`Claimed`] | [`Claimed::check`] | the caller holds its identity key, in this TLS session |
 //! | [`Located`] | [`Claimed::locate`] | the evidence fits, and the machine runs and is in a group |
 //! | [`Answered`] | [`Located::check_answer`] | the caller answers at the machine's primary address |
-//! | [`Admitted`] | [`Answered::admit`] | it holds the keys to certify, and the ledger agrees |
+//! | [`Admitted`] | [`Answered::admit`] | it holds the keys to certify, any TPM vouches, and the ledger agrees |
 //!
 //! An issuer takes an [`Admitted`], so nothing is signed for a join that skipped a stage.
 //!
@@ -35,6 +35,7 @@ mod record;
 mod refusal;
 mod signing;
 mod target;
+mod tpm;
 
 pub use absence::{Absences, Gone};
 pub use admitted::Admitted;
@@ -47,6 +48,7 @@ pub use labels::{Effect, LabelRules, Taint};
 pub use located::Located;
 pub use policy::{Condition, Family, Group, Membership, Policy};
 pub use record::{Certificate, Holder, Pin, Profile, Record, Revocation, Token, Usage};
-pub use refusal::Refusal;
+pub use refusal::{Refusal, TpmFault};
 pub use signing::{Approval, Entitled, Judged, SigningRequest, Verdict};
 pub use target::{CallbackTarget, Diversion, Loopback, check_dialable};
+pub use tpm::{TpmCircumstances, TpmNeed, TpmPin, TpmRules, Trust, Vouched};

@@ -1,12 +1,13 @@
 //! The operator's rules. A machine that matches no group is refused.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_protocol::{Claim, ClusterName, DnsName, GroupName};
 use serde::Deserialize;
 
-use crate::{Instance, LabelRules, Loopback, Refusal, Rollout, Voucher};
+use crate::{Instance, LabelRules, Loopback, Refusal, Rollout, TpmRules, Voucher};
 
 #[derive(Debug, Clone)]
 pub struct Policy {
@@ -35,6 +36,7 @@ pub struct Group {
     /// The node's address families; the first is called back. Empty: the provider's first choice.
     pub families: Vec<Family>,
     pub labels: LabelRules,
+    pub tpm: Arc<TpmRules>,
 }
 
 #[derive(Debug, Clone)]

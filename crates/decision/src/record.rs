@@ -12,6 +12,8 @@ use nodeproof_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::TpmPin;
+
 /// Of each usage. A node that renews in a loop must not grow its record without end; an honest one
 /// has two client certificates alive.
 const MAX_CERTIFICATES: usize = 32;
@@ -23,6 +25,9 @@ pub struct Record {
     pub certificates: Vec<Certificate>,
     /// When an operator last opened the join window. A join closes it.
     pub enrolled_at: Option<Timestamp>,
+    /// The endorsement key that an operator has enrolled for its TPM.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enrolled_key: Option<Fingerprint>,
     pub revocation: Option<Revocation>,
     /// The name of a machine with no pin. While the ledger keeps it, that name's certificates are
     /// denied, and do not pass as those of a node that nodeproof never knew.
@@ -55,6 +60,8 @@ pub struct Pin {
     pub renewed_at: Timestamp,
     #[serde(default)]
     pub profile: Profile,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tpm: Option<TpmPin>,
 }
 
 /// What the latest join found out, for judging the machine's Node with no call to the cloud.
@@ -118,6 +125,10 @@ impl Record {
         self.pin.as_ref().filter(|pin| pin.name == *name)
     }
 
+    pub fn tpm(&self) -> Option<&TpmPin> {
+        self.pin.as_ref()?.tpm.as_ref()
+    }
+
     /// Whether a client certificate for its name may still be of use.
     pub fn is_certified(&self, now: Timestamp) -> bool {
         self.last_expiry().is_some_and(|until| until > now)
@@ -165,7 +176,19 @@ impl Record {
         Self { enrolled_at: Some(now), ..self }
     }
 
-    /// Drops the key, the token and the certificates. A revocation stays.
+    /// Empties the allow-list, and keeps the pin: a join that passes fills it again.
+    #[must_use]
+    pub fn decertified(self) -> Self {
+        Self {
+            certified_until: self.last_expiry(),
+            certificates: Vec::new(),
+            token: None,
+            approved: Vec::new(),
+            ..self
+        }
+    }
+
+    /// Drops the key, the TPM, the token and the certificates. A revocation stays.
     #[must_use]
     pub fn unpinned(self) -> Self {
         Self {
@@ -173,6 +196,7 @@ impl Record {
             certified_until: self.last_expiry(),
             revocation: self.revocation,
             labelled: self.labelled,
+            enrolled_key: self.enrolled_key,
             ..Self::default()
         }
     }
@@ -183,7 +207,7 @@ impl Record {
         if self.is_certified(now) || self.pin.is_some() || self.revocation.is_some() {
             return self;
         }
-        Self { enrolled_at: self.enrolled_at, ..Self::default() }
+        Self { enrolled_at: self.enrolled_at, enrolled_key: self.enrolled_key, ..Self::default() }
     }
 
     /// Lets the machine make a first join again, with a new key.

@@ -4,7 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_protocol::{Claim, ClusterName, DnsName, GroupName, Invalid, NodeName, ReasonCode};
+use nodeproof_protocol::{
+    Claim, ClusterName, DnsName, Fingerprint, GroupName, Invalid, NodeName, ReasonCode,
+};
 
 use crate::Voucher;
 
@@ -64,6 +66,11 @@ pub enum Refusal {
     #[error("the Service {service} could answer for {dialed}; change or delete it")]
     CallbackIntercepted { dialed: SocketAddr, service: String },
 
+    #[error("{why}{}", if *drops_certificates { "; its certificates are dropped" } else { "" })]
+    Tpm { fault: TpmFault, why: String, drops_certificates: bool },
+    #[error("the endorsement key {key} serves {holder}, which is not known to be gone")]
+    TpmTaken { key: Fingerprint, holder: Claim },
+
     #[error("the join window of {instance} opened at {opened:.0} and has closed")]
     WindowClosed { instance: Claim, opened: Timestamp },
     #[error("another identity key has been pinned for {instance} since {since:.0}")]
@@ -87,7 +94,18 @@ pub enum Refusal {
     Unavailable(String),
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TpmFault {
+    Required,
+    Untrusted,
+    Policy,
+}
+
 impl Refusal {
+    pub(crate) fn tpm(fault: TpmFault, why: impl ToString) -> Self {
+        Self::Tpm { fault, why: why.to_string(), drops_certificates: false }
+    }
+
     pub fn code(&self) -> ReasonCode {
         match self {
             Self::BadRequest(_) | Self::BadCsr { .. } => ReasonCode::BadRequest,
@@ -112,6 +130,10 @@ impl Refusal {
             Self::CallbackMismatch { .. } => ReasonCode::CallbackMismatch,
             Self::CallbackIntercepted { .. } => ReasonCode::CallbackIntercepted,
             Self::AdoptionRequired { .. } => ReasonCode::AdoptionRequired,
+            Self::Tpm { fault: TpmFault::Required, .. } => ReasonCode::TpmRequired,
+            Self::Tpm { fault: TpmFault::Untrusted, .. } => ReasonCode::TpmUntrusted,
+            Self::Tpm { fault: TpmFault::Policy, .. } => ReasonCode::TpmPolicy,
+            Self::TpmTaken { .. } => ReasonCode::TpmTaken,
             Self::WindowClosed { .. } => ReasonCode::WindowClosed,
             Self::IdentityConflict { .. } => ReasonCode::IdentityConflict,
             Self::NameTaken { .. } | Self::NodeLingers { .. } => ReasonCode::NameTaken,
@@ -129,7 +151,9 @@ impl Refusal {
             format!("{advice} On the verifier: nodeproof nodes {verb} {instance} --config FILE")
         };
         match self {
-            Self::BadRequest(_) | Self::BadCsr { .. } => format!("{advice} Cause: {self}."),
+            Self::BadRequest(_) | Self::BadCsr { .. } | Self::Tpm { .. } => {
+                format!("{advice} Cause: {self}.")
+            }
             Self::AdoptionRequired { why, .. } => format!("{advice} Cause: {why}."),
             Self::NodeLingers { .. } => {
                 "The Node of this name's last holder is being deleted.".into()

@@ -33,6 +33,8 @@ pub struct Judged<'a> {
     pub is_registered: bool,
     /// For a governed node. `None` if nothing is there to make requests say a lifetime.
     pub longest: Option<Duration>,
+    /// Whether joins give tokens, so that a kubelet has no other way to renew.
+    pub kubelets_renew: bool,
     pub now: Timestamp,
 }
 
@@ -128,6 +130,13 @@ impl Policy {
             check_token(request, &holder.record, found.now)?;
         } else {
             holder.check_lists(requester)?;
+            // Or a copy of its certificate could renew for ever, with no TPM.
+            if request.usage == Usage::Client
+                && holder.record.tpm().is_some()
+                && !found.kubelets_renew
+            {
+                return Err(Denial::MustAttest);
+            }
         }
         if let Some(longest) =
             found.longest.filter(|most| request.lifetime.is_none_or(|life| life > *most))

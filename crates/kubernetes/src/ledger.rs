@@ -1,5 +1,5 @@
-//! The ledger's objects: a `NodeIdentity` for each instance, a `NodeName` for each name, and one
-//! `NodeLedger`. Each write is a compare-and-swap on one resourceVersion.
+//! The ledger's objects: a `NodeIdentity` for each instance, a `NodeName` for each name, an
+//! `EndorsementKey` for each TPM, and one `NodeLedger`. Each write is a compare-and-swap on one resourceVersion.
 //!
 //! Records are keyed by instance and not by node, since a revocation must outlive the name, and can
 //! come before there is one.
@@ -38,6 +38,10 @@ pub struct Lock {
     /// Whether it was taken from nobody.
     pub is_first: bool,
 }
+
+/// An `EndorsementKey`, named by its hash: the instance that the TPM serves.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TpmLock(pub Claim);
 
 /// The `NodeLedger`: the cluster that the ledger was made for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -163,6 +167,19 @@ impl Entry for Lock {
             instance: spec["instance"].as_str()?.parse().ok()?,
             is_first: spec["first"] == true,
         })
+    }
+}
+
+impl Entry for TpmLock {
+    const KIND: &str = "EndorsementKey";
+    const PLURAL: &str = "endorsementkeys";
+
+    fn to_spec(&self) -> Value {
+        json!({ "instance": self.0.to_string() })
+    }
+
+    fn from_spec(spec: Value) -> Option<Self> {
+        spec["instance"].as_str()?.parse().ok().map(Self)
     }
 }
 

@@ -14,6 +14,7 @@ mod name;
 mod reason;
 mod text;
 mod token;
+pub mod tpm;
 
 #[cfg(test)]
 mod contract;

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::tpm::{TpmChallenge, TpmOffer, TpmProof};
 use crate::{
     AgentVersion, AuditId, BootstrapToken, Bytes, Claim, ClusterName, DnsName, Evidence,
     Fingerprint, GroupName, Keys, LabelKey, Labels, NodeName, ProviderId, StsTarget,
@@ -13,6 +14,9 @@ use crate::{
 
 /// The largest request body. An honest AWS claim, the largest request, is about 4 KiB.
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
+
+/// For a `finish` that answers a TPM challenge, and so holds an event log of up to 512 KiB.
+pub const MAX_ATTESTING_BYTES: usize = 768 * 1024;
 
 /// A request, with the route that takes it and the reply that it gets.
 pub trait Request: Serialize + for<'de> Deserialize<'de> {
@@ -69,11 +73,24 @@ pub struct Proof {
     pub evidence: Evidence,
     /// The identity key's signature over the binding: ECDSA with SHA-256, in ASN.1.
     pub signature: Bytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tpm: Option<TpmOffer>,
 }
 
 impl Request for Proof {
     const PATH: &str = "/v1/claim";
-    type Reply = Node;
+    type Reply = Recognised;
+}
+
+/// The callback was answered.
+#[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Recognised {
+    #[serde(flatten)]
+    pub node: Node,
+    /// If a TPM was offered, and the verifier wants it to attest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tpm: Option<TpmChallenge>,
 }
 
 /// Who the machine is, by the cloud's or the inventory's account.
@@ -114,6 +131,8 @@ pub struct Finish {
     pub labels: Labels,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tpm: Option<TpmProof>,
 }
 
 impl Finish {
@@ -161,6 +180,9 @@ pub struct Grant {
     /// Whether the kubelet may go on with the certificate that `adoption` showed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub adopted: bool,
+    /// Whether a TPM is pinned, so that every boot and renewal must attest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub attested: bool,
     pub issued_at: Timestamp,
     /// Of the client certificate or the token.
     pub expires_at: Timestamp,

@@ -71,6 +71,15 @@ reason_codes! {
         "The cluster has a Node of this name that did not join through nodeproof. If it is this \
          machine, give the agent its kubelet's certificate and key (--kubelet-cert). If it is \
          left over, an operator must run `kubectl delete node`.",
+    TpmRequired "tpm_required" 403 FINAL
+        "This machine must attest with its TPM. Use the agent's TPM build, with --tpm.",
+    TpmUntrusted "tpm_untrusted" 403 FINAL
+        "The TPM did not prove that it is this machine's.",
+    TpmPolicy "tpm_policy" 403 FINAL
+        "What this machine booted does not meet its group's policy. Boot what is allowed, or have \
+         an operator change the policy.",
+    TpmTaken "tpm_taken" 409 RETRY
+        "This TPM serves another instance. It passes on once that one is gone, or forgotten.",
     IdentityConflict "identity_conflict" 409 FINAL
         "This machine joined before with another identity key. If it was reinstalled, an operator \
          must forget the old key; `kubectl delete node` is not enough.",
@@ -103,8 +112,16 @@ mod tests {
     fn only_what_cannot_mend_is_final() {
         let last: Vec<_> =
             ReasonCode::ALL.iter().filter(|c| !c.can_mend()).map(|c| c.as_str()).collect();
-        let expected =
-            ["bad_request", "wrong_cluster", "evidence_invalid", "identity_conflict", "revoked"];
+        let expected = [
+            "bad_request",
+            "wrong_cluster",
+            "evidence_invalid",
+            "tpm_required",
+            "tpm_untrusted",
+            "tpm_policy",
+            "identity_conflict",
+            "revoked",
+        ];
         assert_eq!(last, expected);
     }
 }

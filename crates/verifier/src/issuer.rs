@@ -142,6 +142,7 @@ impl Issuer {
             join_ca_pins: self.join_ca_pins.clone(),
             refused_labels: admitted.refused_labels().to_vec(),
             adopted: admitted.keeps_certificate(),
+            attested: admitted.tpm().is_some(),
             issued_at: admitted.at(),
             expires_at: client_expiry.or(token_expiry).unwrap_or(admitted.at()),
             audit_id: receipt.id().clone(),

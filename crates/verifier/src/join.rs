@@ -10,14 +10,19 @@ use std::time::Instant;
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Step};
 use nodeproof_clouds::Standing;
-use nodeproof_decision::{Admitted, Answered, Circumstances, Claimed, Gone, Holder, Refusal};
+use nodeproof_decision::{
+    Admitted, Answered, Circumstances, Claimed, Gone, Holder, Record, Refusal, TpmCircumstances,
+};
 use nodeproof_kubernetes::nodes::Registered;
-use nodeproof_protocol::message::{Finish, Grant, Hello, Node, Proof, Refused, Welcome};
+use nodeproof_protocol::message::{
+    Finish, Grant, Hello, MAX_ATTESTING_BYTES, MAX_REQUEST_BYTES, Proof, Recognised, Refused,
+    Welcome,
+};
 use nodeproof_protocol::{AuditId, Claim, Exporter, NodeName, Session};
 
 use crate::callback;
 use crate::ledger::Holding;
-use crate::ledger::plan::{self, Change};
+use crate::ledger::plan::{self, Change, Lock};
 use crate::verifier::Verifier;
 
 pub struct Join {
@@ -70,19 +75,20 @@ impl Join {
     }
 
     /// Changes nothing outside this join, so it may be dropped at any point.
-    pub async fn claim(&mut self, proof: Proof) -> Result<Node, Refusal> {
+    pub async fn claim(&mut self, proof: Proof) -> Result<Recognised, Refusal> {
         let Stage::Greeted(session, dated) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
         let verifier @ Verifier { policy, providers, ledger, callback_timeout, .. } =
             &*self.verifier;
-        let (attempt, Proof { keys, evidence, signature }) = (&mut self.attempt, proof);
+        let (attempt, Proof { keys, evidence, signature, tpm }) = (&mut self.attempt, proof);
 
         attempt.step = Step::Evidence;
         attempt.identity_key = Some(keys.identity.fingerprint());
         let claimed = Claimed::check(session, keys, &signature.0, policy)?;
         let provider = providers.of(claimed.claim())?;
-        let pin = ledger.record(claimed.claim()).await?.value.pin;
+        let record = ledger.record(claimed.claim()).await?.value;
+        let pin = &record.pin;
         self.known_as = pin.as_ref().map(|pin| pin.name.clone());
         let standing = if pin.is_some() { Standing::Known } else { Standing::Stranger };
         let attestation = provider.attest(&claimed, &evidence, dated, standing).await?;
@@ -99,12 +105,23 @@ impl Join {
         attempt.callback = Some(target.address());
         target.check_clear(&verifier.diversions().await?)?;
         let answer = callback::dial(target, located.challenge(), *callback_timeout).await?;
-        let answered = located.check_answer(&answer, &verifier.diversions().await?)?;
+        let mut answered = located.check_answer(&answer, &verifier.diversions().await?)?;
         attempt.proven = true;
 
-        let node = answered.node().clone();
+        let reply =
+            Recognised { tpm: answered.challenge(tpm, &record)?, node: answered.node().clone() };
         self.stage = Stage::Answered(answered.into());
-        Ok(node)
+        Ok(reply)
+    }
+
+    /// Only a caller that has answered the callback may send an event log.
+    pub fn max_request_bytes(&self) -> usize {
+        match &self.stage {
+            Stage::Answered(answered) if answered.endorsement_key().is_some() => {
+                MAX_ATTESTING_BYTES
+            }
+            _ => MAX_REQUEST_BYTES,
+        }
     }
 
     /// Must run to its end: dropped halfway, it would leave an outcome with no record.
@@ -123,27 +140,44 @@ impl Join {
             None => None,
         };
         self.known_as = self.known_as.take().or(registered.as_ref().map(|_| name.clone()));
+        let (instance, pinned) = (answered.claim().clone(), record.value.pin.clone());
+        let (tpm, tpm_lock) = self.tpm_circumstances(&answered, &record.value).await?;
         let found = Circumstances {
+            tpm,
             record: record.value,
-            gone: self.is_gone(holding.holder(), answered.claim(), &name).await?,
+            gone: self.is_gone(holding.holder(), &instance, &Lock::Name(name.clone())).await?,
             holder: holding.holder().cloned(),
             is_registered: registered.is_some(),
             cluster_ca: &issuer.cluster_ca,
             agent_version: self.attempt.agent_version.clone(),
             now: Timestamp::now(),
         };
-        let admitted = answered.admit(finish, found)?;
+        let admitted = answered.admit(finish, found);
+        if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &admitted {
+            // Not those of a join that has passed meanwhile.
+            plan::edit(&**ledger, &instance, |record| {
+                (record.pin == pinned).then(|| record.decertified())
+            })
+            .await?;
+        }
+        let admitted = admitted?;
         let mut credentials = issuer.prepare(&admitted).await?;
 
         // Otherwise nothing leaves this process before `joined`, and a log that works is enough.
-        if admitted.is_first_join() || issuer.signs_through_kubernetes() {
+        if admitted.is_first_join() || admitted.has_new_key() || issuer.signs_through_kubernetes() {
             journal.admitted(&self.attempt, &admitted).await?;
         }
         journal.check_writable()?;
         self.remove_stale_node(&admitted, registered, &holding).await?;
         let next = admitted.next_record(&credentials.certificates, credentials.token());
         let change = Change { instance: admitted.claim().clone(), from: record.revision, to: next };
-        ledger.swap(plan::join(change, &name, holding)).await?;
+        let tpm_lock = tpm_lock.filter(|_| admitted.tpm().is_some());
+        ledger
+            .swap(plan::join(
+                change,
+                [(Lock::Name(name), holding)].into_iter().chain(tpm_lock).collect(),
+            ))
+            .await?;
 
         issuer.complete(&admitted, &mut credentials).await?;
         let receipt = journal.joined(&self.attempt, &admitted, &credentials).await?;
@@ -184,16 +218,34 @@ impl Join {
         }
     }
 
-    /// Asks the provider of another instance that is pinned to the name whether it is still there.
+    async fn tpm_circumstances(
+        &self,
+        answered: &Answered,
+        record: &Record,
+    ) -> Result<(TpmCircumstances, Option<(Lock, Holding)>), Refusal> {
+        let Some(key) = answered.endorsement_key() else { return Ok(Default::default()) };
+        let (Verifier { providers, ledger, .. }, own) = (&*self.verifier, answered.claim());
+        let reported = match answered.key_to_look_up(record) {
+            Some(kind) => providers.of(own)?.endorsement_key(own, &kind).await?,
+            None => None,
+        };
+        let (lock, holding) = (Lock::Tpm(key), ledger.tpm_holding(key).await?);
+        let gone = self.is_gone(holding.holder(), own, &lock).await?;
+        Ok((
+            TpmCircumstances { reported, holder: holding.holder().cloned(), gone },
+            Some((lock, holding)),
+        ))
+    }
+
+    /// Asks the provider of another instance that is pinned to the lock whether it is still there.
     async fn is_gone(
         &self,
         holder: Option<&Holder>,
         own: &Claim,
-        name: &NodeName,
+        lock: &Lock,
     ) -> Result<Option<Gone>, Refusal> {
         let Verifier { providers, absences, .. } = &*self.verifier;
-        let rival =
-            holder.filter(|holder| holder.instance != *own && holder.record.pin_on(name).is_some());
+        let rival = holder.filter(|holder| holder.instance != *own && lock.is_in(&holder.record));
         // With no provider to ask, nobody says that it is gone.
         let Some((rival, Ok(provider))) =
             rival.map(|rival| (&rival.instance, providers.of(&rival.instance)))

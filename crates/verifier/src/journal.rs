@@ -3,24 +3,26 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
-use nodeproof_audit::{Attempt, Chain, Event, Head, IssuedCertificate, Log, Receipt};
-use nodeproof_decision::{Admitted, Certificate, Refusal};
+use nodeproof_audit::{Attempt, Chain, Event, Head, IssuedCertificate, Log, Receipt, TpmEvidence};
+use nodeproof_decision::{Admitted, Certificate, Refusal, TpmPin};
 use nodeproof_protocol::{AuditId, printable};
 
+use crate::event_logs::EventLogs;
 use crate::issuer::Credentials;
 use crate::junk::Junk;
 use crate::metrics::Metrics;
 
 pub struct Journal {
     log: Log,
+    event_logs: EventLogs,
     junk: Mutex<Junk>,
     pub metrics: Metrics,
 }
 
 impl Journal {
-    pub fn new(chain: Chain) -> Self {
+    pub fn new(chain: Chain, event_logs: EventLogs) -> Self {
         let junk = Junk::new(Timestamp::now()).into();
-        Self { log: Log::start(chain), junk, metrics: Metrics::default() }
+        Self { log: Log::start(chain), event_logs, junk, metrics: Metrics::default() }
     }
 
     pub fn head(&self) -> Head {
@@ -40,6 +42,7 @@ impl Journal {
         let event = Event::Admitted {
             attempt: attempt.clone(),
             first_join: admitted.is_first_join(),
+            new_identity_key: admitted.has_new_key(),
             replaces: admitted.replaces().map(ToString::to_string),
             adopts: admitted.adopted().map(logged),
         };
@@ -58,6 +61,7 @@ impl Journal {
             first_join,
             certificates: credentials.certificates.iter().map(logged).collect(),
             token_id: credentials.token().map(|token| token.id),
+            tpm: self.tpm_evidence(admitted).await?,
             findings: admitted.findings().to_vec(),
         };
         let receipt = self.record(event).await?;
@@ -114,6 +118,34 @@ impl Journal {
         {
             tracing::info!("the audit log can be written again");
         }
+    }
+
+    /// Stores the event log, so that the record never names one that is missing.
+    async fn tpm_evidence(&self, admitted: &Admitted) -> Result<Option<Box<TpmEvidence>>, Refusal> {
+        let Some(tpm) = admitted.tpm() else { return Ok(None) };
+        let (logs, log) = (self.event_logs.clone(), tpm.event_log().to_vec());
+        let kept = tokio::task::spawn_blocking(move || logs.keep(&log))
+            .await
+            .unwrap_or_else(|cause| Err(cause.into()));
+        let TpmPin { endorsement_key, trust, reset_count, holds_identity, .. } = *tpm.pin();
+        Ok(Some(Box::new(TpmEvidence {
+            endorsement_key,
+            trust: trust.as_str(),
+            reset_count,
+            holds_identity,
+            pcrs: tpm
+                .boot()
+                .pcrs()
+                .iter()
+                .map(|(index, value)| (*index, hex::encode(value.0)))
+                .collect(),
+            event_log: kept.map_err(|cause| {
+                Refusal::Unavailable(format!("cannot store the event log: {cause}"))
+            })?,
+            attestation_key: tpm.attestation_key().clone(),
+            quote: tpm.quote().clone(),
+            nonce: admitted.binding().hex(),
+        })))
     }
 
     async fn write(&self, id: AuditId, event: Event) -> Option<AuditId> {

@@ -9,6 +9,7 @@ mod collector;
 mod commands;
 mod config;
 mod error;
+mod event_logs;
 mod gate;
 mod inventory;
 mod issuer;

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
+use crate::event_logs::EventLogs;
 use crate::gate::Gate;
 use crate::inventory::Inventory;
 use crate::issuer::Issuer;
@@ -54,7 +55,10 @@ impl Verifier {
         if !config.has_ledger_in_cluster() {
             ledger::reserve::fill(&config.paths.ledger);
         }
-        let journal = Arc::new(Journal::new(Chain::open(&config.paths.audit, AUDIT_CHAIN)?));
+        let journal = Arc::new(Journal::new(
+            Chain::open(&config.paths.audit, AUDIT_CHAIN)?,
+            EventLogs::beside(&config.paths.audit),
+        ));
         let open = |path| Inventory::open(path, &config.policy, journal.clone()).map(Arc::new);
         let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
         let providers = Arc::new(Providers::new(config, inventory.clone()).await?);

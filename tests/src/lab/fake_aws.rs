@@ -25,6 +25,8 @@ pub struct FakeAws {
 
 pub struct State {
     pub instances: BTreeMap<String, FakeInstance>,
+    /// In DER, by instance and key type.
+    pub endorsement_keys: BTreeMap<(String, String), Vec<u8>>,
     pub throttling: bool,
     /// While set, DescribeInstances does not answer.
     pub stalled: bool,
@@ -61,6 +63,7 @@ impl FakeAws {
     pub fn start() -> Self {
         let state = Arc::new(Mutex::new(State {
             instances: BTreeMap::new(),
+            endorsement_keys: BTreeMap::new(),
             throttling: false,
             stalled: false,
             batches: Vec::new(),
@@ -212,6 +215,21 @@ impl State {
         let error = |code| {
             format!("<Response><Errors><Error><Code>{code}</Code></Error></Errors></Response>")
         };
+        if form["Action"] == "GetInstanceTpmEkPub" {
+            assert_eq!(form["KeyFormat"], "der");
+            let Some(key) =
+                self.endorsement_keys.get(&(form["InstanceId"].clone(), form["KeyType"].clone()))
+            else {
+                return (StatusCode::BAD_REQUEST, error("InvalidInstanceID.NotFound"));
+            };
+            let key = String::from(nodeproof_protocol::Bytes(key.clone()));
+            return (
+                StatusCode::OK,
+                format!(
+                    "<GetInstanceTpmEkPubResponse><keyValue>{key}</keyValue></GetInstanceTpmEkPubResponse>"
+                ),
+            );
+        }
         assert_eq!(
             (&*form["Action"], &*form["Filter.1.Name"]),
             ("DescribeInstances", "instance-id")

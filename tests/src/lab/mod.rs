@@ -10,6 +10,7 @@ mod kubernetes;
 mod moto;
 mod node;
 mod openssl;
+mod swtpm;
 mod web;
 mod webhook;
 
@@ -27,6 +28,7 @@ pub use self::kubernetes::{API_NAME, Kubernetes, Request};
 pub use self::moto::Moto;
 pub use self::node::Booted;
 pub use self::openssl::Openssl;
+pub use self::swtpm::Swtpm;
 pub use self::web::Web;
 pub use self::webhook::Webhook;
 use crate::{Host, Run};

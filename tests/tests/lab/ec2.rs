@@ -158,7 +158,8 @@ fn a_reused_address_s_name_passes_on_only_when_the_old_instance_is_gone() {
     successor.join().ok();
     assert_eq!(site.records("admitted")[1]["replaces"], old.claim());
     assert!(verifier.log().contains("kubectl delete node ip-198-18-0-11."));
-    assert_eq!(site.run("nodes list --json").json().as_array().unwrap().len(), 1);
+    let nodes = site.run("nodes list --json").json();
+    assert_eq!([&nodes[0]["state"], &nodes[1]["state"]], ["not_joined", "joined"]);
 }
 
 #[test]

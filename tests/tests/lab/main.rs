@@ -3,6 +3,7 @@
 mod admission;
 mod approver;
 mod aws;
+mod builds;
 mod cluster;
 mod crashes;
 mod ec2;
@@ -13,3 +14,5 @@ mod renewal;
 mod replicas;
 mod revocation;
 mod rollout;
+mod tpm;
+mod tpm_attacks;

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod bad_input;
+mod boot_policy;
 mod credential;
 mod formats;
 mod init;
@@ -9,6 +10,7 @@ mod join;
 mod nodes;
 mod serve;
 mod threats;
+mod tpm_files;
 
 use nodeproof_tests::{Daemon, Machine, Site, Subnet};
 

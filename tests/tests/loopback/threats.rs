@@ -45,7 +45,7 @@ async fn a_booting_node_does_not_answer_for_someone_else_s_session() {
     site.assert_nobody_joined();
 
     let node = honest.connection.ask(&honest.proof(Evidence::Inventory)).await.unwrap();
-    honest.finish(&node).await.expect("the stranger's probe did not use up the responder");
+    honest.finish(&node.node).await.expect("the stranger's probe did not use up the responder");
 }
 
 #[tokio::test]

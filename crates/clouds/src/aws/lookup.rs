@@ -36,6 +36,8 @@ pub struct Scope {
     pub document_keys: Option<RegionKeys>,
     /// Whether a group matches on a role, which takes a call to IAM.
     pub needs_roles: bool,
+    /// Whether a group trusts the endorsement keys that EC2 reports.
+    pub needs_endorsement_keys: bool,
     pub ec2_calls_per_second: u32,
     pub access: Access,
 }
@@ -57,6 +59,10 @@ pub trait Ec2: Send + Sync + 'static {
     /// The name of the role in an instance profile, if both exist.
     async fn role_of(&self, profile: &str) -> Result<Option<String>, CallError>;
 
+    /// In DER. `None` if the reply has no key.
+    async fn endorsement_key(&self, id: &str, key_type: &str)
+    -> Result<Option<Vec<u8>>, CallError>;
+
     /// The account that the verifier's credentials belong to.
     async fn own_account(&self) -> Result<String, CallError>;
 }
@@ -72,6 +78,7 @@ pub struct Aws {
     sts: Sts,
     known: Pacer,
     strangers: Pacer,
+    endorsement_keys: Pacer,
 }
 
 impl Aws {
@@ -79,6 +86,7 @@ impl Aws {
         let lister = Lister { scope: Arc::new(scope), ec2: Arc::new(ec2) };
         Ok(Self {
             batcher: Batcher::start(lister.clone(), lister.scope.ec2_calls_per_second),
+            endorsement_keys: Pacer::per_second(lister.scope.ec2_calls_per_second),
             lister,
             sts: Sts::new()?,
             known: Pacer::per_second(STS_CALLS_FOR_KNOWN),
@@ -118,6 +126,23 @@ impl Provider for Aws {
         self.batcher.look_up(claim.id()).await
     }
 
+    /// EC2 has no batch for this, so it has a ceiling of its own.
+    async fn endorsement_key(&self, claim: &Claim, kind: &str) -> Result<Option<Vec<u8>>, Refusal> {
+        let key_type = match kind {
+            "rsa-2048" => kind,
+            "p384" => "ecc-sec-p384",
+            // Not `None`, or offering such a key would be a way past the cloud's word.
+            _ => {
+                return Err(Refusal::BadEvidence(format!(
+                    "EC2 reports no {kind} endorsement key; use --tpm-key rsa or p384"
+                )));
+            }
+        };
+        let busy = |_| Refusal::RateLimited("too many joins wait for their endorsement key".into());
+        self.endorsement_keys.turn(STS_PATIENCE).await.map_err(busy)?;
+        Ok(self.lister.ec2.endorsement_key(claim.id(), key_type).await?)
+    }
+
     async fn check(&self) -> Result<String, String> {
         let Lister { scope, ec2 } = &self.lister;
         self.sts.reach(&scope.sts).await.map_err(|cause| format!("STS: {cause}"))?;
@@ -130,6 +155,14 @@ impl Provider for Aws {
         ec2.describe(&["i-00000000".into()], None).await.map_err(|error| error.to_string())?;
         if scope.needs_roles {
             ec2.role_of("nodeproof-check").await.map_err(|error| error.to_string())?;
+        }
+        if scope.needs_endorsement_keys {
+            match ec2.endorsement_key("i-00000000", "rsa-2048").await {
+                Err(error) if !error.to_string().contains("InvalidInstanceID") => {
+                    return Err(error.to_string());
+                }
+                _ => {}
+            }
         }
         Ok("STS answers, and the verifier may describe instances".into())
     }
@@ -222,6 +255,7 @@ pub(super) mod tests {
             region,
             document_keys: Some(keys()),
             needs_roles: true,
+            needs_endorsement_keys: false,
             ec2_calls_per_second: 10,
             access: Access::default(),
         }
@@ -259,6 +293,10 @@ pub(super) mod tests {
 
     #[async_trait]
     impl Ec2 for TroubledIam {
+        async fn endorsement_key(&self, _: &str, _: &str) -> Result<Option<Vec<u8>>, CallError> {
+            Ok(None)
+        }
+
         async fn describe(&self, _: &[String], _: Option<String>) -> Result<Ec2Page, CallError> {
             let instance = |id: &str, profile: &str| Ec2Instance {
                 id: id.into(),

@@ -39,6 +39,7 @@ impl World {
             holder: self.holder.as_ref(),
             is_registered: self.is_registered,
             longest: Some(WEEK),
+            kubelets_renew: false,
             now: self.now,
         };
         match self.policy.judge_signing(request, &found)? {

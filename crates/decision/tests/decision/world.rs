@@ -57,6 +57,7 @@ pub fn group(name: &str, pool: &str) -> Group {
         name_from: "name".into(),
         families: vec![],
         labels: LabelRules::default(),
+        tpm: Default::default(),
     }
 }
 
@@ -167,6 +168,7 @@ impl World {
             serving_csr: csr(&self.serving),
             labels: Default::default(),
             adoption: None,
+            tpm: None,
         }
     }
 
@@ -175,6 +177,7 @@ impl World {
             record: self.record.clone(),
             holder: self.holder.clone(),
             gone: None,
+            tpm: Default::default(),
             is_registered: self.is_registered,
             cluster_ca: &self.cluster_ca,
             agent_version: "1.2.3".parse().ok(),

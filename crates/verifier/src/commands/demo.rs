@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nodeproof_agent::keys::PrivateKey;
-use nodeproof_agent::{Agent, Joined, Listen, Machine, Settings, Status, attempt};
+use nodeproof_agent::{Agent, Held, Joined, Listen, Machine, Settings, Status, attempt};
 use nodeproof_protocol::message::Refused;
 use nodeproof_protocol::{Claim, NodeName};
 use serde_json::json;
@@ -39,13 +39,16 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
         machine: Machine::Inventory { name: name.clone() },
         listen: Listen::Address(address),
         kubelet: Default::default(),
+        tpm: None,
     };
     let done = CancellationToken::new();
     let both = async {
-        let agent = Agent { root: dir.join(NODE), timeout: Duration::ZERO, say: &|_| {} };
+        let agent =
+            Agent { root: dir.join(NODE), timeout: Duration::ZERO, say: &|_| {}, open_tpm: None };
         let honest = agent.join(settings_at(NODE_ADDRESS)).await.map(|(_, status)| status);
         let (claim, key) = (Claim::Inventory { name: name.clone() }, PrivateKey::generate());
-        let impostor = attempt(verifier, &settings_at(IMPOSTOR_ADDRESS), &claim, &key, None).await;
+        let impostor =
+            attempt(verifier, &settings_at(IMPOSTOR_ADDRESS), &claim, Held::only(&key)).await;
         done.cancel();
         (honest, impostor)
     };

@@ -101,6 +101,7 @@ async fn contents(ledger: &dyn Ledger) -> Result<Contents, Error> {
                 .names
                 .extend(ledger.holder(name).await?.value.map(|holder| (name.clone(), holder)));
         }
+        contents.tpms.extend(record.tpm().map(|tpm| (tpm.endorsement_key.hex(), instance.clone())));
         contents.records.extend((record != Record::default()).then_some((instance, record)));
     }
     Ok(contents)

@@ -9,6 +9,7 @@ mod ledger;
 mod manifests;
 mod nodes;
 mod serve;
+mod tpm;
 
 use std::io::Write;
 
@@ -40,6 +41,7 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
         Command::Manifests { config, rbac_only, authorization_dir } => {
             manifests::run(&config.path, authorization_dir.as_deref(), rbac_only).await
         }
+        Command::Tpm(command) => tpm::run(command),
         Command::Nodes(command) => nodes::run(command).await,
         Command::Ledger(Ledger::Create(config)) => ledger::create(&config.path).await,
         Command::Ledger(Ledger::Migrate(config)) => ledger::migrate(&config.path).await,

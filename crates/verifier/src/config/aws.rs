@@ -50,6 +50,7 @@ fn default_scope(account: &AwsAccount, region: &AwsRegion) -> Scope {
         sts: StsEndpoint { url, signing_region: region.clone() },
         document_keys: None,
         needs_roles: false,
+        needs_endorsement_keys: false,
         ec2_calls_per_second: EC2_CALLS_PER_SECOND,
         access: Access::default(),
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use nodeproof_decision::{Family, Unadopted};
+use nodeproof_decision::{Family, TpmNeed, Trust, Unadopted};
 use nodeproof_protocol::{
     AwsAccount, AwsRegion, ClusterName, DnsName, GroupName, LabelKey, LabelValue,
 };
@@ -199,6 +199,29 @@ pub struct Group {
     pub labels: Optional<BTreeMap<LabelKey, LabelValue>>,
     pub allowed_labels: Optional<Texts>,
     pub taints: Optional<Texts>,
+    #[serde(default, deserialize_with = "present")]
+    pub tpm: Option<TpmNeed>,
+    pub endorsement: Optional<Endorsement>,
+    pub boot: Optional<Boot>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Endorsement {
+    pub trust: Option<Vec<Trust>>,
+    pub roots: Option<PathBuf>,
+    pub allow_expired: Option<bool>,
+    pub holds_identity_key: Option<bool>,
+}
+
+/// A policy with no value is an error: a template's blank must not switch it off.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Boot {
+    #[serde(default, deserialize_with = "present")]
+    pub policy: Option<PathBuf>,
+    pub trial_policy: Option<PathBuf>,
+    pub drop_certificates: Option<bool>,
 }
 
 /// A condition with no value is an error, not absent: a template's blank must not widen a group.

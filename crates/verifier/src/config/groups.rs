@@ -5,7 +5,7 @@ use nodeproof_decision::{Condition, Family, Group, LabelRules, Membership, Vouch
 use nodeproof_protocol::Claim;
 
 use super::file::{self, AwsGroup, AwsNodeName};
-use super::{HOUR, SECOND, YEAR, duration, labels};
+use super::{HOUR, SECOND, YEAR, duration, labels, tpm};
 use crate::yaml::{Source, Spanned, Texts, line_of};
 use crate::{Error, inventory};
 
@@ -52,6 +52,7 @@ fn inventory_group(
         name_from: inventory::NAME.into(),
         families: families(source, group)?,
         labels,
+        tpm: tpm::rules(source, group)?.into(),
         name,
     })
 }
@@ -99,6 +100,7 @@ fn aws_group(
         },
         families: families(source, group)?,
         labels,
+        tpm: tpm::rules(source, group)?.into(),
     })
 }
 

@@ -9,6 +9,7 @@ mod labels;
 mod paths;
 #[cfg(test)]
 mod tests;
+pub mod tpm;
 
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -16,9 +17,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use nodeproof_clouds::aws::Scope;
-use nodeproof_decision::{Loopback, Policy, check_dialable};
+use nodeproof_decision::{Loopback, Policy, Trust, check_dialable};
 use nodeproof_protocol::message::ControlPlane;
-use nodeproof_protocol::{CALLBACK_PORT, JOIN_PORT, parse_endpoint};
+use nodeproof_protocol::{CALLBACK_PORT, Claim, JOIN_PORT, parse_endpoint};
 use serde::Deserialize;
 
 pub use self::file::Pkcs11;
@@ -92,7 +93,7 @@ impl Config {
             return Err(source.error(version, problem));
         }
         let file::File { callback, certificates, .. } = &file;
-        let aws = aws::scopes(source, &file)?;
+        let mut aws = aws::scopes(source, &file)?;
         let policy = Policy {
             cluster: file.cluster.clone(),
             callback_port: callback_port(source, callback)?,
@@ -104,6 +105,13 @@ impl Config {
             groups: groups::groups(source, &file, &aws)?,
             rollout: kubernetes::rollout(source, file.kubernetes.as_ref())?,
         };
+        for scope in &mut aws {
+            let name = Claim::aws_scope(&scope.account, &scope.region);
+            scope.needs_endorsement_keys = policy
+                .groups
+                .iter()
+                .any(|group| group.scope == name && group.tpm.trusts.contains(&Trust::Cloud));
+        }
         let everywhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), JOIN_PORT);
         let listen = listener(source, &file.listen, JOIN_PORT)?.unwrap_or(everywhere);
         if let Some(at) = callback.port.as_ref().filter(|port| port.value == listen.port()) {

@@ -248,3 +248,30 @@ fn settings_that_are_valid_alone_and_useless_together_are_refused() {
         );
     }
 }
+
+#[test]
+fn tpm_settings_that_would_do_nothing_are_refused() {
+    assert!(with("    tpm: required\n").policy.groups[0].tpm.trusts.is_empty(), "only listed keys");
+    assert!(!with(&format!("{AWS_GROUP}      image: ami-1\n")).aws[0].needs_endorsement_keys);
+    assert!(
+        with(&format!("{AWS_GROUP}      image: ami-1\n    tpm: optional\n")).aws[0]
+            .needs_endorsement_keys
+    );
+    assert_refused("    tpm:\n", 6, "");
+    assert_refused("    tpm: true\n", 6, "required");
+    assert_refused("    boot: {drop_certificates: true}\n", 6, "no effect with `tpm: off`");
+    assert_refused(
+        "    tpm: off\n    endorsement: {trust: [first_use]}\n",
+        7,
+        "no effect with `tpm: off`",
+    );
+    for (line, words) in [
+        ("endorsement: {trust: [cloud]}", "no cloud reports"),
+        ("endorsement: {trust: [manufacturer]}", "needs roots"),
+        ("endorsement: {roots: roots.pem}", "roots need it"),
+        ("endorsement: {trust: [manufacturer], roots: roots.pem}", "/srv/np/roots.pem"),
+        ("boot: {policy: }", ""),
+    ] {
+        assert_refused(&format!("    tpm: required\n    {line}\n"), 7, words);
+    }
+}

@@ -175,8 +175,13 @@ impl Gate {
         // To refuse the length of one that is signed already, as after break-glass, would shut its node out.
         let is_limited = self.settings.webhooks.is_some() && csr.stage == Stage::Pending;
         let longest = is_limited.then(|| self.lifetime(csr.request.usage));
-        let found =
-            Judged { holder: holding.holder(), is_registered, longest, now: Timestamp::now() };
+        let found = Judged {
+            holder: holding.holder(),
+            is_registered,
+            longest,
+            kubelets_renew: self.gives_tokens,
+            now: Timestamp::now(),
+        };
         let entitled = match self.policy.judge_signing(&csr.request, &found) {
             Ok(Verdict::Governed(entitled)) => entitled,
             Ok(Verdict::Outside(approval)) => return Ok(Ok(Some(approval))),

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::reports::Reports;
 use crate::Error;
-use crate::config::{Config, Kubernetes};
+use crate::config::{Config, Kubernetes, Method};
 use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::providers::Providers;
@@ -35,6 +35,7 @@ pub struct Gate {
     policy: Policy,
     client_lifetime: Duration,
     serving_lifetime: Duration,
+    gives_tokens: bool,
     second_looks: Semaphore,
     ledger: Arc<dyn Ledger>,
     providers: Arc<Providers>,
@@ -83,6 +84,7 @@ impl Gate {
             policy: config.policy.clone(),
             client_lifetime: config.validity.lifetime,
             serving_lifetime: config.issuing.serving_lifetime,
+            gives_tokens: matches!(config.issuing.method, Method::Token { .. }),
             second_looks: Semaphore::new(SECOND_LOOKS),
             cluster,
             ledger,

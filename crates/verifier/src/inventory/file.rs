@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use nodeproof_decision::{Family, Instance, Policy, State, check_dialable};
-use nodeproof_protocol::{Claim, GroupName, NodeName, ProviderId, parse_ip};
+use nodeproof_protocol::{Claim, Fingerprint, GroupName, NodeName, ProviderId, parse_ip};
 use serde::Deserialize;
 
 use super::{GROUP, NAME, SCOPE};
 use crate::Error;
-use crate::yaml::{Source, Spanned, Texts, line_of, or_empty};
+use crate::yaml::{Source, Spanned, Texts, line_of, or_empty, present};
 
 pub type Machines = HashMap<Claim, Instance>;
 
@@ -29,6 +29,8 @@ struct Entry {
     group: Option<Spanned<GroupName>>,
     provider_id: Option<ProviderId>,
     extra_addresses: Option<Spanned<Texts>>,
+    #[serde(default, deserialize_with = "present")]
+    endorsement_key: Option<Fingerprint>,
 }
 
 pub fn parse(source: &Source, policy: &Policy) -> Result<Machines, Error> {
@@ -61,6 +63,8 @@ impl Reader<'_> {
             return Err(self.source.error(&entry.address, problem));
         }
         let extra = entry.extra_addresses.as_ref().map(|texts| self.addresses(texts));
+        let key =
+            entry.endorsement_key.map(|key| (Instance::ENDORSEMENT_KEY.into(), key.to_string()));
         Ok(Instance {
             id: Claim::Inventory { name: name.clone() },
             state: State::Running,
@@ -69,7 +73,10 @@ impl Reader<'_> {
             other_addresses: extra.transpose()?.unwrap_or_default(),
             dns_names: Vec::new(),
             provider_id: entry.provider_id.as_ref().map(ToString::to_string),
-            facts: [(NAME.into(), name.to_string()), (GROUP.into(), self.group(entry)?)].into(),
+            facts: [(NAME.into(), name.to_string()), (GROUP.into(), self.group(entry)?)]
+                .into_iter()
+                .chain(key)
+                .collect(),
             unknown_facts: Default::default(),
         })
     }

@@ -99,7 +99,10 @@ async fn a_file_that_is_still_being_written_is_not_taken_in() {
     let path = dir.path().join("inventory.yaml");
     let write = |end: &str| std::fs::write(&path, format!("{CLEAN}{end}")).unwrap();
     write("");
-    let journal = Journal::new(nodeproof_audit::Chain::open(dir.path(), "test").unwrap());
+    let journal = Journal::new(
+        nodeproof_audit::Chain::open(dir.path(), "test").unwrap(),
+        crate::event_logs::EventLogs::beside(dir.path()),
+    );
     let inventory = Inventory::open(&path, &policy(), journal.into()).unwrap();
 
     write("  - name: w");

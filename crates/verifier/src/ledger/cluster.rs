@@ -7,9 +7,11 @@ use std::sync::{Arc, OnceLock};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use nodeproof_decision::{Holder, Record};
-use nodeproof_kubernetes::ledger::{self as objects, Entry, Lock, Objects, Seal, identity_name};
+use nodeproof_kubernetes::ledger::{
+    self as objects, Entry, Lock, Objects, Seal, TpmLock, identity_name,
+};
 use nodeproof_kubernetes::{Cache, Cluster};
-use nodeproof_protocol::{Claim, ClusterName, NodeName};
+use nodeproof_protocol::{Claim, ClusterName, Fingerprint, NodeName};
 use tokio::sync::Notify;
 
 use super::{Cached, Error, Ledger, Revision, Stored, Swap};
@@ -19,6 +21,7 @@ const WRITES_AT_ONCE: usize = 16;
 pub struct InCluster {
     identities: Objects<Holder>,
     names: Objects<Lock>,
+    tpms: Objects<TpmLock>,
     seals: Objects<Seal>,
     seal: Seal,
     is_sealed: AtomicBool,
@@ -35,6 +38,8 @@ struct Copy {
 pub struct Contents {
     pub records: BTreeMap<Claim, Record>,
     pub names: BTreeMap<NodeName, Claim>,
+    /// By the key's hash, in hex.
+    pub tpms: BTreeMap<String, Claim>,
 }
 
 impl InCluster {
@@ -42,6 +47,7 @@ impl InCluster {
         Self {
             identities: Objects::new(cluster),
             names: Objects::new(cluster),
+            tpms: Objects::new(cluster),
             seals: Objects::new(cluster),
             seal: Seal(name.clone()),
             is_sealed: false.into(),
@@ -88,14 +94,20 @@ impl InCluster {
             .await?
             .into_iter()
             .filter_map(|(name, (lock, _))| Some((name.parse().ok()?, lock.instance)));
-        Ok(Contents { records: records.collect(), names: names.collect() })
+        let tpms = self.tpms.list().await?.into_iter().map(|(key, (lock, _))| (key, lock.0));
+        Ok(Contents { records: records.collect(), names: names.collect(), tpms: tpms.collect() })
     }
 
     /// Makes it hold exactly `contents`, whatever an earlier try left. Only before it is sealed.
-    pub async fn fill(&self, Contents { records, names }: &Contents) -> Result<(), Error> {
+    pub async fn fill(&self, Contents { records, names, tpms }: &Contents) -> Result<(), Error> {
         let identity = |(instance, record): (&Claim, &Record)| {
             (identity_name(instance), Holder { instance: instance.clone(), record: record.clone() })
         };
+        replace_all(
+            &self.tpms,
+            tpms.iter().map(|(key, holder)| (key.clone(), TpmLock(holder.clone()))).collect(),
+        )
+        .await?;
         replace_all(&self.identities, records.iter().map(identity).collect()).await?;
         replace_all(
             &self.names,
@@ -138,6 +150,12 @@ impl Ledger for InCluster {
         Ok(Stored { value: lock.map(|lock| lock.instance), revision: Revision(version) })
     }
 
+    async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error> {
+        self.check_sealed().await?;
+        let (lock, version) = self.tpms.get(&key.hex()).await?.unzip();
+        Ok(Stored { value: lock.map(|lock| lock.0), revision: Revision(version) })
+    }
+
     async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
         self.check_sealed().await?;
         let listed = self
@@ -157,6 +175,9 @@ impl Ledger for InCluster {
                     let name = identity_name(&instance);
                     let to = to.map(|record| Holder { instance, record: *record });
                     self.identities.swap(&name, from.as_deref(), to.as_ref()).await?;
+                }
+                Swap::Tpm { key, from: Revision(from), to } => {
+                    self.tpms.swap(&key.hex(), from.as_deref(), to.map(TpmLock).as_ref()).await?;
                 }
                 Swap::Name { name, from: Revision(from), to } => {
                     let to = to.map(|instance| Lock { instance, is_first: from.is_none() });

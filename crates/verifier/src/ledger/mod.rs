@@ -18,7 +18,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use nodeproof_decision::{Holder, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
-use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use tokio::sync::Notify;
 
 use self::cluster::InCluster;
@@ -31,6 +31,9 @@ pub trait Ledger: Send + Sync {
     async fn record(&self, instance: &Claim) -> Result<Stored<Record>, Error>;
 
     async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error>;
+
+    /// The instance that an endorsement key serves.
+    async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error>;
 
     async fn records(&self) -> Result<Vec<(Claim, Record)>, Error>;
 
@@ -58,7 +61,7 @@ pub struct Cached {
     pub is_live: bool,
 }
 
-/// The holder of a name with its record, and the revisions that both were read at.
+/// The holder of a name or a TPM with its record, and the revisions that both were read at.
 #[derive(Default)]
 pub struct Holding {
     pub holder: Option<Stored<Holder>>,
@@ -67,7 +70,17 @@ pub struct Holding {
 
 impl dyn Ledger {
     pub async fn holding(&self, name: &NodeName) -> Result<Holding, Error> {
-        let Stored { value, revision } = self.holder(name).await?;
+        self.with_record(self.holder(name).await?).await
+    }
+
+    pub async fn tpm_holding(&self, key: Fingerprint) -> Result<Holding, Error> {
+        self.with_record(self.tpm_holder(key).await?).await
+    }
+
+    async fn with_record(
+        &self,
+        Stored { value, revision }: Stored<Option<Claim>>,
+    ) -> Result<Holding, Error> {
         let Some(instance) = value else { return Ok(Holding { holder: None, revision }) };
         let stored = self.record(&instance).await?;
         let holder =
@@ -97,6 +110,7 @@ pub struct Revision(Option<String>);
 pub enum Swap {
     Record { instance: Claim, from: Revision, to: Option<Box<Record>> },
     Name { name: NodeName, from: Revision, to: Option<Claim> },
+    Tpm { key: Fingerprint, from: Revision, to: Option<Claim> },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -1,8 +1,8 @@
-//! The order of swaps. However few of them are made, no two instances are pinned to one name: a
-//! pin is dropped before its name is, and a name is taken before its pin is made.
+//! The order of swaps. However few of them are made, no two instances are pinned to one name or
+//! one TPM: a pin is dropped before its locks are, and they are taken before it is made.
 
 use nodeproof_decision::{Holder, Record};
-use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 
 use super::{Error, Holding, Ledger, Revision, Stored, Swap};
 
@@ -16,32 +16,42 @@ pub struct Change {
     pub to: Record,
 }
 
-/// Pins an instance to `name`. `holding` must be what the decision to allow that was based on.
-pub fn join(change: Change, name: &NodeName, holding: Holding) -> Vec<Swap> {
-    let mut swaps = Vec::new();
-    match holding.holder {
-        // A rival must change this record before it takes the name, so one swap stops it.
-        Some(Stored { value: own, revision })
-            if own.instance == change.instance
-                && revision == change.from
-                && own.record.pin_on(name).is_some() =>
-        {
-            return vec![change.into()];
+/// What only one instance may be pinned to.
+#[derive(Clone)]
+pub enum Lock {
+    Name(NodeName),
+    Tpm(Fingerprint),
+}
+
+/// Pins an instance to each lock. Its holding must be what the decision to allow that was based on.
+pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
+    let locks: Vec<_> = wanted.iter().map(|(lock, _)| lock.clone()).collect();
+    let (mut rivals, mut takes) = (Vec::new(), Vec::new());
+    for (lock, Holding { holder, revision }) in wanted {
+        match holder {
+            Some(rival) if rival.value.instance != change.instance && !rivals.contains(&rival) => {
+                rivals.push(rival)
+            }
+            // A rival must change this record before it takes the lock, so one swap stops it.
+            Some(own)
+                if own.value.instance == change.instance
+                    && own.revision == change.from
+                    && lock.is_in(&own.value.record) =>
+            {
+                continue;
+            }
+            _ => {}
         }
-        // Also if it has no pin yet: the new revision stops a join of its that is under way.
-        Some(Stored { value: Holder { instance, record }, revision })
-            if instance != change.instance =>
-        {
-            let to = if record.pin_on(name).is_some() { record.unpinned() } else { record };
-            swaps.push(Change { instance, from: revision, to }.into());
-        }
-        _ => {}
+        // Also if it is this instance's already: the new revision stops a rival's hand-over.
+        takes.push(lock.swap(revision, Some(change.instance.clone())));
     }
-    // Also if the name is this instance's already: the new revision stops a rival's hand-over.
-    let to = Some(change.instance.clone());
-    swaps.push(Swap::Name { name: name.clone(), from: holding.revision, to });
-    swaps.push(change.into());
-    swaps
+    // Also one that has no pin yet: the new revision stops a join of its that is under way.
+    let unpin = |Stored { value: Holder { instance, record }, revision }| {
+        let to =
+            if locks.iter().any(|lock| lock.is_in(&record)) { record.unpinned() } else { record };
+        Change { instance, from: revision, to }.into()
+    };
+    rivals.into_iter().map(unpin).chain(takes).chain([change.into()]).collect()
 }
 
 /// A change that pins nothing. The name follows the record: freed when that drops it, and taken
@@ -60,8 +70,14 @@ pub async fn amend(
             name_swap = Some(Swap::Name { name: name.clone(), from: revision, to: wanted });
         }
     }
+    let mut tpm_swap = None;
+    if let Some(key) = before.tpm().filter(|_| to.pin.is_none()).map(|tpm| tpm.endorsement_key) {
+        let Stored { value: holder, revision } = ledger.tpm_holder(key).await?;
+        tpm_swap =
+            (holder.as_ref() == Some(&instance)).then(|| Lock::Tpm(key).swap(revision, None));
+    }
     let to = (to != Record::default()).then(|| to.into());
-    Ok([Swap::Record { instance, from, to }].into_iter().chain(name_swap).collect())
+    Ok([Swap::Record { instance, from, to }].into_iter().chain(name_swap).chain(tpm_swap).collect())
 }
 
 /// Applies `edit` to the record as it is now, until no other writer comes between. Returns the new
@@ -81,6 +97,23 @@ pub async fn edit(
         }
     }
     Err(Error::Conflict)
+}
+
+impl Lock {
+    /// Whether the record is pinned to it.
+    pub fn is_in(&self, record: &Record) -> bool {
+        match self {
+            Self::Name(name) => record.pin_on(name).is_some(),
+            Self::Tpm(key) => record.tpm().is_some_and(|tpm| tpm.endorsement_key == *key),
+        }
+    }
+
+    fn swap(self, from: Revision, to: Option<Claim>) -> Swap {
+        match self {
+            Self::Name(name) => Swap::Name { name, from, to },
+            Self::Tpm(key) => Swap::Tpm { key, from, to },
+        }
+    }
 }
 
 impl From<Change> for Swap {

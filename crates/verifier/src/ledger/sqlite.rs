@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use nodeproof_decision::Record;
-use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
@@ -26,6 +26,7 @@ const SCHEMA: &str = "CREATE TABLE objects (
 ) STRICT";
 const INSTANCE: &str = "instance";
 const NAME: &str = "name";
+const TPM: &str = "tpm";
 
 /// Callers past this many wait for room.
 const QUEUE: usize = 1024;
@@ -111,6 +112,10 @@ impl Ledger for Sqlite {
 
     async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
         self.get(NAME, name.to_string()).await
+    }
+
+    async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error> {
+        self.get(TPM, key.to_string()).await
     }
 
     async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
@@ -221,6 +226,9 @@ fn apply(db: &Connection, swap: &Swap) -> Result<(), Error> {
     let (kind, key, Revision(from), json) = match swap {
         Swap::Record { instance, from, to } => {
             (INSTANCE, instance.to_string(), from, to.as_ref().map(serde_json::to_string))
+        }
+        Swap::Tpm { key, from, to } => {
+            (TPM, key.to_string(), from, to.as_ref().map(serde_json::to_string))
         }
         Swap::Name { name, from, to } => {
             (NAME, name.to_string(), from, to.as_ref().map(serde_json::to_string))

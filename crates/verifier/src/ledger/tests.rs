@@ -2,12 +2,12 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Pin, Revocation};
+use nodeproof_decision::{Pin, Revocation, TpmPin, Trust};
 use nodeproof_protocol::Fingerprint;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::plan::Change;
+use super::plan::{Change, Lock};
 use super::*;
 
 fn claim(n: u8) -> Claim {
@@ -23,6 +23,7 @@ fn pinned(name: &NodeName) -> Record {
         joined_at: Timestamp::UNIX_EPOCH,
         renewed_at: Timestamp::UNIX_EPOCH,
         profile: Default::default(),
+        tpm: None,
     };
     Record { pin: Some(pin), ..Record::default() }
 }
@@ -32,7 +33,7 @@ async fn plan_join(ledger: &(dyn Ledger + 'static), instance: u8, name: &str) ->
     let stored = ledger.record(&claim(instance)).await.unwrap();
     let name = stored.value.pin.map_or(name.parse().unwrap(), |pin| pin.name);
     let change = Change { instance: claim(instance), from: stored.revision, to: pinned(&name) };
-    plan::join(change, &name, ledger.holding(&name).await.unwrap())
+    plan::join(change, vec![(Lock::Name(name.clone()), ledger.holding(&name).await.unwrap())])
 }
 
 async fn plan_edit(ledger: &Sqlite, instance: u8, edit: fn(Record) -> Record) -> Vec<Swap> {
@@ -63,6 +64,48 @@ async fn of_two_instances_that_race_for_a_name_one_wins_and_the_other_leaves_not
     let results = tokio::join!(ledger.swap(first), other_process.swap(second));
     assert!(matches!(results, (Ok(()), Err(Error::Conflict)) | (Err(Error::Conflict), Ok(()))));
     assert_eq!(ledger.records().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_name_and_tpm_at_once()
+{
+    let (_dir, ledger) = fresh();
+    let (ledger, key): (&dyn Ledger, _) = (&ledger, Fingerprint::of(b"ek"));
+    let plan = async |instance, name: &str| {
+        let (name, tpm) = (
+            name.parse().unwrap(),
+            TpmPin {
+                endorsement_key: key,
+                trust: Trust::FirstUse,
+                reset_count: 1,
+                holds_identity: false,
+                trial_failure: None,
+            },
+        );
+        let mut to = pinned(&name);
+        to.pin.as_mut().unwrap().tpm = Some(tpm);
+        let locks = vec![
+            (Lock::Name(name.clone()), ledger.holding(&name).await.unwrap()),
+            (Lock::Tpm(key), ledger.tpm_holding(key).await.unwrap()),
+        ];
+        plan::join(Change { instance: claim(instance), from: Revision::default(), to }, locks)
+    };
+    let (first, second) = (plan(1, "a").await, plan(2, "b").await);
+    assert_eq!(
+        (ledger.swap(first).await, ledger.swap(second).await),
+        (Ok(()), Err(Error::Conflict))
+    );
+    for (instance, name) in [(3, "a"), (4, "c")] {
+        ledger.swap(plan(instance, name).await).await.unwrap();
+        let pinned: Vec<_> = ledger
+            .records()
+            .await
+            .unwrap()
+            .into_iter()
+            .filter(|(_, record)| record.pin.is_some())
+            .collect();
+        assert_eq!((pinned.len(), &pinned[0].0), (1, &claim(instance)));
+    }
 }
 
 #[tokio::test]

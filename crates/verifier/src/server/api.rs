@@ -10,7 +10,7 @@ use axum::routing::post;
 use axum::{Extension, Json, Router};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use nodeproof_decision::Refusal;
-use nodeproof_protocol::message::{Finish, Hello, MAX_REQUEST_BYTES, Proof, Request};
+use nodeproof_protocol::message::{Finish, Hello, Proof, Request};
 use nodeproof_protocol::printable;
 use tokio::sync::Mutex;
 
@@ -60,7 +60,8 @@ impl Step for Finish {
 }
 
 async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Response {
-    let request = read::<S>(body).await;
+    let limit = caller.join.lock().await.max_request_bytes();
+    let request = read::<S>(body, limit).await;
     let (mut join, shared) = (caller.join.lock_owned().await, caller.shared.clone());
     // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
     let step = caller.shared.tasks.spawn(async move {
@@ -76,12 +77,12 @@ async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Re
     step.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
-async fn read<R: Request>(body: Body) -> Result<R, Refusal> {
-    let too_large = || Refusal::BadRequest(format!("the body is over {MAX_REQUEST_BYTES} bytes"));
-    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
+async fn read<R: Request>(body: Body, limit: usize) -> Result<R, Refusal> {
+    let too_large = || Refusal::BadRequest(format!("the body is over {limit} bytes"));
+    if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
-    let whole = Limited::new(body, MAX_REQUEST_BYTES).collect();
+    let whole = Limited::new(body, limit).collect();
     let bytes = match tokio::time::timeout(READ_TIMEOUT, whole).await {
         Ok(Ok(collected)) => collected.to_bytes(),
         Ok(Err(cause)) if cause.is::<LengthLimitError>() => return Err(too_large()),

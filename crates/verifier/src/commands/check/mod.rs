@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_decision::Loopback;
+use nodeproof_decision::{Loopback, TpmNeed};
 use serde::Serialize;
 use serde_json::json;
 
@@ -40,6 +40,13 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     checks.add("config", Ok(format!("cluster {}; groups: {}", policy.cluster, groups.join(", "))));
     if policy.loopback == Loopback::Allowed {
         checks.warn("config", "callback.allow_loopback is for trying things out on one machine");
+    }
+    for group in policy
+        .groups
+        .iter()
+        .filter(|group| group.tpm.need == TpmNeed::Optional && group.tpm.policy.is_some())
+    {
+        checks.warn("config", &format!("in group {}, a new machine passes the boot policy by showing no TPM; set `tpm: required`", group.name));
     }
     if let Some(path) = &paths.inventory {
         let machines = inventory::read(path, policy);

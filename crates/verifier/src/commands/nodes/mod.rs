@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use nodeproof_audit::{Chain, Event};
 use nodeproof_decision::{Record, Revocation};
 use nodeproof_kubernetes::Cluster;
-use nodeproof_protocol::{AuditId, Claim};
+use nodeproof_protocol::{AuditId, Claim, Fingerprint};
 use serde_json::json;
 
 use self::view::View;
@@ -30,7 +30,7 @@ struct Site {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Action {
-    Enroll,
+    Enroll(Option<Fingerprint>),
     Revoke,
     Forget,
     Reinstate,
@@ -47,7 +47,9 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
         Nodes::Publish { config, no_publish } => {
             publish::run(&Site::open(&config).await?, !no_publish).await
         }
-        Nodes::Enroll(order) => carry_out(Action::Enroll, order, false).await,
+        Nodes::Enroll { order, endorsement_key } => {
+            carry_out(Action::Enroll(endorsement_key), order, false).await
+        }
         Nodes::Forget(order) => carry_out(Action::Forget, order, false).await,
         Nodes::Reinstate(order) => carry_out(Action::Reinstate, order, false).await,
         Nodes::Revoke { order, evict } => {
@@ -137,11 +139,14 @@ async fn carry_out(
         instance: instance.to_string(),
         node: before.pin.as_ref().map(|pin| pin.name.clone()),
         note: note.clone(),
+        endorsement_key: if let Action::Enroll(key) = action { key } else { None },
     };
     let write_record =
         || Chain::wait_for(&config.paths.audit, ADMIN_CHAIN)?.append(&[(audit_id.clone(), event)]);
     let edit = |record: Record| match action {
-        Action::Enroll => record.enrolled(now),
+        Action::Enroll(key) => {
+            Record { enrolled_key: key.or(record.enrolled_key), ..record.enrolled(now) }
+        }
         Action::Revoke => {
             let record =
                 record.revoked(Revocation { at: now, by: user.clone(), note: note.clone() });
@@ -190,7 +195,7 @@ async fn carry_out(
 impl Action {
     fn name(self) -> &'static str {
         match self {
-            Self::Enroll => "enroll",
+            Self::Enroll(_) => "enroll",
             Self::Revoke => "revoke",
             Self::Forget => "forget",
             Self::Reinstate => "reinstate",
@@ -215,15 +220,18 @@ impl Action {
                 format!("{instance} was not revoked.")
             }
             Self::Reinstate => format!("Reinstated {instance}: it may join and renew again."),
-            Self::Enroll | Self::Forget if after.revocation.is_some() => {
+            Self::Enroll(_) | Self::Forget if after.revocation.is_some() => {
                 format!("Done, but {instance} stays revoked until `nodeproof nodes reinstate`.")
             }
-            Self::Enroll if after.pin.is_some() => {
+            Self::Enroll(Some(key)) => {
+                format!("Enrolled {instance}: it must attest with the TPM {key}.")
+            }
+            Self::Enroll(_) if after.pin.is_some() => {
                 format!(
                     "{instance} has joined already. For a new key, use `nodeproof nodes forget`."
                 )
             }
-            Self::Enroll => format!("Enrolled {instance}: its join window starts now."),
+            Self::Enroll(_) => format!("Enrolled {instance}: its join window starts now."),
             Self::Forget => {
                 format!(
                     "Forgot {instance}: its next join pins a new key. If its disk was not wiped, run \

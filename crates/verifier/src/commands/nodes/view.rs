@@ -114,6 +114,11 @@ impl View {
                 ("Latest join", format!("{:.0}", pin.renewed_at)),
             ]);
         }
+        if let Some(tpm) = self.record.tpm() {
+            rows.push(("TPM", format!("{} (trust: {})", tpm.endorsement_key, tpm.trust.as_str())));
+            rows.extend(tpm.trial_failure.as_ref().map(|why| ("Trial policy", printable(why))));
+        }
+        rows.extend(self.record.enrolled_key.map(|key| ("Enrolled TPM", key.to_string())));
         rows.extend(enrolled_at.map(|at| ("Enrolled", format!("{at:.0}"))));
         if let Some(revocation) = revocation {
             rows.push((

@@ -1,11 +1,13 @@
 //! The command line.
 
+pub mod tpm;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use nodeproof_audit::Head;
-use nodeproof_protocol::{ClusterName, DnsName, JOIN_PORT, parse_endpoint};
+use nodeproof_protocol::{ClusterName, DnsName, Fingerprint, JOIN_PORT, parse_endpoint};
 
 use crate::config::API_PORT;
 
@@ -84,6 +86,9 @@ pub enum Command {
     /// Work with the audit log
     #[command(subcommand, after_help = example("audit verify --config nodeproof.yaml"))]
     Audit(Audit),
+    /// Work with event logs, quotes and boot policies, offline
+    #[command(subcommand, after_help = example("tpm eventlog binary_bios_measurements"))]
+    Tpm(tpm::Tpm),
 }
 
 #[derive(Args)]
@@ -135,9 +140,15 @@ pub enum Nodes {
     /// Show one machine's key, state and certificates
     #[command(after_help = example("nodes show worker-1 --config nodeproof.yaml"))]
     Show(Target),
-    /// Open the join window of an instance that started too long ago
+    /// Open the join window of an instance that started too long ago, or list its TPM
     #[command(after_help = example("nodes enroll i-0123456789abcdef0 --config nodeproof.yaml"))]
-    Enroll(Order),
+    Enroll {
+        #[command(flatten)]
+        order: Order,
+        /// Its TPM's, as `nodeproof-agent tpm` prints it. It must then attest with that TPM
+        #[arg(long, value_name = "sha256:HEX")]
+        endorsement_key: Option<Fingerprint>,
+    },
     /// Refuse every join, renewal and request of a machine
     #[command(after_help = example("nodes revoke worker-1 --note stolen --config nodeproof.yaml"))]
     Revoke {

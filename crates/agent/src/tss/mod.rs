@@ -1,0 +1,187 @@
+//! The TPM, through libtss2. The keys are primary keys that are made anew for each join, so nothing
+//! is stored in the TPM, and dropping the context flushes them.
+
+mod device;
+mod endorsement;
+mod templates;
+
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use der::Encode;
+use der::asn1::UintRef;
+use nodeproof_agent::Error;
+use nodeproof_agent::tpm::{Tpm, TpmSettings};
+use nodeproof_protocol::tpm::{Attested, CertifiedKey, TpmChallenge, TpmOffer, TpmProof};
+use nodeproof_protocol::{Binding, Bytes, Fingerprint, PublicKey};
+use tss_esapi::constants::tss::{TPM2_RH_NULL, TPM2_ST_HASHCHECK};
+use tss_esapi::structures::{Attest, Signature, SignatureScheme};
+use tss_esapi::traits::Marshall;
+use tss_esapi::tss2_esys::TPMT_TK_HASHCHECK;
+
+use self::device::{Device, Loaded, failed};
+use self::endorsement::Endorsement;
+
+const EVENT_LOG: &str = "/sys/kernel/security/tpm0/binary_bios_measurements";
+/// Services extend PCRs while a machine boots, but not without end.
+const QUOTE_TRIES: usize = 10;
+
+struct Tss {
+    device: Mutex<Device>,
+    endorsement: Endorsement,
+    attestation: Loaded,
+    identity: Option<Loaded>,
+    event_log: Option<PathBuf>,
+}
+
+pub fn open(settings: &TpmSettings, seed: Option<[u8; 32]>) -> Result<Box<dyn Tpm>, Error> {
+    let mut device = Device::open(settings)?;
+    let endorsement = Endorsement::find(&mut device, settings.endorsement_key)?;
+    let attestation = device.create(templates::attestation_key()?)?;
+    let identity = seed.map(|seed| device.create(templates::identity_key(&seed)?)).transpose()?;
+    Ok(Box::new(Tss {
+        device: device.into(),
+        endorsement,
+        attestation,
+        identity,
+        event_log: settings.event_log.clone(),
+    }))
+}
+
+/// What an inventory needs to know of this TPM.
+pub fn describe(settings: &TpmSettings) -> Result<serde_json::Value, Error> {
+    let found = Endorsement::find(&mut Device::open(settings)?, settings.endorsement_key)?;
+    let key = found.loaded.key()?;
+    let certificate =
+        match found.certificate.as_ref().map(|stored| nodeproof_tpm::certified_key(&stored.0)) {
+            None => "none",
+            Some(Ok(certified)) if certified == key => "matches",
+            Some(Ok(_)) => "for another key",
+            Some(Err(_)) => "unreadable",
+        };
+    let fingerprint = key.fingerprint().map_err(failed("reading its key"))?;
+    Ok(
+        serde_json::json!({ "endorsement_key": fingerprint, "kind": key.kind(), "certificate": certificate }),
+    )
+}
+
+impl Tpm for Tss {
+    fn offer(&self) -> TpmOffer {
+        TpmOffer {
+            endorsement_key: self.endorsement.loaded.public.clone(),
+            attestation_key: self.attestation.public.clone(),
+            certificate: self.endorsement.certificate.clone(),
+            intermediates: self.endorsement.intermediates.clone(),
+        }
+    }
+
+    fn identity(&self) -> Option<PublicKey> {
+        Bytes(self.identity.as_ref()?.key().ok()?.spki().ok()?).try_into().ok()
+    }
+
+    fn sign(&self, binding: Binding) -> Result<Bytes, Error> {
+        let key = self
+            .identity
+            .as_ref()
+            .ok_or_else(|| failed("signing")("it holds no identity key"))?
+            .handle;
+        let digest = Fingerprint::of(binding.as_bytes());
+        // Only a restricted key needs a ticket.
+        let none = TPMT_TK_HASHCHECK {
+            tag: TPM2_ST_HASHCHECK,
+            hierarchy: TPM2_RH_NULL,
+            digest: Default::default(),
+        };
+        let signature = self.device().call("signing", 1, |tpm| {
+            tpm.sign(
+                key,
+                digest.as_bytes()[..].try_into()?,
+                SignatureScheme::Null,
+                none.try_into()?,
+            )
+        })?;
+        let Signature::EcDsa(pair) = signature else {
+            return Err(failed("signing")("it did not use ECDSA"));
+        };
+        let der = UintRef::new(pair.signature_r())
+            .and_then(|r| [r, UintRef::new(pair.signature_s())?].to_der());
+        der.map(Bytes).map_err(failed("signing"))
+    }
+
+    fn prove(&self, challenge: &TpmChallenge, binding: Binding) -> Result<TpmProof, Error> {
+        let (mut device, signer, nonce) =
+            (self.device(), self.attestation.handle, &binding.as_bytes()[..]);
+        let secret = self.endorsement.activate(&mut device, signer, challenge)?;
+        let (quote, pcrs) = self.quote(&mut device, &challenge.pcrs, nonce)?;
+        let certify = |key: &Loaded| {
+            let signed = device.call("certifying the identity key", 2, |tpm| {
+                tpm.certify(key.handle.into(), signer, nonce.try_into()?, SignatureScheme::Null)
+            })?;
+            Ok::<_, Error>(CertifiedKey {
+                public: key.public.clone(),
+                certification: attested(signed)?,
+            })
+        };
+        let identity = self.identity.as_ref().map(certify).transpose()?;
+        Ok(TpmProof { secret, quote, pcrs, event_log: Bytes(self.event_log()?), identity })
+    }
+}
+
+impl Tss {
+    fn quote(
+        &self,
+        device: &mut Device,
+        indices: &[u8],
+        nonce: &[u8],
+    ) -> Result<(Attested, Vec<Bytes>), Error> {
+        for _ in 0..QUOTE_TRIES {
+            let values = device.pcrs(indices)?;
+            let quote = attested(device.call("quoting", 1, |tpm| {
+                tpm.quote(
+                    self.attestation.handle,
+                    nonce.try_into()?,
+                    SignatureScheme::Null,
+                    device::selection(indices)?,
+                )
+            })?)?;
+            // A quote ends in the digest of the values. If that differs, one has moved since.
+            if quote.message.0.ends_with(Fingerprint::of(&values.concat()).as_bytes()) {
+                return Ok((quote, values.into_iter().map(Bytes).collect()));
+            }
+        }
+        Err(failed("quoting")("its PCRs keep changing"))
+    }
+
+    /// A machine that has none can still join a group whose policy does not read it.
+    fn event_log(&self) -> Result<Vec<u8>, Error> {
+        let path = self.event_log.clone().unwrap_or(EVENT_LOG.into());
+        match std::fs::read(&path) {
+            Ok(log) if log.len() > nodeproof_tpm::eventlog::MAX_BYTES => {
+                Err(Error::Usage(format!(
+                    "{} is larger than any verifier takes; give --tpm-event-log /dev/null",
+                    path.display()
+                )))
+            }
+            Err(cause)
+                if cause.kind() == std::io::ErrorKind::NotFound && self.event_log.is_none() =>
+            {
+                Ok(Vec::new())
+            }
+            read => read.map_err(|cause| Error::File { path, cause }),
+        }
+    }
+
+    fn device(&self) -> MutexGuard<'_, Device> {
+        self.device.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn attested((message, signature): (Attest, Signature)) -> Result<Attested, Error> {
+    let encode = || {
+        Ok::<_, tss_esapi::Error>(Attested {
+            message: Bytes(message.marshall()?),
+            signature: Bytes(signature.marshall()?),
+        })
+    };
+    encode().map_err(failed("encoding its answer"))
+}

@@ -1,0 +1,156 @@
+//! What a TPM signs about itself: quotes, and the certification of a key. Everything that is
+//! believed is read from the signed bytes.
+
+use std::collections::BTreeMap;
+
+use crate::key::Signature;
+use crate::public::SIGN;
+use crate::reader::Reader;
+use crate::{AttestationKey, Hash, Key, Public, Result, ensure, error};
+
+/// A restricted key signs nothing from outside that starts with this.
+const MAGIC: u32 = 0xff54_4347;
+const CERTIFY: u16 = 0x8017;
+const QUOTE: u16 = 0x8018;
+const MAX_BANKS: u32 = 16;
+
+/// By bank and index.
+pub type Pcrs = BTreeMap<Hash, BTreeMap<u8, Vec<u8>>>;
+
+/// As it came.
+#[derive(Clone, Copy)]
+pub struct Quote<'a> {
+    /// A TPMS_ATTEST.
+    pub message: &'a [u8],
+    /// A TPMT_SIGNATURE.
+    pub signature: &'a [u8],
+}
+
+/// PCR values that a key has signed. One that is not in here is unknown.
+#[derive(Debug, Clone)]
+pub struct Quoted {
+    pcrs: Pcrs,
+    reset_count: u32,
+}
+
+/// The part that all attestations share, once it has been checked.
+struct Attested<'a> {
+    signer: &'a [u8],
+    reset_count: u32,
+    signature: Signature,
+    body: Reader<'a>,
+}
+
+impl Quoted {
+    pub fn pcrs(&self) -> &Pcrs {
+        &self.pcrs
+    }
+
+    /// How often the TPM has been through a reboot since it was last cleared.
+    pub fn reset_count(&self) -> u32 {
+        self.reset_count
+    }
+}
+
+impl AttestationKey {
+    /// `values` must be exactly the PCRs that were asked for.
+    pub fn check_quote(&self, quote: Quote, nonce: &[u8], values: &Pcrs) -> Result<Quoted> {
+        let quoted = read_quote(self.open(quote, QUOTE, nonce)?, values)?;
+        ensure!(quoted.pcrs == *values, "the quote leaves out PCRs that were asked for");
+        Ok(quoted)
+    }
+
+    /// The key in `public`, which has been shown to live in this TPM.
+    pub fn check_certified(
+        &self,
+        certification: Quote,
+        nonce: &[u8],
+        public: &[u8],
+    ) -> Result<Key> {
+        let (mut body, public) =
+            (self.open(certification, CERTIFY, nonce)?.body, Public::parse(public)?);
+        let (name, _qualified) = (body.sized()?, body.sized()?);
+        body.finish()?;
+        ensure!(name == public.name, "the TPM certified another key");
+        public.check_fit("identity key", &[SIGN], &[])?;
+        Ok(public.key)
+    }
+
+    fn open<'a>(&self, quote: Quote<'a>, kind: u16, nonce: &[u8]) -> Result<Attested<'a>> {
+        let attested = self.public.key.open(quote, kind, nonce)?;
+        let Signature { scheme, hash, .. } = attested.signature;
+        ensure!(
+            (scheme, hash) == self.scheme,
+            "the signature is not in the attestation key's own scheme"
+        );
+        // Elsewhere the TPM masks its reset count, and a masked one can pass for a reboot.
+        let is_placed = self.places.iter().any(|place| place == attested.signer);
+        ensure!(is_placed, "the attestation key is not in the endorsement hierarchy");
+        Ok(attested)
+    }
+}
+
+impl Key {
+    /// With a bare key, which may be one that signs anything. `known` may hold more than is quoted.
+    pub fn check_quote(&self, quote: Quote, nonce: &[u8], known: &Pcrs) -> Result<Quoted> {
+        read_quote(self.open(quote, QUOTE, nonce)?, known)
+    }
+
+    fn open<'a>(
+        &self,
+        Quote { message, signature }: Quote<'a>,
+        kind: u16,
+        nonce: &[u8],
+    ) -> Result<Attested<'a>> {
+        let signature = Signature::parse(signature)?;
+        ensure!(self.signed(message, &signature), "the signature is not the attestation key's");
+        let mut body = Reader::new("the attestation", message);
+        ensure!(body.u32()? == MAGIC, "what was signed was not made by a TPM");
+        ensure!(body.u16()? == kind, "what was signed is another kind of attestation");
+        let signer = body.sized()?;
+        ensure!(body.sized()? == nonce, "the attestation is for another session or nonce");
+        let (_clock, reset_count) = (body.take(8)?, body.u32()?);
+        let _restarts_safe_and_firmware = body.take(4 + 1 + 8)?;
+        Ok(Attested { signer, reset_count, signature, body })
+    }
+}
+
+fn read_quote(
+    Attested { reset_count, signature, mut body, .. }: Attested,
+    known: &Pcrs,
+) -> Result<Quoted> {
+    let (mut pcrs, mut in_order) = (Pcrs::new(), Vec::new());
+    let banks = body.u32()?;
+    ensure!(banks <= MAX_BANKS, "the quote selects {banks} banks");
+    for _ in 0..banks {
+        let (bank, size) = (Hash::from_id(body.u16()?)?, body.u8()?);
+        for index in selected(body.take(size)?)? {
+            let value = known.get(&bank).and_then(|values| values.get(&index));
+            let value = value.ok_or_else(|| {
+                error!("the quote covers {bank} PCR {index}, for which there is no value")
+            })?;
+            // Or bytes could be moved from one value to the next, under the same digest.
+            ensure!(
+                value.len() == bank.size(),
+                "the value of {bank} PCR {index} has the wrong size"
+            );
+            pcrs.entry(bank).or_default().insert(index, value.clone());
+            in_order.push(&value[..]);
+        }
+    }
+    let digest = body.sized()?;
+    body.finish()?;
+    // By the signature's hash, which need not be the bank's.
+    ensure!(
+        signature.hash.of(&in_order).as_ref() == digest,
+        "the PCR values are not those that were quoted"
+    );
+    Ok(Quoted { pcrs, reset_count })
+}
+
+/// PCR n is bit n % 8 of byte n / 8.
+pub(crate) fn selected(bitmap: &[u8]) -> Result<impl Iterator<Item = u8>> {
+    ensure!(bitmap.len() <= 4, "a selection has more than 32 PCRs");
+    Ok((0..bitmap.len() as u8 * 8)
+        .filter(|index| bitmap[usize::from(index / 8)] >> (index % 8) & 1 == 1))
+}

@@ -1,0 +1,194 @@
+//! Endorsement key certificates. They cannot be replaced, and Web PKI verifiers refuse many: an
+//! empty subject, a critical name that is only a directory name, a name out of DER's order, an
+//! anchor that is not self-signed. Signatures are checked over the bytes as they came.
+
+use jiff::Timestamp;
+use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::ParsedExtension as Parsed;
+use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
+use x509_parser::x509::X509Name;
+
+use crate::{Key, Result, ensure, error};
+
+/// Intel's chain, the longest known, has five.
+const MAX_INTERMEDIATES: usize = 8;
+const MAX_CERTIFICATE_BYTES: usize = 8192;
+/// Bounds the search, whatever the intermediates are.
+const MAX_SIGNATURE_CHECKS: usize = 32;
+
+/// The manufacturers' certificates that an operator trusts, in DER.
+#[derive(Debug, Clone, Default)]
+pub struct Roots {
+    anchors: Vec<Vec<u8>>,
+    allows_expired: bool,
+}
+
+struct Search<'a> {
+    anchors: &'a [X509Certificate<'a>],
+    intermediates: &'a [X509Certificate<'a>],
+    /// `None` if time does not count.
+    now: Option<Timestamp>,
+    checks_left: usize,
+    /// Why the best candidate for an issuer would not do.
+    problem: Option<crate::Error>,
+}
+
+impl Roots {
+    pub fn new(anchors: Vec<Vec<u8>>, allows_expired: bool) -> Result<Self> {
+        anchors.iter().try_for_each(|der| parse(der).map(drop))?;
+        Ok(Self { anchors, allows_expired })
+    }
+
+    /// `certificate` is as it was in NV. `intermediates` is DER after DER, and is not trusted.
+    pub fn check(
+        &self,
+        key: &Key,
+        certificate: &[u8],
+        intermediates: &[u8],
+        now: Timestamp,
+    ) -> Result<()> {
+        let leaf = parse(certificate)?;
+        ensure!(
+            Key::from_spki(leaf.public_key().raw)? == *key,
+            "the EK certificate is for another key than this endorsement key; its template may be wrong"
+        );
+        ensure!(!leaf.is_ca(), "the EK certificate is a CA's");
+        // Google's certificates for signing keys are alike in all else.
+        let usage = leaf.key_usage().ok().flatten().map(|usage| *usage.value);
+        let decrypts = usage.is_some_and(|usage| usage.key_encipherment() || usage.key_agreement());
+        ensure!(decrypts, "the EK certificate is not for a key that decrypts");
+
+        let anchors = self.anchors.iter().map(|der| parse(der)).collect::<Result<Vec<_>>>()?;
+        let (intermediates, now) = (split(intermediates), (!self.allows_expired).then_some(now));
+        let mut search = Search {
+            anchors: &anchors,
+            intermediates: &intermediates,
+            now,
+            checks_left: MAX_SIGNATURE_CHECKS,
+            problem: None,
+        };
+        search.check_usable(&leaf)?;
+        if search.reaches_an_anchor(&leaf, 0) {
+            return Ok(());
+        }
+        Err(search.problem.unwrap_or_else(|| error!("the EK certificate chains to no root")))
+    }
+}
+
+pub fn certified_key(certificate: &[u8]) -> Result<Key> {
+    Key::from_spki(parse(certificate)?.public_key().raw)
+}
+
+impl Search<'_> {
+    /// `below` is how many CAs lie between `child`'s issuer and the leaf.
+    fn reaches_an_anchor(&mut self, child: &X509Certificate, below: usize) -> bool {
+        let anchors = self.anchors.iter().map(|anchor| (anchor, true));
+        let candidates = anchors.chain(self.intermediates.iter().map(|ca| (ca, false)));
+        for (issuer, is_anchor) in
+            candidates.filter(|(ca, _)| same_name(&ca.subject, &child.issuer))
+        {
+            match self.check_link(child, issuer, below) {
+                Ok(()) if is_anchor || self.reaches_an_anchor(issuer, below + 1) => return true,
+                Ok(()) => {}
+                Err(problem) => drop(self.problem.get_or_insert(problem)),
+            }
+        }
+        self.problem.get_or_insert_with(|| {
+            error!(
+                "the issuer {} is not among the roots, or the TPM's intermediates",
+                shown(&child.issuer)
+            )
+        });
+        false
+    }
+
+    fn check_link(
+        &mut self,
+        child: &X509Certificate,
+        issuer: &X509Certificate,
+        below: usize,
+    ) -> Result<()> {
+        let name = shown(&issuer.subject);
+        self.checks_left = self
+            .checks_left
+            .checked_sub(1)
+            .ok_or_else(|| error!("the EK certificate's chain is too tangled"))?;
+        let limits = issuer.basic_constraints().ok().flatten().map(|limits| limits.value);
+        let is_ca = limits.is_some_and(|ca| {
+            ca.ca && ca.path_len_constraint.is_none_or(|most| below <= most as usize)
+        });
+        let may_sign = issuer
+            .key_usage()
+            .is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()));
+        ensure!(is_ca && may_sign, "{name} may not issue such a certificate");
+        self.check_usable(issuer)?;
+        let algorithm = &child.signature_algorithm.algorithm;
+        ensure!(
+            ![OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(algorithm),
+            "{name} signed with SHA-1"
+        );
+        child
+            .verify_signature(Some(issuer.public_key()))
+            .map_err(|_| error!("the signature of {name} is wrong"))
+    }
+
+    fn check_usable(&self, certificate: &X509Certificate) -> Result<()> {
+        let (from, until) = (certificate.validity.not_before, certificate.validity.not_after);
+        ensure!(
+            self.now.is_none_or(|now| (from.timestamp()..=until.timestamp()).contains(&now.as_second())),
+            "a certificate of the EK's chain is valid only from {from} to {until}; see allow_expired"
+        );
+        for extension in certificate.extensions().iter().filter(|extension| extension.critical) {
+            let is_known = matches!(
+                extension.parsed_extension(),
+                Parsed::BasicConstraints(_)
+                    | Parsed::KeyUsage(_)
+                    | Parsed::ExtendedKeyUsage(_)
+                    | Parsed::SubjectAlternativeName(_)
+                    | Parsed::CertificatePolicies(_)
+            );
+            ensure!(
+                is_known,
+                "a certificate of the EK's chain has the unknown critical extension {}",
+                extension.oid
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Skips the header that some TPMs put before it, and whatever pads it.
+fn parse(stored: &[u8]) -> Result<X509Certificate<'_>> {
+    let der = match stored {
+        [0x10, 0x01, 0x00, _, _, der @ ..] => der,
+        der => der,
+    };
+    let parsed = x509_parser::parse_x509_certificate(&der[..der.len().min(MAX_CERTIFICATE_BYTES)]);
+    Ok(parsed
+        .map_err(|_| {
+            error!("a certificate is not X.509 in DER of at most {MAX_CERTIFICATE_BYTES} bytes")
+        })?
+        .1)
+}
+
+fn split(mut stored: &[u8]) -> Vec<X509Certificate<'_>> {
+    let next = || {
+        let (rest, certificate) = x509_parser::parse_x509_certificate(stored).ok()?;
+        stored = rest;
+        Some(certificate)
+    };
+    std::iter::from_fn(next).take(MAX_INTERMEDIATES).collect()
+}
+
+/// In any order. This only picks candidates; the signature decides.
+fn same_name(a: &X509Name, b: &X509Name) -> bool {
+    let is_in_b = |one: &x509_parser::x509::AttributeTypeAndValue| {
+        b.iter_attributes()
+            .any(|other| (other.attr_type(), other.as_slice()) == (one.attr_type(), one.as_slice()))
+    };
+    a.iter_attributes().count() == b.iter_attributes().count() && a.iter_attributes().all(is_in_b)
+}
+
+fn shown(name: &X509Name) -> String {
+    format!("{:?}", name.to_string().chars().take(200).collect::<String>())
+}

@@ -1,0 +1,58 @@
+//! UEFI_VARIABLE_DATA, and firmware's text.
+
+use crate::reader::Reader;
+
+/// GUIDs, as they are laid out in memory.
+const GLOBAL: [u8; 16] = *b"\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c";
+const IMAGE_SECURITY: [u8; 16] =
+    *b"\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f";
+const SHIM: [u8; 16] = *b"\x50\xab\x5d\x60\x46\xe0\x00\x43\xab\xb6\x3d\xd8\x10\xdd\x8b\x23";
+
+pub struct Variable<'a> {
+    guid: [u8; 16],
+    pub name: String,
+    pub value: &'a [u8],
+}
+
+impl<'a> Variable<'a> {
+    /// Old shims measure a few bytes past the value.
+    pub fn parse(data: &'a [u8]) -> Option<Self> {
+        let mut reader = Reader::new("a variable", data);
+        let (guid, name_length, value_length) =
+            (reader.array().ok()?, reader.u64_le().ok()?, reader.u64_le().ok()?);
+        let name = utf16(reader.take(name_length.checked_mul(2)?).ok()?)?;
+        Some(Self { guid, name, value: reader.take(value_length).ok()? })
+    }
+
+    /// One of those that firmware measures to say how Secure Boot is set up.
+    pub fn is_secure_boot_setting(&self) -> bool {
+        matches!(
+            (self.guid, self.name.as_str()),
+            (GLOBAL, "SecureBoot" | "PK" | "KEK" | "AuditMode" | "DeployedMode")
+                | (IMAGE_SECURITY, "db" | "dbx" | "dbt" | "dbr")
+        )
+    }
+
+    /// shim logs these as authorities, but they vouch for no image.
+    pub fn is_shim_setting(&self) -> bool {
+        matches!((self.guid, self.name.as_str()), (SHIM, "SbatLevel" | "MokListTrusted"))
+    }
+
+    /// shim measures it only when it has been told to check no signatures.
+    pub fn switches_shim_off(&self) -> bool {
+        (self.guid, self.name.as_str()) == (SHIM, "MokSBState")
+    }
+
+    /// An authority's certificate in DER, and its subject. In `db`, an owner's GUID comes first.
+    pub fn certificate(&self) -> Option<(&'a [u8], String)> {
+        [self.value, self.value.get(16..)?].into_iter().find_map(|der| {
+            let (rest, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
+            rest.is_empty().then(|| (der, certificate.subject.to_string()))
+        })
+    }
+}
+
+pub fn utf16(bytes: &[u8]) -> Option<String> {
+    let (units, []) = bytes.as_chunks() else { return None };
+    char::decode_utf16(units.iter().copied().map(u16::from_le_bytes)).collect::<Result<_, _>>().ok()
+}

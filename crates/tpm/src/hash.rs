@@ -1,0 +1,106 @@
+//! The hashes that TPMs name by number.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ring::{digest, hmac};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, error};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Hash {
+    Sha1 = 0x04,
+    Sha256 = 0x0b,
+    Sha384 = 0x0c,
+    Sha512 = 0x0d,
+}
+
+/// A digest in a policy. It is read with or without `sha256:` or `0x`, in either case.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Sha256(pub [u8; 32]);
+
+impl Hash {
+    pub(crate) fn known(id: u16) -> Option<Self> {
+        [Self::Sha1, Self::Sha256, Self::Sha384, Self::Sha512]
+            .into_iter()
+            .find(|hash| *hash as u16 == id)
+    }
+
+    pub(crate) fn from_id(id: u16) -> Result<Self> {
+        Self::known(id).ok_or_else(|| error!("the hash algorithm {id:#06x} is not supported"))
+    }
+
+    pub fn size(self) -> usize {
+        self.hmac().digest_algorithm().output_len()
+    }
+
+    pub fn of(self, parts: &[&[u8]]) -> digest::Digest {
+        let mut context = digest::Context::new(self.hmac().digest_algorithm());
+        parts.iter().for_each(|part| context.update(part));
+        context.finish()
+    }
+
+    /// A TPM's name for what has these bytes: this algorithm's number, and the hash.
+    pub(crate) fn name(self, parts: &[&[u8]]) -> Vec<u8> {
+        [&(self as u16).to_be_bytes(), self.of(parts).as_ref()].concat()
+    }
+
+    pub(crate) fn hmac(self) -> hmac::Algorithm {
+        match self {
+            Self::Sha1 => hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY,
+            Self::Sha256 => hmac::HMAC_SHA256,
+            Self::Sha384 => hmac::HMAC_SHA384,
+            Self::Sha512 => hmac::HMAC_SHA512,
+        }
+    }
+}
+
+impl Sha256 {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(*nodeproof_protocol::Fingerprint::of(bytes).as_bytes())
+    }
+
+    pub(crate) fn from_slice(digest: &[u8]) -> Option<Self> {
+        digest.try_into().ok().map(Self)
+    }
+}
+
+impl fmt::Display for Hash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for Sha256 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", hex::encode(self.0))
+    }
+}
+
+impl FromStr for Sha256 {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let digits =
+            ["sha256:", "0x"].iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(text);
+        let digest = hex::decode(digits).ok().and_then(|digest| Self::from_slice(&digest));
+        digest.ok_or_else(|| error!("a SHA-256 digest has 64 hex digits"))
+    }
+}
+
+impl TryFrom<String> for Sha256 {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Sha256> for String {
+    fn from(digest: Sha256) -> Self {
+        digest.to_string()
+    }
+}

@@ -1,0 +1,82 @@
+//! PCR 8 and 12: what GRUB and systemd-boot told the kernel.
+//!
+//! GRUB does not hash the label that tells its commands from the kernel's command line. So the
+//! label counts for nothing: each text must be allowed, as the one or as the other.
+
+use regex_lite::Regex;
+
+use super::{Boot, Measured, Policy};
+use crate::eventlog::utf16;
+use crate::{Result, ensure};
+
+pub(super) const PCRS: [u8; 2] = [8, 12];
+const GRUB_LABELS: [&str; 5] =
+    ["grub_cmd: ", "kernel_cmdline: ", "module_cmdline: ", "grub_cmd ", "grub_kernel_cmdline "];
+const LOADS_A_KERNEL: [&str; 3] = ["linux ", "linuxefi ", "linux16 "];
+
+/// A text that an event's digest is the hash of.
+pub(super) enum Said {
+    ByGrub(String),
+    BySystemd(String),
+}
+
+impl Policy {
+    pub(super) fn check_command_line(&self, pattern: &Regex, boot: &Boot) -> Result<()> {
+        let mut is_measured = false;
+        for index in PCRS {
+            for measured in boot.measured(index)? {
+                if measured.is_separator() || self.rules.loader_events.contains(&measured.digest) {
+                    continue;
+                }
+                // Never with its text, which can hold a secret.
+                let (place, digest) = (measured.place(), measured.digest);
+                match measured.said() {
+                    Some(Said::ByGrub(text)) if self.rules.grub_commands.contains(&text) => {}
+                    Some(Said::ByGrub(text)) if pattern.is_match(without_verb(&text)) => {
+                        is_measured = true
+                    }
+                    Some(Said::BySystemd(text)) if pattern.is_match(&text) => is_measured = true,
+                    Some(Said::ByGrub(text)) => ensure!(
+                        self.grub_patterns.iter().any(|allowed| allowed.is_match(&text)),
+                        "{place} ({digest}) is neither an allowed kernel command line nor an allowed GRUB command"
+                    ),
+                    Some(Said::BySystemd(_)) => {
+                        ensure!(false, "{place} ({digest}) is not an allowed kernel command line")
+                    }
+                    None => ensure!(
+                        false,
+                        "{place} ({digest}) has other data than was measured, and is not among loader_events"
+                    ),
+                }
+            }
+        }
+        ensure!(
+            is_measured,
+            "neither PCR 8 nor PCR 12 holds a kernel command line that the policy allows"
+        );
+        Ok(())
+    }
+}
+
+impl Measured<'_> {
+    pub(super) fn said(&self) -> Option<Said> {
+        let data = self.event.data;
+        if let Some(text) = GRUB_LABELS.iter().find_map(|label| data.strip_prefix(label.as_bytes()))
+        {
+            let bare = text.strip_suffix(&[0]).unwrap_or(text);
+            let text = String::from_utf8(bare.to_vec())
+                .ok()
+                .filter(|_| self.is_of(bare) || self.is_of(text));
+            return text.map(Said::ByGrub);
+        }
+        // Old versions log one NUL byte too few.
+        let hashed =
+            [data.to_vec(), [data, &[0]].concat()].into_iter().find(|data| self.is_of(data))?;
+        Some(Said::BySystemd(utf16(&hashed)?.trim_end_matches('\0').trim().to_owned()))
+    }
+}
+
+/// GRUB measures the command that loads a kernel, and then its arguments as the command line.
+pub(super) fn without_verb(text: &str) -> &str {
+    LOADS_A_KERNEL.iter().find_map(|verb| text.strip_prefix(verb)).unwrap_or(text)
+}

@@ -1,0 +1,101 @@
+//! A policy from one machine that is known to be good. It prefers meaning to raw values, which
+//! every firmware update changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::command_line::{PCRS, Said, without_verb};
+use super::secure_boot::SecureBoot;
+use super::{APPLICATIONS, Boot, FILES, FORMAT_VERSION, Measured, Policy, Rules};
+use crate::{Result, Sha256, ensure};
+
+#[derive(Default)]
+pub struct Learned {
+    pub rules: Rules,
+    /// What the log calls each digest, as one printable line.
+    pub hints: BTreeMap<Sha256, String>,
+    /// The rules that are left out, and why.
+    pub notes: Vec<String>,
+}
+
+impl Boot<'_> {
+    /// `pinned` are PCRs whose raw values are wanted too.
+    pub fn learn(&self, pinned: &[u8]) -> Result<Learned> {
+        let mut learned = Learned::default();
+        learned.rules.version = Some(FORMAT_VERSION);
+        let values = pinned
+            .iter()
+            .map(|&index| Ok((index, self.value(index)?)))
+            .collect::<Result<BTreeMap<_, _>>>()?;
+        learned.rules.pcrs = (!values.is_empty()).then(|| vec![values]);
+
+        let state = SecureBoot::read(self).and_then(|state| state.check(None).map(|()| state));
+        if let Some(state) = learned.unless_failed("secure_boot", state) {
+            learned.rules.secure_boot = true;
+            learned.rules.authorities =
+                Some(learned.digests(state.authorities.iter().map(|(id, used)| (*id, used))));
+        }
+        let mut images = |key, index| {
+            let images = learned.unless_failed(key, self.images(index))?;
+            Some(learned.digests(images.iter().map(|image| (image.digest, image))))
+        };
+        (learned.rules.applications, learned.rules.files) =
+            (images("applications", APPLICATIONS), images("files", FILES));
+        let loader = learned.command_line(self);
+        learned.unless_failed("command_line", loader);
+
+        let policy = Policy::new(learned.rules.clone());
+        let why = learned.notes.join("; ");
+        policy
+            .and_then(|policy| policy.check(self))
+            .map_err(|problem| crate::error!("{problem} ({why})"))?;
+        Ok(learned)
+    }
+}
+
+impl Learned {
+    fn command_line(&mut self, boot: &Boot) -> Result<()> {
+        let events: Vec<_> = PCRS
+            .into_iter()
+            .map(|index| boot.measured(index))
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect();
+        let (mut lines, mut commands, mut others) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        for measured in events.iter().filter(|measured| !measured.is_separator()) {
+            match measured.said() {
+                // A kernel's command line starts with its path, and no command does.
+                Some(Said::ByGrub(text)) if without_verb(&text).starts_with(['/', '(']) => {
+                    _ = lines.insert(without_verb(&text).to_owned())
+                }
+                Some(Said::ByGrub(text)) => _ = commands.insert(text),
+                Some(Said::BySystemd(text)) => _ = lines.insert(text),
+                None => others.push((measured.digest, measured)),
+            }
+        }
+        ensure!(
+            !lines.is_empty(),
+            "no loader measured one; a unified kernel image's own is covered by applications"
+        );
+        self.rules.command_line =
+            Some(lines.iter().map(|line| regex_lite::escape(line)).collect::<Vec<_>>().join("|"));
+        self.rules.grub_commands = commands;
+        self.rules.loader_events = self.digests(others.into_iter());
+        Ok(())
+    }
+
+    fn digests<'a>(
+        &mut self,
+        found: impl Iterator<Item = (Sha256, &'a Measured<'a>)>,
+    ) -> BTreeSet<Sha256> {
+        let keep_hint = |(digest, measured): (Sha256, &Measured)| {
+            self.hints.extend(measured.hint().map(|hint| (digest, hint)));
+            digest
+        };
+        found.map(keep_hint).collect()
+    }
+
+    fn unless_failed<T>(&mut self, key: &str, result: Result<T>) -> Option<T> {
+        result.inspect_err(|problem| self.notes.push(format!("{key} is left out: {problem}"))).ok()
+    }
+}

@@ -1,0 +1,289 @@
+//! What a machine may have booted.
+//!
+//! A rule reads a PCR's events only if they replay to its value, and then judges every one of
+//! them: root can append events after the boot, and relabel any. A PCR that no rule reads refuses
+//! nobody.
+
+mod command_line;
+mod learn;
+mod secure_boot;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use nodeproof_protocol::printable;
+use regex_lite::Regex;
+use serde::{Deserialize, Deserializer, Serialize};
+
+pub use self::learn::Learned;
+use self::secure_boot::SecureBoot;
+use crate::eventlog::{Event, EventLog};
+use crate::{Hash, QUOTED_PCRS, Quoted, Result, Sha256, ensure, error};
+
+const FORMAT_VERSION: u32 = 1;
+const APPLICATIONS: u8 = 4;
+const FILES: u8 = 9;
+
+/// The two values that the TCG allows a separator.
+const SEPARATORS: [&[u8]; 2] = [&[0; 4], &[0xff; 4]];
+const BOOT_ACTIONS: [&[u8]; 2] = [
+    b"Calling EFI Application from Boot Option",
+    b"Returning from EFI Application from Boot Option",
+];
+
+/// A policy as it is typed. A key with no value is an error: a template's blank must not drop a rule.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rules {
+    pub version: Option<u32>,
+    /// One of these sets must match whole.
+    #[serde(deserialize_with = "present")]
+    pub pcrs: Option<Vec<BTreeMap<u8, Sha256>>>,
+    pub secure_boot: bool,
+    #[serde(deserialize_with = "present")]
+    pub authorities: Option<BTreeSet<Sha256>>,
+    #[serde(deserialize_with = "present")]
+    pub applications: Option<BTreeSet<Sha256>>,
+    #[serde(deserialize_with = "present")]
+    pub files: Option<BTreeSet<Sha256>>,
+    #[serde(deserialize_with = "present")]
+    pub command_line: Option<String>,
+    pub grub_commands: BTreeSet<String>,
+    pub grub_patterns: Vec<String>,
+    /// In PCR 8 and 12, and not the hash of any text that the log gives.
+    pub loader_events: BTreeSet<Sha256>,
+}
+
+/// Rules that are valid together.
+#[derive(Debug, Clone)]
+pub struct Policy {
+    rules: Rules,
+    command_line: Option<Regex>,
+    grub_patterns: Vec<Regex>,
+}
+
+/// The SHA-256 bank of one machine, and the log that came with it.
+pub struct Boot<'a> {
+    pcrs: BTreeMap<u8, Sha256>,
+    log: Result<EventLog<'a>>,
+}
+
+/// An event whose digest is in a PCR that has replayed.
+struct Measured<'a> {
+    digest: Sha256,
+    event: &'a Event<'a>,
+}
+
+impl<'a> Boot<'a> {
+    pub fn quoted(quoted: &Quoted, log: &'a [u8]) -> Self {
+        let values = quoted.pcrs().get(&Hash::Sha256).into_iter().flatten();
+        Self::recorded(
+            values
+                .filter_map(|(index, value)| Some((*index, Sha256::from_slice(value)?)))
+                .collect(),
+            log,
+        )
+    }
+
+    /// For values that were quoted earlier.
+    pub fn recorded(pcrs: BTreeMap<u8, Sha256>, log: &'a [u8]) -> Self {
+        Self { pcrs, log: EventLog::parse(log) }
+    }
+
+    pub fn pcrs(&self) -> &BTreeMap<u8, Sha256> {
+        &self.pcrs
+    }
+
+    fn value(&self, index: u8) -> Result<Sha256> {
+        self.pcrs.get(&index).copied().ok_or_else(|| error!("SHA-256 PCR {index} was not quoted"))
+    }
+
+    /// The only way to a PCR's events.
+    fn measured(&self, index: u8) -> Result<Vec<Measured<'_>>> {
+        let log = self
+            .log
+            .as_ref()
+            .map_err(|problem| error!("PCR {index} cannot be judged: {problem}"))?;
+        log.check_explains(Hash::Sha256, index, &self.value(index)?.0)?;
+        let measured = |event| {
+            Some(Measured {
+                digest: Sha256::from_slice(Event::digest(event, Hash::Sha256)?)?,
+                event,
+            })
+        };
+        Ok(log.extending(index).filter_map(measured).collect())
+    }
+
+    /// All that is not known, by its digest, to be a separator or a boot manager's action.
+    fn images(&self, index: u8) -> Result<Vec<Measured<'_>>> {
+        let harmless: Vec<_> =
+            SEPARATORS.iter().chain(&BOOT_ACTIONS).map(|data| Sha256::of(data)).collect();
+        let mut images = self.measured(index)?;
+        images.retain(|image| !harmless.contains(&image.digest));
+        ensure!(!images.is_empty(), "nothing was measured into PCR {index} ({})", purpose(index));
+        Ok(images)
+    }
+}
+
+impl Policy {
+    pub fn new(rules: Rules) -> Result<Self> {
+        let Rules {
+            version,
+            pcrs,
+            secure_boot,
+            authorities,
+            applications,
+            files,
+            command_line,
+            ..
+        } = &rules;
+        ensure!(
+            version.is_none_or(|version| version == FORMAT_VERSION),
+            "this release reads version {FORMAT_VERSION} only"
+        );
+        let lists =
+            [("authorities", authorities), ("applications", applications), ("files", files)];
+        for (key, list) in lists {
+            ensure!(
+                list.as_ref().is_none_or(|list| !list.is_empty()),
+                "{key} is empty. Give digests, or remove the key"
+            );
+        }
+        if let Some(sets) = pcrs {
+            ensure!(
+                !sets.is_empty() && sets.iter().all(|set| !set.is_empty()),
+                "pcrs needs sets of values, none of them empty"
+            );
+            for index in sets.iter().flat_map(BTreeMap::keys) {
+                ensure!(
+                    QUOTED_PCRS.contains(index),
+                    "PCR {index} is not quoted: IMA moves 10, and software can reset some above 15"
+                );
+            }
+        }
+        ensure!(
+            authorities.is_none() || *secure_boot,
+            "authorities means nothing without `secure_boot: true`"
+        );
+        let for_the_loader =
+            rules.grub_commands.len() + rules.grub_patterns.len() + rules.loader_events.len();
+        ensure!(
+            command_line.is_some() || for_the_loader == 0,
+            "grub_commands, grub_patterns and loader_events need command_line"
+        );
+        ensure!(
+            *secure_boot
+                || pcrs.is_some()
+                || command_line.is_some()
+                || lists.iter().any(|(_, list)| list.is_some()),
+            "this policy has no rule, so it would pass every machine"
+        );
+        Ok(Self {
+            command_line: command_line.as_deref().map(whole).transpose()?,
+            grub_patterns: rules
+                .grub_patterns
+                .iter()
+                .map(|text| whole(text))
+                .collect::<Result<_>>()?,
+            rules,
+        })
+    }
+
+    /// The rules on meaning come first, since they can name the event that differs.
+    pub fn check(&self, boot: &Boot) -> Result<()> {
+        let rules = &self.rules;
+        if rules.secure_boot {
+            SecureBoot::read(boot)?.check(rules.authorities.as_ref())?;
+        }
+        for (key, index, allowed) in
+            [("applications", APPLICATIONS, &rules.applications), ("files", FILES, &rules.files)]
+        {
+            let Some(allowed) = allowed else { continue };
+            for image in boot.images(index)? {
+                ensure!(
+                    allowed.contains(&image.digest),
+                    "{} is not among the policy's {key}",
+                    image.named()
+                );
+            }
+        }
+        if let Some(pattern) = &self.command_line {
+            self.check_command_line(pattern, boot)?;
+        }
+        rules.pcrs.as_ref().map_or(Ok(()), |sets| check_values(sets, boot))
+    }
+}
+
+impl Measured<'_> {
+    fn place(&self) -> String {
+        format!("in PCR {}, event {}", self.event.pcr, self.event.number)
+    }
+
+    /// With what the log calls it, unless that may be a command line, which can hold a secret.
+    fn named(&self) -> String {
+        let hint = self.hint().map_or(String::new(), |hint| format!("\"{hint}\", "));
+        format!("{} ({hint}{})", self.place(), self.digest)
+    }
+
+    fn hint(&self) -> Option<String> {
+        let text = self
+            .event
+            .text()
+            .filter(|text| self.event.pcr == 7 || !text.contains(char::is_whitespace))?;
+        Some(printable(&text.chars().take(120).collect::<String>()))
+    }
+
+    fn is_of(&self, data: &[u8]) -> bool {
+        Sha256::of(data) == self.digest
+    }
+
+    fn is_separator(&self) -> bool {
+        SEPARATORS.iter().any(|data| self.is_of(data))
+    }
+}
+
+fn check_values(sets: &[BTreeMap<u8, Sha256>], boot: &Boot) -> Result<()> {
+    let differing = |set: &BTreeMap<u8, Sha256>| {
+        set.iter()
+            .filter(|(index, value)| boot.pcrs.get(index) != Some(value))
+            .map(|(index, _)| *index)
+            .collect::<Vec<_>>()
+    };
+    let nearest = sets.iter().map(differing).min_by_key(Vec::len).unwrap_or_default();
+    let describe =
+        |&index: &u8| Ok(format!("PCR {index} ({}) is {}", purpose(index), boot.value(index)?));
+    let found = nearest.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        found.is_empty(),
+        "no set of the policy's pcrs matches; against the nearest, {}",
+        found.join(", and ")
+    );
+    Ok(())
+}
+
+fn purpose(index: u8) -> &'static str {
+    match index {
+        0 => "the firmware",
+        1 => "the firmware's settings",
+        2 | 3 => "option ROMs",
+        4 => "boot loaders and kernel",
+        5 => "the partition table",
+        7 => "Secure Boot",
+        8 | 12 => "boot commands and the kernel command line",
+        9 => "files that the loader read",
+        11 => "the unified kernel image",
+        14 => "shim's keys",
+        _ => "the vendor's or the system's",
+    }
+}
+
+fn whole(pattern: &str) -> Result<Regex> {
+    // Alone first: `a)|(b` is valid only inside the anchors, which it would undo.
+    let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
+    regex.map_err(|cause| error!("a pattern is not a regular expression: {cause}"))
+}
+
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> std::result::Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}

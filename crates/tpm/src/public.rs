@@ -1,0 +1,138 @@
+//! A TPM key's public area, and the two roles that one can be fit for. What the attributes say is
+//! true only once a TPM has shown, by the key's name, that it holds that very area.
+
+use nodeproof_protocol::Fingerprint;
+
+use crate::key::{ECDSA, RSAPSS, RSASSA};
+use crate::reader::Reader;
+use crate::{Hash, Key, Result, ensure, error};
+
+const RSA: u16 = 0x01;
+const AES: u16 = 0x06;
+const NULL: u16 = 0x10;
+const ECC: u16 = 0x23;
+const CFB: u16 = 0x43;
+const ENDORSEMENT_HIERARCHY: [u8; 4] = [0x40, 0, 0, 0x0b];
+
+type Attribute = (u32, &'static str);
+const RESTRICTED: Attribute = (1 << 16, "restricted");
+const DECRYPT: Attribute = (1 << 17, "decrypt");
+pub(crate) const SIGN: Attribute = (1 << 18, "sign");
+/// Together: it was made in this TPM, and cannot leave it.
+const BOUND: [Attribute; 3] =
+    [(1 << 1, "fixedTPM"), (1 << 4, "fixedParent"), (1 << 5, "sensitiveDataOrigin")];
+
+/// A TPMT_PUBLIC.
+#[derive(Debug, Clone)]
+pub struct Public {
+    pub key: Key,
+    /// Computed here from the bytes as they came.
+    pub name: Vec<u8>,
+    pub(crate) name_hash: Hash,
+    attributes: u32,
+    /// Algorithm, bits and mode.
+    symmetric: Option<[u16; 3]>,
+    scheme: Option<(u16, Hash)>,
+}
+
+/// Fit to be an endorsement key. Whose it is, is not known yet.
+#[derive(Debug, Clone)]
+pub struct Endorsement {
+    pub(crate) public: Public,
+    pub(crate) aes_bytes: usize,
+    pub fingerprint: Fingerprint,
+}
+
+/// Fit to attest: it signs only what the TPM itself has put together.
+#[derive(Debug, Clone)]
+pub struct AttestationKey {
+    pub(crate) public: Public,
+    pub(crate) scheme: (u16, Hash),
+    /// Its qualified name as a primary key of the endorsement hierarchy, and as the EK's child.
+    pub(crate) places: [Vec<u8>; 2],
+}
+
+impl Public {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let mut reader = Reader::new("a key's public area", bytes);
+        let (kind, name_hash, attributes) =
+            (reader.u16()?, Hash::from_id(reader.u16()?)?, reader.u32()?);
+        ensure!(matches!(kind, RSA | ECC), "a key must be RSA or ECC");
+        let _policy = reader.sized()?;
+        let symmetric = match reader.u16()? {
+            NULL => None,
+            algorithm => Some([algorithm, reader.u16()?, reader.u16()?]),
+        };
+        let scheme = match reader.u16()? {
+            NULL => None,
+            scheme @ (RSASSA | RSAPSS | ECDSA) => Some((scheme, Hash::from_id(reader.u16()?)?)),
+            scheme => return Err(error!("the key's scheme {scheme:#06x} is not supported")),
+        };
+        let key = if kind == RSA {
+            let (_bits, exponent) = (reader.u16()?, reader.u32()?);
+            Key::rsa(reader.sized()?, if exponent == 0 { 65537 } else { exponent })?
+        } else {
+            let curve = reader.u16()?;
+            ensure!(reader.u16()? == NULL, "a key with a KDF of its own is not supported");
+            Key::ecc(curve, reader.sized()?, reader.sized()?)?
+        };
+        reader.finish()?;
+        Ok(Self { key, name: name_hash.name(&[bytes]), name_hash, attributes, symmetric, scheme })
+    }
+
+    pub(crate) fn check_fit(
+        &self,
+        role: &str,
+        has: &[Attribute],
+        lacks: &[Attribute],
+    ) -> Result<()> {
+        ensure!(self.name_hash != Hash::Sha1, "the {role} is named by SHA-1, which is too weak");
+        for (bit, name) in BOUND.iter().chain(has) {
+            ensure!(self.attributes & bit != 0, "the {role} lacks the attribute {name}");
+        }
+        for (bit, name) in lacks {
+            ensure!(self.attributes & bit == 0, "the {role} has the attribute {name}");
+        }
+        Ok(())
+    }
+
+    fn qualified_under(&self, parent: &[u8]) -> Vec<u8> {
+        self.name_hash.name(&[parent, &self.name])
+    }
+}
+
+impl Endorsement {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let public = Public::parse(bytes)?;
+        public.check_fit("endorsement key", &[RESTRICTED, DECRYPT], &[SIGN])?;
+        let Some([AES, bits @ (128 | 256), CFB]) = public.symmetric else {
+            return Err(error!("the endorsement key does not use AES-128 or AES-256 in CFB mode"));
+        };
+        Ok(Self {
+            fingerprint: public.key.fingerprint()?,
+            aes_bytes: usize::from(bits / 8),
+            public,
+        })
+    }
+
+    pub fn key(&self) -> &Key {
+        &self.public.key
+    }
+}
+
+impl AttestationKey {
+    pub fn parse(bytes: &[u8], endorsement: &Endorsement) -> Result<Self> {
+        let public = Public::parse(bytes)?;
+        public.check_fit("attestation key", &[RESTRICTED, SIGN], &[DECRYPT])?;
+        let scheme = public.scheme.filter(|(_, hash)| *hash != Hash::Sha1);
+        let scheme =
+            scheme.ok_or_else(|| error!("the attestation key must sign with SHA-256 or better"))?;
+        let under_ek =
+            public.qualified_under(&endorsement.public.qualified_under(&ENDORSEMENT_HIERARCHY));
+        Ok(Self {
+            places: [public.qualified_under(&ENDORSEMENT_HIERARCHY), under_ek],
+            scheme,
+            public,
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! The `tpm` commands.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+
+use super::{ConfigFile, example};
+
+#[derive(Subcommand)]
+pub enum Tpm {
+    /// Replay an event log, and list its events
+    #[command(after_help = example("tpm eventlog /sys/kernel/security/tpm0/binary_bios_measurements"))]
+    Eventlog { file: PathBuf },
+    /// Check a quote; and with it an event log and a policy
+    #[command(after_help = example("tpm verify --key ak.pub --message q.msg --signature q.sig --nonce 9009 --pcrs q.pcrs"))]
+    Verify(Verify),
+    /// Print the hash by which to list an endorsement key, and check its certificate
+    #[command(after_help = example("tpm endorsement ek.der --roots manufacturers.pem"))]
+    Endorsement {
+        /// A certificate, with any intermediates behind it; or a key as for `tpm verify`
+        file: PathBuf,
+        /// Manufacturers' certificates
+        #[arg(long, value_name = "FILE")]
+        roots: Option<PathBuf>,
+        /// Take no notice of the certificates' dates
+        #[arg(long, requires = "roots")]
+        allow_expired: bool,
+    },
+    /// Write a boot policy, or try one
+    #[command(subcommand, after_help = example("tpm policy learn worker-1 --config nodeproof.yaml"))]
+    Policy(Policy),
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// The attestation key: PEM, DER or a TPM2B_PUBLIC
+    #[arg(long, value_name = "FILE")]
+    pub key: PathBuf,
+    /// The TPMS_ATTEST, as from `tpm2_quote -m`
+    #[arg(long, value_name = "FILE")]
+    pub message: PathBuf,
+    /// The TPMT_SIGNATURE, as from `tpm2_quote -s`
+    #[arg(long, value_name = "FILE")]
+    pub signature: PathBuf,
+    /// The qualifying data that the quote must have [default: none]
+    #[arg(long, value_name = "HEX")]
+    pub nonce: Option<String>,
+    /// The PCRs' values: from `tpm2_quote -o`, or JSON as from `tpm eventlog` [default: the log's]
+    #[arg(long, value_name = "FILE", required_unless_present = "eventlog")]
+    pub pcrs: Option<PathBuf>,
+    /// Must explain each quoted PCR that it has events for
+    #[arg(long, value_name = "FILE")]
+    pub eventlog: Option<PathBuf>,
+    /// A boot policy, which then alone says which PCRs the log must explain
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Policy {
+    /// Print a policy that passes a good node's latest join
+    #[command(after_help = example("tpm policy learn worker-1 --config nodeproof.yaml > boot.yaml"))]
+    Learn {
+        /// A node's name or instance
+        #[arg(required_unless_present = "eventlog", requires = "config")]
+        node: Option<String>,
+        /// The verifier's nodeproof.yaml
+        #[arg(long, value_name = "FILE", env = "NODEPROOF_CONFIG")]
+        config: Option<PathBuf>,
+        /// Learn from this log, which no quote vouches for, in place of a join
+        #[arg(long, value_name = "FILE", conflicts_with = "node")]
+        eventlog: Option<PathBuf>,
+        /// Also pin the raw values of these
+        #[arg(long, value_name = "INDEX", value_delimiter = ',')]
+        pcrs: Vec<u8>,
+    },
+    /// Show which nodes' latest joins a policy would refuse. Exits with 1 if any
+    #[command(after_help = example("tpm policy try boot.yaml --config nodeproof.yaml"))]
+    Try {
+        file: PathBuf,
+        #[command(flatten)]
+        config: ConfigFile,
+        /// Only this group's nodes
+        #[arg(long, value_name = "NAME")]
+        group: Option<String>,
+    },
+}

@@ -1,0 +1,67 @@
+//! A group's rules for TPMs, and the files that they name.
+
+use std::path::Path;
+
+use nodeproof_decision::{TpmNeed, TpmRules, Trust};
+use nodeproof_tpm::{Policy, Roots};
+
+use super::file::Group;
+use crate::yaml::{Source, Spanned};
+use crate::{Error, pki};
+
+pub fn rules(source: &Source, group: &Group) -> Result<TpmRules, Error> {
+    let need = group.tpm.unwrap_or_default();
+    let trusts =
+        if group.aws.is_some() && need != TpmNeed::Off { vec![Trust::Cloud] } else { Vec::new() };
+    let mut rules = TpmRules { need, trusts, ..TpmRules::default() };
+    let needs_a_tpm = "this section has no effect with `tpm: off`. Set tpm to optional or required";
+
+    if let Some(at @ Spanned { value: typed, .. }) = &group.endorsement {
+        if need == TpmNeed::Off {
+            return Err(source.error(at, needs_a_tpm));
+        }
+        rules.trusts = typed.trust.clone().unwrap_or(rules.trusts);
+        rules.holds_identity = typed.holds_identity_key == Some(true);
+        if rules.trusts.contains(&Trust::Cloud) && group.aws.is_none() {
+            return Err(source.error(
+                at,
+                "no cloud reports an inventory machine's key. Remove `cloud` from trust",
+            ));
+        }
+        if rules.trusts.contains(&Trust::Manufacturer) != typed.roots.is_some() {
+            return Err(source.error(at, "`manufacturer` in trust needs roots, and roots need it"));
+        }
+        if let Some(path) = &typed.roots {
+            let roots = roots(&source.resolve(path), typed.allow_expired == Some(true));
+            rules.roots = roots.map_err(|error| source.error(at, error))?;
+        }
+    }
+    if let Some(at @ Spanned { value: typed, .. }) = &group.boot {
+        if need == TpmNeed::Off {
+            return Err(source.error(at, needs_a_tpm));
+        }
+        let read = |path: &Option<std::path::PathBuf>| {
+            path.as_ref().map(|path| policy(&source.resolve(path))).transpose()
+        };
+        (rules.policy, rules.trial_policy) = (read(&typed.policy)?, read(&typed.trial_policy)?);
+        rules.drops_certificates = typed.drop_certificates == Some(true);
+    }
+    Ok(rules)
+}
+
+pub fn policy(path: &Path) -> Result<Policy, Error> {
+    Policy::new(Source::read(path)?.parse()?).map_err(|problem| Error::file(path, problem))
+}
+
+/// A bundle in PEM, or one certificate in DER.
+pub fn roots(path: &Path, allows_expired: bool) -> Result<Roots, Error> {
+    Roots::new(certificates(path)?, allows_expired).map_err(|problem| Error::file(path, problem))
+}
+
+pub fn certificates(path: &Path) -> Result<Vec<Vec<u8>>, Error> {
+    let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
+    if nodeproof_tpm::certified_key(&bytes).is_ok() {
+        return Ok(vec![bytes]);
+    }
+    Ok(pki::read_certificates(path)?.into_iter().map(|der| der.to_vec()).collect())
+}

@@ -1,0 +1,208 @@
+//! The `tpm` commands on real machines' logs, quotes and certificates, which other projects publish.
+//! They are kept beside the checkout, in `../shared/tpm`.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use nodeproof_tests::{Ran, Run, binary};
+use nodeproof_tpm::{EventLog, Hash, Public, Roots, certified_key, tools};
+use serde_json::{Value, json};
+
+struct Published {
+    dir: PathBuf,
+    expected: Value,
+    scratch: tempfile::TempDir,
+}
+
+impl Published {
+    fn find() -> Option<Self> {
+        let shared = PathBuf::from(concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared"));
+        if !shared.exists() {
+            eprintln!("skipped: there is no ../shared");
+            return None;
+        }
+        let expected =
+            serde_json::from_slice(&std::fs::read(shared.join("tpm/expected.json")).unwrap())
+                .unwrap();
+        Some(Self { dir: shared.join("tpm"), expected, scratch: tempfile::tempdir().unwrap() })
+    }
+
+    fn each(&self, kind: &str) -> &serde_json::Map<String, Value> {
+        self.expected[kind].as_object().filter(|all| !all.is_empty()).unwrap()
+    }
+
+    fn read(&self, file: &str) -> Vec<u8> {
+        std::fs::read(self.dir.join(file)).unwrap()
+    }
+
+    fn der(&self, file: &str) -> Vec<u8> {
+        let bytes = self.read(file);
+        x509_parser::pem::parse_x509_pem(&bytes).map_or(bytes.clone(), |(_, pem)| pem.contents)
+    }
+
+    fn write(&self, content: impl AsRef<[u8]>) -> String {
+        let path = self.scratch.path().join(fastrand::u64(..).to_string());
+        std::fs::write(&path, content).unwrap();
+        path.display().to_string()
+    }
+
+    fn tpm(&self, words: &str) -> Ran {
+        Command::new(binary("nodeproof")).current_dir(&self.dir).arg("tpm").words(words).run()
+    }
+}
+
+#[test]
+fn every_log_gives_its_published_values() {
+    let Some(files) = Published::find() else { return };
+    for (file, expected) in files.each("eventlogs") {
+        let ran = files.tpm(&format!("eventlog {file} --json"));
+        if expected["error_allowed"] == true && ran.code != Some(0) {
+            ran.fails(1, "ends too soon");
+            continue;
+        }
+        assert_eq!(ran.json()["pcrs"], expected["pcrs"], "{file}");
+        assert!(files.tpm(&format!("eventlog {file}")).ok().is_ascii());
+        for (index, held) in expected["tpm_pcrs"]["sha1"].as_object().into_iter().flatten() {
+            let (bytes, held) = (files.read(file), hex::decode(held.as_str().unwrap()).unwrap());
+            EventLog::parse(&bytes)
+                .unwrap()
+                .check_explains(Hash::Sha1, index.parse().unwrap(), &held)
+                .unwrap();
+        }
+    }
+}
+
+#[test]
+fn every_quote_verifies_and_none_with_any_part_changed() {
+    let Some(files) = Published::find() else { return };
+    for (message, expected) in files.each("quotes") {
+        let text = |field: &str| expected[field].as_str();
+        let values = files.write(json!({ "pcrs": expected["pcrs"] }).to_string());
+        let log = text("eventlog").map_or(String::new(), |log| format!("--eventlog {log}"));
+        let verify = |key: &str, message: &str, nonce: &str, pcrs: &str| {
+            let signature = text("signature").unwrap();
+            files.tpm(&format!("verify --json --key {key} --message {message} --signature {signature} --nonce 0x{nonce} --pcrs {pcrs} {log}"))
+        };
+        let (key, nonce) = (text("ak").unwrap(), text("nonce").unwrap());
+        let keys = [key.to_owned(), key.replace(".pem", ".pub")]
+            .into_iter()
+            .filter(|key| files.dir.join(key).exists());
+        for (key, pcrs) in keys.zip([text("tpm2_tools_pcrs").unwrap_or(&values), &values]) {
+            assert_eq!(
+                verify(&key, message, nonce, pcrs).json()["pcrs"],
+                expected["pcrs"],
+                "{message}"
+            );
+        }
+
+        let mut changed = files.read(message);
+        changed[20] ^= 1;
+        verify(key, &files.write(changed), nonce, &values).fails(1, "not the attestation key's");
+        verify(key, message, &format!("{nonce}00"), &values).fails(1, "nonce");
+        let mut pcrs = expected["pcrs"].clone();
+        let value =
+            pcrs.as_object_mut().unwrap().values_mut().next().unwrap().get_mut("16").unwrap();
+        *value = "12".repeat(value.as_str().unwrap().len() / 2).into();
+        verify(key, message, nonce, &files.write(json!({ "pcrs": pcrs }).to_string()))
+            .fails(1, "not those that were quoted");
+    }
+    let key = files.read("quotes/keylime-files/ak.pub");
+    assert_eq!(
+        Public::parse(tools::public_area(&key)).unwrap().name,
+        files.read("quotes/keylime-files/ak.name")
+    );
+}
+
+#[test]
+fn every_ek_certificate_chains_and_nothing_else_passes_for_one() {
+    let Some(files) = Published::find() else { return };
+    let (now, later) =
+        ("2026-01-01T00:00:00Z".parse().unwrap(), "2099-01-01T00:00:00Z".parse().unwrap());
+    let stranger = certified_key(&files.der("ek/ca/GS_TPM_RT.pem")).unwrap();
+    for (file, expected) in files.each("certificates") {
+        let chain: Vec<_> = expected["chain"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|file| files.der(file.as_str().unwrap()))
+            .collect();
+        let (anchor, intermediates) = chain.split_last().unwrap();
+        let (stored, intermediates) = (files.der(file), intermediates.concat());
+        let key = certified_key(&stored).unwrap();
+        let roots = |anchor: &Vec<u8>, allows_expired| {
+            Roots::new(vec![anchor.clone()], allows_expired).unwrap()
+        };
+        let verdict = roots(anchor, false).check(&key, &stored, &intermediates, now);
+        assert_eq!(verdict.is_ok(), expected["is_ek"] == true, "{file}: {verdict:?}");
+        if verdict.is_err() {
+            continue;
+        }
+
+        let wrapped = [&[0x10, 0x01, 0x00, 9, 9], &stored[..], &[0xff; 99]].concat();
+        roots(&chain[0], true).check(&key, &wrapped, &[], later).unwrap();
+        let mut forged = stored.clone();
+        forged[18] ^= 1;
+        let other = files.der("ek/nuvoton-root.der");
+        for (verdict, words) in [
+            (roots(anchor, false).check(&key, &stored, &intermediates, later), "allow_expired"),
+            (roots(anchor, false).check(&stranger, &stored, &intermediates, now), "another key"),
+            (roots(anchor, false).check(&key, &stored, &[], now), "is not among the roots"),
+            (roots(&other, false).check(&key, &stored, &chain.concat(), now), ""),
+            (roots(anchor, false).check(&key, &forged, &intermediates, now), "is wrong"),
+        ] {
+            assert!(verdict.unwrap_err().to_string().contains(words), "{file}: {words}");
+        }
+        let roots = files.write(&chain[0]);
+        let printed =
+            files.tpm(&format!("endorsement {file} --roots {roots} --allow-expired")).ok();
+        assert!(printed.contains(&key.fingerprint().unwrap().to_string()));
+    }
+}
+
+#[test]
+fn a_policy_that_is_learned_from_a_real_boot_reads_back_and_tells_that_boot_from_others() {
+    let Some(files) = Published::find() else { return };
+    let quote = "quotes/gce-cos-85-nonce9009";
+    let values = &files.expected["quotes"][format!("{quote}/sha256.msg")]["pcrs"];
+    let values = files.write(json!({ "pcrs": values }).to_string());
+    let judge = |policy: &str| {
+        files.tpm(&format!(
+            "verify --key {quote}/ak.pub --message {quote}/sha256.msg --signature {quote}/sha256.sig --nonce 9009 \
+             --eventlog eventlogs/gce-cos-85-quoted.bin --pcrs {values} --policy {}",
+            files.write(policy)
+        ))
+    };
+    for (name, has_secure_boot, has_command_line) in [
+        ("gce-cos-85-quoted", true, true),
+        ("gce-cos-101", true, true),
+        ("edk2-secure-boot", true, true),
+        ("keylime-mb-log", true, true),
+        ("gce-sb-cert", true, false),
+        ("gce-coreos-36", false, true),
+        ("gce-ubuntu-2104-no-secure-boot", false, true),
+        ("arch-workstation", false, true),
+        ("sd-boot-fedora-37", false, true),
+        ("lenovo-glinux", false, false),
+    ] {
+        let policy =
+            files.tpm(&format!("policy learn --pcrs 0,2 --eventlog eventlogs/{name}.bin")).ok();
+        let has = |key| policy.contains(&format!("\n{key}:"));
+        assert_eq!(
+            (has("secure_boot"), has("command_line")),
+            (has_secure_boot, has_command_line),
+            "{name}: {policy}"
+        );
+        assert_eq!(
+            judge(&policy).code,
+            Some(if name == "gce-cos-85-quoted" { 0 } else { 1 }),
+            "{name}"
+        );
+    }
+    for (blank, words) in [
+        ("applications:", ""),
+        ("secure_boot: true\ncommand_line:", ""),
+        ("secure_bot: true", "secure_bot"),
+    ] {
+        judge(blank).fails(2, words);
+    }
+}
