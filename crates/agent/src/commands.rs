@@ -101,18 +101,23 @@ impl Agent<'_> {
         store: &Store,
         saved: State,
     ) -> Result<(Outcome, Status), Error> {
+        // Before asking: a refusal may drop the certificates, and `renew` must then try again too.
+        let saved = State { owes_attestation: true, ..saved };
+        store.save(&saved)?;
         let mut retry = Retry::new(self.timeout.min(ATTESTING_PATIENCE), self.say);
         let (settings, claim) = (saved.settings.clone(), saved.claim.clone());
         match self
             .obtain(store, settings, &saved.trusting(), claim, &saved.verifiers(), &mut retry)
             .await
         {
-            Ok(state) => Ok((Outcome::Renewed, state.status(&self.root))),
+            Ok(state) => {
+                check_kubeadm(&state).map(|()| (Outcome::Renewed, state.status(&self.root)))
+            }
             Err(error) if error.can_mend() => {
                 (self.say)(&format!(
                     "this boot is not attested yet, and `renew` will try again: {error}"
                 ));
-                let state = self.commit(store, State { owes_attestation: true, ..saved })?;
+                let state = self.commit(store, saved)?;
                 Ok((Outcome::OutOfTouch, state.status(&self.root)))
             }
             Err(error) => Err(error),

@@ -6,10 +6,13 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use crate::state::State;
 use crate::{Agent, Error};
 
 /// Far inside the 40 seconds for which a Node's lease lasts.
 const PATIENCE: Duration = Duration::from_secs(8);
+/// A chip can take many seconds to make its keys.
+const PATIENCE_WITH_A_TPM: Duration = Duration::from_secs(25);
 /// With no certificate, the kubelet has nothing better to do than wait.
 const PATIENCE_WHEN_EXPIRED: Duration = Duration::from_secs(60);
 /// So that the kubelet soon has a certificate that something else renewed.
@@ -23,7 +26,7 @@ impl Agent<'_> {
     pub async fn credential(&self) -> Result<Value, Error> {
         let mut state = self.saved()?;
         if state.grant.client_certificate.is_some() && state.is_due(&self.root) {
-            let renewed = self.renew_in_time(state.is_expired(&self.root)).await;
+            let renewed = self.renew_in_time(&state).await;
             state = self.saved()?;
             // By both clocks, since ours may have been set forward.
             let is_useless =
@@ -55,9 +58,10 @@ impl Agent<'_> {
         }))
     }
 
-    async fn renew_in_time(&self, is_expired: bool) -> Result<(), Error> {
-        let (timeout, patience) = match is_expired {
+    async fn renew_in_time(&self, state: &State) -> Result<(), Error> {
+        let (timeout, patience) = match state.is_expired(&self.root) {
             true => (PATIENCE_WHEN_EXPIRED / 2, PATIENCE_WHEN_EXPIRED),
+            false if state.settings.tpm.is_some() => (Duration::ZERO, PATIENCE_WITH_A_TPM),
             false => (Duration::ZERO, PATIENCE),
         };
         let agent = Agent { root: self.root.clone(), timeout, ..*self };

@@ -187,6 +187,9 @@ pub struct Attempt {
     pub group: Option<GroupName>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<SocketAddr>,
+    /// The hash of the event log of a boot that a policy refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused_log: Option<Fingerprint>,
 }
 
 /// The last step that began.
@@ -221,6 +224,7 @@ impl Attempt {
             node: None,
             group: None,
             callback: None,
+            refused_log: None,
         }
     }
 }

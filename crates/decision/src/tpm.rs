@@ -193,16 +193,21 @@ impl Subject {
         now: Timestamp,
     ) -> Result<Trust, String> {
         let (offered, rules, pinned) = (endorsement.fingerprint, &self.tpm_rules, record.tpm());
-        if pinned.is_some_and(|pinned| pinned.endorsement_key != offered) {
+        if let Some(own) = pinned.map(|pinned| pinned.endorsement_key).filter(|own| *own != offered)
+        {
             return Err(format!(
-                "this machine joined with another TPM than {offered}; after a repair, run `nodeproof nodes forget`"
+                "this machine joined with another TPM, {own}, and now offers {offered}; after a repair, run `nodeproof nodes forget`"
+            ));
+        }
+        if let Some((_, place)) =
+            self.listed_keys(record).find(|(key, _)| *key != offered.to_string())
+        {
+            return Err(format!(
+                "the endorsement key {offered} is not the one listed for this machine {place}"
             ));
         }
         if self.listed_keys(record).next().is_some() {
-            let is_listed = self.listed_keys(record).all(|listed| listed == offered.to_string());
-            return is_listed.then_some(Trust::Listed).ok_or(format!(
-                "the endorsement key {offered} is not the one listed for this machine"
-            ));
+            return Ok(Trust::Listed);
         }
         let trusts = |way| rules.trusts.contains(&way);
         if let Some(pinned) = pinned.filter(|pinned| {
@@ -217,8 +222,9 @@ impl Subject {
             ));
         }
 
-        let mut why =
-            format!("the endorsement key {offered} is not listed, and no cloud reports it");
+        let mut why = format!(
+            "the endorsement key {offered} is not listed, and no cloud reports it; add it to the inventory as endorsement_key, or enroll it"
+        );
         if trusts(Trust::Manufacturer) {
             let intermediates = offer.intermediates.as_ref().map_or(&[][..], |stored| &stored.0);
             match offer
@@ -238,10 +244,15 @@ impl Subject {
         trusts(Trust::FirstUse).then_some(Trust::FirstUse).ok_or(why)
     }
 
-    /// By the inventory, and by `nodes enroll`.
-    fn listed_keys(&self, record: &Record) -> impl Iterator<Item = String> {
-        let in_inventory = self.instance.fact(Instance::ENDORSEMENT_KEY).map(String::from);
-        in_inventory.into_iter().chain(record.enrolled_key.map(|key| key.to_string()))
+    /// Each with the place that lists it.
+    fn listed_keys(&self, record: &Record) -> impl Iterator<Item = (String, &'static str)> {
+        let in_inventory = self
+            .instance
+            .fact(Instance::ENDORSEMENT_KEY)
+            .map(|key| (key.to_owned(), "in the inventory"));
+        in_inventory
+            .into_iter()
+            .chain(record.enrolled_key.map(|key| (key.to_string(), "by `nodes enroll`")))
     }
 }
 

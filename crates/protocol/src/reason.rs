@@ -82,7 +82,8 @@ reason_codes! {
         "This TPM serves another instance. It passes on once that one is gone, or forgotten.",
     IdentityConflict "identity_conflict" 409 FINAL
         "This machine joined before with another identity key. If it was reinstalled, an operator \
-         must forget the old key; `kubectl delete node` is not enough.",
+         must forget the old key; `kubectl delete node` is not enough. If it has a TPM pinned, a \
+         reboot may do.",
     NameTaken "name_taken" 409 RETRY
         "Another instance holds this node name. The name passes on once the cloud says that the \
          other instance is gone.",

@@ -84,9 +84,9 @@ impl Search<'_> {
     fn reaches_an_anchor(&mut self, child: &X509Certificate, below: usize) -> bool {
         let anchors = self.anchors.iter().map(|anchor| (anchor, true));
         let candidates = anchors.chain(self.intermediates.iter().map(|ca| (ca, false)));
-        for (issuer, is_anchor) in
-            candidates.filter(|(ca, _)| same_name(&ca.subject, &child.issuer))
-        {
+        // A root that came with the certificate would be its own issuer without end.
+        let others = candidates.filter(|(ca, _)| ca.as_raw() != child.as_raw());
+        for (issuer, is_anchor) in others.filter(|(ca, _)| same_name(&ca.subject, &child.issuer)) {
             match self.check_link(child, issuer, below) {
                 Ok(()) if is_anchor || self.reaches_an_anchor(issuer, below + 1) => return true,
                 Ok(()) => {}
@@ -173,8 +173,9 @@ fn parse(stored: &[u8]) -> Result<X509Certificate<'_>> {
 
 fn split(mut stored: &[u8]) -> Vec<X509Certificate<'_>> {
     let next = || {
-        let (rest, certificate) = x509_parser::parse_x509_certificate(stored).ok()?;
-        stored = rest;
+        let within = &stored[..stored.len().min(MAX_CERTIFICATE_BYTES)];
+        let (rest, certificate) = x509_parser::parse_x509_certificate(within).ok()?;
+        stored = &stored[within.len() - rest.len()..];
         Some(certificate)
     };
     std::iter::from_fn(next).take(MAX_INTERMEDIATES).collect()
@@ -182,11 +183,15 @@ fn split(mut stored: &[u8]) -> Vec<X509Certificate<'_>> {
 
 /// In any order. This only picks candidates; the signature decides.
 fn same_name(a: &X509Name, b: &X509Name) -> bool {
-    let is_in_b = |one: &x509_parser::x509::AttributeTypeAndValue| {
-        b.iter_attributes()
-            .any(|other| (other.attr_type(), other.as_slice()) == (one.attr_type(), one.as_slice()))
-    };
-    a.iter_attributes().count() == b.iter_attributes().count() && a.iter_attributes().all(is_in_b)
+    fn sorted<'a>(name: &'a X509Name) -> Vec<(&'a [u8], &'a [u8])> {
+        let mut attributes: Vec<_> = name
+            .iter_attributes()
+            .map(|one| (one.attr_type().as_bytes(), one.as_slice()))
+            .collect();
+        attributes.sort_unstable();
+        attributes
+    }
+    sorted(a) == sorted(b)
 }
 
 fn shown(name: &X509Name) -> String {

@@ -105,6 +105,24 @@ fn a_quote_is_exactly_the_one_that_was_asked_for() {
 }
 
 #[test]
+fn a_certification_is_of_the_key_that_comes_with_it_and_in_the_signer_s_own_scheme() {
+    let (fake, other) = (Fake::new(), Fake::new());
+    let [held, on_disk] = [&fake, &other].map(|of| of.public(0x0004_0072, "00100010"));
+    let name = Public::parse(&held).unwrap().name;
+    let message = fake.message("ff5443478017", 0x0b, &[sized(&name), sized(b"")].concat());
+    let signature = fake.sign(&message);
+    let quote = || Quote { message: &message, signature: &signature };
+    fake.key().check_certified(quote(), b"nonce", &held).unwrap();
+    let refusal = fake.key().check_certified(quote(), b"nonce", &on_disk).unwrap_err();
+    assert!(refusal.to_string().contains("certified another key"), "{refusal}");
+
+    let endorsement = Endorsement::parse(&fake.ek(EK)).unwrap();
+    let with_sha384 = AttestationKey::parse(&fake.public(AK, "00100018000c"), &endorsement);
+    let refusal = with_sha384.unwrap().check_certified(quote(), b"nonce", &held).unwrap_err();
+    assert!(refusal.to_string().contains("own scheme"), "{refusal}");
+}
+
+#[test]
 fn each_attribute_of_each_key_counts() {
     let fake = Fake::new();
     let ek = Endorsement::parse(&fake.ek(EK)).unwrap();
@@ -224,7 +242,45 @@ fn only_a_ca_within_its_limits_links_a_chain() {
 
         // A root that comes with the certificate is no anchor, and its loop ends.
         let all = [middle.der().to_vec(), root.der().repeat(7)].concat();
-        assert!(Roots::default().check(&ek, leaf.der(), &all, now).is_err());
+        let refusal = Roots::default().check(&ek, leaf.der(), &all, now).unwrap_err().to_string();
+        assert!(words != "passes" || refusal.contains("is not among the roots"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_tangle_of_intermediates_ends_and_an_oversized_one_links_nothing() {
+    let ca = |padding: usize| {
+        let mut parameters = CertificateParams::default();
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        parameters.custom_extensions =
+            vec![CustomExtension::from_oid_content(&[1, 2, 3], vec![0; padding])];
+        parameters
+    };
+    let [root_key, middle_key, ek] = [(); 3].map(|()| KeyPair::generate().unwrap());
+    let root = CertifiedIssuer::self_signed(ca(1), &root_key).unwrap();
+    let check = |roots: &Roots, issuer: &rcgen::Issuer<&KeyPair>, intermediates: &[u8]| {
+        let mut leaf = CertificateParams::default();
+        leaf.key_usages = vec![KeyUsagePurpose::KeyAgreement];
+        let (leaf, key) =
+            (leaf.signed_by(&ek, issuer).unwrap(), tools::key(&ek.subject_public_key_info()));
+        roots.check(
+            &key.unwrap(),
+            leaf.der(),
+            intermediates,
+            "2030-01-01T00:00:00Z".parse().unwrap(),
+        )
+    };
+    // One name and one key, so each is the issuer of every other.
+    let tangle: Vec<_> =
+        (1..9).flat_map(|n| ca(n).self_signed(&root_key).unwrap().der().to_vec()).collect();
+    assert!(
+        check(&Roots::default(), &root, &tangle).unwrap_err().to_string().contains("too tangled")
+    );
+
+    let roots = Roots::new(vec![root.der().to_vec()], false).unwrap();
+    for (padding, passes) in [(7000, true), (8192, false)] {
+        let middle = CertifiedIssuer::signed_by(ca(padding), &middle_key, &root).unwrap();
+        assert_eq!(check(&roots, &middle, middle.der()).is_ok(), passes);
     }
 }
 

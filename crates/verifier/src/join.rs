@@ -12,6 +12,7 @@ use nodeproof_audit::{Attempt, Step};
 use nodeproof_clouds::Standing;
 use nodeproof_decision::{
     Admitted, Answered, Circumstances, Claimed, Gone, Holder, Record, Refusal, TpmCircumstances,
+    TpmFault,
 };
 use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_protocol::message::{
@@ -152,6 +153,7 @@ impl Join {
             agent_version: self.attempt.agent_version.clone(),
             now: Timestamp::now(),
         };
+        let event_log = finish.tpm.as_ref().map(|proof| proof.event_log.0.clone());
         let admitted = answered.admit(finish, found);
         if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &admitted {
             // Not those of a join that has passed meanwhile.
@@ -159,6 +161,12 @@ impl Join {
                 (record.pin == pinned).then(|| record.decertified())
             })
             .await?;
+        }
+        if let (Err(Refusal::Tpm { fault: TpmFault::Policy, .. }), Some(log)) =
+            (&admitted, event_log)
+        {
+            // The refusal cites its events, and stands whether or not it can be stored.
+            self.attempt.refused_log = journal.keep_event_log(log, &instance).await.ok();
         }
         let admitted = admitted?;
         let mut credentials = issuer.prepare(&admitted).await?;

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Chain, Event, Head, IssuedCertificate, Log, Receipt, TpmEvidence};
 use nodeproof_decision::{Admitted, Certificate, Refusal, TpmPin};
-use nodeproof_protocol::{AuditId, printable};
+use nodeproof_protocol::{AuditId, Claim, Fingerprint, printable};
 
 use crate::event_logs::EventLogs;
 use crate::issuer::Credentials;
@@ -120,13 +120,29 @@ impl Journal {
         }
     }
 
-    /// Stores the event log, so that the record never names one that is missing.
+    /// Comes before the record that gives its hash.
+    pub async fn keep_event_log(
+        &self,
+        log: Vec<u8>,
+        instance: &Claim,
+    ) -> Result<Fingerprint, Refusal> {
+        let (logs, hash, name) =
+            (self.event_logs.clone(), Fingerprint::of(&log), instance.to_string());
+        let is_kept = tokio::task::spawn_blocking(move || logs.keep(&log, &name, Timestamp::now()))
+            .await
+            .unwrap_or_else(|cause| Err(cause.into()))
+            .map_err(|cause| {
+                Refusal::Unavailable(format!("cannot store the event log: {cause}"))
+            })?;
+        if !is_kept {
+            tracing::warn!(%instance, "its event log is not stored: it has sent too many today");
+        }
+        Ok(hash)
+    }
+
     async fn tpm_evidence(&self, admitted: &Admitted) -> Result<Option<Box<TpmEvidence>>, Refusal> {
         let Some(tpm) = admitted.tpm() else { return Ok(None) };
-        let (logs, log) = (self.event_logs.clone(), tpm.event_log().to_vec());
-        let kept = tokio::task::spawn_blocking(move || logs.keep(&log))
-            .await
-            .unwrap_or_else(|cause| Err(cause.into()));
+        let event_log = self.keep_event_log(tpm.event_log().into(), admitted.claim()).await?;
         let TpmPin { endorsement_key, trust, reset_count, holds_identity, .. } = *tpm.pin();
         Ok(Some(Box::new(TpmEvidence {
             endorsement_key,
@@ -139,9 +155,7 @@ impl Journal {
                 .iter()
                 .map(|(index, value)| (*index, hex::encode(value.0)))
                 .collect(),
-            event_log: kept.map_err(|cause| {
-                Refusal::Unavailable(format!("cannot store the event log: {cause}"))
-            })?,
+            event_log,
             attestation_key: tpm.attestation_key().clone(),
             quote: tpm.quote().clone(),
             nonce: admitted.binding().hex(),

@@ -155,15 +155,20 @@ fn a_listed_key_is_the_only_one_that_its_machine_joins_with() {
     site.edit("nodeproof.yaml", "tpm: required", &format!("tpm: optional\n    {FIRST_USE}"));
     let (inventory, _verifier) = (site.read("inventory.yaml"), site.serve());
     site.append("inventory.yaml", &format!("    endorsement_key: {key}\n"));
-    for _then_by_enrolling in 0..2 {
-        world.reinstalled(&other.flags()).join().fails(1, "not the one listed");
+    for place in ["in the inventory", "by `nodes enroll`"] {
+        world
+            .reinstalled(&other.flags())
+            .join()
+            .fails(1, &format!("not the one listed for this machine {place}"));
         world.reinstalled("").join().fails(1, "tpm_required");
         world.reinstalled(&tpm.flags()).join().ok();
         assert_eq!(latest_tpm(site)["trust"], "listed");
         site.write("inventory.yaml", &inventory);
         site.run(&format!("nodes enroll worker-1 --endorsement-key {key}")).ok();
-        site.run("nodes forget worker-1").ok();
+        assert!(site.run("nodes forget worker-1").ok().contains(&format!("{key} stays")));
     }
+    site.run("nodes forget worker-1 --enrolled-key").ok();
+    world.reinstalled("").join().ok();
 }
 
 #[test]
@@ -342,7 +347,7 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
         "the group does not drop them"
     );
 
-    // A large log passes, and each one is stored once, in no record.
+    // A large log passes, and none is in a record.
     world.tpm.boot(&good);
     world.tpm.write(
         "eventlog",
@@ -351,9 +356,40 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
     for _ in 0..2 {
         assert!(world.worker.join().ok().contains("Renewed"), "each boot attests");
     }
-    assert_eq!(world.site.path("audit/eventlogs").read_dir().unwrap().count(), 2);
+    assert_eq!(
+        world.site.path("audit/eventlogs").read_dir().unwrap().count(),
+        1 + 8,
+        "the first join's, and its share since the restart"
+    );
     assert!(!world.site.read("audit/verifier-000001.jsonl").contains("s3cret"));
     world.site.run("audit verify").ok();
+}
+
+#[test]
+fn a_refused_boot_can_be_read_learned_and_let_in_by_the_next_renew() {
+    let mut world = World::new(Swtpm::BLANK, &[FIRST_USE]);
+    let verifier = world.enforce("");
+    world.tpm.boot(&Firmware::booting("kernel 2", "/vmlinuz name='it''s' \\x"));
+    world.worker.join().fails(1, "tpm_policy");
+    let site = &world.site;
+    let try_it = format!("tpm policy try {}", site.path("boot.yaml").display());
+    site.run(&try_it).fails(1, "not among the policy's applications");
+    let hash =
+        site.refusal("tpm_policy", "")["refused_log"].as_str().unwrap().replace("sha256:", "");
+    let log = site.path(&format!("audit/eventlogs/{hash}.bin")).display().to_string();
+
+    // As a shell's `>` leaves it. That stops a verifier from starting, and no other command.
+    site.write("boot.yaml", "");
+    site.run("check").fails(2, "no rule");
+    site.run("tpm policy learn worker-1").fails(1, &format!("learn with --eventlog {log}"));
+    for command in ["nodes revoke worker-1", "nodes reinstate worker-1", "audit verify"] {
+        site.run(command).ok();
+    }
+    site.write("boot.yaml", &site.offline(&format!("tpm policy learn --eventlog {log}")).ok());
+    assert!(site.run(&try_it).ok().contains("passes, by the log"));
+    verifier.stop().ok();
+    let _verifier = site.serve();
+    assert!(world.worker.agent("renew").run().ok().contains("Renewed"));
 }
 
 #[test]
@@ -435,6 +471,7 @@ fn a_node_that_boots_badly_loses_its_certificates_and_no_pod_can_bring_that_abou
 
     tpm.boot(&Firmware::booting("kernel 2", Firmware::COMMAND_LINE));
     worker.join().fails(1, "its certificates are dropped");
+    assert_eq!(site.run("nodes show worker-1 --json").json()["state"], "decertified");
     wait_until("it is denied", || {
         world.kubectl_as(&worker, "get services").stderr.contains("unknown_credential")
     });
@@ -474,6 +511,11 @@ fn assert_untouched(tpm: &Swtpm) {
 fn an_endorsement_password_works_and_a_wrong_one_counts_towards_no_lockout() {
     let world = World::new(Swtpm::CERTIFIED, &[FIRST_USE]);
     let (World { worker, tpm, .. }, _verifier) = (&world, world.site.serve());
+    // Only the owner reads this index, and the owner has a password too.
+    tpm.tool("nvdefine 0x1c00100 -C o -s 4 -a ownerread|ownerwrite");
+    tpm.write("data", "abcd");
+    tpm.tool("nvwrite 0x1c00100 -C o -i data");
+    tpm.tool("changeauth -c owner other");
     tpm.tool("changeauth -c endorsement s3cret");
     let with_password =
         world.reinstalled(&format!("{} --tpm-password-file {}", tpm.flags(), tpm.path("password")));

@@ -90,6 +90,46 @@ fn every_image_must_be_allowed_whatever_its_event_calls_itself() {
 }
 
 #[test]
+fn an_allowed_kernel_with_no_loader_before_it_cannot_make_up_the_loader_s_events() {
+    let good = Firmware::good();
+    let (grub, kernel) = (good.find(4, "grub"), good.find(4, "vmlinuz"));
+    let mut rules = learn(&good);
+    for boot in [
+        good.with(|boot| _ = boot.events.remove(grub)),
+        good.with(|boot| boot.events.swap(grub, kernel)),
+        good.with(|boot| boot.events.insert(grub, good.events[kernel].clone())),
+        good.with(|boot| boot.events.push(good.events[kernel].clone())),
+    ] {
+        assert_honest_log_gives(&rules, &boot, "is out of the order");
+    }
+    assert_honest_log_gives(
+        &rules,
+        &good.with(|boot| _ = boot.events.remove(kernel)),
+        "ends before",
+    );
+
+    let next = Firmware::booting("kernel 2", Firmware::COMMAND_LINE);
+    rules.applications.as_mut().unwrap().extend(learn(&next).applications.unwrap());
+    rules.files = None;
+    for boot in [good, next] {
+        assert_honest_log_gives(&rules, &boot, "passes");
+    }
+}
+
+#[test]
+fn a_policy_from_a_boot_with_no_measured_command_line_refuses_one_that_has_it() {
+    let embedded =
+        Firmware::good().with(|boot| boot.events.retain(|event| ![8, 9].contains(&event.pcr)));
+    let overridden =
+        embedded.with(|boot| boot.events.push(Event::of(12, IPL, utf16("init=/bin/sh\0"))));
+    assert_honest_log_gives(&learn(&embedded), &overridden, "PCR 12 (boot commands");
+
+    let without_a_log = Boot::recorded(embedded.pcrs(), b"");
+    assert!(without_a_log.learn(&[]).is_err_and(|why| why.to_string().contains("only --pcrs")));
+    assert_eq!(without_a_log.learn(&[0]).unwrap().rules.pcrs.unwrap()[0].len(), 1);
+}
+
+#[test]
 fn a_command_line_is_judged_under_any_label() {
     let rules = Rules {
         command_line: Some(r"/vmlinuz root=\S+ ro token=\w+".into()),
@@ -201,6 +241,8 @@ fn a_policy_that_would_not_do_what_it_seems_to_is_refused() {
         (Rules::default(), "no rule"),
         (Rules { version: Some(2), ..on() }, "version 1 only"),
         (Rules { applications: Some([].into()), ..on() }, "is empty"),
+        (Rules { applications: Some(vec![vec![]]), ..on() }, "is empty"),
+        (Rules { files: Some([].into()), ..on() }, "is empty"),
         (Rules { pcrs: Some(vec![[].into()]), ..on() }, "none of them empty"),
         (Rules { pcrs: Some(vec![[(16, digest)].into()]), ..on() }, "PCR 16 is not quoted"),
         (

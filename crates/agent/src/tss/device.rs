@@ -1,7 +1,8 @@
 //! The connection to a TPM, and its plain commands.
 //!
-//! None can count towards the lockout: the hierarchies are exempt from it, our keys have `noDA`,
-//! and an NV index is given its own password only if it has that too.
+//! No wrong password can count towards the lockout: the hierarchies are exempt from it, and an NV
+//! index is given its own only if it has `noDA`. So have our keys. The TCG's high-range endorsement
+//! keys do not, but their own password is empty.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -56,7 +57,7 @@ impl Device {
         })?;
         let context = Context::new(tcti).map_err(|_| {
             Error::NotYet(format!(
-                "cannot open the TPM {name}; run as root, and see that nothing else holds it"
+                "cannot open the TPM {name}; see that it is there, that you are root, and that nothing else holds it"
             ))
         })?;
 
@@ -148,9 +149,12 @@ impl Device {
         };
         for offset in (0..public.data_size() as u16).step_by(self.nv_chunk.into()) {
             let size = self.nv_chunk.min(public.data_size() as u16 - offset);
-            data.extend_from_slice(
-                &self.call("reading NV", 1, |tpm| tpm.nv_read(auth, handle, size, offset))?,
-            );
+            match self.call("reading NV", 1, |tpm| tpm.nv_read(auth, handle, size, offset)) {
+                Ok(chunk) => data.extend_from_slice(&chunk),
+                // It has a password, which the agent is never given.
+                Err(Error::Usage(_)) => return Ok(None),
+                Err(error) => return Err(error),
+            }
         }
         Ok(Some(data))
     }

@@ -61,7 +61,10 @@ impl<'a> EventLog<'a> {
             let number = events.len();
             ensure!(number < MAX_EVENTS, "the event log has more than {MAX_EVENTS} events");
             let event = Event::read(&mut reader, number, sizes.as_ref());
-            let event = event.map_err(|problem| error!("at event {number}, {problem}"))?;
+            let event = event.map_err(|problem| match number {
+                0 => error!("this is no TCG event log: at event 0, {problem}"),
+                _ => error!("at event {number}, {problem}"),
+            })?;
             if number == 0
                 && event.kind == NO_ACTION
                 && event.data.starts_with(b"Spec ID Event03\0")

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::command_line::{PCRS, Said, without_verb};
 use super::secure_boot::SecureBoot;
 use super::{APPLICATIONS, Boot, FILES, FORMAT_VERSION, Measured, Policy, Rules};
-use crate::{Result, Sha256, ensure};
+use crate::{Result, Sha256, error};
 
 #[derive(Default)]
 pub struct Learned {
@@ -22,11 +22,8 @@ impl Boot<'_> {
     pub fn learn(&self, pinned: &[u8]) -> Result<Learned> {
         let mut learned = Learned::default();
         learned.rules.version = Some(FORMAT_VERSION);
-        let values = pinned
-            .iter()
-            .map(|&index| Ok((index, self.value(index)?)))
-            .collect::<Result<BTreeMap<_, _>>>()?;
-        learned.rules.pcrs = (!values.is_empty()).then(|| vec![values]);
+        let pin = |&index: &u8| Ok((index, self.value(index)?));
+        let mut values = pinned.iter().map(pin).collect::<Result<BTreeMap<_, _>>>()?;
 
         let state = SecureBoot::read(self).and_then(|state| state.check(None).map(|()| state));
         if let Some(state) = learned.unless_failed("secure_boot", state) {
@@ -34,26 +31,40 @@ impl Boot<'_> {
             learned.rules.authorities =
                 Some(learned.digests(state.authorities.iter().map(|(id, used)| (*id, used))));
         }
-        let mut images = |key, index| {
-            let images = learned.unless_failed(key, self.images(index))?;
-            Some(learned.digests(images.iter().map(|image| (image.digest, image))))
-        };
-        (learned.rules.applications, learned.rules.files) =
-            (images("applications", APPLICATIONS), images("files", FILES));
+        let images = self.images(APPLICATIONS);
+        // The other rules on meaning are these programs' word.
+        if let (Err(problem), []) = (&images, pinned) {
+            return Err(error!("{problem}. With no log, only --pcrs can make a policy"));
+        }
+        if let Some(images) = learned.unless_failed("applications", images) {
+            learned.digests(images.iter().map(|image| (image.digest, image)));
+            learned.rules.applications =
+                Some(vec![images.iter().map(|image| image.digest).collect()]);
+        }
+        let files = self.images(FILES);
+        if let Some(files) = learned.unless_failed("files, which judges a loader's initrd,", files)
+        {
+            learned.rules.files =
+                Some(learned.digests(files.iter().map(|file| (file.digest, file))));
+        }
         let loader = learned.command_line(self);
-        learned.unless_failed("command_line", loader);
+        if learned.unless_failed("command_line", loader) == Some(false) {
+            // A unified kernel image's own is in its digest, but one that overrides it is only here.
+            learned.notes.push(
+                "no loader measured a command line, so pcrs holds PCRs 8 and 12 as they are".into(),
+            );
+            values.extend(PCRS.iter().map(pin).collect::<Result<Vec<_>>>()?);
+        }
+        learned.rules.pcrs = (!values.is_empty()).then(|| vec![values]);
 
-        let policy = Policy::new(learned.rules.clone());
-        let why = learned.notes.join("; ");
-        policy
-            .and_then(|policy| policy.check(self))
-            .map_err(|problem| crate::error!("{problem} ({why})"))?;
+        Policy::new(learned.rules.clone())?.check(self)?;
         Ok(learned)
     }
 }
 
 impl Learned {
-    fn command_line(&mut self, boot: &Boot) -> Result<()> {
+    /// Whether a loader measured one.
+    fn command_line(&mut self, boot: &Boot) -> Result<bool> {
         let events: Vec<_> = PCRS
             .into_iter()
             .map(|index| boot.measured(index))
@@ -73,15 +84,14 @@ impl Learned {
                 None => others.push((measured.digest, measured)),
             }
         }
-        ensure!(
-            !lines.is_empty(),
-            "no loader measured one; a unified kernel image's own is covered by applications"
-        );
+        if lines.is_empty() {
+            return Ok(false);
+        }
         self.rules.command_line =
             Some(lines.iter().map(|line| regex_lite::escape(line)).collect::<Vec<_>>().join("|"));
         self.rules.grub_commands = commands;
         self.rules.loader_events = self.digests(others.into_iter());
-        Ok(())
+        Ok(true)
     }
 
     fn digests<'a>(

@@ -4,6 +4,7 @@
 //! them: root can append events after the boot, and relabel any. A PCR that no rule reads refuses
 //! nobody.
 
+mod applications;
 mod command_line;
 mod learn;
 mod secure_boot;
@@ -41,8 +42,9 @@ pub struct Rules {
     pub secure_boot: bool,
     #[serde(deserialize_with = "present")]
     pub authorities: Option<BTreeSet<Sha256>>,
+    /// One of these chains must match whole, in its order.
     #[serde(deserialize_with = "present")]
-    pub applications: Option<BTreeSet<Sha256>>,
+    pub applications: Option<Vec<Vec<Sha256>>>,
     #[serde(deserialize_with = "present")]
     pub files: Option<BTreeSet<Sha256>>,
     #[serde(deserialize_with = "present")]
@@ -102,7 +104,7 @@ impl<'a> Boot<'a> {
         let log = self
             .log
             .as_ref()
-            .map_err(|problem| error!("PCR {index} cannot be judged: {problem}"))?;
+            .map_err(|problem| error!("PCR {index} cannot be judged: {problem}; the agent reads it from securityfs, or --tpm-event-log"))?;
         log.check_explains(Hash::Sha256, index, &self.value(index)?.0)?;
         let measured = |event| {
             Some(Measured {
@@ -140,12 +142,17 @@ impl Policy {
             version.is_none_or(|version| version == FORMAT_VERSION),
             "this release reads version {FORMAT_VERSION} only"
         );
-        let lists =
-            [("authorities", authorities), ("applications", applications), ("files", files)];
+        let lists = [("authorities", authorities), ("files", files)];
         for (key, list) in lists {
             ensure!(
                 list.as_ref().is_none_or(|list| !list.is_empty()),
                 "{key} is empty. Give digests, or remove the key"
+            );
+        }
+        if let Some(chains) = applications {
+            ensure!(
+                !chains.is_empty() && chains.iter().all(|chain| !chain.is_empty()),
+                "applications, or a chain in it, is empty. Give digests, or remove the key"
             );
         }
         if let Some(sets) = pcrs {
@@ -174,15 +181,19 @@ impl Policy {
             *secure_boot
                 || pcrs.is_some()
                 || command_line.is_some()
+                || applications.is_some()
                 || lists.iter().any(|(_, list)| list.is_some()),
             "this policy has no rule, so it would pass every machine"
         );
         Ok(Self {
-            command_line: command_line.as_deref().map(whole).transpose()?,
+            command_line: command_line
+                .as_deref()
+                .map(|text| whole("command_line", text))
+                .transpose()?,
             grub_patterns: rules
                 .grub_patterns
                 .iter()
-                .map(|text| whole(text))
+                .map(|text| whole("grub_patterns", text))
                 .collect::<Result<_>>()?,
             rules,
         })
@@ -194,15 +205,15 @@ impl Policy {
         if rules.secure_boot {
             SecureBoot::read(boot)?.check(rules.authorities.as_ref())?;
         }
-        for (key, index, allowed) in
-            [("applications", APPLICATIONS, &rules.applications), ("files", FILES, &rules.files)]
-        {
-            let Some(allowed) = allowed else { continue };
-            for image in boot.images(index)? {
+        if let Some(chains) = &rules.applications {
+            applications::check(chains, &boot.images(APPLICATIONS)?)?;
+        }
+        if let Some(allowed) = &rules.files {
+            for file in boot.images(FILES)? {
                 ensure!(
-                    allowed.contains(&image.digest),
-                    "{} is not among the policy's {key}",
-                    image.named()
+                    allowed.contains(&file.digest),
+                    "{} is not among the policy's files",
+                    file.named()
                 );
             }
         }
@@ -276,10 +287,10 @@ fn purpose(index: u8) -> &'static str {
     }
 }
 
-fn whole(pattern: &str) -> Result<Regex> {
+fn whole(key: &str, pattern: &str) -> Result<Regex> {
     // Alone first: `a)|(b` is valid only inside the anchors, which it would undo.
     let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
-    regex.map_err(|cause| error!("a pattern is not a regular expression: {cause}"))
+    regex.map_err(|cause| error!("in {key}, {pattern:?} is not a regular expression: {cause}"))
 }
 
 fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(

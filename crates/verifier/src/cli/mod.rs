@@ -160,7 +160,13 @@ pub enum Nodes {
     },
     /// Drop a machine's key, so that it can join again after a reinstall
     #[command(after_help = example("nodes forget worker-1 --config nodeproof.yaml"))]
-    Forget(Order),
+    Forget {
+        #[command(flatten)]
+        order: Order,
+        /// Also drop the endorsement key that was enrolled, as after a new mainboard
+        #[arg(long)]
+        enrolled_key: bool,
+    },
     /// Lift a revocation
     #[command(after_help = example("nodes reinstate worker-1 --config nodeproof.yaml"))]
     Reinstate(Order),

@@ -18,7 +18,7 @@ pub fn verify(
     let is_typed = log.is_some();
     let path = match log {
         Some(path) => path,
-        None => Config::load(&config.unwrap_or_default())?.paths.audit,
+        None => Config::load_without_tpm_files(&config.unwrap_or_default())?.paths.audit,
     };
     // The config's log being gone must fail the check, not look like a slip of the keyboard.
     let is_gone = !is_typed && matches!(path.try_exists(), Ok(false));

@@ -15,7 +15,7 @@ use crate::verifier::AUDIT_CHAIN;
 use crate::{Error, gate};
 
 pub async fn create(path: &Path) -> Result<Report, Error> {
-    let config = Config::load(path)?;
+    let config = Config::load_without_tpm_files(path)?;
     let paths = &config.paths;
     let Some(in_cluster) = in_cluster(&config).await? else {
         ledger::create(paths)?;
@@ -40,7 +40,7 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
 
 /// No verifier uses the copy until it is whole, and a run that is cut off can be repeated.
 pub async fn migrate(path: &Path) -> Result<Report, Error> {
-    let config = Config::load(path)?;
+    let config = Config::load_without_tpm_files(path)?;
     let paths = &config.paths;
     let no_target = || {
         Error::file(path, "set `kubernetes.ledger: cluster` and apply `nodeproof manifests` first")

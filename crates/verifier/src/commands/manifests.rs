@@ -19,7 +19,7 @@ pub async fn run(
     authorization_dir: Option<&Path>,
     rbac_only: bool,
 ) -> Result<Report, Error> {
-    let config = Config::load(path)?;
+    let config = Config::load_without_tpm_files(path)?;
     let settings = config
         .kubernetes
         .as_ref()

@@ -202,6 +202,7 @@ pub struct Group {
     #[serde(default, deserialize_with = "present")]
     pub tpm: Option<TpmNeed>,
     pub endorsement: Optional<Endorsement>,
+    #[serde(default, deserialize_with = "present")]
     pub boot: Optional<Boot>,
 }
 

@@ -1,7 +1,7 @@
 //! From the config's groups to the conditions that `decision` matches.
 
 use nodeproof_clouds::aws::{Arn, Scope, fact};
-use nodeproof_decision::{Condition, Family, Group, LabelRules, Membership, Voucher};
+use nodeproof_decision::{Condition, Family, Group, LabelRules, Membership, TpmRules, Voucher};
 use nodeproof_protocol::Claim;
 
 use super::file::{self, AwsGroup, AwsNodeName};
@@ -9,7 +9,12 @@ use super::{HOUR, SECOND, YEAR, duration, labels, tpm};
 use crate::yaml::{Source, Spanned, Texts, line_of};
 use crate::{Error, inventory};
 
-pub fn groups(source: &Source, file: &file::File, scopes: &[Scope]) -> Result<Vec<Group>, Error> {
+pub fn groups(
+    source: &Source,
+    file: &file::File,
+    scopes: &[Scope],
+    files: tpm::Files,
+) -> Result<Vec<Group>, Error> {
     let typed = &file.groups;
     if typed.value.is_empty() {
         return Err(source.error(typed, "with no group, nobody can join. Add `- name: workers`"));
@@ -22,9 +27,10 @@ pub fn groups(source: &Source, file: &file::File, scopes: &[Scope]) -> Result<Ve
             return Err(source.error(name, problem));
         }
         let labels = labels::rules(source, group, file.kubernetes.as_ref())?;
+        let tpm = tpm::rules(source, group, file.kubernetes.is_some(), files)?;
         match &group.aws {
-            None => inventory_group(source, group, labels),
-            Some(aws) => aws_group(source, group, aws, scopes, labels),
+            None => inventory_group(source, group, labels, tpm),
+            Some(aws) => aws_group(source, group, aws, scopes, labels, tpm),
         }
     };
     typed.value.iter().enumerate().map(group).collect()
@@ -34,6 +40,7 @@ fn inventory_group(
     source: &Source,
     group: &file::Group,
     labels: LabelRules,
+    tpm: TpmRules,
 ) -> Result<Group, Error> {
     if let Some(window) = &group.join_window {
         let problem = "an inventory group has no join_window, as its machines have no start time. \
@@ -52,7 +59,7 @@ fn inventory_group(
         name_from: inventory::NAME.into(),
         families: families(source, group)?,
         labels,
-        tpm: tpm::rules(source, group)?.into(),
+        tpm: tpm.into(),
         name,
     })
 }
@@ -63,6 +70,7 @@ fn aws_group(
     aws: &AwsGroup,
     scopes: &[Scope],
     labels: LabelRules,
+    tpm: TpmRules,
 ) -> Result<Group, Error> {
     let scope = scopes.iter().find(|s| (&s.account, &s.region) == (&aws.account, &aws.region));
     let scope = scope.expect("there is a scope for every group");
@@ -100,7 +108,7 @@ fn aws_group(
         },
         families: families(source, group)?,
         labels,
-        tpm: tpm::rules(source, group)?.into(),
+        tpm: tpm.into(),
     })
 }
 

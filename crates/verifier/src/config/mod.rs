@@ -86,7 +86,16 @@ impl Config {
         Self::parse(&Source::read(path)?)
     }
 
+    /// For commands that judge no join: a broken boot policy must not stop a revocation.
+    pub fn load_without_tpm_files(path: &Path) -> Result<Self, Error> {
+        Self::build(&Source::read(path)?, tpm::Files::Skipped)
+    }
+
     pub fn parse(source: &Source) -> Result<Self, Error> {
+        Self::build(source, tpm::Files::Read)
+    }
+
+    fn build(source: &Source, files: tpm::Files) -> Result<Self, Error> {
         let file: file::File = source.parse()?;
         if let Some(version) = file.version.as_ref().filter(|v| v.value != FORMAT_VERSION) {
             let problem = format!("this release reads version {FORMAT_VERSION} only");
@@ -102,7 +111,7 @@ impl Config {
                 Some(false) | None => Loopback::Refused,
             },
             api_name: file.api.name.as_ref().map(|name| name.value.clone()),
-            groups: groups::groups(source, &file, &aws)?,
+            groups: groups::groups(source, &file, &aws, files)?,
             rollout: kubernetes::rollout(source, file.kubernetes.as_ref())?,
         };
         for scope in &mut aws {

@@ -271,6 +271,9 @@ fn tpm_settings_that_would_do_nothing_are_refused() {
         ("endorsement: {roots: roots.pem}", "roots need it"),
         ("endorsement: {trust: [manufacturer], roots: roots.pem}", "/srv/np/roots.pem"),
         ("boot: {policy: }", ""),
+        ("boot:", ""),
+        ("boot: {}", "is empty"),
+        ("boot: {drop_certificates: true}", "without a `kubernetes` section"),
     ] {
         assert_refused(&format!("    tpm: required\n    {line}\n"), 7, words);
     }

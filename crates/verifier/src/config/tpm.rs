@@ -9,7 +9,19 @@ use super::file::Group;
 use crate::yaml::{Source, Spanned};
 use crate::{Error, pki};
 
-pub fn rules(source: &Source, group: &Group) -> Result<TpmRules, Error> {
+/// Whether boot policies and manufacturers' roots are read.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Files {
+    Read,
+    Skipped,
+}
+
+pub(super) fn rules(
+    source: &Source,
+    group: &Group,
+    has_gate: bool,
+    files: Files,
+) -> Result<TpmRules, Error> {
     let need = group.tpm.unwrap_or_default();
     let trusts =
         if group.aws.is_some() && need != TpmNeed::Off { vec![Trust::Cloud] } else { Vec::new() };
@@ -31,7 +43,7 @@ pub fn rules(source: &Source, group: &Group) -> Result<TpmRules, Error> {
         if rules.trusts.contains(&Trust::Manufacturer) != typed.roots.is_some() {
             return Err(source.error(at, "`manufacturer` in trust needs roots, and roots need it"));
         }
-        if let Some(path) = &typed.roots {
+        if let (Some(path), Files::Read) = (&typed.roots, files) {
             let roots = roots(&source.resolve(path), typed.allow_expired == Some(true));
             rules.roots = roots.map_err(|error| source.error(at, error))?;
         }
@@ -40,11 +52,25 @@ pub fn rules(source: &Source, group: &Group) -> Result<TpmRules, Error> {
         if need == TpmNeed::Off {
             return Err(source.error(at, needs_a_tpm));
         }
+        rules.drops_certificates = typed.drop_certificates == Some(true);
+        if typed.policy.is_none()
+            && typed.trial_policy.is_none()
+            && typed.drop_certificates.is_none()
+        {
+            return Err(source.error(at, "`boot` is empty. Give it a policy, or remove it"));
+        }
+        if rules.drops_certificates && !has_gate {
+            return Err(
+                source.error(at, "drop_certificates has no effect without a `kubernetes` section")
+            );
+        }
         let read = |path: &Option<std::path::PathBuf>| {
-            path.as_ref().map(|path| policy(&source.resolve(path))).transpose()
+            path.as_ref()
+                .filter(|_| files == Files::Read)
+                .map(|path| policy(&source.resolve(path)))
+                .transpose()
         };
         (rules.policy, rules.trial_policy) = (read(&typed.policy)?, read(&typed.trial_policy)?);
-        rules.drops_certificates = typed.drop_certificates == Some(true);
     }
     Ok(rules)
 }

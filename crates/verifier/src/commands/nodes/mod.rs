@@ -32,7 +32,7 @@ struct Site {
 enum Action {
     Enroll(Option<Fingerprint>),
     Revoke,
-    Forget,
+    Forget { enrolled_key: bool },
     Reinstate,
 }
 
@@ -50,10 +50,12 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
         Nodes::Enroll { order, endorsement_key } => {
             carry_out(Action::Enroll(endorsement_key), order, false).await
         }
-        Nodes::Forget(order) => carry_out(Action::Forget, order, false).await,
+        Nodes::Forget { order, enrolled_key } => {
+            carry_out(Action::Forget { enrolled_key }, order, false).await
+        }
         Nodes::Reinstate(order) => carry_out(Action::Reinstate, order, false).await,
         Nodes::Revoke { order, evict } => {
-            let ledger = Config::load(&order.target.config.path)?.paths.ledger;
+            let ledger = Config::load_without_tpm_files(&order.target.config.path)?.paths.ledger;
             ledger::reserve::lend(&ledger, carry_out(Action::Revoke, order, evict)).await
         }
     }
@@ -61,7 +63,7 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
 
 impl Site {
     async fn open(file: &ConfigFile) -> Result<Self, Error> {
-        let config = Config::load(&file.path)?;
+        let config = Config::load_without_tpm_files(&file.path)?;
         let cluster = match gate::connect(&config).await {
             Err(error) if config.has_ledger_in_cluster() => return Err(error),
             result => result.map_err(|error| error.to_string()),
@@ -156,7 +158,10 @@ async fn carry_out(
                 _ => record,
             }
         }
-        Action::Forget => record.forgotten(now),
+        Action::Forget { enrolled_key: false } => record.forgotten(now),
+        Action::Forget { enrolled_key: true } => {
+            Record { enrolled_key: None, ..record.forgotten(now) }
+        }
         Action::Reinstate => record.reinstated(now),
     };
     let change = plan::edit(&**ledger, &instance, |record| Some(edit(record)));
@@ -197,7 +202,8 @@ impl Action {
         match self {
             Self::Enroll(_) => "enroll",
             Self::Revoke => "revoke",
-            Self::Forget => "forget",
+            Self::Forget { enrolled_key: false } => "forget",
+            Self::Forget { enrolled_key: true } => "forget_with_enrolled_key",
             Self::Reinstate => "reinstate",
         }
     }
@@ -220,7 +226,7 @@ impl Action {
                 format!("{instance} was not revoked.")
             }
             Self::Reinstate => format!("Reinstated {instance}: it may join and renew again."),
-            Self::Enroll(_) | Self::Forget if after.revocation.is_some() => {
+            Self::Enroll(_) | Self::Forget { .. } if after.revocation.is_some() => {
                 format!("Done, but {instance} stays revoked until `nodeproof nodes reinstate`.")
             }
             Self::Enroll(Some(key)) => {
@@ -232,10 +238,13 @@ impl Action {
                 )
             }
             Self::Enroll(_) => format!("Enrolled {instance}: its join window starts now."),
-            Self::Forget => {
+            Self::Forget { .. } => {
+                let tpm = after.enrolled_key.map_or(String::new(), |key| {
+                    format!(" Its enrolled TPM {key} stays; --enrolled-key drops it.")
+                });
                 format!(
                     "Forgot {instance}: its next join pins a new key. If its disk was not wiped, run \
-                     `nodeproof-agent renew --force` there now.{certificates}"
+                     `nodeproof-agent renew --force` there now.{tpm}{certificates}"
                 )
             }
         }

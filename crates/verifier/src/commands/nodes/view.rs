@@ -85,6 +85,7 @@ impl View {
             {
                 "has_token"
             }
+            Record { pin: Some(_), .. } if record.is_certified(Timestamp::now()) => "decertified",
             Record { pin: Some(_), .. } => "expired",
             Record { enrolled_at: Some(_), .. } => "enrolled",
             Record { .. } => "not_joined",
@@ -116,7 +117,12 @@ impl View {
         }
         if let Some(tpm) = self.record.tpm() {
             rows.push(("TPM", format!("{} (trust: {})", tpm.endorsement_key, tpm.trust.as_str())));
-            rows.extend(tpm.trial_failure.as_ref().map(|why| ("Trial policy", printable(why))));
+            rows.extend(tpm.holds_identity.then(|| ("Identity", "in the TPM".into())));
+            rows.extend(
+                tpm.trial_failure
+                    .as_ref()
+                    .map(|why| ("Trial policy", format!("at the latest join: {}", printable(why)))),
+            );
         }
         rows.extend(self.record.enrolled_key.map(|key| ("Enrolled TPM", key.to_string())));
         rows.extend(enrolled_at.map(|at| ("Enrolled", format!("{at:.0}"))));

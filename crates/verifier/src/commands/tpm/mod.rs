@@ -118,7 +118,8 @@ fn endorsement(path: &Path, roots: Option<&Path>, allows_expired: bool) -> Resul
         Some(certificate) => nodeproof_tpm::certified_key(certificate),
         None => tools::key(&read(path)?),
     };
-    let key = key.map_err(|problem| Error::file(path, problem))?;
+    let key =
+        key.map_err(|problem| Error::file(path, format!("no certificate or key: {problem}")))?;
     let fingerprint = key.fingerprint().map_err(failed)?;
     let mut text = format!("endorsement_key: {fingerprint}  # {}", key.kind());
     if let Some(roots) = roots {

@@ -17,7 +17,7 @@ use crate::commands::{Report, table};
 use crate::config::{self, Config};
 use crate::event_logs::EventLogs;
 
-/// The part of a `joined` record that is needed here.
+/// The part that is needed here of a `joined` record, or of one that refused a boot.
 #[derive(Deserialize)]
 struct Joined {
     event: String,
@@ -25,6 +25,7 @@ struct Joined {
     instance: String,
     group: GroupName,
     tpm: Option<Evidence>,
+    refused_log: Option<Fingerprint>,
 }
 
 #[derive(Deserialize)]
@@ -40,9 +41,7 @@ pub fn run(command: Policy) -> Result<Report, Error> {
                 Some(path) => of_log(&path)?,
                 None => of_node(&config.unwrap_or_default(), &node.unwrap_or_default())?,
             };
-            let learned = Boot::recorded(values, &log)
-                .learn(&pcrs)
-                .map_err(|problem| failed(format!("{problem}; pin raw values with --pcrs")))?;
+            let learned = Boot::recorded(values, &log).learn(&pcrs).map_err(failed)?;
             Ok(Report::done(
                 to_yaml(&learned),
                 json!({ "policy": without_nulls(&learned), "notes": learned.notes }),
@@ -63,41 +62,58 @@ fn of_log(path: &Path) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
 }
 
 fn of_node(config: &Path, typed: &str) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
-    let audit = Config::load(config)?.paths.audit;
+    let audit = Config::load_without_tpm_files(config)?.paths.audit;
     let is_it = |join: &Joined| {
         join.node.as_str() == typed
             || join.instance == typed
             || join.instance.rsplit('/').next() == Some(typed)
     };
-    let evidence = latest_joins(&audit)?.into_values().find(is_it).and_then(|join| join.tpm).ok_or_else(|| {
-        failed(format!("this verifier's audit log has no join of {} with a TPM. With replicas, try the one that it joined through", printable(typed)))
-    })?;
-    Ok((evidence.pcrs, EventLogs::beside(&audit).read(evidence.event_log)?))
+    let (latest, logs) =
+        (latest_joins(&audit)?.into_values().find(is_it), EventLogs::beside(&audit));
+    match latest {
+        Some(Joined { refused_log: Some(log), node, .. }) => Err(failed(format!(
+            "the latest boot of {node} was refused. If you know it to be good, learn with --eventlog {}",
+            logs.path(log).display()
+        ))),
+        Some(Joined { tpm: Some(evidence), .. }) => {
+            Ok((evidence.pcrs, logs.read(evidence.event_log)?))
+        }
+        _ => Err(failed(format!(
+            "this verifier's audit log has no join of {} with a TPM. With replicas, try the one that it joined through",
+            printable(typed)
+        ))),
+    }
 }
 
 fn try_on_all(file: &Path, config: &Path, group: Option<&str>) -> Result<Report, Error> {
-    let (policy, audit) = (config::tpm::policy(file)?, Config::load(config)?.paths.audit);
+    let (policy, audit) =
+        (config::tpm::policy(file)?, Config::load_without_tpm_files(config)?.paths.audit);
     let (mut rows, mut nodes) = (vec![["NODE", "GROUP", "RESULT"].map(String::from)], Vec::new());
     for join in latest_joins(&audit)?
         .into_values()
         .filter(|join| group.is_none_or(|group| group == join.group.as_str()))
     {
-        let failure = match join.tpm {
-            None => Some("it joined with no TPM".to_owned()),
-            Some(Evidence { pcrs, event_log }) => {
-                let log = EventLogs::beside(&audit).read(event_log)?;
-                policy.check(&Boot::recorded(pcrs, &log)).err().map(|why| why.to_string())
-            }
+        let (logs, is_refused) = (EventLogs::beside(&audit), join.refused_log.is_some());
+        let evidence = match (join.refused_log, join.tpm) {
+            (Some(log), _) => of_log(&logs.path(log)),
+            (_, Some(Evidence { pcrs, event_log })) => logs.read(event_log).map(|log| (pcrs, log)),
+            _ => Err(failed("it joined with no TPM")),
         };
+        let verdict = evidence
+            .and_then(|(pcrs, log)| policy.check(&Boot::recorded(pcrs, &log)).map_err(failed));
+        let failure = verdict.err().map(|why| why.to_string());
+        let passes = if is_refused { "passes, by the log of its refused boot" } else { "passes" };
         rows.push([
             join.node.to_string(),
             join.group.to_string(),
-            failure.as_deref().map_or("passes".into(), printable),
+            failure.as_deref().map_or(passes.into(), printable),
         ]);
-        nodes.push(json!({ "node": join.node, "group": join.group, "failure": failure }));
+        nodes.push(json!({ "node": join.node, "group": join.group, "failure": failure, "was_refused": is_refused }));
     }
     let verdict = match nodes.iter().filter(|node| !node["failure"].is_null()).count() {
-        _ if nodes.is_empty() => Err(failed("this verifier's audit log has no such join")),
+        _ if nodes.is_empty() => {
+            Err(failed("this verifier's audit log has no such join; check any --group"))
+        }
         0 => Ok(()),
         count => Err(failed(format!("nodes that would fail: {count} of {}", nodes.len()))),
     };
@@ -114,7 +130,7 @@ fn latest_joins(audit: &Path) -> Result<BTreeMap<NodeName, Joined>, Error> {
             latest.extend(
                 record
                     .ok()
-                    .filter(|record| record.event == "joined")
+                    .filter(|record| record.event == "joined" || record.refused_log.is_some())
                     .map(|join| (join.node.clone(), join)),
             );
         }
@@ -122,7 +138,7 @@ fn latest_joins(audit: &Path) -> Result<BTreeMap<NodeName, Joined>, Error> {
     Ok(latest)
 }
 
-/// By hand, for the comments. Texts are written as JSON, which is YAML whatever is in them.
+/// By hand, for the comments.
 fn to_yaml(Learned { rules, hints, notes }: &Learned) -> String {
     let mut text = "# A boot policy; docs/tpm.md has every key. Comments are what the log says, which nothing vouches for.\n".to_owned();
     notes.iter().for_each(|note| _ = writeln!(text, "# {}", printable(note)));
@@ -134,19 +150,19 @@ fn to_yaml(Learned { rules, hints, notes }: &Learned) -> String {
     if rules.secure_boot {
         text += "secure_boot: true\n";
     }
+    let item = |digest: &Sha256| {
+        hints.get(digest).map_or(format!("- {digest}\n"), |hint| format!("- {digest}  # {hint}\n"))
+    };
     let list = |text: &mut String, key: &str, digests: Option<&BTreeSet<Sha256>>| {
         let Some(digests) = digests.filter(|digests| !digests.is_empty()) else { return };
         _ = writeln!(text, "{key}:");
-        for digest in digests {
-            _ = writeln!(
-                text,
-                "  - {digest}{}",
-                hints.get(digest).map_or(String::new(), |hint| format!("  # {hint}"))
-            );
-        }
+        digests.iter().for_each(|digest| _ = write!(text, "  {}", item(digest)));
     };
     list(&mut text, "authorities", rules.authorities.as_ref());
-    list(&mut text, "applications", rules.applications.as_ref());
+    for chain in rules.applications.iter().flatten() {
+        text += "applications:\n  -\n";
+        chain.iter().for_each(|digest| _ = write!(text, "    {}", item(digest)));
+    }
     list(&mut text, "files", rules.files.as_ref());
     if let Some(pattern) = &rules.command_line {
         _ = writeln!(text, "command_line: {}", quoted(pattern));
@@ -164,6 +180,10 @@ fn to_yaml(Learned { rules, hints, notes }: &Learned) -> String {
 
 /// In ASCII, so that nothing from a node reaches a terminal as an escape.
 fn quoted(text: &str) -> String {
+    if text.chars().all(|c| matches!(c, ' '..='~')) {
+        // Where a backslash is itself, which makes a pattern easy to edit.
+        return format!("'{}'", text.replace('\'', "''"));
+    }
     let escape = |c: char| {
         if matches!(c, ' '..='~') { c.to_string() } else { format!("\\U{:08x}", u32::from(c)) }
     };
