@@ -101,9 +101,6 @@ impl Agent<'_> {
         store: &Store,
         saved: State,
     ) -> Result<(Outcome, Status), Error> {
-        // Before asking: a refusal may drop the certificates, and `renew` must then try again too.
-        let saved = State { owes_attestation: true, ..saved };
-        store.save(&saved)?;
         let mut retry = Retry::new(self.timeout.min(ATTESTING_PATIENCE), self.say);
         let (settings, claim) = (saved.settings.clone(), saved.claim.clone());
         match self
@@ -117,7 +114,7 @@ impl Agent<'_> {
                 (self.say)(&format!(
                     "this boot is not attested yet, and `renew` will try again: {error}"
                 ));
-                let state = self.commit(store, saved)?;
+                let state = self.commit(store, State { owes_attestation: true, ..saved })?;
                 Ok((Outcome::OutOfTouch, state.status(&self.root)))
             }
             Err(error) => Err(error),
@@ -207,6 +204,10 @@ impl Agent<'_> {
         // Saved before it is shown, so that a retry after any crash is the same join.
         let identity = store.identity(&settings.cluster, &claim)?;
         let earlier = State::load(&self.root)?;
+        if let Some(attested) = earlier.as_ref().filter(|earlier| earlier.grant.attested) {
+            // A refusal may drop the certificates, and `renew` must then try again.
+            store.save(&State { owes_attestation: true, ..attested.clone() })?;
+        }
         let kubelet_key = KubeletKey::find(&self.root, &settings.kubelet, earlier.is_none())?;
         let tpm = match &settings.tpm {
             Some(wanted) => {

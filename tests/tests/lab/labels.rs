@@ -40,7 +40,10 @@ fn a_node_registers_with_its_group_s_taints_and_gets_its_labels_beside_its_own()
 
     let first: Value = serde_json::from_str(watch.log().lines().next().unwrap()).unwrap();
     let taints = first["object"]["spec"]["taints"].as_array().unwrap();
-    let metadata = cluster.get(&format!("node {id}"))["metadata"].take();
+    let metadata = || cluster.get(&format!("node {id}"))["metadata"].take();
+    // They follow the registration, and a kubelet can be Ready sooner.
+    wait_until("it has its labels", || !metadata()["labels"][format!("{TRUSTED}/group")].is_null());
+    let metadata = metadata();
     for (name, value) in [
         ("group", "ec2"),
         ("zone", "eu-west-1a"),

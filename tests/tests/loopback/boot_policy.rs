@@ -234,6 +234,17 @@ fn a_pcr_that_the_log_cannot_explain_is_not_learned_and_refuses_nobody() {
 }
 
 #[test]
+fn a_log_that_explains_only_some_pcrs_gives_no_rule_that_could_be_forged() {
+    let good = Firmware::good();
+    let unexplained = |pcr| {
+        let measured = good.with(|boot| boot.events.push(Event::of(pcr, IPL, "from user space")));
+        Boot::recorded(measured.pcrs(), &good.log()).learn(&[0]).unwrap().rules
+    };
+    assert!(unexplained(12).pcrs.unwrap()[0].keys().eq(&[0, 8, 12]));
+    assert!(unexplained(4).pcrs.unwrap()[0].keys().eq(&[0, 4]));
+}
+
+#[test]
 fn a_policy_that_would_not_do_what_it_seems_to_is_refused() {
     let on = || Rules { secure_boot: true, ..Rules::default() };
     let digest = Sha256([0; 32]);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::command_line::{PCRS, Said, without_verb};
 use super::secure_boot::SecureBoot;
 use super::{APPLICATIONS, Boot, FILES, FORMAT_VERSION, Measured, Policy, Rules};
-use crate::{Result, Sha256, error};
+use crate::{Result, Sha256, ensure, error};
 
 #[derive(Default)]
 pub struct Learned {
@@ -32,7 +32,6 @@ impl Boot<'_> {
                 Some(learned.digests(state.authorities.iter().map(|(id, used)| (*id, used))));
         }
         let images = self.images(APPLICATIONS);
-        // The other rules on meaning are these programs' word.
         if let (Err(problem), []) = (&images, pinned) {
             return Err(error!("{problem}. With no log, only --pcrs can make a policy"));
         }
@@ -41,19 +40,20 @@ impl Boot<'_> {
             learned.rules.applications =
                 Some(vec![images.iter().map(|image| image.digest).collect()]);
         }
-        let files = self.images(FILES);
-        if let Some(files) = learned.unless_failed("files, which judges a loader's initrd,", files)
-        {
+        let key = "files, which judges a loader's initrd,";
+        if let Some(files) = learned.unless_failed(key, self.images(FILES)) {
             learned.rules.files =
                 Some(learned.digests(files.iter().map(|file| (file.digest, file))));
         }
         let loader = learned.command_line(self);
-        if learned.unless_failed("command_line", loader) == Some(false) {
-            // A unified kernel image's own is in its digest, but one that overrides it is only here.
-            learned.notes.push(
-                "no loader measured a command line, so pcrs holds PCRs 8 and 12 as they are".into(),
-            );
-            values.extend(PCRS.iter().map(pin).collect::<Result<Vec<_>>>()?);
+        learned.unless_failed("command_line", loader);
+
+        // Each of these needs the others, so raw values stand in for one that is left out.
+        let Rules { applications, files, command_line, .. } = &learned.rules;
+        if applications.is_some() || files.is_some() || command_line.is_some() {
+            let mut gaps = Vec::from_iter(applications.is_none().then_some(APPLICATIONS));
+            gaps.extend(PCRS.into_iter().filter(|_| command_line.is_none()));
+            values.extend(gaps.iter().map(pin).collect::<Result<Vec<_>>>()?);
         }
         learned.rules.pcrs = (!values.is_empty()).then(|| vec![values]);
 
@@ -63,8 +63,7 @@ impl Boot<'_> {
 }
 
 impl Learned {
-    /// Whether a loader measured one.
-    fn command_line(&mut self, boot: &Boot) -> Result<bool> {
+    fn command_line(&mut self, boot: &Boot) -> Result<()> {
         let events: Vec<_> = PCRS
             .into_iter()
             .map(|index| boot.measured(index))
@@ -84,14 +83,12 @@ impl Learned {
                 None => others.push((measured.digest, measured)),
             }
         }
-        if lines.is_empty() {
-            return Ok(false);
-        }
+        ensure!(!lines.is_empty(), "no loader measured one; pcrs keeps it so");
         self.rules.command_line =
             Some(lines.iter().map(|line| regex_lite::escape(line)).collect::<Vec<_>>().join("|"));
         self.rules.grub_commands = commands;
         self.rules.loader_events = self.digests(others.into_iter());
-        Ok(true)
+        Ok(())
     }
 
     fn digests<'a>(
