@@ -187,9 +187,17 @@ pub struct Attempt {
     pub group: Option<GroupName>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<SocketAddr>,
-    /// The hash of the event log of a boot that a policy refused.
+
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub refused_log: Option<Fingerprint>,
+    pub refused_boot: Option<RefusedBoot>,
+}
+
+/// A boot that a trusted TPM quoted, and that a policy refused.
+#[derive(Debug, Clone, Serialize)]
+pub struct RefusedBoot {
+    /// As in [`TpmEvidence`].
+    pub pcrs: BTreeMap<u8, String>,
+    pub event_log: Fingerprint,
 }
 
 /// The last step that began.
@@ -224,7 +232,7 @@ impl Attempt {
             node: None,
             group: None,
             callback: None,
-            refused_log: None,
+            refused_boot: None,
         }
     }
 }

@@ -11,7 +11,9 @@ mod log;
 mod verify;
 
 pub use chain::{Chain, Error};
-pub use event::{Attempt, Denied, Event, IssuedCertificate, Signing, Step, TpmEvidence};
+pub use event::{
+    Attempt, Denied, Event, IssuedCertificate, RefusedBoot, Signing, Step, TpmEvidence,
+};
 pub use line::{FORMAT_VERSION, Head};
 pub use log::{Log, Receipt};
 pub use verify::{ChainReport, Damage, files, verify};

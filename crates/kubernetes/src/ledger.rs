@@ -35,7 +35,7 @@ pub trait Entry: Clone + PartialEq + Send + Sync + 'static {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Lock {
     pub instance: Claim,
-    /// Whether it was taken from nobody.
+    /// Whether it was taken while nobody governed the name.
     pub is_first: bool,
 }
 

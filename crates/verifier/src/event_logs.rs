@@ -6,7 +6,7 @@ use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 use nodeproof_protocol::Fingerprint;
@@ -39,26 +39,38 @@ impl EventLogs {
         if path.exists() {
             return Ok(true);
         }
-        if !self.stored.lock().unwrap_or_else(PoisonError::into_inner).charge(instance, now) {
+        if !self.stored().charge(instance, now) {
             return Ok(false);
         }
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
-        draft.write_all(log)?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        File::open(&self.folder)?.sync_all().map(|()| true)
+        // Or failed writes would use up the share, and the next join pass with no log.
+        self.write(log, path).map(|()| true).inspect_err(|_| self.stored().refund(instance))
     }
 
     pub fn read(&self, hash: Fingerprint) -> Result<Vec<u8>, crate::Error> {
         let path = self.path(hash);
-        let log = std::fs::read(&path).map_err(|cause| crate::Error::file(&path, cause))?;
+        let log = std::fs::read(&path).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => crate::Error::file(&path, format!("this log was removed, or its machine was past its {NEW_LOGS_A_DAY} new logs a day")),
+            _ => crate::Error::file(&path, cause),
+        })?;
         (Fingerprint::of(&log) == hash)
             .then_some(log)
             .ok_or_else(|| crate::Error::file(&path, "this is not the log that was stored"))
     }
 
-    pub fn path(&self, hash: Fingerprint) -> PathBuf {
+    fn write(&self, log: &[u8], path: PathBuf) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+        draft.write_all(log)?;
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
+        File::open(&self.folder)?.sync_all()
+    }
+
+    fn stored(&self) -> MutexGuard<'_, Stored> {
+        self.stored.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn path(&self, hash: Fingerprint) -> PathBuf {
         self.folder.join(format!("{}.bin", hash.hex()))
     }
 }
@@ -70,8 +82,15 @@ impl Stored {
             *self = Self { day, ..Self::default() };
         }
         let count = self.counts.entry(instance.into()).or_default();
-        *count = count.saturating_add(1);
-        *count <= NEW_LOGS_A_DAY
+        let has_room = *count < NEW_LOGS_A_DAY;
+        *count += u8::from(has_room);
+        has_room
+    }
+
+    fn refund(&mut self, instance: &str) {
+        if let Some(count) = self.counts.get_mut(instance) {
+            *count = count.saturating_sub(1);
+        }
     }
 }
 
@@ -90,5 +109,15 @@ mod tests {
         assert_eq!((0..300).filter(|log| keep(*log, "a", 1)).count(), 8);
         assert_eq!(logs.folder.read_dir().unwrap().count(), 8);
         assert!(keep(0, "a", 1) && keep(300, "b", 1) && keep(301, "a", 2));
+    }
+
+    #[test]
+    fn a_write_that_fails_uses_up_no_share() {
+        let folder = tempfile::tempdir().unwrap();
+        let logs = EventLogs::beside(folder.path());
+        std::fs::write(&logs.folder, "in the way").unwrap();
+        assert!((0..20).all(|_| logs.keep(b"log", "a", Timestamp::UNIX_EPOCH).is_err()));
+        std::fs::remove_file(&logs.folder).unwrap();
+        assert!(logs.keep(b"log", "a", Timestamp::UNIX_EPOCH).unwrap());
     }
 }

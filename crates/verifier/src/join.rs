@@ -153,7 +153,7 @@ impl Join {
             agent_version: self.attempt.agent_version.clone(),
             now: Timestamp::now(),
         };
-        let event_log = finish.tpm.as_ref().map(|proof| proof.event_log.0.clone());
+        let boot = finish.tpm.as_ref().map(|proof| (proof.pcrs.clone(), proof.event_log.clone()));
         let admitted = answered.admit(finish, found);
         if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &admitted {
             // Not those of a join that has passed meanwhile.
@@ -162,11 +162,11 @@ impl Join {
             })
             .await?;
         }
-        if let (Err(Refusal::Tpm { fault: TpmFault::Policy, .. }), Some(log)) =
-            (&admitted, event_log)
+        // A policy is asked only once the quote has passed, so these values are the TPM's.
+        if let (Err(Refusal::Tpm { fault: TpmFault::Policy, .. }), Some((pcrs, log))) =
+            (&admitted, boot)
         {
-            // The refusal cites its events, and stands whether or not it can be stored.
-            self.attempt.refused_log = journal.keep_event_log(log, &instance).await.ok();
+            self.attempt.refused_boot = journal.refused_boot(&pcrs, log, &instance).await;
         }
         let admitted = admitted?;
         let mut credentials = issuer.prepare(&admitted).await?;

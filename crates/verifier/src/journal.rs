@@ -3,9 +3,12 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
-use nodeproof_audit::{Attempt, Chain, Event, Head, IssuedCertificate, Log, Receipt, TpmEvidence};
+use nodeproof_audit::{
+    Attempt, Chain, Event, Head, IssuedCertificate, Log, Receipt, RefusedBoot, TpmEvidence,
+};
 use nodeproof_decision::{Admitted, Certificate, Refusal, TpmPin};
-use nodeproof_protocol::{AuditId, Claim, Fingerprint, printable};
+use nodeproof_protocol::{AuditId, Bytes, Claim, Fingerprint, printable};
+use nodeproof_tpm::QUOTED_PCRS;
 
 use crate::event_logs::EventLogs;
 use crate::issuer::Credentials;
@@ -120,12 +123,20 @@ impl Journal {
         }
     }
 
-    /// Comes before the record that gives its hash.
-    pub async fn keep_event_log(
+    /// The refusal stands whether or not its log can be stored.
+    pub async fn refused_boot(
         &self,
-        log: Vec<u8>,
+        pcrs: &[Bytes],
+        log: Bytes,
         instance: &Claim,
-    ) -> Result<Fingerprint, Refusal> {
+    ) -> Option<RefusedBoot> {
+        let pcrs = QUOTED_PCRS.into_iter().zip(pcrs.iter().map(|value| hex::encode(&value.0)));
+        let event_log = self.keep_event_log(log.0, instance).await.ok()?;
+        Some(RefusedBoot { pcrs: pcrs.collect(), event_log })
+    }
+
+    /// Comes before the record that gives its hash.
+    async fn keep_event_log(&self, log: Vec<u8>, instance: &Claim) -> Result<Fingerprint, Refusal> {
         let (logs, hash, name) =
             (self.event_logs.clone(), Fingerprint::of(&log), instance.to_string());
         let is_kept = tokio::task::spawn_blocking(move || logs.keep(&log, &name, Timestamp::now()))

@@ -174,3 +174,32 @@ fn with_no_ledger_to_read_the_last_no_stands_and_nothing_else_is_answered() {
     wait_until("the cache is not believed", || is_denied("adopting").is_none());
     assert_eq!(is_denied("worker-1"), Some(true));
 }
+
+#[test]
+fn a_first_join_that_keeps_breaking_off_never_shuts_out_a_kubelet_of_that_name() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.install();
+    let (worker, _verifier) = (world.worker(1), world.serve());
+    world.site.run("nodes enroll worker-1").ok();
+    // The name is then taken, and the pin is not made.
+    let rule = json!({ "apiGroups": ["nodeproof.io"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["nodeidentities"] });
+    for (kind, spec) in [
+        (
+            "",
+            json!({ "matchConstraints": { "resourceRules": [rule] }, "validations": [{ "expression": "false" }] }),
+        ),
+        ("Binding", json!({ "policyName": "break", "validationActions": ["Deny"] })),
+    ] {
+        world.cluster.apply(&json!({ "apiVersion": "admissionregistration.k8s.io/v1", "kind": format!("ValidatingAdmissionPolicy{kind}"), "metadata": { "name": "break" }, "spec": spec })).ok();
+    }
+    wait_until("records cannot be written", || {
+        world.site.run("nodes enroll worker-1").code != Some(0)
+    });
+
+    let old_kubelet = world.cluster.certify_node("worker-1");
+    for _ in 0..2 {
+        worker.join().fails(3, "unavailable");
+        assert_eq!(world.cluster.get("nodenames worker-1")["spec"]["first"], true);
+        world.cluster.kubectl_as(&old_kubelet, "get services").ok();
+    }
+}

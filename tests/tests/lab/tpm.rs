@@ -374,22 +374,30 @@ fn a_refused_boot_can_be_read_learned_and_let_in_by_the_next_renew() {
     let site = &world.site;
     let try_it = format!("tpm policy try {}", site.path("boot.yaml").display());
     site.run(&try_it).fails(1, "not among the policy's applications");
-    let hash =
-        site.refusal("tpm_policy", "")["refused_log"].as_str().unwrap().replace("sha256:", "");
-    let log = site.path(&format!("audit/eventlogs/{hash}.bin")).display().to_string();
 
     // As a shell's `>` leaves it. That stops a verifier from starting, and no other command.
     site.write("boot.yaml", "");
     site.run("check").fails(2, "no rule");
-    site.run("tpm policy learn worker-1").fails(1, &format!("learn with --eventlog {log}"));
+    site.run("tpm policy learn worker-1").fails(1, "add --refused");
     for command in ["nodes revoke worker-1", "nodes reinstate worker-1", "audit verify"] {
         site.run(command).ok();
     }
-    site.write("boot.yaml", &site.offline(&format!("tpm policy learn --eventlog {log}")).ok());
-    assert!(site.run(&try_it).ok().contains("passes, by the log"));
+    site.write("boot.yaml", &site.run("tpm policy learn worker-1 --refused").ok());
+    assert!(site.run(&try_it).ok().contains("passes, with the boot that was refused"));
     verifier.stop().ok();
     let _verifier = site.serve();
     assert!(world.worker.agent("renew").run().ok().contains("Renewed"));
+}
+
+#[test]
+fn a_boot_that_was_refused_for_a_forged_log_does_not_pass_a_trial_by_that_log() {
+    let mut world = World::new(Swtpm::BLANK, &[FIRST_USE]);
+    let _verifier = world.enforce("");
+    world.tpm.boot(&Firmware::booting("kernel 2", Firmware::COMMAND_LINE));
+    world.tpm.write("eventlog", Firmware::good().log());
+    world.worker.join().fails(1, "tpm_policy");
+    let try_it = format!("tpm policy try {}", world.site.path("boot.yaml").display());
+    world.site.run(&try_it).fails(1, "PCR 4");
 }
 
 #[test]

@@ -70,6 +70,9 @@ pub enum Policy {
         /// Learn from this log, which no quote vouches for, in place of a join
         #[arg(long, value_name = "FILE", conflicts_with = "node")]
         eventlog: Option<PathBuf>,
+        /// Learn from the node's latest boot even if a policy refused it
+        #[arg(long, conflicts_with = "eventlog")]
+        refused: bool,
         /// Also pin the raw values of these
         #[arg(long, value_name = "INDEX", value_delimiter = ',')]
         pcrs: Vec<u8>,

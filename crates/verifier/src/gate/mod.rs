@@ -5,6 +5,7 @@ mod approver;
 pub mod publisher;
 mod reports;
 mod reviews;
+mod second_looks;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,18 +16,16 @@ use nodeproof_kubernetes::services::Services;
 use nodeproof_kubernetes::signing::{Csr, SHORTEST_LIFETIME};
 use nodeproof_kubernetes::{Cache, Cluster};
 use nodeproof_protocol::NodeName;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use self::reports::Reports;
+use self::second_looks::SecondLooks;
 use crate::Error;
 use crate::config::{Config, Kubernetes, Method};
 use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::providers::Providers;
-
-/// Reads of the ledger at once, for denials that the cache has already.
-const SECOND_LOOKS: usize = 64;
 
 pub struct Gate {
     pub cluster: Cluster,
@@ -36,7 +35,7 @@ pub struct Gate {
     client_lifetime: Duration,
     serving_lifetime: Duration,
     gives_tokens: bool,
-    second_looks: Semaphore,
+    second_looks: SecondLooks,
     ledger: Arc<dyn Ledger>,
     providers: Arc<Providers>,
     journal: Arc<Journal>,
@@ -85,7 +84,7 @@ impl Gate {
             client_lifetime: config.validity.lifetime,
             serving_lifetime: config.issuing.serving_lifetime,
             gives_tokens: matches!(config.issuing.method, Method::Token { .. }),
-            second_looks: Semaphore::new(SECOND_LOOKS),
+            second_looks: SecondLooks::default(),
             cluster,
             ledger,
             providers,

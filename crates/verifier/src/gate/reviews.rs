@@ -142,9 +142,8 @@ impl Gate {
                 no => denied = Some((holder, no)),
             }
         }
-        // So that a flood of denied requests cannot become a flood of reads.
-        let turn = self.second_looks.try_acquire();
-        if let Some(no) = denied.take_if(|_| turn.is_err()) {
+        let turn = self.second_looks.turn(name);
+        if let Some(no) = denied.take_if(|_| turn.is_none()) {
             return Ok(no);
         }
         let read = async {

@@ -180,7 +180,9 @@ impl Ledger for InCluster {
                     self.tpms.swap(&key.hex(), from.as_deref(), to.map(TpmLock).as_ref()).await?;
                 }
                 Swap::Name { name, from: Revision(from), to } => {
-                    let to = to.map(|instance| Lock { instance, is_first: from.is_none() });
+                    // Also after earlier tries that broke off.
+                    let is_first = from.is_none() || self.governor(&name).await?.is_none();
+                    let to = to.map(|instance| Lock { instance, is_first });
                     self.names.swap(name.as_str(), from.as_deref(), to.as_ref()).await?;
                 }
             }
@@ -224,7 +226,7 @@ impl Ledger for InCluster {
 
 /// An adoption that broke off between its two writes must not shut out the running kubelet.
 fn governs(lock: &Lock, record: &Record) -> bool {
-    !lock.is_first || *record != Record::default()
+    !lock.is_first || record.name().is_some() || record.revocation.is_some()
 }
 
 async fn replace_all<E: Entry>(

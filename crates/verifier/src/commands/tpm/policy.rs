@@ -25,7 +25,7 @@ struct Joined {
     instance: String,
     group: GroupName,
     tpm: Option<Evidence>,
-    refused_log: Option<Fingerprint>,
+    refused_boot: Option<Evidence>,
 }
 
 #[derive(Deserialize)]
@@ -36,10 +36,10 @@ struct Evidence {
 
 pub fn run(command: Policy) -> Result<Report, Error> {
     match command {
-        Policy::Learn { node, config, eventlog, pcrs } => {
+        Policy::Learn { node, config, eventlog, pcrs, refused } => {
             let (values, log) = match eventlog {
                 Some(path) => of_log(&path)?,
-                None => of_node(&config.unwrap_or_default(), &node.unwrap_or_default())?,
+                None => of_node(&config.unwrap_or_default(), &node.unwrap_or_default(), refused)?,
             };
             let learned = Boot::recorded(values, &log).learn(&pcrs).map_err(failed)?;
             Ok(Report::done(
@@ -61,7 +61,11 @@ fn of_log(path: &Path) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
     ))
 }
 
-fn of_node(config: &Path, typed: &str) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
+fn of_node(
+    config: &Path,
+    typed: &str,
+    even_refused: bool,
+) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
     let audit = Config::load_without_tpm_files(config)?.paths.audit;
     let is_it = |join: &Joined| {
         join.node.as_str() == typed
@@ -71,11 +75,10 @@ fn of_node(config: &Path, typed: &str) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>)
     let (latest, logs) =
         (latest_joins(&audit)?.into_values().find(is_it), EventLogs::beside(&audit));
     match latest {
-        Some(Joined { refused_log: Some(log), node, .. }) => Err(failed(format!(
-            "the latest boot of {node} was refused. If you know it to be good, learn with --eventlog {}",
-            logs.path(log).display()
+        Some(Joined { refused_boot: Some(_), node, .. }) if !even_refused => Err(failed(format!(
+            "the latest boot of {node} was refused. If you know it to be good, add --refused"
         ))),
-        Some(Joined { tpm: Some(evidence), .. }) => {
+        Some(Joined { refused_boot: Some(evidence), .. } | Joined { tpm: Some(evidence), .. }) => {
             Ok((evidence.pcrs, logs.read(evidence.event_log)?))
         }
         _ => Err(failed(format!(
@@ -93,16 +96,15 @@ fn try_on_all(file: &Path, config: &Path, group: Option<&str>) -> Result<Report,
         .into_values()
         .filter(|join| group.is_none_or(|group| group == join.group.as_str()))
     {
-        let (logs, is_refused) = (EventLogs::beside(&audit), join.refused_log.is_some());
-        let evidence = match (join.refused_log, join.tpm) {
-            (Some(log), _) => of_log(&logs.path(log)),
-            (_, Some(Evidence { pcrs, event_log })) => logs.read(event_log).map(|log| (pcrs, log)),
-            _ => Err(failed("it joined with no TPM")),
+        let (logs, is_refused) = (EventLogs::beside(&audit), join.refused_boot.is_some());
+        let evidence = match join.refused_boot.or(join.tpm) {
+            Some(Evidence { pcrs, event_log }) => logs.read(event_log).map(|log| (pcrs, log)),
+            None => Err(failed("it joined with no TPM")),
         };
         let verdict = evidence
             .and_then(|(pcrs, log)| policy.check(&Boot::recorded(pcrs, &log)).map_err(failed));
         let failure = verdict.err().map(|why| why.to_string());
-        let passes = if is_refused { "passes, by the log of its refused boot" } else { "passes" };
+        let passes = if is_refused { "passes, with the boot that was refused" } else { "passes" };
         rows.push([
             join.node.to_string(),
             join.group.to_string(),
@@ -130,7 +132,7 @@ fn latest_joins(audit: &Path) -> Result<BTreeMap<NodeName, Joined>, Error> {
             latest.extend(
                 record
                     .ok()
-                    .filter(|record| record.event == "joined" || record.refused_log.is_some())
+                    .filter(|record| record.event == "joined" || record.refused_boot.is_some())
                     .map(|join| (join.node.clone(), join)),
             );
         }
