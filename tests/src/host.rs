@@ -18,6 +18,11 @@ pub struct Host {
 pub struct Subnet([u8; 2]);
 
 impl Host {
+    /// In the calling thread's network.
+    pub fn here(address: IpAddr) -> Self {
+        Self { address, namespace: None }
+    }
+
     /// Nothing of the caller's environment reaches the program: no proxy, and no AWS account.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(&program);
@@ -45,6 +50,6 @@ impl Subnet {
     }
 
     pub fn host(&self, last: u8) -> Host {
-        Host { address: [127, self.0[0], self.0[1], last].into(), namespace: None }
+        Host::here([127, self.0[0], self.0[1], last].into())
     }
 }

@@ -4,10 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use nodeproof_agent::tpm::{KeyKind, TpmSettings};
-use nodeproof_agent::{Error, Kubelet, Listen, Machine, Settings, on_ec2, responder, trust};
+use nodeproof_agent::{
+    Error, Kubelet, Listen, Machine, Settings, detect_provider, responder, trust,
+};
 use nodeproof_clouds::aws::evidence::{self, Signer};
+use nodeproof_clouds::evidence::named;
+use nodeproof_clouds::registry::HOSTS;
 use nodeproof_protocol::message::Finish;
 use nodeproof_protocol::{
     ClusterName, Fingerprint, Invalid, JOIN_PORT, LabelKey, LabelValue, Labels, NodeName,
@@ -73,9 +78,10 @@ pub struct Join {
     /// The join CA's certificates, in place of --ca-hash
     #[arg(long, value_name = "FILE")]
     ca_cert: Option<PathBuf>,
-    /// Who vouches for this machine
-    #[arg(long, value_enum, default_value_t = Provider::Auto)]
-    provider: Provider,
+    /// Who vouches for this machine. auto: the cloud that the firmware names, unless --node-name is
+    /// given; else the inventory
+    #[arg(long, default_value = "auto", value_parser = providers())]
+    provider: String,
     /// This machine's name in the inventory [default: the host name]
     #[arg(long, value_name = "NAME")]
     node_name: Option<NodeName>,
@@ -168,14 +174,8 @@ pub struct Renew {
     pub timeout: Duration,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Provider {
-    /// `aws` if the firmware says so and no --node-name is given, else `inventory`
-    Auto,
-    /// The verifier's inventory file
-    Inventory,
-    /// Amazon EC2
-    Aws,
+fn providers() -> PossibleValuesParser {
+    ["auto", "inventory", "aws"].into_iter().chain(HOSTS.iter().map(|host| host.name())).into()
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -250,18 +250,36 @@ impl Join {
     fn machine(&self) -> Result<Machine, Error> {
         let read = |path: &str| std::fs::read_to_string(path).ok();
         let usage = |message: &str| Error::Usage(message.into());
-        match (self.provider, self.node_name.clone()) {
-            (Provider::Aws, Some(_)) => {
-                Err(usage("on AWS the verifier names the node; drop --node-name"))
+        let provider = match (self.provider.as_str(), &self.node_name) {
+            ("auto", Some(_)) => "inventory",
+            ("auto", None) => detect_provider(read),
+            (given, _) => given,
+        };
+        match (provider, named(provider), self.node_name.clone()) {
+            ("inventory", _, _) if !self.metadata_endpoint.is_empty() => {
+                Err(usage("--metadata-endpoint is for a cloud; name it with --provider"))
             }
-            (Provider::Aws, None) => self.aws(),
-            (Provider::Auto, None) if on_ec2(read) => self.aws(),
-            (_, Some(name)) => Ok(Machine::Inventory { name }),
-            (_, None) => match read("/proc/sys/kernel/hostname").unwrap_or_default().trim().parse()
-            {
-                Ok(name) => Ok(Machine::Inventory { name }),
-                Err(invalid) => Err(usage(&format!("the host name {invalid}. Give --node-name"))),
-            },
+            ("inventory", _, Some(name)) => Ok(Machine::Inventory { name }),
+            ("inventory", _, None) => {
+                match read("/proc/sys/kernel/hostname").unwrap_or_default().trim().parse() {
+                    Ok(name) => Ok(Machine::Inventory { name }),
+                    Err(invalid) => {
+                        Err(usage(&format!("the host name {invalid}. Give --node-name")))
+                    }
+                }
+            }
+            (_, _, Some(_)) => {
+                Err(usage("in a cloud the verifier names the node; drop --node-name"))
+            }
+            (_, Some(host), None) => {
+                let given =
+                    Some(self.metadata_endpoint.as_slice()).filter(|given| !given.is_empty());
+                Ok(Machine::Cloud {
+                    cloud: provider.into(),
+                    metadata: given.unwrap_or(host.endpoints()).into(),
+                })
+            }
+            (_, None, None) => self.aws(),
         }
     }
 

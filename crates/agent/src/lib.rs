@@ -27,7 +27,7 @@ pub use adoption::KubeletKey;
 pub use attempt::{Held, Joined, attempt};
 pub use commands::{Agent, Outcome};
 pub use error::Error;
-pub use machine::{Machine, on_ec2};
+pub use machine::{Machine, detect_provider};
 pub use settings::{Kubelet, Listen, Settings};
 pub use status::Status;
 

@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 
 use nodeproof_clouds::aws::evidence::{Imds, Signer};
+use nodeproof_clouds::evidence::{self, Host};
+use nodeproof_clouds::metadata::Metadata;
 use nodeproof_protocol::message::Welcome;
 use nodeproof_protocol::{Binding, Claim, Evidence, NodeName};
 use serde::{Deserialize, Serialize};
@@ -12,8 +14,18 @@ use crate::Error;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "provider", rename_all = "snake_case")]
 pub enum Machine {
-    Inventory { name: NodeName },
-    Aws { metadata: Vec<SocketAddr>, signer: Signer },
+    Inventory {
+        name: NodeName,
+    },
+    Aws {
+        metadata: Vec<SocketAddr>,
+        signer: Signer,
+    },
+    /// One of the registry.
+    Cloud {
+        cloud: String,
+        metadata: Vec<SocketAddr>,
+    },
 }
 
 impl Machine {
@@ -21,13 +33,16 @@ impl Machine {
         match self {
             Self::Inventory { name } => Ok(Claim::Inventory { name: name.clone() }),
             Self::Aws { metadata, .. } => Ok(Imds::connect(metadata).await?.claim().await?),
+            Self::Cloud { cloud, metadata } => Ok(Claim::Cloud {
+                instance: host(cloud)?.claim(&Metadata(metadata.clone())).await?,
+            }),
         }
     }
 
     /// Whether the machine was started only to be prepared, and is not wanted in the cluster yet.
     pub(crate) async fn is_parked(&self) -> Result<bool, Error> {
         match self {
-            Self::Inventory { .. } => Ok(false),
+            Self::Inventory { .. } | Self::Cloud { .. } => Ok(false),
             Self::Aws { metadata, .. } => Ok(Imds::connect(metadata).await?.is_parked().await?),
         }
     }
@@ -41,12 +56,25 @@ impl Machine {
                 let imds = Imds::connect(metadata).await?;
                 Ok(Evidence::Aws(imds.evidence(*signer, sts, binding, welcome.time).await?))
             }
+            Self::Cloud { cloud, metadata } => Ok(Evidence::Cloud(
+                host(cloud)?.evidence(&Metadata(metadata.clone()), binding).await?,
+            )),
         }
     }
 }
 
-/// Tells EC2 from firmware strings, which `read` gets by path, with no probing of the network.
-pub fn on_ec2(read: impl Fn(&str) -> Option<String>) -> bool {
+fn host(cloud: &str) -> Result<&'static dyn Host, Error> {
+    evidence::named(cloud).ok_or_else(|| {
+        Error::Usage(format!("this agent does not know the cloud {cloud:?}; use a newer one"))
+    })
+}
+
+/// Tells the provider from firmware strings, which `read` gets by path, with no probing of the network.
+pub fn detect_provider(read: impl Fn(&str) -> Option<String>) -> &'static str {
+    if on_ec2(&read) { "aws" } else { evidence::detect(read).map_or("inventory", Host::name) }
+}
+
+fn on_ec2(read: impl Fn(&str) -> Option<String>) -> bool {
     let is_nitro = read("/sys/class/dmi/id/sys_vendor").is_some_and(|v| v.trim() == "Amazon EC2");
     // One UUID in 4,096 starts with "ec2" by chance, so Xen's BIOS must say "amazon" too.
     let is_xen = read("/sys/class/dmi/id/bios_version").is_some_and(|v| v.contains("amazon"))

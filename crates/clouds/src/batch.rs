@@ -35,7 +35,7 @@ pub struct Page {
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum CallError {
-    #[error("the cloud throttled the verifier: {0}")]
+    #[error("calls to the cloud are throttled: {0}")]
     Throttled(String),
     #[error("{0}")]
     Failed(String),

@@ -3,17 +3,26 @@
 //!
 //! - `evidence`: the agent asks the machine's metadata service who it is, and for proof.
 //! - `lookup`: the verifier checks that proof and asks the cloud about the machine.
+//!
+//! AWS goes through its SDK, and stands alone. Every other cloud is a module in `registry`.
 
-#[cfg(any(feature = "evidence", feature = "lookup"))]
+#![cfg(any(feature = "evidence", feature = "lookup"))]
+
 pub mod aws;
 #[cfg(feature = "lookup")]
 mod batch;
 #[cfg(feature = "evidence")]
+pub mod evidence;
+#[cfg(feature = "lookup")]
+pub mod lookup;
 pub mod metadata;
 #[cfg(feature = "lookup")]
 mod pace;
 #[cfg(feature = "lookup")]
+mod pkcs7;
+#[cfg(feature = "lookup")]
 mod provider;
+pub mod registry;
 
 #[cfg(feature = "lookup")]
 pub use batch::{Batcher, CallError, Listing, Page};

@@ -7,6 +7,8 @@ use tokio::time::{Instant, sleep_until};
 
 pub struct Pacer {
     interval: Duration,
+    /// How far ahead of the steady rate a burst may get.
+    lead: Duration,
     next: Mutex<Instant>,
 }
 
@@ -16,7 +18,16 @@ pub struct Busy;
 
 impl Pacer {
     pub fn per_second(calls: u32) -> Self {
-        Self { interval: Duration::from_secs(1) / calls.max(1), next: Mutex::new(Instant::now()) }
+        Self::new(Duration::from_secs(1) / calls.max(1), 1)
+    }
+
+    /// A bucket of `burst` calls, which gains one in each `interval`.
+    pub fn new(interval: Duration, burst: u32) -> Self {
+        Self {
+            interval,
+            lead: interval * burst.saturating_sub(1),
+            next: Mutex::new(Instant::now()),
+        }
     }
 
     /// Waits for a turn. A caller that is turned away uses none up, so no backlog builds.
@@ -24,12 +35,13 @@ impl Pacer {
         let now = Instant::now();
         let turn = {
             let mut next = self.next.lock().map_err(|_| Busy)?;
-            let turn = now.max(*next);
-            if turn - now > patience {
+            let steady = now.max(*next);
+            let wait = (steady - now).saturating_sub(self.lead);
+            if wait > patience {
                 return Err(Busy);
             }
-            *next = turn + self.interval;
-            turn
+            *next = steady + self.interval;
+            now + wait
         };
         if turn > now {
             sleep_until(turn).await;
@@ -55,5 +67,18 @@ mod tests {
         assert_eq!(callers.join_all().await.into_iter().filter(|passed| *passed).count(), 21);
         assert_eq!(start.elapsed(), Duration::from_secs(2));
         assert!(pacer.turn(Duration::from_millis(100)).await.is_ok());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_is_free_once_and_is_not_saved_up_past_its_size() {
+        let pacer = Pacer::new(Duration::from_secs(1), 5);
+        for (rest, expected) in [(0, 5), (0, 0), (2, 2), (3600, 5)] {
+            tokio::time::sleep(Duration::from_secs(rest)).await;
+            let mut passed = 0;
+            for _ in 0..100 {
+                passed += usize::from(pacer.turn(Duration::ZERO).await.is_ok());
+            }
+            assert_eq!(passed, expected);
+        }
     }
 }

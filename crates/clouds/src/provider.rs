@@ -3,13 +3,18 @@
 use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal};
-use nodeproof_protocol::{Claim, Evidence, StsTarget};
+use nodeproof_protocol::{Claim, Evidence, NodeName, StsTarget};
 
-/// One scope: the inventory, or one account in one region.
+/// One [`Claim::scope`].
 #[async_trait]
 pub trait Provider: Send + Sync {
     /// What the agent must know before it makes its evidence.
     fn sts_target(&self) -> Option<StsTarget> {
+        None
+    }
+
+    /// The name under which the inventory lists a machine that goes by several.
+    async fn listed_name(&self, _: &Claim) -> Option<NodeName> {
         None
     }
 
@@ -25,6 +30,21 @@ pub trait Provider: Send + Sync {
 
     /// The answer is never older than this call.
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal>;
+
+    /// How many look-ups it serves best at once.
+    fn look_ups_at_once(&self) -> usize {
+        200
+    }
+
+    /// Asks for this one machine, where a list may have skipped it.
+    async fn is_absent(&self, _: &Claim) -> Result<bool, Refusal> {
+        Ok(true)
+    }
+
+    /// Whether the cloud would refuse to give both machines one name.
+    fn keeps_names_apart(&self, _: &Claim, _: &Claim) -> bool {
+        false
+    }
 
     /// The SubjectPublicKeyInfo of the instance's endorsement key of this kind (`rsa-2048`, `p256`
     /// or `p384`), if the cloud knows one.

@@ -50,6 +50,16 @@ impl Claimed {
         &self.session.claim
     }
 
+    /// An inventory knows a machine by several names, and the ledger by one. The caller gains
+    /// nothing by this: with no evidence to give, it could have claimed `name` itself.
+    #[must_use]
+    pub fn listed_as(mut self, name: NodeName) -> Self {
+        if let Claim::Inventory { name: claimed } = &mut self.session.claim {
+            *claimed = name;
+        }
+        self
+    }
+
     /// What the evidence must carry.
     pub fn binding(&self) -> Binding {
         self.binding

@@ -54,6 +54,8 @@ pub enum Voucher {
     Nobody,
     /// Credentials that the cloud gives to that instance alone.
     Instance,
+    /// A document that the cloud signs for that instance alone.
+    Document,
     /// A session of this role, named after the instance by whoever assumed the role.
     Role(String),
 }
@@ -77,6 +79,7 @@ impl fmt::Display for Voucher {
         match self {
             Self::Nobody => f.write_str("none"),
             Self::Instance => f.write_str("instance credentials"),
+            Self::Document => f.write_str("signed document"),
             Self::Role(role) => write!(f, "credentials of role {role:?}"),
         }
     }

@@ -85,7 +85,7 @@ pub(crate) fn verified(
         (Some(Trust::FirstUse), _) => "tpm-first-use",
         (None, Voucher::Nobody) => "callback",
         (None, Voucher::Role(_)) => "cloud-role",
-        (None, Voucher::Instance) => "cloud",
+        (None, Voucher::Instance | Voucher::Document) => "cloud",
     };
     let values = [
         Some(node.group.as_str()),

@@ -147,7 +147,7 @@ impl Group {
         self.vouchers.contains(voucher)
             && match voucher {
                 Voucher::Role(role) => has_role(role),
-                Voucher::Nobody | Voucher::Instance => true,
+                Voucher::Nobody | Voucher::Instance | Voucher::Document => true,
             }
     }
 }

@@ -108,9 +108,12 @@ impl<E: Entry> Objects<E> {
 /// so no two instances share one.
 pub fn identity_name(instance: &Claim) -> String {
     let name = instance.to_string().rsplit('/').collect::<Vec<_>>().join(".");
+    // With dots in several parts, two instances could read alike.
+    let is_plain =
+        !matches!(instance, Claim::Cloud { instance } if instance.as_str().contains('.'));
     match name.parse::<NodeName>() {
-        Ok(valid) if valid.as_str() == name => name,
-        _ => format!("{}.sha256", Fingerprint::of(name.as_bytes()).hex()),
+        Ok(valid) if valid.as_str() == name && is_plain => name,
+        _ => format!("{}.sha256", Fingerprint::of(instance.to_string().as_bytes()).hex()),
     }
 }
 
@@ -211,6 +214,8 @@ mod tests {
         let on_aws = name("aws/111122223333/eu-west-1/i-0000000a");
         assert_eq!(on_aws, "i-0000000a.eu-west-1.111122223333.aws");
         assert_ne!(name(&format!("inventory/{on_aws}")), on_aws);
+        assert_eq!(name("hetzner/7"), "7.hetzner");
+        assert_ne!(name("azure/s/b.a/c/7"), name("azure/s/a/c.b/7"));
 
         let [a, b] = ["a", "b"].map(|last| name(&format!("inventory/{}{last}", "x".repeat(252))));
         assert!(a != b && a.parse::<NodeName>().is_ok());

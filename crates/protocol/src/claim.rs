@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::text::{checked_string, is_lower_hex, is_word};
-use crate::{Bytes, Invalid, NodeName};
+use crate::{Bytes, CloudEvidence, CloudInstance, Invalid, NodeName};
 
 /// One machine, scoped so that IDs from different providers, accounts and regions never collide.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -16,21 +16,24 @@ use crate::{Bytes, Invalid, NodeName};
 pub enum Claim {
     Inventory { name: NodeName },
     Aws { account: AwsAccount, region: AwsRegion, instance_id: AwsInstanceId },
+    Cloud { instance: CloudInstance },
 }
 
 impl Claim {
-    pub fn provider(&self) -> &'static str {
+    pub fn provider(&self) -> &str {
         match self {
             Self::Inventory { .. } => "inventory",
             Self::Aws { .. } => "aws",
+            Self::Cloud { instance } => instance.cloud(),
         }
     }
 
-    /// Where the ID is unique: `inventory`, or `aws/ACCOUNT/REGION`.
+    /// What a group is of: `inventory`, `aws/ACCOUNT/REGION`, or a [`CloudInstance::scope`].
     pub fn scope(&self) -> String {
         match self {
             Self::Inventory { .. } => self.provider().to_owned(),
             Self::Aws { account, region, .. } => Self::aws_scope(account, region),
+            Self::Cloud { instance } => instance.scope().to_owned(),
         }
     }
 
@@ -43,14 +46,20 @@ impl Claim {
         match self {
             Self::Inventory { name } => name.as_str(),
             Self::Aws { instance_id, .. } => instance_id.as_str(),
+            Self::Cloud { instance } => instance.id(),
         }
     }
 }
 
-/// `SCOPE/ID`: the form in the binding, the ledger, the audit log and commands.
+/// The form in the binding, the ledger, the audit log and commands.
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.scope(), self.id())
+        match self {
+            Self::Cloud { instance } => f.write_str(instance.as_str()),
+            Self::Inventory { .. } | Self::Aws { .. } => {
+                write!(f, "{}/{}", self.scope(), self.id())
+            }
+        }
     }
 }
 
@@ -65,10 +74,7 @@ impl FromStr for Claim {
                 region: region.parse()?,
                 instance_id: id.parse()?,
             }),
-            _ => {
-                let rule = "write inventory/NAME or aws/ACCOUNT/REGION/INSTANCE-ID";
-                Err(Invalid::new("instance", text, rule))
-            }
+            _ => Ok(Self::Cloud { instance: text.parse()? }),
         }
     }
 }
@@ -80,6 +86,7 @@ impl FromStr for Claim {
 pub enum Evidence {
     Inventory,
     Aws(AwsEvidence),
+    Cloud(CloudEvidence),
 }
 
 /// The signature of a GetCallerIdentity request, not the request: the verifier builds that.
@@ -161,7 +168,11 @@ mod tests {
 
     #[test]
     fn a_claim_reads_back_from_its_text() {
-        for text in ["inventory/worker-1", "aws/012345678901/eusc-de-east-1/i-0123456789abcdef0"] {
+        for text in [
+            "inventory/worker-1",
+            "gce/p/z/7",
+            "aws/012345678901/eusc-de-east-1/i-0123456789abcdef0",
+        ] {
             assert_eq!(text.parse::<Claim>().unwrap().to_string(), text);
         }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use nodeproof_audit::Event;
+use nodeproof_clouds::Provider;
 use nodeproof_decision::{Absences, Gone, Presence, Record, Refusal};
 use nodeproof_protocol::Claim;
 
@@ -14,8 +15,6 @@ use crate::inventory;
 use crate::ledger::plan;
 use crate::verifier::Verifier;
 
-/// Enough to fill a provider's batches, and far from filling its queue.
-const LOOK_UPS_AT_ONCE: usize = 200;
 /// Often enough for `Absences` to count a silence as unbroken.
 const WHILE_SILENT: Duration = Duration::from_secs(30);
 
@@ -32,7 +31,7 @@ pub async fn run(verifier: &Verifier, interval: Duration) {
 
 /// Returns whether a silence is being counted.
 async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, Refusal> {
-    let mut in_clouds = Vec::new();
+    let mut in_clouds = BTreeMap::<_, Vec<_>>::new();
     for (instance, record) in verifier.ledger.records().await? {
         if record == Record::default() || has_lapsed(verifier, &record) {
             let lapse = |record: Record| Some(record.lapsed(Timestamp::now()));
@@ -41,27 +40,50 @@ async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, R
             && (record.pin.is_some() || record.enrolled_at.is_some())
         {
             // Not the inventory's: a line that has left it may come back.
-            in_clouds.push((instance, record));
+            in_clouds.entry(instance.scope()).or_default().push((instance, record));
         }
     }
 
-    let look_up = async |(instance, record): (Claim, Record)| {
-        let presence = async { verifier.providers.of(&instance)?.look_up(&instance).await }.await;
-        presence.ok().map(|presence| (instance, record, presence))
+    let mut is_counting = false;
+    for (scope, provider) in verifier.providers.iter() {
+        let records = in_clouds.remove(scope).unwrap_or_default();
+        is_counting |= collect_from(verifier, provider, records, absences).await?;
+    }
+    Ok(is_counting)
+}
+
+async fn collect_from(
+    verifier: &Verifier,
+    provider: &dyn Provider,
+    records: Vec<(Claim, Record)>,
+    absences: &mut Absences,
+) -> Result<bool, Refusal> {
+    let look_up = |(instance, record): (Claim, Record)| async move {
+        provider.look_up(&instance).await.ok().map(|presence| (instance, record, presence))
     };
-    let answers: Vec<_> =
-        stream::iter(in_clouds).map(look_up).buffer_unordered(LOOK_UPS_AT_ONCE).collect().await;
-    let (mut is_heard, mut is_counting) = (BTreeMap::new(), false);
+    let answers: Vec<_> = stream::iter(records)
+        .map(look_up)
+        .buffer_unordered(provider.look_ups_at_once())
+        .collect()
+        .await;
+    let (mut is_counting, mut verdicts, now) = (false, Vec::new(), Timestamp::now());
     for (instance, record, presence) in answers.into_iter().flatten() {
-        let (is_silent, now) = (presence == Presence::NotListed, Timestamp::now());
-        match absences.judge(instance.clone(), &presence, now) {
-            Some(gone)
-                if !is_silent || hears_its_account(verifier, &instance, &mut is_heard).await =>
-            {
-                drop_pin(verifier, &gone, &record).await?;
+        let is_silent = presence == Presence::NotListed;
+        match absences.judge(instance, &presence, now) {
+            Some(gone) if gone.collect(&record, now).is_some() => {
+                verdicts.push((gone, record, is_silent))
             }
             Some(_) => {}
             None => is_counting |= is_silent && !record.is_certified(now),
+        }
+    }
+    // With credentials for another account, every instance is silent.
+    let hears_its_account =
+        verdicts.iter().any(|(.., is_silent)| *is_silent) && provider.check().await.is_ok();
+    for (gone, record, is_silent) in verdicts {
+        if !is_silent || hears_its_account && provider.is_absent(gone.instance()).await == Ok(true)
+        {
+            drop_pin(verifier, &gone, &record).await?;
         }
     }
     Ok(is_counting)
@@ -72,19 +94,6 @@ fn has_lapsed(verifier: &Verifier, record: &Record) -> bool {
     let node = verifier.gate.as_ref().zip(record.name());
     record.clone().lapsed(Timestamp::now()) != *record
         && !node.is_some_and(|(gate, name)| gate.may_have_node(name))
-}
-
-/// With credentials for another account, every instance is silent.
-async fn hears_its_account(
-    verifier: &Verifier,
-    instance: &Claim,
-    known: &mut BTreeMap<String, bool>,
-) -> bool {
-    let scope = instance.scope();
-    if let (false, Ok(provider)) = (known.contains_key(&scope), verifier.providers.of(instance)) {
-        known.insert(scope.clone(), provider.check().await.is_ok());
-    }
-    known.get(&scope) == Some(&true)
 }
 
 async fn drop_pin(verifier: &Verifier, gone: &Gone, seen: &Record) -> Result<(), Refusal> {

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Step};
 use nodeproof_clouds::Standing;
 use nodeproof_decision::{
-    Admitted, Answered, Circumstances, Claimed, Gone, Holder, Record, Refusal, TpmCircumstances,
-    TpmFault,
+    Admitted, Answered, Circumstances, Claimed, Gone, Holder, Presence, Record, Refusal,
+    TpmCircumstances, TpmFault,
 };
 use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_protocol::message::{
@@ -86,8 +86,12 @@ impl Join {
 
         attempt.step = Step::Evidence;
         attempt.identity_key = Some(keys.identity.fingerprint());
-        let claimed = Claimed::check(session, keys, &signature.0, policy)?;
+        let mut claimed = Claimed::check(session, keys, &signature.0, policy)?;
         let provider = providers.of(claimed.claim())?;
+        if let Some(name) = provider.listed_name(claimed.claim()).await {
+            claimed = claimed.listed_as(name);
+            attempt.instance = Some(claimed.claim().to_string());
+        }
         let record = ledger.record(claimed.claim()).await?.value;
         let pin = &record.pin;
         self.known_as = pin.as_ref().map(|pin| pin.name.clone());
@@ -261,8 +265,22 @@ impl Join {
             return Ok(None);
         };
         let presence = provider.look_up(rival).await?;
-        let mut absences = absences.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(absences.judge(rival.clone(), &presence, Timestamp::now()))
+        let judge = |presence| {
+            absences.lock().unwrap_or_else(PoisonError::into_inner).judge(
+                rival.clone(),
+                presence,
+                Timestamp::now(),
+            )
+        };
+        let gone = judge(&presence);
+        // The cloud has given the name to another, so it need not first be silent for minutes.
+        let is_replaced = matches!(lock, Lock::Name(_)) && provider.keeps_names_apart(own, rival);
+        if presence != Presence::NotListed || (gone.is_none() && !is_replaced) {
+            return Ok(gone);
+        }
+        // A list can skip an instance, and another account's credentials see none.
+        let is_absent = provider.is_absent(rival).await? && provider.check().await.is_ok();
+        Ok(gone.or_else(|| judge(&Presence::Terminated)).filter(|_| is_absent))
     }
 
     /// The new kubelet would take it over, with its pods and a provider ID that cannot be changed.

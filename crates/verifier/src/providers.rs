@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use nodeproof_clouds::Provider;
 use nodeproof_clouds::aws::Scope;
+use nodeproof_clouds::lookup::Accounts;
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::Claim;
 
@@ -17,12 +18,18 @@ pub struct Providers(BTreeMap<String, Arc<dyn Provider>>);
 impl Providers {
     /// Calls no cloud, so that one that is down does not keep the verifier from starting.
     pub async fn new(config: &Config, inventory: Option<Arc<Inventory>>) -> Result<Self, Error> {
+        // HTTP clients take the process's default, which may be set already.
+        let _ = nodeproof_agent::trust::crypto_provider().install_default();
         let mut providers = BTreeMap::<_, Arc<dyn Provider>>::new();
         if let Some(inventory) = inventory {
             providers.insert(inventory::SCOPE.to_owned(), inventory);
         }
         for scope in &config.aws {
             providers.insert(Claim::aws_scope(&scope.account, &scope.region), aws(scope).await?);
+        }
+        for cloud in &config.clouds {
+            let alike = config.clouds.iter().filter(|other| other.scope == cloud.scope);
+            providers.insert(cloud.scope.clone(), Arc::new(Accounts(alike.cloned().collect())));
         }
         Ok(Self(providers))
     }
@@ -39,8 +46,6 @@ impl Providers {
 
 #[cfg(feature = "aws")]
 async fn aws(scope: &Scope) -> Result<Arc<dyn Provider>, Error> {
-    // The STS client takes the process's default. With several scopes, it is set already.
-    let _ = nodeproof_agent::trust::crypto_provider().install_default();
     let sdk = nodeproof_aws::Sdk::new(scope).await;
     Ok(Arc::new(nodeproof_clouds::aws::Aws::new(scope.clone(), sdk).map_err(Error::Usage)?))
 }

@@ -59,7 +59,7 @@ impl Verifier {
             Chain::open(&config.paths.audit, AUDIT_CHAIN)?,
             EventLogs::beside(&config.paths.audit),
         ));
-        let open = |path| Inventory::open(path, &config.policy, journal.clone()).map(Arc::new);
+        let open = |path| Inventory::open(path, &config.inventory, journal.clone()).map(Arc::new);
         let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
         let providers = Arc::new(Providers::new(config, inventory.clone()).await?);
 

@@ -3,6 +3,7 @@
 //! [`Lab::new`] moves the calling thread into a new namespace, the hub. So each test has a network
 //! of its own, and whatever the test dials or starts stays in it. The hub stands for the cloud.
 
+pub mod clouds;
 mod fake_aws;
 mod gated;
 mod imds;
@@ -105,7 +106,7 @@ impl Host {
 
     pub fn visit(&self) -> Visit {
         let home = Visit(File::open(OWN_NAMESPACE).unwrap());
-        setns(self.namespace.as_deref().unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+        setns(self.namespace.as_deref().unwrap_or(&home.0), CloneFlags::CLONE_NEWNET).unwrap();
         home
     }
 }

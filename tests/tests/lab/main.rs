@@ -4,6 +4,7 @@ mod admission;
 mod approver;
 mod aws;
 mod builds;
+mod clouds;
 mod cluster;
 mod crashes;
 mod ec2;

@@ -6,6 +6,7 @@ mod boot_policy;
 mod credential;
 mod formats;
 mod init;
+mod inventory;
 mod join;
 mod nodes;
 mod serve;

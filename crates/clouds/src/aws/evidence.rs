@@ -1,21 +1,22 @@
 //! The agent's half: IMDSv2, and signing GetCallerIdentity with what it hands out.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4;
 use hyper::{Method, StatusCode};
 use jiff::Timestamp;
-use nodeproof_protocol::{AwsEvidence, Binding, Bytes, Claim, StsTarget};
+use nodeproof_protocol::{AwsEvidence, Binding, Claim, StsTarget};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{IdentityDocument, request};
-use crate::metadata::{Error, fetch};
+use crate::evidence::from_base64;
+use crate::metadata::{Error, LINK_LOCAL, fetch};
 
 /// Where EC2 serves metadata. The second works only where the instance has it turned on.
 pub const ENDPOINTS: [SocketAddr; 2] = [
-    SocketAddr::new(IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)), 80),
+    LINK_LOCAL,
     SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)), 80),
 ];
 
@@ -58,7 +59,7 @@ impl Imds {
         let mut silent = Vec::new();
         for &endpoint in endpoints {
             let lifetime = ("x-aws-ec2-metadata-token-ttl-seconds", "300");
-            match fetch(endpoint, Method::PUT, TOKEN, lifetime).await {
+            match fetch(endpoint, Method::PUT, TOKEN, &[lifetime]).await {
                 Ok((StatusCode::OK, token)) => return Ok(Self { endpoint, token }),
                 Ok((status, _)) => {
                     let hint = "; check that the instance's metadata endpoint is enabled";
@@ -91,10 +92,8 @@ impl Imds {
         let credentials = self.credentials(signer).await?;
         let signature = signature(&credentials, target, binding, date)
             .ok_or_else(|| Error::Malformed { path: "the credentials".into() })?;
-        let document = self.optional(SIGNED_DOCUMENT).await?.map(|base64| {
-            Bytes::try_from(base64.split_whitespace().collect::<String>())
-                .map_err(|_| Error::Malformed { path: SIGNED_DOCUMENT.into() })
-        });
+        let document =
+            self.optional(SIGNED_DOCUMENT).await?.map(|text| from_base64(&text, SIGNED_DOCUMENT));
         Ok(AwsEvidence {
             access_key_id: credentials.access_key_id,
             session_token: credentials.token,
@@ -128,7 +127,7 @@ impl Imds {
 
     async fn optional(&self, path: &str) -> Result<Option<String>, Error> {
         let token = ("x-aws-ec2-metadata-token", self.token.as_str());
-        match fetch(self.endpoint, Method::GET, path, token).await? {
+        match fetch(self.endpoint, Method::GET, path, &[token]).await? {
             (StatusCode::OK, body) => Ok(Some(body)),
             (StatusCode::NOT_FOUND, _) => Ok(None),
             (status, _) => Err(Error::Status { status, path: path.into(), hint: "" }),

@@ -10,7 +10,7 @@ use nodeproof_protocol::{
 use serde::Deserialize;
 
 use super::{LogFormat, LogLevel};
-use crate::yaml::{Spanned, Texts, or_empty, present, present_or_empty};
+use crate::yaml::{Entries, Spanned, Texts, Wanted, or_empty, present, present_or_empty};
 
 type Optional<T> = Option<Spanned<T>>;
 
@@ -46,6 +46,9 @@ pub struct File {
     pub groups: Spanned<Vec<Group>>,
     #[serde(default, deserialize_with = "or_empty")]
     pub aws: Vec<AwsScope>,
+    /// By name. Each cloud has keys of its own.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub clouds: Entries<Entries<Spanned<Texts>>>,
 }
 
 #[derive(Deserialize)]
@@ -194,6 +197,13 @@ pub struct Group {
     pub name: Spanned<GroupName>,
     #[serde(default, deserialize_with = "present")]
     pub aws: Option<AwsGroup>,
+    #[serde(default, deserialize_with = "present")]
+    pub cloud: Optional<String>,
+    #[serde(default, deserialize_with = "present")]
+    pub r#match: Optional<Entries<Wanted>>,
+    pub every_instance_in_network: Optional<bool>,
+    pub node_name: Optional<String>,
+    pub default: Optional<bool>,
     pub join_window: Optional<String>,
     pub ip_families: Optional<Vec<Family>>,
     pub labels: Optional<BTreeMap<LabelKey, LabelValue>>,
@@ -204,6 +214,12 @@ pub struct Group {
     pub endorsement: Optional<Endorsement>,
     #[serde(default, deserialize_with = "present")]
     pub boot: Optional<Boot>,
+}
+
+impl Group {
+    pub fn is_of_inventory(&self) -> bool {
+        self.aws.is_none() && self.cloud.is_none()
+    }
 }
 
 #[derive(Deserialize)]

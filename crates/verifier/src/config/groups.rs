@@ -1,11 +1,12 @@
 //! From the config's groups to the conditions that `decision` matches.
 
 use nodeproof_clouds::aws::{Arn, Scope, fact};
+use nodeproof_clouds::lookup::{self, Configured};
 use nodeproof_decision::{Condition, Family, Group, LabelRules, Membership, TpmRules, Voucher};
-use nodeproof_protocol::Claim;
+use nodeproof_protocol::{Claim, GroupName};
 
 use super::file::{self, AwsGroup, AwsNodeName};
-use super::{HOUR, SECOND, YEAR, duration, labels, tpm};
+use super::{HOUR, SECOND, YEAR, clouds, duration, labels, tpm};
 use crate::yaml::{Source, Spanned, Texts, line_of};
 use crate::{Error, inventory};
 
@@ -13,6 +14,7 @@ pub fn groups(
     source: &Source,
     file: &file::File,
     scopes: &[Scope],
+    clouds: &[Configured],
     files: tpm::Files,
 ) -> Result<Vec<Group>, Error> {
     let typed = &file.groups;
@@ -27,13 +29,98 @@ pub fn groups(
             return Err(source.error(name, problem));
         }
         let labels = labels::rules(source, group, file.kubernetes.as_ref())?;
-        let tpm = tpm::rules(source, group, file.kubernetes.is_some(), files)?;
-        match &group.aws {
-            None => inventory_group(source, group, labels, tpm),
-            Some(aws) => aws_group(source, group, aws, scopes, labels, tpm),
+        check_keys_apply(source, group)?;
+        let cloud = group
+            .cloud
+            .as_ref()
+            .and_then(|name| clouds.iter().find(|cloud| cloud.name == name.value));
+        let cloud_has_keys =
+            group.aws.is_some() || cloud.is_some_and(|cloud| cloud.kind.has_endorsement_keys);
+        let tpm = tpm::rules(source, group, file.kubernetes.is_some(), cloud_has_keys, files)?;
+        match (&group.aws, cloud) {
+            (Some(aws), _) => aws_group(source, group, aws, scopes, labels, tpm),
+            (None, Some(cloud)) => cloud_group(source, group, cloud, labels, tpm),
+            (None, None) => inventory_group(source, group, labels, tpm),
         }
     };
     typed.value.iter().enumerate().map(group).collect()
+}
+
+/// The inventory group that says `default: true`.
+pub fn default_group(source: &Source, file: &file::File) -> Result<Option<GroupName>, Error> {
+    let mut defaults =
+        file.groups.value.iter().filter(|group| group.default.as_ref().is_some_and(|is| is.value));
+    match (defaults.next(), defaults.next()) {
+        (Some(first), Some(second)) => Err(source.error(
+            &second.name,
+            format!("{} is the default group already. Keep one", first.name.value),
+        )),
+        (first, _) => Ok(first.map(|group| group.name.value.clone())),
+    }
+}
+
+/// A key of another kind of group would be ignored, and the group not be what it seems.
+fn check_keys_apply(source: &Source, group: &file::Group) -> Result<(), Error> {
+    let (has_cloud, has_aws) = (group.cloud.is_some(), group.aws.is_some());
+    let misplaced = [
+        (group.cloud.as_ref().map(line_of), has_aws, "a group has `aws` or `cloud`, not both"),
+        (group.r#match.as_ref().map(line_of), !has_cloud, "`match` is for a group with `cloud`"),
+        (
+            group.every_instance_in_network.as_ref().map(line_of),
+            !has_cloud,
+            "this key is for a group with `cloud`",
+        ),
+        (
+            group.node_name.as_ref().map(line_of),
+            has_aws,
+            "put node_name in the group's `aws` section",
+        ),
+        (
+            group.default.as_ref().map(line_of),
+            !group.is_of_inventory(),
+            "only an inventory group can be the default",
+        ),
+    ];
+    let first = misplaced
+        .into_iter()
+        .find_map(|(line, is_misplaced, problem)| Some((line.filter(|_| is_misplaced)?, problem)));
+    first.map_or(Ok(()), |(line, problem)| Err(source.error_on(line, problem)))
+}
+
+fn cloud_group(
+    source: &Source,
+    group: &file::Group,
+    cloud: &Configured,
+    labels: LabelRules,
+    tpm: TpmRules,
+) -> Result<Group, Error> {
+    Ok(Group {
+        name: group.name.value.clone(),
+        scope: cloud.scope.clone(),
+        conditions: clouds::conditions(source, group, cloud)?,
+        vouchers: vec![if cloud.kind.has_evidence { Voucher::Document } else { Voucher::Nobody }],
+        membership: matched(source, group)?,
+        name_from: name_from(source, group, lookup::fact::NAMES)?,
+        families: families(source, group)?,
+        labels,
+        tpm: tpm.into(),
+    })
+}
+
+fn matched(source: &Source, group: &file::Group) -> Result<Membership, Error> {
+    let join_window = duration(source, "join_window", &group.join_window, SECOND..=YEAR)?;
+    Ok(Membership::Matched { join_window: join_window.unwrap_or(HOUR) })
+}
+
+/// The first of `facts` is the default.
+fn name_from(source: &Source, group: &file::Group, facts: [&str; 3]) -> Result<String, Error> {
+    match &group.node_name {
+        None => Ok(facts[0].into()),
+        Some(given) if facts.contains(&given.value.as_str()) => Ok(given.value.clone()),
+        Some(given) => {
+            Err(source.error(given, format!("here node_name takes one of {}", facts.join(", "))))
+        }
+    }
 }
 
 fn inventory_group(
@@ -44,7 +131,7 @@ fn inventory_group(
 ) -> Result<Group, Error> {
     if let Some(window) = &group.join_window {
         let problem = "an inventory group has no join_window, as its machines have no start time. \
-                       Remove it, or add the group's `aws` section";
+                       Remove it, or add the group's `cloud` or `aws`";
         return Err(source.error(window, problem));
     }
     let name = group.name.value.clone();
@@ -56,7 +143,7 @@ fn inventory_group(
         }],
         vouchers: vec![Voucher::Nobody],
         membership: Membership::Listed,
-        name_from: inventory::NAME.into(),
+        name_from: name_from(source, group, inventory::NAMES)?,
         families: families(source, group)?,
         labels,
         tpm: tpm.into(),
@@ -95,13 +182,12 @@ fn aws_group(
 
     let account = Condition { fact: fact::ACCOUNT.into(), any_of: vec![aws.account.to_string()] };
     let vpc = condition(source, fact::VPC, &aws.vpc, |text| prefixed("vpc-", text))?;
-    let join_window = duration(source, "join_window", &group.join_window, SECOND..=YEAR)?;
     Ok(Group {
         name: group.name.value.clone(),
         scope: Claim::aws_scope(&aws.account, &aws.region),
         conditions: [account, vpc].into_iter().chain(narrowing).collect(),
         vouchers,
-        membership: Membership::Matched { join_window: join_window.unwrap_or(HOUR) },
+        membership: matched(source, group)?,
         name_from: match aws.node_name {
             None | Some(AwsNodeName::InstanceId) => fact::INSTANCE_ID.into(),
             Some(AwsNodeName::PrivateDnsName) => fact::PRIVATE_DNS_NAME.into(),

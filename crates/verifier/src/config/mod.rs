@@ -1,6 +1,7 @@
 //! The configuration, parsed once into values that are valid together.
 
 mod aws;
+mod clouds;
 mod file;
 mod groups;
 mod issuing;
@@ -17,6 +18,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use nodeproof_clouds::aws::Scope;
+use nodeproof_clouds::lookup::Configured;
 use nodeproof_decision::{Loopback, Policy, Trust, check_dialable};
 use nodeproof_protocol::message::ControlPlane;
 use nodeproof_protocol::{CALLBACK_PORT, Claim, JOIN_PORT, parse_endpoint};
@@ -26,8 +28,8 @@ pub use self::file::Pkcs11;
 pub use self::issuing::{Issuing, KeyPlace, Method};
 pub use self::kubernetes::{Kubernetes, Webhooks};
 pub use self::paths::{CaFiles, Paths};
-use crate::Error;
 use crate::yaml::{Source, Spanned, Texts};
+use crate::{Error, inventory};
 
 const FORMAT_VERSION: u32 = 1;
 pub const API_PORT: u16 = 6443;
@@ -57,6 +59,8 @@ pub struct Config {
     pub monitoring: Option<SocketAddr>,
     /// One for each account and region that a group names.
     pub aws: Vec<Scope>,
+    pub clouds: Vec<Configured>,
+    pub inventory: inventory::Rules,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -103,6 +107,7 @@ impl Config {
         }
         let file::File { callback, certificates, .. } = &file;
         let mut aws = aws::scopes(source, &file)?;
+        let clouds = clouds::entries(source, &file)?;
         let policy = Policy {
             cluster: file.cluster.clone(),
             callback_port: callback_port(source, callback)?,
@@ -111,7 +116,7 @@ impl Config {
                 Some(false) | None => Loopback::Refused,
             },
             api_name: file.api.name.as_ref().map(|name| name.value.clone()),
-            groups: groups::groups(source, &file, &aws, files)?,
+            groups: groups::groups(source, &file, &aws, &clouds, files)?,
             rollout: kubernetes::rollout(source, file.kubernetes.as_ref())?,
         };
         for scope in &mut aws {
@@ -169,8 +174,10 @@ impl Config {
             log_format: file.log.format.unwrap_or(LogFormat::Text),
             log_level: file.log.level.unwrap_or(LogLevel::Info),
             monitoring,
+            inventory: inventory::Rules::new(&policy, groups::default_group(source, &file)?),
             policy,
             aws,
+            clouds,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::file::File;
+use super::file::{File, Group};
 use crate::Error;
 use crate::yaml::{Source, Spanned};
 
@@ -25,7 +25,7 @@ impl Paths {
     pub(super) fn new(source: &Source, file: &File) -> Result<Self, Error> {
         let mut taken = Taken { source, paths: vec![("the config", real(&source.path))] };
         let state = file.state_dir.clone().unwrap_or_default();
-        let has_inventory = file.groups.value.iter().any(|group| group.aws.is_none());
+        let has_inventory = file.groups.value.iter().any(Group::is_of_inventory);
         if let (Some(unused), false) = (&file.inventory, has_inventory) {
             let problem = "no group uses the inventory. Add a group with only a name, or remove \
                            this key";

@@ -20,11 +20,12 @@ pub(super) fn rules(
     source: &Source,
     group: &Group,
     has_gate: bool,
+    cloud_has_keys: bool,
     files: Files,
 ) -> Result<TpmRules, Error> {
     let need = group.tpm.unwrap_or_default();
     let trusts =
-        if group.aws.is_some() && need != TpmNeed::Off { vec![Trust::Cloud] } else { Vec::new() };
+        if cloud_has_keys && need != TpmNeed::Off { vec![Trust::Cloud] } else { Vec::new() };
     let mut rules = TpmRules { need, trusts, ..TpmRules::default() };
     let needs_a_tpm = "this section has no effect with `tpm: off`. Set tpm to optional or required";
 
@@ -34,10 +35,10 @@ pub(super) fn rules(
         }
         rules.trusts = typed.trust.clone().unwrap_or(rules.trusts);
         rules.holds_identity = typed.holds_identity_key == Some(true);
-        if rules.trusts.contains(&Trust::Cloud) && group.aws.is_none() {
+        if rules.trusts.contains(&Trust::Cloud) && !cloud_has_keys {
             return Err(source.error(
                 at,
-                "no cloud reports an inventory machine's key. Remove `cloud` from trust",
+                "this group's provider reports no endorsement keys. Remove `cloud` from trust",
             ));
         }
         if rules.trusts.contains(&Trust::Manufacturer) != typed.roots.is_some() {

@@ -1,7 +1,11 @@
 //! The inventory as a provider. Like a cloud's, its answer is never older than the question: each
 //! look-up first sees whether the file has changed.
 
-mod file;
+mod ansible;
+mod csv;
+mod format;
+mod machines;
+mod native;
 #[cfg(test)]
 mod tests;
 
@@ -14,18 +18,19 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_clouds::{Provider, Standing};
-use nodeproof_decision::{Attestation, Claimed, Policy, Presence, Refusal, Voucher};
-use nodeproof_protocol::{Claim, Evidence};
+use nodeproof_decision::{Attestation, Claimed, Presence, Refusal, Voucher};
+use nodeproof_protocol::{Claim, Evidence, NodeName};
 use tokio::sync::Mutex;
 
-use self::file::Machines;
+use self::machines::Machines;
+pub use self::machines::Rules;
 use crate::Error;
 use crate::journal::Journal;
-use crate::yaml::Source;
 
 pub const SCOPE: &str = "inventory";
-// The facts of a machine.
-pub const NAME: &str = "name";
+/// What a node can be named by: the inventory's name, or its host name without or with the domain.
+pub const NAMES: [&str; 3] = ["name", "short_hostname", "fqdn"];
+/// The fact that has the config's group.
 pub const GROUP: &str = "group";
 
 /// A file is read only if it stays unchanged for this long: half of an address is an address too.
@@ -33,7 +38,7 @@ const SETTLE: Duration = Duration::from_millis(100);
 
 pub struct Inventory {
     path: PathBuf,
-    policy: Arc<Policy>,
+    rules: Arc<Rules>,
     journal: Arc<Journal>,
     loaded: Mutex<Loaded>,
 }
@@ -48,20 +53,16 @@ struct Loaded {
 /// Device, inode, length and time of change. It follows links, so a ConfigMap's swap shows.
 type Stamp = (u64, u64, u64, i64, i64);
 
-pub fn read(path: &Path, policy: &Policy) -> Result<Machines, Error> {
-    file::parse(&Source::read(path)?, policy)
+pub fn read(path: &Path, rules: &Rules) -> Result<Machines, Error> {
+    let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
+    format::parse(path, &bytes, rules)
 }
 
 impl Inventory {
-    pub fn open(path: &Path, policy: &Policy, journal: Arc<Journal>) -> Result<Self, Error> {
-        let loaded = Loaded { stamp: stamp(path), machines: read(path, policy)? };
+    pub fn open(path: &Path, rules: &Rules, journal: Arc<Journal>) -> Result<Self, Error> {
+        let loaded = Loaded { stamp: stamp(path), machines: read(path, rules)? };
         journal.metrics.inventory_loaded(loaded.machines.len());
-        Ok(Self {
-            path: path.into(),
-            policy: policy.clone().into(),
-            journal,
-            loaded: loaded.into(),
-        })
+        Ok(Self { path: path.into(), rules: rules.clone().into(), journal, loaded: loaded.into() })
     }
 
     /// Takes in a changed file. A broken one is reported once, and changes nothing.
@@ -72,8 +73,8 @@ impl Inventory {
             return;
         }
         tokio::time::sleep(SETTLE).await;
-        let (path, policy) = (self.path.clone(), self.policy.clone());
-        let Ok(result) = tokio::task::spawn_blocking(move || read(&path, &policy)).await else {
+        let (path, rules) = (self.path.clone(), self.rules.clone());
+        let Ok(result) = tokio::task::spawn_blocking(move || read(&path, &rules)).await else {
             return;
         };
         if stamp(&self.path) != seen {
@@ -105,6 +106,12 @@ fn stamp(path: &Path) -> Option<Stamp> {
 
 #[async_trait]
 impl Provider for Inventory {
+    async fn listed_name(&self, claim: &Claim) -> Option<NodeName> {
+        let Claim::Inventory { name } = claim else { return None };
+        self.refresh().await;
+        self.loaded.lock().await.machines.find(name)
+    }
+
     async fn attest(
         &self,
         claimed: &Claimed,
@@ -116,13 +123,15 @@ impl Provider for Inventory {
             Evidence::Inventory => {
                 Ok(Attestation { instance: claimed.claim().clone(), voucher: Voucher::Nobody })
             }
-            Evidence::Aws(_) => Err(Refusal::BadEvidence("it is another provider's".into())),
+            Evidence::Aws(_) | Evidence::Cloud(_) => {
+                Err(Refusal::BadEvidence("it is another provider's".into()))
+            }
         }
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
         self.refresh().await;
-        let found = self.loaded.lock().await.machines.get(claim).cloned();
+        let found = self.loaded.lock().await.machines.describe(claim);
         Ok(found.map_or(Presence::NotListed, |machine| Presence::Found(machine.into())))
     }
 

@@ -49,8 +49,8 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         checks.warn("config", &format!("in group {}, a new machine passes the boot policy by showing no TPM; set `tpm: required`", group.name));
     }
     if let Some(path) = &paths.inventory {
-        let machines = inventory::read(path, policy);
-        checks.add("inventory", machines.map(|machines| format!("machines: {}", machines.len())));
+        let machines = inventory::read(path, &config.inventory);
+        checks.add("inventory", machines.map(|machines| machines.to_string()));
     }
 
     let cluster = gate::connect(&config).await?;

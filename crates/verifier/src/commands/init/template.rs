@@ -63,9 +63,10 @@ callback:
 #   control_plane_nodes: [control-1]
 #   webhooks:
 
-# Who may join. A group with no `aws` section takes its machines from inventory.yaml.
+# Who may join. A group with no `aws` and no `cloud` takes its machines from inventory.yaml.
 groups:
   - name: workers
+    default: true               # also takes each Ansible host whose groups are not named here
 #  - name: ec2-workers
 #    aws:
 #      account: \"111122223333\"

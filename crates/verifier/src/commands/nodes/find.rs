@@ -40,7 +40,7 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
         [only] => Ok(only.clone()),
         [] => Err(Error::Failed(format!(
             "no machine is called {}; see `nodeproof nodes list`. For one that has not \
-             joined, write inventory/NAME or aws/ACCOUNT/REGION/INSTANCE-ID",
+             joined, write its instance in full, as the agent's refusal or the audit log has it",
             printable(typed)
         ))),
         several => {
@@ -57,8 +57,8 @@ fn not_joined(name: NodeName, config: &Config) -> Result<Vec<Claim>, Error> {
     });
     let mut found: Vec<_> = on_aws.collect();
     if let Some(path) = &config.paths.inventory {
-        let claim = Claim::Inventory { name };
-        found.extend(inventory::read(path, &config.policy)?.contains_key(&claim).then_some(claim));
+        let listed = inventory::read(path, &config.inventory)?.find(&name);
+        found.extend(listed.map(|name| Claim::Inventory { name }));
     }
     Ok(found)
 }

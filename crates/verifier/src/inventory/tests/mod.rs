@@ -1,8 +1,11 @@
+mod formats;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::config::Config;
+use crate::yaml::Source;
 
 const CLEAN: &str = "\
 nodes:
@@ -13,30 +16,90 @@ nodes:
     group: gpus
 ";
 
-fn policy() -> Policy {
-    let config = "cluster: c\napi: {servers: 198.18.0.1}\ngroups: [{name: workers}, {name: gpus}]";
-    Config::parse(&Source::new("c.yaml".as_ref(), config.into())).unwrap().policy
+fn rules(groups: &str) -> Rules {
+    let config = format!("cluster: c\napi: {{servers: 198.18.0.1}}\ngroups: [{groups}]");
+    Config::parse(&Source::new("c.yaml".as_ref(), config)).unwrap().inventory
+}
+
+const GROUPS: &str = "{name: workers}, {name: gpus}";
+
+fn parse_with(groups: &str, text: impl AsRef<[u8]>) -> Result<Machines, String> {
+    format::parse("i.yaml".as_ref(), text.as_ref(), &rules(groups)).map_err(|e| e.to_string())
 }
 
 fn parse(text: &str) -> Result<Machines, String> {
-    file::parse(&Source::new("i.yaml".as_ref(), text.into()), &policy()).map_err(|e| e.to_string())
+    parse_with(GROUPS, text)
 }
 
 #[track_caller]
-fn assert_refused(entry: &str, line: u32, words: &str) {
-    let message = parse(&format!("{CLEAN}{entry}")).unwrap_err();
+fn machine(machines: &Machines, name: &str) -> nodeproof_decision::Instance {
+    machines.describe(&format!("inventory/{name}").parse().unwrap()).expect(name)
+}
+
+#[track_caller]
+fn assert_broken(text: &str, line: u32, words: &str) {
+    let message = parse(text).unwrap_err();
     assert!(
         message.starts_with(&format!("i.yaml:{line}: ")) && message.contains(words),
         "{message}"
     );
 }
 
+#[track_caller]
+fn assert_refused(entry: &str, line: u32, words: &str) {
+    assert_broken(&format!("{CLEAN}{entry}"), line, words);
+}
+
 #[test]
-fn a_machine_with_no_group_is_in_the_first() {
-    let machines = parse(CLEAN).unwrap();
-    let group = |claim: &str| machines[&claim.parse().unwrap()].fact(GROUP);
-    assert_eq!(group("inventory/worker-1"), Some("workers"));
-    assert_eq!(group("inventory/gpu-1.rack-2"), Some("gpus"));
+fn a_machine_with_no_group_is_in_the_default_one_or_else_the_first() {
+    for (groups, expected) in [(GROUPS, "workers"), ("{name: gpus}, {name: b, default: true}", "b")]
+    {
+        let machines = parse_with(groups, CLEAN).unwrap();
+        assert_eq!(machine(&machines, "worker-1").fact(GROUP), Some(expected));
+        assert_eq!(machine(&machines, "gpu-1.rack-2").fact(GROUP), Some("gpus"));
+    }
+}
+
+#[test]
+fn a_machine_is_found_by_any_name_that_is_its_alone() {
+    let machines = parse(
+        "name,hostname,ip
+        n1,srv17.dc.example,198.18.0.1
+        n2,,198.18.0.2
+        twin.a.example,,198.18.0.3
+        twin.b.example,,198.18.0.4
+        srv17,,198.18.0.5
+        198.18.0.6,,198.18.0.6",
+    )
+    .unwrap();
+    for (claimed, listed) in [
+        ("n1", Some("n1")),
+        ("srv17.dc.example", Some("n1")),
+        ("srv17", Some("srv17")),
+        ("n2.any.example", Some("n2")),
+        ("n1.other.example", None),
+        ("twin", None),
+        ("198.18.0.7", None),
+    ] {
+        assert_eq!(
+            machines.find(&claimed.parse().unwrap()),
+            listed.map(|name| name.parse().unwrap()),
+            "{claimed}"
+        );
+    }
+    let n1 = machine(&machines, "n1");
+    assert_eq!(NAMES.map(|fact| n1.fact(fact).unwrap()), ["n1", "srv17", "srv17.dc.example"]);
+}
+
+#[test]
+fn a_naming_rule_that_gives_no_name_or_one_twice_is_refused() {
+    let twins = "name,ip\ntwin.a.example,198.18.0.1\ntwin.b.example,198.18.0.2\nplain,198.18.0.3";
+    let error = |rule| parse_with(&format!("{{name: w, node_name: {rule}}}"), twins).unwrap_err();
+    assert!(
+        error("short_hostname")
+            .contains(":3: twin.b.example would be the node twin, as would the machine on line 2")
+    );
+    assert!(error("fqdn").contains(":4: group w names nodes by their fqdn"));
 }
 
 #[test]
@@ -89,7 +152,7 @@ fn an_emptied_file_is_broken_but_an_empty_list_is_not() {
 fn a_name_that_yaml_could_take_for_something_else_stays_a_name() {
     for name in ["007", "no", "1e3", "0x10", "1.10"] {
         let machines = parse(&format!("nodes:\n- name: {name}\n  address: 198.18.0.1\n")).unwrap();
-        assert_eq!(machines.keys().next().unwrap().id(), name);
+        assert_eq!(machine(&machines, name).id.id(), name);
     }
 }
 
@@ -103,7 +166,7 @@ async fn a_file_that_is_still_being_written_is_not_taken_in() {
         nodeproof_audit::Chain::open(dir.path(), "test").unwrap(),
         crate::event_logs::EventLogs::beside(dir.path()),
     );
-    let inventory = Inventory::open(&path, &policy(), journal.into()).unwrap();
+    let inventory = Inventory::open(&path, &rules(GROUPS), journal.into()).unwrap();
 
     write("  - name: w");
     tokio::join!(biased; inventory.refresh(), async { write("  - name: w\n    address: 198.18.0.2") });

@@ -1,3 +1,5 @@
+mod clouds;
+
 use nodeproof_decision::{Membership, Voucher};
 
 use super::*;
@@ -162,7 +164,7 @@ fn each_partition_has_its_own_sts() {
 
 #[test]
 fn the_manual_s_examples_parse() {
-    let manual = include_str!("../../../../docs/configuration.md");
+    let manual = include_str!("../../../../../docs/configuration.md");
     let blocks = manual.split("```yaml\n# nodeproof.yaml\n").skip(1);
     let parsed = blocks.map(|block| parse(block.split("```").next().unwrap()).unwrap());
     assert_eq!(parsed.count(), 2);
@@ -266,7 +268,7 @@ fn tpm_settings_that_would_do_nothing_are_refused() {
         "no effect with `tpm: off`",
     );
     for (line, words) in [
-        ("endorsement: {trust: [cloud]}", "no cloud reports"),
+        ("endorsement: {trust: [cloud]}", "reports no endorsement keys"),
         ("endorsement: {trust: [manufacturer]}", "needs roots"),
         ("endorsement: {roots: roots.pem}", "roots need it"),
         ("endorsement: {trust: [manufacturer], roots: roots.pem}", "/srv/np/roots.pem"),

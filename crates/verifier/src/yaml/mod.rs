@@ -1,18 +1,20 @@
 //! Files that people type. Every error has the form `FILE:LINE: cause and fix`.
 
-use std::fmt::{self, Display};
+mod shapes;
+
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use nodeproof_protocol::printable;
-use serde::de::{self, DeserializeOwned, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::de::DeserializeOwned;
 pub use serde_saphyr::Spanned;
 
+pub use self::shapes::{Entries, Texts, Wanted, or_empty, present, present_or_empty};
 use crate::Error;
 
 pub struct Source {
     pub path: PathBuf,
-    text: String,
+    pub text: String,
 }
 
 impl Source {
@@ -59,7 +61,7 @@ impl Source {
         self.path.parent().unwrap_or(Path::new("")).join(path).components().collect()
     }
 
-    fn error_on(&self, line: u64, problem: impl Display) -> Error {
+    pub fn error_on(&self, line: u64, problem: impl Display) -> Error {
         Error::Usage(format!("{}:{line}: {problem}", self.path.display()))
     }
 
@@ -87,56 +89,4 @@ impl Source {
 
 pub fn line_of<T>(value: &Spanned<T>) -> u64 {
     value.referenced.line()
-}
-
-/// Tells a key with no value from a key that was left out, which `Option` alone does not.
-pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    deserializer: D,
-) -> Result<Option<T>, D::Error> {
-    T::deserialize(deserializer).map(Some)
-}
-
-/// For a section or a list whose lines may all be commented out.
-pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
-    deserializer: D,
-) -> Result<T, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
-}
-
-/// For a section that switches something on by being there.
-pub fn present_or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
-    deserializer: D,
-) -> Result<Option<T>, D::Error> {
-    or_empty(deserializer).map(Some)
-}
-
-/// One text or a list of them. So `[::1]`, which YAML takes for a list, means what it says.
-pub struct Texts(pub Vec<String>);
-
-impl<'de> Deserialize<'de> for Texts {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TextsVisitor).map(Self)
-    }
-}
-
-struct TextsVisitor;
-
-impl<'de> Visitor<'de> for TextsVisitor {
-    type Value = Vec<String>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a text or a list of texts")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        Ok(vec![text.to_owned()])
-    }
-
-    fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
-        Ok(Vec::new())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| list.next_element().transpose()).collect()
-    }
 }

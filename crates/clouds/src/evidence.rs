@@ -1,0 +1,73 @@
+//! What the agent asks of every cloud in the registry.
+
+use std::net::SocketAddr;
+
+use async_trait::async_trait;
+use nodeproof_protocol::{Binding, Bytes, CloudEvidence, CloudInstance};
+
+use crate::metadata::{Error, LINK_LOCAL, Metadata};
+use crate::registry::HOSTS;
+
+#[async_trait]
+pub trait Host: Sync {
+    fn name(&self) -> &'static str;
+
+    /// Fields of `/sys/class/dmi/id`, with their values. Any one of them gives the cloud away.
+    fn firmware(&self) -> &'static [(&'static str, &'static str)];
+
+    /// Of its metadata service.
+    fn endpoints(&self) -> &'static [SocketAddr] {
+        &[LINK_LOCAL]
+    }
+
+    async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error>;
+
+    async fn evidence(&self, _: &Metadata, _: Binding) -> Result<CloudEvidence, Error> {
+        Ok(CloudEvidence::default())
+    }
+}
+
+pub fn named(name: &str) -> Option<&'static dyn Host> {
+    HOSTS.iter().copied().find(|host| host.name() == name)
+}
+
+/// Tells the cloud with no probing of the network. `read` gets a file by its path.
+pub fn detect(read: impl Fn(&str) -> Option<String>) -> Option<&'static dyn Host> {
+    let says = |(field, value): &(&str, &str)| {
+        read(&format!("/sys/class/dmi/id/{field}")).is_some_and(|text| text.trim() == *value)
+    };
+    HOSTS.iter().copied().find(|host| host.firmware().iter().any(says))
+}
+
+/// `path` is where the parts came from.
+pub(crate) fn instance(parts: &[&str], path: &str) -> Result<CloudInstance, Error> {
+    CloudInstance::of(parts).ok_or_else(|| Error::malformed(path))
+}
+
+pub(crate) fn from_base64(text: &str, path: &str) -> Result<Bytes, Error> {
+    Bytes::try_from(text.split_whitespace().collect::<String>()).map_err(|_| Error::malformed(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_cloud_is_told_from_its_firmware_and_a_mere_hypervisor_is_none() {
+        for (field, value, cloud) in [
+            ("product_name", "Alibaba Cloud ECS", Some("alibaba")),
+            ("chassis_asset_tag", "7783-7084-3265-9085-8269-3286-77", Some("azure")),
+            ("sys_vendor", "DigitalOcean", Some("digitalocean")),
+            ("product_name", "Google Compute Engine", Some("gce")),
+            ("sys_vendor", "Hetzner", Some("hetzner")),
+            ("sys_vendor", "Akamai", Some("linode")),
+            ("chassis_asset_tag", "OpenStack Nova", Some("openstack")),
+            ("sys_vendor", "Scaleway", Some("scaleway")),
+            ("sys_vendor", "Microsoft Corporation", None),
+            ("product_name", "Hetzner", None),
+        ] {
+            let found = detect(|path| path.ends_with(field).then(|| format!("{value}\n")));
+            assert_eq!(found.map(Host::name), cloud, "{value}");
+        }
+    }
+}

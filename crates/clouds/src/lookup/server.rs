@@ -1,0 +1,139 @@
+//! From a cloud's description of a server to the facts that `decision` judges.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use nodeproof_decision::{Instance, Presence, State};
+use nodeproof_protocol::{Claim, CloudInstance};
+
+/// The facts that every cloud has.
+pub mod fact {
+    pub use nodeproof_decision::Instance;
+
+    /// The name of the config's entry whose credentials found the instance.
+    pub const CLOUD: &str = "cloud";
+    pub const NETWORK: &str = "network";
+    pub const ZONE: &str = Instance::ZONE;
+    pub const TYPE: &str = Instance::TYPE;
+    /// What a node can be named by. The first is what the cloud's controller manager expects.
+    pub const NAMES: [&str; 3] = ["name", "instance_id", "address"];
+    /// The value of each fact in the shape of words.
+    pub const SET: &str = "set";
+
+    /// One of several pairs or words.
+    pub fn among(fact: &str, key: &str) -> String {
+        format!("{fact}:{key}")
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Server {
+    /// From the cloud's reply, never from the claim.
+    pub id: CloudInstance,
+    state: String,
+    is_running: bool,
+    pub is_deleted: bool,
+    pub started: Option<Timestamp>,
+    provider_id: String,
+    private: Vec<IpAddr>,
+    public: Vec<IpAddr>,
+    facts: BTreeMap<String, String>,
+    pub unknown_facts: BTreeMap<String, String>,
+}
+
+impl Server {
+    /// `running` is the cloud's word for that state.
+    pub fn new(
+        id: CloudInstance,
+        name: &str,
+        provider_id: String,
+        state: &str,
+        running: &str,
+    ) -> Self {
+        let mut server = Self {
+            state: state.into(),
+            is_running: state == running,
+            is_deleted: false,
+            started: None,
+            provider_id,
+            private: Vec::new(),
+            public: Vec::new(),
+            facts: [(fact::NAMES[1].into(), id.id().into())].into(),
+            unknown_facts: BTreeMap::new(),
+            id,
+        };
+        server.set(fact::NAMES[0], name);
+        server
+    }
+
+    /// A fact that is empty is absent.
+    pub fn set(&mut self, fact: &str, value: impl Into<String>) {
+        self.facts.extend(Some((fact.into(), value.into())).filter(|(_, value)| !value.is_empty()));
+    }
+
+    pub fn set_pairs(&mut self, fact: &str, pairs: &BTreeMap<String, String>) {
+        self.facts.extend(pairs.iter().map(|(key, value)| (fact::among(fact, key), value.clone())));
+    }
+
+    pub fn set_words(&mut self, fact: &str, words: &[String]) {
+        words.iter().for_each(|word| self.set(&fact::among(fact, word), fact::SET));
+    }
+
+    /// `addresses` are the machine's own in `network`. Of a family with several, none is taken: any
+    /// could be a pod's.
+    pub fn attach<'a>(&mut self, network: &str, addresses: impl IntoIterator<Item = &'a str>) {
+        let (v4, v6): (Vec<_>, Vec<_>) = parse(addresses).partition(IpAddr::is_ipv4);
+        self.private = [v4, v6].into_iter().filter(|family| family.len() == 1).flatten().collect();
+        self.set(fact::NETWORK, network);
+        self.set(fact::NAMES[2], self.private.first().map(IpAddr::to_string).unwrap_or_default());
+    }
+
+    /// These are certified, and never called back.
+    pub fn publish<'a>(&mut self, addresses: impl IntoIterator<Item = &'a str>) {
+        self.public.extend(parse(addresses));
+    }
+
+    pub(super) fn presence(mut self, cloud: &str) -> Presence {
+        if self.is_deleted {
+            return Presence::Terminated;
+        }
+        self.set(fact::CLOUD, cloud);
+        Presence::Found(Box::new(Instance {
+            id: Claim::Cloud { instance: self.id },
+            state: if self.is_running { State::Running } else { State::Other(self.state) },
+            started: self.started,
+            other_addresses: self
+                .public
+                .into_iter()
+                .filter(|address| !self.private.contains(address))
+                .collect(),
+            primary_addresses: self.private,
+            dns_names: Vec::new(),
+            provider_id: Some(self.provider_id),
+            facts: self.facts,
+            unknown_facts: self.unknown_facts,
+        }))
+    }
+}
+
+/// Some clouds add the network's prefix length.
+fn parse<'a>(addresses: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = IpAddr> {
+    addresses.into_iter().filter_map(|text| text.split('/').next()?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn several_addresses_of_a_family_give_it_no_primary_one() {
+        let primaries = |addresses: &[&str]| {
+            let mut server = Server::new("a/1".parse().unwrap(), "n", "a://1".into(), "on", "on");
+            server.attach("net", addresses.iter().copied());
+            server.private.iter().map(IpAddr::to_string).collect::<Vec<_>>()
+        };
+        assert_eq!(primaries(&["fd00::1/64", "", "198.18.0.1/22"]), ["198.18.0.1", "fd00::1"]);
+        assert_eq!(primaries(&["198.18.0.1", "198.18.0.2", "fd00::1"]), ["fd00::1"]);
+    }
+}

@@ -1,0 +1,187 @@
+//! Joins that wait together share their calls, and no answer is older than its request.
+//!
+//! A few instances are asked for one by one. More share a sweep through the cloud's list, whose
+//! cost does not grow with the number of claims. A request that arrives during a sweep is answered
+//! by any page that is asked for after it, so a flood that keeps the sweeps going shuts nobody out.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use nodeproof_protocol::CloudInstance;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
+
+use super::pages::{MAX_PAGES, endless};
+use super::{Account, Server};
+use crate::CallError;
+
+/// Twice the largest cluster that Kubernetes supports. Past it, callers are told to come back.
+pub(super) const QUEUE: usize = 10_000;
+/// Well inside the time for which an agent waits for a reply.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// These cost less one by one than a list of unknown length may.
+const FEW: usize = 3;
+/// Once a request has waited this long, single calls are not keeping up.
+const BACKLOG: Duration = Duration::from_secs(3);
+
+type Answer = Result<Option<Server>, CallError>;
+
+pub(super) struct Sweeper {
+    pub account: Box<dyn Account>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Oldest first.
+    waiting: Vec<Request>,
+    /// The number of the latest request.
+    latest: u64,
+    is_served: bool,
+    /// How many pages the last sweep of a place took, if that was more than a few.
+    pages: HashMap<String, usize>,
+}
+
+struct Request {
+    number: u64,
+    since: Instant,
+    place: String,
+    instance: CloudInstance,
+    reply: oneshot::Sender<Answer>,
+}
+
+impl Sweeper {
+    pub fn new(account: Box<dyn Account>) -> Arc<Self> {
+        Arc::new(Self { account, state: Mutex::default() })
+    }
+
+    pub async fn look_up(self: &Arc<Self>, instance: &CloudInstance) -> Answer {
+        let Some(place) = self.account.place(instance) else { return Ok(None) };
+        let (reply, answer) = oneshot::channel();
+        {
+            let mut state = self.state();
+            if state.waiting.len() >= QUEUE {
+                return Err(CallError::Throttled("too many look-ups are waiting".into()));
+            }
+            state.latest += 1;
+            let number = state.latest;
+            state.waiting.push(Request {
+                number,
+                since: Instant::now(),
+                place,
+                instance: instance.clone(),
+                reply,
+            });
+            if !std::mem::replace(&mut state.is_served, true) {
+                tokio::spawn(self.clone().serve());
+            }
+        }
+        let late =
+            || Err(CallError::Throttled(format!("no turn for this look-up in {PATIENCE:?}")));
+        timeout(PATIENCE, answer).await.ok().and_then(Result::ok).unwrap_or_else(late)
+    }
+
+    async fn serve(self: Arc<Self>) {
+        while let Some((place, most_by_id)) = self.next_place() {
+            let (wanted, as_of) = self.wanted(&place);
+            if wanted.len() > most_by_id {
+                self.sweep(&place, wanted, as_of).await;
+            } else {
+                join_all(wanted.iter().take(FEW).map(|instance| self.get(instance, as_of))).await;
+            }
+        }
+    }
+
+    async fn get(&self, instance: &CloudInstance, as_of: u64) {
+        let answer = self.account.get(instance).await;
+        self.answer(as_of, |request| (request.instance == *instance).then(|| answer.clone()));
+    }
+
+    async fn sweep(&self, place: &str, mut wanted: Vec<CloudInstance>, began: u64) {
+        let asked: HashSet<_> = wanted.iter().cloned().collect();
+        let (mut as_of, mut cursor) = (began, None);
+        let mut missing = Err(endless());
+        for count in 1..=MAX_PAGES {
+            let page = match self.account.list(&wanted, cursor.as_deref()).await {
+                Ok(page) => page,
+                // Half a list would make live instances look absent.
+                Err(error) => {
+                    missing = Err(error);
+                    break;
+                }
+            };
+            let found: HashMap<_, _> =
+                page.servers.iter().map(|server| (&server.id, server)).collect();
+            self.answer(as_of, |request| {
+                found.get(&request.instance).map(|server| Ok(Some((*server).clone())))
+            });
+            (wanted, as_of) = self.wanted(place);
+            cursor = page.next;
+            self.note_length(place, count, cursor.is_none());
+            if cursor.is_none() {
+                missing = Ok(None);
+            }
+            if cursor.is_none() || wanted.is_empty() {
+                break;
+            }
+        }
+        self.answer(began, |request| asked.contains(&request.instance).then(|| missing.clone()));
+    }
+
+    /// That of the oldest request, so that places take turns; and how many of its instances are
+    /// better asked for one by one.
+    fn next_place(&self) -> Option<(String, usize)> {
+        let mut state = self.state();
+        state.waiting.retain(|request| !request.reply.is_closed());
+        state.is_served = !state.waiting.is_empty();
+        let Request { place, since, .. } = state.waiting.first()?;
+        let pages = state.pages.get(place).filter(|_| since.elapsed() < BACKLOG);
+        Some((place.clone(), pages.copied().unwrap_or(FEW)))
+    }
+
+    /// With the number of the latest request that a call which starts now may answer.
+    fn wanted(&self, place: &str) -> (Vec<CloudInstance>, u64) {
+        let mut state = self.state();
+        state.waiting.retain(|request| !request.reply.is_closed());
+        let mut seen = HashSet::new();
+        let wanted = state
+            .waiting
+            .iter()
+            .filter(|request| request.place == place && seen.insert(&request.instance));
+        (
+            wanted
+                .take(self.account.ids_per_list())
+                .map(|request| request.instance.clone())
+                .collect(),
+            state.latest,
+        )
+    }
+
+    fn answer(&self, as_of: u64, answer: impl Fn(&Request) -> Option<Answer>) {
+        let mut state = self.state();
+        for request in std::mem::take(&mut state.waiting) {
+            match (request.number <= as_of).then(|| answer(&request)).flatten() {
+                // A join that has gone needs no answer.
+                Some(answer) => drop(request.reply.send(answer)),
+                None => state.waiting.push(request),
+            }
+        }
+    }
+
+    fn note_length(&self, place: &str, pages: usize, is_whole: bool) {
+        let known = &mut self.state().pages;
+        if pages > known.get(place).copied().unwrap_or(FEW) || is_whole && known.contains_key(place)
+        {
+            known.insert(place.into(), pages.max(FEW));
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,163 @@
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+
+use async_trait::async_trait;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::*;
+use crate::lookup::Page;
+
+/// Has the servers `0..count`, 50 to a page. A call takes a second, and sees them as it begins.
+#[derive(Default)]
+struct Cloud {
+    count: AtomicU32,
+    calls: AtomicUsize,
+    broken_page: Option<u32>,
+}
+
+fn id(n: u32) -> CloudInstance {
+    format!("fake/{n}").parse().unwrap()
+}
+
+fn server(n: u32) -> Server {
+    Server::new(id(n), "name", "fake://".into(), "on", "on")
+}
+
+impl Cloud {
+    async fn call(&self) -> u32 {
+        self.calls.fetch_add(1, Relaxed);
+        let count = self.count.load(Relaxed);
+        sleep(Duration::from_secs(1)).await;
+        count
+    }
+
+    fn start(count: u32, broken_page: Option<u32>) -> (Arc<Self>, Arc<Sweeper>) {
+        let cloud = Arc::new(Self { count: count.into(), broken_page, ..Self::default() });
+        (cloud.clone(), Sweeper::new(Box::new(cloud)))
+    }
+}
+
+#[async_trait]
+impl Account for Arc<Cloud> {
+    fn networks(&self) -> &[String] {
+        &[]
+    }
+
+    fn place(&self, instance: &CloudInstance) -> Option<String> {
+        instance.id().parse::<u32>().ok().map(|_| String::new())
+    }
+
+    async fn get(&self, instance: &CloudInstance) -> Answer {
+        let n = instance.id().parse().unwrap();
+        Ok((n < self.call().await).then(|| server(n)))
+    }
+
+    async fn list(&self, _: &[CloudInstance], cursor: Option<&str>) -> Result<Page, CallError> {
+        let (page, count) = (cursor.map_or(0, |page| page.parse().unwrap()), self.call().await);
+        if self.broken_page == Some(page) {
+            return Err(CallError::Failed("boom".into()));
+        }
+        let end = (page + 1) * 50;
+        let servers = (page * 50..end.min(count)).map(server).collect();
+        Ok(Page { servers, next: (end < count).then(|| (page + 1).to_string()) })
+    }
+
+    async fn check(&self) -> Result<(), CallError> {
+        Ok(())
+    }
+}
+
+/// For each: whether it was found, or `None` for an error.
+fn ask(sweeper: &Arc<Sweeper>, ids: impl IntoIterator<Item = u32>) -> JoinSet<(u32, Option<bool>)> {
+    let ask = |n| {
+        let sweeper = sweeper.clone();
+        async move { (n, sweeper.look_up(&id(n)).await.ok().map(|found| found.is_some())) }
+    };
+    ids.into_iter().map(ask).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_storm_costs_one_sweep_and_a_few_joins_a_call_each() {
+    let (cloud, sweeper) = Cloud::start(500, None);
+    assert!(
+        ask(&sweeper, 0..5000)
+            .join_all()
+            .await
+            .into_iter()
+            .all(|(n, found)| found == Some(n < 500))
+    );
+    assert_eq!(cloud.calls.swap(0, Relaxed), 10);
+
+    ask(&sweeper, 493..500).join_all().await;
+    assert_eq!(cloud.calls.swap(0, Relaxed), 7, "fewer than the list's pages");
+    ask(&sweeper, 0..50).join_all().await;
+    assert_eq!(cloud.calls.swap(0, Relaxed), 1, "a sweep ends when nobody waits");
+    assert!(sweeper.look_up(&"fake/x".parse().unwrap()).await.unwrap().is_none());
+    assert_eq!(cloud.calls.load(Relaxed), 0, "a malformed ID");
+}
+
+#[tokio::test(start_paused = true)]
+async fn half_a_list_answers_those_in_it_and_calls_nobody_absent() {
+    let (_, sweeper) = Cloud::start(500, Some(2));
+    for (n, found) in ask(&sweeper, 0..600).join_all().await {
+        assert_eq!(found, (n < 100).then_some(true));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_that_keeps_long_sweeps_going_shuts_out_no_page() {
+    // At 3 a second, a backlog of single calls would never be longer than the list.
+    for rate in [3, 100] {
+        let (_, sweeper) = Cloud::start(3000, None);
+        let flood = async {
+            let mut strangers = vec![ask(&sweeper, 3000..3100)];
+            for tick in 0..600 {
+                strangers.push(ask(&sweeper, (0..rate).map(|n| 10_000 + tick * rate + n)));
+                sleep(Duration::from_millis(800)).await;
+            }
+        };
+        let keep_trying = async |n| while !matches!(sweeper.look_up(&id(n)).await, Ok(Some(_))) {};
+        let honest = async {
+            sleep(Duration::from_secs(200)).await;
+            let start = Instant::now();
+            tokio::join!(keep_trying(0), keep_trying(1000), keep_trying(2999));
+            start.elapsed()
+        };
+        assert!(tokio::join!(flood, honest).1 < Duration::from_secs(130));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_is_bounded() {
+    let (_, sweeper) = Cloud::start(1, None);
+    let answers = ask(&sweeper, 0..QUEUE as u32 + 7).join_all().await;
+    assert_eq!(answers.iter().filter(|(_, found)| found.is_none()).count(), 7);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    /// Each step creates or deletes servers, and then asks for some.
+    #[test]
+    fn no_answer_is_older_than_its_request(
+        grows: bool,
+        steps in prop::collection::vec((0..1500_u64, 0..20_u32, 1..12_u32), 1..12),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        runtime.unwrap().block_on(async {
+            let (cloud, sweeper) = Cloud::start(if grows { 30 } else { 260 }, None);
+            let mut asked = Vec::new();
+            for (pause, change, joins) in steps {
+                sleep(Duration::from_millis(pause)).await;
+                let count = cloud.count.load(Relaxed).strict_add_signed(change as i32 * if grows { 1 } else { -1 });
+                cloud.count.store(count, Relaxed);
+                asked.push(ask(&sweeper, if grows { count - joins..count } else { count..count + joins }));
+            }
+            for joins in asked {
+                assert!(joins.join_all().await.iter().all(|(_, found)| *found == Some(grows)));
+            }
+        });
+    }
+}

@@ -1,0 +1,26 @@
+//! The agent's half. The metadata only points.
+
+use async_trait::async_trait;
+use nodeproof_protocol::CloudInstance;
+
+use super::NAME;
+use crate::evidence::{self, instance};
+use crate::metadata::{Error, Metadata};
+
+pub struct Host;
+
+#[async_trait]
+impl evidence::Host for Host {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn firmware(&self) -> &'static [(&'static str, &'static str)] {
+        &[("sys_vendor", "DigitalOcean")]
+    }
+
+    async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {
+        const ID: &str = "/metadata/v1/id";
+        instance(&[NAME, metadata.get(ID, &[]).await?.trim()], ID)
+    }
+}

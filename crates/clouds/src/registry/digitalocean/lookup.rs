@@ -1,0 +1,152 @@
+//! The verifier's half, for one team. The list has no filter by ID.
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use nodeproof_protocol::CloudInstance;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::NAME;
+use crate::CallError;
+use crate::lookup::{
+    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, StaticToken, fact,
+    is_uuid, next_page, numbered,
+};
+
+pub const KIND: Kind = Kind {
+    name: NAME,
+    keys: &["vpc", "token_file"],
+    facts: &[("tags", Shape::Words), ("image", Shape::Narrow)],
+    has_evidence: false,
+    has_endorsement_keys: false,
+    has_unique_names: false,
+    open,
+};
+
+/// A token has 5,000 calls an hour, and 250 a minute.
+const BUDGET: Budget = Budget { per_minute: 40, burst: 85 };
+const VARIABLES: &[&str] = &["DIGITALOCEAN_ACCESS_TOKEN", "DO_ACCESS_TOKEN", "DIGITALOCEAN_TOKEN"];
+
+struct Team {
+    api: Api<StaticToken>,
+    endpoint: String,
+    vpcs: Vec<String>,
+}
+
+fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
+    Ok(Box::new(Team {
+        api: Api::new(settings, StaticToken::new(settings, VARIABLES)?, BUDGET)?,
+        endpoint: settings.url_or("endpoint", "https://api.digitalocean.com")?,
+        vpcs: settings.several("vpc", (is_uuid, "the VPC's UUID"))?,
+    }))
+}
+
+#[async_trait]
+impl Account for Team {
+    fn networks(&self) -> &[String] {
+        &self.vpcs
+    }
+
+    fn place(&self, instance: &CloudInstance) -> Option<String> {
+        numbered(instance)
+    }
+
+    async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
+        let reply =
+            self.api.get(&format!("{}/v2/droplets/{}", self.endpoint, instance.id()), &[]).await?;
+        Ok(reply.json_if_there::<One>()?.and_then(|one| one.droplet.describe()))
+    }
+
+    /// Droplets with GPUs have a list of their own, which follows the other.
+    async fn list(&self, _: &[CloudInstance], cursor: Option<&str>) -> Result<Page, CallError> {
+        let (kind, page) =
+            cursor.and_then(|cursor| cursor.split_once(' ')).unwrap_or(("droplets", "1"));
+        let query = [("type", kind), ("per_page", "100"), ("page", page)];
+        let List { droplets, links } =
+            self.api.get(&format!("{}/v2/droplets", self.endpoint), &query).await?.json()?;
+        let next = match links["pages"]["next"].is_string() {
+            true => Some(format!("{kind} {}", next_page(Some(page)))),
+            false => (kind != "gpus").then(|| "gpus 1".into()),
+        };
+        Ok(Page { servers: droplets.0.into_iter().filter_map(Droplet::describe).collect(), next })
+    }
+
+    async fn check(&self) -> Result<(), CallError> {
+        for vpc in &self.vpcs {
+            self.api
+                .get(&format!("{}/v2/vpcs/{vpc}", self.endpoint), &[])
+                .await?
+                .shows(&format!("VPC {vpc}"))?;
+        }
+        self.list(&[], None).await.map(drop)
+    }
+}
+
+impl Droplet {
+    fn describe(self) -> Option<Server> {
+        let id = CloudInstance::of(&[NAME, &self.id.to_string()])?;
+        let mut server = Server::new(
+            id,
+            &self.name,
+            format!("digitalocean://{}", self.id),
+            &self.status,
+            "active",
+        );
+        server.started = Some(self.created_at);
+        let of_type = |kind| {
+            let all = self.networks.v4.iter().chain(&self.networks.v6);
+            all.filter(move |address| address.r#type == kind)
+                .map(|address| address.ip_address.as_str())
+        };
+        server.attach(&self.vpc_uuid.unwrap_or_default(), of_type("private"));
+        server.publish(of_type("public"));
+        server.set(fact::ZONE, self.region["slug"].as_str().unwrap_or_default());
+        server.set(fact::TYPE, self.size_slug);
+        server.set("image", self.image["id"].as_u64().map(|id| id.to_string()).unwrap_or_default());
+        server.set_words("tags", &self.tags.unwrap_or_default());
+        Some(server)
+    }
+}
+
+#[derive(Deserialize)]
+struct One {
+    droplet: Droplet,
+}
+
+#[derive(Deserialize)]
+struct List {
+    droplets: Items<Droplet>,
+    #[serde(default)]
+    links: Value,
+}
+
+/// A token without the scope for a field gets it empty, or not at all.
+#[derive(Deserialize)]
+struct Droplet {
+    id: u64,
+    name: String,
+    status: String,
+    created_at: Timestamp,
+    size_slug: String,
+    networks: Networks,
+    vpc_uuid: Option<String>,
+    tags: Option<Vec<String>>,
+    #[serde(default)]
+    region: Value,
+    #[serde(default)]
+    image: Value,
+}
+
+#[derive(Deserialize)]
+struct Networks {
+    #[serde(default)]
+    v4: Vec<Address>,
+    #[serde(default)]
+    v6: Vec<Address>,
+}
+
+#[derive(Deserialize)]
+struct Address {
+    ip_address: String,
+    r#type: String,
+}

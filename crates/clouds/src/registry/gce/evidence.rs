@@ -1,0 +1,50 @@
+//! The agent's half: the instance identity token, with the binding as its audience.
+
+use async_trait::async_trait;
+use nodeproof_protocol::{Binding, Bytes, CloudEvidence, CloudInstance};
+
+use super::{METADATA_FLAVOR, NAME};
+use crate::evidence::{self, instance};
+use crate::metadata::{Error, Metadata};
+
+pub struct Host;
+
+#[async_trait]
+impl evidence::Host for Host {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn firmware(&self) -> &'static [(&'static str, &'static str)] {
+        &[("product_name", "Google Compute Engine")]
+    }
+
+    async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {
+        let get = async |item| {
+            metadata.get(&format!("/computeMetadata/v1/{item}"), METADATA_FLAVOR).await
+        };
+        let (project, zone, id) = (
+            get("project/project-id").await?,
+            get("instance/zone").await?,
+            get("instance/id").await?,
+        );
+        let zone = zone.trim().rsplit('/').next().unwrap_or_default();
+        instance(&[NAME, project.trim(), zone, id.trim()], "/computeMetadata/v1")
+    }
+
+    async fn evidence(
+        &self,
+        metadata: &Metadata,
+        binding: Binding,
+    ) -> Result<CloudEvidence, Error> {
+        let path = format!(
+            "/computeMetadata/v1/instance/service-accounts/default/identity?format=full&audience={}",
+            binding.hex()
+        );
+        let token = metadata.get(&path, METADATA_FLAVOR).await;
+        let token = token.map_err(|error| {
+            error.if_missing("; give the VM a service account, which needs no role")
+        })?;
+        Ok(CloudEvidence { signed: Some(Bytes(token.trim().into())), document: None })
+    }
+}

@@ -1,0 +1,130 @@
+//! Compute Engine's description of an instance.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use nodeproof_protocol::CloudInstance;
+use serde::Deserialize;
+
+use super::NAME;
+use crate::lookup::{Server, fact, last_part};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Instance {
+    pub id: String,
+    name: String,
+    zone: String,
+    status: String,
+    machine_type: String,
+    creation_timestamp: Timestamp,
+    last_start_timestamp: Option<Timestamp>,
+    network_interfaces: Vec<Interface>,
+    #[serde(default)]
+    service_accounts: Vec<ServiceAccount>,
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    #[serde(default)]
+    metadata: Metadata,
+}
+
+/// Its alias ranges are the pods', and are never read.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Interface {
+    name: String,
+    network: Option<String>,
+    #[serde(rename = "networkIP")]
+    network_ip: Option<String>,
+    ipv6_address: Option<String>,
+    #[serde(default)]
+    access_configs: Vec<AccessConfig>,
+    #[serde(default)]
+    ipv6_access_configs: Vec<AccessConfig>,
+}
+
+#[derive(Deserialize)]
+struct AccessConfig {
+    #[serde(rename = "natIP")]
+    nat_ip: Option<String>,
+    #[serde(rename = "externalIpv6")]
+    external_ipv6: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct ServiceAccount {
+    email: String,
+}
+
+#[derive(Deserialize, Default)]
+struct Metadata {
+    #[serde(default)]
+    items: Vec<Item>,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    key: String,
+    value: Option<String>,
+}
+
+impl Instance {
+    /// Those of a list's fields that are read here. The others are most of its size.
+    pub const LISTED: &str = "kind,nextPageToken,items(id,name,zone,status,machineType,creationTimestamp,\
+                              lastStartTimestamp,networkInterfaces,serviceAccounts,labels,metadata)";
+
+    /// The managed group that it says it is in, as a path in its project. Anyone who can write its
+    /// metadata can say that; so only the name is taken from there.
+    pub fn alleged_group(&self) -> Option<String> {
+        let creator =
+            self.metadata.items.iter().find(|item| item.key == "created-by")?.value.as_ref()?;
+        let zone = last_part(&self.zone);
+        match creator.split('/').collect::<Vec<_>>()[..] {
+            ["projects", _, "zones", _, "instanceGroupManagers", name] => {
+                Some(format!("zones/{zone}/instanceGroupManagers/{name}"))
+            }
+            ["projects", _, "regions", _, "instanceGroupManagers", name] => {
+                Some(format!("regions/{}/instanceGroupManagers/{name}", zone.rsplit_once('-')?.0))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn describe(&self, project: &str) -> Option<Server> {
+        let zone = last_part(&self.zone);
+        let id = CloudInstance::of(&[NAME, project, zone, &self.id])?;
+        let mut server = Server::new(
+            id,
+            &self.name,
+            format!("gce://{project}/{zone}/{}", self.name),
+            &self.status,
+            "RUNNING",
+        );
+        server.started = self.last_start_timestamp.or(Some(self.creation_timestamp));
+        // Other interfaces may be handed to pods.
+        if let Some(nic) = self.network_interfaces.iter().find(|nic| nic.name == "nic0") {
+            let external =
+                nic.ipv6_access_configs.first().and_then(|config| config.external_ipv6.as_ref());
+            let own = nic.network_ip.iter().chain(nic.ipv6_address.as_ref().or(external));
+            server.attach(&nic.network_in(project).unwrap_or_default(), own.map(String::as_str));
+            server.publish(nic.access_configs.iter().filter_map(|config| config.nat_ip.as_deref()));
+        }
+        server.set(fact::ZONE, zone);
+        server.set(fact::TYPE, last_part(&self.machine_type));
+        server.set(
+            "service_account",
+            self.service_accounts.first().map_or("", |account| &account.email),
+        );
+        server.set_pairs("labels", &self.labels);
+        Some(server)
+    }
+}
+
+impl Interface {
+    /// `NAME`; or `PROJECT/NAME` for a Shared VPC, whose name the VM's own project may have too.
+    fn network_in(&self, project: &str) -> Option<String> {
+        let (host, name) =
+            self.network.as_ref()?.split_once("projects/")?.1.split_once("/global/networks/")?;
+        Some(if host == project { name.into() } else { format!("{host}/{name}") })
+    }
+}

@@ -1,0 +1,8 @@
+//! Hetzner Cloud. `docs/clouds/hetzner.md` has the claim's form and what is proved.
+
+#[cfg(feature = "evidence")]
+pub mod evidence;
+#[cfg(feature = "lookup")]
+pub mod lookup;
+
+const NAME: &str = "hetzner";

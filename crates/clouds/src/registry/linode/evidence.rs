@@ -1,0 +1,44 @@
+//! The agent's half. The metadata only points.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use async_trait::async_trait;
+use nodeproof_protocol::CloudInstance;
+use serde::Deserialize;
+
+use super::NAME;
+use crate::evidence::{self, instance};
+use crate::metadata::{Error, LINK_LOCAL, Metadata};
+
+const ON_IPV6: SocketAddr =
+    SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0xa9fe, 0xa9fe, 0, 0, 0, 0, 1)), 80);
+
+#[derive(Deserialize)]
+struct Instance {
+    id: u64,
+}
+
+pub struct Host;
+
+#[async_trait]
+impl evidence::Host for Host {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn firmware(&self) -> &'static [(&'static str, &'static str)] {
+        &[("sys_vendor", "Linode"), ("sys_vendor", "Akamai")]
+    }
+
+    fn endpoints(&self) -> &'static [SocketAddr] {
+        &[LINK_LOCAL, ON_IPV6]
+    }
+
+    async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {
+        const INSTANCE: &str = "/v1/instance";
+        let token = metadata.put("/v1/token", &[("metadata-token-expiry-seconds", "60")]).await?;
+        let headers = [("metadata-token", token.trim()), ("accept", "application/json")];
+        let Instance { id } = metadata.json(INSTANCE, &headers).await?;
+        instance(&[NAME, &id.to_string()], INSTANCE)
+    }
+}

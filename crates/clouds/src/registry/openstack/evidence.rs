@@ -1,0 +1,42 @@
+//! The agent's half. The metadata only points.
+
+use async_trait::async_trait;
+use nodeproof_protocol::CloudInstance;
+use serde::Deserialize;
+
+use super::NAME;
+use crate::evidence::{self, instance};
+use crate::metadata::{Error, Metadata};
+
+#[derive(Deserialize)]
+struct Item {
+    uuid: String,
+    project_id: String,
+}
+
+pub struct Host;
+
+#[async_trait]
+impl evidence::Host for Host {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn firmware(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("product_name", "OpenStack Nova"),
+            ("product_name", "OpenStack Compute"),
+            ("chassis_asset_tag", "OpenStack Nova"),
+            ("chassis_asset_tag", "OpenStack Compute"),
+            ("chassis_asset_tag", "OpenTelekomCloud"),
+            ("chassis_asset_tag", "SAP CCloud VM"),
+            ("chassis_asset_tag", "HUAWEICLOUD"),
+        ]
+    }
+
+    async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {
+        const ITEM: &str = "/openstack/latest/meta_data.json";
+        let Item { uuid, project_id } = metadata.json(ITEM, &[]).await?;
+        instance(&[NAME, &project_id, &uuid], ITEM)
+    }
+}

@@ -1,0 +1,253 @@
+//! The verifier's half, for one project in one region.
+//!
+//! Nova files a server's addresses under its networks' names, which any member can repeat. Neutron
+//! has the network's ID, but takes a port's owner at their word for its server. So an address
+//! counts only if both have it.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use nodeproof_protocol::CloudInstance;
+use reqwest::Certificate;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::NAME;
+use super::keystone::Keystone;
+use super::profile::Source;
+use crate::CallError;
+use crate::lookup::{
+    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, all_pages, fact,
+    is_name, is_uuid, zoneless_time,
+};
+
+pub const KIND: Kind = Kind {
+    name: NAME,
+    keys: &["project", "network", "region", "clouds_file", "cloud", "regional_provider_id"],
+    facts: &[("metadata", Shape::Pairs), ("image", Shape::Narrow), ("user", Shape::Narrow)],
+    has_evidence: false,
+    has_endorsement_keys: false,
+    has_unique_names: false,
+    open,
+};
+
+/// Limits are each site's own.
+const BUDGET: Budget = Budget { per_minute: 240, burst: 60 };
+/// Nova is slow at larger pages, and these IDs fit into one URL for Neutron.
+const PAGE_SIZE: &str = "100";
+
+struct Project {
+    api: Api<Keystone>,
+    id: String,
+    networks: Vec<String>,
+    has_regional_ids: bool,
+}
+
+fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
+    let (id, source) =
+        (settings.one("project", (is_name, "the project's ID"))?, Source::new(settings)?);
+    // Whatever is wrong with the profile is reported at sign-in, and stops no other provider.
+    let roots = source.read().ok().and_then(|profile| {
+        Certificate::from_pem_bundle(&std::fs::read(profile.get("cacert")?).ok()?).ok()
+    });
+    let region = settings.optional("region")?.map(String::from);
+    let keystone =
+        Keystone { source, project: id.clone(), auth_url: settings.url("endpoint")?, region };
+    let mut api = Api::new(settings, keystone, BUDGET)?;
+    api.http.trust(roots.unwrap_or_default());
+    Ok(Box::new(Project {
+        api,
+        id,
+        networks: settings.several("network", (is_uuid, "the network's UUID; names can repeat"))?,
+        has_regional_ids: settings.flag("regional_provider_id")?,
+    }))
+}
+
+#[async_trait]
+impl Account for Project {
+    fn id(&self) -> Option<&str> {
+        Some(&self.id)
+    }
+
+    fn networks(&self) -> &[String] {
+        &self.networks
+    }
+
+    fn place(&self, instance: &CloudInstance) -> Option<String> {
+        matches!(instance.parts()[..], [_, _, id] if is_uuid(id)).then(String::new)
+    }
+
+    async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
+        let url = format!("{}/servers/{}", self.api.grant().await?.nova, instance.id());
+        let found = self.api.get(&url, &[]).await?.json_if_there::<One>()?;
+        Ok(self.describe(found.map(|one| one.server).into_iter().collect()).await?.pop())
+    }
+
+    async fn list(
+        &self,
+        wanted: &[CloudInstance],
+        cursor: Option<&str>,
+    ) -> Result<Page, CallError> {
+        let url = format!("{}/servers/detail", self.api.grant().await?.nova);
+        let query: Vec<_> =
+            [("limit", PAGE_SIZE)].into_iter().chain(cursor.map(|id| ("marker", id))).collect();
+        let List { servers: Items(mut servers), servers_links } =
+            self.api.get(&url, &query).await?.json()?;
+        servers.retain(|server| wanted.iter().any(|instance| instance.id() == server.id));
+        Ok(Page { servers: self.describe(servers).await?, next: marker(&servers_links) })
+    }
+
+    async fn check(&self) -> Result<(), CallError> {
+        for network in &self.networks {
+            let url = format!("{}/networks/{network}", self.api.grant().await?.neutron);
+            self.api.get(&url, &[]).await?.shows(&format!("network {network}"))?;
+        }
+        self.list(&[], None).await.map(drop)
+    }
+}
+
+impl Project {
+    async fn ports(
+        &self,
+        servers: &[Described],
+        cursor: Option<String>,
+    ) -> Result<(Vec<Port>, Option<String>), CallError> {
+        let query = servers.iter().map(|server| ("device_id", server.id.as_str()));
+        let query: Vec<_> = query.chain(cursor.as_deref().map(|id| ("marker", id))).collect();
+        let url = format!("{}/ports", self.api.grant().await?.neutron);
+        let Ports { ports, ports_links } = self.api.get(&url, &query).await?.json()?;
+        Ok((ports, marker(&ports_links)))
+    }
+
+    async fn describe(&self, found: Vec<Described>) -> Result<Vec<Server>, CallError> {
+        if found.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ports = all_pages(|cursor| self.ports(&found, cursor)).await?;
+        let region =
+            if self.has_regional_ids { self.api.grant().await?.region } else { String::new() };
+        let describe = |found: &Described| {
+            let id = CloudInstance::of(&[NAME, &found.tenant_id, &found.id])?;
+            let mut server = Server::new(
+                id,
+                &found.name,
+                format!("openstack://{region}/{}", found.id),
+                &found.status,
+                "ACTIVE",
+            );
+            // Not SOFT_DELETED: that can be undone.
+            server.is_deleted = found.status == "DELETED";
+            server.started = zoneless_time(found.launched_at.as_ref().unwrap_or(&found.created));
+            let own = |network: &String| {
+                Some((network.clone(), found.addresses_in(network, &ports)))
+                    .filter(|(_, own)| !own.is_empty())
+            };
+            if let Some((network, own)) = self.networks.iter().find_map(own) {
+                server.attach(&network, own.iter().copied());
+                let beside = found
+                    .addresses
+                    .values()
+                    .filter(|all| all.iter().any(|one| own.contains(&one.addr.as_str())));
+                server.publish(
+                    beside
+                        .flatten()
+                        .filter(|one| one.kind == "floating")
+                        .map(|one| one.addr.as_str()),
+                );
+            }
+            server.set(fact::ZONE, found.zone.as_deref().unwrap_or_default());
+            server.set(fact::TYPE, found.flavor["original_name"].as_str().unwrap_or_default());
+            server.set("image", found.image["id"].as_str().unwrap_or_default());
+            server.set("user", &found.user_id);
+            server.set_pairs("metadata", &found.metadata);
+            Some(server)
+        };
+        Ok(found.iter().filter_map(describe).collect())
+    }
+}
+
+impl Described {
+    fn addresses_in<'a>(&self, network: &str, ports: &'a [Port]) -> Vec<&'a str> {
+        let is_fixed = |text: &&str| {
+            self.addresses.values().flatten().any(|one| one.addr == *text && one.kind == "fixed")
+        };
+        let own =
+            ports.iter().filter(|port| port.device_id == self.id && port.network_id == network);
+        own.flat_map(|port| &port.fixed_ips)
+            .map(|ip| ip.ip_address.as_str())
+            .filter(is_fixed)
+            .collect()
+    }
+}
+
+/// Only the marker of the next link is used: behind a proxy, its host is often wrong.
+fn marker(links: &[Link]) -> Option<String> {
+    let (_, query) = links.iter().find(|link| link.rel == "next")?.href.split_once('?')?;
+    url::form_urlencoded::parse(query.as_bytes())
+        .find(|(key, _)| key == "marker")
+        .map(|(_, id)| id.into())
+}
+
+#[derive(Deserialize)]
+struct One {
+    server: Described,
+}
+
+#[derive(Deserialize)]
+struct List {
+    servers: Items<Described>,
+    #[serde(default)]
+    servers_links: Vec<Link>,
+}
+
+#[derive(Deserialize)]
+struct Link {
+    rel: String,
+    href: String,
+}
+
+#[derive(Deserialize)]
+struct Described {
+    id: String,
+    name: String,
+    status: String,
+    tenant_id: String,
+    user_id: String,
+    created: String,
+    #[serde(rename = "OS-SRV-USG:launched_at")]
+    launched_at: Option<String>,
+    #[serde(rename = "OS-EXT-AZ:availability_zone")]
+    zone: Option<String>,
+    flavor: Value,
+    /// An empty text, for a server that boots from a volume.
+    image: Value,
+    metadata: BTreeMap<String, String>,
+    addresses: BTreeMap<String, Vec<Address>>,
+}
+
+#[derive(Deserialize)]
+struct Address {
+    addr: String,
+    #[serde(rename = "OS-EXT-IPS:type")]
+    kind: String,
+}
+
+#[derive(Deserialize)]
+struct Ports {
+    ports: Vec<Port>,
+    #[serde(default)]
+    ports_links: Vec<Link>,
+}
+
+/// Its allowed address pairs and a trunk's subports may be pods', and are never read.
+#[derive(Deserialize)]
+struct Port {
+    device_id: String,
+    network_id: String,
+    fixed_ips: Vec<FixedIp>,
+}
+
+#[derive(Deserialize)]
+struct FixedIp {
+    ip_address: String,
+}

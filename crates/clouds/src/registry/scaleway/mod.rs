@@ -1,0 +1,10 @@
+//! Scaleway Instances. `docs/clouds/scaleway.md` has the claim's form and what is proved.
+
+#[cfg(feature = "evidence")]
+pub mod evidence;
+#[cfg(feature = "lookup")]
+pub mod lookup;
+#[cfg(feature = "lookup")]
+mod profile;
+
+const NAME: &str = "scaleway";

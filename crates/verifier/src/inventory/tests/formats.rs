@@ -1,0 +1,198 @@
+use super::*;
+
+const CSV: &str = "\
+name,address,group
+worker-1,198.18.0.11,
+gpu-1.rack-2,198.18.0.12 fd00::12,gpus
+";
+const INI: &str = "\
+; Comments come in two kinds.
+bastion ansible_host=bastion.example
+[all]
+worker-1 ansible_host=198.19.0.11 ip=198.18.0.11 ansible_ssh_common_args='-o A=b'  # trailing
+gpu-1.rack-2:2222 ansible_host=198.18.0.99 access_ip=198.18.0.12 ip6=fd00::12
+[rack_1]
+worker-1
+[workers:children]
+rack_1
+[gpus]
+gpu-1.rack-2
+[all:vars]
+ansible_user = core
+";
+const ANSIBLE_YAML: &str = "\
+---
+all:
+  vars:
+    ip: '{{ ansible_host }}'
+    password: !vault |
+      $ANSIBLE_VAULT;1.1;AES256
+    ports: [1, {a: 2}]
+  hosts:
+    bastion:
+    worker-1: {ansible_host: 198.18.0.11}
+  children:
+    workers:
+      children:
+        rack_1:
+          hosts:
+            worker-1:
+gpus:
+  hosts:
+    gpu-1.rack-2: {ip: 198.18.0.12, ip6: 'fd00::12'}
+calico_rr:
+  hosts: {}
+";
+
+fn same_machines(read: Result<Machines, String>) -> bool {
+    let mut read = read.unwrap();
+    read.left_out = 0;
+    read == parse(CLEAN).unwrap()
+}
+
+#[test]
+fn every_format_gives_the_same_machines() {
+    assert!([CSV, INI, ANSIBLE_YAML].into_iter().all(|text| same_machines(parse(text))));
+    let left_out =
+        "machines: 2; 1 in gpus; 1 in workers; hosts left out, being in no group of the config: 1";
+    assert_eq!(parse(INI).unwrap().to_string(), left_out);
+}
+
+#[test]
+fn a_spreadsheet_may_have_a_title_its_own_headings_and_its_own_columns() {
+    let sheet = "sep=;\nNodes: rack 2, row 4;;;;\n\n\"Host Name\" ; Notes;IP-Address;IPv6; GROUP\n\
+                 worker-1;\"two\nlines; and \"\"quotes\"\"\";198.18.0.11\n;;;;\n# retired;;198.18.0.11\n\
+                 gpu-1.rack-2;19\" wide; \"198.18.0.12\";fd00::12;gpus;;\n";
+    assert!(same_machines(parse(sheet)));
+    assert_broken(&format!("{sheet}\n\nw;;198.18.0"), 12, "not a valid IP address");
+    assert!(same_machines(parse_with(
+        GROUPS,
+        [CSV.replace("group", "group,note").as_bytes(), b"#,,,caf\xe9"].concat()
+    )));
+}
+
+#[test]
+fn a_spreadsheet_that_could_be_misread_is_refused_with_its_line() {
+    for (text, line, words) in [
+        ("name,ip,address\n", 1, "\"ip\" and \"address\" mean the same"),
+        ("title\nname,ip,endorsment_key\n", 2, "nearly \"endorsementkey\""),
+        ("name,ip,gruop\n", 1, "nearly \"group\""),
+        ("name,adress\nw,198.18.0.1\n", 1, "`address` heading"),
+        ("name,ip,note\nw,198.18.0.1,\"open\nx,198.18.0.2,\n", 2, "never closed"),
+        ("name,ip\nw,198.18.0.1,gpus\n", 2, "more values"),
+        ("name,ip\n,198.18.0.1\n", 2, "no name"),
+        ("name,ip\nw\n", 2, "needs one address"),
+        ("name,ip,group\nw,198.18.0.1,gpu\n", 2, "no inventory group"),
+    ] {
+        assert_broken(text, line, words);
+    }
+    assert!(parse_with(GROUPS, b"PK\x03\x04").unwrap_err().contains("save it as CSV"));
+}
+
+#[test]
+fn an_ansible_host_is_in_the_first_group_that_the_config_names_or_the_default_or_in_none() {
+    let hosts = "lone ip=198.18.0.1\nlocalhost ansible_connection=local\n[db]\n198.18.0.[2:3]\n[gpus]\nboth ip=198.18.0.4\n\
+                 [workers]\nboth\n[workers:children]\nloop\n[loop:children]\nworkers\n";
+    let groups = |config| {
+        let machines = parse_with(config, hosts).unwrap();
+        ["lone", "198.18.0.3", "both"].map(|name| {
+            let found = machines.describe(&format!("inventory/{name}").parse().unwrap());
+            found.map_or("-".into(), |machine| machine.facts[GROUP].clone())
+        })
+    };
+    assert_eq!(groups(GROUPS), ["-", "-", "workers"]);
+    assert_eq!(groups("{name: rest, default: true}, {name: gpus}"), ["rest", "rest", "gpus"]);
+    assert_eq!(groups("{name: db}, {name: all}"), ["all", "db", "all"]);
+}
+
+#[test]
+fn kubespray_s_ip_is_called_back_and_its_access_ip_only_certified() {
+    let key = format!("sha256:{}", "ab".repeat(32));
+    let line = format!(
+        "[workers]\nw ansible_host=w.dc.example ip=198.18.0.1 access_ip=198.19.0.1 provider_id=metal://1 endorsement_key={key}"
+    );
+    let yaml = format!(
+        "workers: {{hosts: {{w: {{ansible_host: w.dc.example, ip: 198.18.0.1, access_ip: 198.19.0.1, provider_id: 'metal://1', endorsement_key: '{key}'}}}}}}"
+    );
+    assert_eq!(parse(&line), parse(&yaml));
+    let w = machine(&parse(&line).unwrap(), "w");
+    assert_eq!(
+        format!("{:?} {:?}", w.primary_addresses, w.other_addresses),
+        "[198.18.0.1] [198.19.0.1]"
+    );
+    assert_eq!(
+        (w.fact("fqdn"), w.fact("endorsement_key")),
+        (Some("w.dc.example"), Some(key.as_str()))
+    );
+    assert_eq!(w.provider_id.unwrap(), "metal://1");
+}
+
+#[test]
+fn an_ansible_inventory_that_could_be_misread_is_refused_with_its_line() {
+    for (text, line, words) in [
+        ("[workers]\nw ansible_host=w.example", 2, "has no IP address"),
+        ("[workers]\nw ip=198.18.0.1\n[gpus]\nw ip=198.18.0.2", 4, "another ip on line 2"),
+        ("[workers]\nw[1:2] ip=198.18.0.1", 2, "also on line 2"),
+        ("[workers]\nw ip = 198.18.0.1", 2, "key=value"),
+        ("[workers]\nw ip='198.18.0.1", 2, "never closed"),
+        ("[workers]\nip=198.18.0.1", 2, "[GROUP:vars]"),
+        ("[workers\nw", 1, "write a section"),
+        ("[workers:child]\nw", 1, "write a section"),
+        ("[workers:children]\nrak\n[rack]", 2, "no section defines"),
+        ("[workers]\nw\n[all:vars]\nip={{ ansible_default_ipv4.address }}", 4, "templates"),
+        ("[workers]\nw[0:999999999]", 2, "500,000"),
+        ("workers:\n  hosts:\n    w:\n      ip: 198.18.0.300", 4, "not a valid IP"),
+        ("workers:\n  hosts:\n    w_1: {ip: 198.18.0.1}", 3, "not a valid node name"),
+        ("all:\n  hosts:\n  chidren:\n", 3, "chidren"),
+    ] {
+        assert_broken(text, line, words);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_encoding_separator_and_line_end_reads_like_the_clean_file(
+        text in prop::sample::select(&[CLEAN, CSV, INI, ANSIBLE_YAML]),
+        separator in "[,;\t]",
+        end in "\r?\n|\r",
+        bom in "\u{feff}?",
+        encoding in 0..3,
+    ) {
+        let text = if text == CSV { CSV.replace(',', &separator).to_uppercase().replace("GPUS", "gpus") } else { text.into() };
+        let text = bom + &text.replace('\n', &end);
+        let bytes: Vec<_> = match encoding {
+            0 => text.into(),
+            1 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            _ => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        };
+        prop_assert!(same_machines(parse_with(GROUPS, bytes)));
+    }
+
+    #[test]
+    fn no_edit_panics_and_every_error_has_a_line(
+        text in prop::sample::select(&[CLEAN, CSV, INI, ANSIBLE_YAML]),
+        edits in prop::collection::vec((any::<prop::sample::Index>(), "[\\[\\]:=,;\"'#\n\t \u{e9}\u{1}\u{feff}0a]{0,2}"), 1..5),
+    ) {
+        let mut bytes = text.as_bytes().to_vec();
+        for (at, with) in edits {
+            let at = at.index(bytes.len());
+            bytes.splice(at..=at, with.into_bytes());
+        }
+        if let Err(message) = parse_with(GROUPS, bytes) {
+            prop_assert!(message.split(':').nth(1).unwrap().parse::<u32>().is_ok(), "{}", message);
+        }
+    }
+}
+
+#[test]
+fn the_manual_s_examples_are_read() {
+    let blocks = include_str!("../../../../../docs/inventory.md").split("```").skip(1).step_by(2);
+    let count = |block: &str| {
+        parse_with("{name: metal}, {name: kube_node}", block.split_once('\n').unwrap().1)
+            .unwrap()
+            .len()
+    };
+    assert_eq!(blocks.map(count).collect::<Vec<_>>(), [2, 2, 11]);
+}

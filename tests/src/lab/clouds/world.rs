@@ -1,0 +1,206 @@
+//! What a fake cloud holds, in no vendor's words.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::{Duration, Instant};
+
+use jiff::{SignedDuration, Timestamp};
+
+/// Its metadata service knows it whatever the API says.
+#[derive(Clone)]
+pub struct Vm {
+    pub n: u32,
+    pub name: String,
+    pub address: IpAddr,
+    /// The cloud lists this for it too, and first: an alias, or an address in another network.
+    pub pod_address: IpAddr,
+    pub public_address: IpAddr,
+    pub metadata: IpAddr,
+    pub started: Timestamp,
+    pub is_foreign: bool,
+    pub is_in_network: bool,
+    pub has_address: bool,
+    pub is_member: bool,
+    pub is_running: bool,
+    /// For this many calls, the API does not know it.
+    pub unseen_for: u32,
+    /// What its evidence carries, in place of what was asked for.
+    pub stale_binding: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// With this `Retry-After`.
+    Throttled(u32),
+    /// The vendor's own error.
+    Status(u16),
+    Page(u16, &'static str),
+    /// Half of the right reply.
+    Cut,
+}
+
+pub struct World {
+    pub url: String,
+    pub vms: Vec<Vm>,
+    /// The verifier's token, password or key.
+    pub secret: String,
+    /// Whether that is another account's.
+    pub is_secret_foreign: bool,
+    /// Those that signing in gave, each with its end.
+    pub sessions: Vec<(String, Instant)>,
+    pub session_life: Duration,
+    pub fault: Option<Fault>,
+    /// The fault hits the paths that have this in them.
+    pub faulty_path: &'static str,
+    pub largest_page: usize,
+    pub hides_lists: bool,
+    pub latency: Duration,
+    /// By path.
+    pub calls: Vec<String>,
+    pub public_calls: Vec<String>,
+    pub later_pages: usize,
+    pub turned_away: usize,
+    pub over_the_limit: usize,
+    buckets: Vec<Bucket>,
+}
+
+struct Bucket {
+    interval: Duration,
+    depth: Duration,
+    full_at: Instant,
+}
+
+impl Vm {
+    pub const DELETED: u32 = u32::MAX;
+
+    /// A healthy member of the group, on loopback.
+    pub fn new(n: u32) -> Self {
+        let at = |start: [u8; 4]| Ipv4Addr::from(u32::from_be_bytes(start) + n).into();
+        Self {
+            n,
+            name: format!("worker-{n}"),
+            address: at([127, 10, 0, 0]),
+            pod_address: at([127, 11, 0, 0]),
+            public_address: at([198, 19, 0, 0]),
+            metadata: at([127, 12, 0, 0]),
+            started: Timestamp::now() - SignedDuration::from_mins(1),
+            is_foreign: false,
+            is_in_network: true,
+            has_address: true,
+            is_member: true,
+            is_running: true,
+            unseen_for: 0,
+            stale_binding: None,
+        }
+    }
+
+    pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    pub(super) fn role(&self) -> &'static str {
+        if self.is_member { "worker" } else { "database" }
+    }
+
+    pub(super) fn private(&self) -> Option<IpAddr> {
+        self.has_address.then_some(self.address)
+    }
+
+    pub(super) fn bound(&self, asked: String) -> String {
+        self.stale_binding.clone().unwrap_or(asked)
+    }
+}
+
+impl World {
+    pub(super) fn new(limits: &[(u32, Duration)]) -> Self {
+        let bucket = |&(calls, depth): &(u32, Duration)| Bucket {
+            interval: depth / calls,
+            depth,
+            full_at: Instant::now(),
+        };
+        Self {
+            url: String::new(),
+            vms: Vec::new(),
+            secret: "s3cret-1".into(),
+            is_secret_foreign: false,
+            sessions: Vec::new(),
+            session_life: Duration::from_secs(3600),
+            fault: None,
+            faulty_path: "",
+            largest_page: usize::MAX,
+            hides_lists: false,
+            latency: Duration::ZERO,
+            calls: Vec::new(),
+            public_calls: Vec::new(),
+            later_pages: 0,
+            turned_away: 0,
+            over_the_limit: 0,
+            buckets: limits.iter().map(bucket).collect(),
+        }
+    }
+
+    pub fn vm(&mut self, n: u32) -> &mut Vm {
+        self.vms.iter_mut().find(|vm| vm.n == n).unwrap()
+    }
+
+    /// Those that the verifier's credentials see, in an order that means nothing.
+    pub(super) fn visible(&self) -> Vec<Vm> {
+        let mut vms: Vec<_> = self
+            .vms
+            .iter()
+            .filter(|vm| vm.unseen_for == 0 && vm.is_foreign == self.is_secret_foreign)
+            .cloned()
+            .collect();
+        vms.sort_by_key(|vm| vm.n.wrapping_mul(0x9e37_79b9));
+        vms
+    }
+
+    pub(super) fn find(&self, is_it: impl Fn(&Vm) -> bool) -> Option<Vm> {
+        self.visible().into_iter().find(is_it)
+    }
+
+    /// Up to `size` items from `start` on, and where the next page starts.
+    pub(super) fn page<T>(
+        &mut self,
+        items: Vec<T>,
+        start: usize,
+        size: usize,
+    ) -> (Vec<T>, Option<usize>) {
+        let end = start + size.min(self.largest_page);
+        self.later_pages += usize::from(start > 0);
+        let next = (end < items.len()).then_some(end);
+        (items.into_iter().take(if self.hides_lists { 0 } else { end }).skip(start).collect(), next)
+    }
+
+    /// The same, where pages are counted from 1. It also gives their number.
+    pub(super) fn numbered_page<T>(
+        &mut self,
+        items: Vec<T>,
+        page: usize,
+        size: usize,
+    ) -> (Vec<T>, usize) {
+        let size = size.min(self.largest_page);
+        let pages = items.len().div_ceil(size).max(1);
+        (self.page(items, (page - 1) * size, size).0, pages)
+    }
+
+    pub(super) fn open_session(&mut self) -> String {
+        let token = format!("s3cret-session-{}", fastrand::u64(..));
+        self.sessions.push((token.clone(), Instant::now() + self.session_life));
+        token
+    }
+
+    pub(super) fn has_session(&self, token: &str) -> bool {
+        self.sessions.iter().any(|(own, end)| own == token && Instant::now() < *end)
+    }
+
+    pub(super) fn is_within_limits(&mut self) -> bool {
+        let now = Instant::now();
+        let is_within = self.buckets.iter_mut().all(|bucket| {
+            bucket.full_at = bucket.full_at.max(now) + bucket.interval;
+            bucket.full_at - now <= bucket.depth
+        });
+        self.over_the_limit += usize::from(!is_within);
+        is_within
+    }
+}
