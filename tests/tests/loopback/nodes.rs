@@ -66,7 +66,8 @@ fn a_mistyped_name_changes_nothing() {
     let World { site, .. } = &World::start();
     site.run("nodes revoke wroker-1").fails(1, "no machine is called wroker-1");
     site.run("nodes revoke aws/111122223333/eu-west-1/i-00000001").fails(1, "no group is in");
-    site.run("nodes forget a/b").fails(2, "inventory/NAME");
+    site.run("nodes forget a/b").fails(1, "no group is in a");
+    site.run("nodes forget aws/b").fails(2, "inventory/NAME");
     site.assert_nobody_joined();
     assert!(site.records("operator").is_empty());
 }
