@@ -27,4 +27,4 @@ pub mod registry;
 #[cfg(feature = "lookup")]
 pub use batch::{Batcher, CallError, Listing, Page};
 #[cfg(feature = "lookup")]
-pub use provider::{Provider, Standing, error_chain};
+pub use provider::{Caller, Provider, Standing, error_chain};

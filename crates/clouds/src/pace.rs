@@ -1,6 +1,8 @@
 //! A fixed ceiling on a rate of calls, whatever arrives.
 
-use std::sync::Mutex;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
@@ -50,10 +52,31 @@ impl Pacer {
     }
 }
 
+/// A bucket for each key. Their number is bounded: past that, all start afresh.
+pub struct Pacers<K> {
+    interval: Duration,
+    burst: u32,
+    each: Mutex<HashMap<K, Arc<Pacer>>>,
+}
+
+impl<K: Hash + Eq> Pacers<K> {
+    const MOST: usize = 20_000;
+
+    pub fn new(interval: Duration, burst: u32) -> Self {
+        Self { interval, burst, each: Mutex::default() }
+    }
+
+    pub fn of(&self, key: K) -> Arc<Pacer> {
+        let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
+        if each.len() >= Self::MOST {
+            each.clear();
+        }
+        each.entry(key).or_insert_with(|| Pacer::new(self.interval, self.burst).into()).clone()
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
 
     #[tokio::test(start_paused = true)]

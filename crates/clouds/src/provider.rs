@@ -1,5 +1,7 @@
 //! What the verifier asks of every provider. A provider reports; `decision` judges.
 
+use std::net::IpAddr;
+
 use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal};
@@ -25,7 +27,7 @@ pub trait Provider: Send + Sync {
         claimed: &Claimed,
         evidence: &Evidence,
         dated: Timestamp,
-        standing: Standing,
+        caller: Caller,
     ) -> Result<Attestation, Refusal>;
 
     /// The answer is never older than this call.
@@ -36,9 +38,9 @@ pub trait Provider: Send + Sync {
         200
     }
 
-    /// Asks for this one machine, where a list may have skipped it.
-    async fn is_absent(&self, _: &Claim) -> Result<bool, Refusal> {
-        Ok(true)
+    /// The same by a call for this machine alone, which no list can skip and no sweep delay.
+    async fn look_up_alone(&self, claim: &Claim) -> Result<Presence, Refusal> {
+        self.look_up(claim).await
     }
 
     /// Whether the cloud would refuse to give both machines one name.
@@ -58,6 +60,13 @@ pub trait Provider: Send + Sync {
 
     /// Tries the verifier's own access once, for `nodeproof check`, and says what it found.
     async fn check(&self) -> Result<String, String>;
+}
+
+/// What is known of a caller before its evidence. It only shares out budgets, and proves nothing.
+#[derive(Debug, Clone, Copy)]
+pub struct Caller {
+    pub standing: Standing,
+    pub source: IpAddr,
 }
 
 /// Whether the ledger knows the claimed machine. Strangers share a smaller part of a call budget.

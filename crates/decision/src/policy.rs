@@ -79,7 +79,7 @@ impl Policy {
         Err(Refusal::UnknownScope { scope })
     }
 
-    pub(crate) fn group(&self, name: &GroupName) -> Option<&Group> {
+    pub fn group(&self, name: &GroupName) -> Option<&Group> {
         self.groups.iter().find(|group| group.name == *name)
     }
 

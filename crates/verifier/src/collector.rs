@@ -37,6 +37,7 @@ async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, R
             let lapse = |record: Record| Some(record.lapsed(Timestamp::now()));
             plan::edit(&*verifier.ledger, &instance, lapse).await?;
         } else if instance.scope() != inventory::SCOPE
+            && verifier.is_account_known(&instance, &record)
             && (record.pin.is_some() || record.enrolled_at.is_some())
         {
             // Not the inventory's: a line that has left it may come back.
@@ -81,7 +82,9 @@ async fn collect_from(
     let hears_its_account =
         verdicts.iter().any(|(.., is_silent)| *is_silent) && provider.check().await.is_ok();
     for (gone, record, is_silent) in verdicts {
-        if !is_silent || hears_its_account && provider.is_absent(gone.instance()).await == Ok(true)
+        if !is_silent
+            || hears_its_account
+                && provider.look_up_alone(gone.instance()).await == Ok(Presence::NotListed)
         {
             drop_pin(verifier, &gone, &record).await?;
         }

@@ -4,17 +4,15 @@
 //! it passes. So after a refusal, or a request out of order, no later step can run.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Step};
-use nodeproof_clouds::Standing;
+use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::{
-    Admitted, Answered, Circumstances, Claimed, Gone, Holder, Presence, Record, Refusal,
-    TpmCircumstances, TpmFault,
+    Answered, Circumstances, Claimed, Record, Refusal, TpmCircumstances, TpmFault,
 };
-use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_protocol::message::{
     Finish, Grant, Hello, MAX_ATTESTING_BYTES, MAX_REQUEST_BYTES, Proof, Recognised, Refused,
     Welcome,
@@ -96,7 +94,9 @@ impl Join {
         let pin = &record.pin;
         self.known_as = pin.as_ref().map(|pin| pin.name.clone());
         let standing = if pin.is_some() { Standing::Known } else { Standing::Stranger };
-        let attestation = provider.attest(&claimed, &evidence, dated, standing).await?;
+        let attestation = provider
+            .attest(&claimed, &evidence, dated, Caller { standing, source: attempt.source.ip() })
+            .await?;
         attempt.evidence = Some(attestation.voucher.to_string());
 
         attempt.step = Step::LookUp;
@@ -150,7 +150,10 @@ impl Join {
         let found = Circumstances {
             tpm,
             record: record.value,
-            gone: self.is_gone(holding.holder(), &instance, &Lock::Name(name.clone())).await?,
+            gone: self
+                .verifier
+                .is_name_s_holder_gone(holding.holder(), &instance, answered.node())
+                .await?,
             holder: holding.holder().cloned(),
             is_registered: registered.is_some(),
             cluster_ca: &issuer.cluster_ca,
@@ -180,7 +183,9 @@ impl Join {
             journal.admitted(&self.attempt, &admitted).await?;
         }
         journal.check_writable()?;
-        self.remove_stale_node(&admitted, registered, &holding).await?;
+        if let Some(old) = admitted.replaces() {
+            self.verifier.remove_stale_node(old, &name, registered, &holding).await?;
+        }
         let next = admitted.next_record(&credentials.certificates, credentials.token());
         let change = Change { instance: admitted.claim().clone(), from: record.revision, to: next };
         let tpm_lock = tpm_lock.filter(|_| admitted.tpm().is_some());
@@ -242,70 +247,11 @@ impl Join {
             None => None,
         };
         let (lock, holding) = (Lock::Tpm(key), ledger.tpm_holding(key).await?);
-        let gone = self.is_gone(holding.holder(), own, &lock).await?;
+        let gone = self.verifier.is_gone(holding.holder(), own, &lock, false).await?;
         Ok((
             TpmCircumstances { reported, holder: holding.holder().cloned(), gone },
             Some((lock, holding)),
         ))
-    }
-
-    /// Asks the provider of another instance that is pinned to the lock whether it is still there.
-    async fn is_gone(
-        &self,
-        holder: Option<&Holder>,
-        own: &Claim,
-        lock: &Lock,
-    ) -> Result<Option<Gone>, Refusal> {
-        let Verifier { providers, absences, .. } = &*self.verifier;
-        let rival = holder.filter(|holder| holder.instance != *own && lock.is_in(&holder.record));
-        // With no provider to ask, nobody says that it is gone.
-        let Some((rival, Ok(provider))) =
-            rival.map(|rival| (&rival.instance, providers.of(&rival.instance)))
-        else {
-            return Ok(None);
-        };
-        let presence = provider.look_up(rival).await?;
-        let judge = |presence| {
-            absences.lock().unwrap_or_else(PoisonError::into_inner).judge(
-                rival.clone(),
-                presence,
-                Timestamp::now(),
-            )
-        };
-        let gone = judge(&presence);
-        // The cloud has given the name to another, so it need not first be silent for minutes.
-        let is_replaced = matches!(lock, Lock::Name(_)) && provider.keeps_names_apart(own, rival);
-        if presence != Presence::NotListed || (gone.is_none() && !is_replaced) {
-            return Ok(gone);
-        }
-        // A list can skip an instance, and another account's credentials see none.
-        let is_absent = provider.is_absent(rival).await? && provider.check().await.is_ok();
-        Ok(gone.or_else(|| judge(&Presence::Terminated)).filter(|_| is_absent))
-    }
-
-    /// The new kubelet would take it over, with its pods and a provider ID that cannot be changed.
-    /// This comes before the swap, after which a retry would no longer know whose Node it is.
-    async fn remove_stale_node(
-        &self,
-        admitted: &Admitted,
-        registered: Option<Registered>,
-        holding: &Holding,
-    ) -> Result<(), Refusal> {
-        let (Some(old), name) = (admitted.replaces(), &admitted.node().name) else { return Ok(()) };
-        let Some(gate) = &self.verifier.gate else {
-            tracing::warn!("if the Node of {old} is left over, run `kubectl delete node {name}`");
-            return Ok(());
-        };
-        let Some(stale) = registered else { return Ok(()) };
-        // A machine that was only forgotten may have joined again meanwhile.
-        if self.verifier.ledger.holding(name).await?.holder != holding.holder {
-            return Err(Refusal::LostRace);
-        }
-        if !gate.cluster.delete_node(&stale).await? {
-            return Err(Refusal::NodeLingers { name: name.clone(), holder: old.clone() });
-        }
-        tracing::info!("removed the Node {name} of {old}");
-        Ok(())
     }
 }
 

@@ -11,6 +11,7 @@ mod config;
 mod error;
 mod event_logs;
 mod gate;
+mod handover;
 mod inventory;
 mod issuer;
 mod join;

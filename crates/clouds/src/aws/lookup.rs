@@ -17,7 +17,7 @@ use super::instance::Role;
 use super::sts::Sts;
 use super::{Ec2Instance, RegionKeys, StsEndpoint};
 use crate::pace::Pacer;
-use crate::{Batcher, CallError, Listing, Page, Provider, Standing};
+use crate::{Batcher, CallError, Caller, Listing, Page, Provider, Standing};
 
 // Together under STS's quota of 600 a second.
 const STS_CALLS_FOR_KNOWN: u32 = 400;
@@ -114,11 +114,11 @@ impl Provider for Aws {
         claimed: &Claimed,
         evidence: &Evidence,
         dated: Timestamp,
-        standing: Standing,
+        caller: Caller,
     ) -> Result<Attestation, Refusal> {
         let scope = &self.lister.scope;
         let evidence = scope.check_offline(claimed.claim(), evidence)?;
-        self.wait_for_sts(standing).await?;
+        self.wait_for_sts(caller.standing).await?;
         self.sts.who_signed(scope, evidence, claimed.binding(), dated).await
     }
 

@@ -1,21 +1,23 @@
 //! The config's entries that serve one scope, as one [`Provider`].
 //!
 //! There are several where a machine does not know its account, as at Hetzner, or its region, as in
-//! OpenStack. Its ID is unique among them, so each is asked, and at most one knows it.
+//! OpenStack. Its ID is unique among them, so each is asked.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::StreamExt;
-use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal, Voucher};
 use nodeproof_protocol::{Claim, CloudInstance, Evidence};
 
-use super::sweep::{QUEUE, Sweeper};
-use super::{Kind, Problem, Settings};
-use crate::{Provider, Standing};
+use super::sweep::Sweeper;
+use super::{Kind, Problem, Server, Settings};
+use crate::{CallError, Caller, Provider};
+
+/// That Kubernetes supports. So many look-ups share one sweep.
+const LARGEST_CLUSTER: usize = 5000;
 
 #[derive(Clone)]
 pub struct Configured {
@@ -35,6 +37,11 @@ impl Configured {
         let networks = account.networks().to_vec();
         Ok(Self { name: name.into(), kind, scope, networks, sweeper: Sweeper::new(account) })
     }
+
+    /// Whether the claim has this cloud's form, and is of a place that this entry names.
+    pub fn could_know(&self, instance: &CloudInstance) -> bool {
+        instance.scope() == self.scope && self.sweeper.account.place(instance).is_some()
+    }
 }
 
 pub struct Accounts(pub Vec<Configured>);
@@ -46,11 +53,42 @@ impl Accounts {
         claim: &'a Claim,
     ) -> impl Iterator<Item = (&'a Configured, &'a CloudInstance)> {
         self.0.iter().filter_map(move |entry| match claim {
-            Claim::Cloud { instance } => {
-                entry.sweeper.account.place(instance).map(|_| (entry, instance))
-            }
+            Claim::Cloud { instance } => entry.could_know(instance).then_some((entry, instance)),
             Claim::Inventory { .. } | Claim::Aws { .. } => None,
         })
+    }
+
+    /// One account's trouble fails only the machines that no other account knows.
+    async fn ask_each<'a, F>(
+        &'a self,
+        claim: &'a Claim,
+        ask: impl Fn(&'a Configured, &'a CloudInstance) -> F,
+    ) -> Result<Presence, Refusal>
+    where
+        F: Future<Output = Result<Option<Server>, CallError>>,
+    {
+        let mut answers = FuturesUnordered::new();
+        for (entry, instance) in self.of(claim) {
+            let answer = ask(entry, instance);
+            answers.push(async move { (entry, instance, answer.await) });
+        }
+        // Where the config no longer names its place, nobody says that it is gone.
+        if answers.is_empty() {
+            return Err(Refusal::UnknownScope { scope: claim.to_string() });
+        }
+        let mut so_far = Ok(Presence::NotListed);
+        while let Some((entry, instance, answer)) = answers.next().await {
+            match answer.map(|found| found.filter(|server| server.id == *instance)) {
+                Ok(Some(server)) if server.is_in(&entry.networks) => {
+                    return Ok(server.presence(&entry.name));
+                }
+                // Another entry for the same account may have its network.
+                Ok(Some(server)) => so_far = Ok(server.presence(&entry.name)),
+                Err(error) if so_far == Ok(Presence::NotListed) => so_far = Err(error.into()),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        so_far
     }
 }
 
@@ -61,7 +99,7 @@ impl Provider for Accounts {
         claimed: &Claimed,
         evidence: &Evidence,
         _: Timestamp,
-        _: Standing,
+        caller: Caller,
     ) -> Result<Attestation, Refusal> {
         let (claim, elsewhere) =
             (claimed.claim(), || Refusal::UnknownScope { scope: claimed.claim().to_string() });
@@ -74,7 +112,7 @@ impl Provider for Accounts {
             return Ok(Attestation { instance: claim.clone(), voucher: Voucher::Nobody });
         }
         let attested = Claim::Cloud {
-            instance: sweeper.account.attest(instance, evidence, claimed.binding()).await?,
+            instance: sweeper.account.attest(instance, evidence, claimed.binding(), caller).await?,
         };
         // `decision` compares them too, but only after a look-up has been spent.
         if attested != *claim {
@@ -83,55 +121,25 @@ impl Provider for Accounts {
         Ok(Attestation { instance: attested, voucher: Voucher::Document })
     }
 
-    /// One account's trouble fails only the machines that no other account knows.
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        let mut answers = FuturesUnordered::new();
-        for (entry, instance) in self.of(claim) {
-            answers.push(async move { (entry, instance, entry.sweeper.look_up(instance).await) });
-        }
-        let mut unfound = Ok(Presence::NotListed);
-        while let Some((entry, instance, answer)) = answers.next().await {
-            match answer {
-                Ok(Some(server)) if server.id == *instance => {
-                    return Ok(server.presence(&entry.name));
-                }
-                Ok(_) => {}
-                Err(error) => unfound = Err(error.into()),
-            }
-        }
-        unfound
+        self.ask_each(claim, |entry, instance| entry.sweeper.look_up(instance)).await
     }
 
     fn look_ups_at_once(&self) -> usize {
-        QUEUE / 2
+        LARGEST_CLUSTER
     }
 
-    async fn is_absent(&self, claim: &Claim) -> Result<bool, Refusal> {
-        let mut calls = Vec::new();
-        for (entry, instance) in self.of(claim) {
-            calls.push(async move {
-                entry
-                    .sweeper
-                    .account
-                    .get(instance)
-                    .await
-                    .map(|found| found.is_none_or(|server| server.id != *instance))
-            });
-        }
-        // Where the config no longer names its place, nobody says that it is gone.
-        Ok(!calls.is_empty() && try_join_all(calls).await?.into_iter().all(|is_absent| is_absent))
+    async fn look_up_alone(&self, claim: &Claim) -> Result<Presence, Refusal> {
+        self.ask_each(claim, |entry, instance| entry.sweeper.account.get(instance)).await
     }
 
     fn keeps_names_apart(&self, one: &Claim, other: &Claim) -> bool {
-        let place = |claim| match self.of(claim).collect::<Vec<_>>()[..] {
-            [(entry, instance)]
-                if entry.kind.has_unique_names && entry.scope == instance.scope() =>
-            {
-                Some((&entry.name, entry.sweeper.account.place(instance)))
+        match (&self.of(one).collect::<Vec<_>>()[..], &self.of(other).collect::<Vec<_>>()[..]) {
+            ([(entry, one)], [(same, other)]) => {
+                entry.name == same.name && entry.sweeper.account.keeps_names_apart(one, other)
             }
-            _ => None,
-        };
-        place(one).is_some() && place(one) == place(other)
+            _ => false,
+        }
     }
 
     async fn endorsement_key(&self, claim: &Claim, kind: &str) -> Result<Option<Vec<u8>>, Refusal> {

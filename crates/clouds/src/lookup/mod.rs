@@ -27,7 +27,7 @@ pub(crate) use self::settings::{is_name, is_number, is_uuid};
 pub(crate) use self::token::{
     Issued, Secret, StaticToken, form, home, oauth, read_secret, time_until, variable,
 };
-use crate::CallError;
+use crate::{CallError, Caller};
 
 /// A cloud, as the config sees it.
 pub struct Kind {
@@ -38,8 +38,6 @@ pub struct Kind {
     pub facts: &'static [(&'static str, Shape)],
     pub has_evidence: bool,
     pub has_endorsement_keys: bool,
-    /// In one [`Account::place`].
-    pub(crate) has_unique_names: bool,
     pub(crate) open: fn(&Settings) -> Result<Box<dyn Account>, Problem>,
 }
 
@@ -78,6 +76,7 @@ pub(crate) trait Account: Send + Sync + 'static {
         _: &CloudInstance,
         _: &CloudEvidence,
         _: Binding,
+        _: Caller,
     ) -> Result<CloudInstance, Refusal> {
         Err(Refusal::BadEvidence("this cloud signs nothing".into()))
     }
@@ -89,6 +88,11 @@ pub(crate) trait Account: Send + Sync + 'static {
     /// at least. `cursor` is the `next` of the page before.
     async fn list(&self, wanted: &[CloudInstance], cursor: Option<&str>)
     -> Result<Page, CallError>;
+
+    /// Whether the cloud would refuse to give both the same `name`.
+    fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
+        false
+    }
 
     /// For a cloud whose list takes the wanted IDs.
     fn ids_per_list(&self) -> usize {

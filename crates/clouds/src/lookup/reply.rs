@@ -70,7 +70,8 @@ impl Reply {
     pub fn shows(&self, what: &str) -> Result<(), CallError> {
         let missing = || {
             CallError::Failed(format!(
-                "{what} does not exist, or the credentials are for another account"
+                "{what} is not at {}: it does not exist, or the credentials are for another account",
+                self.url
             ))
         };
         self.json_if_there::<serde_json::Map<String, Value>>()?.map(drop).ok_or_else(missing)

@@ -94,6 +94,10 @@ impl Server {
         self.public.extend(parse(addresses));
     }
 
+    pub(super) fn is_in(&self, networks: &[String]) -> bool {
+        self.facts.get(fact::NETWORK).is_some_and(|own| networks.contains(own))
+    }
+
     pub(super) fn presence(mut self, cloud: &str) -> Presence {
         if self.is_deleted {
             return Presence::Terminated;

@@ -1,8 +1,9 @@
 //! The inventory as a spreadsheet saves it.
 
 use csv::{ReaderBuilder, StringRecord};
+use nodeproof_protocol::Fingerprint;
 
-use super::machines::{Cell, Row};
+use super::machines::{Cell, Row, some};
 use crate::Error;
 use crate::yaml::Source;
 
@@ -25,19 +26,19 @@ enum Column {
     EndorsementKey,
 }
 
-/// In lower case, with only their letters and digits. The first is the documented one.
+/// Only their letters and digits count. The first is the documented one.
 const HEADINGS: [(Column, &[&str]); 8] = [
-    (Column::Name, &["name", "node", "nodename"]),
+    (Column::Name, &["name", "node", "nodename", "servername"]),
     (Column::Hostname, &["hostname", "host", "fqdn"]),
     (
         Column::Address,
         &["address", "ip", "ipaddress", "ipv4", "ipv4address", "nodeip", "internalip", "privateip"],
     ),
     (Column::Ipv6, &["ipv6", "ip6", "ipv6address"]),
-    (Column::ExtraAddresses, &["extraaddresses"]),
-    (Column::Group, &["group", "nodegroup"]),
-    (Column::ProviderId, &["providerid"]),
-    (Column::EndorsementKey, &["endorsementkey"]),
+    (Column::ExtraAddresses, &["extra_addresses"]),
+    (Column::Group, &["group", "nodegroup", "hostgroup", "groupname"]),
+    (Column::ProviderId, &["provider_id"]),
+    (Column::EndorsementKey, &["endorsement_key"]),
 ];
 
 pub struct Header {
@@ -53,7 +54,7 @@ impl Header {
             .lines()
             .take(MOST_LINES_ABOVE + 1)
             .enumerate()
-            .filter(|(_, line)| !line.trim_start().starts_with('#'));
+            .filter(|(_, line)| !is_comment(line));
         let mut tries =
             lines.flat_map(|line| [b',', b';', b'\t'].map(|delimiter| (line, delimiter)));
         tries.find_map(|((above, line), delimiter)| {
@@ -75,11 +76,17 @@ impl Header {
         })
     }
 
-    pub fn rows(&self, source: &Source) -> Result<Vec<Row>, Error> {
+    /// With notes.
+    pub fn rows(&self, source: &Source) -> Result<(Vec<Row>, Vec<String>), Error> {
         let columns =
             self.columns().map_err(|problem| source.error_on(self.above as u64 + 1, problem))?;
-        let body: String =
-            source.text.split_inclusive('\n').skip(self.above + 1).chain(["\n", END]).collect();
+        // Before parsing: a quote in a comment would swallow the rows after it.
+        let body = source
+            .text
+            .split_inclusive('\n')
+            .skip(self.above + 1)
+            .map(|line| if is_comment(line) { "\n" } else { line });
+        let body: String = body.chain(["\n", END]).collect();
         let (mut rows, mut line, mut counted) = (Vec::new(), self.above as u64 + 2, 0);
         for record in records(&body, self.delimiter) {
             // A record's position is before the empty lines that precede it.
@@ -88,17 +95,26 @@ impl Header {
             line += body[counted..start].matches('\n').count() as u64;
             counted = start;
             let cells: Vec<_> = record.iter().map(unquoted).collect();
-            if cells == [END]
-                || cells.iter().all(|cell| cell.is_empty())
-                || cells[0].starts_with('#')
-            {
+            if cells == [END] || cells.iter().all(|cell| cell.is_empty()) {
                 continue;
             }
             rows.push(
                 row(&columns, &cells, line).map_err(|problem| source.error_on(line, problem))?,
             );
         }
-        Ok(rows)
+        let ignored = self
+            .headings
+            .iter()
+            .zip(&columns)
+            .filter(|(text, column)| column.is_none() && !text.is_empty());
+        let ignored: Vec<_> = ignored.map(|(text, _)| text.as_str()).collect();
+        Ok((
+            rows,
+            Vec::from_iter(
+                (!ignored.is_empty())
+                    .then(|| format!("columns that are not read: {}", some(&ignored))),
+            ),
+        ))
     }
 
     /// Columns of the operator's own are ignored, so one that is nearly ours is an error: a slip in
@@ -126,12 +142,13 @@ impl Header {
             }
             let is_near = |name: &&str| {
                 name.len() > 4
-                    && strsim::damerau_levenshtein(name, &plain(heading)) <= 1 + name.len() / 10
+                    && strsim::damerau_levenshtein(&plain(name), &plain(heading))
+                        <= 1 + name.len() / 12
             };
             let mut missing = HEADINGS
                 .iter()
                 .filter(|(own, _)| !columns.contains(&Some(*own)))
-                .map(|(_, names)| names[0]);
+                .flat_map(|(_, names)| names.iter().copied());
             if let (None, Some(meant)) = (columns[at], missing.find(is_near)) {
                 return Err(format!(
                     "the heading {heading:?} is nearly {meant:?}. Correct it, or rename the column"
@@ -149,6 +166,18 @@ fn row(columns: &[Option<Column>], cells: &[&str], line: u64) -> Result<Row, &'s
     if cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
         return Err(
             "this line has more values than there are headings. Put a value that has the separator in quotes",
+        );
+    }
+    if cells[0].starts_with('#') {
+        return Err("this may be a row or a comment. Drop the #, or put a blank after it");
+    }
+    if cells
+        .iter()
+        .zip(columns)
+        .any(|(cell, column)| column.is_none() && cell.parse::<Fingerprint>().is_ok())
+    {
+        return Err(
+            "a key's hash is in a column that is not read. If it is the TPM's, head that column endorsement_key; else drop its sha256:",
         );
     }
     let text = |wanted| {
@@ -175,6 +204,13 @@ fn row(columns: &[Option<Column>], cells: &[&str], line: u64) -> Result<Row, &'s
     })
 }
 
+/// A spreadsheet may head a column `#`, and number its rows `#1`.
+fn is_comment(line: &str) -> bool {
+    line.trim_start()
+        .strip_prefix('#')
+        .is_some_and(|rest| !rest.starts_with(|c: char| c.is_ascii_digit() || ",;\t".contains(c)))
+}
+
 /// Reading from text, with no fixed width, has nothing to fail on.
 fn records(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> {
     ReaderBuilder::new()
@@ -193,8 +229,11 @@ fn unquoted(text: &str) -> &str {
 }
 
 fn column(heading: &str) -> Option<Column> {
-    let plain = plain(heading);
-    HEADINGS.iter().find(|(_, names)| names.contains(&plain.as_str())).map(|(column, _)| *column)
+    let wanted = plain(heading);
+    HEADINGS
+        .iter()
+        .find(|(_, names)| names.iter().any(|name| plain(name) == wanted))
+        .map(|(column, _)| *column)
 }
 
 fn plain(heading: &str) -> String {

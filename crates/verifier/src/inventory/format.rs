@@ -26,8 +26,8 @@ pub fn parse(path: &Path, bytes: &[u8], rules: &Rules) -> Result<Machines, Error
     let looks_like_yaml =
         has_key || first.starts_with(['{', '-', '%']) || first.starts_with("nodes:");
 
-    let hosts = if let Some(header) = csv::Header::find(&source.text) {
-        return Machines::of(header.rows(source)?, source, rules);
+    let (rows, notes) = if let Some(header) = csv::Header::find(&source.text) {
+        header.rows(source)?
     } else if is_named(&["csv", "tsv"])
         || !looks_like_yaml && !first.contains(['=', '[']) && first.contains([',', ';'])
     {
@@ -35,15 +35,14 @@ pub fn parse(path: &Path, bytes: &[u8], rules: &Rules) -> Result<Machines, Error
     } else if !looks_like_yaml
         && (first.starts_with('[') || first.contains('=') || !is_named(&["yaml", "yml", "json"]))
     {
-        ansible::from_ini(source)?
+        ansible::from_ini(source)?.rows(source, rules)?
     } else if lines.any(has_ansible_key) {
-        ansible::from_yaml(source)?
+        ansible::from_yaml(source)?.rows(source, rules)?
     } else {
-        return Machines::of(native::rows(source)?, source, rules);
+        (native::rows(source)?, Vec::new())
     };
-    let (rows, left_out) = hosts.rows(source, rules)?;
     let mut machines = Machines::of(rows, source, rules)?;
-    machines.left_out = left_out;
+    machines.notes = notes;
     Ok(machines)
 }
 

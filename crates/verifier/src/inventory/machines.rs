@@ -8,7 +8,9 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use nodeproof_decision::{Family, Instance, Loopback, Policy, State, check_dialable};
-use nodeproof_protocol::{Claim, Fingerprint, GroupName, NodeName, ProviderId, parse_ip};
+use nodeproof_protocol::{
+    Claim, Fingerprint, GroupName, NodeName, ProviderId, parse_ip, printable,
+};
 
 use super::{GROUP, NAMES, SCOPE};
 use crate::Error;
@@ -46,8 +48,8 @@ pub struct Machines {
     listed: HashMap<NodeName, Machine>,
     /// Host names, short and full. One that several machines have points to none.
     aliases: HashMap<NodeName, Option<NodeName>>,
-    /// Ansible hosts that are in no group of the config.
-    pub(super) left_out: usize,
+    /// What was read in a way that may surprise, for `check`.
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -77,6 +79,7 @@ impl Machines {
             names: HashMap::new(),
             nodes: HashMap::new(),
             addresses: HashMap::new(),
+            provider_ids: HashMap::new(),
         };
         let mut machines = Self::default();
         for row in rows {
@@ -139,11 +142,7 @@ impl fmt::Display for Machines {
         let mut counts = BTreeMap::<_, usize>::new();
         self.listed.values().for_each(|machine| *counts.entry(&machine.group).or_default() += 1);
         write!(f, "machines: {}", self.len())?;
-        counts.iter().try_for_each(|(group, count)| write!(f, "; {count} in {group}"))?;
-        match self.left_out {
-            0 => Ok(()),
-            count => write!(f, "; hosts left out, being in no group of the config: {count}"),
-        }
+        counts.iter().try_for_each(|(group, count)| write!(f, "; {count} in {group}"))
     }
 }
 
@@ -167,6 +166,7 @@ struct Reader<'a> {
     names: HashMap<NodeName, u64>,
     nodes: HashMap<NodeName, u64>,
     addresses: HashMap<IpAddr, u64>,
+    provider_ids: HashMap<String, u64>,
 }
 
 impl<'a> Reader<'a> {
@@ -185,6 +185,16 @@ impl<'a> Reader<'a> {
             return Err(self
                 .source
                 .error_on(row.addresses.first().map_or(line, |cell| cell.line), problem));
+        }
+        if let Some(first) =
+            row.provider_id.as_ref().and_then(|id| self.provider_ids.insert(id.text.clone(), line))
+        {
+            return Err(self.source.error_on(
+                line,
+                format!(
+                    "{name} has the provider_id of the machine on line {first}. Give each its own"
+                ),
+            ));
         }
         let host = self.optional(&row.hostname)?.unwrap_or_else(|| name.clone());
         let (group, name_from) = self.group(row)?;
@@ -262,5 +272,14 @@ impl<'a> Reader<'a> {
         cell: &Option<Cell>,
     ) -> Result<Option<T>, Error> {
         cell.as_ref().map(|cell| self.parse(cell)).transpose()
+    }
+}
+
+/// The first few, for a note.
+pub(super) fn some(names: &[&str]) -> String {
+    let shown: Vec<_> = names.iter().take(8).map(|name| printable(name)).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
     }
 }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
-use nodeproof_clouds::{Provider, Standing};
+use nodeproof_clouds::{Caller, Provider};
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal, Voucher};
 use nodeproof_protocol::{Claim, Evidence, NodeName};
 use tokio::sync::Mutex;
@@ -117,7 +117,7 @@ impl Provider for Inventory {
         claimed: &Claimed,
         evidence: &Evidence,
         _: Timestamp,
-        _: Standing,
+        _: Caller,
     ) -> Result<Attestation, Refusal> {
         match evidence {
             Evidence::Inventory => {

@@ -71,11 +71,8 @@ impl Azure {
 
     /// Every fifth plain VM has its interfaces in another resource group.
     fn nic_id(&self, vm: &Vm, name: &str) -> String {
-        let group = if self.mode == Mode::Plain && vm.n.is_multiple_of(5) && vm.n < 50 {
-            "net"
-        } else {
-            "k8s-nodes"
-        };
+        let group =
+            if self.mode == Mode::Plain && vm.n.is_multiple_of(5) { "net" } else { "k8s-nodes" };
         match self.mode {
             Mode::Uniform => format!("{}/networkInterfaces/{name}", self.id(vm)),
             _ => format!(
@@ -128,7 +125,7 @@ impl Vendor for Azure {
             provider: "azure",
             members,
             signs: true,
-            has_unique_names: true,
+            has_unique_names: self.mode == Mode::Plain,
             limits: LIMITS,
             burst: 120,
         }

@@ -141,38 +141,53 @@ fn an_instance_outside_the_group_is_refused_and_told_why(vendor: Arc<dyn Vendor>
 }
 
 fn a_name_passes_on_only_when_its_holder_is_really_gone(vendor: Arc<dyn Vendor>) {
-    let scene @ Scene { site, cloud, .. } =
-        &Scene::with(vendor.clone(), "calls_per_minute: 6000", "node_name: address");
-    let _verifier = site.serve();
+    let scene = Scene::with(vendor.clone(), "calls_per_minute: 6000", "node_name: address");
+    let verifier = scene.site.serve();
     scene.launch(Vm::new(1)).join().ok();
     let successor = scene.launch(Vm::new(2).with(|vm| vm.address = Vm::new(1).address));
-
-    cloud.world().vm(1).is_running = false;
+    scene.cloud.world().vm(1).is_running = false;
     successor.join().fails(3, "name_taken");
-    // It is missing from every reply of a join but the last.
-    let calls = || std::mem::take(&mut cloud.world().calls).len() as u32;
-    calls();
+    // It takes minutes of silence, unless the cloud itself has passed the name on.
+    scene.cloud.world().vm(1).unseen_for = Vm::DELETED;
     successor.join().fails(3, "name_taken");
-    let per_look_up = calls() / 2;
-    cloud.world().vm(1).unseen_for = per_look_up + 1;
-    successor.join().fails(3, "name_taken");
-
-    // To another account's credentials, the holder looks deleted.
-    let seen_by_them = scene
-        .launch(Vm::new(3).with(|vm| (vm.address, vm.is_foreign) = (Vm::new(1).address, true)));
-    cloud.world().is_secret_foreign = true;
-    site.run("check").fails(1, "lab: ");
-    assert_eq!(seen_by_them.join().code, Some(3));
-    cloud.world().is_secret_foreign = false;
-
-    cloud.world().vm(1).unseen_for = Vm::DELETED;
+    scene.cloud.world().is_secret_foreign = true;
+    scene.site.run("check").fails(1, "lab: ");
+    drop(verifier);
     if vendor.traits().has_unique_names {
-        successor.join().ok();
-        assert_eq!(site.records("admitted").pop().unwrap()["replaces"], scene.claim(&Vm::new(1)));
-    } else {
-        // It takes minutes of silence, as `decision` shows.
+        a_unique_name_passes_on_at_once(vendor);
+    }
+}
+
+fn a_unique_name_passes_on_at_once(vendor: Arc<dyn Vendor>) {
+    let scene @ Scene { site, cloud, .. } =
+        &Scene::with(vendor.clone(), "calls_per_minute: 6000", "");
+    let (verifier, namesake) = (site.serve(), |n| Vm::new(n).with(|vm| vm.name = Vm::new(1).name));
+    scene.launch(Vm::new(1)).join().ok();
+    let per_look_up = cloud.world().calls.len() as u32;
+    let successor = scene.launch(namesake(2));
+    // Azure's VMs cannot be renamed.
+    if vendor.traits().provider != "azure" {
+        cloud.world().vm(1).name = "renamed".into();
+        successor.join().fails(3, "name_taken");
+        cloud.world().vm(1).unseen_for = per_look_up + 1;
         successor.join().fails(3, "name_taken");
     }
+    // To another account's credentials, the holder looks deleted.
+    cloud.world().is_secret_foreign = true;
+    assert_eq!(scene.launch(namesake(3).with(|vm| vm.is_foreign = true)).join().code, Some(3));
+    cloud.world().is_secret_foreign = false;
+
+    // So it does to a config that has only another entry.
+    cloud.world().vm(1).unseen_for = Vm::DELETED;
+    verifier.stop().ok();
+    site.edit("nodeproof.yaml", "name: nodes", "name: others");
+    let verifier = site.serve();
+    successor.join().fails(3, "name_taken");
+    verifier.stop().ok();
+    site.edit("nodeproof.yaml", "name: others", "name: nodes");
+    let _verifier = site.serve();
+    successor.join().ok();
+    assert_eq!(site.records("admitted").pop().unwrap()["replaces"], scene.claim(&Vm::new(1)));
 }
 
 fn a_failed_or_malformed_reply_is_never_taken_for_an_answer(vendor: Arc<dyn Vendor>) {

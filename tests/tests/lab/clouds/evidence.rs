@@ -77,7 +77,7 @@ fn gce_s_keys_are_fetched_again_for_a_new_one_at_a_bounded_rate() {
 }
 
 #[test]
-fn gce_s_group_decides_who_is_in_it_and_a_recreated_vm_takes_its_name_at_once() {
+fn gce_s_group_decides_who_is_in_it_and_its_trouble_is_no_verdict() {
     let scene @ Scene { site, cloud, .. } = &Scene::new(Arc::new(Gce::default()));
     let (_verifier, machine) = (site.serve(), scene.launch(Vm::new(1)));
     cloud.world().faulty_path = "listManagedInstances";
@@ -86,10 +86,6 @@ fn gce_s_group_decides_who_is_in_it_and_a_recreated_vm_takes_its_name_at_once() 
     site.refusal("cloud_unavailable", "instance_group is not known");
     cloud.world().fault = None;
     machine.join().ok();
-
-    cloud.world().vm(1).unseen_for = Vm::DELETED;
-    scene.launch(Vm::new(2).with(|vm| vm.name = Vm::new(1).name)).join().ok();
-    assert!(site.run("nodes show worker-1").ok().contains(&scene.claim(&Vm::new(2))));
 }
 
 #[test]
@@ -186,8 +182,16 @@ fn azure_s_new_root_is_named_costs_few_fetches_and_is_only_a_change_of_config() 
     };
     assert_eq!(offer().unwrap(), "cloud_unavailable");
     scene.site.refusal("cloud_unavailable", "unknown issuer \"CN=New-Issuer\"");
-    assert!((0..40).all(|_| offer().is_some()));
-    assert!(count(&scene, "certs") as u64 <= 9 + start.elapsed().as_secs() / 2);
+    // Invented files use up their own source's share, and no other's.
+    for n in 0..8 {
+        let junk = Azure::leaf("metadata.azure.com", &issuer, &format!("{n}.crt"));
+        scene.offer(&vm, |binding| {
+            from_base64(&junk.pkcs7(&Azure::document(&vm, &binding[..32]), &[&junk]))
+        });
+    }
+    assert!(count(&scene, "certs") as u64 <= 4 + start.elapsed().as_secs() / 15);
+    Host::here(vm.address).ip("route replace local 127.0.0.1 dev lo table local src 127.0.0.2");
+    scene.launch(Vm::new(2)).join().ok();
 
     // An intermediate is no root, though the config has it.
     verifier.stop().ok();
@@ -220,14 +224,30 @@ fn azure_s_vm_must_have_the_signed_id_and_a_cached_nonce_is_never_sent() {
 
 #[test]
 fn azure_is_asked_for_one_vm_only_so_often_and_for_single_ones_when_its_lists_fail() {
+    let azure = Arc::new(Azure::new(Mode::Flexible));
     let scene @ Scene { site, cloud, .. } =
-        &Scene::with(Arc::new(Azure::new(Mode::Flexible)), "calls_per_minute: 6000", "");
-    let (_verifier, machine, start) =
-        (site.serve(), scene.launch(Vm::new(100)), std::time::Instant::now());
+        &Scene::with(azure.clone(), "calls_per_minute: 6000", "");
+    let (_verifier, machine) = (site.serve(), scene.launch(Vm::new(100)));
     machine.join().ok();
-    (0..20).for_each(|_| drop(machine.renew().ok()));
-    let reads = cloud.world().calls.iter().filter(|path| path.contains("/workers_")).count();
-    assert!(reads as u64 <= 13 + start.elapsed().as_secs() / 15, "{reads}");
+    (0..11).for_each(|_| drop(machine.renew().ok()));
+    // Past its share, its document is good for no other name; and its own claims share a call.
+    let document = |vm: &Vm, binding: &str| {
+        from_base64(&azure.signer.pkcs7(&Azure::document(vm, &binding[..32]), &[&azure.signer]))
+    };
+    let (own, invented) = (Vm::new(100), scene.claim(&Vm::new(100)).replace("workers_", "other_"));
+    let claim = async |claim: &str| {
+        let mut caller = Caller::hello(site, claim).await;
+        let proof = caller.proof(Evidence::Cloud(document(&own, &caller.binding().hex())));
+        reason_of(caller.connection.ask(&proof).await)
+    };
+    assert!((0..3).any(|_| run(claim(&invented)) == "rate_limited"));
+    cloud.world().calls.clear();
+    let own_claim = scene.claim(&own);
+    assert_eq!(
+        run(futures_util::future::join_all((0..30).map(|_| claim(&own_claim)))),
+        ["callback_unreachable"; 30]
+    );
+    assert!(cloud.world().calls.len() <= 10, "{:?}", cloud.world().calls);
 
     // The list of the whole subscription, which a role on one group may not read.
     cloud.world().faulty_path = "0123456789ab/providers";

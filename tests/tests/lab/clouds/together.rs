@@ -40,6 +40,7 @@ fn one_verifier_keeps_several_clouds_and_accounts_apart() {
         .join()
         .fails(3, "name_taken");
     site.run("nodes revoke 7").fails(2, "could be");
+    site.run("nodes revoke linode/worker-3").fails(1, "no instance in the config's clouds");
     site.run("nodes revoke linode/7").ok();
     machines[2].renew().fails(1, "revoked");
 
@@ -54,6 +55,26 @@ fn one_verifier_keeps_several_clouds_and_accounts_apart() {
         .launch(site, Vm::new(5).with(|vm| vm.name = "worker-2".into()))
         .join()
         .fails(3, "name_taken");
+}
+
+#[test]
+fn of_two_entries_for_one_account_the_one_with_the_instance_s_network_has_it() {
+    let scene @ Scene { site, cloud, .. } = &Scene::bare(Arc::new(Hetzner));
+    let entry = cloud.entry(site, &cloud.install_credentials(site, "credentials"));
+    let groups = ["a", "b"].map(|name| {
+        format!("  - {{name: {name}, cloud: {name}, every_instance_in_network: true}}\n")
+    });
+    site.configure(&format!(
+        "{}clouds: {{a: {entry}, b: {}}}\n",
+        groups.concat(),
+        entry.replace("network: 4711", "network: 4712")
+    ));
+    let _verifier = site.serve();
+    for n in 1..=8 {
+        let machine = scene.launch(Vm::new(n).with(|vm| vm.is_in_network = n <= 4));
+        machine.join().ok();
+        assert_eq!(machine.status()["node"]["group"], if n <= 4 { "a" } else { "b" });
+    }
 }
 
 #[test]

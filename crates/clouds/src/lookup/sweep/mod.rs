@@ -17,8 +17,8 @@ use super::pages::{MAX_PAGES, endless};
 use super::{Account, Server};
 use crate::CallError;
 
-/// Twice the largest cluster that Kubernetes supports. Past it, callers are told to come back.
-pub(super) const QUEUE: usize = 10_000;
+/// More than the verifier's connections and its collector together, so that strangers cannot fill it.
+const QUEUE: usize = 32_768;
 /// Well inside the time for which an agent waits for a reply.
 const PATIENCE: Duration = Duration::from_secs(15);
 /// These cost less one by one than a list of unknown length may.
@@ -75,12 +75,19 @@ impl Sweeper {
                 reply,
             });
             if !std::mem::replace(&mut state.is_served, true) {
-                tokio::spawn(self.clone().serve());
+                tokio::spawn(self.clone().serve_through_panics());
             }
         }
         let late =
             || Err(CallError::Throttled(format!("no turn for this look-up in {PATIENCE:?}")));
         timeout(PATIENCE, answer).await.ok().and_then(Result::ok).unwrap_or_else(late)
+    }
+
+    /// One odd reply must not end all look-ups. Those that waited are told to come back.
+    async fn serve_through_panics(self: Arc<Self>) {
+        while tokio::spawn(self.clone().serve()).await.is_err_and(|error| error.is_panic()) {
+            self.state().waiting.clear();
+        }
     }
 
     async fn serve(self: Arc<Self>) {

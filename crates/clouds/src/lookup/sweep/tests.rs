@@ -51,6 +51,7 @@ impl Account for Arc<Cloud> {
 
     async fn get(&self, instance: &CloudInstance) -> Answer {
         let n = instance.id().parse().unwrap();
+        assert_ne!(n, u32::MAX);
         Ok((n < self.call().await).then(|| server(n)))
     }
 
@@ -127,6 +128,13 @@ async fn a_flood_that_keeps_long_sweeps_going_shuts_out_no_page() {
         };
         assert!(tokio::join!(flood, honest).1 < Duration::from_secs(130));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_a_cloud_s_module_fails_only_those_that_waited() {
+    let (_, sweeper) = Cloud::start(1, None);
+    assert!(sweeper.look_up(&id(u32::MAX)).await.is_err());
+    assert!(sweeper.look_up(&id(0)).await.is_ok());
 }
 
 #[tokio::test(start_paused = true)]

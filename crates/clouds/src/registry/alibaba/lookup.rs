@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::credentials::{Credentials, STS_VERSION};
 use super::{NAME, document};
-use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Reply, Server, Settings, Shape, all_pages,
-    fact, is_name, is_number, signed, zoneless_time,
+    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, all_pages, fact,
+    is_name, is_number, signed, zoneless_time,
 };
 use crate::pkcs7::rsa_key;
+use crate::{CallError, Caller};
 
 pub const KIND: Kind = Kind {
     name: NAME,
@@ -30,8 +30,6 @@ pub const KIND: Kind = Kind {
     facts: &[("tags", Shape::Pairs), ("image", Shape::Narrow), ("vswitch", Shape::Narrow)],
     has_evidence: true,
     has_endorsement_keys: false,
-    // A node's name is its instance's ID.
-    has_unique_names: false,
     open,
 };
 
@@ -92,6 +90,7 @@ impl Account for Region {
         _: &CloudInstance,
         evidence: &CloudEvidence,
         binding: Binding,
+        _: Caller,
     ) -> Result<CloudInstance, Refusal> {
         let detached = evidence.document.as_ref().map(|bytes| bytes.0.as_slice());
         let attested = document::verify(signed(evidence)?, detached, &binding.hex(), &self.keys);
@@ -113,7 +112,7 @@ impl Account for Region {
             ];
             query.extend(cursor.as_deref().map(|token| ("NextToken", token)));
             let List { instances, next_token } = self.describe_instances(&query).await?.json()?;
-            Ok((instances.instance.0, next_token.filter(|token| !token.is_empty())))
+            Ok((instances.instance, next_token.filter(|token| !token.is_empty())))
         };
         Ok(Page {
             servers: all_pages(page)
@@ -206,12 +205,13 @@ struct List {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Instances {
-    instance: Items<Instance>,
+    instance: Vec<Instance>,
 }
 
-/// Each list is wrapped in an object, and left out if it is empty.
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
+/// Each list is wrapped in an object, and left out if it is empty. No field is required: this list
+/// is also the call for one instance, so one that is listed must never be dropped as unreadable.
+#[derive(Deserialize, Default)]
+#[serde(rename_all = "PascalCase", default)]
 struct Instance {
     instance_id: String,
     status: String,
@@ -220,18 +220,18 @@ struct Instance {
     instance_type: String,
     image_id: String,
     vpc_attributes: Vpc,
-    #[serde(default)]
+
     network_interfaces: Value,
-    #[serde(default)]
+
     public_ip_address: Value,
-    #[serde(default)]
+
     eip_address: Value,
-    #[serde(default)]
+
     tags: Value,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
+#[derive(Deserialize, Default)]
+#[serde(rename_all = "PascalCase", default)]
 struct Vpc {
     vpc_id: String,
     v_switch_id: String,

@@ -3,29 +3,29 @@
 //! The attested document has only a VM's ID, and Resource Manager knows VMs by name. So the claim
 //! has both, and what is found under that name counts only if it has that ID.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use url::Url;
 
 use super::credentials::{Credentials, Environment};
 use super::document::Signers;
 use super::vm::{Nic, Status, Vm};
 use super::{NAME, nonce};
-use crate::CallError;
 use crate::lookup::{
     Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, all_pages, is_name,
     is_uuid, signed,
 };
-use crate::pace::Pacer;
+use crate::pace::Pacers;
+use crate::{CallError, Caller, Standing};
 
 pub const KIND: Kind = Kind {
     name: NAME,
@@ -50,12 +50,11 @@ pub const KIND: Kind = Kind {
     ],
     has_evidence: true,
     has_endorsement_keys: false,
-    has_unique_names: true,
     open,
 };
 
 /// A principal has a bucket of 250 reads that gains 25 a second; lists of VMs gain 300 a minute.
-const BUDGET: Budget = Budget { per_minute: 450, burst: 120 };
+const BUDGET: Budget = Budget { per_minute: 220, burst: 120 };
 const COMPUTE: (&str, &str) = ("api-version", "2024-07-01");
 /// The one version that has a uniform set's interfaces.
 const NETWORK: (&str, &str) = ("api-version", "2018-10-01");
@@ -64,7 +63,8 @@ const WITH_STATE: (&str, &str) = ("$expand", "instanceView");
 const LIST_PATIENCE: Duration = Duration::from_secs(8);
 const AVOID_LISTS_FOR: Duration = Duration::from_secs(300);
 const GETS_AT_ONCE: usize = 12;
-const MAX_PACED_VMS: usize = 10_000;
+/// At which the claims of a VM that is past its share go on together.
+const BEAT: Duration = Duration::from_secs(20);
 
 struct Subscription {
     api: Api<Credentials>,
@@ -74,8 +74,9 @@ struct Subscription {
     networks: Vec<String>,
     signers: Signers,
     avoids_lists_until: Mutex<Instant>,
-    /// By URL.
-    reads_of_vms: Mutex<HashMap<String, Arc<Pacer>>>,
+    /// By the signed ID.
+    claims: Pacers<String>,
+    opened: Instant,
 }
 
 fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
@@ -95,7 +96,8 @@ fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
         endpoint: settings.url_or("endpoint", environment.management)?,
         signers: Signers::new(settings, environment.signer)?,
         avoids_lists_until: Instant::now().into(),
-        reads_of_vms: Mutex::default(),
+        claims: Pacers::new(Duration::from_secs(30), 12),
+        opened: Instant::now(),
     }))
 }
 
@@ -125,9 +127,13 @@ impl Account for Subscription {
         claimed: &CloudInstance,
         evidence: &CloudEvidence,
         binding: Binding,
+        caller: Caller,
     ) -> Result<CloudInstance, Refusal> {
-        let attested =
-            self.signers.verify(&self.api.http, signed(evidence)?, &nonce(binding)).await?;
+        let attested = self
+            .signers
+            .verify(&self.api.http, signed(evidence)?, &nonce(binding), caller.source)
+            .await?;
+        self.pace(&attested.vm_id, caller.standing).await?;
         let mut parts = claimed.parts();
         parts.pop();
         parts.push(&attested.vm_id);
@@ -136,26 +142,47 @@ impl Account for Subscription {
             .ok_or_else(|| Refusal::BadEvidence("the attested document names no VM".into()))
     }
 
+    /// Only a resource's own name: a computer name can repeat.
+    fn keeps_names_apart(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
+        one.as_str().strip_suffix(one.id()) == other.as_str().strip_suffix(other.id())
+    }
+
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let parts = instance.parts();
         let url =
             format!("{}/{}", self.place(instance).unwrap_or_default(), parts[parts.len() - 2]);
-        if self.pacer_of(&url).turn(Duration::ZERO).await.is_err() {
-            return Ok(self.by_lists(std::slice::from_ref(instance)).await?.pop());
-        }
         let vm: Option<Vm> = self.api.get(&url, &[COMPUTE, WITH_STATE]).await?.json_if_there()?;
-        Ok(self
-            .describe(Vec::from_iter(vm), std::slice::from_ref(instance), Vec::new())
-            .await?
-            .pop())
+        let Some(vm) = vm.filter(|vm| vm.instance().as_ref() == Some(instance)) else {
+            return Ok(None);
+        };
+        let mut nics = Vec::new();
+        for id in vm.candidate_nics() {
+            nics.extend(
+                self.api
+                    .get(&format!("{}{id}", self.endpoint), &[NETWORK])
+                    .await?
+                    .json_if_there()?,
+            );
+        }
+        vm.describe(&nics)
+            .map(Some)
+            .ok_or_else(|| CallError::Failed(format!("{url} cannot be read")))
     }
 
     async fn list(&self, wanted: &[CloudInstance], _: Option<&str>) -> Result<Page, CallError> {
         if wanted.len() <= GETS_AT_ONCE && self.avoids_lists() {
-            let found = try_join_all(wanted.iter().map(|instance| self.get(instance))).await?;
-            return Ok(Page { servers: found.into_iter().flatten().collect(), next: None });
+            let found = join_all(wanted.iter().map(|instance| self.get(instance))).await;
+            // One VM's trouble fails no other's join.
+            return match found.iter().all(Result::is_err) {
+                true => found[0].clone().map(|_| Page { servers: Vec::new(), next: None }),
+                false => Ok(Page {
+                    servers: found.into_iter().flatten().flatten().collect(),
+                    next: None,
+                }),
+            };
         }
-        let listed = self.by_lists(wanted).await;
+        let late = |_| Err(CallError::Failed(format!("the lists took over {LIST_PATIENCE:?}")));
+        let listed = timeout(LIST_PATIENCE, self.by_lists(wanted)).await.unwrap_or_else(late);
         if let Err(CallError::Failed(_)) = listed {
             *self.avoids_lists_until.lock().unwrap_or_else(PoisonError::into_inner) =
                 Instant::now() + AVOID_LISTS_FOR;
@@ -191,76 +218,61 @@ impl Subscription {
         Instant::now() < *self.avoids_lists_until.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// One VM has a bucket of 36 reads that gains 12 a minute. A pod that emptied it through us would
-    /// get a 429, which pauses every look-up.
-    fn pacer_of(&self, vm: &str) -> Arc<Pacer> {
-        let mut pacers = self.reads_of_vms.lock().unwrap_or_else(PoisonError::into_inner);
-        if pacers.len() >= MAX_PACED_VMS {
-            pacers.clear();
+    /// Any pod has its VM's document, and picks the name to look under. One VM has a bucket of only
+    /// 36 reads, and a 429 would pause every look-up. Past its share, a VM's own claims share a call,
+    /// so that a pod cannot keep its node from renewing; other claims are turned away.
+    async fn pace(&self, vm_id: &str, standing: Standing) -> Result<(), Refusal> {
+        match (self.claims.of(vm_id.into()).turn(Duration::ZERO).await, standing) {
+            (Ok(()), _) => {}
+            (Err(_), Standing::Known) => {
+                let beats = self.opened.elapsed().as_secs() / BEAT.as_secs() + 1;
+                sleep_until(self.opened + BEAT * beats as u32).await;
+            }
+            (Err(_), Standing::Stranger) => {
+                return Err(Refusal::RateLimited(format!(
+                    "the VM {vm_id:?} has made too many claims"
+                )));
+            }
         }
-        pacers
-            .entry(vm.into())
-            .or_insert_with(|| Pacer::new(Duration::from_secs(15), 12).into())
-            .clone()
+        Ok(())
     }
 
     async fn by_lists(&self, wanted: &[CloudInstance]) -> Result<Vec<Server>, CallError> {
-        let (url, parts) = (self.place(&wanted[0]).unwrap_or_default(), wanted[0].parts());
-        let lists = async {
-            if let [_, _, _, _set, _, _] = parts[..] {
-                let nics = format!("{}networkInterfaces", url.trim_end_matches("virtualMachines"));
-                return tokio::try_join!(
-                    self.all(&url, &[COMPUTE, WITH_STATE]),
-                    self.all(&nics, &[NETWORK])
-                );
-            }
-            // Only the whole subscription's list has the states of plain VMs.
-            let states = format!(
-                "{}/subscriptions/{}/providers/Microsoft.Compute/virtualMachines",
-                self.endpoint, self.id
-            );
-            let nics =
-                format!("{}/Microsoft.Network/networkInterfaces", self.providers_of(parts[2]));
-            let (mut vms, states, nics) = tokio::try_join!(
-                self.all::<Vm>(&url, &[COMPUTE]),
-                self.all::<Status>(&states, &[COMPUTE, ("statusOnly", "true")]),
-                self.all(&nics, &[NETWORK]),
-            )?;
-            let mut states: HashMap<_, _> = states
-                .into_iter()
-                .map(|vm| (vm.id.to_lowercase(), vm.properties.instance_view))
-                .collect();
-            for vm in &mut vms {
-                vm.properties.instance_view = states.remove(&vm.id.to_lowercase()).flatten();
-            }
-            Ok((vms, nics))
+        let (url, is_uniform) =
+            (self.place(&wanted[0]).unwrap_or_default(), wanted[0].parts().len() == 6);
+        let mut vms = if is_uniform {
+            self.all(&url, &[COMPUTE, WITH_STATE]).await?
+        } else {
+            self.with_states(&url).await?
         };
-        let late = |_| Err(CallError::Failed(format!("the lists took over {LIST_PATIENCE:?}")));
-        let (vms, nics) = timeout(LIST_PATIENCE, lists).await.unwrap_or_else(late)?;
-        self.describe(vms, wanted, nics).await
-    }
-
-    /// Fetches the interfaces that are not among `nics`, as one in another resource group is not.
-    async fn describe(
-        &self,
-        mut vms: Vec<Vm>,
-        wanted: &[CloudInstance],
-        mut nics: Vec<Nic>,
-    ) -> Result<Vec<Server>, CallError> {
-        vms.retain(|vm| vm.instance().is_some_and(|instance| wanted.contains(&instance)));
-        for id in
-            vms.iter().flat_map(Vm::candidate_nics).filter(|id| id.starts_with("/subscriptions/"))
-        {
-            if !nics.iter().any(|nic| nic.id.eq_ignore_ascii_case(id)) {
-                nics.extend(
-                    self.api
-                        .get(&format!("{}{id}", self.endpoint), &[NETWORK])
-                        .await?
-                        .json_if_there()?,
-                );
-            }
+        vms.retain(|vm: &Vm| vm.instance().is_some_and(|instance| wanted.contains(&instance)));
+        let lists: BTreeSet<_> =
+            vms.iter().flat_map(Vm::candidate_nics).filter_map(list_with).collect();
+        let mut nics = Vec::new();
+        for list in lists {
+            nics.extend(self.all::<Nic>(&format!("{}{list}", self.endpoint), &[NETWORK]).await?);
         }
         Ok(vms.iter().filter_map(|vm| vm.describe(&nics)).collect())
+    }
+
+    /// Only the whole subscription's list has the states of plain VMs.
+    async fn with_states(&self, url: &str) -> Result<Vec<Vm>, CallError> {
+        let states = format!(
+            "{}/subscriptions/{}/providers/Microsoft.Compute/virtualMachines",
+            self.endpoint, self.id
+        );
+        let (mut vms, states) = tokio::try_join!(
+            self.all::<Vm>(url, &[COMPUTE]),
+            self.all::<Status>(&states, &[COMPUTE, ("statusOnly", "true")])
+        )?;
+        let mut states: HashMap<_, _> = states
+            .into_iter()
+            .map(|vm| (vm.id.to_lowercase(), vm.properties.instance_view))
+            .collect();
+        for vm in &mut vms {
+            vm.properties.instance_view = states.remove(&vm.id.to_lowercase()).flatten();
+        }
+        Ok(vms)
     }
 
     async fn all<T: DeserializeOwned>(
@@ -286,6 +298,14 @@ impl Subscription {
         };
         all_pages(page).await
     }
+}
+
+/// The path of the list that has this interface: its uniform set's, or its resource group's.
+fn list_with(nic: &str) -> Option<String> {
+    let nic = nic.to_lowercase();
+    let set =
+        nic.rsplit_once("/virtualmachines/").map(|(set, _)| format!("{set}/networkInterfaces"));
+    set.or_else(|| Some(nic.rsplit_once('/')?.0.into()))
 }
 
 #[derive(Deserialize)]

@@ -9,6 +9,8 @@ pub mod evidence;
 #[cfg(feature = "lookup")]
 pub mod lookup;
 #[cfg(feature = "lookup")]
+mod repository;
+#[cfg(feature = "lookup")]
 mod vm;
 
 use nodeproof_protocol::{Binding, CloudInstance};

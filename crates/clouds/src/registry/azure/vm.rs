@@ -94,7 +94,12 @@ impl Vm {
     pub fn candidate_nics(&self) -> Vec<&str> {
         let all = &self.properties.network_profile.network_interfaces;
         let marked = all.iter().find(|nic| nic.properties["primary"] == true);
-        marked.map_or(&all[..], std::slice::from_ref).iter().map(|nic| nic.id.as_str()).collect()
+        marked
+            .map_or(&all[..], std::slice::from_ref)
+            .iter()
+            .map(|nic| nic.id.as_str())
+            .filter(|id| id.starts_with("/subscriptions/"))
+            .collect()
     }
 
     pub fn describe(&self, nics: &[Nic]) -> Option<Server> {

@@ -19,7 +19,6 @@ pub const KIND: Kind = Kind {
     facts: &[("tags", Shape::Words), ("image", Shape::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
-    has_unique_names: false,
     open,
 };
 

@@ -14,11 +14,11 @@ use super::credentials::Credentials;
 use super::identity::GoogleKeys;
 use super::instance::Instance;
 use super::{NAME, rs256};
-use crate::CallError;
 use crate::lookup::{
     Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, all_pages, is_name,
     is_number, last_part, signed,
 };
+use crate::{CallError, Caller};
 
 const GROUP: &str = "instance_group";
 
@@ -28,7 +28,6 @@ pub const KIND: Kind = Kind {
     facts: &[(GROUP, Shape::Narrow), ("service_account", Shape::Narrow), ("labels", Shape::Pairs)],
     has_evidence: true,
     has_endorsement_keys: true,
-    has_unique_names: true,
     open,
 };
 
@@ -93,8 +92,14 @@ impl Account for Project {
         _: &CloudInstance,
         evidence: &CloudEvidence,
         binding: Binding,
+        _: Caller,
     ) -> Result<CloudInstance, Refusal> {
         self.keys.verify(&self.api.http, signed(evidence)?, binding).await
+    }
+
+    /// In a zone.
+    fn keeps_names_apart(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
+        self.place(one) == self.place(other)
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {

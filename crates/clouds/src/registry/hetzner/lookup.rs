@@ -20,7 +20,6 @@ pub const KIND: Kind = Kind {
     facts: &[("labels", Shape::Pairs), ("image", Shape::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
-    has_unique_names: true,
     open,
 };
 
@@ -49,6 +48,11 @@ impl Account for Project {
 
     fn place(&self, instance: &CloudInstance) -> Option<String> {
         numbered(instance)
+    }
+
+    /// In a project.
+    fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
+        true
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {

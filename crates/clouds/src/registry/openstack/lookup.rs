@@ -27,7 +27,6 @@ pub const KIND: Kind = Kind {
     facts: &[("metadata", Shape::Pairs), ("image", Shape::Narrow), ("user", Shape::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
-    has_unique_names: false,
     open,
 };
 

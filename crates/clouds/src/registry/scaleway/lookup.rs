@@ -18,7 +18,6 @@ pub const KIND: Kind = Kind {
     facts: &[("tags", Shape::Words), ("image", Shape::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
-    has_unique_names: false,
     open,
 };
 

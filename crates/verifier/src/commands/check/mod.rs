@@ -50,7 +50,9 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     }
     if let Some(path) = &paths.inventory {
         let machines = inventory::read(path, &config.inventory);
+        let notes = machines.as_ref().map(|machines| machines.notes.clone()).unwrap_or_default();
         checks.add("inventory", machines.map(|machines| machines.to_string()));
+        notes.iter().for_each(|note| checks.warn("inventory", note));
     }
 
     let cluster = gate::connect(&config).await?;

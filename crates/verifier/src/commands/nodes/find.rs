@@ -13,8 +13,7 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
         // The full form also names a machine that is listed nowhere yet, to ban it beforehand.
         let claim = typed.parse().map_err(usage)?;
         if ledger.record(&claim).await?.value == Default::default() {
-            let in_scope = config.policy.check_scope(&claim);
-            in_scope.map_err(|refusal| Error::Failed(format!("{refusal}; check the spelling")))?;
+            check_possible(&claim, config)?;
         }
         return Ok(claim);
     }
@@ -61,4 +60,21 @@ fn not_joined(name: NodeName, config: &Config) -> Result<Vec<Claim>, Error> {
         found.extend(listed.map(|name| Claim::Inventory { name }));
     }
     Ok(found)
+}
+
+/// An order for a machine that can never be would seem to have worked.
+fn check_possible(claim: &Claim, config: &Config) -> Result<(), Error> {
+    let hint = "check the spelling against its provider's page in the docs";
+    config
+        .policy
+        .check_scope(claim)
+        .map_err(|refusal| Error::Failed(format!("{refusal}; {hint}")))?;
+    match claim {
+        Claim::Cloud { instance }
+            if !config.clouds.iter().any(|cloud| cloud.could_know(instance)) =>
+        {
+            Err(Error::Failed(format!("no instance in the config's clouds can be {claim}; {hint}")))
+        }
+        _ => Ok(()),
+    }
 }

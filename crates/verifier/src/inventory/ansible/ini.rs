@@ -14,7 +14,7 @@ enum Section {
 
 pub fn from_ini(source: &Source) -> Result<Hosts, Error> {
     let (mut hosts, mut group, mut section) = (Hosts::default(), "ungrouped", Section::Hosts);
-    let (mut defined, mut children) = (vec!["all", "ungrouped"], Vec::new());
+    let (mut defined, mut named) = (vec!["all", "ungrouped"], Vec::new());
     for (text, line) in source.text.lines().map(str::trim).zip(1..) {
         if text.is_empty() || text.starts_with(['#', ';']) {
             continue;
@@ -22,7 +22,10 @@ pub fn from_ini(source: &Source) -> Result<Hosts, Error> {
         let error = |problem: &str| source.error_on(line, problem);
         if let Some(heading) = heading(text) {
             (group, section) = heading.map_err(error)?;
-            defined.extend((section != Section::Vars).then_some(group));
+            match section {
+                Section::Vars => named.push((group.to_owned(), line)),
+                Section::Hosts | Section::Children => defined.push(group),
+            }
             continue;
         }
         // A no-break space would join two words, and hide the second.
@@ -46,7 +49,7 @@ pub fn from_ini(source: &Source) -> Result<Hosts, Error> {
                     return Err(error("write one group's name on each line of this section"));
                 };
                 hosts.group(child).parents.push(group.into());
-                children.push((child.clone(), line));
+                named.push((child.clone(), line));
             }
             Section::Hosts => {
                 let words = words()?;
@@ -65,8 +68,8 @@ pub fn from_ini(source: &Source) -> Result<Hosts, Error> {
             }
         }
     }
-    // As in Ansible. Here, a slip would move the group's hosts into the default one.
-    match children.into_iter().find(|(child, _)| !defined.contains(&child.as_str())) {
+    // As in Ansible. Here, a slip would move hosts into the default group, or drop their variables.
+    match named.into_iter().find(|(child, _)| !defined.contains(&child.as_str())) {
         Some((child, line)) => Err(source
             .error_on(line, format!("no section defines the group {child:?}. Check its spelling"))),
         None => Ok(hosts),

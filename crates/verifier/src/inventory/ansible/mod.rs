@@ -2,15 +2,18 @@
 
 mod ini;
 mod pattern;
+mod scope;
 mod yaml;
 
 use std::collections::HashMap;
 
-use nodeproof_protocol::{NodeName, parse_ip, printable};
+use nodeproof_protocol::printable;
 
 pub use self::ini::from_ini;
+use self::scope::Scope;
 pub use self::yaml::from_yaml;
-use super::machines::{Cell, Row, Rules};
+use super::NAMES;
+use super::machines::{Cell, Row, Rules, some};
 use crate::Error;
 use crate::yaml::Source;
 
@@ -54,33 +57,50 @@ struct Group {
 }
 
 impl Hosts {
-    /// With the number of hosts that are in no group of the config. Those need not be valid.
-    pub(super) fn rows(&self, source: &Source, rules: &Rules) -> Result<(Vec<Row>, usize), Error> {
-        let (mut rows, mut lineages) = (Vec::new(), HashMap::new());
+    /// With notes. A host that is in no group of the config need not be valid.
+    pub(super) fn rows(
+        &self,
+        source: &Source,
+        rules: &Rules,
+    ) -> Result<(Vec<Row>, Vec<String>), Error> {
+        check_spelling(source)?;
+        let (mut rows, mut lineages, mut unnamed) = (Vec::new(), HashMap::new(), Vec::new());
         // Ansible's own machine is in many an inventory, and is never a node under that name.
         for host in self.hosts.iter().filter(|host| host.name.text != "localhost") {
             let lineage =
                 lineages.entry(&host.groups).or_insert_with(|| self.lineage(&host.groups));
-            let named = rules
-                .groups
-                .iter()
-                .map(|(name, _)| name)
-                .find(|name| lineage.contains(&name.as_str()));
-            if let Some(group) = named.or(rules.default.as_ref()) {
-                let inherited = lineage
+            let named = rules.groups.iter().find(|(name, _)| lineage.contains(&name.as_str()));
+            unnamed.extend(named.is_none().then_some(host.name.text.as_str()));
+            if let Some((group, name_from)) = named.or_else(|| {
+                rules.groups.iter().find(|(name, _)| Some(name) == rules.default.as_ref())
+            }) {
+                let groups = lineage
                     .iter()
-                    .filter_map(|name| self.groups.get(*name))
-                    .map(|group| &group.variables);
-                let scope = Scope {
-                    host,
-                    variables: [&host.variables].into_iter().chain(inherited).flatten().collect(),
-                    source,
-                };
-                rows.push(scope.row(group.as_str())?);
+                    .filter_map(|name| Some((*name, self.groups.get(*name)?)))
+                    .collect();
+                rows.push(
+                    Scope { host, groups, source }.row(group.as_str(), name_from != NAMES[0])?,
+                );
             }
         }
-        let left_out = self.hosts.len() - rows.len();
-        Ok((rows, left_out))
+        if unnamed.is_empty() {
+            return Ok((rows, Vec::new()));
+        }
+        let fate = match &rules.default {
+            Some(group) => format!("may join only because {group} has `default: true`"),
+            None => "are in no group of the config, and left out".into(),
+        };
+        let mut groups: Vec<_> = lineages.into_values().flatten().collect();
+        groups.sort_unstable();
+        groups.dedup();
+        Ok((
+            rows,
+            vec![format!(
+                "these hosts {fate}: {}. The file's groups: {}",
+                some(&unnamed),
+                some(&groups)
+            )],
+        ))
     }
 
     /// These groups and all above them, the nearest first. A loop of groups is walked once.
@@ -94,7 +114,8 @@ impl Hosts {
             }
             done += 1;
         }
-        lineage.retain(|name| *name != "all");
+        lineage.retain(|name| !["all", "ungrouped"].contains(name));
+        lineage.extend(lineage.is_empty().then_some("ungrouped"));
         lineage.push("all");
         lineage
     }
@@ -146,68 +167,20 @@ impl Hosts {
     }
 }
 
-/// A host with its variables: its own first, then those of its groups.
-struct Scope<'a> {
-    host: &'a Host,
-    variables: Vec<&'a (&'static str, Cell)>,
-    source: &'a Source,
-}
-
-impl Scope<'_> {
-    /// kubespray binds the kubelet to `ip`. `ansible_host` is only where SSH goes.
-    fn row(&self, group: &str) -> Result<Row, Error> {
-        let name = &self.host.name;
-        let is_address = |cell: &Cell| parse_ip(&cell.text).is_ok();
-        let ssh = self.get("ansible_host").or_else(|| self.get("ansible_ssh_host"));
-        let (ip, access_ip, ip6) = (self.get("ip"), self.get("access_ip"), self.get("ip6"));
-        let fallback = || {
-            [ssh.clone(), Some(name.clone())]
-                .into_iter()
-                .flatten()
-                .find(is_address)
-                .filter(|_| ip6.is_none())
-        };
-        let address = ip.or(access_ip.clone()).or_else(fallback);
-        let extra =
-            access_ip.filter(|extra| address.as_ref().is_some_and(|own| own.text != extra.text));
-        let addresses: Vec<_> = address.into_iter().chain(ip6).collect();
-        if let Some(template) = addresses.iter().chain(&extra).find(|cell| cell.text.contains("{{"))
+/// Unknown variables are ignored, and a slip in this one would let a machine in with no TPM.
+fn check_spelling(source: &Source) -> Result<(), Error> {
+    let is_slip =
+        |word: &str| word != "endorsement_key" && word.to_ascii_lowercase().contains("endors");
+    for (text, line) in source.text.lines().zip(1..).filter(|(text, _)| text.contains("sha256:")) {
+        let code = text.split('#').next().unwrap_or_default();
+        if let Some(word) = code
+            .split(|c: char| !c.is_alphanumeric() && !"_-".contains(c))
+            .find(|word| is_slip(word))
         {
-            return Err(self
-                .source
-                .error_on(template.line, "templates are not run here. Write the address out"));
-        }
-        if addresses.is_empty() {
-            let problem = format!(
-                "{:?} has no IP address in this file, and names are not resolved. Give it `ip`; or keep it out of the group {group}",
-                name.text
+            return Err(
+                source.error_on(line, format!("{word:?} is not read. Write endorsement_key"))
             );
-            return Err(self.source.error_on(name.line, problem));
         }
-        let is_host_name = |cell: &Cell| cell.text.parse::<NodeName>().is_ok() && !is_address(cell);
-        Ok(Row {
-            name: name.clone(),
-            hostname: [self.get("fqdn"), self.get("hostname"), ssh]
-                .into_iter()
-                .flatten()
-                .find(is_host_name),
-            addresses,
-            extra_addresses: extra.into_iter().collect(),
-            group: Some(Cell { text: group.into(), line: name.line }),
-            provider_id: self.get("provider_id"),
-            endorsement_key: self.get("endorsement_key"),
-        })
     }
-
-    /// Of templates, it knows only one that is just another of these variables.
-    fn get(&self, key: &str) -> Option<Cell> {
-        let plain = |key: &str| match key {
-            "inventory_hostname" => Some(&self.host.name),
-            _ => self.variables.iter().find(|(own, _)| *own == key).map(|(_, value)| value),
-        };
-        let value = plain(key)?;
-        let other =
-            value.text.strip_prefix("{{").and_then(|rest| plain(rest.strip_suffix("}}")?.trim()));
-        Some(other.unwrap_or(value).clone())
-    }
+    Ok(())
 }

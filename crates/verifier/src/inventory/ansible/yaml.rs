@@ -4,7 +4,8 @@ use serde::Deserialize;
 
 use super::{Hosts, VARIABLES, Variables};
 use crate::Error;
-use crate::yaml::{Entries, Source, Spanned, or_empty, present};
+use crate::inventory::machines::Cell;
+use crate::yaml::{Entries, Source, or_empty, present};
 
 type Groups = Entries<Option<Group>>;
 
@@ -19,19 +20,19 @@ struct Group {
     vars: Box<Typed>,
 }
 
-/// In the order of [`VARIABLES`].
+/// In the order of [`VARIABLES`]. They have their host's line: their own would take twice the time.
 #[derive(Deserialize, Default)]
 struct Typed {
-    ip: Option<Spanned<String>>,
-    ip6: Option<Spanned<String>>,
-    access_ip: Option<Spanned<String>>,
-    ansible_host: Option<Spanned<String>>,
-    ansible_ssh_host: Option<Spanned<String>>,
-    fqdn: Option<Spanned<String>>,
-    hostname: Option<Spanned<String>>,
-    provider_id: Option<Spanned<String>>,
+    ip: Option<String>,
+    ip6: Option<String>,
+    access_ip: Option<String>,
+    ansible_host: Option<String>,
+    ansible_ssh_host: Option<String>,
+    fqdn: Option<String>,
+    hostname: Option<String>,
+    provider_id: Option<String>,
     #[serde(default, deserialize_with = "present")]
-    endorsement_key: Option<Spanned<String>>,
+    endorsement_key: Option<String>,
 }
 
 pub fn from_yaml(source: &Source) -> Result<Hosts, Error> {
@@ -46,17 +47,15 @@ fn add(
     parent: Option<&str>,
     source: &Source,
 ) -> Result<(), Error> {
-    for (Spanned { value: name, .. }, group) in groups.0 {
+    for (name, group) in groups.0 {
+        let Cell { text: name, line } = name.into();
         let Group { hosts: own, children, vars } = group.unwrap_or_default();
         hosts.group(&name).parents.extend(parent.map(String::from));
-        hosts.group(&name).variables.extend(vars.variables());
+        hosts.group(&name).variables.extend(vars.variables(line));
         for (pattern, typed) in own.0 {
-            hosts.add(
-                &pattern.into(),
-                &name,
-                &typed.map(|typed| typed.variables()).unwrap_or_default(),
-                source,
-            )?;
+            let pattern = Cell::from(pattern);
+            let variables = typed.map(|typed| typed.variables(pattern.line)).unwrap_or_default();
+            hosts.add(&pattern, &name, &variables, source)?;
         }
         add(hosts, children, Some(&name), source)?;
     }
@@ -64,7 +63,7 @@ fn add(
 }
 
 impl Typed {
-    fn variables(self) -> Variables {
+    fn variables(self, line: u64) -> Variables {
         let values = [
             self.ip,
             self.ip6,
@@ -79,7 +78,7 @@ impl Typed {
         VARIABLES
             .into_iter()
             .zip(values)
-            .filter_map(|(key, value)| Some((key, value?.into())))
+            .filter_map(|(key, value)| Some((key, Cell { text: value?, line })))
             .collect()
     }
 }

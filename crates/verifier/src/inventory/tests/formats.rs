@@ -46,16 +46,58 @@ calico_rr:
 
 fn same_machines(read: Result<Machines, String>) -> bool {
     let mut read = read.unwrap();
-    read.left_out = 0;
+    read.notes.clear();
     read == parse(CLEAN).unwrap()
 }
 
 #[test]
 fn every_format_gives_the_same_machines() {
     assert!([CSV, INI, ANSIBLE_YAML].into_iter().all(|text| same_machines(parse(text))));
-    let left_out =
-        "machines: 2; 1 in gpus; 1 in workers; hosts left out, being in no group of the config: 1";
-    assert_eq!(parse(INI).unwrap().to_string(), left_out);
+    assert_eq!(parse(INI).unwrap().to_string(), "machines: 2; 1 in gpus; 1 in workers");
+}
+
+#[test]
+fn what_may_surprise_is_noted() {
+    let note = |groups, text| parse_with(groups, text).unwrap().notes.concat();
+    let hosts = "[bastion]\njump ip=198.18.0.1\n[kube_node]\nn1 ip=198.18.0.2";
+    assert!(
+        note("{name: kube-node}", hosts)
+            .ends_with("left out: jump, n1. The file's groups: all, bastion, kube_node")
+    );
+    assert!(
+        note("{name: kube_node, default: true}", hosts)
+            .contains("only because kube_node has `default: true`: jump.")
+    );
+    assert_eq!(
+        note(GROUPS, "#,Server Name,IP,Provider,Role\n1,w,198.18.0.1"),
+        "columns that are not read: #, Provider, Role"
+    );
+    assert_eq!(note(GROUPS, CSV), "");
+}
+
+#[test]
+fn ansible_s_variables_and_groups_mean_what_they_do_there() {
+    let hosts = "a ansible_host=198.18.0.1 ip6=fd00::1\n[db]\na\n[all]\nb ansible_host=localhost\n[ungrouped:vars]\nip=198.18.0.2\n[db:vars]\nhostname=srv";
+    let machines =
+        parse_with("{name: ungrouped, node_name: short_hostname}, {name: db}", hosts).unwrap();
+    let facts = |name| {
+        let found = machine(&machines, name);
+        format!(
+            "{} {} {:?}",
+            found.facts[GROUP], found.facts["short_hostname"], found.primary_addresses
+        )
+    };
+    assert_eq!(
+        [facts("a"), facts("b")],
+        ["db srv [198.18.0.1, fd00::1]", "ungrouped b [198.18.0.2]"]
+    );
+    let template = "[w]\nn ip=198.18.0.1 hostname='k8s-{{ x }}'";
+    assert!(parse_with("{name: w}", template).is_ok());
+    assert!(
+        parse_with("{name: w, node_name: short_hostname}", template)
+            .unwrap_err()
+            .contains("templates")
+    );
 }
 
 #[test]
@@ -67,7 +109,7 @@ fn a_spreadsheet_may_have_a_title_its_own_headings_and_its_own_columns() {
     assert_broken(&format!("{sheet}\n\nw;;198.18.0"), 12, "not a valid IP address");
     assert!(same_machines(parse_with(
         GROUPS,
-        [CSV.replace("group", "group,note").as_bytes(), b"#,,,caf\xe9"].concat()
+        [CSV.replace("group", "group,note").as_bytes(), b"# \"caf\xe9"].concat()
     )));
 }
 
@@ -75,12 +117,23 @@ fn a_spreadsheet_may_have_a_title_its_own_headings_and_its_own_columns() {
 fn a_spreadsheet_that_could_be_misread_is_refused_with_its_line() {
     for (text, line, words) in [
         ("name,ip,address\n", 1, "\"ip\" and \"address\" mean the same"),
-        ("title\nname,ip,endorsment_key\n", 2, "nearly \"endorsementkey\""),
+        ("title\nname,ip,endorsment_key\n", 2, "nearly \"endorsement_key\""),
         ("name,ip,gruop\n", 1, "nearly \"group\""),
         ("name,adress\nw,198.18.0.1\n", 1, "`address` heading"),
         ("name,ip,note\nw,198.18.0.1,\"open\nx,198.18.0.2,\n", 2, "never closed"),
         ("name,ip\nw,198.18.0.1,gpus\n", 2, "more values"),
         ("name,ip\n,198.18.0.1\n", 2, "no name"),
+        ("rack,name,ip\n#1,w,198.18.0.1\n", 2, "a row or a comment"),
+        (
+            &format!("name,ip,EK\nw,198.18.0.1,sha256:{}", "0".repeat(64)),
+            2,
+            "head that column endorsement_key",
+        ),
+        (
+            "name,ip,provider_id\na,198.18.0.1,m://1\nb,198.18.0.2,m://1",
+            3,
+            "provider_id of the machine on line 2",
+        ),
         ("name,ip\nw\n", 2, "needs one address"),
         ("name,ip,group\nw,198.18.0.1,gpu\n", 2, "no inventory group"),
     ] {
@@ -136,12 +189,19 @@ fn an_ansible_inventory_that_could_be_misread_is_refused_with_its_line() {
         ("[workers]\nw ip = 198.18.0.1", 2, "key=value"),
         ("[workers]\nw ip='198.18.0.1", 2, "never closed"),
         ("[workers]\nip=198.18.0.1", 2, "[GROUP:vars]"),
+        (
+            "[workers]\nw\n[b]\nw\n[workers:vars]\nip=198.18.0.1\n[b:vars]\nip=198.18.0.2",
+            8,
+            "another ip from line 6",
+        ),
+        ("[workers]\nw ip=198.18.0.1\n[worker:vars]\na=b", 3, "no section defines"),
+        ("[workers]\nw ip=198.18.0.1 endorsment_key=sha256:00", 2, "Write endorsement_key"),
         ("[workers\nw", 1, "write a section"),
         ("[workers:child]\nw", 1, "write a section"),
         ("[workers:children]\nrak\n[rack]", 2, "no section defines"),
         ("[workers]\nw\n[all:vars]\nip={{ ansible_default_ipv4.address }}", 4, "templates"),
         ("[workers]\nw[0:999999999]", 2, "500,000"),
-        ("workers:\n  hosts:\n    w:\n      ip: 198.18.0.300", 4, "not a valid IP"),
+        ("workers:\n  hosts:\n    w:\n      ip: 198.18.0.300", 3, "not a valid IP"),
         ("workers:\n  hosts:\n    w_1: {ip: 198.18.0.1}", 3, "not a valid node name"),
         ("all:\n  hosts:\n  chidren:\n", 3, "chidren"),
     ] {
