@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::unistd::{SysconfVar, sysconf};
 use nodeproof_agent::keys::PrivateKey;
 use nodeproof_agent::{Held, Listen, Settings, attempt};
 use nodeproof_protocol::Claim;
@@ -61,4 +62,12 @@ pub fn memory(process: &Daemon, field: &str) -> String {
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     let kibibytes: f64 = line.split_whitespace().nth(1).unwrap().parse().unwrap();
     format!("{:.1} MiB", kibibytes / 1024.0)
+}
+
+/// User and system time, of all threads.
+pub fn cpu_time(process: &Daemon) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+    let after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();
+    let ticks: u32 = after_name.skip(11).take(2).map(|ticks| ticks.parse::<u32>().unwrap()).sum();
+    Duration::from_secs(1) * ticks / sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as u32
 }

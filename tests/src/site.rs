@@ -44,6 +44,18 @@ impl Site {
         }
     }
 
+    /// With nothing in it yet.
+    pub fn empty(host: &Host, port: u16) -> Self {
+        Self {
+            dir: tempfile::tempdir().unwrap(),
+            host: host.clone(),
+            server: SocketAddr::new(host.address, port),
+            pin: Fingerprint::of(b""),
+            join_command: String::new(),
+            environment: Vec::new(),
+        }
+    }
+
     /// Another verifier of this cluster, with no file but the config and the inventory.
     pub fn replica(&self, host: &Host) -> Self {
         let replica = Self {

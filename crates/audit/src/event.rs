@@ -41,6 +41,16 @@ pub enum Event {
         #[serde(skip_serializing_if = "Vec::is_empty")]
         findings: Vec<String>,
     },
+    /// A stock kOps node was given its group's config, with any secret for pulling images.
+    Configured {
+        #[serde(flatten)]
+        attempt: Attempt,
+    },
+    /// A stock kOps node that has credentials asked for its config, as at each boot, and was told to stop.
+    Rebooted {
+        #[serde(flatten)]
+        attempt: Attempt,
+    },
     Refused {
         #[serde(flatten)]
         attempt: Attempt,
@@ -190,6 +200,9 @@ pub struct Attempt {
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refused_boot: Option<RefusedBoot>,
+    /// On the kOps listener: `unproven`, or what tied the caller to the machine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kops: Option<&'static str>,
 }
 
 /// A boot that a trusted TPM quoted, and that a policy refused.
@@ -233,6 +246,7 @@ impl Attempt {
             group: None,
             callback: None,
             refused_boot: None,
+            kops: None,
         }
     }
 }

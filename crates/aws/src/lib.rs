@@ -55,6 +55,11 @@ impl Sdk {
     }
 }
 
+/// The SDK's usual chain.
+pub async fn credentials(region: &str) -> Option<SharedCredentialsProvider> {
+    base_config(region).await.credentials_provider()
+}
+
 async fn base_config(region: &str) -> SdkConfig {
     aws_config::from_env()
         .region(Region::new(region.to_owned()))

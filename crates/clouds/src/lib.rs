@@ -23,6 +23,8 @@ mod pkcs7;
 #[cfg(feature = "lookup")]
 mod provider;
 pub mod registry;
+#[cfg(feature = "lookup")]
+pub mod stock;
 
 #[cfg(feature = "lookup")]
 pub use batch::{Batcher, CallError, Listing, Page};

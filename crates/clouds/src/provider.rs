@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal};
-use nodeproof_protocol::{Claim, Evidence, NodeName, StsTarget};
+use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName, StsTarget};
+
+use crate::stock::{StockEvidence, of_another_provider};
 
 /// One [`Claim::scope`].
 #[async_trait]
@@ -29,6 +31,16 @@ pub trait Provider: Send + Sync {
         dated: Timestamp,
         caller: Caller,
     ) -> Result<Attestation, Refusal>;
+
+    /// The same for kOps's nodeup, which makes no claim. `body` is the hash of its request.
+    async fn attest_stock(
+        &self,
+        _: &StockEvidence,
+        _body: Fingerprint,
+        _source: IpAddr,
+    ) -> Result<Attestation, Refusal> {
+        Err(of_another_provider())
+    }
 
     /// The answer is never older than this call.
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal>;

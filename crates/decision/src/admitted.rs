@@ -94,7 +94,8 @@ impl Admitted {
         self.record.pin.is_none()
     }
 
-    /// Whether the pinned TPM has vouched for another identity key, as after a new image.
+    /// Whether the identity key is another than was pinned: as its TPM vouches after a new image, or
+    /// its kubelet's key when it leaves kOps's protocol.
     pub fn has_new_key(&self) -> bool {
         self.has_new_key
     }
@@ -110,10 +111,7 @@ impl Admitted {
 
     /// The machine whose name this one takes over. A Node of that name is that machine's.
     pub fn replaces(&self) -> Option<&Claim> {
-        match &self.title {
-            Title::Passes(holder) => Some(&holder.instance),
-            Title::Nobodys | Title::Own => None,
-        }
+        self.title.passes_from().map(|holder| &holder.instance)
     }
 
     /// The certificate with which the running kubelet may go on.
@@ -174,6 +172,7 @@ impl Admitted {
             renewed_at: self.at,
             profile: self.profile.clone(),
             tpm: self.tpm.as_ref().map(|tpm| tpm.pin.clone()),
+            stock: None,
         };
         let mut record =
             Record { token, enrolled_at: None, former_name: None, ..self.record.clone() };

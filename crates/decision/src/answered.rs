@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
 use nodeproof_protocol::tpm::{TpmChallenge, TpmOffer};
-use nodeproof_protocol::{AgentVersion, Claim, Fingerprint};
+use nodeproof_protocol::{AgentVersion, Claim, Fingerprint, NodeName};
 use rustls_pki_types::CertificateDer;
 
 use crate::claimed::Subject;
@@ -44,6 +44,39 @@ pub(crate) enum Title {
     Own,
     /// Of a machine that is gone, or that an operator has forgotten.
     Passes(Box<Holder>),
+}
+
+impl Title {
+    pub(crate) fn of(
+        own: &Claim,
+        name: &NodeName,
+        record: &Record,
+        holder: Option<&Holder>,
+        gone: Option<&Gone>,
+    ) -> Result<Self, Refusal> {
+        match holder {
+            Some(other) if other.instance != *own && other.record.name() == Some(name) => {
+                let is_gone = gone.is_some_and(|gone| *gone.instance() == other.instance);
+                if other.record.pin.is_some() && !is_gone {
+                    return Err(Refusal::NameTaken {
+                        name: name.clone(),
+                        holder: other.instance.clone(),
+                    });
+                }
+                Ok(Self::Passes(other.clone().into()))
+            }
+            _ if record.name() == Some(name) => Ok(Self::Own),
+            // Also a holder whose join broke off between taking the name and pinning it.
+            _ => Ok(Self::Nobodys),
+        }
+    }
+
+    pub(crate) fn passes_from(&self) -> Option<&Holder> {
+        match self {
+            Self::Passes(holder) => Some(holder),
+            Self::Nobodys | Self::Own => None,
+        }
+    }
 }
 
 impl Answered {
@@ -98,8 +131,18 @@ impl Answered {
             self.subject.vouch(attested, record, found.tpm.reported.as_deref(), found.now);
         let vouched = self.check_machine(vouched, &found)?;
 
-        let title = self.title(&found)?;
+        let title = Title::of(
+            self.claim(),
+            &self.node().name,
+            record,
+            found.holder.as_ref(),
+            found.gone.as_ref(),
+        )?;
         let adopted = match title {
+            // A stock pin has no identity key, so only the kubelet's can show who this is.
+            _ if record.pin.as_ref().is_some_and(|pin| pin.stock.is_some()) => {
+                Some(self.adopt_listed(&finish, &found)?)
+            }
             Title::Nobodys if found.is_registered => Some(self.adopt(&finish, &found)?),
             _ => None,
         };
@@ -134,7 +177,9 @@ impl Answered {
             other => other,
         };
         let mut vouched = vouched.map_err(blame)?;
-        if let Some(pin) = record.pin.as_ref().filter(|_| !has_key && !is_reimaged) {
+        if let Some(pin) =
+            record.pin.as_ref().filter(|pin| !has_key && !is_reimaged && pin.stock.is_none())
+        {
             return Err(Refusal::IdentityConflict {
                 instance: self.claim().clone(),
                 since: pin.joined_at,
@@ -147,28 +192,6 @@ impl Answered {
         Ok(vouched)
     }
 
-    fn title(
-        &self,
-        Circumstances { record, holder, gone, .. }: &Circumstances,
-    ) -> Result<Title, Refusal> {
-        let name = &self.node().name;
-        match holder {
-            Some(other) if other.instance != *self.claim() && other.record.name() == Some(name) => {
-                let is_gone = gone.as_ref().is_some_and(|gone| *gone.instance() == other.instance);
-                if other.record.pin.is_some() && !is_gone {
-                    return Err(Refusal::NameTaken {
-                        name: name.clone(),
-                        holder: other.instance.clone(),
-                    });
-                }
-                Ok(Title::Passes(other.clone().into()))
-            }
-            _ if record.name() == Some(name) => Ok(Title::Own),
-            // Also a holder whose join broke off between taking the name and pinning it.
-            _ => Ok(Title::Nobodys),
-        }
-    }
-
     /// Without this, any process on the host of a Node that joined otherwise could become that Node.
     fn adopt(&self, finish: &Finish, found: &Circumstances) -> Result<Certificate, Refusal> {
         let Subject { node, binding, .. } = &self.subject;
@@ -178,6 +201,14 @@ impl Answered {
                 adoption::check(proof, *binding, &node.name, found.cluster_ca, found.now)
             })
             .map_err(|why| Refusal::AdoptionRequired { name: node.name.clone(), why })
+    }
+
+    /// Another instance may have had this name, and kOps's certificates live long.
+    fn adopt_listed(&self, finish: &Finish, found: &Circumstances) -> Result<Certificate, Refusal> {
+        let why = "its kubelet's certificate is not one that this instance was given".into();
+        let listed = Some(self.adopt(finish, found)?)
+            .filter(|shown| found.record.lists(shown.usage, shown.fingerprint));
+        listed.ok_or(Refusal::AdoptionRequired { name: self.node().name.clone(), why })
     }
 
     /// Without a window, a pod could be the first to join as any old instance that never did.

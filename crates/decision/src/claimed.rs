@@ -118,7 +118,7 @@ impl Policy {
     }
 }
 
-fn running(presence: Presence, claim: &Claim) -> Result<Instance, Refusal> {
+pub(crate) fn running(presence: Presence, claim: &Claim) -> Result<Instance, Refusal> {
     match presence {
         Presence::Found(instance) if instance.id == *claim => match instance.state {
             State::Running => Ok(*instance),
@@ -132,7 +132,7 @@ fn running(presence: Presence, claim: &Claim) -> Result<Instance, Refusal> {
 }
 
 /// A node keeps its first name: its Node object cannot be renamed, whatever the cloud says later.
-fn name(
+pub(crate) fn name(
     instance: &Instance,
     group: &Group,
     pin: Option<&Pin>,
@@ -149,7 +149,7 @@ fn name(
     Ok(pin.name.clone())
 }
 
-fn describe(
+pub(crate) fn describe(
     instance: &Instance,
     group: &Group,
     name: NodeName,

@@ -56,6 +56,8 @@ pub enum Voucher {
     Instance,
     /// A document that the cloud signs for that instance alone.
     Document,
+    /// A key on the machine, whose public half its provider has. Only kOps's nodeup uses one.
+    MachineKey,
     /// A session of this role, named after the instance by whoever assumed the role.
     Role(String),
 }
@@ -80,6 +82,7 @@ impl fmt::Display for Voucher {
             Self::Nobody => f.write_str("none"),
             Self::Instance => f.write_str("instance credentials"),
             Self::Document => f.write_str("signed document"),
+            Self::MachineKey => f.write_str("machine key"),
             Self::Role(role) => write!(f, "credentials of role {role:?}"),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Invalid, LabelKey, LabelValue, Labels};
 use regex_lite::Regex;
 use serde::Serialize;
@@ -73,7 +74,6 @@ impl LabelRules {
     }
 }
 
-/// A fact that is missing, or that Kubernetes would not take as a value, gives no label.
 pub(crate) fn verified(
     Subject { instance, voucher, node, .. }: &Subject,
     tpm: Option<Trust>,
@@ -85,8 +85,13 @@ pub(crate) fn verified(
         (Some(Trust::FirstUse), _) => "tpm-first-use",
         (None, Voucher::Nobody) => "callback",
         (None, Voucher::Role(_)) => "cloud-role",
-        (None, Voucher::Instance | Voucher::Document) => "cloud",
+        (None, Voucher::Instance | Voucher::Document | Voucher::MachineKey) => "cloud",
     };
+    of(instance, node, attestation)
+}
+
+/// A fact that is missing, or that Kubernetes would not take as a value, gives no label.
+pub(crate) fn of(instance: &Instance, node: &Node, attestation: &str) -> Labels {
     let values = [
         Some(node.group.as_str()),
         instance.fact(Instance::ZONE),

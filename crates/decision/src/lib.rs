@@ -11,6 +11,8 @@
 //!
 //! An issuer takes an [`Admitted`], so nothing is signed for a join that skipped a stage.
 //!
+//! A stock kOps node passes through the weaker stages of [`stock`] instead.
+//!
 //! What a node asks of Kubernetes afterwards is judged against the ledger's [`Holder`] of its name:
 //!
 //! | It asks to | Judged by |
@@ -34,6 +36,7 @@ mod policy;
 mod record;
 mod refusal;
 mod signing;
+pub mod stock;
 mod target;
 mod tpm;
 

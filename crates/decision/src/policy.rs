@@ -147,7 +147,9 @@ impl Group {
         self.vouchers.contains(voucher)
             && match voucher {
                 Voucher::Role(role) => has_role(role),
-                Voucher::Nobody | Voucher::Instance | Voucher::Document => true,
+                Voucher::Nobody | Voucher::Instance | Voucher::Document | Voucher::MachineKey => {
+                    true
+                }
             }
     }
 }

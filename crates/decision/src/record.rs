@@ -13,6 +13,7 @@ use nodeproof_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::TpmPin;
+use crate::stock::StockPin;
 
 /// Of each usage. A node that renews in a loop must not grow its record without end; an honest one
 /// has two client certificates alive.
@@ -62,6 +63,8 @@ pub struct Pin {
     pub profile: Profile,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tpm: Option<TpmPin>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stock: Option<StockPin>,
 }
 
 /// What the latest join found out, for judging the machine's Node with no call to the cloud.

@@ -63,6 +63,8 @@ pub enum Refusal {
     CallbackFailed { dialed: SocketAddr, cause: String },
     #[error("{dialed} answered, but not for this session")]
     CallbackMismatch { dialed: SocketAddr },
+    #[error("the request came from {caller}, and the instance is at {address}")]
+    OtherSource { caller: IpAddr, address: IpAddr },
     #[error("the Service {service} could answer for {dialed}; change or delete it")]
     CallbackIntercepted { dialed: SocketAddr, service: String },
 
@@ -81,6 +83,10 @@ pub enum Refusal {
     NodeLingers { name: NodeName, holder: Claim },
     #[error("a Node {name} exists that nodeproof did not admit, and {why}")]
     AdoptionRequired { name: NodeName, why: String },
+    #[error("{instance} has credentials: {why}. If it has lost them, run `nodeproof nodes forget`")]
+    AlreadyJoined { instance: Claim, why: &'static str },
+    #[error("a Node {name} exists that may be an earlier instance's; delete it if it is")]
+    NodeInTheWay { name: NodeName },
     #[error("revoked at {at:.0}")]
     Revoked { at: Timestamp },
 
@@ -127,7 +133,9 @@ impl Refusal {
             Self::ForbiddenAddress { .. }
             | Self::CallbackTimedOut { .. }
             | Self::CallbackFailed { .. } => ReasonCode::CallbackUnreachable,
-            Self::CallbackMismatch { .. } => ReasonCode::CallbackMismatch,
+            Self::CallbackMismatch { .. } | Self::OtherSource { .. } => {
+                ReasonCode::CallbackMismatch
+            }
             Self::CallbackIntercepted { .. } => ReasonCode::CallbackIntercepted,
             Self::AdoptionRequired { .. } => ReasonCode::AdoptionRequired,
             Self::Tpm { fault: TpmFault::Required, .. } => ReasonCode::TpmRequired,
@@ -135,8 +143,12 @@ impl Refusal {
             Self::Tpm { fault: TpmFault::Policy, .. } => ReasonCode::TpmPolicy,
             Self::TpmTaken { .. } => ReasonCode::TpmTaken,
             Self::WindowClosed { .. } => ReasonCode::WindowClosed,
-            Self::IdentityConflict { .. } => ReasonCode::IdentityConflict,
-            Self::NameTaken { .. } | Self::NodeLingers { .. } => ReasonCode::NameTaken,
+            Self::IdentityConflict { .. } | Self::AlreadyJoined { .. } => {
+                ReasonCode::IdentityConflict
+            }
+            Self::NameTaken { .. } | Self::NodeLingers { .. } | Self::NodeInTheWay { .. } => {
+                ReasonCode::NameTaken
+            }
             Self::Revoked { .. } => ReasonCode::Revoked,
             Self::RateLimited(_) => ReasonCode::RateLimited,
             Self::CloudUnavailable(_) => ReasonCode::CloudUnavailable,

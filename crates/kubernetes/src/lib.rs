@@ -13,6 +13,7 @@ pub mod probe;
 pub mod review;
 pub mod services;
 pub mod signing;
+pub mod stock;
 mod tokens;
 
 pub use cache::Cache;

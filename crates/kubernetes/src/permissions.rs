@@ -5,6 +5,7 @@ use std::fmt;
 
 use crate::ledger::GROUP;
 use crate::signing::{CLIENT_SIGNER, SERVING_SIGNER};
+use crate::stock::{HOST_NAMESPACE, KOPS_GROUP};
 use crate::tokens;
 
 pub(crate) const CERTIFICATES: &str = "certificates.k8s.io";
@@ -15,6 +16,7 @@ pub struct Needs {
     pub ledger: bool,
     pub own_requests: bool,
     pub tokens: bool,
+    pub hosts: bool,
     /// The namespace and the name of the join CA's Secret.
     pub secret: Option<(String, String)>,
 }
@@ -81,6 +83,12 @@ impl Needs {
             all.extend(within(
                 tokens::NAMESPACE,
                 may(&["create", "delete"], "", "secrets", "issuer: token"),
+            ));
+        }
+        if self.hosts {
+            all.extend(within(
+                HOST_NAMESPACE,
+                may(&["get"], KOPS_GROUP, "hosts", "kOps's bare metal"),
             ));
         }
         if let Some((namespace, name)) = &self.secret {

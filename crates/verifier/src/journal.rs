@@ -90,6 +90,16 @@ impl Journal {
         id
     }
 
+    /// No alarm: each boot of a stock node causes one. A pod can too, so they have the junk's budget.
+    pub async fn rebooted(&self, attempt: &Attempt) -> Option<AuditId> {
+        let summary = self.junk().charge(attempt.source.ip(), "rebooted");
+        if summary.is_some() {
+            summary
+        } else {
+            self.note(Event::Rebooted { attempt: attempt.clone() }).await
+        }
+    }
+
     pub async fn abandoned(&self, attempt: &Attempt) {
         self.metrics.abandoned();
         if self.past_budget(attempt, "abandoned").is_none() {

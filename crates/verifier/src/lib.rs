@@ -17,6 +17,7 @@ mod issuer;
 mod join;
 mod journal;
 mod junk;
+mod kops;
 mod ledger;
 mod metrics;
 mod pki;

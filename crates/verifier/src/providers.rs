@@ -6,18 +6,25 @@ use std::sync::Arc;
 use nodeproof_clouds::Provider;
 use nodeproof_clouds::aws::Scope;
 use nodeproof_clouds::lookup::Accounts;
+use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_decision::Refusal;
+use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Claim;
 
 use crate::Error;
 use crate::config::Config;
 use crate::inventory::{self, Inventory};
+use crate::kops::Hosts;
 
 pub struct Providers(BTreeMap<String, Arc<dyn Provider>>);
 
 impl Providers {
     /// Calls no cloud, so that one that is down does not keep the verifier from starting.
-    pub async fn new(config: &Config, inventory: Option<Arc<Inventory>>) -> Result<Self, Error> {
+    pub async fn new(
+        config: &Config,
+        inventory: Option<Arc<Inventory>>,
+        cluster: Option<&Cluster>,
+    ) -> Result<Self, Error> {
         // HTTP clients take the process's default, which may be set already.
         let _ = nodeproof_agent::trust::crypto_provider().install_default();
         let mut providers = BTreeMap::<_, Arc<dyn Provider>>::new();
@@ -31,12 +38,19 @@ impl Providers {
             let alike = config.clouds.iter().filter(|other| other.scope == cloud.scope);
             providers.insert(cloud.scope.clone(), Arc::new(Accounts(alike.cloned().collect())));
         }
+        if let Some(cluster) = cluster.filter(|_| config.has_kops_hosts()) {
+            providers.insert(StockEvidence::HOSTS.into(), Arc::new(Hosts::new(cluster.clone())));
+        }
         Ok(Self(providers))
     }
 
     pub fn of(&self, claim: &Claim) -> Result<&dyn Provider, Refusal> {
         let scope = claim.scope();
-        self.0.get(&scope).map(Arc::as_ref).ok_or(Refusal::UnknownScope { scope })
+        self.in_scope(&scope).ok_or(Refusal::UnknownScope { scope })
+    }
+
+    pub fn in_scope(&self, scope: &str) -> Option<&dyn Provider> {
+        self.0.get(scope).map(Arc::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &dyn Provider)> {

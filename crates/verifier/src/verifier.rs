@@ -61,7 +61,8 @@ impl Verifier {
         ));
         let open = |path| Inventory::open(path, &config.inventory, journal.clone()).map(Arc::new);
         let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
-        let providers = Arc::new(Providers::new(config, inventory.clone()).await?);
+        let providers =
+            Arc::new(Providers::new(config, inventory.clone(), cluster.as_ref()).await?);
 
         journal.metrics.ca_expires("join", authorities.join.expires_at);
         journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);

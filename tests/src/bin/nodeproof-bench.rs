@@ -1,13 +1,11 @@
 //! Real first joins against the `nodeproof` binary beside this one, on loopback.
 //! `docs/benchmarks.md` has the method.
 
-use std::fs;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::Parser;
-use nix::unistd::{SysconfVar, sysconf};
-use nodeproof_tests::bench::{self, latency, memory};
-use nodeproof_tests::{Daemon, Site, Subnet};
+use nodeproof_tests::bench::{self, cpu_time, latency, memory};
+use nodeproof_tests::{Site, Subnet};
 
 /// Prints joins per second, the verifier's CPU per join, latency and memory.
 #[derive(Parser)]
@@ -61,12 +59,4 @@ async fn main() {
     verifier.stop().ok();
     site.run("audit verify").ok();
     assert_eq!(site.records("joined").len(), 2 * joins as usize + machines.len());
-}
-
-/// User and system time, of all threads.
-fn cpu_time(process: &Daemon) -> Duration {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
-    let after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();
-    let ticks: u32 = after_name.skip(11).take(2).map(|ticks| ticks.parse::<u32>().unwrap()).sum();
-    Duration::from_secs(1) * ticks / sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as u32
 }

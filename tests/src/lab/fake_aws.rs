@@ -1,20 +1,23 @@
 //! A fake EC2, written from its API reference, for what moto cannot do: lag, throttling, paging,
 //! IPv6, prefixes, a DHCP domain, any order, and the limit on filter values.
 //!
-//! Its STS checks no signature: it names the instance whose ID is in the access key.
+//! Its STS checks no signature: it names the instance whose ID is in the access key. Only for kOps's
+//! tokens does it check one.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use jiff::Timestamp;
 
+use super::clouds::Bucket;
+use super::kops::sigv4;
 use super::{ACCOUNT, Credentials, HUB, HUB_IPV6, Imds, Moto, REGION, Web};
 use crate::Site;
 
-const VPC: &str = "vpc-0123456789abcdef0";
+pub const VPC: &str = "vpc-0123456789abcdef0";
 /// EC2 may return fewer than it was asked for.
 const PAGE: usize = 150;
 
@@ -38,6 +41,14 @@ pub struct State {
     pub own_checks: usize,
     /// The `Host` and the signing region of the latest STS call.
     pub signed_for: (String, String),
+    /// Of every instance.
+    pub tags: Vec<(&'static str, String)>,
+    /// By access key, for kOps's tokens: `ROLE/SESSION`. Others are in the role `nodes`.
+    pub sessions: BTreeMap<String, String>,
+    /// Whether it has EC2's and STS's rate limits, and EC2 takes 100 ms.
+    pub is_limited: bool,
+    pub throttled: usize,
+    limits: [Bucket; 2],
     random: fastrand::Rng,
 }
 
@@ -61,6 +72,10 @@ pub struct Nic {
 
 impl FakeAws {
     pub fn start() -> Self {
+        Self::start_on(0)
+    }
+
+    pub fn start_on(port: u16) -> Self {
         let state = Arc::new(Mutex::new(State {
             instances: BTreeMap::new(),
             endorsement_keys: BTreeMap::new(),
@@ -71,10 +86,21 @@ impl FakeAws {
             own_account: ACCOUNT,
             own_checks: 0,
             signed_for: Default::default(),
+            tags: Vec::new(),
+            sessions: BTreeMap::new(),
+            is_limited: false,
+            throttled: 0,
+            limits: [
+                Bucket::new(100, Duration::from_secs(5)),
+                Bucket::new(600, Duration::from_secs(1)),
+            ],
             random: fastrand::Rng::with_seed(1),
         }));
         let shared = state.clone();
-        let answer = async move |headers: HeaderMap, body: String| {
+        let answer = async move |method: Method, uri: Uri, headers: HeaderMap, body: String| {
+            if headers.contains_key("x-kops-request-sha") {
+                return shared.lock().unwrap().kops_caller(&method, &uri, &headers, &body);
+            }
             let form: BTreeMap<_, _> =
                 url::form_urlencoded::parse(body.as_bytes()).into_owned().collect();
             if form["Action"] == "GetCallerIdentity" {
@@ -86,9 +112,17 @@ impl FakeAws {
             while shared.lock().unwrap().stalled {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
-            shared.lock().unwrap().describe(&form)
+            let reply = shared.lock().unwrap().describe(&form);
+            if shared.lock().unwrap().is_limited {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            reply
         };
-        Self { state, web: Web::serve(Router::new().fallback(answer)) }
+        Self { state, web: Web::serve_on(port, Router::new().fallback(answer)) }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.web.port
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -142,7 +176,7 @@ impl FakeInstance {
         }
     }
 
-    fn xml(&self, id: &str, random: &mut fastrand::Rng) -> String {
+    fn xml(&self, id: &str, tags: &str, random: &mut fastrand::Rng) -> String {
         let Self { state, launched, private_dns_name, interfaces } = self;
         let interfaces =
             interfaces.iter().enumerate().map(|(index, nic)| nic.xml(index, random)).collect();
@@ -153,7 +187,7 @@ impl FakeInstance {
              <privateDnsName>{private_dns_name}</privateDnsName><dnsName/>\
              <launchTime>{launched:.3}</launchTime><vpcId>{VPC}</vpcId>\
              <placement><availabilityZone>{REGION}a</availabilityZone></placement>\
-             <tagSet><item><key>aws:autoscaling:groupName</key><value>workers</value></item></tagSet>\
+             <tagSet>{tags}<item><key>aws:autoscaling:groupName</key><value>workers</value></item></tagSet>\
              <networkInterfaceSet>{interfaces}</networkInterfaceSet></item></instancesSet></item>"
         )
     }
@@ -189,6 +223,50 @@ fn shuffled(mut items: Vec<String>, random: &mut fastrand::Rng) -> String {
 }
 
 impl State {
+    fn is_over(&mut self, limit: usize) -> bool {
+        let is_over = self.is_limited && !self.limits[limit].take();
+        self.throttled += usize::from(is_over);
+        is_over
+    }
+
+    fn kops_caller(
+        &mut self,
+        method: &Method,
+        uri: &Uri,
+        headers: &HeaderMap,
+        body: &str,
+    ) -> (StatusCode, String) {
+        self.sts_calls += 1;
+        let error = |code| {
+            (
+                StatusCode::FORBIDDEN,
+                format!("<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>"),
+            )
+        };
+        if self.is_over(1) {
+            return error("Throttling");
+        }
+        let Some(key) =
+            sigv4::signer_of(method.as_str(), uri.query().unwrap_or_default(), headers, body)
+        else {
+            return error("SignatureDoesNotMatch");
+        };
+        let session = self
+            .sessions
+            .get(&key)
+            .cloned()
+            .unwrap_or(format!("nodes/i-{}", key.trim_start_matches("ASIA")));
+        let caller = format!(
+            "<Account>{ACCOUNT}</Account><Arn>arn:aws:sts::{ACCOUNT}:assumed-role/{session}</Arn>"
+        );
+        (
+            StatusCode::OK,
+            format!(
+                "<GetCallerIdentityResponse><GetCallerIdentityResult>{caller}</GetCallerIdentityResult></GetCallerIdentityResponse>"
+            ),
+        )
+    }
+
     fn caller_identity(&mut self, headers: &HeaderMap) -> String {
         let header = |name| headers[name].to_str().unwrap();
         if header("authorization").contains("Credential=AKIA") {
@@ -237,14 +315,20 @@ impl State {
         let ids =
             form.iter().filter(|(key, _)| key.starts_with("Filter.1.Value.")).map(|(_, id)| id);
         self.batches.push(ids.clone().count());
-        if self.throttling {
+        let tags: String = self
+            .tags
+            .iter()
+            .map(|(key, value)| format!("<item><key>{key}</key><value>{value}</value></item>"))
+            .collect();
+        if self.throttling || self.is_over(0) {
             return (StatusCode::SERVICE_UNAVAILABLE, error("RequestLimitExceeded"));
         }
         if ids.clone().count() > 200 {
             return (StatusCode::BAD_REQUEST, error("FilterLimitExceeded"));
         }
-        let found: Vec<_> =
-            ids.filter_map(|id| Some(self.instances.get(id)?.xml(id, &mut self.random))).collect();
+        let found: Vec<_> = ids
+            .filter_map(|id| Some(self.instances.get(id)?.xml(id, &tags, &mut self.random)))
+            .collect();
         let start = form.get("NextToken").map_or(0, |token| token.parse().unwrap());
         let end = found.len().min(start + PAGE);
         let next =

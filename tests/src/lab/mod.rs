@@ -7,6 +7,7 @@ pub mod clouds;
 mod fake_aws;
 mod gated;
 mod imds;
+pub mod kops;
 mod kubernetes;
 mod moto;
 mod node;

@@ -108,8 +108,13 @@ impl Moto {
         let headers = format!(
             "content-type: application/x-amz-json-1.1\r\nx-amz-target: TrentService.{action}"
         );
-        let reply = self.send("kms", &headers, &request.to_string());
+        let reply = self.send("POST /", "kms", &headers, &request.to_string());
         serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap_or_default()
+    }
+
+    /// Makes a bucket, or an object in one.
+    pub fn put(&self, path: &str, content: &str) {
+        self.send(&format!("PUT /{path}"), "s3", "content-type: text/plain", content);
     }
 
     pub fn url() -> String {
@@ -118,20 +123,22 @@ impl Moto {
 
     fn call(&self, service: &str, version: &str, action: &str) -> String {
         self.send(
+            "POST /",
             service,
             "content-type: application/x-www-form-urlencoded",
             &format!("Version={version}&Action={action}"),
         )
     }
 
-    fn send(&self, service: &str, headers: &str, body: &str) -> String {
-        let check_after = |calls| post("/moto-api/reset-auth", "content-type: text/plain", calls);
+    fn send(&self, line: &str, service: &str, headers: &str, body: &str) -> String {
+        let check_after =
+            |calls| request("POST /moto-api/reset-auth", "content-type: text/plain", calls);
         let headers = format!(
             "{headers}\r\nauthorization: AWS4-HMAC-SHA256 \
              Credential=setup/20260101/{REGION}/{service}/aws4_request, SignedHeaders=host, Signature=0"
         );
         check_after("inf");
-        let reply = post("/", &headers, body);
+        let reply = request(line, &headers, body);
         check_after("0");
         reply
     }
@@ -163,10 +170,10 @@ aws:
 }
 
 #[track_caller]
-fn post(path: &str, headers: &str, body: &str) -> String {
+fn request(line: &str, headers: &str, body: &str) -> String {
     let (mut stream, length) = (TcpStream::connect((HUB, PORT)).unwrap(), body.len());
     let request = format!(
-        "POST {path} HTTP/1.0\r\nhost: {HUB}:{PORT}\r\ncontent-length: {length}\r\n{headers}\r\n\r\n{body}"
+        "{line} HTTP/1.0\r\nhost: {HUB}:{PORT}\r\ncontent-length: {length}\r\n{headers}\r\n\r\n{body}"
     );
     stream.write_all(request.as_bytes()).unwrap();
     let mut reply = String::new();

@@ -36,6 +36,11 @@ impl Machine {
              --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf'",
             self.host.address
         ));
+        self.boot_with_no_agent()
+    }
+
+    /// From the files that were `put` there.
+    pub fn boot_with_no_agent(&self) -> Booted {
         Booted(self.node_sh().arg("true").start())
     }
 

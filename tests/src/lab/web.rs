@@ -13,7 +13,11 @@ pub struct Web {
 
 impl Web {
     pub fn serve(routes: Router) -> Self {
-        let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0)).unwrap();
+        Self::serve_on(0, routes)
+    }
+
+    pub fn serve_on(port: u16, routes: Router) -> Self {
+        let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).unwrap();
         listener.set_nonblocking(true).unwrap();
         let (port, (sender, dropped)) = (listener.local_addr().unwrap().port(), oneshot::channel());
         std::thread::spawn(move || {

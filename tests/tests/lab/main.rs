@@ -9,6 +9,7 @@ mod cluster;
 mod crashes;
 mod ec2;
 mod issuers;
+mod kops;
 mod labels;
 mod network;
 mod renewal;

@@ -22,6 +22,8 @@ pub mod fact {
     pub const ROLE: &str = nodeproof_decision::Instance::ROLE;
     pub const INSTANCE_ID: &str = "instance_id";
     pub const PRIVATE_DNS_NAME: &str = "private_dns_name";
+    /// The name that EC2 makes of its address, whatever the subnet's settings. kOps can use it.
+    pub const IP_NAME: &str = "ip_name";
     /// Users cannot write a tag that starts with `aws:`.
     pub const AUTO_SCALING_GROUP: &str = "tag:aws:autoscaling:groupName";
 
@@ -73,6 +75,20 @@ impl Ec2Instance {
             "running" => State::Running,
             other => State::Other(other.to_owned()),
         };
+        let mut facts = self.facts(role.as_ref().ok().and_then(Option::as_deref));
+        if let (Some(IpAddr::V4(address)), Claim::Aws { region, .. }) =
+            (self.primary_addresses().first(), &id)
+        {
+            let domain = if region.as_str() == "us-east-1" {
+                "ec2".into()
+            } else {
+                format!("{region}.compute")
+            };
+            facts.insert(
+                fact::IP_NAME.into(),
+                format!("ip-{}.{domain}.internal", address.to_string().replace('.', "-")),
+            );
+        }
         let names = [&self.private_dns_name, &self.public_dns_name];
         Presence::Found(Box::new(Instance {
             id,
@@ -82,7 +98,7 @@ impl Ec2Instance {
             other_addresses: self.public_address.into_iter().collect(),
             dns_names: names.into_iter().filter(|name| !name.is_empty()).cloned().collect(),
             provider_id: Some(format!("aws:///{}/{}", self.zone, self.id)),
-            facts: self.facts(role.as_ref().ok().and_then(Option::as_deref)),
+            facts,
             unknown_facts: role
                 .as_ref()
                 .err()

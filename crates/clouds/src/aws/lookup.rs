@@ -2,13 +2,16 @@
 //! document offline, then STS, and EC2 only for a caller that STS has named.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal};
-use nodeproof_protocol::{AwsAccount, AwsEvidence, AwsRegion, Claim, Evidence, StsTarget};
+use nodeproof_protocol::{
+    AwsAccount, AwsEvidence, AwsRegion, Claim, Evidence, Fingerprint, StsTarget,
+};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use url::Url;
@@ -17,6 +20,7 @@ use super::instance::Role;
 use super::sts::Sts;
 use super::{Ec2Instance, RegionKeys, StsEndpoint};
 use crate::pace::Pacer;
+use crate::stock::{StockEvidence, of_another_provider};
 use crate::{Batcher, CallError, Caller, Listing, Page, Provider, Standing};
 
 // Together under STS's quota of 600 a second.
@@ -120,6 +124,24 @@ impl Provider for Aws {
         let evidence = scope.check_offline(claimed.claim(), evidence)?;
         self.wait_for_sts(caller.standing).await?;
         self.sts.who_signed(scope, evidence, claimed.binding(), dated).await
+    }
+
+    /// Until STS has named it, every caller is a stranger. One may use the other lane while that has
+    /// little backlog, which delays a known machine by no more than that.
+    async fn attest_stock(
+        &self,
+        evidence: &StockEvidence,
+        body: Fingerprint,
+        _: IpAddr,
+    ) -> Result<Attestation, Refusal> {
+        let StockEvidence::Sts(signature) = evidence else { return Err(of_another_provider()) };
+        if self.known.turn(STS_PATIENCE / 5).await.is_err() {
+            self.strangers
+                .turn(STS_PATIENCE / 5)
+                .await
+                .map_err(|_| Refusal::RateLimited("too many tokens are waiting for STS".into()))?;
+        }
+        self.sts.who_signed_for_kops(&self.lister.scope, signature, body).await
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {

@@ -12,6 +12,10 @@ mod instance;
 mod lookup;
 mod request;
 #[cfg(feature = "lookup")]
+mod s3;
+#[cfg(feature = "lookup")]
+mod stock;
+#[cfg(feature = "lookup")]
 mod sts;
 
 #[cfg(feature = "lookup")]
@@ -20,6 +24,8 @@ pub use self::{
     document::RegionKeys,
     instance::{Ec2Instance, Interface, fact},
     lookup::{Access, Aws, Ec2, Ec2Page, Scope},
+    s3::S3,
+    stock::StsSignature,
     sts::StsEndpoint,
 };
 

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Refusal, Voucher};
-use nodeproof_protocol::{AwsEvidence, AwsRegion, Binding, Claim, StsTarget, printable};
+use nodeproof_protocol::{
+    AwsEvidence, AwsRegion, Binding, Claim, Fingerprint, StsTarget, printable,
+};
 use quick_xml::events::Event;
 use reqwest::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::{Position, Url};
 
-use super::{Arn, Scope, request};
+use super::{Arn, Scope, StsSignature, request};
 use crate::error_chain;
 
 const SIGNED_HEADERS: &str =
@@ -74,6 +76,17 @@ impl Sts {
         read_reply(scope, status, &body)
     }
 
+    pub async fn who_signed_for_kops(
+        &self,
+        scope: &Scope,
+        signature: &StsSignature,
+        body: Fingerprint,
+    ) -> Result<Attestation, Refusal> {
+        let (status, reply) =
+            send(signature.request(&self.0, &scope.sts.url, body)).await.map_err(unavailable)?;
+        read_reply(scope, status, &reply)
+    }
+
     /// Any reply shows that the endpoint can be reached and its certificate is good.
     pub async fn reach(&self, endpoint: &StsEndpoint) -> Result<(), String> {
         send(self.0.post(endpoint.url.clone()).body(request::BODY)).await.map(drop)
@@ -81,9 +94,11 @@ impl Sts {
 }
 
 async fn send(request: reqwest::RequestBuilder) -> Result<(StatusCode, String), String> {
-    let mut response = request.send().await.map_err(|error| error_chain(&error))?;
+    // A presigned URL has a token in it.
+    let cause = |error: reqwest::Error| error_chain(&error.without_url());
+    let mut response = request.send().await.map_err(cause)?;
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(|error| error_chain(&error))? {
+    while let Some(chunk) = response.chunk().await.map_err(cause)? {
         body.extend(chunk);
         if body.len() > MAX_REPLY_BYTES {
             return Err(format!("the reply is over {MAX_REPLY_BYTES} bytes"));
@@ -163,8 +178,10 @@ fn read_error(status: StatusCode, body: &str) -> Refusal {
         .iter()
         .any(|start| error.message.starts_with(start));
     match error.code.as_str() {
-        // The date is the verifier's own, so this is not the caller's fault.
-        "SignatureDoesNotMatch" if is_skew => unavailable("the verifier's clock is wrong".into()),
+        // The agent signs the verifier's date, and nodeup its own.
+        "SignatureDoesNotMatch" if is_skew => {
+            unavailable("the verifier's clock is wrong, or a kOps node's own".into())
+        }
         code @ ("SignatureDoesNotMatch" | "InvalidClientTokenId" | "IncompleteSignature") => {
             Refusal::BadEvidence(format!("STS refused the signature: {code}"))
         }

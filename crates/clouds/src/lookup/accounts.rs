@@ -3,6 +3,7 @@
 //! There are several where a machine does not know its account, as at Hetzner, or its region, as in
 //! OpenStack. Its ID is unique among them, so each is asked.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -10,11 +11,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal, Voucher};
-use nodeproof_protocol::{Claim, CloudInstance, Evidence};
+use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint};
 
 use super::sweep::Sweeper;
 use super::{Kind, Problem, Server, Settings};
-use crate::{CallError, Caller, Provider};
+use crate::stock::{StockEvidence, of_another_provider};
+use crate::{CallError, Caller, Provider, Standing};
 
 /// That Kubernetes supports. So many look-ups share one sweep.
 const LARGEST_CLUSTER: usize = 5000;
@@ -106,7 +108,7 @@ impl Provider for Accounts {
         let (Configured { kind, sweeper, .. }, instance) =
             self.of(claim).next().ok_or_else(elsewhere)?;
         let Evidence::Cloud(evidence) = evidence else {
-            return Err(Refusal::BadEvidence("it is another provider's".into()));
+            return Err(of_another_provider());
         };
         if !kind.has_evidence {
             return Ok(Attestation { instance: claim.clone(), voucher: Voucher::Nobody });
@@ -119,6 +121,39 @@ impl Provider for Accounts {
             return Err(Refusal::EvidenceOfAnother { attested });
         }
         Ok(Attestation { instance: attested, voucher: Voucher::Document })
+    }
+
+    async fn attest_stock(
+        &self,
+        evidence: &StockEvidence,
+        body: Fingerprint,
+        source: IpAddr,
+    ) -> Result<Attestation, Refusal> {
+        let Configured { kind, scope, sweeper, .. } = &self.0[0];
+        let (instance, voucher) = match evidence {
+            StockEvidence::Id { id, .. } if !kind.has_evidence => {
+                let parts: Vec<_> = scope
+                    .split('/')
+                    .chain(sweeper.account.usual_place())
+                    .chain([id.as_str()])
+                    .collect();
+                (
+                    CloudInstance::of(&parts)
+                        .ok_or_else(|| Refusal::BadEvidence("the token has no ID".into()))?,
+                    Voucher::Nobody,
+                )
+            }
+            _ => {
+                sweeper
+                    .account
+                    .attest_stock(evidence, body, Caller { standing: Standing::Stranger, source })
+                    .await?
+            }
+        };
+        match self.0.iter().any(|entry| entry.could_know(&instance)) {
+            true => Ok(Attestation { instance: Claim::Cloud { instance }, voucher }),
+            false => Err(Refusal::UnknownScope { scope: instance.to_string() }),
+        }
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {

@@ -13,8 +13,8 @@ mod sweep;
 mod token;
 
 use async_trait::async_trait;
-use nodeproof_decision::Refusal;
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance};
+use nodeproof_decision::{Refusal, Voucher};
+use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
 
 pub use self::accounts::{Accounts, Configured};
 pub(crate) use self::api::{Access, Api, Budget, Http};
@@ -27,6 +27,7 @@ pub(crate) use self::settings::{is_name, is_number, is_uuid};
 pub(crate) use self::token::{
     Issued, Secret, StaticToken, form, home, oauth, read_secret, time_until, variable,
 };
+use crate::stock::{StockEvidence, of_another_provider};
 use crate::{CallError, Caller};
 
 /// A cloud, as the config sees it.
@@ -79,6 +80,21 @@ pub(crate) trait Account: Send + Sync + 'static {
         _: Caller,
     ) -> Result<CloudInstance, Refusal> {
         Err(Refusal::BadEvidence("this cloud signs nothing".into()))
+    }
+
+    /// The same for kOps's nodeup. `body` is the hash of its request.
+    async fn attest_stock(
+        &self,
+        _: &StockEvidence,
+        _body: Fingerprint,
+        _: Caller,
+    ) -> Result<(CloudInstance, Voucher), Refusal> {
+        Err(of_another_provider())
+    }
+
+    /// What stands between the account and the ID in the claim of a machine that gives only its ID.
+    fn usual_place(&self) -> Option<&str> {
+        None
     }
 
     /// `None` only if the cloud says that there is no such instance.

@@ -98,11 +98,11 @@ pub struct ConfigFile {
     pub path: PathBuf,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Init {
     /// The cluster's name. Any will do: it is never resolved
-    #[arg(long, value_name = "NAME")]
-    pub cluster: ClusterName,
+    #[arg(long, value_name = "NAME", required_unless_present = "from_kops")]
+    pub cluster: Option<ClusterName>,
     /// The folder to fill. No file in it is ever overwritten
     #[arg(long)]
     pub dir: PathBuf,
@@ -130,6 +130,19 @@ pub struct Init {
     /// The port on which agents are called back [default: 3987]
     #[arg(long, value_name = "PORT")]
     pub callback_port: Option<u16>,
+    /// Serve a kOps cluster's stock nodes, as this config of kops-controller describes them
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["cluster", "cluster_ca_cert", "callback_port"])]
+    pub from_kops: Option<PathBuf>,
+    /// Its PKI folder [default: the one in that config, or that folder's place on the host]
+    #[arg(long, value_name = "DIR", requires = "from_kops")]
+    pub kops_pki: Option<PathBuf>,
+    /// What that config lacks of the cloud, such as account=111122223333 and vpc=vpc-0123
+    #[arg(long, value_name = "KEY=VALUE", requires = "from_kops", value_parser = setting)]
+    pub set: Vec<(String, String)>,
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
 }
 
 #[derive(Subcommand)]

@@ -93,16 +93,12 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
 
 fn set_up(dir: &Path) -> Result<Folder, Error> {
     let folder = init::create(&Init {
-        cluster: CLUSTER.parse().map_err(failed)?,
+        cluster: Some(CLUSTER.parse().map_err(failed)?),
         dir: dir.to_owned(),
-        cluster_ca_cert: None,
-        cluster_ca_key: None,
         allow_loopback: true,
-        advertise: Vec::new(),
-        api_server: Vec::new(),
-        api_name: None,
         listen: Some((Ipv4Addr::LOCALHOST, nodeproof_protocol::JOIN_PORT).into()),
         callback_port: Some(free_port()?),
+        ..Init::default()
     })?;
     let inventory = format!("nodes:\n  - name: {NODE}\n    address: {NODE_ADDRESS}\n");
     std::fs::write(&folder.inventory_path, inventory).map_err(failed)?;

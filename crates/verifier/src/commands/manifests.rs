@@ -50,6 +50,7 @@ pub fn installation(
             ledger: settings.holds_ledger,
             own_requests: matches!(config.issuing.method, Method::Csr),
             tokens: matches!(config.issuing.method, Method::Token { .. }),
+            hosts: config.has_kops_hosts(),
             secret: settings.join_ca_secret(),
         },
         namespace: settings.namespace.clone(),

@@ -43,6 +43,8 @@ pub struct File {
     /// Present with no keys, it means the pod's service account and every default.
     #[serde(default, deserialize_with = "present_or_empty")]
     pub kubernetes: Option<Kubernetes>,
+    #[serde(default, deserialize_with = "present")]
+    pub kops: Optional<Kops>,
     pub groups: Spanned<Vec<Group>>,
     #[serde(default, deserialize_with = "or_empty")]
     pub aws: Vec<AwsScope>,
@@ -204,6 +206,7 @@ pub struct Group {
     pub every_instance_in_network: Optional<bool>,
     pub node_name: Optional<String>,
     pub default: Optional<bool>,
+    pub kops_hosts: Optional<bool>,
     pub join_window: Optional<String>,
     pub ip_families: Optional<Vec<Family>>,
     pub labels: Optional<BTreeMap<LabelKey, LabelValue>>,
@@ -218,7 +221,11 @@ pub struct Group {
 
 impl Group {
     pub fn is_of_inventory(&self) -> bool {
-        self.aws.is_none() && self.cloud.is_none()
+        self.aws.is_none() && self.cloud.is_none() && !self.is_of_hosts()
+    }
+
+    pub fn is_of_hosts(&self) -> bool {
+        self.kops_hosts.as_ref().is_some_and(|is| is.value)
     }
 }
 
@@ -268,6 +275,7 @@ pub struct AwsGroup {
 pub enum AwsNodeName {
     InstanceId,
     PrivateDnsName,
+    IpName,
 }
 
 #[derive(Deserialize)]
@@ -284,4 +292,21 @@ pub struct AwsScope {
     pub insecure_http: Option<bool>,
     pub assume_role: Optional<String>,
     pub ec2_calls_per_second: Optional<u32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Kops {
+    pub listen: Optional<Texts>,
+    pub pki: PathBuf,
+    pub groups: Spanned<Texts>,
+    pub roles: Optional<Texts>,
+    pub certificates: Vec<nodeproof_kops::Kind>,
+    pub state: Optional<String>,
+    pub secrets: Optional<String>,
+    pub s3_endpoint: Optional<String>,
+    pub insecure_http: Option<bool>,
+    pub controller: Optional<Texts>,
+    pub hold: Optional<String>,
+    pub max_skew: Optional<String>,
 }

@@ -2,6 +2,7 @@
 
 use nodeproof_clouds::aws::{Arn, Scope, fact};
 use nodeproof_clouds::lookup::{self, Configured};
+use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_decision::{Condition, Family, Group, LabelRules, Membership, TpmRules, Voucher};
 use nodeproof_protocol::{Claim, GroupName};
 
@@ -40,6 +41,16 @@ pub fn groups(
         match (&group.aws, cloud) {
             (Some(aws), _) => aws_group(source, group, aws, scopes, labels, tpm),
             (None, Some(cloud)) => cloud_group(source, group, cloud, labels, tpm),
+            // No voucher: a Host is served only by the kOps listener.
+            (None, None) if group.is_of_hosts() => {
+                let listed = inventory_group(source, group, labels, tpm)?;
+                Ok(Group {
+                    scope: StockEvidence::HOSTS.into(),
+                    conditions: Vec::new(),
+                    vouchers: Vec::new(),
+                    ..listed
+                })
+            }
             (None, None) => inventory_group(source, group, labels, tpm),
         }
     };
@@ -63,6 +74,11 @@ pub fn default_group(source: &Source, file: &file::File) -> Result<Option<GroupN
 fn check_keys_apply(source: &Source, group: &file::Group) -> Result<(), Error> {
     let (has_cloud, has_aws) = (group.cloud.is_some(), group.aws.is_some());
     let misplaced = [
+        (
+            group.kops_hosts.as_ref().map(line_of),
+            has_aws || has_cloud,
+            "kops_hosts is for a group with no `aws` and no `cloud`",
+        ),
         (group.cloud.as_ref().map(line_of), has_aws, "a group has `aws` or `cloud`, not both"),
         (group.r#match.as_ref().map(line_of), !has_cloud, "`match` is for a group with `cloud`"),
         (
@@ -191,6 +207,7 @@ fn aws_group(
         name_from: match aws.node_name {
             None | Some(AwsNodeName::InstanceId) => fact::INSTANCE_ID.into(),
             Some(AwsNodeName::PrivateDnsName) => fact::PRIVATE_DNS_NAME.into(),
+            Some(AwsNodeName::IpName) => fact::IP_NAME.into(),
         },
         families: families(source, group)?,
         labels,

@@ -5,6 +5,7 @@ mod clouds;
 mod file;
 mod groups;
 mod issuing;
+mod kops;
 mod kubernetes;
 mod labels;
 mod paths;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use nodeproof_clouds::aws::Scope;
 use nodeproof_clouds::lookup::Configured;
+use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_decision::{Loopback, Policy, Trust, check_dialable};
 use nodeproof_protocol::message::ControlPlane;
 use nodeproof_protocol::{CALLBACK_PORT, Claim, JOIN_PORT, parse_endpoint};
@@ -26,6 +28,7 @@ use serde::Deserialize;
 
 pub use self::file::Pkcs11;
 pub use self::issuing::{Issuing, KeyPlace, Method};
+pub use self::kops::{Kops, Place};
 pub use self::kubernetes::{Kubernetes, Webhooks};
 pub use self::paths::{CaFiles, Paths};
 use crate::yaml::{Source, Spanned, Texts};
@@ -54,6 +57,7 @@ pub struct Config {
     pub issuing: Issuing,
     pub collect_every: Duration,
     pub kubernetes: Option<Kubernetes>,
+    pub kops: Option<Kops>,
     pub log_format: LogFormat,
     pub log_level: LogLevel,
     pub monitoring: Option<SocketAddr>,
@@ -155,6 +159,7 @@ impl Config {
             [Some(listen.port()), monitoring.map(|at| at.port()), Some(policy.callback_port)];
         let kubernetes = Kubernetes::new(source, &file, &api_servers, &ports)?;
         Ok(Self {
+            kops: Kops::new(source, &file, &policy, kubernetes.as_ref(), &ports)?,
             listen,
             advertise: advertise.transpose()?.unwrap_or_default(),
             api_servers,
@@ -179,6 +184,10 @@ impl Config {
             aws,
             clouds,
         })
+    }
+
+    pub fn has_kops_hosts(&self) -> bool {
+        self.kops.as_ref().is_some_and(|kops| kops.scopes.contains_key(StockEvidence::HOSTS))
     }
 
     pub fn has_ledger_in_cluster(&self) -> bool {

@@ -13,6 +13,7 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Gate;
+use crate::kops;
 use crate::ledger::{Ledger, plan};
 
 /// For what no watch tells of: a command's change to an embedded ledger, or a write that failed.
@@ -57,6 +58,9 @@ async fn publish(
         Some(cached) => cached.holder,
         None => gate.ledger.holding(&node.name).await?.holder.map(|stored| Arc::new(stored.value)),
     };
+    if let Some(holder) = &holder {
+        kops::note_registration(&gate.cluster, &*gate.ledger, holder).await?;
+    }
     let Some(plan) = holder.as_deref().and_then(|holder| Plan::new(&gate.policy, node, holder))
     else {
         return Ok(());

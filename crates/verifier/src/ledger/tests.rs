@@ -24,6 +24,7 @@ fn pinned(name: &NodeName) -> Record {
         renewed_at: Timestamp::UNIX_EPOCH,
         profile: Default::default(),
         tpm: None,
+        stock: None,
     };
     Record { pin: Some(pin), ..Record::default() }
 }

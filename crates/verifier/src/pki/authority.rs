@@ -123,12 +123,9 @@ impl Authority {
         }
         let expires_at = whole_second(now + validity.lifetime).min(self.expires_at);
         set_dates(&mut parameters, now - validity.backdate, expires_at);
-        // Positive and of full length, so that every tool prints the same digits.
-        let mut serial = random::<16>();
-        serial[0] = serial[0] & 0x3f | 0x40;
-        parameters.serial_number = Some(serial.to_vec().into());
+        parameters.serial_number.get_or_insert_with(|| serial(random()));
         parameters.is_ca = IsCa::ExplicitNoCa;
-        parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        parameters.key_usages.push(KeyUsagePurpose::DigitalSignature);
         parameters.use_authority_key_identifier_extension = self.has_key_id;
         let signed = parameters.signed_by(key, &self.issuer);
         let signed = signed
@@ -142,6 +139,12 @@ impl Authority {
         let validity = Validity { lifetime: Duration::ZERO, backdate: Duration::ZERO };
         self.sign(CertificateParams::default(), &key, validity, Timestamp::now())
     }
+}
+
+/// Positive and of full length, so that every tool prints the same digits.
+pub fn serial(mut random: [u8; 16]) -> rcgen::SerialNumber {
+    random[0] = random[0] & 0x3f | 0x40;
+    random.to_vec().into()
 }
 
 /// A CA that was renewed with the same key can be in a bundle twice.

@@ -16,9 +16,9 @@ use nodeproof_protocol::Fingerprint;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-pub use self::authority::{Authority, generate};
+pub use self::authority::{Authority, generate, serial};
 use self::key::CaKey;
-pub use self::tls::server_config;
+pub use self::tls::{Renewing, server_config};
 use crate::Error;
 use crate::config::{Config, KeyPlace, Method};
 

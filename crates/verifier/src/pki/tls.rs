@@ -22,27 +22,26 @@ pub fn server_config(
     name: String,
     validity: Validity,
 ) -> Result<Arc<ServerConfig>, String> {
-    let recipe = Recipe { join_ca, name, validity };
-    let current = recipe.make(Timestamp::now()).map_err(|error| error.to_string())?.into();
+    let own = Renewing::server(join_ca, name, validity)?;
     let mut config = ServerConfig::builder_with_provider(crypto_provider().into())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(|error| error.to_string())?
         .with_no_client_auth()
-        .with_cert_resolver(Arc::new(Renewing { recipe, current }));
+        .with_cert_resolver(Arc::new(own));
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(config.into())
 }
 
 /// Renews when asked, not on a timer, so a clock that jumps or a host that slept does no harm.
-struct Renewing {
+pub struct Renewing {
     recipe: Recipe,
     current: Mutex<Current>,
 }
 
 struct Recipe {
-    join_ca: Arc<Authority>,
-    name: String,
+    ca: Arc<Authority>,
+    parameters: CertificateParams,
     validity: Validity,
 }
 
@@ -54,6 +53,46 @@ struct Current {
 
 impl ResolvesServerCert for Renewing {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.current()
+    }
+}
+
+impl Renewing {
+    fn server(ca: Arc<Authority>, name: String, validity: Validity) -> Result<Self, String> {
+        let parameters = CertificateParams::new([name]).map_err(|error| error.to_string())?;
+        Self::new(
+            Recipe { ca, parameters, validity },
+            "nodeproof verifier",
+            ExtendedKeyUsagePurpose::ServerAuth,
+        )
+    }
+
+    pub fn client(
+        ca: Arc<Authority>,
+        common_name: &str,
+        validity: Validity,
+    ) -> Result<Self, String> {
+        Self::new(
+            Recipe { ca, parameters: CertificateParams::default(), validity },
+            common_name,
+            ExtendedKeyUsagePurpose::ClientAuth,
+        )
+    }
+
+    fn new(
+        mut recipe: Recipe,
+        common_name: &str,
+        purpose: ExtendedKeyUsagePurpose,
+    ) -> Result<Self, String> {
+        recipe.parameters.distinguished_name.push(DnType::CommonName, common_name);
+        recipe.parameters.extended_key_usages = vec![purpose];
+        Ok(Self {
+            current: recipe.make(Timestamp::now()).map_err(|error| error.to_string())?.into(),
+            recipe,
+        })
+    }
+
+    pub fn current(&self) -> Option<Arc<CertifiedKey>> {
         let mut current = self.current.lock().ok()?;
         let now = Timestamp::now();
         if !current.fresh.contains(&now) {
@@ -69,13 +108,10 @@ impl ResolvesServerCert for Renewing {
 impl Recipe {
     fn make(&self, now: Timestamp) -> Result<Current, Box<dyn std::error::Error>> {
         let key = new_key()?;
-        let mut parameters = CertificateParams::new([self.name.clone()])?;
-        parameters.distinguished_name.push(DnType::CommonName, "nodeproof verifier");
-        parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let signed = self.join_ca.sign(parameters, &key, self.validity, now)?;
+        let signed = self.ca.sign(self.parameters.clone(), &key, self.validity, now)?;
 
         // The whole bundle, for an agent holds only a hash of the CA that it trusts.
-        let chain = [signed].into_iter().chain(self.join_ca.bundle.clone()).collect();
+        let chain = [signed].into_iter().chain(self.ca.bundle.clone()).collect();
         let private = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let key = CertifiedKey::from_der(chain, private, &crypto_provider())?.into();
         Ok(Current { key, fresh: now..now + self.validity.lifetime / 2 })

@@ -78,18 +78,21 @@ async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Re
 }
 
 async fn read<R: Request>(body: Body, limit: usize) -> Result<R, Refusal> {
+    serde_json::from_slice(&read_body(body, limit).await?).map_err(|cause| {
+        Refusal::BadRequest(format!("in {}, {}", R::PATH, printable(&cause.to_string())))
+    })
+}
+
+pub async fn read_body(body: Body, limit: usize) -> Result<axum::body::Bytes, Refusal> {
     let too_large = || Refusal::BadRequest(format!("the body is over {limit} bytes"));
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
     let whole = Limited::new(body, limit).collect();
-    let bytes = match tokio::time::timeout(READ_TIMEOUT, whole).await {
-        Ok(Ok(collected)) => collected.to_bytes(),
-        Ok(Err(cause)) if cause.is::<LengthLimitError>() => return Err(too_large()),
-        Ok(Err(cause)) => return Err(Refusal::Incomplete(format!("the body broke off: {cause}"))),
-        Err(_) => return Err(Refusal::Incomplete(format!("no whole body in {READ_TIMEOUT:?}"))),
-    };
-    serde_json::from_slice(&bytes).map_err(|cause| {
-        Refusal::BadRequest(format!("in {}, {}", R::PATH, printable(&cause.to_string())))
-    })
+    match tokio::time::timeout(READ_TIMEOUT, whole).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(cause)) => Err(Refusal::Incomplete(format!("the body broke off: {cause}"))),
+        Err(_) => Err(Refusal::Incomplete(format!("no whole body in {READ_TIMEOUT:?}"))),
+    }
 }

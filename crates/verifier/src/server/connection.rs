@@ -28,7 +28,7 @@ pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// More than all the waits of an honest join together.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
 /// hyper's least. An honest head is under 200 bytes.
-const MAX_HEAD_BYTES: usize = 8192;
+pub const MAX_HEAD_BYTES: usize = 8192;
 const LINGER: Duration = Duration::from_secs(1);
 const LINGER_BYTES: u64 = 4 << 20;
 
@@ -45,7 +45,7 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr) {
     let mut extensions = Extensions::new();
     extensions.insert(Caller { shared: shared.clone(), join: join.clone() });
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: source.ip().is_loopback() });
-    let exchange = speak_http(&mut tls, shared.routes.clone(), extensions);
+    let exchange = speak_http(&mut tls, shared.routes.clone(), extensions, MAX_HEAD_BYTES);
     shared.stopping.run_until_cancelled(exchange).await;
     // Waits for a step that is still running.
     join.lock().await.close().await;
@@ -79,6 +79,7 @@ pub async fn speak_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     routes: Router,
     extensions: Extensions,
+    max_head_bytes: usize,
 ) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|mut request: hyper::Request<_>| {
@@ -86,7 +87,7 @@ pub async fn speak_http(
         routes.call(request)
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
+    http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(max_head_bytes);
     let connection = http.serve_connection(TokioIo::new(stream), service);
     if let Ok(Err(cause)) = timeout(CONNECTION_TIMEOUT, connection).await {
         tracing::debug!("a connection failed: {cause}");

@@ -2,6 +2,7 @@
 
 mod api;
 mod connection;
+mod kops;
 mod monitoring;
 mod webhooks;
 
@@ -21,6 +22,7 @@ use tokio_util::task::TaskTracker;
 
 use self::webhooks::Webhooks;
 use crate::config::Config;
+use crate::kops::{Kops, warn_of_expiry};
 use crate::metrics::Opening;
 use crate::pki::{self, Authorities};
 use crate::verifier::Verifier;
@@ -41,6 +43,7 @@ pub struct Server {
     joins: TcpListener,
     monitoring: Option<TcpListener>,
     webhooks: Option<TcpListener>,
+    stock: Option<TcpListener>,
     shared: Arc<Shared>,
 }
 
@@ -49,6 +52,7 @@ struct Shared {
     tls: TlsAcceptor,
     routes: Router,
     webhooks: Option<Webhooks>,
+    kops: Option<(Kops, Router)>,
     /// Everything that may still write a record.
     tasks: TaskTracker,
     /// No new connections.
@@ -81,6 +85,12 @@ impl Server {
             .map(|hooks| bind(hooks.listen))
             .transpose()?
             .map(|(listener, _)| listener);
+        let kops = Kops::open(config).await?;
+        let stock = kops
+            .as_ref()
+            .map(|kops| bind(kops.settings.listen))
+            .transpose()?
+            .map(|(listener, _)| listener);
         let (joins, address) = bind(config.listen)?;
         let monitoring = config.monitoring.map(bind).transpose()?.map(|(listener, _)| listener);
         let verifier = Verifier::start(config, address.port(), authorities, cluster).await?;
@@ -88,6 +98,7 @@ impl Server {
         let shared = Shared {
             webhooks: hooks
                 .map(|((settings, tls), gate)| Webhooks::new(settings, tls.into(), gate)),
+            kops: kops.map(|kops| (kops, self::kops::routes())),
             verifier: verifier.into(),
             tls: tls.into(),
             routes: api::routes().merge(monitoring::routes()),
@@ -95,14 +106,21 @@ impl Server {
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
         };
-        Ok(Self { address, joins, monitoring, webhooks, shared: shared.into() })
+        Ok(Self { address, joins, monitoring, webhooks, stock, shared: shared.into() })
     }
 
     /// Returns once `stop` has come and every join has its record.
     pub async fn run(self, stop: impl Future<Output = ()>) {
-        let Self { joins, monitoring, webhooks, shared, .. } = self;
+        let Self { joins, monitoring, webhooks, stock, shared, .. } = self;
         let Shared { verifier, tasks, draining, stopping, .. } = &*shared;
-        let serve_joins = accept(joins, connection_limit(), draining, &shared, connection::serve);
+        let limit = (connection_limit() / if stock.is_some() { 2 } else { 1 }).max(1);
+        let serve_joins = accept(joins, limit, draining, &shared, connection::serve);
+        let serve_stock = async {
+            if let Some(listener) = stock {
+                let warn = draining.run_until_cancelled(warn_of_expiry(verifier));
+                tokio::join!(accept(listener, limit, draining, &shared, kops::serve), warn);
+            }
+        };
         let serve_monitoring = async {
             if let Some(listener) = monitoring {
                 let limit = MAX_MONITORING_CONNECTIONS;
@@ -123,6 +141,7 @@ impl Server {
         };
         tokio::join!(
             serve_joins,
+            serve_stock,
             serve_monitoring,
             serve_webhooks,
             verifier.keep_up(stopping),

@@ -11,7 +11,7 @@ use axum::{Extension, Router};
 use tokio::net::TcpStream;
 
 use super::Shared;
-use super::connection::speak_http;
+use super::connection::{MAX_HEAD_BYTES, speak_http};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -33,7 +33,10 @@ pub fn routes() -> Router {
 pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, _: SocketAddr) {
     let mut extensions = Extensions::new();
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: true });
-    shared.stopping.run_until_cancelled(speak_http(tcp, routes(), extensions)).await;
+    shared
+        .stopping
+        .run_until_cancelled(speak_http(tcp, routes(), extensions, MAX_HEAD_BYTES))
+        .await;
 }
 
 async fn readyz(Extension(Observer { shared, .. }): Extension<Observer>) -> Response {

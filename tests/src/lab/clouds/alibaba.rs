@@ -210,6 +210,6 @@ fn instance(vm: &Vm) -> Value {
         "StartTime": vm.started.strftime("%FT%H:%MZ").to_string(), "CreationTime": "2020-01-01T00:00Z", "InstanceType": "ecs.g7.large", "ImageId": "m-2ze1",
         "VpcAttributes": { "VpcId": if vm.is_in_network { "vpc-2ze1" } else { "vpc-2ze2" }, "VSwitchId": "vsw-2ze1", "PrivateIpAddress": { "IpAddress": [vm.pod_address, vm.address] } },
         "NetworkInterfaces": { "NetworkInterface": Value::from_iter([secondary].into_iter().chain(primary)) },
-        "PublicIpAddress": { "IpAddress": [] }, "EipAddress": { "IpAddress": vm.public_address }, "Tags": { "Tag": [{ "TagKey": "role", "TagValue": vm.role() }] },
+        "PublicIpAddress": { "IpAddress": [] }, "EipAddress": { "IpAddress": vm.public_address }, "Tags": { "Tag": [{ "TagKey": "role", "TagValue": vm.pairs()["role"] }] },
     })
 }

@@ -65,7 +65,7 @@ impl Azure {
         }
     }
 
-    fn id(&self, vm: &Vm) -> String {
+    pub fn id(&self, vm: &Vm) -> String {
         format!("{}/Microsoft.Compute/{}", providers(vm, "K8S-Nodes"), self.path(vm))
     }
 
@@ -101,7 +101,7 @@ impl Azure {
         if with_state {
             properties["instanceView"] = view(vm);
         }
-        json!({ "id": self.id(vm), "location": "westeurope", "zones": ["2"], "tags": { "role": vm.role() }, "properties": properties })
+        json!({ "id": self.id(vm), "location": "westeurope", "zones": ["2"], "tags": vm.pairs(), "properties": properties })
     }
 
     fn nics(&self, vm: &Vm) -> [Value; 2] {

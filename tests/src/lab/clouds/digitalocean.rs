@@ -75,7 +75,7 @@ fn droplet(vm: &Vm) -> Value {
     json!({
         "id": vm.n, "name": vm.name, "status": if vm.is_running { "active" } else { "off" }, "memory": 4096, "locked": false,
         "created_at": format!("{:.0}", vm.started), "size_slug": "s-2vcpu-4gb", "region": { "slug": "fra1", "name": "Frankfurt 1" },
-        "image": { "id": 63663980, "slug": "debian-13-x64" }, "tags": [vm.role(), "k8s"], "networks": { "v4": Value::from_iter(v4), "v6": [] },
+        "image": { "id": 63663980, "slug": "debian-13-x64" }, "tags": vm.words(), "networks": { "v4": Value::from_iter(v4), "v6": [] },
         "vpc_uuid": uuid(1, if vm.is_in_network { 1 } else { 2 }),
     })
 }

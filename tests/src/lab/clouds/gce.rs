@@ -16,6 +16,8 @@ pub struct Gce {
     pub keys: Mutex<Vec<(&'static str, Signer)>>,
     /// In PEM, for every VM.
     pub endorsement_key: Mutex<Option<String>>,
+    /// Every VM's.
+    pub attestation_key: Signer,
     service_account: Signer,
 }
 
@@ -25,6 +27,7 @@ impl Default for Gce {
         Self {
             keys: vec![("first", key())].into(),
             endorsement_key: None.into(),
+            attestation_key: key(),
             service_account: key(),
         }
     }
@@ -143,50 +146,50 @@ impl Vendor for Gce {
             return Some(self.error(403));
         };
         let find = |key: &str| world.find(|vm| id(vm) == key || vm.name == key);
-        let (field, items): (_, Vec<_>) = match (
-            call.method.as_str(),
-            &path.split('/').collect::<Vec<_>>()[..],
-        ) {
-            ("GET", ["aggregated", "instances"]) => {
-                return Some(Answer::json(
-                    json!({ "kind": "compute#instanceAggregatedList", "items": {} }),
-                ));
-            }
-            ("GET", ["zones", ZONE, "instances", key]) => {
-                return Some(Answer::json(instance(&find(key)?)));
-            }
-            ("GET", ["zones", ZONE, "instances", key, "getShieldedInstanceIdentity"]) => {
-                let key = find(key).and(self.endorsement_key.lock().unwrap().clone())?;
-                return Some(Answer::json(
-                    json!({ "encryptionKey": { "ekPub": key, "ekCert": "" }, "signingKey": { "ekPub": "" } }),
-                ));
-            }
-            ("GET", ["zones", ZONE, "instances"]) => {
-                ("items", world.visible().iter().map(instance).collect())
-            }
-            (
-                "POST",
-                [
-                    "regions",
-                    "europe-west4",
-                    "instanceGroupManagers",
-                    "workers",
-                    "listManagedInstances",
-                ],
-            ) if call.header("content-length") == "0" => {
-                let members =
-                    world.visible().into_iter().filter(|vm| vm.is_member).map(
+        let (field, items): (_, Vec<_>) =
+            match (call.method.as_str(), &path.split('/').collect::<Vec<_>>()[..]) {
+                ("GET", ["aggregated", "instances"]) => {
+                    return Some(Answer::json(
+                        json!({ "kind": "compute#instanceAggregatedList", "items": {} }),
+                    ));
+                }
+                ("GET", ["zones", ZONE, "instances", key]) => {
+                    return Some(Answer::json(instance(&find(key)?)));
+                }
+                ("GET", ["zones", ZONE, "instances", key, "getShieldedInstanceIdentity"]) => {
+                    let signing = find(key)
+                        .map(|_| self.attestation_key.files.run("pkey -in own.key -pubout"))?;
+                    let key =
+                        json!({ "ekPub": *self.endorsement_key.lock().unwrap(), "ekCert": "" });
+                    return Some(Answer::json(
+                        json!({ "encryptionKey": key, "signingKey": { "ekPub": signing } }),
+                    ));
+                }
+                ("GET", ["zones", ZONE, "instances"]) => {
+                    ("items", world.visible().iter().map(instance).collect())
+                }
+                (
+                    "POST",
+                    [
+                        "regions",
+                        "europe-west4",
+                        "instanceGroupManagers",
+                        "workers",
+                        "listManagedInstances",
+                    ],
+                ) if call.header("content-length") == "0" => {
+                    let members = world.visible().into_iter().filter(|vm| vm.is_member).map(
                         |vm| json!({ "id": id(&vm), "name": vm.name, "currentAction": "NONE" }),
                     );
-                (
-                    "managedInstances",
-                    members
-                        .chain([json!({ "name": "next", "currentAction": "CREATING" })])
-                        .collect(),
-                )
-            }
-            _ => return None,
-        };
+                    (
+                        "managedInstances",
+                        members
+                            .chain([json!({ "name": "next", "currentAction": "CREATING" })])
+                            .collect(),
+                    )
+                }
+                _ => return None,
+            };
         let (items, next) =
             world.page(items, call.number("pageToken", 0), call.number("maxResults", 500).min(500));
         let mut list = json!({ "kind": "compute#list", field: items, "nextPageToken": next.map(|at| at.to_string()) });
@@ -234,12 +237,16 @@ fn instance(vm: &Vm) -> Value {
         "aliasIpRanges": [{ "ipCidrRange": format!("{}/32", vm.pod_address) }], "accessConfigs": [{ "type": "ONE_TO_ONE_NAT", "natIP": vm.public_address }],
     });
     vm.private().into_iter().for_each(|ip| nic["networkIP"] = json!(ip));
+    let items = vm.pairs().into_iter().chain([(
+        "created-by",
+        "projects/7391/regions/europe-west4/instanceGroupManagers/workers",
+    )]);
     let second = json!({ "name": "nic1", "network": url(project(vm), "global/networks/k8s"), "networkIP": vm.pod_address });
     json!({
         "kind": "compute#instance", "id": id(vm), "name": vm.name, "status": if vm.is_running { "RUNNING" } else { "TERMINATED" },
         "zone": url(project(vm), &format!("zones/{ZONE}")), "machineType": url(project(vm), &format!("zones/{ZONE}/machineTypes/e2-standard-4")),
         "creationTimestamp": "2020-01-01T00:00:00.000-08:00", "lastStartTimestamp": format!("{:.3}", vm.started), "networkInterfaces": [second, nic],
         "serviceAccounts": [{ "email": "nodes@lab-project.iam.gserviceaccount.com", "scopes": [] }], "labels": { "env": "lab" }, "disks": [{ "boot": true }],
-        "metadata": { "items": [{ "key": "created-by", "value": "projects/7391/regions/europe-west4/instanceGroupManagers/workers" }] },
+        "metadata": { "items": Value::from_iter(items.map(|(key, value)| json!({ "key": key, "value": value }))) },
     })
 }

@@ -71,7 +71,7 @@ fn server(vm: &Vm) -> Value {
     let other = json!({ "network": 1, "ip": vm.pod_address, "alias_ips": [], "mac_address": "86:00:00:00:00:02" });
     json!({
         "id": vm.n, "name": vm.name, "status": if vm.is_running { "running" } else { "off" },
-        "created": vm.started.strftime("%FT%T+00:00").to_string(), "locked": false, "labels": { "role": vm.role() },
+        "created": vm.started.strftime("%FT%T+00:00").to_string(), "locked": false, "labels": vm.pairs(),
         "location": { "id": 1, "name": "fsn1", "network_zone": "eu-central" }, "server_type": { "id": 114, "name": "cx23" }, "image": null,
         "public_net": { "ipv4": { "id": 1, "ip": vm.public_address, "blocked": false }, "ipv6": null, "floating_ips": [] },
         "private_net": Value::from_iter([other].into_iter().chain(own)),

@@ -97,7 +97,7 @@ fn linode(vm: &Vm) -> Value {
     json!({
         "id": vm.n, "label": vm.name, "status": if vm.is_running { "running" } else { "offline" }, "hypervisor": "kvm",
         "created": vm.started.strftime("%FT%T").to_string(), "region": "de-fra-2", "type": "g6-standard-2", "image": "linode/debian13",
-        "tags": [vm.role()], "ipv4": ["192.168.128.7", vm.public_address], "ipv6": null, "interface_generation": "legacy_config",
+        "tags": vm.words(), "ipv4": ["192.168.128.7", vm.public_address], "ipv6": null, "interface_generation": "legacy_config",
     })
 }
 

@@ -30,6 +30,7 @@ pub use self::linode::Linode;
 pub use self::openstack::OpenStack;
 pub use self::scaleway::Scaleway;
 pub use self::signer::Signer;
+pub(super) use self::world::Bucket;
 pub use self::world::{Fault, Vm, World};
 use super::{HUB, Web};
 use crate::{Host, Machine, Site};

@@ -108,7 +108,7 @@ fn server(vm: &Vm) -> Value {
     json!({
         "id": uuid(2, vm.n), "name": vm.name, "hostname": vm.name, "project": project(vm), "zone": "fr-par-1",
         "state": if vm.is_running { "running" } else { "stopped in place" }, "creation_date": vm.started.strftime("%FT%T%.6f+00:00").to_string(),
-        "commercial_type": "PRO2-XS", "image": { "id": uuid(5, 1), "name": "Debian" }, "tags": [vm.role()], "private_ip": null,
+        "commercial_type": "PRO2-XS", "image": { "id": uuid(5, 1), "name": "Debian" }, "tags": vm.words(), "private_ip": null,
         "public_ips": [{ "address": vm.public_address, "family": "inet", "provisioning_mode": "dhcp" }],
         "private_nics": [nic(3, 9), nic(4, if vm.is_in_network { 1 } else { 2 })],
     })

@@ -1,5 +1,6 @@
 //! What a fake cloud holds, in no vendor's words.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,8 @@ pub struct Vm {
     pub unseen_for: u32,
     /// What its evidence carries, in place of what was asked for.
     pub stale_binding: Option<String>,
+    /// Beside its role. A cloud whose tags have no values takes the keys.
+    pub tags: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +66,7 @@ pub struct World {
     buckets: Vec<Bucket>,
 }
 
-struct Bucket {
+pub struct Bucket {
     interval: Duration,
     depth: Duration,
     full_at: Instant,
@@ -90,6 +93,7 @@ impl Vm {
             is_running: true,
             unseen_for: 0,
             stale_binding: None,
+            tags: Vec::new(),
         }
     }
 
@@ -98,8 +102,17 @@ impl Vm {
         self
     }
 
-    pub(super) fn role(&self) -> &'static str {
-        if self.is_member { "worker" } else { "database" }
+    pub(super) fn pairs(&self) -> BTreeMap<&str, &str> {
+        let role = if self.is_member { "worker" } else { "database" };
+        self.tags
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()))
+            .chain([("role", role)])
+            .collect()
+    }
+
+    pub(super) fn words(&self) -> Vec<&str> {
+        self.tags.iter().map(|(key, _)| key.as_str()).chain([self.pairs()["role"], "k8s"]).collect()
     }
 
     pub(super) fn private(&self) -> Option<IpAddr> {
@@ -113,11 +126,6 @@ impl Vm {
 
 impl World {
     pub(super) fn new(limits: &[(u32, Duration)]) -> Self {
-        let bucket = |&(calls, depth): &(u32, Duration)| Bucket {
-            interval: depth / calls,
-            depth,
-            full_at: Instant::now(),
-        };
         Self {
             url: String::new(),
             vms: Vec::new(),
@@ -135,7 +143,7 @@ impl World {
             later_pages: 0,
             turned_away: 0,
             over_the_limit: 0,
-            buckets: limits.iter().map(bucket).collect(),
+            buckets: limits.iter().map(|&(calls, time)| Bucket::new(calls, time)).collect(),
         }
     }
 
@@ -195,12 +203,21 @@ impl World {
     }
 
     pub(super) fn is_within_limits(&mut self) -> bool {
-        let now = Instant::now();
-        let is_within = self.buckets.iter_mut().all(|bucket| {
-            bucket.full_at = bucket.full_at.max(now) + bucket.interval;
-            bucket.full_at - now <= bucket.depth
-        });
+        let is_within = self.buckets.iter_mut().all(Bucket::take);
         self.over_the_limit += usize::from(!is_within);
         is_within
+    }
+}
+
+impl Bucket {
+    /// Its `calls` come back in `depth`.
+    pub fn new(calls: u32, depth: Duration) -> Self {
+        Self { interval: depth / calls, depth, full_at: Instant::now() }
+    }
+
+    pub fn take(&mut self) -> bool {
+        let now = Instant::now();
+        let next = self.full_at.max(now) + self.interval;
+        (next - now <= self.depth).then(|| self.full_at = next).is_some()
     }
 }

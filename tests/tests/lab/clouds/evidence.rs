@@ -99,7 +99,7 @@ fn gce_vouches_for_a_shielded_vm_s_endorsement_key_and_for_no_other() {
     tpm.tool("createek -G rsa -c ek.ctx -f pem -u ek.pem");
     machine.claim += &format!(" {}", tpm.flags());
 
-    machine.join().fails(3, "cloud_unavailable");
+    machine.join().fails(3, "instance_incomplete");
     let other = Signer::new("other", None, "").files.run("pkey -in own.key -pubout");
     *gce.endorsement_key.lock().unwrap() = Some(other);
     machine.join().fails(1, "the cloud reports another endorsement key");

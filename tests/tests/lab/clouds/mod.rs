@@ -104,7 +104,7 @@ impl Scene {
 }
 
 /// On this thread, which is the one that is in the lab.
-fn run<T>(work: impl Future<Output = T>) -> T {
+pub fn run<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }
 

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use nodeproof_decision::Refusal;
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance};
+use nodeproof_decision::{Refusal, Voucher};
+use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -25,6 +25,7 @@ use crate::lookup::{
     is_uuid, signed,
 };
 use crate::pace::Pacers;
+use crate::stock::{StockEvidence, of_another_provider};
 use crate::{CallError, Caller, Standing};
 
 pub const KIND: Kind = Kind {
@@ -140,6 +141,28 @@ impl Account for Subscription {
         parts[1] = &attested.subscription_id;
         CloudInstance::of(&parts)
             .ok_or_else(|| Refusal::BadEvidence("the attested document names no VM".into()))
+    }
+
+    async fn attest_stock(
+        &self,
+        evidence: &StockEvidence,
+        body: Fingerprint,
+        caller: Caller,
+    ) -> Result<(CloudInstance, Voucher), Refusal> {
+        let StockEvidence::Attested { resource, pkcs7 } = evidence else {
+            return Err(of_another_provider());
+        };
+        let attested =
+            self.signers.verify(&self.api.http, pkcs7, &body.hex()[..32], caller.source).await?;
+        self.pace(&attested.vm_id, caller.standing).await?;
+        let instance = super::instance(resource, &attested.vm_id)
+            .filter(|instance| instance.parts()[1].eq_ignore_ascii_case(&attested.subscription_id));
+        let wrong = || {
+            Refusal::BadEvidence(
+                "the token's resource is no VM of the document's subscription".into(),
+            )
+        };
+        Ok((instance.ok_or_else(wrong)?, Voucher::Document))
     }
 
     /// Only a resource's own name: a computer name can repeat.

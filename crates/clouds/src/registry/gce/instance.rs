@@ -116,6 +116,11 @@ impl Instance {
             self.service_accounts.first().map_or("", |account| &account.email),
         );
         server.set_pairs("labels", &self.labels);
+        // Not scripts and keys.
+        let short = |item: &Item| {
+            Some((item.key.clone(), item.value.clone().filter(|value| value.len() < 256)?))
+        };
+        server.set_pairs("metadata", &self.metadata.items.iter().filter_map(short).collect());
         Some(server)
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use async_trait::async_trait;
-use nodeproof_decision::Refusal;
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance};
+use nodeproof_decision::{Refusal, Voucher};
+use nodeproof_protocol::{Binding, Claim, CloudEvidence, CloudInstance, Fingerprint};
 use rustls_pki_types::SubjectPublicKeyInfoDer;
 use rustls_pki_types::pem::PemObject;
 use serde::Deserialize;
@@ -18,6 +18,7 @@ use crate::lookup::{
     Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, all_pages, is_name,
     is_number, last_part, signed,
 };
+use crate::stock::{StockEvidence, of_another_provider};
 use crate::{CallError, Caller};
 
 const GROUP: &str = "instance_group";
@@ -25,7 +26,12 @@ const GROUP: &str = "instance_group";
 pub const KIND: Kind = Kind {
     name: NAME,
     keys: &["project", "network", "credentials_file", "keys_endpoint", "metadata_endpoint"],
-    facts: &[(GROUP, Shape::Narrow), ("service_account", Shape::Narrow), ("labels", Shape::Pairs)],
+    facts: &[
+        (GROUP, Shape::Narrow),
+        ("service_account", Shape::Narrow),
+        ("labels", Shape::Pairs),
+        ("metadata", Shape::Pairs),
+    ],
     has_evidence: true,
     has_endorsement_keys: true,
     open,
@@ -97,6 +103,39 @@ impl Account for Project {
         self.keys.verify(&self.api.http, signed(evidence)?, binding).await
     }
 
+    /// nodeup gives a name. The key is asked for by the ID that has it, so that the signature is of
+    /// that very instance.
+    async fn attest_stock(
+        &self,
+        evidence: &StockEvidence,
+        _: Fingerprint,
+        _: Caller,
+    ) -> Result<(CloudInstance, Voucher), Refusal> {
+        let StockEvidence::GceTpm { project, zone, signed } = evidence else {
+            return Err(of_another_provider());
+        };
+        let named = CloudInstance::of(&[NAME, project, zone, &signed.instance])
+            .filter(|_| *project == self.id);
+        let named = named.ok_or_else(|| {
+            Refusal::BadEvidence(format!("the token is of no instance in project {}", self.id))
+        })?;
+        let found: Option<Instance> = self
+            .api
+            .get_for_one(&format!("{}/{}", self.beside(&named), named.id()))
+            .await?
+            .json_if_there()?;
+        let found = found.and_then(|found| found.describe(&self.id)).map(|server| server.id);
+        let instance =
+            found.ok_or(Refusal::NotListed { instance: Claim::Cloud { instance: named } })?;
+        let key = self.shielded_key(&instance, "signingKey").await?;
+        if !signed.is_signed_by(&key, &ring::signature::RSA_PKCS1_2048_8192_SHA256) {
+            return Err(Refusal::BadEvidence(format!(
+                "the token is not signed by the TPM of {instance}"
+            )));
+        }
+        Ok((instance, Voucher::MachineKey))
+    }
+
     /// In a zone.
     fn keeps_names_apart(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
         self.place(one) == self.place(other)
@@ -144,12 +183,10 @@ impl Account for Project {
                 )));
             }
         };
-        let url =
-            format!("{}/{}/getShieldedInstanceIdentity", self.beside(instance), instance.id());
-        let identity: Value = self.api.get_for_one(&url).await?.json()?;
-        let key = identity[field]["ekPub"]
-            .as_str()
-            .and_then(|pem| SubjectPublicKeyInfoDer::from_pem_slice(pem.as_bytes()).ok());
+        let key = SubjectPublicKeyInfoDer::from_pem_slice(
+            self.shielded_key(instance, field).await?.as_bytes(),
+        )
+        .ok();
         let missing = || Refusal::Missing(format!("{kind} endorsement key"));
         Ok(Some(key.ok_or_else(missing)?.to_vec()))
     }
@@ -169,6 +206,18 @@ impl Project {
     /// The instances of its zone.
     fn beside(&self, instance: &CloudInstance) -> String {
         format!("{}/zones/{}/instances", self.url, instance.parts()[2])
+    }
+
+    /// In PEM, or empty.
+    async fn shielded_key(
+        &self,
+        instance: &CloudInstance,
+        field: &str,
+    ) -> Result<String, CallError> {
+        let url =
+            format!("{}/{}/getShieldedInstanceIdentity", self.beside(instance), instance.id());
+        let identity: Value = self.api.get_for_one(&url).await?.json()?;
+        Ok(identity[field]["ekPub"].as_str().unwrap_or_default().into())
     }
 
     /// Trouble with a group leaves only that fact unknown, of only those who say they are in it.

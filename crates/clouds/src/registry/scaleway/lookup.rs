@@ -71,6 +71,10 @@ impl Account for Project {
         self.zones.iter().find(|own| *own == zone && is_uuid(id)).cloned()
     }
 
+    fn usual_place(&self) -> Option<&str> {
+        Some(&self.zones[0])
+    }
+
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let url = format!("{}/{}", self.servers_in(instance.parts()[2]), instance.id());
         let found = self.api.get(&url, &[]).await?.json_if_there::<One>()?;

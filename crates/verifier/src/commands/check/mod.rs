@@ -6,7 +6,9 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_decision::{Loopback, TpmNeed};
+use nodeproof_decision::{Loopback, Record, TpmNeed};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::Claim;
 use serde::Serialize;
 use serde_json::json;
 
@@ -14,6 +16,7 @@ use self::cluster::Probe;
 use super::serve::NO_KUBERNETES_ACCESS;
 use super::{Report, manifests, table};
 use crate::config::{Config, KeyPlace, Method};
+use crate::kops::{self, Kops};
 use crate::pki::Authorities;
 use crate::providers::Providers;
 use crate::{Error, gate, inventory, ledger};
@@ -80,7 +83,8 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
 
     let ledger = ledger::open(&config, cluster.as_ref());
     let opened = ledger.as_ref().ok().cloned();
-    let records = async { Ok(ledger?.records().await?) }.await;
+    let records: Result<_, Error> = async { Ok(ledger?.records().await?) }.await;
+    let stored = records.as_ref().cloned().unwrap_or_default();
     checks.add("ledger", records.map(|records| format!("records: {}", records.len())));
     if config.has_ledger_in_cluster() {
         // A new replica has none yet, and `serve` would make it.
@@ -93,7 +97,8 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         )
     });
     checks.add("audit log", trial.map(|_| "this user can write its folder".into()));
-    checks.clouds(&config).await;
+    checks.clouds(&config, cluster.as_ref()).await;
+    checks.kops(&config, &stored).await;
     match config.kubernetes.as_ref().zip(cluster.as_ref()) {
         None => checks.warn("Kubernetes", NO_KUBERNETES_ACCESS),
         Some((settings, cluster)) => {
@@ -135,8 +140,22 @@ impl Checks {
         }
     }
 
-    async fn clouds(&mut self, config: &Config) {
-        match Providers::new(config, None).await {
+    async fn kops(&mut self, config: &Config, records: &[(Claim, Record)]) {
+        match Kops::open(config).await {
+            Ok(None) => return,
+            Ok(Some(kops)) => self.add(
+                "kOps",
+                kops.configs.check().await.map_err(|cause| Error::Failed(cause.to_string())),
+            ),
+            Err(error) => self.add("kOps", Err(error)),
+        }
+        kops::expiring(records, Timestamp::now())
+            .iter()
+            .for_each(|(_, warning)| self.warn("kOps", warning));
+    }
+
+    async fn clouds(&mut self, config: &Config, cluster: Option<&Cluster>) {
+        match Providers::new(config, None, cluster).await {
             Ok(providers) => {
                 for (scope, provider) in providers.iter() {
                     self.add(scope, provider.check().await.map_err(Error::Failed));

@@ -1,5 +1,6 @@
 //! `init`: checks everything first, then writes a whole folder or nothing.
 
+mod kops;
 mod template;
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
@@ -30,6 +31,9 @@ pub struct Folder {
 }
 
 pub fn run(options: &Init) -> Result<Report, Error> {
+    if let Some(controller) = &options.from_kops {
+        return kops::run(options, controller);
+    }
     let Folder { config, config_path, inventory_path, pins } = create(options)?;
     let control_plane = config.control_plane(config.listen.port());
     let servers: Vec<_> = control_plane.verifiers.iter().map(ToString::to_string).collect();
@@ -37,7 +41,7 @@ pub fn run(options: &Init) -> Result<Report, Error> {
     let join = format!(
         "nodeproof-agent join --server {} --cluster {}{hashes} --provider inventory",
         shell_word(&servers.join(",")),
-        options.cluster
+        config.policy.cluster
     );
     let new_ca = match options.cluster_ca_cert {
         Some(_) => "",

@@ -1,5 +1,6 @@
 //! From what an operator typed to exactly one instance.
 
+use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_protocol::{Claim, NodeName, printable};
 
 use super::Site;
@@ -71,7 +72,8 @@ fn check_possible(claim: &Claim, config: &Config) -> Result<(), Error> {
         .map_err(|refusal| Error::Failed(format!("{refusal}; {hint}")))?;
     match claim {
         Claim::Cloud { instance }
-            if !config.clouds.iter().any(|cloud| cloud.could_know(instance)) =>
+            if instance.cloud() != StockEvidence::HOSTS
+                && !config.clouds.iter().any(|cloud| cloud.could_know(instance)) =>
         {
             Err(Error::Failed(format!("no instance in the config's clouds can be {claim}; {hint}")))
         }

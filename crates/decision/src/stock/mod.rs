@@ -1,0 +1,188 @@
+//! Stock kOps nodes. Their nodeup keeps no key and, on some clouds, takes no callback; so they have
+//! stages of their own, none of which leads to an [`Admitted`](crate::Admitted).
+//!
+//! | Stage | Made by | Shows that |
+//! |---|---|---|
+//! | [`Reach`] | [`Policy::locate_stock`] | the evidence fits, and the machine runs in a group that is open to kOps |
+//! | [`Proven`] | that, or [`StockCallback::check_answer`] | the caller has given all the proof that its cloud's nodeup can |
+//! | [`Bootstrap`] | [`Proven::judge`] | the machine needs credentials, and did not join natively |
+
+mod bootstrap;
+
+use std::net::IpAddr;
+
+use nodeproof_protocol::message::Node;
+use nodeproof_protocol::{Fingerprint, GroupName, random};
+
+pub use self::bootstrap::{Bootstrap, SeenNode, StockCircumstances, StockPin};
+use crate::claimed::{describe, name, running};
+use crate::{
+    Attestation, CallbackTarget, Diversion, Group, Instance, Membership, Policy, Presence, Record,
+    Refusal, TpmFault, TpmNeed, Voucher,
+};
+
+#[derive(Debug, Clone, Default)]
+pub struct StockRules {
+    /// No other is served: a pod could use this way in to skip the callback.
+    pub groups: Vec<GroupName>,
+    /// AWS roles whose sessions are taken for the instance that they are named after.
+    pub roles: Vec<String>,
+}
+
+pub enum Reach {
+    Callback(StockCallback),
+    Proven(Proven),
+}
+
+/// nodeup listens on this cloud, and has yet to answer.
+pub struct StockCallback {
+    pending: Proven,
+    target: CallbackTarget,
+    random: [u8; 16],
+}
+
+pub struct Proven {
+    instance: Box<Instance>,
+    group: Box<Group>,
+    node: Box<Node>,
+    findings: Vec<String>,
+    by: StockProof,
+}
+
+/// What, beside any evidence, ties the caller to the machine.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StockProof {
+    Callback,
+    /// Any pod that is masqueraded has that address too.
+    SourceAddress,
+    /// The role's credentials, which any pod may have; or a key on the machine.
+    EvidenceAlone,
+}
+
+impl Policy {
+    pub fn locate_stock(
+        &self,
+        rules: &StockRules,
+        attestation: &Attestation,
+        presence: Presence,
+        record: &Record,
+        source: IpAddr,
+    ) -> Result<Reach, Refusal> {
+        let Attestation { instance: claim, voucher } = attestation;
+        let mut instance = running(presence, claim)?;
+        // Before its group is looked at: nodeup still runs at each boot of such a node, and must stop.
+        if record.pin.as_ref().is_some_and(|pin| pin.stock.is_none()) {
+            return Err(Refusal::AlreadyJoined {
+                instance: claim.clone(),
+                why: "it joined with the agent",
+            });
+        }
+        let group = self.group_for(&instance, record.pin.as_ref().map(|pin| &pin.group))?;
+        if !rules.groups.contains(&group.name) {
+            return Err(Refusal::NoGroup {
+                reasons: vec![format!("its group {} is not in kops.groups", group.name)],
+            });
+        }
+        if group.tpm.need == TpmNeed::Required || record.enrolled_key.is_some() {
+            return Err(Refusal::tpm(TpmFault::Required, "nodeup gives no quote; use the agent"));
+        }
+        let by = match voucher {
+            Voucher::Role(role) if rules.roles.contains(role) => StockProof::EvidenceAlone,
+            Voucher::MachineKey => StockProof::EvidenceAlone,
+            Voucher::Nobody if claim.provider() == "openstack" => StockProof::SourceAddress,
+            Voucher::Nobody | Voucher::Document => StockProof::Callback,
+            Voucher::Role(_) | Voucher::Instance => {
+                return Err(Refusal::EvidenceNotAccepted {
+                    group: group.name.clone(),
+                    voucher: voucher.clone(),
+                });
+            }
+        };
+
+        // A Host object has no address. The caller's is noted for the operator, and not certified.
+        let is_unaddressed = group.membership == Membership::Listed
+            && by == StockProof::EvidenceAlone
+            && instance.primary_addresses.is_empty();
+        instance.primary_addresses.extend(is_unaddressed.then_some(source));
+        let mut findings = Vec::new();
+        let name = name(&instance, group, record.pin.as_ref(), &mut findings)?;
+        let mut node = describe(&instance, group, name, self, &mut findings)?;
+        node.addresses.retain(|_| !is_unaddressed);
+
+        let address = node.node_ips[0];
+        if by == StockProof::SourceAddress && !instance.primary_addresses.contains(&source) {
+            return Err(Refusal::OtherSource { caller: source, address });
+        }
+        let pending = Proven {
+            instance: instance.into(),
+            group: group.clone().into(),
+            node: node.into(),
+            findings,
+            by,
+        };
+        if by != StockProof::Callback {
+            return Ok(Reach::Proven(pending));
+        }
+        let target = CallbackTarget::new(address, self.callback_port, self.loopback)?;
+        Ok(Reach::Callback(StockCallback { pending, target, random: random() }))
+    }
+}
+
+impl Reach {
+    /// For the audit log.
+    pub fn node(&self) -> &Node {
+        match self {
+            Self::Callback(StockCallback { pending: proven, .. }) | Self::Proven(proven) => {
+                &proven.node
+            }
+        }
+    }
+}
+
+impl StockCallback {
+    pub fn target(&self) -> CallbackTarget {
+        self.target
+    }
+
+    pub fn random(&self) -> &[u8] {
+        &self.random
+    }
+
+    /// `secret` is from the request, so the answer shows that its sender is at the target.
+    pub fn check_answer(
+        self,
+        secret: &[u8],
+        answer: &[u8],
+        diversions: &[Diversion],
+    ) -> Result<Proven, Refusal> {
+        self.target.check_clear(diversions)?;
+        if Fingerprint::of(&[secret, &self.random].concat()).as_bytes() != answer {
+            return Err(Refusal::CallbackMismatch { dialed: self.target.address() });
+        }
+        Ok(self.pending)
+    }
+}
+
+impl Proven {
+    pub fn instance(&self) -> &Instance {
+        &self.instance
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    pub fn by(&self) -> StockProof {
+        self.by
+    }
+}
+
+impl StockProof {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Callback => "callback",
+            Self::SourceAddress => "source_address",
+            Self::EvidenceAlone => "evidence_alone",
+        }
+    }
+}

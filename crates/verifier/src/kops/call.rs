@@ -1,0 +1,286 @@
+//! One request of nodeup's, from top to bottom.
+//!
+//! nodeup repeats a refused first call with no pause. So whatever can mend is tried again inside the
+//! request, and the refusal of a first call is held back until the request's time is up.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use nodeproof_audit::{Attempt, Event, IssuedCertificate, Step};
+use nodeproof_decision::Refusal;
+use nodeproof_decision::stock::{Bootstrap, Proven, Reach, StockCircumstances, StockProof};
+use nodeproof_kops::{Reply, Request, Wanted, parse_token};
+use nodeproof_protocol::{AuditId, Fingerprint};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::Kops;
+use crate::gate::Gate;
+use crate::journal::logged;
+use crate::ledger::plan::{self, Change, Lock};
+use crate::ledger::{Holding, Revision};
+use crate::verifier::Verifier;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+pub struct Call<'a> {
+    verifier: &'a Verifier,
+    gate: &'a Gate,
+    kops: &'a Kops,
+    /// Ends every wait.
+    draining: &'a CancellationToken,
+    began: Instant,
+    /// What the audit record will say.
+    attempt: Attempt,
+    wants_certificates: bool,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(
+        verifier: &'a Verifier,
+        kops: &'a Kops,
+        draining: &'a CancellationToken,
+        source: SocketAddr,
+    ) -> Self {
+        let gate = verifier.gate.as_ref().expect("a valid config with `kops` has `kubernetes`");
+        let attempt = Attempt { kops: Some("unproven"), ..Attempt::from_source(source) };
+        Self {
+            verifier,
+            gate,
+            kops,
+            draining,
+            began: Instant::now(),
+            attempt,
+            wants_certificates: false,
+        }
+    }
+
+    /// Must run to its end: dropped halfway, it would leave an outcome with no record.
+    pub async fn serve(&mut self, token: &str, body: &[u8]) -> Result<Reply, Refusal> {
+        let request = Request::parse(body)?;
+        if let Wanted::Certificates { keys, keypair_ids } = &request.wanted {
+            self.wants_certificates = true;
+            keys.keys().try_for_each(|kind| self.kops.pki.check_wanted(*kind, keypair_ids))?;
+        }
+        self.attempt.identity_key = request.hash_of_keys();
+        let proven = self.prove(token, &request).await?;
+
+        self.attempt.step = Step::Finish;
+        match &request.wanted {
+            Wanted::Config => self.keep_trying(|| self.configure(&proven, token, body)).await,
+            Wanted::Certificates { .. } => {
+                self.keep_trying(|| self.certify(&proven, &request)).await
+            }
+        }
+    }
+
+    /// Records a refusal, and returns the ID of its record.
+    pub async fn refuse(&self, refusal: &Refusal) -> Option<AuditId> {
+        let journal = &self.verifier.journal;
+        if !self.wants_certificates && matches!(refusal, Refusal::AlreadyJoined { .. }) {
+            return journal.rebooted(&self.attempt).await;
+        }
+        let id = journal.refused(&self.attempt, refusal).await;
+        if !self.wants_certificates {
+            self.draining.run_until_cancelled(sleep_until(self.deadline())).await;
+        }
+        id
+    }
+
+    async fn prove(&mut self, token: &str, request: &Request) -> Result<Proven, Refusal> {
+        let (
+            verifier @ Verifier { policy, providers, ledger, .. },
+            Kops { settings, dialer, pki, .. },
+        ) = (self.verifier, self.kops);
+        let source = self.attempt.source.ip();
+
+        self.attempt.step = Step::Evidence;
+        let evidence = parse_token(token, request.hash, Timestamp::now(), settings.max_skew)?;
+        let scope =
+            settings.scopes.get(evidence.provider()).map_or(evidence.provider(), String::as_str);
+        let provider =
+            providers.in_scope(scope).filter(|_| settings.scopes.contains_key(evidence.provider()));
+        let provider = provider.ok_or_else(|| Refusal::UnknownScope {
+            scope: format!("{scope} and in kops.groups"),
+        })?;
+        let attestation = self
+            .keep_trying(|| self.in_time(provider.attest_stock(&evidence, request.hash, source)))
+            .await?;
+        self.attempt.instance = Some(attestation.instance.to_string());
+        self.attempt.evidence = Some(attestation.voucher.to_string());
+
+        self.attempt.step = Step::LookUp;
+        let locate = || async {
+            let (presence, record) = (
+                provider.look_up(&attestation.instance).await?,
+                ledger.record(&attestation.instance).await?,
+            );
+            policy.locate_stock(&settings.rules, &attestation, presence, &record.value, source)
+        };
+        let reach = self.keep_trying(|| self.in_time(locate())).await?;
+        (self.attempt.node, self.attempt.group) =
+            (Some(reach.node().name.clone()), Some(reach.node().group.clone()));
+
+        // Once only: nodeup answers each request's challenge once.
+        let proven = match reach {
+            Reach::Proven(proven) => proven,
+            Reach::Callback(callback) => {
+                (self.attempt.step, self.attempt.callback) =
+                    (Step::Callback, Some(callback.target().address()));
+                let challenge = request.challenge.as_ref().ok_or_else(|| {
+                    Refusal::BadRequest("callback failed: the request has no challenge".into())
+                })?;
+                let own = pki.caller.current().ok_or_else(|| {
+                    Refusal::Unavailable("no certificate for the callback".into())
+                })?;
+                callback.target().check_clear(&verifier.diversions().await?)?;
+                let answer = dialer.dial(&callback, challenge, own).await?;
+                callback.check_answer(
+                    &challenge.secret.0,
+                    &answer,
+                    &verifier.diversions().await?,
+                )?
+            }
+        };
+        (self.attempt.kops, self.attempt.proven) =
+            (Some(proven.by().as_str()), proven.by() == StockProof::Callback);
+        Ok(proven)
+    }
+
+    async fn configure(&self, proven: &Proven, token: &str, body: &[u8]) -> Result<Reply, Refusal> {
+        self.judge(proven, None).await?;
+        let config = self.kops.configs.of(proven.instance(), token, body).await?;
+        self.verifier.journal.record(Event::Configured { attempt: self.attempt.clone() }).await?;
+        Ok(Reply { config: Some(config), ..Reply::default() })
+    }
+
+    async fn certify(&self, proven: &Proven, request: &Request) -> Result<Reply, Refusal> {
+        let (Verifier { ledger, journal, .. }, name) = (self.verifier, &proven.node().name);
+        let (bootstrap, from, holding) = self.judge(proven, request.hash_of_keys()).await?;
+        let issued = request
+            .keys()
+            .map(|(kind, key)| self.kops.pki.sign(&bootstrap, kind, key))
+            .collect::<Result<Vec<_>, _>>()?;
+
+        let (attempt, first_join) = (self.attempt.clone(), bootstrap.is_first_join());
+        if first_join {
+            let replaces = bootstrap.replaces().map(ToString::to_string);
+            journal
+                .record(Event::Admitted {
+                    attempt: attempt.clone(),
+                    first_join,
+                    new_identity_key: false,
+                    replaces,
+                    adopts: None,
+                })
+                .await?;
+        }
+        journal.check_writable()?;
+        if let Some(old) = bootstrap.replaces() {
+            self.verifier
+                .remove_stale_node(old, name, self.gate.cluster.node(name).await?, &holding)
+                .await?;
+        }
+        let own: Vec<_> = issued
+            .iter()
+            .filter(|one| one.kind.is_the_node_s())
+            .map(|one| one.certificate.clone())
+            .collect();
+        let change = Change {
+            instance: bootstrap.claim().clone(),
+            from,
+            to: bootstrap.next_record(&own, Timestamp::now()),
+        };
+        ledger.swap(plan::join(change, vec![(Lock::Name(name.clone()), holding)])).await?;
+
+        let certificates = issued
+            .iter()
+            .map(|one| IssuedCertificate { usage: one.kind.name(), ..logged(&one.certificate) })
+            .collect();
+        let event = Event::Joined {
+            attempt,
+            first_join,
+            certificates,
+            token_id: None,
+            tpm: None,
+            findings: bootstrap.findings(),
+        };
+        let receipt = journal.record(event).await?;
+        tracing::info!(node = %name, instance = %bootstrap.claim(), first_join, audit_id = %receipt.id(), "joined through kOps's protocol");
+        self.gate.record_changed();
+        journal.metrics.joined(first_join, self.began.elapsed());
+        Ok(Reply {
+            certificates: issued.into_iter().map(|one| (one.kind, one.pem)).collect(),
+            config: None,
+        })
+    }
+
+    /// With the revisions that the verdict rests on.
+    async fn judge<'p>(
+        &self,
+        proven: &'p Proven,
+        keys: Option<Fingerprint>,
+    ) -> Result<(Bootstrap<'p>, Revision, Holding), Refusal> {
+        let (ledger, claim, name) =
+            (&self.verifier.ledger, &proven.instance().id, &proven.node().name);
+        let (record, holding) = tokio::try_join!(ledger.record(claim), ledger.holding(name))?;
+        let found = StockCircumstances {
+            record: record.value,
+            gone: self
+                .verifier
+                .is_name_s_holder_gone(holding.holder(), claim, proven.node())
+                .await?,
+            holder: holding.holder().cloned(),
+            // One that the watch has yet to show can have no pod.
+            node: if self.gate.may_have_node(name) {
+                self.gate.cluster.seen_node(name).await?
+            } else {
+                None
+            },
+            now: Timestamp::now(),
+        };
+        Ok((proven.judge(keys, found)?, record.revision, holding))
+    }
+
+    async fn keep_trying<T, F: Future<Output = Result<T, Refusal>>>(
+        &self,
+        step: impl Fn() -> F,
+    ) -> Result<T, Refusal> {
+        let (mut pause, mut earlier) = (FIRST_PAUSE, None);
+        loop {
+            let refusal = match step().await {
+                Err(refusal) if refusal.code().can_mend() => refusal,
+                settled => return settled,
+            };
+            let wait = pause.mul_f64(0.5 + fastrand::f64());
+            if Instant::now() >= self.deadline() {
+                // That says more than a try which was cut short.
+                return Err(earlier.unwrap_or(refusal));
+            }
+            if Instant::now() + wait >= self.deadline()
+                || self.draining.run_until_cancelled(sleep(wait)).await.is_none()
+            {
+                return Err(refusal);
+            }
+            (pause, earlier) = ((pause * 2).min(LONGEST_PAUSE), Some(refusal));
+        }
+    }
+
+    /// For a step that changes nothing, and so may be dropped.
+    async fn in_time<T>(
+        &self,
+        step: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        let late = || {
+            Err(Refusal::CloudUnavailable(format!("no answer in {:?}", self.kops.settings.hold)))
+        };
+        let ended = self.draining.run_until_cancelled(timeout_at(self.deadline(), step)).await;
+        ended.and_then(Result::ok).unwrap_or_else(late)
+    }
+
+    fn deadline(&self) -> Instant {
+        self.began + self.kops.settings.hold
+    }
+}

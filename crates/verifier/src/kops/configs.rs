@@ -1,0 +1,204 @@
+//! A node's config: its instance group's file in the state store, or the stock controller's answer
+//! where kOps computes it.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use nodeproof_clouds::aws::S3;
+use nodeproof_clouds::error_chain;
+use nodeproof_decision::{Instance, Refusal};
+use nodeproof_kops::{NodeConfig, PATH, Reply, instance_group};
+use nodeproof_protocol::{Bytes, NodeName, printable};
+use reqwest::{Certificate, Client, StatusCode};
+use serde::Deserialize;
+use tokio::sync::OnceCell;
+use tokio::time::Instant;
+
+use super::Pki;
+use crate::Error;
+use crate::config::{Config, Kops, Place};
+
+/// A storm shares its reads. nodeup refuses a config that is not the one it expects, and asks again.
+const SHARED_FOR: Duration = Duration::from_secs(1);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Read = (Instant, Arc<OnceCell<Result<NodeConfig, Refusal>>>);
+
+pub struct Configs {
+    state: Option<Place>,
+    secrets: Option<Place>,
+    s3: Option<S3>,
+    /// With its URL.
+    controller: Option<(Client, String)>,
+    reads: Mutex<HashMap<NodeName, Read>>,
+}
+
+#[derive(Deserialize)]
+struct Secret {
+    #[serde(rename = "Data")]
+    data: Bytes,
+}
+
+impl Configs {
+    pub(super) async fn new(config: &Config, settings: &Kops, pki: &Pki) -> Result<Self, Error> {
+        let Kops { state, secrets, .. } = settings.clone();
+        let is_in_s3 = state.iter().chain(&secrets).any(|place| matches!(place, Place::S3(_)));
+        let controller = settings.controller.map(|address| {
+            let name = format!("kops-controller.internal.{}", config.policy.cluster);
+            let roots = pki.cluster_ca().iter().filter_map(|der| Certificate::from_der(der).ok());
+            let client = Client::builder()
+                .no_proxy()
+                .tls_certs_only(roots)
+                .resolve(&name, address)
+                .redirect(reqwest::redirect::Policy::none());
+            let client = client
+                .timeout(CONTROLLER_TIMEOUT)
+                .build()
+                .map_err(|error| Error::Usage(error_chain(&error)))?;
+            Ok::<_, Error>((client, format!("https://{name}:{}{PATH}", address.port())))
+        });
+        let s3 = if is_in_s3 { Some(s3(config, settings).await?) } else { None };
+        Ok(Self {
+            state,
+            secrets,
+            s3,
+            controller: controller.transpose()?,
+            reads: Mutex::default(),
+        })
+    }
+
+    /// `token` and `body` are the caller's own, which has passed every check.
+    pub(super) async fn of(
+        &self,
+        instance: &Instance,
+        token: &str,
+        body: &[u8],
+    ) -> Result<NodeConfig, Refusal> {
+        match (self.state.as_ref().zip(instance_group(instance)), &self.controller) {
+            (Some((state, group)), _) => {
+                self.shared(&group).get_or_init(|| self.read(state, &group)).await.clone()
+            }
+            (None, Some((client, url))) => {
+                ask_controller(
+                    client.post(url).header("authorization", token).body(body.to_vec()),
+                    instance,
+                )
+                .await
+            }
+            (None, None) => Err(Refusal::Missing(
+                "instance group. For a Cluster API machine, set kops.controller".into(),
+            )),
+        }
+    }
+
+    /// For `check`: that the stores and the controller can be reached.
+    pub async fn check(&self) -> Result<String, Refusal> {
+        if let Some(state) = &self.state {
+            self.file(state, "igconfig/node/nodeproof-check/nodeupconfig.yaml").await?;
+        }
+        self.secret().await?;
+        if let Some((client, url)) = &self.controller {
+            client
+                .get(url.replace(PATH, "/healthz"))
+                .send()
+                .await
+                .map_err(|error| controller_failed(&error_chain(&error)))?;
+        }
+        Ok("nodes' configs can be had".into())
+    }
+
+    fn shared(&self, group: &NodeName) -> Arc<OnceCell<Result<NodeConfig, Refusal>>> {
+        let mut reads = self.reads.lock().unwrap_or_else(PoisonError::into_inner);
+        reads.retain(|_, (since, _)| since.elapsed() < SHARED_FOR);
+        reads.entry(group.clone()).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
+    }
+
+    async fn read(&self, state: &Place, group: &NodeName) -> Result<NodeConfig, Refusal> {
+        let path = format!("igconfig/node/{group}/nodeupconfig.yaml");
+        let (text, secret) = tokio::try_join!(self.file(state, &path), self.secret())?;
+        let text = text.and_then(|bytes| String::from_utf8(bytes).ok());
+        let nodeup_config =
+            text.ok_or_else(|| Refusal::Unavailable(format!("kops.state has no text at {path}")))?;
+        Ok(NodeConfig {
+            nodeup_config,
+            node_secrets: secret.map(|data| ("dockerconfig".into(), data)).into_iter().collect(),
+        })
+    }
+
+    async fn secret(&self) -> Result<Option<Bytes>, Refusal> {
+        let Some(secrets) = &self.secrets else { return Ok(None) };
+        let parse = |bytes: Vec<u8>| {
+            serde_json::from_slice::<Secret>(&bytes).map_err(|_| {
+                Refusal::Unavailable("dockerconfig in kops.secrets is not a kOps secret".into())
+            })
+        };
+        Ok(self
+            .file(secrets, "dockerconfig")
+            .await?
+            .map(parse)
+            .transpose()?
+            .map(|secret| secret.data))
+    }
+
+    async fn file(&self, place: &Place, path: &str) -> Result<Option<Vec<u8>>, Refusal> {
+        match (place, &self.s3) {
+            (Place::S3(base), Some(s3)) => Ok(s3.get(&format!("{base}/{path}")).await?),
+            (Place::S3(_), None) => unreachable!("there is a client if any place needs one"),
+            (Place::Folder(base), _) => match std::fs::read(base.join(path)) {
+                Ok(bytes) => Ok(Some(bytes)),
+                Err(cause) if cause.kind() == ErrorKind::NotFound && base.is_dir() => Ok(None),
+                Err(cause) => {
+                    Err(Refusal::Unavailable(format!("{}: {cause}", base.join(path).display())))
+                }
+            },
+        }
+    }
+}
+
+/// Only the config is taken from its reply. Go reads keys in any case, so a body could ask it for
+/// certificates in a field that is not seen here.
+async fn ask_controller(
+    request: reqwest::RequestBuilder,
+    instance: &Instance,
+) -> Result<NodeConfig, Refusal> {
+    let failed = |error| controller_failed(&error_chain(&error));
+    let reply = request.header("content-type", "application/json").send().await.map_err(failed)?;
+    match (reply.status(), reply.bytes().await.map_err(failed)?) {
+        (StatusCode::OK, body) => serde_json::from_slice::<Reply>(&body)
+            .ok()
+            .and_then(|reply| reply.config)
+            .ok_or_else(|| controller_failed("it sent no config")),
+        (StatusCode::CONFLICT, _) => Err(Refusal::AlreadyJoined {
+            instance: instance.id.clone(),
+            why: "kops-controller sees its Node as Ready",
+        }),
+        (status, body) => {
+            Err(controller_failed(&format!("{status}: {}", String::from_utf8_lossy(&body))))
+        }
+    }
+}
+
+fn controller_failed(cause: &str) -> Refusal {
+    Refusal::Unavailable(format!("kops.controller: {}", printable(cause)))
+}
+
+/// From the variables that kOps gives its own controller, else as the AWS SDK finds it.
+async fn s3(config: &Config, settings: &Kops) -> Result<S3, Error> {
+    let variable = |name| std::env::var(name).ok().filter(|value: &String| !value.is_empty());
+    let of_cluster = config.aws.first().map(|scope| scope.region.to_string());
+    let region = variable("S3_REGION").or(of_cluster).unwrap_or("us-east-1".into());
+    let with_scheme =
+        |host: String| if host.contains("://") { host } else { format!("https://{host}") };
+    let endpoint = settings.s3_endpoint.clone().or(variable("S3_ENDPOINT").map(with_scheme));
+    let keys = S3::keys_in_environment();
+    #[cfg(feature = "aws")]
+    let keys = match keys {
+        None => nodeproof_aws::credentials(&region).await,
+        given => given,
+    };
+    let missing = "for a store in S3, set S3_ACCESS_KEY_ID and S3_SECRET_ACCESS_KEY, or use a build with `--features aws`";
+    S3::new(endpoint, region, keys.ok_or_else(|| Error::Usage(missing.into()))?)
+        .map_err(Error::Usage)
+}

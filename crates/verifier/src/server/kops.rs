@@ -1,0 +1,101 @@
+//! The port that stock kOps nodes are redirected to: from bytes to a `Call`, and back to a status
+//! that nodeup acts on. Only 200 and 409 mean anything to it; it logs the first line of any other.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
+use axum::http::{Extensions, HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+use nodeproof_decision::Refusal;
+use nodeproof_kops::{MAX_REQUEST_BYTES, PATH};
+use nodeproof_protocol::{AuditId, ReasonCode};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use super::Shared;
+use super::api::read_body;
+use super::connection::{READ_TIMEOUT, speak_http};
+use crate::kops::Call;
+use crate::metrics::Opening;
+
+/// Azure's token, the largest, is about 5 KiB.
+const MAX_HEAD_BYTES: usize = 24 * 1024;
+
+pub fn routes() -> Router {
+    Router::new().route(PATH, post(bootstrap)).route("/healthz", get("ok"))
+}
+
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr) {
+    let (Some((kops, routes)), metrics) = (&shared.kops, &shared.verifier.journal.metrics) else {
+        return;
+    };
+    let _ = tcp.set_nodelay(true);
+    let handshake = timeout(READ_TIMEOUT, TlsAcceptor::from(kops.pki.tls.clone()).accept(tcp));
+    let Some(Ok(Ok(tls))) = shared.draining.run_until_cancelled(handshake).await else {
+        return metrics.connection(Opening::HandshakeFailed);
+    };
+    metrics.connection(Opening::Established);
+    let mut extensions = Extensions::new();
+    extensions.insert((shared.clone(), source));
+    shared
+        .stopping
+        .run_until_cancelled(speak_http(tls, routes.clone(), extensions, MAX_HEAD_BYTES))
+        .await;
+}
+
+async fn bootstrap(
+    Extension((shared, source)): Extension<(Arc<Shared>, SocketAddr)>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    let (body, tasks) = (read_body(body, MAX_REQUEST_BYTES).await, shared.tasks.clone());
+    // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
+    let call = tasks.spawn(async move {
+        let (kops, _) = shared.kops.as_ref().expect("this listener is open");
+        let _turn = kops.room.try_acquire().map_err(|_| {
+            (StatusCode::SERVICE_UNAVAILABLE, "too many requests are open".to_owned())
+        })?;
+        let token =
+            headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let mut call = Call::new(&shared.verifier, kops, &shared.draining, source);
+        match async { call.serve(token, &body?).await }.await {
+            Ok(reply) => Ok(([(CONTENT_TYPE, "application/json")], reply.to_line())),
+            Err(refusal) => Err(failure(&refusal, call.refuse(&refusal).await)),
+        }
+    });
+    let reply = call
+        .await
+        .unwrap_or_else(|_| Err((StatusCode::INTERNAL_SERVER_ERROR, "internal error".into())));
+    ([(CONNECTION, "close")], reply).into_response()
+}
+
+/// Each starts with kops-controller's own words, which people search their logs for.
+fn failure(refusal: &Refusal, audit_id: Option<AuditId>) -> (StatusCode, String) {
+    let (status, words) = match (refusal, refusal.code()) {
+        (Refusal::AlreadyJoined { .. }, _) => {
+            return (StatusCode::CONFLICT, "node already registered".into());
+        }
+        (Refusal::BadRequest(problem), _) => return (StatusCode::BAD_REQUEST, problem.clone()),
+        (
+            _,
+            ReasonCode::CallbackUnreachable
+            | ReasonCode::CallbackMismatch
+            | ReasonCode::CallbackIntercepted,
+        ) => (StatusCode::BAD_REQUEST, "callback failed"),
+        (_, ReasonCode::Unavailable) => (StatusCode::INTERNAL_SERVER_ERROR, "internal error"),
+        _ => (StatusCode::FORBIDDEN, "failed to verify token"),
+    };
+    (
+        status,
+        format!(
+            "{words}: nodeproof says {} (audit ID {})",
+            refusal.code(),
+            audit_id.as_ref().map_or("none", AuditId::as_str)
+        ),
+    )
+}

@@ -1,0 +1,87 @@
+# nodeproof beside kops-controller on each control-plane node. docs/kops.md has the steps.
+# Set both images to one that has `nodeproof`, `nft` and `chown`.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: nodeproof-redirect
+  namespace: kube-system
+data:
+  # One transaction, so loading it again leaves no gap. What the host sends to itself is not
+  # redirected: that is how nodeproof reaches kops-controller.
+  redirect.nft: |
+    table inet nodeproof
+    delete table inet nodeproof
+    table inet nodeproof {
+      chain bootstrap {
+        type nat hook prerouting priority dstnat - 10
+        fib daddr type local tcp dport 3988 redirect to :3979
+      }
+    }
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: nodeproof
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels: {k8s-app: nodeproof}
+  template:
+    metadata:
+      labels: {k8s-app: nodeproof}
+    spec:
+      serviceAccountName: nodeproof
+      priorityClassName: system-cluster-critical
+      hostNetwork: true
+      dnsPolicy: Default
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+                  - {key: kops.k8s.io/kops-controller-pki, operator: Exists}
+      tolerations:
+        - operator: Exists
+      initContainers:
+        # The rule outlives the pod: while nodeproof is down, nodes wait, and do not go around it.
+        - name: redirect
+          image: nodeproof
+          command: [sh, -c, "nft -f /etc/redirect/redirect.nft && chown 10011 /var/log/nodeproof"]
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [NET_ADMIN, CHOWN]}
+          volumeMounts:
+            - {name: redirect, mountPath: /etc/redirect, readOnly: true}
+            - {name: audit, mountPath: /var/log/nodeproof}
+      containers:
+        - name: nodeproof
+          image: nodeproof
+          command: [nodeproof, serve]
+          env:
+            - {name: NODEPROOF_CONFIG, value: /etc/nodeproof/nodeproof.yaml}
+          # The cloud's token and S3_*, where kops-controller has those.
+          envFrom:
+            - secretRef: {name: nodeproof-env, optional: true}
+          securityContext:
+            # kops-controller's user, which alone may read its keys.
+            runAsUser: 10011
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          readinessProbe:
+            httpGet: {scheme: HTTPS, host: 127.0.0.1, port: 3978, path: /readyz}
+          resources:
+            requests: {cpu: 50m, memory: 64Mi}
+          volumeMounts:
+            - {name: config, mountPath: /etc/nodeproof, readOnly: true}
+            - {name: audit, mountPath: /etc/nodeproof/audit}
+            - {name: pki, mountPath: /etc/kubernetes/kops-controller, readOnly: true}
+      volumes:
+        - {name: redirect, configMap: {name: nodeproof-redirect}}
+        - {name: config, secret: {secretName: nodeproof}}
+        - {name: pki, hostPath: {path: /etc/kubernetes/kops-controller, type: Directory}}
+        - {name: audit, hostPath: {path: /var/log/nodeproof, type: DirectoryOrCreate}}

@@ -1,0 +1,79 @@
+//! From kops-controller to nodeproof, and back.
+
+use nodeproof_tests::Run;
+
+use super::*;
+
+const ADDON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/kops/addon.yaml");
+
+#[test]
+fn the_addon_s_rule_takes_port_3988_over_and_removing_it_is_the_way_back() {
+    let (mut world, aws) = (KopsCluster::new(), FakeAws::start());
+    world.init_on_aws(&aws, &HUB.to_string(), QUICK);
+    let (control, cluster, node) = (world.control(), &world.gated.cluster, world.gated.host(11));
+    cluster.kubectl(&format!("apply --validate=strict -f {ADDON}")).ok();
+    cluster.kubectl("-n kube-system get serviceaccount nodeproof").ok();
+    world.gated.site.write(
+        "rule",
+        cluster.get("-n kube-system configmap nodeproof-redirect")["data"]["redirect.nft"]
+            .as_str()
+            .unwrap(),
+    );
+    let load = || control.command("nft").arg("-f").arg(world.gated.site.path("rule")).run().ok();
+    let (verifier, _imds) = (world.gated.serve(), aws.launch(1, FakeInstance::at(node.address)));
+    let visit = control.visit();
+    stock_controller(&world.controller);
+    drop(visit);
+    let nodeup = Nodeup {
+        server: (control.address, 3988).into(),
+        ..world.controller.nodeup(aws_token(&aws, 1))
+    };
+    let is_stock_for = |host: &nodeproof_tests::Host| {
+        let _visit = host.visit();
+        run(nodeup.send("GET /healthz", "", "")).ok().map(|(_, body)| body != "ok")
+    };
+
+    assert_eq!(is_stock_for(&node), Some(true));
+    // As each start of the pod does.
+    load();
+    load();
+    assert_eq!((is_stock_for(&node), is_stock_for(control)), (Some(false), Some(true)));
+    let visit = node.visit();
+    certificates(run(nodeup.boot(&Key::rsa())));
+    drop(visit);
+    assert!(
+        world.gated.site.records("joined")[0]["source"]
+            .as_str()
+            .unwrap()
+            .starts_with("198.18.0.11:")
+    );
+    verifier.stop().ok();
+    assert_eq!(is_stock_for(&node), None, "nobody goes around a verifier that is down");
+    control.nft("delete table inet nodeproof");
+    assert_eq!(is_stock_for(&node), Some(true));
+}
+
+#[test]
+fn init_names_what_the_controller_s_files_lack_and_writes_nothing_until_all_is_there() {
+    let world = KopsCluster::new();
+    let (site, files) = (&world.gated.site, &world.controller.0);
+    let config = world.controller.config("aws", json!({ "AWS": { "NODESROLES": ["nodes"], "region": "eu-west-1", "useIPBasedNodeNames": true } }));
+    let flags = "--set account=011122223333 --set vpc=vpc-1";
+    world.try_init(&json!({ "kind": "Pod" }), "").fails(2, "not kops-controller's config");
+    world.try_init(&config, "--set vpc=vpc-1").fails(2, "missing field `account`");
+    let mut on_azure = world.controller.config("azure", json!({}));
+    on_azure["configBase"] = "azureblob://container/lab".into();
+    let azure = "--set subscription=00000001-0000-4abc-8def-0123456789ab --set resource_group=a --set network=a/b";
+    world.try_init(&on_azure, azure).fails(2, "set kops.state");
+    std::fs::rename(files.path("kops-controller.key"), files.path("aside")).unwrap();
+    world.try_init(&config, flags).fails(2, "kops-controller.key");
+    assert_eq!(site.path("").read_dir().unwrap().count(), 1);
+
+    std::fs::rename(files.path("aside"), files.path("kops-controller.key")).unwrap();
+    world.try_init(&config, flags).ok();
+    let text = site.read("nodeproof.yaml");
+    assert!(
+        text.contains("ip_name") && text.contains("011122223333") && !text.contains("PRIVATE"),
+        "{text}"
+    );
+}
