@@ -7,4 +7,5 @@ mod gate;
 mod labels;
 mod locate;
 mod signing;
+mod stock;
 mod world;

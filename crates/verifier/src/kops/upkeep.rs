@@ -62,3 +62,25 @@ pub async fn warn_of_expiry(verifier: &Verifier) {
         tokio::time::sleep(BETWEEN_WARNINGS).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use nodeproof_decision::stock::StockPin;
+    use nodeproof_protocol::Fingerprint;
+
+    use super::*;
+    use crate::ledger::tests::pinned;
+
+    #[test]
+    fn only_a_stock_node_is_warned_of_and_only_in_its_last_60_days() {
+        let warnings = |is_stock: bool, days: i64| {
+            let (mut record, now) = (pinned(&"a".parse().unwrap()), Timestamp::UNIX_EPOCH);
+            let pin = StockPin { started: None, seed: Fingerprint::of(b""), has_registered: true };
+            record.pin.as_mut().unwrap().stock = is_stock.then_some(pin);
+            record.certified_until = Some(now + SignedDuration::from_hours(days * 24));
+            expiring(&[("inventory/a".parse().unwrap(), record)], now).len()
+        };
+        assert_eq!([59, -1, 61].map(|days| warnings(true, days)), [1, 1, 0]);
+        assert_eq!(warnings(false, 1), 0);
+    }
+}

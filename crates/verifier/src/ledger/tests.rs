@@ -14,7 +14,7 @@ fn claim(n: u8) -> Claim {
     format!("aws/111122223333/eu-west-1/i-0000000{n}").parse().unwrap()
 }
 
-fn pinned(name: &NodeName) -> Record {
+pub fn pinned(name: &NodeName) -> Record {
     let pin = Pin {
         identity_key: Fingerprint::of(b"key"),
         name: name.clone(),

@@ -19,6 +19,7 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
         "{QUICK} groups: ec2, roles: nodes, state: '{state}', secrets: '{state}secrets'"
     )));
     world.install();
+    world.cluster.start_controllers("");
     let (site, cluster, _verifier, imds) =
         (&world.site, &world.cluster, world.serve(), aws.launch(1, FakeInstance::at(host.address)));
     let (name, key, visit) = (&imds.instance_id, Key::rsa(), site.host.visit());

@@ -1,4 +1,5 @@
 mod clouds;
+mod kops;
 
 use nodeproof_decision::{Membership, Voucher};
 
