@@ -1,5 +1,5 @@
 # nodeproof beside kops-controller on each control-plane node. docs/kops.md has the steps.
-# Set both images to one that has `nodeproof`, `nft` and `chown`.
+# Set both images to one that has `nodeproof`, `sh`, `nft`, `chown` and the usual CA roots.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -34,6 +34,10 @@ spec:
       priorityClassName: system-cluster-critical
       hostNetwork: true
       dnsPolicy: Default
+      securityContext:
+        fsGroup: 10011
+        # SELinux would deny it the host's folders.
+        seLinuxOptions: {type: spc_t, level: s0}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -62,6 +66,8 @@ spec:
           command: [nodeproof, serve]
           env:
             - {name: NODEPROOF_CONFIG, value: /etc/nodeproof/nodeproof.yaml}
+            # This host's API server, so that a boot needs no kube-proxy and no CNI.
+            - {name: KUBERNETES_SERVICE_HOST, value: 127.0.0.1}
           # The cloud's token and S3_*, where kops-controller has those.
           envFrom:
             - secretRef: {name: nodeproof-env, optional: true}
@@ -82,6 +88,6 @@ spec:
             - {name: pki, mountPath: /etc/kubernetes/kops-controller, readOnly: true}
       volumes:
         - {name: redirect, configMap: {name: nodeproof-redirect}}
-        - {name: config, secret: {secretName: nodeproof}}
+        - {name: config, secret: {secretName: nodeproof, defaultMode: 0440}}
         - {name: pki, hostPath: {path: /etc/kubernetes/kops-controller, type: Directory}}
         - {name: audit, hostPath: {path: /var/log/nodeproof, type: DirectoryOrCreate}}

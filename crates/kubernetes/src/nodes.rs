@@ -24,6 +24,7 @@ pub const ANNOTATION_PREFIX: &str = "nodeproof.io/";
 pub struct Registered {
     pub name: NodeName,
     uid: String,
+    pub created_at: Timestamp,
     pub labels: BTreeMap<String, String>,
     /// Only nodeproof's.
     pub annotations: BTreeMap<String, String>,
@@ -137,7 +138,8 @@ fn registered(PartialObjectMeta { metadata, .. }: PartialObjectMeta<Node>) -> Op
     let mut annotations = metadata.annotations.unwrap_or_default();
     annotations.retain(|key, _| key.starts_with(ANNOTATION_PREFIX));
     let (name, labels) = (metadata.name?.parse().ok()?, metadata.labels.unwrap_or_default());
-    Some(Registered { name, uid: metadata.uid?, labels, annotations })
+    let created_at = metadata.creation_timestamp.map(|time| time.0).unwrap_or_default();
+    Some(Registered { name, uid: metadata.uid?, created_at, labels, annotations })
 }
 
 fn only(uid: &str) -> DeleteParams {

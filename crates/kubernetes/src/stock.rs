@@ -41,7 +41,14 @@ impl Cluster {
         );
         let hosts =
             Api::<DynamicObject>::namespaced_with(self.client.clone(), HOST_NAMESPACE, &resource);
-        Ok(find(hosts.get(name.as_str())).await?.map(|host| {
+        let found = find(hosts.get(name.as_str())).await.map_err(|error| match error {
+            Error::Rejected { status: 404, .. } => Error::Rejected {
+                status: 404,
+                message: "hosts.kops.k8s.io is not defined; apply kOps's CRD for it".into(),
+            },
+            other => other,
+        });
+        Ok(found?.map(|host| {
             let text = |field| host.data["spec"][field].as_str().unwrap_or_default().into();
             Host { public_key: text("publicKey"), instance_group: text("instanceGroup") }
         }))

@@ -1,7 +1,7 @@
 //! What "the first join wins" can mean for a node that makes new keys at each boot.
 //!
 //! A rebooted node and a pod on it send the same request. But no pod runs before the kubelet has
-//! been heard from; so certificates are given until then, and after that once for each new start.
+//! been heard from; so certificates are given until then, and likewise after each new start.
 //! Otherwise the answer is [`Refusal::AlreadyJoined`], on which nodeup stops for good. That must
 //! never reach a machine with no credentials, so every doubtful case is a refusal that it retries.
 
@@ -19,6 +19,8 @@ use crate::{Certificate, Gone, Holder, Membership, Pin, Profile, Record, Refusal
 pub struct StockPin {
     /// The instance's start, as the cloud had it then.
     pub started: Option<Timestamp>,
+    /// When the window for certificates opened. Asking again does not move it.
+    pub opened: Timestamp,
     /// Of the serials, so that the same keys get the same certificates again.
     pub seed: Fingerprint,
     /// Kept here, since a Node can be deleted.
@@ -73,75 +75,63 @@ impl Proven {
         let title =
             Title::of(&self.instance.id, &self.node.name, &record, holder.as_ref(), gone.as_ref())?;
         let node = node.filter(|_| !matches!(title, Title::Passes(_)));
-        let is_repeat = record.pin.as_ref().is_some_and(|pin| Some(pin.identity_key) == keys);
-        if !is_repeat {
-            self.check_need(&record, node.as_ref(), now)?;
-        }
-        let pin = keys.map(|keys| match &record.pin {
-            Some(pin) if is_repeat => pin.clone(),
-            _ => self.pin(keys, &record, node.as_ref(), now),
-        });
+        let repeated = record.pin.as_ref().filter(|pin| Some(pin.identity_key) == keys);
+        let (is_repeat, pin) = match repeated {
+            Some(pin) => (true, Some(pin.clone())),
+            None => {
+                let opened = self.check_need(&record, node.as_ref(), now)?;
+                (false, keys.map(|keys| self.pin(keys, &record, opened, now)))
+            }
+        };
         Ok(Bootstrap { proven: self, record, title, pin, is_repeat })
     }
 
+    /// Returns when the window opened that it is served in.
     fn check_need(
         &self,
         record: &Record,
         node: Option<&SeenNode>,
         now: Timestamp,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Timestamp, Refusal> {
         // Only root on a Host has its key, so no pod can ask.
-        let Membership::Matched { join_window } = self.group.membership else { return Ok(()) };
+        let Membership::Matched { join_window } = self.group.membership else { return Ok(now) };
         let is_open = |since: Timestamp| {
             now.duration_since(since) <= SignedDuration::try_from(join_window).unwrap_or_default()
         };
-        if record.enrolled_at.is_some_and(is_open) {
-            return Ok(());
+        if let Some(enrolled_at) = record.enrolled_at.filter(|at| is_open(*at)) {
+            return Ok(enrolled_at);
         }
         let (instance, name) = (self.instance.id.clone(), self.node.name.clone());
         let started = self.instance.started.ok_or_else(|| Refusal::Missing("start time".into()))?;
-        let opened = match (&record.pin, node) {
-            (Some(Pin { stock: Some(stock), .. }), _)
-                if stock.started < Some(started) && is_open(started) =>
-            {
-                started
-            }
-            (Some(pin), _) if pin.has_registered(node) => {
+        // A kubelet that runs on its old files has credentials, and has pods.
+        let is_running = node.is_some_and(|node| node.was_heard_since(started));
+        let pin = record.pin.as_ref().and_then(|pin| Some((pin, pin.stock.as_ref()?)));
+        let opened = match (pin, node) {
+            (Some((_, stock)), _) if stock.started < Some(started) && !is_running => started,
+            (Some((pin, _)), _) if pin.has_registered(node) => {
                 return Err(Refusal::AlreadyJoined { instance, why: "its Node has registered" });
             }
-            (Some(pin), _) => pin.renewed_at,
-            (None, None) => started,
+            (Some((_, stock)), _) => stock.opened,
             // kops-controller served this name. The Node may be that of an instance before this one.
             (None, Some(node)) if node.is_of_another(&self.node) => {
                 return Err(Refusal::NodeInTheWay { name });
             }
-            (None, Some(node)) if node.created_at >= whole_second(started) || !is_open(started) => {
+            (None, _) if is_running => {
                 return Err(Refusal::AlreadyJoined {
                     instance,
                     why: "it has a Node from before nodeproof",
                 });
             }
             (None, Some(node)) if node.is_ready => return Err(Refusal::NodeInTheWay { name }),
-            (None, Some(_)) => started,
+            (None, _) => started,
         };
-        if is_open(opened) { Ok(()) } else { Err(Refusal::WindowClosed { instance, opened }) }
+        if is_open(opened) { Ok(opened) } else { Err(Refusal::WindowClosed { instance, opened }) }
     }
 
-    fn pin(
-        &self,
-        keys: Fingerprint,
-        record: &Record,
-        node: Option<&SeenNode>,
-        now: Timestamp,
-    ) -> Pin {
+    fn pin(&self, keys: Fingerprint, record: &Record, opened: Timestamp, now: Timestamp) -> Pin {
         let Node { name, group, node_ips, provider_id, dns_names, addresses } =
             (*self.node).clone();
         let verified_labels = labels::of(&self.instance, &self.node, "kops");
-        // A kubelet that runs on its old files needs no second try, and has pods.
-        let is_running = node
-            .zip(self.instance.started)
-            .is_some_and(|(node, started)| node.was_heard_since(started));
-        let has_registered = is_running && record.enrolled_at.is_none();
         Pin {
             identity_key: keys,
             name,
@@ -160,7 +150,8 @@ impl Proven {
             stock: Some(StockPin {
                 started: self.instance.started,
                 seed: Fingerprint::of(&random::<32>()),
-                has_registered,
+                has_registered: false,
+                opened,
             }),
         }
     }

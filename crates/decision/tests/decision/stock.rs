@@ -1,6 +1,5 @@
 //! Stock kOps nodes: who is served, and who is told to stop.
 
-use jiff::SignedDuration;
 use nodeproof_decision::stock::*;
 use nodeproof_decision::*;
 use nodeproof_protocol::Fingerprint;
@@ -151,23 +150,32 @@ fn a_machine_with_no_credentials_is_never_told_to_stop_when_its_window_has_close
 }
 
 #[test]
-fn a_new_start_opens_it_inside_the_window_and_only_once_if_the_kubelet_runs() {
-    let mut stock = Stock::running();
-    stock.restart();
+fn asking_again_does_not_keep_the_window_open() {
+    let mut stock = Stock::new();
+    stock.world.wait(WINDOW);
+    stock.certify(1).unwrap();
+    stock.world.wait(1);
+    assert!(matches!(refusal(stock.certify(2)), Refusal::WindowClosed { .. }));
+}
+
+#[test]
+fn a_new_start_opens_the_window_until_the_kubelet_is_heard_from() {
+    let restarted = || {
+        let mut stock = Stock::running();
+        stock.restart();
+        stock
+    };
+    let mut stock = restarted();
     stock.certify(2).unwrap();
     stock.certify(3).expect("the last reply may be lost");
 
-    let mut stock = Stock::running();
-    stock.restart();
+    let mut stock = restarted();
     stock.node.as_mut().unwrap().heartbeat = Some(stock.world.now);
-    stock.world.wait(5);
-    stock.certify(2).unwrap();
-    stock.assert_stops(3);
-
-    let mut stock = Stock::running();
-    stock.restart();
-    stock.world.wait(WINDOW + 1);
     stock.assert_stops(2);
+
+    let mut stock = restarted();
+    stock.world.wait(WINDOW + 1);
+    assert!(matches!(refusal(stock.certify(2)), Refusal::WindowClosed { .. }));
 }
 
 #[test]
@@ -188,9 +196,18 @@ fn a_node_from_before_the_switch_stops_its_own_machine_and_only_delays_another()
     assert!(matches!(refusal(stock.certify(1)), Refusal::NodeInTheWay { .. }));
     stock.node.as_mut().unwrap().is_ready = false;
     stock.world.wait(WINDOW + 1);
-    stock.assert_stops(1);
-    stock.world.now -= SignedDuration::from_secs(1);
+    assert!(matches!(refusal(stock.certify(1)), Refusal::WindowClosed { .. }));
+    stock.world.wait(-1);
     stock.certify(1).unwrap();
+
+    let mut stock = before_the_switch();
+    stock.restart();
+    stock.node = stock.node.map(|node| SeenNode {
+        is_ready: false,
+        heartbeat: Some(stock.world.now),
+        ..node
+    });
+    stock.assert_stops(1);
 }
 
 #[test]

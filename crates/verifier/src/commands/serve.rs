@@ -55,6 +55,9 @@ pub async fn run(
     }
     let cluster = &config.policy.cluster;
     tracing::info!(address = %server.address, %cluster, version = VERSION, "listening");
+    if let Some(kops) = &config.kops {
+        tracing::info!(address = %kops.listen, "serving stock kOps nodes");
+    }
     server.run(stop).await;
     Ok(())
 }

@@ -12,7 +12,7 @@ use nodeproof_decision::Refusal;
 use nodeproof_decision::stock::{Bootstrap, Proven, Reach, StockCircumstances, StockProof};
 use nodeproof_kops::{Reply, Request, Wanted, parse_token};
 use nodeproof_protocol::{AuditId, Fingerprint};
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::Kops;
@@ -76,17 +76,13 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Records a refusal, and returns the ID of its record.
-    pub async fn refuse(&self, refusal: &Refusal) -> Option<AuditId> {
-        let journal = &self.verifier.journal;
-        if !self.wants_certificates && matches!(refusal, Refusal::AlreadyJoined { .. }) {
-            return journal.rebooted(&self.attempt).await;
+    /// Records a refusal. Returns the ID of its record, and whether to hold the reply back.
+    pub async fn refuse(&self, refusal: &Refusal) -> (Option<AuditId>, bool) {
+        let (journal, is_first_call) = (&self.verifier.journal, !self.wants_certificates);
+        if is_first_call && matches!(refusal, Refusal::AlreadyJoined { .. }) {
+            return (journal.rebooted(&self.attempt).await, false);
         }
-        let id = journal.refused(&self.attempt, refusal).await;
-        if !self.wants_certificates {
-            self.draining.run_until_cancelled(sleep_until(self.deadline())).await;
-        }
-        id
+        (journal.refused(&self.attempt, refusal).await, is_first_call)
     }
 
     async fn prove(&mut self, token: &str, request: &Request) -> Result<Proven, Refusal> {
@@ -151,7 +147,7 @@ impl<'a> Call<'a> {
 
     async fn configure(&self, proven: &Proven, token: &str, body: &[u8]) -> Result<Reply, Refusal> {
         self.judge(proven, None).await?;
-        let config = self.kops.configs.of(proven.instance(), token, body).await?;
+        let config = self.kops.configs.of(proven, token, body).await?;
         self.verifier.journal.record(Event::Configured { attempt: self.attempt.clone() }).await?;
         Ok(Reply { config: Some(config), ..Reply::default() })
     }

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use nodeproof_clouds::aws::S3;
 use nodeproof_clouds::error_chain;
-use nodeproof_decision::{Instance, Refusal};
+use nodeproof_clouds::stock::StockEvidence;
+use nodeproof_decision::Refusal;
+use nodeproof_decision::stock::Proven;
 use nodeproof_kops::{NodeConfig, PATH, Reply, instance_group};
 use nodeproof_protocol::{Bytes, NodeName, printable};
 use reqwest::{Certificate, Client, StatusCode};
@@ -72,18 +74,18 @@ impl Configs {
     /// `token` and `body` are the caller's own, which has passed every check.
     pub(super) async fn of(
         &self,
-        instance: &Instance,
+        proven: &Proven,
         token: &str,
         body: &[u8],
     ) -> Result<NodeConfig, Refusal> {
-        match (self.state.as_ref().zip(instance_group(instance)), &self.controller) {
+        match (self.state.as_ref().zip(instance_group(proven.instance())), &self.controller) {
             (Some((state, group)), _) => {
                 self.shared(&group).get_or_init(|| self.read(state, &group)).await.clone()
             }
             (None, Some((client, url))) => {
                 ask_controller(
                     client.post(url).header("authorization", token).body(body.to_vec()),
-                    instance,
+                    proven,
                 )
                 .await
             }
@@ -95,8 +97,15 @@ impl Configs {
 
     /// For `check`: that the stores and the controller can be reached.
     pub async fn check(&self) -> Result<String, Refusal> {
-        if let Some(state) = &self.state {
-            self.file(state, "igconfig/node/nodeproof-check/nodeupconfig.yaml").await?;
+        match &self.state {
+            Some(Place::Folder(base)) if !base.join("igconfig/node").is_dir() => {
+                let base = base.display();
+                return Err(Refusal::Unavailable(format!(
+                    "kops.state: {base} has no igconfig/node; name a copy of kOps's configBase"
+                )));
+            }
+            Some(state) => drop(self.file(state, "igconfig/node/check/nodeupconfig.yaml").await?),
+            None => {}
         }
         self.secret().await?;
         if let Some((client, url)) = &self.controller {
@@ -106,7 +115,7 @@ impl Configs {
                 .await
                 .map_err(|error| controller_failed(&error_chain(&error)))?;
         }
-        Ok("nodes' configs can be had".into())
+        Ok("the sources of nodes' configs answer".into())
     }
 
     fn shared(&self, group: &NodeName) -> Arc<OnceCell<Result<NodeConfig, Refusal>>> {
@@ -161,8 +170,9 @@ impl Configs {
 /// certificates in a field that is not seen here.
 async fn ask_controller(
     request: reqwest::RequestBuilder,
-    instance: &Instance,
+    proven: &Proven,
 ) -> Result<NodeConfig, Refusal> {
+    let instance = &proven.instance().id;
     let failed = |error| controller_failed(&error_chain(&error));
     let reply = request.header("content-type", "application/json").send().await.map_err(failed)?;
     match (reply.status(), reply.bytes().await.map_err(failed)?) {
@@ -170,10 +180,16 @@ async fn ask_controller(
             .ok()
             .and_then(|reply| reply.config)
             .ok_or_else(|| controller_failed("it sent no config")),
-        (StatusCode::CONFLICT, _) => Err(Refusal::AlreadyJoined {
-            instance: instance.id.clone(),
-            why: "kops-controller sees its Node as Ready",
-        }),
+        (StatusCode::CONFLICT, _) if instance.provider() == StockEvidence::HOSTS => {
+            Err(Refusal::AlreadyJoined {
+                instance: instance.clone(),
+                why: "kops-controller sees its Node as Ready",
+            })
+        }
+        // Any other was just judged to need credentials, so the Ready Node is not its own.
+        (StatusCode::CONFLICT, _) => {
+            Err(Refusal::NodeInTheWay { name: proven.node().name.clone() })
+        }
         (status, body) => {
             Err(controller_failed(&format!("{status}: {}", String::from_utf8_lossy(&body))))
         }

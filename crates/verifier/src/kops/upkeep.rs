@@ -1,5 +1,6 @@
 //! What stock nodes need between their requests.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
@@ -12,6 +13,9 @@ use crate::verifier::Verifier;
 
 /// A plain reboot renews nothing, so an operator needs time for a rolling update.
 const NOTICE: SignedDuration = SignedDuration::from_hours(60 * 24);
+/// Of the certificates that kops-controller gives.
+const SHORTEST_LIFE: SignedDuration = SignedDuration::from_hours(455 * 24);
+const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(6 * 3600);
 
 /// So that deleting the Node does not open its machine to certificates again.
@@ -31,29 +35,55 @@ pub async fn note_registration(
 }
 
 /// Each stock node whose certificate ends soon, with the warning for it.
-pub fn expiring(records: &[(Claim, Record)], now: Timestamp) -> Vec<(NodeName, String)> {
-    let soon = |(_, record): &(Claim, Record)| {
-        let name = &record
-            .pin
-            .as_ref()
-            .filter(|pin| pin.stock.is_some() && record.revocation.is_none())?
-            .name;
-        let until = record.certified_until.filter(|until| until.duration_since(now) < NOTICE)?;
-        Some((
-            name.clone(),
-            format!(
-                "the kubelet's certificate of {name} ends at {until:.0}; replace the node, or run `nodeproof nodes enroll {name}` and reboot it"
-            ),
-        ))
+pub async fn expiring(
+    records: &[(Claim, Record)],
+    cluster: Option<&Cluster>,
+) -> Vec<(NodeName, String)> {
+    let nodes = match cluster {
+        Some(cluster) => cluster.nodes().await.unwrap_or_default(),
+        None => Vec::new(),
     };
-    records.iter().filter_map(soon).collect()
+    let workers = nodes.into_iter().filter(|node| !node.labels.contains_key(CONTROL_PLANE));
+    warnings(records, workers.map(|node| (node.name, node.created_at)), Timestamp::now())
+}
+
+/// A Node from before the switch has no record, so its age must tell.
+fn warnings(
+    records: &[(Claim, Record)],
+    created: impl IntoIterator<Item = (NodeName, Timestamp)>,
+    now: Timestamp,
+) -> Vec<(NodeName, String)> {
+    let mut ends: BTreeMap<_, _> =
+        created.into_iter().map(|(name, at)| (name, Some(at + SHORTEST_LIFE))).collect();
+    for (_, record) in records {
+        ends.extend(record.pin.iter().map(|pin| {
+            let is_stock = pin.stock.is_some() && record.revocation.is_none();
+            (pin.name.clone(), record.certified_until.filter(|_| is_stock))
+        }));
+    }
+    let soon = |(name, until): (NodeName, Option<Timestamp>)| {
+        let until = until.filter(|until| until.duration_since(now) < NOTICE)?;
+        let warning = format!(
+            "the kubelet's certificate of {name} may end at {until:.0}; replace the node, or run \
+             `nodeproof nodes enroll` for it and reboot it"
+        );
+        Some((name, warning))
+    };
+    ends.into_iter().filter_map(soon).collect()
 }
 
 pub async fn warn_of_expiry(verifier: &Verifier) {
+    let cluster = verifier.gate.as_ref().map(|gate| &gate.cluster);
     loop {
-        for (name, warning) in
-            expiring(&verifier.ledger.records().await.unwrap_or_default(), Timestamp::now())
-        {
+        // With no ledger, every Node would seem to be from before the switch.
+        let found = match verifier.ledger.records().await {
+            Ok(records) => expiring(&records, cluster).await,
+            Err(error) => {
+                tracing::warn!("the ledger: {error}");
+                Vec::new()
+            }
+        };
+        for (name, warning) in found {
             tracing::warn!("{warning}");
             verifier.gate.iter().for_each(|gate| {
                 gate.reports.warn(&name, "NodeproofExpiring", "expiring", warning.clone())
@@ -73,14 +103,30 @@ mod tests {
 
     #[test]
     fn only_a_stock_node_is_warned_of_and_only_in_its_last_60_days() {
-        let warnings = |is_stock: bool, days: i64| {
+        let count = |is_stock: bool, days: i64| {
             let (mut record, now) = (pinned(&"a".parse().unwrap()), Timestamp::UNIX_EPOCH);
-            let pin = StockPin { started: None, seed: Fingerprint::of(b""), has_registered: true };
+            let pin = StockPin {
+                started: None,
+                opened: now,
+                seed: Fingerprint::of(b""),
+                has_registered: true,
+            };
             record.pin.as_mut().unwrap().stock = is_stock.then_some(pin);
             record.certified_until = Some(now + SignedDuration::from_hours(days * 24));
-            expiring(&[("inventory/a".parse().unwrap(), record)], now).len()
+            let old_node = ("a".parse().unwrap(), now - SHORTEST_LIFE);
+            warnings(&[("inventory/a".parse().unwrap(), record)], [old_node], now).len()
         };
-        assert_eq!([59, -1, 61].map(|days| warnings(true, days)), [1, 1, 0]);
-        assert_eq!(warnings(false, 1), 0);
+        assert_eq!([59, -1, 61].map(|days| count(true, days)), [1, 1, 0]);
+        assert_eq!(count(false, 1), 0);
+    }
+
+    #[test]
+    fn a_node_from_before_the_switch_is_warned_of_by_its_age() {
+        let at_age = |days: i64| {
+            let created = Timestamp::UNIX_EPOCH;
+            let now = created + SignedDuration::from_hours(days * 24);
+            warnings(&[], [("a".parse().unwrap(), created)], now).len()
+        };
+        assert_eq!([395, 396].map(at_age), [0, 1]);
     }
 }

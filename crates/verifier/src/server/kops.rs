@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
 use axum::http::{Extensions, HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -14,7 +14,7 @@ use nodeproof_decision::Refusal;
 use nodeproof_kops::{MAX_REQUEST_BYTES, PATH};
 use nodeproof_protocol::{AuditId, ReasonCode};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::Shared;
@@ -53,25 +53,43 @@ async fn bootstrap(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (body, tasks) = (read_body(body, MAX_REQUEST_BYTES).await, shared.tasks.clone());
+    let (body, began) = (read_body(body, MAX_REQUEST_BYTES).await, Instant::now());
+    let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
-    let call = tasks.spawn(async move {
-        let (kops, _) = shared.kops.as_ref().expect("this listener is open");
-        let _turn = kops.room.try_acquire().map_err(|_| {
-            (StatusCode::SERVICE_UNAVAILABLE, "too many requests are open".to_owned())
-        })?;
-        let token =
-            headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let mut call = Call::new(&shared.verifier, kops, &shared.draining, source);
-        match async { call.serve(token, &body?).await }.await {
-            Ok(reply) => Ok(([(CONTENT_TYPE, "application/json")], reply.to_line())),
-            Err(refusal) => Err(failure(&refusal, call.refuse(&refusal).await)),
-        }
-    });
-    let reply = call
-        .await
-        .unwrap_or_else(|_| Err((StatusCode::INTERNAL_SERVER_ERROR, "internal error".into())));
+    let call = answer(shared.clone(), source, token.unwrap_or_default().into(), body);
+    let failed = || ((StatusCode::INTERNAL_SERVER_ERROR, "internal error").into_response(), true);
+    let (reply, is_held) = shared.tasks.spawn(call).await.unwrap_or_else(|_| failed());
+    // Out here, where it takes up no room and ends if the caller hangs up.
+    if let Some((kops, _)) = shared.kops.as_ref().filter(|_| is_held) {
+        shared.draining.run_until_cancelled(sleep_until(began + kops.settings.hold)).await;
+    }
     ([(CONNECTION, "close")], reply).into_response()
+}
+
+/// With whether to hold it back.
+async fn answer(
+    shared: Arc<Shared>,
+    source: SocketAddr,
+    token: String,
+    body: Result<Bytes, Refusal>,
+) -> (Response, bool) {
+    let (kops, _) = shared.kops.as_ref().expect("this listener is open");
+    let Ok(_turn) = kops.room.try_acquire() else {
+        return (
+            (StatusCode::SERVICE_UNAVAILABLE, "too many requests are open").into_response(),
+            true,
+        );
+    };
+    let mut call = Call::new(&shared.verifier, kops, &shared.draining, source);
+    match async { call.serve(&token, &body?).await }.await {
+        Ok(reply) => {
+            (([(CONTENT_TYPE, "application/json")], reply.to_line()).into_response(), false)
+        }
+        Err(refusal) => {
+            let (audit_id, is_held) = call.refuse(&refusal).await;
+            (failure(&refusal, audit_id).into_response(), is_held)
+        }
+    }
 }
 
 /// Each starts with kops-controller's own words, which people search their logs for.

@@ -205,3 +205,18 @@ fn moto_checks_the_token_and_serves_the_state_store() {
         "ip-198-18-0-11.eu-west-1.compute.internal"
     );
 }
+
+#[test]
+fn the_stock_controller_s_409_never_reaches_an_instance_with_no_credentials() {
+    let (mut world, aws) = (KopsCluster::new(), FakeAws::start());
+    world.init_on_aws(&aws, &HUB.to_string(), &format!("{QUICK} controller: '127.0.0.1:3988',"));
+    let (_verifier, _visit) = (world.gated.serve(), world.control().visit());
+    // With no instance group, as a Cluster API machine.
+    aws.state().tags.retain(|(key, _)| *key != "kops.k8s.io/instancegroup");
+    let _imds = aws.launch(1, FakeInstance::at("198.18.0.11"));
+    let (nodeup, status) =
+        (world.controller.nodeup(aws_token(&aws, 1)), stock_controller(&world.controller));
+    assert_says(run(nodeup.call(None)), 200, "computed");
+    status.store(409, Ordering::SeqCst);
+    assert_says(run(nodeup.call(None)), 403, "name_taken");
+}

@@ -227,13 +227,16 @@ fn a_host_gets_its_computed_config_from_the_stock_controller_and_nothing_else_of
     assert_says(run(nodeup("metal-1", "own").call(None)), 500, "unavailable");
     assert!(site.run("check").stdout.contains("kops.controller: "));
 
-    stock_controller(&world.controller);
+    let status = stock_controller(&world.controller);
     assert_says(run(nodeup("metal-1", "other").call(None)), 403, "evidence_invalid");
     assert_says(run(nodeup("metal-2", "own").call(None)), 403, "instance_not_found");
     assert_eq!(
         run(nodeup("metal-1", "own").call(None)),
         (200, r#"{"nodeConfig":{"nodeupConfig":"{\"computed\":true}"}}"#.to_owned() + "\n")
     );
+    status.store(409, Ordering::SeqCst);
+    assert_says(run(nodeup("metal-1", "own").call(None)), 409, "already registered");
+    status.store(200, Ordering::SeqCst);
     // Its key is root's alone, so each boot is served.
     for _ in 0..2 {
         assert_says(

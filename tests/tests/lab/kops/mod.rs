@@ -6,6 +6,8 @@ mod recordings;
 mod switch;
 
 use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use nodeproof_protocol::{Bytes, Fingerprint};
 use nodeproof_tests::lab::kops::*;
@@ -43,7 +45,10 @@ fn statement(mut said: Value, body: &[u8], sign: impl Fn(&[u8]) -> Vec<u8>) -> S
 
 /// Stands for kops-controller on port 3988 of the calling thread's host, until the test ends. It
 /// gives everyone a config and a certificate.
-fn stock_controller(controller: &Controller) {
+/// Returns the status that it answers with.
+fn stock_controller(controller: &Controller) -> Arc<AtomicU16> {
+    let status = Arc::new(AtomicU16::new(200));
+    let shared = status.clone();
     let (listener, tls) = (std::net::TcpListener::bind("0.0.0.0:3988").unwrap(), controller.tls());
     std::thread::spawn(move || {
         for tcp in listener.incoming().take(100) {
@@ -56,10 +61,12 @@ fn stock_controller(controller: &Controller) {
             let _ = stream.read(&mut [0; 16384]);
             let _ = write!(
                 stream,
-                "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+                "HTTP/1.1 {} \r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+                status.load(Ordering::SeqCst),
                 body.len()
             );
             let _ = stream.read_to_end(&mut Vec::new());
         }
     });
+    shared
 }

@@ -51,6 +51,9 @@ fn the_addon_s_rule_takes_port_3988_over_and_removing_it_is_the_way_back() {
     assert_eq!(is_stock_for(&node), None, "nobody goes around a verifier that is down");
     control.nft("delete table inet nodeproof");
     assert_eq!(is_stock_for(&node), Some(true));
+
+    std::fs::remove_dir_all(world.controller.0.path("igconfig")).unwrap();
+    assert!(world.gated.site.run("check").stdout.contains("has no igconfig/node"));
 }
 
 #[test]
@@ -61,6 +64,8 @@ fn init_names_what_the_controller_s_files_lack_and_writes_nothing_until_all_is_t
     let flags = "--set account=011122223333 --set vpc=vpc-1";
     world.try_init(&json!({ "kind": "Pod" }), "").fails(2, "not kops-controller's config");
     world.try_init(&config, "--set vpc=vpc-1").fails(2, "missing field `account`");
+    world.try_init(&config, &format!("{flags} --kops-pki absent")).fails(2, "control-plane host");
+    world.try_init(&world.controller.config("metal", json!({})), flags).fails(2, "no setting");
     let mut on_azure = world.controller.config("azure", json!({}));
     on_azure["configBase"] = "azureblob://container/lab".into();
     let azure = "--set subscription=00000001-0000-4abc-8def-0123456789ab --set resource_group=a --set network=a/b";

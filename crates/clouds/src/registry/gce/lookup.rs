@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use async_trait::async_trait;
 use nodeproof_decision::{Refusal, Voucher};
-use nodeproof_protocol::{Binding, Claim, CloudEvidence, CloudInstance, Fingerprint};
+use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
 use rustls_pki_types::SubjectPublicKeyInfoDer;
 use rustls_pki_types::pem::PemObject;
 use serde::Deserialize;
@@ -125,8 +125,8 @@ impl Account for Project {
             .await?
             .json_if_there()?;
         let found = found.and_then(|found| found.describe(&self.id)).map(|server| server.id);
-        let instance =
-            found.ok_or(Refusal::NotListed { instance: Claim::Cloud { instance: named } })?;
+        // Not one that can mend: trying again would multiply a stranger's calls.
+        let instance = found.ok_or_else(|| Refusal::BadEvidence(format!("there is no {named}")))?;
         let key = self.shielded_key(&instance, "signingKey").await?;
         if !signed.is_signed_by(&key, &ring::signature::RSA_PKCS1_2048_8192_SHA256) {
             return Err(Refusal::BadEvidence(format!(

@@ -98,7 +98,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     });
     checks.add("audit log", trial.map(|_| "this user can write its folder".into()));
     checks.clouds(&config, cluster.as_ref()).await;
-    checks.kops(&config, &stored).await;
+    checks.kops(&config, &stored, cluster.as_ref()).await;
     match config.kubernetes.as_ref().zip(cluster.as_ref()) {
         None => checks.warn("Kubernetes", NO_KUBERNETES_ACCESS),
         Some((settings, cluster)) => {
@@ -140,7 +140,12 @@ impl Checks {
         }
     }
 
-    async fn kops(&mut self, config: &Config, records: &[(Claim, Record)]) {
+    async fn kops(
+        &mut self,
+        config: &Config,
+        records: &[(Claim, Record)],
+        cluster: Option<&Cluster>,
+    ) {
         match Kops::open(config).await {
             Ok(None) => return,
             Ok(Some(kops)) => self.add(
@@ -149,7 +154,8 @@ impl Checks {
             ),
             Err(error) => self.add("kOps", Err(error)),
         }
-        kops::expiring(records, Timestamp::now())
+        kops::expiring(records, cluster)
+            .await
             .iter()
             .for_each(|(_, warning)| self.warn("kOps", warning));
     }

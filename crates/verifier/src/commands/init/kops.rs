@@ -22,7 +22,8 @@ const NATIVE_PORT: u16 = 3978;
 pub fn run(options: &Init, path: &Path) -> Result<Report, Error> {
     let source = Source::read(path)?;
     let controller = Controller::new(source.parse()?).map_err(|cause| {
-        Error::file(path, format!("this is not kops-controller's config: {cause}"))
+        let fix = "Give the value of config.yaml in the ConfigMap kube-system/kops-controller";
+        Error::file(path, format!("this is not kops-controller's config: {cause}. {fix}"))
     })?;
     let config_path = options.dir.join("nodeproof.yaml");
     let sections = sections(options, &controller, &source)?;
@@ -36,7 +37,10 @@ pub fn run(options: &Init, path: &Path) -> Result<Report, Error> {
     let config = Config::parse(&Source::new(&config_path, text.clone())).map_err(|error| {
         let error = error.to_string();
         let cause = error.split_once(": ").map_or(&*error, |(_, cause)| cause);
-        Error::Usage(format!("this makes no valid config: {cause}. Give what is missing of the cloud as --set KEY=VALUE"))
+        let cause = cause.replace(" in the section that has this line", "");
+        Error::Usage(format!(
+            "this makes no valid config: {cause}. Give or correct it with --set KEY=VALUE"
+        ))
     })?;
     config.kops.iter().try_for_each(|kops| Pki::load(kops, "trial").map(drop))?;
 
@@ -73,6 +77,8 @@ fn sections(
     let mut more = Vec::new();
     if controller.cloud != "metal" {
         groups.insert(0, cloud_group(options, controller, &mut more)?);
+    } else if let Some((key, _)) = options.set.iter().find(|(key, _)| !is_of_the_store(key)) {
+        return Err(Error::Usage(format!("bare metal has no setting {key:?}; leave it out")));
     }
 
     let is_readable =
@@ -175,5 +181,9 @@ fn pki_folder(options: &Init, controller: &Controller) -> Result<PathBuf, Error>
     let in_pod = &controller.server.ca_base_path;
     let on_host = in_pod.parent().filter(|_| !in_pod.exists());
     let folder = options.kops_pki.as_deref().or(on_host).unwrap_or(in_pod);
+    if !folder.is_dir() {
+        let problem = "no such folder. Run this on a control-plane host, or give --kops-pki";
+        return Err(Error::file(folder, problem));
+    }
     std::path::absolute(folder).map_err(|cause| Error::file(folder, cause))
 }
