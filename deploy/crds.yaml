@@ -102,6 +102,36 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: auditheads.nodeproof.io
+spec:
+  group: nodeproof.io
+  scope: Cluster
+  names: {kind: AuditHead, plural: auditheads, singular: audithead}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Replica, type: string, jsonPath: .spec.checkpoint.replica}
+        - {name: Signed, type: date, jsonPath: .spec.checkpoint.time}
+        - {name: Head, type: string, jsonPath: .spec.checkpoint.head}
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: How far one chain of the audit log has got, and the key that signs it.
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [formatVersion, checkpoint]
+              properties:
+                formatVersion: {type: integer}
+                write: {type: string}
+                checkpoint: {type: object, x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: nodeledgers.nodeproof.io
 spec:
   group: nodeproof.io

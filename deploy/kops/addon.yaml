@@ -51,7 +51,7 @@ spec:
         # The rule outlives the pod: while nodeproof is down, nodes wait, and do not go around it.
         - name: redirect
           image: nodeproof
-          command: [sh, -c, "nft -f /etc/redirect/redirect.nft && chown 10011 /var/log/nodeproof"]
+          command: [sh, -c, "nft -f /etc/redirect/redirect.nft && chown 10011 /var/lib/nodeproof-verifier"]
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
@@ -59,7 +59,7 @@ spec:
             capabilities: {drop: [ALL], add: [NET_ADMIN, CHOWN]}
           volumeMounts:
             - {name: redirect, mountPath: /etc/redirect, readOnly: true}
-            - {name: audit, mountPath: /var/log/nodeproof}
+            - {name: state, mountPath: /var/lib/nodeproof-verifier}
       containers:
         - name: nodeproof
           image: nodeproof
@@ -84,10 +84,10 @@ spec:
             requests: {cpu: 50m, memory: 64Mi}
           volumeMounts:
             - {name: config, mountPath: /etc/nodeproof, readOnly: true}
-            - {name: audit, mountPath: /etc/nodeproof/audit}
+            - {name: state, mountPath: /etc/nodeproof/state}
             - {name: pki, mountPath: /etc/kubernetes/kops-controller, readOnly: true}
       volumes:
         - {name: redirect, configMap: {name: nodeproof-redirect}}
         - {name: config, secret: {secretName: nodeproof, defaultMode: 0440}}
         - {name: pki, hostPath: {path: /etc/kubernetes/kops-controller, type: Directory}}
-        - {name: audit, hostPath: {path: /var/log/nodeproof, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: /var/lib/nodeproof-verifier, type: DirectoryOrCreate}}

@@ -58,10 +58,12 @@ pub fn latency(mut times: Vec<Duration>) -> String {
 }
 
 pub fn memory(process: &Daemon, field: &str) -> String {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-    let kibibytes: f64 = line.split_whitespace().nth(1).unwrap().parse().unwrap();
-    format!("{:.1} MiB", kibibytes / 1024.0)
+    format!("{:.1} MiB", kibibytes(process.id(), field).unwrap() as f64 / 1024.0)
+}
+
+pub fn kibibytes(process: u32, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    status.lines().find(|line| line.starts_with(field))?.split_whitespace().nth(1)?.parse().ok()
 }
 
 /// User and system time, of all threads.

@@ -11,6 +11,7 @@ mod host;
 pub mod lab;
 mod machine;
 mod process;
+pub mod sample;
 mod site;
 
 pub use caller::{Caller, reason_of};

@@ -151,13 +151,36 @@ impl Site {
         verifier
     }
 
+    /// The text of every chain.
+    pub fn audit_text(&self) -> String {
+        self.log_files("")
+            .iter()
+            .map(|file| fs::read_to_string(self.path(file)).unwrap_or_default())
+            .collect()
+    }
+
+    /// Those whose names start so, in order, each from the site's folder.
+    pub fn log_files(&self, start: &str) -> Vec<String> {
+        let folder = if self.path("state/audit").exists() { "state/audit" } else { "audit" };
+        let names = self
+            .path(folder)
+            .read_dir()
+            .unwrap()
+            .map(|file| file.unwrap().file_name().into_string().unwrap());
+        let names = names.filter(|name| name.starts_with(start) && name.ends_with(".jsonl"));
+        let mut files: Vec<_> = names.map(|name| format!("{folder}/{name}")).collect();
+        files.sort();
+        files
+    }
+
+    /// The verifier's first.
+    pub fn log_file(&self) -> String {
+        self.log_files("verifier").remove(0)
+    }
+
     /// The audit records of one kind, from every chain.
     pub fn records(&self, event: &str) -> Vec<Value> {
-        let files = self.path("audit").read_dir().unwrap().map(|file| file.unwrap().path());
-        let text: String = files
-            .filter(|file| file.is_file())
-            .map(|file| fs::read_to_string(file).unwrap())
-            .collect();
+        let text = self.audit_text();
         let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         let records = whole_lines.map(|line| serde_json::from_str::<Value>(line).unwrap());
         records.filter(|record| record["event"] == event).collect()

@@ -1,38 +1,46 @@
-//! Appending to one chain's file. After any failure or crash, the file holds a whole chain.
+//! Appending to one chain. After any failure or crash, its files hold a whole chain.
 
-use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use jiff::Timestamp;
 use nodeproof_protocol::AuditId;
 
-use crate::line::{Line, MAX_LINE_BYTES};
-use crate::{Damage, Event, Head};
-
-/// A chain is one file today. The number leaves room for rotation without renaming it.
-pub(crate) const FILE_SUFFIX: &str = "-000001.jsonl";
+use crate::files::{make_folder, open_or_create};
+use crate::line::{Header, Line, is_torn};
+use crate::segment::{Lines, Tail};
+use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, Stamp};
 
 /// Enough to recognise what a torn line was, and small even when every byte needs an escape.
 const TORN_BYTES_KEPT: usize = 16 * 1024;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("audit log {}: {cause}", path.display())]
-    Io { path: PathBuf, cause: io::Error },
-    #[error("another process is writing {}; each verifier needs its own state folder", path.display())]
-    InUse { path: PathBuf },
-    #[error(
-        "the last record of {} {damage}. Keep the file as evidence: move it out of that folder, \
-         and a new chain will start",
-        path.display()
-    )]
-    Damaged { path: PathBuf, damage: Damage },
+/// Where and how one state folder's chains are written.
+#[derive(Clone)]
+pub struct Home {
+    pub folder: PathBuf,
+    pub signer: Arc<Signer>,
+    pub stamp: Stamp,
+    /// A file that has reached this size is closed before the next write.
+    pub segment_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// `serve`, of which a second is an error.
+    Verifier,
+    /// Short commands, which wait for each other.
+    Admin,
 }
 
 /// The only writer of one chain, for as long as it lives.
 pub struct Chain {
-    path: PathBuf,
+    pub(crate) home: Home,
+    _lock: File,
+    /// The file that is written.
+    pub(crate) segment: SegmentName,
     file: File,
     /// How much of the file is known to be durable.
     len: u64,
@@ -41,114 +49,197 @@ pub struct Chain {
     dirty: bool,
 }
 
-impl Chain {
-    /// Opens the chain of a long-lived writer; a second one is an error.
-    pub fn open(dir: &Path, name: &str) -> Result<Self, Error> {
-        Self::open_with(dir, name, File::try_lock)
+impl Role {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Verifier => "verifier",
+            Self::Admin => "admin",
+        }
     }
 
-    /// Opens a chain that short commands share, and waits for the one that has it.
-    pub fn wait_for(dir: &Path, name: &str) -> Result<Self, Error> {
-        Self::open_with(dir, name, |file| file.lock().map_err(TryLockError::Error))
-    }
-
-    fn open_with(
-        dir: &Path,
-        name: &str,
-        lock: impl Fn(&File) -> Result<(), TryLockError>,
-    ) -> Result<Self, Error> {
-        let path = dir.join(format!("{name}{FILE_SUFFIX}"));
-        let io = |cause| Error::Io { path: path.clone(), cause };
-        let file = create(dir, &path).map_err(io)?;
-        lock(&file).map_err(|error| match error {
-            TryLockError::WouldBlock => Error::InUse { path: path.clone() },
-            TryLockError::Error(cause) => io(cause),
-        })?;
-
-        let Tail { size, last_line, torn } = Tail::read(&file).map_err(io)?;
-        let len = size - torn.len() as u64;
-        let head = match len {
-            0 => Ok(Head::start(name)),
-            _ => Line::parse(&last_line).map(|line| line.head),
+    /// Keeps every other writer of this role out of the folder, for as long as the file is open.
+    pub fn lock(self, folder: &Path) -> Result<File, Error> {
+        let path = folder.join(format!(".{}.lock", self.as_str()));
+        let file = make_folder(folder).and_then(|()| open_or_create(&path));
+        let file = file.map_err(Error::at(folder))?;
+        let locked = match self {
+            Self::Verifier => file.try_lock(),
+            Self::Admin => file.lock().map_err(TryLockError::Error),
         };
-        let head = head.map_err(|damage| Error::Damaged { path: path.clone(), damage })?;
-        let mut chain = Self { path, file, len, head, dirty: !torn.is_empty() };
-        if chain.dirty {
-            let text = String::from_utf8_lossy(&torn[..torn.len().min(TORN_BYTES_KEPT)]).into();
-            chain.append(&[(AuditId::fresh(), Event::TornLine { text })])?;
+        locked.map(|()| file).map_err(|error| match error {
+            TryLockError::WouldBlock => Error::InUse { path: folder.into() },
+            TryLockError::Error(cause) => Error::at(&path)(cause),
+        })
+    }
+}
+
+impl Home {
+    pub fn chain(&self, role: Role) -> String {
+        format!("{}.{}", role.as_str(), self.signer.public().id())
+    }
+
+    /// Oldest first.
+    pub fn segments(&self, chain: &str) -> Result<Vec<SegmentName>, Error> {
+        let mut found = Vec::new();
+        for entry in self.folder.read_dir().map_err(Error::at(&self.folder))? {
+            let name = entry.map_err(Error::at(&self.folder))?.file_name();
+            found.extend(name.to_str().and_then(SegmentName::parse).filter(|s| s.chain == chain));
+        }
+        found.sort();
+        Ok(found)
+    }
+
+    pub(crate) fn path(&self, segment: &SegmentName) -> PathBuf {
+        self.folder.join(segment.to_string())
+    }
+
+    /// Of a file's last record, which is believed only with our own signature on it: whatever is
+    /// signed after it would vouch for it.
+    pub fn last_record(&self, segment: &SegmentName) -> Result<Option<(Head, Timestamp)>, Error> {
+        let path = self.path(segment);
+        let tail =
+            File::open(&path).and_then(|file| Tail::read(&file)).map_err(Error::at(&path))?;
+        let read = || {
+            let line = Line::parse(&tail.last_line)?;
+            if line.header.chain != segment.chain || !line.is_signed_by(&self.signer.public()) {
+                return Err(Damage::Forged);
+            }
+            Ok((line.head(), line.header.time().ok_or(Damage::NotARecord)?))
+        };
+        (tail.end > 0).then(read).transpose().map_err(|damage| Error::Damaged { path, damage })
+    }
+
+    /// Of a file's first record.
+    pub fn first_time(&self, segment: &SegmentName) -> Result<Option<Timestamp>, Error> {
+        self.find(segment, |line| Header::parse(line)?.time())
+    }
+
+    /// Calls `look` on each line of a file, until it has an answer.
+    fn find<T>(
+        &self,
+        segment: &SegmentName,
+        look: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let path = self.path(segment);
+        let mut lines = Lines::new(File::open(&path).map_err(Error::at(&path))?);
+        while lines.advance().map_err(Error::at(&path))? {
+            if let Some(found) = look(lines.line()) {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Chain {
+    pub fn open(home: &Home, role: Role) -> Result<Self, Error> {
+        let (_lock, name) = (role.lock(&home.folder)?, home.chain(role));
+        let segments = home.segments(&name)?;
+        let last = segments.iter().rev().find_map(|segment| home.last_record(segment).transpose());
+        let head = last.transpose()?.map_or_else(|| Head::start(&name), |(head, _)| head);
+
+        let segment = segments.last().cloned().unwrap_or(SegmentName { chain: name, number: 1 });
+        let path = home.path(&segment);
+        let file = open_or_create(&path).map_err(Error::at(&path))?;
+        let Tail { end: len, rest, .. } = Tail::read(&file).map_err(Error::at(&path))?;
+        let dirty = !rest.is_empty();
+        let mut chain = Self { home: home.clone(), _lock, segment, file, len, head, dirty };
+        if dirty {
+            let text = String::from_utf8_lossy(&rest[..rest.len().min(TORN_BYTES_KEPT)]).into();
+            chain.record(Event::TornLine { text, by_a_crash: is_torn(&rest) })?;
         }
         Ok(chain)
     }
 
+    pub fn record(&mut self, event: Event) -> Result<(), Error> {
+        self.append(&[(AuditId::fresh(), event)], Timestamp::now())
+    }
+
     /// Returns once all of the records are durable. After an error, none of them counts.
-    pub fn append(&mut self, records: &[(AuditId, Event)]) -> Result<(), Error> {
-        let (mut head, mut lines) = (self.head.clone(), Vec::new());
-        for (id, event) in records {
-            head.write_next(&mut lines, id, event);
+    pub fn append(&mut self, records: &[(AuditId, Event)], now: Timestamp) -> Result<(), Error> {
+        if self.len >= self.home.segment_bytes {
+            self.close_segment()?;
         }
-        let written = self.check_untouched().and_then(|()| self.write(&lines));
-        written.map_err(|cause| Error::Io { path: self.path.clone(), cause })?;
+        let (mut head, mut lines) = (self.head.clone(), Vec::new());
+        for record in records {
+            head.write_next(&mut lines, record, now, (&self.home.stamp, &self.home.signer));
+        }
+        self.settle().and_then(|()| self.write(&lines)).map_err(Error::at(&self.path()))?;
         (self.head, self.len) = (head, self.len + lines.len() as u64);
         Ok(())
+    }
+
+    /// Goes on in a new file, unless this one is empty.
+    pub fn close_segment(&mut self) -> Result<(), Error> {
+        if self.len > 0 {
+            self.settle().map_err(Error::at(&self.path()))?;
+            let next = SegmentName { number: self.segment.number + 1, ..self.segment.clone() };
+            let path = self.home.path(&next);
+            let file = open_or_create(&path).map_err(Error::at(&path))?;
+            (self.segment, self.file, self.len) = (next, file, 0);
+        }
+        Ok(())
+    }
+
+    /// The time of the first record that is in no closed file.
+    pub fn open_since(&self) -> Result<Option<Timestamp>, Error> {
+        self.home.first_time(&self.segment)
     }
 
     pub fn head(&self) -> &Head {
         &self.head
     }
 
-    /// Writing to a file that was deleted, replaced or cut would succeed, and record nothing.
-    fn check_untouched(&self) -> io::Result<()> {
-        let (ours, named) = (self.file.metadata()?, std::fs::metadata(&self.path)?);
-        let same_file = (ours.dev(), ours.ino()) == (named.dev(), named.ino());
-        if same_file && (ours.len() == self.len || self.dirty && ours.len() > self.len) {
-            return Ok(());
+    /// `archived` is the number of records that the archive has.
+    pub fn checkpoint(&self, archived: u64) -> Checkpoint {
+        Checkpoint::new(self.head.clone(), archived, &self.home)
+    }
+
+    /// Whether the chain has gone on from `earlier`, as far as its files can still tell.
+    pub fn descends_from(&self, earlier: &Head) -> Result<bool, Error> {
+        if earlier.seq >= self.head.seq {
+            return Ok(*earlier == self.head);
         }
-        Err(io::Error::other("something else changed the file; verify it and restart the verifier"))
+        for segment in self.home.segments(&self.head.chain)?.iter().rev() {
+            let first = self.home.find(segment, |line| Some(Header::parse(line)?.seq))?;
+            if first.is_some_and(|first| first <= earlier.seq) {
+                let is_it = |line: &[u8]| {
+                    Header::parse(line).filter(|header| header.seq == earlier.seq)?;
+                    Some(Line::parse(line).is_ok_and(|line| line.head() == *earlier))
+                };
+                return Ok(self.home.find(segment, is_it)? == Some(true));
+            }
+        }
+        Ok(true)
+    }
+
+    fn path(&self) -> PathBuf {
+        self.home.path(&self.segment)
+    }
+
+    /// Writing to a file that was deleted, replaced or cut would succeed, and record nothing.
+    fn settle(&mut self) -> io::Result<()> {
+        let (ours, named) = (self.file.metadata()?, self.path().metadata()?);
+        let same_file = (ours.dev(), ours.ino()) == (named.dev(), named.ino());
+        if !same_file || ours.len() < self.len || ours.len() > self.len && !self.dirty {
+            let problem = "something else changed the file; verify it and restart the verifier";
+            return Err(io::Error::other(problem));
+        }
+        if self.dirty {
+            self.file.set_len(self.len)?;
+            self.file.sync_all()?;
+            self.dirty = false;
+        }
+        Ok(())
     }
 
     fn write(&mut self, lines: &[u8]) -> io::Result<()> {
-        if self.dirty {
-            self.file.set_len(self.len)?;
-        }
         let written = self.file.write_all_at(lines, self.len).and_then(|()| self.file.sync_data());
         // After a failed fsync the kernel may call lost pages clean, so they are cut off, never
         // synced again.
-        self.dirty = written.is_err() && self.file.set_len(self.len).is_err();
-        written
-    }
-}
-
-fn create(dir: &Path, path: &Path) -> io::Result<File> {
-    DirBuilder::new().recursive(true).mode(0o750).create(dir)?;
-    let file = OpenOptions::new()
-        .read(true)
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o640)
-        .open(path)?;
-    // A new name is durable only once its folder is.
-    for folder in dir.canonicalize()?.ancestors().take(2) {
-        File::open(folder)?.sync_all()?;
-    }
-    Ok(file)
-}
-
-/// The end of a file: its last whole line, and whatever follows that.
-struct Tail {
-    size: u64,
-    last_line: Vec<u8>,
-    torn: Vec<u8>,
-}
-
-impl Tail {
-    fn read(file: &File) -> io::Result<Self> {
-        let size = file.metadata()?.len();
-        let mut bytes = vec![0; size.min(2 * MAX_LINE_BYTES) as usize];
-        file.read_exact_at(&mut bytes, size.saturating_sub(2 * MAX_LINE_BYTES))?;
-        let after_newline = |b: &[u8]| b.iter().rposition(|b| *b == b'\n').map_or(0, |at| at + 1);
-        let torn = bytes.split_off(after_newline(&bytes));
-        let last_line = bytes.split_off(after_newline(&bytes[..bytes.len().saturating_sub(1)]));
-        Ok(Self { size, last_line, torn })
+        written.inspect_err(|_| {
+            self.dirty = true;
+            let _ = self.file.set_len(self.len);
+        })
     }
 }

@@ -1,12 +1,14 @@
 //! What a record can say. The serialized form is stored: add fields and events, change none.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use jiff::Timestamp;
-use nodeproof_protocol::tpm::Attested;
-use nodeproof_protocol::{AgentVersion, Bytes, Fingerprint, GroupName, NodeName};
-use serde::Serialize;
+use nodeproof_decision::Certificate;
+use nodeproof_protocol::{Fingerprint, NodeName};
+use serde::{Deserialize, Serialize};
+
+use crate::{Attempt, Head};
 
 #[derive(Debug, Clone, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -36,8 +38,6 @@ pub enum Event {
         /// The public half of a bootstrap token.
         #[serde(skip_serializing_if = "Option::is_none")]
         token_id: Option<String>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        tpm: Option<Box<TpmEvidence>>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         findings: Vec<String>,
     },
@@ -62,13 +62,15 @@ pub enum Event {
         #[serde(flatten)]
         attempt: Attempt,
     },
-    /// Stands for the refused and abandoned joins of unproven callers that were past the budget.
+    /// Stands for the refused and abandoned joins that were past the budget.
     Summary {
         since: Timestamp,
         count: u64,
         by_reason: BTreeMap<&'static str, u64>,
         /// Of the first sources only, so the counts may add up to less.
         by_source: BTreeMap<IpAddr, u64>,
+        /// Likewise, of the machines that a provider or the ledger knows.
+        by_instance: BTreeMap<String, u64>,
     },
     /// A kubelet's own signing request is about to be approved.
     Approved(Signing),
@@ -89,6 +91,9 @@ pub enum Event {
         node: NodeName,
         labels: BTreeMap<String, Option<String>>,
         annotations: BTreeMap<String, Option<String>>,
+        /// If a command does it.
+        #[serde(flatten)]
+        by: Option<Operator>,
     },
     /// The pin of an instance that is gone is about to be dropped.
     Collected {
@@ -98,13 +103,25 @@ pub enum Event {
     },
     /// The embedded ledger is about to be given up for the one in the cluster.
     Migrated {
-        user: String,
+        #[serde(flatten)]
+        by: Operator,
         records: usize,
+    },
+    /// An empty ledger is about to be made, which has no pin and no revocation.
+    LedgerCreated(Operator),
+    /// The ledger is about to forget a chain's head and its key.
+    ChainRetired {
+        #[serde(flatten)]
+        by: Operator,
+        head: Head,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        note: Option<String>,
     },
     /// A `nodes` command.
     Operator {
         action: &'static str,
-        user: String,
+        #[serde(flatten)]
+        by: Operator,
         instance: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         node: Option<NodeName>,
@@ -114,7 +131,8 @@ pub enum Event {
         endorsement_key: Option<Fingerprint>,
     },
     Started {
-        version: &'static str,
+        /// The hash of the config file.
+        config: Fingerprint,
     },
     Stopped,
     InventoryLoaded {
@@ -126,6 +144,18 @@ pub enum Event {
     /// A crash left part of a line, which nobody was ever told was stored. It is kept here.
     TornLine {
         text: String,
+        /// If not, it is no start of a line, and something else wrote it.
+        by_a_crash: bool,
+    },
+    /// The files up to this record are about to be removed, as they are past their retention.
+    Pruned {
+        through: Head,
+        files: usize,
+        is_archived: bool,
+    },
+    /// The ledger has a head that this chain does not lead on from, and is about to get another.
+    HeadMismatch {
+        head: Head,
     },
     /// Writing works again after a failure, during which every join was refused.
     Resumed {
@@ -133,20 +163,13 @@ pub enum Event {
     },
 }
 
-/// Enough to check the quote again. It is bound to a session that is over, so it opens nothing.
+/// Who ran a command.
 #[derive(Debug, Clone, Serialize)]
-pub struct TpmEvidence {
-    pub endorsement_key: Fingerprint,
-    pub trust: &'static str,
-    pub reset_count: u32,
-    pub holds_identity: bool,
-    /// Of the SHA-256 bank, in hex.
-    pub pcrs: BTreeMap<u8, String>,
-    /// The name under which it is stored.
-    pub event_log: Fingerprint,
-    pub attestation_key: Bytes,
-    pub quote: Attested,
-    pub nonce: String,
+pub struct Operator {
+    pub user: String,
+    /// Whom the API server takes the command's kubeconfig for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes_user: Option<String>,
 }
 
 /// A CertificateSigningRequest.
@@ -176,77 +199,17 @@ pub struct Denied {
     pub enforced: bool,
 }
 
-/// How far a join got, and what was known by then.
-#[derive(Debug, Clone, Serialize)]
-pub struct Attempt {
-    pub source: SocketAddr,
-    pub step: Step,
-    /// Whether the callback was answered. Until then, `instance` and `node` are only a claim.
-    pub proven: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub instance: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub agent_version: Option<AgentVersion>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub identity_key: Option<Fingerprint>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub evidence: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub node: Option<NodeName>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub group: Option<GroupName>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub callback: Option<SocketAddr>,
-
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub refused_boot: Option<RefusedBoot>,
-    /// On the kOps listener: `unproven`, or what tied the caller to the machine.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kops: Option<&'static str>,
-}
-
-/// A boot that a trusted TPM quoted, and that a policy refused.
-#[derive(Debug, Clone, Serialize)]
-pub struct RefusedBoot {
-    /// As in [`TpmEvidence`].
-    pub pcrs: BTreeMap<u8, String>,
-    pub event_log: Fingerprint,
-}
-
-/// The last step that began.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Step {
-    Hello,
-    Evidence,
-    LookUp,
-    Callback,
-    Finish,
-}
-
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct IssuedCertificate {
-    pub usage: &'static str,
+    pub usage: String,
     pub serial: String,
     pub fingerprint: Fingerprint,
     pub expires_at: Timestamp,
 }
 
-impl Attempt {
-    pub fn from_source(source: SocketAddr) -> Self {
-        Self {
-            source,
-            step: Step::Hello,
-            proven: false,
-            instance: None,
-            agent_version: None,
-            identity_key: None,
-            evidence: None,
-            node: None,
-            group: None,
-            callback: None,
-            refused_boot: None,
-            kops: None,
-        }
+impl From<&Certificate> for IssuedCertificate {
+    fn from(certificate: &Certificate) -> Self {
+        let Certificate { usage, serial, fingerprint, expires_at } = certificate.clone();
+        Self { usage: usage.as_str().into(), serial, fingerprint, expires_at }
     }
 }

@@ -1,30 +1,42 @@
-//! One line of the log. Its hash covers the bytes as written, so no re-encoding is ever trusted.
+//! One line of the log. Its hash and its signature cover the bytes as written, so no re-encoding is
+//! ever trusted. The fields that hold the chain together have fixed places, at its two ends.
 
-use std::fmt;
+use std::borrow::Cow;
+use std::fmt::{self, Write};
 use std::str::FromStr;
 
 use jiff::Timestamp;
-use nodeproof_protocol::{AuditId, Fingerprint, Invalid};
+use nodeproof_protocol::{AuditId, Bytes, Fingerprint, Invalid};
 use serde::{Deserialize, Serialize};
 
-use crate::{Damage, Event};
+use crate::{Damage, Event, PublicKey, Signer};
 
 pub const FORMAT_VERSION: u32 = 1;
 
 /// No record comes near this. It bounds what a reader holds in memory.
-pub(crate) const MAX_LINE_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_LINE_BYTES: usize = 1 << 20;
 
-const HASH_KEY: &str = r#","hash":""#;
-const END: &str = "\"}\n";
-const SUFFIX_LEN: usize = HASH_KEY.len() + "sha256:".len() + 64 + END.len();
+const PREV: &[u8] = br#","prev":"sha256:"#;
+const SIGNATURE: &[u8] = br#","sig":""#;
+const HASH: &[u8] = br#","hash":"sha256:"#;
 
 /// A position in a chain, written `CHAIN:SEQ:HEX`. It vouches for every record up to it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[serde(into = "String")]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Head {
     pub chain: String,
     pub seq: u64,
     pub hash: Fingerprint,
+}
+
+/// What each record says of its writer.
+#[derive(Debug, Clone, Serialize)]
+pub struct Stamp {
+    pub replica: String,
+    pub version: &'static str,
+    /// The one in force. A command has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Fingerprint>,
 }
 
 #[derive(Serialize)]
@@ -36,27 +48,26 @@ struct Written<'a> {
     time: Timestamp,
     #[serde(flatten)]
     event: &'a Event,
+    #[serde(flatten)]
+    stamp: &'a Stamp,
     prev: Fingerprint,
 }
 
-/// The fields that hold the chain together. Events that this release does not know pass through.
-#[derive(Deserialize)]
-struct Links {
-    chain: String,
-    seq: u64,
-    prev: Fingerprint,
-    event: String,
+/// The start of a line, which says enough to sort and to skip it.
+pub(crate) struct Header<'a> {
+    pub chain: &'a str,
+    pub seq: u64,
+    time: &'a str,
+    pub event: &'a str,
 }
 
-#[derive(Deserialize)]
-struct Version {
-    v: u32,
-}
-
-pub(crate) struct Line {
-    pub head: Head,
+/// A line that matches its own hash.
+pub(crate) struct Line<'a> {
+    pub header: Header<'a>,
     pub prev: Fingerprint,
-    pub event: String,
+    pub hash: Fingerprint,
+    signed: &'a [u8],
+    signature: &'a [u8],
 }
 
 impl Head {
@@ -66,34 +77,122 @@ impl Head {
     }
 
     /// Adds the next line to `out`, and moves on to it.
-    pub(crate) fn write_next(&mut self, out: &mut Vec<u8>, id: &AuditId, event: &Event) {
+    pub(crate) fn write_next(
+        &mut self,
+        out: &mut Vec<u8>,
+        (id, event): &(AuditId, Event),
+        time: Timestamp,
+        (stamp, signer): (&Stamp, &Signer),
+    ) {
         self.seq += 1;
-        let (chain, seq, prev, time) = (self.chain.as_str(), self.seq, self.hash, Timestamp::now());
-        let written = Written { v: FORMAT_VERSION, chain, seq, id, time, event, prev };
-        let mut body = serde_json::to_vec(&written).expect("every event is a JSON object");
-        body.pop(); // The closing brace comes after the hash.
-        self.hash = Fingerprint::of(&body);
-        out.extend(body);
-        out.extend(format!("{HASH_KEY}{}{END}", self.hash).bytes());
+        let (chain, seq, prev) = (self.chain.as_str(), self.seq, self.hash);
+        let written = Written { v: FORMAT_VERSION, chain, seq, id, time, event, stamp, prev };
+        let json = serde_json::to_string(&written).expect("every event is a JSON object");
+        let start = out.len();
+        out.extend(ascii(&json).as_bytes());
+        out.pop(); // The closing brace comes after the hash.
+        let signature = String::from(signer.sign(&out[start..]));
+        out.extend([SIGNATURE, signature.as_bytes(), b"\""].concat());
+        self.hash = Fingerprint::of(&out[start..]);
+        out.extend([HASH, self.hash.hex().as_bytes(), b"\"}\n"].concat());
     }
 }
 
-impl Line {
-    /// Reads a whole line, with its newline, and checks it against its own hash.
-    pub fn parse(line: &[u8]) -> Result<Self, Damage> {
-        let Version { v } = serde_json::from_slice(line).map_err(|_| Damage::NotARecord)?;
-        if v != FORMAT_VERSION {
-            return Err(Damage::UnknownVersion(v));
-        }
-        let (body, suffix) = line.split_at(line.len().saturating_sub(SUFFIX_LEN));
-        let hash = Fingerprint::of(body);
-        if suffix != format!("{HASH_KEY}{hash}{END}").as_bytes() {
-            return Err(Damage::Edited);
-        }
-        let Links { chain, seq, prev, event } =
-            serde_json::from_slice(line).map_err(|_| Damage::NotARecord)?;
-        Ok(Self { head: Head { chain, seq, hash }, prev, event })
+impl<'a> Header<'a> {
+    pub fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut rest = line;
+        let mut field = |before: &[u8], end: u8| {
+            let text = rest.strip_prefix(before)?;
+            let (value, after) = text.split_at(memchr::memchr(end, text)?);
+            rest = after;
+            str::from_utf8(value).ok()
+        };
+        let chain = field(br#"{"v":1,"chain":""#, b'"')?;
+        let seq = field(br#"","seq":"#, b',')?.parse().ok()?;
+        field(br#","id":""#, b'"')?;
+        let time = field(br#"","time":""#, b'"')?;
+        Some(Self { chain, seq, time, event: field(br#"","event":""#, b'"')? })
     }
+
+    pub fn time(&self) -> Option<Timestamp> {
+        self.time.parse().ok()
+    }
+}
+
+impl<'a> Line<'a> {
+    /// Reads a whole line, with its newline.
+    pub fn parse(line: &'a [u8]) -> Result<Self, Damage> {
+        let read = || {
+            let (hashed, hash) = last_field(line.strip_suffix(b"}\n")?, HASH, 64)?;
+            let (signed, signature) = last_field(hashed, SIGNATURE, 88)?;
+            let prev = Fingerprint::from_hex(last_field(signed, PREV, 64)?.1)?;
+            let hash =
+                Fingerprint::from_hex(hash).filter(|hash| *hash == Fingerprint::of(hashed))?;
+            Some(Self { header: Header::parse(line)?, prev, hash, signed, signature })
+        };
+        read().ok_or_else(|| diagnose(line))
+    }
+
+    pub fn head(&self) -> Head {
+        Head { chain: self.header.chain.into(), seq: self.header.seq, hash: self.hash }
+    }
+
+    pub fn is_signed_by(&self, key: &PublicKey) -> bool {
+        let signature = Bytes::try_from(String::from_utf8_lossy(self.signature).into_owned());
+        signature.is_ok_and(|signature| key.signed(self.signed, &signature.0))
+    }
+}
+
+/// Splits off a last field whose text has `length` bytes.
+fn last_field<'a>(bytes: &'a [u8], key: &[u8], length: usize) -> Option<(&'a [u8], &'a [u8])> {
+    let bytes = bytes.strip_suffix(b"\"")?;
+    let (before, value) = bytes.split_at(bytes.len().checked_sub(length)?);
+    Some((before.strip_suffix(key)?, value))
+}
+
+fn diagnose(line: &[u8]) -> Damage {
+    #[derive(Deserialize)]
+    struct Marks {
+        v: u32,
+        sig: Option<serde::de::IgnoredAny>,
+    }
+    match serde_json::from_slice(line) {
+        Ok(Marks { v: FORMAT_VERSION, sig: Some(_) }) => Damage::Edited,
+        Ok(Marks { v: FORMAT_VERSION, sig: None }) => Damage::Unsigned,
+        Ok(Marks { v: version, .. }) => Damage::UnknownVersion { version },
+        Err(_) => Damage::NotARecord,
+    }
+}
+
+/// Whether a crash can have left this after the last newline: the start of a line, and then perhaps
+/// the zeros of blocks that never reached the disk.
+pub(crate) fn is_torn(rest: &[u8]) -> bool {
+    const START: &[u8] = br#"{"v":1,"chain":""#;
+    let written = &rest[..rest.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)];
+    let whole = memchr::memmem::find(written, HASH).map(|at| at + HASH.len() + 64 + 2);
+    rest.len() < MAX_LINE_BYTES
+        && (written.starts_with(START) || START.starts_with(written))
+        && whole.is_none_or(|whole| written.len() <= whole)
+}
+
+/// The same JSON with nothing in it that a terminal acts on.
+pub fn ascii(json: &str) -> Cow<'_, str> {
+    if json.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')) {
+        return json.into();
+    }
+    let mut plain = String::new();
+    for c in json.chars() {
+        match c {
+            ' '..='~' | '\n' => plain.push(c),
+            // Unescaped, these can only stand between values.
+            '\t' | '\r' => plain.push(' '),
+            _ => c
+                .encode_utf16(&mut [0; 2])
+                .iter()
+                .for_each(|unit| _ = write!(plain, "\\u{unit:04x}")),
+        }
+    }
+    plain.into()
 }
 
 impl fmt::Display for Head {
@@ -119,5 +218,13 @@ impl FromStr for Head {
         };
         let rule = "write CHAIN:SEQ:HEX, as `audit verify` prints it";
         parse().ok_or_else(|| Invalid::new("head", text, rule))
+    }
+}
+
+impl TryFrom<String> for Head {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        text.parse()
     }
 }

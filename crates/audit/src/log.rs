@@ -1,11 +1,12 @@
 //! Group commit: records that wait at the same moment share one write and one fsync.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use jiff::Timestamp;
 use nodeproof_protocol::AuditId;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::{Chain, Error, Event, Head};
+use crate::{Chain, Event, Head};
 
 /// Callers past this many wait for room, which is the back-pressure.
 const QUEUE: usize = 1024;
@@ -14,67 +15,100 @@ const QUEUE: usize = 1024;
 #[derive(Debug)]
 pub struct Receipt(AuditId);
 
-impl Receipt {
-    pub fn id(&self) -> &AuditId {
-        &self.0
-    }
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{cause}")]
+pub struct Failure {
+    cause: String,
+    pub is_disk_full: bool,
 }
 
 /// A handle on the thread that writes one chain. The thread ends with the last handle.
 #[derive(Clone)]
 pub struct Log {
     queue: mpsc::Sender<Job>,
-    status: watch::Receiver<Status>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    chain: Mutex<Chain>,
+    /// Apart from the chain, so that reading it never waits for the disk.
+    status: watch::Sender<Status>,
 }
 
 struct Job {
     record: (AuditId, Event),
-    done: oneshot::Sender<Result<(), Arc<Error>>>,
+    done: oneshot::Sender<Result<(), Failure>>,
 }
 
 struct Status {
     head: Head,
-    failure: Option<Arc<Error>>,
+    failure: Option<Failure>,
+}
+
+impl Receipt {
+    pub fn id(&self) -> &AuditId {
+        &self.0
+    }
 }
 
 impl Log {
     pub fn start(chain: Chain) -> Self {
         let (queue, jobs) = mpsc::channel(QUEUE);
-        let (publish, status) =
-            watch::channel(Status { head: chain.head().clone(), failure: None });
-        std::thread::spawn(move || write(chain, jobs, &publish));
-        Self { queue, status }
+        let status = watch::Sender::new(Status { head: chain.head().clone(), failure: None });
+        let shared = Arc::new(Shared { chain: chain.into(), status });
+        let writer = shared.clone();
+        std::thread::spawn(move || writer.write(jobs));
+        Self { queue, shared }
     }
 
-    pub async fn append(&self, id: AuditId, event: Event) -> Result<Receipt, String> {
-        const ENDED: &str = "the audit log's writer has ended";
+    pub async fn append(&self, id: AuditId, event: Event) -> Result<Receipt, Failure> {
+        let ended =
+            || Failure { cause: "the audit log's writer has ended".into(), is_disk_full: false };
         let (done, result) = oneshot::channel();
-        self.queue.send(Job { record: (id.clone(), event), done }).await.map_err(|_| ENDED)?;
-        result.await.map_err(|_| ENDED)?.map_err(|error| error.to_string())?;
+        self.queue.send(Job { record: (id.clone(), event), done }).await.map_err(|_| ended())?;
+        result.await.map_err(|_| ended())??;
         Ok(Receipt(id))
+    }
+
+    /// Blocks, and holds up every record until `work` is done.
+    pub fn with_chain<T>(&self, work: impl FnOnce(&mut Chain) -> T) -> T {
+        self.shared.with_chain(work)
     }
 
     /// The latest durable record.
     pub fn head(&self) -> Head {
-        self.status.borrow().head.clone()
+        self.shared.status.borrow().head.clone()
     }
 
     /// Why the latest write failed, if it did.
-    pub fn failure(&self) -> Option<String> {
-        self.status.borrow().failure.as_ref().map(ToString::to_string)
+    pub fn failure(&self) -> Option<Failure> {
+        self.shared.status.borrow().failure.clone()
     }
 }
 
-fn write(mut chain: Chain, mut jobs: mpsc::Receiver<Job>, status: &watch::Sender<Status>) {
-    let mut batch = Vec::new();
-    while jobs.blocking_recv_many(&mut batch, QUEUE) > 0 {
-        let (records, waiting): (Vec<_>, Vec<_>) =
-            batch.drain(..).map(|job| (job.record, job.done)).unzip();
-        let result = chain.append(&records).map_err(Arc::new);
-        status.send_replace(Status { head: chain.head().clone(), failure: result.clone().err() });
-        for done in waiting {
-            // A caller that has left needs no answer.
-            let _ = done.send(result.clone());
+impl Shared {
+    fn write(&self, mut jobs: mpsc::Receiver<Job>) {
+        let mut batch = Vec::new();
+        while jobs.blocking_recv_many(&mut batch, QUEUE) > 0 {
+            let (records, waiting): (Vec<_>, Vec<_>) =
+                batch.drain(..).map(|job| (job.record, job.done)).unzip();
+            let result = self.with_chain(|chain| chain.append(&records, Timestamp::now()));
+            let result = result.map_err(|error| Failure {
+                cause: error.to_string(),
+                is_disk_full: error.is_disk_full(),
+            });
+            self.status.send_modify(|status| status.failure = result.clone().err());
+            for done in waiting {
+                // A caller that has left needs no answer.
+                let _ = done.send(result.clone());
+            }
         }
+    }
+
+    fn with_chain<T>(&self, work: impl FnOnce(&mut Chain) -> T) -> T {
+        let mut chain = self.chain.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = work(&mut chain);
+        self.status.send_modify(|status| status.head = chain.head().clone());
+        result
     }
 }

@@ -1,134 +1,293 @@
 //! Checking a log. With a head that was kept elsewhere, this also finds a chain that was cut short,
-//! deleted or written anew.
+//! deleted, or written anew with its own key.
+//!
+//! A signature covers the hash of the record before it, and so all that came before. One for each
+//! file is checked; the others only if that fails, to find the first forgery.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use serde::Serialize;
+use jiff::Timestamp;
+use nodeproof_protocol::Fingerprint;
+use serde::{Deserialize, Serialize};
 
-use crate::chain::FILE_SUFFIX;
-use crate::line::{Line, MAX_LINE_BYTES};
-use crate::{Error, Head};
+use crate::line::{Line, MAX_LINE_BYTES, is_torn};
+use crate::segment::Lines;
+use crate::{Damage, Error, Head, Progress, PublicKey, Segment, Sources};
 
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize)]
-#[serde(into = "String")]
-pub enum Damage {
-    #[error("is not an audit record")]
-    NotARecord,
-    #[error("has format version {0}, which this release does not know")]
-    UnknownVersion(u32),
-    #[error("was edited: it does not match its hash")]
-    Edited,
-    #[error("is record {found}: records were removed, repeated or moved")]
-    OutOfOrder { found: u64 },
-    #[error("does not follow the record before it: one of the two was replaced")]
-    BrokenLink,
-    #[error("differs from the head that was given: the chain was written anew up to here")]
-    Rewritten,
-    #[error("is missing: the head that was given is at record {head}")]
-    CutShort { head: u64 },
+/// More would only queue for the disk, and each holds a file from an archive.
+const MAX_THREADS: usize = 4;
+
+/// What is known of a log from outside it.
+#[derive(Default)]
+pub struct Trust {
+    pub keys: Vec<PublicKey>,
+    pub heads: Vec<Expected>,
+    /// For an archive, which must keep what it was given: the time before which it need not.
+    pub kept_since: Option<Timestamp>,
 }
 
-impl From<Damage> for String {
-    fn from(damage: Damage) -> Self {
-        damage.to_string()
-    }
+#[derive(Debug, Clone)]
+pub struct Expected {
+    /// If the chain gets that far, it must go through here.
+    pub head: Head,
+    /// How far it must get.
+    pub reaches: u64,
 }
 
 #[derive(Debug, Serialize)]
 pub struct ChainReport {
-    pub file: PathBuf,
-    /// The last good record. Its `seq` is their number.
+    /// The file that has the damage, or else the last.
+    pub file: String,
+    /// The line of that file that has the damage.
+    pub line: u64,
+    /// The number of the first record that is at hand.
+    pub first: u64,
+    /// The last good record.
     pub head: Head,
     /// How many good records there are of each event.
     pub events: BTreeMap<String, u64>,
-    /// What is wrong with the line after `head`.
+    /// What is wrong with the record after `head`.
     pub damage: Option<Damage>,
-    /// Whether the file ends in part of a line, as after a crash or during a write.
+    /// Whether the chain ends in part of a line, as after a crash or during a write.
     pub torn_tail: bool,
 }
 
-/// Checks one file, or every `*.jsonl` in a folder, and that each of `heads` is in its chain.
-pub fn verify(path: &Path, heads: &[Head]) -> Result<Vec<ChainReport>, Error> {
-    let io = |path: &Path| {
-        let path = path.to_owned();
-        |cause| Error::Io { path, cause }
+/// The good records at the start of one file.
+#[derive(Default)]
+struct Run {
+    first: Option<First>,
+    last: Option<(u64, Fingerprint)>,
+    lines: u64,
+    events: BTreeMap<String, u64>,
+    /// How far retention has removed records: in all, and of those that no archive got.
+    pruned: (u64, u64),
+    damage: Option<Damage>,
+    /// The first record that owns up to damage. Those after it are checked all the same.
+    confession: Option<(u64, Damage)>,
+    is_torn: bool,
+}
+
+#[derive(Clone, Copy)]
+struct First {
+    seq: u64,
+    prev: Fingerprint,
+    time: Option<Timestamp>,
+}
+
+/// The records that bear on the verdict.
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+enum Note {
+    Pruned { through: Head, is_archived: bool },
+    HeadMismatch { head: Head },
+    TornLine { by_a_crash: bool },
+}
+
+impl Sources {
+    /// One report for each chain that is here, and for each that should be.
+    pub fn verify(&self, trust: &Trust, progress: Progress) -> Result<Vec<ChainReport>, Error> {
+        let mut chains = self.chains()?;
+        for Expected { head, .. } in trust.heads.iter().filter(|expected| expected.reaches > 0) {
+            chains.entry(head.chain.clone()).or_default();
+        }
+        let files: Vec<_> = chains
+            .iter()
+            .flat_map(|(chain, files)| files.iter().map(move |file| (chain, file)))
+            .collect();
+        let mut runs =
+            in_parallel(&files, |(chain, file)| check_file(chain, file, trust, progress))?
+                .into_iter();
+        let report = |(chain, files): (&String, &Vec<Segment>)| {
+            ChainReport::new(
+                chain,
+                files.iter().zip(runs.by_ref().take(files.len())).collect(),
+                trust,
+            )
+        };
+        Ok(chains.iter().map(report).collect())
+    }
+}
+
+fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R, Error> + Sync,
+) -> Result<Vec<R>, Error> {
+    let next = AtomicUsize::new(0);
+    let take_turns = || {
+        let turns = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let results = turns.map_while(|at| Some(work(items.get(at)?).map(|done| (at, done))));
+        results.collect::<Result<Vec<_>, _>>()
     };
-    let mut reports = Vec::new();
-    for file in files(path).map_err(io(path))? {
-        reports.push(verify_file(&file, heads).map_err(io(&file))?);
-    }
-    for head in heads {
-        if !reports.iter().any(|report| report.head.chain == head.chain) {
-            let mut deleted = ChainReport::new(path.join(head.chain.clone() + FILE_SUFFIX));
-            deleted.damage = Some(Damage::CutShort { head: head.seq });
-            reports.push(deleted);
-        }
-    }
-    Ok(reports)
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let shares: Result<Vec<_>, _> = std::thread::scope(|scope| {
+        let running: Vec<_> = (0..threads).map(|_| scope.spawn(take_turns)).collect();
+        running
+            .into_iter()
+            .map(|thread| thread.join().expect("checking a file does not panic"))
+            .collect()
+    });
+    let in_order: BTreeMap<_, _> = shares?.into_iter().flatten().collect();
+    Ok(in_order.into_values().collect())
 }
 
-/// The chains' files in a folder, or the one file that `path` is.
-pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
-    if !path.metadata()?.is_dir() {
-        return Ok(vec![path.to_owned()]);
+fn check_file(
+    chain: &str,
+    file: &Segment,
+    trust: &Trust,
+    progress: Progress,
+) -> Result<Run, Error> {
+    let keys: Vec<_> = trust.keys.iter().filter(|key| key.owns(chain)).collect();
+    let heads: Vec<_> =
+        trust.heads.iter().map(|kept| &kept.head).filter(|head| head.chain == chain).collect();
+    let check_signature = |line: &Line| match keys.iter().any(|key| line.is_signed_by(key)) {
+        true => Ok(()),
+        false if keys.is_empty() => Err(Damage::UnknownKey),
+        false => Err(Damage::Forged),
+    };
+    let (run, last) = Run::read(chain, file, &heads, |_| Ok(()))?;
+    progress(file.listed.size);
+    if run.lines == 0 || Line::parse(&last).and_then(|line| check_signature(&line)).is_ok() {
+        return Ok(run);
     }
-    let mut files: Vec<_> =
-        path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
-    files.retain(|file| file.extension().is_some_and(|extension| extension == "jsonl"));
-    files.sort();
-    Ok(files)
+    Ok(Run::read(chain, file, &heads, check_signature)?.0)
 }
 
-fn verify_file(file: &Path, heads: &[Head]) -> io::Result<ChainReport> {
-    let mut report = ChainReport::new(file.to_owned());
-    let mut reader = BufReader::new(File::open(file)?);
-    let mut line = Vec::new();
-    while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
-        if !line.ends_with(b"\n") && (line.len() as u64) < MAX_LINE_BYTES {
-            report.torn_tail = true;
-            break;
+impl Run {
+    /// With its last line.
+    fn read(
+        chain: &str,
+        file: &Segment,
+        heads: &[&Head],
+        check: impl Fn(&Line) -> Result<(), Damage>,
+    ) -> Result<(Self, Vec<u8>), Error> {
+        let (mut run, mut last, mut lines) =
+            (Self::default(), Vec::new(), Lines::new(file.open()?));
+        while lines.advance().map_err(|cause| file.error(cause))? {
+            let bytes = lines.line();
+            if !bytes.ends_with(b"\n") && bytes.len() < MAX_LINE_BYTES && is_torn(bytes) {
+                run.is_torn = true;
+                break;
+            }
+            let taken = Line::parse(bytes).and_then(|line| {
+                run.check_follows(chain, &line)?;
+                check(&line)?;
+                if heads.iter().any(|kept| kept.seq == line.header.seq && kept.hash != line.hash) {
+                    return Err(Damage::Rewritten);
+                }
+                run.take(&line, bytes);
+                Ok(())
+            });
+            if let Err(damage) = taken {
+                run.damage = Some(damage);
+                break;
+            }
+            bytes.clone_into(&mut last);
         }
-        if let Err(damage) = report.advance(&line, heads) {
-            report.damage = Some(damage);
-            return Ok(report);
-        }
-        line.clear();
+        Ok((run, last))
     }
-    let beyond = |head: &&Head| head.chain == report.head.chain && head.seq > report.head.seq;
-    report.damage = heads.iter().find(beyond).map(|head| Damage::CutShort { head: head.seq });
-    Ok(report)
+
+    fn check_follows(&self, chain: &str, Line { header, prev, .. }: &Line) -> Result<(), Damage> {
+        if header.chain != chain {
+            return Err(Damage::BrokenLink);
+        }
+        self.last.map_or(Ok(()), |last| follows(last, header.seq, *prev))
+    }
+
+    fn take(&mut self, Line { header, prev, hash, .. }: &Line, bytes: &[u8]) {
+        self.first.get_or_insert_with(|| First {
+            seq: header.seq,
+            prev: *prev,
+            time: header.time(),
+        });
+        (self.last, self.lines) = (Some((header.seq, *hash)), self.lines + 1);
+        match self.events.get_mut(header.event) {
+            Some(count) => *count += 1,
+            None => drop(self.events.insert(header.event.into(), 1)),
+        }
+        if !matches!(header.event, "pruned" | "head_mismatch" | "torn_line") {
+            return;
+        }
+        let confessed = match serde_json::from_slice(bytes) {
+            Ok(Note::Pruned { through, is_archived }) => {
+                self.pruned = (through.seq, if is_archived { self.pruned.1 } else { through.seq });
+                return;
+            }
+            Ok(Note::TornLine { by_a_crash: true }) => return,
+            Ok(Note::TornLine { by_a_crash: false }) => Damage::WrittenOver,
+            Ok(Note::HeadMismatch { head }) => Damage::Lost { head: head.seq },
+            Err(_) => Damage::NotARecord,
+        };
+        self.confession.get_or_insert((self.lines, confessed));
+    }
+}
+
+fn follows((last, hash): (u64, Fingerprint), seq: u64, prev: Fingerprint) -> Result<(), Damage> {
+    if Some(seq) != last.checked_add(1) {
+        return Err(Damage::OutOfOrder { found: seq });
+    }
+    if prev == hash { Ok(()) } else { Err(Damage::BrokenLink) }
 }
 
 impl ChainReport {
-    fn new(file: PathBuf) -> Self {
-        let name = file.file_name().unwrap_or_default().to_string_lossy();
-        let head = Head::start(name.strip_suffix(FILE_SUFFIX).unwrap_or(&name));
-        Self { file, head, events: BTreeMap::new(), damage: None, torn_tail: false }
+    fn new(chain: &str, runs: Vec<(&Segment, Run)>, trust: &Trust) -> Self {
+        let mut report = Self {
+            file: chain.into(),
+            line: 1,
+            first: 1,
+            head: Head::start(chain),
+            events: BTreeMap::new(),
+            damage: None,
+            torn_tail: false,
+        };
+        let start = runs.iter().find(|(file, _)| file.listed.size > 0);
+        let start = start.and_then(|(file, run)| Some((file.place(), run.first?)));
+        let mut missing_start = None;
+        if let Some((place, first)) = start.filter(|(_, first)| first.seq > 1) {
+            (report.first, report.head.seq, report.head.hash) =
+                (first.seq, first.seq - 1, first.prev);
+            let pruned =
+                |run: &Run| if trust.kept_since.is_some() { run.pruned.1 } else { run.pruned.0 };
+            let is_excused = runs.iter().any(|(_, run)| pruned(run) >= first.seq - 1)
+                || first.time.zip(trust.kept_since).is_some_and(|(time, since)| time < since);
+            missing_start =
+                (!is_excused).then_some((place, 1, Damage::StartMissing { found: first.seq }));
+        }
+        let confession = runs.iter().find_map(|(file, run)| {
+            run.confession.clone().map(|(line, damage)| (file.place(), line, damage))
+        });
+
+        report.damage = report.follow(runs).and_then(|()| report.check_reaches(trust)).err();
+        // Other damage comes first: it can hide the record that would explain the start.
+        if let (None, Some((file, line, damage))) = (&report.damage, missing_start.or(confession)) {
+            (report.file, report.line, report.damage) = (file, line, Some(damage));
+        }
+        report
     }
 
-    fn advance(&mut self, line: &[u8], heads: &[Head]) -> Result<(), Damage> {
-        let Line { head, prev, event } = Line::parse(line)?;
-        if self.head.seq == 0 {
-            // The records name the chain, so that a copy under another file name verifies too.
-            self.head = Head::start(&head.chain);
+    fn follow(&mut self, runs: Vec<(&Segment, Run)>) -> Result<(), Damage> {
+        for (file, run) in runs {
+            if self.torn_tail {
+                self.torn_tail = false;
+                return Err(Damage::CutInside);
+            }
+            (self.file, self.line) = (file.place(), 1);
+            if let Some((first, last)) = run.first.zip(run.last) {
+                follows((self.head.seq, self.head.hash), first.seq, first.prev)?;
+                (self.head.seq, self.head.hash) = last;
+            }
+            (self.line, self.torn_tail) = (run.lines + 1, run.is_torn);
+            run.events
+                .into_iter()
+                .for_each(|(event, count)| *self.events.entry(event).or_default() += count);
+            run.damage.map_or(Ok(()), Err)?;
         }
-        if head.seq != self.head.seq + 1 {
-            return Err(Damage::OutOfOrder { found: head.seq });
-        }
-        if (prev, &head.chain) != (self.head.hash, &self.head.chain) {
-            return Err(Damage::BrokenLink);
-        }
-        if heads
-            .iter()
-            .any(|kept| (&kept.chain, kept.seq) == (&head.chain, head.seq) && *kept != head)
-        {
-            return Err(Damage::Rewritten);
-        }
-        *self.events.entry(event).or_default() += 1;
-        self.head = head;
         Ok(())
+    }
+
+    fn check_reaches(&self, trust: &Trust) -> Result<(), Damage> {
+        let own = trust.heads.iter().filter(|kept| kept.head.chain == self.head.chain);
+        let beyond = own.map(|kept| kept.reaches).max().filter(|reaches| *reaches > self.head.seq);
+        beyond.map_or(Ok(()), |head| Err(Damage::CutShort { head }))
     }
 }

@@ -1,14 +1,18 @@
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
+use jiff::Timestamp;
 use nodeproof_audit::*;
-use nodeproof_protocol::AuditId;
+use nodeproof_protocol::{AuditId, Fingerprint};
 use proptest::prelude::*;
+use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
 struct Folder {
     dir: TempDir,
+    home: Home,
     head: Head,
 }
 
@@ -16,31 +20,84 @@ fn record(text: &str) -> (AuditId, Event) {
     (AuditId::fresh(), Event::InventoryRejected { detail: text.into() })
 }
 
+fn at(second: usize) -> Timestamp {
+    Timestamp::from_second(second as i64).unwrap()
+}
+
+/// As someone would who can write the files, and has no key.
+fn rehash(lines: &mut [String]) {
+    let mut previous: Option<String> = None;
+    for line in lines {
+        if let Some(previous) = &previous {
+            let from = line.find(r#""prev":""#).unwrap() + 8;
+            line.replace_range(from..from + 71, previous);
+        }
+        line.truncate(line.rfind(r#","hash":"#).unwrap());
+        let hash = previous.insert(Fingerprint::of(line.as_bytes()).to_string());
+        *line += &format!(",\"hash\":\"{hash}\"}}\n");
+    }
+}
+
 impl Folder {
-    fn with_records(count: usize) -> Self {
+    /// Record n is written at second n.
+    fn with_files(files: usize, records_in_each: usize) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let mut chain = Chain::open(dir.path(), "verifier").unwrap();
-        chain.append(&(0..count).map(|n| record(&format!("n{n}"))).collect::<Vec<_>>()).unwrap();
-        Self { head: chain.head().clone(), dir }
+        let home = Home {
+            folder: dir.path().join("audit"),
+            signer: Signer::open(&dir.path().join("audit.key")).unwrap().into(),
+            stamp: Stamp { replica: "one".into(), version: "1", policy: None },
+            segment_bytes: 1 << 20,
+        };
+        let mut chain = Chain::open(&home, Role::Verifier).unwrap();
+        for n in 0..files * records_in_each {
+            if n % records_in_each == 0 {
+                chain.close_segment().unwrap();
+            }
+            chain.append(&[record(&format!("n{n}."))], at(n + 1)).unwrap();
+        }
+        Self { head: chain.head().clone(), home, dir }
     }
 
-    fn file(&self) -> PathBuf {
-        self.dir.path().join("verifier-000001.jsonl")
+    fn with_records(count: usize) -> Self {
+        Self::with_files(1, count)
     }
 
-    fn lines(&self) -> Vec<String> {
-        fs::read_to_string(self.file()).unwrap().split_inclusive('\n').map(String::from).collect()
+    fn file(&self, number: usize) -> PathBuf {
+        self.home.folder.join(format!("{}-{number:06}.jsonl", self.head.chain))
     }
 
-    fn edit(&self, edit: impl FnOnce(&mut Vec<String>)) {
-        let mut lines = self.lines();
+    fn lines(&self, file: usize) -> Vec<String> {
+        fs::read_to_string(self.file(file))
+            .unwrap()
+            .split_inclusive('\n')
+            .map(String::from)
+            .collect()
+    }
+
+    fn edit(&self, file: usize, edit: impl FnOnce(&mut Vec<String>)) {
+        let mut lines = self.lines(file);
         edit(&mut lines);
-        fs::write(self.file(), lines.concat()).unwrap();
+        fs::write(self.file(file), lines.concat()).unwrap();
     }
 
-    /// The number of good records, and the damage.
+    fn trust(&self, heads: &[Head]) -> Trust {
+        Trust {
+            keys: PublicKey::read_all(&self.dir.path().join("audit.pub")).unwrap(),
+            heads: heads
+                .iter()
+                .map(|head| Expected { head: head.clone(), reaches: head.seq })
+                .collect(),
+            kept_since: None,
+        }
+    }
+
+    fn report(&self, trust: &Trust) -> ChainReport {
+        Sources::folder(&self.home.folder).verify(trust, &drop).unwrap().pop().unwrap()
+    }
+
+    /// The number of the last good record, and the damage.
     fn verify(&self, heads: &[Head]) -> (u64, Option<Damage>) {
-        let report = verify(self.dir.path(), heads).unwrap().remove(0);
+        let report = self.report(&self.trust(heads));
         (report.head.seq, report.damage)
     }
 
@@ -49,74 +106,189 @@ impl Folder {
     }
 
     fn reopen(&self) -> Result<Chain, Error> {
-        Chain::open(self.dir.path(), "verifier")
+        Chain::open(&self.home, Role::Verifier)
+    }
+
+    fn read(&self, cursor: &mut Cursor, sieve: &Sieve, at_most: usize) -> Vec<String> {
+        let mut details = Vec::new();
+        let take = |line: &[u8]| {
+            details.push(Record::parse(line).unwrap().detail);
+            if details.len() < at_most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        Sources::folder(&self.home.folder).read(cursor, sieve, &drop, take).unwrap();
+        details
     }
 }
 
 #[test]
 fn a_chain_goes_on_across_restarts_and_keeps_text_on_its_line() {
-    let folder = Folder::with_records(2);
-    folder.reopen().unwrap().append(&[record("\"}\n{\"event\":\"joined\"")]).unwrap();
+    let (folder, text) =
+        (Folder::with_records(2), "\"}\n{\"event\":\"joined\"\u{9b}2J\u{202e}\u{1f600}\u{7f}");
+    folder.reopen().unwrap().append(&[record(text)], at(3)).unwrap();
     assert_eq!(folder.verify_with_head(), (3, None));
+    assert!(folder.lines(1)[2].trim_end().bytes().all(|byte| matches!(byte, b' '..=b'~')));
+    assert_eq!(folder.read(&mut Cursor::default(), &Sieve::default(), 9)[2], text);
     assert_eq!(folder.head.to_string().parse(), Ok(folder.head.clone()));
 }
 
 #[test]
+fn a_full_file_is_closed_and_the_chain_goes_on_also_from_an_empty_one() {
+    let mut folder = Folder::with_records(1);
+    folder.home.segment_bytes = 500;
+    (0..4).for_each(|_| folder.reopen().unwrap().record(Event::Stopped).unwrap());
+    folder.reopen().unwrap().close_segment().unwrap();
+    folder.reopen().unwrap().record(Event::Stopped).unwrap();
+    assert_eq!([1, 2, 3, 4].map(|file| folder.lines(file).len()), [2, 2, 1, 1]);
+    assert_eq!(folder.verify_with_head(), (6, None));
+}
+
+#[test]
 fn each_kind_of_damage_is_named_with_its_place() {
-    let foreign = Folder::with_records(4).lines();
-    let check = |edit: &dyn Fn(&mut Vec<String>), expected: (u64, Damage)| {
-        let folder = Folder::with_records(4);
-        folder.edit(edit);
-        assert_eq!(folder.verify(&[]), (expected.0, Some(expected.1)));
+    let foreign = Folder::with_records(8).lines(1);
+    let check = |edit: &dyn Fn(&mut Vec<String>), line: u64, damage: Damage| {
+        let folder = Folder::with_files(3, 4);
+        folder.edit(2, edit);
+        let report = folder.report(&folder.trust(&[]));
+        assert_eq!(
+            (PathBuf::from(report.file), report.line, report.damage),
+            (folder.file(2), line, Some(damage))
+        );
     };
-    check(&|l| l[3] = l[3].replace("n3", "n9"), (3, Damage::Edited));
-    check(&|l| drop(l.remove(0)), (0, Damage::OutOfOrder { found: 2 }));
-    check(&|l| l.swap(1, 2), (1, Damage::OutOfOrder { found: 3 }));
-    check(&|l| l[2] = foreign[2].clone(), (2, Damage::BrokenLink));
-    check(&|l| l.insert(1, "\n".into()), (1, Damage::NotARecord));
-    check(&|l| l.insert(1, "x".repeat(2 << 20)), (1, Damage::NotARecord));
-    check(&|l| l[1] = l[1].replace("\"v\":1", "\"v\":2"), (1, Damage::UnknownVersion(2)));
+    let forge = |lines: &mut Vec<String>, through: usize| {
+        lines[1] = lines[1].replace("n5.", "n9.");
+        rehash(&mut lines[1..through]);
+    };
+    check(&|l| l[3] = l[3].replace("n7.", "n9."), 4, Damage::Edited);
+    check(&|l| forge(l, 2), 2, Damage::Forged);
+    check(&|l| forge(l, 4), 2, Damage::Forged);
+    check(&|l| l[1] = l[1].replace("\"sig\":", "\"was\":"), 2, Damage::Unsigned);
+    check(&|l| drop(l.remove(0)), 1, Damage::OutOfOrder { found: 6 });
+    check(&|l| l.swap(1, 2), 2, Damage::OutOfOrder { found: 7 });
+    check(&|l| l[2] = foreign[6].clone(), 3, Damage::BrokenLink);
+    check(&|l| l[3].truncate(40), 4, Damage::CutInside);
+    check(&|l| l.insert(1, "\n".into()), 2, Damage::NotARecord);
+    check(&|l| l.insert(1, "x".repeat(2 << 20)), 2, Damage::NotARecord);
+    check(&|l| l[1] = l[1].replace("\"v\":1", "\"v\":2"), 2, Damage::UnknownVersion { version: 2 });
+}
+
+#[test]
+fn records_of_two_histories_that_the_key_did_sign_do_not_fit_together() {
+    for (file, line) in [(2, 0), (2, 1)] {
+        let folder = Folder::with_files(2, 2);
+        let first_history = folder.lines(file)[line].clone();
+        fs::remove_file(folder.file(2)).unwrap();
+        folder.edit(1, |lines| lines.truncate(1));
+        let mut chain = folder.reopen().unwrap();
+        chain.record(Event::Stopped).unwrap();
+        chain.close_segment().unwrap();
+        chain.append(&[record("a"), record("b")], at(9)).unwrap();
+        folder.edit(file, |lines| lines[line] = first_history);
+        assert_eq!(folder.verify(&[]), (2 + line as u64, Some(Damage::BrokenLink)));
+    }
+}
+
+#[test]
+fn a_chain_needs_its_own_key() {
+    let (folder, other) = (Folder::with_records(2), Folder::with_records(0));
+    assert_eq!(folder.report(&other.trust(&[])).damage, Some(Damage::UnknownKey));
+
+    let mut checkpoint = folder.reopen().unwrap().checkpoint(1);
+    assert!(checkpoint.is_genuine());
+    checkpoint.archived = 0;
+    assert!(!checkpoint.is_genuine());
+    (checkpoint.archived, checkpoint.head.seq) = (1, 1);
+    assert!(!checkpoint.is_genuine());
 }
 
 #[test]
 fn a_cut_rewritten_or_deleted_chain_shows_only_against_a_head() {
     let folder = Folder::with_records(4);
-    folder.edit(|lines| lines.truncate(2));
+    assert!(folder.reopen().unwrap().descends_from(&folder.head).unwrap());
+    folder.edit(1, |lines| lines.truncate(2));
     assert_eq!(folder.verify(&[]), (2, None));
     assert_eq!(folder.verify_with_head(), (2, Some(Damage::CutShort { head: 4 })));
 
-    folder.reopen().unwrap().append(&[record("a"), record("b"), record("c")]).unwrap();
+    let mut chain = folder.reopen().unwrap();
+    let kept = chain.head().clone();
+    assert!(!chain.descends_from(&folder.head).unwrap());
+    chain.append(&[record("a"), record("b"), record("c")], at(9)).unwrap();
+    assert!(!chain.descends_from(&folder.head).unwrap() && chain.descends_from(&kept).unwrap());
     assert_eq!(folder.verify_with_head(), (3, Some(Damage::Rewritten)));
+    chain.record(Event::HeadMismatch { head: folder.head.clone() }).unwrap();
+    assert_eq!(folder.verify(&[]), (6, Some(Damage::Lost { head: 4 })));
 
-    fs::remove_file(folder.file()).unwrap();
+    fs::remove_file(folder.file(1)).unwrap();
     assert_eq!(folder.verify_with_head(), (0, Some(Damage::CutShort { head: 4 })));
 }
 
 #[test]
-fn a_torn_line_is_not_damage_and_is_kept_by_the_next_start() {
-    for whole in [0, 2] {
+fn retention_leaves_a_chain_that_verifies_and_excuses_no_other_removal() {
+    let folder = Folder::with_files(4, 2);
+    let mut chain = folder.reopen().unwrap();
+    assert_eq!(chain.prune(at(2), None).unwrap(), 0, "its last record is not older");
+    assert_eq!(chain.prune(at(99), Some(1)).unwrap(), 0, "the archive lacks it");
+    assert_eq!(chain.prune(at(5), Some(99)).unwrap(), 2);
+    assert!(!folder.file(2).exists());
+    assert_eq!(folder.verify_with_head(), (9, None));
+
+    let of_archive =
+        |since| folder.report(&Trust { kept_since: Some(at(since)), ..folder.trust(&[]) }).damage;
+    assert_eq!((of_archive(5), of_archive(6)), (Some(Damage::StartMissing { found: 5 }), None));
+
+    let third = folder.lines(3);
+    fs::remove_file(folder.file(3)).unwrap();
+    assert_eq!(folder.verify(&[]).1, Some(Damage::StartMissing { found: 7 }));
+
+    let mut backdated = third.iter().map(|line| line.replace("1970", "1960")).collect::<Vec<_>>();
+    rehash(&mut backdated);
+    fs::write(folder.file(3), backdated.concat()).unwrap();
+    assert!(matches!(chain.prune(at(1), None), Err(Error::Damaged { damage: Damage::Forged, .. })));
+}
+
+#[test]
+fn a_line_that_a_crash_tore_is_no_damage_and_is_kept_by_the_next_start() {
+    for (whole, kept, zeros) in
+        [(0, 20, 0), (2, 20, 0), (2, 3, 4096), (2, 0, 4096), (2, usize::MAX, 0)]
+    {
         let folder = Folder::with_records(whole + 1);
-        folder.edit(|lines| lines[whole].truncate(20));
-        let report = verify(&folder.file(), &[]).unwrap().remove(0);
+        folder.edit(1, |lines| {
+            let line = lines[whole].trim_end();
+            lines[whole] = format!("{}{}", &line[..kept.min(line.len())], "\0".repeat(zeros));
+        });
+        let (report, torn) = (folder.report(&folder.trust(&[])), folder.lines(1).remove(whole));
         assert!(report.torn_tail && report.damage.is_none());
 
         folder.reopen().unwrap();
         assert_eq!(folder.verify(&[]), (whole as u64 + 1, None));
-        assert!(
-            folder.lines()[whole].contains(r#""torn_line","text":"{\"v\":1,\"chain\":\"veri""#)
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&folder.lines(1)[whole]).unwrap()["text"],
+            torn
         );
     }
 }
 
 #[test]
-fn a_damaged_last_record_is_not_built_on() {
-    let folder = Folder::with_records(2);
-    folder.edit(|lines| lines[1] = lines[1].replace("n1", "n9"));
-    assert!(matches!(folder.reopen(), Err(Error::Damaged { damage: Damage::Edited, .. })));
+fn an_end_that_no_crash_could_leave_is_damage_and_blocks_no_start() {
+    for edit in [|line: &str| line.replace('\n', " "), |_: &str| "hello".to_owned()] {
+        let folder = Folder::with_records(2);
+        folder.edit(1, |lines| lines[1] = edit(&lines[1]));
+        assert!(folder.verify(&[]).1.is_some());
+        folder.reopen().unwrap();
+        assert_eq!(folder.verify(&[]), (2, Some(Damage::WrittenOver)));
+    }
 }
 
 #[test]
-fn a_chain_has_one_writer() {
+fn a_damaged_or_forged_last_record_is_not_built_on() {
+    let folder = Folder::with_records(2);
+    folder.edit(1, |lines| lines[1] = lines[1].replace("n1.", "n9."));
+    assert!(matches!(folder.reopen(), Err(Error::Damaged { damage: Damage::Edited, .. })));
+    folder.edit(1, |lines| rehash(lines));
+    assert!(matches!(folder.reopen(), Err(Error::Damaged { damage: Damage::Forged, .. })));
+}
+
+#[test]
+fn a_folder_has_one_verifier() {
     let folder = Folder::with_records(1);
     let _first = folder.reopen().unwrap();
     assert!(matches!(folder.reopen(), Err(Error::InUse { .. })));
@@ -125,19 +297,19 @@ fn a_chain_has_one_writer() {
 #[tokio::test]
 async fn there_is_no_receipt_once_the_file_is_deleted_replaced_or_cut() {
     let changes: [fn(&Folder); 3] = [
-        |f| fs::remove_file(f.file()).unwrap(),
+        |f| fs::remove_file(f.file(1)).unwrap(),
         |f| {
-            fs::copy(f.file(), f.dir.path().join("copy")).unwrap();
-            fs::rename(f.dir.path().join("copy"), f.file()).unwrap();
+            fs::copy(f.file(1), f.dir.path().join("copy")).unwrap();
+            fs::rename(f.dir.path().join("copy"), f.file(1)).unwrap();
         },
-        |f| fs::write(f.file(), "").unwrap(),
+        |f| fs::write(f.file(1), "").unwrap(),
     ];
     for change in changes {
         let folder = Folder::with_records(1);
         let log = Log::start(folder.reopen().unwrap());
         change(&folder);
         assert!(log.append(AuditId::fresh(), Event::Stopped).await.is_err());
-        assert!(log.failure().is_some());
+        assert!(log.failure().is_some() && log.with_chain(Chain::close_segment).is_err());
         assert_eq!(log.head(), folder.head);
     }
 }
@@ -148,7 +320,7 @@ async fn every_receipt_is_for_a_record_in_the_file() {
     let log = Log::start(folder.reopen().unwrap());
     let mut writers = tokio::task::JoinSet::new();
     for _ in 0..200 {
-        let (log, file) = (log.clone(), folder.file());
+        let (log, file) = (log.clone(), folder.file(1));
         writers.spawn(async move {
             let receipt = log.append(AuditId::fresh(), Event::Stopped).await.unwrap();
             assert!(fs::read_to_string(file).unwrap().contains(receipt.id().as_str()));
@@ -161,14 +333,19 @@ async fn every_receipt_is_for_a_record_in_the_file() {
 #[test]
 fn a_deleted_chain_shows_beside_one_that_is_whole() {
     let folder = Folder::with_records(2);
-    let mut admin = Chain::open(folder.dir.path(), "admin").unwrap();
-    admin.append(&[record("revoke")]).unwrap();
-    let heads = [folder.head.clone(), admin.head().clone()];
+    let mut admin = Chain::open(&folder.home, Role::Admin).unwrap();
+    admin.record(Event::Stopped).unwrap();
+    let trust = folder.trust(&[folder.head.clone(), admin.head().clone()]);
     let damage = || -> Vec<_> {
-        verify(folder.dir.path(), &heads).unwrap().into_iter().map(|chain| chain.damage).collect()
+        Sources::folder(&folder.home.folder)
+            .verify(&trust, &drop)
+            .unwrap()
+            .into_iter()
+            .map(|chain| chain.damage)
+            .collect()
     };
     assert_eq!(damage(), [None, None]);
-    fs::remove_file(folder.file()).unwrap();
+    fs::remove_file(folder.file(1)).unwrap();
     assert_eq!(damage(), [None, Some(Damage::CutShort { head: 2 })]);
 }
 
@@ -176,26 +353,74 @@ fn a_deleted_chain_shows_beside_one_that_is_whole() {
 fn a_writer_does_not_write_over_what_someone_else_appended() {
     let folder = Folder::with_records(1);
     let mut chain = folder.reopen().unwrap();
-    folder.edit(|lines| lines.push("theirs\n".into()));
-    assert!(chain.append(&[record("ours")]).is_err());
-    assert_eq!(folder.lines()[1], "theirs\n");
+    folder.edit(1, |lines| lines.push("theirs\n".into()));
+    assert!(chain.record(Event::Stopped).is_err());
+    assert_eq!(folder.lines(1)[1], "theirs\n");
+}
+
+#[test]
+fn chains_are_read_in_the_order_of_time_and_a_cursor_misses_and_repeats_nothing() {
+    let folder = Folder::with_files(2, 2);
+    Chain::open(&folder.home, Role::Admin).unwrap().append(&[record("admin")], at(3)).unwrap();
+    let (mut cursor, all) = (Cursor::default(), Sieve::default());
+    assert_eq!(folder.read(&mut cursor, &all, 3), ["n0.", "n1.", "admin"]);
+    assert_eq!(folder.read(&mut cursor, &all, 9), ["n2.", "n3."]);
+    assert_eq!(cursor, Sources::folder(&folder.home.folder).end().unwrap());
+
+    folder.reopen().unwrap().append(&[record("new")], at(9)).unwrap();
+    let (mut durable, whole) = (all.clone(), folder.lines(2));
+    durable.durable = Some(folder.head.clone());
+    assert_eq!(folder.read(&mut cursor, &durable, 9), [""; 0]);
+    folder.edit(2, |lines| lines[2].truncate(50));
+    assert_eq!(folder.read(&mut cursor, &all, 9), [""; 0]);
+    folder.edit(2, |lines| *lines = whole);
+    assert_eq!(folder.read(&mut cursor, &all, 9), ["new"]);
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
+    /// Only a cut of the chain's very end needs the head.
     #[test]
-    fn any_change_to_any_byte_is_found(at: prop::sample::Index, flip in 1..=255u8, kind in 0..4) {
-        let folder = Folder::with_records(3);
-        let mut bytes = fs::read(folder.file()).unwrap();
-        let at = at.index(bytes.len());
+    fn every_edit_deletion_swap_cut_and_forgery_is_found_where_it_is(
+        file in 1..=3usize, other in 1..=3usize, at: Index, to: Index, flip in 1..=255u8, kind in 0..11,
+    ) {
+        let folder = Folder::with_files(3, 3);
+        let (before, mut lines) = ([1, 2, 3].map(|n| folder.lines(n)).concat().concat(), folder.lines(file));
+        let (mut bytes, line) = (lines.concat().into_bytes(), at.index(3));
+        let byte = at.index(bytes.len());
         match kind {
-            0 => bytes[at] ^= flip,
-            1 => drop(bytes.remove(at)),
-            2 => bytes.insert(at, bytes[at] ^ flip),
-            _ => bytes.truncate(at),
+            0 => bytes[byte] ^= flip,
+            1 => drop(bytes.remove(byte)),
+            2 => bytes.insert(byte, flip),
+            3 => bytes.truncate(byte),
+            4 => drop(lines.remove(line)),
+            5 => lines.swap(line, (line + 1 + to.index(2)) % 3),
+            6 => lines.insert(line, folder.lines(other)[to.index(3)].clone()),
+            7 => {
+                lines[line] = lines[line].replace("\"detail\":\"n", "\"detail\":\"m");
+                rehash(&mut lines[line..]);
+            }
+            8 => {
+                let other = folder.file(file % 3 + 1);
+                lines = vec![fs::read_to_string(&other).unwrap()];
+                fs::write(other, &bytes).unwrap();
+            }
+            _ => lines.clear(),
         }
-        fs::write(folder.file(), bytes).unwrap();
-        prop_assert!(folder.verify_with_head().1.is_some());
+        fs::write(folder.file(file), if kind < 4 { bytes } else { lines.concat().into() }).unwrap();
+        let after: Vec<u8> = (1..=3).flat_map(|n| fs::read(folder.file(n)).unwrap()).collect();
+        if kind == 10 {
+            fs::remove_file(folder.file(file)).unwrap();
+        }
+
+        let (good, damage) = folder.verify_with_head();
+        prop_assert!(damage.is_some());
+        let same = before.bytes().zip(&after).take_while(|(a, b)| a == *b).count();
+        if !matches!(damage, Some(Damage::StartMissing { .. })) && kind != 8 {
+            prop_assert_eq!(good, before[..same].matches('\n').count() as u64, "{:?}", damage);
+        }
+        let is_cut = before.as_bytes().starts_with(after.strip_suffix(b"\0").unwrap_or(&after));
+        prop_assert!(is_cut || folder.verify(&[]).1.is_some());
     }
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
-use nodeproof_protocol::{Binding, Claim, Fingerprint, Keys, LabelKey, Labels};
+use nodeproof_protocol::{Claim, Fingerprint, Keys, LabelKey, Labels};
 
 use crate::answered::Title;
 use crate::claimed::Subject;
@@ -104,9 +104,10 @@ impl Admitted {
         self.tpm.as_ref()
     }
 
-    /// What the evidence and any quote carry.
-    pub fn binding(&self) -> Binding {
-        self.subject.binding
+    /// Whether its TPM quoted other values than at its last join.
+    pub fn has_boot_changed(&self) -> bool {
+        let (before, now) = (self.record.tpm(), self.tpm.as_ref().map(Vouched::pin));
+        matches!((before.and_then(|tpm| tpm.boot), now.and_then(|tpm| tpm.boot)), (Some(a), Some(b)) if a != b)
     }
 
     /// The machine whose name this one takes over. A Node of that name is that machine's.

@@ -6,15 +6,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
 use nodeproof_protocol::tpm::{TpmChallenge, TpmOffer};
-use nodeproof_protocol::{AgentVersion, Claim, Fingerprint, NodeName};
+use nodeproof_protocol::{AgentVersion, Binding, Claim, Fingerprint, NodeName};
 use rustls_pki_types::CertificateDer;
 
 use crate::claimed::Subject;
 use crate::csr::Csr;
 use crate::tpm::Challenged;
 use crate::{
-    Admitted, Certificate, Gone, Holder, Membership, Record, Refusal, TpmCircumstances, Vouched,
-    adoption,
+    Admitted, Certificate, Check, Gone, Holder, Instance, Membership, Observer, Record, Refusal,
+    TpmCircumstances, Vouched, adoption,
 };
 
 pub struct Answered {
@@ -108,11 +108,22 @@ impl Answered {
     pub fn key_to_look_up(&self, record: &Record) -> Option<String> {
         self.challenged
             .as_ref()
-            .filter(|_| self.subject.asks_the_cloud(record))
+            .filter(|_| self.subject.endorser(record).asks_the_cloud())
             .map(|challenged| challenged.endorsement.key().kind())
     }
 
-    pub fn admit(mut self, mut finish: Finish, found: Circumstances) -> Result<Admitted, Refusal> {
+    /// What the evidence and any quote carry.
+    pub fn binding(&self) -> Binding {
+        self.subject.binding
+    }
+
+    pub fn admit(
+        mut self,
+        mut finish: Finish,
+        found: Circumstances,
+        begin: Observer,
+    ) -> Result<Admitted, Refusal> {
+        begin(Check::Requests);
         let (keys, record) = (&self.subject.keys, &found.record);
         Csr::check_for_key("client", &finish.client_csr.0, &keys.client)?;
         Csr::check_for_key("serving", &finish.serving_csr.0, &keys.serving)?;
@@ -120,6 +131,7 @@ impl Answered {
             return Err(Refusal::BadRequest(format!("at most {} labels", Finish::MAX_LABELS)));
         }
 
+        begin(Check::Revocation);
         if let Some(revocation) = &record.revocation {
             return Err(Refusal::Revoked { at: revocation.at });
         }
@@ -127,10 +139,10 @@ impl Answered {
             return Err(Refusal::LostRace);
         }
         let attested = self.challenged.take().zip(finish.tpm.take());
-        let vouched =
-            self.subject.vouch(attested, record, found.tpm.reported.as_deref(), found.now);
-        let vouched = self.check_machine(vouched, &found)?;
+        let vouched = self.subject.vouch(attested, &found, begin);
+        let vouched = self.check_machine(vouched, &found, begin)?;
 
+        begin(Check::Name);
         let title = Title::of(
             self.claim(),
             &self.node().name,
@@ -141,16 +153,21 @@ impl Answered {
         let adopted = match title {
             // A stock pin has no identity key, so only the kubelet's can show who this is.
             _ if record.pin.as_ref().is_some_and(|pin| pin.stock.is_some()) => {
+                begin(Check::Adoption);
                 Some(self.adopt_listed(&finish, &found)?)
             }
-            Title::Nobodys if found.is_registered => Some(self.adopt(&finish, &found)?),
+            Title::Nobodys if found.is_registered => {
+                begin(Check::Adoption);
+                Some(self.adopt(&finish, &found)?)
+            }
             _ => None,
         };
         // The kubelet's key is a better proof than being early, and no live node is early.
         if let (None, None, Membership::Matched { join_window }) =
             (&record.pin, &adopted, self.subject.membership)
         {
-            self.check_window(record, join_window, found.now)?;
+            begin(Check::JoinWindow);
+            check_window(&self.subject.instance, record.enrolled_at, join_window, found.now)?;
         }
         Ok(Admitted::new(self.subject, finish, title, adopted, vouched, found))
     }
@@ -160,6 +177,7 @@ impl Answered {
         &self,
         vouched: Result<Option<Vouched>, Refusal>,
         found: &Circumstances,
+        begin: Observer,
     ) -> Result<Option<Vouched>, Refusal> {
         let (record, rules) = (&found.record, &self.subject.tpm_rules);
         let has_key = record
@@ -177,6 +195,7 @@ impl Answered {
             other => other,
         };
         let mut vouched = vouched.map_err(blame)?;
+        begin(Check::IdentityKey);
         if let Some(pin) =
             record.pin.as_ref().filter(|pin| !has_key && !is_reimaged && pin.stock.is_none())
         {
@@ -186,7 +205,9 @@ impl Answered {
             });
         }
         if let Some(tpm) = &mut vouched {
+            begin(Check::TpmUnshared);
             tpm.check_unshared(&self.subject.instance, &found.tpm)?;
+            begin(Check::Boot);
             tpm.check_boot(rules).map_err(blame)?;
         }
         Ok(vouched)
@@ -210,22 +231,22 @@ impl Answered {
             .filter(|shown| found.record.lists(shown.usage, shown.fingerprint));
         listed.ok_or(Refusal::AdoptionRequired { name: self.node().name.clone(), why })
     }
+}
 
-    /// Without a window, a pod could be the first to join as any old instance that never did.
-    fn check_window(
-        &self,
-        record: &Record,
-        window: Duration,
-        now: Timestamp,
-    ) -> Result<(), Refusal> {
-        let opened = self.subject.instance.started.max(record.enrolled_at);
-        let opened = opened.ok_or_else(|| Refusal::Missing("start time".into()))?;
-        // A start that is ahead of our clock is skew, and inside the window.
-        match Duration::try_from(now.duration_since(opened)) {
-            Ok(age) if age > window => {
-                Err(Refusal::WindowClosed { instance: self.claim().clone(), opened })
-            }
-            _ => Ok(()),
+/// Without a window, a pod could be the first to join as any old instance that never did.
+pub(crate) fn check_window(
+    instance: &Instance,
+    enrolled_at: Option<Timestamp>,
+    window: Duration,
+    now: Timestamp,
+) -> Result<(), Refusal> {
+    let opened = instance.started.max(enrolled_at);
+    let opened = opened.ok_or_else(|| Refusal::Missing("start time".into()))?;
+    // A start that is ahead of our clock is skew, and inside the window.
+    match Duration::try_from(now.duration_since(opened)) {
+        Ok(age) if age > window => {
+            Err(Refusal::WindowClosed { instance: instance.id.clone(), opened })
         }
+        _ => Ok(()),
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use nodeproof_protocol::callback::Challenge;
 use nodeproof_protocol::message::Node;
-use nodeproof_protocol::{Binding, Claim, DnsName, Keys, NodeName, Session};
+use nodeproof_protocol::{Binding, Claim, DnsName, GroupName, Keys, NodeName, Session};
 
 use crate::{
     Attestation, CallbackTarget, Family, Group, Instance, LabelRules, Located, Membership, Pin,
@@ -79,15 +79,9 @@ impl Claimed {
             return Err(Refusal::EvidenceOfAnother { attested });
         }
         let instance = running(presence, self.claim())?;
-        let group = policy.group_for(&instance, pin.map(|pin| &pin.group))?;
-        if !group.accepts(&voucher, &instance) {
-            return Err(Refusal::EvidenceNotAccepted { group: group.name.clone(), voucher });
-        }
-
-        let mut findings = Vec::new();
-        let name = name(&instance, group, pin, &mut findings)?;
-        let node = describe(&instance, group, name, policy, &mut findings)?;
-        let target = CallbackTarget::new(node.node_ips[0], policy.callback_port, policy.loopback)?;
+        let pinned = pin.map(|pin| (&pin.name, &pin.group));
+        let Placed { group, node, findings } = policy.place(&instance, &voucher, pinned)?;
+        let target = policy.target(&node)?;
         let challenge = Challenge::fresh(&self.session.exporter);
         let subject = Subject {
             instance,
@@ -104,7 +98,36 @@ impl Claimed {
     }
 }
 
+/// Who a machine is, by a policy.
+pub(crate) struct Placed<'a> {
+    pub group: &'a Group,
+    pub node: Node,
+    pub findings: Vec<String>,
+}
+
 impl Policy {
+    pub(crate) fn place(
+        &self,
+        instance: &Instance,
+        voucher: &Voucher,
+        pinned: Option<(&NodeName, &GroupName)>,
+    ) -> Result<Placed<'_>, Refusal> {
+        let (pinned_name, pinned_group) = pinned.unzip();
+        let group = self.group_for(instance, pinned_group)?;
+        if !group.accepts(voucher, instance) {
+            let (group, voucher) = (group.name.clone(), voucher.clone());
+            return Err(Refusal::EvidenceNotAccepted { group, voucher });
+        }
+        let mut findings = Vec::new();
+        let name = name(instance, group, pinned_name, &mut findings)?;
+        let node = describe(instance, group, name, self, &mut findings)?;
+        Ok(Placed { group, node, findings })
+    }
+
+    pub(crate) fn target(&self, node: &Node) -> Result<CallbackTarget, Refusal> {
+        CallbackTarget::new(node.node_ips[0], self.callback_port, self.loopback)
+    }
+
     /// What the provider says now of a machine that has joined, if it still runs in its group.
     pub fn describe_again(
         &self,
@@ -135,18 +158,18 @@ pub(crate) fn running(presence: Presence, claim: &Claim) -> Result<Instance, Ref
 pub(crate) fn name(
     instance: &Instance,
     group: &Group,
-    pin: Option<&Pin>,
+    pinned: Option<&NodeName>,
     findings: &mut Vec<String>,
 ) -> Result<NodeName, Refusal> {
     let reported = instance.fact(&group.name_from);
-    let Some(pin) = pin else {
+    let Some(pinned) = pinned else {
         let reported = reported.ok_or_else(|| Refusal::Missing(group.name_from.clone()))?;
         return reported.parse().map_err(Refusal::Unusable);
     };
-    if let Some(reported) = reported.filter(|name| !name.eq_ignore_ascii_case(pin.name.as_str())) {
+    if let Some(reported) = reported.filter(|name| !name.eq_ignore_ascii_case(pinned.as_str())) {
         findings.push(format!("{} is now {reported:?}; the node keeps its name", group.name_from));
     }
-    Ok(pin.name.clone())
+    Ok(pinned.clone())
 }
 
 pub(crate) fn describe(

@@ -8,13 +8,13 @@ use std::str::FromStr;
 
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Fingerprint, Invalid, NodeName};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::csr::{has_address, has_name};
 use crate::{Denial, Holder, Pin, Policy, Usage};
 
 /// Who is outside the gate.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Rollout {
     /// These must come up with no verifier. No join gets one of their names.
     pub control_plane: Vec<NamePattern>,
@@ -23,7 +23,7 @@ pub struct Rollout {
     pub trusted_users: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Unadopted {
     #[default]
@@ -32,7 +32,8 @@ pub enum Unadopted {
 }
 
 /// A node name, or the start of one and a `*`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum NamePattern {
     Exact(NodeName),
     Prefix(String),

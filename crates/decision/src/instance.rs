@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use nodeproof_protocol::Claim;
+use serde::{Deserialize, Serialize};
 
 /// The result of a look-up. Not knowing is its own case: a lagging cloud lists nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -48,7 +49,8 @@ pub struct Attestation {
 }
 
 /// Whose word the evidence is.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Voucher {
     /// The provider has no evidence, so the callback is the whole proof.
     Nobody,

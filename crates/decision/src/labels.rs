@@ -5,7 +5,8 @@ use std::str::FromStr;
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Invalid, LabelKey, LabelValue, Labels};
 use regex_lite::Regex;
-use serde::Serialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::claimed::Subject;
 use crate::{Instance, Pin, Policy, Trust, Voucher};
@@ -15,24 +16,25 @@ const CONTROL_PLANE_ROLES: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
 /// Of one group.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct LabelRules {
     /// The operator's, all in the trusted domain.
     pub set: Labels,
     /// Each must match the whole of a `KEY=VALUE` that a node asks for.
+    #[serde(serialize_with = "as_texts", deserialize_with = "from_texts")]
     pub allowed: Vec<Regex>,
     pub taints: Vec<Taint>,
 }
 
 /// Serialized as Kubernetes has it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Taint {
     pub key: LabelKey,
     pub value: LabelValue,
     pub effect: Effect,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Effect {
     NoSchedule,
     PreferNoSchedule,
@@ -78,16 +80,22 @@ pub(crate) fn verified(
     Subject { instance, voucher, node, .. }: &Subject,
     tpm: Option<Trust>,
 ) -> Labels {
-    let attestation = match (tpm, voucher) {
-        (Some(Trust::Listed), _) => "tpm-listed",
-        (Some(Trust::Cloud), _) => "tpm-cloud",
-        (Some(Trust::Manufacturer), _) => "tpm-manufacturer",
-        (Some(Trust::FirstUse), _) => "tpm-first-use",
-        (None, Voucher::Nobody) => "callback",
-        (None, Voucher::Role(_)) => "cloud-role",
-        (None, Voucher::Instance | Voucher::Document | Voucher::MachineKey) => "cloud",
-    };
-    of(instance, node, attestation)
+    of(instance, node, voucher.attestation(tpm))
+}
+
+impl Voucher {
+    /// The value of the attestation label.
+    pub fn attestation(&self, tpm: Option<Trust>) -> &'static str {
+        match (tpm, self) {
+            (Some(Trust::Listed), _) => "tpm-listed",
+            (Some(Trust::Cloud), _) => "tpm-cloud",
+            (Some(Trust::Manufacturer), _) => "tpm-manufacturer",
+            (Some(Trust::FirstUse), _) => "tpm-first-use",
+            (None, Self::Nobody) => "callback",
+            (None, Self::Role(_)) => "cloud-role",
+            (None, Self::Instance | Self::Document | Self::MachineKey) => "cloud",
+        }
+    }
 }
 
 /// A fact that is missing, or that Kubernetes would not take as a value, gives no label.
@@ -122,4 +130,13 @@ impl FromStr for Taint {
         let (key, value) = label.split_once('=').unwrap_or((label, ""));
         Ok(Self { key: key.parse()?, value: value.parse()?, effect })
     }
+}
+
+fn as_texts<S: Serializer>(patterns: &[Regex], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(patterns.iter().map(Regex::as_str))
+}
+
+fn from_texts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Regex>, D::Error> {
+    let texts = Vec::<String>::deserialize(deserializer)?;
+    texts.iter().map(|text| Regex::new(text).map_err(D::Error::custom)).collect()
 }

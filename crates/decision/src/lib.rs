@@ -11,6 +11,8 @@
 //!
 //! An issuer takes an [`Admitted`], so nothing is signed for a join that skipped a stage.
 //!
+//! [`replay`] puts a past join through the same checks, and ends in no stage.
+//!
 //! A stock kOps node passes through the weaker stages of [`stock`] instead.
 //!
 //! What a node asks of Kubernetes afterwards is judged against the ledger's [`Holder`] of its name:
@@ -25,16 +27,20 @@ mod absence;
 mod admitted;
 mod adoption;
 mod answered;
+mod check;
 mod claimed;
 mod csr;
 mod denial;
+mod endorsement;
 mod gate;
 mod instance;
 mod labels;
 mod located;
 mod policy;
+mod prior;
 mod record;
 mod refusal;
+pub mod replay;
 mod signing;
 pub mod stock;
 mod target;
@@ -43,6 +49,7 @@ mod tpm;
 pub use absence::{Absences, Gone};
 pub use admitted::Admitted;
 pub use answered::{Answered, Circumstances};
+pub use check::{Check, Observer};
 pub use claimed::Claimed;
 pub use denial::Denial;
 pub use gate::{NamePattern, NodeChange, Requester, Rollout, Unadopted};
@@ -50,6 +57,7 @@ pub use instance::{Attestation, Instance, Presence, State, Voucher};
 pub use labels::{Effect, LabelRules, Taint};
 pub use located::Located;
 pub use policy::{Condition, Family, Group, Membership, Policy};
+pub use prior::{Prior, PriorTpm};
 pub use record::{Certificate, Holder, Pin, Profile, Record, Revocation, Token, Usage};
 pub use refusal::{Refusal, TpmFault};
 pub use signing::{Approval, Entitled, Judged, SigningRequest, Verdict};

@@ -1,15 +1,17 @@
 //! The operator's rules. A machine that matches no group is refused.
+//!
+//! The audit log stores the serialized form, to replay decisions by. Add optional fields only.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_protocol::{Claim, ClusterName, DnsName, GroupName};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Instance, LabelRules, Loopback, Refusal, Rollout, TpmRules, Voucher};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Policy {
     pub cluster: ClusterName,
     pub callback_port: u16,
@@ -21,7 +23,7 @@ pub struct Policy {
     pub rollout: Rollout,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Group {
     pub name: GroupName,
     /// The provider, account and region, as [`Claim::scope`] writes them.
@@ -36,17 +38,19 @@ pub struct Group {
     /// The node's address families; the first is called back. Empty: the provider's first choice.
     pub families: Vec<Family>,
     pub labels: LabelRules,
+    #[serde(serialize_with = "unshared", deserialize_with = "shared")]
     pub tpm: Arc<TpmRules>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Condition {
     pub fact: String,
     pub any_of: Vec<String>,
 }
 
 /// Who decides that a machine belongs to a group.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Membership {
     /// The operator lists each machine, so it may join at any time and be moved between groups.
     Listed,
@@ -55,7 +59,7 @@ pub enum Membership {
     Matched { join_window: Duration },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Family {
     Ipv4,
@@ -163,4 +167,12 @@ impl Family {
     pub fn fit_one_node(families: &[Self]) -> bool {
         matches!(families, [_] | [Self::Ipv4, Self::Ipv6] | [Self::Ipv6, Self::Ipv4])
     }
+}
+
+fn unshared<S: Serializer>(rules: &TpmRules, serializer: S) -> Result<S::Ok, S::Error> {
+    rules.serialize(serializer)
+}
+
+fn shared<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<TpmRules>, D::Error> {
+    TpmRules::deserialize(deserializer).map(Arc::new)
 }

@@ -1,21 +1,20 @@
 //! Whose TPM it is, and what it says has booted. `nodeproof-tpm` does the cryptography; this says
 //! what is enough.
 
-use std::collections::BTreeMap;
-
-use jiff::Timestamp;
 use nodeproof_protocol::tpm::{Attested, TpmChallenge, TpmOffer, TpmProof};
 use nodeproof_protocol::{Bytes, Fingerprint};
 use nodeproof_tpm::{
-    AttestationKey, Boot, Endorsement, Hash, Key, Policy, QUOTED_PCRS, Quote, Quoted, Roots, Secret,
+    AttestationKey, Boot, Endorsement, Hash, Policy, QUOTED_PCRS, Quote, Quoted, Roots, Secret,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::claimed::Subject;
-use crate::{Gone, Holder, Instance, Record, Refusal, TpmFault};
+use crate::endorsement::Endorser;
+use crate::{Check, Circumstances, Gone, Holder, Instance, Observer, Record, Refusal, TpmFault};
 
 /// Of one group.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TpmRules {
     pub need: TpmNeed,
     /// The ways besides `Listed`, which always counts.
@@ -28,7 +27,7 @@ pub struct TpmRules {
     pub drops_certificates: bool,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TpmNeed {
     #[default]
@@ -56,6 +55,9 @@ pub struct TpmPin {
     pub trust: Trust,
     pub reset_count: u32,
     pub holds_identity: bool,
+    /// The hash of the PCR values that it last quoted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<Fingerprint>,
     /// Why the group's trial policy would have refused the latest join.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trial_failure: Option<String>,
@@ -83,8 +85,7 @@ pub(crate) struct Challenged {
 pub struct Vouched {
     pub(crate) pin: TpmPin,
     quoted: Quoted,
-    attestation_key: Bytes,
-    proof: TpmProof,
+    event_log: Bytes,
 }
 
 impl Trust {
@@ -105,7 +106,7 @@ impl Subject {
         offer: Option<TpmOffer>,
         record: &Record,
     ) -> Result<Option<(Challenged, TpmChallenge)>, Refusal> {
-        let is_wanted = self.tpm_rules.need != TpmNeed::Off || self.why_required(record).is_some();
+        let is_wanted = self.endorser(record).wants_a_tpm();
         let Some(offer) = offer.filter(|_| is_wanted) else { return Ok(None) };
         let endorsement = Endorsement::parse(&offer.endorsement_key.0).map_err(untrusted)?;
         let key =
@@ -118,36 +119,27 @@ impl Subject {
         )))
     }
 
-    /// A key never changes, so the cloud is asked once for each instance.
-    pub(crate) fn asks_the_cloud(&self, record: &Record) -> bool {
-        self.tpm_rules.trusts.contains(&Trust::Cloud)
-            && self.listed_keys(record).next().is_none()
-            && record.tpm().is_none_or(|pinned| pinned.trust != Trust::Cloud)
+    pub(crate) fn endorser(&self, record: &Record) -> Endorser<'_> {
+        Endorser { rules: &self.tpm_rules, instance: &self.instance, prior: record.into() }
     }
 
     pub(crate) fn vouch(
         &self,
         attested: Option<(Challenged, TpmProof)>,
-        record: &Record,
-        reported: Option<&[u8]>,
-        now: Timestamp,
+        Circumstances { record, tpm, now, .. }: &Circumstances,
+        begin: Observer,
     ) -> Result<Option<Vouched>, Refusal> {
+        let endorser = self.endorser(record);
         let Some((Challenged { offer, endorsement, key, secret }, proof)) = attested else {
-            return self
-                .why_required(record)
-                .map_or(Ok(None), |why| Err(Refusal::tpm(TpmFault::Required, why)));
+            return endorser
+                .check_needs_none()
+                .map(|()| None)
+                .inspect_err(|_| begin(Check::TpmTrust));
         };
+        begin(Check::TpmQuote);
         secret.check(&proof.secret.0).map_err(untrusted)?;
-        if proof.pcrs.len() != QUOTED_PCRS.len() {
-            return Err(untrusted("the PCR values are not those that were asked for"));
-        }
-        let values: BTreeMap<_, _> =
-            QUOTED_PCRS.into_iter().zip(proof.pcrs.iter().map(|value| value.0.clone())).collect();
         let nonce = self.binding.as_bytes();
-        let quoted = key
-            .check_quote(quote(&proof.quote), nonce, &[(Hash::Sha256, values)].into())
-            .map_err(untrusted)?;
-
+        let quoted = check_quote(&key, &proof.quote, nonce, &proof.pcrs)?;
         if let Some(identity) = &proof.identity {
             let certified =
                 key.check_certified(quote(&identity.certification), nonce, &identity.public.0);
@@ -155,127 +147,33 @@ impl Subject {
             {
                 return Err(untrusted("the key that the TPM certified is not the identity key"));
             }
-        } else if self.tpm_rules.holds_identity {
-            return Err(Refusal::tpm(
-                TpmFault::Required,
-                "its group wants the identity key in the TPM: add --tpm-identity",
-            ));
         }
 
+        begin(Check::TpmTrust);
+        let (holds_identity, reported) = (proof.identity.is_some(), tpm.reported.as_deref());
+        let values: Vec<_> = proof.pcrs.into_iter().flat_map(|value| value.0).collect();
         let pin = TpmPin {
             endorsement_key: endorsement.fingerprint,
-            trust: self.trust(&offer, &endorsement, record, reported, now).map_err(untrusted)?,
+            trust: endorser.trust(&offer, &endorsement, holds_identity, reported, *now)?,
             reset_count: quoted.reset_count(),
-            holds_identity: proof.identity.is_some(),
+            holds_identity,
+            boot: Some(Fingerprint::of(&values)),
             trial_failure: None,
         };
-        Ok(Some(Vouched { pin, quoted, attestation_key: offer.attestation_key, proof }))
+        Ok(Some(Vouched { pin, quoted, event_log: proof.event_log }))
     }
+}
 
-    fn why_required(&self, record: &Record) -> Option<&'static str> {
-        if record.tpm().is_some() {
-            Some("this machine joined with a TPM before")
-        } else if self.listed_keys(record).next().is_some() {
-            Some("an endorsement key is listed for this machine")
-        } else {
-            (self.tpm_rules.need == TpmNeed::Required).then_some("its group requires a TPM")
-        }
-    }
-
-    /// The best way that has something to say decides: a key that the operator or the cloud
-    /// contradicts never falls through to a weaker one.
-    fn trust(
-        &self,
-        offer: &TpmOffer,
-        endorsement: &Endorsement,
-        record: &Record,
-        reported: Option<&[u8]>,
-        now: Timestamp,
-    ) -> Result<Trust, String> {
-        let (offered, rules, pinned) = (endorsement.fingerprint, &self.tpm_rules, record.tpm());
-        if let Some(own) = pinned.map(|pinned| pinned.endorsement_key).filter(|own| *own != offered)
-        {
-            return Err(format!(
-                "this machine joined with another TPM, {own}, and now offers {offered}; after a repair, run `nodeproof nodes forget`"
-            ));
-        }
-        if let Some((_, place)) =
-            self.listed_keys(record).find(|(key, _)| *key != offered.to_string())
-        {
-            return Err(format!(
-                "the endorsement key {offered} is not the one listed for this machine {place}"
-            ));
-        }
-        if self.listed_keys(record).next().is_some() {
-            return Ok(Trust::Listed);
-        }
-        let trusts = |way| rules.trusts.contains(&way);
-        if let Some(pinned) = pinned.filter(|pinned| {
-            rules.need == TpmNeed::Off || pinned.trust == Trust::Cloud && trusts(Trust::Cloud)
-        }) {
-            return Ok(pinned.trust);
-        }
-        if let Some(reported) = reported.filter(|_| trusts(Trust::Cloud)) {
-            let is_reported = Key::from_spki(reported).is_ok_and(|key| key == *endorsement.key());
-            return is_reported.then_some(Trust::Cloud).ok_or(format!(
-                "the cloud reports another endorsement key than {offered} for this instance"
-            ));
-        }
-
-        let mut why = format!(
-            "the endorsement key {offered} is not listed, and no cloud reports it; add it to the inventory as endorsement_key, or enroll it"
-        );
-        if trusts(Trust::Manufacturer) {
-            let intermediates = offer.intermediates.as_ref().map_or(&[][..], |stored| &stored.0);
-            match offer
-                .certificate
-                .as_ref()
-                .map(|stored| rules.roots.check(endorsement.key(), &stored.0, intermediates, now))
-            {
-                Some(Ok(())) => return Ok(Trust::Manufacturer),
-                Some(Err(problem)) => why = problem.to_string(),
-                None => {
-                    why = format!(
-                        "the TPM holds no EK certificate; list its endorsement key {offered}"
-                    )
-                }
-            }
-        }
-        trusts(Trust::FirstUse).then_some(Trust::FirstUse).ok_or(why)
-    }
-
-    /// Each with the place that lists it.
-    fn listed_keys(&self, record: &Record) -> impl Iterator<Item = (String, &'static str)> {
-        let in_inventory = self
-            .instance
-            .fact(Instance::ENDORSEMENT_KEY)
-            .map(|key| (key.to_owned(), "in the inventory"));
-        in_inventory
-            .into_iter()
-            .chain(record.enrolled_key.map(|key| (key.to_string(), "by `nodes enroll`")))
+impl TpmRules {
+    pub(crate) fn check_boot(&self, boot: &Boot) -> Result<(), Refusal> {
+        let verdict = self.policy.as_ref().map_or(Ok(()), |policy| policy.check(boot));
+        verdict.map_err(|why| Refusal::tpm(TpmFault::Policy, why))
     }
 }
 
 impl Vouched {
     pub fn pin(&self) -> &TpmPin {
         &self.pin
-    }
-
-    pub fn attestation_key(&self) -> &Bytes {
-        &self.attestation_key
-    }
-
-    pub fn quote(&self) -> &Attested {
-        &self.proof.quote
-    }
-
-    /// As it came. Only a PCR that it replays to is explained by it.
-    pub fn event_log(&self) -> &[u8] {
-        &self.proof.event_log.0
-    }
-
-    pub fn boot(&self) -> Boot<'_> {
-        Boot::quoted(&self.quoted, self.event_log())
     }
 
     /// Anything that can open the device can have the TPM vouch for it, so a new identity key
@@ -285,12 +183,10 @@ impl Vouched {
     }
 
     pub(crate) fn check_boot(&mut self, rules: &TpmRules) -> Result<(), Refusal> {
-        let boot = self.boot();
-        let failure = |policy: &Option<Policy>| policy.as_ref()?.check(&boot).err();
-        if let Some(why) = failure(&rules.policy) {
-            return Err(Refusal::tpm(TpmFault::Policy, why));
-        }
-        self.pin.trial_failure = failure(&rules.trial_policy).map(|why| why.to_string());
+        let boot = Boot::quoted(&self.quoted, &self.event_log.0);
+        rules.check_boot(&boot)?;
+        let trial = rules.trial_policy.as_ref().and_then(|policy| policy.check(&boot).err());
+        self.pin.trial_failure = trial.map(|why| why.to_string());
         Ok(())
     }
 
@@ -314,10 +210,23 @@ impl Vouched {
     }
 }
 
+pub(crate) fn check_quote(
+    key: &AttestationKey,
+    attested: &Attested,
+    nonce: &[u8],
+    pcrs: &[Bytes],
+) -> Result<Quoted, Refusal> {
+    if pcrs.len() != QUOTED_PCRS.len() {
+        return Err(untrusted("the PCR values are not those that were asked for"));
+    }
+    let values = QUOTED_PCRS.into_iter().zip(pcrs.iter().map(|value| value.0.clone())).collect();
+    key.check_quote(quote(attested), nonce, &[(Hash::Sha256, values)].into()).map_err(untrusted)
+}
+
 fn quote(attested: &Attested) -> Quote<'_> {
     Quote { message: &attested.message.0, signature: &attested.signature.0 }
 }
 
-fn untrusted(why: impl ToString) -> Refusal {
+pub(crate) fn untrusted(why: impl ToString) -> Refusal {
     Refusal::tpm(TpmFault::Untrusted, why)
 }

@@ -1,5 +1,6 @@
 //! The ledger's objects: a `NodeIdentity` for each instance, a `NodeName` for each name, an
-//! `EndorsementKey` for each TPM, and one `NodeLedger`. Each write is a compare-and-swap on one resourceVersion.
+//! `EndorsementKey` for each TPM, an `AuditHead` for each audit chain, and one `NodeLedger`. Each write is
+//! a compare-and-swap on one resourceVersion.
 //!
 //! Records are keyed by instance and not by node, since a revocation must outlive the name, and can
 //! come before there is one.
@@ -12,6 +13,7 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams,
     Preconditions,
 };
+use nodeproof_audit::Checkpoint;
 use nodeproof_decision::{Holder, Record};
 use nodeproof_protocol::{AuditId, Claim, ClusterName, Fingerprint, NodeName};
 use serde_json::{Value, json};
@@ -183,6 +185,19 @@ impl Entry for TpmLock {
 
     fn from_spec(spec: Value) -> Option<Self> {
         spec["instance"].as_str()?.parse().ok().map(Self)
+    }
+}
+
+impl Entry for Checkpoint {
+    const KIND: &str = "AuditHead";
+    const PLURAL: &str = "auditheads";
+
+    fn to_spec(&self) -> Value {
+        json!({ "checkpoint": self })
+    }
+
+    fn from_spec(mut spec: Value) -> Option<Self> {
+        serde_json::from_value(spec["checkpoint"].take()).ok()
     }
 }
 

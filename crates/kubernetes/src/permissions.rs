@@ -63,12 +63,14 @@ impl Needs {
             let write = [&read[..], &["create", "update", "delete"]].concat();
             all.extend(may(&write, GROUP, "nodeidentities", "the ledger"));
             all.extend(may(&write, GROUP, "nodenames", "the ledger"));
-            all.extend(may(
-                &["get", "list", "create", "update", "delete"],
-                GROUP,
-                "endorsementkeys",
-                "the ledger",
-            ));
+            for unwatched in ["endorsementkeys", "auditheads"] {
+                all.extend(may(
+                    &["get", "list", "create", "update", "delete"],
+                    GROUP,
+                    unwatched,
+                    "the ledger",
+                ));
+            }
             all.extend(may(&["get", "create"], GROUP, "nodeledgers", "the ledger"));
         }
         if self.own_requests {

@@ -78,6 +78,13 @@ impl Fingerprint {
     pub fn hex(&self) -> String {
         hex::encode(self.0)
     }
+
+    /// From what [`Self::hex`] writes, and no other spelling.
+    pub fn from_hex(digits: &[u8]) -> Option<Self> {
+        let mut hash = [0; 32];
+        hex::decode_to_slice(digits, &mut hash).ok()?;
+        (!digits.iter().any(u8::is_ascii_uppercase)).then_some(Self(hash))
+    }
 }
 
 impl FromStr for Fingerprint {

@@ -3,6 +3,8 @@
 //! anchor that is not self-signed. Signatures are checked over the bytes as they came.
 
 use jiff::Timestamp;
+use nodeproof_protocol::Bytes;
+use serde::{Deserialize, Serialize};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ParsedExtension as Parsed;
 use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
@@ -17,9 +19,9 @@ const MAX_CERTIFICATE_BYTES: usize = 8192;
 const MAX_SIGNATURE_CHECKS: usize = 32;
 
 /// The manufacturers' certificates that an operator trusts, in DER.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Roots {
-    anchors: Vec<Vec<u8>>,
+    anchors: Vec<Bytes>,
     allows_expired: bool,
 }
 
@@ -36,7 +38,7 @@ struct Search<'a> {
 impl Roots {
     pub fn new(anchors: Vec<Vec<u8>>, allows_expired: bool) -> Result<Self> {
         anchors.iter().try_for_each(|der| parse(der).map(drop))?;
-        Ok(Self { anchors, allows_expired })
+        Ok(Self { anchors: anchors.into_iter().map(Bytes).collect(), allows_expired })
     }
 
     /// `certificate` is as it was in NV. `intermediates` is DER after DER, and is not trusted.
@@ -58,7 +60,7 @@ impl Roots {
         let decrypts = usage.is_some_and(|usage| usage.key_encipherment() || usage.key_agreement());
         ensure!(decrypts, "the EK certificate is not for a key that decrypts");
 
-        let anchors = self.anchors.iter().map(|der| parse(der)).collect::<Result<Vec<_>>>()?;
+        let anchors = self.anchors.iter().map(|der| parse(&der.0)).collect::<Result<Vec<_>>>()?;
         let (intermediates, now) = (split(intermediates), (!self.allows_expired).then_some(now));
         let mut search = Search {
             anchors: &anchors,

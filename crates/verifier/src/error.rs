@@ -39,14 +39,9 @@ impl Error {
 
 impl From<nodeproof_audit::Error> for Error {
     fn from(error: nodeproof_audit::Error) -> Self {
-        match &error {
-            nodeproof_audit::Error::Io { cause, .. }
-                if cause.kind() == std::io::ErrorKind::StorageFull =>
-            {
-                Self::Temporary(error.to_string())
-            }
-            _ => Self::Usage(error.to_string()),
-        }
+        let can_mend = error.is_disk_full() || matches!(error, nodeproof_audit::Error::Archive(_));
+        let text = nodeproof_protocol::printable(&error.to_string());
+        if can_mend { Self::Temporary(text) } else { Self::Usage(text) }
     }
 }
 

@@ -8,20 +8,22 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
-use nodeproof_audit::{Attempt, Step};
+use nodeproof_audit::{Attempt, Cloud, Step};
 use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::{
-    Answered, Circumstances, Claimed, Record, Refusal, TpmCircumstances, TpmFault,
+    Answered, Check, Circumstances, Claimed, Record, Refusal, TpmCircumstances,
 };
 use nodeproof_protocol::message::{
     Finish, Grant, Hello, MAX_ATTESTING_BYTES, MAX_REQUEST_BYTES, Proof, Recognised, Refused,
     Welcome,
 };
+use nodeproof_protocol::tpm::TpmOffer;
 use nodeproof_protocol::{AuditId, Claim, Exporter, NodeName, Session};
 
 use crate::callback;
 use crate::ledger::Holding;
 use crate::ledger::plan::{self, Change, Lock};
+use crate::trail::Shown;
 use crate::verifier::Verifier;
 
 pub struct Join {
@@ -38,7 +40,7 @@ pub struct Join {
 enum Stage {
     Connected(Exporter),
     Greeted(Session, Timestamp),
-    Answered(Box<Answered>),
+    Answered(Box<Answered>, Option<TpmOffer>),
     #[default]
     Over,
 }
@@ -57,6 +59,7 @@ impl Join {
         let Hello { cluster, agent_version, claim } = hello;
         self.attempt.agent_version = Some(agent_version);
         self.attempt.instance = claim.as_ref().map(Claim::to_string);
+        self.attempt.checks.begin(Check::Cluster);
         policy.check_cluster(&cluster)?;
 
         let (time, mut sts) = (Timestamp::now(), None);
@@ -64,6 +67,7 @@ impl Join {
             sts = providers.of(&claim)?.sts_target();
             self.stage = Stage::Greeted(Session { cluster, claim, exporter }, time);
         }
+        self.attempt.checks.pass();
         Ok(Welcome {
             version: nodeproof_protocol::VERSION,
             time,
@@ -84,7 +88,9 @@ impl Join {
 
         attempt.step = Step::Evidence;
         attempt.identity_key = Some(keys.identity.fingerprint());
+        attempt.checks.begin(Check::Signature);
         let mut claimed = Claimed::check(session, keys, &signature.0, policy)?;
+        attempt.checks.pass();
         let provider = providers.of(claimed.claim())?;
         if let Some(name) = provider.listed_name(claimed.claim()).await {
             claimed = claimed.listed_as(name);
@@ -94,18 +100,24 @@ impl Join {
         let pin = &record.pin;
         self.known_as = pin.as_ref().map(|pin| pin.name.clone());
         let standing = if pin.is_some() { Standing::Known } else { Standing::Stranger };
+        attempt.ledger = (&record).into();
+        attempt.checks.begin(Check::Evidence);
         let attestation = provider
             .attest(&claimed, &evidence, dated, Caller { standing, source: attempt.source.ip() })
             .await?;
         attempt.evidence = Some(attestation.voucher.to_string());
 
         attempt.step = Step::LookUp;
+        attempt.checks.begin(Check::LookUp);
         let presence = provider.look_up(claimed.claim()).await?;
+        attempt.cloud = Some(Cloud::new(&presence, &attestation.voucher, policy).into());
+        attempt.checks.begin(Check::Group);
         let located = claimed.locate(attestation, presence, pin.as_ref(), policy)?;
         attempt.node = Some(located.node().name.clone());
         attempt.group = Some(located.node().group.clone());
 
         attempt.step = Step::Callback;
+        attempt.checks.begin(Check::Callback);
         let target = located.callback_target();
         attempt.callback = Some(target.address());
         target.check_clear(&verifier.diversions().await?)?;
@@ -113,16 +125,21 @@ impl Join {
         let mut answered = located.check_answer(&answer, &verifier.diversions().await?)?;
         attempt.proven = true;
 
-        let reply =
-            Recognised { tpm: answered.challenge(tpm, &record)?, node: answered.node().clone() };
-        self.stage = Stage::Answered(answered.into());
+        attempt.offers_tpm = tpm.is_some();
+        if tpm.is_some() {
+            attempt.checks.begin(Check::TpmKeys);
+        }
+        let challenge = answered.challenge(tpm.clone(), &record)?;
+        attempt.checks.pass();
+        let reply = Recognised { tpm: challenge, node: answered.node().clone() };
+        self.stage = Stage::Answered(answered.into(), tpm);
         Ok(reply)
     }
 
     /// Only a caller that has answered the callback may send an event log.
     pub fn max_request_bytes(&self) -> usize {
         match &self.stage {
-            Stage::Answered(answered) if answered.endorsement_key().is_some() => {
+            Stage::Answered(answered, _) if answered.endorsement_key().is_some() => {
                 MAX_ATTESTING_BYTES
             }
             _ => MAX_REQUEST_BYTES,
@@ -131,7 +148,7 @@ impl Join {
 
     /// Must run to its end: dropped halfway, it would leave an outcome with no record.
     pub async fn finish(&mut self, finish: Finish) -> Result<Grant, Refusal> {
-        let Stage::Answered(answered) = std::mem::take(&mut self.stage) else {
+        let Stage::Answered(answered, offer) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
         self.attempt.step = Step::Finish;
@@ -147,6 +164,15 @@ impl Join {
         self.known_as = self.known_as.take().or(registered.as_ref().map(|_| name.clone()));
         let (instance, pinned) = (answered.claim().clone(), record.value.pin.clone());
         let (tpm, tpm_lock) = self.tpm_circumstances(&answered, &record.value).await?;
+        let shown = offer.zip(finish.tpm.clone()).zip(answered.endorsement_key());
+        let shown = shown.map(|((offer, proof), endorsement_key)| Shown {
+            offer,
+            proof,
+            endorsement_key,
+            reported: tpm.reported.clone(),
+            binding: answered.binding(),
+        });
+        self.attempt.ledger = (&record.value).into();
         let found = Circumstances {
             tpm,
             record: record.value,
@@ -160,20 +186,22 @@ impl Join {
             agent_version: self.attempt.agent_version.clone(),
             now: Timestamp::now(),
         };
-        let boot = finish.tpm.as_ref().map(|proof| (proof.pcrs.clone(), proof.event_log.clone()));
-        let admitted = answered.admit(finish, found);
+        let checks = &mut self.attempt.checks;
+        let admitted = answered.admit(finish, found, &mut |check| checks.begin(check));
+        if admitted.is_ok() {
+            checks.pass()
+        } else {
+            checks.fail()
+        }
+        if let Some(shown) = shown.filter(|_| checks.passed.contains_key(&Check::TpmQuote)) {
+            self.attempt.tpm = Some(journal.tpm_evidence(shown, &instance, &admitted).await?);
+        }
         if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &admitted {
             // Not those of a join that has passed meanwhile.
             plan::edit(&**ledger, &instance, |record| {
                 (record.pin == pinned).then(|| record.decertified())
             })
             .await?;
-        }
-        // A policy is asked only once the quote has passed, so these values are the TPM's.
-        if let (Err(Refusal::Tpm { fault: TpmFault::Policy, .. }), Some((pcrs, log))) =
-            (&admitted, boot)
-        {
-            self.attempt.refused_boot = journal.refused_boot(&pcrs, log, &instance).await;
         }
         let admitted = admitted?;
         let mut credentials = issuer.prepare(&admitted).await?;
@@ -230,7 +258,7 @@ impl Join {
 
     /// The connection has ended. A join that got neither a yes nor a no still gets a record.
     pub async fn close(&mut self) {
-        if let Stage::Greeted(..) | Stage::Answered(_) = std::mem::take(&mut self.stage) {
+        if let Stage::Greeted(..) | Stage::Answered(..) = std::mem::take(&mut self.stage) {
             self.verifier.journal.abandoned(&self.attempt).await;
         }
     }

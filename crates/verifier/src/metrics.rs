@@ -1,8 +1,10 @@
-//! Prometheus metrics. Every label value is a constant, so no caller can add a series.
+//! Prometheus metrics. No label value is a caller's, so no caller can add a series.
 
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use nodeproof_audit::Head;
 use nodeproof_protocol::ReasonCode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -10,6 +12,9 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
+
+/// Each new head is a new series, so it is not changed at every scrape.
+const HEAD_PERIOD: Duration = Duration::from_secs(300);
 
 type By<M> = Family<[(&'static str, &'static str); 1], M>;
 
@@ -23,6 +28,9 @@ pub struct Metrics {
     inventory_nodes: Gauge,
     inventory_ok: Gauge,
     audit_records: Gauge,
+    audit_head: Family<[(&'static str, String); 1], Gauge>,
+    head_set_at: Mutex<Option<Instant>>,
+    audit_jobs: By<Gauge>,
     ca_expiry: By<Gauge>,
     reviews: Family<[(&'static str, &'static str); 2], Counter>,
     webhook_strangers: Counter,
@@ -62,6 +70,9 @@ impl Default for Metrics {
             inventory_nodes: add(r, "inventory_nodes", "Machines in use", Gauge::default()),
             inventory_ok: add(r, "inventory_ok", "0 while the file is broken", Gauge::default()),
             audit_records: add(r, "audit_records", "Records in the chain", Gauge::default()),
+            audit_head: add(r, "audit_head", "A recent head of the chain", Family::default()),
+            head_set_at: None.into(),
+            audit_jobs: add(r, "audit_task_ok", "0 while that task fails", By::default()),
             ca_expiry: add(r, "ca_expiry_timestamp_seconds", "When a CA ends", By::default()),
             reviews: add(
                 r,
@@ -137,8 +148,18 @@ impl Metrics {
         self.ca_expiry.get_or_create(&[("ca", ca)]).set(at.as_second());
     }
 
-    pub fn render(&self, audit_records: u64) -> String {
-        self.audit_records.set(audit_records as i64);
+    pub fn audit_job(&self, job: &'static str, is_ok: bool) {
+        self.audit_jobs.get_or_create(&[("task", job)]).set(is_ok.into());
+    }
+
+    pub fn render(&self, head: &Head) -> String {
+        self.audit_records.set(head.seq as i64);
+        let mut set_at = self.head_set_at.lock().unwrap_or_else(PoisonError::into_inner);
+        if set_at.is_none_or(|at| at.elapsed() >= HEAD_PERIOD) {
+            *set_at = Some(Instant::now());
+            self.audit_head.clear();
+            self.audit_head.get_or_create(&[("head", head.to_string())]).set(1);
+        }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a String takes any text");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use nodeproof_audit::{Chain, Event};
+use nodeproof_audit::Event;
 use nodeproof_decision::{Absences, Diversion, Policy, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::message::ControlPlane;
@@ -13,17 +13,15 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
-use crate::event_logs::EventLogs;
 use crate::gate::Gate;
 use crate::inventory::Inventory;
 use crate::issuer::Issuer;
-use crate::journal::Journal;
 use crate::ledger::{self, Ledger};
 use crate::pki::Authorities;
 use crate::providers::Providers;
-use crate::{Error, VERSION, collector, junk};
+use crate::trail::{Journal, SUMMARY_PERIOD, Upkeep};
+use crate::{Error, collector};
 
-pub const AUDIT_CHAIN: &str = "verifier";
 const TICK: Duration = Duration::from_secs(1);
 
 pub struct Verifier {
@@ -37,6 +35,7 @@ pub struct Verifier {
     pub absences: Mutex<Absences>,
     /// With a `kubernetes` section.
     pub gate: Option<Arc<Gate>>,
+    trail: Upkeep,
     inventory: Option<Arc<Inventory>>,
     collect_every: Duration,
     /// Of the CA that ends first.
@@ -55,10 +54,8 @@ impl Verifier {
         if !config.has_ledger_in_cluster() {
             ledger::reserve::fill(&config.paths.ledger);
         }
-        let journal = Arc::new(Journal::new(
-            Chain::open(&config.paths.audit, AUDIT_CHAIN)?,
-            EventLogs::beside(&config.paths.audit),
-        ));
+        let journal = Arc::new(Journal::open(config)?);
+        let trail = Upkeep::new(config, journal.clone(), ledger.clone()).await?;
         let open = |path| Inventory::open(path, &config.inventory, journal.clone()).map(Arc::new);
         let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
         let providers =
@@ -66,7 +63,7 @@ impl Verifier {
 
         journal.metrics.ca_expires("join", authorities.join.expires_at);
         journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);
-        let started = journal.note(Event::Started { version: VERSION }).await;
+        let started = journal.note(Event::Started { config: config.hash }).await;
         started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
         let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
         let issuer = Issuer::new(config, authorities, cluster.as_ref());
@@ -82,6 +79,7 @@ impl Verifier {
             issuer,
             journal,
             absences: Mutex::default(),
+            trail,
             inventory,
             collect_every: config.collect_every,
             ca_expires_at,
@@ -91,7 +89,7 @@ impl Verifier {
     /// What would stop every join, in words that anyone may read. A cloud is not among them: its
     /// outage hits all replicas alike, and agents should hear of it from one.
     pub async fn check_ready(&self) -> Result<(), &'static str> {
-        self.journal.check_writable().map_err(|_| "the audit log cannot be written")?;
+        self.journal.check_ready()?;
         let any_name = "readyz".parse().expect("this is a node name");
         self.ledger.holder(&any_name).await.map_err(|_| "the ledger cannot be read")?;
         let is_ledger_live = self.ledger.cached(&any_name).is_none_or(|cached| cached.is_live);
@@ -115,17 +113,17 @@ impl Verifier {
     pub async fn keep_up(&self, until: &CancellationToken) {
         let collect = until.run_until_cancelled(collector::run(self, self.collect_every));
         let gate = OptionFuture::from(self.gate.as_ref().map(|gate| gate.run(until)));
-        tokio::join!(self.tick(until), collect, gate);
+        tokio::join!(self.tick(until), collect, gate, self.trail.run(until));
     }
 
     async fn tick(&self, until: &CancellationToken) {
         let mut summarised = Instant::now();
         while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
-            self.journal.retry_after_failure().await;
+            self.journal.tick().await;
             if let Some(inventory) = &self.inventory {
                 inventory.refresh().await;
             }
-            if summarised.elapsed() >= junk::PERIOD {
+            if summarised.elapsed() >= SUMMARY_PERIOD {
                 summarised = Instant::now();
                 self.journal.summarise().await;
             }
@@ -136,6 +134,7 @@ impl Verifier {
     pub async fn stop(&self) {
         self.journal.summarise().await;
         self.journal.note(Event::Stopped).await;
+        self.trail.finish().await;
         tracing::info!(audit_head = %self.journal.head(), "stopped");
     }
 }

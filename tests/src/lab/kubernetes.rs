@@ -85,6 +85,12 @@ failSwapOn: false
         cluster.write("authorization.yaml", &format!(
             "apiVersion: apiserver.config.k8s.io/v1\nkind: AuthorizationConfiguration\nauthorizers: {authorizers}"
         ));
+        let nodes =
+            "[{level: Metadata, userGroups: ['system:nodes'], omitStages: [RequestReceived]}]";
+        cluster.write(
+            "audit.yaml",
+            &format!("{{apiVersion: audit.k8s.io/v1, kind: Policy, rules: {nodes}}}"),
+        );
         cluster.start_api();
         cluster
     }
@@ -96,6 +102,7 @@ failSwapOn: false
              --service-account-key-file=sa.key --service-account-signing-key-file=sa.key \
              --service-account-issuer=https://kubernetes.default.svc --service-cluster-ip-range=198.19.0.0/24 \
              --authorization-config=authorization.yaml --enable-admission-plugins=NodeRestriction \
+             --audit-policy-file=audit.yaml --audit-log-path=audit.log \
              --enable-bootstrap-token-auth --service-node-port-range=20000-22767 \
              --kubelet-client-certificate=apiserver-kubelet-client.crt --kubelet-client-key=apiserver-kubelet-client.key \
              --kubelet-certificate-authority=client-cas.crt --kubelet-preferred-address-types=InternalIP",

@@ -3,6 +3,7 @@
 //! [`Lab::new`] moves the calling thread into a new namespace, the hub. So each test has a network
 //! of its own, and whatever the test dials or starts stays in it. The hub stands for the cloud.
 
+mod browser;
 pub mod clouds;
 mod fake_aws;
 mod gated;
@@ -23,6 +24,7 @@ use std::process::Command;
 
 use nix::sched::{CloneFlags, setns, unshare};
 
+pub use self::browser::Browser;
 pub use self::fake_aws::{FakeAws, FakeInstance, Nic};
 pub use self::gated::Gated;
 pub use self::imds::{Credentials, Imds};

@@ -117,6 +117,11 @@ impl Moto {
         self.send(&format!("PUT /{path}"), "s3", "content-type: text/plain", content);
     }
 
+    /// `line` is a method and a path. Returns the reply, with its head.
+    pub fn s3(&self, line: &str, header: &str, body: &str) -> String {
+        self.send(line, "s3", &format!("content-type: text/plain\r\n{header}"), body)
+    }
+
     pub fn url() -> String {
         format!("http://{HUB}:{PORT}")
     }
@@ -178,7 +183,7 @@ fn request(line: &str, headers: &str, body: &str) -> String {
     stream.write_all(request.as_bytes()).unwrap();
     let mut reply = String::new();
     stream.read_to_string(&mut reply).unwrap();
-    assert_eq!(reply.split(' ').nth(1), Some("200"), "{body}: {reply}");
+    assert!(matches!(reply.split(' ').nth(1), Some("200" | "204")), "{body}: {reply}");
     reply
 }
 

@@ -92,7 +92,7 @@ async fn evidence_is_good_only_for_its_own_instance_session_and_secret() {
     );
     site.assert_nobody_joined();
 
-    let written = verifier.log() + &site.read("audit/verifier-000001.jsonl");
+    let written = verifier.log() + &site.audit_text();
     assert!(!written.contains(&real.token[..40]) && !written.contains(&real.secret));
 }
 

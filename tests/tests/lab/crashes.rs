@@ -16,7 +16,9 @@ fn traced(host: &Host, flags: &str, command: &Command) -> Command {
 
 /// A verifier for which something happens at the sync of `joined`, after `started` and `admitted`.
 fn verifier_with_fault(site: &Site, fault: &str) -> Daemon {
-    let log = site.path("audit/verifier-000001.jsonl");
+    // The file is named after the key, which the first start makes.
+    site.serve().stop().ok();
+    let log = site.path(&site.log_file());
     let flags =
         format!("-D -P {} -e trace=fdatasync -e inject=fdatasync:{fault}:when=3", log.display());
     let mut verifier = traced(&site.host, &flags, &site.command("serve")).start();
@@ -163,6 +165,7 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
     let fill = |name| std::fs::write(site.path(name), vec![1; 4 << 20]).unwrap_err();
     fill("state/junk");
     worker.renew().fails(3, "unavailable");
+    assert_eq!(site.readiness(), "the audit log cannot be written: its disk is full");
     site.run("nodes revoke worker-1").ok();
     assert_eq!(site.run("nodes show worker-1 --json").json()["state"], "revoked");
 

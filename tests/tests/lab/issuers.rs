@@ -213,9 +213,8 @@ fn a_token_gets_its_own_node_s_certificate_once_and_is_then_deleted() {
         json!({ "node": "worker-1", "user": format!("system:bootstrap:{}", &token[..6]) }),
     );
     site.wait_for_record("issued", json!({ "node": "worker-1", "usage": "client" }));
-    let everything = site.read("audit/verifier-000001.jsonl")
-        + &cluster.get("nodeidentities").to_string()
-        + &_verifier.log();
+    let everything =
+        site.audit_text() + &cluster.get("nodeidentities").to_string() + &_verifier.log();
     assert!(!everything.contains(&token[7..]));
 }
 

@@ -2,6 +2,7 @@
 
 mod admission;
 mod approver;
+mod audit;
 mod aws;
 mod builds;
 mod clouds;

@@ -76,7 +76,9 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
         );
         let of_it =
             |event| site.records(event).iter().filter(|record| record["node"] == name).count();
-        assert!(of_it("joined") >= 6 && of_it("issued") >= 2, "{name}");
+        // The plugin renews only when the kubelet next calls, so some come late in a life.
+        assert!(of_it("joined") >= 4, "{name}: three lifetimes take four certificates");
+        assert!(of_it("issued") >= 2, "{name}");
     }
     assert_eq!(booted.each_ref().map(|booted| booted.kubelet_starts()), [1, 1]);
     assert_eq!(site.records("denied"), [] as [serde_json::Value; 0]);

@@ -361,7 +361,7 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
         1 + 8,
         "the first join's, and its share since the restart"
     );
-    assert!(!world.site.read("audit/verifier-000001.jsonl").contains("s3cret"));
+    assert!(!world.site.audit_text().contains("s3cret"));
     world.site.run("audit verify").ok();
 }
 
@@ -387,6 +387,46 @@ fn a_refused_boot_can_be_read_learned_and_let_in_by_the_next_renew() {
     verifier.stop().ok();
     let _verifier = site.serve();
     assert!(world.worker.agent("renew").run().ok().contains("Renewed"));
+    assert!(site.run("audit replay").ok().contains(": 3. Would change: 0. Not known: 0."));
+}
+
+#[test]
+fn the_log_shows_a_changed_boot_and_replays_its_quote_under_another_policy() {
+    let mut world = World::new(Swtpm::BLANK, &[FIRST_USE]);
+    let verifier = world.site.serve();
+    world.worker.join().ok();
+    world.site.write("boot.yaml", &world.site.run("tpm policy learn worker-1").ok());
+    for boot in [Firmware::good(), Firmware::booting("kernel 2", Firmware::COMMAND_LINE)] {
+        world.tpm.boot(&boot);
+        world.worker.join().ok();
+    }
+    verifier.stop().ok();
+    let site = &world.site;
+    let changed = site.run("audit query --findings --json").json();
+    assert_eq!(changed, json!([site.records("joined")[2]]));
+    let story = site.run(&format!("audit explain {}", changed[0]["id"].as_str().unwrap())).ok();
+    assert!(story.contains("these PCRs have changed: 4, 9."), "{story}");
+    assert!(site.run("audit replay").ok().contains(": 3. Would change: 0. Not known: 0."));
+
+    let propose = |to: &str| {
+        site.write("proposed.yaml", &site.read("nodeproof.yaml").replace(FIRST_USE, to));
+        site.run(&format!("audit replay --policy {}", site.path("proposed.yaml").display()))
+    };
+    let with_policy = format!("{FIRST_USE}\n    boot: {{policy: boot.yaml}}");
+    assert!(
+        propose(&with_policy)
+            .fails(1, "would be: refused: tpm_policy")
+            .contains("Would change: 1.")
+    );
+    assert!(propose("").fails(1, "would be: refused: tpm_untrusted").contains("Would change: 3."));
+    std::fs::remove_dir_all(site.path("audit/eventlogs")).unwrap();
+    assert!(
+        propose(&with_policy).fails(1, "its event log is not stored").contains("Not known: 3.")
+    );
+
+    // The values are believed for the quote's sake, and not for the record's.
+    site.edit(&site.log_file(), changed[0]["tpm"]["pcrs"]["4"].as_str().unwrap(), &"0".repeat(64));
+    site.run("audit replay").fails(1, "not those that were quoted");
 }
 
 #[test]

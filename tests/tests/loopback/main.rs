@@ -1,6 +1,7 @@
 //! The two binaries on loopback. These tests need no root and no other program.
 
 mod addresses;
+mod answers;
 mod bad_input;
 mod boot_policy;
 mod credential;
@@ -12,6 +13,7 @@ mod nodes;
 mod serve;
 mod threats;
 mod tpm_files;
+mod trail;
 
 use nodeproof_tests::{Daemon, Machine, Site, Subnet};
 

@@ -85,7 +85,7 @@ fn a_note_stays_text() {
 #[test]
 fn with_no_audit_log_a_machine_can_be_kept_out_but_not_let_in() {
     let World { site, worker, .. } = &World::start();
-    std::fs::create_dir(site.path("audit/admin-000001.jsonl")).unwrap();
+    std::fs::create_dir(site.path("audit/.admin.lock")).unwrap();
     site.run("nodes revoke worker-1").fails(3, "is revoked, but that is not recorded");
     site.run("nodes reinstate worker-1").fails(2, "audit log");
     worker.join().fails(1, "revoked");

@@ -175,7 +175,7 @@ async fn sigterm_lets_a_join_under_way_finish_and_closes_the_log() {
 #[test]
 fn with_no_audit_log_nothing_is_issued_until_it_is_back() {
     let world = with_monitoring();
-    let (site, log) = (&world.site, world.site.path("audit/verifier-000001.jsonl"));
+    let (site, log) = (&world.site, world.site.path(&world.site.log_file()));
     world.worker.join().ok();
     let ledger = site.run("nodes list --json").json();
     fs::rename(&log, site.path("away")).unwrap();
@@ -199,7 +199,7 @@ fn pins_outlive_a_crash_and_a_lost_ledger_stops_the_verifier() {
     worker.join().ok();
     verifier.signal(Signal::SIGKILL);
     verifier.wait();
-    site.append("audit/verifier-000001.jsonl", "{\"v\":1,\"cha");
+    site.append(&site.log_file(), "{\"v\":1,\"cha");
     let verifier = site.serve();
     worker.wipe();
     worker.join().fails(1, "identity_conflict");

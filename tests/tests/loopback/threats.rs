@@ -216,21 +216,24 @@ async fn no_session_is_ever_resumed() {
 
 #[test]
 fn an_insider_s_edit_cut_or_removal_of_the_log_shows() {
-    const LOG: &str = "audit/verifier-000001.jsonl";
     let World { verifier, site, worker, .. } = World::start();
     worker.join().ok();
     verifier.stop().ok();
-    let report = site.run("audit verify --json").json();
-    let with_head =
-        format!("audit verify --head {}", report["chains"][0]["head"].as_str().unwrap());
-    let whole = site.read(LOG);
+    let head = site.run("audit verify --json").json()["chains"][0]["head"].take();
+    let (log, key) = (site.log_file(), site.path("audit.pub"));
+    let offline =
+        format!("audit verify --log {} --key {}", site.path("audit").display(), key.display());
+    let (whole, with_head) =
+        (site.read(&log), format!("{offline} --head {}", head.as_str().unwrap()));
 
-    site.edit(LOG, "worker-1", "worker-9");
-    site.run("audit verify").fails(1, "line 2 was edited");
-    site.write(LOG, whole.split_inclusive('\n').next().unwrap());
-    site.run(&with_head).fails(1, "line 2 is missing");
-    site.write(LOG, &whole);
-    site.command(&with_head).run().ok();
+    site.edit(&log, "worker-1", "worker-9");
+    site.offline(&offline).fails(1, "line 2 was edited");
+    site.write(&log, whole.split_inclusive('\n').next().unwrap());
+    site.offline(&offline).ok();
+    site.offline(&with_head).fails(1, "line 2 is missing");
+    site.run("audit verify").fails(1, "line 2 is missing");
+    site.write(&log, &whole);
+    site.offline(&with_head).ok();
     std::fs::remove_dir_all(site.path("audit")).unwrap();
-    site.run("audit verify").fails(1, "no record");
+    site.run("audit verify").fails(1, "line 1 is missing");
 }

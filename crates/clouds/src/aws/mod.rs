@@ -24,7 +24,7 @@ pub use self::{
     document::RegionKeys,
     instance::{Ec2Instance, Interface, fact},
     lookup::{Access, Aws, Ec2, Ec2Page, Scope},
-    s3::S3,
+    s3::{Object, ObjectLock, Retention, S3},
     stock::StsSignature,
     sts::StsEndpoint,
 };

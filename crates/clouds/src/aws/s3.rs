@@ -1,4 +1,6 @@
-//! Reading one object from S3, or from a store with its API.
+//! The few calls that nodeproof makes to S3, or to a store with its API.
+//!
+//! Each `path` is `BUCKET/KEY`, with nothing that needs escaping.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -9,10 +11,14 @@ use aws_sigv4::http_request::{
     PayloadChecksumKind, PercentEncodingMode, SignableBody, SignableRequest, SigningSettings, sign,
 };
 use aws_sigv4::sign::v4;
-use nodeproof_protocol::AwsRegion;
-use reqwest::{Client, StatusCode};
+use jiff::Timestamp;
+use nodeproof_protocol::{AwsRegion, Bytes, Fingerprint, printable};
+use reqwest::{Client, Method, StatusCode};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Partition;
+use super::sts::parse_xml;
 use crate::lookup::{Reply, variable};
 use crate::{CallError, error_chain};
 
@@ -22,6 +28,7 @@ const MARGIN: Duration = Duration::from_secs(300);
 
 pub struct S3 {
     http: Client,
+    timeout: Duration,
     /// Unless it is AWS's.
     endpoint: Option<String>,
     /// A bucket's need not be the cluster's; S3 says which it is.
@@ -30,16 +37,65 @@ pub struct S3 {
     credentials: tokio::sync::Mutex<Option<Credentials>>,
 }
 
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Object {
+    #[serde(rename = "Key")]
+    pub name: String,
+    pub size: u64,
+    pub last_modified: Timestamp,
+}
+
+/// Of a bucket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ObjectLock {
+    Off,
+    OnRequest,
+    ByDefault,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Retention {
+    /// `GOVERNANCE` or `COMPLIANCE`.
+    pub mode: &'static str,
+    pub until: Timestamp,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Page {
+    #[serde(default)]
+    contents: Vec<Object>,
+    is_truncated: bool,
+    next_continuation_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct LockSettings {
+    object_lock_enabled: Option<String>,
+    rule: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Fault {
+    code: String,
+}
+
 impl S3 {
     pub fn new(
         endpoint: Option<String>,
         region: String,
         provider: SharedCredentialsProvider,
     ) -> Result<Self, String> {
-        let http =
-            Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(TIMEOUT).build();
+        let http = Client::builder()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(TIMEOUT)
+            .build();
         Ok(Self {
             http: http.map_err(|error| error_chain(&error))?,
+            timeout: TIMEOUT,
             endpoint,
             region: region.into(),
             provider,
@@ -47,41 +103,121 @@ impl S3 {
         })
     }
 
-    /// Those that kOps gives its controller for a store outside AWS.
-    pub fn keys_in_environment() -> Option<SharedCredentialsProvider> {
-        let (id, secret) = variable("S3_ACCESS_KEY_ID").zip(variable("S3_SECRET_ACCESS_KEY"))?;
-        Some(SharedCredentialsProvider::new(Credentials::new(
-            id,
-            secret,
-            None,
-            None,
-            "environment",
-        )))
+    /// With another limit on each call's time.
+    #[must_use]
+    pub fn patient(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
-    /// `path` is `BUCKET/KEY`, with nothing that needs escaping.
+    /// From `PREFIX_ACCESS_KEY_ID` and its like. kOps gives its controller `S3` for a store outside AWS.
+    pub fn keys_in_environment(prefix: &str) -> Option<SharedCredentialsProvider> {
+        let read = |name| variable(&format!("{prefix}_{name}"));
+        let (id, secret) = read("ACCESS_KEY_ID").zip(read("SECRET_ACCESS_KEY"))?;
+        let keys = Credentials::new(id, secret, read("SESSION_TOKEN"), None, "environment");
+        Some(SharedCredentialsProvider::new(keys))
+    }
+
     pub async fn get(&self, path: &str) -> Result<Option<Vec<u8>>, CallError> {
-        let region = || self.region.lock().unwrap_or_else(PoisonError::into_inner);
-        let asked = region().clone();
-        let mut reply = self.get_in(&asked, path).await?;
-        let named =
-            reply.header("x-amz-bucket-region").and_then(|text| text.parse::<AwsRegion>().ok());
-        if let Some(own) = named.filter(|own| own.as_str() != asked && !reply.status.is_success()) {
-            *region() = own.to_string();
-            reply = self.get_in(own.as_str(), path).await?;
-        }
+        let reply = self.call(Method::GET, path, &[], &[]).await?;
         match reply.status {
             StatusCode::OK => Ok(Some(reply.body)),
             StatusCode::NOT_FOUND => Ok(None),
-            _ => Err(CallError::Failed(format!(
-                "{}; the verifier needs s3:GetObject and s3:ListBucket",
-                reply.failure()
-            ))),
+            _ => Err(failure(&reply, "s3:GetObject and s3:ListBucket")),
         }
     }
 
+    pub async fn put(
+        &self,
+        path: &str,
+        body: &[u8],
+        lock: Option<Retention>,
+    ) -> Result<(), CallError> {
+        // S3 locks no object that comes without a checksum.
+        let checksum = Bytes(Fingerprint::of(body).as_bytes().into());
+        let mut headers = vec![
+            ("content-type", "application/octet-stream".into()),
+            ("x-amz-sdk-checksum-algorithm", "SHA256".into()),
+            ("x-amz-checksum-sha256", checksum.into()),
+        ];
+        if let Some(Retention { mode, until }) = lock {
+            headers.push(("x-amz-object-lock-mode", mode.into()));
+            headers.push(("x-amz-object-lock-retain-until-date", format!("{until:.0}")));
+        }
+        let reply = self.call(Method::PUT, path, &headers, body).await?;
+        let needs =
+            if lock.is_some() { "s3:PutObject and s3:PutObjectRetention" } else { "s3:PutObject" };
+        if reply.status.is_success() { Ok(()) } else { Err(failure(&reply, needs)) }
+    }
+
+    /// The objects directly in a folder, by their names in it. `path` ends in a slash.
+    pub async fn list(&self, path: &str) -> Result<Vec<Object>, CallError> {
+        let (bucket, folder) = path.split_once('/').unwrap_or((path, ""));
+        let (mut objects, mut token) = (Vec::new(), None::<String>);
+        loop {
+            let query = url::form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(token.iter().map(|token| ("continuation-token", token)))
+                .extend_pairs([("delimiter", "/"), ("list-type", "2"), ("prefix", folder)])
+                .finish();
+            let reply = self.call(Method::GET, &format!("{bucket}?{query}"), &[], &[]).await?;
+            let page: Page = read(&reply, "ListBucketResult", "s3:ListBucket")?;
+            objects.extend(page.contents.into_iter().filter_map(|object| {
+                Some(Object { name: object.name.strip_prefix(folder)?.into(), ..object })
+            }));
+            match (page.is_truncated, page.next_continuation_token) {
+                (false, _) => return Ok(objects),
+                (true, Some(next)) if Some(&next) != token.as_ref() => token = Some(next),
+                (true, _) => {
+                    return Err(CallError::Failed(format!("the list of {path} breaks off")));
+                }
+            }
+        }
+    }
+
+    pub async fn object_lock(&self, bucket: &str) -> Result<ObjectLock, CallError> {
+        let reply = self.call(Method::GET, &format!("{bucket}?object-lock="), &[], &[]).await?;
+        if error_code(&reply).is_some_and(|code| {
+            ["ObjectLockConfigurationNotFoundError", "NotImplemented"].contains(&code.as_str())
+        }) {
+            return Ok(ObjectLock::Off);
+        }
+        let found: LockSettings =
+            read(&reply, "ObjectLockConfiguration", "s3:GetBucketObjectLockConfiguration")?;
+        Ok(match (found.object_lock_enabled.as_deref(), found.rule) {
+            (Some("Enabled"), Some(_)) => ObjectLock::ByDefault,
+            (Some("Enabled"), None) => ObjectLock::OnRequest,
+            _ => ObjectLock::Off,
+        })
+    }
+
+    async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        headers: &[(&str, String)],
+        body: &[u8],
+    ) -> Result<Reply, CallError> {
+        let region = || self.region.lock().unwrap_or_else(PoisonError::into_inner);
+        let asked = region().clone();
+        let reply = self.call_in(&asked, method.clone(), path, headers, body).await?;
+        let named =
+            reply.header("x-amz-bucket-region").and_then(|text| text.parse::<AwsRegion>().ok());
+        let Some(own) = named.filter(|own| own.as_str() != asked && !reply.status.is_success())
+        else {
+            return Ok(reply);
+        };
+        *region() = own.to_string();
+        self.call_in(own.as_str(), method, path, headers, body).await
+    }
+
     /// The bucket is in the path, since its name often has dots.
-    async fn get_in(&self, region: &str, path: &str) -> Result<Reply, CallError> {
+    async fn call_in(
+        &self,
+        region: &str,
+        method: Method,
+        path: &str,
+        headers: &[(&str, String)],
+        body: &[u8],
+    ) -> Result<Reply, CallError> {
         let on_aws =
             || Some(format!("https://s3.{region}.{}", Partition::of(&region.parse().ok()?).domain));
         let url = format!(
@@ -92,6 +228,7 @@ impl S3 {
             (self.credentials().await?.into(), SigningSettings::default());
         (settings.payload_checksum_kind, settings.percent_encoding_mode) =
             (PayloadChecksumKind::XAmzSha256, PercentEncodingMode::Single);
+        let own_headers = || headers.iter().map(|(name, value)| (*name, value.as_str()));
         let signed = || {
             let parameters = v4::SigningParams::builder()
                 .identity(&identity)
@@ -99,19 +236,22 @@ impl S3 {
                 .name("s3")
                 .time(SystemTime::now())
                 .settings(settings);
-            let request =
-                SignableRequest::new("GET", &url, std::iter::empty(), SignableBody::Bytes(b""))
-                    .ok()?;
+            let request = SignableRequest::new(
+                method.as_str(),
+                &url,
+                own_headers(),
+                SignableBody::Bytes(body),
+            )
+            .ok()?;
             Some(sign(request, &parameters.build().ok()?.into()).ok()?.into_parts().0)
         };
         let instructions = signed()
             .ok_or_else(|| CallError::Failed(format!("cannot sign a request for {url:?}")))?;
-        Reply::to(
-            instructions
-                .headers()
-                .fold(self.http.get(&url), |request, (name, value)| request.header(name, value)),
-        )
-        .await
+        let mut request = self.http.request(method.clone(), &url).timeout(self.timeout);
+        for (name, value) in own_headers().chain(instructions.headers()) {
+            request = request.header(name, value);
+        }
+        Reply::to(if body.is_empty() { request } else { request.body(body.to_vec()) }).await
     }
 
     async fn credentials(&self) -> Result<Credentials, CallError> {
@@ -127,4 +267,20 @@ impl S3 {
             };
         Ok(held.insert(fresh).clone())
     }
+}
+
+fn read<T: DeserializeOwned>(reply: &Reply, root: &str, permission: &str) -> Result<T, CallError> {
+    let xml = str::from_utf8(&reply.body).ok().filter(|_| reply.status.is_success());
+    xml.and_then(|xml| parse_xml(xml, root)).ok_or_else(|| failure(reply, permission))
+}
+
+/// Not the message, which can quote the signed request.
+fn error_code(reply: &Reply) -> Option<String> {
+    parse_xml(str::from_utf8(&reply.body).ok()?, "Error").map(|Fault { code }| printable(&code))
+}
+
+fn failure(reply: &Reply, permission: &str) -> CallError {
+    let said =
+        reply.failure().replace("()", &format!("({})", error_code(reply).unwrap_or_default()));
+    CallError::Failed(format!("{said}; this needs {permission}"))
 }

@@ -194,7 +194,7 @@ fn read_error(status: StatusCode, body: &str) -> Refusal {
 }
 
 /// serde ignores the root's name, but another action's reply must never pass for this one's.
-fn parse_xml<T: DeserializeOwned>(xml: &str, root: &str) -> Option<T> {
+pub(super) fn parse_xml<T: DeserializeOwned>(xml: &str, root: &str) -> Option<T> {
     let mut reader = quick_xml::Reader::from_str(xml);
     loop {
         match reader.read_event().ok()? {

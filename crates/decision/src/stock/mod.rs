@@ -13,15 +13,16 @@ use std::net::IpAddr;
 
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Fingerprint, GroupName, random};
+use serde::{Deserialize, Serialize};
 
 pub use self::bootstrap::{Bootstrap, SeenNode, StockCircumstances, StockPin};
-use crate::claimed::{describe, name, running};
+use crate::claimed::{Placed, describe, name, running};
 use crate::{
-    Attestation, CallbackTarget, Diversion, Group, Instance, Membership, Policy, Presence, Record,
-    Refusal, TpmFault, TpmNeed, Voucher,
+    Attestation, CallbackTarget, Diversion, Group, Instance, Membership, Policy, Presence, Prior,
+    Record, Refusal, TpmFault, TpmNeed, Voucher,
 };
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct StockRules {
     /// No other is served: a pod could use this way in to skip the callback.
     pub groups: Vec<GroupName>,
@@ -77,19 +78,38 @@ impl Policy {
                 why: "it joined with the agent",
             });
         }
-        let group = self.group_for(&instance, record.pin.as_ref().map(|pin| &pin.group))?;
+        let (Placed { group, node, findings }, by) =
+            self.place_stock(rules, &mut instance, voucher, &record.into(), source)?;
+        let (instance, group) = (instance.into(), group.clone().into());
+        let pending = Proven { instance, group, node: node.into(), findings, by };
+        if by != StockProof::Callback {
+            return Ok(Reach::Proven(pending));
+        }
+        let target = self.target(&pending.node)?;
+        Ok(Reach::Callback(StockCallback { pending, target, random: random() }))
+    }
+
+    pub(crate) fn place_stock(
+        &self,
+        rules: &StockRules,
+        instance: &mut Instance,
+        voucher: &Voucher,
+        prior: &Prior,
+        source: IpAddr,
+    ) -> Result<(Placed<'_>, StockProof), Refusal> {
+        let group = self.group_for(instance, prior.group.as_ref())?;
         if !rules.groups.contains(&group.name) {
             return Err(Refusal::NoGroup {
                 reasons: vec![format!("its group {} is not in kops.groups", group.name)],
             });
         }
-        if group.tpm.need == TpmNeed::Required || record.enrolled_key.is_some() {
+        if group.tpm.need == TpmNeed::Required || prior.enrolled_key.is_some() {
             return Err(Refusal::tpm(TpmFault::Required, "nodeup gives no quote; use the agent"));
         }
         let by = match voucher {
             Voucher::Role(role) if rules.roles.contains(role) => StockProof::EvidenceAlone,
             Voucher::MachineKey => StockProof::EvidenceAlone,
-            Voucher::Nobody if claim.provider() == "openstack" => StockProof::SourceAddress,
+            Voucher::Nobody if instance.id.provider() == "openstack" => StockProof::SourceAddress,
             Voucher::Nobody | Voucher::Document => StockProof::Callback,
             Voucher::Role(_) | Voucher::Instance => {
                 return Err(Refusal::EvidenceNotAccepted {
@@ -105,26 +125,15 @@ impl Policy {
             && instance.primary_addresses.is_empty();
         instance.primary_addresses.extend(is_unaddressed.then_some(source));
         let mut findings = Vec::new();
-        let name = name(&instance, group, record.pin.as_ref(), &mut findings)?;
-        let mut node = describe(&instance, group, name, self, &mut findings)?;
+        let name = name(instance, group, prior.name.as_ref(), &mut findings)?;
+        let mut node = describe(instance, group, name, self, &mut findings)?;
         node.addresses.retain(|_| !is_unaddressed);
 
         let address = node.node_ips[0];
         if by == StockProof::SourceAddress && !instance.primary_addresses.contains(&source) {
             return Err(Refusal::OtherSource { caller: source, address });
         }
-        let pending = Proven {
-            instance: instance.into(),
-            group: group.clone().into(),
-            node: node.into(),
-            findings,
-            by,
-        };
-        if by != StockProof::Callback {
-            return Ok(Reach::Proven(pending));
-        }
-        let target = CallbackTarget::new(address, self.callback_port, self.loopback)?;
-        Ok(Reach::Callback(StockCallback { pending, target, random: random() }))
+        Ok((Placed { group, node, findings }, by))
     }
 }
 

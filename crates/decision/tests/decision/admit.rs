@@ -73,7 +73,7 @@ fn a_pin_made_under_another_name_during_the_join_is_a_retry() {
     racing.identity = joined.identity;
     racing.set("name", "node-b");
     let found = Circumstances { record: joined.record, ..racing.circumstances() };
-    let result = racing.answer().unwrap().admit(racing.finish(), found);
+    let result = racing.answer().unwrap().admit(racing.finish(), found, &mut drop);
     assert_eq!(refusal(result), Refusal::LostRace);
 }
 
@@ -106,11 +106,11 @@ fn hand_overs(look_ups: &[(i64, &Presence)]) -> Vec<bool> {
         world.wait(*seconds);
         let (holder, gone) =
             (Some(world.holder_as(OTHER)), absences.judge(claim(OTHER), presence, world.now));
-        match world
-            .answer()
-            .unwrap()
-            .admit(world.finish(), Circumstances { holder, gone, ..world.circumstances() })
-        {
+        match world.answer().unwrap().admit(
+            world.finish(),
+            Circumstances { holder, gone, ..world.circumstances() },
+            &mut drop,
+        ) {
             Ok(admitted) => admitted.replaces() == Some(&claim(OTHER)),
             Err(refusal) => {
                 assert_eq!(refusal.code(), ReasonCode::NameTaken);
@@ -143,10 +143,11 @@ fn a_name_that_another_instance_holds_is_refused() {
     assert_eq!(refusal(world.join()).code(), ReasonCode::NameTaken);
 
     let gone = Absences::default().judge(claim(OTHER), &Presence::Terminated, world.now);
-    let result = world
-        .answer()
-        .unwrap()
-        .admit(world.finish(), Circumstances { gone, ..world.circumstances() });
+    let result = world.answer().unwrap().admit(
+        world.finish(),
+        Circumstances { gone, ..world.circumstances() },
+        &mut drop,
+    );
     assert_eq!(refusal(result).code(), ReasonCode::NameTaken, "some other instance is gone");
 }
 

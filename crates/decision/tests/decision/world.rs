@@ -186,7 +186,7 @@ impl World {
     }
 
     pub fn admit(&self, finish: Finish) -> Result<Admitted, Refusal> {
-        self.answer()?.admit(finish, self.circumstances())
+        self.answer()?.admit(finish, self.circumstances(), &mut drop)
     }
 
     pub fn join(&self) -> Result<Admitted, Refusal> {

@@ -35,19 +35,20 @@ const BOOT_ACTIONS: [&[u8]; 2] = [
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<u32>,
     /// One of these sets must match whole.
-    #[serde(deserialize_with = "present")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub pcrs: Option<Vec<BTreeMap<u8, Sha256>>>,
     pub secure_boot: bool,
-    #[serde(deserialize_with = "present")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub authorities: Option<BTreeSet<Sha256>>,
     /// One of these chains must match whole, in its order.
-    #[serde(deserialize_with = "present")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub applications: Option<Vec<Vec<Sha256>>>,
-    #[serde(deserialize_with = "present")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub files: Option<BTreeSet<Sha256>>,
-    #[serde(deserialize_with = "present")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub command_line: Option<String>,
     pub grub_commands: BTreeSet<String>,
     pub grub_patterns: Vec<String>,
@@ -56,7 +57,8 @@ pub struct Rules {
 }
 
 /// Rules that are valid together.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "Rules", into = "Rules")]
 pub struct Policy {
     rules: Rules,
     command_line: Option<Regex>,
@@ -291,6 +293,20 @@ fn whole(key: &str, pattern: &str) -> Result<Regex> {
     // Alone first: `a)|(b` is valid only inside the anchors, which it would undo.
     let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
     regex.map_err(|cause| error!("in {key}, {pattern:?} is not a regular expression: {cause}"))
+}
+
+impl TryFrom<Rules> for Policy {
+    type Error = crate::Error;
+
+    fn try_from(rules: Rules) -> Result<Self> {
+        Self::new(rules)
+    }
+}
+
+impl From<Policy> for Rules {
+    fn from(policy: Policy) -> Self {
+        policy.rules
+    }
 }
 
 fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(

@@ -1,12 +1,12 @@
 //! The command line.
 
+pub mod audit;
 pub mod tpm;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use nodeproof_audit::Head;
 use nodeproof_protocol::{ClusterName, DnsName, Fingerprint, JOIN_PORT, parse_endpoint};
 
 use crate::config::API_PORT;
@@ -83,9 +83,9 @@ pub enum Command {
     /// Set up a ledger, or move one into the cluster
     #[command(subcommand, after_help = example("ledger create --config nodeproof.yaml"))]
     Ledger(Ledger),
-    /// Work with the audit log
+    /// Verify the audit log, and get answers from it
     #[command(subcommand, after_help = example("audit verify --config nodeproof.yaml"))]
-    Audit(Audit),
+    Audit(audit::Audit),
     /// Work with event logs, quotes and boot policies, offline
     #[command(subcommand, after_help = example("tpm eventlog binary_bios_measurements"))]
     Tpm(tpm::Tpm),
@@ -219,28 +219,6 @@ pub enum Ledger {
     /// Move the embedded ledger into the cluster, whole. Stop the verifier first
     #[command(after_help = example("ledger migrate --config nodeproof.yaml"))]
     Migrate(ConfigFile),
-}
-
-#[derive(Subcommand)]
-pub enum Audit {
-    /// Find the first record that was edited, removed or moved
-    #[command(after_help = example("audit verify --log audit/ --head verifier:42:HEX"))]
-    Verify {
-        /// The verifier's nodeproof.yaml
-        #[arg(
-            long,
-            value_name = "FILE",
-            env = "NODEPROOF_CONFIG",
-            required_unless_present = "log"
-        )]
-        config: Option<PathBuf>,
-        /// A log file or a folder of them, in place of the config's
-        #[arg(long, value_name = "PATH")]
-        log: Option<PathBuf>,
-        /// A head from an earlier run, kept elsewhere. Finds a log that was cut or written anew
-        #[arg(long, value_name = "CHAIN:SEQ:HEX")]
-        head: Vec<Head>,
-    },
 }
 
 fn endpoint(

@@ -12,9 +12,9 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::init::{self, Folder};
-use super::{Report, shell_word};
+use super::{Report, audit, shell_word};
 use crate::Error;
-use crate::cli::Init;
+use crate::cli::{self, Init};
 use crate::config::NODE_PORTS;
 use crate::server::Server;
 
@@ -56,7 +56,12 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
     let honest =
         honest.map_err(|error| failed(format!("the honest node did not join: {error}")))?;
     let refused = refusal_of(impostor)?;
-    let log = super::audit::verify(None, Some(config.paths.audit.clone()), &[])?;
+    let log = audit::Log::open(cli::audit::Log {
+        config: Some(config_path.clone()),
+        ..Default::default()
+    })
+    .await?;
+    let log = audit::verify::run(&log, &[], true).await?;
     log.verdict?;
 
     let Status { node, expires_at, audit_id, .. } = &honest;
@@ -67,7 +72,7 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
         None => "To keep the files and look at them, run this with --dir DIR.".to_owned(),
         Some(_) => {
             let config = shell_word(&config_path.to_string_lossy());
-            format!("The files are kept. Try: nodeproof nodes show {NODE} --config {config}")
+            format!("The files are kept. Try: nodeproof audit explain {NODE} --config {config}")
         }
     };
     let text = format!(
@@ -83,7 +88,7 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
    The verifier calls {NODE_ADDRESS}:{port} again, not the impostor, which cannot answer there.
    REFUSED: {reason} (audit ID {refusal_id})
 
-4. Both are in the audit log, where each record holds the hash of the one before it.
+4. Both are in the audit log, where each record is signed, and holds the hash of the one before it.
    VERIFIED {log_lines}
 
 {next}"

@@ -2,22 +2,27 @@
 
 use std::path::Path;
 
-use nodeproof_audit::{Chain, Event};
+use nodeproof_audit::{Event, Role};
 use nodeproof_decision::Record;
-use nodeproof_protocol::AuditId;
+use nodeproof_kubernetes::Cluster;
 use serde_json::json;
 
-use super::{ADMIN_CHAIN, Report, host};
+use super::Report;
 use crate::config::Config;
 use crate::ledger::cluster::{Contents, InCluster};
 use crate::ledger::{self, Ledger};
-use crate::verifier::AUDIT_CHAIN;
+use crate::trail::Admin;
 use crate::{Error, gate};
 
 pub async fn create(path: &Path) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(path)?;
     let paths = &config.paths;
-    let Some(in_cluster) = in_cluster(&config).await? else {
+    let Some((in_cluster, cluster)) = in_cluster(&config).await? else {
+        if !paths.ledger.metadata().is_ok_and(|file| file.len() > 0) {
+            Admin { config: &config, cluster: None, ledger: None }
+                .record(Event::LedgerCreated)
+                .await?;
+        }
         ledger::create(paths)?;
         let path = paths.ledger.to_string_lossy();
         return Ok(Report::done(format!("The ledger is at {path}."), json!({ "ledger": path })));
@@ -33,6 +38,9 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
             let problem = "the cluster holds part of a ledger; finish `nodeproof ledger migrate` where it began";
             return Err(Error::Usage(problem.into()));
         }
+        Admin { config: &config, cluster: Some(&cluster), ledger: None }
+            .record(Event::LedgerCreated)
+            .await?;
         in_cluster.seal().await?;
     }
     Ok(Report::done("The ledger is in the cluster.".into(), json!({ "ledger": "cluster" })))
@@ -45,7 +53,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
     let no_target = || {
         Error::file(path, "set `kubernetes.ledger: cluster` and apply `nodeproof manifests` first")
     };
-    let in_cluster = in_cluster(&config).await?.ok_or_else(no_target)?;
+    let (in_cluster, cluster) = in_cluster(&config).await?.ok_or_else(no_target)?;
     let retired = ledger::retired_path(paths);
     if !paths.ledger.exists() && retired.exists() && in_cluster.is_sealed().await? {
         return Ok(Report::done(
@@ -54,21 +62,19 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
         ));
     }
     // A verifier holds its chain for as long as it runs.
-    let _no_verifier = Chain::open(&paths.audit, AUDIT_CHAIN).map_err(|error| match error {
+    let _no_verifier = Role::Verifier.lock(&paths.audit).map_err(|error| match error {
         nodeproof_audit::Error::InUse { .. } => {
             Error::Usage("the verifier is running; stop it first".into())
         }
         error => error.into(),
     })?;
-    let mut admin = Chain::wait_for(&paths.audit, ADMIN_CHAIN)?;
 
+    let admin = Admin { config: &config, cluster: Some(&cluster), ledger: None };
     let embedded = ledger::open_embedded(paths)?;
     let whole = contents(&*embedded).await?;
     if !in_cluster.is_sealed().await? {
         in_cluster.fill(&whole).await?;
-    }
-    if contents(&*embedded).await? != whole {
-        return Err(Error::Temporary("the ledger changed meanwhile; run this again".into()));
+        in_cluster.fill_checkpoints(embedded.checkpoints().await?).await?;
     }
     if in_cluster.contents().await? != whole {
         return Err(Error::Failed(
@@ -76,7 +82,11 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
         ));
     }
     let records = whole.records.len();
-    admin.append(&[(AuditId::fresh(), Event::Migrated { user: host::user(), records })])?;
+    admin.record(|by| Event::Migrated { by, records }).await?;
+    let _no_command = Role::Admin.lock(&paths.audit)?;
+    if contents(&*embedded).await? != whole {
+        return Err(Error::Temporary("the ledger changed meanwhile; run this again".into()));
+    }
     in_cluster.seal().await?;
     // So that a verifier with the old config does not start.
     drop(embedded);
@@ -88,9 +98,9 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
     Ok(Report::done(text, json!({ "ledger": "cluster", "records": records })))
 }
 
-async fn in_cluster(config: &Config) -> Result<Option<InCluster>, Error> {
+async fn in_cluster(config: &Config) -> Result<Option<(InCluster, Cluster)>, Error> {
     let cluster = if config.has_ledger_in_cluster() { gate::connect(config).await? } else { None };
-    Ok(cluster.map(|cluster| InCluster::new(&cluster, &config.policy.cluster)))
+    Ok(cluster.map(|cluster| (InCluster::new(&cluster, &config.policy.cluster), cluster)))
 }
 
 async fn contents(ledger: &dyn Ledger) -> Result<Contents, Error> {

@@ -3,7 +3,7 @@
 mod audit;
 mod check;
 mod demo;
-mod host;
+pub mod host;
 mod init;
 mod ledger;
 mod manifests;
@@ -16,12 +16,9 @@ use std::io::Write;
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::cli::{Audit, Cli, Command, Ledger};
+use crate::cli::{Cli, Command, Ledger};
 
-/// Commands have an audit chain of their own, since `serve` is the only writer of the verifier's.
-const ADMIN_CHAIN: &str = "admin";
-
-struct Report {
+pub(crate) struct Report {
     text: String,
     json: Value,
     /// For a command that has something to show and still fails.
@@ -41,18 +38,25 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
         Command::Manifests { config, rbac_only, authorization_dir } => {
             manifests::run(&config.path, authorization_dir.as_deref(), rbac_only).await
         }
-        Command::Tpm(command) => tpm::run(command),
+        Command::Tpm(command) => tpm::run(command).await,
         Command::Nodes(command) => nodes::run(command).await,
         Command::Ledger(Ledger::Create(config)) => ledger::create(&config.path).await,
         Command::Ledger(Ledger::Migrate(config)) => ledger::migrate(&config.path).await,
-        Command::Audit(Audit::Verify { config, log, head }) => audit::verify(config, log, &head),
+        Command::Audit(command) => match audit::run(command, json).await.transpose() {
+            Some(report) => report,
+            None => return Ok(()),
+        },
     };
     let report = report.unwrap_or_else(|error| Report {
         text: String::new(),
         json: json!({ "error": error.to_string() }),
         verdict: Err(error),
     });
-    let shown = if json { format!("{:#}", report.json) } else { report.text };
+    let shown = if json {
+        nodeproof_audit::ascii(&format!("{:#}", report.json)).into()
+    } else {
+        report.text
+    };
     match shown.lines().try_for_each(|line| writeln!(std::io::stdout(), "{line}")) {
         // A reader that has seen enough is no failure.
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {

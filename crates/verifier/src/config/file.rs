@@ -10,7 +10,7 @@ use nodeproof_protocol::{
 use serde::Deserialize;
 
 use super::{LogFormat, LogLevel};
-use crate::yaml::{Entries, Spanned, Texts, Wanted, or_empty, present, present_or_empty};
+use crate::yaml::{Entries, PathOr, Spanned, Texts, Wanted, or_empty, present, present_or_empty};
 
 type Optional<T> = Option<Spanned<T>>;
 
@@ -29,7 +29,7 @@ pub struct File {
     pub inventory: Optional<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub ledger: Optional<PathBuf>,
-    pub audit: Optional<PathBuf>,
+    pub audit: Optional<PathOr<Audit>>,
     #[serde(default, deserialize_with = "or_empty")]
     pub callback: Callback,
     #[serde(default, deserialize_with = "or_empty")]
@@ -93,6 +93,52 @@ pub struct AwsKms {
     pub region: AwsRegion,
     pub endpoint: Optional<String>,
     pub insecure_http: Option<bool>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Audit {
+    pub dir: Optional<PathBuf>,
+    pub key: Optional<PathBuf>,
+    pub replica: Option<DnsName>,
+    pub segment_size: Optional<String>,
+    pub segment_age: Optional<String>,
+    pub retention: Optional<String>,
+    pub stdout: Option<bool>,
+    #[serde(default, deserialize_with = "present")]
+    pub webhook: Optional<AuditWebhook>,
+    #[serde(default, deserialize_with = "present")]
+    pub archive: Option<Archive>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AuditWebhook {
+    pub url: Optional<String>,
+    pub url_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub insecure_http: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Archive {
+    pub url: Spanned<String>,
+    pub region: Option<String>,
+    pub endpoint: Optional<String>,
+    pub insecure_http: Option<bool>,
+    pub lock: Option<LockMode>,
+    pub keep_for: Optional<String>,
+    pub event_logs: Option<bool>,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum LockMode {
+    Governance,
+    Compliance,
+    None,
 }
 
 #[derive(Deserialize, Default)]

@@ -1,5 +1,6 @@
 //! The configuration, parsed once into values that are valid together.
 
+pub mod audit;
 mod aws;
 mod clouds;
 mod file;
@@ -18,15 +19,16 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
+use nodeproof_audit::Terms;
 use nodeproof_clouds::aws::Scope;
 use nodeproof_clouds::lookup::Configured;
 use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_decision::{Loopback, Policy, Trust, check_dialable};
 use nodeproof_protocol::message::ControlPlane;
-use nodeproof_protocol::{CALLBACK_PORT, Claim, JOIN_PORT, parse_endpoint};
+use nodeproof_protocol::{CALLBACK_PORT, Claim, Fingerprint, JOIN_PORT, parse_endpoint};
 use serde::Deserialize;
 
-pub use self::file::Pkcs11;
+pub use self::file::{LockMode, Pkcs11};
 pub use self::issuing::{Issuing, KeyPlace, Method};
 pub use self::kops::{Kops, Place};
 pub use self::kubernetes::{Kubernetes, Webhooks};
@@ -46,7 +48,10 @@ const DAY: Duration = Duration::from_secs(86_400);
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
 
 pub struct Config {
+    /// Of the file.
+    pub hash: Fingerprint,
     pub policy: Policy,
+    pub audit: audit::Audit,
     pub listen: SocketAddr,
     /// Port 0 stands for the port that is listened on.
     advertise: Vec<SocketAddr>,
@@ -160,6 +165,8 @@ impl Config {
         let kubernetes = Kubernetes::new(source, &file, &api_servers, &ports)?;
         Ok(Self {
             kops: Kops::new(source, &file, &policy, kubernetes.as_ref(), &ports)?,
+            hash: source.hash(),
+            audit: audit::Audit::new(source, &file)?,
             listen,
             advertise: advertise.transpose()?.unwrap_or_default(),
             api_servers,
@@ -184,6 +191,11 @@ impl Config {
             aws,
             clouds,
         })
+    }
+
+    pub fn terms(&self) -> Terms {
+        let kops = self.kops.as_ref().map(|kops| kops.rules.clone());
+        Terms::new(self.policy.clone(), kops.unwrap_or_default())
     }
 
     pub fn has_kops_hosts(&self) -> bool {

@@ -2,9 +2,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use nodeproof_audit::Signer;
+
 use super::file::{File, Group};
 use crate::Error;
-use crate::yaml::{Source, Spanned};
+use crate::yaml::{PathOr, Source, Spanned};
 
 pub struct Paths {
     pub join_ca: CaFiles,
@@ -14,6 +16,7 @@ pub struct Paths {
     pub ledger: PathBuf,
     /// A folder.
     pub audit: PathBuf,
+    pub audit_key: PathBuf,
 }
 
 pub struct CaFiles {
@@ -32,7 +35,16 @@ impl Paths {
             return Err(source.error(unused, problem));
         }
         let inventory = || taken.take("inventory", &file.inventory, "inventory.yaml".into());
-        Ok(Self {
+        let (folder, key) = match &file.audit {
+            Some(Spanned { value: PathOr::Section(audit), .. }) => {
+                (audit.dir.clone(), audit.key.clone())
+            }
+            Some(Spanned { value: PathOr::Path(path), referenced, defined }) => {
+                (Some(Spanned::new(path.clone(), *referenced, *defined)), None)
+            }
+            None => (None, None),
+        };
+        let paths = Self {
             inventory: has_inventory.then(inventory).transpose()?,
             join_ca: taken.take_ca(
                 "join_ca",
@@ -45,8 +57,25 @@ impl Paths {
                 "cluster-ca",
             )?,
             ledger: taken.take("ledger", &file.ledger, state.join("ledger.db"))?,
-            audit: taken.take("audit", &file.audit, state.join("audit"))?,
-        })
+            audit: taken.take("audit", &folder, state.join("audit"))?,
+            audit_key: taken.take("audit.key", &key, state.join("audit.key"))?,
+        };
+        taken.take(
+            "the audit log's public key",
+            &None,
+            real(&Signer::public_path(&paths.audit_key)),
+        )?;
+        // Whoever may read or write the log must not get the key with it.
+        match key
+            .as_ref()
+            .or(folder.as_ref())
+            .filter(|_| real(&paths.audit_key).starts_with(real(&paths.audit)))
+        {
+            Some(at) => {
+                Err(source.error(at, "audit.key is inside the log's folder. Keep the two apart"))
+            }
+            None => Ok(paths),
+        }
     }
 }
 

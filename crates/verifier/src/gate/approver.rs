@@ -17,7 +17,6 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
 use super::Gate;
-use crate::journal::logged;
 use crate::ledger::Holding;
 use crate::ledger::plan::{self, Change};
 
@@ -155,7 +154,7 @@ impl Gate {
         self.journal
             .record(Event::Issued {
                 signing: signing(csr, &name, &holding),
-                certificate: logged(&issued),
+                certificate: (&issued).into(),
             })
             .await?;
         self.swap(holding, next).await

@@ -23,9 +23,9 @@ use self::reports::Reports;
 use self::second_looks::SecondLooks;
 use crate::Error;
 use crate::config::{Config, Kubernetes, Method};
-use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::providers::Providers;
+use crate::trail::Journal;
 
 pub struct Gate {
     pub cluster: Cluster,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeproof_audit::Event;
+use nodeproof_audit::{Event, Operator};
 use nodeproof_decision::{Holder, Pin, Policy, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::nodes::{ANNOTATION_PREFIX, Edits, Registered};
@@ -74,7 +74,7 @@ async fn publish(
         return Ok(());
     }
     if !plan.is_empty() {
-        gate.journal.record(plan.event()).await?;
+        gate.journal.record(plan.event(None)).await?;
     }
     match plan.carry_out(&gate.cluster, &*gate.ledger).await {
         Err(Refusal::LostRace) => Ok(()),
@@ -126,9 +126,9 @@ impl<'a> Plan<'a> {
         self.edits.labels.iter().chain(&self.edits.annotations).map(line).collect()
     }
 
-    pub fn event(&self) -> Event {
+    pub fn event(&self, by: Option<Operator>) -> Event {
         let Marks { labels, annotations } = self.edits.clone();
-        Event::Published { node: self.node.name.clone(), labels, annotations }
+        Event::Published { node: self.node.name.clone(), labels, annotations, by }
     }
 
     /// A key is in the ledger from before it is set until after it is removed. So after a crash no

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::journal::Journal;
+use crate::trail::Journal;
 
 const PERIOD: Duration = Duration::from_secs(60);
 /// In a period, of one user and of all. Past them, denials are counted with less detail.

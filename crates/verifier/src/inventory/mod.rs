@@ -25,7 +25,7 @@ use tokio::sync::Mutex;
 use self::machines::Machines;
 pub use self::machines::Rules;
 use crate::Error;
-use crate::journal::Journal;
+use crate::trail::Journal;
 
 pub const SCOPE: &str = "inventory";
 /// What a node can be named by: the inventory's name, or its host name without or with the domain.

@@ -7,17 +7,17 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_audit::{Attempt, Event, IssuedCertificate, Step};
-use nodeproof_decision::Refusal;
+use nodeproof_audit::{Attempt, Cloud, Event, IssuedCertificate, Step};
 use nodeproof_decision::stock::{Bootstrap, Proven, Reach, StockCircumstances, StockProof};
+use nodeproof_decision::{Check, Refusal};
 use nodeproof_kops::{Reply, Request, Wanted, parse_token};
 use nodeproof_protocol::{AuditId, Fingerprint};
+use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::Kops;
 use crate::gate::Gate;
-use crate::journal::logged;
 use crate::ledger::plan::{self, Change, Lock};
 use crate::ledger::{Holding, Revision};
 use crate::verifier::Verifier;
@@ -68,6 +68,7 @@ impl<'a> Call<'a> {
         let proven = self.prove(token, &request).await?;
 
         self.attempt.step = Step::Finish;
+        self.attempt.checks.begin(Check::Need);
         match &request.wanted {
             Wanted::Config => self.keep_trying(|| self.configure(&proven, token, body)).await,
             Wanted::Certificates { .. } => {
@@ -93,6 +94,7 @@ impl<'a> Call<'a> {
         let source = self.attempt.source.ip();
 
         self.attempt.step = Step::Evidence;
+        self.attempt.checks.begin(Check::Evidence);
         let evidence = parse_token(token, request.hash, Timestamp::now(), settings.max_skew)?;
         let scope =
             settings.scopes.get(evidence.provider()).map_or(evidence.provider(), String::as_str);
@@ -108,14 +110,21 @@ impl<'a> Call<'a> {
         self.attempt.evidence = Some(attestation.voucher.to_string());
 
         self.attempt.step = Step::LookUp;
+        // Of the latest try that got an answer.
+        let seen = Mutex::new(None);
+        self.attempt.checks.begin(Check::Group);
         let locate = || async {
             let (presence, record) = (
                 provider.look_up(&attestation.instance).await?,
-                ledger.record(&attestation.instance).await?,
+                ledger.record(&attestation.instance).await?.value,
             );
-            policy.locate_stock(&settings.rules, &attestation, presence, &record.value, source)
+            let cloud = Cloud::new(&presence, &attestation.voucher, policy);
+            *seen.lock().await = Some((Some(cloud.into()), (&record).into()));
+            policy.locate_stock(&settings.rules, &attestation, presence, &record, source)
         };
-        let reach = self.keep_trying(|| self.in_time(locate())).await?;
+        let reach = self.keep_trying(|| self.in_time(locate())).await;
+        (self.attempt.cloud, self.attempt.ledger) = seen.into_inner().unwrap_or_default();
+        let reach = reach?;
         (self.attempt.node, self.attempt.group) =
             (Some(reach.node().name.clone()), Some(reach.node().group.clone()));
 
@@ -125,6 +134,7 @@ impl<'a> Call<'a> {
             Reach::Callback(callback) => {
                 (self.attempt.step, self.attempt.callback) =
                     (Step::Callback, Some(callback.target().address()));
+                self.attempt.checks.begin(Check::Callback);
                 let challenge = request.challenge.as_ref().ok_or_else(|| {
                     Refusal::BadRequest("callback failed: the request has no challenge".into())
                 })?;
@@ -148,7 +158,7 @@ impl<'a> Call<'a> {
     async fn configure(&self, proven: &Proven, token: &str, body: &[u8]) -> Result<Reply, Refusal> {
         self.judge(proven, None).await?;
         let config = self.kops.configs.of(proven, token, body).await?;
-        self.verifier.journal.record(Event::Configured { attempt: self.attempt.clone() }).await?;
+        self.verifier.journal.record(Event::Configured { attempt: self.passed() }).await?;
         Ok(Reply { config: Some(config), ..Reply::default() })
     }
 
@@ -160,7 +170,7 @@ impl<'a> Call<'a> {
             .map(|(kind, key)| self.kops.pki.sign(&bootstrap, kind, key))
             .collect::<Result<Vec<_>, _>>()?;
 
-        let (attempt, first_join) = (self.attempt.clone(), bootstrap.is_first_join());
+        let (attempt, first_join) = (self.passed(), bootstrap.is_first_join());
         if first_join {
             let replaces = bootstrap.replaces().map(ToString::to_string);
             journal
@@ -193,14 +203,16 @@ impl<'a> Call<'a> {
 
         let certificates = issued
             .iter()
-            .map(|one| IssuedCertificate { usage: one.kind.name(), ..logged(&one.certificate) })
+            .map(|one| IssuedCertificate {
+                usage: one.kind.name().into(),
+                ..(&one.certificate).into()
+            })
             .collect();
         let event = Event::Joined {
             attempt,
             first_join,
             certificates,
             token_id: None,
-            tpm: None,
             findings: bootstrap.findings(),
         };
         let receipt = journal.record(event).await?;
@@ -274,6 +286,13 @@ impl<'a> Call<'a> {
         };
         let ended = self.draining.run_until_cancelled(timeout_at(self.deadline(), step)).await;
         ended.and_then(Result::ok).unwrap_or_else(late)
+    }
+
+    /// The attempt, once its last check has passed.
+    fn passed(&self) -> Attempt {
+        let mut attempt = self.attempt.clone();
+        attempt.checks.pass();
+        attempt
     }
 
     fn deadline(&self) -> Instant {

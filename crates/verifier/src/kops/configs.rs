@@ -61,7 +61,10 @@ impl Configs {
                 .map_err(|error| Error::Usage(error_chain(&error)))?;
             Ok::<_, Error>((client, format!("https://{name}:{}{PATH}", address.port())))
         });
-        let s3 = if is_in_s3 { Some(s3(config, settings).await?) } else { None };
+        let of_store = std::env::var("S3_REGION").ok().filter(|region| !region.is_empty());
+        let region = of_store.or(config.aws.first().map(|scope| scope.region.to_string()));
+        let connect = || crate::s3::connect(settings.s3_endpoint.clone(), region);
+        let s3 = if is_in_s3 { Some(connect().await?) } else { None };
         Ok(Self {
             state,
             secrets,
@@ -198,23 +201,4 @@ async fn ask_controller(
 
 fn controller_failed(cause: &str) -> Refusal {
     Refusal::Unavailable(format!("kops.controller: {}", printable(cause)))
-}
-
-/// From the variables that kOps gives its own controller, else as the AWS SDK finds it.
-async fn s3(config: &Config, settings: &Kops) -> Result<S3, Error> {
-    let variable = |name| std::env::var(name).ok().filter(|value: &String| !value.is_empty());
-    let of_cluster = config.aws.first().map(|scope| scope.region.to_string());
-    let region = variable("S3_REGION").or(of_cluster).unwrap_or("us-east-1".into());
-    let with_scheme =
-        |host: String| if host.contains("://") { host } else { format!("https://{host}") };
-    let endpoint = settings.s3_endpoint.clone().or(variable("S3_ENDPOINT").map(with_scheme));
-    let keys = S3::keys_in_environment();
-    #[cfg(feature = "aws")]
-    let keys = match keys {
-        None => nodeproof_aws::credentials(&region).await,
-        given => given,
-    };
-    let missing = "for a store in S3, set S3_ACCESS_KEY_ID and S3_SECRET_ACCESS_KEY, or use a build with `--features aws`";
-    S3::new(endpoint, region, keys.ok_or_else(|| Error::Usage(missing.into()))?)
-        .map_err(Error::Usage)
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use nodeproof_audit::Checkpoint;
 use nodeproof_decision::{Holder, Record};
 use nodeproof_kubernetes::ledger::{
     self as objects, Entry, Lock, Objects, Seal, TpmLock, identity_name,
@@ -22,6 +23,7 @@ pub struct InCluster {
     identities: Objects<Holder>,
     names: Objects<Lock>,
     tpms: Objects<TpmLock>,
+    checkpoints: Objects<Checkpoint>,
     seals: Objects<Seal>,
     seal: Seal,
     is_sealed: AtomicBool,
@@ -48,6 +50,7 @@ impl InCluster {
             identities: Objects::new(cluster),
             names: Objects::new(cluster),
             tpms: Objects::new(cluster),
+            checkpoints: Objects::new(cluster),
             seals: Objects::new(cluster),
             seal: Seal(name.clone()),
             is_sealed: false.into(),
@@ -121,6 +124,15 @@ impl InCluster {
         .await
     }
 
+    /// Likewise.
+    pub async fn fill_checkpoints(&self, all: Vec<Checkpoint>) -> Result<(), Error> {
+        replace_all(
+            &self.checkpoints,
+            all.into_iter().map(|one| (one.head.chain.clone(), one)).collect(),
+        )
+        .await
+    }
+
     async fn check_sealed(&self) -> Result<(), Error> {
         let problem = "the cluster has none. Run `nodeproof ledger migrate`; or, to start with no \
                        pins and no revocations, `nodeproof ledger create`";
@@ -167,6 +179,17 @@ impl Ledger for InCluster {
         Ok(listed.collect::<BTreeMap<_, _>>().into_iter().collect())
     }
 
+    async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error> {
+        self.check_sealed().await?;
+        let (value, version) = self.checkpoints.get(chain).await?.unzip();
+        Ok(Stored { value, revision: Revision(version) })
+    }
+
+    async fn checkpoints(&self) -> Result<Vec<Checkpoint>, Error> {
+        self.check_sealed().await?;
+        Ok(self.checkpoints.list().await?.into_iter().map(|(_, (one, _))| one).collect())
+    }
+
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error> {
         self.check_sealed().await?;
         for swap in swaps {
@@ -178,6 +201,9 @@ impl Ledger for InCluster {
                 }
                 Swap::Tpm { key, from: Revision(from), to } => {
                     self.tpms.swap(&key.hex(), from.as_deref(), to.map(TpmLock).as_ref()).await?;
+                }
+                Swap::Checkpoint { chain, from: Revision(from), to } => {
+                    self.checkpoints.swap(&chain, from.as_deref(), to.as_deref()).await?;
                 }
                 Swap::Name { name, from: Revision(from), to } => {
                     // Also after earlier tries that broke off.

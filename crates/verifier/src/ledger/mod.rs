@@ -1,4 +1,5 @@
-//! The ledger: which key each instance joined with, and which instance holds each name.
+//! The ledger: which key each instance joined with, and which instance holds each name. It also
+//! keeps the head of each audit chain.
 //!
 //! The trait asks only for compare-and-swap on one object at a time, so that a store with no
 //! transactions can implement it. [`plan`] orders the swaps so that every prefix is safe.
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use nodeproof_audit::Checkpoint;
 use nodeproof_decision::{Holder, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
@@ -36,6 +38,11 @@ pub trait Ledger: Send + Sync {
     async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error>;
 
     async fn records(&self) -> Result<Vec<(Claim, Record)>, Error>;
+
+    /// Of one audit chain.
+    async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error>;
+
+    async fn checkpoints(&self) -> Result<Vec<Checkpoint>, Error>;
 
     /// Makes the swaps durable, in order. After an error, any prefix of them may have been made.
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error>;
@@ -111,6 +118,7 @@ pub enum Swap {
     Record { instance: Claim, from: Revision, to: Option<Box<Record>> },
     Name { name: NodeName, from: Revision, to: Option<Claim> },
     Tpm { key: Fingerprint, from: Revision, to: Option<Claim> },
+    Checkpoint { chain: String, from: Revision, to: Option<Box<Checkpoint>> },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

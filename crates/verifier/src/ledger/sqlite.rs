@@ -3,11 +3,13 @@
 use std::fs::{DirBuilder, OpenOptions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use nodeproof_audit::Checkpoint;
 use nodeproof_decision::Record;
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
@@ -27,6 +29,7 @@ const SCHEMA: &str = "CREATE TABLE objects (
 const INSTANCE: &str = "instance";
 const NAME: &str = "name";
 const TPM: &str = "tpm";
+const CHECKPOINT: &str = "checkpoint";
 
 /// Callers past this many wait for room.
 const QUEUE: usize = 1024;
@@ -91,6 +94,23 @@ impl Sqlite {
         .await
     }
 
+    async fn all<K, T>(&self, kind: &'static str) -> Result<Vec<(K, T)>, Error>
+    where
+        K: FromStr<Err: ToString> + Send + 'static,
+        T: DeserializeOwned + Send + 'static,
+    {
+        self.read(move |db| {
+            let mut all =
+                db.prepare("SELECT key, value FROM objects WHERE kind = ?1 ORDER BY key")?;
+            let parse = |row: rusqlite::Result<(String, String)>| {
+                let (key, json) = row?;
+                Ok((key.parse().map_err(failed)?, serde_json::from_str(&json).map_err(failed)?))
+            };
+            all.query_map([kind], |row| row.try_into())?.map(parse).collect()
+        })
+        .await
+    }
+
     async fn read<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Connection) -> Result<T, Error> + Send + 'static,
@@ -119,16 +139,15 @@ impl Ledger for Sqlite {
     }
 
     async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
-        self.read(|db| {
-            let mut all =
-                db.prepare("SELECT key, value FROM objects WHERE kind = ?1 ORDER BY key")?;
-            let parse = |row: rusqlite::Result<(String, String)>| {
-                let (key, json) = row?;
-                Ok((key.parse().map_err(failed)?, serde_json::from_str(&json).map_err(failed)?))
-            };
-            all.query_map([INSTANCE], |row| row.try_into())?.map(parse).collect()
-        })
-        .await
+        self.all(INSTANCE).await
+    }
+
+    async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error> {
+        self.get(CHECKPOINT, chain.into()).await
+    }
+
+    async fn checkpoints(&self) -> Result<Vec<Checkpoint>, Error> {
+        Ok(self.all::<String, _>(CHECKPOINT).await?.into_iter().map(|(_, one)| one).collect())
     }
 
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error> {
@@ -229,6 +248,9 @@ fn apply(db: &Connection, swap: &Swap) -> Result<(), Error> {
         }
         Swap::Tpm { key, from, to } => {
             (TPM, key.to_string(), from, to.as_ref().map(serde_json::to_string))
+        }
+        Swap::Checkpoint { chain, from, to } => {
+            (CHECKPOINT, chain.clone(), from, to.as_ref().map(serde_json::to_string))
         }
         Swap::Name { name, from, to } => {
             (NAME, name.to_string(), from, to.as_ref().map(serde_json::to_string))

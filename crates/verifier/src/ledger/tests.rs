@@ -80,6 +80,7 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
                 trust: Trust::FirstUse,
                 reset_count: 1,
                 holds_identity: false,
+                boot: None,
                 trial_failure: None,
             },
         );

@@ -53,7 +53,7 @@ async fn metrics(Extension(observer): Extension<Observer>) -> Response {
     }
     let journal = &observer.shared.verifier.journal;
     let headers = [(CONNECTION, "close"), (CONTENT_TYPE, OPEN_METRICS)];
-    (headers, journal.metrics.render(journal.head().seq)).into_response()
+    (headers, journal.metrics.render(&journal.head())).into_response()
 }
 
 /// Closes the connection, so that a prober holds no room that a join could use.

@@ -9,7 +9,7 @@ use nodeproof_protocol::printable;
 use serde::de::DeserializeOwned;
 pub use serde_saphyr::Spanned;
 
-pub use self::shapes::{Entries, Texts, Wanted, or_empty, present, present_or_empty};
+pub use self::shapes::{Entries, PathOr, Texts, Wanted, or_empty, present, present_or_empty};
 use crate::Error;
 
 pub struct Source {
@@ -27,6 +27,10 @@ impl Source {
 
     pub fn new(path: &Path, text: String) -> Self {
         Self { path: path.to_owned(), text }
+    }
+
+    pub fn hash(&self) -> nodeproof_protocol::Fingerprint {
+        nodeproof_protocol::Fingerprint::of(self.text.as_bytes())
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {

@@ -98,7 +98,7 @@ impl Scene {
 
     #[track_caller]
     fn assert_no_secret_is_logged(&self, verifier: &Daemon) {
-        let logs = verifier.log() + &self.site.read("audit/verifier-000001.jsonl");
+        let logs = verifier.log() + &self.site.audit_text();
         assert!(!logs.contains("s3cret"), "{logs}");
     }
 }

@@ -151,6 +151,7 @@ fn a_first_call_is_held_through_an_outage_and_bad_input_is_told_why() {
     site.refusal("revoked", "");
     verifier.stop().ok();
     site.run("audit verify").ok();
+    assert!(!site.run("audit replay").ok().contains("their day: 0."));
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
+use nodeproof_audit::Signer;
 use nodeproof_decision::{Loopback, Record, TpmNeed};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Claim;
@@ -19,6 +20,8 @@ use crate::config::{Config, KeyPlace, Method};
 use crate::kops::{self, Kops};
 use crate::pki::Authorities;
 use crate::providers::Providers;
+use crate::trail::archive::Archive;
+use crate::trail::sinks::Webhook;
 use crate::{Error, gate, inventory, ledger};
 
 const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(90 * 24);
@@ -97,6 +100,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         )
     });
     checks.add("audit log", trial.map(|_| "this user can write its folder".into()));
+    checks.trail(&config).await;
     checks.clouds(&config, cluster.as_ref()).await;
     checks.kops(&config, &stored, cluster.as_ref()).await;
     match config.kubernetes.as_ref().zip(cluster.as_ref()) {
@@ -135,8 +139,49 @@ impl Checks {
 
     fn authority(&mut self, name: &str, expires_at: Timestamp, key: &Path) {
         self.expiry(name, expires_at);
+        self.secret(name, key);
+    }
+
+    fn secret(&mut self, name: &str, key: &Path) {
         if key.metadata().is_ok_and(|key| key.permissions().mode() & 0o007 != 0) {
             self.warn(name, &format!("every user can open {}; chmod 600 it", key.display()));
+        }
+    }
+
+    async fn trail(&mut self, config: &Config) {
+        let (key, audit) = (&config.paths.audit_key, &config.audit);
+        let state = key.ancestors().skip(1).find(|folder| folder.is_dir()).unwrap_or(".".as_ref());
+        let usable = match key.exists() {
+            true => Signer::open(key)
+                .map(|key| format!("its ID is {}", key.public().id()))
+                .map_err(Error::from),
+            false => tempfile::tempfile_in(state)
+                .map(|_| format!("{} will be made at the first record", key.display()))
+                .map_err(|cause| {
+                    Error::file(
+                        key,
+                        format!(
+                            "{}; set audit.key to a place that this user can write",
+                            cause.kind()
+                        ),
+                    )
+                }),
+        };
+        self.add("audit key", usable);
+        self.secret("audit key", key);
+        if let Some(settings) = &audit.webhook {
+            let origin =
+                Webhook::new(settings, &config.policy.cluster).and_then(|webhook| webhook.origin());
+            self.add(
+                "audit webhook",
+                origin.map(|origin| format!("findings go to {origin}, which was not called")),
+            );
+        }
+        if let Some(settings) = &audit.archive {
+            match async { Archive::connect(settings).await?.check().await }.await {
+                Ok((detail, false)) => self.warn("audit archive", &detail),
+                result => self.add("audit archive", result.map(|(detail, _)| detail)),
+            }
         }
     }
 

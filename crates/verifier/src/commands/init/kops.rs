@@ -123,6 +123,8 @@ fn sections(
         ("api", json!({ "servers": api_servers })),
         ("callback", json!({ "allow_loopback": options.allow_loopback })),
         ("cluster_ca", json!({ "cert": file("crt"), "key": file("key") })),
+        // The addon mounts the rest read-only.
+        ("state_dir", json!("state")),
         ("kubernetes", json!({ "ledger": "cluster", "mode": "audit" })),
         ("kops", kops),
         ("groups", json!(groups)),

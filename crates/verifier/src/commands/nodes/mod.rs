@@ -7,17 +7,18 @@ mod view;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use nodeproof_audit::{Chain, Event};
+use nodeproof_audit::Event;
 use nodeproof_decision::{Record, Revocation};
 use nodeproof_kubernetes::Cluster;
-use nodeproof_protocol::{AuditId, Claim, Fingerprint};
+use nodeproof_protocol::{Claim, Fingerprint};
 use serde_json::json;
 
 use self::view::View;
-use super::{ADMIN_CHAIN, Report, host};
+use super::{Report, host};
 use crate::cli::{ConfigFile, Nodes, Order};
 use crate::config::Config;
 use crate::ledger::{self, Ledger, plan};
+use crate::trail::Admin;
 use crate::{Error, gate};
 
 /// What a config leads to.
@@ -70,6 +71,10 @@ impl Site {
         };
         let ledger = ledger::open(&config, cluster.as_ref().ok().and_then(Option::as_ref))?;
         Ok(Self { config, ledger, cluster })
+    }
+
+    fn admin(&self) -> Admin<'_> {
+        Admin { config: &self.config, cluster: self.cluster("").ok(), ledger: Some(&*self.ledger) }
     }
 
     fn cluster(&self, purpose: &str) -> Result<&Cluster, Error> {
@@ -134,17 +139,15 @@ async fn carry_out(
         )));
     }
 
-    let (audit_id, now, user) = (AuditId::fresh(), Timestamp::now(), host::user());
-    let event = Event::Operator {
+    let (now, user) = (Timestamp::now(), host::user());
+    let event = |by| Event::Operator {
         action: if evict { "revoke_and_evict" } else { action.name() },
-        user: user.clone(),
+        by,
         instance: instance.to_string(),
         node: before.pin.as_ref().map(|pin| pin.name.clone()),
         note: note.clone(),
         endorsement_key: if let Action::Enroll(key) = action { key } else { None },
     };
-    let write_record =
-        || Chain::wait_for(&config.paths.audit, ADMIN_CHAIN)?.append(&[(audit_id.clone(), event)]);
     let edit = |record: Record| match action {
         Action::Enroll(key) => {
             Record { enrolled_key: key.or(record.enrolled_key), ..record.enrolled(now) }
@@ -167,14 +170,14 @@ async fn carry_out(
     let change = plan::edit(&**ledger, &instance, |record| Some(edit(record)));
     // What lets a machine in needs its record first. What keeps one out must not wait for it.
     let (after, recorded) = if action == Action::Revoke {
-        (change.await?, write_record())
+        (change.await?, site.admin().record(event).await)
     } else {
-        write_record()?;
-        (change.await?, Ok(()))
+        let audit_id = site.admin().record(event).await?;
+        (change.await?, Ok(audit_id))
     };
     let after = after.unwrap_or_default();
     let evicted = if evict { site.evict(&instance, &after).await.map(Some) } else { Ok(None) };
-    recorded.map_err(|error| {
+    let audit_id = recorded.map_err(|error| {
         Error::Temporary(format!("{instance} is revoked, but that is not recorded: {error}"))
     })?;
     let evicted = evicted.map_err(|error| {

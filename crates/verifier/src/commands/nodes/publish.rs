@@ -1,12 +1,10 @@
 //! `nodes publish`: what `serve` does to Nodes' labels all the time, once.
 
-use nodeproof_audit::Chain;
-use nodeproof_protocol::AuditId;
 use serde_json::{Map, json};
 
 use super::Site;
 use crate::Error;
-use crate::commands::{ADMIN_CHAIN, Report};
+use crate::commands::Report;
 use crate::gate::publisher::Plan;
 
 pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
@@ -23,8 +21,7 @@ pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
             continue;
         }
         if publishes {
-            Chain::wait_for(&site.config.paths.audit, ADMIN_CHAIN)?
-                .append(&[(AuditId::fresh(), plan.event())])?;
+            site.admin().record(|by| plan.event(Some(by))).await?;
             plan.carry_out(cluster, &*site.ledger)
                 .await
                 .map_err(|cause| Error::Temporary(format!("{}: {cause}", node.name)))?;

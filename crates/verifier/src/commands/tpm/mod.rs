@@ -15,14 +15,14 @@ use super::{Report, table};
 use crate::cli::tpm::{Tpm, Verify};
 use crate::{Error, config};
 
-pub fn run(command: Tpm) -> Result<Report, Error> {
+pub async fn run(command: Tpm) -> Result<Report, Error> {
     match command {
         Tpm::Eventlog { file } => eventlog(&file),
         Tpm::Verify(files) => verify(&files),
         Tpm::Endorsement { file, roots, allow_expired } => {
             endorsement(&file, roots.as_deref(), allow_expired)
         }
-        Tpm::Policy(command) => policy::run(command),
+        Tpm::Policy(command) => policy::run(command).await,
     }
 }
 

@@ -1,57 +1,48 @@
-//! `tpm policy learn` and `try`, on the evidence that this verifier's audit log has kept.
+//! `tpm policy learn` and `try`, on the evidence that the audit log has kept.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
-use std::io::BufRead;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use nodeproof_protocol::{Fingerprint, GroupName, NodeName, printable};
+use nodeproof_audit::answers::Filter;
+use nodeproof_audit::{Attachment, Record};
+use nodeproof_protocol::printable;
 use nodeproof_tpm::{Boot, EventLog, Hash, Learned, Sha256};
-use serde::Deserialize;
 use serde_json::json;
 
 use super::{every_pcr, failed, read};
-use crate::Error;
 use crate::cli::tpm::Policy;
+use crate::commands::audit::Log;
 use crate::commands::{Report, table};
-use crate::config::{self, Config};
-use crate::event_logs::EventLogs;
+use crate::{Error, cli, config};
 
-/// The part that is needed here of a `joined` record, or of one that refused a boot.
-#[derive(Deserialize)]
-struct Joined {
-    event: String,
-    node: NodeName,
-    instance: String,
-    group: GroupName,
-    tpm: Option<Evidence>,
-    refused_boot: Option<Evidence>,
-}
+/// PCR values, and the event log that came with them.
+type Booted = (BTreeMap<u8, Sha256>, Vec<u8>);
 
-#[derive(Deserialize)]
-struct Evidence {
-    pcrs: BTreeMap<u8, Sha256>,
-    event_log: Fingerprint,
-}
-
-pub fn run(command: Policy) -> Result<Report, Error> {
+pub async fn run(command: Policy) -> Result<Report, Error> {
     match command {
         Policy::Learn { node, config, eventlog, pcrs, refused } => {
             let (values, log) = match eventlog {
                 Some(path) => of_log(&path)?,
-                None => of_node(&config.unwrap_or_default(), &node.unwrap_or_default(), refused)?,
+                None => of_node(&open(config).await?, &node.unwrap_or_default(), refused)?,
             };
             let learned = Boot::recorded(values, &log).learn(&pcrs).map_err(failed)?;
             Ok(Report::done(
                 to_yaml(&learned),
-                json!({ "policy": without_nulls(&learned), "notes": learned.notes }),
+                json!({ "policy": learned.rules, "notes": learned.notes }),
             ))
         }
-        Policy::Try { file, config, group } => try_on_all(&file, &config.path, group.as_deref()),
+        Policy::Try { file, config, group } => {
+            try_on_all(&file, &open(Some(config.path)).await?, group.as_deref())
+        }
     }
 }
 
-fn of_log(path: &Path) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
+async fn open(config: Option<PathBuf>) -> Result<Log, Error> {
+    Log::open(cli::audit::Log { config, ..Default::default() }).await
+}
+
+fn of_log(path: &Path) -> Result<Booted, Error> {
     let log = read(path)?;
     let values = every_pcr(&EventLog::parse(&log).map_err(failed)?).remove(&Hash::Sha256);
     let values = values.ok_or_else(|| failed("this log has no SHA-256 bank"))?.into_iter();
@@ -61,53 +52,54 @@ fn of_log(path: &Path) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
     ))
 }
 
-fn of_node(
-    config: &Path,
-    typed: &str,
-    even_refused: bool,
-) -> Result<(BTreeMap<u8, Sha256>, Vec<u8>), Error> {
-    let audit = Config::load_without_tpm_files(config)?.paths.audit;
-    let is_it = |join: &Joined| {
-        join.node.as_str() == typed
-            || join.instance == typed
-            || join.instance.rsplit('/').next() == Some(typed)
-    };
-    let (latest, logs) =
-        (latest_joins(&audit)?.into_values().find(is_it), EventLogs::beside(&audit));
-    match latest {
-        Some(Joined { refused_boot: Some(_), node, .. }) if !even_refused => Err(failed(format!(
+fn of_node(log: &Log, typed: &str, even_refused: bool) -> Result<Booted, Error> {
+    let latest =
+        latest_joins(log, Filter { node: Some(Filter::name(typed)), ..Filter::default() })?
+            .pop_first();
+    match latest.filter(|(_, join)| join.tpm.is_some()) {
+        Some((node, join)) if join.reason.is_some() && !even_refused => Err(failed(format!(
             "the latest boot of {node} was refused. If you know it to be good, add --refused"
         ))),
-        Some(Joined { refused_boot: Some(evidence), .. } | Joined { tpm: Some(evidence), .. }) => {
-            Ok((evidence.pcrs, logs.read(evidence.event_log)?))
-        }
-        _ => Err(failed(format!(
+        Some((_, join)) => booted(log, &join),
+        None => Err(failed(format!(
             "this verifier's audit log has no join of {} with a TPM. With replicas, try the one that it joined through",
             printable(typed)
         ))),
     }
 }
 
-fn try_on_all(file: &Path, config: &Path, group: Option<&str>) -> Result<Report, Error> {
-    let (policy, audit) =
-        (config::tpm::policy(file)?, Config::load_without_tpm_files(config)?.paths.audit);
+fn booted(log: &Log, join: &Record) -> Result<Booted, Error> {
+    let tpm = join.tpm.as_ref().ok_or_else(|| failed("it joined with no TPM"))?;
+    let value = |(index, digits): (&u8, &String)| {
+        Some((*index, Sha256(hex::decode(digits).ok()?.try_into().ok()?)))
+    };
+    let events = tokio::task::block_in_place(|| {
+        log.sources().attachment(Attachment::EventLog, tpm.event_log)
+    })?;
+    let missing = || {
+        let name = Attachment::EventLog.path(tpm.event_log);
+        Error::Usage(format!(
+            "{name} was removed or changed, or its machine was past its 8 new logs a day"
+        ))
+    };
+    Ok((tpm.pcrs.iter().filter_map(value).collect(), events.ok_or_else(missing)?))
+}
+
+fn try_on_all(file: &Path, log: &Log, group: Option<&str>) -> Result<Report, Error> {
+    let policy = config::tpm::policy(file)?;
     let (mut rows, mut nodes) = (vec![["NODE", "GROUP", "RESULT"].map(String::from)], Vec::new());
-    for join in latest_joins(&audit)?
-        .into_values()
-        .filter(|join| group.is_none_or(|group| group == join.group.as_str()))
+    let all = latest_joins(log, Filter::default())?;
+    for (node, join) in
+        all.iter().filter(|(_, join)| group.is_none() || group == join.group.as_deref())
     {
-        let (logs, is_refused) = (EventLogs::beside(&audit), join.refused_boot.is_some());
-        let evidence = match join.refused_boot.or(join.tpm) {
-            Some(Evidence { pcrs, event_log }) => logs.read(event_log).map(|log| (pcrs, log)),
-            None => Err(failed("it joined with no TPM")),
-        };
-        let verdict = evidence
+        let is_refused = join.reason.is_some();
+        let verdict = booted(log, join)
             .and_then(|(pcrs, log)| policy.check(&Boot::recorded(pcrs, &log)).map_err(failed));
         let failure = verdict.err().map(|why| why.to_string());
         let passes = if is_refused { "passes, with the boot that was refused" } else { "passes" };
         rows.push([
-            join.node.to_string(),
-            join.group.to_string(),
+            node.clone(),
+            printable(join.group.as_deref().unwrap_or_default()),
             failure.as_deref().map_or(passes.into(), printable),
         ]);
         nodes.push(json!({ "node": join.node, "group": join.group, "failure": failure, "was_refused": is_refused }));
@@ -122,21 +114,18 @@ fn try_on_all(file: &Path, config: &Path, group: Option<&str>) -> Result<Report,
     Ok(Report { text: table(&rows), json: json!(nodes), verdict })
 }
 
-fn latest_joins(audit: &Path) -> Result<BTreeMap<NodeName, Joined>, Error> {
+/// Of each node, the last that passed or whose boot a policy refused.
+fn latest_joins(log: &Log, filter: Filter) -> Result<BTreeMap<String, Record>, Error> {
     let mut latest = BTreeMap::new();
-    for path in nodeproof_audit::files(audit).map_err(|cause| Error::file(audit, cause))? {
-        let file = std::fs::File::open(&path).map_err(|cause| Error::file(&path, cause))?;
-        for line in std::io::BufReader::new(file).split(b'\n') {
-            let record =
-                serde_json::from_slice::<Joined>(&line.map_err(|cause| Error::file(&path, cause))?);
-            latest.extend(
-                record
-                    .ok()
-                    .filter(|record| record.event == "joined" || record.refused_boot.is_some())
-                    .map(|join| (join.node.clone(), join)),
-            );
-        }
-    }
+    log.each(
+        &Filter { events: vec!["joined".into(), "refused".into()], ..filter },
+        |record, _| {
+            if record.reason.as_deref().is_none_or(|reason| reason == "tpm_policy") {
+                latest.insert(printable(record.subject().unwrap_or_default()), record);
+            }
+            Ok(())
+        },
+    )?;
     Ok(latest)
 }
 
@@ -190,10 +179,4 @@ fn quoted(text: &str) -> String {
         if matches!(c, ' '..='~') { c.to_string() } else { format!("\\U{:08x}", u32::from(c)) }
     };
     json!(text).to_string().chars().map(escape).collect()
-}
-
-fn without_nulls(learned: &Learned) -> serde_json::Value {
-    let mut rules = json!(learned.rules);
-    rules.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-    rules
 }

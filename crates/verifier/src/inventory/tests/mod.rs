@@ -162,10 +162,13 @@ async fn a_file_that_is_still_being_written_is_not_taken_in() {
     let path = dir.path().join("inventory.yaml");
     let write = |end: &str| std::fs::write(&path, format!("{CLEAN}{end}")).unwrap();
     write("");
-    let journal = Journal::new(
-        nodeproof_audit::Chain::open(dir.path(), "test").unwrap(),
-        crate::event_logs::EventLogs::beside(dir.path()),
-    );
+    let journal = Journal::at(nodeproof_audit::Home {
+        folder: dir.path().join("audit"),
+        signer: nodeproof_audit::Signer::open(&dir.path().join("audit.key")).unwrap().into(),
+        stamp: nodeproof_audit::Stamp { replica: "test".into(), version: "0", policy: None },
+        segment_bytes: 1 << 20,
+    })
+    .unwrap();
     let inventory = Inventory::open(&path, &rules(GROUPS), journal.into()).unwrap();
 
     write("  - name: w");

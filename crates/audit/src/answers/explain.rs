@@ -1,0 +1,296 @@
+//! The story of one record, or of one node, for a terminal.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use jiff::Timestamp;
+use nodeproof_protocol::printable;
+use serde::Serialize;
+
+use super::Finding;
+use super::words::{clause, counts, list};
+use crate::{Cloud, Record};
+
+/// Of a node's life; earlier ones are only counted.
+const MAX_EPISODES: usize = 100;
+
+/// Lines that are safe to print.
+#[derive(Default)]
+struct Page(Vec<String>);
+
+/// A node's records, with each run of like ones told once.
+#[derive(Default)]
+pub struct Life {
+    episodes: VecDeque<Episode>,
+    forgotten: u64,
+    last_join: Option<Record>,
+    /// Unless a join has passed since.
+    last_refusal: Option<Record>,
+    /// The command or the collection that took its place in the cluster, unless that was undone.
+    ended_by: Option<Record>,
+    certified_until: Option<Timestamp>,
+}
+
+#[derive(Serialize)]
+pub struct Episode {
+    time: Timestamp,
+    last_time: Timestamp,
+    count: u64,
+    /// Of the latest.
+    id: String,
+    event: String,
+    what: String,
+    finding: Option<Finding>,
+    #[serde(skip)]
+    likeness: String,
+}
+
+/// `earlier` is the same machine's join before it, for what has changed in its boot.
+pub fn record(record: &Record, earlier: Option<&Record>) -> String {
+    let (mut page, Record { id, time, replica, version, chain, seq, .. }) =
+        (Page::default(), record);
+    page.say(format!("{time:.0}  {}{}", record.event, clause(" ", record.subject())));
+    page.say(format!("  {}", record.headline()));
+    if let Some(finding) = Finding::of(record) {
+        page.section("Finding", [format!("{}. {}", finding.title(), finding.advice())]);
+    }
+    page.section("Who asked", caller(record));
+    page.section("What the provider said", record.cloud.iter().flat_map(|cloud| provider(cloud)));
+    page.section("Checks", checks(record));
+    page.section("TPM", tpm(record, earlier));
+    let certificates = record.all_certificates().map(|one| {
+        format!(
+            "{}: serial {}, until {:.0}, {}",
+            one.usage, one.serial, one.expires_at, one.fingerprint
+        )
+    });
+    page.section(
+        "Credentials",
+        certificates.chain(record.token_id.iter().map(|id| format!("the bootstrap token {id}"))),
+    );
+    page.section("Notes", record.findings.iter().cloned());
+    page.section("Fix", record.fix());
+    let writer = format!("{id}, number {seq} of {chain}, by nodeproof {version} on {replica}");
+    page.section(
+        "Record",
+        [writer].into_iter().chain(record.policy.map(|hash| format!("under the policy {hash}"))),
+    );
+    page.0.join("\n")
+}
+
+fn caller(record: &Record) -> Vec<String> {
+    let Some(source) = record.source else {
+        let totals = [("From ", counts(&record.by_source)), ("As ", counts(&record.by_instance))];
+        return totals
+            .into_iter()
+            .filter(|(_, all)| !all.is_empty())
+            .map(|(lead, all)| format!("{lead}{all}."))
+            .collect();
+    };
+    let claim = record
+        .instance
+        .as_ref()
+        .map_or("made no claim".into(), |instance| format!("claimed to be {instance}"));
+    let by = match &record.kops {
+        Some(_) => ", through kOps's protocol".into(),
+        None => clause(", with agent ", record.agent_version.as_ref()),
+    };
+    let proof = match (record.callback, record.proven, record.kops.as_deref()) {
+        (Some(at), true, _) => format!("It proved that by answering at {at}."),
+        (Some(at), false, _) => format!(
+            "That is not proven: the callback went to {at}, and this caller did not answer there."
+        ),
+        (None, _, Some("source_address")) => {
+            "Only its source address ties it to that machine.".into()
+        }
+        (None, _, Some("evidence_alone")) => "Only its evidence ties it to that machine.".into(),
+        (None, ..) => "That is not proven: it did not get as far as the callback.".into(),
+    };
+    let evidence = record
+        .evidence
+        .iter()
+        .map(|evidence| format!("Its evidence from the provider: {evidence}."));
+    [format!("A caller at {} {claim}{by}.", source.ip())]
+        .into_iter()
+        .chain(evidence)
+        .chain([proof])
+        .collect()
+}
+
+fn provider(cloud: &Cloud) -> Vec<String> {
+    if !cloud.is_listed() {
+        return vec!["It does not list that machine.".into()];
+    }
+    let started = clause(", started at ", cloud.started.map(|at| format!("{at:.0}")));
+    let place = clause(", at ", (!cloud.addresses.is_empty()).then(|| list(&cloud.addresses)));
+    let facts = cloud.facts.iter().map(|(fact, value)| format!("{fact}: {value}"));
+    [format!("The machine is {}{started}{place}.", cloud.state)].into_iter().chain(facts).collect()
+}
+
+fn checks(Record { checks, .. }: &Record) -> impl Iterator<Item = String> {
+    let all = checks
+        .passed
+        .iter()
+        .map(|check| ("passed", check))
+        .chain(checks.failed.iter().map(|check| ("FAILED", check)));
+    all.map(|(result, (check, micros))| {
+        format!("{result}  {:8.1} ms  {}", *micros as f64 / 1000.0, check.meaning())
+    })
+}
+
+fn tpm(record: &Record, earlier: Option<&Record>) -> Vec<String> {
+    let Some(tpm) = &record.tpm else { return Vec::new() };
+    let trust = clause(", trusted as: ", tpm.trust.map(|trust| trust.as_str()));
+    let changed = earlier.and_then(|earlier| changed_pcrs(earlier, record));
+    let own = [
+        format!("Its endorsement key is {}{trust}.", tpm.endorsement_key),
+        format!("Its event log is {}.", tpm.event_log),
+    ];
+    own.into_iter()
+        .chain(changed.map(|pcrs| format!("Since its last join, these PCRs have changed: {pcrs}.")))
+        .collect()
+}
+
+fn changed_pcrs(earlier: &Record, later: &Record) -> Option<String> {
+    let (before, after): (&BTreeMap<_, _>, _) =
+        (&earlier.tpm.as_ref()?.pcrs, &later.tpm.as_ref()?.pcrs);
+    let changed = after.iter().filter(|(index, value)| before.get(index) != Some(value));
+    Some(list(changed.map(|(index, _)| index))).filter(|pcrs| !pcrs.is_empty())
+}
+
+impl Life {
+    /// In the order of time.
+    pub fn add(&mut self, record: Record) {
+        let (finding, time) = (Finding::of(&record), record.time);
+        // Each join would be told twice, and each renewal would break a run.
+        let is_routine = matches!(record.event.as_str(), "admitted" | "approved" | "published");
+        if is_routine && finding.is_none() && record.replaces.is_none() && record.labels.is_empty()
+        {
+            return;
+        }
+        let from = clause(", from ", record.source.map(|source| source.ip()));
+        let boot = clause(
+            "; changed PCRs: ",
+            self.last_join.as_ref().and_then(|last| changed_pcrs(last, &record)),
+        );
+        let what = format!("{}{from}{boot}", record.headline());
+        let likeness = record
+            .reason
+            .as_ref()
+            .map_or(what.clone(), |reason| format!("{} {reason}{from}", record.event));
+        let mut episode = Episode {
+            time,
+            last_time: time,
+            count: 1,
+            id: record.id.clone(),
+            event: record.event.clone(),
+            what,
+            finding,
+            likeness,
+        };
+        if let Some(like) = self.episodes.pop_back_if(|last| last.likeness == episode.likeness) {
+            (episode.time, episode.count) = (like.time, like.count + 1);
+        }
+        self.episodes.push_back(episode);
+        if self.episodes.len() > MAX_EPISODES {
+            self.forgotten += self.episodes.pop_front().map_or(0, |oldest| oldest.count);
+        }
+
+        let client = record
+            .all_certificates()
+            .filter(|one| ["client", "kubelet"].contains(&one.usage.as_str()));
+        self.certified_until = self.certified_until.max(client.map(|one| one.expires_at).max());
+        let is_revoked =
+            self.ended_by.as_ref().is_some_and(|ended| ended.action.starts_with("revoke"));
+        match (record.event.as_str(), record.action.as_str()) {
+            ("joined", _) => {
+                (self.last_join, self.last_refusal, self.ended_by) = (Some(record), None, None)
+            }
+            ("refused", _) => self.last_refusal = Some(record),
+            ("operator", "reinstate") if is_revoked => self.ended_by = None,
+            ("operator", "enroll" | "reinstate") => {}
+            ("operator" | "collected", _) if !is_revoked => self.ended_by = Some(record),
+            _ => {}
+        }
+    }
+
+    pub fn episodes(&self) -> &VecDeque<Episode> {
+        &self.episodes
+    }
+
+    /// Where the log leaves it.
+    pub fn standing(&self, now: Timestamp) -> String {
+        let joined = self.last_join.as_ref().map_or("It has never joined.".into(), |join| {
+            format!(
+                "It last {} at {:.0}{}.",
+                join.headline(),
+                join.time,
+                clause(", as ", join.instance.as_ref())
+            )
+        });
+        let certified = self.certified_until.map(|until| {
+            format!(
+                "Its last certificate {} at {until:.0}.",
+                if until > now { "ends" } else { "ended" }
+            )
+        });
+        let ended =
+            self.ended_by.as_ref().map(|by| format!("At {:.0}: {}.", by.time, by.headline()));
+        format!("{joined}{}{}", clause(" ", certified), clause(" ", ended))
+    }
+
+    /// For the last refusal, unless it has joined since.
+    pub fn fix(&self) -> Option<String> {
+        let refusal = self.last_refusal.as_ref()?;
+        let whose = if refusal.proven {
+            "The machine"
+        } else {
+            "A caller that did not prove to be this machine"
+        };
+        Some(format!(
+            "{whose} was last refused with {}. {}",
+            refusal.reason.as_ref()?,
+            refusal.fix()?
+        ))
+    }
+
+    pub fn tell(&self, name: &str, now: Timestamp) -> String {
+        let mut page = Page::default();
+        page.say(name.into());
+        page.say(format!("  {}", self.standing(now)));
+        let earlier = (self.forgotten > 0).then(|| {
+            format!("({} earlier records: see `nodeproof audit query --node`)", self.forgotten)
+        });
+        let told = self.episodes.iter().map(
+            |Episode { time, last_time, count, id, what, finding, .. }| {
+                let times = if *count > 1 {
+                    format!("; {count} times until {last_time:.0}")
+                } else {
+                    String::new()
+                };
+                format!(
+                    "{time:.0}  {id}  {}{what}{times}",
+                    finding.map_or(String::new(), |finding| format!("[{}] ", finding.title()))
+                )
+            },
+        );
+        page.section("What happened", earlier.into_iter().chain(told));
+        page.section("Fix", self.fix());
+        page.0.join("\n")
+    }
+}
+
+impl Page {
+    fn say(&mut self, line: String) {
+        self.0.push(printable(&line));
+    }
+
+    /// Left out if it has no line.
+    fn section(&mut self, title: &str, lines: impl IntoIterator<Item = String>) {
+        for (index, line) in lines.into_iter().enumerate() {
+            if index == 0 {
+                self.0.extend([String::new(), title.into()]);
+            }
+            self.say(format!("  {line}"));
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Which records are asked for. All that is given must hold.
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use nodeproof_protocol::Invalid;
+
+use super::Finding;
+use crate::{Record, Sieve};
+
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    /// Or the start of one.
+    pub id: Option<String>,
+    /// Its name; or the last part of its instance, which is all that an early refusal has.
+    pub node: Option<String>,
+    /// In full, or its last part.
+    pub instance: Option<String>,
+    /// The caller's, or the machine's.
+    pub address: Option<IpNet>,
+    pub serial: Option<Serial>,
+    pub reason: Option<String>,
+    pub outcome: Option<Outcome>,
+    pub events: Vec<String>,
+    pub group: Option<String>,
+    /// Or its chain.
+    pub replica: Option<String>,
+    pub only_findings: bool,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Joined,
+    Refused,
+    Abandoned,
+}
+
+/// A certificate's serial or fingerprint: lower-case hex with no leading zero.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Serial(String);
+
+impl Filter {
+    /// A node or an instance as it was typed, in the form that records have.
+    pub fn name(typed: &str) -> String {
+        typed.trim().trim_start_matches("system:node:").trim_start_matches("node/").to_lowercase()
+    }
+
+    pub fn sieve(&self) -> Sieve {
+        let mut sieve = Sieve::of_events(self.outcome.map_or(&[], Outcome::events));
+        if !self.events.is_empty() {
+            sieve.events.clone_from(&self.events);
+        }
+        (sieve.since, sieve.until) = (self.since, self.until);
+        let one_address = self.address.filter(|net| net.prefix_len() == net.max_prefix_len());
+        let texts = [
+            self.id.clone(),
+            self.node.clone(),
+            self.instance.clone(),
+            one_address.map(|net| net.addr().to_string()),
+            self.serial.clone().map(|serial| serial.0),
+            self.reason.clone(),
+            self.group.clone(),
+            self.replica.clone(),
+        ];
+        // Any other may be escaped in the line.
+        let is_plain =
+            |text: &String| text.bytes().all(|byte| matches!(byte, b'#'..=b'[' | b']'..=b'~'));
+        texts.into_iter().flatten().filter(is_plain).fold(sieve, |sieve, text| sieve.holding(&text))
+    }
+
+    /// Of a record that has passed the sieve.
+    pub fn matches(&self, record: &Record) -> bool {
+        let is_instance = |typed: &str| {
+            let mut named =
+                record.instance.iter().chain(&record.replaces).chain(record.by_instance.keys());
+            named.any(|own| own == typed || own.rsplit('/').next() == Some(typed))
+        };
+        let is_node = |name: &str| {
+            record.subject() == Some(name)
+                || record.user.as_deref().and_then(|user| user.strip_prefix("system:node:"))
+                    == Some(name)
+                || is_instance(name)
+        };
+        let has_reason = |reason: &str| {
+            record.reason.as_deref() == Some(reason) || record.by_reason.contains_key(reason)
+        };
+        self.id.as_ref().is_none_or(|id| record.id.starts_with(id))
+            && self.node.as_deref().is_none_or(is_node)
+            && self.instance.as_deref().is_none_or(is_instance)
+            && self
+                .address
+                .is_none_or(|net| addresses(record).any(|address| net.contains(&address)))
+            && self.serial.as_ref().is_none_or(|serial| serial.is_in(record))
+            && self.reason.as_deref().is_none_or(has_reason)
+            && self.outcome.is_none_or(|outcome| outcome.events().contains(&record.event.as_str()))
+            && (self.group.is_none() || self.group == record.group)
+            && self
+                .replica
+                .as_ref()
+                .is_none_or(|replica| [&record.replica, &record.chain].contains(&replica))
+            && (!self.only_findings || Finding::of(record).is_some())
+    }
+}
+
+fn addresses(record: &Record) -> impl Iterator<Item = IpAddr> {
+    let of_machine =
+        record.cloud.iter().flat_map(|cloud| cloud.addresses.iter().chain(&cloud.other_addresses));
+    let of_call = record.source.iter().chain(&record.callback).map(|address| address.ip());
+    of_call.chain(of_machine.chain(record.by_source.keys()).copied())
+}
+
+impl Outcome {
+    pub fn events(self) -> &'static [&'static str] {
+        match self {
+            Self::Joined => &["joined", "issued"],
+            Self::Refused => &["refused", "denied", "summary"],
+            Self::Abandoned => &["abandoned"],
+        }
+    }
+}
+
+impl FromStr for Outcome {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.to_lowercase().as_str() {
+            "joined" | "issued" | "admitted" | "allowed" | "granted" | "success" | "yes" => {
+                Ok(Self::Joined)
+            }
+            "refused" | "denied" | "failure" | "failed" | "no" => Ok(Self::Refused),
+            "abandoned" => Ok(Self::Abandoned),
+            _ => Err(Invalid::new("outcome", text, "write joined, refused or abandoned")),
+        }
+    }
+}
+
+impl Serial {
+    fn is_in(&self, record: &Record) -> bool {
+        let of_certificates =
+            record.all_certificates().flat_map(|one| [one.serial.clone(), one.fingerprint.hex()]);
+        let mut all = of_certificates.chain(record.credential.map(|hash| hash.hex()));
+        all.any(|digits| digits.trim_start_matches('0') == self.0)
+    }
+}
+
+/// As openssl, Go and the API server's audit log print them.
+impl FromStr for Serial {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let lower = text.trim().to_lowercase();
+        let value = lower.rsplit('=').next().unwrap_or_default();
+        let digits =
+            value.trim_start_matches("sha256:").trim_start_matches("0x").replace([':', ' '], "");
+        if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(Invalid::new(
+                "serial",
+                text,
+                "write a serial or a SHA-256 fingerprint, in hex",
+            ));
+        }
+        // Serials are 16 bytes, and no more than 20: so long a number can only be decimal.
+        let decimal =
+            digits.parse::<u128>().ok().filter(|_| digits.len() > 32 && !value.contains(':'));
+        Ok(Self(
+            decimal.map_or(digits.trim_start_matches('0').into(), |number| format!("{number:x}")),
+        ))
+    }
+}

@@ -1,0 +1,101 @@
+//! Which records a security team should look at. One record alone says so, so that a webhook, the
+//! report and an export always agree.
+
+use serde::Serialize;
+
+use crate::Record;
+
+/// The gravest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finding {
+    LogTampering,
+    IdentityConflict,
+    Impersonation,
+    RevokedMachine,
+    BootRefused,
+    BootChanged,
+    Reimaged,
+    Flood,
+}
+
+impl Finding {
+    /// Those that can be one.
+    pub const EVENTS: &[&str] =
+        &["admitted", "joined", "refused", "denied", "summary", "head_mismatch", "torn_line"];
+
+    pub fn of(record: &Record) -> Option<Self> {
+        let is_from_the_machine =
+            record.source.zip(record.cloud.as_ref()).is_some_and(|(source, cloud)| {
+                cloud.addresses.contains(&source.ip())
+                    || cloud.other_addresses.contains(&source.ip())
+            });
+        Some(match (record.event.as_str(), record.reason.as_deref().unwrap_or_default()) {
+            ("head_mismatch", _) => Self::LogTampering,
+            ("torn_line", _) if !record.by_a_crash => Self::LogTampering,
+            ("refused", "identity_conflict") => Self::IdentityConflict,
+            ("refused", "callback_unreachable") if !is_from_the_machine => Self::Impersonation,
+            (
+                "refused",
+                "callback_mismatch"
+                | "callback_intercepted"
+                | "evidence_invalid"
+                | "tpm_untrusted"
+                | "tpm_taken",
+            )
+            | ("denied", "unknown_credential" | "unknown_token" | "wrong_requester") => {
+                Self::Impersonation
+            }
+            ("refused", "tpm_required") if record.ledger.tpm.is_some() => Self::Impersonation,
+            ("refused" | "denied", "revoked") => Self::RevokedMachine,
+            ("refused", "tpm_policy") => Self::BootRefused,
+            ("joined", _) if record.tpm.as_ref().is_some_and(|tpm| tpm.boot_changed) => {
+                Self::BootChanged
+            }
+            ("admitted", _) if record.new_identity_key && record.adopts.is_none() => Self::Reimaged,
+            ("summary", _) => Self::Flood,
+            _ => return None,
+        })
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::LogTampering => "The log was changed",
+            Self::IdentityConflict => "Identity conflict",
+            Self::Impersonation => "Possible impersonation",
+            Self::RevokedMachine => "A revoked machine tried again",
+            Self::BootRefused => "Boot refused",
+            Self::BootChanged => "Boot changed",
+            Self::Reimaged => "New identity key",
+            Self::Flood => "Flood of refusals",
+        }
+    }
+
+    /// What else it can be, and what to do.
+    pub fn advice(self) -> &'static str {
+        match self {
+            Self::LogTampering => {
+                "Records are gone, or something else wrote to the file. A restored backup or a copied audit key does this too. Run `nodeproof audit verify`."
+            }
+            Self::IdentityConflict => {
+                "Something on a machine that has joined asked again with another key. Unless the machine was reinstalled, look at what runs on its host network."
+            }
+            Self::Impersonation => {
+                "A caller could not prove the identity that it claimed. A wrong --node-name, or a firewall with NAT, looks the same. Find out what is at its source address."
+            }
+            Self::RevokedMachine => "It is still running. Shut it down.",
+            Self::BootRefused => {
+                "Its TPM quoted a boot that the policy does not allow. Unless it was upgraded, revoke it."
+            }
+            Self::BootChanged => {
+                "Its TPM quoted other values than at its last join, and the policy allows them. An upgrade does this."
+            }
+            Self::Reimaged => "Its TPM vouched for a new key after a reboot, as after a new image.",
+            Self::Flood => "More joins were refused than get a record each. Look at the sources.",
+        }
+    }
+
+    pub fn is_grave(self) -> bool {
+        self <= Self::BootRefused
+    }
+}

@@ -1,0 +1,177 @@
+//! Past joins, judged again from their records and attachments alone.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::rc::Rc;
+
+use nodeproof_decision::replay::{Past, PastQuote, PastTpm, Unpassed};
+use nodeproof_decision::{Check, Voucher};
+use nodeproof_protocol::tpm::TpmOffer;
+use nodeproof_protocol::{Bytes, Claim, Fingerprint};
+use serde::Serialize;
+
+use crate::{Attachment, Error, Record, Sources, Terms, TpmEvidence};
+
+/// Refusals that say nothing of the policy, in whichever check they came.
+const PASSING_TROUBLE: [&str; 3] = ["unavailable", "cloud_unavailable", "rate_limited"];
+
+pub struct Replay<'a> {
+    sources: &'a Sources,
+    proposed: Option<Rc<Terms>>,
+    /// `None` for one that is not stored.
+    of_the_day: HashMap<Fingerprint, Option<Rc<Terms>>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "verdict", rename_all = "snake_case")]
+pub enum Verdict {
+    Joined {
+        node: String,
+        group: String,
+    },
+    Refused {
+        reason: String,
+        detail: String,
+    },
+    /// It would pass the check that refused it. Those after that never ran.
+    GetsFurther {
+        node: String,
+        group: String,
+    },
+    Undecided {
+        why: String,
+    },
+}
+
+#[derive(Debug, Serialize)]
+pub struct Replayed {
+    pub was: Verdict,
+    pub would_be: Verdict,
+}
+
+impl<'a> Replay<'a> {
+    pub const EVENTS: &'static [&'static str] = &["joined", "refused"];
+
+    /// With no `proposed`, each join is judged by the policy of its day.
+    pub fn new(sources: &'a Sources, proposed: Option<Terms>) -> Self {
+        Self { sources, proposed: proposed.map(Rc::new), of_the_day: HashMap::new() }
+    }
+
+    /// `None` for a refusal that no policy could lift.
+    pub fn judge(&mut self, record: &Record) -> Result<Option<Replayed>, Error> {
+        let text = |field: &Option<String>| field.clone().unwrap_or_default();
+        let ended_at = record.checks.failure();
+        let was = match record.reason.clone() {
+            None => Verdict::Joined { node: text(&record.node), group: text(&record.group) },
+            Some(reason) if PASSING_TROUBLE.contains(&reason.as_str()) => return Ok(None),
+            // Whether a stock node has joined is the ledger's word.
+            Some(reason) if reason == "identity_conflict" => return Ok(None),
+            Some(_) if !ended_at.is_some_and(Check::is_of_the_policy) => return Ok(None),
+            Some(reason) => Verdict::Refused { reason, detail: record.detail.clone() },
+        };
+        let would_be = match self.judge_again(record, ended_at)? {
+            Ok((node, group)) if ended_at.is_none() => Verdict::Joined { node, group },
+            Ok((node, group)) => Verdict::GetsFurther { node, group },
+            Err(Unpassed::Refused(refusal)) => {
+                Verdict::Refused { reason: refusal.code().to_string(), detail: refusal.to_string() }
+            }
+            Err(Unpassed::Undecided(why)) => Verdict::Undecided { why },
+        };
+        Ok(Some(Replayed { was, would_be }))
+    }
+
+    /// The node's name and its group, if it passes.
+    fn judge_again(
+        &mut self,
+        record: &Record,
+        ended_at: Option<Check>,
+    ) -> Result<Result<(String, String), Unpassed>, Error> {
+        let undecided = |why: &str| Ok(Err(Unpassed::Undecided(why.into())));
+        let then = self.terms_of(record)?;
+        let Some(terms) = self.proposed.clone().or(then.clone()) else {
+            return undecided("the policy of its day is not stored, or was changed");
+        };
+        let claim = record.instance.as_ref().and_then(|text| text.parse::<Claim>().ok());
+        let Some((claim, cloud)) = claim.zip(record.cloud.as_ref()) else {
+            return undecided("the record lacks what the provider said");
+        };
+        let past = Past {
+            presence: cloud.presence(&claim, &terms.policy, then.as_ref().map(|then| &then.policy)),
+            claim,
+            voucher: cloud.voucher.clone().unwrap_or(Voucher::Nobody),
+            prior: record.ledger.clone(),
+            stock_caller: record.source.filter(|_| record.kops.is_some()).map(|source| source.ip()),
+            tpm: match &record.tpm {
+                Some(tpm) => self.quote(tpm)?,
+                None if record.offers_tpm => {
+                    PastTpm::Unknown("it offered a TPM, which was not asked for a quote".into())
+                }
+                None => PastTpm::None,
+            },
+            is_adopted: record.checks.passed.contains_key(&Check::Adoption),
+            ended_at,
+            at: record.time,
+        };
+        Ok(terms
+            .policy
+            .replay(&terms.kops, past)
+            .map(|node| (node.name.to_string(), node.group.to_string())))
+    }
+
+    fn terms_of(&mut self, record: &Record) -> Result<Option<Rc<Terms>>, Error> {
+        let Some(hash) = record.policy else { return Ok(None) };
+        if !self.of_the_day.contains_key(&hash) {
+            let stored = self.sources.attachment(Attachment::Policy, hash)?;
+            self.of_the_day
+                .insert(hash, stored.and_then(|json| Terms::from_json(&json)).map(Rc::new));
+        }
+        Ok(self.of_the_day[&hash].clone())
+    }
+
+    fn quote(&self, tpm: &TpmEvidence) -> Result<PastTpm, Error> {
+        let stored = self.sources.attachment(Attachment::Endorsement, tpm.endorsement)?;
+        let Some(offer) = stored.and_then(|json| serde_json::from_slice::<TpmOffer>(&json).ok())
+        else {
+            return Ok(PastTpm::Unknown(
+                "its endorsement key is not stored, or was changed".into(),
+            ));
+        };
+        let event_log = self.sources.attachment(Attachment::EventLog, tpm.event_log)?;
+        // What is no hex fails the quote's check.
+        let bytes = |digits: &String| hex::decode(digits).unwrap_or_default();
+        Ok(PastTpm::Quoted(Box::new(PastQuote {
+            offer: TpmOffer { attestation_key: tpm.attestation_key.clone(), ..offer },
+            quote: tpm.quote.clone(),
+            nonce: bytes(&tpm.nonce),
+            pcrs: tpm.pcrs.values().map(bytes).map(Bytes).collect(),
+            holds_identity: tpm.holds_identity,
+            reported: tpm.reported.clone().map(|key| key.0),
+            event_log: event_log.ok_or("its event log is not stored, or was changed".into()),
+        })))
+    }
+}
+
+impl Replayed {
+    /// A refusal in other words is the same refusal.
+    pub fn differs(&self) -> bool {
+        match (&self.was, &self.would_be) {
+            (Verdict::Refused { reason: was, .. }, Verdict::Refused { reason, .. }) => {
+                was != reason
+            }
+            (was, would_be) => was != would_be,
+        }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Joined { node, group } => write!(f, "joined as {node} in group {group}"),
+            Self::Refused { reason, detail } => write!(f, "refused: {reason}: {detail}"),
+            Self::GetsFurther { node, group } => {
+                write!(f, "past that check, as {node} in group {group}; the later checks never ran")
+            }
+            Self::Undecided { why } => write!(f, "not known: {why}"),
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! One HTML page about a log. It holds totals and the newest rows, so its size has a bound whatever
+//! the log's. The data is JSON that the page's script puts in as text, and never as markup.
+
+mod timeline;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::net::IpAddr;
+
+use jiff::{SignedDuration, Timestamp};
+use nodeproof_protocol::{Bytes, Fingerprint, printable};
+use serde::Serialize;
+use serde_json::json;
+
+use self::timeline::Timeline;
+use super::Finding;
+use crate::{Record, ascii};
+
+const PAGE: &str = include_str!("page.html");
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = include_str!("page.js");
+
+const MAX_RECENT: usize = 5000;
+/// Of each kind, so that no flood of one hides another.
+const MAX_FINDINGS: usize = 1000;
+const MAX_NODES: usize = 20_000;
+const MAX_SOURCES: usize = 3;
+/// How long a node is still shown after its certificate's end.
+const LINGER: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+pub struct Report {
+    now: Timestamp,
+    records: u64,
+    timeline: Timeline,
+    reasons: BTreeMap<String, u64>,
+    /// By kind, and then by machine and reason.
+    findings: BTreeMap<Finding, HashMap<(String, String), Found>>,
+    finding_totals: BTreeMap<Finding, u64>,
+    /// By instance.
+    nodes: HashMap<String, Node>,
+    recent: VecDeque<Record>,
+}
+
+/// What `audit verify` made of the log.
+#[derive(Serialize)]
+pub struct Integrity {
+    /// `None` if it was not checked.
+    pub is_intact: Option<bool>,
+    pub lines: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Found {
+    kind: Finding,
+    node: String,
+    count: u64,
+    first: i64,
+    last: i64,
+    sources: Vec<IpAddr>,
+    /// Of the last.
+    id: String,
+    what: String,
+}
+
+#[derive(Serialize)]
+struct Node {
+    node: String,
+    instance: String,
+    group: String,
+    proof: &'static str,
+    agent: String,
+    renewed: i64,
+    /// Of its client certificate. With a token, that comes in a later record.
+    issued: i64,
+    expires: Option<i64>,
+    is_revoked: bool,
+}
+
+impl Report {
+    /// `now` is when certificates are judged.
+    pub fn new(now: Timestamp) -> Self {
+        Self {
+            now,
+            records: 0,
+            timeline: Timeline::default(),
+            reasons: BTreeMap::new(),
+            findings: BTreeMap::new(),
+            finding_totals: BTreeMap::new(),
+            nodes: HashMap::new(),
+            recent: VecDeque::new(),
+        }
+    }
+
+    /// In the order of time.
+    pub fn add(&mut self, record: Record) {
+        self.records += 1;
+        let is_refusal = matches!(record.event.as_str(), "refused" | "denied");
+        let own =
+            record.reason.iter().filter(|_| is_refusal).map(|reason| (reason, record.count.max(1)));
+        let summarised = record.by_reason.iter().map(|(reason, count)| (reason, *count));
+        let mut refusals = 0u64;
+        for (reason, count) in own
+            .chain(summarised)
+            .filter(|(reason, _)| !["abandoned", "rebooted"].contains(&reason.as_str()))
+        {
+            let total = self.reasons.entry(printable(reason)).or_default();
+            (*total, refusals) = (total.saturating_add(count), refusals.saturating_add(count));
+        }
+        let has_joined = record.event == "joined";
+        self.timeline.add(
+            record.time,
+            [
+                (has_joined && record.first_join).into(),
+                (has_joined && !record.first_join).into(),
+                refusals,
+            ],
+        );
+        if let Some(finding) = Finding::of(&record) {
+            self.add_finding(finding, &record);
+        }
+        self.follow_node(&record);
+        if self.recent.len() == MAX_RECENT {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(record);
+    }
+
+    fn add_finding(&mut self, kind: Finding, record: &Record) {
+        *self.finding_totals.entry(kind).or_default() += 1;
+        let (alike, time) = (self.findings.entry(kind).or_default(), record.time.as_second());
+        let node = printable(record.subject().or(record.user.as_deref()).unwrap_or_default());
+        let new = || Found {
+            kind,
+            node: node.clone(),
+            count: 0,
+            first: time,
+            last: time,
+            sources: Vec::new(),
+            id: String::new(),
+            what: String::new(),
+        };
+        let found = alike
+            .entry((node.clone(), record.reason.clone().unwrap_or_default()))
+            .or_insert_with(new);
+        (found.count, found.last) = (found.count + 1, time);
+        (found.id, found.what) = (printable(&record.id), printable(&record.headline()));
+        for source in record.source.map(|source| source.ip()).iter().chain(record.by_source.keys())
+        {
+            if found.sources.len() < MAX_SOURCES && !found.sources.contains(source) {
+                found.sources.push(*source);
+            }
+        }
+        if alike.len() > 2 * MAX_FINDINGS {
+            let mut all: Vec<_> = alike.drain().collect();
+            all.sort_by_key(|(_, found)| Reverse(found.last));
+            alike.extend(all.into_iter().take(MAX_FINDINGS));
+        }
+    }
+
+    fn follow_node(&mut self, record: &Record) {
+        let Some(instance) = &record.instance else { return };
+        let client = record
+            .all_certificates()
+            .find(|one| ["client", "kubelet"].contains(&one.usage.as_str()));
+        let (time, expires) =
+            (record.time.as_second(), client.map(|one| one.expires_at.as_second()));
+        let text = |field: &Option<String>| printable(field.as_deref().unwrap_or_default());
+        match (record.event.as_str(), record.action.as_str(), self.nodes.get_mut(instance)) {
+            ("joined", ..)
+                if expires.is_some_and(|at| at < self.now.as_second() - LINGER.as_secs()) =>
+            {
+                drop(self.nodes.remove(instance))
+            }
+            ("joined", _, before) => {
+                let (issued, expires) = match (expires, before) {
+                    (None, Some(before)) => (before.issued, before.expires),
+                    _ => (time, expires),
+                };
+                let node = Node {
+                    node: text(&record.node),
+                    instance: printable(instance),
+                    group: text(&record.group),
+                    proof: record.attestation(),
+                    agent: record
+                        .kops
+                        .as_ref()
+                        .map_or_else(|| text(&record.agent_version), |_| "kOps nodeup".into()),
+                    renewed: time,
+                    issued,
+                    expires,
+                    is_revoked: false,
+                };
+                self.nodes.insert(instance.clone(), node);
+            }
+            ("issued", _, Some(node)) if expires.is_some() => {
+                (node.issued, node.expires) = (time, expires)
+            }
+            ("operator", "revoke" | "revoke_and_evict", Some(node)) => node.is_revoked = true,
+            ("operator", "reinstate", Some(node)) => node.is_revoked = false,
+            ("operator", "forget" | "forget_with_enrolled_key", _) | ("collected", ..) => {
+                drop(self.nodes.remove(instance))
+            }
+            _ => {}
+        }
+        record.replaces.iter().for_each(|old| drop(self.nodes.remove(old)));
+    }
+
+    pub fn records(&self) -> u64 {
+        self.records
+    }
+
+    pub fn finding_totals(&self) -> &BTreeMap<Finding, u64> {
+        &self.finding_totals
+    }
+
+    pub fn to_html(&self, title: &str, integrity: &Integrity) -> String {
+        let now = self.now.as_second();
+        let mut nodes: Vec<_> = self
+            .nodes
+            .values()
+            .filter(|node| node.expires.unwrap_or(node.renewed) >= now - LINGER.as_secs())
+            .collect();
+        nodes.sort_by_key(|node| (node.expires, &node.instance));
+        let (mut coverage, mut agents) =
+            (BTreeMap::<_, BTreeMap<_, u64>>::new(), BTreeMap::<_, u64>::new());
+        for node in
+            nodes.iter().filter(|node| !node.is_revoked && node.expires.is_none_or(|at| at > now))
+        {
+            *coverage.entry(&node.group).or_default().entry(node.proof).or_default() += 1;
+            *agents.entry(&node.agent).or_default() += 1;
+        }
+        let mut findings: Vec<_> = self.findings.values().flat_map(HashMap::values).collect();
+        findings.sort_by_key(|found| (found.kind, Reverse(found.last), &found.id));
+        let kinds = self.finding_totals.iter().map(|(kind, total)| {
+            json!({ "kind": kind, "title": kind.title(), "advice": kind.advice(), "is_grave": kind.is_grave(), "total": total })
+        });
+        let recent = self.recent.iter().rev().map(|record| {
+            let source = record.source.map(|source| source.ip().to_string()).unwrap_or_default();
+            let [id, event, node, what] = [&record.id, &record.event, record.subject().unwrap_or_default(), &record.headline()].map(printable);
+            json!({ "time": record.time.as_second(), "id": id, "event": event, "node": node, "source": source, "what": what })
+        });
+        let data = json!({
+            "title": printable(title),
+            "now": now,
+            "records": self.records,
+            "integrity": integrity,
+            "timeline": self.timeline,
+            "reasons": self.reasons,
+            "kinds": kinds.collect::<Vec<_>>(),
+            "findings": findings,
+            "coverage": coverage,
+            "agents": agents,
+            "node_count": nodes.len(),
+            "nodes": nodes[..nodes.len().min(MAX_NODES)],
+            "recent": recent.collect::<Vec<_>>(),
+        });
+        let hash =
+            |text: &str| String::from(Bytes(Fingerprint::of(text.as_bytes()).as_bytes().into()));
+        PAGE.replace("{style_hash}", &hash(STYLE))
+            .replace("{script_hash}", &hash(SCRIPT))
+            .replace("{style}", STYLE)
+            .replace("{script}", SCRIPT)
+            // Last, so that nothing in it is taken for a placeholder. With no `<`, it cannot end its element.
+            .replace("{data}", &ascii(&data.to_string()).replace('<', "\\u003c"))
+    }
+}

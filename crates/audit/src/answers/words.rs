@@ -1,0 +1,115 @@
+//! A record in one sentence. The text is as the record has it, and not yet safe to print.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use nodeproof_protocol::ReasonCode;
+
+use crate::Record;
+
+impl Record {
+    pub fn headline(&self) -> String {
+        let Self { detail, count, .. } = self;
+        let text = |field: &Option<String>| field.clone().unwrap_or_default();
+        let (reason, user, operator) = (text(&self.reason), text(&self.user), self.operator());
+        match self.event.as_str() {
+            "admitted" if self.new_identity_key => {
+                "passed every check, with a new identity key".into()
+            }
+            "admitted" => format!(
+                "passed every check{}",
+                clause(", and takes the name of ", self.replaces.as_ref())
+            ),
+            "joined" => {
+                let verb = if self.first_join { "joined" } else { "renewed" };
+                format!("{verb} in group {} (proof: {})", text(&self.group), self.attestation())
+            }
+            "configured" => "was given its kOps config".into(),
+            "rebooted" => "asked through kOps's protocol, and was told that it has joined".into(),
+            "refused" => format!("{reason}: {detail}"),
+            "abandoned" => format!("the caller left at the step {}", self.step),
+            "summary" => format!("{count} more, past their budget: {}", counts(&self.by_reason)),
+            "approved" => {
+                format!("the request of {user} for a {} certificate was approved", self.usage)
+            }
+            "issued" => format!("Kubernetes signed a {} certificate for {user}", self.usage),
+            "denied" => {
+                let verb = if self.enforced { "was" } else { "would have been" };
+                let times = if *count > 1 { format!(" {count} times") } else { String::new() };
+                format!("{reason}: a {} of {user} {verb} denied{times}: {detail}", self.gate)
+            }
+            "published" if self.labels.is_empty() => "its Node's annotations were updated".into(),
+            "published" => format!("its Node's labels were changed: {}", list(self.labels.keys())),
+            "collected" => "its pin was dropped, as the instance is gone".into(),
+            "operator" => format!("{} by {operator}", self.action),
+            "migrated" => {
+                format!("{} records were moved into the cluster by {operator}", self.records)
+            }
+            "ledger_created" => format!("an empty ledger was made by {operator}"),
+            "chain_retired" => {
+                format!("the head{} was dropped by {operator}", clause(" ", self.head.as_ref()))
+            }
+            "started" => format!("nodeproof {} started on {}", self.version, self.replica),
+            "stopped" => format!("nodeproof stopped on {}", self.replica),
+            "inventory_loaded" => {
+                format!("the inventory was reloaded, with {} machines", self.nodes)
+            }
+            "inventory_rejected" => format!("a changed inventory was not taken: {detail}"),
+            "torn_line" if self.by_a_crash => "a crash had left part of a line".into(),
+            "torn_line" => "the file ended in bytes that no crash could have left".into(),
+            "resumed" => format!("the log can be written again, after: {}", self.failure),
+            "pruned" => format!(
+                "retention removed the records{}",
+                clause(" up to ", self.through.as_ref().map(|head| head.seq))
+            ),
+            "head_mismatch" => format!(
+                "the chain does not lead on from the ledger's head{}",
+                clause(" ", self.head.as_ref())
+            ),
+            _ => "an event of a later release".into(),
+        }
+    }
+
+    /// What to do about a refusal. A denial's detail has its own.
+    pub fn fix(&self) -> Option<String> {
+        let reason = self.reason.as_deref().filter(|_| self.event == "refused")?;
+        let code = ReasonCode::ALL.iter().find(|code| code.as_str() == reason)?;
+        let verb = match code {
+            ReasonCode::IdentityConflict => Some("forget"),
+            ReasonCode::WindowClosed => Some("enroll"),
+            ReasonCode::Revoked => Some("reinstate"),
+            _ => None,
+        };
+        // Parsed, since people will paste it.
+        let instance =
+            self.instance.as_ref().and_then(|text| text.parse::<nodeproof_protocol::Claim>().ok());
+        let command = verb
+            .zip(instance)
+            .map(|(verb, instance)| format!("nodeproof nodes {verb} {instance} --config FILE"));
+        Some(format!("{}{}", code.advice(), clause(" If you trust the machine: ", command)))
+    }
+
+    fn operator(&self) -> String {
+        let in_kubernetes = clause(", in Kubernetes ", self.kubernetes_user.as_ref());
+        format!(
+            "{}{in_kubernetes}{}",
+            self.user.as_deref().unwrap_or_default(),
+            clause(": ", self.note.as_ref())
+        )
+    }
+}
+
+pub fn clause(lead: &str, value: Option<impl Display>) -> String {
+    value.map_or(String::new(), |value| format!("{lead}{value}"))
+}
+
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// The largest first.
+pub fn counts(counts: &BTreeMap<impl Display, u64>) -> String {
+    let mut sorted: Vec<_> = counts.iter().collect();
+    sorted.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    list(sorted.into_iter().map(|(what, count)| format!("{what} ({count})")))
+}

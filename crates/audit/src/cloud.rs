@@ -1,0 +1,155 @@
+//! What the provider said of a machine, as a record holds it. The serialized form is stored.
+//!
+//! People put secrets in tags and metadata. So one that no group asks about is kept only as a hash
+//! of its value, which is enough to try a later policy against.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use nodeproof_decision::{Condition, Instance, Policy, Presence, State, Voucher};
+use nodeproof_protocol::{Claim, Fingerprint};
+use serde::{Deserialize, Serialize};
+
+/// AWS allows 50 tags. Some clouds allow hundreds, which any caller could have written again and again.
+const MAX_HASHED: usize = 64;
+const RUNNING: &str = "running";
+const NOT_LISTED: &str = "not_listed";
+const GONE: &str = "gone";
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cloud {
+    /// `running`, `not_listed`, `gone`, or the provider's own word.
+    pub state: String,
+    /// Whose word the evidence was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub voucher: Option<Voucher>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpAddr>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_addresses: Vec<IpAddr>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub dns_names: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider_id: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub facts: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub hashed: BTreeMap<String, String>,
+    /// Whether there were more to hash.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_cut: bool,
+    /// Those that the provider failed to find out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unknown: Vec<String>,
+}
+
+impl Cloud {
+    pub fn new(presence: &Presence, voucher: &Voucher, policy: &Policy) -> Self {
+        let bare = |state: &str| Self {
+            state: state.into(),
+            voucher: Some(voucher.clone()),
+            ..Self::default()
+        };
+        let instance = match presence {
+            Presence::Found(instance) => instance,
+            Presence::Terminated => return bare(GONE),
+            Presence::NotListed => return bare(NOT_LISTED),
+        };
+        let scope = instance.id.scope();
+        let (shown, hidden): (Vec<_>, Vec<_>) = instance
+            .facts
+            .iter()
+            .partition(|(fact, _)| !is_a_tag(fact) || asks(policy, &scope, fact));
+        Self {
+            started: instance.started,
+            addresses: instance.primary_addresses.clone(),
+            other_addresses: instance.other_addresses.clone(),
+            dns_names: instance.dns_names.clone(),
+            provider_id: instance.provider_id.clone(),
+            facts: shown.into_iter().map(|(fact, value)| (fact.clone(), value.clone())).collect(),
+            hashed: hidden
+                .iter()
+                .take(MAX_HASHED)
+                .map(|(fact, value)| ((*fact).clone(), hash(value)))
+                .collect(),
+            is_cut: hidden.len() > MAX_HASHED,
+            unknown: instance.unknown_facts.keys().cloned().collect(),
+            ..bare(match &instance.state {
+                State::Running => RUNNING,
+                State::Other(word) => word,
+            })
+        }
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.state != NOT_LISTED
+    }
+
+    /// The provider's answer again, as far as `wanted` asks about it. `then` is the policy of the day:
+    /// some facts cost a call, and were looked up only if that asked about them.
+    pub fn presence(&self, id: &Claim, wanted: &Policy, then: Option<&Policy>) -> Presence {
+        let state = match self.state.as_str() {
+            NOT_LISTED => return Presence::NotListed,
+            GONE => return Presence::Terminated,
+            RUNNING => State::Running,
+            word => State::Other(word.into()),
+        };
+        let (scope, mut facts, mut unknown) =
+            (id.scope(), self.facts.clone(), self.unknown.clone());
+        for Condition { fact, any_of } in conditions(wanted, &scope) {
+            let may_be_unrecorded = match is_a_tag(fact) {
+                true => self.is_cut,
+                false => then.is_none_or(|then| !asks(then, &scope, fact)),
+            };
+            if let Some(stored) = self.hashed.get(fact) {
+                let other = || format!("a value with the hash {stored}");
+                let value = facts.entry(fact.clone()).or_insert_with(other);
+                any_of
+                    .iter()
+                    .filter(|one| hash(one) == *stored)
+                    .for_each(|one| value.clone_from(one));
+            } else if may_be_unrecorded && !facts.contains_key(fact) {
+                unknown.push(fact.clone());
+            }
+        }
+        Presence::Found(Box::new(Instance {
+            id: id.clone(),
+            state,
+            started: self.started,
+            primary_addresses: self.addresses.clone(),
+            other_addresses: self.other_addresses.clone(),
+            dns_names: self.dns_names.clone(),
+            provider_id: self.provider_id.clone(),
+            facts,
+            unknown_facts: unknown
+                .into_iter()
+                .map(|fact| (fact, "the record lacks it".into()))
+                .collect(),
+        }))
+    }
+}
+
+/// Or a label, or an entry of metadata: `KIND:KEY`.
+fn is_a_tag(fact: &str) -> bool {
+    fact.contains(':')
+}
+
+fn conditions<'a>(policy: &'a Policy, scope: &'a str) -> impl Iterator<Item = &'a Condition> {
+    policy
+        .groups
+        .iter()
+        .filter(move |group| group.scope == scope)
+        .flat_map(|group| &group.conditions)
+}
+
+fn asks(policy: &Policy, scope: &str, fact: &str) -> bool {
+    conditions(policy, scope).any(|condition| condition.fact == fact)
+}
+
+fn hash(value: &str) -> String {
+    hex::encode(&Fingerprint::of(value.as_bytes()).as_bytes()[..8])
+}

@@ -1,0 +1,52 @@
+//! Making files that outlast a crash, and that the verifier can open whoever made them.
+
+use std::fs::{DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
+    if !folder.is_dir() {
+        DirBuilder::new().recursive(true).mode(0o750).create(folder)?;
+        File::open(parent(folder))?.sync_all()?;
+    }
+    Ok(())
+}
+
+/// For reading and writing. A new name is durable on return.
+pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o640);
+    let file = match options.clone().create_new(true).open(path) {
+        Ok(new) => hand_over(new, path),
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => options.open(path)?,
+        Err(cause) => return Err(cause),
+    };
+    File::open(parent(path))?.sync_all()?;
+    Ok(file)
+}
+
+/// Readers see all of it or nothing. Unless it `replaces`, a file that exists is `AlreadyExists`.
+pub fn write_whole(path: &Path, bytes: &[u8], mode: u32, replaces: bool) -> io::Result<()> {
+    make_folder(parent(path))?;
+    let mut draft = NamedTempFile::new_in(parent(path))?;
+    draft.write_all(bytes)?;
+    draft.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
+    hand_over(draft.as_file().try_clone()?, path).sync_all()?;
+    if replaces { draft.persist(path) } else { draft.persist_noclobber(path) }?;
+    File::open(parent(path))?.sync_all()
+}
+
+/// To the folder's owner, so that a command under sudo does not lock the verifier out.
+fn hand_over(file: File, path: &Path) -> File {
+    if let Ok(folder) = parent(path).metadata() {
+        let _only_root_may = fchown(&file, Some(folder.uid()), Some(folder.gid()));
+    }
+    file
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(".".as_ref())
+}

@@ -1,0 +1,170 @@
+//! The places that a log is read from, seen as one.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use crate::line::Header;
+use crate::segment::Lines;
+use crate::{Checkpoint, Error, SegmentName};
+
+/// Is told of each further count of bytes that is done.
+pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
+
+/// A folder, or an archive. Its calls block.
+pub trait Store: Send + Sync {
+    /// Where a file of that name is, for people.
+    fn locate(&self, name: &str) -> String;
+
+    /// Its own files, and not those of the folders in it.
+    fn list(&self) -> Result<Vec<Listed>, Error>;
+
+    fn open(&self, name: &str) -> Result<Option<File>, Error>;
+}
+
+#[derive(Debug, Clone)]
+pub struct Listed {
+    pub name: String,
+    pub size: u64,
+    /// If the store, and no writer, sets it. No record in the file is later.
+    pub stored_at: Option<Timestamp>,
+}
+
+/// A folder on this host, or one file in it.
+pub struct Folder {
+    folder: PathBuf,
+    only: Option<String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Sources(pub Vec<Arc<dyn Store>>);
+
+#[derive(Clone)]
+pub struct Segment {
+    pub number: u64,
+    pub listed: Listed,
+    store: Arc<dyn Store>,
+}
+
+impl Folder {
+    pub fn at(path: &Path) -> Self {
+        let only = path.file_name().filter(|_| path.is_file());
+        match only.zip(path.parent()) {
+            Some((name, folder)) => {
+                Self { folder: folder.into(), only: Some(name.to_string_lossy().into()) }
+            }
+            None => Self { folder: path.into(), only: None },
+        }
+    }
+}
+
+impl Store for Folder {
+    fn locate(&self, name: &str) -> String {
+        self.folder.join(name).display().to_string()
+    }
+
+    fn list(&self) -> Result<Vec<Listed>, Error> {
+        let names = match &self.only {
+            Some(name) => Ok(vec![name.clone()]),
+            None => self.folder.read_dir().and_then(|entries| {
+                entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+            }),
+        };
+        let mut listed = Vec::new();
+        for name in names.map_err(Error::at(&self.folder))? {
+            let path = self.folder.join(&name);
+            match path.metadata() {
+                Ok(file) if file.is_file() => {
+                    listed.push(Listed { name, size: file.len(), stored_at: None })
+                }
+                Err(cause) if cause.kind() != ErrorKind::NotFound => {
+                    return Err(Error::at(&path)(cause));
+                }
+                _ => {}
+            }
+        }
+        Ok(listed)
+    }
+
+    fn open(&self, name: &str) -> Result<Option<File>, Error> {
+        let path = self.folder.join(name);
+        match File::open(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some).map_err(Error::at(&path)),
+        }
+    }
+}
+
+impl Sources {
+    pub fn folder(path: &Path) -> Self {
+        Self(vec![Arc::new(Folder::at(path))])
+    }
+
+    /// Each chain's files, in order. Of two copies of one, the longer counts, and then the first.
+    pub fn chains(&self) -> Result<BTreeMap<String, Vec<Segment>>, Error> {
+        let mut found = BTreeMap::<SegmentName, Segment>::new();
+        for store in &self.0 {
+            for listed in
+                store.list()?.into_iter().filter(|file| file.name.ends_with(SegmentName::EXTENSION))
+            {
+                let mut segment = Segment { number: 0, listed, store: store.clone() };
+                let name = match SegmentName::parse(&segment.listed.name) {
+                    Some(name) => name,
+                    None => segment.name_by_content()?,
+                };
+                segment.number = name.number;
+                if found.get(&name).is_none_or(|other| other.listed.size < segment.listed.size) {
+                    found.insert(name, segment);
+                }
+            }
+        }
+        let mut chains = BTreeMap::<_, Vec<_>>::new();
+        found.into_iter().for_each(|(name, file)| chains.entry(name.chain).or_default().push(file));
+        Ok(chains)
+    }
+
+    pub fn size(&self) -> Result<u64, Error> {
+        Ok(self.chains()?.values().flatten().map(|segment| segment.listed.size).sum())
+    }
+
+    /// Each with its place, or `None` if it is none.
+    pub fn checkpoints(&self) -> Result<Vec<(String, Option<Checkpoint>)>, Error> {
+        let mut found = Vec::new();
+        for store in &self.0 {
+            for Listed { name, .. } in
+                store.list()?.iter().filter(|file| file.name.ends_with(Checkpoint::EXTENSION))
+            {
+                let read = store.open(name)?.map(|file| serde_json::from_reader(file.take(4096)));
+                found.push((store.locate(name), read.and_then(Result::ok)));
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl Segment {
+    pub fn place(&self) -> String {
+        self.store.locate(&self.listed.name)
+    }
+
+    pub(crate) fn open(&self) -> Result<File, Error> {
+        self.store.open(&self.listed.name)?.ok_or_else(|| self.error(ErrorKind::NotFound.into()))
+    }
+
+    pub(crate) fn error(&self, cause: std::io::Error) -> Error {
+        Error::Io { path: self.place().into(), cause }
+    }
+
+    /// A copy under another name is taken for its chain's first file.
+    fn name_by_content(&self) -> Result<SegmentName, Error> {
+        let mut lines = Lines::new(self.open()?);
+        lines.advance().map_err(|cause| self.error(cause))?;
+        let chain =
+            Header::parse(lines.line()).map_or(self.listed.name.as_str(), |header| header.chain);
+        Ok(SegmentName { chain: chain.into(), number: 1 })
+    }
+}

@@ -1,0 +1,123 @@
+//! A past join, put through a policy's checks again by the code that judges a live one.
+//!
+//! What comes out is a plain verdict. No stage is built, so nothing can be issued for it.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use nodeproof_protocol::Bytes;
+use nodeproof_protocol::message::Node;
+use nodeproof_protocol::tpm::{Attested, TpmOffer};
+use nodeproof_tpm::{AttestationKey, Boot, Endorsement};
+
+use crate::answered::check_window;
+use crate::claimed::running;
+use crate::endorsement::Endorser;
+use crate::stock::StockRules;
+use crate::tpm::{check_quote, untrusted};
+use crate::{Check, Membership, Policy, Presence, Prior, Refusal, TpmRules, Voucher};
+use nodeproof_protocol::Claim;
+
+/// What a join was judged on.
+pub struct Past {
+    pub claim: Claim,
+    pub presence: Presence,
+    pub voucher: Voucher,
+    pub prior: Prior,
+    /// The caller's address, if it was kOps's nodeup.
+    pub stock_caller: Option<IpAddr>,
+    pub tpm: PastTpm,
+    pub is_adopted: bool,
+    /// The check that failed, after which none ran.
+    pub ended_at: Option<Check>,
+    pub at: Timestamp,
+}
+
+pub enum PastTpm {
+    None,
+    /// One was offered, and this is why its quote is not at hand.
+    Unknown(String),
+    Quoted(Box<PastQuote>),
+}
+
+pub struct PastQuote {
+    pub offer: TpmOffer,
+    pub quote: Attested,
+    pub nonce: Vec<u8>,
+    pub pcrs: Vec<Bytes>,
+    pub holds_identity: bool,
+    /// What the cloud reported as the endorsement key, if it was asked.
+    pub reported: Option<Vec<u8>>,
+    /// Or why it is not at hand.
+    pub event_log: Result<Vec<u8>, String>,
+}
+
+#[derive(Debug)]
+pub enum Unpassed {
+    Refused(Refusal),
+    /// The policy asks something that the record cannot tell.
+    Undecided(String),
+}
+
+impl Policy {
+    /// Runs the checks that hang on a policy, as far as the join got.
+    pub fn replay(&self, stock: &StockRules, past: Past) -> Result<Node, Unpassed> {
+        let Past { claim, presence, voucher, prior, at, .. } = &past;
+        let reached = |check| past.ended_at.is_none_or(|last| check <= last);
+        self.check_scope(claim)?;
+        let mut instance = running(presence.clone(), claim)?;
+        if let Some(source) = past.stock_caller {
+            return Ok(self.place_stock(stock, &mut instance, voucher, prior, source)?.0.node);
+        }
+        let placed =
+            self.place(&instance, voucher, prior.name.as_ref().zip(prior.group.as_ref()))?;
+        self.target(&placed.node)?;
+        let rules = &*placed.group.tpm;
+        let endorser = Endorser { rules, instance: &instance, prior: prior.clone() };
+        if reached(Check::TpmTrust) && endorser.wants_a_tpm() {
+            match &past.tpm {
+                PastTpm::None => endorser.check_needs_none()?,
+                PastTpm::Unknown(why) => return Err(Unpassed::Undecided(why.clone())),
+                PastTpm::Quoted(tpm) => tpm.check(&endorser, rules, *at, reached(Check::Boot))?,
+            }
+        }
+        if let Membership::Matched { join_window } = placed.group.membership
+            && reached(Check::JoinWindow)
+            && prior.name.is_none()
+            && !past.is_adopted
+        {
+            check_window(&instance, prior.enrolled_at, join_window, *at)?;
+        }
+        Ok(placed.node)
+    }
+}
+
+impl PastQuote {
+    fn check(
+        &self,
+        endorser: &Endorser,
+        rules: &TpmRules,
+        at: Timestamp,
+        judges_boot: bool,
+    ) -> Result<(), Unpassed> {
+        let endorsement = Endorsement::parse(&self.offer.endorsement_key.0).map_err(untrusted)?;
+        let key = AttestationKey::parse(&self.offer.attestation_key.0, &endorsement);
+        let quoted = check_quote(&key.map_err(untrusted)?, &self.quote, &self.nonce, &self.pcrs)?;
+        let reported = self.reported.as_deref();
+        endorser.trust(&self.offer, &endorsement, self.holds_identity, reported, at)?;
+        if judges_boot && rules.policy.is_some() {
+            let log = self.event_log.as_ref().map_err(|why| Unpassed::Undecided(why.clone()))?;
+            rules.check_boot(&Boot::quoted(&quoted, log))?;
+        }
+        Ok(())
+    }
+}
+
+impl From<Refusal> for Unpassed {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::CloudUnavailable(why) => Self::Undecided(why),
+            refusal => Self::Refused(refusal),
+        }
+    }
+}

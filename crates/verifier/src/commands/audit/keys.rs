@@ -1,0 +1,100 @@
+//! `audit keys` and `audit retire`: what a config knows of the chains, apart from their files.
+
+use std::path::Path;
+
+use nodeproof_audit::{Checkpoint, Event, PublicKey, Signer};
+use nodeproof_protocol::printable;
+use serde_json::json;
+
+use crate::commands::Report;
+use crate::config::Config;
+use crate::ledger::{self, Stored, Swap};
+use crate::trail::Admin;
+use crate::{Error, gate};
+
+#[derive(Default)]
+pub struct Known {
+    /// This state folder's.
+    own_keys: Vec<PublicKey>,
+    /// The ledger's. Whoever can write those could admit any node, so their keys are trusted.
+    pub checkpoints: Vec<Checkpoint>,
+    has_one_replica: bool,
+    /// Why the ledger was not read.
+    pub failure: Option<String>,
+}
+
+impl Known {
+    pub async fn of(config: &Config) -> Result<Self, Error> {
+        let public = Signer::public_path(&config.paths.audit_key);
+        let checkpoints: Result<_, Error> = async {
+            let cluster =
+                if config.has_ledger_in_cluster() { gate::connect(config).await? } else { None };
+            Ok(ledger::open(config, cluster.as_ref())?.checkpoints().await?)
+        }
+        .await;
+        Ok(Self {
+            own_keys: if public.exists() { PublicKey::read_all(&public)? } else { Vec::new() },
+            failure: checkpoints.as_ref().err().map(ToString::to_string),
+            checkpoints: checkpoints.unwrap_or_default(),
+            has_one_replica: !config.has_ledger_in_cluster(),
+        })
+    }
+
+    pub fn keys(&self) -> Vec<PublicKey> {
+        let mut keys = self.own_keys.clone();
+        for Checkpoint { key, .. } in &self.checkpoints {
+            keys.extend((!keys.contains(key)).then(|| key.clone()));
+        }
+        keys
+    }
+
+    pub fn is_written_here(&self, checkpoint: &Checkpoint) -> bool {
+        self.has_one_replica || self.own_keys.contains(&checkpoint.key)
+    }
+}
+
+pub async fn print(path: &Path) -> Result<Report, Error> {
+    let known = Known::of(&Config::load_without_tpm_files(path)?).await?;
+    let keys = known.keys();
+    if let Some(cause) = known.failure {
+        return Err(Error::Temporary(cause));
+    } else if keys.is_empty() {
+        return Err(Error::Failed("there is no key yet; `nodeproof serve` makes one".into()));
+    }
+    let json = keys.iter().map(|key| json!({ "id": key.id(), "pem": key.to_pem() })).collect();
+    Ok(Report::done(keys.iter().map(PublicKey::to_pem).collect(), json))
+}
+
+pub async fn retire(path: &Path, chain: &str, note: Option<String>) -> Result<Report, Error> {
+    let config = Config::load_without_tpm_files(path)?;
+    let cluster = gate::connect(&config).await?;
+    let ledger = ledger::open(&config, cluster.as_ref())?;
+    let chains: Vec<_> =
+        ledger.checkpoints().await?.into_iter().map(|one| one.head.chain).collect();
+    let unknown = || {
+        Error::Failed(printable(&format!(
+            "the ledger has no head of {chain}; it has: {}",
+            chains.join(", ")
+        )))
+    };
+    if !chains.iter().any(|known| known == chain) {
+        return Err(unknown());
+    }
+    if config.paths.audit_key.exists()
+        && Signer::open(&config.paths.audit_key)?.public().owns(chain)
+    {
+        return Err(Error::Usage(format!(
+            "{chain} is still written here. To end it, stop the verifier and move {} away",
+            config.paths.audit_key.display()
+        )));
+    }
+    let Stored { value, revision } = ledger.checkpoint(chain).await?;
+    let head = value.ok_or_else(unknown)?.head;
+    let admin = Admin { config: &config, cluster: cluster.as_ref(), ledger: Some(&*ledger) };
+    let audit_id = admin.record(|by| Event::ChainRetired { by, head: head.clone(), note }).await?;
+    ledger.swap(vec![Swap::Checkpoint { chain: chain.into(), from: revision, to: None }]).await?;
+    let text = format!(
+        "Dropped the head {head} (audit ID {audit_id}). To verify that chain's files again, give its key as --key."
+    );
+    Ok(Report::done(text, json!({ "head": head, "audit_id": audit_id })))
+}

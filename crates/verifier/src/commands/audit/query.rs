@@ -1,0 +1,83 @@
+//! `audit query` and `audit export`: records are printed as they are read.
+
+use std::collections::VecDeque;
+use std::io::{self, BufWriter, IsTerminal};
+use std::time::Duration;
+
+use indicatif::ProgressBar;
+use nodeproof_audit::Cursor;
+use nodeproof_audit::answers::{Filter, Format, Rows};
+use nodeproof_protocol::ReasonCode;
+
+use super::{Log, progress, tell};
+use crate::Error;
+
+const POLL: Duration = Duration::from_millis(250);
+/// Ends the reading, and is no failure.
+const READER_LEFT: &str = "the reader has seen enough";
+
+pub fn run(
+    log: &Log,
+    filter: &Filter,
+    format: Format,
+    last: Option<usize>,
+    follow: bool,
+) -> Result<(), Error> {
+    match print(log, filter, format, last, follow) {
+        Err(Error::Failed(cause)) if cause == READER_LEFT => Ok(()),
+        result => result,
+    }
+}
+
+fn print(
+    log: &Log,
+    filter: &Filter,
+    format: Format,
+    last: Option<usize>,
+    follow: bool,
+) -> Result<(), Error> {
+    let out = BufWriter::with_capacity(64 * 1024, io::stdout());
+    let (mut rows, mut cursor, mut held) =
+        (Rows::start(out, format).map_err(unprinted)?, Cursor::default(), VecDeque::new());
+    // It would be drawn over the rows.
+    let is_in_the_way = io::stdout().is_terminal() && last.is_none();
+    let bar =
+        if is_in_the_way { ProgressBar::hidden() } else { progress("reading", &[log.sources()])? };
+    log.each_past(&mut cursor, filter, &bar, |record, line| {
+        let Some(last) = last else { return rows.add(&record, line).map_err(unprinted) };
+        held.push_back((record, line.to_vec()));
+        held.drain(..held.len().saturating_sub(last));
+        Ok(())
+    })?;
+    drop(bar);
+    held.iter().try_for_each(|(record, line)| rows.add(record, line)).map_err(unprinted)?;
+    if !follow {
+        if rows.count == 0 {
+            tell(&format!(
+                "No record matches.{}",
+                filter.reason.as_deref().and_then(likely_reason).unwrap_or_default()
+            ));
+        }
+        return rows.finish().map_err(unprinted);
+    }
+    loop {
+        rows.flush().map_err(unprinted)?;
+        std::thread::sleep(POLL);
+        log.each_past(&mut cursor, filter, &ProgressBar::hidden(), |record, line| {
+            rows.add(&record, line).map_err(unprinted)
+        })?;
+    }
+}
+
+fn likely_reason(typed: &str) -> Option<String> {
+    let likeness = |code: &&str| (1000.0 * strsim::jaro_winkler(code, typed)) as u32;
+    let nearest = ReasonCode::ALL.iter().map(|code| code.as_str()).max_by_key(likeness)?;
+    (850..1000).contains(&likeness(&nearest)).then(|| format!(" Did you mean --reason {nearest}?"))
+}
+
+fn unprinted(cause: io::Error) -> Error {
+    Error::Failed(match cause.kind() {
+        io::ErrorKind::BrokenPipe => READER_LEFT.into(),
+        _ => format!("cannot print the result: {cause}"),
+    })
+}

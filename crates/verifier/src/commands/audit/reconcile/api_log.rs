@@ -1,0 +1,153 @@
+//! The credentials that nodes used, by kube-apiserver's audit log.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use nodeproof_decision::Rollout;
+use nodeproof_protocol::Fingerprint;
+use nodeproof_protocol::message::Node;
+use serde::Deserialize;
+
+use crate::Error;
+
+/// Kubernetes gives it for certificates from 1.32 on.
+const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
+
+#[derive(Default)]
+pub struct Uses {
+    events: u64,
+    credentials: usize,
+    /// By certificate, which a token lacks; and then by node.
+    unexplained: HashMap<Option<Fingerprint>, BTreeMap<String, Use>>,
+}
+
+struct Use {
+    count: u64,
+    last: String,
+    source: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Event {
+    #[serde(rename = "auditID")]
+    _id: serde::de::IgnoredAny,
+    #[serde(default)]
+    user: User,
+    #[serde(default, rename = "sourceIPs")]
+    sources: Vec<String>,
+    #[serde(default)]
+    request_received_timestamp: String,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct User {
+    username: String,
+    extra: HashMap<String, Vec<String>>,
+}
+
+impl Uses {
+    pub fn read(paths: &[PathBuf], rollout: &Rollout) -> Result<Self, Error> {
+        let mut uses = Self::default();
+        for path in paths {
+            let lines: Box<dyn BufRead> = match path == "-" {
+                true => Box::new(io::stdin().lock()),
+                false => Box::new(BufReader::new(
+                    File::open(path).map_err(|cause| Error::file(path, cause))?,
+                )),
+            };
+            uses.read_one(path, lines, rollout)?;
+        }
+        uses.credentials = uses.unexplained.values().map(BTreeMap::len).sum();
+        Ok(uses)
+    }
+
+    /// Any line that is not understood is an error: it could be the one that matters.
+    fn read_one(
+        &mut self,
+        path: &Path,
+        mut lines: impl BufRead,
+        rollout: &Rollout,
+    ) -> Result<(), Error> {
+        let (mut line, before) = (Vec::new(), self.events);
+        for number in 1u64.. {
+            line.clear();
+            if lines.read_until(b'\n', &mut line).map_err(|cause| Error::file(path, cause))? == 0 {
+                break;
+            }
+            let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            match serde_json::from_slice(json) {
+                Ok(event) => self.add(event, rollout),
+                // The API server may be writing the last one.
+                Err(cause) if json.is_empty() || cause.is_eof() && !line.ends_with(b"\n") => {}
+                Err(_) => {
+                    return Err(Error::file(
+                        path,
+                        format!(
+                            "line {number} is no event of kube-apiserver's audit log. It must be in JSON, and unpacked: zcat FILE | nodeproof ... --api-audit-log -"
+                        ),
+                    ));
+                }
+            }
+        }
+        if self.events == before {
+            Err(Error::file(path, "there is no event in it"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn add(
+        &mut self,
+        Event { user, mut sources, request_received_timestamp: last, .. }: Event,
+        rollout: &Rollout,
+    ) {
+        self.events += 1;
+        let Some(name) = user
+            .username
+            .strip_prefix(Node::USER_PREFIX)
+            .filter(|name| !rollout.is_control_plane(name))
+        else {
+            return;
+        };
+        let id =
+            user.extra.get(CREDENTIAL_ID).and_then(|ids| ids.first()?.strip_prefix("X509SHA256="));
+        let by_node = self
+            .unexplained
+            .entry(id.and_then(|hex| Fingerprint::from_hex(hex.as_bytes())))
+            .or_default();
+        let count = 1 + by_node.get(name).map_or(0, |earlier| earlier.count);
+        // The others are from headers, which the caller sets.
+        by_node.insert(name.into(), Use { count, last, source: sources.pop().unwrap_or_default() });
+    }
+
+    /// nodeproof issued this one, or adopted it.
+    pub fn explain(&mut self, certificate: Fingerprint) {
+        self.unexplained.remove(&Some(certificate));
+    }
+
+    pub fn summary(&self) -> String {
+        format!(
+            "Events of the API server: {}; credentials of nodes in them: {}.",
+            self.events, self.credentials
+        )
+    }
+
+    /// Each node, with what it used.
+    pub fn unexplained(self) -> impl Iterator<Item = (String, String)> {
+        let mut all = Vec::new();
+        for (certificate, by_node) in self.unexplained {
+            let what = certificate.map_or("a credential with no certificate's ID, such as a token or any before Kubernetes 1.32".into(), |hash| {
+                format!("the certificate {hash}, which this log neither issues nor adopts")
+            });
+            all.extend(by_node.into_iter().map(|(node, Use { count, last, source })| {
+                (node, format!("it used {what}; events: {count}, the last at {last} from {source}"))
+            }));
+        }
+        all.sort();
+        all.into_iter()
+    }
+}

@@ -1,0 +1,250 @@
+//! `audit reconcile`: what the cluster, the cloud and the API server have seen that the log does not explain.
+
+mod api_log;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use nodeproof_audit::answers::Filter;
+use nodeproof_audit::{IssuedCertificate, Record};
+use nodeproof_decision::Presence;
+use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::{Claim, NodeName, printable};
+use serde::Serialize;
+use serde_json::json;
+
+use self::api_log::Uses;
+use super::Log;
+use crate::commands::{Report, table};
+use crate::config::Config;
+use crate::ledger::{self, Ledger};
+use crate::providers::Providers;
+use crate::{Error, gate, inventory};
+
+const LOOK_UPS_AT_ONCE: usize = 200;
+
+#[derive(Serialize)]
+struct Mismatch {
+    kind: &'static str,
+    node: String,
+    detail: String,
+}
+
+/// What the log says.
+#[derive(Default)]
+struct Told {
+    /// By name: whether the last word on it was a join, and no dropping of its pin.
+    admitted: HashMap<String, bool>,
+    /// By instance: its name, and its certificates that have not expired.
+    live: BTreeMap<String, (String, Vec<IssuedCertificate>)>,
+}
+
+#[derive(Default)]
+struct Outcome {
+    mismatches: Vec<Mismatch>,
+    compared: Vec<String>,
+    /// What could not be found out.
+    failures: Vec<String>,
+}
+
+pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
+    let config = log
+        .config
+        .as_ref()
+        .ok_or_else(|| Error::Usage("give --config, to reach the cluster and the cloud".into()))?;
+    let cluster = gate::connect(config).await?;
+    let (ledger, mut outcome) = (ledger::open(config, cluster.as_ref())?, Outcome::default());
+    // Before the log is read, which then has the record of each.
+    let mut uses = Uses::read(api_logs, &config.policy.rollout)?;
+    let nodes = outcome.nodes(cluster.as_ref(), config).await;
+
+    let (mut told, now) = (Told::default(), Timestamp::now());
+    let events = ["admitted", "joined", "issued", "operator", "collected"].map(String::from).into();
+    log.each(&Filter { events, ..Filter::default() }, |record, _| {
+        record.all_certificates().for_each(|one| uses.explain(one.fingerprint));
+        told.add(record, now);
+        Ok(())
+    })?;
+
+    for name in nodes {
+        outcome.check_node(&name, &told, &*ledger).await?;
+    }
+    outcome.check_instances(config, cluster.as_ref(), told, &*ledger).await?;
+    if !api_logs.is_empty() {
+        outcome.compared.push(uses.summary());
+        outcome.mismatches.extend(uses.unexplained().map(|(node, detail)| Mismatch {
+            kind: "unknown_credential",
+            node,
+            detail,
+        }));
+    }
+    Ok(outcome.report())
+}
+
+impl Told {
+    fn add(&mut self, record: Record, now: Timestamp) {
+        let Some((name, instance)) = record.node.clone().zip(record.instance.clone()) else {
+            return;
+        };
+        let has_joined = record.event == "joined";
+        if has_joined || record.event == "collected" || record.action.starts_with("forget") {
+            self.admitted.insert(name.clone(), has_joined);
+        }
+        for certificate in record.all_certificates().filter(|one| one.expires_at > now) {
+            self.live
+                .entry(instance.clone())
+                .or_insert_with(|| (name.clone(), Vec::new()))
+                .1
+                .push(certificate.clone());
+        }
+    }
+}
+
+impl Outcome {
+    /// The names of those that are inside the gate.
+    async fn nodes(&mut self, cluster: Option<&Cluster>, config: &Config) -> Vec<NodeName> {
+        let Some(cluster) = cluster else {
+            self.compared.push("Nodes: none, as the config has no `kubernetes` section.".into());
+            return Vec::new();
+        };
+        let found = cluster
+            .nodes()
+            .await
+            .inspect_err(|cause| self.failures.push(format!("the Nodes were not listed: {cause}")));
+        let names = found.unwrap_or_default().into_iter().map(|node| node.name);
+        let (outside, inside): (Vec<_>, Vec<_>) =
+            names.partition(|name| config.policy.rollout.is_control_plane(name.as_str()));
+        self.compared.push(format!(
+            "Nodes: {}, and {} more in control_plane_nodes.",
+            inside.len(),
+            outside.len()
+        ));
+        inside
+    }
+
+    async fn check_node(
+        &mut self,
+        name: &NodeName,
+        told: &Told,
+        ledger: &dyn Ledger,
+    ) -> Result<(), Error> {
+        let last_word = told.admitted.get(name.as_str());
+        if last_word == Some(&true) {
+            return Ok(());
+        }
+        let pinned =
+            ledger.governor(name).await?.filter(|holder| holder.record.pin_on(name).is_some());
+        let (kind, detail) = match (pinned, last_word) {
+            (Some(holder), _) => (
+                "unrecorded_node",
+                format!("the ledger pins it to {}, and this log has no such join. Add the other replicas' logs; if none has it, the ledger was edited", holder.instance),
+            ),
+            (None, Some(_)) => ("unadmitted_node", "its machine was forgotten or is gone, and has not joined since. Delete the Node".into()),
+            (None, None) => ("unadmitted_node", "nodeproof never admitted this Node. Adopt it by running the agent there, or delete it".into()),
+        };
+        self.mismatches.push(Mismatch { kind, node: name.to_string(), detail });
+        Ok(())
+    }
+
+    async fn check_instances(
+        &mut self,
+        config: &Config,
+        cluster: Option<&Cluster>,
+        told: Told,
+        ledger: &dyn Ledger,
+    ) -> Result<(), Error> {
+        let machines = config
+            .paths
+            .inventory
+            .as_deref()
+            .map(|path| inventory::read(path, &config.inventory))
+            .transpose()?;
+        let providers = Providers::new(config, None, cluster).await?;
+        let look_up = async |instance: &str| {
+            let claim: Claim = instance
+                .parse()
+                .map_err(|invalid: nodeproof_protocol::Invalid| invalid.to_string())?;
+            if let Some(machines) = machines.as_ref().filter(|_| claim.scope() == inventory::SCOPE)
+            {
+                return Ok(machines
+                    .describe(&claim)
+                    .is_none()
+                    .then_some((claim, "is no longer in the inventory")));
+            }
+            let Ok(provider) = providers.of(&claim) else {
+                return Ok(Some((claim, "is in no group's account")));
+            };
+            // A list can skip an instance.
+            let presence = match provider.look_up(&claim).await {
+                Ok(Presence::NotListed) => provider.look_up_alone(&claim).await,
+                other => other,
+            };
+            Ok::<_, String>(match presence.map_err(|refusal| refusal.to_string())? {
+                Presence::Found(_) => None,
+                Presence::Terminated => Some((claim, "is terminated")),
+                Presence::NotListed => Some((claim, "is not listed by its provider")),
+            })
+        };
+        self.compared.push(format!("Instances with live certificates: {}.", told.live.len()));
+        let answers: Vec<_> = stream::iter(told.live.keys())
+            .map(|instance| look_up(instance))
+            .buffered(LOOK_UPS_AT_ONCE)
+            .collect()
+            .await;
+        for ((instance, (node, certificates)), answer) in told.live.iter().zip(answers) {
+            match answer {
+                Ok(None) => {}
+                Err(cause) => self.failures.push(format!("{instance} was not looked up: {cause}")),
+                Ok(Some((claim, fate))) => {
+                    let record = ledger.record(&claim).await?.value;
+                    let is_allowed = record.revocation.is_none() && !record.certificates.is_empty();
+                    let remedy = match is_allowed {
+                        true => format!("Run `nodeproof nodes revoke {instance}`"),
+                        false => "They are off the allow-list, which counts only where the authorization webhook enforces it".into(),
+                    };
+                    let until =
+                        certificates.iter().map(|one| one.expires_at).max().unwrap_or_default();
+                    let serials: Vec<_> =
+                        certificates.iter().rev().take(4).map(|one| one.serial.as_str()).collect();
+                    let detail = format!(
+                        "{instance} {fate}, and has {} certificates, until {until:.0} (the latest: {}). {remedy}",
+                        certificates.len(),
+                        serials.join(", ")
+                    );
+                    self.mismatches.push(Mismatch {
+                        kind: "instance_gone",
+                        node: node.clone(),
+                        detail,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn report(self) -> Report {
+        let Self { mismatches, compared, failures } = self;
+        let rows: Vec<_> = mismatches
+            .iter()
+            .map(|one| [one.kind, &one.node, &one.detail].map(printable))
+            .collect();
+        let found = if rows.is_empty() {
+            "Nothing that was compared is at odds with the log.".into()
+        } else {
+            table(&rows)
+        };
+        let verdict = match (mismatches.len(), failures.first()) {
+            (0, None) => Ok(()),
+            (0, Some(failure)) => {
+                Err(Error::Temporary(format!("not all was compared: {}", printable(failure))))
+            }
+            (count, _) => Err(Error::Failed(format!("at odds with the log: {count}"))),
+        };
+        let notes: Vec<_> =
+            compared.iter().chain(failures.iter().take(10)).map(|line| printable(line)).collect();
+        let json = json!({ "ok": verdict.is_ok(), "findings": mismatches, "compared": compared, "failures": failures });
+        Report { text: format!("{found}\n\n{}", notes.join("\n")), json, verdict }
+    }
+}

@@ -1,0 +1,101 @@
+//! `audit replay`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use jiff::Timestamp;
+use nodeproof_audit::answers::Filter;
+use nodeproof_audit::answers::replay::{Replay, Replayed, Verdict};
+use nodeproof_protocol::printable;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Log;
+use crate::Error;
+use crate::commands::Report;
+use crate::config::Config;
+
+const MAX_LISTED: usize = 10_000;
+
+/// All of one machine's joins that would change in one way.
+#[derive(Serialize)]
+struct Change {
+    node: String,
+    count: u64,
+    /// Like the rest, of the latest.
+    id: String,
+    time: Timestamp,
+    #[serde(flatten)]
+    verdicts: Replayed,
+}
+
+pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Report, Error> {
+    let load = |path| {
+        Config::load(path).map_err(|error| {
+            Error::Usage(format!("--policy takes a whole nodeproof.yaml: {error}"))
+        })
+    };
+    let (sources, terms) =
+        (log.sources(), proposed.map(load).transpose()?.map(|config| config.terms()));
+    let (mut replay, mut changes) = (Replay::new(&sources, terms), BTreeMap::new());
+    let (mut replayed, mut changed, mut undecided, mut others) = (0u64, 0u64, 0u64, 0u64);
+    if filter.events.is_empty() {
+        filter.events = Replay::EVENTS.iter().map(ToString::to_string).collect();
+    }
+    log.each(&filter, |record, _| {
+        let is_a_join = Replay::EVENTS.contains(&record.event.as_str());
+        let Some(verdicts) = is_a_join.then(|| replay.judge(&record)).transpose()?.flatten() else {
+            others += u64::from(is_a_join);
+            return Ok(());
+        };
+        replayed += 1;
+        if !verdicts.differs() {
+            return Ok(());
+        }
+        *if matches!(verdicts.would_be, Verdict::Undecided { .. }) {
+            &mut undecided
+        } else {
+            &mut changed
+        } += 1;
+        let node = record.subject().unwrap_or_default().to_owned();
+        let key = (node.clone(), kind(&verdicts.was), kind(&verdicts.would_be));
+        if changes.len() < MAX_LISTED || changes.contains_key(&key) {
+            let count = 1 + changes.get(&key).map_or(0, |earlier: &Change| earlier.count);
+            changes.insert(key, Change { node, count, id: record.id, time: record.time, verdicts });
+        }
+        Ok(())
+    })?;
+
+    let describe = |Change { node, count, id, time, verdicts }: &Change| {
+        [
+            format!("{node}: {count} of its joins, the last at {time:.0} (audit ID {id})"),
+            format!("  was:      {}", verdicts.was),
+            format!("  would be: {}", verdicts.would_be),
+        ]
+    };
+    let policy =
+        proposed.map_or("the policy of their day".into(), |path| path.display().to_string());
+    let total = format!(
+        "Joins judged again under {policy}: {replayed}. Would change: {changed}. Not known: {undecided}. \
+         Refusals that no policy could lift: {others}."
+    );
+    let lines: Vec<_> =
+        changes.values().flat_map(describe).chain([total]).map(|line| printable(&line)).collect();
+    let verdict = match changed + undecided {
+        0 => Ok(()),
+        count => Err(Error::Failed(format!(
+            "joins that would not, or might not, end as they did: {count}"
+        ))),
+    };
+    let changes: Vec<_> = changes.into_values().collect();
+    let json = json!({ "replayed": replayed, "changed": changed, "undecided": undecided, "not_replayed": others, "changes": changes });
+    Ok(Report { text: lines.join("\n"), json, verdict })
+}
+
+/// Without the words that differ from one join to the next.
+fn kind(verdict: &Verdict) -> String {
+    match verdict {
+        Verdict::Refused { reason, .. } => reason.clone(),
+        other => other.to_string(),
+    }
+}

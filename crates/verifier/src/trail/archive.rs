@@ -1,0 +1,271 @@
+//! The log's closed files in S3, which outlive the machine that wrote them.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use nodeproof_audit::{Attachment, Checkpoint, Folder, Listed, SegmentName, Store};
+use nodeproof_clouds::CallError;
+use nodeproof_clouds::aws::{Object, ObjectLock, Retention, S3};
+use tokio::runtime::Handle;
+
+use super::blocking;
+use crate::Error;
+use crate::config::{LockMode, audit};
+
+/// Enough for a whole file on a slow link.
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// So that `--follow` does not list the bucket four times a second.
+const LISTING_LIFE: Duration = Duration::from_secs(15);
+
+pub struct Archive {
+    pub settings: audit::Archive,
+    s3: S3,
+    runtime: Handle,
+    listing: Mutex<Option<(Instant, Vec<Listed>)>>,
+}
+
+pub(super) struct Uploader {
+    archive: Archive,
+    /// What is in the bucket, with its size. It is listed once.
+    stored: Option<HashMap<String, u64>>,
+    /// The files that were there with another size.
+    clashes: Vec<String>,
+    mode: Option<&'static str>,
+}
+
+impl Archive {
+    pub async fn connect(settings: &audit::Archive) -> Result<Self, Error> {
+        let s3 = crate::s3::connect(settings.endpoint.clone(), settings.region.clone()).await?;
+        Ok(Self {
+            settings: settings.clone(),
+            s3: s3.patient(TIMEOUT),
+            runtime: Handle::current(),
+            listing: None.into(),
+        })
+    }
+
+    /// For `check`.
+    pub async fn check(&self) -> Result<(String, bool), Error> {
+        let files = self.objects("").await?.len();
+        let (words, is_locked) = match self.lock().await? {
+            (_, Some(mode)) => (
+                format!(
+                    "each is locked in {mode} mode for {} days",
+                    self.settings.keep_for.as_secs() / 86_400
+                ),
+                true,
+            ),
+            (ObjectLock::ByDefault, None) => {
+                ("each is locked by the bucket's default retention".into(), true)
+            }
+            _ => (
+                "none is locked, so whoever has the verifier's credentials can replace them".into(),
+                false,
+            ),
+        };
+        Ok((format!("s3://{} has {files} files; {words}", self.settings.path), is_locked))
+    }
+
+    /// The next reader sees what is there by then.
+    pub fn forget_listing(&self) {
+        *self.listing.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+
+    /// With the mode to ask for.
+    async fn lock(&self) -> Result<(ObjectLock, Option<&'static str>), Error> {
+        let bucket = self.settings.path.split('/').next().unwrap_or_default();
+        if self.settings.lock == Some(LockMode::None) {
+            return Ok((ObjectLock::Off, None));
+        }
+        let found = self.s3.object_lock(bucket).await.map_err(failed)?;
+        let mode = match (found, self.settings.lock) {
+            (ObjectLock::Off, Some(_)) => {
+                return Err(Error::Usage(format!(
+                    "the bucket {bucket} has no Object Lock. Enable it, or remove audit.archive.lock"
+                )));
+            }
+            (_, Some(LockMode::Compliance)) => Some("COMPLIANCE"),
+            // Unasked, only the mode that an administrator can undo.
+            (_, Some(_)) | (ObjectLock::OnRequest, None) => Some("GOVERNANCE"),
+            (ObjectLock::Off | ObjectLock::ByDefault, None) => None,
+        };
+        Ok((found, mode))
+    }
+
+    async fn objects(&self, folder: &str) -> Result<Vec<Object>, Error> {
+        self.s3.list(&format!("{}{folder}", self.settings.path)).await.map_err(failed)
+    }
+
+    fn attachments(&self) -> impl Iterator<Item = Attachment> + use<> {
+        let has_event_logs = self.settings.has_event_logs;
+        Attachment::ALL
+            .into_iter()
+            .filter(move |kind| has_event_logs || *kind != Attachment::EventLog)
+    }
+}
+
+impl Store for Archive {
+    fn locate(&self, name: &str) -> String {
+        format!("s3://{}{name}", self.settings.path)
+    }
+
+    fn list(&self) -> Result<Vec<Listed>, nodeproof_audit::Error> {
+        let mut listing = self.listing.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, listed)) = listing.as_ref().filter(|(at, _)| at.elapsed() < LISTING_LIFE) {
+            return Ok(listed.clone());
+        }
+        let objects = self.runtime.block_on(self.objects("")).map_err(unreadable)?;
+        // S3's clock is not the verifier's.
+        let listed = |Object { name, size, last_modified }| Listed {
+            name,
+            size,
+            stored_at: Some(last_modified + Duration::from_secs(3600)),
+        };
+        Ok(listing.insert((Instant::now(), objects.into_iter().map(listed).collect())).1.clone())
+    }
+
+    /// By way of a file with no name, so that a reader of many chains holds none of them in memory.
+    fn open(&self, name: &str) -> Result<Option<File>, nodeproof_audit::Error> {
+        if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) {
+            return Err(unreadable(format!(
+                "nodeproof wrote no file called {name:?}; move it away"
+            )));
+        }
+        let fetched = self.runtime.block_on(self.s3.get(&format!("{}{name}", self.settings.path)));
+        let spill = |bytes: Vec<u8>| {
+            let mut file = tempfile::tempfile()?;
+            file.write_all(&bytes).and_then(|()| file.rewind()).map(|()| file)
+        };
+        let spilled = fetched.map_err(unreadable)?.map(spill).transpose();
+        spilled.map_err(|cause| nodeproof_audit::Error::Io { path: std::env::temp_dir(), cause })
+    }
+}
+
+impl Uploader {
+    pub fn new(archive: Archive) -> Self {
+        Self { archive, stored: None, clashes: Vec::new(), mode: None }
+    }
+
+    pub fn has(&self, segment: &SegmentName) -> bool {
+        let name = segment.to_string();
+        self.stored.as_ref().is_some_and(|stored| stored.contains_key(&name))
+            && !self.clashes.contains(&name)
+    }
+
+    /// Every file but the last of each `open` chain, and before those what their records refer to.
+    pub async fn upload_closed(&mut self, folder: &Path, open: &[&str]) -> Result<(), Error> {
+        if self.stored.is_none() {
+            self.survey().await?;
+        }
+        let mut files: Vec<_> = local(folder)
+            .await?
+            .into_iter()
+            .filter_map(|file| Some((SegmentName::parse(&file.name)?, file.size)))
+            .collect();
+        files.sort();
+        let is_closed = |at: usize| {
+            let chain = &files[at].0.chain;
+            !open.contains(&chain.as_str())
+                || files.get(at + 1).is_some_and(|(next, _)| next.chain == *chain)
+        };
+        let (mut due, mut clashes) = (Vec::new(), Vec::new());
+        for (segment, size) in (0..files.len())
+            .filter(|at| is_closed(*at))
+            .map(|at| &files[at])
+            .filter(|(_, size)| *size > 0)
+        {
+            match self.size_of(&segment.to_string()) {
+                None => due.push(segment.to_string()),
+                Some(stored) if stored != *size => clashes.push(segment.to_string()),
+                Some(_) => {}
+            }
+        }
+        self.clashes = clashes;
+
+        for kind in self
+            .archive
+            .attachments()
+            .filter(|kind| !due.is_empty() && folder.join(kind.folder()).is_dir())
+        {
+            for Listed { name, .. } in local(&folder.join(kind.folder()))
+                .await?
+                .into_iter()
+                .filter(|file| !file.name.starts_with('.'))
+            {
+                self.upload_once(folder, format!("{}/{name}", kind.folder())).await?;
+            }
+        }
+        for name in due {
+            self.upload_once(folder, name).await?;
+        }
+        self.clashes.first().map_or(Ok(()), |name| {
+            Err(Error::Failed(format!("the archive has another {name}, which is left as it is; run `nodeproof audit verify`")))
+        })
+    }
+
+    /// Each takes the place of the last. A bucket with Object Lock keeps them all, as versions.
+    pub async fn upload_checkpoint(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
+        let json = serde_json::to_vec(checkpoint).expect("a checkpoint is plain data");
+        self.put(&format!("{}{}", checkpoint.head.chain, Checkpoint::EXTENSION), &json).await
+    }
+
+    async fn survey(&mut self) -> Result<(), Error> {
+        let mut stored = HashMap::new();
+        for folder in self
+            .archive
+            .attachments()
+            .map(|kind| format!("{}/", kind.folder()))
+            .chain([String::new()])
+        {
+            let objects = self.archive.objects(&folder).await?;
+            stored.extend(
+                objects.into_iter().map(|object| (format!("{folder}{}", object.name), object.size)),
+            );
+        }
+        (self.mode, self.stored) = (self.archive.lock().await?.1, Some(stored));
+        Ok(())
+    }
+
+    fn size_of(&self, name: &str) -> Option<u64> {
+        self.stored.as_ref()?.get(name).copied()
+    }
+
+    async fn upload_once(&mut self, folder: &Path, name: String) -> Result<(), Error> {
+        if self.size_of(&name).is_none() {
+            let path = folder.join(&name);
+            let bytes =
+                blocking(move || std::fs::read(&path).map_err(|cause| Error::file(&path, cause)))
+                    .await?;
+            self.put(&name, &bytes).await?;
+            self.stored.get_or_insert_default().insert(name, bytes.len() as u64);
+        }
+        Ok(())
+    }
+
+    async fn put(&self, name: &str, bytes: &[u8]) -> Result<(), Error> {
+        let Archive { settings, s3, .. } = &self.archive;
+        let lock =
+            self.mode.map(|mode| Retention { mode, until: Timestamp::now() + settings.keep_for });
+        s3.put(&format!("{}{name}", settings.path), bytes, lock).await.map_err(failed)
+    }
+}
+
+async fn local(folder: &Path) -> Result<Vec<Listed>, Error> {
+    let folder = Folder::at(folder);
+    blocking(move || Ok(folder.list()?)).await
+}
+
+fn failed(cause: CallError) -> Error {
+    Error::Temporary(cause.to_string())
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> nodeproof_audit::Error {
+    nodeproof_audit::Error::Archive(format!(
+        "the archive: {cause}. To do without it, give --log FOLDER"
+    ))
+}

@@ -1,0 +1,235 @@
+//! Where outcomes go: the audit log first, then the process's log and the metrics.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use jiff::Timestamp;
+use nix::sys::statvfs::statvfs;
+use nodeproof_audit::{Attachment, Attempt, Chain, Event, Head, Home, Log, Receipt, Role};
+use nodeproof_decision::{Admitted, Refusal};
+use nodeproof_protocol::{AuditId, Fingerprint, printable};
+
+use super::attachments::Attachments;
+use super::junk::Junk;
+use super::{blocking, home};
+use crate::Error;
+use crate::config::Config;
+use crate::issuer::Credentials;
+use crate::metrics::Metrics;
+
+/// With less than this free, or than a tenth of a smaller disk, the rest is for joins.
+const LOW_DISK_BYTES: u64 = 1 << 30;
+
+pub struct Journal {
+    pub(super) home: Home,
+    pub(super) log: Log,
+    attachments: Attachments,
+    junk: Mutex<Junk>,
+    pub metrics: Metrics,
+}
+
+impl Journal {
+    /// Stores the policy first, since every record will give its hash.
+    pub fn open(config: &Config) -> Result<Self, Error> {
+        let terms = config.terms().to_json();
+        let journal = Self::at(home(config, Some(Fingerprint::of(&terms)))?)?;
+        let kept = journal.attachments.keep(Attachment::Policy, &terms, "", Timestamp::now());
+        kept.map_err(|cause| nodeproof_audit::Error::Io {
+            path: config.paths.audit.clone(),
+            cause,
+        })?;
+        Ok(journal)
+    }
+
+    pub fn at(home: Home) -> Result<Self, Error> {
+        Ok(Self {
+            log: Log::start(Chain::open(&home, Role::Verifier)?),
+            attachments: Attachments::beside(&home.folder),
+            junk: Junk::new(Timestamp::now()).into(),
+            metrics: Metrics::default(),
+            home,
+        })
+    }
+
+    pub fn head(&self) -> Head {
+        self.log.head()
+    }
+
+    pub fn check_writable(&self) -> Result<(), Refusal> {
+        self.log.failure().map_or(Ok(()), |failure| Err(Refusal::Unavailable(failure.to_string())))
+    }
+
+    /// In words that anyone may read.
+    pub fn check_ready(&self) -> Result<(), &'static str> {
+        let failure = self.log.failure();
+        if failure.as_ref().is_some_and(|failure| failure.is_disk_full)
+            || self.room().is_some_and(|(free, _)| free == 0)
+        {
+            return Err("the audit log cannot be written: its disk is full");
+        }
+        failure.map_or(Ok(()), |_| Err("the audit log cannot be written"))
+    }
+
+    /// For a record that what follows must not happen without.
+    pub async fn record(&self, event: Event) -> Result<Receipt, Refusal> {
+        let appended = self.log.append(AuditId::fresh(), event).await;
+        appended.map_err(|failure| Refusal::Unavailable(failure.to_string()))
+    }
+
+    pub async fn admitted(&self, attempt: &Attempt, admitted: &Admitted) -> Result<(), Refusal> {
+        let event = Event::Admitted {
+            // The quote is most of a record, and `joined` has it.
+            attempt: Attempt { tpm: None, ..attempt.clone() },
+            first_join: admitted.is_first_join(),
+            new_identity_key: admitted.has_new_key(),
+            replaces: admitted.replaces().map(ToString::to_string),
+            adopts: admitted.adopted().map(Into::into),
+        };
+        self.record(event).await.map(drop)
+    }
+
+    pub async fn joined(
+        &self,
+        attempt: &Attempt,
+        admitted: &Admitted,
+        credentials: &Credentials,
+    ) -> Result<Receipt, Refusal> {
+        let (node, first_join) = (&admitted.node().name, admitted.is_first_join());
+        let event = Event::Joined {
+            attempt: attempt.clone(),
+            first_join,
+            certificates: credentials.certificates.iter().map(Into::into).collect(),
+            token_id: credentials.token().map(|token| token.id),
+            findings: admitted.findings().to_vec(),
+        };
+        let receipt = self.record(event).await?;
+        let (instance, audit_id) = (admitted.claim(), receipt.id());
+        tracing::info!(%node, %instance, first_join, %audit_id, "joined");
+        for finding in admitted.findings() {
+            tracing::warn!(%node, %audit_id, "{}", printable(finding));
+        }
+        Ok(receipt)
+    }
+
+    /// The ID of the record, or of the summary that will count it. `None` if the log has failed.
+    pub async fn refused(&self, attempt: &Attempt, refusal: &Refusal) -> Option<AuditId> {
+        let (reason, detail) = (refusal.code().as_str(), refusal.to_string());
+        self.metrics.refused(refusal.code());
+        let event = |mut attempt: Attempt| {
+            attempt.checks.fail();
+            Event::Refused { attempt, reason, detail: detail.clone() }
+        };
+        let id = match self.note_within_budget(attempt, reason, event).await {
+            Ok(id) => id,
+            Err(summary) => return Some(summary),
+        };
+        let (claimed, audit_id) = (attempt.instance.as_deref(), id.as_ref().map(AuditId::as_str));
+        tracing::warn!(reason, source = %attempt.source, claimed, audit_id, "refused: {}", printable(&detail));
+        id
+    }
+
+    /// No alarm: each boot of a stock node causes one. A pod can too, so they have the junk's budget.
+    pub async fn rebooted(&self, attempt: &Attempt) -> Option<AuditId> {
+        self.note_within_budget(attempt, "rebooted", |attempt| Event::Rebooted { attempt })
+            .await
+            .unwrap_or_else(Some)
+    }
+
+    pub async fn abandoned(&self, attempt: &Attempt) {
+        self.metrics.abandoned();
+        if let Ok(id) = self
+            .note_within_budget(attempt, "abandoned", |attempt| Event::Abandoned { attempt })
+            .await
+        {
+            let (claimed, audit_id) =
+                (attempt.instance.as_deref(), id.as_ref().map(AuditId::as_str));
+            tracing::info!(source = %attempt.source, claimed, audit_id, "the caller left in mid-join");
+        }
+    }
+
+    /// For a record that grants nothing, so that its loss is reported and stops nobody.
+    pub async fn note(&self, event: Event) -> Option<AuditId> {
+        self.write(AuditId::fresh(), event).await
+    }
+
+    /// Refills the junk's budgets, and records what was past them.
+    pub async fn summarise(&self) {
+        let tally = self.junk().end_period(Timestamp::now());
+        let Some(summary) = tally.summary() else { return };
+        match self.write(tally.id.clone(), summary).await {
+            Some(audit_id) => {
+                tracing::warn!(%audit_id, "callers were past their budget; see the summary")
+            }
+            None => self.junk().carry_over(tally),
+        }
+    }
+
+    /// Looks at the disk. And as an unready verifier may get no callers, tries a failed log again.
+    pub async fn tick(&self) {
+        self.junk().is_disk_low =
+            self.room().is_some_and(|(free, all)| free < LOW_DISK_BYTES.min(all / 10));
+        if let Some(failure) = self.log.failure().map(|failure| failure.to_string())
+            && self.log.append(AuditId::fresh(), Event::Resumed { failure }).await.is_ok()
+        {
+            tracing::info!("the audit log can be written again");
+        }
+    }
+
+    /// Comes before the record that gives its hash. Each `owner` has a share of each day.
+    pub async fn attach(
+        &self,
+        kind: Attachment,
+        bytes: Vec<u8>,
+        owner: String,
+    ) -> Result<(), Refusal> {
+        let (attachments, folder) = (self.attachments.clone(), kind.folder());
+        let keep = move || {
+            let is_kept = attachments.keep(kind, &bytes, &owner, Timestamp::now());
+            if !is_kept.map_err(|cause| Error::Temporary(cause.to_string()))? {
+                tracing::warn!(
+                    instance = owner,
+                    "it has sent too many files today; this one is not stored in {folder}"
+                );
+            }
+            Ok(())
+        };
+        blocking(keep).await.map_err(|cause| {
+            Refusal::Unavailable(format!("cannot store a file in {folder}: {cause}"))
+        })
+    }
+
+    /// Past the budget, the error is the summary's ID.
+    async fn note_within_budget(
+        &self,
+        attempt: &Attempt,
+        reason: &'static str,
+        event: impl FnOnce(Attempt) -> Event,
+    ) -> Result<Option<AuditId>, AuditId> {
+        self.junk().charge(attempt, reason).map_or(Ok(()), Err)?;
+        let id = self.note(event(attempt.clone())).await;
+        if id.is_none() {
+            self.junk().count(attempt, reason);
+        }
+        Ok(id)
+    }
+
+    async fn write(&self, id: AuditId, event: Event) -> Option<AuditId> {
+        let written = self.log.append(id, event).await;
+        let written = written.inspect_err(|failure| tracing::error!("a record is lost: {failure}"));
+        written.ok().map(|receipt| receipt.id().clone())
+    }
+
+    /// The bytes that this user may still write, and all that the disk has.
+    fn room(&self) -> Option<(u64, u64)> {
+        let disk = statvfs(&self.home.folder).ok().filter(|disk| disk.blocks() > 0)?;
+        let free = if nix::unistd::geteuid().is_root() {
+            disk.blocks_free()
+        } else {
+            disk.blocks_available()
+        };
+        Some((free * disk.fragment_size(), disk.blocks() * disk.fragment_size()))
+    }
+
+    fn junk(&self) -> MutexGuard<'_, Junk> {
+        self.junk.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

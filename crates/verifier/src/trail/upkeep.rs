@@ -1,0 +1,221 @@
+//! What `serve` does for the log besides writing it. Each job has a loop of its own, so that one which
+//! is slow or down holds up no other.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{OptionFuture, join_all};
+use jiff::Timestamp;
+use nodeproof_audit::{Checkpoint, Home, Role};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::archive::{Archive, Uploader};
+use super::sinks::{Sink, Webhook};
+use super::{Journal, Writer, attachments, blocking, heads};
+use crate::Error;
+use crate::config::{Config, audit};
+use crate::ledger::Ledger;
+
+/// The longest that a record goes without a head in the ledger.
+const PERIOD: Duration = Duration::from_secs(5);
+const SINK_PERIOD: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
+/// At a stop. What is left is done at the next start.
+const LAST_CALL: Duration = Duration::from_secs(3);
+const LAST_UPLOAD: Duration = Duration::from_secs(15);
+
+pub struct Upkeep {
+    settings: audit::Audit,
+    home: Home,
+    journal: Arc<Journal>,
+    ledger: Arc<dyn Ledger>,
+    chains: [Kept; 2],
+    uploader: Option<Mutex<Uploader>>,
+    sinks: Vec<Sink>,
+}
+
+struct Kept {
+    name: String,
+    writer: Writer,
+    /// How many of its records the archive has.
+    archived: AtomicU64,
+    in_ledger: Mutex<Option<Checkpoint>>,
+    in_archive: Mutex<Option<(Checkpoint, Instant)>>,
+}
+
+impl Upkeep {
+    /// Before the first record, from which a new sink starts. It calls nobody.
+    pub async fn new(
+        config: &Config,
+        journal: Arc<Journal>,
+        ledger: Arc<dyn Ledger>,
+    ) -> Result<Self, Error> {
+        let (settings, home) = (config.audit.clone(), journal.home.clone());
+        let for_commands = Home {
+            stamp: nodeproof_audit::Stamp { policy: None, ..home.stamp.clone() },
+            ..home.clone()
+        };
+        let writers = [
+            (Role::Verifier, Writer::Live(journal.log.clone())),
+            (Role::Admin, Writer::Admin(for_commands)),
+        ];
+        let chains = writers.map(|(role, writer)| Kept {
+            name: home.chain(role),
+            writer,
+            archived: 0.into(),
+            in_ledger: None.into(),
+            in_archive: None.into(),
+        });
+        let archive = OptionFuture::from(settings.archive.as_ref().map(Archive::connect))
+            .await
+            .transpose()?;
+        let mut sinks = Vec::new();
+        if settings.stdout {
+            sinks.push(Sink::stdout(&home.folder)?);
+        }
+        if let Some(webhook) = &settings.webhook {
+            sinks
+                .push(Sink::webhook(&home.folder, Webhook::new(webhook, &config.policy.cluster)?)?);
+        }
+        let uploader = archive.map(|archive| Uploader::new(archive).into());
+        Ok(Self { settings, home, journal, ledger, chains, uploader, sinks })
+    }
+
+    pub async fn run(&self, until: &CancellationToken) {
+        let period = PERIOD.min(self.settings.segment_age);
+        let archive = self
+            .uploader
+            .as_ref()
+            .map(|uploader| self.repeat("archive", period, || self.archive(uploader, false)));
+        let sinks = self
+            .sinks
+            .iter()
+            .map(|sink| self.repeat(sink.name(), SINK_PERIOD, || sink.deliver(&self.journal.log)));
+        let all = async {
+            tokio::join!(
+                self.repeat("rotation", period, || self.rotate(self.settings.segment_age)),
+                self.repeat("ledger", period, || self.keep_heads()),
+                OptionFuture::from(archive),
+                join_all(sinks),
+            )
+        };
+        until.run_until_cancelled(all).await;
+    }
+
+    /// After the last record.
+    pub async fn finish(&self) {
+        let archive = async |uploader| {
+            self.rotate(Duration::ZERO).await?;
+            self.archive(uploader, true).await
+        };
+        let elsewhere = async {
+            if let Some(uploader) = &self.uploader {
+                last("archive", LAST_UPLOAD, archive(uploader)).await;
+            }
+            last("ledger", LAST_CALL, self.keep_heads()).await;
+        };
+        let sinks = self
+            .sinks
+            .iter()
+            .map(|sink| last(sink.name(), LAST_CALL, sink.deliver(&self.journal.log)));
+        tokio::join!(elsewhere, join_all(sinks));
+    }
+
+    async fn repeat<F: Future<Output = Result<(), Error>>>(
+        &self,
+        job: &'static str,
+        period: Duration,
+        round: impl Fn() -> F,
+    ) {
+        let (mut pause, mut failure) = (period, None);
+        loop {
+            let now = round().await.err().map(|error| error.to_string());
+            self.journal.metrics.audit_job(job, now.is_none());
+            match (&failure, &now) {
+                (_, Some(cause)) if failure != now => {
+                    tracing::warn!("audit {job}: {cause}; trying again")
+                }
+                (Some(_), None) => tracing::info!("audit {job}: caught up"),
+                _ => {}
+            }
+            pause = if now.is_some() { (pause * 2).min(LONGEST_PAUSE) } else { period };
+            failure = now;
+            sleep(pause).await;
+        }
+    }
+
+    /// Not the commands' chain before one has begun it.
+    fn begun(&self) -> Result<Vec<&Kept>, Error> {
+        let has_commands = !self.home.segments(&self.chains[1].name)?.is_empty();
+        Ok(self.chains.iter().take(1 + usize::from(has_commands)).collect())
+    }
+
+    async fn keep_heads(&self) -> Result<(), Error> {
+        for Kept { writer, archived, in_ledger, .. } in self.begun()? {
+            let mut known = in_ledger.lock().await;
+            *known = Some(
+                heads::keep(writer, &*self.ledger, archived.load(Ordering::Relaxed), known.clone())
+                    .await?,
+            );
+        }
+        Ok(())
+    }
+
+    async fn rotate(&self, age: Duration) -> Result<(), Error> {
+        let (now, mut removed) = (Timestamp::now(), 0);
+        let cutoff = self.settings.retention.map(|retention| now - retention);
+        for Kept { writer, archived, .. } in self.begun()? {
+            let archived = self.uploader.as_ref().map(|_| archived.load(Ordering::Relaxed));
+            let work = writer.with(move |chain| {
+                let removed = cutoff.map_or(Ok(0), |cutoff| chain.prune(cutoff, archived))?;
+                if chain.open_since()?.is_some_and(|since| since <= now - age || age.is_zero()) {
+                    chain.close_segment()?;
+                }
+                Ok(removed)
+            });
+            removed += work.await?;
+        }
+        let (home, chain) = (self.home.clone(), self.chains[0].name.clone());
+        if removed > 0 { blocking(move || attachments::prune(&home, &chain)).await } else { Ok(()) }
+    }
+
+    async fn archive(&self, uploader: &Mutex<Uploader>, is_last: bool) -> Result<(), Error> {
+        let (mut uploader, open) =
+            (uploader.lock().await, self.chains.each_ref().map(|kept| kept.name.as_str()));
+        let uploaded = uploader.upload_closed(&self.home.folder, &open).await;
+        for Kept { name, writer, archived, in_archive, .. } in self.begun()? {
+            let segments = self.home.segments(name)?;
+            if let Some(last) =
+                segments.iter().take_while(|segment| uploader.has(segment)).last().cloned()
+            {
+                let home = self.home.clone();
+                let end = blocking(move || Ok(home.last_record(&last)?)).await?;
+                archived.fetch_max(end.map_or(0, |(head, _)| head.seq), Ordering::Relaxed);
+            }
+            let (count, mut sent) = (archived.load(Ordering::Relaxed), in_archive.lock().await);
+            let new = writer.with(move |chain| Ok(chain.checkpoint(count))).await?;
+            let is_due = |(old, at): &(Checkpoint, Instant)| {
+                old.archived != count
+                    || old.head != new.head && (is_last || at.elapsed() >= CHECKPOINT_PERIOD)
+            };
+            if uploaded.is_ok() && sent.as_ref().is_none_or(is_due) {
+                uploader.upload_checkpoint(&new).await?;
+                *sent = Some((new, Instant::now()));
+            }
+        }
+        uploaded
+    }
+}
+
+async fn last(job: &str, patience: Duration, work: impl Future<Output = Result<(), Error>>) {
+    let result = timeout(patience, work).await;
+    if let Err(error) =
+        result.unwrap_or_else(|_| Err(Error::Temporary(format!("no end in {patience:?}"))))
+    {
+        tracing::warn!("audit {job}: {error}; the next start will catch up");
+    }
+}

@@ -1,0 +1,69 @@
+//! The `audit` commands of the `nodeproof` binary beside this one, on a made-up log.
+//! `docs/benchmarks.md` has the method.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use nodeproof_tests::sample::{self, Sample};
+use nodeproof_tests::{Run, bench, binary};
+
+/// Prints the time and the peak memory of each command.
+#[derive(Parser)]
+struct Options {
+    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..))]
+    records: u32,
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..=60_000))]
+    nodes: u32,
+    /// Of each command; the median counts
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+    /// Keep the log and its report here, and use a log that is here already
+    #[arg(long)]
+    dir: Option<PathBuf>,
+}
+
+fn main() {
+    let Options { records, nodes, runs, dir } = Options::parse();
+    bench::warn_if_debug();
+    let scratch = tempfile::tempdir().unwrap();
+    let dir = dir.unwrap_or(scratch.path().into());
+    if !dir.join("audit").exists() {
+        Sample::of_fleet(nodes).write(&sample::home(&dir.join("audit"), "control-1"), records);
+    }
+    let bytes = nodeproof_audit::Sources::folder(&dir.join("audit")).size().unwrap();
+    println!("{records} records, {} MiB", bytes >> 20);
+
+    let node = Sample::name(3);
+    for words in [
+        "verify --key audit.pub",
+        &format!("query --node {node}"),
+        "query --serial 4123456789abcdef",
+        "query --address 198.19.3.7 --json",
+        "query --since 2h --csv",
+        "query --outcome refused",
+        "query",
+        &format!("explain {node}"),
+        "report --key audit.pub",
+    ] {
+        let mut command = Command::new(binary("nodeproof"));
+        command.current_dir(&dir).words(&format!("audit {words} --log audit"));
+        let mut results: Vec<_> = (0..runs).map(|_| measure(&mut command)).collect();
+        results.sort();
+        let (time, peak) = results[results.len() / 2];
+        println!("{time:8.2?} {:6.1} MiB  {words}", peak as f64 / 1024.0);
+    }
+}
+
+/// With the peak of its memory in KiB, as last seen before it ended.
+fn measure(command: &mut Command) -> (Duration, u64) {
+    let (start, mut peak) = (Instant::now(), 0);
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    while child.try_wait().unwrap().is_none() {
+        peak = bench::kibibytes(child.id(), "VmHWM").unwrap_or(peak);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert!(child.wait().unwrap().success(), "{command:?}");
+    (start.elapsed(), peak)
+}

@@ -1,0 +1,114 @@
+//! Closed files in moto's S3.
+
+use nodeproof_tests::lab::{Lab, Moto};
+use nodeproof_tests::{Machine, Ran, Run, Site, binary, wait_until};
+
+const PERMISSIONS: [&str; 2] = ["s3:*", "ec2:DescribeInstances"];
+const NO_LOCK: &str = "x-amz-acl: private";
+
+fn set_up(bucket_header: &str, keys: &str, archive_keys: &str) -> (Moto, Site, Machine) {
+    let (lab, moto) = (Lab::new(), Moto::start());
+    let mut site = Site::init(&lab.host("198.18.0.5"), "");
+    moto.serve_site(&mut site, &PERMISSIONS, "every_instance_in_vpc: true");
+    moto.s3("PUT /logs", bucket_header, "<CreateBucketConfiguration><LocationConstraint>eu-west-1</LocationConstraint></CreateBucketConfiguration>");
+    let url = Moto::url();
+    site.prepend(&format!("audit: {{{keys} archive: {{{archive_keys} url: 's3://logs/prod', endpoint: '{url}', insecure_http: true}}}}"));
+    let worker = site.list("worker-1", &lab.host("198.18.0.11"));
+    (moto, site, worker)
+}
+
+/// As someone who has only the bucket and the public key.
+fn from_the_bucket(site: &Site, words: &str) -> Ran {
+    let mut command = site.host.command(binary("nodeproof"));
+    command.envs(site.environment.clone()).env("AWS_ENDPOINT_URL_S3", Moto::url());
+    command
+        .words(&format!(
+            "audit {words} --log s3://logs/prod --key {}",
+            site.path("audit.pub").display()
+        ))
+        .run()
+}
+
+fn key_of(file: &str) -> String {
+    file.replace("audit/", "/logs/prod/")
+}
+
+#[test]
+fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command_reads_it() {
+    let (moto, site, worker) =
+        set_up("x-amz-bucket-object-lock-enabled: true", "segment_size: 2KiB,", "");
+    assert!(site.run("check").stdout.contains("locked in GOVERNANCE mode for 365 days"));
+    let verifier = site.serve();
+    worker.join().ok();
+    site.run("nodes revoke worker-1").ok();
+    worker.renew().fails(1, "revoked");
+    verifier.stop().ok();
+    assert_eq!(site.run("audit verify --complete").ok().matches("intact and signed").count(), 4);
+    let (files, all) = (site.log_files("verifier"), site.run("audit query --json").json());
+    assert!(
+        moto.s3(&format!("HEAD {}", key_of(&files[0])), NO_LOCK, "")
+            .to_lowercase()
+            .contains("x-amz-object-lock-mode: governance")
+    );
+
+    std::fs::remove_dir_all(site.path("audit")).unwrap();
+    from_the_bucket(&site, "verify --complete").ok();
+    assert_eq!(from_the_bucket(&site, "query --json").json(), all);
+    assert_eq!(site.run("audit query --json --since 1h").json(), all);
+    for (command, words) in [
+        ("explain worker-1", "revoke by"),
+        ("replay", "their day: 1. Would change: 0. Not known: 0."),
+        ("export", "\"class_uid\":3002"),
+        ("report --out -", "\"is_intact\":true"),
+    ] {
+        from_the_bucket(&site, command).fails(0, words);
+    }
+    assert!(site.run("audit reconcile").ok().contains("live certificates: 1"));
+
+    // A lock keeps each version, and still lets a delete marker hide it.
+    moto.s3(&format!("DELETE {}", key_of(&files[files.len() - 2])), NO_LOCK, "");
+    from_the_bucket(&site, "verify").fails(1, "is missing: the head that was kept");
+    let checkpoint = key_of(&files[0]).replace("-000001.jsonl", ".checkpoint");
+    let json = moto
+        .s3(&format!("GET {checkpoint}"), NO_LOCK, "")
+        .split_once("\r\n\r\n")
+        .unwrap()
+        .1
+        .replace("\"archived\":", "\"archived\":0,\"was\":");
+    moto.put(&checkpoint[1..], &json);
+    from_the_bucket(&site, "verify").fails(1, "was forged");
+}
+
+#[test]
+fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_caught_up() {
+    let (moto, site, worker) = set_up(NO_LOCK, "segment_age: 1s, retention: 1s,", "");
+    assert!(site.run("check").stdout.contains("none is locked"));
+    moto.allow("User", "verifier", &["s3:List*", "s3:Get*"]);
+    let mut verifier = site.serve();
+    let first = site.log_file();
+    worker.join().ok();
+    verifier.wait_for("this needs s3:PutObject");
+    wait_until("five files are closed", || {
+        worker.renew().ok();
+        site.log_files("verifier").len() > 5
+    });
+    assert!(site.path(&first).exists());
+
+    let joins = site.records("joined").len();
+    moto.allow("User", "verifier", &PERMISSIONS);
+    wait_until("the first file is archived and removed", || !site.path(&first).exists());
+    verifier.stop().ok();
+    assert_eq!(
+        site.run("audit query --json --outcome joined").json().as_array().unwrap().len(),
+        joins
+    );
+    site.run("audit verify").ok();
+    moto.s3(&format!("DELETE {}", key_of(&first)), NO_LOCK, "");
+    site.run("audit verify").fails(1, "a file is missing");
+}
+
+#[test]
+fn a_lock_that_is_asked_for_and_cannot_be_had_fails_the_check() {
+    let (_moto, site, _) = set_up(NO_LOCK, "", "lock: compliance,");
+    site.run("check").fails(2, "has no Object Lock");
+}
