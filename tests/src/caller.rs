@@ -7,7 +7,7 @@ use nodeproof_agent::keys::PrivateKey;
 use nodeproof_agent::responder::Responder;
 use nodeproof_agent::{Error, Listen, Settings};
 use nodeproof_protocol::message::{Finish, Grant, Node, Proof, Welcome};
-use nodeproof_protocol::{Binding, Evidence, Keys, Session};
+use nodeproof_protocol::{Binding, Claim, Evidence, Keys, Session};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -35,13 +35,22 @@ pub fn reason_of<T>(result: Result<T, Error>) -> String {
 
 impl Caller {
     pub async fn hello(site: &Site, claim: &str) -> Self {
-        let (settings, claim) = (site.settings(), claim.parse().unwrap());
-        let mut connection = Connection::open(site.server, &settings).await.unwrap();
-        let welcome = connection.hello(&settings, Some(Clone::clone(&claim))).await.unwrap();
+        let connection = Connection::open(site.server, &site.settings()).await.unwrap();
+        Self::hello_on(connection, &site.settings(), claim, PrivateKey::generate()).await.unwrap()
+    }
+
+    pub async fn hello_on(
+        mut connection: Connection,
+        settings: &Settings,
+        claim: &str,
+        identity: PrivateKey,
+    ) -> Result<Self, Error> {
+        let claim: Claim = claim.parse().unwrap();
+        let welcome = connection.hello(settings, Some(claim.clone())).await?;
         let exporter = connection.exporter().clone();
-        let session = Session { cluster: settings.cluster, claim, exporter };
-        let [identity, client, serving] = std::array::from_fn(|_| PrivateKey::generate());
-        Self { connection, welcome, session, identity, client, serving }
+        let session = Session { cluster: settings.cluster.clone(), claim, exporter };
+        let [client, serving] = std::array::from_fn(|_| PrivateKey::generate());
+        Ok(Self { connection, welcome, session, identity, client, serving })
     }
 
     pub fn binding(&self) -> Binding {

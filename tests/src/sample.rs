@@ -176,6 +176,7 @@ impl Sample {
                 .into(),
             event_log: self.hash(),
             endorsement: self.hash(),
+            asked_the_cloud: false,
             reported: None,
             attestation_key: Bytes(vec![1; 88]),
             quote: Attested { message: Bytes(vec![2; 145]), signature: Bytes(vec![3; 72]) },
@@ -218,7 +219,7 @@ impl Sample {
             endorsement_key: Some(hash),
         };
         let mut events = vec![
-            Event::Started { config: hash },
+            Event::Started { config: hash, inventory: Some(hash) },
             Event::Admitted {
                 attempt: attempt.clone(),
                 first_join: true,
@@ -258,7 +259,7 @@ impl Sample {
             Event::Migrated { by: by(), records: 1 },
             Event::LedgerCreated(by()),
             Event::ChainRetired { by: by(), head: head.clone(), note: Some(own()) },
-            Event::InventoryLoaded { nodes: 1 },
+            Event::InventoryLoaded { nodes: 1, changes: [(node(), own())].into() },
             Event::InventoryRejected { detail: own() },
             Event::TornLine { text: own(), by_a_crash: true },
             Event::Resumed { failure: own() },

@@ -72,6 +72,14 @@ impl Site {
         replica
     }
 
+    pub fn replica_with_keys(&self, host: &Host) -> Self {
+        let replica = self.replica(host);
+        for file in ["join-ca.crt", "join-ca.key", "cluster-ca.crt", "cluster-ca.key"] {
+            replica.write(file, &self.read(file));
+        }
+        replica
+    }
+
     /// Puts top-level keys at the start of the config.
     pub fn prepend(&self, keys: &str) {
         self.write("nodeproof.yaml", &format!("{keys}\n{}", self.read("nodeproof.yaml")));

@@ -37,13 +37,26 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(server: SocketAddr, settings: &Settings) -> Result<Self, Error> {
-        Self::try_open(server, settings).await.map_err(|failure| explain(server, &failure))
+        let silent = "no answer; check the address, and that its port is allowed from this machine";
+        let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect(server)).await;
+        let tcp = tcp.unwrap_or_else(|_| Err(io::Error::other(silent)));
+        Self::over(tcp.map_err(|cause| explain(server, &cause.into()))?, server, settings).await
     }
 
-    async fn try_open(server: SocketAddr, settings: &Settings) -> Result<Self, Failure> {
-        let silent = "no answer; check the address, and that its port is allowed from this machine";
-        let tcp =
-            timeout(CONNECT_TIMEOUT, TcpStream::connect(server)).await.map_err(|_| silent)??;
+    /// On a socket that is connected already.
+    pub async fn over(
+        tcp: TcpStream,
+        server: SocketAddr,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Self::try_over(tcp, server, settings).await.map_err(|failure| explain(server, &failure))
+    }
+
+    async fn try_over(
+        tcp: TcpStream,
+        server: SocketAddr,
+        settings: &Settings,
+    ) -> Result<Self, Failure> {
         tcp.set_nodelay(true)?;
         let name = ServerName::try_from(settings.cluster.verifier_name())?;
         let tls = TlsConnector::from(trust::client_config(&settings.pins)?).connect(name, tcp);

@@ -28,6 +28,7 @@ pub use attempt::{Held, Joined, attempt};
 pub use commands::{Agent, Outcome};
 pub use error::Error;
 pub use machine::{Machine, detect_provider};
+pub use retry::Retry;
 pub use settings::{Kubelet, Listen, Settings};
 pub use status::Status;
 

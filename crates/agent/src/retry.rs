@@ -67,6 +67,10 @@ impl<'a> Retry<'a> {
                 }
                 self.reasons.resize(servers.len(), String::new());
                 self.reasons[index] = error.to_string();
+                let asked = error.refusal().and_then(|refused| refused.retry_after).unwrap_or(0);
+                // Twice, since the jitter takes up to half off.
+                self.pause =
+                    self.pause.max(Duration::from_secs(2 * u64::from(asked)).min(LONGEST_PAUSE));
                 self.latest_refusal = error.refusal().cloned().or(self.latest_refusal.take());
             }
             self.wait().await?;
@@ -113,8 +117,13 @@ mod tests {
     const MINUTES_10: Duration = Duration::from_secs(600);
 
     fn refused(server: SocketAddr, retry: bool) -> Error {
-        let refused =
-            Refused { reason: "why".into(), retry, message: "Fix.".into(), audit_id: None };
+        let refused = Refused {
+            reason: "why".into(),
+            retry,
+            message: "Fix.".into(),
+            audit_id: None,
+            retry_after: None,
+        };
         Error::Refused { server, refused }
     }
 
@@ -140,6 +149,19 @@ mod tests {
             tried.windows(2).map(|pair| pair[1].1 - pair[0].1).skip(21).step_by(2).collect();
         assert!(pauses.iter().all(|pause| (7_500..=15_001).contains(&pause.as_millis())));
         assert!(pauses.iter().any(|pause| *pause != pauses[0]));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_verifier_that_asks_for_a_pause_gets_it() {
+        let busy = |server| {
+            let refused = Refused {
+                retry_after: Some(3),
+                ..refused(server, true).refusal().unwrap().clone()
+            };
+            Error::Refused { server, refused }
+        };
+        let (_, tried) = run(Duration::from_secs(7), busy).await;
+        assert!(tried[1].1.is_zero() && tried[2].1 >= Duration::from_secs(3), "{tried:?}");
     }
 
     #[tokio::test(start_paused = true)]

@@ -42,6 +42,12 @@ impl Attachment {
         }
     }
 
+    /// What a file in its folder is named after, if it is one of ours.
+    pub fn hash_of(self, name: &str) -> Option<Fingerprint> {
+        Fingerprint::from_hex(name.as_bytes().get(..64)?)
+            .filter(|hash| self.path(*hash).ends_with(name))
+    }
+
     /// From the log's folder.
     pub fn path(self, hash: Fingerprint) -> String {
         let extension = if self == Self::EventLog { "bin" } else { "json" };

@@ -89,6 +89,8 @@ pub struct TpmEvidence {
     pub event_log: Fingerprint,
     /// Likewise, of the endorsement key and its certificates.
     pub endorsement: Fingerprint,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub asked_the_cloud: bool,
     /// The endorsement key that the cloud reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reported: Option<Bytes>,

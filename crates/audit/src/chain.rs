@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use nodeproof_protocol::AuditId;
@@ -16,6 +17,9 @@ use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, Stamp};
 
 /// Enough to recognise what a torn line was, and small even when every byte needs an escape.
 const TORN_BYTES_KEPT: usize = 16 * 1024;
+
+/// A command holds the lock for one write.
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Where and how one state folder's chains are written.
 #[derive(Clone)]
@@ -37,14 +41,16 @@ pub enum Role {
 
 /// The only writer of one chain, for as long as it lives.
 pub struct Chain {
-    pub(crate) home: Home,
+    home: Home,
     _lock: File,
     /// The file that is written.
-    pub(crate) segment: SegmentName,
+    segment: SegmentName,
     file: File,
     /// How much of the file is known to be durable.
     len: u64,
     head: Head,
+    /// Of the last record.
+    time: Option<Timestamp>,
     /// Whether bytes that nobody was promised may lie past `len`.
     dirty: bool,
 }
@@ -60,16 +66,22 @@ impl Role {
     /// Keeps every other writer of this role out of the folder, for as long as the file is open.
     pub fn lock(self, folder: &Path) -> Result<File, Error> {
         let path = folder.join(format!(".{}.lock", self.as_str()));
-        let file = make_folder(folder).and_then(|()| open_or_create(&path));
-        let file = file.map_err(Error::at(folder))?;
-        let locked = match self {
-            Self::Verifier => file.try_lock(),
-            Self::Admin => file.lock().map_err(TryLockError::Error),
-        };
-        locked.map(|()| file).map_err(|error| match error {
-            TryLockError::WouldBlock => Error::InUse { path: folder.into() },
-            TryLockError::Error(cause) => Error::at(&path)(cause),
-        })
+        // Even a reader could hold it.
+        let file = make_folder(folder).and_then(|()| open_or_create(&path, 0o600));
+        let (file, start) = (file.map_err(Error::at(folder))?, Instant::now());
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::Error(cause)) => return Err(Error::at(&path)(cause)),
+                Err(TryLockError::WouldBlock) if self == Self::Verifier => {
+                    return Err(Error::InUse { path: folder.into() });
+                }
+                Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_PATIENCE => {
+                    return Err(Error::Busy { path });
+                }
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
     }
 }
 
@@ -109,6 +121,15 @@ impl Home {
         (tail.end > 0).then(read).transpose().map_err(|damage| Error::Damaged { path, damage })
     }
 
+    /// Where a writer would go on from.
+    pub fn end(&self, chain: &str) -> Result<Option<(Head, Timestamp)>, Error> {
+        self.segments(chain)?
+            .iter()
+            .rev()
+            .find_map(|segment| self.last_record(segment).transpose())
+            .transpose()
+    }
+
     /// Of a file's first record.
     pub fn first_time(&self, segment: &SegmentName) -> Result<Option<Timestamp>, Error> {
         self.find(segment, |line| Header::parse(line)?.time())
@@ -134,16 +155,15 @@ impl Home {
 impl Chain {
     pub fn open(home: &Home, role: Role) -> Result<Self, Error> {
         let (_lock, name) = (role.lock(&home.folder)?, home.chain(role));
-        let segments = home.segments(&name)?;
-        let last = segments.iter().rev().find_map(|segment| home.last_record(segment).transpose());
-        let head = last.transpose()?.map_or_else(|| Head::start(&name), |(head, _)| head);
+        let (head, time) = home.end(&name)?.unzip();
+        let head = head.unwrap_or_else(|| Head::start(&name));
 
-        let segment = segments.last().cloned().unwrap_or(SegmentName { chain: name, number: 1 });
+        let segment = home.segments(&name)?.pop().unwrap_or(SegmentName { chain: name, number: 1 });
         let path = home.path(&segment);
-        let file = open_or_create(&path).map_err(Error::at(&path))?;
+        let file = open_or_create(&path, 0o640).map_err(Error::at(&path))?;
         let Tail { end: len, rest, .. } = Tail::read(&file).map_err(Error::at(&path))?;
         let dirty = !rest.is_empty();
-        let mut chain = Self { home: home.clone(), _lock, segment, file, len, head, dirty };
+        let mut chain = Self { home: home.clone(), _lock, segment, file, len, head, time, dirty };
         if dirty {
             let text = String::from_utf8_lossy(&rest[..rest.len().min(TORN_BYTES_KEPT)]).into();
             chain.record(Event::TornLine { text, by_a_crash: is_torn(&rest) })?;
@@ -162,10 +182,16 @@ impl Chain {
         }
         let (mut head, mut lines) = (self.head.clone(), Vec::new());
         for record in records {
-            head.write_next(&mut lines, record, now, (&self.home.stamp, &self.home.signer));
+            let prev_time = self.time.filter(|_| self.len == 0 && lines.is_empty());
+            head.write_next(
+                &mut lines,
+                record,
+                (now, prev_time),
+                (&self.home.stamp, &self.home.signer),
+            );
         }
         self.settle().and_then(|()| self.write(&lines)).map_err(Error::at(&self.path()))?;
-        (self.head, self.len) = (head, self.len + lines.len() as u64);
+        (self.head, self.time, self.len) = (head, Some(now), self.len + lines.len() as u64);
         Ok(())
     }
 
@@ -175,7 +201,7 @@ impl Chain {
             self.settle().map_err(Error::at(&self.path()))?;
             let next = SegmentName { number: self.segment.number + 1, ..self.segment.clone() };
             let path = self.home.path(&next);
-            let file = open_or_create(&path).map_err(Error::at(&path))?;
+            let file = open_or_create(&path, 0o640).map_err(Error::at(&path))?;
             (self.segment, self.file, self.len) = (next, file, 0);
         }
         Ok(())

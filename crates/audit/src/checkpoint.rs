@@ -16,14 +16,31 @@ pub struct Checkpoint {
     pub time: Timestamp,
     pub key: PublicKey,
     sig: Bytes,
+    /// By `audit retire`. It is not signed, and counts only in the ledger.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_retired: bool,
 }
 
 impl Checkpoint {
-    pub const EXTENSION: &str = ".checkpoint";
+    /// In an archive. Apart from the chains' files, as each of these has many versions.
+    pub const FOLDER: &str = "checkpoints/";
+
+    pub fn path(chain: &str) -> String {
+        format!("{}{chain}.json", Self::FOLDER)
+    }
 
     pub(crate) fn new(head: Head, archived: u64, Home { signer, stamp, .. }: &Home) -> Self {
         let (replica, time, key) = (stamp.replica.clone(), Timestamp::now(), signer.public());
-        let unsigned = Self { v: 1, head, archived, replica, time, key, sig: Bytes(Vec::new()) };
+        let unsigned = Self {
+            v: 1,
+            head,
+            archived,
+            replica,
+            time,
+            key,
+            sig: Bytes(Vec::new()),
+            is_retired: false,
+        };
         Self { sig: signer.sign(unsigned.message().as_bytes()), ..unsigned }
     }
 

@@ -17,6 +17,8 @@ pub enum Error {
         path.display()
     )]
     Damaged { path: PathBuf, damage: Damage },
+    #[error("another command has held {} for too long; end it", path.display())]
+    Busy { path: PathBuf },
     #[error("{}: expected {wanted}", path.display())]
     Key { path: PathBuf, wanted: &'static str },
     /// It may answer later.
@@ -34,6 +36,16 @@ pub enum Damage {
     UnknownVersion { version: u32 },
     #[error("was edited: it does not match its hash")]
     Edited,
+    #[error(
+        "has a CRLF or a byte order mark, so it was changed on its way; copy the file as binary"
+    )]
+    Reencoded,
+    #[error("is of another chain: files were joined or renamed, or this is a query's output")]
+    OtherChain,
+    #[error("is not as in {copy}, which is meant to be the same file")]
+    CopiesDiffer { copy: String },
+    #[error("comes after the head that was kept, at record {head}, so that proves nothing of it")]
+    HeadRemoved { head: u64 },
     #[error("has no signature")]
     Unsigned,
     #[error("was forged: its hash fits, but this chain's key did not sign it")]
@@ -52,7 +64,7 @@ pub enum Damage {
     Rewritten,
     #[error("is missing: the head that was kept is at record {head}")]
     CutShort { head: u64 },
-    #[error("says that the chain had lost record {head}, which the ledger had as its head")]
+    #[error("says that the chain had lost record {head}, which was kept as its head")]
     Lost { head: u64 },
     #[error("says that the file ended in bytes which no crash could have left; it holds them")]
     WrittenOver,

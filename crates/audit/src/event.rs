@@ -109,7 +109,7 @@ pub enum Event {
     },
     /// An empty ledger is about to be made, which has no pin and no revocation.
     LedgerCreated(Operator),
-    /// The ledger is about to forget a chain's head and its key.
+    /// Damage to a chain is about to stop counting.
     ChainRetired {
         #[serde(flatten)]
         by: Operator,
@@ -133,10 +133,15 @@ pub enum Event {
     Started {
         /// The hash of the config file.
         config: Fingerprint,
+        /// Likewise, so that a change between two runs shows.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        inventory: Option<Fingerprint>,
     },
     Stopped,
     InventoryLoaded {
         nodes: usize,
+        /// In words, of the first machines that differ.
+        changes: BTreeMap<NodeName, String>,
     },
     InventoryRejected {
         detail: String,
@@ -153,7 +158,7 @@ pub enum Event {
         files: usize,
         is_archived: bool,
     },
-    /// The ledger has a head that this chain does not lead on from, and is about to get another.
+    /// The ledger or the archive has a head that this chain does not lead on from, and is about to get another.
     HeadMismatch {
         head: Head,
     },
@@ -161,6 +166,35 @@ pub enum Event {
     Resumed {
         failure: String,
     },
+}
+
+impl Event {
+    pub const NAMES: [&str; 24] = [
+        "admitted",
+        "joined",
+        "configured",
+        "rebooted",
+        "refused",
+        "abandoned",
+        "summary",
+        "approved",
+        "issued",
+        "denied",
+        "published",
+        "collected",
+        "migrated",
+        "ledger_created",
+        "chain_retired",
+        "operator",
+        "started",
+        "stopped",
+        "inventory_loaded",
+        "inventory_rejected",
+        "torn_line",
+        "pruned",
+        "head_mismatch",
+        "resumed",
+    ];
 }
 
 /// Who ran a command.

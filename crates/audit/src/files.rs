@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
+use nix::fcntl::OFlag;
 use tempfile::NamedTempFile;
 
 pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
@@ -16,9 +17,9 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
 }
 
 /// For reading and writing. A new name is durable on return.
-pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o640);
+pub(crate) fn open_or_create(path: &Path, mode: u32) -> io::Result<File> {
+    let mut options = no_links();
+    options.write(true).mode(mode);
     let file = match options.clone().create_new(true).open(path) {
         Ok(new) => hand_over(new, path),
         Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => options.open(path)?,
@@ -26,6 +27,13 @@ pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
     };
     File::open(parent(path))?.sync_all()?;
     Ok(file)
+}
+
+/// Whoever can write the log's folder must not have us read or write a key through a link in it.
+pub fn no_links() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits());
+    options
 }
 
 /// Readers see all of it or nothing. Unless it `replaces`, a file that exists is `AlreadyExists`.

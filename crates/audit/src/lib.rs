@@ -31,7 +31,7 @@ pub use checkpoint::Checkpoint;
 pub use cloud::Cloud;
 pub use error::{Damage, Error};
 pub use event::{Denied, Event, IssuedCertificate, Operator, Signing};
-pub use files::write_whole;
+pub use files::{no_links, write_whole};
 pub use key::{PublicKey, Signer};
 pub use line::{FORMAT_VERSION, Head, Stamp, ascii};
 pub use log::{Failure, Log, Receipt};

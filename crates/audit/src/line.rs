@@ -50,6 +50,9 @@ struct Written<'a> {
     event: &'a Event,
     #[serde(flatten)]
     stamp: &'a Stamp,
+    /// In a file's first record, so that it shows how old the files before it were.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prev_time: Option<Timestamp>,
     prev: Fingerprint,
 }
 
@@ -81,12 +84,13 @@ impl Head {
         &mut self,
         out: &mut Vec<u8>,
         (id, event): &(AuditId, Event),
-        time: Timestamp,
+        (time, prev_time): (Timestamp, Option<Timestamp>),
         (stamp, signer): (&Stamp, &Signer),
     ) {
         self.seq += 1;
         let (chain, seq, prev) = (self.chain.as_str(), self.seq, self.hash);
-        let written = Written { v: FORMAT_VERSION, chain, seq, id, time, event, stamp, prev };
+        let written =
+            Written { v: FORMAT_VERSION, chain, seq, id, time, event, stamp, prev_time, prev };
         let json = serde_json::to_string(&written).expect("every event is a JSON object");
         let start = out.len();
         out.extend(ascii(&json).as_bytes());
@@ -155,6 +159,9 @@ fn diagnose(line: &[u8]) -> Damage {
     struct Marks {
         v: u32,
         sig: Option<serde::de::IgnoredAny>,
+    }
+    if line.ends_with(b"}\r\n") || line.starts_with("\u{feff}".as_bytes()) {
+        return Damage::Reencoded;
     }
     match serde_json::from_slice(line) {
         Ok(Marks { v: FORMAT_VERSION, sig: Some(_) }) => Damage::Edited,

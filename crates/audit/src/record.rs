@@ -67,6 +67,7 @@ pub struct Record {
     pub labels: BTreeMap<String, Option<String>>,
 
     pub nodes: u64,
+    pub changes: BTreeMap<String, String>,
     pub records: u64,
     pub failure: String,
     pub by_a_crash: bool,

@@ -1,5 +1,6 @@
 //! The places that a log is read from, seen as one.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -20,8 +21,8 @@ pub trait Store: Send + Sync {
     /// Where a file of that name is, for people.
     fn locate(&self, name: &str) -> String;
 
-    /// Its own files, and not those of the folders in it.
-    fn list(&self) -> Result<Vec<Listed>, Error>;
+    /// The files directly in `folder`, which is empty or ends in a slash.
+    fn list(&self, folder: &str) -> Result<Vec<Listed>, Error>;
 
     fn open(&self, name: &str) -> Result<Option<File>, Error>;
 }
@@ -48,6 +49,8 @@ pub struct Segment {
     pub number: u64,
     pub listed: Listed,
     store: Arc<dyn Store>,
+    /// Other copies of it, which are not read.
+    pub(crate) twins: Vec<Segment>,
 }
 
 impl Folder {
@@ -67,16 +70,18 @@ impl Store for Folder {
         self.folder.join(name).display().to_string()
     }
 
-    fn list(&self) -> Result<Vec<Listed>, Error> {
+    fn list(&self, folder: &str) -> Result<Vec<Listed>, Error> {
+        let (is_top, folder) = (folder.is_empty(), self.folder.join(folder));
         let names = match &self.only {
-            Some(name) => Ok(vec![name.clone()]),
-            None => self.folder.read_dir().and_then(|entries| {
+            Some(name) if is_top => Ok(vec![name.clone()]),
+            _ if !is_top && !folder.is_dir() => Ok(Vec::new()),
+            _ => folder.read_dir().and_then(|entries| {
                 entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
             }),
         };
         let mut listed = Vec::new();
-        for name in names.map_err(Error::at(&self.folder))? {
-            let path = self.folder.join(&name);
+        for name in names.map_err(Error::at(&folder))? {
+            let path = folder.join(&name);
             match path.metadata() {
                 Ok(file) if file.is_file() => {
                     listed.push(Listed { name, size: file.len(), stored_at: None })
@@ -104,27 +109,55 @@ impl Sources {
         Self(vec![Arc::new(Folder::at(path))])
     }
 
-    /// Each chain's files, in order. Of two copies of one, the longer counts, and then the first.
+    /// Each chain's files, in order. Of two copies of one, that with its own name counts, then the
+    /// longer, and then the first.
     pub fn chains(&self) -> Result<BTreeMap<String, Vec<Segment>>, Error> {
-        let mut found = BTreeMap::<SegmentName, Segment>::new();
+        let mut found = BTreeMap::<SegmentName, Vec<(bool, Segment)>>::new();
         for store in &self.0 {
-            for listed in
-                store.list()?.into_iter().filter(|file| file.name.ends_with(SegmentName::EXTENSION))
+            for listed in store
+                .list("")?
+                .into_iter()
+                .filter(|file| file.name.ends_with(SegmentName::EXTENSION))
             {
-                let mut segment = Segment { number: 0, listed, store: store.clone() };
-                let name = match SegmentName::parse(&segment.listed.name) {
-                    Some(name) => name,
-                    None => segment.name_by_content()?,
-                };
-                segment.number = name.number;
-                if found.get(&name).is_none_or(|other| other.listed.size < segment.listed.size) {
-                    found.insert(name, segment);
-                }
+                let segment =
+                    Segment { number: 0, listed, store: store.clone(), twins: Vec::new() };
+                let own_name = SegmentName::parse(&segment.listed.name);
+                let name = own_name.clone().map_or_else(|| segment.name_by_content(), Ok)?;
+                let segment = Segment { number: name.number, ..segment };
+                found.entry(name).or_default().push((own_name.is_some(), segment));
             }
         }
         let mut chains = BTreeMap::<_, Vec<_>>::new();
-        found.into_iter().for_each(|(name, file)| chains.entry(name.chain).or_default().push(file));
+        for (name, mut copies) in found {
+            copies.sort_by_key(|(has_own_name, copy)| Reverse((*has_own_name, copy.listed.size)));
+            let mut copies = copies.into_iter().map(|(_, copy)| copy);
+            chains
+                .entry(name.chain)
+                .or_default()
+                .extend(copies.next().map(|best| Segment { twins: copies.collect(), ..best }));
+        }
         Ok(chains)
+    }
+
+    /// Files that look like a chain's and cannot be read as they are, as after gzip or logrotate.
+    pub fn strays(&self) -> Result<Vec<String>, Error> {
+        let mut places = Vec::new();
+        for store in &self.0 {
+            let is_stray = |name: &str| {
+                let start = name.split_inclusive(SegmentName::EXTENSION).next();
+                start.is_some_and(|start| {
+                    start != name && !name.starts_with('.') && SegmentName::parse(start).is_some()
+                })
+            };
+            places.extend(
+                store
+                    .list("")?
+                    .iter()
+                    .filter(|file| is_stray(&file.name))
+                    .map(|file| store.locate(&file.name)),
+            );
+        }
+        Ok(places)
     }
 
     pub fn size(&self) -> Result<u64, Error> {
@@ -135,11 +168,10 @@ impl Sources {
     pub fn checkpoints(&self) -> Result<Vec<(String, Option<Checkpoint>)>, Error> {
         let mut found = Vec::new();
         for store in &self.0 {
-            for Listed { name, .. } in
-                store.list()?.iter().filter(|file| file.name.ends_with(Checkpoint::EXTENSION))
-            {
-                let read = store.open(name)?.map(|file| serde_json::from_reader(file.take(4096)));
-                found.push((store.locate(name), read.and_then(Result::ok)));
+            for Listed { name, .. } in store.list(Checkpoint::FOLDER)? {
+                let name = format!("{}{name}", Checkpoint::FOLDER);
+                let read = store.open(&name)?.map(|file| serde_json::from_reader(file.take(4096)));
+                found.push((store.locate(&name), read.and_then(Result::ok)));
             }
         }
         Ok(found)

@@ -63,7 +63,7 @@ struct Run {
     /// How far retention has removed records: in all, and of those that no archive got.
     pruned: (u64, u64),
     damage: Option<Damage>,
-    /// The first record that owns up to damage. Those after it are checked all the same.
+    /// The first line that owns up to damage, or differs in another copy. The chain holds all the same.
     confession: Option<(u64, Damage)>,
     is_torn: bool,
 }
@@ -72,7 +72,12 @@ struct Run {
 struct First {
     seq: u64,
     prev: Fingerprint,
-    time: Option<Timestamp>,
+    prev_time: Option<Timestamp>,
+}
+
+#[derive(Deserialize)]
+struct Opening {
+    prev_time: Timestamp,
 }
 
 /// The records that bear on the verdict.
@@ -147,10 +152,29 @@ fn check_file(
     };
     let (run, last) = Run::read(chain, file, &heads, |_| Ok(()))?;
     progress(file.listed.size);
-    if run.lines == 0 || Line::parse(&last).and_then(|line| check_signature(&line)).is_ok() {
-        return Ok(run);
+    let is_signed =
+        run.lines == 0 || Line::parse(&last).and_then(|line| check_signature(&line)).is_ok();
+    let mut run = if is_signed { run } else { Run::read(chain, file, &heads, check_signature)?.0 };
+    for twin in file.twins.iter().filter(|_| run.damage.is_none()).collect::<Vec<_>>() {
+        let differs = first_difference(file, twin)?
+            .map(|line| (line, Damage::CopiesDiffer { copy: twin.place() }));
+        run.confession = run.confession.or(differs);
     }
-    Ok(Run::read(chain, file, &heads, check_signature)?.0)
+    Ok(run)
+}
+
+/// An older copy of a file that was still being written is the start of it.
+fn first_difference(file: &Segment, twin: &Segment) -> Result<Option<u64>, Error> {
+    let (mut ours, mut theirs, mut line) = (Lines::new(file.open()?), Lines::new(twin.open()?), 0);
+    while theirs.advance().map_err(|cause| twin.error(cause))? {
+        line += 1;
+        if !(ours.advance().map_err(|cause| file.error(cause))?
+            && ours.line().starts_with(theirs.line()))
+        {
+            return Ok(Some(line));
+        }
+    }
+    Ok(None)
 }
 
 impl Run {
@@ -189,7 +213,7 @@ impl Run {
 
     fn check_follows(&self, chain: &str, Line { header, prev, .. }: &Line) -> Result<(), Damage> {
         if header.chain != chain {
-            return Err(Damage::BrokenLink);
+            return Err(Damage::OtherChain);
         }
         self.last.map_or(Ok(()), |last| follows(last, header.seq, *prev))
     }
@@ -198,7 +222,7 @@ impl Run {
         self.first.get_or_insert_with(|| First {
             seq: header.seq,
             prev: *prev,
-            time: header.time(),
+            prev_time: serde_json::from_slice(bytes).ok().map(|Opening { prev_time }| prev_time),
         });
         (self.last, self.lines) = (Some((header.seq, *hash)), self.lines + 1);
         match self.events.get_mut(header.event) {
@@ -249,9 +273,13 @@ impl ChainReport {
             let pruned =
                 |run: &Run| if trust.kept_since.is_some() { run.pruned.1 } else { run.pruned.0 };
             let is_excused = runs.iter().any(|(_, run)| pruned(run) >= first.seq - 1)
-                || first.time.zip(trust.kept_since).is_some_and(|(time, since)| time < since);
-            missing_start =
-                (!is_excused).then_some((place, 1, Damage::StartMissing { found: first.seq }));
+                || first.prev_time.zip(trust.kept_since).is_some_and(|(time, since)| time < since);
+            let damage = if is_excused {
+                report.check_starts_in_time(trust).err()
+            } else {
+                Some(Damage::StartMissing { found: first.seq })
+            };
+            missing_start = damage.map(|damage| (place, 1, damage));
         }
         let confession = runs.iter().find_map(|(file, run)| {
             run.confession.clone().map(|(line, damage)| (file.place(), line, damage))
@@ -281,6 +309,20 @@ impl ChainReport {
                 .into_iter()
                 .for_each(|(event, count)| *self.events.entry(event).or_default() += count);
             run.damage.map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+
+    /// Whoever has the key can say that retention removed all up to a head, and make up the rest.
+    fn check_starts_in_time(&self, trust: &Trust) -> Result<(), Damage> {
+        for Expected { head, reaches } in
+            trust.heads.iter().filter(|kept| kept.head.chain == self.head.chain)
+        {
+            if head.seq == self.head.seq && head.hash != self.head.hash {
+                return Err(Damage::Rewritten);
+            } else if (1..self.head.seq).contains(&head.seq) && *reaches == head.seq {
+                return Err(Damage::HeadRemoved { head: head.seq });
+            }
         }
         Ok(())
     }

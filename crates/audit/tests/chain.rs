@@ -164,7 +164,8 @@ fn each_kind_of_damage_is_named_with_its_place() {
     check(&|l| l[1] = l[1].replace("\"sig\":", "\"was\":"), 2, Damage::Unsigned);
     check(&|l| drop(l.remove(0)), 1, Damage::OutOfOrder { found: 6 });
     check(&|l| l.swap(1, 2), 2, Damage::OutOfOrder { found: 7 });
-    check(&|l| l[2] = foreign[6].clone(), 3, Damage::BrokenLink);
+    check(&|l| l[2] = foreign[6].clone(), 3, Damage::OtherChain);
+    check(&|l| l[1] = l[1].replace('\n', "\r\n"), 2, Damage::Reencoded);
     check(&|l| l[3].truncate(40), 4, Damage::CutInside);
     check(&|l| l.insert(1, "\n".into()), 2, Damage::NotARecord);
     check(&|l| l.insert(1, "x".repeat(2 << 20)), 2, Damage::NotARecord);
@@ -224,16 +225,34 @@ fn a_cut_rewritten_or_deleted_chain_shows_only_against_a_head() {
 #[test]
 fn retention_leaves_a_chain_that_verifies_and_excuses_no_other_removal() {
     let folder = Folder::with_files(4, 2);
-    let mut chain = folder.reopen().unwrap();
-    assert_eq!(chain.prune(at(2), None).unwrap(), 0, "its last record is not older");
-    assert_eq!(chain.prune(at(99), Some(1)).unwrap(), 0, "the archive lacks it");
-    assert_eq!(chain.prune(at(5), Some(99)).unwrap(), 2);
+    let prune = |cutoff, archived| {
+        folder
+            .home
+            .prune(&folder.head.chain, at(cutoff), archived, |event| folder.reopen()?.record(event))
+    };
+    assert_eq!(prune(2, None).unwrap(), 0, "its last record is not older");
+    assert_eq!(prune(99, Some(1)).unwrap(), 0, "the archive lacks it");
+    let heads = [1, 2].map(|number| {
+        folder
+            .home
+            .last_record(&SegmentName { chain: folder.head.chain.clone(), number })
+            .unwrap()
+            .unwrap()
+            .0
+    });
+    assert_eq!(prune(5, Some(99)).unwrap(), 2);
+    assert_eq!(folder.verify(&heads[..1]).1, Some(Damage::HeadRemoved { head: 2 }));
+    assert_eq!(folder.verify(&heads[1..]).1, None);
+    assert_eq!(
+        folder.verify(&[Head { hash: heads[0].hash, ..heads[1].clone() }]).1,
+        Some(Damage::Rewritten)
+    );
     assert!(!folder.file(2).exists());
     assert_eq!(folder.verify_with_head(), (9, None));
 
     let of_archive =
         |since| folder.report(&Trust { kept_since: Some(at(since)), ..folder.trust(&[]) }).damage;
-    assert_eq!((of_archive(5), of_archive(6)), (Some(Damage::StartMissing { found: 5 }), None));
+    assert_eq!((of_archive(4), of_archive(5)), (Some(Damage::StartMissing { found: 5 }), None));
 
     let third = folder.lines(3);
     fs::remove_file(folder.file(3)).unwrap();
@@ -242,7 +261,7 @@ fn retention_leaves_a_chain_that_verifies_and_excuses_no_other_removal() {
     let mut backdated = third.iter().map(|line| line.replace("1970", "1960")).collect::<Vec<_>>();
     rehash(&mut backdated);
     fs::write(folder.file(3), backdated.concat()).unwrap();
-    assert!(matches!(chain.prune(at(1), None), Err(Error::Damaged { damage: Damage::Forged, .. })));
+    assert!(matches!(prune(1, None), Err(Error::Damaged { damage: Damage::Forged, .. })));
 }
 
 #[test]
@@ -285,6 +304,29 @@ fn a_damaged_or_forged_last_record_is_not_built_on() {
     assert!(matches!(folder.reopen(), Err(Error::Damaged { damage: Damage::Edited, .. })));
     folder.edit(1, |lines| rehash(lines));
     assert!(matches!(folder.reopen(), Err(Error::Damaged { damage: Damage::Forged, .. })));
+}
+
+#[test]
+fn a_second_copy_of_a_file_must_be_the_start_of_the_first() {
+    let folder = Folder::with_records(3);
+    let (lines, copy) = (folder.lines(1), folder.home.folder.join("a.jsonl"));
+    fs::write(&copy, &lines.concat()[..900]).unwrap();
+    assert_eq!(folder.verify_with_head(), (3, None));
+    fs::write(&copy, lines.concat().replace("n1.", "n9.")).unwrap();
+    assert!(matches!(folder.verify(&[]).1, Some(Damage::CopiesDiffer { .. })));
+
+    fs::write(&copy, lines.concat()).unwrap();
+    folder.edit(1, |lines| lines.truncate(1));
+    assert_eq!(folder.verify_with_head(), (1, Some(Damage::CutShort { head: 3 })));
+}
+
+#[test]
+fn a_writer_follows_no_link_in_its_folder() {
+    let folder = Folder::with_records(1);
+    let secret = folder.dir.path().join("token");
+    fs::write(&secret, "s3cret").unwrap();
+    std::os::unix::fs::symlink(&secret, folder.file(2)).unwrap();
+    assert!(folder.reopen().is_err() && fs::read(secret).unwrap() == b"s3cret");
 }
 
 #[test]

@@ -9,13 +9,16 @@ use std::time::Duration;
 use async_trait::async_trait;
 use nodeproof_decision::{Presence, Refusal};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 /// Twice the largest cluster that Kubernetes supports. Past it, callers are told to come back.
 const QUEUE: usize = 10_000;
 /// Well inside the time for which an agent waits for a reply.
 const PATIENCE: Duration = Duration::from_secs(15);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// After a call for this many, more are on their way; the next call waits a little longer to fill.
+const STORM: usize = 20;
+const FILLING: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 
 /// A cloud's call for listing instances by ID.
@@ -88,17 +91,26 @@ struct Caller<L> {
 
 impl<L: Listing> Caller<L> {
     async fn run(mut self, mut requests: mpsc::Receiver<(String, Reply)>) {
+        let mut fills_until = Instant::now();
         while let Some(first) = requests.recv().await {
             sleep_until(self.next_call).await;
-            let mut waiting: HashMap<String, Vec<Reply>> = HashMap::new();
-            let queued = std::iter::from_fn(|| requests.try_recv().ok());
-            for (id, reply) in [first].into_iter().chain(queued) {
+            let (mut waiting, mut next) = (HashMap::<String, Vec<Reply>>::new(), Some(first));
+            while let Some((id, reply)) = next {
                 if !reply.is_closed() {
                     waiting.entry(id).or_default().push(reply);
                 }
                 if waiting.len() == L::IDS_PER_CALL {
                     break;
                 }
+                next = match requests.try_recv() {
+                    Err(_) if Instant::now() < fills_until => {
+                        timeout_at(fills_until, requests.recv()).await.ok().flatten()
+                    }
+                    queued => queued.ok(),
+                };
+            }
+            if waiting.len() >= STORM {
+                fills_until = Instant::now() + FILLING;
             }
             // An empty filter would list the whole account.
             if !waiting.is_empty() {
@@ -214,6 +226,24 @@ mod tests {
         let sizes: Vec<_> = calls.lock().unwrap().iter().map(|call| call.1).collect();
         assert!(sizes.len() <= 4 && sizes.iter().all(|size| (1..=200).contains(size)), "{sizes:?}");
         assert!(gaps(&calls).iter().all(|gap| *gap >= 100));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_storm_fills_its_calls_and_a_lone_join_after_it_does_not_wait() {
+        let (batcher, calls) = start(|_, ids, _| page(ids, None));
+        let mut joins = JoinSet::new();
+        for n in 0..5000 {
+            let batcher = batcher.clone();
+            joins.spawn(async move { batcher.look_up(&n.to_string()).await });
+            sleep(Duration::from_millis(2)).await;
+        }
+        joins.join_all().await;
+        assert!(calls.lock().unwrap().len() <= 28);
+
+        sleep(FILLING).await;
+        let start = Instant::now();
+        batcher.look_up("a").await.unwrap();
+        assert_eq!(start.elapsed(), Duration::from_millis(30));
     }
 
     #[tokio::test(start_paused = true)]

@@ -17,7 +17,7 @@ pub mod evidence;
 pub mod lookup;
 pub mod metadata;
 #[cfg(feature = "lookup")]
-mod pace;
+pub mod pace;
 #[cfg(feature = "lookup")]
 mod pkcs7;
 #[cfg(feature = "lookup")]

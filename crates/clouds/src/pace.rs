@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep};
 
 pub struct Pacer {
     interval: Duration,
@@ -34,21 +36,32 @@ impl Pacer {
 
     /// Waits for a turn. A caller that is turned away uses none up, so no backlog builds.
     pub async fn turn(&self, patience: Duration) -> Result<(), Busy> {
-        let now = Instant::now();
-        let turn = {
-            let mut next = self.next.lock().map_err(|_| Busy)?;
-            let steady = now.max(*next);
-            let wait = (steady - now).saturating_sub(self.lead);
-            if wait > patience {
-                return Err(Busy);
-            }
-            *next = steady + self.interval;
-            now + wait
-        };
-        if turn > now {
-            sleep_until(turn).await;
+        let wait = self.reserve(patience)?;
+        if !wait.is_zero() {
+            sleep(wait).await;
         }
         Ok(())
+    }
+
+    pub fn try_turn(&self) -> Result<(), Busy> {
+        self.reserve(Duration::ZERO).map(drop)
+    }
+
+    /// Whether a caller would have to wait.
+    pub fn is_spent(&self) -> bool {
+        self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead)
+    }
+
+    /// Takes a turn, and returns how long it is until then.
+    pub fn reserve(&self, patience: Duration) -> Result<Duration, Busy> {
+        let (mut next, now) = (self.next.lock().map_err(|_| Busy)?, Instant::now());
+        let steady = now.max(*next);
+        let wait = (steady - now).saturating_sub(self.lead);
+        if wait > patience {
+            return Err(Busy);
+        }
+        *next = steady + self.interval;
+        Ok(wait)
     }
 }
 
@@ -72,6 +85,50 @@ impl<K: Hash + Eq> Pacers<K> {
             each.clear();
         }
         each.entry(key).or_insert_with(|| Pacer::new(self.interval, self.burst).into()).clone()
+    }
+}
+
+/// So many at once for each key, first come first served. A key that nobody holds takes no room.
+pub struct Slots<K> {
+    at_once: usize,
+    each: Mutex<HashMap<K, Weak<Semaphore>>>,
+}
+
+impl<K: Hash + Eq> Slots<K> {
+    pub fn new(at_once: usize) -> Self {
+        Self { at_once, each: Mutex::default() }
+    }
+
+    pub async fn take(&self, key: K) -> OwnedSemaphorePermit {
+        self.of(key).acquire_owned().await.expect("nothing closes it")
+    }
+
+    fn of(&self, key: K) -> Arc<Semaphore> {
+        let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
+        if each.len() == each.capacity() {
+            each.retain(|_, slots| slots.strong_count() > 0);
+            let held = each.len();
+            each.reserve(held);
+        }
+        let entry = each.entry(key).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            let slots = Arc::new(Semaphore::new(self.at_once));
+            *entry = Arc::downgrade(&slots);
+            slots
+        })
+    }
+}
+
+/// Whom a limit is for: an IPv4 address, or the /80 that a cloud gives to one machine's pods.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Source(IpAddr);
+
+impl From<IpAddr> for Source {
+    fn from(address: IpAddr) -> Self {
+        Self(match address.to_canonical() {
+            IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() >> 48 << 48).into(),
+            v4 => v4,
+        })
     }
 }
 
@@ -103,5 +160,23 @@ mod tests {
             }
             assert_eq!(passed, expected);
         }
+    }
+
+    #[tokio::test]
+    async fn slots_that_are_not_held_take_no_room() {
+        let slots = Slots::new(1);
+        let _held = slots.take(0).await;
+        for key in 1..10_000 {
+            drop(slots.take(key).await);
+        }
+        assert!(slots.each.lock().unwrap().len() < 100 && slots.of(0).available_permits() == 0);
+    }
+
+    #[test]
+    fn a_pod_s_prefix_is_one_source() {
+        let source = |text: &str| Source::from(text.parse::<IpAddr>().unwrap());
+        assert_eq!(source("fd00::7:0:0:1"), source("fd00::7:ffff:0:2"));
+        assert_ne!(source("fd00::7:0:0:1"), source("fd00::8:0:0:1"));
+        assert_ne!(source("::ffff:198.18.0.1"), source("::ffff:198.18.0.2"));
     }
 }

@@ -84,6 +84,8 @@ pub struct Caller {
 /// Whether the ledger knows the claimed machine. Strangers share a smaller part of a call budget.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
+    /// And the caller has signed with the key that is pinned for it.
+    Holder,
     Known,
     Stranger,
 }

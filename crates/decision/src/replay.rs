@@ -46,7 +46,8 @@ pub struct PastQuote {
     pub nonce: Vec<u8>,
     pub pcrs: Vec<Bytes>,
     pub holds_identity: bool,
-    /// What the cloud reported as the endorsement key, if it was asked.
+    pub asked_the_cloud: bool,
+    /// What it reported as the endorsement key.
     pub reported: Option<Vec<u8>>,
     /// Or why it is not at hand.
     pub event_log: Result<Vec<u8>, String>,
@@ -103,6 +104,11 @@ impl PastQuote {
         let endorsement = Endorsement::parse(&self.offer.endorsement_key.0).map_err(untrusted)?;
         let key = AttestationKey::parse(&self.offer.attestation_key.0, &endorsement);
         let quoted = check_quote(&key.map_err(untrusted)?, &self.quote, &self.nonce, &self.pcrs)?;
+        if endorser.asks_the_cloud() && !self.asked_the_cloud {
+            return Err(Unpassed::Undecided(
+                "the cloud was not asked for its endorsement key".into(),
+            ));
+        }
         let reported = self.reported.as_deref();
         endorser.trust(&self.offer, &endorsement, self.holds_identity, reported, at)?;
         if judges_boot && rules.policy.is_some() {

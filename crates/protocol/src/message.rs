@@ -201,4 +201,7 @@ pub struct Refused {
     /// Absent only when the audit log could not be written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub audit_id: Option<AuditId>,
+    /// The seconds to wait before asking this verifier again. Also in the `Retry-After` header.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<u8>,
 }

@@ -99,6 +99,13 @@ reason_codes! {
         "The verifier cannot finish joins just now. If that lasts, read its log and /readyz.",
 }
 
+impl ReasonCode {
+    /// In seconds, for the one refusal that asking again at once would make worse.
+    pub fn retry_after(self) -> Option<u8> {
+        (self == Self::RateLimited).then_some(2)
+    }
+}
+
 impl std::fmt::Display for ReasonCode {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.as_str())

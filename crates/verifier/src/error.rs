@@ -39,7 +39,11 @@ impl Error {
 
 impl From<nodeproof_audit::Error> for Error {
     fn from(error: nodeproof_audit::Error) -> Self {
-        let can_mend = error.is_disk_full() || matches!(error, nodeproof_audit::Error::Archive(_));
+        let can_mend = error.is_disk_full()
+            || matches!(
+                error,
+                nodeproof_audit::Error::Archive(_) | nodeproof_audit::Error::Busy { .. }
+            );
         let text = nodeproof_protocol::printable(&error.to_string());
         if can_mend { Self::Temporary(text) } else { Self::Usage(text) }
     }

@@ -99,12 +99,15 @@ impl Join {
         let record = ledger.record(claimed.claim()).await?.value;
         let pin = &record.pin;
         self.known_as = pin.as_ref().map(|pin| pin.name.clone());
-        let standing = if pin.is_some() { Standing::Known } else { Standing::Stranger };
+        let standing = match pin {
+            Some(pin) if Some(pin.identity_key) == attempt.identity_key => Standing::Holder,
+            Some(_) => Standing::Known,
+            None => Standing::Stranger,
+        };
+        let caller = Caller { standing, source: attempt.source.ip() };
         attempt.ledger = (&record).into();
         attempt.checks.begin(Check::Evidence);
-        let attestation = provider
-            .attest(&claimed, &evidence, dated, Caller { standing, source: attempt.source.ip() })
-            .await?;
+        let attestation = provider.attest(&claimed, &evidence, dated, caller).await?;
         attempt.evidence = Some(attestation.voucher.to_string());
 
         attempt.step = Step::LookUp;
@@ -120,8 +123,10 @@ impl Join {
         attempt.checks.begin(Check::Callback);
         let target = located.callback_target();
         attempt.callback = Some(target.address());
+        let turn = verifier.limits.callback(target, caller).await?;
         target.check_clear(&verifier.diversions().await?)?;
         let answer = callback::dial(target, located.challenge(), *callback_timeout).await?;
+        drop(turn);
         let mut answered = located.check_answer(&answer, &verifier.diversions().await?)?;
         attempt.proven = true;
 
@@ -169,6 +174,7 @@ impl Join {
             offer,
             proof,
             endorsement_key,
+            asked_the_cloud: answered.key_to_look_up(&record.value).is_some(),
             reported: tpm.reported.clone(),
             binding: answered.binding(),
         });
@@ -204,6 +210,9 @@ impl Join {
             .await?;
         }
         let admitted = admitted?;
+        if !admitted.is_first_join() {
+            self.verifier.limits.check_renewal(admitted.claim())?;
+        }
         let mut credentials = issuer.prepare(&admitted).await?;
 
         // Otherwise nothing leaves this process before `joined`, and a log that works is enough.
@@ -253,6 +262,7 @@ impl Join {
             retry: code.can_mend(),
             message: refusal.message(),
             audit_id,
+            retry_after: code.retry_after(),
         }
     }
 

@@ -16,6 +16,7 @@ mod issuer;
 mod join;
 mod kops;
 mod ledger;
+mod limits;
 mod metrics;
 mod pki;
 mod providers;

@@ -44,6 +44,8 @@ pub enum Opening {
     Empty,
     HandshakeFailed,
     OverLimit,
+    /// It lost its seat before its handshake was done.
+    Evicted,
 }
 
 impl Default for Metrics {
@@ -122,6 +124,7 @@ impl Metrics {
             Opening::Established => "established",
             Opening::Empty => "empty",
             Opening::HandshakeFailed => "handshake_failed",
+            Opening::Evicted => "evicted",
             Opening::OverLimit => "over_limit",
         };
         self.connections.get_or_create(&[("outcome", outcome)]).inc();

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_decision::{Absences, Diversion, Policy, Refusal};
 use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::message::ControlPlane;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -17,6 +18,7 @@ use crate::gate::Gate;
 use crate::inventory::Inventory;
 use crate::issuer::Issuer;
 use crate::ledger::{self, Ledger};
+use crate::limits::Limits;
 use crate::pki::Authorities;
 use crate::providers::Providers;
 use crate::trail::{Journal, SUMMARY_PERIOD, Upkeep};
@@ -32,6 +34,7 @@ pub struct Verifier {
     pub ledger: Arc<dyn Ledger>,
     pub issuer: Issuer,
     pub journal: Arc<Journal>,
+    pub limits: Limits,
     pub absences: Mutex<Absences>,
     /// With a `kubernetes` section.
     pub gate: Option<Arc<Gate>>,
@@ -63,7 +66,13 @@ impl Verifier {
 
         journal.metrics.ca_expires("join", authorities.join.expires_at);
         journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);
-        let started = journal.note(Event::Started { config: config.hash }).await;
+        let listed = config.paths.inventory.as_ref().and_then(|path| std::fs::read(path).ok());
+        let started = journal
+            .note(Event::Started {
+                config: config.hash,
+                inventory: listed.as_deref().map(Fingerprint::of),
+            })
+            .await;
         started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
         let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
         let issuer = Issuer::new(config, authorities, cluster.as_ref());
@@ -78,6 +87,7 @@ impl Verifier {
             ledger,
             issuer,
             journal,
+            limits: Limits::new(),
             absences: Mutex::default(),
             trail,
             inventory,

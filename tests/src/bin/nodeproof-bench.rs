@@ -1,11 +1,12 @@
 //! Real first joins against the `nodeproof` binary beside this one, on loopback.
 //! `docs/benchmarks.md` has the method.
 
+use std::process::Command;
 use std::time::Instant;
 
 use clap::Parser;
 use nodeproof_tests::bench::{self, cpu_time, latency, memory};
-use nodeproof_tests::{Site, Subnet};
+use nodeproof_tests::{Run, Site, Subnet};
 
 /// Prints joins per second, the verifier's CPU per join, latency and memory.
 #[derive(Parser)]
@@ -39,6 +40,11 @@ async fn main() {
     });
     println!("{agent_runs} agent runs, from start to files synced: {}", latency(runs.collect()));
 
+    let (renewal, mut timed) = (machines[0].agent("renew --force"), Command::new("time"));
+    let peak =
+        timed.words("-f %M").arg(renewal.get_program()).args(renewal.get_args()).run().stderr;
+    println!("the agent at its peak, by GNU time: {} KiB", peak.lines().last().unwrap());
+
     verifier.stop().ok();
     bench::list(&site, 0..2 * joins);
     let verifier = site.serve();
@@ -58,5 +64,5 @@ async fn main() {
 
     verifier.stop().ok();
     site.run("audit verify").ok();
-    assert_eq!(site.records("joined").len(), 2 * joins as usize + machines.len());
+    assert_eq!(site.records("joined").len(), 2 * joins as usize + machines.len() + 1);
 }

@@ -18,8 +18,6 @@ use super::{ACCOUNT, Credentials, HUB, HUB_IPV6, Imds, Moto, REGION, Web};
 use crate::Site;
 
 pub const VPC: &str = "vpc-0123456789abcdef0";
-/// EC2 may return fewer than it was asked for.
-const PAGE: usize = 150;
 
 pub struct FakeAws {
     state: Arc<Mutex<State>>,
@@ -33,6 +31,10 @@ pub struct State {
     pub throttling: bool,
     /// While set, DescribeInstances does not answer.
     pub stalled: bool,
+    /// EC2 may return fewer than it was asked for.
+    pub page: usize,
+    /// The share of instances that each reply leaves out.
+    pub omits: f64,
     /// How many IDs each DescribeInstances had.
     pub batches: Vec<usize>,
     pub sts_calls: usize,
@@ -71,6 +73,9 @@ pub struct Nic {
 }
 
 impl FakeAws {
+    /// The one signature that its STS refuses.
+    pub const FORGED: &str = "badbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbad0";
+
     pub fn start() -> Self {
         Self::start_on(0)
     }
@@ -81,6 +86,8 @@ impl FakeAws {
             endorsement_keys: BTreeMap::new(),
             throttling: false,
             stalled: false,
+            page: 150,
+            omits: 0.0,
             batches: Vec::new(),
             sts_calls: 0,
             own_account: ACCOUNT,
@@ -107,7 +114,17 @@ impl FakeAws {
                 if !headers.contains_key("authorization") {
                     return (StatusCode::FORBIDDEN, String::new());
                 }
-                return (StatusCode::OK, shared.lock().unwrap().caller_identity(&headers));
+                let mut state = shared.lock().unwrap();
+                if state.is_over(1) {
+                    return sts_error("Throttling");
+                }
+                let identity = state.caller_identity(&headers);
+                let is_forged = headers["authorization"].to_str().unwrap().contains(Self::FORGED);
+                return if is_forged {
+                    sts_error("SignatureDoesNotMatch")
+                } else {
+                    (StatusCode::OK, identity)
+                };
             }
             while shared.lock().unwrap().stalled {
                 tokio::time::sleep(Duration::from_millis(10)).await;
@@ -217,6 +234,13 @@ impl Nic {
     }
 }
 
+fn sts_error(code: &str) -> (StatusCode, String) {
+    (
+        StatusCode::FORBIDDEN,
+        format!("<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>"),
+    )
+}
+
 fn shuffled(mut items: Vec<String>, random: &mut fastrand::Rng) -> String {
     random.shuffle(&mut items);
     items.iter().map(|item| format!("<item>{item}</item>")).collect()
@@ -237,19 +261,13 @@ impl State {
         body: &str,
     ) -> (StatusCode, String) {
         self.sts_calls += 1;
-        let error = |code| {
-            (
-                StatusCode::FORBIDDEN,
-                format!("<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>"),
-            )
-        };
         if self.is_over(1) {
-            return error("Throttling");
+            return sts_error("Throttling");
         }
         let Some(key) =
             sigv4::signer_of(method.as_str(), uri.query().unwrap_or_default(), headers, body)
         else {
-            return error("SignatureDoesNotMatch");
+            return sts_error("SignatureDoesNotMatch");
         };
         let session = self
             .sessions
@@ -327,10 +345,13 @@ impl State {
             return (StatusCode::BAD_REQUEST, error("FilterLimitExceeded"));
         }
         let found: Vec<_> = ids
-            .filter_map(|id| Some(self.instances.get(id)?.xml(id, &tags, &mut self.random)))
+            .filter_map(|id| {
+                let listed = self.instances.get(id).filter(|_| self.random.f64() >= self.omits)?;
+                Some(listed.xml(id, &tags, &mut self.random))
+            })
             .collect();
         let start = form.get("NextToken").map_or(0, |token| token.parse().unwrap());
-        let end = found.len().min(start + PAGE);
+        let end = found.len().min(start + self.page);
         let next =
             if end < found.len() { format!("<nextToken>{end}</nextToken>") } else { String::new() };
         let page = found[start..end].concat();

@@ -18,7 +18,7 @@ pub const API_NAME: &str = "api.internal.lab.k8s.local";
 pub struct Kubernetes {
     others: Vec<Daemon>,
     api: Option<Daemon>,
-    _etcd: Daemon,
+    etcd: Daemon,
     dir: TempDir,
     host: Host,
 }
@@ -39,7 +39,7 @@ impl Kubernetes {
              --advertise-client-urls http://127.0.0.1:2379 --experimental-watch-progress-notify-interval=1s",
         );
         let mut cluster =
-            Self { others: Vec::new(), api: None, _etcd: etcd.start(), dir, host: host.clone() };
+            Self { others: Vec::new(), api: None, etcd: etcd.start(), dir, host: host.clone() };
         let (dir, address) = (cluster.dir.path().display().to_string(), host.address);
         // With a version given, kubeadm does not try to look one up.
         let version = Command::new("kubeadm").words("version -o short").run().ok();
@@ -89,7 +89,7 @@ failSwapOn: false
             "[{level: Metadata, userGroups: ['system:nodes'], omitStages: [RequestReceived]}]";
         cluster.write(
             "audit.yaml",
-            &format!("{{apiVersion: audit.k8s.io/v1, kind: Policy, rules: {nodes}}}"),
+            &format!("apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: {nodes}"),
         );
         cluster.start_api();
         cluster
@@ -119,6 +119,10 @@ failSwapOn: false
     pub fn crash_api(&mut self) {
         self.signal_api(Signal::SIGKILL);
         self.api = None;
+    }
+
+    pub fn signal_etcd(&mut self, signal: Signal) {
+        self.etcd.signal(signal);
     }
 
     pub fn signal_api(&mut self, signal: Signal) {

@@ -6,6 +6,8 @@
 mod browser;
 pub mod clouds;
 mod fake_aws;
+pub mod fleet;
+pub mod flood;
 mod gated;
 mod imds;
 pub mod kops;

@@ -15,6 +15,7 @@ pub struct Moto {
     _server: Daemon,
     vpc: String,
     subnet: String,
+    checks_callers: bool,
 }
 
 impl Moto {
@@ -27,7 +28,12 @@ impl Moto {
         let server = command.words(&format!("-H {HUB} -p {PORT}")).start();
         wait_until("moto listens", || TcpStream::connect((HUB, PORT)).is_ok());
 
-        let mut moto = Self { _server: server, vpc: String::new(), subnet: String::new() };
+        let mut moto = Self {
+            _server: server,
+            vpc: String::new(),
+            subnet: String::new(),
+            checks_callers: true,
+        };
         moto.new_network();
         let verifier = json!({ "AWS": format!("arn:aws:iam::{ACCOUNT}:user/verifier") });
         let statement =
@@ -122,6 +128,12 @@ impl Moto {
         self.send(line, "s3", &format!("content-type: text/plain\r\n{header}"), body)
     }
 
+    /// It miscomputes the signature of a query that has a slash in it, as every list of a folder does.
+    pub fn check_callers(&mut self, checks: bool) {
+        self.checks_callers = checks;
+        set_checks(checks);
+    }
+
     pub fn url() -> String {
         format!("http://{HUB}:{PORT}")
     }
@@ -136,15 +148,13 @@ impl Moto {
     }
 
     fn send(&self, line: &str, service: &str, headers: &str, body: &str) -> String {
-        let check_after =
-            |calls| request("POST /moto-api/reset-auth", "content-type: text/plain", calls);
         let headers = format!(
             "{headers}\r\nauthorization: AWS4-HMAC-SHA256 \
              Credential=setup/20260101/{REGION}/{service}/aws4_request, SignedHeaders=host, Signature=0"
         );
-        check_after("inf");
+        set_checks(false);
         let reply = request(line, &headers, body);
-        check_after("0");
+        set_checks(self.checks_callers);
         reply
     }
 }
@@ -172,6 +182,11 @@ aws:
     pub fn configure_ec2_group(&self, line: &str) {
         self.edit("nodeproof.yaml", "\n  - name: ec2\n", &format!("\n  - name: ec2\n    {line}\n"));
     }
+}
+
+fn set_checks(are_on: bool) {
+    let unchecked_calls = if are_on { "0" } else { "inf" };
+    request("POST /moto-api/reset-auth", "content-type: text/plain", unchecked_calls);
 }
 
 #[track_caller]

@@ -7,7 +7,7 @@ use nodeproof_tests::lab::{FakeAws, FakeInstance, Lab};
 use nodeproof_tests::{Daemon, Host, Machine, Run, Site, wait_until};
 
 /// `command`, which is one of `host`'s, under strace.
-fn traced(host: &Host, flags: &str, command: &Command) -> Command {
+pub fn traced(host: &Host, flags: &str, command: &Command) -> Command {
     let mut strace = host.command("strace");
     // The first argument is nsenter's.
     strace.words(&format!("-f -qq {flags}")).args(command.get_args().skip(1));

@@ -104,6 +104,8 @@ fn a_query_finds_records_by_each_thing_that_people_know() {
         ("--event started,operator --since 2h", "started operator"),
         ("--event started --since yesterday --until now", "started"),
         ("--until 2h", ""),
+        ("--reason impersonation", "callback_unreachable"),
+        ("--user nobody-by-this-name", ""),
         ("--last 2", "joined operator"),
         ("--replica elsewhere", ""),
     ] {
@@ -113,6 +115,8 @@ fn a_query_finds_records_by_each_thing_that_people_know() {
     assert_eq!(query(site, &format!("--since {}", time.as_str().unwrap())), "operator");
 
     site.run("audit query --since 12/03/2026").fails(2, "2026-12-24");
+    site.run("audit query --event revoke").fails(2, "operator");
+    site.run("audit query --node worker-*").fails(2, "no wildcard");
     site.run("audit query --since 1h --until 2h").fails(2, "swap them");
     site.run("audit query --reason callback_mismach")
         .fails(0, "Did you mean --reason callback_mismatch?");
@@ -297,6 +301,14 @@ fn a_replay_lists_the_joins_that_a_proposed_policy_would_end_otherwise() {
     site.run(&format!("audit replay {}", under("inventory.yaml")))
         .fails(2, "a whole nodeproof.yaml");
 
+    for (from, to, words) in [
+        ("name: workers", "name: metal", "not known: its group is gone"),
+        ("lab.k8s.local", "other", "wrong_cluster"),
+    ] {
+        site.write("proposed.yaml", &site.read("before.yaml").replace(from, to));
+        site.run(&format!("audit replay {}", under("proposed.yaml"))).fails(1, words);
+    }
+
     let policy = site.records("joined")[0]["policy"].take();
     site.edit(
         &format!("audit/policies/{}.json", &policy.as_str().unwrap()[7..]),
@@ -322,6 +334,7 @@ fn reconciling_finds_a_machine_that_is_gone_and_a_credential_that_was_never_issu
         event("system:node:worker-1", &other),
         event("system:node:x", "JTI=1"),
         event("admin", &other),
+        event("system:bootstrap:abcdef", ""),
     ];
     site.write("api.log", &(events.map(|event| format!("{event}\r\n")).concat() + "{\"auditID"));
     site.edit(
@@ -343,11 +356,14 @@ fn reconciling_finds_a_machine_that_is_gone_and_a_credential_that_was_never_issu
         json!(found),
         json!([
             ["instance_gone", "worker-1"],
+            ["unknown_credential", "system:bootstrap:abcdef"],
             ["unknown_credential", "worker-1"],
             ["unknown_credential", "x"]
         ])
     );
     ran.fails(1, "nodeproof nodes revoke inventory/worker-1");
+    std::fs::remove_file(site.path(&site.log_file())).unwrap();
+    site.run("audit reconcile").fails(1, "instance_gone");
     site.run(&format!(
         "audit reconcile --api-audit-log {}",
         worker.path(Machine::KUBECONFIG).display()

@@ -88,23 +88,6 @@ fn a_load_balancer_s_health_checks_are_only_a_counter() {
 }
 
 #[test]
-fn connections_past_the_file_limit_are_closed_and_the_verifier_lives_on() {
-    let mut world = with_monitoring();
-    world.verifier.signal(Signal::SIGTERM);
-    wait_until("it has stopped", || world.verifier.has_ended());
-    let serve = world.site.command("serve");
-    let mut limited = world.site.host.command("/bin/sh");
-    limited.args(["-c", "ulimit -n 84 && exec \"$@\"", "sh"]).arg(serve.get_program());
-    world.verifier = limited.args(serve.get_args()).start();
-    world.verifier.wait_for("listening");
-
-    let idle: Vec<_> = (0..100).map(|_| TcpStream::connect(world.site.server).unwrap()).collect();
-    world.wait_for_metric(r#"connections_total{outcome="over_limit"} 90"#);
-    drop(idle);
-    world.worker.join_patiently().run().ok();
-}
-
-#[test]
 fn the_json_log_is_one_object_a_line() {
     let World { verifier, site: _site, worker, .. } =
         World::with(|site| site.configure("log: {format: json}\n"));

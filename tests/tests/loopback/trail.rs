@@ -78,6 +78,7 @@ fn a_restart_does_not_hide_a_cut_and_a_new_key_is_the_way_on() {
     site.run("audit verify").fails(1, "line 1 is missing");
     site.run(&retire).ok();
     assert!(site.run("audit verify").ok().contains("1 chain_retired"));
+    assert_eq!(site.run("audit query --reason state_dropped --json").json()[0]["note"], "restored");
     assert_eq!(site.run("audit keys").ok(), site.read("audit.pub"));
 }
 
@@ -92,6 +93,40 @@ fn a_command_s_record_cannot_be_cut_off_either() {
     site.run("audit verify").fails(1, "line 2 is missing");
     revoke("c");
     site.run("audit verify").fails(1, "had lost record 2");
+}
+
+#[test]
+fn a_running_verifier_does_not_sign_a_cut_of_the_commands_chain_away() {
+    let World { site, mut verifier, .. } =
+        World::with(|site| site.configure("audit: {segment_age: 1s}\n"));
+    site.run("nodes enroll worker-1").ok();
+    wait_until("the verifier has seen that chain", || site.log_files("admin").len() == 2);
+    let files = site.log_files("verifier").len();
+    site.list("worker-2", &Subnet::fresh().host(1));
+    wait_until("and another round has passed", || site.log_files("verifier").len() > files);
+    site.write(&site.log_files("admin")[0], "");
+    verifier.wait_for("does not lead on from");
+    verifier.stop().ok();
+    site.run("audit verify").fails(1, "had lost record 1");
+    assert!(site.run("audit query --node worker-2").ok().contains("worker-2 was added"));
+}
+
+#[test]
+fn a_file_that_was_packed_or_a_key_that_is_gone_is_not_passed_over() {
+    let World { site, verifier, .. } = World::start();
+    verifier.stop().ok();
+    site.run("nodes enroll worker-1").ok();
+    let log = site.log_file();
+    fs::rename(site.path(&log), site.path(&format!("{log}.gz"))).unwrap();
+    site.offline(&format!(
+        "audit verify --log {} --key {}",
+        site.path("audit").display(),
+        site.path("audit.pub").display()
+    ))
+    .fails(1, "unpack it");
+    site.run("audit query").fails(0, "is left out");
+    fs::remove_file(site.path("audit.pub")).unwrap();
+    site.run("audit verify").fails(2, "audit.pub");
 }
 
 #[test]

@@ -219,7 +219,7 @@ impl Life {
 
     /// Where the log leaves it.
     pub fn standing(&self, now: Timestamp) -> String {
-        let joined = self.last_join.as_ref().map_or("It has never joined.".into(), |join| {
+        let joined = self.last_join.as_ref().map_or("This log has no join of it.".into(), |join| {
             format!(
                 "It last {} at {:.0}{}.",
                 join.headline(),
@@ -229,7 +229,7 @@ impl Life {
         });
         let certified = self.certified_until.map(|until| {
             format!(
-                "Its last certificate {} at {until:.0}.",
+                "Its last client certificate {} at {until:.0}.",
                 if until > now { "ends" } else { "ended" }
             )
         });
@@ -247,7 +247,7 @@ impl Life {
             "A caller that did not prove to be this machine"
         };
         Some(format!(
-            "{whose} was last refused with {}. {}",
+            "{whose} was last refused with {}. Fix: {}",
             refusal.reason.as_ref()?,
             refusal.fix()?
         ))

@@ -21,7 +21,10 @@ pub struct Filter {
     /// The caller's, or the machine's.
     pub address: Option<IpNet>,
     pub serial: Option<Serial>,
+    /// Or a kind of finding.
     pub reason: Option<String>,
+    /// Of the OS or of Kubernetes, or a part of one.
+    pub user: Option<String>,
     pub outcome: Option<Outcome>,
     pub events: Vec<String>,
     pub group: Option<String>,
@@ -62,7 +65,8 @@ impl Filter {
             self.instance.clone(),
             one_address.map(|net| net.addr().to_string()),
             self.serial.clone().map(|serial| serial.0),
-            self.reason.clone(),
+            self.reason.clone().filter(|reason| Finding::named(reason).is_none()),
+            self.user.clone(),
             self.group.clone(),
             self.replica.clone(),
         ];
@@ -81,12 +85,15 @@ impl Filter {
         };
         let is_node = |name: &str| {
             record.subject() == Some(name)
+                || record.changes.contains_key(name)
                 || record.user.as_deref().and_then(|user| user.strip_prefix("system:node:"))
                     == Some(name)
                 || is_instance(name)
         };
         let has_reason = |reason: &str| {
-            record.reason.as_deref() == Some(reason) || record.by_reason.contains_key(reason)
+            record.reason.as_deref() == Some(reason)
+                || record.by_reason.contains_key(reason)
+                || Finding::named(reason).is_some_and(|kind| Finding::of(record) == Some(kind))
         };
         self.id.as_ref().is_none_or(|id| record.id.starts_with(id))
             && self.node.as_deref().is_none_or(is_node)
@@ -96,6 +103,9 @@ impl Filter {
                 .is_none_or(|net| addresses(record).any(|address| net.contains(&address)))
             && self.serial.as_ref().is_none_or(|serial| serial.is_in(record))
             && self.reason.as_deref().is_none_or(has_reason)
+            && self.user.as_ref().is_none_or(|user| {
+                record.user.iter().chain(&record.kubernetes_user).any(|own| own.contains(user))
+            })
             && self.outcome.is_none_or(|outcome| outcome.events().contains(&record.event.as_str()))
             && (self.group.is_none() || self.group == record.group)
             && self

@@ -1,12 +1,12 @@
 //! Which records a security team should look at. One record alone says so, so that a webhook, the
 //! report and an export always agree.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Record;
 
 /// The gravest first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding {
     LogTampering,
@@ -14,6 +14,7 @@ pub enum Finding {
     Impersonation,
     RevokedMachine,
     BootRefused,
+    StateDropped,
     BootChanged,
     Reimaged,
     Flood,
@@ -21,8 +22,17 @@ pub enum Finding {
 
 impl Finding {
     /// Those that can be one.
-    pub const EVENTS: &[&str] =
-        &["admitted", "joined", "refused", "denied", "summary", "head_mismatch", "torn_line"];
+    pub const EVENTS: &[&str] = &[
+        "admitted",
+        "joined",
+        "refused",
+        "denied",
+        "summary",
+        "head_mismatch",
+        "torn_line",
+        "chain_retired",
+        "ledger_created",
+    ];
 
     pub fn of(record: &Record) -> Option<Self> {
         let is_from_the_machine =
@@ -53,9 +63,15 @@ impl Finding {
                 Self::BootChanged
             }
             ("admitted", _) if record.new_identity_key && record.adopts.is_none() => Self::Reimaged,
+            ("chain_retired" | "ledger_created", _) => Self::StateDropped,
             ("summary", _) => Self::Flood,
             _ => return None,
         })
+    }
+
+    /// From the name that JSON has for it.
+    pub fn named(kind: &str) -> Option<Self> {
+        serde_json::from_value(kind.into()).ok()
     }
 
     pub fn title(self) -> &'static str {
@@ -65,6 +81,7 @@ impl Finding {
             Self::Impersonation => "Possible impersonation",
             Self::RevokedMachine => "A revoked machine tried again",
             Self::BootRefused => "Boot refused",
+            Self::StateDropped => "A ledger or a chain was given up",
             Self::BootChanged => "Boot changed",
             Self::Reimaged => "New identity key",
             Self::Flood => "Flood of refusals",
@@ -74,6 +91,9 @@ impl Finding {
     /// What else it can be, and what to do.
     pub fn advice(self) -> &'static str {
         match self {
+            Self::StateDropped => {
+                "A new ledger has no pins, no revocations and no heads, and a retired chain is no longer held to account. Unless the cluster is new, ask that operator why."
+            }
             Self::LogTampering => {
                 "Records are gone, or something else wrote to the file. A restored backup or a copied audit key does this too. Run `nodeproof audit verify`."
             }
@@ -96,6 +116,6 @@ impl Finding {
     }
 
     pub fn is_grave(self) -> bool {
-        self <= Self::BootRefused
+        self <= Self::StateDropped
     }
 }

@@ -57,7 +57,7 @@ impl<'a> Replay<'a> {
         Self { sources, proposed: proposed.map(Rc::new), of_the_day: HashMap::new() }
     }
 
-    /// `None` for a refusal that no policy could lift.
+    /// `None` for a refusal by a check that is not run again.
     pub fn judge(&mut self, record: &Record) -> Result<Option<Replayed>, Error> {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
         let ended_at = record.checks.failure();
@@ -65,8 +65,13 @@ impl<'a> Replay<'a> {
             None => Verdict::Joined { node: text(&record.node), group: text(&record.group) },
             Some(reason) if PASSING_TROUBLE.contains(&reason.as_str()) => return Ok(None),
             // Whether a stock node has joined is the ledger's word.
+            Some(_) if record.instance.is_none() => return Ok(None),
             Some(reason) if reason == "identity_conflict" => return Ok(None),
-            Some(_) if !ended_at.is_some_and(Check::is_of_the_policy) => return Ok(None),
+            Some(reason)
+                if reason != "no_group" && !ended_at.is_some_and(Check::is_of_the_policy) =>
+            {
+                return Ok(None);
+            }
             Some(reason) => Verdict::Refused { reason, detail: record.detail.clone() },
         };
         let would_be = match self.judge_again(record, ended_at)? {
@@ -92,9 +97,23 @@ impl<'a> Replay<'a> {
             return undecided("the policy of its day is not stored, or was changed");
         };
         let claim = record.instance.as_ref().and_then(|text| text.parse::<Claim>().ok());
-        let Some((claim, cloud)) = claim.zip(record.cloud.as_ref()) else {
-            return undecided("the record lacks what the provider said");
+        let Some(claim) = claim else { return undecided("the record has no claim") };
+        let cluster =
+            then.as_ref().map_or(Ok(()), |then| terms.policy.check_cluster(&then.policy.cluster));
+        if let Err(refusal) = cluster.and_then(|()| terms.policy.check_scope(&claim)) {
+            return Ok(Err(refusal.into()));
+        }
+        let Some(cloud) = &record.cloud else {
+            return undecided("the provider was not asked about it");
         };
+        let is_gone =
+            |group: &String| !terms.policy.groups.iter().any(|own| own.name.as_str() == group);
+        if matches!(claim, Claim::Inventory { .. }) && cloud.facts.get("group").is_some_and(is_gone)
+        {
+            return undecided(
+                "its group is gone, and which it is in then is for the inventory to say",
+            );
+        }
         let past = Past {
             presence: cloud.presence(&claim, &terms.policy, then.as_ref().map(|then| &then.policy)),
             claim,
@@ -145,6 +164,7 @@ impl<'a> Replay<'a> {
             nonce: bytes(&tpm.nonce),
             pcrs: tpm.pcrs.values().map(bytes).map(Bytes).collect(),
             holds_identity: tpm.holds_identity,
+            asked_the_cloud: tpm.asked_the_cloud,
             reported: tpm.reported.clone().map(|key| key.0),
             event_log: event_log.ok_or("its event log is not stored, or was changed".into()),
         })))

@@ -9,8 +9,7 @@ use nodeproof_protocol::Invalid;
 
 const DAY: SignedDuration = SignedDuration::from_hours(24);
 const RULE: &str = "write it like 2h, \"3 days ago\", yesterday, 14:30, 2026-12-24, \"24 Dec 14:30\" or \
-                    2026-12-24T14:30:00+01:00";
-/// With no 12/03/2026, which is two dates.
+                    2026-12-24T14:30:00+01:00; 12/03/2026 is two dates";
 const DATES: [&str; 8] =
     ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%Y%m%d"];
 const TIMES: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M%p", "%I%p"];
@@ -25,8 +24,20 @@ pub struct When {
 
 impl When {
     pub fn parse(typed: &str, now: Timestamp) -> Option<Self> {
-        let moment = |at: Timestamp| Self { start: at, end: at };
-        let exact = typed.trim().parse().ok();
+        // Times are printed to the second, and one that is copied must take in its own record.
+        let moment = |at: Timestamp| Self {
+            start: at,
+            end: at
+                .checked_add(SignedDuration::from_secs((at.subsec_nanosecond() == 0).into()))
+                .unwrap_or(at),
+        };
+        let as_date_prints = || {
+            TimeZone::UTC
+                .to_timestamp(DateTime::strptime("%a %b %e %H:%M:%S UTC %Y", typed.trim()).ok()?)
+                .ok()
+        };
+        let exact =
+            typed.trim().replace(" +", "+").replace(" -", "-").parse().ok().or_else(as_date_prints);
         if let Some(at) =
             exact.or_else(|| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(typed).ok())
         {
@@ -46,7 +57,16 @@ impl When {
         if text == "now" {
             return Some(moment(now));
         }
-        if let Ok(ago) = humantime::parse_duration(text.trim_start_matches('-')) {
+        // As in the config, M is months.
+        let months = typed
+            .trim()
+            .trim_end_matches(" ago")
+            .strip_suffix('M')
+            .or(text.strip_suffix("mo"))
+            .map(|count| format!("{count}months"));
+        let span =
+            months.filter(|span| !span.contains(['P', 'A'])).unwrap_or(text.replace("last ", "1 "));
+        if let Ok(ago) = humantime::parse_duration(span.trim_start_matches('-')) {
             return now.checked_sub(ago).ok().map(moment);
         }
 
@@ -81,7 +101,20 @@ fn date(text: &str, today: Date) -> Option<Date> {
     match text {
         "today" => Some(today),
         "yesterday" => today.yesterday().ok(),
-        _ => parse(text).or_else(|| in_year(today.year())).or_else(|| in_year(today.year() - 1)),
+        _ => parse(text)
+            .or_else(|| with_slashes(text))
+            .or_else(|| in_year(today.year()))
+            .or_else(|| in_year(today.year() - 1)),
+    }
+}
+
+/// Only if it cannot be read both ways.
+fn with_slashes(text: &str) -> Option<Date> {
+    match ["%d/%m/%Y", "%m/%d/%Y"]
+        .map(|format| Date::strptime(format, text).ok().filter(|date| date.year() >= 1970))
+    {
+        [Some(one), Some(other)] => (one == other).then_some(one),
+        [one, other] => one.or(other),
     }
 }
 
@@ -110,6 +143,12 @@ mod tests {
             ("3 Days ago", "2026-03-07T12:00"),
             ("-90m", "2026-03-10T10:30"),
             ("1w", "2026-03-03T12:00"),
+            ("last week", "2026-03-03T12:00"),
+            ("1M", "2026-02-08T01:26:24"),
+            ("1mo", "2026-02-08T01:26:24"),
+            ("26/02/2026", "2026-02-26T00:00"),
+            ("2026-03-01 08:15:00 +01:00", "2026-03-01T07:15"),
+            ("Sun Mar  1 08:15:00 UTC 2026", "2026-03-01T08:15"),
             ("today", "2026-03-10T00:00"),
             ("Yesterday 14:30", "2026-03-09T14:30"),
             ("yesterday at 2 PM", "2026-03-09T14:00"),

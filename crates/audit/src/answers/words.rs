@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use nodeproof_protocol::ReasonCode;
 
+use super::Finding;
 use crate::Record;
 
 impl Record {
@@ -47,12 +48,18 @@ impl Record {
             }
             "ledger_created" => format!("an empty ledger was made by {operator}"),
             "chain_retired" => {
-                format!("the head{} was dropped by {operator}", clause(" ", self.head.as_ref()))
+                format!("the chain{} was retired by {operator}", clause(" ", self.head.as_ref()))
             }
             "started" => format!("nodeproof {} started on {}", self.version, self.replica),
             "stopped" => format!("nodeproof stopped on {}", self.replica),
             "inventory_loaded" => {
-                format!("the inventory was reloaded, with {} machines", self.nodes)
+                let changes =
+                    list(self.changes.iter().map(|(name, change)| format!("{name} {change}")));
+                format!(
+                    "the inventory was reloaded, with {} machines{}",
+                    self.nodes,
+                    clause(": ", Some(changes).filter(|all| !all.is_empty()))
+                )
             }
             "inventory_rejected" => format!("a changed inventory was not taken: {detail}"),
             "torn_line" if self.by_a_crash => "a crash had left part of a line".into(),
@@ -63,7 +70,7 @@ impl Record {
                 clause(" up to ", self.through.as_ref().map(|head| head.seq))
             ),
             "head_mismatch" => format!(
-                "the chain does not lead on from the ledger's head{}",
+                "the chain does not lead on from the head that was kept{}",
                 clause(" ", self.head.as_ref())
             ),
             _ => "an event of a later release".into(),
@@ -86,7 +93,12 @@ impl Record {
         let command = verb
             .zip(instance)
             .map(|(verb, instance)| format!("nodeproof nodes {verb} {instance} --config FILE"));
-        Some(format!("{}{}", code.advice(), clause(" If you trust the machine: ", command)))
+        let caveat = if Finding::of(self) == Some(Finding::Impersonation) {
+            "None, if the caller is an impostor. Otherwise: "
+        } else {
+            ""
+        };
+        Some(format!("{caveat}{}{}", code.advice(), clause(" If you trust the machine: ", command)))
     }
 
     fn operator(&self) -> String {

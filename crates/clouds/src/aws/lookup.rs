@@ -17,16 +17,17 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::instance::Role;
+use super::lanes::{Asker, Lanes};
 use super::sts::Sts;
 use super::{Ec2Instance, RegionKeys, StsEndpoint};
 use crate::pace::Pacer;
 use crate::stock::{StockEvidence, of_another_provider};
-use crate::{Batcher, CallError, Caller, Listing, Page, Provider, Standing};
+use crate::{Batcher, CallError, Caller, Listing, Page, Provider};
 
-// Together under STS's quota of 600 a second.
-const STS_CALLS_FOR_KNOWN: u32 = 400;
-const STS_CALLS_FOR_STRANGERS: u32 = 100;
-const STS_PATIENCE: Duration = Duration::from_secs(5);
+/// Enough for the turn of each node of the largest cluster.
+const STS_PATIENCE: Duration = Duration::from_secs(10);
+/// nodeup waits 15 s for all of its request.
+const SHORT_PATIENCE: Duration = Duration::from_secs(5);
 /// Well inside the time for a whole look-up, so that IAM never fails a batch.
 const IAM_PATIENCE: Duration = Duration::from_secs(4);
 
@@ -80,8 +81,7 @@ pub struct Aws {
     lister: Lister,
     batcher: Batcher,
     sts: Sts,
-    known: Pacer,
-    strangers: Pacer,
+    lanes: Lanes,
     endorsement_keys: Pacer,
 }
 
@@ -93,17 +93,8 @@ impl Aws {
             endorsement_keys: Pacer::per_second(lister.scope.ec2_calls_per_second),
             lister,
             sts: Sts::new()?,
-            known: Pacer::per_second(STS_CALLS_FOR_KNOWN),
-            strangers: Pacer::per_second(STS_CALLS_FOR_STRANGERS),
+            lanes: Lanes::new(),
         })
-    }
-
-    /// Where documents are checked, whoever gets this far has shown one.
-    async fn wait_for_sts(&self, standing: Standing) -> Result<(), Refusal> {
-        let is_known = standing == Standing::Known || self.lister.scope.document_keys.is_some();
-        let lane = if is_known { &self.known } else { &self.strangers };
-        let busy = |_| Refusal::RateLimited("too many claims are waiting for STS".into());
-        lane.turn(STS_PATIENCE).await.map_err(busy)
     }
 }
 
@@ -122,26 +113,25 @@ impl Provider for Aws {
     ) -> Result<Attestation, Refusal> {
         let scope = &self.lister.scope;
         let evidence = scope.check_offline(claimed.claim(), evidence)?;
-        self.wait_for_sts(caller.standing).await?;
-        self.sts.who_signed(scope, evidence, claimed.binding(), dated).await
+        let asker = Asker::new(caller, claimed.claim(), scope.document_keys.is_some());
+        self.lanes
+            .call(
+                asker,
+                STS_PATIENCE,
+                self.sts.who_signed(scope, evidence, claimed.binding(), dated),
+            )
+            .await
     }
 
-    /// Until STS has named it, every caller is a stranger. One may use the other lane while that has
-    /// little backlog, which delays a known machine by no more than that.
     async fn attest_stock(
         &self,
         evidence: &StockEvidence,
         body: Fingerprint,
-        _: IpAddr,
+        source: IpAddr,
     ) -> Result<Attestation, Refusal> {
         let StockEvidence::Sts(signature) = evidence else { return Err(of_another_provider()) };
-        if self.known.turn(STS_PATIENCE / 5).await.is_err() {
-            self.strangers
-                .turn(STS_PATIENCE / 5)
-                .await
-                .map_err(|_| Refusal::RateLimited("too many tokens are waiting for STS".into()))?;
-        }
-        self.sts.who_signed_for_kops(&self.lister.scope, signature, body).await
+        let call = self.sts.who_signed_for_kops(&self.lister.scope, signature, body);
+        self.lanes.call(Asker::At(source.into(), None), SHORT_PATIENCE, call).await
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
@@ -161,7 +151,7 @@ impl Provider for Aws {
             }
         };
         let busy = |_| Refusal::RateLimited("too many joins wait for their endorsement key".into());
-        self.endorsement_keys.turn(STS_PATIENCE).await.map_err(busy)?;
+        self.endorsement_keys.turn(SHORT_PATIENCE).await.map_err(busy)?;
         Ok(self.lister.ec2.endorsement_key(claim.id(), key_type).await?)
     }
 
@@ -362,21 +352,5 @@ pub(super) mod tests {
         assert_eq!(look_up("i-0000000a").await, (None, true));
         assert_eq!(look_up("i-0000000b").await, (Some("worker".into()), false));
         assert_eq!(look_up("i-0000000c").await, (None, true));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn strangers_have_a_fixed_share_of_sts_and_cannot_use_up_the_rest() {
-        for (document_keys, expected) in [(None, 501), (Some(keys()), 2001)] {
-            let aws = Arc::new(aws(Scope { document_keys, ..scope() }));
-            let has_documents = aws.lister.scope.document_keys.is_some();
-            let ask = |standing| {
-                let aws = aws.clone();
-                async move { aws.wait_for_sts(standing).await.is_ok() }
-            };
-            let flood: JoinSet<_> = (0..3000).map(|_| ask(Standing::Stranger)).collect();
-            let known = tokio::spawn(ask(Standing::Known));
-            assert_eq!(flood.join_all().await.iter().filter(|let_in| **let_in).count(), expected);
-            assert_eq!(known.await.unwrap(), !has_documents);
-        }
     }
 }

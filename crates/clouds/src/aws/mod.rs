@@ -9,6 +9,8 @@ pub mod evidence;
 #[cfg(feature = "lookup")]
 mod instance;
 #[cfg(feature = "lookup")]
+mod lanes;
+#[cfg(feature = "lookup")]
 mod lookup;
 mod request;
 #[cfg(feature = "lookup")]
@@ -24,7 +26,7 @@ pub use self::{
     document::RegionKeys,
     instance::{Ec2Instance, Interface, fact},
     lookup::{Access, Aws, Ec2, Ec2Page, Scope},
-    s3::{Object, ObjectLock, Retention, S3},
+    s3::{Object, ObjectLock, Retention, S3, Version},
     stock::StsSignature,
     sts::StsEndpoint,
 };

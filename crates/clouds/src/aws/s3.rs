@@ -46,6 +46,33 @@ pub struct Object {
     pub last_modified: Timestamp,
 }
 
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Version {
+    #[serde(rename = "Key")]
+    pub name: String,
+    pub is_latest: bool,
+    pub last_modified: Timestamp,
+    version_id: String,
+}
+
+/// Versions and delete markers come mixed.
+#[derive(Deserialize)]
+struct VersionPage {
+    #[serde(rename = "$value")]
+    entries: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+enum Entry {
+    Version(Version),
+    IsTruncated(bool),
+    NextKeyMarker(String),
+    NextVersionIdMarker(String),
+    #[serde(other)]
+    Other,
+}
+
 /// Of a bucket.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ObjectLock {
@@ -173,6 +200,53 @@ impl S3 {
         }
     }
 
+    /// As `list`, with every version and no delete marker. None, of a store that keeps no versions.
+    pub async fn versions(&self, path: &str) -> Result<Vec<Version>, CallError> {
+        let (bucket, folder) = path.split_once('/').unwrap_or((path, ""));
+        let (mut versions, mut markers) = (Vec::new(), Vec::new());
+        loop {
+            let query = url::form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(&markers)
+                .extend_pairs([("delimiter", "/"), ("prefix", folder), ("versions", "")])
+                .finish();
+            let reply = self.call(Method::GET, &format!("{bucket}?{query}"), &[], &[]).await?;
+            if error_code(&reply).is_some_and(|code| code == "NotImplemented") {
+                return Ok(Vec::new());
+            }
+            let (page, mut next, mut is_truncated): (VersionPage, _, _) =
+                (read(&reply, "ListVersionsResult", "s3:ListBucketVersions")?, Vec::new(), false);
+            for entry in page.entries {
+                match entry {
+                    Entry::Version(one) => versions.extend(
+                        one.name
+                            .strip_prefix(folder)
+                            .map(|name| Version { name: name.into(), ..one.clone() }),
+                    ),
+                    Entry::IsTruncated(is) => is_truncated = is,
+                    Entry::NextKeyMarker(marker) => next.push(("key-marker", marker)),
+                    Entry::NextVersionIdMarker(marker) => next.push(("version-id-marker", marker)),
+                    Entry::Other => {}
+                }
+            }
+            if !is_truncated {
+                return Ok(versions);
+            } else if next.is_empty() || next == markers {
+                return Err(CallError::Failed(format!("the versions of {path} break off")));
+            }
+            markers = next;
+        }
+    }
+
+    pub async fn get_version(
+        &self,
+        path: &str,
+        version: &Version,
+    ) -> Result<Option<Vec<u8>>, CallError> {
+        let id: String =
+            url::form_urlencoded::byte_serialize(version.version_id.as_bytes()).collect();
+        self.get(&format!("{path}?versionId={id}")).await
+    }
+
     pub async fn object_lock(&self, bucket: &str) -> Result<ObjectLock, CallError> {
         let reply = self.call(Method::GET, &format!("{bucket}?object-lock="), &[], &[]).await?;
         if error_code(&reply).is_some_and(|code| {
@@ -282,5 +356,9 @@ fn error_code(reply: &Reply) -> Option<String> {
 fn failure(reply: &Reply, permission: &str) -> CallError {
     let said =
         reply.failure().replace("()", &format!("({})", error_code(reply).unwrap_or_default()));
-    CallError::Failed(format!("{said}; this needs {permission}"))
+    CallError::Failed(if reply.status == StatusCode::FORBIDDEN {
+        format!("{said}; this needs {permission}")
+    } else {
+        said
+    })
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 use ipnet::IpNet;
-use nodeproof_audit::Head;
 use nodeproof_audit::answers::{Filter, Outcome, Serial, When};
+use nodeproof_audit::{Event, Head};
 
 use super::{ConfigFile, example, note};
 
@@ -107,7 +107,7 @@ pub enum Audit {
     /// Print the public key of every replica, for --key
     #[command(after_help = example("audit keys --config nodeproof.yaml > audit-keys.pem"))]
     Keys(ConfigFile),
-    /// Drop the head of a chain that has ended from the ledger, so that `verify` no longer asks for it
+    /// Give up a chain that has ended and is damaged or gone, so that it no longer fails `verify`
     #[command(after_help = example("audit retire verifier.3fa9c2d107be --config nodeproof.yaml"))]
     Retire {
         /// As `audit verify` names it
@@ -143,10 +143,10 @@ pub struct Wanted {
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     until: Option<When>,
     /// Of this node, and of those who claimed to be it
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = one_name)]
     node: Option<String>,
     /// An instance's ID, or its full form
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = one_name)]
     instance: Option<String>,
     /// The caller's or the machine's
     #[arg(long, value_name = "IP|CIDR", value_parser = network)]
@@ -154,15 +154,18 @@ pub struct Wanted {
     /// A certificate's serial or SHA-256 fingerprint
     #[arg(long, value_name = "HEX")]
     serial: Option<Serial>,
-    /// A reason code, such as callback_mismatch
+    /// A reason code, such as callback_mismatch; or a kind of finding, such as impersonation
     #[arg(long, value_name = "CODE")]
     reason: Option<String>,
     /// joined, refused or abandoned
     #[arg(long)]
     outcome: Option<Outcome>,
     /// Kinds of record, such as operator,started
-    #[arg(long, value_name = "EVENT", value_delimiter = ',')]
+    #[arg(long, value_name = "EVENT", value_delimiter = ',', value_parser = Event::NAMES, hide_possible_values = true)]
     event: Vec<String>,
+    /// Of operators or Kubernetes users with this in their names
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     /// Of this group
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
@@ -193,13 +196,14 @@ impl Wanted {
         let code = |text: String| text.trim().to_lowercase().replace('-', "_");
         Ok(Filter {
             id: None,
-            node: self.node.map(|name| Filter::name(&name)),
-            instance: self.instance.map(|id| Filter::name(&id)),
+            node: self.node,
+            instance: self.instance,
             address: self.address,
             serial: self.serial,
             reason: self.reason.map(code),
             outcome: self.outcome,
-            events: self.event.into_iter().map(code).collect(),
+            events: self.event,
+            user: self.user,
             group: self.group,
             replica: self.replica,
             only_findings: self.findings,
@@ -215,4 +219,10 @@ fn network(text: &str) -> Result<IpNet, nodeproof_protocol::Invalid> {
             .map(|at| IpAddr::to_canonical(&at.ip()).into())
     };
     text.trim().parse().or_else(|_| one())
+}
+
+fn one_name(text: &str) -> Result<String, &'static str> {
+    (!text.contains([',', '*', '?']))
+        .then(|| Filter::name(text))
+        .ok_or("give one name, with no wildcard")
 }

@@ -102,6 +102,23 @@ impl Machines {
         self.listed.len()
     }
 
+    /// For the audit log: how the first thousand that differ from `before` do.
+    pub fn changes_since(&self, before: &Self) -> BTreeMap<NodeName, String> {
+        let removed = before
+            .listed
+            .keys()
+            .filter(|name| !self.listed.contains_key(name))
+            .map(|name| (name.clone(), "was removed".into()));
+        let differing =
+            self.listed.iter().filter(|(name, machine)| before.listed.get(name) != Some(machine));
+        let others = differing.map(|(name, Machine { addresses, group, endorsement_key, .. })| {
+            let verb = if before.listed.contains_key(name) { "changed" } else { "added" };
+            let key = endorsement_key.map_or(String::new(), |key| format!(", with the TPM {key}"));
+            (name.clone(), format!("was {verb} (at {addresses:?}, in {group}{key})"))
+        });
+        removed.chain(others).take(1000).collect()
+    }
+
     /// The inventory's name for a machine that calls itself `claimed`.
     pub fn find(&self, claimed: &NodeName) -> Option<NodeName> {
         let by = |name: &NodeName| {

@@ -83,11 +83,11 @@ impl Inventory {
         loaded.stamp = seen;
         let event = match result {
             Ok(machines) => {
-                let nodes = machines.len();
+                let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
                 loaded.machines = machines;
                 tracing::info!(nodes, "reloaded the inventory");
                 self.journal.metrics.inventory_loaded(nodes);
-                Event::InventoryLoaded { nodes }
+                Event::InventoryLoaded { nodes, changes }
             }
             Err(error) => {
                 tracing::error!("keeping the last good inventory: {error}");

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Cloud, Event, IssuedCertificate, Step};
+use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::stock::{Bootstrap, Proven, Reach, StockCircumstances, StockProof};
 use nodeproof_decision::{Check, Refusal};
 use nodeproof_kops::{Reply, Request, Wanted, parse_token};
@@ -141,6 +142,8 @@ impl<'a> Call<'a> {
                 let own = pki.caller.current().ok_or_else(|| {
                     Refusal::Unavailable("no certificate for the callback".into())
                 })?;
+                let caller = Caller { standing: Standing::Stranger, source };
+                let _turn = verifier.limits.callback(callback.target(), caller).await?;
                 callback.target().check_clear(&verifier.diversions().await?)?;
                 let answer = dialer.dial(&callback, challenge, own).await?;
                 callback.check_answer(

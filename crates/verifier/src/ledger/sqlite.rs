@@ -4,7 +4,6 @@ use std::fs::{DirBuilder, OpenOptions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -38,13 +37,15 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The fields drop in order, so the reader closes last, and that folds the WAL into the file.
 pub struct Sqlite {
     jobs: mpsc::Sender<Job>,
-    _writer: Writer,
-    reader: Arc<Mutex<Connection>>,
-    files: Arc<Files>,
+    _writer: Worker,
+    queries: mpsc::Sender<Query>,
+    _reader: Worker,
 }
 
-/// Waits for the writer's thread, which ends once `jobs` is dropped.
-struct Writer(Option<JoinHandle<()>>);
+/// Waits for a thread, which ends once its queue is dropped.
+struct Worker(Option<JoinHandle<()>>);
+
+type Query = Box<dyn FnOnce(Result<&Connection, Error>) + Send>;
 
 /// The database and its WAL, each with the device and inode that were opened.
 struct Files([(PathBuf, Option<(u64, u64)>); 2]);
@@ -72,10 +73,11 @@ impl Sqlite {
         let reader = connect(path)?;
         // The WAL exists from the first read on.
         reader.pragma_query(None, "schema_version", |_| Ok(()))?;
-        let (jobs, queue) = mpsc::channel(QUEUE);
-        let writer = Writer(Some(std::thread::spawn(move || write(connection, queue))));
-        let files = Files::at(path).map_err(failed)?.into();
-        Ok(Self { jobs, _writer: writer, reader: Arc::new(reader.into()), files })
+        let files = Files::at(path).map_err(failed)?;
+        let ((jobs, to_write), (queries, to_read)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
+        let _writer = Worker(Some(std::thread::spawn(move || write(connection, to_write))));
+        let _reader = Worker(Some(std::thread::spawn(move || read(&reader, &files, to_read))));
+        Ok(Self { jobs, _writer, queries, _reader })
     }
 
     async fn get<T>(&self, kind: &'static str, key: String) -> Result<Stored<T>, Error>
@@ -115,12 +117,10 @@ impl Sqlite {
         &self,
         query: impl FnOnce(&Connection) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (reader, files) = (self.reader.clone(), self.files.clone());
-        let read = move || {
-            files.check_in_place()?;
-            query(&reader.lock().unwrap_or_else(PoisonError::into_inner))
-        };
-        tokio::task::spawn_blocking(read).await.map_err(failed)?
+        let (done, result) = oneshot::channel();
+        let query: Query = Box::new(move |db| drop(done.send(db.and_then(query))));
+        self.queries.send(query).await.map_err(failed)?;
+        result.await.map_err(failed)?
     }
 }
 
@@ -157,7 +157,7 @@ impl Ledger for Sqlite {
     }
 }
 
-impl Drop for Writer {
+impl Drop for Worker {
     fn drop(&mut self) {
         self.0.take().map(JoinHandle::join);
     }
@@ -209,6 +209,17 @@ fn prepare(connection: &mut Connection) -> Result<(), Error> {
     }
     setup.commit()?;
     Ok(connection.pragma_update(None, "journal_mode", "WAL")?)
+}
+
+/// One thread for all, as a storm would otherwise start hundreds that wait for each other. Queries
+/// that wait together share a snapshot, which is taken after the last of them was made.
+fn read(connection: &Connection, files: &Files, mut queries: mpsc::Receiver<Query>) {
+    let mut batch = Vec::new();
+    while queries.blocking_recv_many(&mut batch, QUEUE) > 0 {
+        let snapshot =
+            files.check_in_place().and_then(|()| Ok(connection.unchecked_transaction()?));
+        batch.drain(..).for_each(|query| query(snapshot.as_deref().map_err(Error::clone)));
+    }
 }
 
 /// Group commit: the jobs that wait at one moment share one transaction and one fsync.

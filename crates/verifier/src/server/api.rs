@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
-use axum::http::header::CONNECTION;
+use axum::http::header::{CONNECTION, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Extension, Json, Router};
@@ -16,6 +16,7 @@ use tokio::sync::Mutex;
 
 use super::Shared;
 use super::connection::READ_TIMEOUT;
+use super::room::Seat;
 use crate::join::Join;
 
 /// The other end of one connection.
@@ -23,6 +24,8 @@ use crate::join::Join;
 pub struct Caller {
     pub shared: Arc<Shared>,
     pub join: Arc<Mutex<Join>>,
+    pub seat: Arc<Seat>,
+    pub is_over_limit: bool,
 }
 
 pub fn routes() -> Router {
@@ -36,25 +39,42 @@ trait Step: Request<Reply: Send> + Send + 'static {
     fn take(
         self,
         join: &mut Join,
-        shared: &Shared,
+        caller: &Caller,
     ) -> impl Future<Output = Result<Self::Reply, Refusal>> + Send;
 }
 
 impl Step for Hello {
-    async fn take(self, join: &mut Join, _: &Shared) -> Result<Self::Reply, Refusal> {
+    async fn take(self, join: &mut Join, caller: &Caller) -> Result<Self::Reply, Refusal> {
+        if caller.is_over_limit {
+            return Err(Refusal::RateLimited(
+                "there are too many connections, or too many from its source".into(),
+            ));
+        }
         join.hello(self)
     }
 }
 
 impl Step for Proof {
-    async fn take(self, join: &mut Join, shared: &Shared) -> Result<Self::Reply, Refusal> {
-        let ended = shared.stopping.run_until_cancelled(join.claim(self)).await;
-        ended.unwrap_or_else(|| Err(Refusal::Unavailable("the verifier is shutting down".into())))
+    async fn take(
+        self,
+        join: &mut Join,
+        Caller { seat, shared, .. }: &Caller,
+    ) -> Result<Self::Reply, Refusal> {
+        seat.has_asked();
+        match seat.lost.run_until_cancelled(join.claim(self)).await {
+            Some(ended) => ended.inspect(|_| seat.keep()),
+            None if shared.stopping.is_cancelled() => {
+                Err(Refusal::Unavailable("the verifier is shutting down".into()))
+            }
+            None => Err(Refusal::RateLimited(
+                "its source has the most connections, and others needed room".into(),
+            )),
+        }
     }
 }
 
 impl Step for Finish {
-    async fn take(self, join: &mut Join, _: &Shared) -> Result<Self::Reply, Refusal> {
+    async fn take(self, join: &mut Join, _: &Caller) -> Result<Self::Reply, Refusal> {
         join.finish(self).await
     }
 }
@@ -62,15 +82,17 @@ impl Step for Finish {
 async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Response {
     let limit = caller.join.lock().await.max_request_bytes();
     let request = read::<S>(body, limit).await;
-    let (mut join, shared) = (caller.join.lock_owned().await, caller.shared.clone());
+    let (mut join, tasks) = (caller.join.clone().lock_owned().await, caller.shared.tasks.clone());
     // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
-    let step = caller.shared.tasks.spawn(async move {
-        match async { request?.take(&mut join, &shared).await }.await {
+    let step = tasks.spawn(async move {
+        match async { request?.take(&mut join, &caller).await }.await {
             Ok(reply) => Json(reply).into_response(),
             Err(refusal) => {
                 let status = StatusCode::from_u16(refusal.code().http_status());
-                let status = status.unwrap_or(StatusCode::FORBIDDEN);
-                (status, [(CONNECTION, "close")], Json(join.refuse(&refusal).await)).into_response()
+                let (status, refused) =
+                    (status.unwrap_or(StatusCode::FORBIDDEN), join.refuse(&refusal).await);
+                let pause = refused.retry_after.map(|seconds| [(RETRY_AFTER, seconds.to_string())]);
+                (status, [(CONNECTION, "close")], pause, Json(refused)).into_response()
             }
         }
     });

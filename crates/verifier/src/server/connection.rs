@@ -20,6 +20,7 @@ use tokio_rustls::server::TlsStream;
 use super::Shared;
 use super::api::Caller;
 use super::monitoring::Observer;
+use super::room::Seat;
 use crate::join::Join;
 use crate::metrics::Opening;
 
@@ -29,44 +30,73 @@ pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
 /// hyper's least. An honest head is under 200 bytes.
 pub const MAX_HEAD_BYTES: usize = 8192;
+/// For each wait of a connection that is past a limit.
+const APOLOGY_TIMEOUT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(1);
 const LINGER_BYTES: u64 = 4 << 20;
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr) {
-    let metrics = &shared.verifier.journal.metrics;
-    let (mut tls, exporter) = match shared.draining.run_until_cancelled(open(&shared, tcp)).await {
-        Some(Ok(opened)) => opened,
-        Some(Err(opening)) => return metrics.connection(opening),
-        None => return,
-    };
-    metrics.connection(Opening::Established);
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
+    let (seat, metrics) = (Arc::new(seat), &shared.verifier.journal.metrics);
+    let opening = seat.lost.run_until_cancelled(open(&shared, tcp, source, seat.is_standing));
+    let Opened { mut tls, exporter, is_over_limit } =
+        match shared.draining.run_until_cancelled(opening).await {
+            Some(Some(Ok(opened))) => opened,
+            Some(Some(Err(opening))) => return metrics.connection(opening),
+            Some(None) => return metrics.connection(Opening::Evicted),
+            None => return,
+        };
+    metrics.connection(if is_over_limit { Opening::OverLimit } else { Opening::Established });
 
     let join = Arc::new(Mutex::new(Join::new(shared.verifier.clone(), source, exporter)));
     let mut extensions = Extensions::new();
-    extensions.insert(Caller { shared: shared.clone(), join: join.clone() });
+    extensions.insert(Caller {
+        shared: shared.clone(),
+        join: join.clone(),
+        seat: seat.clone(),
+        is_over_limit,
+    });
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: source.ip().is_loopback() });
     let exchange = speak_http(&mut tls, shared.routes.clone(), extensions, MAX_HEAD_BYTES);
-    shared.stopping.run_until_cancelled(exchange).await;
+    let patience = if is_over_limit { APOLOGY_TIMEOUT } else { CONNECTION_TIMEOUT };
+    seat.lost.run_until_cancelled(timeout(patience, exchange)).await;
     // Waits for a step that is still running.
     join.lock().await.close().await;
 
     // Closing with unread bytes sends a reset, which can cost the caller its error message.
-    let mut unread = tls.into_inner().0.take(LINGER_BYTES);
-    let _ = timeout(LINGER, tokio::io::copy(&mut unread, &mut tokio::io::sink())).await;
+    let (mut unread, mut nowhere) = (tls.into_inner().0.take(LINGER_BYTES), tokio::io::sink());
+    seat.lost
+        .run_until_cancelled(timeout(LINGER, tokio::io::copy(&mut unread, &mut nowhere)))
+        .await;
+}
+
+struct Opened {
+    tls: TlsStream<TcpStream>,
+    exporter: Exporter,
+    /// If so, it is only told to come back.
+    is_over_limit: bool,
 }
 
 async fn open(
     shared: &Shared,
     tcp: TcpStream,
-) -> Result<(TlsStream<TcpStream>, Exporter), Opening> {
-    let Ok(Ok(1..)) = timeout(READ_TIMEOUT, tcp.peek(&mut [0])).await else {
-        return Err(Opening::Empty);
+    source: SocketAddr,
+    is_standing: bool,
+) -> Result<Opened, Opening> {
+    let patience = |is_over_limit| if is_over_limit { APOLOGY_TIMEOUT } else { READ_TIMEOUT };
+    let Ok(Ok(1..)) = timeout(patience(is_standing), tcp.peek(&mut [0])).await else {
+        return Err(if is_standing { Opening::OverLimit } else { Opening::Empty });
     };
+    // Only now, so that a load balancer's health checks cost its nodes nothing.
+    let limits = &shared.verifier.limits;
+    let is_over_limit = is_standing || !limits.may_connect(source.ip());
+    if is_over_limit && !limits.may_apologise() {
+        return Err(Opening::OverLimit);
+    }
     let handshake = async {
         tcp.set_nodelay(true)?;
-        let tls = timeout(READ_TIMEOUT, shared.tls.accept(tcp)).await??;
+        let tls = timeout(patience(is_over_limit), shared.tls.accept(tcp)).await??;
         let secret = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)?;
-        Ok::<_, Box<dyn std::error::Error>>((tls, secret.into()))
+        Ok::<_, Box<dyn std::error::Error>>(Opened { tls, exporter: secret.into(), is_over_limit })
     };
     handshake.await.map_err(|cause| {
         tracing::debug!("a TLS handshake failed: {cause}");

@@ -20,6 +20,7 @@ use tokio_rustls::TlsAcceptor;
 use super::Shared;
 use super::api::read_body;
 use super::connection::{READ_TIMEOUT, speak_http};
+use super::room::Seat;
 use crate::kops::Call;
 use crate::metrics::Opening;
 
@@ -30,30 +31,35 @@ pub fn routes() -> Router {
     Router::new().route(PATH, post(bootstrap)).route("/healthz", get("ok"))
 }
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr) {
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
     let (Some((kops, routes)), metrics) = (&shared.kops, &shared.verifier.journal.metrics) else {
         return;
     };
+    if seat.is_standing {
+        return metrics.connection(Opening::OverLimit);
+    }
     let _ = tcp.set_nodelay(true);
     let handshake = timeout(READ_TIMEOUT, TlsAcceptor::from(kops.pki.tls.clone()).accept(tcp));
-    let Some(Ok(Ok(tls))) = shared.draining.run_until_cancelled(handshake).await else {
+    let Some(Some(Ok(Ok(tls)))) =
+        shared.draining.run_until_cancelled(seat.lost.run_until_cancelled(handshake)).await
+    else {
         return metrics.connection(Opening::HandshakeFailed);
     };
     metrics.connection(Opening::Established);
-    let mut extensions = Extensions::new();
-    extensions.insert((shared.clone(), source));
-    shared
-        .stopping
+    let (mut extensions, seat) = (Extensions::new(), Arc::new(seat));
+    extensions.insert((shared.clone(), source, seat.clone()));
+    seat.lost
         .run_until_cancelled(speak_http(tls, routes.clone(), extensions, MAX_HEAD_BYTES))
         .await;
 }
 
 async fn bootstrap(
-    Extension((shared, source)): Extension<(Arc<Shared>, SocketAddr)>,
+    Extension((shared, source, seat)): Extension<(Arc<Shared>, SocketAddr, Arc<Seat>)>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
     let (body, began) = (read_body(body, MAX_REQUEST_BYTES).await, Instant::now());
+    seat.has_asked();
     let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
     let call = answer(shared.clone(), source, token.unwrap_or_default().into(), body);

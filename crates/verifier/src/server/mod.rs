@@ -4,6 +4,7 @@ mod api;
 mod connection;
 mod kops;
 mod monitoring;
+mod room;
 mod webhooks;
 
 use std::io::ErrorKind;
@@ -15,11 +16,11 @@ use axum::Router;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nodeproof_agent::responder::listen;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::room::{Room, Seat};
 use self::webhooks::Webhooks;
 use crate::config::Config;
 use crate::kops::{Kops, warn_of_expiry};
@@ -157,20 +158,26 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
     limit: usize,
     until: &CancellationToken,
     shared: &Arc<Shared>,
-    serve: fn(Arc<Shared>, TcpStream, SocketAddr) -> F,
+    serve: fn(Arc<Shared>, TcpStream, SocketAddr, Seat) -> F,
 ) {
-    let room = Arc::new(Semaphore::new(limit));
+    let (room, mut is_failing) = (Room::new(limit), false);
     while let Some(accepted) = until.run_until_cancelled(listener.accept()).await {
-        match (accepted, room.clone().try_acquire_owned()) {
-            (Ok((stream, peer)), Ok(permit)) => {
+        match accepted {
+            Ok((stream, peer)) => {
                 // One spelling for an IPv4 caller, whichever family is listened on.
                 let source = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-                let served = serve(shared.clone(), stream, source);
-                shared.tasks.spawn(async move { (served.await, permit) });
+                match room.enter(source.ip().into(), &shared.stopping) {
+                    Some(seat) => {
+                        drop(shared.tasks.spawn(serve(shared.clone(), stream, source, seat)))
+                    }
+                    None => shared.verifier.journal.metrics.connection(Opening::OverLimit),
+                }
+                is_failing = false;
             }
-            (Ok(_), Err(_)) => shared.verifier.journal.metrics.connection(Opening::OverLimit),
-            (Err(cause), _) => {
-                tracing::error!("cannot accept a connection: {cause}");
+            Err(cause) => {
+                if !std::mem::replace(&mut is_failing, true) {
+                    tracing::error!("cannot accept a connection: {cause}");
+                }
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }

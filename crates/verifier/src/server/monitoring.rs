@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 
 use super::Shared;
 use super::connection::{MAX_HEAD_BYTES, speak_http};
+use super::room::Seat;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -30,13 +31,10 @@ pub fn routes() -> Router {
         .fallback(async || last(StatusCode::NOT_FOUND, "no such route"))
 }
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, _: SocketAddr) {
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, _: SocketAddr, seat: Seat) {
     let mut extensions = Extensions::new();
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: true });
-    shared
-        .stopping
-        .run_until_cancelled(speak_http(tcp, routes(), extensions, MAX_HEAD_BYTES))
-        .await;
+    seat.lost.run_until_cancelled(speak_http(tcp, routes(), extensions, MAX_HEAD_BYTES)).await;
 }
 
 async fn readyz(Extension(Observer { shared, .. }): Extension<Observer>) -> Response {

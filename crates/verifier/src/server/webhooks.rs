@@ -22,6 +22,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Shared;
 use super::connection::READ_TIMEOUT;
+use super::room::Seat;
 use crate::gate::Gate;
 use crate::{config, ledger};
 
@@ -61,11 +62,12 @@ impl Webhooks {
     }
 }
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr) {
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
     let Some(Webhooks { settings, tls, routes }) = &shared.webhooks else { return };
     if !settings.admits(source.ip()) {
         return shared.verifier.journal.metrics.webhook_stranger();
     }
+    seat.keep();
     let _ = tcp.set_nodelay(true);
     let Some(Ok(Ok(tls))) =
         shared.draining.run_until_cancelled(timeout(READ_TIMEOUT, tls.accept(tcp))).await

@@ -1,16 +1,17 @@
 //! The log's closed files in S3, which outlive the machine that wrote them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{Read, Seek, Write};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use nodeproof_audit::{Attachment, Checkpoint, Folder, Listed, SegmentName, Store};
+use nodeproof_audit::{Attachment, Checkpoint, Folder, Listed, SegmentName, Store, no_links};
 use nodeproof_clouds::CallError;
 use nodeproof_clouds::aws::{Object, ObjectLock, Retention, S3};
+use nodeproof_protocol::Fingerprint;
 use tokio::runtime::Handle;
 
 use super::blocking;
@@ -19,6 +20,8 @@ use crate::config::{LockMode, audit};
 
 /// Enough for a whole file on a slow link.
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// A file, and a batch more.
+const MAX_BYTES: u64 = 32 << 20;
 /// So that `--follow` does not list the bucket four times a second.
 const LISTING_LIFE: Duration = Duration::from_secs(15);
 
@@ -33,7 +36,7 @@ pub(super) struct Uploader {
     archive: Archive,
     /// What is in the bucket, with its size. It is listed once.
     stored: Option<HashMap<String, u64>>,
-    /// The files that were there with another size.
+    /// The files that were there with another size, or are none of ours.
     clashes: Vec<String>,
     mode: Option<&'static str>,
 }
@@ -69,6 +72,43 @@ impl Archive {
             ),
         };
         Ok((format!("s3://{} has {files} files; {words}", self.settings.path), is_locked))
+    }
+
+    /// The chains' files that were written over or deleted, which a lock allows: it only keeps the
+    /// earlier versions. Whoever has the key could so put a whole other history in their place.
+    pub fn hidden_files(&self) -> Result<Vec<String>, Error> {
+        let (path, kept_since) = (&self.settings.path, Timestamp::now() - self.settings.keep_for);
+        let look = async {
+            let (mut by_name, mut hidden) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+            let versions = self
+                .s3
+                .versions(path)
+                .await?
+                .into_iter()
+                .filter(|one| SegmentName::parse(&one.name).is_some());
+            versions
+                .filter(|one| one.last_modified >= kept_since)
+                .for_each(|one| by_name.entry(one.name.clone()).or_default().push(one));
+            for (name, versions) in
+                by_name.into_iter().filter(|(_, all)| all.len() > 1 || !all[0].is_latest)
+            {
+                // An upload whose reply was lost is made again.
+                let mut contents = HashSet::new();
+                for version in &versions {
+                    contents.insert(
+                        self.s3
+                            .get_version(&format!("{path}{name}"), version)
+                            .await?
+                            .map(|bytes| Fingerprint::of(&bytes)),
+                    );
+                }
+                if contents.len() > 1 || !versions.iter().any(|one| one.is_latest) {
+                    hidden.push(self.locate(&name));
+                }
+            }
+            Ok(hidden)
+        };
+        self.runtime.block_on(look).map_err(failed)
     }
 
     /// The next reader sees what is there by then.
@@ -114,19 +154,27 @@ impl Store for Archive {
         format!("s3://{}{name}", self.settings.path)
     }
 
-    fn list(&self) -> Result<Vec<Listed>, nodeproof_audit::Error> {
-        let mut listing = self.listing.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, listed)) = listing.as_ref().filter(|(at, _)| at.elapsed() < LISTING_LIFE) {
-            return Ok(listed.clone());
-        }
-        let objects = self.runtime.block_on(self.objects("")).map_err(unreadable)?;
-        // S3's clock is not the verifier's.
-        let listed = |Object { name, size, last_modified }| Listed {
-            name,
-            size,
-            stored_at: Some(last_modified + Duration::from_secs(3600)),
+    fn list(&self, folder: &str) -> Result<Vec<Listed>, nodeproof_audit::Error> {
+        let fresh = || {
+            // S3's clock is not the verifier's.
+            let listed = |Object { name, size, last_modified }| Listed {
+                name,
+                size,
+                stored_at: Some(last_modified + Duration::from_secs(3600)),
+            };
+            Ok(self
+                .runtime
+                .block_on(self.objects(folder))
+                .map_err(unreadable)?
+                .into_iter()
+                .map(listed)
+                .collect())
         };
-        Ok(listing.insert((Instant::now(), objects.into_iter().map(listed).collect())).1.clone())
+        match &mut *self.listing.lock().unwrap_or_else(PoisonError::into_inner) {
+            _ if !folder.is_empty() => fresh(),
+            Some((at, listed)) if at.elapsed() < LISTING_LIFE => Ok(listed.clone()),
+            listing => Ok(listing.insert((Instant::now(), fresh()?)).1.clone()),
+        }
     }
 
     /// By way of a file with no name, so that a reader of many chains holds none of them in memory.
@@ -162,7 +210,7 @@ impl Uploader {
         if self.stored.is_none() {
             self.survey().await?;
         }
-        let mut files: Vec<_> = local(folder)
+        let mut files: Vec<_> = local(folder, String::new())
             .await?
             .into_iter()
             .filter_map(|file| Some((SegmentName::parse(&file.name)?, file.size)))
@@ -187,31 +235,40 @@ impl Uploader {
         }
         self.clashes = clashes;
 
-        for kind in self
-            .archive
-            .attachments()
-            .filter(|kind| !due.is_empty() && folder.join(kind.folder()).is_dir())
-        {
-            for Listed { name, .. } in local(&folder.join(kind.folder()))
-                .await?
-                .into_iter()
-                .filter(|file| !file.name.starts_with('.'))
-            {
-                self.upload_once(folder, format!("{}/{name}", kind.folder())).await?;
+        for kind in self.archive.attachments().filter(|_| !due.is_empty()) {
+            let files = local(folder, format!("{}/", kind.folder())).await?;
+            for hash in files.iter().filter_map(|file| kind.hash_of(&file.name)) {
+                self.upload_once(folder, kind.path(hash), |bytes| Fingerprint::of(bytes) == hash)
+                    .await?;
             }
         }
         for name in due {
-            self.upload_once(folder, name).await?;
+            self.upload_once(folder, name, |bytes| bytes.starts_with(br#"{"v":"#)).await?;
         }
+        Ok(())
+    }
+
+    pub fn check_no_clash(&self) -> Result<(), Error> {
         self.clashes.first().map_or(Ok(()), |name| {
-            Err(Error::Failed(format!("the archive has another {name}, which is left as it is; run `nodeproof audit verify`")))
+            Err(Error::Failed(format!("{name} is not what it should be, or not what the archive has; run `nodeproof audit verify`")))
         })
+    }
+
+    pub async fn checkpoint(&self, chain: &str) -> Result<Option<Checkpoint>, Error> {
+        let Archive { settings, s3, .. } = &self.archive;
+        let json = s3
+            .get(&format!("{}{}", settings.path, Checkpoint::path(chain)))
+            .await
+            .map_err(failed)?;
+        Ok(json
+            .and_then(|json| serde_json::from_slice(&json).ok())
+            .filter(|one: &Checkpoint| one.is_genuine() && one.head.chain == chain))
     }
 
     /// Each takes the place of the last. A bucket with Object Lock keeps them all, as versions.
     pub async fn upload_checkpoint(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
         let json = serde_json::to_vec(checkpoint).expect("a checkpoint is plain data");
-        self.put(&format!("{}{}", checkpoint.head.chain, Checkpoint::EXTENSION), &json).await
+        self.put(&Checkpoint::path(&checkpoint.head.chain), &json).await
     }
 
     async fn survey(&mut self) -> Result<(), Error> {
@@ -235,14 +292,26 @@ impl Uploader {
         self.stored.as_ref()?.get(name).copied()
     }
 
-    async fn upload_once(&mut self, folder: &Path, name: String) -> Result<(), Error> {
-        if self.size_of(&name).is_none() {
-            let path = folder.join(&name);
-            let bytes =
-                blocking(move || std::fs::read(&path).map_err(|cause| Error::file(&path, cause)))
-                    .await?;
-            self.put(&name, &bytes).await?;
-            self.stored.get_or_insert_default().insert(name, bytes.len() as u64);
+    /// What is uploaded cannot be taken back, so a file that is not what its name says is left out.
+    async fn upload_once(
+        &mut self,
+        folder: &Path,
+        name: String,
+        is_ours: impl Fn(&[u8]) -> bool,
+    ) -> Result<(), Error> {
+        if self.size_of(&name).is_some() {
+            return Ok(());
+        }
+        let (path, mut bytes) = (folder.join(&name), Vec::new());
+        let read = move || {
+            no_links().open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes).map(|_| bytes)
+        };
+        match blocking(move || Ok(read())).await? {
+            Ok(bytes) if bytes.len() as u64 <= MAX_BYTES && is_ours(&bytes) => {
+                self.put(&name, &bytes).await?;
+                self.stored.get_or_insert_default().insert(name, bytes.len() as u64);
+            }
+            _ => self.clashes.push(name),
         }
         Ok(())
     }
@@ -255,9 +324,9 @@ impl Uploader {
     }
 }
 
-async fn local(folder: &Path) -> Result<Vec<Listed>, Error> {
-    let folder = Folder::at(folder);
-    blocking(move || Ok(folder.list()?)).await
+async fn local(top: &Path, folder: String) -> Result<Vec<Listed>, Error> {
+    let top = Folder::at(top);
+    blocking(move || Ok(top.list(&folder)?)).await
 }
 
 fn failed(cause: CallError) -> Error {

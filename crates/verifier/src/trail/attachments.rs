@@ -77,6 +77,10 @@ pub fn prune(home: &Home, chain: &str) -> Result<(), Error> {
     };
     for kind in [Attachment::EventLog, Attachment::Endorsement] {
         for entry in home.folder.join(kind.folder()).read_dir().into_iter().flatten().flatten() {
+            // The folder may be a link to another.
+            if kind.hash_of(&entry.file_name().to_string_lossy()).is_none() {
+                continue;
+            }
             let used = entry.metadata().and_then(|file| file.modified());
             if used.is_ok_and(|used| used + MARGIN < SystemTime::from(oldest)) {
                 std::fs::remove_file(entry.path())

@@ -12,6 +12,7 @@ pub struct Shown {
     pub offer: TpmOffer,
     pub proof: TpmProof,
     pub endorsement_key: Fingerprint,
+    pub asked_the_cloud: bool,
     pub reported: Option<Vec<u8>>,
     pub binding: Binding,
 }
@@ -20,7 +21,7 @@ impl Journal {
     /// Only for a quote that has passed. A refusal stands whether or not its files can be stored.
     pub async fn tpm_evidence(
         &self,
-        Shown { mut offer, proof, endorsement_key, reported, binding }: Shown,
+        Shown { mut offer, proof, endorsement_key, asked_the_cloud, reported, binding }: Shown,
         instance: &Claim,
         outcome: &Result<Admitted, Refusal>,
     ) -> Result<Box<TpmEvidence>, Refusal> {
@@ -44,6 +45,7 @@ impl Journal {
                 .collect(),
             event_log: Fingerprint::of(&proof.event_log.0),
             endorsement: Fingerprint::of(&endorsement),
+            asked_the_cloud,
             reported: reported.map(Bytes),
             attestation_key,
             quote: proof.quote,

@@ -1,4 +1,4 @@
-//! Keeping a chain's head in the ledger, where cutting the log's files does not reach it.
+//! Keeping a chain's head where cutting the log's files does not reach it.
 
 use nodeproof_audit::{Checkpoint, Event};
 
@@ -20,23 +20,34 @@ pub(super) async fn keep(
         return Ok(known.clone());
     }
     let Stored { value: kept, revision } = ledger.checkpoint(&head.chain).await?;
-    let archived = archived.max(kept.as_ref().map_or(0, |kept| kept.archived));
-    let unchecked = kept.filter(|kept| Some(kept) != known.as_ref()).map(|kept| kept.head);
-    let checkpoint = writer.with(move |chain| {
-        // Or a restart would hide a cut, by putting the new head in the old one's place.
-        if let Some(head) = unchecked
+    let checkpoint = successor(writer, kept.as_ref(), kept == known, archived).await?;
+    let to = Some(checkpoint.clone().into());
+    ledger.swap(vec![Swap::Checkpoint { chain: head.chain, from: revision, to }]).await?;
+    Ok(checkpoint)
+}
+
+/// The checkpoint to put in the place of `kept`. That must not hide a cut, so one is recorded first.
+pub(super) async fn successor(
+    writer: &Writer,
+    kept: Option<&Checkpoint>,
+    is_ours: bool,
+    archived: u64,
+) -> Result<Checkpoint, Error> {
+    // Only a chain that has been open ever since cannot have been cut.
+    let is_beyond_doubt = is_ours && matches!(writer, Writer::Live(_));
+    let doubted = kept.filter(|_| !is_beyond_doubt).map(|kept| kept.head.clone());
+    let archived = archived.max(kept.map_or(0, |kept| kept.archived));
+    let work = writer.with(move |chain| {
+        if let Some(head) = doubted
             && !chain.descends_from(&head)?
         {
             tracing::error!(
-                "the audit log does not lead on from {head}, which the ledger has. Records were \
+                "the audit log does not lead on from {head}, which was kept as its head. Records were \
                  removed, a backup was restored, or another verifier has a copy of this audit key"
             );
             chain.record(Event::HeadMismatch { head })?;
         }
         Ok(chain.checkpoint(archived))
     });
-    let checkpoint = checkpoint.await?;
-    let to = Some(checkpoint.clone().into());
-    ledger.swap(vec![Swap::Checkpoint { chain: head.chain, from: revision, to }]).await?;
-    Ok(checkpoint)
+    work.await
 }

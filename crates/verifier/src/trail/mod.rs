@@ -35,7 +35,7 @@ enum Writer {
 }
 
 /// Makes the key, if there is none.
-fn home(config: &Config, policy: Option<Fingerprint>) -> Result<Home, Error> {
+pub fn home(config: &Config, policy: Option<Fingerprint>) -> Result<Home, Error> {
     let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
     let replica = config.audit.replica.as_ref().map_or_else(host_name, ToString::to_string);
     Ok(Home {
@@ -52,11 +52,17 @@ impl Writer {
         work: impl FnOnce(&mut Chain) -> Result<T, nodeproof_audit::Error> + Send + 'static,
     ) -> Result<T, Error> {
         let writer = self.clone();
-        blocking(move || match writer {
-            Self::Live(log) => Ok(log.with_chain(work)?),
-            Self::Admin(home) => Ok(work(&mut Chain::open(&home, Role::Admin)?)?),
-        })
-        .await
+        blocking(move || Ok(writer.blocking_with(work)?)).await
+    }
+
+    fn blocking_with<T>(
+        &self,
+        work: impl FnOnce(&mut Chain) -> Result<T, nodeproof_audit::Error>,
+    ) -> Result<T, nodeproof_audit::Error> {
+        match self {
+            Self::Live(log) => log.with_chain(work),
+            Self::Admin(home) => work(&mut Chain::open(home, Role::Admin)?),
+        }
     }
 }
 

@@ -95,10 +95,15 @@ impl Upkeep {
             .sinks
             .iter()
             .map(|sink| self.repeat(sink.name(), SINK_PERIOD, || sink.deliver(&self.journal.log)));
+        let retention = self
+            .settings
+            .retention
+            .map(|retention| self.repeat("retention", period, move || self.prune(retention)));
         let all = async {
             tokio::join!(
                 self.repeat("rotation", period, || self.rotate(self.settings.segment_age)),
                 self.repeat("ledger", period, || self.keep_heads()),
+                OptionFuture::from(retention),
                 OptionFuture::from(archive),
                 join_all(sinks),
             )
@@ -109,8 +114,8 @@ impl Upkeep {
     /// After the last record.
     pub async fn finish(&self) {
         let archive = async |uploader| {
-            self.rotate(Duration::ZERO).await?;
-            self.archive(uploader, true).await
+            let closed = self.rotate(Duration::ZERO).await;
+            self.archive(uploader, true).await.and(closed)
         };
         let elsewhere = async {
             if let Some(uploader) = &self.uploader {
@@ -166,27 +171,44 @@ impl Upkeep {
     }
 
     async fn rotate(&self, age: Duration) -> Result<(), Error> {
-        let (now, mut removed) = (Timestamp::now(), 0);
-        let cutoff = self.settings.retention.map(|retention| now - retention);
-        for Kept { writer, archived, .. } in self.begun()? {
-            let archived = self.uploader.as_ref().map(|_| archived.load(Ordering::Relaxed));
-            let work = writer.with(move |chain| {
-                let removed = cutoff.map_or(Ok(0), |cutoff| chain.prune(cutoff, archived))?;
-                if chain.open_since()?.is_some_and(|since| since <= now - age || age.is_zero()) {
-                    chain.close_segment()?;
-                }
-                Ok(removed)
-            });
-            removed += work.await?;
+        let now = Timestamp::now();
+        for Kept { writer, .. } in self.begun()? {
+            let is_due = move |since| age.is_zero() || since <= now - age;
+            writer
+                .with(move |chain| {
+                    if chain.open_since()?.is_some_and(is_due) {
+                        chain.close_segment()
+                    } else {
+                        Ok(())
+                    }
+                })
+                .await?;
         }
-        let (home, chain) = (self.home.clone(), self.chains[0].name.clone());
-        if removed > 0 { blocking(move || attachments::prune(&home, &chain)).await } else { Ok(()) }
+        Ok(())
+    }
+
+    async fn prune(&self, retention: Duration) -> Result<(), Error> {
+        for Kept { name, writer, archived, .. } in self.begun()? {
+            let archived = self.uploader.as_ref().map(|_| archived.load(Ordering::Relaxed));
+            let (home, name, writer) = (self.home.clone(), name.clone(), writer.clone());
+            let work = blocking(move || {
+                let record = |event| writer.blocking_with(|chain| chain.record(event));
+                let removed = home.prune(&name, Timestamp::now() - retention, archived, record)?;
+                if removed > 0 && matches!(writer, Writer::Live(_)) {
+                    attachments::prune(&home, &name)
+                } else {
+                    Ok(())
+                }
+            });
+            work.await?;
+        }
+        Ok(())
     }
 
     async fn archive(&self, uploader: &Mutex<Uploader>, is_last: bool) -> Result<(), Error> {
         let (mut uploader, open) =
             (uploader.lock().await, self.chains.each_ref().map(|kept| kept.name.as_str()));
-        let uploaded = uploader.upload_closed(&self.home.folder, &open).await;
+        uploader.upload_closed(&self.home.folder, &open).await?;
         for Kept { name, writer, archived, in_archive, .. } in self.begun()? {
             let segments = self.home.segments(name)?;
             if let Some(last) =
@@ -197,17 +219,22 @@ impl Upkeep {
                 archived.fetch_max(end.map_or(0, |(head, _)| head.seq), Ordering::Relaxed);
             }
             let (count, mut sent) = (archived.load(Ordering::Relaxed), in_archive.lock().await);
-            let new = writer.with(move |chain| Ok(chain.checkpoint(count))).await?;
-            let is_due = |(old, at): &(Checkpoint, Instant)| {
-                old.archived != count
-                    || old.head != new.head && (is_last || at.elapsed() >= CHECKPOINT_PERIOD)
+            let head = writer.with(|chain| Ok(chain.head().clone())).await?;
+            let kept = match &*sent {
+                None => uploader.checkpoint(name).await?,
+                Some((old, at))
+                    if old.archived < count
+                        || old.head != head && (is_last || at.elapsed() >= CHECKPOINT_PERIOD) =>
+                {
+                    Some(old.clone())
+                }
+                Some(_) => continue,
             };
-            if uploaded.is_ok() && sent.as_ref().is_none_or(is_due) {
-                uploader.upload_checkpoint(&new).await?;
-                *sent = Some((new, Instant::now()));
-            }
+            let new = heads::successor(writer, kept.as_ref(), sent.is_some(), count).await?;
+            uploader.upload_checkpoint(&new).await?;
+            *sent = Some((new, Instant::now()));
         }
-        uploaded
+        uploader.check_no_clash()
     }
 }
 

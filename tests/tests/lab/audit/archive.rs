@@ -7,10 +7,11 @@ const PERMISSIONS: [&str; 2] = ["s3:*", "ec2:DescribeInstances"];
 const NO_LOCK: &str = "x-amz-acl: private";
 
 fn set_up(bucket_header: &str, keys: &str, archive_keys: &str) -> (Moto, Site, Machine) {
-    let (lab, moto) = (Lab::new(), Moto::start());
+    let (lab, mut moto) = (Lab::new(), Moto::start());
     let mut site = Site::init(&lab.host("198.18.0.5"), "");
     moto.serve_site(&mut site, &PERMISSIONS, "every_instance_in_vpc: true");
     moto.s3("PUT /logs", bucket_header, "<CreateBucketConfiguration><LocationConstraint>eu-west-1</LocationConstraint></CreateBucketConfiguration>");
+    moto.check_callers(false);
     let url = Moto::url();
     site.prepend(&format!("audit: {{{keys} archive: {{{archive_keys} url: 's3://logs/prod', endpoint: '{url}', insecure_http: true}}}}"));
     let worker = site.list("worker-1", &lab.host("198.18.0.11"));
@@ -65,10 +66,23 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
     }
     assert!(site.run("audit reconcile").ok().contains("live certificates: 1"));
 
-    // A lock keeps each version, and still lets a delete marker hide it.
+    // A lock keeps each version, and still lets a later one or a delete marker hide it.
+    let first = moto
+        .s3(&format!("GET {}", key_of(&files[0])), NO_LOCK, "")
+        .split_once("\r\n\r\n")
+        .unwrap()
+        .1
+        .to_owned();
+    moto.put(&key_of(&files[0])[1..], &first);
+    from_the_bucket(&site, "verify").ok();
+    for content in ["another history", &first] {
+        moto.put(&key_of(&files[0])[1..], content);
+    }
+    from_the_bucket(&site, "verify").fails(1, "000001.jsonl was written over or deleted");
     moto.s3(&format!("DELETE {}", key_of(&files[files.len() - 2])), NO_LOCK, "");
     from_the_bucket(&site, "verify").fails(1, "is missing: the head that was kept");
-    let checkpoint = key_of(&files[0]).replace("-000001.jsonl", ".checkpoint");
+    let checkpoint =
+        key_of(&files[0]).replace("-000001.jsonl", ".json").replace("prod/", "prod/checkpoints/");
     let json = moto
         .s3(&format!("GET {checkpoint}"), NO_LOCK, "")
         .split_once("\r\n\r\n")
@@ -81,12 +95,20 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
 
 #[test]
 fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_caught_up() {
-    let (moto, site, worker) = set_up(NO_LOCK, "segment_age: 1s, retention: 1s,", "");
+    let (mut moto, site, worker) = set_up(NO_LOCK, "segment_age: 1s, retention: 1s,", "");
     assert!(site.run("check").stdout.contains("none is locked"));
-    moto.allow("User", "verifier", &["s3:List*", "s3:Get*"]);
     let mut verifier = site.serve();
-    let first = site.log_file();
+    wait_until("it has listed the bucket", || {
+        moto.s3("GET /logs", NO_LOCK, "").contains("checkpoints/")
+    });
+    moto.allow("User", "verifier", &["s3:List*", "s3:Get*"]);
+    moto.check_callers(true);
     worker.join().ok();
+    let first = site
+        .log_files("verifier")
+        .into_iter()
+        .find(|file| site.read(file).contains("joined"))
+        .unwrap();
     verifier.wait_for("this needs s3:PutObject");
     wait_until("five files are closed", || {
         worker.renew().ok();
@@ -98,6 +120,7 @@ fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_ca
     moto.allow("User", "verifier", &PERMISSIONS);
     wait_until("the first file is archived and removed", || !site.path(&first).exists());
     verifier.stop().ok();
+    moto.check_callers(false);
     assert_eq!(
         site.run("audit query --json --outcome joined").json().as_array().unwrap().len(),
         joins
@@ -105,6 +128,37 @@ fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_ca
     site.run("audit verify").ok();
     moto.s3(&format!("DELETE {}", key_of(&first)), NO_LOCK, "");
     site.run("audit verify").fails(1, "a file is missing");
+}
+
+#[test]
+fn the_archive_shows_a_log_and_a_ledger_that_were_rolled_back_together_and_gets_no_key() {
+    let (moto, site, worker) = set_up(NO_LOCK, "", "");
+    site.serve().stop().ok();
+    let copy = |from: &str, to: &str| {
+        std::process::Command::new("cp")
+            .arg("-aT")
+            .args([site.path(from), site.path(to)])
+            .run()
+            .ok()
+    };
+    copy("audit", "audit.old");
+    copy("ledger.db", "ledger.old");
+    let verifier = site.serve();
+    worker.join().ok();
+    verifier.stop().ok();
+
+    std::fs::remove_dir_all(site.path("audit")).unwrap();
+    copy("audit.old", "audit");
+    copy("ledger.old", "ledger.db");
+    for link in [format!("policies/{}.json", "0".repeat(64)), "verifier.0-000001.jsonl".into()] {
+        std::os::unix::fs::symlink(site.path("audit.key"), site.path(&format!("audit/{link}")))
+            .unwrap();
+    }
+    let mut verifier = site.serve();
+    verifier.wait_for("does not lead on from");
+    verifier.stop().ok();
+    let listed = moto.s3("GET /logs", NO_LOCK, "");
+    assert!(!listed.contains("policies/0000") && !listed.contains("verifier.0-"), "{listed}");
 }
 
 #[test]

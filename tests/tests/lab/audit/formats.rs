@@ -74,6 +74,7 @@ fn every_record_fits_the_schema_and_the_manual_has_every_event() {
         .lines()
         .map(|line| serde_json::from_str::<Value>(line).unwrap()["event"].to_string())
         .collect();
+    assert_eq!(written, nodeproof_audit::Event::NAMES.map(|name| format!("{name:?}")).into());
     assert_eq!(described.collect::<BTreeSet<_>>(), written);
     let manual = include_str!("../../../../docs/audit-format.md");
     written.iter().for_each(|event| assert!(manual.contains(&event.replace('"', "`")), "{event}"));

@@ -69,10 +69,7 @@ fn each_replica_has_a_chain_and_a_key_of_its_own_and_the_cluster_has_their_heads
     let mut world = Gated::new("ledger: cluster,");
     world.install();
     let (first, worker) = (&world.site, world.worker(1));
-    let second = first.replica(&world.host(6));
-    for file in ["join-ca.crt", "join-ca.key", "cluster-ca.crt", "cluster-ca.key"] {
-        second.write(file, &first.read(file));
-    }
+    let second = first.replica_with_keys(&world.host(6));
     second.prepend("audit: {replica: second}");
     let (_first, verifier) = (first.serve_ready(), second.serve_ready());
     let machine = second.claimant("worker-1", &worker.host);

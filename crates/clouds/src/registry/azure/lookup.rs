@@ -247,7 +247,7 @@ impl Subscription {
     async fn pace(&self, vm_id: &str, standing: Standing) -> Result<(), Refusal> {
         match (self.claims.of(vm_id.into()).turn(Duration::ZERO).await, standing) {
             (Ok(()), _) => {}
-            (Err(_), Standing::Known) => {
+            (Err(_), Standing::Holder | Standing::Known) => {
                 let beats = self.opened.elapsed().as_secs() / BEAT.as_secs() + 1;
                 sleep_until(self.opened + BEAT * beats as u32).await;
             }

@@ -29,7 +29,7 @@ pub fn run(log: &Log, typed: &str) -> Result<Report, Error> {
                 "It may be on another replica; or be that of a summary, which is written at the minute's end"
             }
             false => {
-                "See `nodeproof nodes list`, or look for its address with `nodeproof audit query --address`"
+                "See `nodeproof nodes list`, or use `nodeproof audit query` with --address or --serial. An ID takes at least 8 digits"
             }
         };
         return Err(Error::Failed(format!("the log has nothing on {}. {hint}", printable(typed))));

@@ -33,7 +33,12 @@ impl Known {
         }
         .await;
         Ok(Self {
-            own_keys: if public.exists() { PublicKey::read_all(&public)? } else { Vec::new() },
+            // Without it, this replica's chains would pass for another's, which need not be here.
+            own_keys: if public.exists() || config.paths.audit_key.exists() {
+                PublicKey::read_all(&public)?
+            } else {
+                Vec::new()
+            },
             failure: checkpoints.as_ref().err().map(ToString::to_string),
             checkpoints: checkpoints.unwrap_or_default(),
             has_one_replica: !config.has_ledger_in_cluster(),
@@ -89,12 +94,20 @@ pub async fn retire(path: &Path, chain: &str, note: Option<String>) -> Result<Re
         )));
     }
     let Stored { value, revision } = ledger.checkpoint(chain).await?;
-    let head = value.ok_or_else(unknown)?.head;
+    let mut checkpoint = value.ok_or_else(unknown)?;
+    checkpoint.is_retired = true;
+    let head = checkpoint.head.clone();
     let admin = Admin { config: &config, cluster: cluster.as_ref(), ledger: Some(&*ledger) };
     let audit_id = admin.record(|by| Event::ChainRetired { by, head: head.clone(), note }).await?;
-    ledger.swap(vec![Swap::Checkpoint { chain: chain.into(), from: revision, to: None }]).await?;
+    ledger
+        .swap(vec![Swap::Checkpoint {
+            chain: chain.into(),
+            from: revision,
+            to: Some(checkpoint.into()),
+        }])
+        .await?;
     let text = format!(
-        "Dropped the head {head} (audit ID {audit_id}). To verify that chain's files again, give its key as --key."
+        "Retired {head} (audit ID {audit_id}). Its files may now be gone or damaged, and `verify` pass."
     );
     Ok(Report::done(text, json!({ "head": head, "audit_id": audit_id })))
 }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nodeproof_audit::answers::{Filter, Format};
 use nodeproof_audit::{Cursor, Folder, PublicKey, Record, Sources, Store};
+use nodeproof_protocol::printable;
 use tokio::task::block_in_place;
 
 use super::Report;
@@ -132,6 +133,11 @@ impl Log {
             return Err(Error::Failed(
                 "there is no audit log there; check --config or --log".into(),
             ));
+        }
+        for place in block_in_place(|| log.sources().strays())? {
+            tell(&printable(&format!(
+                "warning: {place} is left out; unpack it, or give it its name back"
+            )));
         }
         Ok(log)
     }

@@ -77,7 +77,7 @@ pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Rep
         proposed.map_or("the policy of their day".into(), |path| path.display().to_string());
     let total = format!(
         "Joins judged again under {policy}: {replayed}. Would change: {changed}. Not known: {undecided}. \
-         Refusals that no policy could lift: {others}."
+         Refusals by checks that are not run again: {others}."
     );
     let lines: Vec<_> =
         changes.values().flat_map(describe).chain([total]).map(|line| printable(&line)).collect();

@@ -58,6 +58,8 @@ pub async fn run(log: &Log, filter: &Filter, out: &Path) -> Result<Option<Report
         out.display(),
         findings.values().sum::<u64>()
     );
+    let total =
+        if can_verify { total } else { format!("{total} The log was not verified: give --key.") };
     let lines = [total]
         .into_iter()
         .chain(findings.iter().map(|(kind, count)| format!("  {}: {count}", kind.title())));

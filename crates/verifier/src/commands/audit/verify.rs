@@ -38,10 +38,18 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
     };
     let Checked { chains, kept, mut problems } =
         block_in_place(|| check(log, &known, heads, complete))?;
-    if chains.iter().any(|chain| chain.damage.is_some()) {
-        problems.push("the audit log is damaged; keep a copy of it as it is".into());
-    } else if chains.iter().all(|chain| chain.head.seq == 0) {
-        problems.push("there is no record. If the verifier has run, its log was removed".into());
+    let is_retired = |chain: &ChainReport| {
+        known.checkpoints.iter().any(|one| one.is_retired && one.head.chain == chain.head.chain)
+    };
+    if chains.iter().any(|chain| chain.damage.is_some() && !is_retired(chain)) {
+        problems.insert(0, "the audit log is damaged. Keep a copy of it as it is; docs/audit-keeping.md says how to go on".into());
+    } else if chains.iter().all(|chain| chain.head.seq == 0) && problems.is_empty() {
+        let cause = if log.is_the_config_s {
+            "If the verifier has run, its log was removed"
+        } else {
+            "Give --log the folder that has the .jsonl files"
+        };
+        problems.push(format!("there is no record. {cause}"));
     }
     let unread = known
         .failure
@@ -66,7 +74,9 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
     let mut elsewhere: Vec<_> = kept
         .iter()
         .map(|(one, _)| one)
-        .filter(|one| reach(&one.head) < Some(one.head.seq) && !is_damaged(&one.head))
+        .filter(|one| {
+            !one.is_retired && reach(&one.head) < Some(one.head.seq) && !is_damaged(&one.head)
+        })
         .collect();
     elsewhere.sort_by_key(|one| (&one.head.chain, std::cmp::Reverse(one.head.seq)));
     elsewhere.dedup_by_key(|one| &one.head.chain);
@@ -77,9 +87,18 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
             head.chain, head.seq
         )
     });
-    let lines: Vec<_> =
-        chains.iter().flat_map(describe).chain(notes).map(|line| printable(&line)).collect();
-    let json = json!({ "ok": verdict.is_ok(), "chains": chains, "elsewhere": elsewhere });
+    let retired = chains
+        .iter()
+        .filter(|chain| is_retired(chain))
+        .map(|chain| format!("{} is retired: its damage fails nothing", chain.head.chain));
+    let lines = chains
+        .iter()
+        .flat_map(describe)
+        .chain(notes)
+        .chain(retired)
+        .chain(problems.iter().skip(1).cloned());
+    let lines: Vec<_> = lines.map(|line| printable(&line)).collect();
+    let json = json!({ "ok": verdict.is_ok(), "chains": chains, "elsewhere": elsewhere, "problems": problems });
     Ok(Report { text: lines.join("\n"), json, verdict })
 }
 
@@ -99,7 +118,19 @@ fn check(log: &Log, known: &Known, heads: &[Head], complete: bool) -> Result<Che
     for (forged, _) in kept.extract_if(.., |(one, _)| !one.is_genuine()) {
         problems.push(format!("the checkpoint of {} was forged", forged.head.chain));
     }
-    log.archives.iter().for_each(|archive| archive.forget_listing());
+    for archive in &log.archives {
+        let hidden = archive.hidden_files()?.into_iter();
+        problems.extend(hidden.map(|place| {
+            format!("{place} was written over or deleted; the bucket has its earlier version")
+        }));
+        archive.forget_listing();
+    }
+    problems.extend(
+        log.sources()
+            .strays()?
+            .iter()
+            .map(|place| format!("{place} was not checked; unpack it, or give it its name back")),
+    );
 
     let present = copies.iter().map(Sources::chains).collect::<Result<Vec<_>, _>>()?;
     let first_with = |head: &Head| {
@@ -112,13 +143,27 @@ fn check(log: &Log, known: &Known, heads: &[Head], complete: bool) -> Result<Che
         let is_own_archive =
             archive.zip(own_archive).is_some_and(|(this, own)| this.path == own.path);
         let whole = |head: &Head, is_due: bool| if is_due { head.seq } else { 0 };
+        // Retention may have removed an old head's records from the folder.
+        let archived_in = |head: &Head| {
+            kept.iter()
+                .find(|(one, at)| {
+                    at.is_some() && one.head.chain == head.chain && one.archived >= head.seq
+                })?
+                .1
+        };
         let typed = heads.iter().map(|head| Expected {
             head: head.clone(),
-            reaches: whole(head, first_with(head) == index),
+            reaches: whole(head, archived_in(head).unwrap_or(first_with(head)) == index),
         });
-        let from_checkpoints = kept.iter().map(|(one @ Checkpoint { head, .. }, found_in)| {
-            let is_written_here =
-                log.is_the_config_s && found_in.is_none() && known.is_written_here(one);
+        let kept_since = archive.map(|archive| Timestamp::now() - archive.keep_for);
+        let in_force = kept.iter().filter(|(one, found_in)| {
+            !(one.is_retired && found_in.is_none())
+                && kept_since.is_none_or(|since| one.time >= since)
+        });
+        let from_checkpoints = in_force.map(|(one @ Checkpoint { head, .. }, found_in)| {
+            let is_written_here = log.is_the_config_s
+                && found_in.is_none()
+                && (known.is_written_here(one) || present[0].contains_key(&head.chain));
             let is_due =
                 if is_written_here { index == 0 } else { complete && first_with(head) == index };
             let archived =
@@ -128,7 +173,7 @@ fn check(log: &Log, known: &Known, heads: &[Head], complete: bool) -> Result<Che
         let trust = Trust {
             keys: if log.keys.is_empty() { known.keys() } else { log.keys.clone() },
             heads: typed.chain(from_checkpoints).collect(),
-            kept_since: archive.map(|archive| Timestamp::now() - archive.keep_for),
+            kept_since,
         };
         reports.extend(copy.verify(&trust, &|bytes| bar.inc(bytes))?);
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_audit::Signer;
+use nodeproof_audit::{Role, Signer};
 use nodeproof_decision::{Loopback, Record, TpmNeed};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Claim;
@@ -167,6 +167,16 @@ impl Checks {
                     )
                 }),
         };
+        if usable.is_ok() && key.exists() && config.paths.audit.is_dir() {
+            let end = crate::trail::home(config, None)
+                .and_then(|home| Ok(home.end(&home.chain(Role::Verifier))?));
+            self.add(
+                "audit log",
+                end.map(|end| {
+                    format!("it goes on after record {}", end.map_or(0, |(head, _)| head.seq))
+                }),
+            );
+        }
         self.add("audit key", usable);
         self.secret("audit key", key);
         if let Some(settings) = &audit.webhook {

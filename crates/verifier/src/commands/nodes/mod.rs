@@ -169,14 +169,17 @@ async fn carry_out(
     };
     let change = plan::edit(&**ledger, &instance, |record| Some(edit(record)));
     // What lets a machine in needs its record first. What keeps one out must not wait for it.
-    let (after, recorded) = if action == Action::Revoke {
-        (change.await?, site.admin().record(event).await)
+    let (admin, change) = (site.admin(), async { change.await.map(Option::unwrap_or_default) });
+    let (after, evicted, recorded) = if action == Action::Revoke {
+        let after = change.await?;
+        let eviction =
+            async { if evict { site.evict(&instance, &after).await.map(Some) } else { Ok(None) } };
+        let (evicted, recorded) = tokio::join!(eviction, admin.record(event));
+        (after, evicted, recorded)
     } else {
-        let audit_id = site.admin().record(event).await?;
-        (change.await?, Ok(audit_id))
+        let audit_id = admin.record(event).await?;
+        (change.await?, Ok(None), Ok(audit_id))
     };
-    let after = after.unwrap_or_default();
-    let evicted = if evict { site.evict(&instance, &after).await.map(Some) } else { Ok(None) };
     let audit_id = recorded.map_err(|error| {
         Error::Temporary(format!("{instance} is revoked, but that is not recorded: {error}"))
     })?;
@@ -218,7 +221,7 @@ impl Action {
         let alive = view::expiry(before).filter(|until| *until > Timestamp::now());
         let certificates = alive.map_or(String::new(), |until| match denies {
             true => format!(" Where the API server asks the authorization webhook, its new requests are denied; elsewhere its certificates work until {until:.0}."),
-            false => format!(" Kubernetes accepts the certificates that it holds until {until:.0}."),
+            false => format!(" Kubernetes accepts the client certificates that it holds until {until:.0}."),
         });
         match self {
             Self::Revoke if *before == Record::default() && config.kubernetes.is_none() => {

@@ -15,6 +15,8 @@ use crate::Error;
 /// Kubernetes gives it for certificates from 1.32 on.
 const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
 
+const TOKEN_USER: &str = "system:bootstrap:";
+
 #[derive(Default)]
 pub struct Uses {
     events: u64,
@@ -106,10 +108,12 @@ impl Uses {
         rollout: &Rollout,
     ) {
         self.events += 1;
-        let Some(name) = user
+        let node = user
             .username
             .strip_prefix(Node::USER_PREFIX)
-            .filter(|name| !rollout.is_control_plane(name))
+            .filter(|name| !rollout.is_control_plane(name));
+        let Some(name) =
+            node.or(Some(user.username.as_str()).filter(|name| name.starts_with(TOKEN_USER)))
         else {
             return;
         };
@@ -129,6 +133,10 @@ impl Uses {
         self.unexplained.remove(&Some(certificate));
     }
 
+    pub fn explain_token(&mut self, id: &str) {
+        self.unexplained.get_mut(&None).map(|users| users.remove(&format!("{TOKEN_USER}{id}")));
+    }
+
     pub fn summary(&self) -> String {
         format!(
             "Events of the API server: {}; credentials of nodes in them: {}.",
@@ -140,7 +148,7 @@ impl Uses {
     pub fn unexplained(self) -> impl Iterator<Item = (String, String)> {
         let mut all = Vec::new();
         for (certificate, by_node) in self.unexplained {
-            let what = certificate.map_or("a credential with no certificate's ID, such as a token or any before Kubernetes 1.32".into(), |hash| {
+            let what = certificate.map_or("a token that this log does not issue, or a certificate that Kubernetes before 1.32 does not name".into(), |hash| {
                 format!("the certificate {hash}, which this log neither issues nor adopts")
             });
             all.extend(by_node.into_iter().map(|(node, Use { count, last, source })| {

@@ -64,10 +64,19 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
     let events = ["admitted", "joined", "issued", "operator", "collected"].map(String::from).into();
     log.each(&Filter { events, ..Filter::default() }, |record, _| {
         record.all_certificates().for_each(|one| uses.explain(one.fingerprint));
+        record.token_id.iter().for_each(|id| uses.explain_token(id));
         told.add(record, now);
         Ok(())
     })?;
 
+    // Retention may have removed their records.
+    for (instance, record) in ledger.records().await? {
+        let name = record.name().map(ToString::to_string).unwrap_or_default();
+        record
+            .certificates
+            .iter()
+            .for_each(|one| told.add_certificate(&instance.to_string(), &name, &one.into(), now));
+    }
     for name in nodes {
         outcome.check_node(&name, &told, &*ledger).await?;
     }
@@ -92,12 +101,22 @@ impl Told {
         if has_joined || record.event == "collected" || record.action.starts_with("forget") {
             self.admitted.insert(name.clone(), has_joined);
         }
-        for certificate in record.all_certificates().filter(|one| one.expires_at > now) {
-            self.live
-                .entry(instance.clone())
-                .or_insert_with(|| (name.clone(), Vec::new()))
-                .1
-                .push(certificate.clone());
+        record.all_certificates().for_each(|one| self.add_certificate(&instance, &name, one, now));
+    }
+
+    fn add_certificate(
+        &mut self,
+        instance: &str,
+        name: &str,
+        certificate: &IssuedCertificate,
+        now: Timestamp,
+    ) {
+        if certificate.expires_at > now {
+            let (_, live) =
+                self.live.entry(instance.into()).or_insert_with(|| (name.into(), Vec::new()));
+            if !live.iter().any(|known| known.fingerprint == certificate.fingerprint) {
+                live.push(certificate.clone());
+            }
         }
     }
 }

@@ -1,0 +1,136 @@
+//! Sharing STS's quota among callers of whom nothing is proven yet.
+//!
+//! Callers take turns: each has at most one place in the queue, however much it sends, so a node
+//! waits behind the other callers and not behind their requests. Alone, one gets the whole rate, as
+//! many nodes behind one address need. One whose evidence keeps failing goes to a slow lane.
+
+use std::time::Duration;
+
+use nodeproof_decision::Refusal;
+use nodeproof_protocol::Claim;
+use tokio::time::{Instant, timeout};
+
+use crate::pace::{Pacer, Pacers, Slots, Source};
+use crate::{Caller, Standing};
+
+// With the burst, STS's quota of 600 a second.
+const CALLS: u32 = 500;
+const BURST: u32 = 50;
+const CALLS_FOR_SUSPECTS: u32 = 50;
+/// And then one a second. An honest agent gives up at its first.
+const FAILURES_FORGIVEN: u32 = 20;
+
+/// As far as callers can be told apart.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Asker {
+    /// It holds that machine's pinned key, so no pod at its address can spend its turns.
+    Holder(Claim),
+    /// With the machine whose signed document it has shown, if any.
+    At(Source, Option<Claim>),
+}
+
+pub struct Lanes {
+    open: Pacer,
+    slow: Pacer,
+    places: Slots<Asker>,
+    failures: Pacers<Asker>,
+}
+
+impl Asker {
+    pub fn new(caller: Caller, claim: &Claim, has_document: bool) -> Self {
+        match caller.standing {
+            Standing::Holder => Self::Holder(claim.clone()),
+            Standing::Known | Standing::Stranger => {
+                Self::At(caller.source.into(), has_document.then(|| claim.clone()))
+            }
+        }
+    }
+}
+
+impl Lanes {
+    pub fn new() -> Self {
+        Self {
+            open: Pacer::new(Duration::from_secs(1) / CALLS, BURST),
+            slow: Pacer::per_second(CALLS_FOR_SUSPECTS),
+            places: Slots::new(1),
+            failures: Pacers::new(Duration::from_secs(1), FAILURES_FORGIVEN),
+        }
+    }
+
+    pub async fn call<T>(
+        &self,
+        asker: Asker,
+        patience: Duration,
+        call: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        let busy = || Refusal::RateLimited("too many claims are waiting for STS".into());
+        let (deadline, failures) = (Instant::now() + patience, self.failures.of(asker.clone()));
+        let place = timeout(patience, self.places.take(asker)).await.map_err(|_| busy())?;
+        let lane = if failures.is_spent() { &self.slow } else { &self.open };
+        lane.turn(deadline.duration_since(Instant::now())).await.map_err(|_| busy())?;
+        drop(place);
+
+        let result = call.await;
+        if let Err(Refusal::BadEvidence(_)) = &result {
+            // It may run up a debt, so that a flood does not get out between two failures.
+            let _ = failures.reserve(patience);
+        }
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{IpAddr, Ipv4Addr};
+    use std::sync::Arc;
+
+    use tokio::task::JoinSet;
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(10);
+
+    fn at(n: u32) -> Asker {
+        Asker::At(IpAddr::from(Ipv4Addr::from(0xc612_0000 + n)).into(), None)
+    }
+
+    /// When its call was made, if it was.
+    async fn ask(lanes: Arc<Lanes>, asker: Asker, is_honest: bool) -> Option<Duration> {
+        let (start, mut called) = (Instant::now(), None);
+        let call = async {
+            called = Some(start.elapsed());
+            if is_honest { Ok(()) } else { Err(Refusal::BadEvidence(String::new())) }
+        };
+        let _ = lanes.call(asker, PATIENCE, call).await;
+        called
+    }
+
+    async fn served(all: JoinSet<Option<Duration>>) -> usize {
+        all.join_all().await.into_iter().flatten().count()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_whole_cluster_gets_through_from_one_address_or_from_many_and_no_more() {
+        for sources in [1, 6000] {
+            let lanes = Arc::new(Lanes::new());
+            let count =
+                served((0..6000).map(|n| ask(lanes.clone(), at(n % sources), true)).collect())
+                    .await;
+            assert!((5000..=5051).contains(&count), "{count}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_delays_no_other_caller_and_gets_the_slow_lane_once_it_fails() {
+        for (is_honest, most) in [(true, 5051), (false, 560)] {
+            let lanes = Arc::new(Lanes::new());
+            let flood = (0..9000).map(|_| ask(lanes.clone(), at(0), is_honest)).collect();
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let pod = Caller { standing: Standing::Holder, source: [198, 18, 0, 0].into() };
+            for other in [at(1), Asker::new(pod, &"inventory/a".parse().unwrap(), false)] {
+                assert!(ask(lanes.clone(), other, true).await.unwrap() < Duration::from_millis(10));
+            }
+            assert!(served(flood).await <= most);
+        }
+    }
+}

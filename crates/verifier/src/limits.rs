@@ -1,0 +1,137 @@
+//! How much one caller may make the verifier do. `docs/limits.md` lists these and the others.
+//!
+//! No limit is counted against a machine for what an unproven caller says, or anyone could lock it out.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use nodeproof_clouds::pace::{Pacer, Pacers, Slots, Source};
+use nodeproof_clouds::{Caller, Standing};
+use nodeproof_decision::{CallbackTarget, Refusal};
+use nodeproof_protocol::Claim;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
+
+/// Twice the largest cluster, all behind one address; and then more than a verifier can serve.
+const CONNECTIONS_AT_ONCE: u32 = 10_000;
+const CONNECTIONS_A_SECOND: u32 = 1000;
+/// Each costs a handshake. Past this, a caller that is over a limit is just hung up on.
+const APOLOGIES_A_SECOND: u32 = 100;
+/// An agent makes one join at a time.
+const CALLBACKS_PER_CALLER: usize = 2;
+const CALLBACKS_PER_LANE: usize = 4;
+const CALLBACK_PATIENCE: Duration = Duration::from_secs(5);
+/// Each is a record and two certificates. An honest node renews twice in a certificate's life.
+const RENEWALS_AT_ONCE: u32 = 300;
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Limits {
+    connections: Pacers<Source>,
+    apologies: Pacer,
+    callers: Slots<(IpAddr, Lane, Source)>,
+    lanes: Slots<(IpAddr, Lane)>,
+    renewals: Pacers<Claim>,
+}
+
+/// Each target has all three, so that strangers who keep theirs full take nothing from the machine.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Lane {
+    HoldsItsKey,
+    AtItsAddress,
+    Stranger,
+}
+
+impl Limits {
+    pub fn new() -> Self {
+        let second = Duration::from_secs(1);
+        Self {
+            connections: Pacers::new(second / CONNECTIONS_A_SECOND, CONNECTIONS_AT_ONCE),
+            apologies: Pacer::new(second / APOLOGIES_A_SECOND, APOLOGIES_A_SECOND),
+            callers: Slots::new(CALLBACKS_PER_CALLER),
+            lanes: Slots::new(CALLBACKS_PER_LANE),
+            renewals: Pacers::new(RENEWAL_INTERVAL, RENEWALS_AT_ONCE),
+        }
+    }
+
+    pub fn may_connect(&self, source: IpAddr) -> bool {
+        self.connections.of(source.into()).try_turn().is_ok()
+    }
+
+    pub fn may_apologise(&self) -> bool {
+        self.apologies.try_turn().is_ok()
+    }
+
+    /// Hold the result for as long as the callback takes.
+    pub async fn callback(
+        &self,
+        target: CallbackTarget,
+        caller: Caller,
+    ) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
+        self.callback_to(target.address().ip(), caller).await
+    }
+
+    async fn callback_to(
+        &self,
+        target: IpAddr,
+        Caller { standing, source }: Caller,
+    ) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
+        let lane = match standing {
+            Standing::Holder => Lane::HoldsItsKey,
+            Standing::Known | Standing::Stranger if source == target => Lane::AtItsAddress,
+            Standing::Known | Standing::Stranger => Lane::Stranger,
+        };
+        let both = async {
+            [
+                self.callers.take((target, lane, source.into())).await,
+                self.lanes.take((target, lane)).await,
+            ]
+        };
+        let busy =
+            |_| Refusal::RateLimited(format!("too many callbacks to {target} are under way"));
+        timeout(CALLBACK_PATIENCE, both).await.map_err(busy)
+    }
+
+    /// Only for a join that has passed every check.
+    pub fn check_renewal(&self, instance: &Claim) -> Result<(), Refusal> {
+        let busy = |_| Refusal::RateLimited(format!("{instance} renews in a loop"));
+        self.renewals.of(instance.clone()).try_turn().map_err(busy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(last: u8) -> IpAddr {
+        [198, 18, 0, last].into()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn callbacks_to_one_target_are_bounded_and_no_caller_takes_the_machine_s_own() {
+        let (limits, mut held) = (Limits::new(), Vec::new());
+        let mut granted = async |standing, source, tries| {
+            let before = held.len();
+            for _ in 0..tries {
+                held.extend(
+                    limits
+                        .callback_to(address(1), Caller { standing, source: address(source) })
+                        .await,
+                );
+            }
+            held.len() - before
+        };
+        assert_eq!(granted(Standing::Known, 7, 9).await, 2, "one stranger leaves room for another");
+        assert_eq!(granted(Standing::Known, 8, 9).await + granted(Standing::Known, 9, 9).await, 2);
+        assert_eq!(granted(Standing::Known, 1, 9).await, 2, "at the machine's address");
+        assert_eq!(granted(Standing::Holder, 1, 1).await, 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_source_and_a_machine_each_have_a_budget_of_their_own() {
+        let (limits, claim) =
+            (Limits::new(), |name: &str| format!("inventory/{name}").parse().unwrap());
+        assert_eq!((0..20_000).filter(|_| limits.may_connect(address(1))).count(), 10_000);
+        assert_eq!((0..1000).filter(|_| limits.check_renewal(&claim("a")).is_ok()).count(), 300);
+        assert!(limits.may_connect(address(2)) && limits.check_renewal(&claim("b")).is_ok());
+    }
+}

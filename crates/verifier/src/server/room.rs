@@ -1,0 +1,186 @@
+//! Who gets a connection when there are too many.
+//!
+//! Turning every newcomer away would let whoever holds the most lock all others out. So a newcomer
+//! takes the seat of a source that has more than its own, or of any connection that has stalled. A
+//! caller that has proven itself keeps its seat.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use nodeproof_clouds::pace::Source;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+/// An honest caller has made its claim by then, unless the verifier is too busy to take more anyway.
+const STALLED: Duration = Duration::from_secs(3);
+/// Past the limit, for those that are leaving and those that are told to come back.
+const MAX_STANDING: usize = 256;
+
+pub struct Room {
+    seats: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Every connection that is open.
+    present: usize,
+    seated: BTreeSet<u64>,
+    /// Rises, so that the lowest is the oldest.
+    next: u64,
+    unproven: HashMap<Source, BTreeMap<u64, CancellationToken>>,
+    by_share: BTreeSet<(usize, Source)>,
+    /// Those that have asked for nothing yet.
+    silent: BTreeMap<u64, (Source, Instant)>,
+}
+
+/// One connection's, until it is dropped.
+pub struct Seat {
+    room: Arc<Room>,
+    number: u64,
+    source: Source,
+    /// If so, it may only be told to come back.
+    pub is_standing: bool,
+    /// Also when the verifier stops.
+    pub lost: CancellationToken,
+}
+
+impl Room {
+    pub fn new(seats: usize) -> Arc<Self> {
+        Arc::new(Self { seats, state: Mutex::default() })
+    }
+
+    /// `None` if there is not even room to stand.
+    pub fn enter(self: &Arc<Self>, source: Source, stopping: &CancellationToken) -> Option<Seat> {
+        let mut state = self.state();
+        if state.present >= self.seats + MAX_STANDING.min(self.seats / 4) {
+            return None;
+        }
+        if state.seated.len() >= self.seats {
+            state.make_room_for(source);
+        }
+        (state.present, state.next) = (state.present + 1, state.next + 1);
+        let (number, lost, is_standing) =
+            (state.next, stopping.child_token(), state.seated.len() >= self.seats);
+        if !is_standing {
+            state.seated.insert(number);
+            state.silent.insert(number, (source, Instant::now()));
+            state.change_share(source, |share| share.insert(number, lost.clone()));
+        }
+        Some(Seat { room: self.clone(), number, source, is_standing, lost })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn make_room_for(&mut self, newcomer: Source) {
+        let own = self.unproven.get(&newcomer).map_or(0, BTreeMap::len);
+        let greedy = self.by_share.last().filter(|(share, _)| *share > own + 1);
+        let greedy = greedy.and_then(|(_, source)| {
+            Some((*self.unproven.get(source)?.first_key_value()?.0, *source))
+        });
+        let stalled =
+            self.silent.first_key_value().filter(|(_, (_, since))| since.elapsed() >= STALLED);
+        if let Some((number, source)) =
+            greedy.or(stalled.map(|(number, (source, _))| (*number, *source)))
+        {
+            self.seated.remove(&number);
+            self.settle(number, source).inspect(CancellationToken::cancel);
+        }
+    }
+
+    /// Takes it off the lists of those that can lose their seats.
+    fn settle(&mut self, number: u64, source: Source) -> Option<CancellationToken> {
+        self.silent.remove(&number);
+        self.change_share(source, |share| share.remove(&number))
+    }
+
+    fn change_share<T>(
+        &mut self,
+        source: Source,
+        change: impl FnOnce(&mut BTreeMap<u64, CancellationToken>) -> T,
+    ) -> T {
+        let mut share = self.unproven.remove(&source).unwrap_or_default();
+        self.by_share.remove(&(share.len(), source));
+        let result = change(&mut share);
+        if !share.is_empty() {
+            self.by_share.insert((share.len(), source));
+            self.unproven.insert(source, share);
+        }
+        result
+    }
+}
+
+impl Seat {
+    /// From here on it is waiting for us, and has not stalled.
+    pub fn has_asked(&self) {
+        self.room.state().silent.remove(&self.number);
+    }
+
+    /// For a caller that has proven itself.
+    pub fn keep(&self) {
+        self.room.state().settle(self.number, self.source);
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut state = self.room.state();
+        state.settle(self.number, self.source);
+        state.seated.remove(&self.number);
+        state.present -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::IpAddr;
+
+    use super::*;
+
+    fn enter(room: &Arc<Room>, source: u8) -> Option<Seat> {
+        room.enter(IpAddr::from([198, 18, 0, source]).into(), &CancellationToken::new())
+    }
+
+    fn lost(seats: &[Seat]) -> Vec<usize> {
+        (0..seats.len()).filter(|at| seats[*at].lost.is_cancelled()).collect()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_newcomer_takes_the_oldest_unproven_seat_of_whoever_has_most() {
+        let room = Room::new(8);
+        let seats: Vec<_> =
+            [1, 2, 2, 2, 2, 2, 2, 2].map(|source| enter(&room, source).unwrap()).into();
+        seats.iter().for_each(Seat::has_asked);
+        seats[1].keep();
+        tokio::time::advance(STALLED).await;
+        assert!(enter(&room, 2).unwrap().is_standing && lost(&seats).is_empty());
+        assert!(!enter(&room, 3).unwrap().is_standing);
+        assert_eq!(lost(&seats), [2]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn among_equals_only_a_stalled_connection_loses_its_seat() {
+        let room = Room::new(4);
+        let seats: Vec<_> = (1..=4).map(|source| enter(&room, source).unwrap()).collect();
+        seats[0].has_asked();
+        assert!(enter(&room, 9).unwrap().is_standing);
+        tokio::time::advance(STALLED).await;
+        assert!(!enter(&room, 9).unwrap().is_standing);
+        assert_eq!(lost(&seats), [1]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_number_of_connections_has_an_end_and_an_empty_room_holds_nothing() {
+        let room = Room::new(8);
+        let seats: Vec<_> = (0..100).filter_map(|n| enter(&room, n / 8)).collect();
+        assert_eq!(seats.len(), 10);
+        drop(seats);
+        let State { present, seated, unproven, by_share, silent, .. } = &*room.state();
+        assert_eq!(present + seated.len() + unproven.len() + by_share.len() + silent.len(), 0);
+    }
+}
