@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 
 use nodeproof_protocol::message::{ControlPlane, Finish, Grant, Node, Proof, Recognised, Welcome};
-use nodeproof_protocol::{Claim, Keys, Session};
+use nodeproof_protocol::tpm::TpmProof;
+use nodeproof_protocol::{Binding, Claim, Keys, Session};
 
 use crate::connection::Connection;
 use crate::keys::PrivateKey;
@@ -35,15 +36,49 @@ impl<'a> Held<'a> {
     }
 }
 
+/// A join that has had its callback, and has changed nothing yet.
+pub(crate) struct Proven {
+    pub node: Node,
+    /// If the verifier challenged the TPM.
+    pub tpm: Option<TpmProof>,
+    binding: Binding,
+    client_key: PrivateKey,
+    serving_key: PrivateKey,
+}
+
 pub async fn attempt(
     server: SocketAddr,
     settings: &Settings,
     claim: &Claim,
-    Held { identity, kubelet_key, tpm }: Held<'_>,
+    held: Held<'_>,
 ) -> Result<Joined, Error> {
     let mut connection = Connection::open(server, settings).await?;
     let welcome = connection.hello(settings, Some(claim.clone())).await?;
+    let Proven { node, tpm, binding, client_key, serving_key } =
+        prove(&mut connection, &welcome, settings, claim, held).await?;
 
+    let finish = Finish {
+        client_csr: client_key.request(&node),
+        serving_csr: serving_key.serving_request(&node),
+        labels: settings.kubelet.labels.clone(),
+        adoption: held.kubelet_key.and_then(|key| key.prove(binding)),
+        tpm,
+    };
+    let grant = connection.ask(&finish).await?;
+    if grant.client_certificate.is_some() == grant.bootstrap_token.is_some() {
+        return Err(connection.failed("it gave a kind of credential that this agent does not know"));
+    }
+    let Welcome { control_plane, callback_port, .. } = welcome;
+    Ok(Joined { node, control_plane, callback_port, grant, client_key, serving_key })
+}
+
+pub(crate) async fn prove(
+    connection: &mut Connection,
+    welcome: &Welcome,
+    settings: &Settings,
+    claim: &Claim,
+    Held { identity, tpm, .. }: Held<'_>,
+) -> Result<Proven, Error> {
     let (client_key, serving_key) = (PrivateKey::generate(), PrivateKey::generate());
     let (signer, in_tpm) = tpm.and_then(|tpm| Some((tpm, tpm.identity()?))).unzip();
     let keys = Keys {
@@ -54,8 +89,7 @@ pub async fn attempt(
     let exporter = connection.exporter().clone();
     let session = Session { cluster: settings.cluster.clone(), claim: claim.clone(), exporter };
     let binding = session.bind(&keys);
-    let evidence = settings.machine.evidence(&welcome, binding).await?;
-
+    let evidence = settings.machine.evidence(welcome, binding).await?;
     let signature = signer.map_or_else(|| Ok(identity.sign(binding)), |tpm| tpm.sign(binding))?;
 
     let responder = Responder::start(&settings.listen, welcome.callback_port, &session.exporter)?;
@@ -64,20 +98,6 @@ pub async fn attempt(
     responder.stop().await;
     let Recognised { node, tpm: challenge } = reply?;
 
-    let finish = Finish {
-        client_csr: client_key.request(&node),
-        serving_csr: serving_key.serving_request(&node),
-        labels: settings.kubelet.labels.clone(),
-        adoption: kubelet_key.and_then(|key| key.prove(binding)),
-        tpm: tpm
-            .zip(challenge)
-            .map(|(tpm, challenge)| tpm.prove(&challenge, binding))
-            .transpose()?,
-    };
-    let grant = connection.ask(&finish).await?;
-    if grant.client_certificate.is_some() == grant.bootstrap_token.is_some() {
-        return Err(connection.failed("it gave a kind of credential that this agent does not know"));
-    }
-    let Welcome { control_plane, callback_port, .. } = welcome;
-    Ok(Joined { node, control_plane, callback_port, grant, client_key, serving_key })
+    let tpm = tpm.zip(challenge).map(|(tpm, challenge)| tpm.prove(&challenge, binding));
+    Ok(Proven { node, tpm: tpm.transpose()?, binding, client_key, serving_key })
 }

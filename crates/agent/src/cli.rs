@@ -6,10 +6,6 @@ use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use nodeproof_agent::tpm::{KeyKind, TpmSettings};
-use nodeproof_agent::{
-    Error, Kubelet, Listen, Machine, Settings, detect_provider, responder, trust,
-};
 use nodeproof_clouds::aws::evidence::{self, Signer};
 use nodeproof_clouds::evidence::named;
 use nodeproof_clouds::registry::HOSTS;
@@ -20,6 +16,9 @@ use nodeproof_protocol::{
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+
+use crate::tpm::{KeyKind, TpmSettings};
+use crate::{Error, Kubelet, Listen, Machine, Settings, detect_provider, responder, trust};
 
 const EXIT_CODES: &str = "Exit codes: 0 done; 1 refused; 2 usage or configuration; 3 gave up on \
                           something temporary.";
@@ -45,6 +44,9 @@ pub enum Command {
     /// Join the cluster. Safe to run at every boot
     #[command(after_help = JOIN_EXAMPLE)]
     Join(Box<Join>),
+    /// Try each step of a join once, change nothing, and say what to fix. Exits with 1 if one fails
+    #[command(after_help = JOIN_EXAMPLE.replace(" join ", " doctor "))]
+    Doctor(Box<Join>),
     /// Renew the certificates if that is due, and follow the control plane's addresses
     #[command(after_help = "Example:\n  nodeproof-agent renew --resident")]
     Renew(Renew),
@@ -300,7 +302,7 @@ impl Join {
     }
 }
 
-fn label(text: &str) -> Result<(LabelKey, LabelValue), Invalid> {
+pub fn label(text: &str) -> Result<(LabelKey, LabelValue), Invalid> {
     let parts = text.trim().split_once('=');
     let (key, value) = parts.ok_or_else(|| Invalid::new("label", text, "write KEY=VALUE"))?;
     Ok((key.parse()?, value.parse()?))

@@ -7,10 +7,11 @@ use std::time::Duration;
 use nodeproof_protocol::{Claim, Fingerprint};
 
 use crate::connection::Connection;
+use crate::keys::PrivateKey;
 use crate::responder::Reservation;
 use crate::retry::Retry;
 use crate::state::{State, Store};
-use crate::tpm::{self, OpenTpm};
+use crate::tpm::{self, OpenTpm, Tpm};
 use crate::{Error, Held, KubeletKey, Settings, Status, attempt, hosts, kubelet};
 
 /// How long a boot waits to attest, if the node holds good credentials.
@@ -209,16 +210,7 @@ impl Agent<'_> {
             store.save(&State { owes_attestation: true, ..attested.clone() })?;
         }
         let kubelet_key = KubeletKey::find(&self.root, &settings.kubelet, earlier.is_none())?;
-        let tpm = match &settings.tpm {
-            Some(wanted) => {
-                let open = self.open_tpm.ok_or_else(tpm::unsupported)?;
-                let seed = wanted
-                    .holds_identity
-                    .then(|| *Fingerprint::of(identity.pem().as_bytes()).as_bytes());
-                Some(retry.until_ok(async || open(wanted, seed)).await?)
-            }
-            None => None,
-        };
+        let tpm = retry.until_ok(async || self.tpm_for(&settings, &identity)).await?;
         let held =
             Held { identity: &identity, kubelet_key: kubelet_key.as_ref(), tpm: tpm.as_deref() };
         let try_one = |server| attempt(server, trusting, &claim, held);
@@ -245,6 +237,17 @@ impl Agent<'_> {
             }
         }
         self.commit(store, state)
+    }
+
+    pub(crate) fn tpm_for(
+        &self,
+        settings: &Settings,
+        identity: &PrivateKey,
+    ) -> Result<Option<Box<dyn Tpm>>, Error> {
+        let Some(wanted) = &settings.tpm else { return Ok(None) };
+        let open = self.open_tpm.ok_or_else(tpm::unsupported)?;
+        let seed = || *Fingerprint::of(identity.pem().as_bytes()).as_bytes();
+        open(wanted, wanted.holds_identity.then(seed)).map(Some)
     }
 
     /// Asks each verifier once where the control plane is now.

@@ -65,7 +65,8 @@ impl Error {
 
 fn describe(Refused { reason, message, audit_id, .. }: &Refused) -> String {
     let audit = audit_id.as_ref().map(|id| format!(" (audit ID {id})")).unwrap_or_default();
-    format!("{}{audit}. {}", printable(reason), printable(message))
+    let reason = printable(reason);
+    format!("{reason}{audit}. {} [manual: reasons.md#{reason}]", printable(message))
 }
 
 fn hint(cause: &io::Error) -> &'static str {

@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::unistd::{AccessFlags, access};
+
 use crate::Error;
 
 pub const SECRET: u32 = 0o600;
@@ -73,4 +75,10 @@ pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
     name.into()
+}
+
+/// Whether `folder` could be made and written in. It leaves the disk as it is.
+pub fn check_writable(folder: &Path) -> Result<(), Error> {
+    let nearest = folder.ancestors().find(|folder| folder.is_dir()).unwrap_or(folder);
+    access(nearest, AccessFlags::W_OK).map_err(|errno| Error::file(nearest)(errno.into()))
 }

@@ -45,7 +45,7 @@ pub fn ensure(root: &Path, control_plane: &ControlPlane) -> Result<bool, Error> 
 }
 
 /// Works on bytes, since other people's lines need not be UTF-8.
-fn with_block(hosts: &[u8], control_plane: &ControlPlane) -> Vec<u8> {
+pub fn with_block(hosts: &[u8], control_plane: &ControlPlane) -> Vec<u8> {
     let lines = || hosts.split_inclusive(|byte| *byte == b'\n');
     let place = lines().position(is_ours).unwrap_or(usize::MAX);
     let mut new: Vec<u8> = lines().take(place).flatten().copied().collect();

@@ -6,11 +6,16 @@
 
 mod adoption;
 mod attempt;
+pub mod cli;
 mod commands;
 pub mod connection;
 mod credential;
+pub mod doctor;
 mod error;
 mod files;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod hosts;
 pub mod keys;
 mod kubelet;

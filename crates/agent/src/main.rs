@@ -1,6 +1,5 @@
 //! `nodeproof-agent`: parses the command line, calls the library and prints the result.
 
-mod cli;
 #[cfg(feature = "tpm")]
 mod tss;
 
@@ -9,12 +8,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
+use nodeproof_agent::cli::{Cli, Command};
+use nodeproof_agent::doctor::Diagnosis;
 use nodeproof_agent::tpm::OpenTpm;
 use nodeproof_agent::{Agent, Error, Outcome, Status};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cli::{Cli, Command};
 #[cfg(feature = "tpm")]
 use crate::tss::describe as describe_tpm;
 
@@ -50,6 +50,9 @@ async fn run(Cli { command, root, json }: Cli) -> Result<ExitCode, Error> {
     let agent = |timeout| Agent { root: root.clone(), timeout, say: &say, open_tpm: OPEN_TPM };
     match command {
         Command::Join(join) => report(agent(join.timeout).join(join.settings()?).await?, json),
+        Command::Doctor(join) => {
+            return Ok(diagnose(&agent(Duration::ZERO).doctor(&join.settings()?).await, json));
+        }
         Command::Renew(renew) if renew.resident => {
             stay_resident(&agent(Duration::ZERO), renew.interval, json).await?;
         }
@@ -142,6 +145,20 @@ fn report((outcome, status): (Outcome, Status), json: bool) {
             format!("{name} has joined {cluster}; nothing to do. Renewal is due at {renew_at:.0}.")
         }
     });
+}
+
+fn diagnose(diagnosis: &Diagnosis, json: bool) -> ExitCode {
+    let is_healthy = diagnosis.is_healthy();
+    if json {
+        print(&json!({ "ok": is_healthy, "checks": diagnosis.checks }).to_string());
+    } else {
+        for check in &diagnosis.checks {
+            let status = format!("{:?}", check.status).to_lowercase();
+            print(&format!("{status:<4}  {:<8}  {}", check.name, check.detail));
+        }
+        print("Only a join tries the ledger, the join window and the boot policy.");
+    }
+    if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn show(status: Option<Status>, json: bool) -> ExitCode {

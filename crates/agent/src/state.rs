@@ -185,8 +185,17 @@ pub(crate) struct Store {
 }
 
 impl Store {
+    pub fn folder(root: &Path) -> PathBuf {
+        root.join(FOLDER)
+    }
+
+    /// Makes no folder.
+    pub fn lock_if_present(root: &Path) -> Result<Option<Self>, Error> {
+        Self::folder(root).is_dir().then(|| Self::lock(root)).transpose()
+    }
+
     pub fn lock(root: &Path) -> Result<Self, Error> {
-        let folder = root.join(FOLDER);
+        let folder = Self::folder(root);
         files::create_folder(&folder, 0o700).map_err(Error::file(&folder))?;
         let lock = File::open(&folder).map_err(Error::file(&folder))?;
         match lock.try_lock() {
@@ -217,19 +226,32 @@ impl Store {
     /// One key per cluster and instance: a disk image that was made from a joined machine gives
     /// each copy a new key, and a mistyped flag never costs the real one.
     pub fn identity(&self, cluster: &ClusterName, claim: &Claim) -> Result<PrivateKey, Error> {
-        let owner = Fingerprint::of(format!("{cluster} {claim}").as_bytes()).hex();
-        let path = self.folder.join(format!("identity-{}.key", &owner[..16]));
-        let Some(pem) = files::read(&path)? else {
-            let key = PrivateKey::generate();
-            files::ensure(&path, key.pem().as_bytes(), files::SECRET)?;
-            return Ok(key);
-        };
-        PrivateKey::from_pem(&String::from_utf8_lossy(&pem)).ok_or_else(|| {
+        if let Some(saved) = self.saved_identity(cluster, claim)? {
+            return Ok(saved);
+        }
+        let key = PrivateKey::generate();
+        files::ensure(&self.identity_path(cluster, claim), key.pem().as_bytes(), files::SECRET)?;
+        Ok(key)
+    }
+
+    pub fn saved_identity(
+        &self,
+        cluster: &ClusterName,
+        claim: &Claim,
+    ) -> Result<Option<PrivateKey>, Error> {
+        let path = self.identity_path(cluster, claim);
+        let Some(pem) = files::read(&path)? else { return Ok(None) };
+        PrivateKey::from_pem(&String::from_utf8_lossy(&pem)).map(Some).ok_or_else(|| {
             Error::Usage(format!(
                 "{} is damaged. Restore it; or remove it, and have an operator run `nodeproof nodes \
                  forget {claim}`",
                 path.display()
             ))
         })
+    }
+
+    fn identity_path(&self, cluster: &ClusterName, claim: &Claim) -> PathBuf {
+        let owner = Fingerprint::of(format!("{cluster} {claim}").as_bytes()).hex();
+        self.folder.join(format!("identity-{}.key", &owner[..16]))
     }
 }

@@ -265,6 +265,8 @@ impl ChainReport {
             torn_tail: false,
         };
         let start = runs.iter().find(|(file, _)| file.listed.size > 0);
+        // Retention removes whole files, so nothing can explain a late start of the first.
+        let is_first_file = start.is_some_and(|(file, _)| file.number == 1);
         let start = start.and_then(|(file, run)| Some((file.place(), run.first?)));
         let mut missing_start = None;
         if let Some((place, first)) = start.filter(|(_, first)| first.seq > 1) {
@@ -287,7 +289,8 @@ impl ChainReport {
 
         report.damage = report.follow(runs).and_then(|()| report.check_reaches(trust)).err();
         // Other damage comes first: it can hide the record that would explain the start.
-        if let (None, Some((file, line, damage))) = (&report.damage, missing_start.or(confession)) {
+        let comes_first = report.damage.is_none() || is_first_file && missing_start.is_some();
+        if let Some((file, line, damage)) = missing_start.or(confession).filter(|_| comes_first) {
             (report.file, report.line, report.damage) = (file, line, Some(damage));
         }
         report

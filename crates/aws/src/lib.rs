@@ -61,14 +61,25 @@ pub async fn credentials(region: &str) -> Option<SharedCredentialsProvider> {
 }
 
 async fn base_config(region: &str) -> SdkConfig {
-    aws_config::from_env()
+    let for_credentials = aws_config::from_env()
         .region(Region::new(region.to_owned()))
-        .http_client(http_client())
+        .http_client(http_client(proxy_for_tls_only()))
         // The batcher paces and the agent retries; retries here would break the ceiling.
         .retry_config(RetryConfig::disabled())
         .timeout_config(TimeoutConfig::builder().operation_timeout(Duration::from_secs(8)).build())
         .load()
-        .await
+        .await;
+    for_credentials.into_builder().http_client(http_client(ProxyConfig::from_env())).build()
+}
+
+/// The instance's and the container's credentials come in plain HTTP. A proxy would see them, or
+/// answer with those of its own machine.
+fn proxy_for_tls_only() -> ProxyConfig {
+    let read = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_lowercase()));
+    match read("HTTPS_PROXY").map(ProxyConfig::https) {
+        Ok(Ok(proxy)) => proxy.no_proxy(read("NO_PROXY").unwrap_or_default()),
+        _ => ProxyConfig::disabled(),
+    }
 }
 
 fn at(base: &SdkConfig, endpoint: Option<&impl AsRef<str>>) -> SdkConfig {
@@ -78,9 +89,9 @@ fn at(base: &SdkConfig, endpoint: Option<&impl AsRef<str>>) -> SdkConfig {
     }
 }
 
-fn http_client() -> SharedHttpClient {
-    aws_smithy_http_client::Builder::new().build_with_connector_fn(|settings, components| {
-        let mut builder = Connector::builder().proxy_config(ProxyConfig::from_env());
+fn http_client(proxy: ProxyConfig) -> SharedHttpClient {
+    aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, components| {
+        let mut builder = Connector::builder().proxy_config(proxy.clone());
         builder.set_connector_settings(settings.cloned());
         builder.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
         builder.tls_provider(tls::Provider::Rustls(CryptoMode::Ring)).build()

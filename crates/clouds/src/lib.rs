@@ -13,6 +13,9 @@ pub mod aws;
 mod batch;
 #[cfg(feature = "evidence")]
 pub mod evidence;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 #[cfg(feature = "lookup")]
 pub mod lookup;
 pub mod metadata;

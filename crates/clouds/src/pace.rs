@@ -52,6 +52,10 @@ impl Pacer {
         self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead)
     }
 
+    fn is_half_spent(&self) -> bool {
+        self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead / 2)
+    }
+
     /// Takes a turn, and returns how long it is until then.
     pub fn reserve(&self, patience: Duration) -> Result<Duration, Busy> {
         let (mut next, now) = (self.next.lock().map_err(|_| Busy)?, Instant::now());
@@ -65,24 +69,32 @@ impl Pacer {
     }
 }
 
-/// A bucket for each key. Their number is bounded: past that, all start afresh.
+/// A bucket for each key. Their number is bounded: past that, new keys share one.
 pub struct Pacers<K> {
     interval: Duration,
     burst: u32,
     each: Mutex<HashMap<K, Arc<Pacer>>>,
+    overflow: Arc<Pacer>,
+    /// A sweep reads every bucket, so a flood of keys must not cause one each.
+    sweeps: Pacer,
 }
 
 impl<K: Hash + Eq> Pacers<K> {
     const MOST: usize = 20_000;
 
     pub fn new(interval: Duration, burst: u32) -> Self {
-        Self { interval, burst, each: Mutex::default() }
+        let (overflow, sweeps) = (Pacer::new(interval, burst).into(), Pacer::per_second(1));
+        Self { interval, burst, each: Mutex::default(), overflow, sweeps }
     }
 
     pub fn of(&self, key: K) -> Arc<Pacer> {
         let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
-        if each.len() >= Self::MOST {
-            each.clear();
+        if each.len() >= Self::MOST && self.sweeps.try_turn().is_ok() {
+            // Those that have used little are forgiven. Nobody gets out of a debt by changing keys.
+            each.retain(|_, pacer| pacer.is_half_spent());
+        }
+        if each.len() >= Self::MOST && !each.contains_key(&key) {
+            return self.overflow.clone();
         }
         each.entry(key).or_insert_with(|| Pacer::new(self.interval, self.burst).into()).clone()
     }
@@ -160,6 +172,16 @@ mod tests {
             }
             assert_eq!(passed, expected);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_of_keys_takes_bounded_room_and_refills_nobody_s_bucket() {
+        let pacers = Pacers::new(Duration::from_secs(60), 4);
+        while pacers.of(0).try_turn().is_ok() {}
+        let passed = (1..100_000).filter(|key| pacers.of(*key).try_turn().is_ok()).count();
+        assert!(passed < 2 * Pacers::<u32>::MOST + 4 && pacers.of(0).is_spent());
+        sleep(Duration::from_secs(1)).await;
+        assert!(pacers.of(100_000).try_turn().is_ok());
     }
 
     #[tokio::test]

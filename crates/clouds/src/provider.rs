@@ -81,7 +81,7 @@ pub struct Caller {
     pub source: IpAddr,
 }
 
-/// Whether the ledger knows the claimed machine. Strangers share a smaller part of a call budget.
+/// Whether the ledger knows the claimed machine. It picks a lane for STS, keys and callbacks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
     /// And the caller has signed with the key that is pinned for it.

@@ -25,6 +25,12 @@ pub struct Gone {
 }
 
 impl Gone {
+    /// For a cloud that never gives one name to two machines, and has given this one's to another.
+    /// It need not then be silent for minutes.
+    pub fn replaced(claim: Claim, presence: &Presence) -> Option<Self> {
+        (*presence == Presence::NotListed).then_some(Self { claim, is_certain: false })
+    }
+
     pub fn instance(&self) -> &Claim {
         &self.claim
     }

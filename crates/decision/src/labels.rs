@@ -62,7 +62,7 @@ impl LabelRules {
         Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$")))
     }
 
-    pub(crate) fn allows(&self, key: &LabelKey, value: &LabelValue) -> bool {
+    pub fn allows(&self, key: &LabelKey, value: &LabelValue) -> bool {
         let label = format!("{key}={value}");
         !key.is_trusted()
             && !CONTROL_PLANE_ROLES.contains(&key.as_str())

@@ -4,7 +4,7 @@ use nodeproof_protocol::callback::{AnswerFrame, Challenge, ChallengeFrame};
 use nodeproof_protocol::message::Node;
 
 use crate::claimed::Subject;
-use crate::{Answered, CallbackTarget, Diversion, Refusal, Voucher};
+use crate::{Answered, CallbackTarget, Diversion, Refusal};
 
 pub struct Located {
     pub(crate) subject: Subject,
@@ -25,10 +25,6 @@ impl Located {
     /// For the audit log. The caller may be told only once it has answered.
     pub fn node(&self) -> &Node {
         &self.subject.node
-    }
-
-    pub fn voucher(&self) -> &Voucher {
-        &self.subject.voucher
     }
 
     /// `diversions` are those that may have been in force while the callback was under way.

@@ -46,9 +46,14 @@ impl Cluster {
                         Err(cause) => cause.to_string(),
                     });
                 let config = async {
-                    let current = KubeConfigOptions::default();
-                    let config = Config::from_custom_kubeconfig(file?, &current);
-                    config.await.map_err(|error| error.to_string())
+                    let (file, current) = (file?, KubeConfigOptions::default());
+                    let mut clusters = file.clusters.iter().flat_map(|named| &named.cluster);
+                    let names_a_proxy = clusters.any(|cluster| cluster.proxy_url.is_some());
+                    let config = Config::from_custom_kubeconfig(file, &current).await;
+                    let mut config = config.map_err(|error| error.to_string())?;
+                    // The environment's is for the cloud, and would not reach a private address.
+                    config.proxy_url.take_if(|_| !names_a_proxy);
+                    Ok::<_, String>(config)
                 };
                 config.await.map_err(|problem| format!("{}: {problem}", path.display()))?
             }

@@ -67,10 +67,10 @@ fn the_worked_examples_are_what_this_code_computes() {
 
 #[test]
 fn the_manual_lists_every_reason_code() {
-    let page = read("docs/protocol.md");
+    let page = read("docs/reasons.md");
     for code in ReasonCode::ALL {
         let retry = if code.can_mend() { "retry" } else { "final" };
-        let row = format!("| `{code}` | {} | {retry} |", code.http_status());
-        assert!(page.contains(&row), "missing: {row}");
+        let entry = format!("\n## {code}\n\nStatus {}, {retry}. ", code.http_status());
+        assert!(page.contains(&entry), "missing: {entry}");
     }
 }

@@ -60,7 +60,8 @@ reason_codes! {
          `nodeproof nodes enroll`.",
     CallbackUnreachable "callback_unreachable" 403 RETRY
         "The verifier could not reach the agent at the address on record for the claimed machine. \
-         Allow the callback port from the verifiers, and check that address.",
+         Allow the callback port from the verifiers, and check that address. In an inventory it \
+         must be fixed, as by a DHCP reservation.",
     CallbackMismatch "callback_mismatch" 403 RETRY
         "Something other than this agent answered at the address on record for the claimed \
          machine. Check that this is that machine, and that nothing else takes its callback port.",
@@ -93,8 +94,8 @@ reason_codes! {
     RateLimited "rate_limited" 429 RETRY
         "The verifier or its cloud is too busy just now.",
     CloudUnavailable "cloud_unavailable" 503 RETRY
-        "The verifier could not get an answer from the cloud. If that lasts, run `nodeproof check` \
-         on the verifier.",
+        "The verifier got no usable answer from the cloud. The audit record says why; if it lasts, \
+         run `nodeproof check` on the verifier.",
     Unavailable "unavailable" 503 RETRY
         "The verifier cannot finish joins just now. If that lasts, read its log and /readyz.",
 }

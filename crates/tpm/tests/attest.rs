@@ -284,6 +284,43 @@ fn a_tangle_of_intermediates_ends_and_an_oversized_one_links_nothing() {
     }
 }
 
+#[test]
+fn an_issuer_whose_attributes_are_not_sorted_links_and_its_own_bytes_are_what_is_signed() {
+    use rcgen::{DnType, SigningKey};
+    let wrap = |tag: u8, content: &[u8]| match (content.len() as u16).to_be_bytes() {
+        [0, short @ 0..128] => [&[tag, short], content].concat(),
+        [0, long] => [&[tag, 0x81, long], content].concat(),
+        [high, low] => [&[tag, 0x82, high, low], content].concat(),
+    };
+    let (mut root, mut leaf) = (CertificateParams::default(), CertificateParams::default());
+    root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    root.distinguished_name.push(DnType::CountryName, "TW");
+    leaf.key_usages = vec![KeyUsagePurpose::KeyAgreement];
+    let [root_key, ek] = [(); 2].map(|()| KeyPair::generate().unwrap());
+    let root = CertifiedIssuer::self_signed(root, &root_key).unwrap();
+    let sorted = leaf.signed_by(&ek, &root).unwrap();
+    let (_, parsed) = x509_parser::parse_x509_certificate(sorted.der()).unwrap();
+
+    // One set of both attributes, the longer first, as Nuvoton's are.
+    let (body, name) = (parsed.tbs_certificate.as_ref(), parsed.issuer().as_raw());
+    let (common_name, country) = name[2..].split_at(2 + usize::from(name[3]));
+    let unsorted = wrap(0x30, &wrap(0x31, &[&common_name[2..], &country[2..]].concat()));
+    let at = body.windows(name.len()).position(|bytes| bytes == name).unwrap();
+    let start = 2 + usize::from(body[1] & 0x7f);
+    let body = wrap(0x30, &[&body[start..at], &unsorted, &body[at + name.len()..]].concat());
+    let algorithm =
+        &body[body.windows(4).position(|bytes| bytes == [0x30, 10, 6, 8]).unwrap()..][..12];
+
+    let (roots, key) =
+        (Roots::new(vec![root.der().to_vec()], true), tools::key(&ek.subject_public_key_info()));
+    let (roots, key) = (roots.unwrap(), key.unwrap());
+    for (signed, passes) in [(&body[..], true), (parsed.tbs_certificate.as_ref(), false)] {
+        let signature = wrap(3, &[&[0], &root_key.sign(signed).unwrap()[..]].concat());
+        let certificate = wrap(0x30, &[&body, algorithm, &signature].concat());
+        assert_eq!(roots.check(&key, &certificate, &[], Default::default()).is_ok(), passes);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

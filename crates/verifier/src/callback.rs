@@ -1,9 +1,10 @@
 //! Dials a machine's primary address: one frame out, one frame back, one deadline for both.
 
 use std::io::ErrorKind;
+use std::net::UdpSocket;
 use std::time::Duration;
 
-use nodeproof_decision::{CallbackTarget, Refusal};
+use nodeproof_decision::{CallbackTarget, Diversion, Refusal};
 use nodeproof_protocol::callback::{ANSWER_LEN, AnswerFrame, ChallengeFrame};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -29,4 +30,20 @@ pub async fn dial(
         }
         _ => Refusal::CallbackFailed { dialed, cause: cause.to_string() },
     })
+}
+
+/// In IPVS mode, kube-proxy gives this host every address of every Service, for all ports. So a pod
+/// on this host's network would get the callback, whichever port its Service names.
+pub fn diversion_by_ipvs(target: CallbackTarget) -> Result<Option<Diversion>, Refusal> {
+    const INTERFACE: &str = "kube-ipvs0";
+    let (address, port) = (target.address().ip(), target.address().port());
+    // Cheap, where the list below can have thousands.
+    if UdpSocket::bind((address, 0)).is_err_and(|e| e.kind() == ErrorKind::AddrNotAvailable) {
+        return Ok(None);
+    }
+    let own = if_addrs::get_if_addrs()
+        .map_err(|cause| Refusal::Unavailable(format!("cannot list the interfaces: {cause}")))?;
+    let is_taken = own.iter().any(|own| own.name == INTERFACE && own.ip() == address);
+    let service = format!("whose address is on {INTERFACE}");
+    Ok(is_taken.then_some(Diversion { service, address: Some(address), port }))
 }

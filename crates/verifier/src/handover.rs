@@ -50,15 +50,11 @@ impl Verifier {
             Ok(presence) => presence?,
             Err(_) => provider.look_up_alone(rival).await?,
         };
-        let judge = |presence: &Presence| {
-            self.absences.lock().unwrap_or_else(PoisonError::into_inner).judge(
-                rival.clone(),
-                presence,
-                Timestamp::now(),
-            )
-        };
-        let gone = judge(&presence);
-        // The cloud has given the name to another, so it need not first be silent for minutes.
+        let gone = self.absences.lock().unwrap_or_else(PoisonError::into_inner).judge(
+            rival.clone(),
+            &presence,
+            Timestamp::now(),
+        );
         let is_replaced = is_cloud_s_name && provider.keeps_names_apart(own, rival);
         if presence != Presence::NotListed || (gone.is_none() && !is_replaced) {
             return Ok(gone);
@@ -66,7 +62,7 @@ impl Verifier {
         // A list can skip an instance, and another account's credentials see none.
         let is_absent = provider.look_up_alone(rival).await? == Presence::NotListed
             && provider.check().await.is_ok();
-        Ok(gone.or_else(|| judge(&Presence::Terminated)).filter(|_| is_absent))
+        Ok(gone.or_else(|| Gone::replaced(rival.clone(), &presence)).filter(|_| is_absent))
     }
 
     /// Some clouds' claims name no account, and then only its group says which entry found it. To

@@ -11,18 +11,20 @@ use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Cloud, Step};
 use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::{
-    Answered, Check, Circumstances, Claimed, Record, Refusal, TpmCircumstances,
+    Admitted, Answered, Check, Circumstances, Claimed, Record, Refusal, TpmCircumstances,
 };
+use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_protocol::message::{
     Finish, Grant, Hello, MAX_ATTESTING_BYTES, MAX_REQUEST_BYTES, Proof, Recognised, Refused,
     Welcome,
 };
 use nodeproof_protocol::tpm::TpmOffer;
 use nodeproof_protocol::{AuditId, Claim, Exporter, NodeName, Session};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::callback;
-use crate::ledger::Holding;
 use crate::ledger::plan::{self, Change, Lock};
+use crate::ledger::{Holding, Revision};
 use crate::trail::Shown;
 use crate::verifier::Verifier;
 
@@ -40,9 +42,17 @@ pub struct Join {
 enum Stage {
     Connected(Exporter),
     Greeted(Session, Timestamp),
-    Answered(Box<Answered>, Option<TpmOffer>),
+    Answered(Box<Answered>, Option<TpmOffer>, OwnedSemaphorePermit),
     #[default]
     Over,
+}
+
+/// What a verdict rested on. The swap fails if any of the ledger's part has changed since.
+struct Read {
+    revision: Revision,
+    holding: Holding,
+    tpm_lock: Option<(Lock, Holding)>,
+    registered: Option<Registered>,
 }
 
 impl Join {
@@ -96,7 +106,10 @@ impl Join {
             claimed = claimed.listed_as(name);
             attempt.instance = Some(claimed.claim().to_string());
         }
-        let record = ledger.record(claimed.claim()).await?.value;
+        let record = match ledger.seems_to_lack(claimed.claim()) {
+            true => Record::default(),
+            false => ledger.record(claimed.claim()).await?.value,
+        };
         let pin = &record.pin;
         self.known_as = pin.as_ref().map(|pin| pin.name.clone());
         let standing = match pin {
@@ -124,11 +137,12 @@ impl Join {
         let target = located.callback_target();
         attempt.callback = Some(target.address());
         let turn = verifier.limits.callback(target, caller).await?;
-        target.check_clear(&verifier.diversions().await?)?;
+        target.check_clear(&verifier.diversions(target).await?)?;
         let answer = callback::dial(target, located.challenge(), *callback_timeout).await?;
         drop(turn);
-        let mut answered = located.check_answer(&answer, &verifier.diversions().await?)?;
+        let mut answered = located.check_answer(&answer, &verifier.diversions(target).await?)?;
         attempt.proven = true;
+        let place = verifier.limits.proven(answered.claim(), standing).await?;
 
         attempt.offers_tpm = tpm.is_some();
         if tpm.is_some() {
@@ -137,14 +151,14 @@ impl Join {
         let challenge = answered.challenge(tpm.clone(), &record)?;
         attempt.checks.pass();
         let reply = Recognised { tpm: challenge, node: answered.node().clone() };
-        self.stage = Stage::Answered(answered.into(), tpm);
+        self.stage = Stage::Answered(answered.into(), tpm, place);
         Ok(reply)
     }
 
     /// Only a caller that has answered the callback may send an event log.
     pub fn max_request_bytes(&self) -> usize {
         match &self.stage {
-            Stage::Answered(answered, _) if answered.endorsement_key().is_some() => {
+            Stage::Answered(answered, ..) if answered.endorsement_key().is_some() => {
                 MAX_ATTESTING_BYTES
             }
             _ => MAX_REQUEST_BYTES,
@@ -153,12 +167,24 @@ impl Join {
 
     /// Must run to its end: dropped halfway, it would leave an outcome with no record.
     pub async fn finish(&mut self, finish: Finish) -> Result<Grant, Refusal> {
-        let Stage::Answered(answered, offer) = std::mem::take(&mut self.stage) else {
+        let Stage::Answered(answered, offer, _place) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
         self.attempt.step = Step::Finish;
-        let Verifier { ledger, issuer, journal, gate, .. } = &*self.verifier;
+        let verifier = self.verifier.clone();
+        let _turn = verifier.limits.finishing().await?;
+        let (admitted, read) = self.judge(*answered, offer, finish).await?;
+        self.issue(admitted, read).await
+    }
 
+    /// Reads afresh all that the verdict rests on.
+    async fn judge(
+        &mut self,
+        answered: Answered,
+        offer: Option<TpmOffer>,
+        finish: Finish,
+    ) -> Result<(Admitted, Read), Refusal> {
+        let Verifier { ledger, issuer, journal, gate, .. } = &*self.verifier;
         let name = answered.node().name.clone();
         let (record, holding) =
             tokio::try_join!(ledger.record(answered.claim()), ledger.holding(&name))?;
@@ -209,7 +235,14 @@ impl Join {
             })
             .await?;
         }
-        let admitted = admitted?;
+        Ok((admitted?, Read { revision: record.revision, holding, tpm_lock, registered }))
+    }
+
+    /// The record of an intent, the ledger's swap, the record of the credentials; and only then those.
+    async fn issue(&self, admitted: Admitted, read: Read) -> Result<Grant, Refusal> {
+        let Verifier { ledger, issuer, journal, gate, .. } = &*self.verifier;
+        let Read { revision, holding, tpm_lock, registered } = read;
+        let name = admitted.node().name.clone();
         if !admitted.is_first_join() {
             self.verifier.limits.check_renewal(admitted.claim())?;
         }
@@ -224,7 +257,7 @@ impl Join {
             self.verifier.remove_stale_node(old, &name, registered, &holding).await?;
         }
         let next = admitted.next_record(&credentials.certificates, credentials.token());
-        let change = Change { instance: admitted.claim().clone(), from: record.revision, to: next };
+        let change = Change { instance: admitted.claim().clone(), from: revision, to: next };
         let tpm_lock = tpm_lock.filter(|_| admitted.tpm().is_some());
         ledger
             .swap(plan::join(

@@ -9,6 +9,9 @@ mod collector;
 mod commands;
 mod config;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod gate;
 mod handover;
 mod inventory;

@@ -9,7 +9,7 @@ use nodeproof_clouds::pace::{Pacer, Pacers, Slots, Source};
 use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::{CallbackTarget, Refusal};
 use nodeproof_protocol::Claim;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 /// Twice the largest cluster, all behind one address; and then more than a verifier can serve.
@@ -21,6 +21,14 @@ const APOLOGIES_A_SECOND: u32 = 100;
 const CALLBACKS_PER_CALLER: usize = 2;
 const CALLBACKS_PER_LANE: usize = 4;
 const CALLBACK_PATIENCE: Duration = Duration::from_secs(5);
+/// These cannot lose their seats, and may send an event log. Without a limit, one machine could
+/// take every seat.
+const PROVEN_PER_MACHINE: usize = 8;
+/// Each takes a connection to the API server, which the webhooks and the cluster need too.
+const FINISHING_THROUGH_THE_API: usize = 64;
+const LEDGER_PATIENCE: Duration = Duration::from_secs(20);
+/// Anyone may ask for `/readyz`, and each time it reads the ledger.
+const PROBES: usize = 4;
 /// Each is a record and two certificates. An honest node renews twice in a certificate's life.
 const RENEWALS_AT_ONCE: u32 = 300;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
@@ -30,6 +38,10 @@ pub struct Limits {
     apologies: Pacer,
     callers: Slots<(IpAddr, Lane, Source)>,
     lanes: Slots<(IpAddr, Lane)>,
+    /// Apart for the holder of its key.
+    proven: Slots<(Claim, bool)>,
+    finishing: Semaphore,
+    probes: Semaphore,
     renewals: Pacers<Claim>,
 }
 
@@ -42,13 +54,18 @@ enum Lane {
 }
 
 impl Limits {
-    pub fn new() -> Self {
+    pub fn new(has_ledger_in_cluster: bool) -> Self {
         let second = Duration::from_secs(1);
+        let finishing =
+            if has_ledger_in_cluster { FINISHING_THROUGH_THE_API } else { Semaphore::MAX_PERMITS };
         Self {
             connections: Pacers::new(second / CONNECTIONS_A_SECOND, CONNECTIONS_AT_ONCE),
             apologies: Pacer::new(second / APOLOGIES_A_SECOND, APOLOGIES_A_SECOND),
             callers: Slots::new(CALLBACKS_PER_CALLER),
             lanes: Slots::new(CALLBACKS_PER_LANE),
+            proven: Slots::new(PROVEN_PER_MACHINE),
+            finishing: Semaphore::new(finishing),
+            probes: Semaphore::new(PROBES),
             renewals: Pacers::new(RENEWAL_INTERVAL, RENEWALS_AT_ONCE),
         }
     }
@@ -91,6 +108,28 @@ impl Limits {
         timeout(CALLBACK_PATIENCE, both).await.map_err(busy)
     }
 
+    /// For a caller that has answered its callback. Hold the result until its join ends.
+    pub async fn proven(
+        &self,
+        instance: &Claim,
+        standing: Standing,
+    ) -> Result<OwnedSemaphorePermit, Refusal> {
+        let place = self.proven.take((instance.clone(), standing == Standing::Holder));
+        let busy = |_| Refusal::RateLimited(format!("too many joins of {instance} are under way"));
+        timeout(CALLBACK_PATIENCE, place).await.map_err(busy)
+    }
+
+    /// Hold the result while a join uses the ledger.
+    pub async fn finishing(&self) -> Result<SemaphorePermit<'_>, Refusal> {
+        let turn = timeout(LEDGER_PATIENCE, self.finishing.acquire()).await;
+        let busy = || Refusal::RateLimited("too many joins are waiting for the ledger".into());
+        turn.ok().and_then(Result::ok).ok_or_else(busy)
+    }
+
+    pub async fn probe(&self) -> Option<SemaphorePermit<'_>> {
+        self.probes.acquire().await.ok()
+    }
+
     /// Only for a join that has passed every check.
     pub fn check_renewal(&self, instance: &Claim) -> Result<(), Refusal> {
         let busy = |_| Refusal::RateLimited(format!("{instance} renews in a loop"));
@@ -108,7 +147,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn callbacks_to_one_target_are_bounded_and_no_caller_takes_the_machine_s_own() {
-        let (limits, mut held) = (Limits::new(), Vec::new());
+        let (limits, mut held) = (Limits::new(true), Vec::new());
         let mut granted = async |standing, source, tries| {
             let before = held.len();
             for _ in 0..tries {
@@ -127,9 +166,21 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn proven_callers_are_bounded_for_each_machine_and_for_the_api_server() {
+        let (limits, claim) = (Limits::new(true), "inventory/a".parse().unwrap());
+        let (mut proven, mut finishing) = (Vec::new(), Vec::new());
+        for _ in 0..100 {
+            proven.extend(limits.proven(&claim, Standing::Known).await);
+            finishing.extend(limits.finishing().await);
+        }
+        assert_eq!((proven.len(), finishing.len()), (8, 64));
+        assert!(limits.proven(&claim, Standing::Holder).await.is_ok());
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_source_and_a_machine_each_have_a_budget_of_their_own() {
         let (limits, claim) =
-            (Limits::new(), |name: &str| format!("inventory/{name}").parse().unwrap());
+            (Limits::new(true), |name: &str| format!("inventory/{name}").parse().unwrap());
         assert_eq!((0..20_000).filter(|_| limits.may_connect(address(1))).count(), 10_000);
         assert_eq!((0..1000).filter(|_| limits.check_renewal(&claim("a")).is_ok()).count(), 300);
         assert!(limits.may_connect(address(2)) && limits.check_renewal(&claim("b")).is_ok());

@@ -25,8 +25,6 @@ impl Providers {
         inventory: Option<Arc<Inventory>>,
         cluster: Option<&Cluster>,
     ) -> Result<Self, Error> {
-        // HTTP clients take the process's default, which may be set already.
-        let _ = nodeproof_agent::trust::crypto_provider().install_default();
         let mut providers = BTreeMap::<_, Arc<dyn Provider>>::new();
         if let Some(inventory) = inventory {
             providers.insert(inventory::SCOPE.to_owned(), inventory);

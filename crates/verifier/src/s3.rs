@@ -7,7 +7,6 @@ use crate::Error;
 /// What the config leaves open comes from the variables that kOps gives its controller, and then from
 /// AWS's own.
 pub async fn connect(endpoint: Option<String>, region: Option<String>) -> Result<S3, Error> {
-    let _ = nodeproof_agent::trust::crypto_provider().install_default();
     let first = |names: &[&str]| {
         names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
-use nodeproof_decision::{Absences, Diversion, Policy, Refusal};
+use nodeproof_decision::{Absences, CallbackTarget, Diversion, Policy, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::message::ControlPlane;
@@ -22,7 +22,7 @@ use crate::limits::Limits;
 use crate::pki::Authorities;
 use crate::providers::Providers;
 use crate::trail::{Journal, SUMMARY_PERIOD, Upkeep};
-use crate::{Error, collector};
+use crate::{Error, callback, collector};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -87,7 +87,7 @@ impl Verifier {
             ledger,
             issuer,
             journal,
-            limits: Limits::new(),
+            limits: Limits::new(config.has_ledger_in_cluster()),
             absences: Mutex::default(),
             trail,
             inventory,
@@ -101,6 +101,7 @@ impl Verifier {
     pub async fn check_ready(&self) -> Result<(), &'static str> {
         self.journal.check_ready()?;
         let any_name = "readyz".parse().expect("this is a node name");
+        let _turn = self.limits.probe().await;
         self.ledger.holder(&any_name).await.map_err(|_| "the ledger cannot be read")?;
         let is_ledger_live = self.ledger.cached(&any_name).is_none_or(|cached| cached.is_live);
         if !is_ledger_live || self.gate.as_ref().is_some_and(|gate| !gate.is_live()) {
@@ -112,12 +113,14 @@ impl Verifier {
         Ok(())
     }
 
-    /// None are known to a verifier that does not read the cluster.
-    pub async fn diversions(&self) -> Result<Vec<Diversion>, Refusal> {
-        match &self.gate {
-            Some(gate) => gate.diversions().await,
-            None => Ok(Vec::new()),
-        }
+    /// A verifier that does not read the cluster knows only of those on its own host.
+    pub async fn diversions(&self, target: CallbackTarget) -> Result<Vec<Diversion>, Refusal> {
+        let mut found = match &self.gate {
+            Some(gate) => gate.diversions().await?,
+            None => Vec::new(),
+        };
+        found.extend(callback::diversion_by_ipvs(target)?);
+        Ok(found)
     }
 
     pub async fn keep_up(&self, until: &CancellationToken) {

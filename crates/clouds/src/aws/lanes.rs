@@ -71,7 +71,7 @@ impl Lanes {
         drop(place);
 
         let result = call.await;
-        if let Err(Refusal::BadEvidence(_)) = &result {
+        if let Err(Refusal::BadEvidence(_) | Refusal::EvidenceOfAnother { .. }) = &result {
             // It may run up a debt, so that a flood does not get out between two failures.
             let _ = failures.reserve(patience);
         }

@@ -114,13 +114,15 @@ impl Provider for Aws {
         let scope = &self.lister.scope;
         let evidence = scope.check_offline(claimed.claim(), evidence)?;
         let asker = Asker::new(caller, claimed.claim(), scope.document_keys.is_some());
-        self.lanes
-            .call(
-                asker,
-                STS_PATIENCE,
-                self.sts.who_signed(scope, evidence, claimed.binding(), dated),
-            )
-            .await
+        let call = async {
+            let signed = self.sts.who_signed(scope, evidence, claimed.binding(), dated).await?;
+            // `decision` compares them too, but only after a look-up has been spent.
+            match signed.instance == *claimed.claim() {
+                true => Ok(signed),
+                false => Err(Refusal::EvidenceOfAnother { attested: signed.instance }),
+            }
+        };
+        self.lanes.call(asker, STS_PATIENCE, call).await
     }
 
     async fn attest_stock(

@@ -18,7 +18,7 @@ mod s3;
 #[cfg(feature = "lookup")]
 mod stock;
 #[cfg(feature = "lookup")]
-mod sts;
+pub(crate) mod sts;
 
 #[cfg(feature = "lookup")]
 pub use self::{

@@ -136,7 +136,7 @@ struct ErrorDetail {
     message: String,
 }
 
-fn read_reply(scope: &Scope, status: StatusCode, body: &str) -> Result<Attestation, Refusal> {
+pub fn read_reply(scope: &Scope, status: StatusCode, body: &str) -> Result<Attestation, Refusal> {
     if status != StatusCode::OK {
         return Err(read_error(status, body));
     }
@@ -169,7 +169,7 @@ fn attestation(scope: &Scope, caller: &Caller) -> Option<Attestation> {
 }
 
 /// Only the code is passed on: STS's message can quote the request, with its token.
-fn read_error(status: StatusCode, body: &str) -> Refusal {
+pub fn read_error(status: StatusCode, body: &str) -> Refusal {
     let reply = parse_xml::<ErrorReply>(body, "ErrorResponse");
     let Some(error) = reply.and_then(|reply| reply.error.or_else(|| reply.errors?.error)) else {
         return unavailable(format!("status {status}"));

@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod tpm;
+pub mod userdata;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -65,6 +66,12 @@ pub enum Command {
         #[arg(long, value_name = "DIR", conflicts_with = "rbac_only")]
         authorization_dir: Option<PathBuf>,
     },
+    /// Print the user-data that makes a machine of a group join. It holds no secret
+    #[command(after_help = example(
+        "userdata --config nodeproof.yaml --group workers \\\n    --agent ./nodeproof-agent \
+         --agent-url http://198.18.0.1/nodeproof-agent"
+    ))]
+    Userdata(userdata::Userdata),
     /// Serve joins until SIGTERM
     #[command(after_help = example("serve --config nodeproof.yaml"))]
     Serve {
@@ -89,6 +96,13 @@ pub enum Command {
     /// Work with event logs, quotes and boot policies, offline
     #[command(subcommand, after_help = example("tpm eventlog binary_bios_measurements"))]
     Tpm(tpm::Tpm),
+    /// Write the man pages and the shell completions of both programs
+    #[command(after_help = example("manuals --dir /usr/local/share"))]
+    Manuals {
+        /// Gets man, bash-completion, zsh and fish
+        #[arg(long)]
+        dir: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -106,6 +120,12 @@ pub struct Init {
     /// The folder to fill. No file in it is ever overwritten
     #[arg(long)]
     pub dir: PathBuf,
+    /// For the ledger and the audit log, so that the verifier need not write to --dir
+    #[arg(long, value_name = "DIR", conflicts_with = "from_kops")]
+    pub state_dir: Option<PathBuf>,
+    /// On a kubeadm control-plane host: gate its cluster, and give tokens for `kubeadm join`
+    #[arg(long, conflicts_with_all = ["cluster_ca_cert", "from_kops"])]
+    pub kubeadm: bool,
     /// An existing cluster's CA: a certificate, a chain or a bundle [default: a new CA]
     #[arg(long, value_name = "FILE", requires = "cluster_ca_key")]
     pub cluster_ca_cert: Option<PathBuf>,

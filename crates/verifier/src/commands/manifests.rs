@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Report;
 use crate::config::{Config, Kubernetes, Method};
-use crate::pki::{self, Authority};
+use crate::pki::Authority;
 use crate::yaml::Source;
 use crate::{Error, gate};
 
@@ -27,10 +27,7 @@ pub async fn run(
     if rbac_only {
         return print(installation(&config, settings, None).rbac_objects());
     }
-    // Only a join CA in a Secret takes a call to the cluster.
-    let cluster =
-        if settings.join_ca_secret().is_some() { gate::connect(&config).await? } else { None };
-    let join_ca = pki::join_ca(&config, cluster.as_ref()).await?;
+    let join_ca = gate::join_ca(&config).await?;
     let installation = installation(&config, settings, Some(&join_ca));
     match authorization_dir {
         None => print(installation.objects()),

@@ -1,15 +1,17 @@
 //! The operator's commands. Each returns a report, which is printed as text or as JSON.
 
-mod audit;
+pub mod audit;
 mod check;
 mod demo;
 pub mod host;
 mod init;
 mod ledger;
 mod manifests;
+mod manuals;
 mod nodes;
 mod serve;
 mod tpm;
+mod userdata;
 
 use std::io::Write;
 
@@ -26,6 +28,8 @@ pub(crate) struct Report {
 }
 
 pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
+    // Every HTTP client takes the process's default, which may be set already.
+    let _ = nodeproof_agent::trust::crypto_provider().install_default();
     let report = match command {
         Command::Serve { config, listen, no_publish } => {
             return serve::run(&config.path, listen, !no_publish, json).await;
@@ -38,6 +42,8 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
         Command::Manifests { config, rbac_only, authorization_dir } => {
             manifests::run(&config.path, authorization_dir.as_deref(), rbac_only).await
         }
+        Command::Userdata(options) => userdata::run(options).await,
+        Command::Manuals { dir } => manuals::run(&dir),
         Command::Tpm(command) => tpm::run(command).await,
         Command::Nodes(command) => nodes::run(command).await,
         Command::Ledger(Ledger::Create(config)) => ledger::create(&config.path).await,

@@ -24,6 +24,7 @@ use self::second_looks::SecondLooks;
 use crate::Error;
 use crate::config::{Config, Kubernetes, Method};
 use crate::ledger::Ledger;
+use crate::pki::{self, Authority};
 use crate::providers::Providers;
 use crate::trail::Journal;
 
@@ -53,9 +54,14 @@ pub async fn connect(config: &Config) -> Result<Option<Cluster>, Error> {
     connect_with(kubeconfig.as_deref()).await.map(Some)
 }
 
+/// Only one that is in a Secret takes a call to the cluster.
+pub async fn join_ca(config: &Config) -> Result<Authority, Error> {
+    let secret = config.kubernetes.as_ref().and_then(Kubernetes::join_ca_secret);
+    let cluster = if secret.is_some() { connect(config).await? } else { None };
+    pki::join_ca(config, cluster.as_ref()).await
+}
+
 pub async fn connect_with(kubeconfig: Option<&std::path::Path>) -> Result<Cluster, Error> {
-    // kube takes the process's default, which may be set already.
-    let _ = nodeproof_agent::trust::crypto_provider().install_default();
     Cluster::connect(kubeconfig).await.map_err(Error::Usage)
 }
 

@@ -3,7 +3,7 @@
 
 mod ansible;
 mod csv;
-mod format;
+pub mod format;
 mod machines;
 mod native;
 #[cfg(test)]
@@ -124,7 +124,7 @@ impl Provider for Inventory {
                 Ok(Attestation { instance: claimed.claim().clone(), voucher: Voucher::Nobody })
             }
             Evidence::Aws(_) | Evidence::Cloud(_) => {
-                Err(Refusal::BadEvidence("it is another provider's".into()))
+                Err(nodeproof_clouds::stock::of_another_provider())
             }
         }
     }

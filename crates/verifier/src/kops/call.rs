@@ -30,8 +30,8 @@ pub struct Call<'a> {
     verifier: &'a Verifier,
     gate: &'a Gate,
     kops: &'a Kops,
-    /// Ends every wait.
-    draining: &'a CancellationToken,
+    /// The caller has left, or the verifier is stopping. It ends every wait.
+    unwanted: &'a CancellationToken,
     began: Instant,
     /// What the audit record will say.
     attempt: Attempt,
@@ -42,7 +42,7 @@ impl<'a> Call<'a> {
     pub fn new(
         verifier: &'a Verifier,
         kops: &'a Kops,
-        draining: &'a CancellationToken,
+        unwanted: &'a CancellationToken,
         source: SocketAddr,
     ) -> Self {
         let gate = verifier.gate.as_ref().expect("a valid config with `kops` has `kubernetes`");
@@ -51,7 +51,7 @@ impl<'a> Call<'a> {
             verifier,
             gate,
             kops,
-            draining,
+            unwanted,
             began: Instant::now(),
             attempt,
             wants_certificates: false,
@@ -144,12 +144,13 @@ impl<'a> Call<'a> {
                 })?;
                 let caller = Caller { standing: Standing::Stranger, source };
                 let _turn = verifier.limits.callback(callback.target(), caller).await?;
-                callback.target().check_clear(&verifier.diversions().await?)?;
+                let target = callback.target();
+                target.check_clear(&verifier.diversions(target).await?)?;
                 let answer = dialer.dial(&callback, challenge, own).await?;
                 callback.check_answer(
                     &challenge.secret.0,
                     &answer,
-                    &verifier.diversions().await?,
+                    &verifier.diversions(target).await?,
                 )?
             }
         };
@@ -252,7 +253,9 @@ impl<'a> Call<'a> {
             },
             now: Timestamp::now(),
         };
-        Ok((proven.judge(keys, found)?, record.revision, holding))
+        let bootstrap = proven.judge(keys, found)?;
+        self.verifier.limits.check_renewal(claim)?;
+        Ok((bootstrap, record.revision, holding))
     }
 
     async fn keep_trying<T, F: Future<Output = Result<T, Refusal>>>(
@@ -271,7 +274,7 @@ impl<'a> Call<'a> {
                 return Err(earlier.unwrap_or(refusal));
             }
             if Instant::now() + wait >= self.deadline()
-                || self.draining.run_until_cancelled(sleep(wait)).await.is_none()
+                || self.unwanted.run_until_cancelled(sleep(wait)).await.is_none()
             {
                 return Err(refusal);
             }
@@ -287,8 +290,9 @@ impl<'a> Call<'a> {
         let late = || {
             Err(Refusal::CloudUnavailable(format!("no answer in {:?}", self.kops.settings.hold)))
         };
-        let ended = self.draining.run_until_cancelled(timeout_at(self.deadline(), step)).await;
-        ended.and_then(Result::ok).unwrap_or_else(late)
+        let ended = self.unwanted.run_until_cancelled(timeout_at(self.deadline(), step)).await;
+        let left = || Refusal::Incomplete("the caller left, or the verifier is stopping".into());
+        ended.ok_or_else(left)?.unwrap_or_else(|_| late())
     }
 
     /// The attempt, once its last check has passed.

@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use nodeproof_agent::trust::crypto_provider;
 use nodeproof_kops::callback::Dialer;
-use tokio::sync::Semaphore;
 
 pub use self::call::Call;
 use self::configs::Configs;
@@ -25,15 +24,10 @@ use crate::config::{self, Config};
 /// What is left of nodeup's 15 seconds after the longest hold.
 const CALLBACK_TIMEOUT: Duration = Duration::from_millis(2500);
 
-/// Twice the largest cluster that Kubernetes supports.
-const MAX_REQUESTS: usize = 10_000;
-
 pub struct Kops {
     pub settings: config::Kops,
     pub pki: Pki,
     pub configs: Configs,
-    /// A request outlives a caller that hangs up, so connections do not bound them.
-    pub room: Semaphore,
     dialer: Dialer,
 }
 
@@ -41,7 +35,6 @@ impl Kops {
     /// `None` if the config has no `kops` section.
     pub async fn open(config: &Config) -> Result<Option<Self>, Error> {
         let Some(settings) = config.kops.clone() else { return Ok(None) };
-        let _ = crypto_provider().install_default();
         let cluster = config.policy.cluster.clone();
         let dialer = Dialer {
             cluster,
@@ -53,7 +46,6 @@ impl Kops {
             configs: Configs::new(config, &settings, &pki).await?,
             settings,
             pki,
-            room: Semaphore::new(MAX_REQUESTS),
             dialer,
         }))
     }

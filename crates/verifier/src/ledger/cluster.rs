@@ -234,6 +234,12 @@ impl Ledger for InCluster {
         });
     }
 
+    fn seems_to_lack(&self, instance: &Claim) -> bool {
+        self.copy.get().is_some_and(|Copy { identities, .. }| {
+            identities.is_live() && identities.get(&identity_name(instance)).is_none()
+        })
+    }
+
     fn cached(&self, name: &NodeName) -> Option<Cached> {
         let Copy { identities, names } =
             self.copy.get().filter(|_| self.is_sealed.load(Ordering::Relaxed))?;

@@ -56,6 +56,12 @@ pub trait Ledger: Send + Sync {
     /// Starts to keep a copy for `cached`, if reading this store takes a network.
     fn watch(&self, _changed: Arc<Notify>) {}
 
+    /// Whether a live watch shows no record. That spares a read for a caller who has proven nothing,
+    /// and no verdict may rest on it.
+    fn seems_to_lack(&self, _instance: &Claim) -> bool {
+        false
+    }
+
     fn cached(&self, _name: &NodeName) -> Option<Cached> {
         None
     }

@@ -56,9 +56,11 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
         is_over_limit,
     });
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: source.ip().is_loopback() });
-    let exchange = speak_http(&mut tls, shared.routes.clone(), extensions, MAX_HEAD_BYTES);
-    let patience = if is_over_limit { APOLOGY_TIMEOUT } else { CONNECTION_TIMEOUT };
-    seat.lost.run_until_cancelled(timeout(patience, exchange)).await;
+    let exchange = speak_http(&mut tls, shared.routes.clone(), extensions, MAX_HEAD_BYTES, &seat);
+    match is_over_limit {
+        true => drop(timeout(APOLOGY_TIMEOUT, exchange).await),
+        false => exchange.await,
+    }
     // Waits for a step that is still running.
     join.lock().await.close().await;
 
@@ -104,12 +106,13 @@ async fn open(
     })
 }
 
-/// Serves requests until either end closes. `extensions` tell each whose connection it is on.
+/// Serves requests until either end closes, or the seat is lost. `extensions` tell each whose connection it is on.
 pub async fn speak_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     routes: Router,
     extensions: Extensions,
     max_head_bytes: usize,
+    seat: &Seat,
 ) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|mut request: hyper::Request<_>| {
@@ -118,8 +121,14 @@ pub async fn speak_http(
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(max_head_bytes);
-    let connection = http.serve_connection(TokioIo::new(stream), service);
-    if let Ok(Err(cause)) = timeout(CONNECTION_TIMEOUT, connection).await {
-        tracing::debug!("a connection failed: {cause}");
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
+    match seat.lost.run_until_cancelled(timeout(CONNECTION_TIMEOUT, connection.as_mut())).await {
+        Some(Ok(Err(cause))) => tracing::debug!("a connection failed: {cause}"),
+        Some(_) => {}
+        // A request that is under way is still told why.
+        None => {
+            connection.as_mut().graceful_shutdown();
+            let _ = timeout(APOLOGY_TIMEOUT, connection).await;
+        }
     }
 }

@@ -16,6 +16,7 @@ use nodeproof_protocol::{AuditId, ReasonCode};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::api::read_body;
@@ -35,7 +36,7 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
     let (Some((kops, routes)), metrics) = (&shared.kops, &shared.verifier.journal.metrics) else {
         return;
     };
-    if seat.is_standing {
+    if seat.is_standing || !shared.verifier.limits.may_connect(source.ip()) {
         return metrics.connection(Opening::OverLimit);
     }
     let _ = tcp.set_nodelay(true);
@@ -48,9 +49,7 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
     metrics.connection(Opening::Established);
     let (mut extensions, seat) = (Extensions::new(), Arc::new(seat));
     extensions.insert((shared.clone(), source, seat.clone()));
-    seat.lost
-        .run_until_cancelled(speak_http(tls, routes.clone(), extensions, MAX_HEAD_BYTES))
-        .await;
+    speak_http(tls, routes.clone(), extensions, MAX_HEAD_BYTES, &seat).await;
 }
 
 async fn bootstrap(
@@ -61,11 +60,14 @@ async fn bootstrap(
     let (body, began) = (read_body(body, MAX_REQUEST_BYTES).await, Instant::now());
     seat.has_asked();
     let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
-    let call = answer(shared.clone(), source, token.unwrap_or_default().into(), body);
+    // In a task of its own, so that hanging up never keeps an outcome out of the audit log. It does
+    // end every wait, so there are no more requests than connections.
+    let unwanted = shared.draining.child_token();
+    let _on_hanging_up = unwanted.clone().drop_guard();
+    let call = answer(shared.clone(), unwanted, source, token.unwrap_or_default().into(), body);
     let failed = || ((StatusCode::INTERNAL_SERVER_ERROR, "internal error").into_response(), true);
     let (reply, is_held) = shared.tasks.spawn(call).await.unwrap_or_else(|_| failed());
-    // Out here, where it takes up no room and ends if the caller hangs up.
+    // Out here, where it ends if the caller hangs up.
     if let Some((kops, _)) = shared.kops.as_ref().filter(|_| is_held) {
         shared.draining.run_until_cancelled(sleep_until(began + kops.settings.hold)).await;
     }
@@ -75,18 +77,13 @@ async fn bootstrap(
 /// With whether to hold it back.
 async fn answer(
     shared: Arc<Shared>,
+    unwanted: CancellationToken,
     source: SocketAddr,
     token: String,
     body: Result<Bytes, Refusal>,
 ) -> (Response, bool) {
     let (kops, _) = shared.kops.as_ref().expect("this listener is open");
-    let Ok(_turn) = kops.room.try_acquire() else {
-        return (
-            (StatusCode::SERVICE_UNAVAILABLE, "too many requests are open").into_response(),
-            true,
-        );
-    };
-    let mut call = Call::new(&shared.verifier, kops, &shared.draining, source);
+    let mut call = Call::new(&shared.verifier, kops, &unwanted, source);
     match async { call.serve(&token, &body?).await }.await {
         Ok(reply) => {
             (([(CONTENT_TYPE, "application/json")], reply.to_line()).into_response(), false)

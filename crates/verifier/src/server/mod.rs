@@ -34,6 +34,8 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Four times the largest cluster that Kubernetes supports.
 const MAX_CONNECTIONS: u64 = 20_000;
 const MAX_MONITORING_CONNECTIONS: usize = 16;
+/// An honest caller has made its claim by then, unless the verifier is too busy to take more anyway.
+const STALLED: Duration = Duration::from_secs(3);
 /// The API server opens one for each review that is under way.
 const MAX_WEBHOOK_CONNECTIONS: usize = 4096;
 /// For the ledger, the log, the cloud and monitoring.
@@ -115,22 +117,25 @@ impl Server {
         let Self { joins, monitoring, webhooks, stock, shared, .. } = self;
         let Shared { verifier, tasks, draining, stopping, .. } = &*shared;
         let limit = (connection_limit() / if stock.is_some() { 2 } else { 1 }).max(1);
-        let serve_joins = accept(joins, limit, draining, &shared, connection::serve);
+        let room = |seats| Room::new(seats, STALLED);
+        let serve_joins = accept(joins, room(limit), draining, &shared, connection::serve);
         let serve_stock = async {
             if let Some(listener) = stock {
                 let warn = draining.run_until_cancelled(warn_of_expiry(verifier));
-                tokio::join!(accept(listener, limit, draining, &shared, kops::serve), warn);
+                tokio::join!(accept(listener, room(limit), draining, &shared, kops::serve), warn);
             }
         };
         let serve_monitoring = async {
             if let Some(listener) = monitoring {
-                let limit = MAX_MONITORING_CONNECTIONS;
-                accept(listener, limit, stopping, &shared, monitoring::serve).await;
+                // A probe always gets the oldest seat, or any pod could have the verifier restarted.
+                let room = Room::new(MAX_MONITORING_CONNECTIONS, Duration::ZERO);
+                accept(listener, room, stopping, &shared, monitoring::serve).await;
             }
         };
         let serve_webhooks = async {
             if let Some(listener) = webhooks {
-                accept(listener, MAX_WEBHOOK_CONNECTIONS, draining, &shared, webhooks::serve).await;
+                accept(listener, room(MAX_WEBHOOK_CONNECTIONS), draining, &shared, webhooks::serve)
+                    .await;
             }
         };
         let shut_down = async {
@@ -155,12 +160,12 @@ impl Server {
 
 async fn accept<F: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
-    limit: usize,
+    room: Arc<Room>,
     until: &CancellationToken,
     shared: &Arc<Shared>,
     serve: fn(Arc<Shared>, TcpStream, SocketAddr, Seat) -> F,
 ) {
-    let (room, mut is_failing) = (Room::new(limit), false);
+    let mut is_failing = false;
     while let Some(accepted) = until.run_until_cancelled(listener.accept()).await {
         match accepted {
             Ok((stream, peer)) => {

@@ -34,7 +34,7 @@ pub fn routes() -> Router {
 pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, _: SocketAddr, seat: Seat) {
     let mut extensions = Extensions::new();
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: true });
-    seat.lost.run_until_cancelled(speak_http(tcp, routes(), extensions, MAX_HEAD_BYTES)).await;
+    speak_http(tcp, routes(), extensions, MAX_HEAD_BYTES, &seat).await;
 }
 
 async fn readyz(Extension(Observer { shared, .. }): Extension<Observer>) -> Response {

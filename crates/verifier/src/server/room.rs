@@ -12,13 +12,13 @@ use nodeproof_clouds::pace::Source;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-/// An honest caller has made its claim by then, unless the verifier is too busy to take more anyway.
-const STALLED: Duration = Duration::from_secs(3);
-/// Past the limit, for those that are leaving and those that are told to come back.
+/// Past the limit: so many that are told to come back, and as many again that are leaving.
 const MAX_STANDING: usize = 256;
 
 pub struct Room {
     seats: usize,
+    /// A connection that has asked for nothing in this time has stalled.
+    patience: Duration,
     state: Mutex<State>,
 }
 
@@ -47,22 +47,26 @@ pub struct Seat {
 }
 
 impl Room {
-    pub fn new(seats: usize) -> Arc<Self> {
-        Arc::new(Self { seats, state: Mutex::default() })
+    pub fn new(seats: usize, patience: Duration) -> Arc<Self> {
+        Arc::new(Self { seats, patience, state: Mutex::default() })
     }
 
     /// `None` if there is not even room to stand.
     pub fn enter(self: &Arc<Self>, source: Source, stopping: &CancellationToken) -> Option<Seat> {
-        let mut state = self.state();
-        if state.present >= self.seats + MAX_STANDING.min(self.seats / 4) {
+        let (mut state, spare) = (self.state(), MAX_STANDING.min(self.seats / 4));
+        if state.present >= self.seats + 2 * spare {
             return None;
         }
+        // First, so that whoever fills the standing room keeps nobody from a seat.
         if state.seated.len() >= self.seats {
-            state.make_room_for(source);
+            state.make_room_for(source, self.patience);
+        }
+        let is_standing = state.seated.len() >= self.seats;
+        if is_standing && state.present >= self.seats + spare {
+            return None;
         }
         (state.present, state.next) = (state.present + 1, state.next + 1);
-        let (number, lost, is_standing) =
-            (state.next, stopping.child_token(), state.seated.len() >= self.seats);
+        let (number, lost) = (state.next, stopping.child_token());
         if !is_standing {
             state.seated.insert(number);
             state.silent.insert(number, (source, Instant::now()));
@@ -77,14 +81,14 @@ impl Room {
 }
 
 impl State {
-    fn make_room_for(&mut self, newcomer: Source) {
+    fn make_room_for(&mut self, newcomer: Source, patience: Duration) {
         let own = self.unproven.get(&newcomer).map_or(0, BTreeMap::len);
         let greedy = self.by_share.last().filter(|(share, _)| *share > own + 1);
         let greedy = greedy.and_then(|(_, source)| {
             Some((*self.unproven.get(source)?.first_key_value()?.0, *source))
         });
         let stalled =
-            self.silent.first_key_value().filter(|(_, (_, since))| since.elapsed() >= STALLED);
+            self.silent.first_key_value().filter(|(_, (_, since))| since.elapsed() >= patience);
         if let Some((number, source)) =
             greedy.or(stalled.map(|(number, (source, _))| (*number, *source)))
         {
@@ -142,6 +146,8 @@ mod tests {
 
     use super::*;
 
+    const STALLED: Duration = Duration::from_secs(3);
+
     fn enter(room: &Arc<Room>, source: u8) -> Option<Seat> {
         room.enter(IpAddr::from([198, 18, 0, source]).into(), &CancellationToken::new())
     }
@@ -152,7 +158,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_newcomer_takes_the_oldest_unproven_seat_of_whoever_has_most() {
-        let room = Room::new(8);
+        let room = Room::new(8, STALLED);
         let seats: Vec<_> =
             [1, 2, 2, 2, 2, 2, 2, 2].map(|source| enter(&room, source).unwrap()).into();
         seats.iter().for_each(Seat::has_asked);
@@ -164,8 +170,15 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_source_that_fills_the_standing_room_too_keeps_nobody_out() {
+        let room = Room::new(8, STALLED);
+        let held: Vec<_> = (0..100).filter_map(|_| enter(&room, 1)).collect();
+        assert!(held.len() == 10 && !enter(&room, 2).unwrap().is_standing);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn among_equals_only_a_stalled_connection_loses_its_seat() {
-        let room = Room::new(4);
+        let room = Room::new(4, STALLED);
         let seats: Vec<_> = (1..=4).map(|source| enter(&room, source).unwrap()).collect();
         seats[0].has_asked();
         assert!(enter(&room, 9).unwrap().is_standing);
@@ -176,9 +189,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_number_of_connections_has_an_end_and_an_empty_room_holds_nothing() {
-        let room = Room::new(8);
+        let room = Room::new(8, STALLED);
         let seats: Vec<_> = (0..100).filter_map(|n| enter(&room, n / 8)).collect();
-        assert_eq!(seats.len(), 10);
+        assert_eq!(seats.len(), 12);
         drop(seats);
         let State { present, seated, unproven, by_share, silent, .. } = &*room.state();
         assert_eq!(present + seated.len() + unproven.len() + by_share.len() + silent.len(), 0);

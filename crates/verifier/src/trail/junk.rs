@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Event};
+use nodeproof_clouds::pace::Source;
 use nodeproof_protocol::AuditId;
 
 pub const PERIOD: Duration = Duration::from_secs(60);
@@ -45,7 +46,7 @@ pub struct Junk {
     pub is_disk_low: bool,
     all: Budgets<()>,
     known: Budgets<()>,
-    sources: Budgets<IpAddr>,
+    sources: Budgets<Source>,
     machines: Budgets<String>,
     /// This hour's machines and reasons, and whether each came from the machine.
     seen: HashSet<(String, &'static str, bool)>,
@@ -132,7 +133,7 @@ impl Junk {
                 return !self.is_disk_low && self.machines.take(instance.clone());
             }
         }
-        self.all.has_any(&()) && self.sources.take(source) && self.all.take(())
+        self.all.has_any(&()) && self.sources.take(source.into()) && self.all.take(())
     }
 }
 

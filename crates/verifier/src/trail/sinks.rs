@@ -121,7 +121,6 @@ async fn print(bytes: Vec<u8>) -> Result<(), Error> {
 impl Webhook {
     /// Reads its files once, to fail now and not at the first finding.
     pub fn new(settings: &audit::Webhook, cluster: &ClusterName) -> Result<Self, Error> {
-        let _ = nodeproof_agent::trust::crypto_provider().install_default();
         let mut http =
             Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(TIMEOUT);
         if let Some(path) = &settings.ca_file {

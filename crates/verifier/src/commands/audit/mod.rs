@@ -3,7 +3,7 @@
 mod explain;
 mod keys;
 mod query;
-mod reconcile;
+pub mod reconcile;
 mod replay;
 mod report;
 pub mod verify;

@@ -89,6 +89,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     let records: Result<_, Error> = async { Ok(ledger?.records().await?) }.await;
     let stored = records.as_ref().cloned().unwrap_or_default();
     checks.add("ledger", records.map(|records| format!("records: {}", records.len())));
+    checks.renewals(&config, &stored);
     if config.has_ledger_in_cluster() {
         // A new replica has none yet, and `serve` would make it.
         let _ = std::fs::DirBuilder::new().recursive(true).mode(0o750).create(&paths.audit);
@@ -134,6 +135,28 @@ impl Checks {
             self.warn(name, &format!("{until}, which is soon; renew it"));
         } else {
             self.add(name, Ok(until));
+        }
+    }
+
+    /// Stock kOps nodes never renew, and have a warning of their own.
+    fn renewals(&mut self, config: &Config, records: &[(Claim, Record)]) {
+        const NAMED: usize = 10;
+        // An agent renews with 45% of the life left, and a kubelet with 10%, at the latest.
+        let share = if matches!(config.issuing.method, Method::Token { .. }) { 10 } else { 3 };
+        let late_before = Timestamp::now() + config.validity.lifetime / share;
+        let late = |(_, record): &(Claim, Record)| {
+            let pin = record.pin.as_ref().filter(|pin| pin.stock.is_none())?;
+            let end = record.certified_until.filter(|end| *end < late_before)?;
+            record.revocation.is_none().then(|| (end, pin.name.clone()))
+        };
+        let mut late = Vec::from_iter(records.iter().filter_map(late));
+        late.sort();
+        for (end, name) in late.iter().take(NAMED) {
+            let fix = "run `nodeproof-agent doctor` there, or `nodes forget` if it is gone";
+            self.warn("nodes", &format!("{name} has not renewed, and ends at {end:.0}; {fix}"));
+        }
+        if let Some(more @ 1..) = late.len().checked_sub(NAMED) {
+            self.warn("nodes", &format!("{more} more have not renewed; see `nodes list`"));
         }
     }
 

@@ -39,12 +39,16 @@ pub fn run(options: &Init) -> Result<Report, Error> {
     let servers: Vec<_> = control_plane.verifiers.iter().map(ToString::to_string).collect();
     let hashes: String = pins.iter().map(|pin| format!(" --ca-hash {pin}")).collect();
     let join = format!(
-        "nodeproof-agent join --server {} --cluster {}{hashes} --provider inventory",
+        "nodeproof-agent join --server {} --cluster {}{hashes} --provider inventory{}",
         shell_word(&servers.join(",")),
-        config.policy.cluster
+        config.policy.cluster,
+        if options.kubeadm { " --kubeadm" } else { "" }
     );
     let new_ca = match options.cluster_ca_cert {
         Some(_) => "",
+        None if options.kubeadm => {
+            "The verifier still needs verifier.conf and its roles: see docs/quickstart.md.\n"
+        }
         None => {
             "The cluster CA is new: start the API server with cluster-ca.crt as its client CA, \
                  and a\nserving certificate from it. For a cluster that exists, see --cluster-ca-cert.\n"
@@ -59,7 +63,7 @@ pub fn run(options: &Init) -> Result<Report, Error> {
         )
     };
     let text = format!(
-        "Wrote the config, the inventory and both CAs to {}.\n{new_ca}{forwarded}
+        "Wrote the config, the inventory and the keys to {}.\n{new_ca}{forwarded}
 1. List your machines in {}.
 2. Start the verifier:
 
@@ -85,24 +89,38 @@ pub fn run(options: &Init) -> Result<Report, Error> {
 pub fn create(options: &Init) -> Result<Folder, Error> {
     let config_path = options.dir.join("nodeproof.yaml");
     let inventory_path = options.dir.join("inventory.yaml");
-    let text = template::config(options, &advertised(options)?);
+    let absolute = |path: &Path| std::path::absolute(path).map_err(|e| Error::file(path, e));
+    let state = options.state_dir.as_deref().map(absolute).transpose()?;
+    if let Some(ledger) = state.as_ref().map(|at| at.join("ledger.db")).filter(|at| at.exists()) {
+        return Err(Error::file(
+            &ledger,
+            "this is another set-up's. Give --state-dir a new folder",
+        ));
+    }
+    let text = template::config(options, &advertised(options)?, state.as_deref());
     let config = Config::parse(&Source::new(&config_path, text.clone()))
         .map_err(|error| Error::Usage(format!("these flags make no valid config: {error}")))?;
 
     let (join_ca, join_key) = new_ca("nodeproof join CA")?;
-    let (cluster_ca, cluster_key) = match (&options.cluster_ca_cert, &options.cluster_ca_key) {
-        (Some(cert), Some(key)) => existing_ca(&CaFiles { cert: cert.clone(), key: key.clone() })?,
-        _ => new_ca("kubernetes")?,
+    let cluster_ca = match (&options.cluster_ca_cert, &options.cluster_ca_key) {
+        (Some(cert), Some(key)) => {
+            Some(existing_ca(&CaFiles { cert: cert.clone(), key: key.clone() })?)
+        }
+        // Kubernetes signs, and the kubeconfig has its CA.
+        _ if options.kubeadm => None,
+        _ => Some(new_ca("kubernetes")?),
     };
     let paths = &config.paths;
-    let files = [
+    let mut files = vec![
         (&*paths.join_ca.key, &*join_key, SECRET),
         (&paths.join_ca.cert, join_ca.as_bytes(), PUBLIC),
-        (&paths.cluster_ca.key, &cluster_key, SECRET),
-        (&paths.cluster_ca.cert, cluster_ca.as_bytes(), PUBLIC),
         (&inventory_path, template::INVENTORY.as_bytes(), PUBLIC),
         (&config_path, text.as_bytes(), PUBLIC),
     ];
+    if let Some((certificate, key)) = &cluster_ca {
+        files.push((&paths.cluster_ca.key, key, SECRET));
+        files.push((&paths.cluster_ca.cert, certificate.as_bytes(), PUBLIC));
+    }
     write_all(&options.dir, &files)?;
     ledger::create(paths)?;
     let pins = Authority::load(&paths.join_ca)?.pins();

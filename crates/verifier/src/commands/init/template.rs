@@ -1,6 +1,7 @@
 //! The two files that `init` writes for people to edit.
 
 use std::net::SocketAddr;
+use std::path::Path;
 
 use nodeproof_protocol::{CALLBACK_PORT, JOIN_PORT};
 use serde_json::json;
@@ -17,8 +18,19 @@ pub const INVENTORY: &str = "\
 nodes:
 ";
 
+const NO_GATE: &str = "\
+# Revocation, admission, labels and replicas need the cluster: see docs/kubernetes.md.
+# kubernetes:
+#   kubeconfig: verifier.conf
+#   mode: audit
+#   control_plane_nodes: [control-1]
+#   webhooks:
+";
+
 /// Values are written as JSON, which is YAML with nothing left to guess.
-pub fn config(options: &Init, advertise: &[SocketAddr]) -> String {
+pub fn config(options: &Init, advertise: &[SocketAddr], state: Option<&Path>) -> String {
+    let state = state.map(|folder| format!("state_dir: {}\n", json!(folder.to_string_lossy())));
+    let state = state.unwrap_or_default();
     let list = |addresses: &[SocketAddr]| {
         let text =
             |at: &SocketAddr| if at.port() == 0 { at.ip().to_string() } else { at.to_string() };
@@ -38,12 +50,13 @@ pub fn config(options: &Init, advertise: &[SocketAddr]) -> String {
         }
     };
     let (port, loopback) = (options.callback_port.unwrap_or(CALLBACK_PORT), options.allow_loopback);
+    let gate = if options.kubeadm { for_kubeadm() } else { NO_GATE.into() };
     format!(
         "\
-# docs/configuration.md has every key. Paths are relative to this file.
+# docs/config-reference.md has every key. Paths are relative to this file.
 version: 1
 cluster: {cluster}
-listen: {listen}
+{state}listen: {listen}
 # Where nodes reach the verifiers.
 advertise: {advertise}
 
@@ -56,13 +69,7 @@ callback:
   port: {port}
   allow_loopback: {loopback}
 
-# Revocation, admission, labels and replicas need the cluster: see docs/kubernetes.md.
-# kubernetes:
-#   kubeconfig: verifier.conf
-#   mode: audit
-#   control_plane_nodes: [control-1]
-#   webhooks:
-
+{gate}
 # Who may join. A group with no `aws` and no `cloud` takes its machines from inventory.yaml.
 groups:
   - name: workers
@@ -74,5 +81,24 @@ groups:
 #      vpc: vpc-0123456789abcdef0
 #      auto_scaling_group: workers
 "
+    )
+}
+
+fn for_kubeadm() -> String {
+    let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
+    format!(
+        "\
+kubernetes:
+  kubeconfig: verifier.conf
+  mode: audit                   # denies nothing yet: see docs/rollout.md
+  control_plane_nodes: {}    # each by its Node's name
+  webhooks:
+
+certificates:
+  issuer: token
+  # A kubelet may renew with a tenth left, and that must outlast a verifier's outage.
+  lifetime: 30d
+",
+        json!([host])
     )
 }

@@ -1,5 +1,6 @@
 mod clouds;
 mod kops;
+mod reference;
 
 use nodeproof_decision::{Membership, Voucher};
 

@@ -68,7 +68,7 @@ impl Uses {
     }
 
     /// Any line that is not understood is an error: it could be the one that matters.
-    fn read_one(
+    pub fn read_one(
         &mut self,
         path: &Path,
         mut lines: impl BufRead,

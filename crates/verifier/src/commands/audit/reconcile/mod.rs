@@ -1,6 +1,6 @@
 //! `audit reconcile`: what the cluster, the cloud and the API server have seen that the log does not explain.
 
-mod api_log;
+pub mod api_log;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;

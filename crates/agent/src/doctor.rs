@@ -1,0 +1,155 @@
+//! `doctor`: each step of a join once, up to the first that would change something.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use nodeproof_protocol::Claim;
+use nodeproof_protocol::message::Welcome;
+use serde::Serialize;
+
+use crate::attempt::{Proven, prove};
+use crate::connection::Connection;
+use crate::keys::PrivateKey;
+use crate::responder::Responder;
+use crate::state::{State, Store};
+use crate::{Agent, Error, Held, Retry, Settings, files};
+
+/// Far more than a round trip, and less than controller-manager back-dates by.
+const MAX_SKEW: SignedDuration = SignedDuration::from_mins(1);
+/// For a round of the resident agent to end.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Default, Serialize)]
+pub struct Diagnosis {
+    pub checks: Vec<Check>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub status: Verdict,
+    pub name: &'static str,
+    /// For what is not in order: the cause and the fix.
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Warn,
+    Fail,
+    /// It needs an earlier one to pass.
+    Skip,
+}
+
+impl Agent<'_> {
+    /// Writes no file. Each verifier records a join that was abandoned.
+    pub async fn doctor(&self, settings: &Settings) -> Diagnosis {
+        let mut found = Diagnosis::default();
+        // Held to the end: a join beside this one would share its port, and get its callback.
+        let mut retry = Retry::new(LOCK_PATIENCE, &|_| {});
+        let disk = retry.until_ok(async || self.disk(settings)).await;
+        let disk = found.note("disk", disk, |(_, saved)| match saved {
+            Some(saved) => format!("it has joined as {}", saved.node.name),
+            None => "it has not joined this cluster".into(),
+        });
+        let (store, saved) = disk.unwrap_or_default();
+
+        let claim = found.note("machine", settings.machine.claim().await, Claim::to_string);
+        if claim.is_some() && settings.machine.is_parked().await.unwrap_or_default() {
+            found.add(Verdict::Warn, "machine", "it is in a warm pool, so `join` will wait".into());
+        }
+        let saved_key = store.as_ref().zip(claim.as_ref()).and_then(|(store, claim)| {
+            let key = store.saved_identity(&settings.cluster, claim).transpose()?;
+            found.note("identity", key, |key| key.public().fingerprint().to_string())
+        });
+        let identity = saved_key.unwrap_or_else(PrivateKey::generate);
+        let tpm = self.tpm_for(settings, &identity).transpose();
+        let tpm = tpm.and_then(|tpm| found.note("tpm", tpm, |_| "its keys are loaded".into()));
+
+        let held = Held { identity: &identity, kubelet_key: None, tpm: tpm.as_deref() };
+        let pins = saved.as_ref().map(|saved| saved.grant.join_ca_pins.clone()).unwrap_or_default();
+        let trusting = Settings { pins: [&pins[..], &settings.pins].concat(), ..settings.clone() };
+        for &server in &settings.servers {
+            found.visit(server, &trusting, claim.as_ref(), held).await;
+        }
+        found
+    }
+
+    fn disk(&self, settings: &Settings) -> Result<(Option<Store>, Option<State>), Error> {
+        let store = Store::lock_if_present(&self.root)?;
+        files::check_writable(&Store::folder(&self.root))?;
+        let saved = State::load(&self.root)?;
+        Ok((store, saved.filter(|saved| saved.trusting().is_same_cluster(settings))))
+    }
+}
+
+impl Diagnosis {
+    pub fn is_healthy(&self) -> bool {
+        self.checks.iter().all(|check| check.status != Verdict::Fail)
+    }
+
+    async fn visit(
+        &mut self,
+        server: SocketAddr,
+        settings: &Settings,
+        claim: Option<&Claim>,
+        held: Held<'_>,
+    ) {
+        let greeted = async {
+            let mut connection = Connection::open(server, settings).await?;
+            connection.hello(settings, claim.cloned()).await.map(|welcome| (connection, welcome))
+        };
+        let trusted = |_: &_| format!("{server} answers, and has the pinned CA");
+        let Some((mut connection, welcome)) = self.note("verifier", greeted.await, trusted) else {
+            return self.add(Verdict::Skip, "callback", format!("it needs {server}"));
+        };
+        self.clock(&welcome);
+
+        let port = welcome.callback_port;
+        let responder = Responder::start(&settings.listen, port, connection.exporter());
+        let free = self.note("port", responder, |_| format!("{port} is free, or the agent's"));
+        let Some((responder, claim)) = free.zip(claim) else {
+            return self.add(Verdict::Skip, "callback", "it needs the machine and the port".into());
+        };
+        responder.stop().await;
+
+        let proven = prove(&mut connection, &welcome, settings, claim, held).await;
+        let proven = self.note("callback", proven, |Proven { node, .. }| {
+            format!("{server} reached this machine, as {} in group {}", node.name, node.group)
+        });
+        match proven.filter(|_| held.tpm.is_some()).map(|proven| proven.tpm) {
+            Some(Some(_)) => self.add(Verdict::Ok, "tpm", "it met the challenge".into()),
+            Some(None) => self.add(Verdict::Warn, "tpm", "its group has `tpm: off`".into()),
+            None => {}
+        }
+    }
+
+    fn clock(&mut self, welcome: &Welcome) {
+        let skew = Timestamp::now().duration_since(welcome.time);
+        if skew.abs() <= MAX_SKEW {
+            return self.add(Verdict::Ok, "clock", "it agrees with the verifier's".into());
+        }
+        let side = if skew.is_positive() { "ahead of" } else { "behind" };
+        let by = SignedDuration::from_secs(skew.abs().as_secs());
+        self.add(Verdict::Warn, "clock", format!("it is {by:#} {side} the verifier's; set up NTP"));
+    }
+
+    fn note<T>(
+        &mut self,
+        name: &'static str,
+        result: Result<T, Error>,
+        describe: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
+        match &result {
+            Ok(value) => self.add(Verdict::Ok, name, describe(value)),
+            Err(error) => self.add(Verdict::Fail, name, error.to_string()),
+        }
+        result.ok()
+    }
+
+    fn add(&mut self, status: Verdict, name: &'static str, detail: String) {
+        self.checks.push(Check { status, name, detail });
+    }
+}

@@ -1,0 +1,17 @@
+//! The fuzzer's way to private parsers.
+
+use nodeproof_protocol::message::ControlPlane;
+
+use crate::hosts::with_block;
+
+/// A second round changes nothing, and no line of another's is lost.
+pub fn hosts(bytes: &[u8]) {
+    let api_servers = vec![([198, 18, 0, 1], 443).into()];
+    let named = ControlPlane { verifiers: Vec::new(), api_servers, api_name: "api".parse().ok() };
+    let once = with_block(bytes, &named);
+    assert_eq!(with_block(&once, &named), once);
+
+    let unnamed = ControlPlane { api_name: None, ..named };
+    let others = |hosts: &[u8]| with_block(hosts, &unnamed).trim_ascii_end().to_vec();
+    assert_eq!(others(&once), others(bytes));
+}

@@ -1,0 +1,62 @@
+//! The flags of `userdata`.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use nodeproof_agent::cli::label;
+use nodeproof_protocol::{Fingerprint, GroupName, LabelKey, LabelValue};
+use url::Url;
+
+use super::ConfigFile;
+
+#[derive(Args)]
+pub struct Userdata {
+    #[command(flatten)]
+    pub config: ConfigFile,
+    /// It sets the provider and the TPM flags [default: the only one]
+    #[arg(long, value_name = "NAME")]
+    pub group: Option<GroupName>,
+    #[arg(long, value_enum, default_value_t = Format::CloudInit)]
+    pub format: Format,
+    /// Where machines download the agent. Plain HTTP will do, since its checksum is pinned
+    #[arg(long, value_name = "URL", value_parser = public_url)]
+    pub agent_url: Url,
+    /// A copy of that file, to take the checksum from
+    #[arg(long, value_name = "FILE", required_unless_present = "agent_sha256")]
+    pub agent: Option<PathBuf>,
+    /// That checksum, in place of --agent
+    #[arg(long, value_name = "HEX", conflicts_with = "agent", value_parser = checksum)]
+    pub agent_sha256: Option<Fingerprint>,
+    /// Have `kubeadm join` set the kubelet up. It needs `certificates.issuer: token`
+    #[arg(long)]
+    pub kubeadm: bool,
+    /// A label for the Node, if the group allows it
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
+    pub label: Vec<(LabelKey, LabelValue)>,
+    /// The cloud's metadata service, if it is not at its usual address
+    #[arg(long, value_name = "IP[:PORT]", value_parser = super::endpoint(80))]
+    pub metadata_endpoint: Option<std::net::SocketAddr>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    CloudInit,
+    Ignition,
+    Shell,
+}
+
+fn public_url(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = url.ok_or("write http://HOST/PATH or https://HOST/PATH")?;
+    let may_hold_a_secret =
+        !url.username().is_empty() || url.password().is_some() || url.query().is_some();
+    if may_hold_a_secret {
+        return Err("pods can read user-data, so give a URL with no login and no query");
+    }
+    Ok(url)
+}
+
+fn checksum(text: &str) -> Result<Fingerprint, &'static str> {
+    let hex = text.trim().trim_start_matches("sha256:").to_lowercase();
+    Fingerprint::from_hex(hex.as_bytes()).ok_or("write the 64 digits that sha256sum prints")
+}

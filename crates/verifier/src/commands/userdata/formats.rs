@@ -1,0 +1,72 @@
+//! One plan, as a shell script, as cloud-init's config, and as Ignition's.
+
+use nodeproof_protocol::Bytes;
+use serde_json::{Value, json};
+
+use super::{AGENT, Plan};
+use crate::commands::shell_word;
+
+impl Plan {
+    pub fn shell(&self) -> String {
+        let (url, checksum) = (shell_word(self.url.as_str()), self.checksum.hex());
+        let unit_files =
+            self.units.iter().map(|(name, text)| (format!("/etc/systemd/system/{name}"), text));
+        let files = self.files.iter().map(|(path, text)| (path.clone(), text)).chain(unit_files);
+        let writes: String = files
+            .map(|(path, text)| {
+                format!("install -D -m 644 /dev/stdin {path} <<'END_OF_FILE'\n{text}END_OF_FILE\n")
+            })
+            .collect();
+        let units = Vec::from_iter(self.units.iter().map(|(name, _)| *name)).join(" ");
+        // A join waits through any outage, and must not hold up the rest of the boot.
+        format!(
+            r#"#!/bin/sh
+set -eu
+download=$(mktemp)
+trap 'rm -f "$download"' EXIT
+curl --fail --silent --show-error --location --globoff --retry 20 --retry-connrefused --output "$download" {url}
+echo "{checksum}  $download" | sha256sum -c - >/dev/null ||
+  {{ echo 'nodeproof: the agent does not have the pinned checksum; nothing is installed' >&2; exit 1; }}
+install -D -m 755 "$download" {AGENT}
+{writes}systemctl daemon-reload
+systemctl enable {units} kubelet.service
+systemctl --no-block restart {units} kubelet.service
+"#
+        )
+    }
+
+    pub fn cloud_init(&self) -> String {
+        const SCRIPT: &str = "/run/nodeproof-install.sh";
+        let script: String = self.shell().lines().map(|line| format!("      {line}\n")).collect();
+        format!(
+            "\
+#cloud-config
+write_files:
+  - path: {SCRIPT}
+    permissions: '0600'
+    content: |
+{script}runcmd:
+  - [sh, {SCRIPT}]
+"
+        )
+    }
+
+    pub fn ignition(&self) -> String {
+        let hash = format!("sha256-{}", self.checksum.hex());
+        let agent = json!({ "source": self.url.as_str(), "verification": { "hash": hash } });
+        let inline = |text: &str| json!({ "source": format!("data:;base64,{}", String::from(Bytes(text.into()))) });
+        let file = |path: &str, mode: u32, contents: Value| json!({ "path": path, "mode": mode, "overwrite": true, "contents": contents });
+        let files = self.files.iter().map(|(path, text)| file(path, 0o644, inline(text)));
+        let units = self
+            .units
+            .iter()
+            .map(|(name, text)| json!({ "name": name, "enabled": true, "contents": text }));
+        let kubelet = json!({ "name": "kubelet.service", "enabled": true });
+        let config = json!({
+            "ignition": { "version": "3.3.0" },
+            "storage": { "files": Value::from_iter(files.chain([file(AGENT, 0o755, agent)])) },
+            "systemd": { "units": Value::from_iter(units.chain([kubelet])) },
+        });
+        format!("{config:#}\n")
+    }
+}

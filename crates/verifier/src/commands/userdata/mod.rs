@@ -1,0 +1,115 @@
+//! `userdata`: what a new machine needs in order to join. All of it is public.
+
+mod formats;
+
+use nodeproof_clouds::stock::StockEvidence;
+use nodeproof_decision::{Group, TpmNeed};
+use nodeproof_protocol::Fingerprint;
+use serde_json::json;
+use url::Url;
+
+use super::Report;
+use crate::cli::userdata::{Format, Userdata};
+use crate::config::{Config, Method};
+use crate::{Error, gate};
+
+/// `/usr` is read-only on Flatcar and Fedora CoreOS.
+const AGENT: &str = "/opt/bin/nodeproof-agent";
+const PACKAGED_AGENT: &str = "/usr/bin/nodeproof-agent";
+const FLAGS_FILE: &str = "/etc/default/nodeproof-agent";
+
+/// A name, and the file of that name in `deploy/systemd`.
+macro_rules! unit {
+    ($name:literal) => {
+        ($name, include_str!(concat!("../../../systemd/", $name)).replace(PACKAGED_AGENT, AGENT))
+    };
+}
+
+/// The same in every format.
+struct Plan {
+    url: Url,
+    checksum: Fingerprint,
+    /// By path.
+    files: Vec<(String, String)>,
+    /// By name. Each is enabled and started.
+    units: Vec<(&'static str, String)>,
+}
+
+pub async fn run(options: Userdata) -> Result<Report, Error> {
+    let config = Config::load_without_tpm_files(&options.config.path)?;
+    let flags = join_flags(&config, &options).await?;
+    let checksum = match (&options.agent, options.agent_sha256) {
+        (_, Some(checksum)) => checksum,
+        (path, None) => {
+            let path = path.clone().unwrap_or_default();
+            Fingerprint::of(&std::fs::read(&path).map_err(|cause| Error::file(&path, cause))?)
+        }
+    };
+
+    let mut files = vec![(FLAGS_FILE.into(), format!("NODEPROOF_JOIN_FLAGS=\"{flags}\"\n"))];
+    let mut units = vec![unit!("nodeproof-join.service"), unit!("nodeproof-resident.service")];
+    if options.kubeadm {
+        units.push(unit!("nodeproof-kubeadm.service"));
+    } else {
+        let (name, text) = unit!("kubelet.service.d/20-nodeproof.conf");
+        files.push((format!("/etc/systemd/system/{name}"), text));
+    }
+    let plan = Plan { url: options.agent_url, checksum, files, units };
+    let text = match options.format {
+        Format::CloudInit => plan.cloud_init(),
+        Format::Ignition => plan.ignition(),
+        Format::Shell => plan.shell(),
+    };
+    let json = json!({ "user_data": text, "join_flags": flags, "agent_sha256": checksum.hex() });
+    Ok(Report::done(text, json))
+}
+
+/// Each value's type rules out blanks and quotes.
+async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error> {
+    let usage = |problem: &str| Error::file(&options.config.path, problem);
+    let group = group(config, options)?;
+    let provider = group.scope.split('/').next().unwrap_or_default();
+    if group.scope == StockEvidence::HOSTS {
+        return Err(usage("a group with `kops_hosts` is for stock kOps nodes, which run no agent"));
+    }
+    if options.kubeadm && !matches!(config.issuing.method, Method::Token { .. }) {
+        return Err(usage("--kubeadm needs `certificates.issuer: token`"));
+    }
+    let verifiers = config.control_plane(config.listen.port()).verifiers;
+    if verifiers.is_empty() {
+        return Err(usage("set `advertise` to where machines reach the verifiers"));
+    }
+    if let Some((key, value)) =
+        options.label.iter().find(|(key, value)| !group.labels.allows(key, value))
+    {
+        return Err(usage(&format!("add {key}={value} to the group's `allowed_labels` first")));
+    }
+
+    let servers = Vec::from_iter(verifiers.iter().map(ToString::to_string)).join(",");
+    let cluster = &config.policy.cluster;
+    let mut flags = vec![format!("--server {servers} --cluster {cluster} --provider {provider}")];
+    let pins = gate::join_ca(config).await?.pins();
+    flags.extend(pins.iter().map(|pin| format!("--ca-hash {pin}")));
+    flags.extend(options.label.iter().map(|(key, value)| format!("--label {key}={value}")));
+    flags.extend(options.metadata_endpoint.map(|at| format!("--metadata-endpoint {at}")));
+    let attests = group.tpm.need != TpmNeed::Off;
+    let switches = [
+        (options.kubeadm, "--kubeadm"),
+        (attests, "--tpm"),
+        (attests && group.tpm.holds_identity, "--tpm-identity"),
+    ];
+    flags.extend(switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, flag)| flag.into()));
+    Ok(flags.join(" "))
+}
+
+fn group<'a>(config: &'a Config, options: &Userdata) -> Result<&'a Group, Error> {
+    let found = match (&options.group, &config.policy.groups[..]) {
+        (Some(name), _) => config.policy.group(name),
+        (None, [only]) => Some(only),
+        (None, _) => None,
+    };
+    found.ok_or_else(|| {
+        let names = Vec::from_iter(config.policy.groups.iter().map(|group| group.name.as_str()));
+        Error::Usage(format!("give --group one of: {}", names.join(", ")))
+    })
+}
