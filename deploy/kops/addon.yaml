@@ -1,5 +1,5 @@
 # nodeproof beside kops-controller on each control-plane node. docs/kops.md has the steps.
-# Set both images to one that has `nodeproof`, `sh`, `nft`, `chown` and the usual CA roots.
+# Set each image to where you pushed the release's.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -51,15 +51,24 @@ spec:
         # The rule outlives the pod: while nodeproof is down, nodes wait, and do not go around it.
         - name: redirect
           image: nodeproof
-          command: [sh, -c, "nft -f /etc/redirect/redirect.nft && chown 10011 /var/lib/nodeproof-verifier"]
+          command: [nft, -f, /etc/redirect/redirect.nft]
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: [NET_ADMIN, CHOWN]}
+            capabilities: {drop: [ALL], add: [NET_ADMIN]}
           volumeMounts:
             - {name: redirect, mountPath: /etc/redirect, readOnly: true}
-            - {name: state, mountPath: /var/lib/nodeproof-verifier}
+        - name: chown
+          image: nodeproof
+          command: [chown, "10011", /state]
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          volumeMounts:
+            - {name: state, mountPath: /state}
       containers:
         - name: nodeproof
           image: nodeproof

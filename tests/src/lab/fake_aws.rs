@@ -59,6 +59,8 @@ pub struct FakeInstance {
     pub state: &'static str,
     pub launched: Timestamp,
     pub private_dns_name: String,
+    /// A name and an address.
+    pub public: (&'static str, &'static str),
     /// By device index. Replies shuffle them.
     pub interfaces: Vec<Nic>,
 }
@@ -189,19 +191,21 @@ impl FakeInstance {
             state: "running",
             launched: Timestamp::now(),
             private_dns_name,
+            public: ("", ""),
             interfaces: vec![nic],
         }
     }
 
     fn xml(&self, id: &str, tags: &str, random: &mut fastrand::Rng) -> String {
-        let Self { state, launched, private_dns_name, interfaces } = self;
+        let Self { state, launched, private_dns_name, public, interfaces } = self;
+        let (public_name, public_address) = public;
         let interfaces =
             interfaces.iter().enumerate().map(|(index, nic)| nic.xml(index, random)).collect();
         let (image, interfaces) = (Moto::IMAGE, shuffled(interfaces, random));
         format!(
             "<item><ownerId>{ACCOUNT}</ownerId><instancesSet><item><instanceId>{id}</instanceId>\
              <imageId>{image}</imageId><instanceType>m7i.large</instanceType><instanceState><name>{state}</name></instanceState>\
-             <privateDnsName>{private_dns_name}</privateDnsName><dnsName/>\
+             <privateDnsName>{private_dns_name}</privateDnsName><dnsName>{public_name}</dnsName><ipAddress>{public_address}</ipAddress>\
              <launchTime>{launched:.3}</launchTime><vpcId>{VPC}</vpcId>\
              <placement><availabilityZone>{REGION}a</availabilityZone></placement>\
              <tagSet>{tags}<item><key>aws:autoscaling:groupName</key><value>workers</value></item></tagSet>\

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::{ACCOUNT, HUB, HUB_IPV6, REGION, Web};
 use crate::{Host, Machine, Site};
 
+const LIFETIME: &str = "x-aws-ec2-metadata-token-ttl-seconds";
 const TOKEN: &str = "AQAEAfake-token==";
 
 pub struct Imds {
@@ -38,13 +39,16 @@ impl Imds {
         let answer = async move |method: Method, uri: Uri, headers: HeaderMap| {
             let path = uri.path().strip_prefix("/latest/").ok_or(StatusCode::NOT_FOUND)?;
             if (&method, path) == (&Method::PUT, "api/token") {
-                let has_lifetime = headers.contains_key("x-aws-ec2-metadata-token-ttl-seconds");
-                return has_lifetime.then(|| TOKEN.to_owned()).ok_or(StatusCode::BAD_REQUEST);
+                let has_lifetime = headers.contains_key(LIFETIME);
+                return has_lifetime
+                    .then(|| ([(LIFETIME, "21600")], TOKEN.to_owned()))
+                    .ok_or(StatusCode::BAD_REQUEST);
             }
             if headers.get("x-aws-ec2-metadata-token").is_none_or(|token| token != TOKEN) {
                 return Err(StatusCode::UNAUTHORIZED);
             }
-            served.lock().unwrap().get(path).cloned().ok_or(StatusCode::NOT_FOUND)
+            let item = served.lock().unwrap().get(path).cloned().ok_or(StatusCode::NOT_FOUND)?;
+            Ok(([(LIFETIME, "21600")], item))
         };
         let imds = Self {
             instance_id: instance_id.into(),
@@ -67,7 +71,10 @@ impl Imds {
 
     pub fn set_credentials(&self, path: &str, credentials: &Credentials) {
         let Credentials { access_key_id, secret, token } = credentials;
-        let item = json!({ "Code": "Success", "AccessKeyId": access_key_id, "SecretAccessKey": secret, "Token": token });
+        let item = json!({
+            "Code": "Success", "AccessKeyId": access_key_id, "SecretAccessKey": secret, "Token": token,
+            "Expiration": format!("{:.0}", jiff::Timestamp::now() + jiff::SignedDuration::from_hours(6)),
+        });
         self.set(path, &item.to_string());
     }
 

@@ -146,6 +146,11 @@ failSwapOn: false
         });
     }
 
+    pub fn start_scheduler(&mut self) {
+        let flags = "--kubeconfig=super-admin.conf --leader-elect=false --secure-port=0";
+        self.others.push(self.command("kube-scheduler", flags).start());
+    }
+
     /// On the control plane's host, where it sets only that namespace's rules and sysctls.
     pub fn start_proxy(&mut self) {
         let status =
@@ -321,7 +326,8 @@ failSwapOn: false
         node
     }
 
-    fn command(&self, program: &str, words: &str) -> Command {
+    /// On its host, and in its folder.
+    pub fn command(&self, program: &str, words: &str) -> Command {
         let mut command = self.host.command(program);
         command.current_dir(self.dir.path()).words(words);
         command

@@ -13,7 +13,7 @@ const PORT: u16 = 5000;
 
 pub struct Moto {
     _server: Daemon,
-    vpc: String,
+    pub vpc: String,
     subnet: String,
     checks_callers: bool,
 }
@@ -98,7 +98,7 @@ impl Moto {
         self.call("ec2", "2016-11-15", action)
     }
 
-    fn iam(&self, action: &str) -> String {
+    pub fn iam(&self, action: &str) -> String {
         self.call("iam", "2010-05-08", action)
     }
 
@@ -202,8 +202,9 @@ fn request(line: &str, headers: &str, body: &str) -> String {
     reply
 }
 
+/// Of the first element of that name.
 #[track_caller]
-fn text_of(element: &str, xml: &str) -> String {
+pub fn text_of(element: &str, xml: &str) -> String {
     let (_, rest) =
         xml.split_once(&format!("<{element}>")).unwrap_or_else(|| panic!("no {element}: {xml}"));
     rest.split('<').next().unwrap().to_owned()

@@ -44,6 +44,17 @@ impl Machine {
         Booted(self.node_sh().arg("true").start())
     }
 
+    /// Its first process is a real systemd, which starts containerd and whatever is enabled.
+    pub fn boot_systemd(&self, host_name: &str) -> Booted {
+        let mut booted = Booted(self.node_sh().args(["systemd", host_name]).start());
+        wait_until("systemd runs", || {
+            assert!(!booted.has_ended(), "the machine went down");
+            let is_up = || booted.command("systemctl is-active containerd").run().code == Some(0);
+            !booted.children().is_empty() && is_up()
+        });
+        booted
+    }
+
     /// Where a booted machine's file is on this host.
     pub fn on_disk(&self, file: &str) -> PathBuf {
         self.path(&format!("plain/{file}"))
@@ -82,10 +93,19 @@ impl Booted {
         wait_until("the kubelet starts again", || self.kubelet_starts() > before);
     }
 
+    /// Stops at the first command that fails. Returns all that was printed.
+    #[track_caller]
+    pub fn script(&self, script: &str) -> String {
+        self.command("bash -eo pipefail -c").arg(format!("exec 2>&1\n{script}")).run().ok()
+    }
+
+    fn children(&self) -> String {
+        std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.id())).unwrap()
+    }
+
     fn enter(&self, more: &str, words: &str) -> Command {
-        let inside =
-            std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.id())).unwrap();
-        let inside = inside.trim();
+        let children = self.children();
+        let inside = children.split_whitespace().last().unwrap();
         // The process that made the namespaces is itself outside the one for processes.
         let more = more.replace("--pid", &format!("--pid=/proc/{inside}/ns/pid_for_children"));
         let mut enter = Command::new("nsenter");

@@ -4,6 +4,7 @@
 # Boots a machine in the current network namespace: the command, which is the agent as a rule, then
 # containerd and a kubelet, which is started again whenever it ends. All that they write goes to
 # DISK; their cgroups, processes and sysctls stay off the host. SIGTERM switches it off.
+# The command `systemd` leaves all of that to a real systemd.
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -58,7 +59,7 @@ outside() {
 }
 
 mount_disk() {
-  local disk=$1 folder
+  local folder
   for folder in etc var opt usr; do
     mkdir -p "$disk/$folder" "$disk/work/$folder"
     mount -t overlay overlay -o "lowerdir=/$folder,upperdir=$disk/$folder,workdir=$disk/work/$folder" "/$folder"
@@ -165,10 +166,48 @@ run_kubelet() {
   wait $! || true
 }
 
+# None of the host's units, which would set up devices and sysctls, and kubeadm's for the kubelet.
+systemd() {
+  local folder target
+  for folder in {usr/lib,etc}/systemd/system usr/lib/systemd/system-generators; do
+    mkdir -p "$disk/plain/$folder" "/$folder"
+    mount --bind "$disk/plain/$folder" "/$folder"
+  done
+  ln -sf "$(command -v kubelet)" "$(command -v kubeadm)" /usr/local/bin
+  cd /usr/lib/systemd/system
+  for target in sysinit basic timers network-online shutdown; do
+    printf '[Unit]\nDefaultDependencies=no\n' >"$target.target"
+  done
+  printf '[Unit]\nWants=containerd.service timers.target\n' >multi-user.target
+  mkdir -p service.d
+  printf '[Service]\nStandardOutput=append:/run/units.log\n' >service.d/log.conf
+  printf '[Service]\nType=notify\nDelegate=yes\nExecStart=containerd --config /run/containerd.toml\n' >containerd.service
+  cat >kubelet.service <<'END'
+[Unit]
+StartLimitIntervalSec=0
+[Service]
+EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+Environment=KUBELET_EXTRA_ARGS=--config-dir=/run/kubelet.d
+ExecStart=kubelet --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf --kubeconfig=/etc/kubernetes/kubelet.conf --config=/var/lib/kubelet/config.yaml $KUBELET_KUBEADM_ARGS $KUBELET_EXTRA_ARGS
+Restart=always
+RestartSec=1
+[Install]
+WantedBy=multi-user.target
+END
+  [[ -f /var/lib/kubelet/kubeadm-flags.env ]] || cp /run/kubelet.yaml /var/lib/kubelet/config.yaml
+  hostname "$1"
+  echo 1 >/proc/sys/net/ipv4/ip_forward
+  touch /run/units.log
+  tail -f /run/units.log &
+  cd /
+  container=lab exec /usr/lib/systemd/systemd --unit=multi-user.target --log-target=null --show-status=no
+}
+
 inside() {
   # What follows must never happen to the host.
   [[ $$ == 1 ]]
-  mount_disk "$1"
+  disk=$1
+  mount_disk
   mount_cgroups
   shield_sysctls
   mount --make-rshared /

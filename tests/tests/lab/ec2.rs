@@ -187,11 +187,24 @@ fn an_old_instance_that_never_joined_needs_an_operator_and_then_renews_alone() {
 fn an_instance_in_a_warm_pool_waits_until_it_is_in_service() {
     let World { site, instance, node, .. } = &World::new("");
     instance.set(Imds::LIFECYCLE, "Warmed:Stopped");
-    let (_verifier, mut agent) = (site.serve(), node.join_patiently().start());
-    agent.wait_for("in a warm pool");
+    let (_verifier, join) = (site.serve(), format!("join {} --timeout 8s", node.join_flags()));
+    let agent = node.agent(&join).start();
+    wait_until("it has outlasted its timeout", || {
+        agent.log().matches("in a warm pool").count() > 2
+    });
     site.assert_nobody_joined();
     instance.set(Imds::LIFECYCLE, "InService");
     assert!(agent.wait().ok().contains("Joined"));
+}
+
+#[test]
+fn an_instance_s_public_name_and_address_are_certified_too() {
+    let World { aws, site, instance, node, .. } = &World::new("");
+    aws.edit(instance, |instance| instance.public = ("ec2.example", "198.18.7.7"));
+    let _verifier = site.serve();
+    node.join().ok();
+    let names = node.certified_names();
+    assert!(list("ec2.example 198.18.7.7").iter().all(|name| names.contains(name)), "{names:?}");
 }
 
 #[tokio::test]

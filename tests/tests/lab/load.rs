@@ -161,3 +161,44 @@ fn a_node_that_renews_in_a_loop_is_slowed_and_no_other_is() {
         "identity_conflict"
     );
 }
+
+#[test]
+fn a_pod_s_own_good_evidence_takes_no_invented_instance_to_ec2() {
+    let world = World::new(4096);
+    let (pod, server) = (world.launch(1).remove(0), world.site.server);
+    let claim = async {
+        let mut caller = world.fleet.hello(&Member::claiming(7), server).await?;
+        caller.connection.ask(&caller.proof(pod.evidence())).await
+    };
+    assert_eq!(reason_of(world.runtime.block_on(claim)), "evidence_invalid");
+    assert_eq!(world.aws.state().batches, [] as [usize; 0]);
+}
+
+#[test]
+fn one_machine_that_answers_its_callbacks_and_stalls_holds_few_seats() {
+    let world = World::new(4096);
+    let (members, server) = (world.launch(2), world.site.server);
+    let claim = |n: usize| world.runtime.block_on(world.fleet.claim(&members[n], server));
+    let _stalled = [(); 8].map(|()| claim(0).unwrap());
+    assert_eq!(reason_of(claim(0)), "rate_limited");
+    claim(1).unwrap();
+}
+
+#[test]
+fn health_checks_use_none_of_their_source_s_budget() {
+    let world = World::new(4096);
+    let node = world.launch(1).remove(0);
+    let counted = |outcome: &str| {
+        let metrics =
+            world.site.host.command("curl").words("-sk https://127.0.0.1:3988/metrics").run().ok();
+        let start = format!("nodeproof_connections_total{{outcome=\"{outcome}\"}} ");
+        metrics.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok()).unwrap_or(0)
+    };
+    for round in 1..=20 {
+        for _ in 0..1000 {
+            drop(world.runtime.block_on(dial(node.source, world.site.server)).unwrap());
+        }
+        wait_until("each is counted as empty", || counted("empty") == round * 1000);
+    }
+    assert_eq!(world.all_join(vec![node], 1, None), 1);
+}

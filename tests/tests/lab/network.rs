@@ -86,3 +86,15 @@ async fn the_join_port_shows_others_its_health_but_not_its_metrics() {
     assert!(site.get("/readyz").await.starts_with("HTTP/1.1 200"));
     assert!(site.get("/metrics").await.starts_with("HTTP/1.1 404"));
 }
+
+#[test]
+fn an_address_that_ipvs_has_given_to_the_verifier_s_host_is_not_believed() {
+    let lab = Lab::new();
+    let site = Site::init(&lab.host("198.18.0.5"), "");
+    let (victim, _verifier) = (site.list("worker-1", &lab.host("198.18.0.11")), site.serve());
+    site.host.ip("link add kube-ipvs0 up type veth");
+    site.host.ip("address add 198.18.0.11/32 dev kube-ipvs0");
+    site.claimant("worker-1", &site.host).join().fails(3, "callback_intercepted");
+    site.host.ip("link delete kube-ipvs0");
+    victim.join_patiently().run().ok();
+}

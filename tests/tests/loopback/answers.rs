@@ -87,7 +87,7 @@ fn a_query_finds_records_by_each_thing_that_people_know() {
         .collect();
     for (flags, expected) in [
         ("--node Worker-1", "admitted joined callback_unreachable identity_conflict"),
-        ("--node system:node:worker-2", "admitted joined operator"),
+        ("--node system:node:worker-2", "inventory_loaded admitted joined operator"),
         ("--node worker", ""),
         ("--instance inventory/nobody", "instance_not_found"),
         ("--instance nobody", "instance_not_found"),

@@ -9,11 +9,13 @@ mod formats;
 mod init;
 mod inventory;
 mod join;
+mod manual;
 mod nodes;
 mod serve;
 mod threats;
 mod tpm_files;
 mod trail;
+mod userdata;
 
 use nodeproof_tests::{Daemon, Machine, Site, Subnet};
 

@@ -24,7 +24,9 @@ fn nothing_but_reinstate_lifts_a_revocation() {
     let World { site, worker, .. } = &mut World::start();
     worker.join().ok();
     assert!(
-        site.run("nodes revoke WORKER-1").ok().contains("accepts the certificates that it holds")
+        site.run("nodes revoke WORKER-1")
+            .ok()
+            .contains("accepts the client certificates that it holds")
     );
     worker.renew().fails(1, "revoked");
 

@@ -88,6 +88,48 @@ fn a_load_balancer_s_health_checks_are_only_a_counter() {
 }
 
 #[test]
+fn idle_connections_keep_no_probe_from_the_monitoring_port() {
+    let world = with_monitoring();
+    let _idle = [(); 100].map(|()| TcpStream::connect((world.site.host.address, 3989)).unwrap());
+    let probe = || {
+        let (mut tcp, mut reply) =
+            (TcpStream::connect((world.site.host.address, 3989))?, String::new());
+        tcp.write_all(b"GET /healthz HTTP/1.1\r\n\r\n")?;
+        tcp.read_to_string(&mut reply).map(|_| reply)
+    };
+    // The idle ones time out only after ten seconds.
+    let passes = |_| {
+        std::thread::sleep(Duration::from_millis(100));
+        probe().is_ok_and(|reply| reply.ends_with("ok\n"))
+    };
+    assert!((0..25).any(passes));
+}
+
+#[test]
+fn check_warns_of_a_node_that_does_not_renew_and_of_a_ca_that_ends_soon() {
+    let World { site, worker, .. } = &World::start();
+    worker.join().ok();
+    assert!(!site.run("check").ok().contains("renew"));
+    site.prepend("certificates: {lifetime: 30d}");
+    assert!(site.run("check").ok().contains("worker-1 has not renewed"));
+
+    let (mut ca, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    ca.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    ca.not_after = (SystemTime::now() + Duration::from_secs(80 * 86_400)).into();
+    site.write("join-ca.crt", &ca.self_signed(&key).unwrap().pem());
+    site.write("join-ca.key", &key.serialize_pem());
+    assert!(site.run("check").ok().contains("which is soon; renew it"));
+}
+
+#[test]
+fn a_node_that_has_lost_every_verifier_is_told_how_to_find_one() {
+    let World { verifier, site: _site, worker, .. } = World::start();
+    worker.join().ok();
+    verifier.stop().ok();
+    worker.agent("renew").run().fails(0, "with a current --server");
+}
+
+#[test]
 fn the_json_log_is_one_object_a_line() {
     let World { verifier, site: _site, worker, .. } =
         World::with(|site| site.configure("log: {format: json}\n"));

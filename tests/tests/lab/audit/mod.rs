@@ -42,11 +42,13 @@ fn reconciling_finds_what_got_into_the_cluster_around_the_gate() {
             .contains("credentials of nodes in them: 2")
     );
 
+    cluster
+        .kubectl("delete mutatingwebhookconfigurations,validatingwebhookconfigurations --all")
+        .ok();
     for name in ["intruder", "control-1"] {
         let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name } });
-        cluster
-            .create_with(&nodeproof_tests::lab::Kubernetes::pem(&cluster.certify_node(name)), &node)
-            .ok();
+        let caller = nodeproof_tests::lab::Kubernetes::pem(&cluster.certify_node(name));
+        wait_until("the gate is open", || cluster.create_with(&caller, &node).code == Some(0));
     }
     aws.edit(&instance, |instance| instance.state = "terminated");
     wait_until("the API server has logged them", || {
@@ -116,7 +118,7 @@ fn no_secret_is_in_the_log_and_a_tag_that_is_hashed_can_still_be_replayed() {
     let instance = aws.launch(1, FakeInstance::at("198.18.0.11"));
     let mut credentials = FakeAws::identity(1).1;
     (credentials.secret, credentials.token) =
-        ("the-instance-s-secret".into(), "the-instance-s-session-token".into());
+        ("the+instance+s+secret".into(), "the+instance+s+session+token".into());
     instance.set_credentials(Imds::OWN_CREDENTIALS, &credentials);
     let machine = instance.machine(site, &world.host(11));
     machine.join().ok();

@@ -160,3 +160,12 @@ fn an_ecs_instance_is_attached_by_kubeadm_with_its_labels_and_no_shared_token() 
     let secret = format!("-n kube-system get secret bootstrap-token-{}", token.as_str().unwrap());
     wait_until("its token is gone", || world.cluster.kubectl(&secret).stderr.contains("NotFound"));
 }
+
+#[test]
+fn a_proxy_in_the_environment_is_used_for_a_cloud_s_api() {
+    let (mut scene, (variables, seen)) = (Scene::new(Arc::new(Hetzner)), crate::proxies::proxy());
+    scene.site.environment = variables;
+    let _verifier = scene.site.serve();
+    scene.launch(Vm::new(1)).join().ok();
+    assert!(seen.lock().unwrap()[0].starts_with("GET http://"));
+}

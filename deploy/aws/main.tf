@@ -1,0 +1,49 @@
+# What the verifier may do, and the two paths through the firewall.
+
+terraform {
+  required_providers {
+    aws = { source = "hashicorp/aws", version = ">= 5.0" }
+  }
+}
+
+data "aws_caller_identity" "own" {}
+data "aws_partition" "own" {}
+
+locals {
+  partition = data.aws_partition.own.partition
+  account   = data.aws_caller_identity.own.account_id
+  statements = [
+    # EC2 cannot limit this one to some instances.
+    { Action = ["ec2:DescribeInstances"], Resource = ["*"] },
+    { Action = ["iam:GetInstanceProfile"], Resource = var.groups_match_on_role ? ["arn:${local.partition}:iam::${local.account}:instance-profile/*"] : [] },
+    { Action = ["ec2:GetInstanceTpmEkPub"], Resource = var.groups_use_tpm ? ["arn:${local.partition}:ec2:*:${local.account}:instance/*"] : [] },
+    { Action = ["kms:Sign"], Resource = compact([var.cluster_ca_key_arn]) },
+  ]
+}
+
+resource "aws_iam_role_policy" "verifier" {
+  name = "nodeproof"
+  role = var.control_plane_role
+  policy = jsonencode({
+    Version   = "2012-10-17"
+    Statement = [for one in local.statements : merge(one, { Effect = "Allow" }) if length(one.Resource) > 0]
+  })
+}
+
+resource "aws_vpc_security_group_ingress_rule" "join" {
+  description                  = "nodeproof: nodes join"
+  security_group_id            = var.control_plane_security_group
+  referenced_security_group_id = var.node_security_group
+  ip_protocol                  = "tcp"
+  from_port                    = var.join_port
+  to_port                      = var.join_port
+}
+
+resource "aws_vpc_security_group_ingress_rule" "callback" {
+  description                  = "nodeproof: verifiers call back"
+  security_group_id            = var.node_security_group
+  referenced_security_group_id = var.control_plane_security_group
+  ip_protocol                  = "tcp"
+  from_port                    = var.callback_port
+  to_port                      = var.callback_port
+}

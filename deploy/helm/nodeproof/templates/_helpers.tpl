@@ -1,0 +1,88 @@
+{{- /* The names are fixed: the admission policies know the verifier by its service account's. */}}
+{{- define "nodeproof.metadata" -}}
+name: nodeproof
+namespace: {{ .Release.Namespace | quote }}
+labels: {app.kubernetes.io/part-of: nodeproof}
+{{- end }}
+
+{{- define "nodeproof.scrapes" -}}
+{{ if or .Values.prometheus.scrape .Values.prometheus.podMonitor }}true{{ end }}
+{{- end }}
+
+{{- define "nodeproof.config" -}}
+{{- $config := deepCopy .Values.config }}
+{{- $address := include "nodeproof.scrapes" . | empty | ternary "127.0.0.1" "[::]" }}
+{{- $_ := set $config "monitoring" (dict "listen" (printf "%s:%d" $address (int .Values.prometheus.port))) }}
+{{- $_ := set $config "state_dir" "/var/lib/nodeproof-verifier" }}
+{{- $_ := set $config "join_ca" (dict "cert" "/run/join-ca/tls.crt" "key" "/run/join-ca/tls.key") }}
+{{- $_ := set $config.kubernetes "ledger" "cluster" }}
+{{- $_ := set $config.kubernetes "namespace" .Release.Namespace }}
+{{- toYaml $config }}
+{{- end }}
+
+{{- define "nodeproof.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- /* A pod's spec, up to the keys of its one container that the caller adds. */}}
+{{- define "nodeproof.pod" -}}
+serviceAccountName: nodeproof
+priorityClassName: system-cluster-critical
+# The callback must come from the host, and a join must need no CNI.
+hostNetwork: true
+dnsPolicy: Default
+enableServiceLinks: false
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations:
+  - operator: Exists
+imagePullSecrets: [{{ range .Values.image.pullSecrets }}{name: {{ quote . }}}, {{ end }}]
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+volumes:
+  - {name: config, configMap: {name: nodeproof}}
+  - {name: join-ca, secret: {secretName: {{ quote .Values.joinCaSecret }}, defaultMode: 288}}
+  - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
+  {{- range $index, $name := .Values.secrets }}
+  - {name: secret-{{ $index }}, secret: {secretName: {{ quote $name }}, defaultMode: 288}}
+  {{- end }}
+{{- if .Values.state.chown }}
+initContainers:
+  - name: chown
+    {{- include "nodeproof.image" . | nindent 4 }}
+    command: [chown, "65532:65532", /state]
+    securityContext:
+      runAsNonRoot: false
+      runAsUser: 0
+      readOnlyRootFilesystem: true
+      allowPrivilegeEscalation: false
+      capabilities: {drop: [ALL], add: [CHOWN]}
+    volumeMounts:
+      - {name: state, mountPath: /state}
+{{- end }}
+containers:
+  - name: nodeproof
+    {{- include "nodeproof.image" . | nindent 4 }}
+    env:
+      - {name: KUBERNETES_SERVICE_HOST, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+      - {name: KUBERNETES_SERVICE_PORT, value: {{ quote .Values.apiPort }}}
+      {{- range .Values.env }}
+      - {{ toJson . }}
+      {{- end }}
+    securityContext:
+      readOnlyRootFilesystem: true
+      allowPrivilegeEscalation: false
+      capabilities: {drop: [ALL]}
+    resources: {{ toJson .Values.resources }}
+    volumeMounts:
+      - {name: config, mountPath: /etc/nodeproof, readOnly: true}
+      - {name: join-ca, mountPath: /run/join-ca, readOnly: true}
+      - {name: state, mountPath: /var/lib/nodeproof-verifier}
+      {{- range $index, $name := .Values.secrets }}
+      - {name: secret-{{ $index }}, mountPath: /run/secrets/{{ $name }}, readOnly: true}
+      {{- end }}
+{{- end }}

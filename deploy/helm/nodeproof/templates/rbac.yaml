@@ -1,0 +1,73 @@
+{{- /* A test holds this against `nodeproof manifests --rbac-only`. */}}
+{{- $issuer := .Values.config.certificates.issuer }}
+{{- $account := dict "kind" "ServiceAccount" "name" "nodeproof" "namespace" .Release.Namespace }}
+{{- $verifiers := list $account (include "nodeproof.group" "nodeproof:verifiers" | fromYaml) }}
+
+{{- define "nodeproof.group" -}}
+{apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ quote . }}}
+{{- end }}
+
+{{- /* Takes a name, a namespace and subjects. Gives a binding, and a role up to its rules. */}}
+{{- define "nodeproof.grant" }}
+{{- $kind := index . 1 | empty | ternary "ClusterRole" "Role" }}
+{{- $metadata := dict "name" (index . 0) "labels" (dict "app.kubernetes.io/part-of" "nodeproof") }}
+{{- with index . 1 }}{{ $_ := set $metadata "namespace" . }}{{ end -}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{ toJson $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ index . 0 }}}
+subjects: {{ index . 2 | toJson }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{ toJson $metadata }}
+rules:
+{{- end }}
+
+{{- define "nodeproof.signers" }}
+  - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [kubernetes.io/kube-apiserver-client-kubelet], verbs: [approve]}
+  - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [kubernetes.io/kubelet-serving], verbs: [approve]}
+{{- end }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "nodeproof.metadata" . | nindent 2 }}
+  {{- with .Values.serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{ include "nodeproof.grant" (list "nodeproof" "" $verifiers) }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch{{ if eq $issuer "csr" }}, create, get, delete{{ end }}]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}
+  {{- include "nodeproof.signers" . }}
+  - {apiGroups: [nodeproof.io], resources: [auditheads], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [nodeproof.io], resources: [endorsementkeys], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [nodeproof.io], resources: [nodeidentities], verbs: [get, list, watch, create, update, delete]}
+  - {apiGroups: [nodeproof.io], resources: [nodeledgers], verbs: [get, create]}
+  - {apiGroups: [nodeproof.io], resources: [nodenames], verbs: [get, list, watch, create, update, delete]}
+{{ include "nodeproof.grant" (list "nodeproof" "default" $verifiers) }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+{{ include "nodeproof.grant" (list "nodeproof-commands" "" $verifiers) }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
+  {{- range list "mutatingwebhookconfigurations" "validatingadmissionpolicies" "validatingadmissionpolicybindings" "validatingwebhookconfigurations" }}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [{{ . }}], verbs: [get]}
+  {{- end }}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+{{ include "nodeproof.grant" (list "nodeproof-break-glass" "" (include "nodeproof.group" "nodeproof:break-glass" | fromYaml | list)) }}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [get, list, watch]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [update, patch]}
+  {{- include "nodeproof.signers" . }}
+{{- if eq $issuer "token" }}
+{{- $tokens := include "nodeproof.group" "system:bootstrappers:nodeproof" | fromYaml | list }}
+{{ include "nodeproof.grant" (list "nodeproof" "kube-system" $verifiers) }}
+  - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
+{{ include "nodeproof.grant" (list "nodeproof-tokens" "" $tokens) }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, list, watch]}
+{{ include "nodeproof.grant" (list "nodeproof-tokens" "kube-system" $tokens) }}
+  {{- range list "kube-proxy" "kubeadm-config" "kubelet-config" }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ . }}], verbs: [get]}
+  {{- end }}
+{{- end }}

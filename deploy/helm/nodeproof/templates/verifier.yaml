@@ -1,0 +1,60 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "nodeproof.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: nodeproof}
+  strategy:
+    # Two on one host would share its ports.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.maxUnavailable }}}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: nodeproof}
+      annotations:
+        # All but the inventory is read at start.
+        nodeproof.io/config: {{ list (include "nodeproof.config" .) (omit .Values.files (.Values.config.inventory | default "inventory.yaml")) | toJson | sha256sum | quote }}
+        {{- if include "nodeproof.scrapes" . }}
+        prometheus.io/scrape: "true"
+        prometheus.io/port: {{ quote .Values.prometheus.port }}
+        {{- end }}
+    spec:
+      {{- include "nodeproof.pod" . | nindent 6 }}
+          args: [serve]
+          # A host port, so the scheduler puts at most one on a node.
+          ports:
+            - {name: metrics, containerPort: {{ .Values.prometheus.port }}}
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
+            initialDelaySeconds: {{ .Values.probes.initialDelaySeconds }}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            initialDelaySeconds: {{ .Values.probes.initialDelaySeconds }}
+            timeoutSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "nodeproof.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: {{ .Values.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: nodeproof}
+{{- if .Values.prometheus.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "nodeproof.metadata" . | nindent 2 }}
+spec:
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels: {app.kubernetes.io/name: nodeproof}
+  podMetricsEndpoints:
+    - port: metrics
+{{- end }}

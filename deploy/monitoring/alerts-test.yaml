@@ -1,0 +1,112 @@
+# promtool test rules alerts-test.yaml
+# Each alert is silent after 20 minutes, a short storm included, and fires after an hour.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{job="nodeproof",instance="a"}'
+        values: '1x20 0x60'
+    alert_rule_test:
+      - {alertname: NodeproofDown, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofDown
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No verifier is up, so no node can join or renew.
+  - interval: 1m
+    input_series:
+      - series: 'up{job="nodeproof",instance="a"}'
+        values: '1x20 0x60'
+    alert_rule_test:
+      - {alertname: NodeproofReplicaDown, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofReplicaDown
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {job: nodeproof, instance: a, severity: warning}
+            exp_annotations:
+              summary: A verifier is down. Its host's API server may let revoked nodes pass.
+  - interval: 1m
+    input_series:
+      - series: 'nodeproof_refusals_total{instance="a",reason="cloud_unavailable"}'
+        values: '0 0 1x18 2+1x60'
+    alert_rule_test:
+      - {alertname: NodeproofCannotFinishJoins, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofCannotFinishJoins
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: a, reason: cloud_unavailable, severity: critical}
+            exp_annotations:
+              summary: Joins fail on the verifier or its cloud. Run nodeproof check.
+  - interval: 1m
+    input_series:
+      - series: 'nodeproof_refusals_total{instance="a",reason="rate_limited"}'
+        values: '0 0 5000x18 5100+100x60'
+    alert_rule_test:
+      - {alertname: NodeproofOverloaded, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofOverloaded
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Callers keep meeting a limit. Run nodeproof audit query --since 1h --reason rate_limited.
+  - interval: 1m
+    input_series:
+      - series: 'nodeproof_refusals_total{instance="a",reason="identity_conflict"}'
+        values: '0x55 1x20'
+    alert_rule_test:
+      - {alertname: NodeproofSuspiciousJoin, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofSuspiciousJoin
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {reason: identity_conflict, severity: warning}
+            exp_annotations:
+              summary: A join was refused for a reason that can mean an attack. Run nodeproof audit report.
+  - interval: 1m
+    input_series:
+      - series: 'nodeproof_reviews_total{instance="a",gate="request",verdict="denied"}'
+        values: '0 0 3x18 4+1x60'
+    alert_rule_test:
+      - {alertname: NodeproofDenying, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofDenying
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {gate: request, severity: warning}
+            exp_annotations:
+              summary: The gate keeps denying a node. Run nodeproof audit query --since 1h --event denied.
+  - interval: 1m
+    input_series:
+      - series: 'nodeproof_inventory_ok{instance="a"}'
+        values: '1x20 0x60'
+    alert_rule_test:
+      - {alertname: NodeproofInventoryBroken, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofInventoryBroken
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: The inventory has an error, and the last good one is in use. Run nodeproof check.
+  - interval: 1m
+    input_series:
+      - series: 'nodeproof_audit_task_ok{instance="a",task="archive"}'
+        values: '1x20 0x60'
+    alert_rule_test:
+      - {alertname: NodeproofAuditTaskFailing, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofAuditTaskFailing
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: a, task: archive, severity: warning}
+            exp_annotations:
+              summary: A copy of the audit log is falling behind. The verifier's log says why.
+  - interval: 1m
+    input_series:
+      - series: 'nodeproof_ca_expiry_timestamp_seconds{instance="a",ca="join"}'
+        values: '7778000x80'
+    alert_rule_test:
+      - {alertname: NodeproofCaExpiring, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofCaExpiring
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {ca: join, severity: warning}
+            exp_annotations:
+              summary: A CA ends within 90 days. Rotate it.

@@ -1,0 +1,38 @@
+# The verifier as a static pod, in /etc/kubernetes/manifests. It needs no API server to start.
+# Make its folders first, as docs/install.md says, and give them to user 65532.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: nodeproof
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: nodeproof}
+spec:
+  priorityClassName: system-node-critical
+  hostNetwork: true
+  dnsPolicy: Default
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    seccompProfile: {type: RuntimeDefault}
+  containers:
+    - name: nodeproof
+      image: localhost/nodeproof:0.1.0
+      args: [serve]
+      securityContext:
+        readOnlyRootFilesystem: true
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+      # No liveness probe: a flood of this port must not restart the verifier.
+      readinessProbe:
+        httpGet: {scheme: HTTPS, host: 127.0.0.1, port: 3988, path: /readyz}
+        periodSeconds: 5
+        timeoutSeconds: 5
+      resources:
+        requests: {cpu: 100m, memory: 128Mi}
+      volumeMounts:
+        - {name: config, mountPath: /etc/nodeproof, readOnly: true}
+        - {name: state, mountPath: /var/lib/nodeproof-verifier}
+  volumes:
+    - {name: config, hostPath: {path: /etc/nodeproof, type: Directory}}
+    - {name: state, hostPath: {path: /var/lib/nodeproof-verifier, type: Directory}}

@@ -1,0 +1,47 @@
+//! The files of a release, packed once from the binaries under test.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::{Run, binary};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+static DIST: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = binary("nodeproof").with_file_name("lab-release");
+    let _ = std::fs::remove_dir_all(&folder);
+    let (programs, dist) = (folder.join("programs"), folder.join("dist"));
+    let default = std::env::var("NODEPROOF_DEFAULT_AGENT").expect("run the lab with tests/run");
+    for (built, name) in [
+        (binary("nodeproof"), "nodeproof"),
+        (binary("nodeproof-agent"), "nodeproof-agent-tpm"),
+        (default.into(), "nodeproof-agent"),
+    ] {
+        Command::new("install").arg("-Ds").arg(built).arg(programs.join(name)).run().ok();
+    }
+    Command::new(source("packaging/pack")).arg(programs).arg(&dist).run().ok();
+    dist
+});
+
+/// A path in the project.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+}
+
+pub fn dist() -> &'static Path {
+    &DIST
+}
+
+/// The file of this program for this machine, whose name ends so.
+pub fn artifact(program: &str, ending: &str) -> PathBuf {
+    dist().join(format!("{program}-{VERSION}-{}{ending}", std::env::consts::ARCH))
+}
+
+/// With the validators that `tests/run` installs.
+pub fn python(script: &str) -> Command {
+    let python = std::env::var("NODEPROOF_PYTHON").expect("run the lab with tests/run");
+    let mut command = Command::new(python);
+    command.args(["-c", script]);
+    command
+}

@@ -1,0 +1,161 @@
+//! The chart and the static pod, with the release's image on a real kubelet.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use nodeproof_tests::lab::release::{artifact, python, source};
+use nodeproof_tests::lab::{Booted, Kubernetes, Lab};
+use nodeproof_tests::{CLUSTER, Machine, Ran, Run, Site, wait_until};
+use serde_json::{Value, json};
+
+fn values(site: &Site, more: Value) -> String {
+    let mut values = json!({
+        "replicas": 1,
+        "config": {
+            "cluster": CLUSTER, "advertise": "198.18.0.5", "api": { "servers": "198.18.0.5" },
+            "groups": [{ "name": "workers" }], "callback": { "port": 3987 },
+            "kubernetes": { "control_plane_nodes": ["control"], "mode": "enforce" },
+        },
+        "files": { "inventory.yaml": site.read("inventory.yaml") },
+    });
+    values.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    site.write("values.json", &values.to_string());
+    format!(
+        "{} --values {}",
+        source("deploy/helm/nodeproof").display(),
+        site.path("values.json").display()
+    )
+}
+
+fn render(site: &Site, flags: &str) -> Ran {
+    let chart = values(site, json!({}));
+    Command::new("helm")
+        .words(&format!("template nodeproof {chart} --kube-version 1.34.0 {flags}"))
+        .run()
+}
+
+/// Each account, binding and rule, in no order.
+fn rbac(site: &Site, manifests: &str) -> BTreeSet<String> {
+    let flatten = "
+import json, sys, yaml
+for one in filter(None, yaml.safe_load_all(open(sys.argv[1]))):
+    if 'Role' in one['kind'] or one['kind'] == 'ServiceAccount':
+        for rule in one.pop('rules', [None]): print(json.dumps([one, rule], sort_keys=True))";
+    site.write("objects.yaml", manifests);
+    python(flatten).arg(site.path("objects.yaml")).run().ok().lines().map(String::from).collect()
+}
+
+#[test]
+fn the_chart_grants_exactly_what_the_verifier_asks_for_and_refuses_wrong_values() {
+    let site = Site::init(&Lab::new().host("198.18.0.5"), "");
+    let config = site.read("nodeproof.yaml");
+    for issuer in ["direct", "csr", "token"] {
+        let own = format!(
+            "kubernetes: {{ledger: cluster, namespace: gate}}\ncertificates: {{issuer: {issuer}}}"
+        );
+        site.write("nodeproof.yaml", &format!("{own}\n{config}"));
+        let chart =
+            render(&site, &format!("--namespace gate --set config.certificates.issuer={issuer}"));
+        let (ours, theirs) =
+            (rbac(&site, &site.run("manifests --rbac-only").ok()), rbac(&site, &chart.ok()));
+        assert!(ours.len() > 20 && ours == theirs, "{:#?}", ours.symmetric_difference(&theirs));
+    }
+    render(&site, "--set replica=3").fails(1, "replica");
+    render(&site, "--set config.state_dir=/tmp").fails(1, "state_dir");
+    render(&site, "--set probes.initialDelaySeconds=soon").fails(1, "initialDelaySeconds");
+    assert_eq!(
+        render(&site, "--set probes.initialDelaySeconds=7").ok().matches("Seconds: 7").count(),
+        2
+    );
+    assert!(render(&site, "--set prometheus.podMonitor=true").ok().contains("kind: PodMonitor"));
+    assert!(!render(&site, "--is-upgrade").ok().contains("kind: Job"));
+}
+
+/// A kubelet beside the API server, which has the release's image.
+fn control_plane_node(cluster: &Kubernetes, machine: &Machine) -> Booted {
+    machine.put("etc/kubernetes/pki/ca.crt", &cluster.read("ca.crt"));
+    machine.put(
+        "etc/kubernetes/kubelet.conf",
+        &cluster.kubeconfig("system:node:control", "system:nodes"),
+    );
+    machine.put("etc/kubernetes/manifests/.keep", "");
+    machine.put(Machine::ENVIRONMENT, &format!(
+        "NODEPROOF_KUBELET_ARGS='--hostname-override=control --node-ip=198.18.0.5 --pod-manifest-path=/etc/kubernetes/manifests \
+         --tls-cert-file={0}.crt --tls-private-key-file={0}.key'",
+        cluster.path("apiserver").display()
+    ));
+    let mut booted = machine.boot_with_no_agent();
+    cluster.wait_for_node("control", &mut booted);
+    cluster.kubectl("label node control node-role.kubernetes.io/control-plane=").ok();
+    booted.command("ctr -n k8s.io images import").arg(artifact("nodeproof", ".oci.tar")).run().ok();
+    booted
+}
+
+#[test]
+fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
+    let lab = Lab::new();
+    let host = lab.host("198.18.0.5");
+    let (mut cluster, site) = (Kubernetes::start(&host, ""), Site::init(&host, ""));
+    cluster.start_controllers("");
+    cluster.start_scheduler();
+    let (machine, mut worker) =
+        (Machine::new(&site, &host, ""), site.list("worker-1", &lab.host("198.18.0.11")));
+    let control = control_plane_node(&cluster, &machine);
+    let kubectl = |words: &str| cluster.kubectl(&format!("-n kube-system {words}"));
+    let helm = |words: &str| {
+        cluster
+            .command("helm", &format!("{words} -n kube-system --kubeconfig super-admin.conf"))
+            .run()
+    };
+    let nodeproof = |words: &str| kubectl(&format!("exec deploy/nodeproof -- nodeproof {words}"));
+
+    let ca = site.path("join-ca").display().to_string();
+    kubectl(&format!("create secret tls nodeproof-join-ca --cert {ca}.crt --key {ca}.key")).ok();
+    let chart = values(&site, json!({ "prometheus": { "scrape": true } }));
+    let installed = helm(&format!("install nodeproof {chart} --wait --timeout 150s"));
+    assert_eq!(
+        installed.code,
+        Some(0),
+        "{installed:?} {:?} {:?}",
+        kubectl("get pods,events"),
+        kubectl("logs deploy/nodeproof")
+    );
+    cluster.apply(&nodeproof("manifests").ok()).ok();
+    worker.join_patiently().run().ok();
+    cluster.kubectl_as(&worker.path(Machine::CLIENT), "get services").ok();
+    nodeproof("nodes revoke worker-1").ok();
+    let orders = nodeproof("audit query --event operator --json").json();
+    assert_eq!(orders[0]["kubernetes_user"], "system:serviceaccount:kube-system:nodeproof");
+    assert!(!nodeproof("check").stdout.contains("may not"));
+    assert_eq!(control.script("ps -o uid= -C nodeproof").trim(), "65532");
+    let metrics =
+        worker.host.command("curl").words("-sf http://198.18.0.5:3989/metrics").run().ok();
+    assert!(metrics.contains(r#"nodeproof_joins_total{kind="first"} 1"#));
+    assert_eq!(cluster.get("-n kube-system pdb nodeproof")["status"]["expectedPods"], 1);
+
+    helm(&format!("upgrade nodeproof {chart} --set config.log.level=debug --wait --timeout 150s"))
+        .ok();
+    wait_until("the new pod has the old one's log", || {
+        nodeproof("audit query --event started").stdout.lines().count() == 3
+    });
+    worker.renew().fails(1, "revoked");
+    helm("uninstall nodeproof --wait").ok();
+    wait_until("it has ended", || control.command("pgrep -x nodeproof").run().code == Some(1));
+
+    let made = control.script(&format!(
+        "rm -r /var/lib/nodeproof-verifier
+         {} init --json --cluster {CLUSTER} --dir /etc/nodeproof --state-dir /var/lib/nodeproof-verifier
+         cp {} /etc/nodeproof; chown -R 65532 /etc/nodeproof /var/lib/nodeproof-verifier
+         cp {} /etc/kubernetes/manifests",
+        nodeproof_tests::binary("nodeproof").display(),
+        site.path("inventory.yaml").display(),
+        source("deploy/static-pod.yaml").display(),
+    ));
+    let pin = serde_json::from_str::<Value>(&made).unwrap()["ca_hashes"][0].take();
+    worker.trust = format!("--cluster {CLUSTER} --ca-hash {}", pin.as_str().unwrap());
+    worker.join_patiently().run().ok();
+    wait_until("the static pod is ready", || {
+        cluster.get("-n kube-system pod nodeproof-control")["status"]["containerStatuses"][0]["ready"]
+            == true
+    });
+}
