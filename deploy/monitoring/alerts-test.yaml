@@ -109,4 +109,4 @@ tests:
         exp_alerts:
           - exp_labels: {ca: join, severity: warning}
             exp_annotations:
-              summary: A CA ends within 90 days. Rotate it.
+              summary: A CA, or the verifier's kubeconfig, ends within 90 days. Replace it.

@@ -53,4 +53,4 @@ groups:
         expr: min by (ca) (nodeproof_ca_expiry_timestamp_seconds) - time() < 90 * 86400
         labels: {severity: warning}
         annotations:
-          summary: A CA ends within 90 days. Rotate it.
+          summary: A CA, or the verifier's kubeconfig, ends within 90 days. Replace it.

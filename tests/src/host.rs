@@ -31,7 +31,8 @@ impl Host {
             command.arg(format!("--net={namespace}")).arg(program);
         }
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
-        command.env("HOME", "/nonexistent").env("AWS_EC2_METADATA_DISABLED", "true");
+        // Not even root can make it.
+        command.env("HOME", "/proc/nowhere").env("AWS_EC2_METADATA_DISABLED", "true");
         command
     }
 

@@ -6,6 +6,7 @@
 pub mod bench;
 mod caller;
 pub mod firmware;
+pub mod fixtures;
 mod host;
 #[cfg(feature = "lab")]
 pub mod lab;

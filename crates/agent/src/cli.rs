@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::builder::PossibleValuesParser;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::builder::{PossibleValuesParser, Resettable};
+use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
 use nodeproof_clouds::aws::evidence::{self, Signer};
 use nodeproof_clouds::evidence::named;
 use nodeproof_clouds::registry::HOSTS;
@@ -45,7 +45,9 @@ pub enum Command {
     #[command(after_help = JOIN_EXAMPLE)]
     Join(Box<Join>),
     /// Try each step of a join once, change nothing, and say what to fix. Exits with 1 if one fails
-    #[command(after_help = JOIN_EXAMPLE.replace(" join ", " doctor "))]
+    ///
+    /// It takes the flags of `join`. With none, it uses those of the latest join.
+    #[command(after_help = JOIN_EXAMPLE.replace(" join ", " doctor "), mut_args = all_or_none)]
     Doctor(Box<Join>),
     /// Renew the certificates if that is due, and follow the control plane's addresses
     #[command(after_help = "Example:\n  nodeproof-agent renew --resident")]
@@ -71,14 +73,14 @@ pub struct Join {
     #[arg(value_parser = |text: &str| parse_endpoint(text.trim(), JOIN_PORT))]
     server: Vec<SocketAddr>,
     /// The cluster's name, as in the verifier's config
-    #[arg(long, value_name = "NAME")]
-    cluster: ClusterName,
+    #[arg(long, required = true, value_name = "NAME")]
+    cluster: Option<ClusterName>,
     /// The join CA's pin. Give several while that CA is being rotated
     #[arg(long, value_name = "sha256:HEX", value_delimiter = ',', num_args = 1..)]
-    #[arg(required_unless_present = "ca_cert", conflicts_with = "ca_cert")]
+    #[arg(required_unless_present = "ca_cert", group = "pin")]
     ca_hash: Vec<Fingerprint>,
     /// The join CA's certificates, in place of --ca-hash
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", group = "pin")]
     ca_cert: Option<PathBuf>,
     /// Who vouches for this machine. auto: the cloud that the firmware names, unless --node-name is
     /// given; else the inventory
@@ -176,6 +178,15 @@ pub struct Renew {
     pub timeout: Duration,
 }
 
+/// Lets the flags that `join` requires be left out, if every other is.
+fn all_or_none(flag: Arg) -> Arg {
+    let flag = flag.required(false).required_unless_present(Resettable::Reset);
+    match flag.get_id().as_str() {
+        "server" => flag.requires_all(["cluster", "pin"]),
+        _ => flag.requires("server"),
+    }
+}
+
 fn providers() -> PossibleValuesParser {
     ["auto", "inventory", "aws"].into_iter().chain(HOSTS.iter().map(|host| host.name())).into()
 }
@@ -189,6 +200,11 @@ enum Credentials {
 }
 
 impl Join {
+    /// `None` if no flag was given.
+    pub fn given(self) -> Result<Option<Settings>, Error> {
+        self.cluster.is_some().then(|| self.settings()).transpose()
+    }
+
     pub fn settings(self) -> Result<Settings, Error> {
         let (machine, kubelet, tpm) = (self.machine()?, self.kubelet()?, self.tpm()?);
         let listen = match (self.address, self.interface) {
@@ -200,7 +216,7 @@ impl Join {
         };
         let pins = self.ca_cert.as_deref().map_or(Ok(self.ca_hash), pins_in)?;
         Ok(Settings {
-            cluster: self.cluster,
+            cluster: self.cluster.ok_or_else(|| Error::Usage("give --cluster".into()))?,
             servers: self.server,
             pins,
             machine,

@@ -58,18 +58,12 @@ impl Agent<'_> {
         // Before any credential is restored: on a copied disk, they are another machine's.
         let claim = retry.until_ok(|| settings.machine.claim()).await?;
         let (mut servers, mut trusting) = (settings.servers.clone(), settings.clone());
-        if let Some(mut saved) = saved {
-            for pin in saved.settings.pins.iter().filter(|pin| !settings.pins.contains(pin)) {
-                (self.say)(&format!(
-                    "this command lacks the pin {pin}, which is no longer trusted"
-                ));
-                saved.grant.join_ca_pins.retain(|announced| announced != pin);
-            }
+        if let Some(saved) = saved {
             let is_good = saved.claim == claim
                 && saved.settings.is_same_proof(&settings)
                 && saved.is_good_for_a_boot(&self.root)
                 && store.has_identity_of(&saved)?;
-            let state = State { settings: settings.clone(), ..saved };
+            let state = self.under(&settings, saved);
             if is_good && state.grant.attested {
                 return self.attest_at_boot(&store, state).await;
             }
@@ -94,6 +88,15 @@ impl Agent<'_> {
         let state = self.obtain(&store, settings, &trusting, claim, &servers, &mut retry).await?;
         check_kubeadm(&state)?;
         Ok((Outcome::Joined, state.status(&self.root)))
+    }
+
+    /// The saved state with these flags in place of its own.
+    pub(crate) fn under(&self, settings: &Settings, mut saved: State) -> State {
+        for pin in saved.settings.pins.iter().filter(|pin| !settings.pins.contains(pin)) {
+            (self.say)(&format!("this command lacks the pin {pin}, which is no longer trusted"));
+            saved.grant.join_ca_pins.retain(|announced| announced != pin);
+        }
+        State { settings: settings.clone(), ..saved }
     }
 
     /// A verifier that is down must not keep a node from booting. The renewal is then due at once.

@@ -39,7 +39,13 @@ impl Connection {
     pub async fn open(server: SocketAddr, settings: &Settings) -> Result<Self, Error> {
         let silent = "no answer; check the address, and that its port is allowed from this machine";
         let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect(server)).await;
-        let tcp = tcp.unwrap_or_else(|_| Err(io::Error::other(silent)));
+        let tcp = match tcp {
+            Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                Err(io::Error::other("Connection refused; is `nodeproof serve` running there?"))
+            }
+            Ok(result) => result,
+            Err(_) => Err(io::Error::other(silent)),
+        };
         Self::over(tcp.map_err(|cause| explain(server, &cause.into()))?, server, settings).await
     }
 

@@ -19,6 +19,8 @@ use crate::{Agent, Error, Held, Retry, Settings, files};
 const MAX_SKEW: SignedDuration = SignedDuration::from_mins(1);
 /// For a round of the resident agent to end.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const BUSY: &str = "a join is under way, and says what it waits for: journalctl -u nodeproof-join. \
+                    To try each step here, stop it first";
 
 #[derive(Debug, Default, Serialize)]
 pub struct Diagnosis {
@@ -45,16 +47,18 @@ pub enum Verdict {
 
 impl Agent<'_> {
     /// Writes no file. Each verifier records a join that was abandoned.
-    pub async fn doctor(&self, settings: &Settings) -> Diagnosis {
+    pub async fn doctor(&self, given: Option<Settings>) -> Result<Diagnosis, Error> {
+        let settings = &given.map_or_else(|| self.latest_settings(), Ok)?;
         let mut found = Diagnosis::default();
-        // Held to the end: a join beside this one would share its port, and get its callback.
-        let mut retry = Retry::new(LOCK_PATIENCE, &|_| {});
-        let disk = retry.until_ok(async || self.disk(settings)).await;
-        let disk = found.note("disk", disk, |(_, saved)| match saved {
+        let saved = found.note("disk", self.disk(settings), |saved| match saved {
             Some(saved) => format!("it has joined as {}", saved.node.name),
             None => "it has not joined this cluster".into(),
         });
-        let (store, saved) = disk.unwrap_or_default();
+        // Held to the end: a join beside this one would share its port, and get its callback.
+        let mut retry = Retry::new(LOCK_PATIENCE, &|_| {});
+        let store = retry.until_ok(async || Store::lock_if_present(&self.root)).await;
+        let busy = |error: Error| if error.can_mend() { Error::NotYet(BUSY.into()) } else { error };
+        let store = store.map_err(busy)?;
 
         let claim = found.note("machine", settings.machine.claim().await, Claim::to_string);
         if claim.is_some() && settings.machine.is_parked().await.unwrap_or_default() {
@@ -69,19 +73,27 @@ impl Agent<'_> {
         let tpm = tpm.and_then(|tpm| found.note("tpm", tpm, |_| "its keys are loaded".into()));
 
         let held = Held { identity: &identity, kubelet_key: None, tpm: tpm.as_deref() };
-        let pins = saved.as_ref().map(|saved| saved.grant.join_ca_pins.clone()).unwrap_or_default();
-        let trusting = Settings { pins: [&pins[..], &settings.pins].concat(), ..settings.clone() };
+        let trusting = saved.flatten().map(|saved| self.under(settings, saved).trusting());
         for &server in &settings.servers {
-            found.visit(server, &trusting, claim.as_ref(), held).await;
+            found.visit(server, trusting.as_ref().unwrap_or(settings), claim.as_ref(), held).await;
         }
-        found
+        Ok(found)
     }
 
-    fn disk(&self, settings: &Settings) -> Result<(Option<Store>, Option<State>), Error> {
-        let store = Store::lock_if_present(&self.root)?;
+    /// With the verifiers that were last announced: those in the flags may be long gone.
+    fn latest_settings(&self) -> Result<Settings, Error> {
+        let problem = "this machine has not joined, so give the flags of `join`. With the units: \
+                       . /etc/default/nodeproof-agent; nodeproof-agent doctor $NODEPROOF_JOIN_FLAGS";
+        let saved = State::load(&self.root)?.ok_or_else(|| Error::Usage(problem.into()))?;
+        Ok(match saved.control_plane.verifiers {
+            servers if servers.is_empty() => saved.settings,
+            servers => Settings { servers, ..saved.settings },
+        })
+    }
+
+    fn disk(&self, settings: &Settings) -> Result<Option<State>, Error> {
         files::check_writable(&Store::folder(&self.root))?;
-        let saved = State::load(&self.root)?;
-        Ok((store, saved.filter(|saved| saved.trusting().is_same_cluster(settings))))
+        Ok(State::load(&self.root)?.filter(|saved| saved.trusting().is_same_cluster(settings)))
     }
 }
 

@@ -51,7 +51,7 @@ async fn run(Cli { command, root, json }: Cli) -> Result<ExitCode, Error> {
     match command {
         Command::Join(join) => report(agent(join.timeout).join(join.settings()?).await?, json),
         Command::Doctor(join) => {
-            return Ok(diagnose(&agent(Duration::ZERO).doctor(&join.settings()?).await, json));
+            return Ok(diagnose(&agent(Duration::ZERO).doctor(join.given()?).await?, json));
         }
         Command::Renew(renew) if renew.resident => {
             stay_resident(&agent(Duration::ZERO), renew.interval, json).await?;

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
-use crate::gate::Gate;
+use crate::gate::{self, Gate};
 use crate::inventory::Inventory;
 use crate::issuer::Issuer;
 use crate::ledger::{self, Ledger};
@@ -66,6 +66,9 @@ impl Verifier {
 
         journal.metrics.ca_expires("join", authorities.join.expires_at);
         journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);
+        if let Some(end) = cluster.as_ref().and_then(gate::kubeconfig_end) {
+            journal.metrics.ca_expires("kubeconfig", end);
+        }
         let listed = config.paths.inventory.as_ref().and_then(|path| std::fs::read(path).ok());
         let started = journal
             .note(Event::Started {

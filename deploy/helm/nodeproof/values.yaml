@@ -6,9 +6,10 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# One for each control-plane node: each API server asks the verifier on its own host.
-replicas: 3
+# During an upgrade.
 maxUnavailable: 1
+# For the disruption budget.
+minAvailable: 1
 
 # nodeproof.yaml. Add `cluster`, `advertise`, `api` and `groups`. The chart sets `state_dir`,
 # `join_ca`, `monitoring`, and `kubernetes.ledger` and `.namespace`.
@@ -32,6 +33,8 @@ env: []
 
 # Makes an empty ledger at `helm install`. Switch it off in order to run `ledger migrate`.
 createLedger: true
+# Lets the verifier's account list and delete pods, which only `nodes revoke --evict` does.
+evict: true
 # Of the API server on the pod's own host, so that a boot needs no kube-proxy.
 apiPort: 6443
 

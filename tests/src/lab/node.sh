@@ -195,7 +195,7 @@ RestartSec=1
 WantedBy=multi-user.target
 END
   [[ -f /var/lib/kubelet/kubeadm-flags.env ]] || cp /run/kubelet.yaml /var/lib/kubelet/config.yaml
-  hostname "$1"
+  echo "$1" >/etc/hostname
   echo 1 >/proc/sys/net/ipv4/ip_forward
   touch /run/units.log
   tail -f /run/units.log &

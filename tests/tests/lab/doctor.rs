@@ -28,6 +28,10 @@ fn it_names_each_thing_that_would_stop_a_join_and_changes_nothing() {
     site.edit("nodeproof.yaml", "  port: 3987\n", "  port: 3987\n  timeout: 500ms\n");
     let mut worker = site.list("worker-1", &lab.host("198.18.0.11"));
     assert_finds(doctor(&worker), "fail", "verifier", "198.18.0.5:3988: Connection refused");
+    worker.agent("doctor").run().fails(2, "doctor $NODEPROOF_JOIN_FLAGS");
+    for part in ["--tpm", &worker.trust, "--server 198.18.0.5", "--server 198.18.0.5 --cluster a"] {
+        worker.agent(&format!("doctor {part}")).run().fails(2, "required arguments");
+    }
     let _verifier = site.serve();
     assert!(doctor(&worker).ok().contains("as worker-1 in group workers"));
 
@@ -65,10 +69,21 @@ fn it_names_each_thing_that_would_stop_a_join_and_changes_nothing() {
     worker.join().ok();
     let (files, _resident) = (worker.files(), worker.agent("renew --resident").start());
     assert!(doctor(&worker).ok().contains("it has joined as worker-1"));
+    assert!(worker.agent("doctor").run().ok().contains("as worker-1 in group workers"));
     assert_eq!((worker.files(), site.records("joined").len()), (files.clone(), 1));
     let key = files.keys().find(|file| file.contains("identity-")).unwrap();
     std::fs::write(worker.path(key), "junk").unwrap();
     assert_finds(doctor(&worker), "fail", "identity", "is damaged");
+}
+
+#[test]
+fn it_takes_no_callback_from_a_join_that_waits() {
+    let lab = Lab::new();
+    let site = Site::init(&lab.host("198.18.0.5"), "");
+    let worker = site.list("worker-1", &lab.host("198.18.0.11"));
+    let mut join = worker.join_patiently().start();
+    join.wait_for("is `nodeproof serve` running there?");
+    doctor(&worker).fails(3, "journalctl -u nodeproof-join");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The ledger in the cluster.
 
 use nix::sys::signal::Signal;
+use nodeproof_tests::fixtures;
 use nodeproof_tests::lab::{ACCOUNT, FakeAws, FakeInstance, Gated};
 use nodeproof_tests::{Daemon, Machine, Run, Site, wait_until};
 use serde_json::{Value, json};
@@ -247,4 +248,12 @@ fn with_the_api_server_down_a_join_waits_and_then_succeeds() {
     for kind in ["nodeidentities", "nodenames", "secrets -n kube-system"] {
         assert_eq!(world.cluster.get(kind)["items"].as_array().unwrap().len(), 2, "{kind}");
     }
+}
+
+#[test]
+fn a_ledger_that_version_1_left_in_the_cluster_opens_whole() {
+    let world = Gated::new("ledger: cluster,");
+    world.install_rbac();
+    world.cluster.apply(&fixtures::json("cluster.json")).ok();
+    fixtures::assert_ledger(&world.site);
 }

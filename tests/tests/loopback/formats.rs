@@ -1,9 +1,76 @@
-//! What is stored in format version 1 opens without its optional fields.
+//! What version 1 stored and sent can be read. The files are in `tests/fixtures/v1`.
 
-use nodeproof_tests::Run;
-use serde_json::Value;
+use nodeproof_protocol::message::{Finish, Grant, Hello, Proof, Recognised, Refused, Welcome};
+use nodeproof_tests::{Host, Run, Site, fixtures};
+use serde_json::{Value, from_value, to_value};
 
 use crate::World;
+
+/// Its addresses are in the files. No `Subnet` has them.
+fn host(last: u8) -> Host {
+    Host::here([127, 255, 1, last].into())
+}
+
+#[test]
+fn a_verifier_s_folder_and_its_machines_carry_on() {
+    let site = Site::empty(&host(1), 3988);
+    fixtures::copy("verifier", &site.path(""));
+    fixtures::assert_ledger(&site);
+    site.run("audit verify --complete").ok();
+    let count =
+        |words: &str| site.run(&format!("audit query --csv {words}")).ok().lines().count() - 1;
+    assert_eq!(
+        ["joined", "refused", "operator"].map(|kind| count(&format!("--event {kind}"))),
+        [5, 1, 2]
+    );
+    assert!(site.run("audit explain worker-2").ok().contains("lost in transit"));
+    assert!(site.run("tpm policy learn worker-4 --pcrs 7").ok().contains("pcrs"));
+
+    let [pinned, attested] = [("worker-1", 11), ("worker-4", 14)].map(|(name, last)| {
+        let machine = site.claimant(name, &host(last));
+        fixtures::copy(name, &machine.path(""));
+        machine
+    });
+    assert!(attested.agent("status").run().stdout.contains("worker-4"));
+    let verifier = site.serve();
+    pinned.renew().ok();
+    let mut stranger = site.claimant("worker-1", &pinned.host);
+    stranger.trust =
+        format!("--cluster lab.k8s.local --ca-cert {}", site.path("join-ca.crt").display());
+    stranger.join().fails(1, "identity_conflict");
+    verifier.stop().ok();
+    site.run("audit verify --complete").ok();
+    assert_eq!(
+        site.log_files("verifier").iter().filter(|file| file.ends_with("01.jsonl")).count(),
+        1,
+        "one chain"
+    );
+}
+
+#[test]
+fn no_field_of_a_message_is_lost_or_changed() {
+    let names = fixtures::path("wire").read_dir().unwrap().map(|file| file.unwrap().file_name());
+    let names = Vec::from_iter(names.map(|name| name.into_string().unwrap()));
+    assert_eq!(names.len(), 17);
+    for name in names {
+        let sent = fixtures::json(&format!("wire/{name}"));
+        macro_rules! again {
+            ($message:ty) => {
+                to_value(from_value::<$message>(sent.clone()).expect(&name)).unwrap()
+            };
+        }
+        let read = match name.split(['-', '.']).next().unwrap() {
+            "hello" => again!(Hello),
+            "welcome" => again!(Welcome),
+            "proof" => again!(Proof),
+            "recognised" => again!(Recognised),
+            "finish" => again!(Finish),
+            "grant" => again!(Grant),
+            _ => again!(Refused),
+        };
+        fixtures::assert_kept(&sent, &read);
+    }
+}
 
 #[test]
 fn an_agent_s_state_with_only_the_required_fields_renews() {

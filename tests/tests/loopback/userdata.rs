@@ -9,19 +9,18 @@ const AGENT: &str = "--agent-url https://example.com/agent --agent-sha256 \
 
 #[test]
 fn its_flags_make_a_join_and_it_holds_no_key() {
-    let World { site, worker, .. } =
-        &World::with(|site| site.configure_workers("allowed_labels: team=.*"));
-    let made = site.run(&format!("userdata --json {AGENT} --label team=a")).json();
+    let World { site, worker, .. } = &World::start();
+    let made = site.run(&format!("userdata --json {AGENT}")).json();
     let (flags, text) = (made["join_flags"].as_str().unwrap(), made["user_data"].as_str().unwrap());
-    assert!(
-        flags.ends_with("--label team=a")
-            && text.contains(flags)
-            && text.contains(&"ab".repeat(32))
-    );
+    assert!(text.contains(flags) && text.contains(&"ab".repeat(32)));
     assert!(!text.contains("BEGIN"));
     let own = format!("--node-name worker-1 --address {} --timeout 0", worker.host.address);
     worker.agent(&format!("join {flags} {own}")).run().ok();
     assert!(worker.path(Machine::KUBECONFIG).exists());
+
+    site.prepend("kubernetes: {}");
+    site.configure_workers("allowed_labels: team=.*");
+    assert!(site.run(&format!("userdata {AGENT} --label team=a")).ok().contains(" --label team=a"));
 }
 
 #[test]
@@ -38,6 +37,12 @@ fn the_group_sets_the_provider_and_the_tpm_flags() {
         "{flags}"
     );
     site.run(&format!("userdata {AGENT}")).fails(2, "one of: workers, ec2");
+
+    let attests = |more: &str| site.run(&format!("userdata --json {AGENT} --group workers {more}"));
+    attests("--tpm").fails(2, "tpm: optional");
+    site.configure_workers("tpm: optional");
+    let has_flag = |more| attests(more).json()["join_flags"].to_string().contains("--tpm");
+    assert_eq!(["", "--tpm"].map(has_flag), [false, true]);
 }
 
 #[test]

@@ -30,6 +30,9 @@ pub struct Userdata {
     /// Have `kubeadm join` set the kubelet up. It needs `certificates.issuer: token`
     #[arg(long)]
     pub kubeadm: bool,
+    /// Attest in a group with `tpm: optional`. A machine that has no TPM then cannot join
+    #[arg(long)]
+    pub tpm: bool,
     /// A label for the Node, if the group allows it
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
     pub label: Vec<(LabelKey, LabelValue)>,

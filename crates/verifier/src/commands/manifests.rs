@@ -95,9 +95,7 @@ fn write_authorization(
     std::fs::create_dir_all(&dir).map_err(|cause| Error::file(&dir, cause))?;
     // The API server reads the first again whenever it changes, and then the one that it names.
     for (path, content) in [(&kubeconfig, second), (&configuration, first)] {
-        let (draft, text) = (path.with_added_extension("new"), yaml(&content)?);
-        std::fs::write(&draft, text)
-            .and_then(|()| std::fs::rename(&draft, path))
+        nodeproof_audit::write_whole(path, yaml(&content)?.as_bytes(), 0o644, true)
             .map_err(|cause| Error::file(path, cause))?;
     }
     let text = format!(

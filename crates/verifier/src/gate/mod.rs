@@ -10,12 +10,15 @@ mod second_looks;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeproof_decision::{Diversion, Policy, Refusal, Usage};
+use jiff::Timestamp;
+use nodeproof_decision::{Certificate, Diversion, Policy, Refusal, Usage};
 use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_kubernetes::services::Services;
 use nodeproof_kubernetes::signing::{Csr, SHORTEST_LIFETIME};
 use nodeproof_kubernetes::{Cache, Cluster};
 use nodeproof_protocol::NodeName;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -63,6 +66,12 @@ pub async fn join_ca(config: &Config) -> Result<Authority, Error> {
 
 pub async fn connect_with(kubeconfig: Option<&std::path::Path>) -> Result<Cluster, Error> {
     Cluster::connect(kubeconfig).await.map_err(Error::Usage)
+}
+
+/// When the verifier's own certificate ends, if its kubeconfig has one.
+pub fn kubeconfig_end(cluster: &Cluster) -> Option<Timestamp> {
+    let der = CertificateDer::from_pem_slice(cluster.client_certificate()?).ok()?;
+    Certificate::from_der(Usage::Client, &der).map(|own| own.expires_at)
 }
 
 impl Gate {

@@ -1,5 +1,6 @@
 //! Room beside the ledger that a revocation can have when the disk is full.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 /// Many times what a transaction, SQLite's side files and an audit record take.
@@ -10,7 +11,9 @@ pub fn fill(ledger: &Path) {
     if !path(ledger).metadata().is_ok_and(|file| file.len() >= BYTES as u64) {
         // Random, for a file system that compresses.
         let noise = (0..BYTES / 4096).flat_map(|_| nodeproof_protocol::random::<4096>());
-        let _ = std::fs::write(path(ledger), noise.collect::<Vec<_>>());
+        // Root may run this, in a folder that the verifier's user can write to.
+        let file = nodeproof_audit::no_links().write(true).create(true).open(path(ledger));
+        let _ = file.and_then(|mut file| file.write_all(&Vec::from_iter(noise)));
     }
 }
 
@@ -26,4 +29,22 @@ pub async fn lend<T>(ledger: &Path, work: impl Future<Output = T>) -> T {
 
 fn path(ledger: &Path) -> PathBuf {
     ledger.with_added_extension("reserve")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_is_never_written_through_a_link() {
+        let folder = tempfile::tempdir().unwrap();
+        let [ledger, victim] = ["ledger.db", "victim"].map(|name| folder.path().join(name));
+        std::os::unix::fs::symlink(&victim, path(&ledger)).unwrap();
+        fill(&ledger);
+        assert!(!victim.exists());
+
+        std::fs::remove_file(path(&ledger)).unwrap();
+        fill(&ledger);
+        assert_eq!(path(&ledger).metadata().unwrap().len(), BYTES as u64);
+    }
 }

@@ -50,7 +50,9 @@ metadata:
 {{ include "nodeproof.grant" (list "nodeproof" "default" $verifiers) }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 {{ include "nodeproof.grant" (list "nodeproof-commands" "" $verifiers) }}
+  {{- if .Values.evict }}
   - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
+  {{- end }}
   {{- range list "mutatingwebhookconfigurations" "validatingadmissionpolicies" "validatingadmissionpolicybindings" "validatingwebhookconfigurations" }}
   - {apiGroups: [admissionregistration.k8s.io], resources: [{{ . }}], verbs: [get]}
   {{- end }}

@@ -1,12 +1,12 @@
+# Each API server asks the verifier on its own host, so no control-plane node may lack one.
 apiVersion: apps/v1
-kind: Deployment
+kind: DaemonSet
 metadata:
   {{- include "nodeproof.metadata" . | nindent 2 }}
 spec:
-  replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {app.kubernetes.io/name: nodeproof}
-  strategy:
+  updateStrategy:
     # Two on one host would share its ports.
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.maxUnavailable }}}
   template:
@@ -22,7 +22,6 @@ spec:
     spec:
       {{- include "nodeproof.pod" . | nindent 6 }}
           args: [serve]
-          # A host port, so the scheduler puts at most one on a node.
           ports:
             - {name: metrics, containerPort: {{ .Values.prometheus.port }}}
           readinessProbe:
@@ -41,7 +40,7 @@ kind: PodDisruptionBudget
 metadata:
   {{- include "nodeproof.metadata" . | nindent 2 }}
 spec:
-  maxUnavailable: {{ .Values.maxUnavailable }}
+  minAvailable: {{ .Values.minAvailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {app.kubernetes.io/name: nodeproof}

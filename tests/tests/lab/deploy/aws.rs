@@ -44,14 +44,18 @@ fn the_smoke_test_fails_until_the_terraform_module_is_applied() {
         } },
     });
     std::fs::write(folder.path().join("main.tf.json"), root.to_string()).unwrap();
+    let plugins = std::env::var("NODEPROOF_TERRAFORM_PLUGINS").expect("run the lab with tests/run");
+    let installed = format!("dev_overrides {{ \"hashicorp/aws\" = {plugins:?} }}");
+    std::fs::write(folder.path().join("rc"), format!("provider_installation {{ {installed} }}"))
+        .unwrap();
     let tofu = |words: &str| {
         let mut tofu = Host::here(HUB.into()).command("tofu");
+        tofu.env("TF_CLI_CONFIG_FILE", "rc").env("AWS_EC2_METADATA_DISABLED", "true");
         tofu.current_dir(folder.path()).env("AWS_ENDPOINT_URL", Moto::url()).words(words).run().ok()
     };
     moto.check_callers(false);
     tofu(&format!("fmt -check {}", source("deploy/aws").display()));
-    let plugins = std::env::var("NODEPROOF_TERRAFORM_PLUGINS").expect("run the lab with tests/run");
-    tofu(&format!("init -plugin-dir {plugins}"));
+    tofu("get");
     tofu("apply -auto-approve");
     moto.check_callers(true);
 

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 
 fn values(site: &Site, more: Value) -> String {
     let mut values = json!({
-        "replicas": 1,
         "config": {
             "cluster": CLUSTER, "advertise": "198.18.0.5", "api": { "servers": "198.18.0.5" },
             "groups": [{ "name": "workers" }], "callback": { "port": 3987 },
@@ -68,6 +67,7 @@ fn the_chart_grants_exactly_what_the_verifier_asks_for_and_refuses_wrong_values(
         2
     );
     assert!(render(&site, "--set prometheus.podMonitor=true").ok().contains("kind: PodMonitor"));
+    assert!(!render(&site, "--set evict=false").ok().contains("[pods]"));
     assert!(!render(&site, "--is-upgrade").ok().contains("kind: Job"));
 }
 
@@ -107,34 +107,33 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
             .command("helm", &format!("{words} -n kube-system --kubeconfig super-admin.conf"))
             .run()
     };
-    let nodeproof = |words: &str| kubectl(&format!("exec deploy/nodeproof -- nodeproof {words}"));
+    let nodeproof = |words: &str| kubectl(&format!("exec ds/nodeproof -- nodeproof {words}"));
 
     let ca = site.path("join-ca").display().to_string();
     kubectl(&format!("create secret tls nodeproof-join-ca --cert {ca}.crt --key {ca}.key")).ok();
     let chart = values(&site, json!({ "prometheus": { "scrape": true } }));
-    let installed = helm(&format!("install nodeproof {chart} --wait --timeout 150s"));
-    assert_eq!(
-        installed.code,
-        Some(0),
-        "{installed:?} {:?} {:?}",
-        kubectl("get pods,events"),
-        kubectl("logs deploy/nodeproof")
-    );
+    let roll_out = |words: String| {
+        helm(&words).ok();
+        let status = kubectl("rollout status ds/nodeproof --timeout 150s");
+        let why = ["get pods,events", "logs ds/nodeproof"];
+        assert_eq!(status.code, Some(0), "{status:?} {:?}", why.map(kubectl));
+    };
+    roll_out(format!("install nodeproof {chart}"));
     cluster.apply(&nodeproof("manifests").ok()).ok();
     worker.join_patiently().run().ok();
     cluster.kubectl_as(&worker.path(Machine::CLIENT), "get services").ok();
     nodeproof("nodes revoke worker-1").ok();
     let orders = nodeproof("audit query --event operator --json").json();
     assert_eq!(orders[0]["kubernetes_user"], "system:serviceaccount:kube-system:nodeproof");
-    assert!(!nodeproof("check").stdout.contains("may not"));
+    let checked = nodeproof("check").stdout;
+    assert!(checked.contains("has every permission"), "{checked}");
     assert_eq!(control.script("ps -o uid= -C nodeproof").trim(), "65532");
     let metrics =
         worker.host.command("curl").words("-sf http://198.18.0.5:3989/metrics").run().ok();
     assert!(metrics.contains(r#"nodeproof_joins_total{kind="first"} 1"#));
     assert_eq!(cluster.get("-n kube-system pdb nodeproof")["status"]["expectedPods"], 1);
 
-    helm(&format!("upgrade nodeproof {chart} --set config.log.level=debug --wait --timeout 150s"))
-        .ok();
+    roll_out(format!("upgrade nodeproof {chart} --set config.log.level=debug"));
     wait_until("the new pod has the old one's log", || {
         nodeproof("audit query --event started").stdout.lines().count() == 3
     });

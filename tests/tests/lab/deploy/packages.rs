@@ -47,7 +47,7 @@ fn both_kinds_of_package_have_the_same_files_and_name_their_libraries() {
 #[test]
 fn every_file_has_its_checksum_and_each_sbom_is_valid_and_the_program_s_own() {
     let checked = shell("sha256sum -c SHA256SUMS").lines().count();
-    assert_eq!((checked, dist().read_dir().unwrap().count()), (13, 14));
+    assert_eq!((checked, dist().read_dir().unwrap().count()), (14, 15));
 
     let validate = "
 import sys

@@ -58,6 +58,8 @@ impl World {
         let intruder = serde_json::json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "intruder" } });
         let caller = Kubernetes::pem(&self.cluster.certify_node("intruder"));
         self.cluster.create_with(&caller, &intruder).fails(1, "not_admitted");
+        let metrics = self.control.script("curl -sk https://127.0.0.1:3988/metrics");
+        assert!(metrics.contains(r#"ca_expiry_timestamp_seconds{ca="kubeconfig"}"#), "{metrics}");
         assert_eq!(self.control.script("ps -o user:20= -C nodeproof").trim(), "nodeproof");
     }
 }

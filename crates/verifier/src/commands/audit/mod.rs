@@ -1,6 +1,7 @@
 //! `audit`: finds the log, and hands its records to the answer that was asked for.
 
 mod explain;
+mod heads;
 mod keys;
 mod query;
 pub mod reconcile;

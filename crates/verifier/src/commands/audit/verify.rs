@@ -1,21 +1,16 @@
 //! `audit verify`: gathers the keys and the heads that were kept elsewhere, and checks each copy of
 //! the log against them.
 
-use std::sync::Arc;
-
-use jiff::Timestamp;
-use nodeproof_audit::{ChainReport, Checkpoint, Expected, Head, Sources, Store, Trust};
+use nodeproof_audit::{ChainReport, Checkpoint, Head, Trust};
 use nodeproof_protocol::printable;
 use serde_json::json;
 use tokio::task::block_in_place;
 
+use super::heads::{Heads, Kept, Place};
 use super::keys::Known;
 use super::{Log, progress};
 use crate::Error;
 use crate::commands::Report;
-
-/// A checkpoint, and the copy of the log that it was found with. Those of the ledger have none.
-type Kept = (Checkpoint, Option<usize>);
 
 struct Checked {
     chains: Vec<ChainReport>,
@@ -73,7 +68,7 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
     };
     let mut elsewhere: Vec<_> = kept
         .iter()
-        .map(|(one, _)| one)
+        .map(|kept| &kept.checkpoint)
         .filter(|one| {
             !one.is_retired && reach(&one.head) < Some(one.head.seq) && !is_damaged(&one.head)
         })
@@ -102,82 +97,44 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
     Ok(Report { text: lines.join("\n"), json, verdict })
 }
 
-/// The folders are one copy, and each archive is another.
-fn check(log: &Log, known: &Known, heads: &[Head], complete: bool) -> Result<Checked, Error> {
-    let archives =
-        log.archives.iter().map(|archive| Sources(vec![archive.clone() as Arc<dyn Store>]));
-    let copies: Vec<_> = [log.folders.clone()].into_iter().chain(archives).collect();
-    let (mut kept, mut problems) = (Vec::<Kept>::new(), Vec::new());
-    kept.extend(known.checkpoints.iter().map(|one| (one.clone(), None)));
-    for (index, copy) in copies.iter().enumerate() {
-        for (place, found) in copy.checkpoints()? {
-            problems.extend(found.is_none().then(|| format!("{place} is not a checkpoint")));
-            kept.extend(found.map(|one| (one, Some(index))));
+fn check(log: &Log, known: &Known, typed: &[Head], complete: bool) -> Result<Checked, Error> {
+    let (places, copies): (Vec<_>, Vec<_>) = Place::copies_of(log).unzip();
+    let in_ledger = |one: &Checkpoint| Kept { checkpoint: one.clone(), place: Place::Ledger };
+    let (mut kept, mut problems) =
+        (Vec::from_iter(known.checkpoints.iter().map(in_ledger)), vec![]);
+    for (&place, copy) in places.iter().zip(&copies) {
+        for (file, found) in copy.checkpoints()? {
+            problems.extend(found.is_none().then(|| format!("{file} is not a checkpoint")));
+            kept.extend(found.map(|checkpoint| Kept { checkpoint, place }));
         }
     }
-    for (forged, _) in kept.extract_if(.., |(one, _)| !one.is_genuine()) {
-        problems.push(format!("the checkpoint of {} was forged", forged.head.chain));
+    for forged in kept.extract_if(.., |kept| !kept.checkpoint.is_genuine()) {
+        problems.push(format!("the checkpoint of {} was forged", forged.checkpoint.head.chain));
     }
     for archive in &log.archives {
-        let hidden = archive.hidden_files()?.into_iter();
-        problems.extend(hidden.map(|place| {
-            format!("{place} was written over or deleted; the bucket has its earlier version")
+        problems.extend(archive.hidden_files()?.into_iter().map(|file| {
+            format!("{file} was written over or deleted; the bucket has its earlier version")
         }));
         archive.forget_listing();
     }
-    problems.extend(
-        log.sources()
-            .strays()?
-            .iter()
-            .map(|place| format!("{place} was not checked; unpack it, or give it its name back")),
-    );
-
-    let present = copies.iter().map(Sources::chains).collect::<Result<Vec<_>, _>>()?;
-    let first_with = |head: &Head| {
-        present.iter().position(|chains| chains.contains_key(&head.chain)).unwrap_or(0)
-    };
-    let (bar, mut reports) = (progress("verifying", &copies)?, Vec::new());
-    for (index, copy) in copies.iter().enumerate() {
-        let archive = index.checked_sub(1).map(|at| &log.archives[at].settings);
-        let own_archive = log.config.as_ref().and_then(|config| config.audit.archive.as_ref());
-        let is_own_archive =
-            archive.zip(own_archive).is_some_and(|(this, own)| this.path == own.path);
-        let whole = |head: &Head, is_due: bool| if is_due { head.seq } else { 0 };
-        // Retention may have removed an old head's records from the folder.
-        let archived_in = |head: &Head| {
-            kept.iter()
-                .find(|(one, at)| {
-                    at.is_some() && one.head.chain == head.chain && one.archived >= head.seq
-                })?
-                .1
-        };
-        let typed = heads.iter().map(|head| Expected {
-            head: head.clone(),
-            reaches: whole(head, archived_in(head).unwrap_or(first_with(head)) == index),
-        });
-        let kept_since = archive.map(|archive| Timestamp::now() - archive.keep_for);
-        let in_force = kept.iter().filter(|(one, found_in)| {
-            !(one.is_retired && found_in.is_none())
-                && kept_since.is_none_or(|since| one.time >= since)
-        });
-        let from_checkpoints = in_force.map(|(one @ Checkpoint { head, .. }, found_in)| {
-            let is_written_here = log.is_the_config_s
-                && found_in.is_none()
-                && (known.is_written_here(one) || present[0].contains_key(&head.chain));
-            let is_due =
-                if is_written_here { index == 0 } else { complete && first_with(head) == index };
-            let archived =
-                if is_own_archive || *found_in == Some(index) { one.archived } else { 0 };
-            Expected { head: head.clone(), reaches: whole(head, is_due).max(archived) }
-        });
-        let trust = Trust {
-            keys: if log.keys.is_empty() { known.keys() } else { log.keys.clone() },
-            heads: typed.chain(from_checkpoints).collect(),
-            kept_since,
-        };
-        reports.extend(copy.verify(&trust, &|bytes| bar.inc(bytes))?);
+    for file in log.sources().strays()? {
+        problems.push(format!("{file} was not checked; unpack it, or give it its name back"));
     }
-    Ok(Checked { chains: reports, kept, problems })
+
+    let mut present = Vec::new();
+    for (&place, copy) in places.iter().zip(&copies) {
+        present.extend(copy.chains()?.into_keys().map(|chain| (chain, place)));
+    }
+    let heads = Heads { log, known, typed, kept: &kept, present, complete };
+    let keys = if log.keys.is_empty() { known.keys() } else { log.keys.clone() };
+    let (bar, mut chains) = (progress("verifying", &copies)?, Vec::new());
+    for (&place, copy) in places.iter().zip(&copies) {
+        let kept_since = place.kept_since(log);
+        let trust =
+            Trust { keys: keys.clone(), heads: heads.expected_in(place, kept_since), kept_since };
+        chains.extend(copy.verify(&trust, &|bytes| bar.inc(bytes))?);
+    }
+    Ok(Checked { chains, kept, problems })
 }
 
 fn describe(

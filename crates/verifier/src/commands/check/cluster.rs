@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nodeproof_decision::{Certificate, Diversion, Unadopted, Usage};
+use nodeproof_decision::{Diversion, Unadopted};
 use nodeproof_kubernetes::manifests::{
     APPROVAL_POLICY, HOST_PORT_POLICY, Installation, SERVICE_POLICY, VERIFIER_GROUP,
 };
@@ -10,8 +10,6 @@ use nodeproof_kubernetes::probe::{Installed, Intrusion};
 use nodeproof_kubernetes::{Cluster, Error as ApiError};
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::printable;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 
 use super::Checks;
 use crate::config::Config;
@@ -88,12 +86,8 @@ impl Probe<'_> {
         {
             self.checks.warn("ledger", "an embedded ledger serves one verifier, which every API server must ask; for more, use `ledger: cluster`");
         }
-        let own = self
-            .cluster
-            .client_certificate()
-            .and_then(|pem| CertificateDer::from_pem_slice(pem).ok());
-        if let Some(own) = own.and_then(|der| Certificate::from_der(Usage::Client, &der)) {
-            self.checks.expiry("kubeconfig", own.expires_at);
+        if let Some(end) = gate::kubeconfig_end(self.cluster) {
+            self.checks.expiry("kubeconfig", end);
         }
 
         let mut has_all = true;

@@ -75,6 +75,9 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
     if options.kubeadm && !matches!(config.issuing.method, Method::Token { .. }) {
         return Err(usage("--kubeadm needs `certificates.issuer: token`"));
     }
+    if options.tpm && group.tpm.need == TpmNeed::Off {
+        return Err(usage("--tpm needs a group with `tpm: optional`"));
+    }
     let verifiers = config.control_plane(config.listen.port()).verifiers;
     if verifiers.is_empty() {
         return Err(usage("set `advertise` to where machines reach the verifiers"));
@@ -92,7 +95,7 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
     flags.extend(pins.iter().map(|pin| format!("--ca-hash {pin}")));
     flags.extend(options.label.iter().map(|(key, value)| format!("--label {key}={value}")));
     flags.extend(options.metadata_endpoint.map(|at| format!("--metadata-endpoint {at}")));
-    let attests = group.tpm.need != TpmNeed::Off;
+    let attests = options.tpm || group.tpm.need == TpmNeed::Required;
     let switches = [
         (options.kubeadm, "--kubeadm"),
         (attests, "--tpm"),

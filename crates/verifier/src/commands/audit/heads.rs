@@ -1,0 +1,107 @@
+//! How far each chain must reach in each copy of the log. This is what shows a cut tail.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use nodeproof_audit::{Checkpoint, Expected, Head, Sources, Store};
+
+use super::Log;
+use super::keys::Known;
+
+/// The folders together are one copy of the log, and each archive is another.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// It has checkpoints, and no records.
+    Ledger,
+    Folders,
+    /// By its index in `Log::archives`.
+    Archive(usize),
+}
+
+pub struct Kept {
+    pub checkpoint: Checkpoint,
+    pub place: Place,
+}
+
+pub struct Heads<'a> {
+    pub log: &'a Log,
+    pub known: &'a Known,
+    /// With `--head`.
+    pub typed: &'a [Head],
+    pub kept: &'a [Kept],
+    /// Each copy's chains, the folders' first.
+    pub present: Vec<(String, Place)>,
+    /// Other replicas' chains must be whole too.
+    pub complete: bool,
+}
+
+impl Place {
+    pub fn copies_of(log: &Log) -> impl Iterator<Item = (Self, Sources)> {
+        let archives = log.archives.iter().enumerate().map(|(index, archive)| {
+            (Self::Archive(index), Sources(vec![archive.clone() as Arc<dyn Store>]))
+        });
+        [(Self::Folders, log.folders.clone())].into_iter().chain(archives)
+    }
+
+    /// An archive may have dropped what is older.
+    pub fn kept_since(self, log: &Log) -> Option<Timestamp> {
+        let Self::Archive(index) = self else { return None };
+        Some(Timestamp::now() - log.archives[index].settings.keep_for)
+    }
+
+    fn is_the_config_s_archive(self, log: &Log) -> bool {
+        let Self::Archive(index) = self else { return false };
+        let own = log.config.as_ref().and_then(|config| config.audit.archive.as_ref());
+        own.is_some_and(|own| own.path == log.archives[index].settings.path)
+    }
+}
+
+impl Heads<'_> {
+    /// Every copy must agree with every head; but only one must reach it.
+    pub fn expected_in(&self, place: Place, kept_since: Option<Timestamp>) -> Vec<Expected> {
+        let typed = self.typed.iter().map(|head| Expected {
+            head: head.clone(),
+            reaches: if self.home_of_typed(head) == place { head.seq } else { 0 },
+        });
+        let in_force = self.kept.iter().filter(|Kept { checkpoint, place: found_in }| {
+            // Only the ledger can retire a chain.
+            !(checkpoint.is_retired && *found_in == Place::Ledger)
+                && kept_since.is_none_or(|since| checkpoint.time >= since)
+        });
+        let kept = in_force.map(|kept| {
+            let Checkpoint { head, archived, .. } = &kept.checkpoint;
+            let whole = if self.home_of(kept) == Some(place) { head.seq } else { 0 };
+            let was_sent_here = kept.place == place || place.is_the_config_s_archive(self.log);
+            let archived = if was_sent_here { *archived } else { 0 };
+            Expected { head: head.clone(), reaches: whole.max(archived) }
+        });
+        typed.chain(kept).collect()
+    }
+
+    /// An archive that has it comes first: retention may have removed it from the folder.
+    fn home_of_typed(&self, head: &Head) -> Place {
+        let archived = self.kept.iter().find(|Kept { checkpoint, place }| {
+            *place != Place::Ledger
+                && checkpoint.head.chain == head.chain
+                && checkpoint.archived >= head.seq
+        });
+        archived.map_or(self.first_with(head), |kept| kept.place)
+    }
+
+    /// `None` for another replica's chain, which need not be at hand.
+    fn home_of(&self, Kept { checkpoint, place }: &Kept) -> Option<Place> {
+        let is_in_folders = self.present.contains(&(checkpoint.head.chain.clone(), Place::Folders));
+        let is_written_here = self.log.is_the_config_s
+            && *place == Place::Ledger
+            && (self.known.is_written_here(checkpoint) || is_in_folders);
+        match is_written_here {
+            true => Some(Place::Folders),
+            false => self.complete.then(|| self.first_with(&checkpoint.head)),
+        }
+    }
+
+    fn first_with(&self, head: &Head) -> Place {
+        let found = self.present.iter().find(|(chain, _)| *chain == head.chain);
+        found.map_or(Place::Folders, |(_, place)| *place)
+    }
+}
