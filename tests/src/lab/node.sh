@@ -168,12 +168,14 @@ run_kubelet() {
 
 # None of the host's units, which would set up devices and sysctls, and kubeadm's for the kubelet.
 systemd() {
-  local folder target
+  local folder target program
   for folder in {usr/lib,etc}/systemd/system usr/lib/systemd/system-generators; do
     mkdir -p "$disk/plain/$folder" "/$folder"
     mount --bind "$disk/plain/$folder" "/$folder"
   done
-  ln -sf "$(command -v kubelet)" "$(command -v kubeadm)" /usr/local/bin
+  for program in kubelet kubeadm; do
+    [[ -e /usr/local/bin/$program ]] || ln -s "$(command -v "$program")" /usr/local/bin
+  done
   cd /usr/lib/systemd/system
   for target in sysinit basic timers network-online shutdown; do
     printf '[Unit]\nDefaultDependencies=no\n' >"$target.target"
