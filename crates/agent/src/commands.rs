@@ -62,7 +62,7 @@ impl Agent<'_> {
             let is_good = saved.claim == claim
                 && saved.settings.is_same_proof(&settings)
                 && saved.is_good_for_a_boot(&self.root)
-                && store.has_identity_of(&saved)?;
+                && saved.has_identity(&self.root)?;
             let state = self.under(&settings, saved);
             if is_good && state.grant.attested {
                 return self.attest_at_boot(&store, state).await;
@@ -135,7 +135,7 @@ impl Agent<'_> {
         // A failure here does not stop a renewal, and is reported after it.
         let restored = kubelet::install(&self.root, &saved);
 
-        if force || saved.is_due(&self.root) || !store.has_identity_of(&saved)? {
+        if force || saved.is_due(&self.root) || !saved.has_identity(&self.root)? {
             let claim = retry.until_ok(|| saved.settings.machine.claim()).await?;
             let renewed = self
                 .obtain(

@@ -147,7 +147,8 @@ fn explain(server: SocketAddr, failure: &Failure) -> Error {
         _ => Error::Untrusted {
             server,
             problem: "has no certificate from the pinned join CA. Check the flags of `join`: \
-                      --ca-hash or --ca-cert must name the join CA, not the cluster's CA.",
+                      --ca-hash or --ca-cert must name the join CA, not the cluster's CA. If that CA \
+                      was replaced, run `join` with the pin that `nodeproof check` prints.",
         },
     }
 }

@@ -12,7 +12,7 @@ use crate::attempt::{Proven, prove};
 use crate::connection::Connection;
 use crate::keys::PrivateKey;
 use crate::responder::Responder;
-use crate::state::{State, Store};
+use crate::state::{State, Store, saved_identity};
 use crate::{Agent, Error, Held, Retry, Settings, files};
 
 /// Far more than a round trip, and less than controller-manager back-dates by.
@@ -50,30 +50,34 @@ impl Agent<'_> {
     pub async fn doctor(&self, given: Option<Settings>) -> Result<Diagnosis, Error> {
         let settings = &given.map_or_else(|| self.latest_settings(), Ok)?;
         let mut found = Diagnosis::default();
-        let saved = found.note("disk", self.disk(settings), |saved| match saved {
-            Some(saved) => format!("it has joined as {}", saved.node.name),
-            None => "it has not joined this cluster".into(),
+        let is_ours = |saved: &State| saved.trusting().is_same_cluster(settings);
+        let saved = found.note("disk", self.disk(), |saved| match saved {
+            Some(saved) if is_ours(saved) => format!("it has joined as {}", saved.node.name),
+            Some(saved) => {
+                format!("it has joined {}, with another --cluster or pin", saved.settings.cluster)
+            }
+            None => "it has not joined a cluster".into(),
         });
+        let saved = saved.flatten().filter(is_ours);
         // Held to the end: a join beside this one would share its port, and get its callback.
         let mut retry = Retry::new(LOCK_PATIENCE, &|_| {});
         let store = retry.until_ok(async || Store::lock_if_present(&self.root)).await;
         let busy = |error: Error| if error.can_mend() { Error::NotYet(BUSY.into()) } else { error };
-        let store = store.map_err(busy)?;
+        let _store = store.map_err(busy)?;
 
         let claim = found.note("machine", settings.machine.claim().await, Claim::to_string);
         if claim.is_some() && settings.machine.is_parked().await.unwrap_or_default() {
             found.add(Verdict::Warn, "machine", "it is in a warm pool, so `join` will wait".into());
         }
-        let saved_key = store.as_ref().zip(claim.as_ref()).and_then(|(store, claim)| {
-            let key = store.saved_identity(&settings.cluster, claim).transpose()?;
-            found.note("identity", key, |key| key.public().fingerprint().to_string())
-        });
+        let saved_key = claim
+            .as_ref()
+            .and_then(|claim| self.identity(&mut found, settings, claim, saved.as_ref()));
         let identity = saved_key.unwrap_or_else(PrivateKey::generate);
         let tpm = self.tpm_for(settings, &identity).transpose();
         let tpm = tpm.and_then(|tpm| found.note("tpm", tpm, |_| "its keys are loaded".into()));
 
         let held = Held { identity: &identity, kubelet_key: None, tpm: tpm.as_deref() };
-        let trusting = saved.flatten().map(|saved| self.under(settings, saved).trusting());
+        let trusting = saved.map(|saved| self.under(settings, saved).trusting());
         for &server in &settings.servers {
             found.visit(server, trusting.as_ref().unwrap_or(settings), claim.as_ref(), held).await;
         }
@@ -91,9 +95,27 @@ impl Agent<'_> {
         })
     }
 
-    fn disk(&self, settings: &Settings) -> Result<Option<State>, Error> {
+    fn disk(&self) -> Result<Option<State>, Error> {
         files::check_writable(&Store::folder(&self.root))?;
-        Ok(State::load(&self.root)?.filter(|saved| saved.trusting().is_same_cluster(settings)))
+        State::load(&self.root)
+    }
+
+    fn identity(
+        &self,
+        found: &mut Diagnosis,
+        settings: &Settings,
+        claim: &Claim,
+        saved: Option<&State>,
+    ) -> Option<PrivateKey> {
+        if let Some(saved) = saved.filter(|saved| saved.claim != *claim) {
+            let detail = format!("this disk joined as {}; `join` would start anew", saved.claim);
+            found.add(Verdict::Warn, "identity", detail);
+        } else if let Some(problem) = saved.and_then(|saved| saved.identity_problem(&self.root)) {
+            found.add(Verdict::Fail, "identity", problem);
+            return None;
+        }
+        let key = saved_identity(&Store::folder(&self.root), &settings.cluster, claim);
+        found.note("identity", key.transpose()?, |key| key.public().fingerprint().to_string())
     }
 }
 

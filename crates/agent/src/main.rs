@@ -156,7 +156,7 @@ fn diagnose(diagnosis: &Diagnosis, json: bool) -> ExitCode {
             let status = format!("{:?}", check.status).to_lowercase();
             print(&format!("{status:<4}  {:<8}  {}", check.name, check.detail));
         }
-        print("Only a join tries the ledger, the join window and the boot policy.");
+        print("Only a join tries the ledger, the join window, the boot policy and the issuer.");
     }
     if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
@@ -167,7 +167,7 @@ fn show(status: Option<Status>, json: bool) -> ExitCode {
         None => "This machine has not joined a cluster.".into(),
         Some(status) => table(status),
     });
-    if status.is_some_and(|status| !status.expired && status.stale_files.is_empty()) {
+    if status.is_some_and(|status| status.is_healthy()) {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE
@@ -205,6 +205,7 @@ fn table(status: &Status) -> String {
     let restarts = status.restart.iter().map(|why| ("Restart", why.clone()));
     let lines = rows
         .into_iter()
+        .chain(status.identity_problem.clone().map(|problem| ("Identity", problem)))
         .chain(stale)
         .chain(restarts)
         .map(|(label, value)| format!("{label:<10} {value}"));

@@ -169,6 +169,12 @@ impl State {
         Timestamp::now() >= self.expires_at() && kubelet::own_certificate(root, self).is_none()
     }
 
+    /// If not, the next renewal would be refused; or, after `nodes forget`, anyone could come first.
+    pub fn has_identity(&self, root: &Path) -> Result<bool, Error> {
+        let key = saved_identity(&Store::folder(root), &self.settings.cluster, &self.claim)?;
+        Ok(key.is_some_and(|key| key.public().fingerprint() == self.identity_key))
+    }
+
     /// Whether a kubelet that starts now will get in. It reads a token only as it starts.
     pub fn is_good_for_a_boot(&self, root: &Path) -> bool {
         match self.grant.bootstrap_token {
@@ -217,41 +223,35 @@ impl Store {
         files::remove(&self.folder.join("state.json")).map(drop)
     }
 
-    /// If not, the next renewal would be refused; or, after `nodes forget`, anyone could come first.
-    pub fn has_identity_of(&self, state: &State) -> Result<bool, Error> {
-        let key = self.identity(&state.settings.cluster, &state.claim)?;
-        Ok(key.public().fingerprint() == state.identity_key)
-    }
-
     /// One key per cluster and instance: a disk image that was made from a joined machine gives
     /// each copy a new key, and a mistyped flag never costs the real one.
     pub fn identity(&self, cluster: &ClusterName, claim: &Claim) -> Result<PrivateKey, Error> {
-        if let Some(saved) = self.saved_identity(cluster, claim)? {
+        if let Some(saved) = saved_identity(&self.folder, cluster, claim)? {
             return Ok(saved);
         }
-        let key = PrivateKey::generate();
-        files::ensure(&self.identity_path(cluster, claim), key.pem().as_bytes(), files::SECRET)?;
+        let (key, path) = (PrivateKey::generate(), identity_path(&self.folder, cluster, claim));
+        files::ensure(&path, key.pem().as_bytes(), files::SECRET)?;
         Ok(key)
     }
+}
 
-    pub fn saved_identity(
-        &self,
-        cluster: &ClusterName,
-        claim: &Claim,
-    ) -> Result<Option<PrivateKey>, Error> {
-        let path = self.identity_path(cluster, claim);
-        let Some(pem) = files::read(&path)? else { return Ok(None) };
-        PrivateKey::from_pem(&String::from_utf8_lossy(&pem)).map(Some).ok_or_else(|| {
-            Error::Usage(format!(
-                "{} is damaged. Restore it; or remove it, and have an operator run `nodeproof nodes \
-                 forget {claim}`",
-                path.display()
-            ))
-        })
-    }
+pub(crate) fn saved_identity(
+    folder: &Path,
+    cluster: &ClusterName,
+    claim: &Claim,
+) -> Result<Option<PrivateKey>, Error> {
+    let path = identity_path(folder, cluster, claim);
+    let Some(pem) = files::read(&path)? else { return Ok(None) };
+    PrivateKey::from_pem(&String::from_utf8_lossy(&pem)).map(Some).ok_or_else(|| {
+        Error::Usage(format!(
+            "{} is damaged. Restore it; or remove it, and have an operator run `nodeproof nodes \
+             forget {claim}`",
+            path.display()
+        ))
+    })
+}
 
-    fn identity_path(&self, cluster: &ClusterName, claim: &Claim) -> PathBuf {
-        let owner = Fingerprint::of(format!("{cluster} {claim}").as_bytes()).hex();
-        self.folder.join(format!("identity-{}.key", &owner[..16]))
-    }
+fn identity_path(folder: &Path, cluster: &ClusterName, claim: &Claim) -> PathBuf {
+    let owner = Fingerprint::of(format!("{cluster} {claim}").as_bytes()).hex();
+    folder.join(format!("identity-{}.key", &owner[..16]))
 }

@@ -29,16 +29,36 @@ pub struct Status {
     pub expired: bool,
     /// Missing or changed. `renew` restores them.
     pub stale_files: Vec<PathBuf>,
+    /// If its key is not the one that it joined with: the fix.
+    pub identity_problem: Option<String>,
     /// When the kubelet needs a restart, and why.
     pub restart: Vec<String>,
     pub audit_id: AuditId,
 }
 
+impl Status {
+    pub fn is_healthy(&self) -> bool {
+        !self.expired && self.stale_files.is_empty() && self.identity_problem.is_none()
+    }
+}
+
 impl State {
+    pub fn identity_problem(&self, root: &Path) -> Option<String> {
+        match self.has_identity(root) {
+            Ok(true) => None,
+            Ok(false) => Some(format!(
+                "the key that it joined with is gone. Restore it; or have an operator run \
+                 `nodeproof nodes forget {}`, and run `nodeproof-agent renew`",
+                self.claim
+            )),
+            Err(error) => Some(error.to_string()),
+        }
+    }
+
     pub fn status(&self, root: &Path) -> Status {
         let ca = self
             .ca_changed_at
-            .map(|at| format!("a kubelet that started before {at:.0}, when the CA bundle changed"));
+            .map(|at| format!("if the kubelet started before {at:.0}, when the CA bundle changed"));
         let serving = self
             .grant
             .serving_certificate
@@ -46,7 +66,7 @@ impl State {
             .and_then(|pem| kubelet::describe(pem.as_bytes()));
         let serving = serving.map(|(_, expires_at)| {
             let hours = expires_at.duration_since(self.grant.issued_at).as_hours() + 1;
-            format!("a kubelet that has run for {} days: by IP, it serves the certificate that it started with", hours / 24)
+            format!("once the kubelet has run for {} days: by IP, it serves the certificate that it started with", hours / 24)
         });
         Status {
             cluster: self.settings.cluster.clone(),
@@ -62,6 +82,7 @@ impl State {
             expires_at: kubelet::own_certificate(root, self).unwrap_or(self.grant.expires_at),
             expired: self.is_expired(root),
             stale_files: kubelet::stale_files(root, self),
+            identity_problem: self.identity_problem(root),
             restart: ca.into_iter().chain(serving).collect(),
             audit_id: self.grant.audit_id.clone(),
         }

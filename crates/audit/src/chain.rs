@@ -63,6 +63,10 @@ impl Role {
         }
     }
 
+    pub fn writes(self, chain: &str) -> bool {
+        chain.split_once('.').is_some_and(|(role, _)| role == self.as_str())
+    }
+
     /// Keeps every other writer of this role out of the folder, for as long as the file is open.
     pub fn lock(self, folder: &Path) -> Result<File, Error> {
         let path = folder.join(format!(".{}.lock", self.as_str()));
@@ -128,6 +132,24 @@ impl Home {
             .rev()
             .find_map(|segment| self.last_record(segment).transpose())
             .transpose()
+    }
+
+    /// Whether a chain goes from `earlier` to `end`, as far as its files can still tell.
+    pub fn leads(&self, earlier: &Head, end: &Head) -> Result<bool, Error> {
+        if earlier.seq >= end.seq {
+            return Ok(earlier == end);
+        }
+        for segment in self.segments(&end.chain)?.iter().rev() {
+            let first = self.find(segment, |line| Some(Header::parse(line)?.seq))?;
+            if first.is_some_and(|first| first <= earlier.seq) {
+                let is_it = |line: &[u8]| {
+                    Header::parse(line).filter(|header| header.seq == earlier.seq)?;
+                    Some(Line::parse(line).is_ok_and(|line| line.head() == *earlier))
+                };
+                return Ok(self.find(segment, is_it)? == Some(true));
+            }
+        }
+        Ok(true)
     }
 
     /// Of a file's first record.
@@ -221,22 +243,8 @@ impl Chain {
         Checkpoint::new(self.head.clone(), archived, &self.home)
     }
 
-    /// Whether the chain has gone on from `earlier`, as far as its files can still tell.
     pub fn descends_from(&self, earlier: &Head) -> Result<bool, Error> {
-        if earlier.seq >= self.head.seq {
-            return Ok(*earlier == self.head);
-        }
-        for segment in self.home.segments(&self.head.chain)?.iter().rev() {
-            let first = self.home.find(segment, |line| Some(Header::parse(line)?.seq))?;
-            if first.is_some_and(|first| first <= earlier.seq) {
-                let is_it = |line: &[u8]| {
-                    Header::parse(line).filter(|header| header.seq == earlier.seq)?;
-                    Some(Line::parse(line).is_ok_and(|line| line.head() == *earlier))
-                };
-                return Ok(self.home.find(segment, is_it)? == Some(true));
-            }
-        }
-        Ok(true)
+        self.home.leads(earlier, &self.head)
     }
 
     fn path(&self) -> PathBuf {

@@ -54,6 +54,7 @@ impl Verifier {
         cluster: Option<Cluster>,
     ) -> Result<Self, Error> {
         let ledger = ledger::open(config, cluster.as_ref())?;
+        crate::trail::check_revocations(config, &*ledger).await?;
         if !config.has_ledger_in_cluster() {
             ledger::reserve::fill(&config.paths.ledger);
         }

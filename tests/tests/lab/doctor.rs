@@ -74,6 +74,10 @@ fn it_names_each_thing_that_would_stop_a_join_and_changes_nothing() {
     let key = files.keys().find(|file| file.contains("identity-")).unwrap();
     std::fs::write(worker.path(key), "junk").unwrap();
     assert_finds(doctor(&worker), "fail", "identity", "is damaged");
+    std::fs::remove_file(worker.path(key)).unwrap();
+    assert_finds(doctor(&worker), "fail", "identity", "nodes forget inventory/worker-1");
+    worker.claim = site.list("worker-2", &lab.host("198.18.0.12")).claim;
+    assert!(doctor(&worker).stdout.contains("this disk joined as inventory/worker-1"));
 }
 
 #[test]

@@ -189,6 +189,7 @@ fn old_user_data_works_until_the_old_join_ca_is_retired() {
     site.append("join-ca.crt", &next.read("join-ca.crt"));
     let pins = &site.run("check --json").json()["ca_hashes"];
     assert_eq!(*pins, serde_json::json!([site.pin, next.pin]));
+    assert!(site.run("check").ok().contains(&format!("{} (announced", next.pin)));
     let verifier = site.serve();
     old_data.join().ok();
     both_pins.join().ok();
@@ -254,6 +255,21 @@ fn status_fails_until_a_missing_file_is_restored() {
         assert!(restore.run().ok().contains("brought its files up to date"));
         worker.agent("status").run().ok();
     }
+}
+
+#[test]
+fn status_fails_until_a_lost_identity_key_is_replaced() {
+    let World { site, worker, .. } = &World::start();
+    worker.join().ok();
+    let key = worker.files().into_keys().find(|file| file.contains("identity-")).unwrap();
+    fs::remove_file(worker.path(&key)).unwrap();
+    let status = || worker.agent("status").run();
+    status().fails(1, "nodes forget inventory/worker-1");
+    worker.agent("renew").run().fails(1, "identity_conflict");
+    status().fails(1, "the key that it joined with is gone");
+    site.run("nodes forget worker-1").ok();
+    worker.agent("renew").run().ok();
+    status().ok();
 }
 
 #[test]

@@ -92,3 +92,31 @@ fn with_no_audit_log_a_machine_can_be_kept_out_but_not_let_in() {
     site.run("nodes reinstate worker-1").fails(2, "audit log");
     worker.join().fails(1, "revoked");
 }
+
+#[test]
+fn an_older_ledger_lifts_no_revocation() {
+    let World { site, worker, verifier, .. } = World::start();
+    worker.join().ok();
+    verifier.stop().ok();
+    let backup = std::fs::read(site.path("ledger.db")).unwrap();
+    for order in ["revoke worker-1", "revoke inventory/b", "revoke inventory/c", "reinstate c"] {
+        site.run(&format!("nodes {order}")).ok();
+    }
+    std::fs::write(site.path("ledger.db"), backup).unwrap();
+
+    for command in ["check", "serve"] {
+        site.run(command).fails(2, "are revoked: inventory/b, inventory/worker-1. For each");
+    }
+    site.run("nodes reinstate inventory/b").ok();
+    site.run("serve").fails(2, "are revoked: inventory/worker-1. For each");
+    site.run("nodes revoke worker-1").ok();
+    let verifier = site.serve();
+    worker.renew().fails(1, "revoked");
+
+    verifier.stop().ok();
+    site.write("ledger.db", &"junk".repeat(100));
+    site.run("check").fails(2, "restore it as docs/recovery.md says");
+    std::fs::remove_file(site.path("ledger.db")).unwrap();
+    site.run("ledger create").ok();
+    site.run("check").ok();
+}

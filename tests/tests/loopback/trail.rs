@@ -60,8 +60,10 @@ fn a_restart_does_not_hide_a_cut_and_a_new_key_is_the_way_on() {
     let World { site, worker, verifier, .. } = World::start();
     worker.join().ok();
     verifier.stop().ok();
+    assert!(!site.run("check").ok().contains("records it as cut"));
     let (log, chain) = (site.log_file(), site.records("started")[0]["chain"].take());
     site.write(&log, site.read(&log).split_inclusive('\n').next().unwrap());
+    assert!(site.run("check").ok().contains("records it as cut"));
 
     let mut verifier = site.serve();
     verifier.wait_for("does not lead on from");
@@ -73,6 +75,7 @@ fn a_restart_does_not_hide_a_cut_and_a_new_key_is_the_way_on() {
     let retire = format!("audit retire {} --note restored", chain.as_str().unwrap());
     site.run(&retire).fails(2, "still written here");
     fs::rename(site.path("audit.key"), site.path("old.key")).unwrap();
+    assert!(site.run("check").ok().contains("audit.key is gone"));
     fs::rename(site.path(&log), site.path("evidence")).unwrap();
     site.serve().stop().ok();
     site.run("audit verify").fails(1, "line 1 is missing");

@@ -12,8 +12,9 @@ use nodeproof_protocol::{ClusterName, DnsName, Fingerprint, JOIN_PORT, parse_end
 
 use crate::config::API_PORT;
 
-const EXIT_CODES: &str = "Exit codes: 0 done; 1 refused, or the check failed; 2 usage or \
-                          configuration; 3 gave up on something temporary.";
+const EXIT_CODES: &str = "Exit codes: 0 done; 1 refused, or a check failed; 2 the command line, the \
+                          config or a file that it names must change, also if `check` finds that; \
+                          3 gave up on something temporary.";
 
 fn example(command: &str) -> String {
     format!("Example:\n  nodeproof {command}")

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::{ArgGroup, Args, ValueEnum};
 use nodeproof_agent::cli::label;
 use nodeproof_protocol::{Fingerprint, GroupName, LabelKey, LabelValue};
 use url::Url;
@@ -10,6 +10,7 @@ use url::Url;
 use super::ConfigFile;
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("checksum").required(true)))]
 pub struct Userdata {
     #[command(flatten)]
     pub config: ConfigFile,
@@ -22,10 +23,10 @@ pub struct Userdata {
     #[arg(long, value_name = "URL", value_parser = public_url)]
     pub agent_url: Url,
     /// A copy of that file, to take the checksum from
-    #[arg(long, value_name = "FILE", required_unless_present = "agent_sha256")]
+    #[arg(long, value_name = "FILE", group = "checksum")]
     pub agent: Option<PathBuf>,
     /// That checksum, in place of --agent
-    #[arg(long, value_name = "HEX", conflicts_with = "agent", value_parser = checksum)]
+    #[arg(long, value_name = "HEX", group = "checksum", value_parser = checksum)]
     pub agent_sha256: Option<Fingerprint>,
     /// Have `kubeadm join` set the kubelet up. It needs `certificates.issuer: token`
     #[arg(long)]

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use nodeproof_audit::Checkpoint;
 use nodeproof_decision::Record;
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 
@@ -291,6 +291,11 @@ fn failed(cause: impl ToString) -> Error {
 
 impl From<rusqlite::Error> for Error {
     fn from(cause: rusqlite::Error) -> Self {
-        failed(cause)
+        match cause.sqlite_error_code() {
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+                failed(format!("{cause}; restore it as docs/recovery.md says"))
+            }
+            _ => failed(cause),
+        }
     }
 }

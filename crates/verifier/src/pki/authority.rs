@@ -28,6 +28,8 @@ const NEW_CA: Validity = Validity {
 pub struct Authority {
     issuer: rcgen::Issuer<'static, CaKey>,
     has_key_id: bool,
+    /// Of the key that signs.
+    pub pin: Fingerprint,
     /// All that the file holds, in its order.
     pub bundle: Vec<CertificateDer<'static>>,
     /// What links a new certificate to a root.
@@ -84,6 +86,7 @@ impl Authority {
             issuer: rcgen::Issuer::from_ca_cert_der(&bundle[own], key)
                 .map_err(|_| error(unusable))?,
             has_key_id: matches!(key_id, Ok(Some(_))),
+            pin: Fingerprint::of(parsed[own].public_key().raw),
             intermediates: chain
                 .iter()
                 .filter(is_intermediate)

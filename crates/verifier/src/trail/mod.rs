@@ -10,6 +10,7 @@ mod evidence;
 mod heads;
 mod journal;
 mod junk;
+mod orders;
 pub mod sinks;
 mod upkeep;
 
@@ -22,6 +23,7 @@ pub use self::admin::Admin;
 pub use self::evidence::Shown;
 pub use self::journal::Journal;
 pub use self::junk::PERIOD as SUMMARY_PERIOD;
+pub use self::orders::check_revocations;
 pub use self::upkeep::Upkeep;
 use crate::config::Config;
 use crate::{Error, VERSION};

@@ -59,6 +59,7 @@ fn the_chart_grants_exactly_what_the_verifier_asks_for_and_refuses_wrong_values(
             (rbac(&site, &site.run("manifests --rbac-only").ok()), rbac(&site, &chart.ok()));
         assert!(ours.len() > 20 && ours == theirs, "{:#?}", ours.symmetric_difference(&theirs));
     }
+    render(&site, "--set config.kubernetes.mode=enforcing").fails(1, "mode");
     render(&site, "--set replica=3").fails(1, "replica");
     render(&site, "--set config.state_dir=/tmp").fails(1, "state_dir");
     render(&site, "--set probes.initialDelaySeconds=soon").fails(1, "initialDelaySeconds");

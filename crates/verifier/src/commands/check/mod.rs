@@ -1,12 +1,12 @@
 //! `check`: tries everything that `serve` will need, and reports all of it.
 
 mod cluster;
+mod trail;
 
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_audit::{Role, Signer};
 use nodeproof_decision::{Loopback, Record, TpmNeed};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Claim;
@@ -20,8 +20,7 @@ use crate::config::{Config, KeyPlace, Method};
 use crate::kops::{self, Kops};
 use crate::pki::Authorities;
 use crate::providers::Providers;
-use crate::trail::archive::Archive;
-use crate::trail::sinks::Webhook;
+use crate::trail::check_revocations;
 use crate::{Error, gate, inventory, ledger};
 
 const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(90 * 24);
@@ -69,7 +68,8 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         Ok(Authorities { join, cluster }) => {
             checks.authority("join CA", join.expires_at, &paths.join_ca.key);
             for pin in &pins {
-                checks.add("join CA", Ok(format!("--ca-hash {pin}")));
+                let role = if *pin == join.pin { "" } else { " (announced; it signs nothing)" };
+                checks.add("join CA", Ok(format!("--ca-hash {pin}{role}")));
             }
             checks.authority("cluster CA", cluster.expires_at, &paths.cluster_ca.key);
         }
@@ -86,22 +86,16 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
 
     let ledger = ledger::open(&config, cluster.as_ref());
     let opened = ledger.as_ref().ok().cloned();
-    let records: Result<_, Error> = async { Ok(ledger?.records().await?) }.await;
+    let records = async {
+        let ledger = ledger?;
+        check_revocations(&config, &*ledger).await?;
+        Ok::<_, Error>(ledger.records().await?)
+    };
+    let records = records.await;
     let stored = records.as_ref().cloned().unwrap_or_default();
     checks.add("ledger", records.map(|records| format!("records: {}", records.len())));
     checks.renewals(&config, &stored);
-    if config.has_ledger_in_cluster() {
-        // A new replica has none yet, and `serve` would make it.
-        let _ = std::fs::DirBuilder::new().recursive(true).mode(0o750).create(&paths.audit);
-    }
-    let trial = tempfile::tempfile_in(&paths.audit).map_err(|cause| {
-        Error::file(
-            &paths.audit,
-            format!("{}; make this folder, for the verifier's user", cause.kind()),
-        )
-    });
-    checks.add("audit log", trial.map(|_| "this user can write its folder".into()));
-    checks.trail(&config).await;
+    checks.trail(&config, opened.as_deref()).await;
     checks.clouds(&config, cluster.as_ref()).await;
     checks.kops(&config, &stored, cluster.as_ref()).await;
     match config.kubernetes.as_ref().zip(cluster.as_ref()) {
@@ -168,53 +162,6 @@ impl Checks {
     fn secret(&mut self, name: &str, key: &Path) {
         if key.metadata().is_ok_and(|key| key.permissions().mode() & 0o007 != 0) {
             self.warn(name, &format!("every user can open {}; chmod 600 it", key.display()));
-        }
-    }
-
-    async fn trail(&mut self, config: &Config) {
-        let (key, audit) = (&config.paths.audit_key, &config.audit);
-        let state = key.ancestors().skip(1).find(|folder| folder.is_dir()).unwrap_or(".".as_ref());
-        let usable = match key.exists() {
-            true => Signer::open(key)
-                .map(|key| format!("its ID is {}", key.public().id()))
-                .map_err(Error::from),
-            false => tempfile::tempfile_in(state)
-                .map(|_| format!("{} will be made at the first record", key.display()))
-                .map_err(|cause| {
-                    Error::file(
-                        key,
-                        format!(
-                            "{}; set audit.key to a place that this user can write",
-                            cause.kind()
-                        ),
-                    )
-                }),
-        };
-        if usable.is_ok() && key.exists() && config.paths.audit.is_dir() {
-            let end = crate::trail::home(config, None)
-                .and_then(|home| Ok(home.end(&home.chain(Role::Verifier))?));
-            self.add(
-                "audit log",
-                end.map(|end| {
-                    format!("it goes on after record {}", end.map_or(0, |(head, _)| head.seq))
-                }),
-            );
-        }
-        self.add("audit key", usable);
-        self.secret("audit key", key);
-        if let Some(settings) = &audit.webhook {
-            let origin =
-                Webhook::new(settings, &config.policy.cluster).and_then(|webhook| webhook.origin());
-            self.add(
-                "audit webhook",
-                origin.map(|origin| format!("findings go to {origin}, which was not called")),
-            );
-        }
-        if let Some(settings) = &audit.archive {
-            match async { Archive::connect(settings).await?.check().await }.await {
-                Ok((detail, false)) => self.warn("audit archive", &detail),
-                result => self.add("audit archive", result.map(|(detail, _)| detail)),
-            }
         }
     }
 

@@ -2,6 +2,8 @@
 
 mod formats;
 
+use std::path::Path;
+
 use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_decision::{Group, TpmNeed};
 use nodeproof_protocol::Fingerprint;
@@ -40,10 +42,7 @@ pub async fn run(options: Userdata) -> Result<Report, Error> {
     let flags = join_flags(&config, &options).await?;
     let checksum = match (&options.agent, options.agent_sha256) {
         (_, Some(checksum)) => checksum,
-        (path, None) => {
-            let path = path.clone().unwrap_or_default();
-            Fingerprint::of(&std::fs::read(&path).map_err(|cause| Error::file(&path, cause))?)
-        }
+        (path, None) => checksum_of(&path.clone().unwrap_or_default())?,
     };
 
     let mut files = vec![(FLAGS_FILE.into(), format!("NODEPROOF_JOIN_FLAGS=\"{flags}\"\n"))];
@@ -64,6 +63,15 @@ pub async fn run(options: Userdata) -> Result<Report, Error> {
     Ok(Report::done(text, json))
 }
 
+/// A package or an archive would be installed as it is, and fail on every machine.
+fn checksum_of(agent: &Path) -> Result<Fingerprint, Error> {
+    let bytes = std::fs::read(agent).map_err(|cause| Error::file(agent, cause))?;
+    if !bytes.starts_with(b"\x7fELF") {
+        return Err(Error::file(agent, "this is no Linux program; give the bare agent"));
+    }
+    Ok(Fingerprint::of(&bytes))
+}
+
 /// Each value's type rules out blanks and quotes.
 async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error> {
     let usage = |problem: &str| Error::file(&options.config.path, problem);
@@ -77,6 +85,9 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
     }
     if options.tpm && group.tpm.need == TpmNeed::Off {
         return Err(usage("--tpm needs a group with `tpm: optional`"));
+    }
+    if options.metadata_endpoint.is_some() && provider == "inventory" {
+        return Err(usage("--metadata-endpoint needs a group in a cloud"));
     }
     let verifiers = config.control_plane(config.listen.port()).verifiers;
     if verifiers.is_empty() {
