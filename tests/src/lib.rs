@@ -5,6 +5,7 @@
 
 pub mod bench;
 mod caller;
+#[path = "../../crates/tpm/tests/tpm/firmware.rs"]
 pub mod firmware;
 pub mod fixtures;
 mod host;

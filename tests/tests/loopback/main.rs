@@ -3,7 +3,6 @@
 mod addresses;
 mod answers;
 mod bad_input;
-mod boot_policy;
 mod credential;
 mod formats;
 mod init;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use nodeproof_tests::{Ran, Run, binary};
-use nodeproof_tpm::{EventLog, Hash, Public, Roots, certified_key, tools};
+use nodeproof_tpm::certified_key;
 use serde_json::{Value, json};
 
 struct Published {
@@ -62,13 +62,6 @@ fn every_log_gives_its_published_values() {
         }
         assert_eq!(ran.json()["pcrs"], expected["pcrs"], "{file}");
         assert!(files.tpm(&format!("eventlog {file}")).ok().is_ascii());
-        for (index, held) in expected["tpm_pcrs"]["sha1"].as_object().into_iter().flatten() {
-            let (bytes, held) = (files.read(file), hex::decode(held.as_str().unwrap()).unwrap());
-            EventLog::parse(&bytes)
-                .unwrap()
-                .check_explains(Hash::Sha1, index.parse().unwrap(), &held)
-                .unwrap();
-        }
     }
 }
 
@@ -106,53 +99,15 @@ fn every_quote_verifies_and_none_with_any_part_changed() {
         verify(key, message, nonce, &files.write(json!({ "pcrs": pcrs }).to_string()))
             .fails(1, "not those that were quoted");
     }
-    let key = files.read("quotes/keylime-files/ak.pub");
-    assert_eq!(
-        Public::parse(tools::public_area(&key)).unwrap().name,
-        files.read("quotes/keylime-files/ak.name")
-    );
 }
 
 #[test]
-fn every_ek_certificate_chains_and_nothing_else_passes_for_one() {
+fn every_ek_certificate_gives_its_key_s_hash() {
     let Some(files) = Published::find() else { return };
-    let (now, later) =
-        ("2026-01-01T00:00:00Z".parse().unwrap(), "2099-01-01T00:00:00Z".parse().unwrap());
-    let stranger = certified_key(&files.der("ek/ca/GS_TPM_RT.pem")).unwrap();
-    for (file, expected) in files.each("certificates") {
-        let chain: Vec<_> = expected["chain"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|file| files.der(file.as_str().unwrap()))
-            .collect();
-        let (anchor, intermediates) = chain.split_last().unwrap();
-        let (stored, intermediates) = (files.der(file), intermediates.concat());
-        let key = certified_key(&stored).unwrap();
-        let roots = |anchor: &Vec<u8>, allows_expired| {
-            Roots::new(vec![anchor.clone()], allows_expired).unwrap()
-        };
-        let verdict = roots(anchor, false).check(&key, &stored, &intermediates, now);
-        assert_eq!(verdict.is_ok(), expected["is_ek"] == true, "{file}: {verdict:?}");
-        if verdict.is_err() {
-            continue;
-        }
-
-        let wrapped = [&[0x10, 0x01, 0x00, 9, 9], &stored[..], &[0xff; 99]].concat();
-        roots(&chain[0], true).check(&key, &wrapped, &[], later).unwrap();
-        let mut forged = stored.clone();
-        forged[18] ^= 1;
-        let other = files.der("ek/nuvoton-root.der");
-        for (verdict, words) in [
-            (roots(anchor, false).check(&key, &stored, &intermediates, later), "allow_expired"),
-            (roots(anchor, false).check(&stranger, &stored, &intermediates, now), "another key"),
-            (roots(anchor, false).check(&key, &stored, &[], now), "is not among the roots"),
-            (roots(&other, false).check(&key, &stored, &chain.concat(), now), ""),
-            (roots(anchor, false).check(&key, &forged, &intermediates, now), "is wrong"),
-        ] {
-            assert!(verdict.unwrap_err().to_string().contains(words), "{file}: {words}");
-        }
-        let roots = files.write(&chain[0]);
+    for (file, expected) in files.each("certificates").iter().filter(|(_, it)| it["is_ek"] == true)
+    {
+        let key = certified_key(&files.der(file)).unwrap();
+        let roots = files.write(files.der(expected["chain"][0].as_str().unwrap()));
         let printed =
             files.tpm(&format!("endorsement {file} --roots {roots} --allow-expired")).ok();
         assert!(printed.contains(&key.fingerprint().unwrap().to_string()));

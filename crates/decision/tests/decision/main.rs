@@ -2,10 +2,13 @@
 
 mod admit;
 mod adopt;
+mod chip;
 mod claim;
 mod gate;
 mod labels;
 mod locate;
+mod replay;
 mod signing;
 mod stock;
+mod tpm;
 mod world;

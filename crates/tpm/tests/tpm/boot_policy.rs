@@ -1,9 +1,10 @@
 //! Boot policies against made-up boots. `measured` is what the TPM holds; `shown` is the log.
 
-use nodeproof_tests::firmware::*;
 use nodeproof_tpm::{Boot, EventLog, Hash, Policy, Rules, Sha256};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+
+use crate::firmware::*;
 
 fn learn(firmware: &Firmware) -> Rules {
     Boot::recorded(firmware.pcrs(), &firmware.log()).learn(&[]).unwrap().rules

@@ -1,0 +1,6 @@
+//! Made-up TPMs and boots, and real ones that other projects publish.
+
+mod attest;
+mod boot_policy;
+mod firmware;
+mod published;
