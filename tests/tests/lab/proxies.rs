@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex};
 use nodeproof_tests::Run;
 use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, HUB};
 
+type Environment = Vec<(&'static str, String)>;
+
 /// Passes plain HTTP on to the hub. Returns its variables, and the first line of each connection.
-pub fn proxy() -> (Vec<(&'static str, String)>, Arc<Mutex<Vec<String>>>) {
+pub fn proxy() -> (Environment, Arc<Mutex<Vec<String>>>) {
     let (listener, seen) = (TcpListener::bind((HUB, 0)).unwrap(), Arc::<Mutex<Vec<_>>>::default());
     let (url, lines) = (format!("http://{}", listener.local_addr().unwrap()), seen.clone());
     let pass_on = move |mut client: TcpStream| {
