@@ -32,8 +32,9 @@ fn the_demo_keeps_its_files_if_asked() {
 fn every_command_s_help_has_an_example() {
     let mut commands = vec![nodeproof::cli::Cli::command()];
     commands[0].clone().debug_assert();
+    commands[0].build();
     while let Some(mut command) = commands.pop() {
-        commands.extend(command.get_subcommands().cloned());
+        commands.extend(command.get_subcommands().filter(|one| one.get_name() != "help").cloned());
         assert!(command.render_help().to_string().contains("Example:\n  nodeproof "), "{command}");
     }
 }
