@@ -581,9 +581,14 @@ fn an_endorsement_password_works_and_a_wrong_one_counts_towards_no_lockout() {
 fn a_thousand_joins_leave_nothing_in_the_tpm() {
     let mut world = World::new(Swtpm::CERTIFIED, &[FIRST_USE]);
     world.worker.claim += " --tpm-identity";
-    let _verifier = world.site.serve();
+    let mut verifier = world.site.serve();
     world.worker.join().ok();
-    for _ in 1..1000 {
+    for count in 1..1000 {
+        // Before it takes the machine for one that renews in a loop.
+        if count % 250 == 0 {
+            verifier.stop().ok();
+            verifier = world.site.serve();
+        }
         world.worker.renew().ok();
     }
     world.site.run("nodes revoke worker-1").ok();

@@ -143,7 +143,7 @@ fn every_ek_certificate_chains_and_nothing_else_passes_for_one() {
 fn a_policy_that_is_learned_from_a_boot_passes_it_and_no_other() {
     let Some(files) = Published::find() else { return };
     let logs =
-        ["gce-cos-101", "edk2-secure-boot", "keylime-mb-log", "gce-coreos-36", "sd-boot-fedora-37"]
+        ["gce-cos-101", "edk2-secure-boot", "keylime-mb-log", "gce-coreos-36", "arch-workstation"]
             .map(|name| files.read(&format!("eventlogs/{name}.bin")));
     let boots = logs.each_ref().map(|log| {
         let replayed = EventLog::parse(log).unwrap().pcrs().remove(&Hash::Sha256).unwrap();
