@@ -1,5 +1,7 @@
 //! Checks the documents in `proto/` against this crate.
 
+mod shapes;
+
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
@@ -35,7 +37,8 @@ fn the_openapi_document_describes_these_messages() {
     }
     check_route!(Hello, Proof, Finish);
 
-    let generated = Value::Object(schemas.take_definitions(true));
+    let mut generated = Value::Object(schemas.take_definitions(true));
+    shapes::add_to(&mut generated);
     if std::env::var_os("UPDATE_PROTO").is_some() {
         document["components"]["schemas"] = generated.clone();
         std::fs::write(format!("{ROOT}/proto/openapi.json"), format!("{document:#}\n")).unwrap();
