@@ -36,7 +36,9 @@ pub fn client_config(pins: &[Fingerprint]) -> Result<Arc<ClientConfig>, Error> {
     reason = "it lacks post-quantum key exchange, but a join sends no lasting secret"
 )]
 pub fn crypto_provider() -> CryptoProvider {
-    ring::default_provider()
+    // rustls would start with P-384, which costs each end more than all other cryptography of a join.
+    let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
+    CryptoProvider { kx_groups, ..ring::default_provider() }
 }
 
 /// rustls's own checks, with the trust anchor picked from the presented chain by its pin.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use jiff::Timestamp;
 use nodeproof_agent::trust::crypto_provider;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose};
-use rustls::ServerConfig;
+use rustls::{NamedGroup, ServerConfig};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
@@ -23,7 +23,10 @@ pub fn server_config(
     validity: Validity,
 ) -> Result<Arc<ServerConfig>, String> {
     let own = Renewing::server(join_ca, name, validity)?;
-    let mut config = ServerConfig::builder_with_provider(crypto_provider().into())
+    let mut crypto = crypto_provider();
+    // The caller picks the group, and this one would let it triple the work. All clients have P-256.
+    crypto.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+    let mut config = ServerConfig::builder_with_provider(crypto.into())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(|error| error.to_string())?
         .with_no_client_auth()

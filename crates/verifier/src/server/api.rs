@@ -1,5 +1,6 @@
 //! The join API's routes: from bytes to a step of `Join`, and from its result to a reply.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
@@ -61,7 +62,7 @@ impl Step for Proof {
         Caller { seat, shared, .. }: &Caller,
     ) -> Result<Self::Reply, Refusal> {
         seat.has_asked();
-        match seat.lost.run_until_cancelled(join.claim(self)).await {
+        match seat.lost.run_until_cancelled(pin!(join.claim(self))).await {
             Some(ended) => ended.inspect(|_| seat.keep()),
             None if shared.stopping.is_cancelled() => {
                 Err(Refusal::Unavailable("the verifier is shutting down".into()))
@@ -81,7 +82,8 @@ impl Step for Finish {
 
 async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Response {
     let limit = caller.join.lock().await.max_request_bytes();
-    let request = read::<S>(body, limit).await;
+    // Boxed, as each future that it passes through would keep room for it.
+    let request = read::<S>(body, limit).await.map(Box::new);
     let (mut join, tasks) = (caller.join.clone().lock_owned().await, caller.shared.tasks.clone());
     // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
     let step = tasks.spawn(async move {
@@ -90,7 +92,7 @@ async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Re
             Err(refusal) => {
                 let status = StatusCode::from_u16(refusal.code().http_status());
                 let (status, refused) =
-                    (status.unwrap_or(StatusCode::FORBIDDEN), join.refuse(&refusal).await);
+                    (status.unwrap_or(StatusCode::FORBIDDEN), Box::pin(join.refuse(&refusal)).await);
                 let pause = refused.retry_after.map(|seconds| [(RETRY_AFTER, seconds.to_string())]);
                 (status, [(CONNECTION, "close")], pause, Json(refused)).into_response()
             }

@@ -37,7 +37,9 @@ const LINGER_BYTES: u64 = 4 << 20;
 
 pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
     let (seat, metrics) = (Arc::new(seat), &shared.verifier.journal.metrics);
-    let opening = seat.lost.run_until_cancelled(open(&shared, tcp, source, seat.is_standing));
+    // What is boxed here is large and brief, and would be held for the whole life of each connection.
+    let opening = Box::pin(open(&shared, tcp, source, seat.is_standing));
+    let opening = seat.lost.run_until_cancelled(opening);
     let Opened { mut tls, exporter, is_over_limit } =
         match shared.draining.run_until_cancelled(opening).await {
             Some(Some(Ok(opened))) => opened,
@@ -62,7 +64,7 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
         false => exchange.await,
     }
     // Waits for a step that is still running.
-    join.lock().await.close().await;
+    Box::pin(join.lock().await.close()).await;
 
     // Closing with unread bytes sends a reset, which can cost the caller its error message.
     let (mut unread, mut nowhere) = (tls.into_inner().0.take(LINGER_BYTES), tokio::io::sink());
@@ -72,7 +74,7 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
 }
 
 struct Opened {
-    tls: TlsStream<TcpStream>,
+    tls: Box<TlsStream<TcpStream>>,
     exporter: Exporter,
     /// If so, it is only told to come back.
     is_over_limit: bool,
@@ -96,7 +98,7 @@ async fn open(
     }
     let handshake = async {
         tcp.set_nodelay(true)?;
-        let tls = timeout(patience(is_over_limit), shared.tls.accept(tcp)).await??;
+        let tls = Box::new(timeout(patience(is_over_limit), shared.tls.accept(tcp)).await??);
         let secret = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)?;
         Ok::<_, Box<dyn std::error::Error>>(Opened { tls, exporter: secret.into(), is_over_limit })
     };
