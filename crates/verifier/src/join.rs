@@ -11,7 +11,8 @@ use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Cloud, Step};
 use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::{
-    Admitted, Answered, Check, Circumstances, Claimed, Record, Refusal, TpmCircumstances,
+    Admitted, Answered, Attestation, Check, Circumstances, Claimed, Record, Refusal,
+    TpmCircumstances,
 };
 use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_protocol::message::{
@@ -92,8 +93,7 @@ impl Join {
         let Stage::Greeted(session, dated) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
-        let verifier @ Verifier { policy, providers, ledger, callback_timeout, .. } =
-            &*self.verifier;
+        let Verifier { policy, providers, ledger, .. } = &*self.verifier;
         let (attempt, Proof { keys, evidence, signature, tpm }) = (&mut self.attempt, proof);
 
         attempt.step = Step::Evidence;
@@ -122,13 +122,28 @@ impl Join {
         attempt.checks.begin(Check::Evidence);
         let attestation = provider.attest(&claimed, &evidence, dated, caller).await?;
         attempt.evidence = Some(attestation.voucher.to_string());
+        // Boxed: in a storm, thousands wait above for the cloud, and need no room for this yet.
+        Box::pin(self.call_back(claimed, attestation, record, caller, tpm)).await
+    }
+
+    /// Asks the cloud where the machine is, and challenges whoever is there.
+    async fn call_back(
+        &mut self,
+        claimed: Claimed,
+        attestation: Attestation,
+        record: Record,
+        caller: Caller,
+        tpm: Option<TpmOffer>,
+    ) -> Result<Recognised, Refusal> {
+        let verifier @ Verifier { policy, providers, callback_timeout, .. } = &*self.verifier;
+        let attempt = &mut self.attempt;
 
         attempt.step = Step::LookUp;
         attempt.checks.begin(Check::LookUp);
-        let presence = provider.look_up(claimed.claim()).await?;
+        let presence = providers.of(claimed.claim())?.look_up(claimed.claim()).await?;
         attempt.cloud = Some(Cloud::new(&presence, &attestation.voucher, policy).into());
         attempt.checks.begin(Check::Group);
-        let located = claimed.locate(attestation, presence, pin.as_ref(), policy)?;
+        let located = claimed.locate(attestation, presence, record.pin.as_ref(), policy)?;
         attempt.node = Some(located.node().name.clone());
         attempt.group = Some(located.node().group.clone());
 
@@ -142,7 +157,7 @@ impl Join {
         drop(turn);
         let mut answered = located.check_answer(&answer, &verifier.diversions(target).await?)?;
         attempt.proven = true;
-        let place = verifier.limits.proven(answered.claim(), standing).await?;
+        let place = verifier.limits.proven(answered.claim(), caller.standing).await?;
 
         attempt.offers_tpm = tpm.is_some();
         if tpm.is_some() {

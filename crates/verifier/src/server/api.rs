@@ -91,8 +91,10 @@ async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Re
             Ok(reply) => Json(reply).into_response(),
             Err(refusal) => {
                 let status = StatusCode::from_u16(refusal.code().http_status());
-                let (status, refused) =
-                    (status.unwrap_or(StatusCode::FORBIDDEN), Box::pin(join.refuse(&refusal)).await);
+                let (status, refused) = (
+                    status.unwrap_or(StatusCode::FORBIDDEN),
+                    Box::pin(join.refuse(&refusal)).await,
+                );
                 let pause = refused.retry_after.map(|seconds| [(RETRY_AFTER, seconds.to_string())]);
                 (status, [(CONNECTION, "close")], pause, Json(refused)).into_response()
             }
