@@ -37,7 +37,8 @@ pub fn client_config(pins: &[Fingerprint]) -> Result<Arc<ClientConfig>, Error> {
 )]
 pub fn crypto_provider() -> CryptoProvider {
     // rustls would start with P-384, which costs each end more than all other cryptography of a join.
-    let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
+    let kx_groups =
+        vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
     CryptoProvider { kx_groups, ..ring::default_provider() }
 }
 

@@ -4,6 +4,7 @@ use nodeproof_agent::trust::crypto_provider;
 use nodeproof_protocol::message::Hello;
 use nodeproof_protocol::{AwsEvidence, Evidence};
 use nodeproof_tests::{Caller, Run, reason_of};
+use rustls::NamedGroup;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -171,4 +172,31 @@ async fn tls_1_2_is_refused_for_its_exporter_need_not_be_unique() {
     let tcp = TcpStream::connect(site.server).await.unwrap();
     let handshake = TlsConnector::from(Arc::new(old)).connect("any".try_into().unwrap(), tcp);
     assert!(handshake.await.unwrap_err().to_string().contains("ProtocolVersion"));
+}
+
+#[tokio::test]
+async fn the_agent_starts_with_a_cheap_key_exchange_and_no_caller_can_pick_a_dear_one() {
+    let World { site, .. } = &World::start();
+    let agent = nodeproof_agent::trust::client_config(&[]).unwrap();
+    assert_eq!(agent.crypto_provider().kx_groups[0].name(), NamedGroup::X25519);
+
+    // Only after the key exchange does a client get to distrust the certificate.
+    for (group, error) in [
+        (NamedGroup::X25519, "UnknownIssuer"),
+        (NamedGroup::secp256r1, "UnknownIssuer"),
+        (NamedGroup::secp384r1, "HandshakeFailure"),
+    ] {
+        let mut crypto = crypto_provider();
+        crypto.kx_groups.retain(|offered| offered.name() == group);
+        let client = rustls::ClientConfig::builder_with_provider(crypto.into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(rustls::RootCertStore::empty())
+            .with_no_client_auth();
+        let tcp = TcpStream::connect(site.server).await.unwrap();
+        let handshake =
+            TlsConnector::from(Arc::new(client)).connect("any".try_into().unwrap(), tcp);
+        let failure = handshake.await.unwrap_err().to_string();
+        assert!(failure.contains(error), "{group:?}: {failure}");
+    }
 }

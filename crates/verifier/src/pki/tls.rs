@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use jiff::Timestamp;
 use nodeproof_agent::trust::crypto_provider;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose};
-use rustls::{NamedGroup, ServerConfig};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
+use rustls::{NamedGroup, ServerConfig};
 
 use super::{Authority, new_key};
 use crate::config::Validity;
