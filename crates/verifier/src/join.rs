@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Cloud, Step};
-use nodeproof_clouds::{Caller, Standing};
+use nodeproof_clouds::{Caller, Provider, Standing};
 use nodeproof_decision::{
     Admitted, Answered, Attestation, Check, Circumstances, Claimed, Record, Refusal,
     TpmCircumstances,
@@ -93,7 +93,8 @@ impl Join {
         let Stage::Greeted(session, dated) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
-        let Verifier { policy, providers, ledger, .. } = &*self.verifier;
+        let verifier = Arc::clone(&self.verifier);
+        let Verifier { policy, providers, ledger, .. } = &*verifier;
         let (attempt, Proof { keys, evidence, signature, tpm }) = (&mut self.attempt, proof);
 
         attempt.step = Step::Evidence;
@@ -123,24 +124,25 @@ impl Join {
         let attestation = provider.attest(&claimed, &evidence, dated, caller).await?;
         attempt.evidence = Some(attestation.voucher.to_string());
         // Boxed: in a storm, thousands wait above for the cloud, and need no room for this yet.
-        Box::pin(self.call_back(claimed, attestation, record, caller, tpm)).await
+        Box::pin(self.call_back(provider, claimed, attestation, record, caller, tpm)).await
     }
 
     /// Asks the cloud where the machine is, and challenges whoever is there.
     async fn call_back(
         &mut self,
+        provider: &dyn Provider,
         claimed: Claimed,
         attestation: Attestation,
         record: Record,
         caller: Caller,
         tpm: Option<TpmOffer>,
     ) -> Result<Recognised, Refusal> {
-        let verifier @ Verifier { policy, providers, callback_timeout, .. } = &*self.verifier;
+        let verifier @ Verifier { policy, callback_timeout, .. } = &*self.verifier;
         let attempt = &mut self.attempt;
 
         attempt.step = Step::LookUp;
         attempt.checks.begin(Check::LookUp);
-        let presence = providers.of(claimed.claim())?.look_up(claimed.claim()).await?;
+        let presence = provider.look_up(claimed.claim()).await?;
         attempt.cloud = Some(Cloud::new(&presence, &attestation.voucher, policy).into());
         attempt.checks.begin(Check::Group);
         let located = claimed.locate(attestation, presence, record.pin.as_ref(), policy)?;
