@@ -1,10 +1,12 @@
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use nodeproof_agent::trust::crypto_provider;
 use nodeproof_protocol::message::Hello;
 use nodeproof_protocol::{AwsEvidence, Evidence};
 use nodeproof_tests::{Caller, Run, reason_of};
-use rustls::NamedGroup;
+use rustls::crypto::CryptoProvider;
+use rustls::{NamedGroup, SupportedProtocolVersion};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -161,17 +163,28 @@ async fn after_a_bad_request_in_mid_join_there_is_one_record() {
     assert_eq!((site.records("refused").len(), site.records("abandoned").len()), (2, 0));
 }
 
-#[tokio::test]
-async fn tls_1_2_is_refused_for_its_exporter_need_not_be_unique() {
-    let World { site, .. } = &World::start();
-    let old = rustls::ClientConfig::builder_with_provider(crypto_provider().into())
-        .with_protocol_versions(&[&rustls::version::TLS12])
+/// Why a client that trusts no certificate gets no session.
+async fn handshake_failure(
+    server: SocketAddr,
+    crypto: CryptoProvider,
+    versions: &[&'static SupportedProtocolVersion],
+) -> String {
+    let client = rustls::ClientConfig::builder_with_provider(crypto.into())
+        .with_protocol_versions(versions)
         .unwrap()
         .with_root_certificates(rustls::RootCertStore::empty())
         .with_no_client_auth();
-    let tcp = TcpStream::connect(site.server).await.unwrap();
-    let handshake = TlsConnector::from(Arc::new(old)).connect("any".try_into().unwrap(), tcp);
-    assert!(handshake.await.unwrap_err().to_string().contains("ProtocolVersion"));
+    let tcp = TcpStream::connect(server).await.unwrap();
+    let handshake = TlsConnector::from(Arc::new(client)).connect("any".try_into().unwrap(), tcp);
+    handshake.await.unwrap_err().to_string()
+}
+
+#[tokio::test]
+async fn tls_1_2_is_refused_for_its_exporter_need_not_be_unique() {
+    let World { site, .. } = &World::start();
+    let old = [&rustls::version::TLS12];
+    let failure = handshake_failure(site.server, crypto_provider(), &old).await;
+    assert!(failure.contains("ProtocolVersion"));
 }
 
 #[tokio::test]
@@ -188,15 +201,7 @@ async fn the_agent_starts_with_a_cheap_key_exchange_and_no_caller_can_pick_a_dea
     ] {
         let mut crypto = crypto_provider();
         crypto.kx_groups.retain(|offered| offered.name() == group);
-        let client = rustls::ClientConfig::builder_with_provider(crypto.into())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(rustls::RootCertStore::empty())
-            .with_no_client_auth();
-        let tcp = TcpStream::connect(site.server).await.unwrap();
-        let handshake =
-            TlsConnector::from(Arc::new(client)).connect("any".try_into().unwrap(), tcp);
-        let failure = handshake.await.unwrap_err().to_string();
+        let failure = handshake_failure(site.server, crypto, rustls::DEFAULT_VERSIONS).await;
         assert!(failure.contains(error), "{group:?}: {failure}");
     }
 }
