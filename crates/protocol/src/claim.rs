@@ -208,6 +208,8 @@ mod tests {
         assert!(!evidence(&smuggled, "t", &signature).is_well_formed());
         assert!(!evidence(key, "t\r\nHost: x", &signature).is_well_formed());
         assert!(!evidence(key, "", &signature).is_well_formed());
+        assert!(evidence(key, &"t".repeat(16_384), &signature).is_well_formed());
+        assert!(!evidence(key, &"t".repeat(16_385), &signature).is_well_formed());
         assert!(!evidence(key, "t", &format!("{:<64}", "ab, SignedHeaders=host")).is_well_formed());
     }
 }

@@ -100,5 +100,15 @@ mod tests {
             assert!(bad.parse::<CloudInstance>().is_err(), "{bad}");
         }
         assert_eq!(CloudInstance::of(&["hetzner", "1/2"]), None);
+        assert_eq!(
+            CloudInstance::of(&["hetzner", "1", "2"]).unwrap().parts(),
+            ["hetzner", "1", "2"]
+        );
+    }
+
+    #[test]
+    fn evidence_is_never_printed() {
+        let evidence = CloudEvidence { signed: Some(Bytes(b"token".into())), document: None };
+        assert_eq!(format!("{evidence:?}"), "CloudEvidence { .. }");
     }
 }

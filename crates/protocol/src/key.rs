@@ -182,4 +182,33 @@ pub(crate) mod tests {
         assert!(hash.hex().parse::<Fingerprint>().is_err());
         assert!("sha256:abcd".parse::<Fingerprint>().is_err());
     }
+
+    #[test]
+    fn a_hash_and_bytes_have_one_spelling() {
+        const ABC: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+        let hash = Fingerprint::of(b"abc");
+        assert_eq!(hex::encode(hash.as_bytes()), ABC);
+        for shown in [String::from(hash), format!("{hash:?}")] {
+            assert_eq!(shown, format!("sha256:{ABC}"));
+        }
+        assert_eq!(Fingerprint::from_hex(ABC.as_bytes()), Some(hash));
+        assert_eq!(Fingerprint::from_hex(ABC.to_uppercase().as_bytes()), None);
+        assert_eq!(String::from(Bytes(vec![0xfb, 0xff])), "+/8=");
+    }
+
+    #[test]
+    fn a_signature_is_of_one_message_by_one_key() {
+        use signature::{EcdsaKeyPair, KeyPair};
+        let (kind, random) = (&signature::ECDSA_P256_SHA256_ASN1_SIGNING, SystemRandom::new());
+        let [(pair, public), (_, other)] = [(); 2].map(|()| {
+            let pkcs8 = EcdsaKeyPair::generate_pkcs8(kind, &random).unwrap();
+            let pair = EcdsaKeyPair::from_pkcs8(kind, pkcs8.as_ref(), &random).unwrap();
+            let spki = Bytes([P256_HEADER, pair.public_key().as_ref()].concat());
+            (pair, PublicKey::try_from(spki).unwrap())
+        });
+        let signature = pair.sign(&random, b"yes").unwrap();
+        assert!(public.signed(b"yes", signature.as_ref()));
+        assert!(!public.signed(b"no", signature.as_ref()));
+        assert!(!other.signed(b"yes", signature.as_ref()));
+    }
 }

@@ -205,3 +205,13 @@ pub struct Refused {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_after: Option<u8>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limits_are_the_documented_ones() {
+        assert_eq!((MAX_REQUEST_BYTES, MAX_ATTESTING_BYTES), (65_536, 786_432));
+    }
+}

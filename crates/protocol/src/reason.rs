@@ -133,4 +133,10 @@ mod tests {
         ];
         assert_eq!(last, expected);
     }
+
+    #[test]
+    fn only_a_rate_limit_names_a_pause() {
+        let pauses = ReasonCode::ALL.iter().filter_map(|c| Some((c.as_str(), c.retry_after()?)));
+        assert_eq!(Vec::from_iter(pauses), [("rate_limited", 2)]);
+    }
 }

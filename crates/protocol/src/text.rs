@@ -88,6 +88,7 @@ mod tests {
     #[test]
     fn foreign_text_cannot_start_a_line_or_drive_a_terminal() {
         assert_eq!(printable("a\nb\x1b[2J\u{202e}"), "a\\nb\\u{1b}[2J\\u{202e}");
+        assert_eq!(printable(r#"it's "a\b""#), r#"it's "a\b""#);
         assert_eq!(printable(&"x".repeat(5000)).len(), 1000);
     }
 

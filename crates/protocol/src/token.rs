@@ -18,9 +18,7 @@ pub struct BootstrapToken(String);
 
 impl BootstrapToken {
     pub fn fresh() -> Self {
-        // Bytes past the last whole multiple of 36 would favour the first characters.
-        let bytes = std::iter::repeat_with(random::<32>).flatten().filter(|byte| *byte < 252);
-        let characters = bytes.map(|byte| char::from(ALPHABET[usize::from(byte % 36)]));
+        let characters = std::iter::repeat_with(random::<32>).flatten().filter_map(character);
         let mut text: String = characters.take(ID_LEN + SECRET_LEN).collect();
         text.insert(ID_LEN, '.');
         Self(text)
@@ -38,6 +36,11 @@ impl BootstrapToken {
     pub fn expose(&self) -> &str {
         &self.0
     }
+}
+
+/// Bytes past the last whole multiple of 36 would favour the first characters.
+fn character(byte: u8) -> Option<char> {
+    (byte < 252).then(|| char::from(ALPHABET[usize::from(byte % 36)]))
 }
 
 impl TryFrom<String> for BootstrapToken {
@@ -74,5 +77,19 @@ mod tests {
         {
             assert!(BootstrapToken::try_from(bad.to_owned()).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn every_character_is_as_likely_as_any_other() {
+        for wanted in ALPHABET.map(char::from) {
+            assert_eq!((0..=255).filter(|byte| character(*byte) == Some(wanted)).count(), 7);
+        }
+    }
+
+    #[test]
+    fn only_the_id_is_shown() {
+        let token = BootstrapToken::try_from("abcdef.0123456789abcdef".to_owned()).unwrap();
+        assert_eq!((token.id(), token.secret()), ("abcdef", "0123456789abcdef"));
+        assert_eq!(format!("{token:?}"), r#"BootstrapToken { id: "abcdef", .. }"#);
     }
 }

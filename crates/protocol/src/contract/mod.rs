@@ -57,6 +57,8 @@ fn the_worked_examples_are_what_this_code_computes() {
     let binding = session.bind(&Keys { identity: key(1), client: key(2), serving: key(3) });
     let page = read("proto/binding.md");
     assert!(page.contains(&format!("binding = {}\n", binding.hex())));
+    assert_eq!(hex::encode(binding.as_bytes()), binding.hex());
+    assert_eq!(binding.for_adoption(), [&b"nodeproof adoption"[..], binding.as_bytes()].concat());
     assert!(page.contains(&format!("`{}`", String::from_utf8_lossy(EXPORTER_LABEL))));
 
     let challenge = Challenge::with_nonce(&session.exporter, [0x11; 32]).frame();
