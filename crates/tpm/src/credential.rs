@@ -110,3 +110,14 @@ fn kdfa(hash: Hash, seed: &[u8], label: &[u8], context: &[u8], bytes: usize) -> 
         .copied()
         .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kdfa_agrees_with_openssl_s_kbkdf() {
+        let derived = kdfa(Hash::Sha256, b"seed", b"STORAGE\0", b"name", 16);
+        assert_eq!(hex::encode(derived), "79f9abeb5a577bee60b4a69ad068a71a");
+    }
+}

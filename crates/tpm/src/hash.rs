@@ -104,3 +104,16 @@ impl From<Sha256> for String {
         digest.to_string()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_written_can_be_read_back() {
+        assert_eq!(Hash::Sha384.to_string(), "sha384");
+        let written = serde_json::to_string(&Sha256([0xab; 32])).unwrap();
+        assert_eq!(written, format!("\"sha256:{}\"", "ab".repeat(32)));
+        assert_eq!(serde_json::from_str::<Sha256>(&written).unwrap(), Sha256([0xab; 32]));
+    }
+}

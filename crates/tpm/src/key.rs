@@ -203,3 +203,45 @@ pub(crate) fn for_rsa(modulus: &[u8], exponent: u32) -> Result<rsa::PublicKey> {
     )
     .map_err(|cause| error!("an RSA key is not valid: {cause}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_scheme_passes_its_own_message_and_no_other() {
+        let mut checked = 0;
+        for block in include_str!("../fixtures/signatures.txt").split("\n\n").skip(1) {
+            let lines = block.lines().map(|line| line.split_once(' ').unwrap());
+            let mut lines = lines.map(|(name, digits)| (name, hex::decode(digits).unwrap()));
+            let (kind, spki) = lines.next().unwrap();
+            let key = Key::from_spki(&spki).unwrap();
+            assert_eq!((&*key.kind(), key.spki().unwrap()), (kind, spki));
+            for (scheme, signature) in lines {
+                let signature = Signature::parse(&signature).unwrap();
+                assert!(key.signed(b"message", &signature), "{kind} {scheme}");
+                assert!(!key.signed(b"massage", &signature), "{kind} {scheme}");
+                checked += 1;
+            }
+        }
+        assert_eq!(checked, 12);
+    }
+
+    #[test]
+    fn an_rsa_key_is_odd_and_of_its_full_size() {
+        let passes = |first, len: usize, last, exponent| {
+            Key::rsa(&[vec![first; len - 1], vec![last]].concat(), exponent).is_ok()
+        };
+        assert!(passes(0x80, 256, 1, 3) && passes(0xff, 512, 3, 65537));
+        assert!(!passes(0x7f, 256, 1, 3) && !passes(0x80, 256, 2, 3));
+        assert!(!passes(0x80, 255, 1, 3) && !passes(0x80, 513, 1, 3));
+        assert!(!passes(0x80, 256, 1, 1) && !passes(0x80, 256, 1, 4));
+    }
+
+    #[test]
+    fn a_coordinate_may_be_short_and_not_long() {
+        let padded = [&[0; 31][..], &[7]].concat();
+        assert_eq!(Key::ecc(3, &[7], &[7]).unwrap(), Key::ecc(3, &padded, &padded).unwrap());
+        assert!(Key::ecc(3, &[7; 33], &[7]).is_err() && Key::ecc(3, &[7], &[7; 33]).is_err());
+    }
+}

@@ -1,7 +1,7 @@
 //! Structures that no TPM would sign or hold, made with a key in software.
 
 use nodeproof_tpm::{
-    AttestationKey, Endorsement, EventLog, Hash, Pcrs, Public, Quote, Roots, tools,
+    AttestationKey, Boot, Endorsement, EventLog, Hash, Pcrs, Public, Quote, Roots, Sha256, tools,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -57,8 +57,9 @@ impl Fake {
         let name = Public::parse(&self.ak(AK)).unwrap().name;
         let signer =
             [&[0, 0x0b], Hash::Sha256.of(&[&[0x40, 0, 0, hierarchy], &name]).as_ref()].concat();
-        [hex::decode(kind).unwrap(), sized(&signer), sized(b"nonce"), vec![0; 25], body.into()]
-            .concat()
+        // The clock, five resets, the restarts, a flag and the firmware's version.
+        let counts = [&[9; 8][..], &5_u32.to_be_bytes(), &[9; 13]].concat();
+        [hex::decode(kind).unwrap(), sized(&signer), sized(b"nonce"), counts, body.into()].concat()
     }
 
     fn quote(&self, kind: &str, hierarchy: u8, bitmap: &str, values: &[u8]) -> Vec<u8> {
@@ -100,6 +101,12 @@ fn a_quote_is_exactly_the_one_that_was_asked_for() {
     ] {
         assert!(fake.check(&message).contains(words), "{words}: {}", fake.check(&message));
     }
+    let quote = Quote { message: &good, signature: &fake.sign(&good) };
+    let quoted = fake.key().check_quote(quote, b"nonce", &fake.pcrs).unwrap();
+    assert_eq!((quoted.reset_count(), quoted.pcrs()), (5, &fake.pcrs));
+    let values = [(0, Sha256([1; 32])), (9, Sha256([2; 32]))];
+    assert_eq!(Boot::quoted(&quoted, &[]).pcrs(), &values.into());
+
     fake.pcrs = [(Hash::Sha256, [(0, both[..31].into()), (9, both[31..].into())].into())].into();
     assert!(fake.check(&good).contains("wrong size"));
 }
@@ -179,6 +186,11 @@ fn no_two_challenges_are_alike_and_a_guess_fails() {
     let ek = Endorsement::parse(&fake.ek(EK)).unwrap();
     let [(first, secret), (second, other)] = [(); 2].map(|()| ek.challenge(&fake.key()).unwrap());
     assert!(first.credential != second.credential && first.seed != second.seed);
+    // A point, as two sized coordinates.
+    assert_eq!(
+        (first.seed.len(), &first.seed[..2], &first.seed[34..36]),
+        (68, &[0, 32][..], &[0, 32][..])
+    );
     assert!(secret.check(&[0; 32]).is_err() && other.check(&[]).is_err());
 }
 
@@ -243,7 +255,7 @@ fn only_a_ca_within_its_limits_links_a_chain() {
         // A root that comes with the certificate is no anchor, and its loop ends.
         let all = [middle.der().to_vec(), root.der().repeat(7)].concat();
         let refusal = Roots::default().check(&ek, leaf.der(), &all, now).unwrap_err().to_string();
-        assert!(words != "passes" || refusal.contains("is not among the roots"), "{refusal}");
+        assert!(words != "passes" || refusal.contains(r#""CN=root" is not among"#), "{refusal}");
     }
 }
 

@@ -297,6 +297,12 @@ fn padding_and_localities_are_read_as_firmware_means_them() {
     };
     assert_eq!(of(&[&said, first]).unwrap(), from(3, first));
     assert_eq!(of(&[&hcrtm]).unwrap(), from(4, &hcrtm));
+    let late = Firmware { events: vec![first.clone(), hcrtm.clone()] };
+    assert_eq!(
+        pcr_0(&late.log()).unwrap(),
+        Sha256::of(&[from(0, first), hcrtm.digest.0].concat()).0
+    );
+    assert!(pcr_0(b"text").unwrap_err().to_string().starts_with("this is no TCG event log"));
     assert!(of(&[first, &said]).is_err() && of(&[&said, &said, first]).is_err());
 }
 
