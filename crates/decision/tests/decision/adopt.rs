@@ -1,5 +1,6 @@
 //! A Node that is there before its record is taken over only with its kubelet's key.
 
+use nodeproof_decision::stock::StockPin;
 use nodeproof_decision::*;
 use nodeproof_protocol::message::{Adoption, Finish};
 use nodeproof_protocol::{Bytes, Fingerprint};
@@ -44,6 +45,7 @@ fn the_kubelet_s_key_adopts_its_node_however_old_and_its_certificate_stays_valid
     let fingerprint = Fingerprint::of(&adoption.certificates[0].0);
     let admitted = join(&world, adoption).unwrap();
     assert!(admitted.keeps_certificate() && admitted.replaces().is_none());
+    assert_eq!(admitted.adopted().unwrap().fingerprint, fingerprint);
     assert!(admitted.next_record(&[], None).lists(Usage::Client, fingerprint));
 }
 
@@ -91,4 +93,25 @@ fn a_certificate_is_listed_only_by_an_adoption_that_was_needed() {
     let admitted = join(&world, proof(&world, parameters(SUBJECT, &[]), &ca)).unwrap();
     assert!(!admitted.keeps_certificate());
     assert_eq!(admitted.next_record(&[], None).certificates, []);
+}
+
+#[test]
+fn a_stock_kops_node_takes_an_identity_key_only_with_a_certificate_that_it_was_given() {
+    let (mut world, ca) = live_node();
+    let given = proof(&world, parameters(SUBJECT, &[]), &ca);
+    let listed = Certificate::from_der(Usage::Client, &given.certificates[0].0).unwrap();
+    world.record = world.holder_as(ME).record.listing(&[listed], world.now);
+    world.record.pin.as_mut().unwrap().stock = Some(StockPin {
+        started: None,
+        seed: Fingerprint::of(b"seed"),
+        has_registered: true,
+        opened: world.now,
+    });
+    world.holder = Some(Holder { instance: claim(ME), record: world.record.clone() });
+
+    let another = proof(&world, parameters(SUBJECT, &[]), &ca);
+    for result in [world.join(), join(&world, another)] {
+        assert!(matches!(refusal(result), Refusal::AdoptionRequired { .. }));
+    }
+    assert!(join(&world, given).unwrap().has_new_key());
 }

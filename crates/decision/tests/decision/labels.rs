@@ -73,3 +73,16 @@ fn a_record_cannot_be_filled_with_labels() {
     assert!(world.admit(many(32)).is_ok());
     assert_eq!(refusal(world.admit(many(33))).code(), ReasonCode::BadRequest);
 }
+
+#[test]
+fn a_node_gets_its_group_s_taints_as_kubectl_writes_them() {
+    let mut world = World::joined();
+    let taints = ["a=b:NoSchedule", "a:PreferNoSchedule", "a:NoExecute"];
+    world.policy.groups[1].labels.taints = taints.map(|text| text.parse().unwrap()).into();
+    let found = world.policy.taints_for(world.record.pin.as_ref().unwrap());
+    assert_eq!(
+        Vec::from_iter(found.iter().map(|taint| (taint.value.as_str(), taint.effect))),
+        [("b", Effect::NoSchedule), ("", Effect::PreferNoSchedule), ("", Effect::NoExecute)]
+    );
+    assert!("a:noschedule".parse::<Taint>().is_err());
+}

@@ -6,6 +6,7 @@ use jiff::SignedDuration;
 use nodeproof_decision::*;
 use rcgen::{CertificateParams, KeyUsagePurpose, SanType};
 
+use crate::chip::Attesting;
 use crate::world::*;
 
 const WEEK: Duration = Duration::from_secs(7 * 86_400);
@@ -39,7 +40,7 @@ impl World {
             holder: self.holder.as_ref(),
             is_registered: self.is_registered,
             longest: Some(WEEK),
-            kubelets_renew: false,
+            kubelets_renew: self.kubelets_renew,
             now: self.now,
         };
         match self.policy.judge_signing(request, &found)? {
@@ -94,7 +95,8 @@ fn a_request_that_is_not_exactly_a_kubelet_s_is_denied() {
         request(world.kubelet("node-a", 1), Usage::Serving, changed)
     };
     let good = client(parameters(SUBJECT, &[]));
-    assert_eq!(world.verdict(&good), "approved");
+    assert_eq!(world.judge(&good).unwrap().unwrap().uid(), good.uid);
+    assert_eq!(good.node().unwrap().as_str(), "node-a");
     let mut unsigned = good.clone();
     *unsigned.der.last_mut().unwrap() ^= 1;
     for (n, bad) in [
@@ -215,4 +217,16 @@ fn outside_the_gate_a_node_renews_only_itself_and_only_one_kind_of_token_joins()
         world.verdict(&world.client(token("abcdef", SigningRequest::TOKEN_GROUP), "control-2")),
         "unknown_token"
     );
+}
+
+#[test]
+fn a_node_with_a_tpm_renews_its_client_certificate_only_by_attesting_unless_that_is_waived() {
+    let mut world = joined();
+    let tpm = Attesting::joined().world.record.tpm().cloned();
+    world.holder.as_mut().unwrap().record.pin.as_mut().unwrap().tpm = tpm;
+    let own = world.client(world.kubelet("node-a", 1), "node-a");
+    assert_eq!(world.verdict(&own), "tpm_required");
+    assert_eq!(world.verdict(&world.serving(&["node-a"])), "approved");
+    world.kubelets_renew = true;
+    assert_eq!(world.verdict(&own), "approved");
 }

@@ -1,5 +1,7 @@
 //! Stock kOps nodes: who is served, and who is told to stop.
 
+use std::net::{IpAddr, Ipv4Addr};
+
 use nodeproof_decision::stock::*;
 use nodeproof_decision::*;
 use nodeproof_protocol::Fingerprint;
@@ -7,6 +9,7 @@ use nodeproof_protocol::Fingerprint;
 use crate::world::*;
 
 const WINDOW: i64 = 3600;
+const SOURCE: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 99));
 
 struct Stock {
     world: World,
@@ -48,12 +51,10 @@ impl Stock {
         let rules =
             StockRules { groups: vec!["web".parse().unwrap()], roles: vec!["nodes".into()] };
         let World { policy, attestation, record, .. } = &self.world;
-        let source = "198.18.0.99".parse().unwrap();
-        policy.locate_stock(&rules, attestation, self.world.presence(), record, source)
+        policy.locate_stock(&rules, attestation, self.world.presence(), record, SOURCE)
     }
 
-    /// Returns the seed of the serials.
-    fn certify(&mut self, keys: u8) -> Result<Fingerprint, Refusal> {
+    fn judge<T>(&self, keys: u8, read: impl FnOnce(Bootstrap) -> T) -> Result<T, Refusal> {
         let Reach::Proven(proven) = self.reach()? else { panic!("a callback is due") };
         let World { record, holder, now, .. } = &self.world;
         let found = StockCircumstances {
@@ -63,9 +64,15 @@ impl Stock {
             node: self.node.clone(),
             now: *now,
         };
-        let bootstrap = proven.judge(Some(Fingerprint::of(&[keys])), found)?;
-        self.world.record = bootstrap.next_record(&[], *now);
-        Ok(bootstrap.issue().unwrap().1)
+        proven.judge(Some(Fingerprint::of(&[keys])), found).map(read)
+    }
+
+    /// Returns the seed of the serials.
+    fn certify(&mut self, keys: u8) -> Result<Fingerprint, Refusal> {
+        let (issued, now) = ([self.world.certificate(keys.into())], self.world.now);
+        let (record, issue) = self.judge(keys, |it| (it.next_record(&issued, now), it.issue()))?;
+        self.world.record = record;
+        Ok(issue.unwrap().1)
     }
 
     #[track_caller]
@@ -239,4 +246,80 @@ fn a_native_join_between_the_look_up_and_the_verdict_wins() {
         now: stock.world.now,
     };
     assert!(matches!(refusal(proven.judge(None, found)), Refusal::LostRace));
+}
+
+#[test]
+fn on_openstack_the_caller_must_be_at_a_primary_address() {
+    let mut stock = Stock::new();
+    let id = claim(
+        "openstack/0123456789abcdef0123456789abcdef/one/00000000-0000-4000-8000-00000000000a",
+    );
+    stock.world.policy.groups[1].scope = id.scope();
+    stock.world.attestation = Attestation { instance: id.clone(), voucher: Voucher::Nobody };
+    (stock.world.instance.id, stock.world.instance.other_addresses) = (id, vec![SOURCE]);
+    assert!(matches!(refusal(stock.reach()), Refusal::OtherSource { .. }));
+    stock.world.instance.primary_addresses = vec![SOURCE];
+    let by = stock.judge(1, |bootstrap| bootstrap.proven().by());
+    assert_eq!(by.unwrap(), StockProof::SourceAddress);
+}
+
+#[test]
+fn the_caller_s_address_stands_in_only_for_a_listed_host_with_a_key_and_is_never_certified() {
+    let reach = |is_listed: bool, voucher, has_address: bool| {
+        let mut stock = Stock::new();
+        if is_listed {
+            stock.world.policy.groups[1].membership = Membership::Listed;
+        }
+        stock.world.attestation.voucher = voucher;
+        stock.world.instance.primary_addresses.truncate(has_address.into());
+        stock.world.instance.other_addresses.clear();
+        stock.reach().map(|reach| (reach.node().node_ips[0], reach.node().addresses.clone()))
+    };
+    let own = World::new().instance.primary_addresses[0];
+    assert_eq!(reach(true, Voucher::MachineKey, false), Ok((SOURCE, vec![])));
+    assert_eq!(reach(true, Voucher::MachineKey, true), Ok((own, vec![own])));
+    assert!(matches!(reach(true, Voucher::Nobody, false), Err(Refusal::Missing(_))));
+    assert!(matches!(reach(false, Voucher::MachineKey, false), Err(Refusal::Missing(_))));
+}
+
+#[test]
+fn the_record_has_what_the_gate_needs_and_each_certificate_once() {
+    let mut stock = Stock::new();
+    stock.world.record.former_name = "node-a".parse().ok();
+    [1, 1, 2].into_iter().for_each(|keys| assert!(stock.certify(keys).is_ok()));
+    let (record, native) = (&stock.world.record, World::joined().record.pin.unwrap());
+    assert_eq!(record.certificates, [1, 2].map(|n| stock.world.certificate(n)));
+    assert_eq!(record.former_name, None);
+    let pin = record.pin.as_ref().unwrap();
+    assert_eq!(pin.node(), native.node());
+    assert!(pin.profile.verified_labels.values().any(|value| value.as_str() == "kops"));
+}
+
+#[test]
+fn the_log_is_told_of_a_second_request_and_of_a_name_that_passes() {
+    let mut stock = Stock::new();
+    let old = stock.world.holder_as(OTHER);
+    stock.world.holder = Some(Holder { record: old.record.forgotten(stock.world.now), ..old });
+    let told = |stock: &Stock, keys| {
+        let read =
+            |it: Bootstrap| (it.is_first_join(), it.findings().concat(), it.replaces().cloned());
+        stock.judge(keys, read).unwrap()
+    };
+    assert_eq!(told(&stock, 1), (true, String::new(), Some(claim(OTHER))));
+    stock.certify(1).unwrap();
+    stock.world.holder = None;
+    assert!(matches!(told(&stock, 1), (false, said, None) if said.contains("same keys")));
+    assert!(matches!(told(&stock, 2), (false, said, None) if said.contains("new keys")));
+}
+
+#[test]
+fn a_node_counts_as_heard_from_once_and_only_after_its_certificates() {
+    let mut stock = Stock::new();
+    stock.certify(1).unwrap();
+    stock.world.wait(-10);
+    stock.register();
+    assert_eq!(stock.world.record.registered(&stock.node.unwrap()), None);
+
+    let stock = Stock::running();
+    assert_eq!(stock.world.record.registered(&stock.node.unwrap()), None);
 }

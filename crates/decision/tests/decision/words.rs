@@ -1,0 +1,65 @@
+//! Words that are stored, or that Kubernetes or an operator relies on.
+
+use std::sync::Arc;
+
+use nodeproof_decision::stock::StockProof;
+use nodeproof_decision::*;
+use serde_json::json;
+
+use crate::world::*;
+
+#[test]
+fn names_are_the_same_in_text_as_in_storage() {
+    for usage in [Usage::Client, Usage::Serving] {
+        assert_eq!(json!(usage), usage.as_str());
+    }
+    for trust in [Trust::Listed, Trust::Cloud, Trust::Manufacturer, Trust::FirstUse] {
+        assert_eq!(json!(trust), trust.as_str());
+    }
+    assert_eq!(StockProof::SourceAddress.as_str(), "source_address");
+    assert_eq!([Usage::Client, Usage::Serving].map(Usage::purpose), ["client auth", "server auth"]);
+    assert_eq!(Voucher::Role("a\nb".into()).to_string(), r#"credentials of role "a\nb""#);
+    for pattern in ["control-*", "control-1"] {
+        assert_eq!(pattern.parse::<NamePattern>().unwrap().to_string(), pattern);
+    }
+}
+
+/// The audit log keeps each policy, to replay joins under.
+#[test]
+fn a_stored_policy_keeps_its_patterns_and_its_need_of_a_tpm() {
+    let mut group = group("web", "web");
+    group.labels.allowed = vec![LabelRules::pattern("team=a").unwrap()];
+    group.tpm = Arc::new(TpmRules { need: TpmNeed::Required, ..TpmRules::default() });
+    let stored = json!(group);
+    assert_eq!(json!(serde_json::from_value::<Group>(stored.clone()).unwrap()), stored);
+}
+
+#[test]
+fn a_refusal_that_the_operator_can_mend_says_how() {
+    let (instance, name) = (|| claim(ME), || "node-a".parse().unwrap());
+    for (refusal, words) in [
+        (Refusal::NotListed { instance: instance() }, format!("The claim was {ME}")),
+        (
+            Refusal::WindowClosed { instance: instance(), opened: Default::default() },
+            format!("nodeproof nodes enroll {ME}"),
+        ),
+        (Refusal::AdoptionRequired { name: name(), why: "why".into() }, "Cause: why.".into()),
+        (Refusal::NodeLingers { name: name(), holder: instance() }, "is being deleted".into()),
+    ] {
+        assert!(refusal.message().contains(&words), "{}", refusal.message());
+    }
+}
+
+#[test]
+fn no_policy_can_mend_a_failed_proof() {
+    assert!(Check::Group.is_of_the_policy() && Check::Boot.is_of_the_policy());
+    assert!(!Check::Callback.is_of_the_policy() && !Check::Revocation.is_of_the_policy());
+    assert!(Check::Callback.meaning().contains("primary address"));
+}
+
+#[test]
+fn a_node_has_one_or_both_families_and_none_twice() {
+    use Family::*;
+    assert!(Family::fit_one_node(&[Ipv6]) && Family::fit_one_node(&[Ipv6, Ipv4]));
+    assert!(!Family::fit_one_node(&[]) && !Family::fit_one_node(&[Ipv4, Ipv4]));
+}
