@@ -33,8 +33,15 @@ fn secure_boot_is_on_only_with_every_setting_before_one_separator_and_an_allowed
     let late = |boot: &Firmware, event: Event| boot.with(|boot| boot.events.push(event));
     let authority =
         |guid, name, value: &[u8]| Event::variable(VARIABLE_AUTHORITY, guid, name, value);
+    let a_byte_longer = |text: &str| good.with(|boot| boot.events[good.find(7, text)].data.push(0));
+    let separator = good.events.iter().position(|event| (event.pcr, event.kind) == (7, SEPARATOR));
+    let failed = Event::of(7, SEPARATOR, [1, 0, 0, 0]);
     for (boot, words) in [
         (good.clone(), "passes"),
+        (a_byte_longer("distribution"), "passes"),
+        (a_byte_longer("PK"), "other data than was measured"),
+        (good.with(|boot| boot.events[separator.unwrap()] = failed), "no place there"),
+        (late(&good, authority(GLOBAL, "PK", b"the distribution's key")), "no place there"),
         (early(Event::of(7, ACTION, "DMA Protection Disabled")), "passes"),
         (early(authority(IMAGE_SECURITY, "db", b"the distribution's key")), "passes"),
         (replacing("SecureBoot", setting(GLOBAL, "SecureBoot", &[0])), "is off"),
@@ -237,12 +244,14 @@ fn a_pcr_that_the_log_cannot_explain_is_not_learned_and_refuses_nobody() {
 #[test]
 fn a_log_that_explains_only_some_pcrs_gives_no_rule_that_could_be_forged() {
     let good = Firmware::good();
-    let unexplained = |pcr| {
-        let measured = good.with(|boot| boot.events.push(Event::of(pcr, IPL, "from user space")));
+    let unexplained = |pcrs: &[u8]| {
+        let events = pcrs.iter().map(|pcr| Event::of(*pcr, IPL, "from user space"));
+        let measured = good.with(|boot| boot.events.extend(events));
         Boot::recorded(measured.pcrs(), &good.log()).learn(&[0]).unwrap().rules
     };
-    assert!(unexplained(12).pcrs.unwrap()[0].keys().eq(&[0, 8, 12]));
-    assert!(unexplained(4).pcrs.unwrap()[0].keys().eq(&[0, 4]));
+    assert!(unexplained(&[12]).pcrs.unwrap()[0].keys().eq(&[0, 8, 12]));
+    assert!(unexplained(&[4]).pcrs.unwrap()[0].keys().eq(&[0, 4]));
+    assert!(unexplained(&[4, 12]).pcrs.unwrap()[0].keys().eq(&[0, 4, 8, 12]));
 }
 
 #[test]
@@ -266,6 +275,14 @@ fn a_policy_that_would_not_do_what_it_seems_to_is_refused() {
     ] {
         assert!(Policy::new(rules).unwrap_err().to_string().contains(words), "{words}");
     }
+}
+
+#[test]
+fn a_stored_policy_keeps_every_rule_and_a_rule_with_no_value_is_an_error() {
+    let stored = serde_json::json!(learn(&Firmware::good()));
+    let policy: Policy = serde_json::from_value(stored.clone()).unwrap();
+    assert_eq!(serde_json::json!(policy), stored);
+    assert!(serde_json::from_str::<Policy>(r#"{"secure_boot": true, "files": null}"#).is_err());
 }
 
 #[test]

@@ -4,3 +4,4 @@ mod attest;
 mod boot_policy;
 mod firmware;
 mod published;
+mod words;
