@@ -214,4 +214,11 @@ mod tests {
     fn the_limits_are_the_documented_ones() {
         assert_eq!((MAX_REQUEST_BYTES, MAX_ATTESTING_BYTES), (65_536, 786_432));
     }
+
+    #[test]
+    fn a_kubelet_s_user_is_the_one_that_the_node_authorizer_serves() {
+        let node =
+            r#"{"name": "a", "group": "b", "node_ips": [], "dns_names": [], "addresses": []}"#;
+        assert_eq!(serde_json::from_str::<Node>(node).unwrap().kubernetes_user(), "system:node:a");
+    }
 }
