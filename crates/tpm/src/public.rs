@@ -136,3 +136,16 @@ impl AttestationKey {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_challenge_is_sealed_with_the_endorsement_key_s_own_size_of_aes() {
+        for (bits, bytes) in [(128, 16), (256, 32)] {
+            let area = format!("0023000b000300b200000006{bits:04x}0043001000030010000107000107");
+            assert_eq!(Endorsement::parse(&hex::decode(area).unwrap()).unwrap().aes_bytes, bytes);
+        }
+    }
+}
