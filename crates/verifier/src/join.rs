@@ -9,10 +9,9 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Cloud, Step};
-use nodeproof_clouds::{Caller, Provider, Standing};
+use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::{
-    Admitted, Answered, Attestation, Check, Circumstances, Claimed, Record, Refusal,
-    TpmCircumstances,
+    Admitted, Answered, Check, Circumstances, Claimed, Located, Record, Refusal, TpmCircumstances,
 };
 use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_protocol::message::{
@@ -123,22 +122,6 @@ impl Join {
         attempt.checks.begin(Check::Evidence);
         let attestation = provider.attest(&claimed, &evidence, dated, caller).await?;
         attempt.evidence = Some(attestation.voucher.to_string());
-        // Boxed: in a storm, thousands wait above for the cloud, and need no room for this yet.
-        Box::pin(self.call_back(provider, claimed, attestation, record, caller, tpm)).await
-    }
-
-    /// Asks the cloud where the machine is, and challenges whoever is there.
-    async fn call_back(
-        &mut self,
-        provider: &dyn Provider,
-        claimed: Claimed,
-        attestation: Attestation,
-        record: Record,
-        caller: Caller,
-        tpm: Option<TpmOffer>,
-    ) -> Result<Recognised, Refusal> {
-        let verifier @ Verifier { policy, callback_timeout, .. } = &*self.verifier;
-        let attempt = &mut self.attempt;
 
         attempt.step = Step::LookUp;
         attempt.checks.begin(Check::LookUp);
@@ -146,6 +129,20 @@ impl Join {
         attempt.cloud = Some(Cloud::new(&presence, &attestation.voucher, policy).into());
         attempt.checks.begin(Check::Group);
         let located = claimed.locate(attestation, presence, record.pin.as_ref(), policy)?;
+        // Boxed: in a storm, thousands wait above for the cloud, and need no room for this yet.
+        Box::pin(self.call_back(located, record, caller, tpm)).await
+    }
+
+    /// Challenges whoever is at the address that the cloud gave.
+    async fn call_back(
+        &mut self,
+        located: Located,
+        record: Record,
+        caller: Caller,
+        tpm: Option<TpmOffer>,
+    ) -> Result<Recognised, Refusal> {
+        let verifier @ Verifier { callback_timeout, .. } = &*self.verifier;
+        let attempt = &mut self.attempt;
         attempt.node = Some(located.node().name.clone());
         attempt.group = Some(located.node().group.clone());
 
@@ -190,8 +187,12 @@ impl Join {
         self.attempt.step = Step::Finish;
         let verifier = self.verifier.clone();
         let _turn = verifier.limits.finishing().await?;
-        let (admitted, read) = self.judge(*answered, offer, finish).await?;
-        self.issue(admitted, read).await
+        // Boxed, so that those who wait for a turn need no room for it.
+        Box::pin(async {
+            let (admitted, read) = self.judge(*answered, offer, finish).await?;
+            self.issue(admitted, read).await
+        })
+        .await
     }
 
     /// Reads afresh all that the verdict rests on.

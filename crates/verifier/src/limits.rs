@@ -24,6 +24,8 @@ const CALLBACK_PATIENCE: Duration = Duration::from_secs(5);
 /// These cannot lose their seats, and may send an event log. Without a limit, one machine could
 /// take every seat.
 const PROVEN_PER_MACHINE: usize = 8;
+/// Enough to share each sync, and to keep a remote signer busy. More would only hold memory.
+const FINISHING: usize = 256;
 /// Each takes a connection to the API server, which the webhooks and the cluster need too.
 const FINISHING_THROUGH_THE_API: usize = 64;
 const LEDGER_PATIENCE: Duration = Duration::from_secs(20);
@@ -56,8 +58,7 @@ enum Lane {
 impl Limits {
     pub fn new(has_ledger_in_cluster: bool) -> Self {
         let second = Duration::from_secs(1);
-        let finishing =
-            if has_ledger_in_cluster { FINISHING_THROUGH_THE_API } else { Semaphore::MAX_PERMITS };
+        let finishing = if has_ledger_in_cluster { FINISHING_THROUGH_THE_API } else { FINISHING };
         Self {
             connections: Pacers::new(second / CONNECTIONS_A_SECOND, CONNECTIONS_AT_ONCE),
             apologies: Pacer::new(second / APOLOGIES_A_SECOND, APOLOGIES_A_SECOND),
@@ -166,15 +167,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn proven_callers_are_bounded_for_each_machine_and_for_the_api_server() {
-        let (limits, claim) = (Limits::new(true), "inventory/a".parse().unwrap());
-        let (mut proven, mut finishing) = (Vec::new(), Vec::new());
-        for _ in 0..100 {
-            proven.extend(limits.proven(&claim, Standing::Known).await);
-            finishing.extend(limits.finishing().await);
+    async fn proven_callers_are_bounded_for_each_machine_and_for_the_ledger() {
+        for (is_in_cluster, most) in [(true, 64), (false, 256)] {
+            let (limits, claim) = (Limits::new(is_in_cluster), "inventory/a".parse().unwrap());
+            let (mut proven, mut finishing) = (Vec::new(), Vec::new());
+            for _ in 0..300 {
+                proven.extend(limits.proven(&claim, Standing::Known).await);
+                finishing.extend(limits.finishing().await);
+            }
+            assert_eq!((proven.len(), finishing.len()), (8, most));
+            assert!(limits.proven(&claim, Standing::Holder).await.is_ok());
         }
-        assert_eq!((proven.len(), finishing.len()), (8, 64));
-        assert!(limits.proven(&claim, Standing::Holder).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]

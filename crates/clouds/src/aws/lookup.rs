@@ -115,7 +115,9 @@ impl Provider for Aws {
         let evidence = scope.check_offline(claimed.claim(), evidence)?;
         let asker = Asker::new(caller, claimed.claim(), scope.document_keys.is_some());
         let call = async {
-            let signed = self.sts.who_signed(scope, evidence, claimed.binding(), dated).await?;
+            // Boxed: thousands wait for their turn, and few are past it.
+            let signed =
+                Box::pin(self.sts.who_signed(scope, evidence, claimed.binding(), dated)).await?;
             // `decision` compares them too, but only after a look-up has been spent.
             match signed.instance == *claimed.claim() {
                 true => Ok(signed),
