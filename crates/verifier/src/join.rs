@@ -26,6 +26,7 @@ use crate::callback;
 use crate::ledger::plan::{self, Change, Lock};
 use crate::ledger::{Holding, Revision};
 use crate::trail::Shown;
+use crate::turns::Turn;
 use crate::verifier::Verifier;
 
 pub struct Join {
@@ -186,10 +187,10 @@ impl Join {
         };
         self.attempt.step = Step::Finish;
         let verifier = self.verifier.clone();
-        let _turn = verifier.limits.finishing().await?;
+        let mut turn = verifier.limits.finishing().await?;
         // Boxed, so that those who wait for a turn need no room for it.
         Box::pin(async {
-            let (admitted, read) = self.judge(*answered, offer, finish).await?;
+            let (admitted, read) = self.judge(*answered, offer, finish, &mut turn).await?;
             self.issue(admitted, read).await
         })
         .await
@@ -201,6 +202,7 @@ impl Join {
         answered: Answered,
         offer: Option<TpmOffer>,
         finish: Finish,
+        turn: &mut Turn<'_>,
     ) -> Result<(Admitted, Read), Refusal> {
         let Verifier { ledger, issuer, journal, gate, .. } = &*self.verifier;
         let name = answered.node().name.clone();
@@ -212,7 +214,7 @@ impl Join {
         };
         self.known_as = self.known_as.take().or(registered.as_ref().map(|_| name.clone()));
         let (instance, pinned) = (answered.claim().clone(), record.value.pin.clone());
-        let (tpm, tpm_lock) = self.tpm_circumstances(&answered, &record.value).await?;
+        let (tpm, tpm_lock) = self.tpm_circumstances(&answered, &record.value, turn).await?;
         let shown = offer.zip(finish.tpm.clone()).zip(answered.endorsement_key());
         let shown = shown.map(|((offer, proof), endorsement_key)| Shown {
             offer,
@@ -223,13 +225,12 @@ impl Join {
             binding: answered.binding(),
         });
         self.attempt.ledger = (&record.value).into();
+        let gone =
+            self.verifier.is_name_s_holder_gone(holding.holder(), &instance, answered.node());
         let found = Circumstances {
             tpm,
             record: record.value,
-            gone: self
-                .verifier
-                .is_name_s_holder_gone(holding.holder(), &instance, answered.node())
-                .await?,
+            gone: turn.lent_during(gone).await?,
             holder: holding.holder().cloned(),
             is_registered: registered.is_some(),
             cluster_ca: &issuer.cluster_ca,
@@ -328,15 +329,17 @@ impl Join {
         &self,
         answered: &Answered,
         record: &Record,
+        turn: &mut Turn<'_>,
     ) -> Result<(TpmCircumstances, Option<(Lock, Holding)>), Refusal> {
         let Some(key) = answered.endorsement_key() else { return Ok(Default::default()) };
         let (Verifier { providers, ledger, .. }, own) = (&*self.verifier, answered.claim());
         let reported = match answered.key_to_look_up(record) {
-            Some(kind) => providers.of(own)?.endorsement_key(own, &kind).await?,
+            Some(kind) => turn.lent_during(providers.of(own)?.endorsement_key(own, &kind)).await?,
             None => None,
         };
         let (lock, holding) = (Lock::Tpm(key), ledger.tpm_holding(key).await?);
-        let gone = self.verifier.is_gone(holding.holder(), own, &lock, false).await?;
+        let gone =
+            turn.lent_during(self.verifier.is_gone(holding.holder(), own, &lock, false)).await?;
         Ok((
             TpmCircumstances { reported, holder: holding.holder().cloned(), gone },
             Some((lock, holding)),

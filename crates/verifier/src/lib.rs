@@ -26,6 +26,7 @@ mod providers;
 mod s3;
 mod server;
 mod trail;
+mod turns;
 mod verifier;
 mod yaml;
 

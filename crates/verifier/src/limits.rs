@@ -12,6 +12,8 @@ use nodeproof_protocol::Claim;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
+use crate::turns::Turn;
+
 /// Twice the largest cluster, all behind one address; and then more than a verifier can serve.
 const CONNECTIONS_AT_ONCE: u32 = 10_000;
 const CONNECTIONS_A_SECOND: u32 = 1000;
@@ -28,7 +30,6 @@ const PROVEN_PER_MACHINE: usize = 8;
 const FINISHING: usize = 256;
 /// Each takes a connection to the API server, which the webhooks and the cluster need too.
 const FINISHING_THROUGH_THE_API: usize = 64;
-const LEDGER_PATIENCE: Duration = Duration::from_secs(20);
 /// Anyone may ask for `/readyz`, and each time it reads the ledger.
 const PROBES: usize = 4;
 /// Each is a record and two certificates. An honest node renews twice in a certificate's life.
@@ -120,11 +121,9 @@ impl Limits {
         timeout(CALLBACK_PATIENCE, place).await.map_err(busy)
     }
 
-    /// Hold the result while a join uses the ledger.
-    pub async fn finishing(&self) -> Result<SemaphorePermit<'_>, Refusal> {
-        let turn = timeout(LEDGER_PATIENCE, self.finishing.acquire()).await;
-        let busy = || Refusal::RateLimited("too many joins are waiting for the ledger".into());
-        turn.ok().and_then(Result::ok).ok_or_else(busy)
+    /// Hold the result for a join's last step.
+    pub async fn finishing(&self) -> Result<Turn<'_>, Refusal> {
+        Turn::take(&self.finishing).await
     }
 
     pub async fn probe(&self) -> Option<SemaphorePermit<'_>> {

@@ -1,0 +1,74 @@
+//! Turns at a join's last step, which bound its memory and its load on the ledger.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use nodeproof_decision::Refusal;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Turn<'a> {
+    turns: &'a Semaphore,
+    permit: Option<SemaphorePermit<'a>>,
+}
+
+impl<'a> Turn<'a> {
+    pub async fn take(turns: &'a Semaphore) -> Result<Self, Refusal> {
+        match timeout(PATIENCE, turns.acquire()).await {
+            Ok(Ok(permit)) => Ok(Self { turns, permit: Some(permit) }),
+            _ => Err(Refusal::RateLimited("too many joins are at their last step".into())),
+        }
+    }
+
+    /// Gives the turn up for as long as `cloud` takes, so a slow one delays only those who need it.
+    pub async fn lent_during<T>(
+        &mut self,
+        cloud: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        let mut cloud = pin!(cloud);
+        // Most joins have nothing to ask, and need not queue again.
+        if let Some(answer) = cloud.as_mut().now_or_never() {
+            return answer;
+        }
+        drop(self.permit.take());
+        let answer = cloud.await?;
+        *self = Self::take(self.turns).await?;
+        Ok(answer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_turn_serves_another_while_the_cloud_is_asked_and_is_then_waited_for_again() {
+        let (turns, start) = (Semaphore::new(1), Instant::now());
+        let mut turn = Turn::take(&turns).await.unwrap();
+        let slow = async {
+            let cloud = sleep(Duration::from_secs(1)).map(Ok);
+            turn.lent_during(cloud).await.unwrap();
+            start.elapsed().as_secs()
+        };
+        let other = async {
+            let (_turn, got) = (Turn::take(&turns).await.unwrap(), start.elapsed().as_secs());
+            sleep(Duration::from_secs(5)).await;
+            got
+        };
+        assert_eq!(tokio::join!(slow, other), (5, 0));
+        assert!(Turn::take(&turns).await.is_err());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_with_nothing_to_ask_keeps_its_turn() {
+        let turns = Semaphore::new(1);
+        let mut turn = Turn::take(&turns).await.unwrap();
+        let (other, own) = tokio::join!(Turn::take(&turns), turn.lent_during(async { Ok(()) }));
+        assert!(other.is_err() && own.is_ok());
+    }
+}
