@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 pub struct Pacer {
     interval: Duration,
@@ -131,6 +131,26 @@ impl<K: Hash + Eq> Slots<K> {
     }
 }
 
+/// One check for all who wait together, at most once a second. No answer is older than its question.
+#[derive(Default)]
+pub struct SharedCheck(tokio::sync::Mutex<Option<(Instant, bool)>>);
+
+impl SharedCheck {
+    pub async fn passes(&self, check: impl Future<Output = bool>) -> bool {
+        let asked = Instant::now();
+        let mut last = self.0.lock().await;
+        match *last {
+            Some((began, passed)) if began > asked => return passed,
+            Some((began, _)) => sleep_until(began + Duration::from_secs(1)).await,
+            None => {}
+        }
+        // One that is dropped halfway counts, and as a failure.
+        let (_, passed) = last.insert((Instant::now(), false));
+        *passed = check.await;
+        *passed
+    }
+}
+
 /// Whom a limit is for: an IPv4 address, or the /80 that a cloud gives to one machine's pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Source(IpAddr);
@@ -200,5 +220,26 @@ mod tests {
         assert_eq!(source("fd00::7:0:0:1"), source("fd00::7:ffff:0:2"));
         assert_ne!(source("fd00::7:0:0:1"), source("fd00::8:0:0:1"));
         assert_ne!(source("::ffff:198.18.0.1"), source("::ffff:198.18.0.2"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn those_who_wait_together_share_a_check_that_began_after_they_asked() {
+        let (shared, start) = (Arc::new(SharedCheck::default()), Instant::now());
+        let (began, mut callers) = (Arc::new(Mutex::new(Vec::new())), tokio::task::JoinSet::new());
+        for n in 0..1000 {
+            let (shared, began) = (shared.clone(), began.clone());
+            callers.spawn(async move {
+                sleep(Duration::from_millis(n / 2)).await;
+                let check = async {
+                    let at = start.elapsed().as_millis();
+                    began.lock().unwrap().push(at);
+                    sleep(Duration::from_millis(100)).await;
+                    at == 0
+                };
+                shared.passes(check).await
+            });
+        }
+        assert_eq!(callers.join_all().await.into_iter().filter(|passed| *passed).count(), 1);
+        assert_eq!(*began.lock().unwrap(), [0, 1000]);
     }
 }

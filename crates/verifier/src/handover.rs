@@ -61,7 +61,7 @@ impl Verifier {
         }
         // A list can skip an instance, and another account's credentials see none.
         let is_absent = provider.look_up_alone(rival).await? == Presence::NotListed
-            && provider.check().await.is_ok();
+            && self.providers.could_see(rival).await;
         Ok(gone.or_else(|| Gone::replaced(rival.clone(), &presence)).filter(|_| is_absent))
     }
 

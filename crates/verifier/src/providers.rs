@@ -6,6 +6,7 @@ use std::sync::Arc;
 use nodeproof_clouds::Provider;
 use nodeproof_clouds::aws::Scope;
 use nodeproof_clouds::lookup::Accounts;
+use nodeproof_clouds::pace::SharedCheck;
 use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_decision::Refusal;
 use nodeproof_kubernetes::Cluster;
@@ -16,7 +17,7 @@ use crate::config::Config;
 use crate::inventory::{self, Inventory};
 use crate::kops::Hosts;
 
-pub struct Providers(BTreeMap<String, Arc<dyn Provider>>);
+pub struct Providers(BTreeMap<String, (Arc<dyn Provider>, SharedCheck)>);
 
 impl Providers {
     /// Calls no cloud, so that one that is down does not keep the verifier from starting.
@@ -39,7 +40,8 @@ impl Providers {
         if let Some(cluster) = cluster.filter(|_| config.has_kops_hosts()) {
             providers.insert(StockEvidence::HOSTS.into(), Arc::new(Hosts::new(cluster.clone())));
         }
-        Ok(Self(providers))
+        let entry = |(scope, provider)| (scope, (provider, SharedCheck::default()));
+        Ok(Self(providers.into_iter().map(entry).collect()))
     }
 
     pub fn of(&self, claim: &Claim) -> Result<&dyn Provider, Refusal> {
@@ -48,11 +50,18 @@ impl Providers {
     }
 
     pub fn in_scope(&self, scope: &str) -> Option<&dyn Provider> {
-        self.0.get(scope).map(Arc::as_ref)
+        self.0.get(scope).map(|(provider, _)| provider.as_ref())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &dyn Provider)> {
-        self.0.iter().map(|(scope, provider)| (scope.as_str(), provider.as_ref()))
+        self.0.iter().map(|(scope, (provider, _))| (scope.as_str(), provider.as_ref()))
+    }
+
+    /// Whether the verifier's credentials would show it this machine. With another account's, every
+    /// machine looks deleted. The check costs calls of its own, so it is shared.
+    pub async fn could_see(&self, claim: &Claim) -> bool {
+        let Some((provider, shared)) = self.0.get(&claim.scope()) else { return false };
+        shared.passes(async { provider.check().await.is_ok() }).await
     }
 }
 
