@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeproof_agent::trust::crypto_provider;
 use nodeproof_decision::stock::Bootstrap;
 use nodeproof_decision::{Certificate, Refusal, Usage};
 use nodeproof_kops::{BACKDATE, Kind, certified_names, lifetime};
@@ -144,7 +143,7 @@ fn server_config(files: &CaFiles) -> Result<Arc<ServerConfig>, Error> {
     let chain = pki::read_certificates(&files.cert)?;
     let key =
         PrivateKeyDer::from_pem_file(&files.key).map_err(|cause| Error::file(&files.key, cause))?;
-    let config = ServerConfig::builder_with_provider(crypto_provider().into())
+    let config = ServerConfig::builder_with_provider(pki::server_crypto())
         .with_safe_default_protocol_versions();
     let mut config = config
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
@@ -152,4 +151,23 @@ fn server_config(files: &CaFiles) -> Result<Arc<ServerConfig>, Error> {
     // nodeup never resumes.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     Ok(config.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::NamedGroup;
+
+    use super::*;
+
+    #[test]
+    fn a_caller_cannot_pick_a_dear_key_exchange() {
+        let (folder, made) =
+            (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed([]).unwrap());
+        let files = CaFiles { cert: folder.path().join("crt"), key: folder.path().join("key") };
+        std::fs::write(&files.cert, made.cert.pem()).unwrap();
+        std::fs::write(&files.key, made.signing_key.serialize_pem()).unwrap();
+        let config = server_config(&files).unwrap();
+        let groups = config.crypto_provider().kx_groups.iter().map(|group| group.name());
+        assert_eq!(Vec::from_iter(groups), [NamedGroup::X25519, NamedGroup::secp256r1]);
+    }
 }

@@ -18,7 +18,7 @@ use rustls::pki_types::pem::PemObject;
 
 pub use self::authority::{Authority, generate, serial};
 use self::key::CaKey;
-pub use self::tls::{Renewing, server_config};
+pub use self::tls::{Renewing, server_config, server_crypto};
 use crate::Error;
 use crate::config::{Config, KeyPlace, Method};
 

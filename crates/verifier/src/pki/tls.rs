@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use jiff::Timestamp;
 use nodeproof_agent::trust::crypto_provider;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
@@ -23,10 +24,7 @@ pub fn server_config(
     validity: Validity,
 ) -> Result<Arc<ServerConfig>, String> {
     let own = Renewing::server(join_ca, name, validity)?;
-    let mut crypto = crypto_provider();
-    // The caller picks the group, and this one would let it triple the work. All clients have P-256.
-    crypto.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
-    let mut config = ServerConfig::builder_with_provider(crypto.into())
+    let mut config = ServerConfig::builder_with_provider(server_crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(|error| error.to_string())?
         .with_no_client_auth()
@@ -34,6 +32,13 @@ pub fn server_config(
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(config.into())
+}
+
+/// The caller picks the key exchange, and P-384 would let it triple the work. All clients have P-256.
+pub fn server_crypto() -> Arc<CryptoProvider> {
+    let mut crypto = crypto_provider();
+    crypto.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+    crypto.into()
 }
 
 /// Renews when asked, not on a timer, so a clock that jumps or a host that slept does no harm.
