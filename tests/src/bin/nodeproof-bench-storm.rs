@@ -26,11 +26,12 @@ struct Options {
     /// [default: all]
     #[arg(value_enum)]
     storms: Vec<Kind>,
+    /// From 10 to 6000
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(10..=6000))]
     nodes: u32,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug)]
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Ecdsa,
     Rsa,
@@ -45,7 +46,12 @@ enum Kind {
 fn main() {
     let Options { storms, nodes } = Options::parse();
     bench::warn_if_debug();
-    for kind in if storms.is_empty() { Kind::value_variants() } else { &storms } {
+    let storms = if storms.is_empty() { Kind::value_variants() } else { &storms };
+    if storms.contains(&Kind::Replicas) && Command::new("kubeadm").output().is_err() {
+        eprintln!("`replicas` needs Kubernetes' programs on PATH: see docs/benchmarks.md");
+        std::process::exit(2);
+    }
+    for kind in storms {
         println!("{kind:?}:");
         match kind {
             Kind::Ecdsa => ecdsa(nodes),
