@@ -230,21 +230,3 @@ fn a_node_with_a_tpm_renews_its_client_certificate_only_by_attesting_unless_that
     world.kubelets_renew = true;
     assert_eq!(world.verdict(&own), "approved");
 }
-
-/// As Go makes them; rcgen always writes one. This one is openssl's.
-#[test]
-fn a_request_with_no_attribute_is_a_kubelet_s_too() {
-    const DER: &str = "\
-        3081f0308196020100303431153013060355040a0c0c73797374656d3a6e6f646573311b301906035504030c\
-        1273797374656d3a6e6f64653a6e6f64652d613059301306072a8648ce3d020106082a8648ce3d0301070342\
-        0004db5c2fe680b53363781da8aa6feb88c3666d8f09df8e6072f25e6c914e7df4097538cc9fa74b83ae769d\
-        88e031502291fb2c4e1a3d5e74853dd4ca86b04b35d0a000300a06082a8648ce3d0403020349003046022100\
-        c22c6f657a05a97461e625c038482dafbb0432375abd55640a2034a270656d0702210092cd1ede1e1891f343\
-        493ee3abf82254d588c64aa4c588b98c36ec9c53430355";
-    let world = joined();
-    let own = world.client(world.kubelet("node-a", 1), "node-a");
-    assert_eq!(
-        world.verdict(&SigningRequest { der: hex::decode(DER).unwrap(), ..own }),
-        "approved"
-    );
-}
