@@ -12,12 +12,16 @@ data "aws_partition" "own" {}
 locals {
   partition = data.aws_partition.own.partition
   account   = data.aws_caller_identity.own.account_id
+  archive   = [for name in compact([var.audit_bucket]) : "arn:${local.partition}:s3:::${name}"]
   statements = [
     # EC2 cannot limit this one to some instances.
     { Action = ["ec2:DescribeInstances"], Resource = ["*"] },
     { Action = ["iam:GetInstanceProfile"], Resource = var.groups_match_on_role ? ["arn:${local.partition}:iam::${local.account}:instance-profile/*"] : [] },
     { Action = ["ec2:GetInstanceTpmEkPub"], Resource = var.groups_use_tpm ? ["arn:${local.partition}:ec2:*:${local.account}:instance/*"] : [] },
     { Action = ["kms:Sign"], Resource = compact([var.cluster_ca_key_arn]) },
+    { Action = ["sts:AssumeRole"], Resource = var.assume_role_arns },
+    { Action = ["s3:ListBucket", "s3:GetBucketObjectLockConfiguration"], Resource = local.archive },
+    { Action = ["s3:GetObject", "s3:PutObject", "s3:PutObjectRetention"], Resource = [for bucket in local.archive : "${bucket}/*"] },
   ]
 }
 

@@ -31,6 +31,18 @@ variable "cluster_ca_key_arn" {
   default     = ""
 }
 
+variable "assume_role_arns" {
+  description = "For `assume_role`. Each of these roles must trust the control plane's role"
+  type        = list(string)
+  default     = []
+}
+
+variable "audit_bucket" {
+  description = "For `audit.archive`: the bucket's name"
+  type        = string
+  default     = ""
+}
+
 variable "join_port" {
   description = "Of `listen`"
   type        = number

@@ -96,7 +96,14 @@ impl Sample {
         attempt.tpm = (node % 20 == 3).then(|| self.quote().into());
         let first_join = !std::mem::replace(&mut self.has_joined[node as usize], true);
         let certificates = vec![self.certificate("client"), self.certificate("serving")];
-        Event::Joined { attempt, first_join, certificates, token_id: None, findings: Vec::new() }
+        Event::Joined {
+            attempt,
+            first_join,
+            certificates,
+            token_id: None,
+            findings: Vec::new(),
+            pinned: None,
+        }
     }
 
     pub fn certificate(&mut self, usage: &str) -> IssuedCertificate {
@@ -211,6 +218,7 @@ impl Sample {
             enforced: true,
         };
         let operator = |action| Event::Operator {
+            address: None,
             action,
             by: by(),
             instance: own(),
@@ -264,6 +272,11 @@ impl Sample {
             Event::Collected { instance: own(), node: Some(node()) },
             Event::Migrated { by: by(), records: 1 },
             Event::LedgerCreated(by()),
+            Event::LedgerRestored {
+                by: Some(by()),
+                records: 3,
+                gaps: vec!["a chain is missing".into()],
+            },
             Event::ChainRetired { by: by(), head: head.clone(), note: Some(own()) },
             Event::InventoryLoaded { nodes: 1, changes: [(node(), own())].into() },
             Event::InventoryRejected { detail: own() },

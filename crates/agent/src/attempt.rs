@@ -33,11 +33,20 @@ pub struct Held<'a> {
     /// As in [`Finish`].
     pub rejoins: bool,
     pub has_kubelet: bool,
+    /// Is told what the join waits for, as each step begins.
+    pub on_step: &'a (dyn Fn(&'static str) + Sync),
 }
 
 impl<'a> Held<'a> {
     pub fn only(identity: &'a PrivateKey) -> Self {
-        Self { identity, kubelet_key: None, tpm: None, rejoins: false, has_kubelet: false }
+        Self {
+            identity,
+            kubelet_key: None,
+            tpm: None,
+            rejoins: false,
+            has_kubelet: false,
+            on_step: &|_| {},
+        }
     }
 }
 
@@ -58,6 +67,7 @@ pub async fn attempt(
     held: Held<'_>,
 ) -> Result<Joined, Error> {
     let mut connection = Connection::open(server, settings).await?;
+    (held.on_step)("waiting for the reply to hello");
     let welcome = connection.hello(settings, Some(claim.clone())).await?;
     let Proven { node, tpm, binding, client_key, serving_key } =
         prove(&mut connection, &welcome, settings, claim, held).await?;
@@ -71,6 +81,7 @@ pub async fn attempt(
         rejoins: held.rejoins,
         has_kubelet: held.has_kubelet,
     };
+    (held.on_step)("waiting for the credentials");
     let grant = connection.ask(&finish).await?;
     let is_known = match (&grant.client_certificate, &grant.bootstrap_token) {
         (None, None) => held.has_kubelet && grant.adopted,
@@ -90,7 +101,7 @@ pub(crate) async fn prove(
     welcome: &Welcome,
     settings: &Settings,
     claim: &Claim,
-    Held { identity, tpm, .. }: Held<'_>,
+    Held { identity, tpm, on_step, .. }: Held<'_>,
 ) -> Result<Proven, Error> {
     let (client_key, serving_key) = (PrivateKey::generate(), PrivateKey::generate());
     let (signer, in_tpm) = tpm.and_then(|tpm| Some((tpm, tpm.identity()?))).unzip();
@@ -102,10 +113,12 @@ pub(crate) async fn prove(
     let exporter = connection.exporter().clone();
     let session = Session { cluster: settings.cluster.clone(), claim: claim.clone(), exporter };
     let binding = session.bind(&keys);
+    on_step("asking the metadata service for evidence");
     let evidence = settings.machine.evidence(welcome, binding).await?;
     let signature = signer.map_or_else(|| Ok(identity.sign(binding)), |tpm| tpm.sign(binding))?;
 
     let responder = Responder::start(&settings.listen, welcome.callback_port, &session.exporter)?;
+    on_step("waiting for the verifier to look this machine up and call it back");
     let reply =
         connection.ask(&Proof { keys, evidence, signature, tpm: tpm.map(Tpm::offer) }).await;
     responder.stop().await;

@@ -14,8 +14,6 @@ use nodeproof_protocol::{
     ClusterName, Fingerprint, Invalid, JOIN_PORT, LabelKey, LabelValue, Labels, NodeName,
     parse_endpoint, parse_ip,
 };
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 
 use crate::tpm::{KeyKind, TpmSettings};
 use crate::{Error, Kubelet, Listen, Machine, Settings, detect_provider, responder, trust};
@@ -334,10 +332,12 @@ fn metadata_endpoint(text: &str) -> Result<SocketAddr, Invalid> {
 
 fn pins_in(path: &Path) -> Result<Vec<Fingerprint>, Error> {
     let usage = |problem: &str| Error::Usage(format!("--ca-cert {}: {problem}", path.display()));
-    let text = std::fs::read_to_string(path).map_err(|cause| usage(&cause.to_string()))?;
-    CertificateDer::pem_slice_iter(text.trim_start_matches('\u{feff}').as_bytes())
-        .map(|certificate| trust::pin_of(&certificate.ok()?))
+    let file = std::fs::read(path).map_err(|cause| usage(&cause.to_string()))?;
+    let certificates = nodeproof_protocol::pem::certificates(&file)
+        .map_err(|problem| usage(&format!("{problem}. Give the verifier's join-ca.crt")))?;
+    certificates
+        .iter()
+        .map(|certificate| trust::pin_of(certificate))
         .collect::<Option<Vec<_>>>()
-        .filter(|pins| !pins.is_empty())
-        .ok_or_else(|| usage("expected certificates in PEM, such as the verifier's join-ca.crt"))
+        .ok_or_else(|| usage("a certificate is damaged"))
 }

@@ -12,11 +12,14 @@ use crate::keys::PrivateKey;
 use crate::responder::Reservation;
 use crate::retry::Retry;
 use crate::state::{State, Store};
+use crate::status::DAMAGED;
 use crate::tpm::{self, OpenTpm, Tpm};
 use crate::{Error, Held, KubeletKey, Settings, Status, attempt, hosts, kubelet};
 
 /// How long a boot waits to attest, if the node holds good credentials.
 const ATTESTING_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const LOCKING: &str = "locking the agent's state";
+const ASKING_METADATA: &str = "asking the metadata service which machine this is";
 const ADDRESS_POLL: Duration = Duration::from_secs(1);
 const WARM_POOL_POLL: Duration = Duration::from_secs(5);
 
@@ -71,7 +74,7 @@ impl Agent<'_> {
     /// verifier.
     pub async fn join(&self, settings: Settings) -> Result<(Outcome, Status), Error> {
         let mut retry = self.retry();
-        let store = retry.until_ok(async || Store::lock(&self.root)).await?;
+        let store = retry.until_ok(LOCKING, async || Store::lock(&self.root)).await?;
         let saved =
             State::load(&self.root)?.filter(|saved| saved.trusting().is_same_cluster(&settings));
         // First, and with no network: at boot, cloud-init may just have rewritten /etc/hosts.
@@ -81,7 +84,7 @@ impl Agent<'_> {
         });
 
         // Before any credential is restored: on a copied disk, they are another machine's.
-        let claim = retry.until_ok(|| settings.machine.claim()).await?;
+        let claim = retry.until_ok(ASKING_METADATA, || settings.machine.claim()).await?;
         let (mut servers, mut trusting) = (settings.servers.clone(), settings.clone());
         if let Some(saved) = saved {
             let is_good = saved.claim == claim
@@ -108,8 +111,8 @@ impl Agent<'_> {
                     () = is_back => {}
                 }
             }
-            if is_good && state.grant.attested {
-                return self.attest_at_boot(&store, state).await;
+            if is_good && (state.grant.attested || state.is_unsound()) {
+                return self.join_at_boot(&store, state).await;
             }
             if is_good {
                 let changed =
@@ -121,7 +124,7 @@ impl Agent<'_> {
             (servers, trusting) = (state.verifiers(), state.trusting());
         }
 
-        while retry.until_ok(|| settings.machine.is_parked()).await? {
+        while retry.until_ok(ASKING_METADATA, || settings.machine.is_parked()).await? {
             (self.say)(
                 "waiting: this instance is in a warm pool; it joins once it is put in service",
             );
@@ -145,21 +148,21 @@ impl Agent<'_> {
     }
 
     /// A verifier that is down must not keep a node from booting. The renewal is then due at once.
-    async fn attest_at_boot(
-        &self,
-        store: &Store,
-        saved: State,
-    ) -> Result<(Outcome, Status), Error> {
+    async fn join_at_boot(&self, store: &Store, saved: State) -> Result<(Outcome, Status), Error> {
         let mut retry = Retry::new(self.timeout.min(ATTESTING_PATIENCE), self.say);
         match self.obtain(store, Request::again(&saved, saved.claim.clone()), &mut retry).await {
             Ok(state) => {
                 check_kubeadm(&state).map(|()| (Outcome::Renewed, state.status(&self.root)))
             }
             Err(error) if error.can_mend() => {
-                (self.say)(&format!(
-                    "this boot is not attested yet, and `renew` will try again: {error}"
-                ));
-                let state = self.commit(store, State { owes_attestation: true, ..saved })?;
+                let lack = if saved.is_unsound() {
+                    "its saved credentials are not replaced"
+                } else {
+                    "this boot is not attested"
+                };
+                (self.say)(&format!("{lack} yet, and `renew` will try again: {error}"));
+                let state =
+                    self.commit(store, State { owes_attestation: saved.grant.attested, ..saved })?;
                 Ok((Outcome::OutOfTouch, state.status(&self.root)))
             }
             Err(error) => Err(error),
@@ -172,7 +175,7 @@ impl Agent<'_> {
         // Before the lock too, which would make a folder on a machine that has not joined.
         self.saved()?;
         let mut retry = self.retry();
-        let store = retry.until_ok(async || Store::lock(&self.root)).await?;
+        let store = retry.until_ok(LOCKING, async || Store::lock(&self.root)).await?;
         let saved = self.saved()?;
         // On a copied disk, the files are another machine's. A metadata service that is silent says nothing.
         let claimed = saved.settings.machine.claim().await;
@@ -188,7 +191,8 @@ impl Agent<'_> {
             let renewed = self.join_again(&store, &saved, &mut retry).await;
             if renewed.as_ref().is_err_and(Error::can_mend) {
                 // A renewal that is held up must not also strand the node on old addresses.
-                let _ = self.follow(&store, &saved).await;
+                // The attempt may have noted that an attestation is owed, so the state is read again.
+                let _ = self.follow(&store, &self.saved()?).await;
             }
             return renewed;
         }
@@ -222,7 +226,7 @@ impl Agent<'_> {
         saved: &State,
         retry: &mut Retry<'_>,
     ) -> Result<(Outcome, Status), Error> {
-        let claim = retry.until_ok(|| saved.settings.machine.claim()).await?;
+        let claim = retry.until_ok(ASKING_METADATA, || saved.settings.machine.claim()).await?;
         let state = self.obtain(store, Request::again(saved, claim), retry).await?;
         Ok((Outcome::Renewed, state.status(&self.root)))
     }
@@ -249,8 +253,12 @@ impl Agent<'_> {
     /// Leaves the kubelet to renew its own certificate through Kubernetes. It asks no verifier.
     pub async fn release(&self) -> Result<(), Error> {
         self.saved()?;
-        let store = self.retry().until_ok(async || Store::lock(&self.root)).await?;
-        kubelet::release(&self.root, &self.saved()?)?;
+        let store = self.retry().until_ok(LOCKING, async || Store::lock(&self.root)).await?;
+        let saved = self.saved()?;
+        if saved.is_damaged() {
+            return Err(Error::Usage(DAMAGED.into()));
+        }
+        kubelet::release(&self.root, &saved)?;
         store.remove_state()
     }
 
@@ -279,9 +287,12 @@ impl Agent<'_> {
             store.save(&State { owes_attestation: true, ..attested.clone() })?;
         }
         let kubelet_key = KubeletKey::find(&self.root, &settings.kubelet, earlier.is_none())?;
-        let tpm = retry.until_ok(async || self.tpm_for(&settings, &identity)).await?;
+        let tpm =
+            retry.until_ok("opening the TPM", async || self.tpm_for(&settings, &identity)).await?;
+        let step = retry.step.clone();
         let held = Held {
             identity: &identity,
+            on_step: &|doing| step.set(doing),
             kubelet_key: kubelet_key.as_ref(),
             tpm: tpm.as_deref(),
             // A machine from an earlier release may run only `join`, and must not be held to more.
@@ -292,6 +303,12 @@ impl Agent<'_> {
         let joined = retry.on_any(&servers, try_one).await?;
         let mut state =
             State::new(&self.root, settings, claim, &identity, joined, earlier.as_ref());
+        if let Some(earlier) =
+            earlier.as_ref().filter(|earlier| earlier.trusting().is_same_cluster(&state.settings))
+        {
+            state.check_may_replace(earlier)?;
+        }
+        hosts::conflicts(&self.root, &state.control_plane).iter().for_each(|line| (self.say)(line));
         if state.grant.bootstrap_token.is_some() && !state.grant.adopted {
             state.superseded =
                 kubelet::certificate_in_place(&self.root).map(|(fingerprint, _)| fingerprint);

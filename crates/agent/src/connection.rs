@@ -9,7 +9,7 @@ use hyper::StatusCode;
 use hyper::body::Bytes;
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
-use nodeproof_protocol::message::{Hello, Request, StatusQuery, Welcome};
+use nodeproof_protocol::message::{Hello, REPLY_TIMEOUT, Request, StatusQuery, Welcome};
 use nodeproof_protocol::{Claim, EXPORTER_LABEL, Exporter, printable};
 use rustls::CertificateError;
 use rustls::pki_types::ServerName;
@@ -17,13 +17,12 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::{Error, Settings, VERSION, trust};
+use crate::{Error, Settings, VERSION, responder, trust};
 
 /// Short, so that a dead address does not hold up the next. It allows for one lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// More than the verifier allows itself for STS, the look-up and the callback together.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(45);
+
 /// Room for a large CA bundle.
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
@@ -95,7 +94,11 @@ impl Connection {
     ) -> Result<Welcome, Error> {
         let agent_version = VERSION.parse().expect("a crate's version is a valid agent version");
         let cluster = settings.cluster.clone();
-        let welcome = self.ask(&Hello { cluster, agent_version, claim, status_of }).await?;
+        let is_of_inventory = matches!(claim, Some(Claim::Inventory { .. }));
+        let addresses =
+            if is_of_inventory { responder::own_addresses(&settings.listen) } else { Vec::new() };
+        let welcome =
+            self.ask(&Hello { cluster, agent_version, claim, status_of, addresses }).await?;
         if welcome.control_plane.api_servers.is_empty() {
             return Err(self.failed("it named no API server"));
         }
@@ -126,8 +129,10 @@ impl Connection {
             Ok::<_, Failure>((head.status, body))
         };
         match timeout(REPLY_TIMEOUT, exchange).await {
-            Ok(reply) => reply.map_err(|cause| self.failed(&format!("lost in mid-join: {cause}"))),
-            Err(_) => Err(self.failed(&format!("no reply in {REPLY_TIMEOUT:?}"))),
+            Ok(reply) => {
+                reply.map_err(|cause| self.failed(&format!("lost in mid-join, at {path}: {cause}")))
+            }
+            Err(_) => Err(self.failed(&format!("no reply to {path} in {REPLY_TIMEOUT:?}"))),
         }
     }
 

@@ -29,8 +29,8 @@ impl Agent<'_> {
             let renewed = self.renew_in_time(&state).await;
             state = self.saved()?;
             // By both clocks, since ours may have been set forward.
-            let is_useless =
-                state.is_expired(&self.root) && Timestamp::now() >= state.grant.expires_at;
+            let is_useless = state.is_damaged()
+                || state.is_expired(&self.root) && Timestamp::now() >= state.grant.expires_at;
             match renewed {
                 Err(error) if is_useless => return Err(error),
                 Err(error) => (self.say)(&format!("not renewed yet: {error}")),
@@ -65,7 +65,12 @@ impl Agent<'_> {
             false => (Duration::ZERO, PATIENCE),
         };
         let agent = Agent { root: self.root.clone(), timeout, ..*self };
-        let late = |_| Error::NotYet(format!("no verifier finished in {patience:?}"));
+        let late = |_| {
+            Error::NotYet(format!(
+                "none of the verifiers {:?} finished in {patience:?}",
+                state.verifiers()
+            ))
+        };
         tokio::time::timeout(patience, agent.renew(false)).await.map_err(late)?.map(drop)
     }
 }

@@ -1,6 +1,7 @@
 //! `doctor`: each step of a join once, up to the first that would change something.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
@@ -9,11 +10,12 @@ use nodeproof_protocol::message::Welcome;
 use serde::Serialize;
 
 use crate::attempt::{Proven, prove};
+use crate::commands::LOCKING;
 use crate::connection::Connection;
 use crate::keys::PrivateKey;
 use crate::responder::Responder;
 use crate::state::{State, Store, saved_identity};
-use crate::{Agent, Error, Held, Retry, Settings, files};
+use crate::{Agent, Error, Held, Retry, Settings, files, hosts};
 
 /// Far more than a round trip, and less than controller-manager back-dates by.
 const MAX_SKEW: SignedDuration = SignedDuration::from_mins(1);
@@ -59,9 +61,14 @@ impl Agent<'_> {
             None => "it has not joined a cluster".into(),
         });
         let saved = saved.flatten().filter(is_ours);
+        if let Some(problem) =
+            saved.as_ref().and_then(|saved| saved.status(&self.root).credential_problem)
+        {
+            found.add(Verdict::Fail, "disk", problem);
+        }
         // Held to the end: a join beside this one would share its port, and get its callback.
         let mut retry = Retry::new(LOCK_PATIENCE, &|_| {});
-        let store = retry.until_ok(async || Store::lock_if_present(&self.root)).await;
+        let store = retry.until_ok(LOCKING, async || Store::lock_if_present(&self.root)).await;
         let busy = |error: Error| if error.can_mend() { Error::NotYet(BUSY.into()) } else { error };
         let _store = store.map_err(busy)?;
 
@@ -79,7 +86,15 @@ impl Agent<'_> {
         let held = Held { tpm: tpm.as_deref(), ..Held::only(&identity) };
         let trusting = saved.map(|saved| self.under(settings, saved).trusting());
         for &server in &settings.servers {
-            found.visit(server, trusting.as_ref().unwrap_or(settings), claim.as_ref(), held).await;
+            found
+                .visit(
+                    &self.root,
+                    server,
+                    trusting.as_ref().unwrap_or(settings),
+                    claim.as_ref(),
+                    held,
+                )
+                .await;
         }
         Ok(found)
     }
@@ -126,6 +141,7 @@ impl Diagnosis {
 
     async fn visit(
         &mut self,
+        root: &Path,
         server: SocketAddr,
         settings: &Settings,
         claim: Option<&Claim>,
@@ -140,6 +156,7 @@ impl Diagnosis {
             return self.add(Verdict::Skip, "callback", format!("it needs {server}"));
         };
         self.clock(&welcome);
+        self.hosts(root, &welcome);
 
         let port = welcome.callback_port;
         let responder = Responder::start(&settings.listen, port, connection.exporter());
@@ -157,6 +174,16 @@ impl Diagnosis {
             Some(Some(_)) => self.add(Verdict::Ok, "tpm", "it met the challenge".into()),
             Some(None) => self.add(Verdict::Warn, "tpm", "its group has `tpm: off`".into()),
             None => {}
+        }
+    }
+
+    fn hosts(&mut self, root: &Path, Welcome { control_plane, .. }: &Welcome) {
+        let is_done = self.checks.iter().any(|check| check.name == "hosts");
+        let Some(name) = control_plane.api_name.as_ref().filter(|_| !is_done) else { return };
+        let mapped = |(): &()| format!("the hosts file has {name}, or can be given it");
+        self.note("hosts", hosts::check_writable(root, control_plane), mapped);
+        for line in hosts::conflicts(root, control_plane) {
+            self.add(Verdict::Warn, "hosts", line);
         }
     }
 

@@ -2,10 +2,13 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{
+    DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown,
+};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
+use xattr::FileExt as _;
 
 use crate::Error;
 
@@ -29,7 +32,56 @@ pub fn ensure(path: &Path, content: &[u8], mode: u32) -> Result<bool, Error> {
     Ok(true)
 }
 
-pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+/// Changes the content of a file that is somebody else's, and nothing else about it.
+pub fn rewrite(path: &Path, content: &[u8]) -> io::Result<()> {
+    let old = match fs::metadata(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+            return replace(path, content, PUBLIC);
+        }
+        // A new file would part it from its other names.
+        Ok(old) if old.nlink() > 1 => return overwrite(path, content),
+        found => found?,
+    };
+    let like_the_old = |file: &File| {
+        fchown(file, Some(old.uid()), Some(old.gid()))?;
+        // These hold its SELinux label and its ACL.
+        for name in xattr::list(path).into_iter().flatten() {
+            file.set_xattr(&name, &xattr::get(path, &name)?.unwrap_or_default())?;
+        }
+        file.set_permissions(old.permissions())
+    };
+    use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem, ResourceBusy};
+    match replace_with(path, content, like_the_old) {
+        // A file that is mounted on its own, as in a container, can only be written in place.
+        Err(cause)
+            if matches!(cause.kind(), ResourceBusy | ReadOnlyFilesystem | PermissionDenied) =>
+        {
+            overwrite(path, content)
+        }
+        result => result,
+    }
+}
+
+/// It is never empty meanwhile, and a full disk leaves it as it was.
+fn overwrite(path: &Path, content: &[u8]) -> io::Result<()> {
+    let file = OpenOptions::new().write(true).open(path)?;
+    let length = file.metadata()?.len();
+    let growth = content.get(length as usize..).unwrap_or_default();
+    file.write_all_at(growth, length).inspect_err(|_| drop(file.set_len(length)))?;
+    file.write_all_at(content, 0)?;
+    file.set_len(content.len() as u64)?;
+    file.sync_all()
+}
+
+fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    replace_with(path, content, |file| file.set_permissions(Permissions::from_mode(mode)))
+}
+
+fn replace_with(
+    path: &Path,
+    content: &[u8],
+    finish: impl Fn(&File) -> io::Result<()>,
+) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     create_folder(folder, 0o755)?;
     // A fixed name, so that the next run clears away what a killed one left.
@@ -38,7 +90,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let write = || {
         let mut file = OpenOptions::new().write(true).create_new(true).mode(SECRET).open(&draft)?;
         file.write_all(content)?;
-        file.set_permissions(Permissions::from_mode(mode))?;
+        finish(&file)?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
         File::open(folder)?.sync_all()
@@ -77,8 +129,8 @@ pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// Whether `folder` could be made and written in. It leaves the disk as it is.
-pub fn check_writable(folder: &Path) -> Result<(), Error> {
-    let nearest = folder.ancestors().find(|folder| folder.is_dir()).unwrap_or(folder);
+/// Whether a file or a folder could be made and written. It leaves the disk as it is.
+pub fn check_writable(path: &Path) -> Result<(), Error> {
+    let nearest = path.ancestors().find(|path| path.exists()).unwrap_or(path);
     access(nearest, AccessFlags::W_OK).map_err(|errno| Error::file(nearest)(errno.into()))
 }

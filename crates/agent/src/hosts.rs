@@ -4,21 +4,22 @@
 //! the block, no line but ours is ever removed.
 
 use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::PermissionsExt;
+use std::net::IpAddr;
 use std::path::Path;
 
+use nodeproof_protocol::DnsName;
 use nodeproof_protocol::message::ControlPlane;
 
 use crate::{Error, files};
 
+const FILE: &str = "etc/hosts";
 const BEGIN: &str = "# BEGIN nodeproof";
 const END: &str = "# END nodeproof";
 const MARK: &str = "# managed by nodeproof";
 
 /// Returns whether the file had to change.
 pub fn ensure(root: &Path, control_plane: &ControlPlane) -> Result<bool, Error> {
-    let path = root.join("etc/hosts");
+    let path = root.join(FILE);
     let old = files::read(&path)?.unwrap_or_default();
     let new = with_block(&old, control_plane);
     if new == old {
@@ -29,30 +30,72 @@ pub fn ensure(root: &Path, control_plane: &ControlPlane) -> Result<bool, Error> 
     if !path.starts_with(fs::canonicalize(root).map_err(Error::file(root))?) && path.exists() {
         return Err(Error::Usage(format!("etc/hosts links to {}, outside --root", path.display())));
     }
-    let mode =
-        fs::metadata(&path).map_or(files::PUBLIC, |found| found.permissions().mode() & 0o777);
-    match files::replace(&path, &new, mode) {
-        // A file that is mounted on its own, as in a container, can only be written in place.
-        Err(cause)
-            if matches!(cause.kind(), ErrorKind::ResourceBusy | ErrorKind::ReadOnlyFilesystem) =>
-        {
-            fs::write(&path, &new)
-        }
-        result => result,
+    match files::rewrite(&path, &new) {
+        // An image with a read-only /etc may have the mapping built in.
+        Err(_) if is_mapped(&old, control_plane) => Ok(false),
+        written => written.map(|()| true).map_err(Error::file(&path)),
     }
-    .map_err(Error::file(&path))?;
-    Ok(true)
+}
+
+/// Fails if the file lacks the API's name, and cannot be given it.
+pub fn check_writable(root: &Path, control_plane: &ControlPlane) -> Result<(), Error> {
+    let path = root.join(FILE);
+    let hosts = files::read(&path)?.unwrap_or_default();
+    if with_block(&hosts, control_plane) == hosts || is_mapped(&hosts, control_plane) {
+        return Ok(());
+    }
+    files::check_writable(&path)
+}
+
+/// Returns a sentence for each line of somebody else's that sends the API's name elsewhere.
+pub fn conflicts(root: &Path, control_plane: &ControlPlane) -> Vec<String> {
+    let (path, Some(name)) = (root.join(FILE), &control_plane.api_name) else { return Vec::new() };
+    let hosts = fs::read(&path).unwrap_or_default();
+    let foreign = mappings(&hosts, name)
+        .filter(|(_, line, address)| !is_ours(line) && !is_api(control_plane, *address));
+    let path = path.display();
+    let describe = |(number, _, address)| {
+        format!(
+            "line {number} of {path} maps {name} to {address}, which is no API server; remove it"
+        )
+    };
+    foreign.map(describe).collect()
+}
+
+/// Whether the file sends the API's name to API servers, and nowhere else.
+fn is_mapped(hosts: &[u8], control_plane: &ControlPlane) -> bool {
+    let Some(name) = &control_plane.api_name else { return true };
+    let addresses = Vec::from_iter(mappings(hosts, name).map(|(.., address)| address));
+    !addresses.is_empty() && addresses.iter().all(|address| is_api(control_plane, *address))
+}
+
+fn is_api(control_plane: &ControlPlane, address: IpAddr) -> bool {
+    control_plane.api_servers.iter().any(|server| server.ip() == address)
+}
+
+/// Returns each line that has the name, with its number and its address.
+fn mappings<'a>(
+    hosts: &'a [u8],
+    name: &DnsName,
+) -> impl Iterator<Item = (usize, &'a [u8], IpAddr)> {
+    hosts.split(|byte| *byte == b'\n').zip(1..).filter_map(move |(line, number)| {
+        let text = String::from_utf8_lossy(line);
+        let mut words = text.split('#').next()?.split_whitespace();
+        let address = words.next()?.parse().ok()?;
+        words
+            .any(|word| word.trim_end_matches('.').eq_ignore_ascii_case(name.as_str()))
+            .then_some((number, line, address))
+    })
 }
 
 /// Works on bytes, since other people's lines need not be UTF-8.
 pub fn with_block(hosts: &[u8], control_plane: &ControlPlane) -> Vec<u8> {
     let lines = || hosts.split_inclusive(|byte| *byte == b'\n');
-    let place = lines().position(is_ours).unwrap_or(usize::MAX);
+    // A last line with no line break stays the last, and stays without one.
+    let place =
+        lines().position(|line| is_ours(line) || !line.ends_with(b"\n")).unwrap_or(usize::MAX);
     let mut new: Vec<u8> = lines().take(place).flatten().copied().collect();
     if let Some(name) = &control_plane.api_name {
-        if !new.is_empty() && !new.ends_with(b"\n") {
-            new.push(b'\n');
-        }
         new.extend(format!("{BEGIN}\n").bytes());
         for server in &control_plane.api_servers {
             new.extend(format!("{} {name} {MARK}\n", server.ip()).bytes());
@@ -86,7 +129,8 @@ mod tests {
 
     #[test]
     fn the_block_is_replaced_where_it_stands() {
-        let first = with_block(b"127.0.0.1 localhost", &plane(Some("api.x"), &["198.18.0.2:443"]));
+        let first =
+            with_block(b"127.0.0.1 localhost\n", &plane(Some("api.x"), &["198.18.0.2:443"]));
         let edited = [first, b"198.18.9.9 later\n".to_vec()].concat();
         let second =
             with_block(&edited, &plane(Some("api.x"), &["198.18.0.5:443", "[fd00::5]:443"]));
@@ -122,7 +166,9 @@ mod tests {
                 &b"# BEGIN nodeproof\n"[..], b"# END nodeproof\r\n", b"::1 old # managed by nodeproof\n",
                 b"::1 a\r\n", b"# caf\xe9\n", b"\n", b"::2 api.x\n", b"# nodeproof\n",
             ]), 0..10),
+            last in prop::sample::select(vec![&b""[..], b"::3 unterminated"]),
         ) {
+            let lines = [lines, vec![last]].concat();
             let wanted = plane(Some("api.x"), &["198.18.0.2:443"]);
             let once = with_block(&lines.concat(), &wanted);
             prop_assert_eq!(&with_block(&once, &wanted), &once);

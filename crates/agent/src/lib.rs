@@ -24,6 +24,7 @@ mod place;
 pub mod responder;
 mod retry;
 mod settings;
+mod soundness;
 mod state;
 mod status;
 pub mod tpm;

@@ -241,6 +241,8 @@ fn table(status: &Status) -> String {
         .into_iter()
         .chain(status.identity_problem.clone().map(|problem| ("Identity", problem)))
         .chain(status.place_problem.clone().map(|problem| ("Moved", problem)))
+        .chain(status.credential_problem.clone().map(|problem| ("Problem", problem)))
+        .chain(status.hosts_conflicts.iter().map(|line| ("Hosts", line.clone())))
         .chain(stale)
         .chain(restarts)
         .map(|(label, value)| format!("{label:<10} {value}"));

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nodeproof_protocol::Exporter;
 use nodeproof_protocol::callback::{self, CHALLENGE_LEN};
+use nodeproof_protocol::message::Hello;
 use regex_lite::Regex;
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -61,6 +62,17 @@ impl Responder {
 pub fn interface_pattern(pattern: &str) -> Result<Regex, Error> {
     Regex::new(&format!("^(?:{pattern})$"))
         .map_err(|cause| Error::Usage(format!("--interface {pattern:?}: {cause}")))
+}
+
+/// Returns the first addresses at which the agent would answer.
+pub(crate) fn own_addresses(listen: &Listen) -> Vec<IpAddr> {
+    let mut addresses = match listen {
+        Listen::Address(address) => vec![*address],
+        Listen::Everywhere => addresses_of(".*").unwrap_or_default(),
+        Listen::Interfaces(pattern) => addresses_of(pattern).unwrap_or_default(),
+    };
+    addresses.truncate(Hello::MAX_ADDRESSES);
+    addresses
 }
 
 fn addresses_of(pattern: &str) -> Result<Vec<IpAddr>, Error> {

@@ -1,6 +1,7 @@
 //! Keeps trying through what can mend, says why it waits, and stops at once for what cannot.
 
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use nodeproof_protocol::message::Refused;
@@ -20,6 +21,21 @@ pub struct Retry<'a> {
     /// The latest reason for waiting, of each address.
     reasons: Vec<String>,
     latest_refusal: Option<Refused>,
+    pub(crate) step: Step,
+}
+
+/// What the attempt that is under way waits for.
+#[derive(Clone, Default)]
+pub(crate) struct Step(Arc<Mutex<&'static str>>);
+
+impl Step {
+    pub fn set(&self, doing: &'static str) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = doing;
+    }
+
+    fn get(&self) -> &'static str {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl<'a> Retry<'a> {
@@ -27,17 +43,32 @@ impl<'a> Retry<'a> {
     pub fn new(timeout: Duration, say: &'a (dyn Fn(&str) + Sync)) -> Self {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
         let deadline = (!timeout.is_zero()).then(|| Instant::now() + timeout.min(YEAR));
-        Self { deadline, pause: FIRST_PAUSE, say, reasons: Vec::new(), latest_refusal: None }
+        Self {
+            deadline,
+            pause: FIRST_PAUSE,
+            say,
+            reasons: Vec::new(),
+            latest_refusal: None,
+            step: Step::default(),
+        }
     }
 
-    pub async fn until_ok<T, F>(&mut self, mut step: impl FnMut() -> F) -> Result<T, Error>
+    /// `doing` names the step, should the time run out in it.
+    pub async fn until_ok<T, F>(
+        &mut self,
+        doing: &str,
+        mut step: impl FnMut() -> F,
+    ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
         loop {
-            match self.within(step()).await? {
+            match self.within(step(), || Some(format!("--timeout ran out while {doing}"))).await? {
                 Err(error) if error.can_mend() => self.reasons = vec![error.to_string()],
-                done => return done,
+                done => {
+                    self.reasons.clear();
+                    return done;
+                }
             }
             self.wait().await?;
         }
@@ -56,7 +87,10 @@ impl<'a> Retry<'a> {
         loop {
             let mut untrusted = 0;
             for (index, &server) in servers.iter().enumerate() {
-                let error = match self.within(step(server)).await? {
+                self.step.set("connecting");
+                let unfinished =
+                    || Some(format!("{server}: --timeout ran out while {}", self.step.get()));
+                let error = match self.within(step(server), unfinished).await? {
                     Ok(done) => return Ok(done),
                     Err(error) => error,
                 };
@@ -79,7 +113,7 @@ impl<'a> Retry<'a> {
 
     async fn wait(&mut self) -> Result<(), Error> {
         if self.deadline.is_none() {
-            return Err(self.gave_up());
+            return Err(self.gave_up(None));
         }
         for reason in &self.reasons {
             (self.say)(&format!("waiting: {reason}"));
@@ -87,30 +121,31 @@ impl<'a> Retry<'a> {
         // Jitter, so that machines that booted together do not come back together.
         let pause = self.pause.mul_f64(0.5 + fastrand::f64() / 2.0);
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
-        self.within(sleep(pause)).await
+        self.within(sleep(pause), || None).await
     }
 
-    async fn within<T>(&self, step: impl Future<Output = T>) -> Result<T, Error> {
+    async fn within<T>(
+        &self,
+        step: impl Future<Output = T>,
+        unfinished: impl Fn() -> Option<String>,
+    ) -> Result<T, Error> {
         match self.deadline {
-            Some(deadline) => timeout_at(deadline, step).await.map_err(|_| self.gave_up()),
+            Some(deadline) => {
+                timeout_at(deadline, step).await.map_err(|_| self.gave_up(unfinished()))
+            }
             None => Ok(step.await),
         }
     }
 
-    fn gave_up(&self) -> Error {
-        let known: Vec<_> =
-            self.reasons.iter().filter(|reason| !reason.is_empty()).cloned().collect();
-        let reasons = match known[..] {
-            [] => "The first attempt did not finish within --timeout.".into(),
-            _ => known.join("\n"),
-        };
+    fn gave_up(&self, unfinished: Option<String>) -> Error {
+        let known = self.reasons.iter().filter(|reason| !reason.is_empty()).cloned();
+        let reasons = Vec::from_iter(known.chain(unfinished)).join("\n");
         Error::GaveUp { reasons, latest_refusal: self.latest_refusal.clone() }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Mutex;
 
     use super::*;
 

@@ -36,7 +36,7 @@ pub struct Kubelet {
     pub earlier: Option<(PathBuf, PathBuf)>,
 }
 
-/// Where the agent answers the callback. It never tells the verifier, which would not believe it.
+/// Where the agent answers the callback. The verifier calls only the address that its provider has.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Listen {

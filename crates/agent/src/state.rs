@@ -58,6 +58,9 @@ pub(crate) struct State {
     /// When the API's address or the kubelet's flags last changed, which a running kubelet does not read.
     #[serde(default)]
     pub flags_changed_at: Option<Timestamp>,
+    /// See [`Self::checksum_of_credentials`].
+    #[serde(default)]
+    pub checksum: Option<Fingerprint>,
 }
 
 impl State {
@@ -87,8 +90,9 @@ impl State {
                 Some(now)
             }
         });
-        let state = Self {
+        let mut state = Self {
             version: FORMAT_VERSION,
+            checksum: None,
             shown_key: Some(shown_key),
             place: Place::of(root, &node),
             former_api_urls: BTreeSet::new(),
@@ -108,6 +112,7 @@ impl State {
             superseded: None,
             owes_attestation: false,
         };
+        state.checksum = Some(state.checksum_of_credentials());
         match earlier {
             Some(earlier) => state.following(earlier),
             None => state,
@@ -223,7 +228,7 @@ impl State {
     /// A verifier of an earlier release names no time for that; with a TPM, it is halfway to the
     /// certificate's end.
     pub fn is_due(&self, root: &Path) -> bool {
-        if self.owes_attestation {
+        if self.owes_attestation || self.is_unsound() {
             return true;
         }
         if !self.kubelet_renews() {
@@ -255,6 +260,7 @@ impl State {
     /// Whether a kubelet that starts now will get in. It reads a token only as it starts.
     pub fn is_good_for_a_boot(&self, root: &Path) -> bool {
         match self.grant.bootstrap_token {
+            _ if self.is_damaged() => kubelet::is_set_up(root),
             None => !self.is_expired(root),
             Some(_) => {
                 !self.is_past(self.renew_at) || kubelet::own_certificate(root, self).is_some()

@@ -8,8 +8,10 @@ use nodeproof_protocol::message::{Node, NodeStatus};
 use nodeproof_protocol::{AuditId, ClusterName, printable};
 use serde::Serialize;
 
-use crate::kubelet;
 use crate::state::State;
+use crate::{hosts, kubelet};
+
+pub(crate) const DAMAGED: &str = "the credentials in state.json are damaged, so the kubelet's files are left as they are; run `nodeproof-agent renew`";
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -33,6 +35,10 @@ pub struct Status {
     pub identity_problem: Option<String>,
     /// If this is not the machine that joined, or not where that was: the fix.
     pub place_problem: Option<String>,
+    /// If its credentials are damaged, or not valid yet: the fix.
+    pub credential_problem: Option<String>,
+    /// The lines of the hosts file that send the API's name elsewhere.
+    pub hosts_conflicts: Vec<String>,
     /// Whether a verifier lets its kubelet in. `None` if none was asked, or none answered.
     pub admitted: Option<bool>,
     /// Why not.
@@ -48,6 +54,7 @@ impl Status {
             && self.stale_files.is_empty()
             && self.identity_problem.is_none()
             && self.place_problem.is_none()
+            && self.credential_problem.is_none()
             && self.denial.is_none()
     }
 
@@ -93,6 +100,11 @@ impl State {
             let hours = expires_at.duration_since(self.grant.issued_at).as_hours() + 1;
             format!("once the kubelet has run for {} days: by IP, it serves the certificate that it started with", hours / 24)
         });
+        let early = |from| {
+            format!(
+                "its certificate is not valid until {from:.0}; check the verifier's clock and this machine's, and run `nodeproof-agent renew --force`"
+            )
+        };
         Status {
             cluster: self.settings.cluster.clone(),
             instance: self.claim.to_string(),
@@ -113,6 +125,11 @@ impl State {
                 .place
                 .change(root)
                 .map(|change| format!("{change}; run `nodeproof-agent renew`")),
+            credential_problem: self
+                .is_damaged()
+                .then(|| DAMAGED.into())
+                .or(self.not_valid_until().map(early)),
+            hosts_conflicts: hosts::conflicts(root, &self.control_plane),
             admitted: None,
             denial: None,
             audit_id: self.grant.audit_id.clone(),

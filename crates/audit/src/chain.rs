@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use nodeproof_protocol::AuditId;
 
-use crate::files::{make_folder, open_or_create};
+use crate::files::{make_folder, open_or_create, preallocate};
 use crate::line::{Header, Line, is_torn};
 use crate::segment::{Lines, Tail};
 use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, Stamp};
@@ -18,6 +18,8 @@ use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, Stamp};
 /// Enough to recognise what a torn line was, and small even when every byte needs an escape.
 const TORN_BYTES_KEPT: usize = 16 * 1024;
 
+/// Some hundred commands can still be recorded once the disk is full.
+const RESERVED_FOR_COMMANDS: i64 = 256 * 1024;
 /// A command holds the lock for one write.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -109,6 +111,20 @@ impl Home {
         self.folder.join(segment.to_string())
     }
 
+    /// Makes sure of disk space for commands' records, as far as there is any.
+    pub fn reserve(&self) -> Result<(), Error> {
+        let _lock = Role::Admin.lock(&self.folder)?;
+        let last = self.segments(&self.chain(Role::Admin))?.pop();
+        let path = last.map_or_else(|| self.spare(), |last| self.path(&last));
+        let file = open_or_create(&path, 0o640).map_err(Error::at(&path))?;
+        preallocate(&file, RESERVED_FOR_COMMANDS).map_err(Error::at(&path))
+    }
+
+    /// This empty file holds the reserved space until commands have begun their chain.
+    fn spare(&self) -> PathBuf {
+        self.folder.join(".admin.spare")
+    }
+
     /// Of a file's last record, which is believed only with our own signature on it: whatever is
     /// signed after it would vouch for it.
     pub fn last_record(&self, segment: &SegmentName) -> Result<Option<(Head, Timestamp)>, Error> {
@@ -182,6 +198,9 @@ impl Chain {
 
         let segment = home.segments(&name)?.pop().unwrap_or(SegmentName { chain: name, number: 1 });
         let path = home.path(&segment);
+        if role == Role::Admin && !path.exists() {
+            let _there_may_be_none = std::fs::rename(home.spare(), &path);
+        }
         let file = open_or_create(&path, 0o640).map_err(Error::at(&path))?;
         let Tail { end: len, rest, .. } = Tail::read(&file).map_err(Error::at(&path))?;
         let dirty = !rest.is_empty();
@@ -224,6 +243,15 @@ impl Chain {
             let next = SegmentName { number: self.segment.number + 1, ..self.segment.clone() };
             let path = self.home.path(&next);
             let file = open_or_create(&path, 0o640).map_err(Error::at(&path))?;
+            if Role::Admin.writes(&next.chain) {
+                match preallocate(&file, RESERVED_FOR_COMMANDS) {
+                    // The old file still has its reserved space, so it stays open.
+                    Err(cause) if cause.kind() == io::ErrorKind::StorageFull => {
+                        return std::fs::remove_file(&path).map_err(Error::at(&path));
+                    }
+                    _ => drop(self.file.set_len(self.len)),
+                }
+            }
             (self.segment, self.file, self.len) = (next, file, 0);
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use nodeproof_decision::Certificate;
-use nodeproof_protocol::{Fingerprint, NodeName};
+use nodeproof_protocol::{Fingerprint, Labels, NodeName};
 use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, Head};
@@ -40,6 +40,9 @@ pub enum Event {
         token_id: Option<String>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         findings: Vec<String>,
+        /// Absent for a kOps node.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pinned: Option<Pinned>,
     },
     /// A stock kOps node was given its group's config, with any secret for pulling images.
     Configured {
@@ -120,6 +123,17 @@ pub enum Event {
     },
     /// An empty ledger is about to be made, which has no pin and no revocation.
     LedgerCreated(Operator),
+    /// The ledger has been brought up to date from the log, and from any backup.
+    LedgerRestored {
+        /// Absent if a verifier did it by itself.
+        #[serde(flatten)]
+        by: Option<Operator>,
+        /// How many records it changed.
+        records: usize,
+        /// What the log lacked. The operator accepted that.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        gaps: Vec<String>,
+    },
     /// Damage to a chain is about to stop counting.
     ChainRetired {
         #[serde(flatten)]
@@ -140,6 +154,9 @@ pub enum Event {
         note: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         endorsement_key: Option<Fingerprint>,
+        /// Where the inventory lists a machine that has never joined.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        address: Option<IpAddr>,
     },
     Started {
         /// The hash of the config file.
@@ -180,7 +197,7 @@ pub enum Event {
 }
 
 impl Event {
-    pub const NAMES: [&str; 25] = [
+    pub const NAMES: [&str; 26] = [
         "admitted",
         "joined",
         "configured",
@@ -196,6 +213,7 @@ impl Event {
         "listing_changed",
         "migrated",
         "ledger_created",
+        "ledger_restored",
         "chain_retired",
         "operator",
         "started",
@@ -207,6 +225,24 @@ impl Event {
         "head_mismatch",
         "resumed",
     ];
+}
+
+/// What a join left in the ledger, and the rest of its record does not tell. A restore needs it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pinned {
+    /// When the join was judged.
+    pub at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub join_by: Option<Timestamp>,
+    /// The earlier client certificate that the kubelet goes on with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keeps: Option<Fingerprint>,
+    /// That certificate, if the ledger did not list it before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adopted: Option<IssuedCertificate>,
+    /// Those that the node asked for and may have.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 /// Who ran a command.

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{FallocateFlags, OFlag, fallocate};
 use tempfile::NamedTempFile;
 
 pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
@@ -34,6 +34,13 @@ pub fn no_links() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.read(true).custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits());
     options
+}
+
+/// Allocates disk blocks for the next `bytes` of a file, and leaves its length as it is. Those
+/// bytes can then be appended however full another process keeps the disk.
+pub fn preallocate(file: &File, bytes: i64) -> io::Result<()> {
+    let end = file.metadata()?.len() as i64;
+    Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, end + bytes)?)
 }
 
 /// Readers see all of it or nothing. Unless it `replaces`, a file that exists is `AlreadyExists`.

@@ -8,6 +8,7 @@
 pub mod answers;
 mod attachment;
 mod attempt;
+mod authentic;
 mod chain;
 mod checkpoint;
 mod cloud;
@@ -26,12 +27,13 @@ mod verify;
 
 pub use attachment::{Attachment, Terms};
 pub use attempt::{Attempt, Checks, Step, TpmEvidence};
+pub use authentic::{Gap, SignedChain};
 pub use chain::{Chain, Home, Role};
 pub use checkpoint::Checkpoint;
 pub use cloud::Cloud;
 pub use error::{Damage, Error};
-pub use event::{Denied, Event, IssuedCertificate, Operator, Signing};
-pub use files::{no_links, write_whole};
+pub use event::{Denied, Event, IssuedCertificate, Operator, Pinned, Signing};
+pub use files::{no_links, preallocate, write_whole};
 pub use key::{PublicKey, Signer};
 pub use line::{FORMAT_VERSION, Head, Stamp, ascii};
 pub use log::{Failure, Log, Receipt};

@@ -8,14 +8,17 @@ use std::str::FromStr;
 use jiff::Timestamp;
 use nodeproof_protocol::{AuditId, Bytes, Fingerprint, Invalid};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::{Damage, Event, PublicKey, Signer};
 
 pub const FORMAT_VERSION: u32 = 1;
 
-/// No record comes near this. It bounds what a reader holds in memory.
+/// It bounds what a reader holds in memory. A writer shortens a record that would be longer.
 pub(crate) const MAX_LINE_BYTES: usize = 1 << 20;
 
+/// Leaves space for the fields that every record has.
+const MAX_EVENT_BYTES: usize = MAX_LINE_BYTES - 16 * 1024;
 const PREV: &[u8] = br#","prev":"sha256:"#;
 const SIGNATURE: &[u8] = br#","sig":""#;
 const HASH: &[u8] = br#","hash":"sha256:"#;
@@ -40,20 +43,29 @@ pub struct Stamp {
 }
 
 #[derive(Serialize)]
-struct Written<'a> {
+struct Written<'a, E> {
     v: u32,
     chain: &'a str,
     seq: u64,
     id: &'a AuditId,
     time: Timestamp,
     #[serde(flatten)]
-    event: &'a Event,
+    event: &'a E,
     #[serde(flatten)]
     stamp: &'a Stamp,
     /// In a file's first record, so that it shows how old the files before it were.
     #[serde(skip_serializing_if = "Option::is_none")]
     prev_time: Option<Timestamp>,
     prev: Fingerprint,
+}
+
+/// Stands in for an event that is too long.
+#[derive(Serialize)]
+struct Truncated {
+    event: Value,
+    truncated: bool,
+    #[serde(flatten)]
+    fields: Map<String, Value>,
 }
 
 /// The start of a line, which says enough to sort and to skip it.
@@ -91,14 +103,55 @@ impl Head {
         let (chain, seq, prev) = (self.chain.as_str(), self.seq, self.hash);
         let written =
             Written { v: FORMAT_VERSION, chain, seq, id, time, event, stamp, prev_time, prev };
-        let json = serde_json::to_string(&written).expect("every event is a JSON object");
+        let mut json = to_ascii(&written);
+        if json.len() > MAX_EVENT_BYTES {
+            let event = &Truncated::of(event);
+            let v = FORMAT_VERSION;
+            json = to_ascii(&Written { v, chain, seq, id, time, event, stamp, prev_time, prev });
+        }
         let start = out.len();
-        out.extend(ascii(&json).as_bytes());
+        out.extend(json.as_bytes());
         out.pop(); // The closing brace comes after the hash.
         let signature = String::from(signer.sign(&out[start..]));
         out.extend([SIGNATURE, signature.as_bytes(), b"\""].concat());
         self.hash = Fingerprint::of(&out[start..]);
         out.extend([HASH, self.hash.hex().as_bytes(), b"\"}\n"].concat());
+    }
+}
+
+impl Truncated {
+    /// Shortens each text, list and map by as little as makes the whole fit.
+    fn of(event: &Event) -> Self {
+        let whole = serde_json::to_value(event).expect("every event is a JSON object");
+        let within = |most: usize| {
+            let fields = whole.as_object().into_iter().flatten().filter(|(key, _)| *key != "event");
+            let fields = fields.map(|(key, value)| (key.clone(), shortened(value, most))).collect();
+            Self { event: whole["event"].clone(), truncated: true, fields }
+        };
+        let fits = |short: &Self| to_ascii(short).len() <= MAX_EVENT_BYTES;
+        [16_384, 1024, 128].into_iter().map(within).find(fits).unwrap_or_else(|| within(0))
+    }
+}
+
+fn shortened(value: &Value, most: usize) -> Value {
+    let text = |text: &str| String::from_iter(text.chars().take(most));
+    match value {
+        Value::String(whole) => text(whole).into(),
+        Value::Array(items) => items.iter().take(most).map(|item| shortened(item, most)).collect(),
+        Value::Object(fields) => fields
+            .iter()
+            .take(most)
+            .map(|(key, value)| (text(key), shortened(value, most)))
+            .collect(),
+        Value::Null | Value::Bool(_) | Value::Number(_) => value.clone(),
+    }
+}
+
+fn to_ascii(record: &impl Serialize) -> String {
+    let json = serde_json::to_string(record).expect("every event is a JSON object");
+    match ascii(&json) {
+        Cow::Borrowed(_) => json,
+        Cow::Owned(escaped) => escaped,
     }
 }
 

@@ -8,7 +8,7 @@ use nodeproof_decision::{Prior, Voucher};
 use nodeproof_protocol::Fingerprint;
 use serde::Deserialize;
 
-use crate::{Checks, Cloud, Head, IssuedCertificate, TpmEvidence};
+use crate::{Checks, Cloud, Head, IssuedCertificate, Pinned, TpmEvidence};
 
 /// [`Event`](crate::Event) says what each field means. Every text in it may be an attacker's.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -48,6 +48,7 @@ pub struct Record {
     pub certificate: Option<IssuedCertificate>,
     pub token_id: Option<String>,
     pub findings: Vec<String>,
+    pub pinned: Option<Pinned>,
     pub reason: Option<String>,
     pub detail: String,
 
@@ -60,6 +61,8 @@ pub struct Record {
     pub kubernetes_user: Option<String>,
     pub action: String,
     pub note: Option<String>,
+    pub address: Option<IpAddr>,
+    pub endorsement_key: Option<Fingerprint>,
     pub gate: String,
     pub usage: String,
     pub credential: Option<Fingerprint>,
@@ -69,6 +72,7 @@ pub struct Record {
     pub nodes: u64,
     pub changes: BTreeMap<String, String>,
     pub records: u64,
+    pub gaps: Vec<String>,
     pub failure: String,
     pub by_a_crash: bool,
     pub head: Option<Head>,

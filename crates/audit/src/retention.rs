@@ -1,31 +1,38 @@
 //! Removing old files, so that the rest still verifies and no other removal passes for this one. Only
 //! the record takes the chain, so that a long backlog holds up no join.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
 use crate::{Error, Event, Home};
 
+/// A file that is dated this far ahead was written under a wrong clock. It goes with the next one.
+const FUTURE: Duration = Duration::from_secs(86_400);
+
 impl Home {
-    /// Removes the closed files whose records are all from before `cutoff`. With an archive, only
+    /// Removes the closed files whose records are all older than `retention`. With an archive, only
     /// those among the `archived` records that it has. `record` appends to that chain.
     pub fn prune(
         &self,
         chain: &str,
-        cutoff: Timestamp,
+        (now, retention): (Timestamp, Duration),
         archived: Option<u64>,
         record: impl Fn(Event) -> Result<(), Error>,
     ) -> Result<usize, Error> {
         let (mut closed, mut files, mut through) = (self.segments(chain)?, 0, None);
         closed.pop();
-        for segment in &closed {
+        for (segment, count) in closed.iter().zip(1..) {
             // By the signed time: a file's own is anybody's to set.
-            match self.last_record(segment)? {
-                Some((head, time))
-                    if time < cutoff && archived.is_none_or(|end| head.seq <= end) =>
-                {
-                    (files, through) = (files + 1, Some(head));
-                }
-                _ => break,
+            let Some((head, last)) = self.last_record(segment)? else { break };
+            // The clock may have been set back while the file was open.
+            let time = last.max(self.first_time(segment)?.unwrap_or(last));
+            if archived.is_some_and(|end| head.seq > end) {
+                break;
+            } else if time < now - retention {
+                (files, through) = (count, Some(head));
+            } else if time < now + FUTURE {
+                break;
             }
         }
         let Some(through) = through else { return Ok(0) };

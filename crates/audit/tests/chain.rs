@@ -226,9 +226,12 @@ fn a_cut_rewritten_or_deleted_chain_shows_only_against_a_head() {
 fn retention_leaves_a_chain_that_verifies_and_excuses_no_other_removal() {
     let folder = Folder::with_files(4, 2);
     let prune = |cutoff, archived| {
-        folder
-            .home
-            .prune(&folder.head.chain, at(cutoff), archived, |event| folder.reopen()?.record(event))
+        folder.home.prune(
+            &folder.head.chain,
+            (at(cutoff), std::time::Duration::ZERO),
+            archived,
+            |event| folder.reopen()?.record(event),
+        )
     };
     assert_eq!(prune(2, None).unwrap(), 0, "its last record is not older");
     assert_eq!(prune(99, Some(1)).unwrap(), 0, "the archive lacks it");
@@ -465,4 +468,59 @@ proptest! {
         let is_cut = before.as_bytes().starts_with(after.strip_suffix(b"\0").unwrap_or(&after));
         prop_assert!(is_cut || folder.verify(&[]).1.is_some());
     }
+}
+
+#[test]
+fn an_event_of_any_size_gives_a_record_that_verifies() {
+    let folder = Folder::with_files(1, 1);
+    let changes = |count, text: &str| {
+        (0..count).map(|n| (format!("n{n}").parse().unwrap(), text.to_owned())).collect()
+    };
+    for event in [
+        Event::InventoryRejected { detail: "\u{1f600}".repeat(2 << 20) },
+        Event::InventoryLoaded { nodes: 1, changes: changes(100_000, "was removed") },
+        Event::InventoryLoaded { nodes: 1, changes: changes(1000, &"\u{1f600}".repeat(1000)) },
+    ] {
+        folder.reopen().unwrap().record(event).unwrap();
+    }
+
+    assert_eq!(folder.verify(&[]), (4, None));
+    for line in &folder.lines(1)[1..] {
+        let record = Record::parse(line.as_bytes()).unwrap();
+        assert!(
+            line.contains("\"truncated\":true") && record.detail.len() + record.changes.len() > 100
+        );
+    }
+}
+
+#[test]
+fn only_records_that_the_key_signed_are_handed_over_and_each_gap_is_named() {
+    let read = |change: &dyn Fn(&mut Vec<String>), after| {
+        let folder = Folder::with_files(1, 5);
+        let mut lines = folder.lines(1);
+        let event = Record::parse(lines[0].as_bytes()).unwrap().event;
+        change(&mut lines);
+        fs::write(folder.file(1), lines.concat()).unwrap();
+        let (name, key, mut taken) = (&folder.head.chain, &folder.home.signer.public(), Vec::new());
+        let files = &Sources::folder(&folder.home.folder).chains().unwrap()[name];
+        let gaps = SignedChain { name, files, key }
+            .read(after, &[&event], &|_| {}, |record| taken.push(record.seq));
+        (taken, Vec::from_iter(gaps.unwrap().iter().map(|gap| (gap.first, gap.last))))
+    };
+    let forge = |from: &'static str, to: &'static str| {
+        move |lines: &mut Vec<String>| {
+            lines[2] = lines[2].replacen(from, to, 1);
+            rehash(&mut lines[2..3]);
+        }
+    };
+
+    assert_eq!(read(&|_| {}, 2), (vec![3, 4, 5], vec![]));
+    assert_eq!(read(&|lines| drop(lines.remove(2)), 0), (vec![1, 2, 4, 5], vec![(3, 3)]));
+    assert_eq!(read(&|lines| drop(lines.remove(0)), 1), (vec![2, 3, 4, 5], vec![]));
+    assert_eq!(read(&|lines| lines.push(lines[0].clone()), 0), (vec![1, 2, 3, 4, 5], vec![]));
+    assert_eq!(read(&forge("1970", "1971"), 0), (vec![1, 2, 4, 5], vec![(3, 3)]));
+    assert_eq!(
+        read(&forge("\"event\":\"", "\"event\":\"hidden_"), 0),
+        (vec![1, 2, 4, 5], vec![(1, 3)])
+    );
 }

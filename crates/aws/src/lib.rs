@@ -14,6 +14,7 @@ use aws_config::{Region, SdkConfig};
 use aws_sdk_ec2::config::{SharedCredentialsProvider, SharedHttpClient};
 use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_sdk_ec2::types::{EkPubKeyFormat, Filter, Instance, InstanceNetworkInterface};
+use aws_sdk_sts::config::endpoint::{DefaultResolver, Params, ResolveEndpoint};
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use aws_smithy_http_client::{Connector, tls};
@@ -21,6 +22,7 @@ use jiff::Timestamp;
 use nodeproof_clouds::aws::{Access, Ec2, Ec2Instance, Ec2Page, Interface, Scope};
 use nodeproof_clouds::{CallError, error_chain};
 use nodeproof_protocol::Bytes;
+use url::Url;
 
 pub use self::kms::Kms;
 
@@ -31,16 +33,23 @@ pub struct Sdk {
 }
 
 impl Sdk {
-    /// Credentials come from the SDK's usual chain, when they are first needed.
-    pub async fn new(scope: &Scope) -> Self {
-        let Access { ec2_endpoint, iam_endpoint, assume_role } = &scope.access;
+    /// Credentials come from the SDK's usual chain, when they are first needed. With the SDK set to
+    /// FIPS or dual-stack endpoints, the scope gets that host of STS.
+    pub async fn new(scope: &mut Scope) -> Self {
         let mut base = base_config(scope.region.as_str()).await;
+        if !scope.access.has_sts_endpoint
+            && let Some(url) = special_sts_endpoint(&base, scope.region.as_str()).await
+        {
+            scope.sts.url = url;
+        }
+        let Access { ec2_endpoint, iam_endpoint, assume_role, external_id, .. } = &scope.access;
         let for_sts = |base: &SdkConfig| {
             let region = Region::new(scope.sts.signing_region.to_string());
             at(base, Some(&scope.sts.url)).into_builder().region(region).build()
         };
         if let Some(role) = assume_role {
             let assumed = AssumeRoleProvider::builder(role).session_name("nodeproof");
+            let assumed = external_id.iter().fold(assumed, |assumed, id| assumed.external_id(id));
             let assumed = assumed.configure(&for_sts(&base)).build().await;
             base = base
                 .into_builder()
@@ -76,15 +85,34 @@ async fn base_config(region: &str) -> SdkConfig {
 /// answer with those of its own machine.
 fn proxy_for_tls_only() -> ProxyConfig {
     let read = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_lowercase()));
-    match read("HTTPS_PROXY").map(ProxyConfig::https) {
+    // Other programs take an address with no scheme for HTTP.
+    let with_scheme = |url: String| if url.contains("://") { url } else { format!("http://{url}") };
+    match read("HTTPS_PROXY")
+        .or_else(|_| read("ALL_PROXY"))
+        .map(with_scheme)
+        .map(ProxyConfig::https)
+    {
         Ok(Ok(proxy)) => proxy.no_proxy(read("NO_PROXY").unwrap_or_default()),
         _ => ProxyConfig::disabled(),
     }
 }
 
+async fn special_sts_endpoint(base: &SdkConfig, region: &str) -> Option<Url> {
+    let (fips, dual_stack) = (base.use_fips() == Some(true), base.use_dual_stack() == Some(true));
+    let wanted = Params::builder().region(region).use_fips(fips).use_dual_stack(dual_stack).build();
+    let wanted = wanted.ok().filter(|_| fips || dual_stack)?;
+    DefaultResolver::new().resolve_endpoint(&wanted).await.ok()?.url().parse().ok()
+}
+
 fn at(base: &SdkConfig, endpoint: Option<&impl AsRef<str>>) -> SdkConfig {
     match endpoint {
-        Some(url) => base.to_builder().endpoint_url(url.as_ref()).build(),
+        // The SDK refuses these two flags beside a URL.
+        Some(url) => base
+            .to_builder()
+            .endpoint_url(url.as_ref())
+            .use_fips(false)
+            .use_dual_stack(false)
+            .build(),
         None => base.clone(),
     }
 }

@@ -15,6 +15,8 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 const QUEUE: usize = 10_000;
 /// Well inside the time for which an agent waits for a reply.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// With pages of 1,000, these cover an account of 50,000 instances.
+const EMPTY_PAGES: usize = 50;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// After a call for this many, more are on their way; the next call waits a little longer to fill.
 const STORM: usize = 20;
@@ -136,12 +138,12 @@ impl<L: Listing> Caller<L> {
     /// All pages or an error: half a list would make live instances look absent.
     async fn list(&mut self, ids: &[String]) -> Result<Answers, CallError> {
         let (mut answers, mut token) = (Answers::new(), None);
-        // A page per ID, and some empty ones, is more than any cloud needs.
-        for _ in 0..ids.len() + 10 {
+        // EC2 may cut the list into pages before it filters, so most pages can be empty.
+        for _ in 0..ids.len() + EMPTY_PAGES {
             let page = self.call(ids, token).await?;
             answers.extend(page.found);
             token = page.next;
-            if token.is_none() {
+            if token.is_none() || ids.iter().all(|id| answers.contains_key(id)) {
                 return Ok(answers);
             }
         }
@@ -262,7 +264,7 @@ mod tests {
     async fn pages_are_followed_past_an_empty_one_and_half_a_list_is_an_error() {
         let (batcher, _) = start(|earlier, ids, token| match (earlier, token) {
             (_, None) => page(&[], Some("more")),
-            (1, Some(_)) => page(ids, None),
+            (1, Some(_)) => page(ids, Some("needless")),
             (3, Some(_)) => Err(CallError::Failed("boom".into())),
             (_, Some(_)) => page(&[], Some("for ever")),
         });

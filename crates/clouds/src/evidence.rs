@@ -13,6 +13,7 @@ pub trait Host: Sync {
     fn name(&self) -> &'static str;
 
     /// Fields of `/sys/class/dmi/id`, with their values. Any one of them gives the cloud away.
+    /// A `*` at the end of a value stands for any rest.
     fn firmware(&self) -> &'static [(&'static str, &'static str)];
 
     /// Of its metadata service.
@@ -34,7 +35,9 @@ pub fn named(name: &str) -> Option<&'static dyn Host> {
 /// Tells the cloud with no probing of the network. `read` gets a file by its path.
 pub fn detect(read: impl Fn(&str) -> Option<String>) -> Option<&'static dyn Host> {
     let says = |(field, value): &(&str, &str)| {
-        read(&format!("/sys/class/dmi/id/{field}")).is_some_and(|text| text.trim() == *value)
+        read(&format!("/sys/class/dmi/id/{field}")).is_some_and(|text| {
+            value.strip_suffix('*').map_or(text.trim() == *value, |start| text.starts_with(start))
+        })
     };
     HOSTS.iter().copied().find(|host| host.firmware().iter().any(says))
 }
@@ -59,6 +62,8 @@ mod tests {
             ("chassis_asset_tag", "7783-7084-3265-9085-8269-3286-77", Some("azure")),
             ("sys_vendor", "DigitalOcean", Some("digitalocean")),
             ("product_name", "Google Compute Engine", Some("gce")),
+            ("product_serial", "GoogleCloud-0123ABCD", Some("gce")),
+            ("chassis_asset_tag", "Samsung Cloud Platform", Some("openstack")),
             ("sys_vendor", "Hetzner", Some("hetzner")),
             ("sys_vendor", "Akamai", Some("linode")),
             ("chassis_asset_tag", "OpenStack Nova", Some("openstack")),

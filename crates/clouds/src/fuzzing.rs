@@ -30,6 +30,7 @@ fn scope() -> Option<Scope> {
         needs_roles: false,
         needs_endorsement_keys: false,
         ec2_calls_per_second: 1,
+        sts_calls_per_second: 1,
         access: Access::default(),
     })
 }

@@ -1,6 +1,6 @@
 //! Plain HTTP to a metadata service: by IP address, with no proxy and no redirects.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Empty, Limited};
@@ -15,6 +15,9 @@ use tokio::time::timeout;
 pub const LINK_LOCAL: SocketAddr =
     SocketAddr::new(IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)), 80);
 
+/// OpenStack and Hetzner have it here too, for machines with no IPv4.
+pub const LINK_LOCAL_IPV6: SocketAddr =
+    SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0xa9fe, 0xa9fe)), 80);
 /// The service is one hop away, and is there at once or not at all.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// It may have to ask elsewhere for a token or a signature. The verifier waits for ten seconds.
@@ -102,7 +105,8 @@ pub(crate) async fn fetch(
             request = request.header(*name, *value);
         }
         let request = request.body(Empty::<Bytes>::new())?;
-        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(endpoint)).await;
+        let stream =
+            timeout(CONNECT_TIMEOUT, TcpStream::connect(on_default_interface(endpoint))).await;
         let stream = stream.map_err(|_| format!("silent for {CONNECT_TIMEOUT:?}"))??;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
@@ -121,4 +125,49 @@ pub(crate) async fn fetch(
 /// A query has the binding, and would make each retry's message a new one.
 fn without_query(path: &str) -> String {
     path.split('?').next().unwrap_or_default().into()
+}
+
+/// A link-local IPv6 address needs an interface. On any other than the default route's, a pod could answer.
+fn on_default_interface(mut endpoint: SocketAddr) -> SocketAddr {
+    if let SocketAddr::V6(address) = &mut endpoint
+        && address.ip().is_unicast_link_local()
+    {
+        let read = |name| {
+            std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap_or_default()
+        };
+        address
+            .set_scope_id(default_interface(&read("ipv6_route"), &read("if_inet6")).unwrap_or(0));
+    }
+    endpoint
+}
+
+/// Takes the kernel's tables of IPv6 routes and addresses, and returns an interface's index.
+fn default_interface(routes: &str, addresses: &str) -> Option<u32> {
+    let default = |line| match Vec::from_iter(str::split_whitespace(line))[..] {
+        [_, "00", _, _, _, metric, .., name] if name != "lo" => Some((metric, name)),
+        _ => None,
+    };
+    let (_, name) = routes.lines().filter_map(default).min()?;
+    let own = addresses.lines().find(|line| line.split_whitespace().last() == Some(name))?;
+    u32::from_str_radix(own.split_whitespace().nth(1)?, 16).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_local_service_is_asked_only_on_the_interface_of_the_best_default_route() {
+        let route = |length, metric, name| {
+            format!(
+                "{0} {length} {0} 00 {0} {metric} 00000001 00000000 00000003 {name}\n",
+                "0".repeat(32)
+            )
+        };
+        let others = [route("40", "00000100", "veth1"), route("00", "ffffffff", "lo")].concat();
+        let defaults = [route("00", "00000800", "eth1"), route("00", "00000400", "eth0")].concat();
+        let addresses = "fe80 03 40 20 80 eth1\nfe80 1a 40 20 80 eth0\nfe80 04 40 20 80 veth1\n";
+        assert_eq!(default_interface(&format!("{others}{defaults}"), addresses), Some(26));
+        assert_eq!(default_interface(&others, addresses), None);
+    }
 }

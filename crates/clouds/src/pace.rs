@@ -36,7 +36,12 @@ impl Pacer {
 
     /// Waits for a turn. A caller that is turned away uses none up, so no backlog builds.
     pub async fn turn(&self, patience: Duration) -> Result<(), Busy> {
-        let wait = self.reserve(patience)?;
+        self.turns(1, patience).await
+    }
+
+    /// Waits for a turn that counts as several.
+    pub async fn turns(&self, count: u32, patience: Duration) -> Result<(), Busy> {
+        let wait = self.reserve_many(count, patience)?;
         if !wait.is_zero() {
             sleep(wait).await;
         }
@@ -58,13 +63,17 @@ impl Pacer {
 
     /// Takes a turn, and returns how long it is until then.
     pub fn reserve(&self, patience: Duration) -> Result<Duration, Busy> {
+        self.reserve_many(1, patience)
+    }
+
+    fn reserve_many(&self, count: u32, patience: Duration) -> Result<Duration, Busy> {
         let (mut next, now) = (self.next.lock().map_err(|_| Busy)?, Instant::now());
         let steady = now.max(*next);
         let wait = (steady - now).saturating_sub(self.lead);
         if wait > patience {
             return Err(Busy);
         }
-        *next = steady + self.interval;
+        *next = steady + self.interval * count;
         Ok(wait)
     }
 }

@@ -17,9 +17,14 @@ pub trait Provider: Send + Sync {
         None
     }
 
-    /// The name under which the inventory lists a machine that goes by several.
-    async fn listed_name(&self, _: &Claim) -> Option<NodeName> {
-        None
+    /// Returns the name under which the ledger knows an inventory's machine, which goes by several.
+    /// `addresses` find one that is listed only by its address.
+    async fn listed_name(
+        &self,
+        _: &Claim,
+        _addresses: &[IpAddr],
+    ) -> Result<Option<NodeName>, Refusal> {
+        Ok(None)
     }
 
     /// Finds out whose evidence this is, and that it carries the claim's binding. `dated` is the
@@ -44,6 +49,9 @@ pub trait Provider: Send + Sync {
 
     /// The answer is never older than this call.
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal>;
+
+    /// Is told how many verifiers use the cloud's quotas now, this one included.
+    fn share_with(&self, _replicas: usize) {}
 
     /// How many look-ups it serves best at once.
     fn look_ups_at_once(&self) -> usize {

@@ -39,8 +39,7 @@ impl Gone {
     /// the wrong account make a whole fleet silent, and a node that loses its pin is denied. So
     /// after silence alone, the record stays until no certificate in it is of use.
     pub fn collect(&self, record: &Record, now: Timestamp) -> Option<Record> {
-        (self.is_certain || !record.is_certified(now))
-            .then(|| Record { enrolled_key: None, ..record.clone().unpinned() })
+        (self.is_certain || !record.is_certified(now)).then(|| record.clone().collected())
     }
 }
 
@@ -56,7 +55,11 @@ struct Run {
 impl Absences {
     /// Takes in a fresh look-up of a machine.
     pub fn judge(&mut self, holder: Claim, presence: &Presence, now: Timestamp) -> Option<Gone> {
-        self.0.retain(|_, run| now.duration_since(run.last) <= LONGEST_GAP);
+        let is_unbroken = |run: &Run| now.duration_since(run.last) <= LONGEST_GAP;
+        // Old runs are dropped only when the map would grow, or a pass over a fleet would be quadratic.
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, run| is_unbroken(run));
+        }
         let gone = match presence {
             Presence::Terminated => true,
             // Stopped is not gone.
@@ -65,8 +68,10 @@ impl Absences {
                 false
             }
             Presence::NotListed => {
-                let new = Run { first: now, last: now };
-                let run = self.0.entry(holder.clone()).or_insert(new);
+                let run = self.0.entry(holder.clone()).or_insert(Run { first: now, last: now });
+                if !is_unbroken(run) {
+                    run.first = now;
+                }
                 run.last = now;
                 now.duration_since(run.first) >= SILENCE
             }

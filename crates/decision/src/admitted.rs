@@ -143,7 +143,8 @@ impl Admitted {
         self.join_by
     }
 
-    fn kept(&self) -> Option<Fingerprint> {
+    /// Returns the earlier client certificate that the kubelet goes on with.
+    pub fn kept(&self) -> Option<Fingerprint> {
         let shown = Fingerprint::of(&self.finish.adoption.as_ref()?.certificates.first()?.0);
         (self.adopted.is_some() || self.record.lists(Usage::Client, shown)).then_some(shown)
     }
@@ -151,6 +152,11 @@ impl Admitted {
     /// The token that this join makes useless.
     pub fn earlier_token(&self) -> Option<&Token> {
         self.record.token.as_ref()
+    }
+
+    /// Returns the labels that the node asked for and may have.
+    pub fn asked_labels(&self) -> &Labels {
+        &self.profile.asked_labels
     }
 
     pub fn refused_labels(&self) -> &[LabelKey] {
@@ -179,7 +185,7 @@ impl Admitted {
     /// Lists certificates that were signed after the swap, unless the pin has fallen since.
     pub fn listing_later(&self, record: Record, issued: &[Certificate]) -> Option<Record> {
         let key = record.pin_on(&self.node().name)?.identity_key;
-        (key == self.keys().identity.fingerprint() && record.revocation.is_none())
+        (key == self.keys().identity.fingerprint() && !record.is_revoked_or_removed())
             .then(|| record.listing(issued, self.at))
     }
 
@@ -197,13 +203,14 @@ impl Admitted {
             stock: None,
             join_by: self.join_by,
         };
-        let mut record = Record { token, ..self.record.clone().joining() };
+        let mut record = Record {
+            token,
+            listed_as: self.subject.instance.listed_as(),
+            ..self.record.clone().joining()
+        };
         // Where kubelets renew by themselves, a thief may have renewed a copy, so a join ends the others.
         if self.join_by.is_some() {
-            record = match self.kept() {
-                Some(held) => record.keeping(held, self.at),
-                None => record.keeping_none(),
-            };
+            record = record.keeping(self.kept(), self.at);
         }
         record.labelled.extend(self.subject.label_rules.labels_for(&pin).into_keys());
         record.pin = Some(pin);

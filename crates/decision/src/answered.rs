@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
 use nodeproof_protocol::tpm::{TpmChallenge, TpmOffer};
 use nodeproof_protocol::{AgentVersion, Binding, Claim, Fingerprint, NodeName};
+use nodeproof_tpm::Endorsement;
 use rustls_pki_types::CertificateDer;
 
 use crate::claimed::Subject;
@@ -20,6 +21,8 @@ use crate::{
 pub struct Answered {
     pub(crate) subject: Subject,
     pub(crate) challenged: Option<Challenged>,
+    /// The endorsement key that the caller offered, whether or not its group wants a TPM.
+    pub(crate) offered_tpm: Option<Fingerprint>,
 }
 
 /// What the ledger and the cluster hold now.
@@ -30,6 +33,8 @@ pub struct Circumstances<'a> {
     pub holder: Option<Holder>,
     /// If the provider says that of the holder.
     pub gone: Option<Gone>,
+    /// Other inventory machines that the caller may be. Only a first join reads them.
+    pub others: Vec<Holder>,
     /// Whether the cluster has a Node of that name. Only a first join reads it.
     pub is_registered: bool,
     pub cluster_ca: &'a [CertificateDer<'a>],
@@ -97,6 +102,9 @@ impl Answered {
         offer: Option<TpmOffer>,
         record: &Record,
     ) -> Result<Option<TpmChallenge>, Refusal> {
+        let offered =
+            offer.as_ref().and_then(|offer| Endorsement::parse(&offer.endorsement_key.0).ok());
+        self.offered_tpm = offered.map(|endorsement| endorsement.fingerprint);
         let (challenged, challenge) = self.subject.challenge(offer, record)?.unzip();
         self.challenged = challenged;
         Ok(challenge)
@@ -136,8 +144,12 @@ impl Answered {
 
         begin(Check::Revocation);
         record.check_orders(self.claim())?;
-        if record.pin.as_ref().is_some_and(|pin| pin.name != self.node().name) {
-            return Err(Refusal::LostRace);
+        match &record.pin {
+            Some(pin) if !pin.agrees_with(self.node(), self.subject.pinned_group.as_ref()) => {
+                return Err(Refusal::LostRace);
+            }
+            Some(_) => {}
+            None => self.check_is_new(&found.others, found.now)?,
         }
         let attested = self.challenged.take().zip(finish.tpm.take());
         let vouched = self.subject.vouch(attested, &found, begin);

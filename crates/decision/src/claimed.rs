@@ -22,6 +22,8 @@ pub struct Claimed {
 pub(crate) struct Subject {
     pub instance: Instance,
     pub voucher: Voucher,
+    /// The group that its record had when the node was placed.
+    pub pinned_group: Option<GroupName>,
     pub join_window: Option<Duration>,
     pub label_rules: LabelRules,
     pub tpm_rules: Arc<TpmRules>,
@@ -88,6 +90,7 @@ impl Claimed {
             join_window: group.join_window(&instance),
             instance,
             voucher,
+            pinned_group: pin.map(|pin| pin.group.clone()),
             label_rules: group.labels.clone(),
             tpm_rules: group.tpm.clone(),
             keys: self.keys,
@@ -183,7 +186,12 @@ pub(crate) fn describe(
     let primaries = &instance.primary_addresses;
     // No falling back to another family: an attacker who holds only that address would only need
     // the first one to be silent.
-    let node_ips = if group.families.is_empty() {
+    let node_ips = if group.families.is_empty()
+        && instance.fact(Instance::DUAL_STACK).is_some()
+        && primaries.len() > 1
+    {
+        primaries.clone()
+    } else if group.families.is_empty() {
         vec![*primaries.first().ok_or_else(|| Refusal::Missing("primary address".into()))?]
     } else {
         let primary = |family: &Family| {

@@ -165,6 +165,16 @@ impl DenyList {
         next
     }
 
+    /// Adds the names of `earlier` that none of `records` speaks of. A record that cannot be read
+    /// may be the one that keeps such a name out.
+    #[must_use]
+    pub fn keeping_unexplained(mut self, earlier: &Self, records: &[(Claim, Record)]) -> Self {
+        let named = BTreeSet::from_iter(records.iter().filter_map(|(_, record)| record.name()));
+        let unexplained = earlier.nodes.iter().filter(|(name, _)| !named.contains(name));
+        self.nodes.extend(unexplained.map(|(name, why)| (name.clone(), *why)));
+        self
+    }
+
     /// Makes this the successor of `earlier`. Connections are closed if it `disconnects`, or if it
     /// shuts out a machine that may have some.
     #[must_use]

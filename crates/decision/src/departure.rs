@@ -80,6 +80,10 @@ impl Departure {
         }
     }
 
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Removed, Self::Held, Self::Returned].into_iter().find(|one| one.as_str() == name)
+    }
+
     pub fn applied_to(self, record: Record, now: Timestamp) -> Record {
         let (removal, missing_since) = match self {
             Self::Removed => (Some(Removal { at: now, cause: RemovalCause::Unlisted }), None),

@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use nodeproof_protocol::Claim;
+use nodeproof_protocol::{Claim, NodeName};
 use serde::{Deserialize, Serialize};
 
 /// The result of a look-up. Not knowing is its own case: a lagging cloud lists nothing.
@@ -71,9 +71,17 @@ impl Instance {
     pub const ROLE: &str = "role";
     /// The hash of the key that the operator has listed for its TPM.
     pub const ENDORSEMENT_KEY: &str = "endorsement_key";
+    /// The name of a machine's inventory entry, if that is no longer the one in its ID.
+    pub const ENTRY: &str = "entry";
+    /// Present if the inventory says that the kubelet uses an address of each family.
+    pub const DUAL_STACK: &str = "dual_stack";
     /// Facts that become trusted labels.
     pub const ZONE: &str = "zone";
     pub const TYPE: &str = "instance_type";
+
+    pub fn listed_as(&self) -> Option<NodeName> {
+        self.fact(Self::ENTRY)?.parse().ok()
+    }
 
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.get(name).map(String::as_str)

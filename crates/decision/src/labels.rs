@@ -3,8 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use nodeproof_protocol::message::Node;
-use nodeproof_protocol::{Invalid, LabelKey, LabelValue, Labels};
+use nodeproof_protocol::{GroupName, Invalid, LabelKey, LabelValue, Labels};
 use regex_lite::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -95,7 +94,7 @@ pub(crate) fn verified(
     Subject { instance, voucher, node, .. }: &Subject,
     tpm: Option<Trust>,
 ) -> Labels {
-    of(instance, node, voucher.attestation(tpm))
+    LabelRules::verified(instance, &node.group, voucher.attestation(tpm))
 }
 
 impl Voucher {
@@ -113,18 +112,20 @@ impl Voucher {
     }
 }
 
-/// A fact that is missing, or that Kubernetes would not take as a value, gives no label.
-pub(crate) fn of(instance: &Instance, node: &Node, attestation: &str) -> Labels {
-    let values = [
-        Some(node.group.as_str()),
-        instance.fact(Instance::ZONE),
-        instance.fact(Instance::TYPE),
-        Some(attestation),
-    ];
-    let label = |(name, value): (_, Option<&str>)| {
-        Some((LabelKey::trusted(name).ok()?, value?.parse().ok()?))
-    };
-    LabelRules::VERIFIED.into_iter().zip(values).filter_map(label).collect()
+impl LabelRules {
+    /// A fact that is missing, or that Kubernetes would not take as a value, gives no label.
+    pub fn verified(instance: &Instance, group: &GroupName, attestation: &str) -> Labels {
+        let values = [
+            Some(group.as_str()),
+            instance.fact(Instance::ZONE),
+            instance.fact(Instance::TYPE),
+            Some(attestation),
+        ];
+        let label = |(name, value): (_, Option<&str>)| {
+            Some((LabelKey::trusted(name).ok()?, value?.parse().ok()?))
+        };
+        Self::VERIFIED.into_iter().zip(values).filter_map(label).collect()
+    }
 }
 
 impl fmt::Display for Taint {

@@ -38,11 +38,14 @@ mod deny_list;
 mod departure;
 mod endorsement;
 mod gate;
+pub mod history;
 mod instance;
 mod labels;
 mod located;
+mod operator;
 mod policy;
 mod prior;
+mod recognition;
 mod record;
 mod refusal;
 pub mod replay;
@@ -65,8 +68,10 @@ pub use gate::{NamePattern, NodeChange, Requester, Rollout, Unadopted};
 pub use instance::{Attestation, Instance, Presence, State, Voucher};
 pub use labels::{Effect, LabelRules, Taint};
 pub use located::Located;
+pub use operator::{Action, Command};
 pub use policy::{Condition, Family, Group, Membership, Policy};
 pub use prior::{Prior, PriorTpm};
+pub use recognition::Identifiers;
 pub use record::{
     Certificate, Holder, Pin, Profile, Record, Removal, RemovalCause, Renewal, Revocation, Tainted,
     Token, Usage,

@@ -37,6 +37,6 @@ impl Located {
         if !self.challenge.is_answered_by(answer) {
             return Err(Refusal::CallbackMismatch { dialed: self.target.address() });
         }
-        Ok(Answered { subject: self.subject, challenged: None })
+        Ok(Answered { subject: self.subject, challenged: None, offered_tpm: None })
     }
 }

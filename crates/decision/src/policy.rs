@@ -123,7 +123,7 @@ impl Policy {
 
     /// The cluster CA also signs the API server, so a kubelet's serving certificate for one of
     /// these names could pose as it.
-    pub(crate) fn is_api_name(&self, name: &DnsName) -> bool {
+    pub fn is_api_name(&self, name: &DnsName) -> bool {
         let text = name.as_str();
         Some(name) == self.api_name.as_ref()
             || matches!(text, "kubernetes" | "kubernetes.default" | "kubernetes.default.svc")

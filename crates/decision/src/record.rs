@@ -13,7 +13,7 @@ use nodeproof_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::stock::StockPin;
-use crate::{Taint, TpmPin};
+use crate::{Identifiers, Taint, TpmPin};
 
 /// Of each usage. A node that renews in a loop must not grow its record without end; an honest one
 /// has two client certificates alive.
@@ -68,6 +68,12 @@ pub struct Record {
     /// The same for an operator's removal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub readmitted_at: Option<Timestamp>,
+    /// The name of its inventory entry at its latest join, if that has been renamed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listed_as: Option<NodeName>,
+    /// What a machine with no pin is recognised by, should its inventory entry be renamed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub known_by: Option<Identifiers>,
 }
 
 /// Set by the first join.
@@ -185,6 +191,11 @@ impl Record {
         self.pin.as_ref().filter(|pin| pin.name == *name)
     }
 
+    /// Whether the machine has this name, or may have live certificates for it from an earlier pin.
+    pub fn needs_name(&self, name: &NodeName, now: Timestamp) -> bool {
+        self.name() == Some(name) || self.dropped.iter().any(|dropped| dropped.expires_at > now)
+    }
+
     pub fn tpm(&self) -> Option<&TpmPin> {
         self.pin.as_ref()?.tpm.as_ref()
     }
@@ -255,7 +266,11 @@ impl Record {
     /// Leaves on the allow-list only the client certificate that the machine holds, and those that
     /// its kubelet may be changing from or to. What was renewed from a copy ends here.
     #[must_use]
-    pub(crate) fn keeping(mut self, held: Fingerprint, now: Timestamp) -> Self {
+    pub(crate) fn keeping(mut self, held: Option<Fingerprint>, now: Timestamp) -> Self {
+        let Some(held) = held else {
+            self.certificates.retain(|listed| listed.usage != Usage::Client);
+            return self;
+        };
         let within = |time| move |renewal: &Renewal| now.duration_since(renewal.at) < time;
         let own = self.certificates.iter().find(|listed| listed.fingerprint == held);
         let previous = own.and_then(|own| own.renewal).filter(within(SWITCHING));
@@ -268,19 +283,13 @@ impl Record {
         self
     }
 
-    /// For a machine that holds none of its client certificates any more.
-    #[must_use]
-    pub(crate) fn keeping_none(mut self) -> Self {
-        self.certificates.retain(|listed| listed.usage != Usage::Client);
-        self
-    }
-
     /// Drops what a join that has passed puts an end to.
     #[must_use]
     pub(crate) fn joining(self) -> Self {
         Self {
             enrolled_at: None,
             former_name: None,
+            known_by: None,
             removal: None,
             missing_since: None,
             tainted: self.tainted.or(self.pin.is_none().then(Tainted::default)),
@@ -312,12 +321,19 @@ impl Record {
     pub fn unpinned(self) -> Self {
         Self {
             former_name: self.name().cloned(),
+            known_by: self.identifiers(),
             removal: self.removed_at().and(self.removal),
             pin: None,
             enrolled_at: None,
             missing_since: None,
             ..self.decertified()
         }
+    }
+
+    /// Drops all that is of no use once the instance is gone.
+    #[must_use]
+    pub(crate) fn collected(self) -> Self {
+        Self { enrolled_key: None, ..self.unpinned() }
     }
 
     /// Drops a former name that has nothing left to keep out.
@@ -327,7 +343,17 @@ impl Record {
             return self;
         }
         let Self { enrolled_at, enrolled_key, reinstated_at, readmitted_at, .. } = self;
-        Self { enrolled_at, enrolled_key, reinstated_at, readmitted_at, ..Self::default() }
+        let (listed_as, known_by) =
+            enrolled_key.map_or((None, None), |_| (self.listed_as, self.known_by));
+        Self {
+            enrolled_at,
+            enrolled_key,
+            reinstated_at,
+            readmitted_at,
+            listed_as,
+            known_by,
+            ..Self::default()
+        }
     }
 
     /// Takes the machine out of the cluster, though its provider may still list it.
@@ -372,6 +398,12 @@ fn after(earlier: Option<Timestamp>, now: Timestamp) -> Timestamp {
 }
 
 impl Pin {
+    /// Whether a node that was placed by an earlier read of the record would be placed the same by
+    /// this pin. `read` is the group that the record had then.
+    pub(crate) fn agrees_with(&self, node: &Node, read: Option<&GroupName>) -> bool {
+        self.name == node.name && (self.group == node.group || Some(&self.group) == read)
+    }
+
     /// The node as it was at its latest join.
     pub fn node(&self) -> Node {
         let Profile { provider_id, dns_names, addresses, .. } = self.profile.clone();

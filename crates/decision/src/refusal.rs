@@ -25,6 +25,9 @@ pub enum Refusal {
     BadSignature,
     #[error("{0}")]
     BadEvidence(String),
+    /// The cloud says the same of credentials that it has only just made.
+    #[error("{0}")]
+    UnknownCredentials(String),
     #[error("the evidence is that of {attested}")]
     EvidenceOfAnother { attested: Claim },
     #[error("group {group} does not accept this evidence from this machine: {voucher}")]
@@ -68,7 +71,7 @@ pub enum Refusal {
     #[error("the Service {service} could answer for {dialed}; change or delete it")]
     CallbackIntercepted { dialed: SocketAddr, service: String },
 
-    #[error("{why}{}", if *drops_certificates { "; its certificates are dropped" } else { "" })]
+    #[error("{why}{}", if *drops_certificates { Refusal::DECERTIFIED } else { "" })]
     Tpm { fault: TpmFault, why: String, drops_certificates: bool },
     #[error("the endorsement key {key} serves {holder}, which is not known to be gone")]
     TpmTaken { key: Fingerprint, holder: Claim },
@@ -87,6 +90,8 @@ pub enum Refusal {
     AlreadyJoined { instance: Claim, why: &'static str },
     #[error("a Node {name} exists that may be an earlier instance's; delete it if it is")]
     NodeInTheWay { name: NodeName },
+    #[error("this machine has the {by} of {instance}: {cause}")]
+    SameMachine { instance: Claim, by: &'static str, cause: Box<Refusal> },
     #[error("revoked at {at:.0}")]
     Revoked { at: Timestamp },
     #[error("an operator removed {instance} at {at:.0}")]
@@ -110,6 +115,9 @@ pub enum TpmFault {
 }
 
 impl Refusal {
+    /// Ends the `detail` of an audit record whose refusal dropped the machine's certificates.
+    pub const DECERTIFIED: &str = "; its certificates are dropped";
+
     pub(crate) fn tpm(fault: TpmFault, why: impl ToString) -> Self {
         Self::Tpm { fault, why: why.to_string(), drops_certificates: false }
     }
@@ -121,6 +129,7 @@ impl Refusal {
             Self::WrongCluster { .. } => ReasonCode::WrongCluster,
             Self::BadSignature
             | Self::BadEvidence(_)
+            | Self::UnknownCredentials(_)
             | Self::EvidenceOfAnother { .. }
             | Self::EvidenceNotAccepted { .. } => ReasonCode::EvidenceInvalid,
             Self::NotListed { .. } => ReasonCode::InstanceNotFound,
@@ -151,12 +160,17 @@ impl Refusal {
             Self::NameTaken { .. } | Self::NodeLingers { .. } | Self::NodeInTheWay { .. } => {
                 ReasonCode::NameTaken
             }
+            Self::SameMachine { cause, .. } => cause.code(),
             Self::Revoked { .. } => ReasonCode::Revoked,
             Self::Removed { .. } => ReasonCode::Removed,
             Self::RateLimited(_) => ReasonCode::RateLimited,
             Self::CloudUnavailable(_) => ReasonCode::CloudUnavailable,
             Self::LostRace | Self::Unavailable(_) => ReasonCode::Unavailable,
         }
+    }
+
+    pub fn is_retryable(&self) -> bool {
+        self.code().can_mend() || matches!(self, Self::UnknownCredentials(_))
     }
 
     /// What the caller is told: the code's advice, and at most what the caller itself sent.
@@ -172,6 +186,9 @@ impl Refusal {
             Self::AdoptionRequired { why, .. } => format!("{advice} Cause: {why}."),
             Self::NodeLingers { .. } => {
                 "The Node of this name's last holder is being deleted.".into()
+            }
+            Self::SameMachine { instance, by, cause } => {
+                format!("This machine has the {by} of {instance}. {}", cause.message())
             }
             Self::NotListed { instance } => format!("{advice} The claim was {instance}."),
             Self::IdentityConflict { instance, .. } => command("forget", instance),

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Debug;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ pub struct Cache<V> {
 struct Shared<V> {
     entries: RwLock<HashMap<String, V>>,
     is_live: watch::Sender<bool>,
+    breaks: AtomicU64,
 }
 
 impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
@@ -56,8 +58,11 @@ impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let shared =
-            Arc::new(Shared { entries: RwLock::default(), is_live: watch::Sender::new(false) });
+        let shared = Arc::new(Shared {
+            entries: RwLock::default(),
+            is_live: watch::Sender::new(false),
+            breaks: 0.into(),
+        });
         let (filled, mut task) = (shared.clone(), JoinSet::new());
         task.spawn(async move {
             let mut pause = Duration::ZERO;
@@ -65,6 +70,7 @@ impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
             loop {
                 let failure =
                     filled.follow(api.clone(), selection.clone(), &project, &changing).await;
+                filled.breaks.fetch_add(1, Ordering::Relaxed);
                 if filled.is_live.send_replace(false) || pause.is_zero() {
                     tracing::warn!("cannot watch {what}: {failure}");
                     pause = FIRST_PAUSE;
@@ -78,6 +84,11 @@ impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
 
     pub fn is_live(&self) -> bool {
         *self.shared.is_live.borrow()
+    }
+
+    /// Counts the times that the watch has failed or begun again, as it does after a restore of etcd.
+    pub fn breaks(&self) -> u64 {
+        self.shared.breaks.load(Ordering::Relaxed)
     }
 
     /// Whether it is live, or becomes so within `patience`.
@@ -115,6 +126,7 @@ impl<V: PartialEq> Shared<V> {
                 Ok(Some(Event::Apply(object))) => (key(&object), project(object)),
                 Ok(Some(Event::Delete(object))) => (key(&object), None),
                 Ok(Some(Event::Init)) => {
+                    self.breaks.fetch_add(1, Ordering::Relaxed);
                     self.is_live.send_replace(false);
                     listed.clear();
                     continue;

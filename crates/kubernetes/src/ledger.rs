@@ -54,25 +54,36 @@ pub struct Objects<E> {
     entry: PhantomData<E>,
 }
 
+pub type Cached<E> = Result<Arc<E>, Unreadable>;
+
 /// An object that cannot be read is an error for its own node, and for no other.
-pub type Cached<E> = Result<Arc<E>, Error>;
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Unreadable {
+    /// Its kind and its name.
+    pub object: String,
+    pub version: String,
+    /// If so, a later release wrote it, and it is not damaged.
+    pub is_newer: bool,
+}
+
+/// An entry with its resourceVersion.
+pub type Read<E> = Result<(E, String), Unreadable>;
 
 impl<E: Entry> Objects<E> {
     pub fn new(cluster: &Cluster) -> Self {
         Self { api: Api::all_with(cluster.client.clone(), &resource::<E>()), entry: PhantomData }
     }
 
-    /// With its resourceVersion.
-    pub async fn get(&self, name: &str) -> Result<Option<(E, String)>, Error> {
-        find(self.api.get(name)).await?.map(read).transpose()
+    pub async fn get(&self, name: &str) -> Result<Option<Read<E>>, Error> {
+        Ok(find(self.api.get(name)).await?.map(read))
     }
 
-    /// With each one's name and resourceVersion.
-    pub async fn list(&self) -> Result<Vec<(String, (E, String))>, Error> {
+    /// Returns each object under its name.
+    pub async fn list(&self) -> Result<Vec<(String, Read<E>)>, Error> {
         let named = |object: DynamicObject| {
-            Ok((object.metadata.name.clone().unwrap_or_default(), read(object)?))
+            (object.metadata.name.clone().unwrap_or_default(), read(object))
         };
-        list(&self.api, ListParams::default()).await?.into_iter().map(named).collect()
+        Ok(list(&self.api, ListParams::default()).await?.into_iter().map(named).collect())
     }
 
     /// `from` is `None` for an object that must not exist yet, and `to` for one that is to go.
@@ -123,18 +134,17 @@ fn resource<E: Entry>() -> ApiResource {
     ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, "v1", E::KIND), E::PLURAL)
 }
 
-fn read<E: Entry>(
-    DynamicObject { metadata, mut data, .. }: DynamicObject,
-) -> Result<(E, String), Error> {
-    let spec = data["spec"].take();
-    let problem = match spec["formatVersion"].as_u64() {
-        Some(FORMAT_VERSION) => match E::from_spec(spec).zip(metadata.resource_version) {
-            Some(read) => return Ok(read),
-            None => "is damaged; restore it",
-        },
-        _ => "has another format version; use a newer release",
-    };
-    Err(Error::Failed(format!("the {} {} {problem}", E::KIND, metadata.name.unwrap_or_default())))
+fn read<E: Entry>(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Read<E> {
+    let (spec, version) = (data["spec"].take(), metadata.resource_version.unwrap_or_default());
+    let format = spec["formatVersion"].as_u64();
+    match E::from_spec(spec).filter(|_| format == Some(FORMAT_VERSION)) {
+        Some(entry) => Ok((entry, version)),
+        None => Err(Unreadable {
+            object: format!("{} {}", E::KIND, metadata.name.unwrap_or_default()),
+            version,
+            is_newer: format > Some(FORMAT_VERSION),
+        }),
+    }
 }
 
 impl Entry for Holder {

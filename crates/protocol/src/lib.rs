@@ -12,6 +12,7 @@ mod key;
 mod label;
 pub mod message;
 mod name;
+pub mod pem;
 mod reason;
 mod text;
 mod token;

@@ -24,6 +24,9 @@ pub trait Request: Serialize + for<'de> Deserialize<'de> {
     type Reply: Serialize + for<'de> Deserialize<'de>;
 }
 
+/// An agent waits this long for each reply, so a verifier ends each step before that.
+pub const REPLY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(45);
+
 /// Opens a join or, with no claim, only asks for the control plane's addresses.
 #[derive(Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -35,6 +38,14 @@ pub struct Hello {
     /// Asks, with no claim, whether a machine that has joined is still admitted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub status_of: Option<StatusQuery>,
+    /// The addresses of a machine that claims an inventory's entry. They find an entry that has no
+    /// name but its address, and prove nothing. Only the first 64 are read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Hello {
+    pub const MAX_ADDRESSES: usize = 64;
 }
 
 /// What a machine holds from its latest join.

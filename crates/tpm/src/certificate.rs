@@ -6,11 +6,15 @@ use jiff::Timestamp;
 use nodeproof_protocol::Bytes;
 use serde::{Deserialize, Serialize};
 use x509_parser::certificate::X509Certificate;
+use x509_parser::error::X509Error;
 use x509_parser::extensions::ParsedExtension as Parsed;
-use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
+use x509_parser::oid_registry::{
+    OID_EC_P256, OID_NIST_EC_P384, OID_NIST_EC_P521, OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA,
+    OID_SIG_ECDSA_WITH_SHA256, OID_SIG_ECDSA_WITH_SHA384, OID_SIG_ECDSA_WITH_SHA512,
+};
 use x509_parser::x509::X509Name;
 
-use crate::{Key, Result, ensure, error};
+use crate::{Hash, Key, Result, ensure, error};
 
 /// Intel's chain, the longest known, has five.
 const MAX_INTERMEDIATES: usize = 8;
@@ -129,9 +133,13 @@ impl Search<'_> {
             ![OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(algorithm),
             "{name} signed with SHA-1"
         );
-        child
-            .verify_signature(Some(issuer.public_key()))
-            .map_err(|_| error!("the signature of {name} is wrong"))
+        match is_signed_by(child, issuer) {
+            Some(true) => Ok(()),
+            Some(false) => Err(error!("the signature of {name} is wrong")),
+            None => Err(error!(
+                "{name} signed with the algorithm {algorithm}, or has a kind of key, that is not supported"
+            )),
+        }
     }
 
     fn check_usable(&self, certificate: &X509Certificate) -> Result<()> {
@@ -156,6 +164,46 @@ impl Search<'_> {
             );
         }
         Ok(())
+    }
+}
+
+/// Returns `None` for a kind of key or of signature that is not supported.
+fn is_signed_by(child: &X509Certificate, issuer: &X509Certificate) -> Option<bool> {
+    let hashes = [
+        (OID_SIG_ECDSA_WITH_SHA256, Hash::Sha256),
+        (OID_SIG_ECDSA_WITH_SHA384, Hash::Sha384),
+        (OID_SIG_ECDSA_WITH_SHA512, Hash::Sha512),
+    ];
+    let hash = hashes
+        .into_iter()
+        .find(|(oid, _)| *oid == child.signature_algorithm.algorithm)
+        .map(|(_, hash)| hash);
+    let key = issuer.public_key();
+    let curve = key.algorithm.parameters.as_ref().and_then(|named| named.as_oid().ok());
+    macro_rules! verify_on {
+        ($curve:ident, $hash:expr) => {{
+            use $curve::ecdsa::signature::hazmat::PrehashVerifier;
+            let key =
+                $curve::ecdsa::VerifyingKey::from_sec1_bytes(&key.subject_public_key.data).ok()?;
+            let digest = $hash.of(&[child.tbs_certificate.as_ref()]);
+            let signature = $curve::ecdsa::Signature::from_der(&child.signature_value.data);
+            Some(
+                signature
+                    .is_ok_and(|signature| key.verify_prehash(digest.as_ref(), &signature).is_ok()),
+            )
+        }};
+    }
+    // ring has neither P-521 nor ECDSA with SHA-512, and TPM makers use both.
+    match (curve, hash) {
+        (Some(curve), Some(hash)) if curve == OID_NIST_EC_P521 => verify_on!(p521, hash),
+        (Some(curve), Some(Hash::Sha512)) if curve == OID_NIST_EC_P384 => {
+            verify_on!(p384, Hash::Sha512)
+        }
+        (Some(curve), Some(Hash::Sha512)) if curve == OID_EC_P256 => verify_on!(p256, Hash::Sha512),
+        _ => match child.verify_signature(Some(key)) {
+            Err(X509Error::SignatureUnsupportedAlgorithm) => None,
+            verdict => Some(verdict.is_ok()),
+        },
     }
 }
 

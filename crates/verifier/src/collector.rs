@@ -12,7 +12,7 @@ use nodeproof_decision::{Absences, Gone, Presence, Record, Refusal};
 use nodeproof_protocol::Claim;
 use tokio::sync::OnceCell;
 
-use crate::ledger::plan;
+use crate::ledger::plan::{self, Lock};
 use crate::verifier::Verifier;
 use crate::{departures, inventory};
 
@@ -33,7 +33,12 @@ pub async fn run(verifier: &Verifier, interval: Duration) {
 /// Returns whether a silence is being counted.
 async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, Refusal> {
     let mut in_clouds = BTreeMap::<_, Vec<_>>::new();
-    for (instance, record) in verifier.ledger.records().await? {
+    let listing = verifier.ledger.listing().await?;
+    // A record that cannot be read may be the one that such a lock is for.
+    if listing.unreadable.is_empty() {
+        collect_locks(verifier, &listing.records).await?;
+    }
+    for (instance, record) in listing.records {
         if record == Record::default() || has_lapsed(verifier, &record) {
             let lapse = |record: Record| Some(record.lapsed(Timestamp::now()));
             plan::edit(&*verifier.ledger, &instance, lapse).await?;
@@ -52,6 +57,35 @@ async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, R
         is_counting |= collect_from(verifier, provider, records, absences).await?;
     }
     Ok(is_counting)
+}
+
+/// Frees names and TPMs whose holder has no use for them, as after a join that broke off.
+async fn collect_locks(verifier: &Verifier, records: &[(Claim, Record)]) -> Result<(), Refusal> {
+    let (ledger, now) = (&*verifier.ledger, Timestamp::now());
+    let uses = |record: &Record, lock: &Lock| match lock {
+        Lock::Name(name) => record.needs_name(name, now),
+        Lock::Tpm(_) => lock.is_in(record),
+    };
+    let known = BTreeMap::from_iter(records.iter().map(|(instance, record)| (instance, record)));
+    for (lock, holder) in ledger.locks().await? {
+        if known.get(&holder).is_some_and(|record| uses(record, &lock)) {
+            continue;
+        }
+        let holding = ledger.lock_holding(&lock).await?;
+        if holding.holder().is_none_or(|holder| uses(&holder.record, &lock)) {
+            continue;
+        }
+        // The name goes back to the machine that it was being taken from, and keeps that one out.
+        let name = if let Lock::Name(name) = &lock { Some(name) } else { None };
+        let heir = records.iter().find(|(_, record)| name.is_some() && record.name() == name);
+        let has_node =
+            verifier.gate.as_ref().zip(name).is_some_and(|(gate, name)| gate.may_have_node(name));
+        if heir.is_some() || !has_node {
+            let heir = heir.map(|(instance, _)| instance.clone());
+            ledger.swap(plan::release(lock, holding, heir)).await?;
+        }
+    }
+    Ok(())
 }
 
 async fn collect_from(

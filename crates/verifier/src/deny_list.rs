@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use crate::config::Config;
 use crate::last_error::LastError;
-use crate::ledger::{Ledger, plan};
+use crate::ledger::{self, Ledger, Listing, plan};
 use crate::{Error, state_file};
 
 const POLL: Duration = Duration::from_secs(5);
@@ -78,11 +78,11 @@ impl DenyLists {
     /// Puts lost orders back into the ledger, and makes the list what the ledger calls for.
     pub async fn sync(&self, ledger: &dyn Ledger, force: Force) -> Result<Updated, Error> {
         let derive = |known: DenyList| async move {
-            let mut records = ledger.records().await?;
-            if restore(&known, &records, ledger).await? {
-                records = ledger.records().await?;
+            let mut listing = ledger.listing().await?;
+            if restore(&known, &listing.records, ledger).await? {
+                listing = ledger.listing().await?;
             }
-            Ok(self.derived(&known, &records))
+            Ok(self.derived(&known, &listing))
         };
         self.update(force, derive).await
     }
@@ -120,8 +120,8 @@ impl DenyLists {
     async fn refresh(&self, ledger: &dyn Ledger) -> Result<(), Error> {
         let is_due = self.cluster.is_some() && self.latest().age(Timestamp::now()) >= HEARTBEAT;
         let mut updated = self.merge(Force::Nothing).await?;
-        let (known, records) = (&updated.list, ledger.recent_records().await?);
-        if !lost(known, &records).is_empty() || self.derived(known, &records) != *known {
+        let (known, listing) = (&updated.list, ledger.recent_listing().await?);
+        if !lost(known, &listing.records).is_empty() || self.derived(known, &listing) != *known {
             updated = self.sync(ledger, Force::Nothing).await?;
         } else if is_due && known.age(Timestamp::now()) >= HEARTBEAT {
             updated = self.merge(Force::Serial).await?;
@@ -164,8 +164,9 @@ impl DenyLists {
         Err(ApiError::Conflict.into())
     }
 
-    fn derived(&self, known: &DenyList, records: &[(Claim, Record)]) -> DenyList {
-        known.derived(records, &self.rollout, self.enforces, Timestamp::now())
+    fn derived(&self, known: &DenyList, Listing { records, unreadable }: &Listing) -> DenyList {
+        let list = known.derived(records, &self.rollout, self.enforces, Timestamp::now());
+        if unreadable.is_empty() { list } else { list.keeping_unexplained(known, records) }
     }
 
     fn lock(&self) -> MutexGuard<'_, Arc<DenyList>> {
@@ -192,8 +193,14 @@ async fn restore(
 ) -> Result<bool, Error> {
     let lost = lost(list, records);
     for instance in &lost {
-        if plan::edit(ledger, instance, |record| list.repair(instance, &record)).await?.is_some() {
-            tracing::warn!(%instance, "the ledger had lost its revocation or removal; put it back");
+        match plan::edit(ledger, instance, |record| list.repair(instance, &record)).await {
+            Ok(Some(_)) => {
+                tracing::warn!(%instance, "the ledger had lost its revocation or removal; put it back")
+            }
+            // A record that cannot be read lets nobody in, and the list keeps its order.
+            Ok(None) | Err(ledger::Error::DamagedObject { .. } | ledger::Error::NewerObject(_)) => {
+            }
+            Err(error) => return Err(error.into()),
         }
     }
     Ok(!lost.is_empty())

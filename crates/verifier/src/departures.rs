@@ -8,7 +8,9 @@ use nodeproof_audit::Event;
 use nodeproof_decision::{Departure, Record, Refusal, Sighting, departures};
 use nodeproof_protocol::Claim;
 
-use crate::ledger::plan;
+use crate::Error;
+use crate::last_error::LastError;
+use crate::ledger::{Listing, plan};
 use crate::verifier::Verifier;
 
 const POLL: Duration = Duration::from_secs(3);
@@ -17,12 +19,21 @@ pub const HELD: &str = "missing from their provider with many others, and so not
 
 /// For the inventory. A cloud's machines are seen to by the collector.
 pub async fn run(verifier: &Verifier) {
+    let mut last_error = LastError::default();
     loop {
         tokio::time::sleep(POLL).await;
-        let Ok(records) = verifier.ledger.recent_records().await else { continue };
+        let Ok(Listing { records, unreadable }) = verifier.ledger.recent_listing().await else {
+            continue;
+        };
+        if let Some(problem) = last_error
+            .if_new(unreadable.first().map_or(Ok(()), |first| Err(Error::from(first.clone()))))
+        {
+            tracing::error!(records = unreadable.len(), "{problem}");
+        }
         let held = records.iter().filter(|(_, record)| record.missing_since.is_some());
         verifier.journal.metrics.removals_held(held.count());
         let (Some(inventory), mut seen) = (&verifier.inventory, Vec::new()) else { continue };
+        inventory.follow(&records).await;
         for (instance, record) in records {
             if let Claim::Inventory { name } = &instance {
                 let is_listed = inventory.is_listed(name, &record).await;

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Error {
     /// Refused, or a check failed.
     #[error("{0}")]

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use crate::Error;
 use crate::commands::audit::reconcile::api_log::Uses;
 use crate::config::Config;
-use crate::inventory::format;
+use crate::inventory::{files, format};
 use crate::yaml::Source;
 
 static CONFIG: LazyLock<Config> = LazyLock::new(|| {
@@ -21,7 +21,8 @@ pub fn config(bytes: &[u8]) {
 
 pub fn inventory(bytes: &[u8]) {
     for name in ["file", "file.yaml"] {
-        check(format::parse(Path::new(name), bytes, &CONFIG.inventory), name);
+        let source = files::decode(Path::new(name), bytes);
+        check(format::parse(&source, &CONFIG.inventory, &mut files::Files::default()), name);
     }
 }
 

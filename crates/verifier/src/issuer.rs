@@ -98,6 +98,10 @@ impl Issuer {
                     let der = sign(ca, admitted, usage, Validity { lifetime, ..self.validity });
                     let der =
                         der.map_err(|cause| Refusal::Unavailable(format!("cannot sign: {cause}")))?;
+                    if usage == Usage::Serving && !ca.is_within_constraints(&der) {
+                        let node = &admitted.node().name;
+                        tracing::warn!(%node, "its serving certificate is outside the cluster CA's name constraints, so no client will verify it");
+                    }
                     credentials.add(usage, &der, &ca.intermediates)?;
                 }
             }

@@ -3,9 +3,9 @@
 //! Each step takes the stage that the one before it left, and puts the next in its place only if
 //! it passes. So after a refusal, or a request out of order, no later step can run.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Cloud, Step};
@@ -30,6 +30,9 @@ use crate::trail::Shown;
 use crate::turns::Turn;
 use crate::verifier::Verifier;
 
+/// Issuing cannot be broken off, so it begins only with this much time left.
+const ISSUING: Duration = Duration::from_secs(15);
+
 pub struct Join {
     verifier: Arc<Verifier>,
     began: Instant,
@@ -37,6 +40,8 @@ pub struct Join {
     attempt: Attempt,
     /// The claimed machine's Node, if it has one. It is told of a refusal.
     known_as: Option<NodeName>,
+    /// Where the caller says that it is, and where it calls from. They only point to an entry.
+    addresses: Vec<IpAddr>,
     stage: Stage,
 }
 
@@ -60,7 +65,14 @@ struct Read {
 impl Join {
     pub fn new(verifier: Arc<Verifier>, source: SocketAddr, exporter: Exporter) -> Self {
         let (attempt, stage) = (Attempt::from_source(source), Stage::Connected(exporter));
-        Self { verifier, began: Instant::now(), attempt, known_as: None, stage }
+        Self {
+            verifier,
+            began: Instant::now(),
+            attempt,
+            known_as: None,
+            addresses: vec![source.ip()],
+            stage,
+        }
     }
 
     pub async fn hello(&mut self, hello: Hello) -> Result<Welcome, Refusal> {
@@ -68,7 +80,8 @@ impl Join {
             return Err(out_of_order());
         };
         let Verifier { policy, providers, .. } = &*self.verifier;
-        let Hello { cluster, agent_version, claim, status_of, .. } = hello;
+        let Hello { cluster, agent_version, claim, status_of, addresses, .. } = hello;
+        self.addresses.extend(addresses.into_iter().take(Hello::MAX_ADDRESSES));
         self.attempt.agent_version = Some(agent_version);
         self.attempt.instance = claim.as_ref().map(Claim::to_string);
         self.attempt.checks.begin(Check::Cluster);
@@ -108,7 +121,7 @@ impl Join {
         let mut claimed = Claimed::check(session, keys, &signature.0, policy)?;
         attempt.checks.pass();
         let provider = providers.of(claimed.claim())?;
-        if let Some(name) = provider.listed_name(claimed.claim()).await {
+        if let Some(name) = provider.listed_name(claimed.claim(), &self.addresses).await? {
             claimed = claimed.listed_as(name);
             attempt.instance = Some(claimed.claim().to_string());
         }
@@ -186,16 +199,22 @@ impl Join {
     }
 
     /// Must run to its end: dropped halfway, it would leave an outcome with no record.
-    pub async fn finish(&mut self, finish: Finish) -> Result<Grant, Refusal> {
+    pub async fn finish(
+        &mut self,
+        finish: Finish,
+        deadline: tokio::time::Instant,
+    ) -> Result<Grant, Refusal> {
         let Stage::Answered(answered, offer, _place) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
         self.attempt.step = Step::Finish;
         let verifier = self.verifier.clone();
-        let mut turn = verifier.limits.finishing().await?;
+        let deadline = deadline - ISSUING;
+        let mut turn = by(deadline, verifier.limits.finishing()).await?;
         // Boxed, so that those who wait for a turn need no room for it.
         Box::pin(async {
-            let (admitted, read) = self.judge(*answered, offer, finish, &mut turn).await?;
+            let (admitted, read) =
+                by(deadline, self.judge(*answered, offer, finish, &mut turn)).await?;
             self.issue(admitted, read).await
         })
         .await
@@ -209,12 +228,13 @@ impl Join {
         finish: Finish,
         turn: &mut Turn<'_>,
     ) -> Result<(Admitted, Read), Refusal> {
-        let Verifier { ledger, issuer, journal, gate, deny_lists, outages, .. } = &*self.verifier;
+        let Verifier { ledger, issuer, journal, gate, inventory, outages, .. } = &*self.verifier;
         let name = answered.node().name.clone();
-        let (mut record, holding) =
-            tokio::try_join!(ledger.record(answered.claim()), ledger.holding(&name))?;
-        // The ledger may just have been restored.
-        record.value = deny_lists.latest().repaired(answered.claim(), record.value);
+        let (record, holding) = self.verifier.read_for_join(answered.claim(), &name).await?;
+        let others = match inventory.as_ref().filter(|_| record.value.pin.is_none()) {
+            Some(inventory) => inventory.resembling(&answered).await?,
+            None => Vec::new(),
+        };
         let registered = match gate.as_ref().filter(|_| record.value.pin.is_none()) {
             Some(gate) => gate.cluster.node(&name).await?,
             None => None,
@@ -240,6 +260,7 @@ impl Join {
             record: record.value,
             gone: turn.lent_during(gone).await?,
             holder: holding.holder().cloned(),
+            others,
             is_registered: registered.is_some(),
             cluster_ca: &issuer.cluster_ca,
             agent_version: self.attempt.agent_version.clone(),
@@ -324,7 +345,7 @@ impl Join {
         }
         Refused {
             reason: code.to_string(),
-            retry: code.can_mend(),
+            retry: refusal.is_retryable(),
             message: refusal.message(),
             audit_id,
             retry_after: code.retry_after(),
@@ -350,7 +371,8 @@ impl Join {
             Some(kind) => turn.lent_during(providers.of(own)?.endorsement_key(own, &kind)).await?,
             None => None,
         };
-        let (lock, holding) = (Lock::Tpm(key), ledger.tpm_holding(key).await?);
+        let lock = Lock::Tpm(key);
+        let holding = ledger.lock_holding(&lock).await?;
         let gone =
             turn.lent_during(self.verifier.is_gone(holding.holder(), own, &lock, false)).await?;
         Ok((
@@ -358,6 +380,16 @@ impl Join {
             Some((lock, holding)),
         ))
     }
+}
+
+/// Each wait of a step has its own limit, and together they could outlast the agent's.
+pub async fn by<T>(
+    deadline: tokio::time::Instant,
+    step: impl Future<Output = Result<T, Refusal>>,
+) -> Result<T, Refusal> {
+    let late =
+        |_| Refusal::RateLimited("the waits of this step together took all of its time".into());
+    tokio::time::timeout_at(deadline, step).await.map_err(late)?
 }
 
 fn out_of_order() -> Refusal {

@@ -27,6 +27,7 @@ mod metrics;
 mod outages;
 mod pki;
 mod providers;
+mod restore;
 mod s3;
 mod server;
 mod state_file;

@@ -71,8 +71,9 @@ impl Providers {
 
 #[cfg(feature = "aws")]
 async fn aws(scope: &Scope) -> Result<Arc<dyn Provider>, Error> {
-    let sdk = nodeproof_aws::Sdk::new(scope).await;
-    Ok(Arc::new(nodeproof_clouds::aws::Aws::new(scope.clone(), sdk).map_err(Error::Usage)?))
+    let mut scope = scope.clone();
+    let sdk = nodeproof_aws::Sdk::new(&mut scope).await;
+    Ok(Arc::new(nodeproof_clouds::aws::Aws::new(scope, sdk).map_err(Error::Usage)?))
 }
 
 #[cfg(not(feature = "aws"))]

@@ -1,15 +1,16 @@
 //! What all joins share, and its upkeep.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
-use nodeproof_decision::{Absences, CallbackTarget, Diversion, Policy, Refusal};
+use nodeproof_decision::{Absences, CallbackTarget, Diversion, Policy, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
-use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::message::ControlPlane;
+use nodeproof_protocol::{Claim, NodeName};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -18,16 +19,18 @@ use crate::deny_list::DenyLists;
 use crate::gate::Gate;
 use crate::inventory::Inventory;
 use crate::issuer::Issuer;
-use crate::ledger::{self, Ledger};
+use crate::ledger::{self, Holding, Ledger, Stored};
 use crate::limits::Limits;
 use crate::outages::Outages;
 use crate::pki::Authorities;
 use crate::providers::Providers;
-use crate::trail::{Journal, SUMMARY_PERIOD, Upkeep};
+use crate::restore::Recovery;
+use crate::trail::{Journal, SUMMARY_PERIOD, Upkeep, blocking};
 use crate::{Error, callback, collector, departures};
 
 const TICK: Duration = Duration::from_secs(1);
 const READINESS_POLL: Duration = Duration::from_secs(5);
+const RESERVE_POLL: Duration = Duration::from_secs(5);
 
 pub struct Verifier {
     pub policy: Policy,
@@ -45,6 +48,9 @@ pub struct Verifier {
     /// With a `kubernetes` section.
     pub gate: Option<Arc<Gate>>,
     trail: Upkeep,
+    recovery: Arc<Recovery>,
+    /// The path of an embedded ledger.
+    embedded: Option<PathBuf>,
     pub inventory: Option<Arc<Inventory>>,
     collect_every: Duration,
     /// Of the CA that ends first.
@@ -59,20 +65,30 @@ impl Verifier {
         authorities: Authorities,
         cluster: Option<Cluster>,
     ) -> Result<Self, Error> {
+        let embedded = (!config.has_ledger_in_cluster()).then(|| config.paths.ledger.clone());
+        if let Some(path) = embedded.as_ref().filter(|path| path.exists()) {
+            ledger::reserve::fill(path);
+        }
         let ledger = ledger::open(config, cluster.as_ref())?;
         let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref()));
-        if !config.has_ledger_in_cluster() {
+        let journal = Arc::new(Journal::open(config)?);
+        journal.reserve();
+        let recovery = Arc::new(Recovery::new(config, ledger.clone(), journal.clone()));
+        let trail = Upkeep::new(config, journal.clone(), ledger.clone(), recovery.clone()).await?;
+        // A ledger in the cluster waits for its first use, since the API server may still be down.
+        if embedded.is_some() {
+            recovery.catch_up().await?;
             deny_lists.restore_orders(&*ledger).await?;
         }
-        crate::trail::check_revocations(config, &*ledger).await?;
-        if !config.has_ledger_in_cluster() {
-            ledger::reserve::fill(&config.paths.ledger);
-        }
-        let journal = Arc::new(Journal::open(config)?);
-        let trail = Upkeep::new(config, journal.clone(), ledger.clone()).await?;
         let open = |path| {
-            Inventory::open(path, &config.inventory, &config.paths.state, journal.clone())
-                .map(Arc::new)
+            Inventory::open(
+                path,
+                &config.inventory,
+                &config.paths.state,
+                journal.clone(),
+                ledger.clone(),
+            )
+            .map(Arc::new)
         };
         let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
         let providers =
@@ -80,13 +96,8 @@ impl Verifier {
 
         journal.metrics.ca_expires("join", authorities.join.expires_at);
         journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);
-        let listed = config.paths.inventory.as_ref().and_then(|path| std::fs::read(path).ok());
-        let started = journal
-            .note(Event::Started {
-                config: config.hash,
-                inventory: listed.as_deref().map(Fingerprint::of),
-            })
-            .await;
+        let listed = OptionFuture::from(inventory.as_deref().map(Inventory::hash)).await;
+        let started = journal.note(Event::Started { config: config.hash, inventory: listed }).await;
         started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
         let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
         let join_ca = authorities.join.clone();
@@ -117,6 +128,8 @@ impl Verifier {
             deny_lists,
             outages: Outages::open(&config.paths),
             trail,
+            recovery,
+            embedded,
             inventory,
             collect_every: config.collect_every,
             ca_expires_at,
@@ -130,6 +143,10 @@ impl Verifier {
         let any_name = "readyz".parse().expect("this is a node name");
         let _turn = self.limits.probe().await;
         self.ledger.holder(&any_name).await.map_err(|_| "the ledger cannot be read")?;
+        self.recovery
+            .catch_up()
+            .await
+            .map_err(|_| "the ledger cannot be checked against the audit log")?;
         let is_ledger_live = self.ledger.cached(&any_name).is_none_or(|cached| cached.is_live);
         if !is_ledger_live || self.gate.as_ref().is_some_and(|gate| !gate.is_live()) {
             return Err("the cluster cannot be watched");
@@ -138,6 +155,33 @@ impl Verifier {
             return Err("a CA has expired");
         }
         Ok(())
+    }
+
+    /// Reads a machine's record and its name's holder, with all that a restore may have taken back.
+    pub async fn read_for_join(
+        &self,
+        instance: &Claim,
+        name: &NodeName,
+    ) -> Result<(Stored<Record>, Holding), Refusal> {
+        let read =
+            || async { tokio::try_join!(self.ledger.record(instance), self.ledger.holding(name)) };
+        let read = self.recovery.read(read).await;
+        let (mut record, holding) =
+            read.map_err(|error| Refusal::Unavailable(error.to_string()))?;
+        // Another replica's log may have the order.
+        record.value = self.deny_lists.latest().repaired(instance, record.value);
+        Ok((record, holding))
+    }
+
+    /// Returns how many verifiers serve this cluster, by its control-plane hosts or its advertised addresses.
+    fn replicas(&self) -> usize {
+        let Some(gate) = self.gate.as_ref().filter(|_| self.embedded.is_none()) else { return 1 };
+        let advertised = self
+            .control_plane
+            .verifiers
+            .iter()
+            .filter(|at| at.is_ipv4() == self.control_plane.verifiers[0].is_ipv4());
+        gate.replicas(self.port).len().max(advertised.count()).max(1)
     }
 
     /// What agents are told.
@@ -169,11 +213,28 @@ impl Verifier {
                 collector::run(self, self.collect_every),
                 departures::run(self),
                 self.deny_lists.run(&*self.ledger),
-                self.note_readiness()
+                self.note_readiness(),
+                self.recovery.run(),
+                self.keep_reserves()
             )
         });
         let gate = OptionFuture::from(self.gate.as_ref().map(|gate| gate.run(until)));
         tokio::join!(self.tick(until), work, gate, self.trail.run(until));
+    }
+
+    async fn keep_reserves(&self) {
+        loop {
+            tokio::time::sleep(RESERVE_POLL).await;
+            let (journal, embedded) = (self.journal.clone(), self.embedded.clone());
+            let fill = move || {
+                journal.reserve();
+                if let Some(path) = embedded {
+                    ledger::reserve::fill(&path);
+                }
+                Ok(())
+            };
+            let _nothing_to_report = blocking(fill).await;
+        }
     }
 
     async fn note_readiness(&self) {
@@ -189,6 +250,8 @@ impl Verifier {
         let mut summarised = Instant::now();
         while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
             self.journal.tick().await;
+            let replicas = self.replicas();
+            self.providers.iter().for_each(|(_, provider)| provider.share_with(replicas));
             if let Some(inventory) = &self.inventory {
                 inventory.refresh().await;
             }

@@ -163,7 +163,6 @@ fn a_ca_that_cannot_work_is_refused_at_the_start() {
             "-newkey ed25519 -nodes -subj /CN=a -addext keyUsage=digitalSignature",
             "not that of a CA",
         ),
-        ("-newkey ed25519 -nodes -subj /DC=a/DC=b/CN=c", "repeats an attribute"),
         ("-newkey ed25519 -passout pass:secret -subj /CN=a", "no passphrase"),
         ("-newkey rsa:1024 -nodes -subj /CN=a", "2048 to 4096"),
     ] {

@@ -1,6 +1,10 @@
 //! Kills and faults at exact system calls, by strace.
 
+use std::fs::File;
+use std::io::Write;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use nix::sys::signal::Signal;
 use nodeproof_tests::lab::{FakeAws, FakeInstance, Lab};
@@ -166,11 +170,32 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
     fill("state/junk");
     worker.renew().fails(3, "unavailable");
     assert_eq!(site.readiness(), "the audit log cannot be written: its disk is full");
-    site.run("nodes revoke worker-1").ok();
-    assert_eq!(site.run("nodes show worker-1 --json").json()["state"], "revoked");
-
-    verifier.stop().ok();
-    fill("state/more-junk");
-    site.run("nodes revoke inventory/worker-2").ok();
+    site.run("check").fails(1, "its disk is full");
+    // Another process takes each block as soon as it is free.
+    let (mut junk, is_done) = (
+        File::options().append(true).open(site.path("state/junk")).unwrap(),
+        AtomicBool::new(false),
+    );
+    let revoke = |n| {
+        site.run(&format!("nodes revoke inventory/worker-{n}")).ok();
+        assert_eq!(
+            site.run(&format!("nodes show inventory/worker-{n} --json")).json()["state"],
+            "revoked"
+        );
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let start = Instant::now();
+            while !is_done.load(Ordering::Relaxed) && start.elapsed().as_secs() < 60 {
+                let _ = junk.write_all(&[1; 4096]);
+            }
+        });
+        (1..=10).for_each(revoke);
+        verifier.stop().ok();
+        (11..=20).for_each(revoke);
+        is_done.store(true, Ordering::Relaxed);
+    });
+    assert_eq!(site.records("operator").len(), 20);
+    drop(junk);
     Command::new("umount").arg(site.path("state")).run().ok();
 }

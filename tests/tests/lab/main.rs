@@ -1,10 +1,13 @@
 //! Tests in the lab. They need root and the programs that `tests/run` installs.
 
 mod admission;
+mod ansible;
 mod approver;
 mod audit;
 mod aws;
 mod builds;
+mod certificates;
+mod clocks;
 mod clouds;
 mod cluster;
 mod crashes;
@@ -24,6 +27,7 @@ mod proxies;
 mod recovery;
 mod renewal;
 mod replicas;
+mod restore;
 mod revocation;
 mod rollout;
 mod tpm;

@@ -205,3 +205,26 @@ async fn the_agent_starts_with_a_cheap_key_exchange_and_no_caller_can_pick_a_dea
         assert!(failure.contains(error), "{group:?}: {failure}");
     }
 }
+
+#[test]
+fn a_config_is_read_up_to_its_limits_and_refused_past_them() {
+    let site = nodeproof_tests::Site::init(&nodeproof_tests::Subnet::fresh().host(1), "");
+    let config = site.read("nodeproof.yaml");
+    let groups = |count| (1..count).map(|n| format!("  - name: group-{n}\n")).collect::<String>();
+    let alias = format!(
+        "  - {{name: g, allowed_labels: [&a {}, {}]}}\n",
+        "a".repeat(1 << 20),
+        "*a,".repeat(5000)
+    );
+
+    site.write("nodeproof.yaml", &(config.clone() + &groups(10_000)));
+    site.run("check").ok();
+    for (more, words) in [
+        (groups(10_001), "10,000 groups"),
+        (alias, "docs/limits.md"),
+        ("#".repeat(9 << 20), "8 MiB"),
+    ] {
+        site.write("nodeproof.yaml", &(config.clone() + &more));
+        site.run("check").fails(2, words);
+    }
+}

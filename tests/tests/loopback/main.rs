@@ -1,6 +1,7 @@
 //! The two binaries on loopback. These tests need no root and no other program.
 
 mod addresses;
+mod agent_files;
 mod answers;
 mod bad_input;
 mod credential;
@@ -10,6 +11,8 @@ mod inventory;
 mod join;
 mod manual;
 mod nodes;
+mod renames;
+mod restore;
 mod serve;
 mod threats;
 mod tpm_files;

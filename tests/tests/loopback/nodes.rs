@@ -87,48 +87,33 @@ fn a_note_stays_text() {
 #[test]
 fn with_no_audit_log_a_machine_can_be_kept_out_but_not_let_in() {
     let World { site, worker, .. } = &World::start();
-    std::fs::create_dir(site.path("audit/.admin.lock")).unwrap();
+    nodeproof_tests::wait_until("a folder is in the lock's place", || {
+        let _ = std::fs::remove_file(site.path("audit/.admin.lock"));
+        std::fs::create_dir(site.path("audit/.admin.lock")).is_ok()
+    });
     site.run("nodes revoke worker-1").fails(3, "is revoked, but that is not recorded");
     site.run("nodes reinstate worker-1").fails(2, "audit log");
     worker.join().fails(1, "revoked");
 }
 
 #[test]
-fn an_older_ledger_lifts_no_revocation() {
+fn of_two_orders_that_race_the_ledger_ends_in_the_one_that_is_recorded_last() {
     let World { site, worker, verifier, .. } = World::start();
     worker.join().ok();
     verifier.stop().ok();
-    let backup = std::fs::read(site.path("ledger.db")).unwrap();
-    for order in ["revoke worker-1", "revoke inventory/b", "revoke inventory/c", "reinstate c"] {
-        site.run(&format!("nodes {order}")).ok();
+    let state = || site.run("nodes show worker-1 --json").json()["state"].take();
+
+    for _ in 0..30 {
+        let both = ["revoke", "reinstate"]
+            .map(|order| site.command(&format!("nodes {order} worker-1")).start());
+        both.into_iter().for_each(|order| drop(order.wait().ok()));
+        let last = site.records("operator").pop().unwrap();
+        assert_eq!(state(), if last["action"] == "revoke" { "revoked" } else { "joined" });
     }
-    std::fs::write(site.path("ledger.db"), &backup).unwrap();
-    let verifier = site.serve();
-    worker.renew().fails(1, "revoked");
-    let states = ["inventory/b", "inventory/c"]
-        .map(|name| site.run(&format!("nodes show {name} --json")).json()["state"].take());
-    assert_eq!(states, ["revoked", "not_joined"]);
-    verifier.stop().ok();
 
-    // With the deny list lost too, the log is the last to know.
-    std::fs::write(site.path("ledger.db"), backup).unwrap();
-    std::fs::remove_file(site.path("deny-list.json")).unwrap();
-
-    for command in ["check", "serve"] {
-        site.run(command).fails(2, "are revoked: inventory/b, inventory/worker-1. For each");
-    }
-    site.run("nodes reinstate inventory/b").ok();
-    site.run("serve").fails(2, "are revoked: inventory/worker-1. For each");
-    site.run("nodes revoke worker-1").ok();
-    let verifier = site.serve();
-    worker.renew().fails(1, "revoked");
-
-    verifier.stop().ok();
-    site.write("ledger.db", &"junk".repeat(100));
-    site.run("check").fails(2, "restore it as docs/recovery.md says");
-    std::fs::remove_file(site.path("ledger.db")).unwrap();
-    site.run("ledger create").ok();
-    site.run("check").ok();
+    let before = state();
+    site.serve().stop().ok();
+    assert_eq!((state(), site.records("ledger_restored").len()), (before, 0));
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! The files that kubeadm and the kubelet wrote from what the agent gave them. Only those values
 //! are brought up to date, and every other byte stays.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::{KUBECONFIG, flags, is_ours};
@@ -9,13 +8,18 @@ use crate::state::State;
 
 const KUBEADM_FLAGS: &str = "var/lib/kubelet/kubeadm-flags.env";
 
-/// Each file that must change, with its new content and its mode.
-pub fn edits(root: &Path, state: &State) -> Vec<(PathBuf, String, u32)> {
+/// Each file that must change, with its new content.
+pub fn edits(root: &Path, state: &State) -> Vec<(PathBuf, Vec<u8>)> {
     let edit = |file: &str, change: &dyn Fn(&str) -> String| {
         let path = root.join(file).canonicalize().ok().filter(|path| !is_ours(path))?;
-        let before = std::fs::read_to_string(&path).ok()?;
-        let (after, mode) = (change(&before), path.metadata().ok()?.permissions().mode() & 0o777);
-        (after != before).then_some((path, after, mode))
+        let before = std::fs::read(&path).ok()?;
+        // A line that is a comment, or is not UTF-8, is not one that has our values.
+        let line = |line: &[u8]| match str::from_utf8(line) {
+            Ok(text) if !text.trim_start().starts_with('#') => change(text).into_bytes(),
+            _ => line.into(),
+        };
+        let after = Vec::from_iter(before.split_inclusive(|byte| *byte == b'\n').flat_map(line));
+        (after != before).then_some((path, after))
     };
     let mut edits = Vec::new();
     if state.kubelet_renews() {

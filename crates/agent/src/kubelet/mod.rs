@@ -35,6 +35,10 @@ const DISCOVERY: &str = "etc/kubernetes/nodeproof-discovery.conf";
 pub fn install(root: &Path, state: &State) -> Result<bool, Error> {
     // The hosts file is other people's too. Trouble with it must not hold back the credentials.
     let hosts = hosts::ensure(root, &state.control_plane);
+    // The kubelet's files may be the only good copy of what the state had.
+    if state.is_damaged() {
+        return hosts;
+    }
     let mut changed = false;
     if state.kubelet_renews() {
         // A kubelet uses a token only if it has no certificate.
@@ -44,6 +48,10 @@ pub fn install(root: &Path, state: &State) -> Result<bool, Error> {
             changed |= files::remove(&root.join(CLIENT))?;
         }
         changed |= hand_over(root, state)?;
+    }
+    for (path, content) in foreign::edits(root, state) {
+        files::rewrite(&path, &content).map_err(Error::file(&path))?;
+        changed = true;
     }
     let contents = contents(root, state);
     for (path, content, mode) in &contents {
@@ -69,14 +77,18 @@ pub fn stale_files(root: &Path, state: &State) -> Vec<PathBuf> {
     let is_stale = |(path, content, _): &(PathBuf, String, u32)| {
         !std::fs::read(path).is_ok_and(|found| found == content.as_bytes())
     };
-    contents(root, state).into_iter().filter(is_stale).map(|(path, ..)| path).collect()
+    let own = contents(root, state).into_iter().filter(is_stale).map(|(path, ..)| path);
+    let all = foreign::edits(root, state).into_iter().map(|(path, _)| path).chain(own);
+    all.filter(|_| !state.is_damaged()).collect()
 }
 
 /// Copies aside the files that something else wrote, before a first join replaces them.
 pub fn keep_earlier_files(root: &Path, state: &State) -> Result<Vec<PathBuf>, Error> {
     let superseded = state.superseded.map(|_| (root.join(CLIENT), String::new(), SECRET));
     let mut kept = Vec::new();
-    for (path, content, _) in contents(root, state).into_iter().chain(superseded) {
+    let edited =
+        foreign::edits(root, state).into_iter().map(|(path, _)| (path, String::new(), SECRET));
+    for (path, content, _) in edited.chain(contents(root, state)).chain(superseded) {
         let copy = files::with_suffix(&path, ".before-nodeproof");
         if let Some(earlier) = files::read(&path)?
             && earlier != content.as_bytes()
@@ -158,8 +170,7 @@ fn contents(root: &Path, state: &State) -> Vec<(PathBuf, String, u32)> {
             );
         }
     }
-    let own = files.into_iter().map(|(path, content, mode)| (root.join(path), content, mode));
-    foreign::edits(root, state).into_iter().chain(own).collect()
+    files.into_iter().map(|(path, content, mode)| (root.join(path), content, mode)).collect()
 }
 
 /// A kubelet rotates only a certificate that is a link, and that its kubeconfig names as a file.

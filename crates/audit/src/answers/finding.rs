@@ -32,6 +32,7 @@ impl Finding {
         "torn_line",
         "chain_retired",
         "ledger_created",
+        "ledger_restored",
     ];
 
     pub fn of(record: &Record) -> Option<Self> {
@@ -64,6 +65,7 @@ impl Finding {
             }
             ("admitted", _) if record.new_identity_key && record.adopts.is_none() => Self::Reimaged,
             ("chain_retired" | "ledger_created", _) => Self::StateDropped,
+            ("ledger_restored", _) if !record.gaps.is_empty() => Self::StateDropped,
             ("summary", _) => Self::Flood,
             _ => return None,
         })

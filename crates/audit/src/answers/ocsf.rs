@@ -54,6 +54,7 @@ fn activity(record: &Record) -> Value {
         ("published", _) => entity((3, "Update"), record.subject().unwrap_or_default()),
         ("inventory_loaded", _) => entity((3, "Update"), "inventory"),
         ("ledger_created", _) => entity((1, "Create"), "ledger"),
+        ("ledger_restored", _) => entity((3, "Update"), "ledger"),
         ("migrated", _) => entity((5, "Move"), "ledger"),
         ("started", _) => lifecycle((3, "Start")),
         ("stopped", _) => lifecycle((4, "Stop")),

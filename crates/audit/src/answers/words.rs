@@ -56,6 +56,10 @@ impl Record {
                 format!("{} records were moved into the cluster by {operator}", self.records)
             }
             "ledger_created" => format!("an empty ledger was made by {operator}"),
+            "ledger_restored" => {
+                let by = if self.user.is_some() { &operator } else { "the verifier" };
+                format!("{} records of the ledger were restored by {by}", self.records)
+            }
             "chain_retired" => {
                 format!("the chain{} was retired by {operator}", clause(" ", self.head.as_ref()))
             }

@@ -4,6 +4,7 @@
 //! waits behind the other callers and not behind their requests. Alone, one gets the whole rate, as
 //! many nodes behind one address need. One whose evidence keeps failing goes to a slow lane.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use nodeproof_decision::Refusal;
@@ -13,11 +14,9 @@ use tokio::time::{Instant, timeout};
 use crate::pace::{Pacer, Pacers, Slots, Source};
 use crate::{Caller, Standing};
 
-// With the burst, STS's quota of 600 a second.
-const CALLS: u32 = 500;
-const BURST: u32 = 50;
-const CALLS_FOR_SUSPECTS: u32 = 50;
-/// And then one a second. An honest agent gives up at its first.
+/// The slow lane and the burst each add this share of the rate.
+const TENTH: u32 = 10;
+/// And then one a second. An honest agent has few.
 const FAILURES_FORGIVEN: u32 = 20;
 
 /// As far as callers can be told apart.
@@ -34,6 +33,8 @@ pub struct Lanes {
     slow: Pacer,
     places: Slots<Asker>,
     failures: Pacers<Asker>,
+    /// The quota is the account's, so a call takes one turn for each replica.
+    pub replicas: AtomicUsize,
 }
 
 impl Asker {
@@ -48,10 +49,12 @@ impl Asker {
 }
 
 impl Lanes {
-    pub fn new() -> Self {
+    pub fn new(calls_per_second: u32) -> Self {
+        let tenth = calls_per_second.div_ceil(TENTH);
         Self {
-            open: Pacer::new(Duration::from_secs(1) / CALLS, BURST),
-            slow: Pacer::per_second(CALLS_FOR_SUSPECTS),
+            open: Pacer::new(Duration::from_secs(1) / calls_per_second, tenth),
+            slow: Pacer::per_second(tenth),
+            replicas: 1.into(),
             places: Slots::new(1),
             failures: Pacers::new(Duration::from_secs(1), FAILURES_FORGIVEN),
         }
@@ -67,11 +70,19 @@ impl Lanes {
         let (deadline, failures) = (Instant::now() + patience, self.failures.of(asker.clone()));
         let place = timeout(patience, self.places.take(asker)).await.map_err(|_| busy())?;
         let lane = if failures.is_spent() { &self.slow } else { &self.open };
-        lane.turn(deadline.duration_since(Instant::now())).await.map_err(|_| busy())?;
+        let turns = self.replicas.load(Ordering::Relaxed);
+        lane.turns(turns as u32, deadline.duration_since(Instant::now()))
+            .await
+            .map_err(|_| busy())?;
         drop(place);
 
         let result = call.await;
-        if let Err(Refusal::BadEvidence(_) | Refusal::EvidenceOfAnother { .. }) = &result {
+        if let Err(
+            Refusal::BadEvidence(_)
+            | Refusal::UnknownCredentials(_)
+            | Refusal::EvidenceOfAnother { .. },
+        ) = &result
+        {
             // It may run up a debt, so that a flood does not get out between two failures.
             let _ = failures.reserve(patience);
         }
@@ -112,7 +123,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_whole_cluster_gets_through_from_one_address_or_from_many_and_no_more() {
         for sources in [1, 6000] {
-            let lanes = Arc::new(Lanes::new());
+            let lanes = Arc::new(Lanes::new(500));
             let count =
                 served((0..6000).map(|n| ask(lanes.clone(), at(n % sources), true)).collect())
                     .await;
@@ -121,9 +132,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn three_replicas_together_call_no_more_often_than_one() {
+        let lanes = Arc::new(Lanes::new(500));
+        lanes.replicas.store(3, Ordering::Relaxed);
+        let count = served((0..6000).map(|n| ask(lanes.clone(), at(n), true)).collect()).await;
+        assert!((5000..=5053).contains(&(3 * count)), "{count}");
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_flood_delays_no_other_caller_and_gets_the_slow_lane_once_it_fails() {
         for (is_honest, most) in [(true, 5051), (false, 560)] {
-            let lanes = Arc::new(Lanes::new());
+            let lanes = Arc::new(Lanes::new(500));
             let flood = (0..9000).map(|_| ask(lanes.clone(), at(0), is_honest)).collect();
             tokio::time::sleep(Duration::from_secs(1)).await;
             let pod = Caller { standing: Standing::Holder, source: [198, 18, 0, 0].into() };

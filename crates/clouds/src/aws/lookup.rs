@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -44,6 +45,8 @@ pub struct Scope {
     /// Whether a group trusts the endorsement keys that EC2 reports.
     pub needs_endorsement_keys: bool,
     pub ec2_calls_per_second: u32,
+    /// All replicas share this rate.
+    pub sts_calls_per_second: u32,
     pub access: Access,
 }
 
@@ -53,6 +56,9 @@ pub struct Access {
     pub ec2_endpoint: Option<Url>,
     pub iam_endpoint: Option<Url>,
     pub assume_role: Option<String>,
+    pub external_id: Option<String>,
+    /// If not, the SDK's FIPS and dual-stack settings pick the host of STS.
+    pub has_sts_endpoint: bool,
 }
 
 /// The calls made with the verifier's own credentials. The implementation is in another crate,
@@ -91,9 +97,9 @@ impl Aws {
         Ok(Self {
             batcher: Batcher::start(lister.clone(), lister.scope.ec2_calls_per_second),
             endorsement_keys: Pacer::per_second(lister.scope.ec2_calls_per_second),
+            lanes: Lanes::new(lister.scope.sts_calls_per_second),
             lister,
             sts: Sts::new()?,
-            lanes: Lanes::new(),
         })
     }
 }
@@ -138,6 +144,10 @@ impl Provider for Aws {
         self.lanes.call(Asker::At(source.into(), None), SHORT_PATIENCE, call).await
     }
 
+    fn share_with(&self, replicas: usize) {
+        self.lanes.replicas.store(replicas, Ordering::Relaxed);
+    }
+
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
         self.batcher.look_up(claim.id()).await
     }
@@ -177,8 +187,9 @@ impl Provider for Aws {
                 Err(error) if !error.to_string().contains("InvalidInstanceID") => {
                     return Err(error.to_string());
                 }
-                _ => {}
-            }
+                // AWS does not say whether it checks the ID or the permission first.
+                _ => return Ok("STS answers, and the verifier may describe instances. Only a join with a TPM tries ec2:GetInstanceTpmEkPub".into()),
+}
         }
         Ok("STS answers, and the verifier may describe instances".into())
     }
@@ -273,6 +284,7 @@ pub(super) mod tests {
             needs_roles: true,
             needs_endorsement_keys: false,
             ec2_calls_per_second: 10,
+            sts_calls_per_second: 500,
             access: Access::default(),
         }
     }

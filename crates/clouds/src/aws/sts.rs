@@ -182,7 +182,10 @@ pub fn read_error(status: StatusCode, body: &str) -> Refusal {
         "SignatureDoesNotMatch" if is_skew => {
             unavailable("the verifier's clock is wrong, or a kOps node's own".into())
         }
-        code @ ("SignatureDoesNotMatch" | "InvalidClientTokenId" | "IncompleteSignature") => {
+        code @ "InvalidClientTokenId" => {
+            Refusal::UnknownCredentials(format!("STS refused the signature: {code}"))
+        }
+        code @ ("SignatureDoesNotMatch" | "IncompleteSignature") => {
             Refusal::BadEvidence(format!("STS refused the signature: {code}"))
         }
         "Throttling" | "ThrottlingException" => {

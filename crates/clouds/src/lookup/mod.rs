@@ -110,6 +110,11 @@ pub(crate) trait Account: Send + Sync + 'static {
         false
     }
 
+    /// While its lists cannot be used: how many instances to read one by one at once.
+    fn single_reads(&self) -> Option<usize> {
+        None
+    }
+
     /// For a cloud whose list takes the wanted IDs.
     fn ids_per_list(&self) -> usize {
         usize::MAX

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use nodeproof_protocol::parse_endpoint;
 use rustls_pki_types::CertificateDer;
-use rustls_pki_types::pem::PemObject;
+
 use url::Url;
 
 use crate::metadata::Metadata;
@@ -77,10 +77,10 @@ impl Settings {
     ) -> Result<Vec<CertificateDer<'static>>, Problem> {
         let Some(path) = self.path(key)? else { return Ok(Vec::new()) };
         let problem = |cause: String| Problem { key, text: format!("{}: {cause}", path.display()) };
-        let text = std::fs::read_to_string(&path).map_err(|cause| problem(cause.to_string()))?;
-        let read = CertificateDer::pem_slice_iter(text.trim_start_matches('\u{feff}').as_bytes());
-        let read = read.collect::<Result<Vec<_>, _>>().ok().filter(|all| !all.is_empty());
-        read.ok_or_else(|| problem("expected certificates in PEM".into()))
+        let file = std::fs::read(&path).map_err(|cause| problem(cause.to_string()))?;
+        let read = nodeproof_protocol::pem::certificates(&file)
+            .map_err(|cause| problem(cause.to_string()))?;
+        Ok(read.into_iter().map(CertificateDer::from).collect())
     }
 
     /// With no slash at its end.

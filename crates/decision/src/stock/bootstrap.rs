@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::Proven;
 use crate::answered::Title;
 use crate::{
-    Certificate, Gone, Holder, Membership, Outage, Pin, Profile, Record, Refusal, labels, window,
+    Certificate, Gone, Holder, LabelRules, Membership, Outage, Pin, Profile, Record, Refusal,
+    window,
 };
 
 /// Marks a pin as made by the kOps listener. Its `identity_key` is the hash of the keys last certified.
@@ -70,8 +71,9 @@ impl Proven {
     ) -> Result<Bootstrap<'_>, Refusal> {
         let StockCircumstances { record, holder, gone, node, outages, now } = found;
         record.check_orders(&self.instance.id)?;
-        if record.pin.as_ref().is_some_and(|pin| pin.name != self.node.name || pin.stock.is_none())
-        {
+        if record.pin.as_ref().is_some_and(|pin| {
+            !pin.agrees_with(&self.node, self.pinned_group.as_ref()) || pin.stock.is_none()
+        }) {
             return Err(Refusal::LostRace);
         }
         let title =
@@ -140,7 +142,7 @@ impl Proven {
     fn pin(&self, keys: Fingerprint, record: &Record, opened: Timestamp, now: Timestamp) -> Pin {
         let Node { name, group, node_ips, provider_id, dns_names, addresses } =
             (*self.node).clone();
-        let verified_labels = labels::of(&self.instance, &self.node, "kops");
+        let verified_labels = LabelRules::verified(&self.instance, &self.node.group, "kops");
         Pin {
             identity_key: keys,
             name,
@@ -178,6 +180,11 @@ impl Bootstrap<'_> {
 
     pub fn is_first_join(&self) -> bool {
         self.record.pin.is_none()
+    }
+
+    /// Whether its pin is about to take other keys.
+    pub fn has_new_keys(&self) -> bool {
+        self.pin.is_some() && !self.is_repeat
     }
 
     /// If so, it has credentials already, and gets its config with no secret in it.

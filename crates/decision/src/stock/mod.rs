@@ -45,6 +45,8 @@ pub struct StockCallback {
 pub struct Proven {
     instance: Box<Instance>,
     group: Box<Group>,
+    /// The group that its record had when the node was placed.
+    pinned_group: Option<GroupName>,
     node: Box<Node>,
     findings: Vec<String>,
     by: StockProof,
@@ -81,7 +83,8 @@ impl Policy {
         let (Placed { group, node, findings }, by) =
             self.place_stock(rules, &mut instance, voucher, &record.into(), source)?;
         let (instance, group) = (instance.into(), group.clone().into());
-        let pending = Proven { instance, group, node: node.into(), findings, by };
+        let pinned_group = record.pin.as_ref().map(|pin| pin.group.clone());
+        let pending = Proven { instance, group, pinned_group, node: node.into(), findings, by };
         if by != StockProof::Callback {
             return Ok(Reach::Proven(pending));
         }

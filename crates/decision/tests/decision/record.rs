@@ -51,8 +51,9 @@ fn an_enrolled_key_outlasts_the_pin_and_the_name_and_goes_with_the_machine() {
 
     world.wait(100);
     let lapsed = unpinned.reinstated(world.now);
+    assert!(lapsed.known_by.is_some(), "so that a new name does not drop the enrolled key");
     assert_eq!(
-        lapsed,
+        Record { known_by: None, ..lapsed.clone() },
         Record {
             enrolled_key: before.enrolled_key,
             reinstated_at: Some(world.now),

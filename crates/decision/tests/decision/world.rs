@@ -192,6 +192,7 @@ impl World {
             holder: self.holder.clone(),
             gone: None,
             tpm: Default::default(),
+            others: Vec::new(),
             is_registered: self.is_registered,
             cluster_ca: &self.cluster_ca,
             agent_version: "1.2.3".parse().ok(),

@@ -107,7 +107,7 @@ pub enum Command {
     /// Read and change the ledger, also while `serve` runs
     #[command(subcommand, after_help = example("nodes list --config nodeproof.yaml"))]
     Nodes(Nodes),
-    /// Set up a ledger, or move one into the cluster
+    /// Make, back up or restore the ledger, or move it into the cluster
     #[command(subcommand, after_help = example("ledger create --config nodeproof.yaml"))]
     Ledger(Ledger),
     /// Verify the audit log, and get answers from it
@@ -272,6 +272,36 @@ pub enum Ledger {
     /// Move the embedded ledger into the cluster, whole. Stop the verifier first
     #[command(after_help = example("ledger migrate --config nodeproof.yaml"))]
     Migrate(ConfigFile),
+    /// Write the whole ledger to a new file, also while `serve` runs
+    #[command(after_help = example("ledger backup --out ledger-backup.db --config nodeproof.yaml"))]
+    Backup {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// The file to make
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Bring back a lost, damaged or old ledger from the audit log, and from any backup
+    #[command(after_help = example("ledger restore --from ledger-backup.db --config nodeproof.yaml"))]
+    Restore(Restore),
+}
+
+#[derive(Args)]
+pub struct Restore {
+    #[command(flatten)]
+    pub config: ConfigFile,
+    /// A backup to start from [default: none, and so the whole log is needed]
+    #[arg(long, value_name = "FILE")]
+    pub from: Option<PathBuf>,
+    /// Another replica's log, besides the config's: a folder or s3://BUCKET/PATH
+    #[arg(long = "log", value_name = "PATH")]
+    pub logs: Vec<PathBuf>,
+    /// That replica's audit.pub, if neither the backup nor the ledger has its key
+    #[arg(long = "key", value_name = "FILE")]
+    pub keys: Vec<PathBuf>,
+    /// Go on even if the log lacks records that the backup does not cover
+    #[arg(long)]
+    pub incomplete: bool,
 }
 
 fn endpoint(

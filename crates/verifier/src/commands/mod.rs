@@ -61,6 +61,8 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
         Command::Nodes(command) => nodes::run(command).await,
         Command::Ledger(Ledger::Create(config)) => ledger::create(&config.path).await,
         Command::Ledger(Ledger::Migrate(config)) => ledger::migrate(&config.path).await,
+        Command::Ledger(Ledger::Backup { config, out }) => ledger::backup(&config.path, &out).await,
+        Command::Ledger(Ledger::Restore(options)) => ledger::restore(options).await,
         Command::Audit(command) => match audit::run(command, json).await.transpose() {
             Some(report) => report,
             None => return Ok(()),
@@ -91,9 +93,11 @@ impl Report {
     }
 }
 
-/// Pads each column to its widest cell.
+/// Pads each column to its widest cell, but for one that is wider than any terminal.
 fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter().map(|row| row[column].len()).filter(|width| *width <= 256).max().unwrap_or(0)
+    };
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));

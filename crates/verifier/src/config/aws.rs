@@ -11,6 +11,9 @@ use crate::{Error, pki};
 /// A quarter of EC2's refill rate, which the whole account shares. Each call serves 200 joins.
 const EC2_CALLS_PER_SECOND: u32 = 5;
 
+/// With the slow lane and the burst, this stays within STS's quota of 600 for an account and a region.
+const STS_CALLS_PER_SECOND: u32 = 500;
+
 pub fn scopes(source: &Source, file: &File) -> Result<Vec<Scope>, Error> {
     let mut scopes: Vec<Scope> = Vec::new();
     let find = |scopes: &[Scope], account: &AwsAccount, region: &AwsRegion| {
@@ -24,6 +27,8 @@ pub fn scopes(source: &Source, file: &File) -> Result<Vec<Scope>, Error> {
         scopes[index].needs_roles |= group.role.is_some();
     }
 
+    // kOps's nodeup signs for the usual host, whatever the verifier's SDK is set to.
+    scopes.iter_mut().for_each(|scope| scope.access.has_sts_endpoint = file.kops.is_some());
     let mut adjusted = Vec::new();
     for typed in &file.aws {
         let (account, region) = (&typed.account.value, &typed.region);
@@ -52,6 +57,7 @@ fn default_scope(account: &AwsAccount, region: &AwsRegion) -> Scope {
         needs_roles: false,
         needs_endorsement_keys: false,
         ec2_calls_per_second: EC2_CALLS_PER_SECOND,
+        sts_calls_per_second: STS_CALLS_PER_SECOND,
         access: Access::default(),
     }
 }
@@ -68,6 +74,7 @@ fn adjust(source: &Source, scope: &mut Scope, typed: &AwsScope) -> Result<(), Er
     scope.access.iam_endpoint = url(&typed.iam_endpoint)?;
     if let Some(url) = url(&typed.sts_endpoint)? {
         scope.sts.url = url;
+        scope.access.has_sts_endpoint = true;
     }
     if let Some(region) = &typed.sts_signing_region {
         scope.sts.signing_region = region.clone();
@@ -82,6 +89,18 @@ fn adjust(source: &Source, scope: &mut Scope, typed: &AwsScope) -> Result<(), Er
             return Err(source.error(role, problem));
         }
         scope.access.assume_role = Some(role.value.clone());
+    }
+    if let Some(id) = &typed.external_id {
+        if typed.assume_role.is_none() {
+            return Err(source.error(id, "external_id has no effect without assume_role"));
+        }
+        scope.access.external_id = Some(id.value.clone());
+    }
+    if let Some(rate) = &typed.sts_calls_per_second {
+        if !(1..=10_000).contains(&rate.value) {
+            return Err(source.error(rate, "sts_calls_per_second must be 1 to 10000"));
+        }
+        scope.sts_calls_per_second = rate.value;
     }
     if let Some(rate) = &typed.ec2_calls_per_second {
         if !(1..=1000).contains(&rate.value) {

@@ -572,6 +572,11 @@ pub struct AwsScope {
     pub insecure_http: Option<bool>,
     /// The ARN of a role in that account for the verifier to use
     pub assume_role: Optional<String>,
+    /// The external ID that this role's trust policy asks for
+    pub external_id: Optional<String>,
+    /// The ceiling on calls to STS, for all replicas together. A join makes one
+    /// Default: `500`
+    pub sts_calls_per_second: Optional<u32>,
     /// The ceiling on DescribeInstances. A call serves up to 200 joins
     /// Default: `5`
     pub ec2_calls_per_second: Optional<u32>,

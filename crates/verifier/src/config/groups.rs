@@ -11,6 +11,9 @@ use super::{DAY, HOUR, SECOND, YEAR, clouds, duration, labels, tpm};
 use crate::yaml::{Source, Spanned, Texts, line_of};
 use crate::{Error, inventory};
 
+/// Kubernetes supports half as many nodes.
+const MAX_GROUPS: usize = 10_000;
+
 pub fn groups(
     source: &Source,
     file: &file::File,
@@ -21,6 +24,9 @@ pub fn groups(
     let typed = &file.groups;
     if typed.value.is_empty() {
         return Err(source.error(typed, "with no group, nobody can join. Add `- name: workers`"));
+    }
+    if let Some(group) = typed.value.get(MAX_GROUPS) {
+        return Err(source.error(&group.name, "this is over the limit of 10,000 groups"));
     }
     let group = |(index, group): (usize, &file::Group)| {
         let name = &group.name;

@@ -176,7 +176,7 @@ impl Config {
             api_servers,
             api_endpoint: file.api.endpoint.as_ref().map(|endpoint| endpoint.value.clone()),
             paths: Paths::new(source, &file)?,
-            // With STS and the look-up, the longest is still inside the agent's patience.
+            // A claim has one deadline, which STS and the look-up share with the callback.
             callback_timeout: time(
                 "callback.timeout",
                 &callback.timeout,

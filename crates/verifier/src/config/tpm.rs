@@ -80,15 +80,20 @@ pub fn policy(path: &Path) -> Result<Policy, Error> {
     Policy::new(Source::read(path)?.parse()?).map_err(|problem| Error::file(path, problem))
 }
 
-/// A bundle in PEM, or one certificate in DER.
+/// Reads a bundle in PEM or in DER.
 pub fn roots(path: &Path, allows_expired: bool) -> Result<Roots, Error> {
     Roots::new(certificates(path)?, allows_expired).map_err(|problem| Error::file(path, problem))
 }
 
 pub fn certificates(path: &Path) -> Result<Vec<Vec<u8>>, Error> {
-    let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    if nodeproof_tpm::certified_key(&bytes).is_ok() {
-        return Ok(vec![bytes]);
+    match pki::read_certificates(path) {
+        Ok(all) => Ok(all.into_iter().map(|der| der.to_vec()).collect()),
+        // A TPM stores its own with a header or with padding.
+        Err(error) => {
+            let stored = std::fs::read(path)
+                .ok()
+                .filter(|bytes| nodeproof_tpm::certified_key(bytes).is_ok());
+            stored.map(|one| vec![one]).ok_or(error)
+        }
     }
-    Ok(pki::read_certificates(path)?.into_iter().map(|der| der.to_vec()).collect())
 }

@@ -1,9 +1,13 @@
 //! The inventory as a spreadsheet saves it.
 
-use csv::{ReaderBuilder, StringRecord};
-use nodeproof_protocol::Fingerprint;
+use std::io::{Cursor, SeekFrom};
 
-use super::machines::{Cell, Row, some};
+use csv::{Position, Reader, ReaderBuilder, StringRecord};
+use ipnet::IpNet;
+use nodeproof_protocol::{Fingerprint, NodeName, parse_ip};
+
+use super::builder::Builder;
+use super::row::{Cell, Line, Row, short, some};
 use crate::Error;
 use crate::yaml::Source;
 
@@ -11,6 +15,10 @@ pub const NO_HEADER: &str = "no line near the top has both a `name` and an `addr
                              such a line, with commas, semicolons or tabs between the headings";
 /// Titles and notes above the headings.
 const MOST_LINES_ABOVE: usize = 20;
+/// A spreadsheet has at most 16,384 columns, and an export of NetBox's about 50.
+const MAX_HEADER_BYTES: usize = 256 * 1024;
+/// Excel's limit for a cell is 32,767 characters.
+const MAX_ROW_BYTES: usize = 1 << 20;
 /// Follows the last line. If it is not a record of its own, a quote was left open.
 const END: &str = "\u{1}";
 
@@ -32,9 +40,22 @@ const HEADINGS: [(Column, &[&str]); 8] = [
     (Column::Hostname, &["hostname", "host", "fqdn"]),
     (
         Column::Address,
-        &["address", "ip", "ipaddress", "ipv4", "ipv4address", "nodeip", "internalip", "privateip"],
+        &[
+            "address",
+            "ip",
+            "ipaddress",
+            "ipv4",
+            "ipv4address",
+            "nodeip",
+            "internalip",
+            "privateip",
+            "primaryip",
+            "primaryip4",
+            "primaryipv4",
+            "primaryipaddress",
+        ],
     ),
-    (Column::Ipv6, &["ipv6", "ip6", "ipv6address"]),
+    (Column::Ipv6, &["ipv6", "ip6", "ipv6address", "primaryip6", "primaryipv6"]),
     (Column::ExtraAddresses, &["extra_addresses"]),
     (Column::Group, &["group", "nodegroup", "hostgroup", "groupname"]),
     (Column::ProviderId, &["provider_id"]),
@@ -42,79 +63,109 @@ const HEADINGS: [(Column, &[&str]); 8] = [
 ];
 
 pub struct Header {
-    /// How many lines are above it.
-    above: usize,
+    /// Its line, and the byte at which the rows start.
+    line: u64,
+    end: usize,
     delimiter: u8,
     headings: Vec<String>,
 }
 
 impl Header {
     pub fn find(text: &str) -> Option<Self> {
-        let lines = text
-            .lines()
-            .take(MOST_LINES_ABOVE + 1)
-            .enumerate()
-            .filter(|(_, line)| !is_comment(line));
+        let starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
+        let starts = starts.take(MOST_LINES_ABOVE + 1).zip(1..);
+        let is_heading = |rest: &str| !rest.starts_with('\n') && !is_comment(rest);
+        let lines = starts.filter(|(start, _)| is_heading(&text[*start..]));
         let mut tries =
             lines.flat_map(|line| [b',', b';', b'\t'].map(|delimiter| (line, delimiter)));
-        tries.find_map(|((above, line), delimiter)| {
-            let record = records(line, delimiter).next()?;
-            let header = Self {
-                above,
-                delimiter,
-                headings: record.iter().map(|text| unquoted(text).to_owned()).collect(),
-            };
-            let has = |wanted: [Column; 2]| {
-                header
-                    .headings
-                    .iter()
-                    .filter_map(|text| column(text))
-                    .any(|own| wanted.contains(&own))
-            };
+        tries.find_map(|((start, line), delimiter)| {
+            let rest = &text[start..text.floor_char_boundary(start + MAX_HEADER_BYTES)];
+            let (mut reader, mut record) = (reader(rest, delimiter), StringRecord::new());
+            reader.read_record(&mut record).ok()?;
+            let headings = Vec::from_iter(record.iter().map(|text| unquoted(text).to_owned()));
+            let columns = Vec::from_iter(headings.iter().filter_map(|text| column(text)));
+            let has = |wanted: [Column; 2]| columns.iter().any(|own| wanted.contains(own));
+            let end = start + reader.position().byte() as usize;
             (has([Column::Name, Column::Hostname]) && has([Column::Address, Column::Ipv6]))
-                .then_some(header)
+                .then_some(Self { line, end, delimiter, headings })
         })
     }
 
-    /// With notes.
-    pub fn rows(&self, source: &Source) -> Result<(Vec<Row>, Vec<String>), Error> {
-        let columns =
-            self.columns().map_err(|problem| source.error_on(self.above as u64 + 1, problem))?;
-        // Before parsing: a quote in a comment would swallow the rows after it.
-        let body = source
-            .text
-            .split_inclusive('\n')
-            .skip(self.above + 1)
-            .map(|line| if is_comment(line) { "\n" } else { line });
-        let body: String = body.chain(["\n", END]).collect();
-        let (mut rows, mut line, mut counted) = (Vec::new(), self.above as u64 + 2, 0);
-        for record in records(&body, self.delimiter) {
-            // A record's position is before the empty lines that precede it.
-            let start = record.position().map_or(0, |at| at.byte() as usize);
-            let start = body.len() - body[start..].trim_start_matches('\n').len();
-            line += body[counted..start].matches('\n').count() as u64;
+    pub fn read(&self, source: &Source, builder: &mut Builder) -> Result<(), Error> {
+        let columns = self.columns().map_err(|problem| source.error_on(self.line, problem))?;
+        let text = format!("{}\n{END}", source.text);
+        let (mut reader, mut record) = (reader(&text, self.delimiter), StringRecord::new());
+        let (mut start, mut counted, mut number, mut unaddressed) = (self.end, 0, 1, Vec::new());
+        while start < source.text.len() {
+            number += text[counted..start].matches('\n').count() as u64;
             counted = start;
-            let cells: Vec<_> = record.iter().map(unquoted).collect();
-            if cells == [END] || cells.iter().all(|cell| cell.is_empty()) {
+            let (line, rest) = (Line::of(source, number), &text[start..]);
+            let first_line = rest.split_inclusive('\n').next().unwrap_or_default();
+            if first_line.len() > MAX_ROW_BYTES {
+                return Err(line.error("this line is over the limit of 1 MiB"));
+            }
+            // This comes before the parser, which would let a quote in a comment swallow the next rows.
+            if first_line.trim().is_empty() || self.is_skipped(&columns, first_line, &line)? {
+                start += first_line.len();
                 continue;
             }
-            rows.push(
-                row(&columns, &cells, line).map_err(|problem| source.error_on(line, problem))?,
-            );
+            if reader.position().byte() != start as u64 {
+                let position = Position::new().set_byte(start as u64).clone();
+                reader
+                    .seek_raw(SeekFrom::Start(start as u64), position)
+                    .map_err(|cause| line.error(cause))?;
+            }
+            reader.read_record(&mut record).map_err(|cause| line.error(cause))?;
+            start = reader.position().byte() as usize;
+            let cells = Vec::from_iter(record.iter().map(unquoted));
+            match self.row(&columns, &cells, &line).map_err(|problem| line.error(problem))? {
+                Some(row) if row.addresses.is_empty() => {
+                    if row.name.text.parse::<NodeName>().is_ok() {
+                        builder.add_unaddressed(&row.name)?;
+                    }
+                    unaddressed.push(row.name.text);
+                }
+                Some(row) => builder.add(&row)?,
+                None => {}
+            }
+        }
+        if !unaddressed.is_empty() {
+            let names = Vec::from_iter(unaddressed.iter().map(String::as_str));
+            builder.note(format!("these rows have no address, and cannot join: {}", some(&names)));
         }
         let ignored = self
             .headings
             .iter()
             .zip(&columns)
             .filter(|(text, column)| column.is_none() && !text.is_empty());
-        let ignored: Vec<_> = ignored.map(|(text, _)| text.as_str()).collect();
-        Ok((
-            rows,
-            Vec::from_iter(
-                (!ignored.is_empty())
-                    .then(|| format!("columns that are not read: {}", some(&ignored))),
-            ),
-        ))
+        let ignored = Vec::from_iter(ignored.map(|(text, _)| text.as_str()));
+        if !ignored.is_empty() {
+            builder.note(format!("columns that are not read: {}", some(&ignored)));
+        }
+        Ok(())
+    }
+
+    /// A `#` may also start the value of a column that is not read. Then the line is an error if it
+    /// has a machine's address: to skip it would shut one out, and to read it might let one in.
+    fn is_skipped(
+        &self,
+        columns: &[Option<Column>],
+        text: &str,
+        line: &Line,
+    ) -> Result<bool, Error> {
+        let Some(rest) = text.trim_start_matches(' ').strip_prefix('#') else { return Ok(false) };
+        if rest.starts_with([' ', '\n']) {
+            return Ok(true);
+        }
+        let cells = Vec::from_iter(rest.trim_end().split(char::from(self.delimiter)).map(unquoted));
+        if is_formula_error(cells[0]) {
+            return Ok(false);
+        }
+        let is_address = |cell: &&str| cell.split([' ', '/']).any(|word| parse_ip(word).is_ok());
+        match columns[0].is_none() && cells.iter().any(is_address) {
+            true => Err(line.error("this may be a row or a comment. Put the first value in quotes, or a blank after the #")),
+            false => Ok(true),
+        }
     }
 
     /// Columns of the operator's own are ignored, so one that is nearly ours is an error: a slip in
@@ -131,95 +182,148 @@ impl Header {
         {
             columns[at] = Some(Column::Name);
         }
+        let missing = HEADINGS.iter().filter(|(own, _)| !columns.contains(&Some(*own)));
+        let missing = Vec::from_iter(missing.flat_map(|(_, names)| names.iter().copied()));
         for (at, heading) in self.headings.iter().enumerate() {
             if let Some(first) =
-                columns[..at].iter().position(|own| own.is_some() && *own == columns[at])
+                columns[at].and_then(|_| columns[..at].iter().position(|own| *own == columns[at]))
+                && !columns[at].is_some_and(Column::is_an_address)
             {
+                let both = some(&[&self.headings[first], heading]);
                 return Err(format!(
-                    "the columns {:?} and {heading:?} mean the same. Rename the one that nodeproof should not read",
-                    self.headings[first]
+                    "the columns {both} mean the same. Rename the one that nodeproof should not read"
                 ));
+            }
+            if columns[at].is_some() {
+                continue;
             }
             let is_near = |name: &&str| {
                 name.len() > 4
+                    && heading.len() < 64
                     && strsim::damerau_levenshtein(&plain(name), &plain(heading))
                         <= 1 + name.len() / 12
             };
-            let mut missing = HEADINGS
-                .iter()
-                .filter(|(own, _)| !columns.contains(&Some(*own)))
-                .flat_map(|(_, names)| names.iter().copied());
-            if let (None, Some(meant)) = (columns[at], missing.find(is_near)) {
+            if let Some(meant) = missing.iter().copied().find(is_near) {
                 return Err(format!(
-                    "the heading {heading:?} is nearly {meant:?}. Correct it, or rename the column"
+                    "the heading \"{}\" is nearly {meant:?}. Correct it, or rename the column",
+                    short(heading)
                 ));
             }
         }
         Ok(columns)
     }
+
+    /// Returns `None` for an empty row, and a row with no address as it is.
+    fn row(
+        &self,
+        columns: &[Option<Column>],
+        cells: &[&str],
+        line: &Line,
+    ) -> Result<Option<Row>, String> {
+        if cells.iter().any(|cell| cell.ends_with(END)) {
+            return Err("a quote that opens here is never closed".into());
+        } else if cells.iter().all(|cell| cell.is_empty()) {
+            return Ok(None);
+        } else if cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
+            return Err("this line has more values than there are headings. Put a value that has the separator in quotes".into());
+        } else if cells.iter().zip(columns).any(|(cell, column)| {
+            column.is_none() && cell.starts_with("sha256:") && cell.parse::<Fingerprint>().is_ok()
+        }) {
+            return Err("a key's hash is in a column that is not read. If it is the TPM's, head that column endorsement_key; else drop its sha256:".into());
+        }
+        // NetBox shows a dash for a value that is not set.
+        let filled = cells
+            .iter()
+            .zip(columns)
+            .zip(&self.headings)
+            .filter(|((text, _), _)| !["", "\u{2014}"].contains(text));
+        let of = |wanted| filled.clone().filter(move |((_, column), _)| **column == Some(wanted));
+        let one = |wanted| of(wanted).next().map(|((text, _), _)| line.cell(*text));
+        let mut addresses = Vec::<(Cell, &str)>::new();
+        for ((text, _), heading) in of(Column::Address).chain(of(Column::Ipv6)) {
+            for cell in several_addresses(text, line) {
+                let address = parse_ip(&cell.text).ok();
+                let is_of_its_family = |(earlier, _): &&(Cell, &str)| {
+                    parse_ip(&earlier.text).ok().map(|own| own.is_ipv4())
+                        == address.map(|own| own.is_ipv4())
+                };
+                match addresses.iter().find(is_of_its_family) {
+                    Some((earlier, _))
+                        if address.is_some() && parse_ip(&earlier.text).ok() == address => {}
+                    Some((_, other)) if other != heading => {
+                        return Err(format!(
+                            "the columns {} have different addresses. Rename the one that nodeproof should not read",
+                            some(&[other, heading])
+                        ));
+                    }
+                    _ => addresses.push((cell, heading)),
+                }
+            }
+        }
+        let has_address_cell =
+            columns.iter().take(cells.len()).flatten().any(|own| own.is_an_address());
+        let name = match one(Column::Name) {
+            _ if !has_address_cell => return Err("this line ends before its address".into()),
+            Some(name) => name,
+            None if addresses.is_empty() => return Ok(None),
+            None => return Err("this line has no name. Give it one, or start it with #".into()),
+        };
+        // NetBox's main column has the IPv6 address of a device that has both.
+        let mut addresses = Vec::from_iter(addresses.into_iter().map(|(cell, _)| cell));
+        if of(Column::Address).count() > 1 {
+            addresses.sort_by_key(|cell| cell.text.contains(':'));
+        }
+        Ok(Some(Row {
+            hostname: one(Column::Hostname),
+            addresses,
+            extra_addresses: of(Column::ExtraAddresses)
+                .flat_map(|((text, _), _)| several_addresses(text, line))
+                .collect(),
+            group: one(Column::Group),
+            provider_id: one(Column::ProviderId),
+            endorsement_key: one(Column::EndorsementKey),
+            ..Row::named(name)
+        }))
+    }
 }
 
-fn row(columns: &[Option<Column>], cells: &[&str], line: u64) -> Result<Row, &'static str> {
-    if cells.iter().any(|cell| cell.ends_with(END)) {
-        return Err("a quote that opens here is never closed");
+impl Column {
+    fn is_an_address(self) -> bool {
+        matches!(self, Self::Address | Self::Ipv6)
     }
-    if cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
-        return Err(
-            "this line has more values than there are headings. Put a value that has the separator in quotes",
-        );
-    }
-    if cells[0].starts_with('#') {
-        return Err("this may be a row or a comment. Drop the #, or put a blank after it");
-    }
-    if cells
-        .iter()
-        .zip(columns)
-        .any(|(cell, column)| column.is_none() && cell.parse::<Fingerprint>().is_ok())
-    {
-        return Err(
-            "a key's hash is in a column that is not read. If it is the TPM's, head that column endorsement_key; else drop its sha256:",
-        );
-    }
-    let text = |wanted| {
-        cells
-            .get(columns.iter().position(|own| *own == Some(wanted))?)
-            .filter(|text| !text.is_empty())
-    };
-    let cell = |text: &str| Cell { text: text.into(), line };
-    let one = |wanted| text(wanted).map(|text| cell(text));
-    let several = |wanted| {
-        let parts = text(wanted)
-            .into_iter()
-            .flat_map(|text| text.split(|c: char| c.is_whitespace() || ",;".contains(c)));
-        parts.filter(|part| !part.is_empty()).map(cell)
-    };
-    Ok(Row {
-        name: one(Column::Name).ok_or("this line has no name. Give it one, or start it with #")?,
-        hostname: one(Column::Hostname),
-        addresses: several(Column::Address).chain(several(Column::Ipv6)).collect(),
-        extra_addresses: several(Column::ExtraAddresses).collect(),
-        group: one(Column::Group),
-        provider_id: one(Column::ProviderId),
-        endorsement_key: one(Column::EndorsementKey),
+}
+
+/// NetBox keeps each address with its prefix length. A network's own address keeps it, and is refused.
+fn several_addresses(text: &str, line: &Line) -> impl Iterator<Item = Cell> {
+    let parts = text.split(|c: char| c.is_whitespace() || ",;".contains(c));
+    parts.filter(|part| !part.is_empty()).map(|part| match part.parse::<IpNet>() {
+        Ok(net) if net.addr() != net.network() || net.max_prefix_len() - net.prefix_len() <= 1 => {
+            line.cell(net.addr().to_string())
+        }
+        _ => line.cell(part),
     })
 }
 
-/// A spreadsheet may head a column `#`, and number its rows `#1`.
-fn is_comment(line: &str) -> bool {
-    line.trim_start()
-        .strip_prefix('#')
-        .is_some_and(|rest| !rest.starts_with(|c: char| c.is_ascii_digit() || ",;\t".contains(c)))
+/// Above the rows, a `#` starts a comment unless it is a whole heading.
+fn is_comment(text: &str) -> bool {
+    let rest = text.trim_start_matches(' ').strip_prefix('#');
+    rest.is_some_and(|rest| !rest.starts_with([',', ';', '\t']))
 }
 
-/// Reading from text, with no fixed width, has nothing to fail on.
-fn records(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> {
+/// Whether this follows the `#` of a formula that failed, in any of a spreadsheet's languages.
+fn is_formula_error(text: &str) -> bool {
+    let is_upper_case = !text.contains(|c: char| c.is_lowercase() || c == '.' || c == ' ');
+    let is_marked =
+        text.ends_with(['!', '?']) || text.contains('/') || ["NV", "NB", "SAKNAS"].contains(&text);
+    is_upper_case && is_marked
+}
+
+fn reader(text: &str, delimiter: u8) -> Reader<Cursor<&str>> {
     ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
         .delimiter(delimiter)
-        .from_reader(text.as_bytes())
-        .into_records()
-        .map_while(Result::ok)
+        .from_reader(Cursor::new(text))
 }
 
 /// The parser keeps the quotes of a value that follows a blank.

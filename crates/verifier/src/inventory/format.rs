@@ -1,68 +1,138 @@
-//! Tells an inventory's encoding and format from what is in it. Its name only breaks a tie.
+//! Reads an inventory's file, or each file of its folder. A file's format is told from what is in
+//! it, and its name only breaks a tie.
 
 use std::path::Path;
 
-use super::machines::{Machines, Rules};
-use super::{ansible, csv, native};
+use super::ansible::Hosts;
+use super::builder::{Builder, Rules};
+use super::files::Files;
+use super::{Machines, csv, native};
 use crate::Error;
 use crate::yaml::Source;
 
-pub fn parse(path: &Path, bytes: &[u8], rules: &Rules) -> Result<Machines, Error> {
-    if bytes.starts_with(b"PK\x03\x04") {
-        return Err(Error::file(path, "this is a workbook or an archive; save it as CSV"));
-    }
-    let source = &Source::new(path, decode(bytes));
-    let mut lines = source
-        .text
-        .lines()
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && !line.starts_with(['#', ';']));
-    let Some(first) = lines.clone().next() else {
-        return Err(source.error_on(1, "no machine and no heading is here. The file is empty, or all comments; for nobody, write `nodes: []`"));
-    };
-    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let is_named = |extensions: &[&str]| extensions.iter().any(|own| extension == *own);
-    let has_key = first.split_whitespace().next().is_some_and(|word| word.ends_with(':'));
-    let looks_like_yaml =
-        has_key || first.starts_with(['{', '-', '%']) || first.starts_with("nodes:");
+/// Ansible leaves these out of a folder, by its defaults or by kubespray's.
+const IGNORED_NAMES: [&str; 5] =
+    ["host_vars", "group_vars", "vars_plugins", "artifacts", "credentials"];
+const IGNORED_ENDINGS: [&str; 14] = [
+    "~", ".bak", ".cfg", ".creds", ".gpg", ".md", ".orig", ".pyc", ".pyo", ".retry", ".rpm",
+    ".rst", ".swp", ".txt",
+];
+/// Only a link that leads in a circle goes deeper.
+pub(super) const MAX_DEPTH: usize = 16;
 
-    let (rows, notes) = if let Some(header) = csv::Header::find(&source.text) {
-        header.rows(source)?
-    } else if is_named(&["csv", "tsv"])
-        || !looks_like_yaml && !first.contains(['=', '[']) && first.contains([',', ';'])
-    {
-        return Err(source.error_on(1, csv::NO_HEADER));
-    } else if !looks_like_yaml
-        && (first.starts_with('[') || first.contains('=') || !is_named(&["yaml", "yml", "json"]))
-    {
-        ansible::from_ini(source)?.rows(source, rules)?
-    } else if lines.any(has_ansible_key) {
-        ansible::from_yaml(source)?.rows(source, rules)?
+struct Reader<'a> {
+    builder: Builder<'a>,
+    hosts: Hosts,
+    has_content: bool,
+}
+
+pub fn read(path: &Path, rules: &Rules, files: &mut Files) -> Result<Machines, Error> {
+    let Some(names) = files.list(path)? else { return parse(&files.read(path)?, rules, files) };
+    let mut reader = Reader::new(rules);
+    reader.folder(path, names, files, 0)?;
+    if !reader.has_content {
+        return Err(Error::file(path, "this folder has no inventory file"));
+    }
+    reader.finish(path, files)
+}
+
+/// Reads a single file, with any `host_vars` and `group_vars` beside it.
+pub fn parse(source: &Source, rules: &Rules, files: &mut Files) -> Result<Machines, Error> {
+    let mut reader = Reader::new(rules);
+    reader.file(source)?;
+    if !reader.has_content {
+        return Err(source.error_on(1, "no machine and no heading is here. The file is empty, or all comments; for nobody, write `nodes: []`"));
+    }
+    reader.finish(source.path.parent().unwrap_or(Path::new("")), files)
+}
+
+impl<'a> Reader<'a> {
+    fn new(rules: &'a Rules) -> Self {
+        Self { builder: Builder::new(rules), hosts: Hosts::default(), has_content: false }
+    }
+
+    fn folder(
+        &mut self,
+        path: &Path,
+        names: Vec<String>,
+        files: &mut Files,
+        depth: usize,
+    ) -> Result<(), Error> {
+        if depth > MAX_DEPTH {
+            return Err(Error::file(path, "this is over the limit of 16 nested folders"));
+        }
+        let is_ignored = |name: &str| {
+            name.starts_with('.')
+                || IGNORED_NAMES.contains(&name)
+                || IGNORED_ENDINGS.iter().any(|end| name.ends_with(end))
+        };
+        for path in names.iter().filter(|name| !is_ignored(name)).map(|name| path.join(name)) {
+            match files.list(&path)? {
+                Some(names) => self.folder(&path, names, files, depth + 1)?,
+                None => self.file(&files.read(&path)?)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn file(&mut self, source: &Source) -> Result<(), Error> {
+        if let Some(problem) = unreadable_kind(&source.text) {
+            return Err(source.error_on(1, problem));
+        }
+        let mut lines = source
+            .text
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty() && !line.starts_with(['#', ';']));
+        let Some(first) = lines.clone().next() else { return Ok(()) };
+        self.has_content = true;
+        let extension = source.path.extension().unwrap_or_default().to_ascii_lowercase();
+        let is_named = |extensions: &[&str]| extensions.iter().any(|own| extension == *own);
+        let has_key = first.split_whitespace().next().is_some_and(|word| word.ends_with(':'));
+        let looks_like_yaml =
+            has_key || first.starts_with(['{', '-', '%']) || first.starts_with("nodes:");
+        if let Some(header) = csv::Header::find(&source.text) {
+            header.read(source, &mut self.builder)
+        } else if is_named(&["csv", "tsv"])
+            || !looks_like_yaml && !first.contains(['=', '[']) && first.contains([',', ';'])
+        {
+            Err(source.error_on(1, csv::NO_HEADER))
+        } else if !looks_like_yaml
+            && (first.starts_with('[')
+                || first.contains('=')
+                || !is_named(&["yaml", "yml", "json"]))
+        {
+            self.hosts.read_ini(source)
+        } else if lines.any(has_ansible_key) {
+            self.hosts.read_yaml(source)
+        } else {
+            native::read(source, &mut self.builder)
+        }
+    }
+
+    /// `base` is the folder that has `host_vars` and `group_vars`.
+    fn finish(mut self, base: &Path, files: &mut Files) -> Result<Machines, Error> {
+        self.hosts.finish(base, files, &mut self.builder)?;
+        Ok(self.builder.finish())
+    }
+}
+
+fn unreadable_kind(text: &str) -> Option<&'static str> {
+    if text.starts_with("PK\x03\x04") {
+        Some("this is a workbook or an archive; save it as CSV")
+    } else if text.contains('\0') {
+        Some("this is not UTF-8 text, nor UTF-16 with a byte order mark; save it as UTF-8")
+    } else if text.starts_with("$ANSIBLE_VAULT") {
+        Some("this is encrypted with ansible-vault. Give the output of `ansible-inventory --list`")
+    } else if text.starts_with("#!/") || text.lines().any(|line| line.starts_with("plugin:")) {
+        Some("programs and plugins are not run here. Give the output of `ansible-inventory --list`")
     } else {
-        (native::rows(source)?, Vec::new())
-    };
-    let mut machines = Machines::of(rows, source, rules)?;
-    machines.notes = notes;
-    Ok(machines)
+        None
+    }
 }
 
 fn has_ansible_key(line: &str) -> bool {
     let code = line.split(" #").next().unwrap_or_default();
-    ["hosts:", "children:", "\"hosts\":", "\"children\":"].iter().any(|key| code.contains(key))
-}
-
-/// Every value that is read is ASCII. So a note in some code page does no harm, and a name in one is
-/// refused later, with its line.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |read: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().map(|pair| read(*pair)).collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+    let keys = ["hosts:", "children:", "vars:", "\"hosts\"", "\"children\"", "\"_meta\""];
+    keys.iter().any(|key| code.contains(key))
 }

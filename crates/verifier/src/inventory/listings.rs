@@ -32,7 +32,11 @@ impl Listings {
             let known = self.all.get(name).filter(|known| known.addresses == addresses).cloned();
             (name.clone(), known.unwrap_or(Listing { addresses: addresses.into(), since: now }))
         };
-        let all = machines.addresses().map(listing).collect();
+        let mut all: BTreeMap<_, _> = machines.addresses().map(listing).collect();
+        // An entry that cannot be used for a while has not been listed anew when it can again.
+        let unusable =
+            self.all.iter().filter(|(name, _)| machines.has(name) && !all.contains_key(name));
+        all.extend(Vec::from_iter(unusable.map(|(name, listing)| (name.clone(), listing.clone()))));
         if all != self.all {
             self.all = all;
             state_file::write(&self.file, &self.all);

@@ -1,101 +1,86 @@
-//! The checks that a machine passes, whatever the file's format. A file is valid as a whole, or not
-//! used.
+//! An inventory that has passed its checks, and the ways to find a machine in it.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::net::IpAddr;
-use std::str::FromStr;
 
-use nodeproof_decision::{Family, Instance, Loopback, Policy, State, check_dialable};
-use nodeproof_protocol::{
-    Claim, Fingerprint, GroupName, NodeName, ProviderId, parse_ip, printable,
-};
+use nodeproof_decision::{Instance, State};
+use nodeproof_protocol::{Claim, Fingerprint, GroupName, NodeName, ProviderId};
 
-use super::{GROUP, NAMES, SCOPE};
+use super::{GROUP, NAMES};
 use crate::Error;
-use crate::yaml::Source;
-
-/// What the config says of the inventory.
-#[derive(Clone)]
-pub struct Rules {
-    /// In the config's order, each with the fact that names its nodes.
-    pub(super) groups: Vec<(GroupName, String)>,
-    pub(super) default: Option<GroupName>,
-    loopback: Loopback,
-}
-
-/// A value as it is typed.
-#[derive(Clone, PartialEq)]
-pub(super) struct Cell {
-    pub text: String,
-    pub line: u64,
-}
-
-/// One machine, as any format has it.
-pub(super) struct Row {
-    pub name: Cell,
-    pub hostname: Option<Cell>,
-    pub addresses: Vec<Cell>,
-    pub extra_addresses: Vec<Cell>,
-    pub group: Option<Cell>,
-    pub provider_id: Option<Cell>,
-    pub endorsement_key: Option<Cell>,
-}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Machines {
     listed: HashMap<NodeName, Machine>,
+    /// These entries are there and cannot be used. Each has the reason.
+    unusable: BTreeMap<NodeName, Error>,
+    /// These rows have no address. They cannot join, and have not left either.
+    unaddressed: HashSet<NodeName>,
     /// Host names, short and full. One that several machines have points to none.
     aliases: HashMap<NodeName, Option<NodeName>>,
+    by_address: HashMap<IpAddr, NodeName>,
+    by_tpm: HashMap<Fingerprint, NodeName>,
     /// What was read in a way that may surprise, for `check`.
     pub notes: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
-struct Machine {
-    short: NodeName,
-    fqdn: Option<NodeName>,
-    addresses: Vec<IpAddr>,
-    extra_addresses: Vec<IpAddr>,
-    group: GroupName,
-    provider_id: Option<ProviderId>,
-    endorsement_key: Option<Fingerprint>,
-}
-
-impl Rules {
-    pub fn new(policy: &Policy, default: Option<GroupName>) -> Self {
-        let own = policy.groups.iter().filter(|group| group.scope == SCOPE);
-        let groups = own.map(|group| (group.name.clone(), group.name_from.clone())).collect();
-        Self { groups, default, loopback: policy.loopback }
-    }
+pub(super) struct Machine {
+    pub node_name: NodeName,
+    pub short: NodeName,
+    pub fqdn: Option<NodeName>,
+    pub addresses: Vec<IpAddr>,
+    pub is_dual_stack: bool,
+    pub extra_addresses: Vec<IpAddr>,
+    pub group: GroupName,
+    pub provider_id: Option<ProviderId>,
+    pub endorsement_key: Option<Fingerprint>,
 }
 
 impl Machines {
-    pub(super) fn of(rows: Vec<Row>, source: &Source, rules: &Rules) -> Result<Self, Error> {
-        let mut reader = Reader {
-            source,
-            rules,
-            names: HashMap::new(),
-            nodes: HashMap::new(),
-            addresses: HashMap::new(),
-            provider_ids: HashMap::new(),
-        };
-        let mut machines = Self::default();
-        for row in rows {
-            let (name, machine) = reader.machine(&row)?;
-            for alias in
-                [&machine.short].into_iter().chain(&machine.fqdn).filter(|alias| **alias != name)
-            {
-                machines
-                    .aliases
-                    .entry(alias.clone())
-                    .and_modify(|shared| *shared = None)
-                    .or_insert_with(|| Some(name.clone()));
-            }
-            machines.listed.insert(name, machine);
+    pub(super) fn insert(&mut self, name: NodeName, machine: Machine) {
+        for alias in machine.names().into_iter().flatten().filter(|alias| **alias != name) {
+            let owner = self.aliases.entry(alias.clone()).or_insert_with(|| Some(name.clone()));
+            owner.take_if(|owner| *owner != name);
         }
-        Ok(machines)
+        self.by_address.extend(machine.addresses.iter().map(|address| (*address, name.clone())));
+        self.by_tpm.extend(machine.endorsement_key.map(|key| (key, name.clone())));
+        self.listed.insert(name, machine);
+    }
+
+    pub(super) fn insert_unusable(&mut self, name: NodeName, problem: Error) {
+        self.unusable.insert(name, problem);
+    }
+
+    pub(super) fn insert_unaddressed(&mut self, name: NodeName) {
+        self.unaddressed.insert(name);
+    }
+
+    pub fn problems(&self) -> impl ExactSizeIterator<Item = &Error> {
+        self.unusable.values()
+    }
+
+    pub fn problem_of(&self, name: &NodeName) -> Option<&Error> {
+        self.unusable.get(name)
+    }
+
+    pub fn at(&self, address: IpAddr) -> Option<&NodeName> {
+        self.by_address.get(&address)
+    }
+
+    pub fn with_tpm(&self, key: Fingerprint) -> Option<&NodeName> {
+        self.by_tpm.get(&key)
+    }
+
+    pub fn address_of(&self, name: &NodeName) -> Option<IpAddr> {
+        self.listed.get(name)?.addresses.first().copied()
+    }
+
+    /// Returns the first of `addresses` that has an entry with no other name.
+    pub fn find_unnamed(&self, addresses: &[IpAddr]) -> Option<NodeName> {
+        let is_unnamed = |name: &&NodeName| name.as_str().parse::<IpAddr>().is_ok();
+        addresses.iter().find_map(|address| self.at(*address).filter(is_unnamed)).cloned()
     }
 
     pub fn len(&self) -> usize {
@@ -112,15 +97,16 @@ impl Machines {
 
     pub fn has(&self, name: &NodeName) -> bool {
         self.listed.contains_key(name)
+            || self.unusable.contains_key(name)
+            || self.unaddressed.contains(name)
     }
 
     /// For the audit log: how the first thousand that differ from `before` do.
     pub fn changes_since(&self, before: &Self) -> BTreeMap<NodeName, String> {
-        let removed = before
-            .listed
-            .keys()
-            .filter(|name| !self.listed.contains_key(name))
-            .map(|name| (name.clone(), "was removed".into()));
+        let removed =
+            before.listed.keys().filter(|name| !self.listed.contains_key(name)).map(|name| {
+                (name.clone(), if self.has(name) { "cannot be used" } else { "was removed" }.into())
+            });
         let differing =
             self.listed.iter().filter(|(name, machine)| before.listed.get(name) != Some(machine));
         let others = differing.map(|(name, Machine { addresses, group, endorsement_key, .. })| {
@@ -134,24 +120,28 @@ impl Machines {
     /// The inventory's name for a machine that calls itself `claimed`.
     pub fn find(&self, claimed: &NodeName) -> Option<NodeName> {
         let by = |name: &NodeName| {
-            self.listed
-                .contains_key(name)
-                .then(|| name.clone())
-                .or_else(|| self.aliases.get(name)?.clone())
+            self.has(name).then(|| name.clone()).or_else(|| self.aliases.get(name)?.clone())
         };
         // Under a domain that the inventory does not contradict.
-        by(claimed).or_else(|| by(&short(claimed)).filter(|name| self.listed[name].fqdn.is_none()))
+        let has_no_domain =
+            |name: &NodeName| self.listed.get(name).is_none_or(|machine| machine.fqdn.is_none());
+        by(claimed).or_else(|| by(&short_name(claimed)).filter(has_no_domain))
     }
 
-    pub fn describe(&self, claim: &Claim) -> Option<Instance> {
-        let Claim::Inventory { name } = claim else { return None };
+    /// Describes the entry `name` as the machine that the ledger knows as `claim`.
+    pub fn describe(&self, name: &NodeName, claim: &Claim) -> Option<Instance> {
         let machine = self.listed.get(name)?;
         let names = NAMES
             .into_iter()
-            .zip(machine.names(name))
+            .zip(machine.names())
             .filter_map(|(fact, name)| Some((fact, name?.to_string())));
-        let key = machine.endorsement_key.map(|key| (Instance::ENDORSEMENT_KEY, key.to_string()));
-        let facts = names.chain([(GROUP, machine.group.to_string())]).chain(key);
+        let others = [
+            Some((GROUP, machine.group.to_string())),
+            machine.endorsement_key.map(|key| (Instance::ENDORSEMENT_KEY, key.to_string())),
+            (name.as_str() != claim.id()).then(|| (Instance::ENTRY, name.to_string())),
+            machine.is_dual_stack.then(|| (Instance::DUAL_STACK, true.to_string())),
+        ];
+        let facts = names.chain(others.into_iter().flatten());
         Some(Instance {
             id: claim.clone(),
             state: State::Running,
@@ -178,138 +168,13 @@ impl fmt::Display for Machines {
 
 impl Machine {
     /// In the order of [`NAMES`].
-    fn names<'a>(&'a self, listed: &'a NodeName) -> [Option<&'a NodeName>; 3] {
-        [Some(listed), Some(&self.short), self.fqdn.as_ref()]
+    pub(super) fn names(&self) -> [Option<&NodeName>; 3] {
+        [Some(&self.node_name), Some(&self.short), self.fqdn.as_ref()]
     }
 }
 
 /// An address has no short form.
-fn short(name: &NodeName) -> NodeName {
+pub(super) fn short_name(name: &NodeName) -> NodeName {
     let first = name.as_str().split_once('.').filter(|_| name.as_str().parse::<IpAddr>().is_err());
     first.and_then(|(first, _)| first.parse().ok()).unwrap_or_else(|| name.clone())
-}
-
-struct Reader<'a> {
-    source: &'a Source,
-    rules: &'a Rules,
-    /// Each with the line that has it.
-    names: HashMap<NodeName, u64>,
-    nodes: HashMap<NodeName, u64>,
-    addresses: HashMap<IpAddr, u64>,
-    provider_ids: HashMap<String, u64>,
-}
-
-impl<'a> Reader<'a> {
-    fn machine(&mut self, row: &Row) -> Result<(NodeName, Machine), Error> {
-        let (name, line): (NodeName, _) = (self.parse(&row.name)?, row.name.line);
-        if let Some(first) = self.names.insert(name.clone(), line) {
-            return Err(self
-                .source
-                .error_on(line, format!("the name {name} is also on line {first}. Rename one")));
-        }
-        let addresses = self.addresses(&row.addresses)?;
-        if !Family::fit_one_node(&addresses.iter().copied().map(Family::of).collect::<Vec<_>>()) {
-            let problem = format!(
-                "{name} needs one address, or one of each family. Others go in extra_addresses"
-            );
-            return Err(self
-                .source
-                .error_on(row.addresses.first().map_or(line, |cell| cell.line), problem));
-        }
-        if let Some(first) =
-            row.provider_id.as_ref().and_then(|id| self.provider_ids.insert(id.text.clone(), line))
-        {
-            return Err(self.source.error_on(
-                line,
-                format!(
-                    "{name} has the provider_id of the machine on line {first}. Give each its own"
-                ),
-            ));
-        }
-        let host = self.optional(&row.hostname)?.unwrap_or_else(|| name.clone());
-        let (group, name_from) = self.group(row)?;
-        let machine = Machine {
-            short: short(&host),
-            fqdn: [&host, &name].into_iter().find(|name| short(name) != **name).cloned(),
-            addresses,
-            extra_addresses: self.addresses(&row.extra_addresses)?,
-            group: group.clone(),
-            provider_id: self.optional(&row.provider_id)?,
-            endorsement_key: self.optional(&row.endorsement_key)?,
-        };
-
-        let node = NAMES
-            .into_iter()
-            .zip(machine.names(&name))
-            .find_map(|(fact, name)| name.filter(|_| fact == name_from));
-        let problem = match node.map(|node| self.nodes.entry(node.clone())) {
-            Some(Entry::Vacant(free)) => {
-                free.insert(line);
-                return Ok((name, machine));
-            }
-            Some(Entry::Occupied(taken)) => format!(
-                "{name} would be the node {}, as would the machine on line {}. Rename one",
-                taken.key(),
-                taken.get()
-            ),
-            None => format!(
-                "group {group} names nodes by their fqdn, and {name} has none. Give it a hostname with a domain"
-            ),
-        };
-        Err(self.source.error_on(line, problem))
-    }
-
-    fn addresses(&mut self, cells: &[Cell]) -> Result<Vec<IpAddr>, Error> {
-        let read = |Cell { text, line }: &Cell| {
-            let address =
-                parse_ip(text.trim()).map_err(|invalid| self.source.error_on(*line, invalid))?;
-            let error = |problem| self.source.error_on(*line, format!("{address} is {problem}"));
-            check_dialable(address, self.rules.loopback).map_err(|kind| error(kind.to_owned()))?;
-            match self.addresses.insert(address, *line) {
-                Some(first) => Err(error(format!(
-                    "also on line {first}, so one machine could join as both. Correct one"
-                ))),
-                None => Ok(address),
-            }
-        };
-        cells.iter().map(read).collect()
-    }
-
-    /// With no default, a row that names no group is in the first: someone has put it in this file.
-    fn group(&self, row: &Row) -> Result<&'a (GroupName, String), Error> {
-        let Rules { groups, default, .. } = self.rules;
-        let wanted = row
-            .group
-            .as_ref()
-            .map(|cell| cell.text.as_str())
-            .or(default.as_ref().map(GroupName::as_str));
-        groups.iter().find(|(name, _)| wanted.is_none_or(|wanted| wanted == name.as_str())).ok_or_else(|| {
-            let known: Vec<_> = groups.iter().map(|(name, _)| name.as_str()).collect();
-            let problem = format!(
-                "the config has no inventory group {:?}. Use one of {}; or add it there, and restart the verifier",
-                wanted.unwrap_or_default(), known.join(", ")
-            );
-            self.source.error_on(row.group.as_ref().unwrap_or(&row.name).line, problem)
-        })
-    }
-
-    fn parse<T: FromStr<Err: fmt::Display>>(&self, cell: &Cell) -> Result<T, Error> {
-        cell.text.parse().map_err(|invalid| self.source.error_on(cell.line, invalid))
-    }
-
-    fn optional<T: FromStr<Err: fmt::Display>>(
-        &self,
-        cell: &Option<Cell>,
-    ) -> Result<Option<T>, Error> {
-        cell.as_ref().map(|cell| self.parse(cell)).transpose()
-    }
-}
-
-/// The first few, for a note.
-pub fn some(names: &[&str]) -> String {
-    let shown: Vec<_> = names.iter().take(8).map(|name| printable(name)).collect();
-    match names.len() - shown.len() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
 }

@@ -2,17 +2,23 @@
 //! look-up first sees whether the file has changed.
 
 mod ansible;
+mod builder;
 mod csv;
+pub mod files;
 pub mod format;
 mod listings;
 mod machines;
 mod native;
+mod renames;
+mod row;
+mod source;
 #[cfg(test)]
 mod tests;
+mod writers;
 
 use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,16 +26,22 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_clouds::{Caller, Provider};
-use nodeproof_decision::{Attestation, Claimed, Instance, Presence, Record, Refusal, Voucher};
-use nodeproof_protocol::{Claim, Evidence, NodeName};
-use tokio::sync::Mutex;
+use nodeproof_decision::{
+    Answered, Attestation, Claimed, Holder, Instance, Presence, Record, Refusal, Voucher,
+};
+use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName};
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
+pub use self::builder::Rules;
+use self::files::Files;
 use self::listings::Listings;
-use self::machines::Machines;
-pub use self::machines::{Rules, some};
+pub use self::machines::Machines;
+pub use self::renames::Renames;
+pub use self::row::some;
+use self::source::Source;
 use crate::Error;
-
+use crate::ledger::Ledger;
 use crate::trail::Journal;
 
 pub const SCOPE: &str = "inventory";
@@ -38,28 +50,28 @@ pub const NAMES: [&str; 3] = ["name", "short_hostname", "fqdn"];
 /// The fact that has the config's group.
 pub const GROUP: &str = "group";
 
-/// A file is read only if it stays unchanged for this long: half of an address is an address too.
-const SETTLE: Duration = Duration::from_millis(100);
-
 /// A file that is being written may lack machines for a moment.
 const BEFORE_REMOVING: Duration = Duration::from_secs(10);
 
 /// A join that was looked up just before a change ends within this.
 const LONGEST_JOIN: Duration = Duration::from_secs(90);
 
+/// So many entries that cannot be used are named in the log, and by `check`.
+pub const PROBLEMS_SHOWN: usize = 20;
+
 pub struct Inventory {
-    path: PathBuf,
-    rules: Arc<Rules>,
     journal: Arc<Journal>,
+    ledger: Arc<dyn Ledger>,
     loaded: Mutex<Loaded>,
 }
 
 struct Loaded {
-    /// Of the file that was last read, good or not.
-    stamp: Option<Stamp>,
-    /// From the last good file.
+    source: Source,
+    /// From the last good files.
     machines: Machines,
-    /// When that file took the place of another, and when it was read.
+    /// Absent from each change of the machines until the ledger has been read.
+    renames: Option<Arc<Renames>>,
+    /// When those files took the place of others, and when they were read.
     changed_at: Timestamp,
     read_at: Instant,
     listings: Listings,
@@ -67,12 +79,8 @@ struct Loaded {
     left_at: HashMap<NodeName, Timestamp>,
 }
 
-/// Device, inode, length and time of change. It follows links, so a ConfigMap's swap shows.
-type Stamp = (u64, u64, u64, i64, i64);
-
 pub fn read(path: &Path, rules: &Rules) -> Result<Machines, Error> {
-    let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    format::parse(path, &bytes, rules)
+    format::read(path, rules, &mut Files::default())
 }
 
 impl Inventory {
@@ -81,93 +89,140 @@ impl Inventory {
         rules: &Rules,
         state: &Path,
         journal: Arc<Journal>,
+        ledger: Arc<dyn Ledger>,
     ) -> Result<Self, Error> {
-        let stamp = stamp(path);
+        let (source, machines) = Source::open(path, rules)?;
         let mut loaded = Loaded {
-            stamp,
+            changed_at: source.files.changed_at().unwrap_or_else(Timestamp::now),
+            source,
             machines: Machines::default(),
-            changed_at: stamp
-                .and_then(|(.., seconds, nanos)| Timestamp::new(seconds, nanos as i32).ok())
-                .unwrap_or_else(Timestamp::now),
+            renames: None,
             left_at: HashMap::new(),
             read_at: Instant::now(),
             listings: Listings::open(state.join("listed.json")),
         };
-        loaded.take(read(path, rules)?);
-        journal.metrics.inventory_loaded(loaded.machines.len());
-        Ok(Self { path: path.into(), rules: rules.clone().into(), journal, loaded: loaded.into() })
+        loaded.take(machines, &journal);
+        Ok(Self { journal, ledger, loaded: loaded.into() })
     }
 
-    /// Takes in a changed file. A broken one is reported once, and changes nothing.
+    pub async fn hash(&self) -> Fingerprint {
+        self.loaded.lock().await.source.files.hash()
+    }
+
+    /// Takes in changed files. Broken ones are reported once, and change nothing.
     pub async fn refresh(&self) {
+        drop(self.refreshed().await);
+    }
+
+    /// Takes in orders and joins, which can change whose entry is whose.
+    pub async fn follow(&self, records: &[(Claim, Record)]) {
         let mut loaded = self.loaded.lock().await;
-        let seen = stamp(&self.path);
-        if seen == loaded.stamp {
-            return;
+        // After a change of the files, only a fresh read of the ledger will do.
+        if loaded.renames.is_some() {
+            loaded.renames = Some(Renames::new(&loaded.machines, records, Timestamp::now()).into());
+        } else {
+            let _is_tried_again = self.renames(&mut loaded).await;
         }
-        tokio::time::sleep(SETTLE).await;
-        let (path, rules) = (self.path.clone(), self.rules.clone());
-        let Ok(result) = tokio::task::spawn_blocking(move || read(&path, &rules)).await else {
-            return;
-        };
-        if stamp(&self.path) != seen {
-            return;
+    }
+
+    /// Returns the records of other entries that a machine which joins for the first time resembles.
+    pub async fn resembling(&self, answered: &Answered) -> Result<Vec<Holder>, Refusal> {
+        let Claim::Inventory { name } = answered.claim() else { return Ok(Vec::new()) };
+        let (renames, now) =
+            (self.renames(&mut *self.loaded.lock().await).await?, Timestamp::now());
+        let strays = renames.strays_for(renames.listed_as(name));
+        let alike = strays.filter(|(_, record)| answered.resembles(record, now).is_some());
+        let mut others = Vec::new();
+        for instance in
+            Vec::from_iter(alike.map(|(name, _)| Claim::Inventory { name: name.clone() }))
+        {
+            others.push(Holder { record: self.ledger.record(&instance).await?.value, instance });
         }
-        loaded.stamp = seen;
-        let event = match result {
-            Ok(machines) => {
-                let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
-                // Not by its date: a link may have been turned to an older file.
-                loaded.changed_at = Timestamp::now();
-                loaded.take(machines);
-                tracing::info!(nodes, "reloaded the inventory");
-                self.journal.metrics.inventory_loaded(nodes);
-                Event::InventoryLoaded { nodes, changes }
-            }
-            Err(error) => {
-                tracing::error!("keeping the last good inventory: {error}");
-                self.journal.metrics.inventory_rejected();
-                Event::InventoryRejected { detail: error.to_string() }
-            }
-        };
-        self.journal.note(event).await;
+        Ok(others)
     }
 
     /// `None` if the file is too fresh to go by, or older than what the record rests on: another
     /// replica may have a newer one.
     pub async fn is_listed(&self, name: &NodeName, record: &Record) -> Option<bool> {
         let loaded = self.loaded.lock().await;
-        if loaded.machines.has(name) {
+        if loaded.machines.has(loaded.renames.as_ref()?.listed_as(name)) {
             let left_at = record.removal.map(|removal| removal.at).or(record.missing_since);
             return (Some(loaded.changed_at) > left_at).then_some(true);
         }
-        let last_join = loaded.left_at.get(name).map(|at| *at + LONGEST_JOIN);
+        let left_at = loaded.left_at.get(record.listed_as.as_ref().unwrap_or(name));
+        let last_join = left_at.map(|at| *at + LONGEST_JOIN);
         let is_newer =
             last_join.max(Some(loaded.changed_at)) > Some(record.pin.as_ref()?.renewed_at);
         (is_newer && loaded.read_at.elapsed() >= BEFORE_REMOVING).then_some(false)
     }
-}
 
-impl Loaded {
-    fn take(&mut self, machines: Machines) {
-        let gone = self.machines.addresses().filter(|(name, _)| !machines.has(name));
-        self.left_at.extend(gone.map(|(name, _)| (name.clone(), self.changed_at)));
-        self.listings.follow(&machines, Timestamp::now());
-        (self.machines, self.read_at) = (machines, Instant::now());
+    async fn refreshed(&self) -> MutexGuard<'_, Loaded> {
+        let asked_at = Instant::now();
+        let mut loaded = self.loaded.lock().await;
+        let event = match loaded.source.change(asked_at).await {
+            None => return loaded,
+            Some(Ok(machines)) => {
+                let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
+                // Not by its date: a link may have been turned to an older file.
+                loaded.changed_at = Timestamp::now();
+                loaded.take(machines, &self.journal);
+                tracing::info!(nodes, "reloaded the inventory");
+                Event::InventoryLoaded { nodes, changes }
+            }
+            Some(Err(error)) => {
+                tracing::error!("keeping the last good inventory: {error}");
+                self.journal.metrics.inventory_rejected();
+                Event::InventoryRejected { detail: error.to_string() }
+            }
+        };
+        self.journal.note(event).await;
+        loaded
+    }
+
+    async fn renames(&self, loaded: &mut Loaded) -> Result<Arc<Renames>, Refusal> {
+        if let Some(renames) = &loaded.renames {
+            return Ok(renames.clone());
+        }
+        let renames =
+            Renames::new(&loaded.machines, &self.ledger.records().await?, Timestamp::now());
+        Ok(loaded.renames.insert(renames.into()).clone())
     }
 }
 
-fn stamp(path: &Path) -> Option<Stamp> {
-    let file = path.metadata().ok()?;
-    Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+impl Loaded {
+    fn take(&mut self, machines: Machines, journal: &Journal) {
+        let gone = self.machines.addresses().filter(|(name, _)| !machines.has(name));
+        self.left_at.extend(gone.map(|(name, _)| (name.clone(), self.changed_at)));
+        self.listings.follow(&machines, Timestamp::now());
+        journal.metrics.inventory_loaded(machines.len());
+        for problem in machines.problems().take(PROBLEMS_SHOWN) {
+            tracing::error!("a machine cannot join or renew: {problem}");
+            journal.metrics.inventory_rejected();
+        }
+        (self.machines, self.renames, self.read_at) = (machines, None, Instant::now());
+    }
 }
 
 #[async_trait]
 impl Provider for Inventory {
-    async fn listed_name(&self, claim: &Claim) -> Option<NodeName> {
-        let Claim::Inventory { name } = claim else { return None };
-        self.refresh().await;
-        self.loaded.lock().await.machines.find(name)
+    async fn listed_name(
+        &self,
+        claim: &Claim,
+        addresses: &[IpAddr],
+    ) -> Result<Option<NodeName>, Refusal> {
+        let Claim::Inventory { name } = claim else { return Ok(None) };
+        let mut loaded = self.refreshed().await;
+        let entry = loaded.machines.find(name).or_else(|| loaded.machines.find_unnamed(addresses));
+        let Some(entry) = entry else { return Ok(None) };
+        // An operator may just have said that this is another machine.
+        if let Some(Holder { instance, record }) = self.renames(&mut loaded).await?.matched(&entry)
+        {
+            let (fresh, now) = (self.ledger.record(&instance).await?.value, Timestamp::now());
+            if !fresh.binds() || fresh.reserved_address(now) != record.reserved_address(now) {
+                loaded.renames = None;
+            }
+        }
+        Ok(Some(self.renames(&mut loaded).await?.known_as(&entry).clone()))
     }
 
     async fn attest(
@@ -188,13 +243,20 @@ impl Provider for Inventory {
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        self.refresh().await;
-        let loaded = self.loaded.lock().await;
-        let (Claim::Inventory { name }, Some(machine)) = (claim, loaded.machines.describe(claim))
-        else {
-            return Ok(Presence::NotListed);
-        };
-        Ok(Presence::Found(Instance { started: loaded.listings.since(name), ..machine }.into()))
+        let Claim::Inventory { name } = claim else { return Ok(Presence::NotListed) };
+        let mut loaded = self.refreshed().await;
+        let renames = self.renames(&mut loaded).await?;
+        let (machines, entry) = (&loaded.machines, renames.listed_as(name));
+        match (machines.describe(entry, claim), machines.problem_of(entry)) {
+            (Some(machine), _) => Ok(Presence::Found(
+                Instance { started: loaded.listings.since(entry), ..machine }.into(),
+            )),
+            (None, Some(problem)) => {
+                Err(Refusal::Missing(format!("entry that can be used: {problem}")))
+            }
+            (None, None) if machines.has(entry) => Err(Refusal::Missing("address".into())),
+            (None, None) => Ok(Presence::NotListed),
+        }
     }
 
     async fn check(&self) -> Result<String, String> {

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-use super::machines::{Cell, Row};
+use super::builder::Builder;
+use super::row::{Line, Row};
 use crate::Error;
 use crate::yaml::{Source, Spanned, Texts, line_of, or_empty, present};
 
@@ -28,31 +29,27 @@ struct Entry {
     endorsement_key: Option<Spanned<String>>,
 }
 
-pub fn rows(source: &Source) -> Result<Vec<Row>, Error> {
+pub fn read(source: &Source, builder: &mut Builder) -> Result<(), Error> {
+    let cell = |typed: Spanned<String>| Line::of(source, line_of(&typed)).cell(typed.value);
     let cells = |texts: Spanned<Texts>| {
-        let line = line_of(&texts);
-        (line, texts.value.0.into_iter().map(|text| Cell { text, line }).collect::<Vec<_>>())
+        let line = Line::of(source, line_of(&texts));
+        Vec::from_iter(texts.value.0.into_iter().map(|text| line.cell(text)))
     };
-    let row = |entry: Entry| {
-        let (line, addresses) = cells(entry.address);
-        if addresses.is_empty() {
-            return Err(source.error_on(line, "`address` takes one address, or one of each family"));
+    for entry in source.parse::<File>()?.nodes {
+        if entry.address.value.0.is_empty() {
+            return Err(
+                source.error(&entry.address, "`address` takes one address, or one of each family")
+            );
         }
-        Ok(Row {
-            name: entry.name.into(),
-            hostname: entry.hostname.map(Cell::from),
-            addresses,
-            extra_addresses: entry.extra_addresses.map(|texts| cells(texts).1).unwrap_or_default(),
-            group: entry.group.map(Cell::from),
-            provider_id: entry.provider_id.map(Cell::from),
-            endorsement_key: entry.endorsement_key.map(Cell::from),
-        })
-    };
-    source.parse::<File>()?.nodes.into_iter().map(row).collect()
-}
-
-impl From<Spanned<String>> for Cell {
-    fn from(typed: Spanned<String>) -> Self {
-        Self { line: line_of(&typed), text: typed.value }
+        builder.add(&Row {
+            hostname: entry.hostname.map(cell),
+            addresses: cells(entry.address),
+            extra_addresses: entry.extra_addresses.map(cells).unwrap_or_default(),
+            group: entry.group.map(cell),
+            provider_id: entry.provider_id.map(cell),
+            endorsement_key: entry.endorsement_key.map(cell),
+            ..Row::named(cell(entry.name))
+        })?;
     }
+    Ok(())
 }

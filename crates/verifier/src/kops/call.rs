@@ -13,7 +13,7 @@ use nodeproof_clouds::{Caller, Standing};
 use nodeproof_decision::stock::{Bootstrap, Proven, Reach, StockCircumstances, StockProof};
 use nodeproof_decision::{Check, Refusal};
 use nodeproof_kops::{Reply, Request, Wanted, parse_token};
-use nodeproof_protocol::{AuditId, Fingerprint};
+use nodeproof_protocol::{AuditId, Claim, Fingerprint};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -62,7 +62,12 @@ impl<'a> Call<'a> {
     }
 
     /// Must run to its end: dropped halfway, it would leave an outcome with no record.
-    pub async fn serve(&mut self, token: &str, body: &[u8]) -> Result<Reply, Refusal> {
+    pub async fn serve(
+        &mut self,
+        token: &str,
+        body: &[u8],
+        on_proven: impl FnOnce(&Claim),
+    ) -> Result<Reply, Refusal> {
         let request = Request::parse(body)?;
         if let Wanted::Certificates { keys, keypair_ids } = &request.wanted {
             self.wants_certificates = true;
@@ -70,6 +75,7 @@ impl<'a> Call<'a> {
         }
         self.attempt.identity_key = request.hash_of_keys();
         let proven = self.prove(token, &request).await?;
+        on_proven(&proven.instance().id);
 
         self.attempt.step = Step::Finish;
         self.attempt.checks.begin(Check::Need);
@@ -115,7 +121,7 @@ impl<'a> Call<'a> {
         self.attempt.step = Step::LookUp;
         // Of the latest try that got an answer.
         let seen = Mutex::new(None);
-        self.attempt.checks.begin(Check::Group);
+        self.attempt.checks.begin(Check::LookUp);
         let locate = || async {
             let (presence, record) = (
                 provider.look_up(&attestation.instance).await?,
@@ -126,7 +132,11 @@ impl<'a> Call<'a> {
             policy.locate_stock(rules, &attestation, presence, &record, source)
         };
         let reach = self.keep_trying(|| self.in_time(locate())).await;
-        (self.attempt.cloud, self.attempt.ledger) = seen.into_inner().unwrap_or_default();
+        let seen = seen.into_inner();
+        if seen.is_some() {
+            self.attempt.checks.begin(Check::Group);
+        }
+        (self.attempt.cloud, self.attempt.ledger) = seen.unwrap_or_default();
 
         let reach = reach?;
         (self.attempt.node, self.attempt.group) =
@@ -181,7 +191,7 @@ impl<'a> Call<'a> {
             .collect::<Result<Vec<_>, _>>()?;
 
         let (attempt, first_join) = (self.passed(), bootstrap.is_first_join());
-        if first_join {
+        if first_join || bootstrap.has_new_keys() {
             let replaces = bootstrap.replaces().map(ToString::to_string);
             journal
                 .record(Event::Admitted {
@@ -224,6 +234,7 @@ impl<'a> Call<'a> {
             certificates,
             token_id: None,
             findings: bootstrap.findings(),
+            pinned: None,
         };
         let receipt = journal.record(event).await?;
         tracing::info!(node = %name, instance = %bootstrap.claim(), first_join, audit_id = %receipt.id(), "joined through kOps's protocol");
@@ -242,11 +253,10 @@ impl<'a> Call<'a> {
         proven: &'p Proven,
         keys: Option<Fingerprint>,
     ) -> Result<(Bootstrap<'p>, Revision, Holding), Refusal> {
-        let (ledger, claim, name) =
-            (&self.verifier.ledger, &proven.instance().id, &proven.node().name);
-        let (record, holding) = tokio::try_join!(ledger.record(claim), ledger.holding(name))?;
+        let (claim, name) = (&proven.instance().id, &proven.node().name);
+        let (record, holding) = self.verifier.read_for_join(claim, name).await?;
         let found = StockCircumstances {
-            record: self.verifier.deny_lists.latest().repaired(claim, record.value),
+            record: record.value,
             gone: self
                 .verifier
                 .is_name_s_holder_gone(holding.holder(), claim, proven.node())

@@ -64,7 +64,7 @@ fn warnings(
             // The agent renews only the kubelet's. kube-proxy's ends with the one that it adopted.
             let is_from_nodeup = pin.stock.is_some()
                 || record.certified_until > Some(pin.renewed_at + lifetime + CLOCKS);
-            let is_stock = is_from_nodeup && record.revocation.is_none();
+            let is_stock = is_from_nodeup && !record.is_revoked_or_removed();
             (pin.name.clone(), record.certified_until.filter(|_| is_stock))
         }));
     }

@@ -1,6 +1,6 @@
 //! The ledger in the cluster, which any number of verifiers share with no leader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -9,13 +9,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use nodeproof_audit::Checkpoint;
 use nodeproof_decision::{Holder, Record};
 use nodeproof_kubernetes::ledger::{
-    self as objects, Entry, Lock, Objects, Seal, TpmLock, identity_name,
+    self as objects, Entry, Lock, Objects, Read, Seal, TpmLock, Unreadable, identity_name,
 };
 use nodeproof_kubernetes::{Cache, Cluster};
 use nodeproof_protocol::{Claim, ClusterName, Fingerprint, NodeName};
 use tokio::sync::Notify;
 
-use super::{Cached, Error, Ledger, Revision, Stored, Swap};
+use super::{Cached, Error, Ledger, Listing, Revision, Stored, Swap, plan};
 
 const WRITES_AT_ONCE: usize = 16;
 
@@ -58,10 +58,15 @@ impl InCluster {
         }
     }
 
+    /// Lets this process write a ledger that is not whole yet, and that no verifier uses.
+    pub fn under_construction(self) -> Self {
+        Self { is_sealed: true.into(), ..self }
+    }
+
     /// Whether it is whole, and so may be in use.
     pub async fn is_sealed(&self) -> Result<bool, Error> {
         if !self.is_sealed.load(Ordering::Relaxed) {
-            match self.seals.get(Seal::NAME).await? {
+            match self.seals.get(Seal::NAME).await?.transpose()? {
                 None => return Ok(false),
                 Some((seal, _)) if seal == self.seal => {
                     self.is_sealed.store(true, Ordering::Relaxed)
@@ -85,19 +90,10 @@ impl InCluster {
     }
 
     pub async fn contents(&self) -> Result<Contents, Error> {
-        let records = self
-            .identities
-            .list()
-            .await?
-            .into_iter()
-            .map(|(_, (held, _))| (held.instance, held.record));
-        let names = self
-            .names
-            .list()
-            .await?
-            .into_iter()
-            .filter_map(|(name, (lock, _))| Some((name.parse().ok()?, lock.instance)));
-        let tpms = self.tpms.list().await?.into_iter().map(|(key, (lock, _))| (key, lock.0));
+        let records = all(&self.identities).await?.map(|(_, held)| (held.instance, held.record));
+        let names = all(&self.names).await?;
+        let names = names.filter_map(|(name, lock)| Some((name.parse().ok()?, lock.instance)));
+        let tpms = all(&self.tpms).await?.map(|(key, lock)| (key, lock.0));
         Ok(Contents { records: records.collect(), names: names.collect(), tpms: tpms.collect() })
     }
 
@@ -134,8 +130,8 @@ impl InCluster {
     }
 
     async fn check_sealed(&self) -> Result<(), Error> {
-        let problem = "the cluster has none. Run `nodeproof ledger migrate`; or, to start with no \
-                       pins, `nodeproof ledger create`";
+        let problem = "the cluster has none. Run `nodeproof ledger migrate` or `nodeproof ledger restore`; \
+                       or, to start with no pins, `nodeproof ledger create`";
         if self.is_sealed().await? { Ok(()) } else { Err(Error::Failed(problem.into())) }
     }
 }
@@ -145,60 +141,73 @@ impl Ledger for InCluster {
     async fn record(&self, instance: &Claim) -> Result<Stored<Record>, Error> {
         self.check_sealed().await?;
         let name = identity_name(instance);
-        match self.identities.get(&name).await? {
+        match self.identities.get(&name).await?.transpose()? {
             None => Ok(Stored::default()),
             Some((held, version)) if held.instance == *instance => {
                 Ok(Stored { value: held.record, revision: Revision(Some(version)) })
             }
-            Some(_) => Err(Error::Failed(format!(
-                "the NodeIdentity {name} is another instance's; restore it"
-            ))),
+            Some((_, version)) => {
+                let object = format!("{} {name}", Holder::KIND);
+                Err(Error::DamagedObject { object, revision: Revision(Some(version)) })
+            }
         }
     }
 
     async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
         self.check_sealed().await?;
-        let (lock, version) = self.names.get(name.as_str()).await?.unzip();
+        let (lock, version) = self.names.get(name.as_str()).await?.transpose()?.unzip();
         Ok(Stored { value: lock.map(|lock| lock.instance), revision: Revision(version) })
     }
 
     async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error> {
         self.check_sealed().await?;
-        let (lock, version) = self.tpms.get(&key.hex()).await?.unzip();
+        let (lock, version) = self.tpms.get(&key.hex()).await?.transpose()?.unzip();
         Ok(Stored { value: lock.map(|lock| lock.0), revision: Revision(version) })
     }
 
-    async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
+    async fn listing(&self) -> Result<Listing, Error> {
         self.check_sealed().await?;
-        let listed = self
-            .identities
-            .list()
-            .await?
-            .into_iter()
-            .map(|(_, (held, _))| (held.instance, held.record));
-        Ok(listed.collect::<BTreeMap<_, _>>().into_iter().collect())
+        let record =
+            |(_, read): (_, Read<Holder>)| Ok(read.map(|(held, _)| (held.instance, held.record))?);
+        Ok(self.identities.list().await?.into_iter().map(record).collect())
     }
 
-    async fn recent_records(&self) -> Result<Vec<(Claim, Record)>, Error> {
+    async fn recent_listing(&self) -> Result<Listing, Error> {
         self.check_sealed().await?;
         let Some(copy) = self.copy.get().filter(|copy| copy.identities.is_live()) else {
-            return self.records().await;
+            return self.listing().await;
         };
         let record = |held: objects::Cached<Holder>| {
-            held.map(|held| (held.instance.clone(), held.record.clone()))
+            Ok(held.map(|held| (held.instance.clone(), held.record.clone()))?)
         };
-        Ok(copy.identities.values().into_iter().map(record).collect::<Result<_, _>>()?)
+        Ok(copy.identities.values().into_iter().map(record).collect())
+    }
+
+    async fn locks(&self) -> Result<HashMap<plan::Lock, Claim>, Error> {
+        self.check_sealed().await?;
+        let name = |(name, read): (String, Read<Lock>)| {
+            Some((plan::Lock::Name(name.parse().ok()?), read.ok()?.0.instance))
+        };
+        let tpm = |(hex, read): (String, Read<TpmLock>)| {
+            Some((plan::Lock::Tpm(Fingerprint::from_hex(hex.as_bytes())?), read.ok()?.0.0))
+        };
+        let names = self.names.list().await?.into_iter().filter_map(name);
+        Ok(names.chain(self.tpms.list().await?.into_iter().filter_map(tpm)).collect())
+    }
+
+    async fn epoch(&self) -> Result<u64, Error> {
+        Ok(self.copy.get().map_or(0, |copy| copy.identities.breaks()))
     }
 
     async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error> {
         self.check_sealed().await?;
-        let (value, version) = self.checkpoints.get(chain).await?.unzip();
+        let (value, version) = self.checkpoints.get(chain).await?.transpose()?.unzip();
         Ok(Stored { value, revision: Revision(version) })
     }
 
     async fn checkpoints(&self) -> Result<Vec<Checkpoint>, Error> {
         self.check_sealed().await?;
-        Ok(self.checkpoints.list().await?.into_iter().map(|(_, (one, _))| one).collect())
+        Ok(all(&self.checkpoints).await?.map(|(_, one)| one).collect())
     }
 
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error> {
@@ -218,7 +227,11 @@ impl Ledger for InCluster {
                 }
                 Swap::Name { name, from: Revision(from), to } => {
                     // Also after earlier tries that broke off.
-                    let is_first = from.is_none() || self.governor(&name).await?.is_none();
+                    let is_first = from.is_none()
+                        || match self.governor(&name).await {
+                            Err(Error::DamagedObject { .. }) => false,
+                            governor => governor?.is_none(),
+                        };
                     let to = to.map(|instance| Lock { instance, is_first });
                     self.names.swap(name.as_str(), from.as_deref(), to.as_ref()).await?;
                 }
@@ -229,7 +242,9 @@ impl Ledger for InCluster {
 
     async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
         self.check_sealed().await?;
-        let Some((lock, _)) = self.names.get(name.as_str()).await? else { return Ok(None) };
+        let Some((lock, _)) = self.names.get(name.as_str()).await?.transpose()? else {
+            return Ok(None);
+        };
         let record = self.record(&lock.instance).await?.value;
         Ok(governs(&lock, &record).then_some(Holder { instance: lock.instance, record }))
     }
@@ -272,15 +287,22 @@ fn governs(lock: &Lock, record: &Record) -> bool {
     !lock.is_first || record.name().is_some() || record.revocation.is_some()
 }
 
+/// Fails if any object cannot be read.
+async fn all<E: Entry>(objects: &Objects<E>) -> Result<impl Iterator<Item = (String, E)>, Error> {
+    let entry = |(name, read): (String, Read<E>)| read.map(|(entry, _)| (name, entry));
+    Ok(objects.list().await?.into_iter().map(entry).collect::<Result<Vec<_>, _>>()?.into_iter())
+}
+
 async fn replace_all<E: Entry>(
     objects: &Objects<E>,
     wanted: BTreeMap<String, E>,
 ) -> Result<(), Error> {
-    let found: BTreeMap<_, _> = objects.list().await?.into_iter().collect();
+    let version = |(name, read): (String, Read<E>)| read.map(|(_, version)| (name, version));
+    let found: BTreeMap<_, _> =
+        objects.list().await?.into_iter().map(version).collect::<Result<_, _>>()?;
     let names = wanted.keys().chain(found.keys().filter(|name| !wanted.contains_key(*name)));
-    let swaps = names.map(|name| {
-        objects.swap(name, found.get(name).map(|(_, version)| version.as_str()), wanted.get(name))
-    });
+    let swaps =
+        names.map(|name| objects.swap(name, found.get(name).map(String::as_str), wanted.get(name)));
     Ok(stream::iter(swaps).buffer_unordered(WRITES_AT_ONCE).try_collect().await?)
 }
 
@@ -289,6 +311,15 @@ impl From<nodeproof_kubernetes::Error> for Error {
         match error {
             nodeproof_kubernetes::Error::Conflict => Self::Conflict,
             _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl From<Unreadable> for Error {
+    fn from(Unreadable { object, version, is_newer }: Unreadable) -> Self {
+        match is_newer {
+            true => Self::NewerObject(object),
+            false => Self::DamagedObject { object, revision: Revision(Some(version)) },
         }
     }
 }

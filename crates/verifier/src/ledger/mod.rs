@@ -5,12 +5,15 @@
 //! transactions can implement it. [`plan`] orders the swaps so that every prefix is safe.
 
 pub mod cluster;
+pub mod file;
 pub mod plan;
 pub mod reserve;
 mod sqlite;
 #[cfg(test)]
 pub(crate) mod tests;
+pub mod write;
 
+use std::collections::HashMap;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
@@ -24,7 +27,8 @@ use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use tokio::sync::Notify;
 
 use self::cluster::InCluster;
-use self::sqlite::Sqlite;
+use self::plan::Lock;
+use self::sqlite::{Sharing, Sqlite};
 use crate::config::{Config, Paths};
 
 #[async_trait]
@@ -37,13 +41,19 @@ pub trait Ledger: Send + Sync {
     /// The instance that an endorsement key serves.
     async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error>;
 
-    async fn records(&self) -> Result<Vec<(Claim, Record)>, Error>;
-
-    /// As a live watch has them, if there is one. No change may rest on these alone.
-    async fn recent_records(&self) -> Result<Vec<(Claim, Record)>, Error> {
-        self.records().await
+    async fn listing(&self) -> Result<Listing, Error>;
+    /// Answers from a live watch, if there is one. No change may rest on this alone.
+    async fn recent_listing(&self) -> Result<Listing, Error> {
+        self.listing().await
     }
-
+    /// Returns the records that can be read.
+    async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
+        Ok(self.listing().await?.records)
+    }
+    /// Returns each name and each TPM that has a holder, as far as they can be read.
+    async fn locks(&self) -> Result<HashMap<Lock, Claim>, Error>;
+    /// Returns a number that changes whenever the store may have been restored under this process.
+    async fn epoch(&self) -> Result<u64, Error>;
     /// Of one audit chain.
     async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error>;
 
@@ -72,6 +82,27 @@ pub trait Ledger: Send + Sync {
     }
 }
 
+#[derive(Default)]
+pub struct Listing {
+    pub records: Vec<(Claim, Record)>,
+    /// One error for each record that cannot be read. Only that record's machine is affected.
+    pub unreadable: Vec<Error>,
+}
+
+impl FromIterator<Result<(Claim, Record), Error>> for Listing {
+    fn from_iter<I: IntoIterator<Item = Result<(Claim, Record), Error>>>(all: I) -> Self {
+        let mut listing = Self::default();
+        for one in all {
+            match one {
+                Ok(record) => listing.records.push(record),
+                Err(error) => listing.unreadable.push(error),
+            }
+        }
+        listing.records.sort_by(|(a, _), (b, _)| a.cmp(b));
+        listing
+    }
+}
+
 /// The holder of a name, as a watch last saw it.
 pub struct Cached {
     pub holder: Option<Arc<Holder>>,
@@ -86,13 +117,13 @@ pub struct Holding {
     revision: Revision,
 }
 
-impl dyn Ledger {
+impl dyn Ledger + '_ {
     pub async fn holding(&self, name: &NodeName) -> Result<Holding, Error> {
         self.with_record(self.holder(name).await?).await
     }
 
-    pub async fn tpm_holding(&self, key: Fingerprint) -> Result<Holding, Error> {
-        self.with_record(self.tpm_holder(key).await?).await
+    pub async fn lock_holding(&self, lock: &Lock) -> Result<Holding, Error> {
+        self.with_record(lock.holder(self).await?).await
     }
 
     async fn with_record(
@@ -138,31 +169,62 @@ pub enum Error {
     Conflict,
     #[error("ledger: {0}")]
     Failed(String),
+    /// One object cannot be read. A swap from `revision` replaces it.
+    #[error("ledger: the {object} is damaged; run `nodeproof ledger restore`")]
+    DamagedObject { object: String, revision: Revision },
+    #[error("ledger: the {0} has another format version; use a newer release")]
+    NewerObject(String),
+    #[error("ledger: it is damaged ({0}); run `nodeproof ledger restore`")]
+    DamagedFile(String),
 }
 
 /// Never makes one: after a wrong path, a missing volume or a migration that was left out, an empty
 /// ledger would quietly lift every pin and every revocation.
 pub fn open(config: &Config, cluster: Option<&Cluster>) -> Result<Arc<dyn Ledger>, crate::Error> {
-    match cluster.filter(|_| config.has_ledger_in_cluster()) {
-        Some(cluster) => Ok(Arc::new(InCluster::new(cluster, &config.policy.cluster))),
-        None => open_embedded(&config.paths),
-    }
+    open_as(config, cluster, Sharing::Always)
+}
+
+/// Opens it for a short command, which must work on a full disk too.
+pub fn open_briefly(
+    config: &Config,
+    cluster: Option<&Cluster>,
+) -> Result<Arc<dyn Ledger>, crate::Error> {
+    open_as(config, cluster, Sharing::UnlessDiskIsFull)
 }
 
 pub fn open_embedded(paths: &Paths) -> Result<Arc<dyn Ledger>, crate::Error> {
+    open_file(paths, Sharing::Always)
+}
+
+fn open_as(
+    config: &Config,
+    cluster: Option<&Cluster>,
+    sharing: Sharing,
+) -> Result<Arc<dyn Ledger>, crate::Error> {
+    match cluster.filter(|_| config.has_ledger_in_cluster()) {
+        Some(cluster) => Ok(Arc::new(InCluster::new(cluster, &config.policy.cluster))),
+        None => open_file(&config.paths, sharing),
+    }
+}
+
+fn open_file(paths: &Paths, sharing: Sharing) -> Result<Arc<dyn Ledger>, crate::Error> {
+    check_not_migrated(paths)?;
+    if !paths.ledger.metadata().is_ok_and(|file| file.len() > 0) {
+        let problem = "the ledger is missing, or this user cannot reach it. Run `nodeproof ledger \
+                       restore`; or, to start with no pins, `nodeproof ledger create`";
+        return Err(crate::Error::file(&paths.ledger, problem));
+    }
+    let opened = Sqlite::open(&paths.ledger, sharing);
+    Ok(Arc::new(opened.map_err(|error| crate::Error::file(&paths.ledger, error))?))
+}
+
+pub fn check_not_migrated(paths: &Paths) -> Result<(), crate::Error> {
     if !paths.ledger.exists() && retired_path(paths).exists() {
         let problem =
             "this ledger has been moved into the cluster; set `kubernetes.ledger: cluster`";
         return Err(crate::Error::file(&paths.ledger, problem));
     }
-    if !paths.ledger.metadata().is_ok_and(|file| file.len() > 0) {
-        let problem = "the ledger is missing, or this user cannot reach it. Restore it; or, to \
-                       start with no pins, run `nodeproof ledger create`";
-        return Err(crate::Error::file(&paths.ledger, problem));
-    }
-    let ledger =
-        Sqlite::open(&paths.ledger).map_err(|error| crate::Error::file(&paths.ledger, error))?;
-    Ok(Arc::new(ledger))
+    Ok(())
 }
 
 /// Where the embedded ledger is kept once it has been migrated.
@@ -187,7 +249,10 @@ impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         match error {
             Error::Conflict => Self::LostRace,
-            Error::Failed(_) => Self::Unavailable(error.to_string()),
+            Error::Failed(_)
+            | Error::DamagedObject { .. }
+            | Error::NewerObject(_)
+            | Error::DamagedFile(_) => Self::Unavailable(error.to_string()),
         }
     }
 }

@@ -7,7 +7,7 @@ use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use super::{Error, Holding, Ledger, Revision, Stored, Swap};
 
 /// A node that renews in a loop must not be able to outrun its revocation by luck.
-const TRIES: usize = 100;
+pub const TRIES: usize = 100;
 
 /// One instance's record, from the revision that a decision was based on to what follows from it.
 pub struct Change {
@@ -17,7 +17,7 @@ pub struct Change {
 }
 
 /// What only one instance may be pinned to.
-#[derive(Clone)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Lock {
     Name(NodeName),
     Tpm(Fingerprint),
@@ -80,6 +80,19 @@ pub async fn amend(
     Ok([Swap::Record { instance, from, to }].into_iter().chain(name_swap).chain(tpm_swap).collect())
 }
 
+/// Takes a lock from a holder that is not pinned to it, and gives it to `heir`. The holder's record
+/// is written first, unchanged: its new revision stops a join that has only just taken the lock.
+pub fn release(
+    lock: Lock,
+    Holding { holder, revision }: Holding,
+    heir: Option<Claim>,
+) -> Vec<Swap> {
+    let touch = |Stored { value: Holder { instance, record }, revision }| {
+        Change { instance, from: revision, to: record }.into()
+    };
+    holder.map(touch).into_iter().chain([lock.swap(revision, heir)]).collect()
+}
+
 /// Applies `edit` to the record as it is now, until no other writer comes between. Returns the new
 /// record, or `None` if `edit` declined.
 pub async fn edit(
@@ -108,7 +121,20 @@ impl Lock {
         }
     }
 
-    fn swap(self, from: Revision, to: Option<Claim>) -> Swap {
+    /// Returns those that a record is pinned to.
+    pub fn of(record: &Record) -> impl Iterator<Item = Self> + use<> {
+        let name = record.pin.as_ref().map(|pin| Self::Name(pin.name.clone()));
+        name.into_iter().chain(record.tpm().map(|tpm| Self::Tpm(tpm.endorsement_key)))
+    }
+
+    pub async fn holder(&self, ledger: &dyn Ledger) -> Result<Stored<Option<Claim>>, Error> {
+        match self {
+            Self::Name(name) => ledger.holder(name).await,
+            Self::Tpm(key) => ledger.tpm_holder(*key).await,
+        }
+    }
+
+    pub(super) fn swap(self, from: Revision, to: Option<Claim>) -> Swap {
         match self {
             Self::Name(name) => Swap::Name { name, from, to },
             Self::Tpm(key) => Swap::Tpm { key, from, to },

@@ -1,21 +1,25 @@
 //! The embedded ledger. Admin commands open the same file while `serve` runs, so nothing is cached.
 
+use std::collections::HashMap;
 use std::fs::{DirBuilder, OpenOptions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use nodeproof_audit::Checkpoint;
 use nodeproof_decision::Record;
-use nodeproof_protocol::{Claim, Fingerprint, NodeName};
-use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
+use nodeproof_protocol::{Claim, Fingerprint, NodeName, printable};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Row, TransactionBehavior};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Error, Ledger, Revision, Stored, Swap};
+use super::plan::Lock;
+use super::{Error, Ledger, Listing, Revision, Stored, Swap, reserve};
 
 const FORMAT_VERSION: i32 = 1;
 /// "NPRF", so that another program's database is never taken for ours.
@@ -47,8 +51,22 @@ struct Worker(Option<JoinHandle<()>>);
 
 type Query = Box<dyn FnOnce(Result<&Connection, Error>) + Send>;
 
-/// The database and its WAL, each with the device and inode that were opened.
-struct Files([(PathBuf, Option<(u64, u64)>); 2]);
+/// The database, its WAL and its shared memory, each with the device and inode that were opened.
+struct Files([(PathBuf, Option<(u64, u64)>); 3]);
+
+/// A connection that is used only while the files that it opened are in place.
+#[derive(Clone)]
+struct Database {
+    connection: Arc<Mutex<Connection>>,
+    files: Arc<Files>,
+}
+
+/// Whether other processes can use the file meanwhile. That takes a shared memory file.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    Always,
+    UnlessDiskIsFull,
+}
 
 struct Job {
     swaps: Vec<Swap>,
@@ -64,19 +82,31 @@ impl Sqlite {
         if !path.exists() {
             OpenOptions::new().append(true).create(true).mode(0o600).open(path).map_err(failed)?;
         }
-        Self::open(path)
+        // SQLite takes a file of one byte for an empty one, but that is a ledger which was cut.
+        if path.metadata().map_err(failed)?.len() == 0 {
+            initialise(&mut connect(path, "NORMAL")?)?;
+        }
+        Self::open(path, Sharing::Always)
     }
 
-    pub fn open(path: &Path) -> Result<Self, Error> {
-        let mut connection = connect(path)?;
-        prepare(&mut connection)?;
-        let reader = connect(path)?;
-        // The WAL exists from the first read on.
-        reader.pragma_query(None, "schema_version", |_| Ok(()))?;
-        let files = Files::at(path).map_err(failed)?;
+    pub fn open(path: &Path, sharing: Sharing) -> Result<Self, Error> {
+        let _sqlite_makes_its_own = reserve::link_as_wal(path, &side_file(path, "-wal")?);
+        let (writer, reader) = match connect(path, "NORMAL") {
+            Err(cause) if sharing == Sharing::UnlessDiskIsFull && may_be_a_full_disk(&cause) => {
+                let only = Arc::new(Mutex::new(connect(path, "EXCLUSIVE")?));
+                (only.clone(), only)
+            }
+            first => (Arc::new(first?.into()), Arc::new(connect(path, "NORMAL")?.into())),
+        };
+        check_whole(&lock(&writer), path)?;
+        // The WAL exists from a connection's first read on.
+        schema_version(&lock(&reader))?;
+        let files = Arc::new(Files::at(path)?);
+        let [writer, reader] =
+            [writer, reader].map(|connection| Database { connection, files: files.clone() });
         let ((jobs, to_write), (queries, to_read)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
-        let _writer = Worker(Some(std::thread::spawn(move || write(connection, to_write))));
-        let _reader = Worker(Some(std::thread::spawn(move || read(&reader, &files, to_read))));
+        let _writer = Worker(Some(std::thread::spawn(move || write(&writer, to_write))));
+        let _reader = Worker(Some(std::thread::spawn(move || read(&reader, to_read))));
         Ok(Self { jobs, _writer, queries, _reader })
     }
 
@@ -85,30 +115,25 @@ impl Sqlite {
         T: DeserializeOwned + Default + Send + 'static,
     {
         self.read(move |db| {
-            let sql = "SELECT revision, value FROM objects WHERE kind = ?1 AND key = ?2";
-            let row = db.prepare_cached(sql)?.query_row((kind, key), |row| row.try_into());
-            let Some::<(i64, String)>((revision, json)) = row.optional()? else {
-                return Ok(Stored::default());
-            };
-            let value = serde_json::from_str(&json).map_err(failed)?;
-            Ok(Stored { value, revision: Revision(Some(revision.to_string())) })
+            let sql = "SELECT key, revision, value FROM objects WHERE kind = ?1 AND key = ?2";
+            let mut one = db.prepare_cached(sql)?;
+            let found =
+                one.query_row((kind, key), |row| parse::<String, T>(kind, row)).optional()?;
+            found.map_or_else(|| Ok(Stored::default()), |parsed| Ok(parsed?.1))
         })
         .await
     }
 
-    async fn all<K, T>(&self, kind: &'static str) -> Result<Vec<(K, T)>, Error>
+    /// Returns a result for each row, so that one which is damaged hides no other.
+    async fn all<K, T>(&self, kind: &'static str) -> Result<Vec<Result<(K, T), Error>>, Error>
     where
-        K: FromStr<Err: ToString> + Send + 'static,
+        K: FromStr + Send + 'static,
         T: DeserializeOwned + Send + 'static,
     {
         self.read(move |db| {
-            let mut all =
-                db.prepare("SELECT key, value FROM objects WHERE kind = ?1 ORDER BY key")?;
-            let parse = |row: rusqlite::Result<(String, String)>| {
-                let (key, json) = row?;
-                Ok((key.parse().map_err(failed)?, serde_json::from_str(&json).map_err(failed)?))
-            };
-            all.query_map([kind], |row| row.try_into())?.map(parse).collect()
+            let sql = "SELECT key, revision, value FROM objects WHERE kind = ?1 ORDER BY key";
+            let value = |row: &Row| Ok(parse(kind, row)?.map(|(key, stored)| (key, stored.value)));
+            Ok(db.prepare(sql)?.query_map([kind], value)?.collect::<Result<_, _>>()?)
         })
         .await
     }
@@ -138,8 +163,21 @@ impl Ledger for Sqlite {
         self.get(TPM, key.to_string()).await
     }
 
-    async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
-        self.all(INSTANCE).await
+    async fn listing(&self) -> Result<Listing, Error> {
+        Ok(self.all(INSTANCE).await?.into_iter().collect())
+    }
+
+    async fn locks(&self) -> Result<HashMap<Lock, Claim>, Error> {
+        let names = self.all(NAME).await?.into_iter().flatten();
+        let tpms = self.all(TPM).await?.into_iter().flatten();
+        let names = names.map(|(name, holder)| (Lock::Name(name), holder));
+        let all = names.chain(tpms.map(|(key, holder)| (Lock::Tpm(key), holder)));
+        Ok(all.filter_map(|(lock, holder): (_, Option<Claim>)| Some((lock, holder?))).collect())
+    }
+
+    /// SQLite raises the schema's version when it restores a backup into an open database.
+    async fn epoch(&self) -> Result<u64, Error> {
+        self.read(|db| Ok(schema_version(db)?.into())).await
     }
 
     async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error> {
@@ -147,7 +185,7 @@ impl Ledger for Sqlite {
     }
 
     async fn checkpoints(&self) -> Result<Vec<Checkpoint>, Error> {
-        Ok(self.all::<String, _>(CHECKPOINT).await?.into_iter().map(|(_, one)| one).collect())
+        self.all::<String, _>(CHECKPOINT).await?.into_iter().map(|row| Ok(row?.1)).collect()
     }
 
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error> {
@@ -164,70 +202,141 @@ impl Drop for Worker {
 }
 
 impl Files {
-    fn at(path: &Path) -> std::io::Result<Self> {
-        // SQLite puts the WAL beside a link's target.
-        let mut wal = path.canonicalize()?.into_os_string();
-        wal.push("-wal");
-        Ok(Self([path.to_owned(), wal.into()].map(|path| (path.clone(), identity(&path)))))
+    fn at(path: &Path) -> Result<Self, Error> {
+        let all = [path.to_owned(), side_file(path, "-wal")?, side_file(path, "-shm")?];
+        Ok(Self(all.map(|path| (path.clone(), identity(&path)))))
     }
 
-    /// Commands would write a revocation to the new file, and this process would never see it.
-    fn check_in_place(&self) -> Result<(), Error> {
-        if self.0.iter().all(|(path, opened)| identity(path) == *opened) {
-            return Ok(());
-        }
-        Err(failed("its file was moved or replaced while in use; restart the verifier"))
+    fn displaced(&self) -> Option<&Path> {
+        self.0.iter().find(|(path, opened)| identity(path) != *opened).map(|(path, _)| &**path)
     }
+}
+
+impl Database {
+    /// Commands would write a revocation to the new file, which this process would never see.
+    fn lock(&self) -> Result<MutexGuard<'_, Connection>, Error> {
+        let Some(path) = self.files.displaced() else { return Ok(lock(&self.connection)) };
+        let path = path.display();
+        Err(failed(format!("{path} was moved or replaced while in use; restart the verifier")))
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        // Closing would copy this process's outdated view of the WAL, and then delete the WAL.
+        if self.files.displaced().is_some() {
+            let _ = lock(&self.connection)
+                .set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
+        }
+    }
+}
+
+fn lock(connection: &Mutex<Connection>) -> MutexGuard<'_, Connection> {
+    connection.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// SQLite puts these beside a link's target.
+pub(super) fn side_file(path: &Path, suffix: &str) -> Result<PathBuf, Error> {
+    let mut name = path.canonicalize().map_err(failed)?.into_os_string();
+    name.push(suffix);
+    Ok(name.into())
 }
 
 fn identity(path: &Path) -> Option<(u64, u64)> {
     path.metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
-fn connect(path: &Path) -> Result<Connection, Error> {
-    let connection = Connection::open(path)?;
+fn connect(path: &Path, locking_mode: &str) -> rusqlite::Result<Connection> {
+    let connection =
+        Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
+    connection.pragma_update(None, "locking_mode", locking_mode)?;
     connection.pragma_update(None, "synchronous", "FULL")?;
+    schema_version(&connection)?;
     Ok(connection)
 }
 
-/// Sets up an empty file, and refuses to touch one that is not a ledger of this format.
-fn prepare(connection: &mut Connection) -> Result<(), Error> {
+fn may_be_a_full_disk(cause: &rusqlite::Error) -> bool {
+    use ErrorCode::{CannotOpen, DiskFull, SystemIoFailure};
+    matches!(cause.sqlite_error_code(), Some(CannotOpen | DiskFull | SystemIoFailure))
+}
+
+fn schema_version(db: &Connection) -> rusqlite::Result<u32> {
+    db.prepare_cached("PRAGMA schema_version")?.query_row([], |row| row.get(0))
+}
+
+fn initialise(connection: &mut Connection) -> rusqlite::Result<()> {
     let setup = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let pragma = |name| setup.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
-    match (pragma("application_id")?, pragma("user_version")?, pragma("schema_version")?) {
-        (0, 0, 0) => {
-            setup.execute_batch(SCHEMA)?;
-            setup.pragma_update(None, "application_id", APPLICATION_ID)?;
-            setup.pragma_update(None, "user_version", FORMAT_VERSION)?;
+    // Another process may have been first.
+    if schema_version(&setup)? == 0 {
+        setup.execute_batch(SCHEMA)?;
+        setup.pragma_update(None, "application_id", APPLICATION_ID)?;
+        setup.pragma_update(None, "user_version", FORMAT_VERSION)?;
+    }
+    setup.commit()
+}
+
+/// Refuses a file that is not a whole ledger of this format, and leaves it as it is.
+fn check_whole(db: &Connection, path: &Path) -> Result<(), Error> {
+    let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let is_cut = path.metadata().map_err(failed)?.len() % pragma("page_size")? as u64 != 0;
+    match (pragma("application_id")?, pragma("user_version")?) {
+        (APPLICATION_ID, FORMAT_VERSION) if !is_cut => {}
+        (APPLICATION_ID, FORMAT_VERSION) => {
+            return Err(Error::DamagedFile("its end is missing".into()));
         }
-        (APPLICATION_ID, FORMAT_VERSION, _) => {}
-        (APPLICATION_ID, version, _) => {
+        (APPLICATION_ID, version) => {
             return Err(failed(format!("it has format version {version}; use a newer release")));
         }
+        _ if schema_version(db)? == 0 => return Err(Error::DamagedFile("it is empty".into())),
         _ => return Err(failed("this is another program's database; give `ledger` a new path")),
     }
-    setup.commit()?;
-    Ok(connection.pragma_update(None, "journal_mode", "WAL")?)
+    // A damaged index can hide every row with no error.
+    let verdict: String = db.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+    if verdict != "ok" {
+        return Err(Error::DamagedFile(printable(&verdict)));
+    }
+    Ok(db.pragma_update(None, "journal_mode", "WAL")?)
+}
+
+/// The outer error is the database's, and the inner one is this row's.
+fn parse<K: FromStr, T: DeserializeOwned>(
+    kind: &str,
+    row: &Row,
+) -> rusqlite::Result<Result<(K, Stored<T>), Error>> {
+    let key = String::from_utf8_lossy(row.get_ref(0)?.as_bytes()?);
+    let revision = Revision(Some(row.get::<_, i64>(1)?.to_string()));
+    Ok(match (key.parse(), serde_json::from_slice(row.get_ref(2)?.as_bytes()?)) {
+        (Ok(key), Ok(value)) => Ok((key, Stored { value, revision })),
+        _ => Err(Error::DamagedObject {
+            object: format!("{kind} record {}", printable(&key)),
+            revision,
+        }),
+    })
 }
 
 /// One thread for all, as a storm would otherwise start hundreds that wait for each other. Queries
 /// that wait together share a snapshot, which is taken after the last of them was made.
-fn read(connection: &Connection, files: &Files, mut queries: mpsc::Receiver<Query>) {
+fn read(database: &Database, mut queries: mpsc::Receiver<Query>) {
     let mut batch = Vec::new();
     while queries.blocking_recv_many(&mut batch, QUEUE) > 0 {
-        let snapshot =
-            files.check_in_place().and_then(|()| Ok(connection.unchecked_transaction()?));
+        let connection = database.lock();
+        let snapshot = connection
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|db| Ok(db.unchecked_transaction()?));
         batch.drain(..).for_each(|query| query(snapshot.as_deref().map_err(Error::clone)));
     }
 }
 
 /// Group commit: the jobs that wait at one moment share one transaction and one fsync.
-fn write(mut connection: Connection, mut jobs: mpsc::Receiver<Job>) {
+fn write(database: &Database, mut jobs: mpsc::Receiver<Job>) {
     let mut batch = Vec::new();
     while jobs.blocking_recv_many(&mut batch, QUEUE) > 0 {
-        let results =
-            commit(&mut connection, &batch).unwrap_or_else(|error| vec![Err(error); batch.len()]);
+        let results = database
+            .lock()
+            .and_then(|mut db| commit(&mut db, &batch))
+            .unwrap_or_else(|error| vec![Err(error); batch.len()]);
         for (job, result) in batch.drain(..).zip(results) {
             // A caller that has left needs no answer.
             let _ = job.done.send(result);
@@ -293,7 +402,7 @@ impl From<rusqlite::Error> for Error {
     fn from(cause: rusqlite::Error) -> Self {
         match cause.sqlite_error_code() {
             Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-                failed(format!("{cause}; restore it as docs/recovery.md says"))
+                Self::DamagedFile(cause.to_string())
             }
             _ => failed(cause),
         }

@@ -61,7 +61,7 @@ fn fresh() -> (tempfile::TempDir, Sqlite) {
 #[tokio::test]
 async fn of_two_instances_that_race_for_a_name_one_wins_and_the_other_leaves_nothing() {
     let (dir, ledger) = fresh();
-    let other_process = Sqlite::open(&dir.path().join("ledger.db")).unwrap();
+    let other_process = Sqlite::open(&dir.path().join("ledger.db"), Sharing::Always).unwrap();
     let (first, second) = (plan_join(&ledger, 1, "n").await, plan_join(&ledger, 2, "n").await);
     let results = tokio::join!(ledger.swap(first), other_process.swap(second));
     assert!(matches!(results, (Ok(()), Err(Error::Conflict)) | (Err(Error::Conflict), Ok(()))));
@@ -89,7 +89,7 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
         to.pin.as_mut().unwrap().tpm = Some(tpm);
         let locks = vec![
             (Lock::Name(name.clone()), ledger.holding(&name).await.unwrap()),
-            (Lock::Tpm(key), ledger.tpm_holding(key).await.unwrap()),
+            (Lock::Tpm(key), ledger.lock_holding(&Lock::Tpm(key)).await.unwrap()),
         ];
         plan::join(Change { instance: claim(instance), from: Revision::default(), to }, locks)
     };
@@ -130,7 +130,7 @@ async fn a_hand_over_drops_the_old_pin_and_keeps_its_revocation() {
     ledger.swap(plan_join(&ledger, 2, "n").await).await.unwrap();
     assert_eq!(
         ledger.record(&claim(1)).await.unwrap().value,
-        revoke(Record::default()).known_as("n".parse().unwrap())
+        revoke(pinned(&"n".parse().unwrap())).unpinned()
     );
     assert_eq!(ledger.holder(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
 
@@ -186,7 +186,7 @@ fn a_file_that_is_not_a_ledger_of_this_format_is_left_alone() {
         [(foreign, "another program"), (newer, "newer release"), (text, "not a database")]
     {
         let before = std::fs::read(&path).unwrap();
-        let message = Sqlite::open(&path).err().unwrap().to_string();
+        let message = Sqlite::open(&path, Sharing::Always).err().unwrap().to_string();
         assert!(message.contains(words), "{message}");
         assert_eq!(std::fs::read(&path).unwrap(), before);
     }
@@ -198,7 +198,7 @@ async fn a_record_that_cannot_be_read_is_an_error_and_not_an_empty_record() {
     ledger.swap(plan_edit(&ledger, 1, revoke).await).await.unwrap();
     let db = rusqlite::Connection::open(dir.path().join("ledger.db")).unwrap();
     db.execute("UPDATE objects SET value = '{'", []).unwrap();
-    assert!(matches!(ledger.record(&claim(1)).await, Err(Error::Failed(_))));
+    assert!(matches!(ledger.record(&claim(1)).await, Err(Error::DamagedObject { .. })));
 }
 
 proptest! {

@@ -9,11 +9,12 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose,
     PublicKeyData,
 };
-use rustls::pki_types::CertificateDer;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use x509_parser::certificate::X509Certificate;
-use x509_parser::oid_registry::OID_X509_EXT_SUBJECT_KEY_IDENTIFIER;
+use x509_parser::extensions::ParsedExtension;
 use x509_parser::x509::X509Version;
 
+use super::issuer_name::IssuerName;
 use super::key::CaKey;
 use super::{new_key, pins_of, read_certificates, to_pem};
 use crate::Error;
@@ -26,8 +27,10 @@ const NEW_CA: Validity = Validity {
 };
 
 pub struct Authority {
-    issuer: rcgen::Issuer<'static, CaKey>,
-    has_key_id: bool,
+    key: CaKey,
+    name: IssuerName,
+    /// Its own certificate and those above it, if any of them limits the names that it may certify.
+    constrained: Vec<CertificateDer<'static>>,
     /// Of the key that signs.
     pub pin: Fingerprint,
     /// All that the file holds, in its order.
@@ -68,7 +71,7 @@ impl Authority {
             parsed.collect::<Option<_>>().ok_or_else(|| error("a certificate is damaged"))?;
 
         let is_ours =
-            |ca: &X509Certificate| *ca.public_key().subject_public_key.data == *key.der_bytes();
+            |ca: &X509Certificate| *ca.public_key().subject_public_key.data == *key.public;
         let own = latest(&parsed, is_ours).ok_or_else(|| {
             error(&format!("no certificate in here is for the key {}", key.origin))
         })?;
@@ -78,14 +81,22 @@ impl Authority {
         let chain = chain_from(own, &parsed);
         let expiry = chain.iter().map(|&at| parsed[at].validity.not_after.timestamp()).min();
         let is_intermediate = |at: &&usize| parsed[**at].subject != parsed[**at].issuer;
-        let key_id = parsed[own].get_extension_unique(&OID_X509_EXT_SUBJECT_KEY_IDENTIFIER);
-
-        let unusable = "this CA's name repeats an attribute or joins two, which is not supported. \
-                        Use an intermediate CA with a plain name";
+        let key_id = parsed[own].extensions().iter().find_map(|extension| {
+            match extension.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(id) => Some(id.0.to_vec()),
+                _ => None,
+            }
+        });
+        let is_constrained =
+            chain.iter().any(|&at| matches!(parsed[at].name_constraints(), Ok(Some(_))));
         let authority = Self {
-            issuer: rcgen::Issuer::from_ca_cert_der(&bundle[own], key)
-                .map_err(|_| error(unusable))?,
-            has_key_id: matches!(key_id, Ok(Some(_))),
+            key,
+            name: IssuerName { subject: parsed[own].subject.as_raw().into(), key_id },
+            constrained: chain
+                .iter()
+                .filter(|_| is_constrained)
+                .map(|&at| bundle[at].clone())
+                .collect(),
             pin: Fingerprint::of(parsed[own].public_key().raw),
             intermediates: chain
                 .iter()
@@ -98,10 +109,41 @@ impl Authority {
             bundle: bundle.clone(),
         };
         // Better to fail now than to hand nodes certificates that no API server takes.
-        let trial = authority.trial_certificate().map_err(|problem| error(&problem))?;
-        let names_us = x509_parser::parse_x509_certificate(&trial)
-            .is_ok_and(|(_, trial)| trial.issuer.as_raw() == parsed[own].subject.as_raw());
-        if names_us { Ok(authority) } else { Err(error(unusable)) }
+        authority
+            .trial_certificate(CertificateParams::default())
+            .map_err(|problem| error(&problem))?;
+        Ok(authority)
+    }
+
+    pub fn has_name_constraints(&self) -> bool {
+        !self.constrained.is_empty()
+    }
+
+    /// Whether a certificate for this host name or address would be within the name constraints.
+    pub fn may_certify(&self, name: &str) -> bool {
+        let trial = || self.trial_certificate(CertificateParams::new([name.to_owned()]).ok()?).ok();
+        !self.has_name_constraints()
+            || trial().is_none_or(|trial| self.is_within_constraints(&trial))
+    }
+
+    pub fn is_within_constraints(&self, certificate: &CertificateDer) -> bool {
+        let verify = |(top, below): (&CertificateDer, _)| {
+            let (anchor, usage) =
+                (webpki::anchor_from_trusted_cert(top)?, webpki::KeyUsage::server_auth());
+            let leaf = webpki::EndEntityCert::try_from(certificate)?;
+            leaf.verify_for_usage(
+                webpki::ALL_VERIFICATION_ALGS,
+                &[anchor],
+                below,
+                UnixTime::now(),
+                usage,
+                None,
+                None,
+            )
+            .map(drop)
+        };
+        self.constrained.split_last().map(verify)
+            != Some(Err(webpki::Error::NameConstraintViolation))
     }
 
     /// For `--ca-hash`: one for each key in the file.
@@ -129,18 +171,22 @@ impl Authority {
         parameters.serial_number.get_or_insert_with(|| serial(random()));
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.key_usages.push(KeyUsagePurpose::DigitalSignature);
-        parameters.use_authority_key_identifier_extension = self.has_key_id;
-        let signed = parameters.signed_by(key, &self.issuer);
-        let signed = signed
-            .map_err(|error| self.issuer.key().latest_failure().unwrap_or(error.to_string()))?;
-        Ok(signed.into())
+        Ok(self.name.sign(parameters, key, &self.key)?.into())
     }
 
     /// For a key that is thrown away.
-    fn trial_certificate(&self) -> Result<CertificateDer<'static>, String> {
+    fn trial_certificate(
+        &self,
+        parameters: CertificateParams,
+    ) -> Result<CertificateDer<'static>, String> {
         let key = new_key().map_err(|error| error.to_string())?;
-        let validity = Validity { lifetime: Duration::ZERO, backdate: Duration::ZERO };
-        self.sign(CertificateParams::default(), &key, validity, Timestamp::now())
+        let minute = Duration::from_secs(60);
+        self.sign(
+            parameters,
+            &key,
+            Validity { lifetime: minute, backdate: minute },
+            Timestamp::now(),
+        )
     }
 }
 

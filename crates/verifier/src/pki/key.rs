@@ -2,13 +2,12 @@
 //! device that signs for us.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use nodeproof_agent::trust::crypto_provider;
-use rcgen::{PublicKeyData, SignatureAlgorithm, SigningKey, SubjectPublicKeyInfo};
+use rcgen::{PublicKeyData, SignatureAlgorithm, SubjectPublicKeyInfo};
 use ring::signature::{self, UnparsedPublicKey, VerificationAlgorithm};
 use rustls::SignatureScheme;
-use rustls::pki_types::pem::PemObject;
+
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::read_pem;
@@ -45,10 +44,8 @@ type Sign = Box<dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync>;
 pub struct CaKey {
     pub origin: String,
     sign: Sign,
-    algorithm: &'static SignatureAlgorithm,
-    public: Vec<u8>,
-    /// rcgen's errors have no room for the cause.
-    failure: Mutex<Option<String>>,
+    pub(super) algorithm: &'static SignatureAlgorithm,
+    pub(super) public: Vec<u8>,
 }
 
 impl CaKey {
@@ -56,10 +53,15 @@ impl CaKey {
         Self::from_pem(path, &read_pem(path)?)
     }
 
-    /// rustls reads all three forms, and rcgen only one; so rustls signs for rcgen.
+    /// rustls reads all three forms, and rcgen only one; so rustls signs.
     pub fn from_pem(origin: &Path, pem: &[u8]) -> Result<Self, Error> {
         let read = || {
-            let der = PrivateKeyDer::from_pem_slice(pem).ok()?;
+            // The form is told from the bytes: Talos puts PKCS#8 under a label of its own.
+            let mut blocks = nodeproof_protocol::pem::blocks(pem).ok()?.into_iter();
+            let der = PrivateKeyDer::try_from(
+                blocks.find(|block| block.label.ends_with("PRIVATE KEY"))?.der,
+            )
+            .ok()?;
             let key = crypto_provider().key_provider.load_private_key(der).ok()?;
             let public =
                 SubjectPublicKeyInfo::from_der(&key.public_key()?).ok()?.der_bytes().to_vec();
@@ -69,13 +71,7 @@ impl CaKey {
             let sign = Box::new(move |message: &[u8]| {
                 signer.sign(message).map_err(|error| error.to_string())
             });
-            Some(Self {
-                origin: origin.display().to_string(),
-                sign,
-                algorithm,
-                public,
-                failure: None.into(),
-            })
+            Some(Self { origin: origin.display().to_string(), sign, algorithm, public })
         };
         let problem = "expected a private key in PEM with no passphrase: RSA of 2048 to 4096 bits, \
                        ECDSA P-256 or P-384, or Ed25519";
@@ -102,7 +98,7 @@ impl CaKey {
                             .map_err(|_| "the key is no longer the CA's")?;
                         Ok(signature)
                     });
-                    return Ok(Self { origin, sign, algorithm, public, failure: None.into() });
+                    return Ok(Self { origin, sign, algorithm, public });
                 }
                 Ok(_) => {}
                 Err(cause) => problem = Error::Failed(format!("{origin} does not sign: {cause}")),
@@ -111,8 +107,8 @@ impl CaKey {
         Err(problem)
     }
 
-    pub fn latest_failure(&self) -> Option<String> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>, String> {
+        (self.sign)(message).map_err(|cause| format!("{}: {cause}", self.origin))
     }
 }
 
@@ -136,24 +132,4 @@ fn public_key(certificate: &[u8]) -> Option<(Scheme, Vec<u8>)> {
         _ => return None,
     };
     Some((scheme, certificate.public_key().subject_public_key.data.to_vec()))
-}
-
-impl PublicKeyData for CaKey {
-    fn der_bytes(&self) -> &[u8] {
-        &self.public
-    }
-
-    fn algorithm(&self) -> &'static SignatureAlgorithm {
-        self.algorithm
-    }
-}
-
-impl SigningKey for CaKey {
-    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        (self.sign)(message).map_err(|cause| {
-            *self.failure.lock().unwrap_or_else(PoisonError::into_inner) =
-                Some(format!("{}: {cause}", self.origin));
-            rcgen::Error::RemoteKeyError
-        })
-    }
 }

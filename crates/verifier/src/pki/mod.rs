@@ -1,6 +1,7 @@
 //! The two CAs, and what each signs: the join CA only verifiers, the cluster CA only kubelets.
 
 mod authority;
+mod issuer_name;
 mod key;
 mod kms;
 mod pkcs11;
@@ -14,7 +15,6 @@ use nodeproof_agent::trust::pin_of;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Fingerprint;
 use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 
 pub use self::authority::{Authority, generate, serial};
 use self::key::CaKey;
@@ -45,6 +45,13 @@ impl Authorities {
             let problem = "the join CA shares a key with the cluster's CA, so a node could pose as the \
                            verifier. Use a join CA of its own, such as `nodeproof init` makes";
             return Err(Error::Usage(problem.into()));
+        }
+        let name = config.policy.cluster.verifier_name();
+        if !join.may_certify(&name) {
+            return Err(Error::Usage(format!(
+                "the join CA's name constraints forbid {name}, so no agent would believe a verifier. Use a \
+                 join CA of its own, such as `nodeproof init` makes"
+            )));
         }
         Ok(Self { join: join.into(), cluster })
     }
@@ -124,9 +131,18 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Er
 }
 
 fn certificates_in(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-    let certificates = certificates.ok().filter(|found| !found.is_empty());
-    certificates.ok_or_else(|| Error::file(path, "expected certificates in PEM"))
+    let all =
+        nodeproof_protocol::pem::certificates(pem).map_err(|problem| Error::file(path, problem))?;
+    match all.iter().position(|der| x509_parser::parse_x509_certificate(der).is_err()) {
+        None => Ok(all.into_iter().map(CertificateDer::from).collect()),
+        Some(index) => Err(Error::file(
+            path,
+            format!(
+                "certificate {} is damaged. If this is a .p7b file, convert it with `openssl pkcs7 -print_certs`",
+                index + 1
+            ),
+        )),
+    }
 }
 
 /// P-256 by name: rcgen's default is P-384, which is many times slower to sign with.
@@ -134,9 +150,13 @@ fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
     rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
+/// PowerShell saves text as UTF-16.
 fn read_pem(path: &Path) -> Result<Vec<u8>, Error> {
     let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    Ok(match encoding_rs::Encoding::for_bom(&bytes) {
+        Some((encoding, _)) => encoding.decode(&bytes).0.into_owned().into(),
+        None => bytes,
+    })
 }
 
 pub fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a CertificateDer<'static>>) -> String {

@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
@@ -11,14 +12,18 @@ use axum::routing::post;
 use axum::{Extension, Json, Router};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use nodeproof_decision::Refusal;
-use nodeproof_protocol::message::{Finish, Hello, Proof, Request};
+use nodeproof_protocol::message::{Finish, Hello, Proof, REPLY_TIMEOUT, Request};
 use nodeproof_protocol::printable;
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use super::Shared;
 use super::connection::READ_TIMEOUT;
 use super::room::Seat;
-use crate::join::Join;
+use crate::join::{Join, by};
+
+/// A refusal is recorded and sent in this time, so that the agent hears its reason.
+const REPLY_MARGIN: Duration = Duration::from_secs(5);
 
 /// The other end of one connection.
 #[derive(Clone)]
@@ -41,11 +46,17 @@ trait Step: Request<Reply: Send> + Send + 'static {
         self,
         join: &mut Join,
         caller: &Caller,
+        deadline: Instant,
     ) -> impl Future<Output = Result<Self::Reply, Refusal>> + Send;
 }
 
 impl Step for Hello {
-    async fn take(self, join: &mut Join, caller: &Caller) -> Result<Self::Reply, Refusal> {
+    async fn take(
+        self,
+        join: &mut Join,
+        caller: &Caller,
+        _: Instant,
+    ) -> Result<Self::Reply, Refusal> {
         if caller.is_over_limit {
             return Err(Refusal::RateLimited(
                 "there are too many connections, or too many from its source".into(),
@@ -60,9 +71,10 @@ impl Step for Proof {
         self,
         join: &mut Join,
         Caller { seat, shared, .. }: &Caller,
+        deadline: Instant,
     ) -> Result<Self::Reply, Refusal> {
         seat.has_asked();
-        match seat.lost.run_until_cancelled(pin!(join.claim(self))).await {
+        match seat.lost.run_until_cancelled(pin!(by(deadline, join.claim(self)))).await {
             Some(ended) => ended.inspect(|_| seat.keep()),
             None if shared.stopping.is_cancelled() => {
                 Err(Refusal::Unavailable("the verifier is shutting down".into()))
@@ -75,19 +87,25 @@ impl Step for Proof {
 }
 
 impl Step for Finish {
-    async fn take(self, join: &mut Join, _: &Caller) -> Result<Self::Reply, Refusal> {
-        join.finish(self).await
+    async fn take(
+        self,
+        join: &mut Join,
+        _: &Caller,
+        deadline: Instant,
+    ) -> Result<Self::Reply, Refusal> {
+        join.finish(self, deadline).await
     }
 }
 
 async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Response {
+    let deadline = Instant::now() + REPLY_TIMEOUT - REPLY_MARGIN;
     let limit = caller.join.lock().await.max_request_bytes();
     // Boxed, as each future that it passes through would keep room for it.
     let request = read::<S>(body, limit).await.map(Box::new);
     let (mut join, tasks) = (caller.join.clone().lock_owned().await, caller.shared.tasks.clone());
     // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
     let step = tasks.spawn(async move {
-        match async { request?.take(&mut join, &caller).await }.await {
+        match async { request?.take(&mut join, &caller, deadline).await }.await {
             Ok(reply) => Json(reply).into_response(),
             Err(refusal) => {
                 let status = StatusCode::from_u16(refusal.code().http_status());

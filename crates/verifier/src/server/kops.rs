@@ -10,10 +10,13 @@ use axum::http::{Extensions, HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
+use futures_util::FutureExt;
+use nodeproof_clouds::Standing;
 use nodeproof_decision::Refusal;
 use nodeproof_kops::{MAX_REQUEST_BYTES, PATH};
-use nodeproof_protocol::{AuditId, ReasonCode};
+use nodeproof_protocol::{AuditId, Claim, ReasonCode};
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -65,9 +68,11 @@ async fn bootstrap(
     // end every wait, so there are no more requests than connections.
     let unwanted = shared.draining.child_token();
     let _on_hanging_up = unwanted.clone().drop_guard();
-    let call = answer(shared.clone(), unwanted, source, token.unwrap_or_default().into(), body);
-    let failed = || ((StatusCode::INTERNAL_SERVER_ERROR, "internal error").into_response(), true);
-    let (reply, is_held) = shared.tasks.spawn(call).await.unwrap_or_else(|_| failed());
+    let call =
+        answer(shared.clone(), unwanted, (source, seat), token.unwrap_or_default().into(), body);
+    let failed =
+        || ((StatusCode::INTERNAL_SERVER_ERROR, "internal error").into_response(), true, None);
+    let (reply, is_held, _place) = shared.tasks.spawn(call).await.unwrap_or_else(|_| failed());
     // Out here, where it ends if the caller hangs up.
     if let Some((kops, _)) = shared.kops.as_ref().filter(|_| is_held) {
         shared.draining.run_until_cancelled(sleep_until(began + kops.settings.hold)).await;
@@ -75,23 +80,36 @@ async fn bootstrap(
     ([(CONNECTION, "close")], reply).into_response()
 }
 
-/// With whether to hold it back.
+/// Returns the reply, whether to hold it back, and the place of a proven caller.
 async fn answer(
     shared: Arc<Shared>,
     unwanted: CancellationToken,
-    source: SocketAddr,
+    (source, seat): (SocketAddr, Arc<Seat>),
     token: String,
     body: Result<Bytes, Refusal>,
-) -> (Response, bool) {
+) -> (Response, bool, Option<OwnedSemaphorePermit>) {
     let (kops, _) = shared.kops.as_ref().expect("this listener is open");
     let mut call = Call::new(&shared.verifier, kops, &unwanted, source);
-    match async { call.serve(&token, &body?).await }.await {
+    let mut place = None;
+    // Any pod may be proven, so one past its machine's share goes on and can still be evicted.
+    let on_proven = |instance: &Claim| {
+        place = shared
+            .verifier
+            .limits
+            .proven(instance, Standing::Known)
+            .now_or_never()
+            .and_then(Result::ok);
+        if place.is_some() {
+            seat.keep();
+        }
+    };
+    match async { call.serve(&token, &body?, on_proven).await }.await {
         Ok(reply) => {
-            (([(CONTENT_TYPE, "application/json")], reply.to_line()).into_response(), false)
+            (([(CONTENT_TYPE, "application/json")], reply.to_line()).into_response(), false, place)
         }
         Err(refusal) => {
             let (audit_id, is_held) = call.refuse(&refusal).await;
-            (failure(&refusal, audit_id).into_response(), is_held)
+            (failure(&refusal, audit_id).into_response(), is_held, place)
         }
     }
 }

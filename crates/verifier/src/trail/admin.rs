@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_audit::{Event, Operator};
+use nodeproof_audit::{Chain, Event, Head, Operator};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::AuditId;
 use tokio::time::timeout;
@@ -30,10 +30,28 @@ impl Admin<'_> {
         let by = Operator { user: host::user(), kubernetes_user: asked.await.map(|who| who.user) };
         let (writer, id) = (Writer::Admin(home(self.config, None)?), AuditId::fresh());
         let record = (id.clone(), event(by));
-        writer.with(|chain| chain.append(&[record], Timestamp::now())).await?;
+        let append = move |chain: &mut Chain| {
+            let before = chain.head().clone();
+            chain.append(&[record], Timestamp::now()).map(|()| before)
+        };
+        let before = writer.with(append).await?;
         if let Some(ledger) = self.ledger {
-            let _ = timeout(PATIENCE, heads::keep(&writer, ledger, 0, None)).await;
+            let _ = timeout(PATIENCE, follow(&writer, ledger, &before)).await;
         }
         Ok(id)
     }
+
+    /// Stores the chain's head in a ledger that a command has just made or restored.
+    pub async fn keep_head(&self, ledger: &dyn Ledger) -> Result<(), Error> {
+        heads::keep(&Writer::Admin(home(self.config, None)?), ledger, 0, None).await.map(drop)
+    }
+}
+
+/// A ledger whose head is further back may lack orders. Its head stays, so that `serve` catches it up.
+async fn follow(writer: &Writer, ledger: &dyn Ledger, before: &Head) -> Result<(), Error> {
+    let kept = ledger.checkpoint(&before.chain).await?.value;
+    if kept.map_or(0, |kept| kept.head.seq) >= before.seq {
+        heads::keep(writer, ledger, 0, None).await?;
+    }
+    Ok(())
 }

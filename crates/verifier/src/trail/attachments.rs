@@ -67,7 +67,7 @@ impl Attachments {
 }
 
 /// Removes those of TPMs that were last used before the oldest record of `chain`. Policies are few.
-pub fn prune(home: &Home, chain: &str) -> Result<(), Error> {
+pub fn prune(home: &Home, chain: &str, cutoff: Timestamp) -> Result<(), Error> {
     /// A file is stored before its record is written.
     const MARGIN: Duration = Duration::from_secs(3600);
     let segments = home.segments(chain)?;
@@ -82,7 +82,7 @@ pub fn prune(home: &Home, chain: &str) -> Result<(), Error> {
                 continue;
             }
             let used = entry.metadata().and_then(|file| file.modified());
-            if used.is_ok_and(|used| used + MARGIN < SystemTime::from(oldest)) {
+            if used.is_ok_and(|used| used + MARGIN < SystemTime::from(oldest.min(cutoff))) {
                 std::fs::remove_file(entry.path())
                     .map_err(|cause| Error::file(&entry.path(), cause))?;
             }

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 use nix::sys::statvfs::statvfs;
-use nodeproof_audit::{Attachment, Attempt, Chain, Event, Head, Home, Log, Receipt, Role};
+use nodeproof_audit::{Attachment, Attempt, Chain, Event, Head, Home, Log, Pinned, Receipt, Role};
 use nodeproof_decision::{Admitted, Refusal};
 use nodeproof_protocol::{AuditId, Fingerprint, printable};
 
@@ -60,13 +60,20 @@ impl Journal {
 
     /// In words that anyone may read.
     pub fn check_ready(&self) -> Result<(), &'static str> {
-        let failure = self.log.failure();
-        if failure.as_ref().is_some_and(|failure| failure.is_disk_full)
-            || self.room().is_some_and(|(free, _)| free == 0)
-        {
+        if self.is_disk_full() {
             return Err("the audit log cannot be written: its disk is full");
         }
-        failure.map_or(Ok(()), |_| Err("the audit log cannot be written"))
+        self.log.failure().map_or(Ok(()), |_| Err("the audit log cannot be written"))
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.log.failure().is_some_and(|failure| failure.is_disk_full)
+            || self.room().is_some_and(|(free, _)| free == 0)
+    }
+
+    /// Keeps disk space for commands' records, as far as there is any.
+    pub fn reserve(&self) {
+        let _short_stops_nothing = self.home.reserve();
     }
 
     /// For a record that what follows must not happen without.
@@ -100,6 +107,13 @@ impl Journal {
             certificates: credentials.certificates.iter().map(Into::into).collect(),
             token_id: credentials.token().map(|token| token.id),
             findings: admitted.findings().to_vec(),
+            pinned: Some(Pinned {
+                at: admitted.at(),
+                join_by: admitted.join_by(),
+                keeps: admitted.kept(),
+                adopted: admitted.adopted().map(Into::into),
+                labels: admitted.asked_labels().clone(),
+            }),
         };
         let receipt = self.record(event).await?;
         let (instance, audit_id) = (admitted.claim(), receipt.id());

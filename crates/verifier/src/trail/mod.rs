@@ -6,11 +6,12 @@
 mod admin;
 pub mod archive;
 mod attachments;
+mod clock;
 mod evidence;
 mod heads;
 mod journal;
 mod junk;
-mod orders;
+
 pub mod sinks;
 mod upkeep;
 
@@ -23,7 +24,7 @@ pub use self::admin::Admin;
 pub use self::evidence::Shown;
 pub use self::journal::Journal;
 pub use self::junk::PERIOD as SUMMARY_PERIOD;
-pub use self::orders::check_revocations;
+
 pub use self::upkeep::Upkeep;
 use crate::config::Config;
 use crate::{Error, VERSION};

@@ -13,11 +13,13 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::archive::{Archive, Uploader};
+use super::clock::RetentionClock;
 use super::sinks::{Sink, Webhook};
 use super::{Journal, Writer, attachments, blocking, heads};
 use crate::Error;
 use crate::config::{Config, audit};
 use crate::ledger::Ledger;
+use crate::restore::Recovery;
 
 /// The longest that a record goes without a head in the ledger.
 const PERIOD: Duration = Duration::from_secs(5);
@@ -33,6 +35,9 @@ pub struct Upkeep {
     home: Home,
     journal: Arc<Journal>,
     ledger: Arc<dyn Ledger>,
+    recovery: Arc<Recovery>,
+    /// Present if the config has a retention.
+    clock: Option<Mutex<RetentionClock>>,
     chains: [Kept; 2],
     uploader: Option<Mutex<Uploader>>,
     sinks: Vec<Sink>,
@@ -53,6 +58,7 @@ impl Upkeep {
         config: &Config,
         journal: Arc<Journal>,
         ledger: Arc<dyn Ledger>,
+        recovery: Arc<Recovery>,
     ) -> Result<Self, Error> {
         let (settings, home) = (config.audit.clone(), journal.home.clone());
         let for_commands = Home {
@@ -82,7 +88,13 @@ impl Upkeep {
                 .push(Sink::webhook(&home.folder, Webhook::new(webhook, &config.policy.cluster)?)?);
         }
         let uploader = archive.map(|archive| Uploader::new(archive).into());
-        Ok(Self { settings, home, journal, ledger, chains, uploader, sinks })
+        // The clock may be wrong from the start, so an earlier run's last record is the better guess.
+        let first =
+            home.end(&home.chain(Role::Verifier))?.map_or_else(Timestamp::now, |(_, time)| time);
+        let open =
+            |_| RetentionClock::open(config.paths.state.join("retention.json"), first).into();
+        let clock = settings.retention.map(open);
+        Ok(Self { settings, home, journal, ledger, recovery, clock, chains, uploader, sinks })
     }
 
     pub async fn run(&self, until: &CancellationToken) {
@@ -95,10 +107,10 @@ impl Upkeep {
             .sinks
             .iter()
             .map(|sink| self.repeat(sink.name(), SINK_PERIOD, || sink.deliver(&self.journal.log)));
-        let retention = self
-            .settings
-            .retention
-            .map(|retention| self.repeat("retention", period, move || self.prune(retention)));
+        let retention =
+            self.settings.retention.zip(self.clock.as_ref()).map(|(retention, clock)| {
+                self.repeat("retention", period, move || self.prune(retention, clock))
+            });
         let all = async {
             tokio::join!(
                 self.repeat("rotation", period, || self.rotate(self.settings.segment_age)),
@@ -160,6 +172,7 @@ impl Upkeep {
     }
 
     async fn keep_heads(&self) -> Result<(), Error> {
+        self.recovery.catch_up().await?;
         for Kept { writer, archived, in_ledger, .. } in self.begun()? {
             let mut known = in_ledger.lock().await;
             *known = Some(
@@ -187,15 +200,22 @@ impl Upkeep {
         Ok(())
     }
 
-    async fn prune(&self, retention: Duration) -> Result<(), Error> {
+    async fn prune(&self, retention: Duration, clock: &Mutex<RetentionClock>) -> Result<(), Error> {
+        let now = clock.lock().await.read(Timestamp::now(), Instant::now().into_std());
+        // Otherwise the ledger would seem to lack the records that are removed.
+        if let Err(error) = self.keep_heads().await
+            && !self.journal.is_disk_full()
+        {
+            return Err(error);
+        }
         for Kept { name, writer, archived, .. } in self.begun()? {
             let archived = self.uploader.as_ref().map(|_| archived.load(Ordering::Relaxed));
             let (home, name, writer) = (self.home.clone(), name.clone(), writer.clone());
             let work = blocking(move || {
                 let record = |event| writer.blocking_with(|chain| chain.record(event));
-                let removed = home.prune(&name, Timestamp::now() - retention, archived, record)?;
+                let removed = home.prune(&name, (now, retention), archived, record)?;
                 if removed > 0 && matches!(writer, Writer::Live(_)) {
-                    attachments::prune(&home, &name)
+                    attachments::prune(&home, &name, now - retention)
                 } else {
                     Ok(())
                 }

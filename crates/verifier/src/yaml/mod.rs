@@ -3,30 +3,48 @@
 mod shapes;
 
 use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nodeproof_protocol::printable;
 use serde::de::DeserializeOwned;
+use serde_saphyr::Options;
 pub use serde_saphyr::Spanned;
 
 pub use self::shapes::{Entries, PathOr, Texts, Wanted, or_empty, present, present_or_empty};
 use crate::Error;
 
 pub struct Source {
-    pub path: PathBuf,
+    pub path: Arc<Path>,
     pub text: String,
+}
+
+/// A config with 10,000 groups takes about 2 MiB.
+const MAX_CONFIG_BYTES: u64 = 8 << 20;
+/// These count what aliases repeat too. 50,000 hosts of kubespray's take 500,000 values.
+pub const MAX_VALUES: usize = 4_000_000;
+const MAX_TEXT_BYTES: usize = 128 << 20;
+
+/// Returns `None` for a file of over `most` bytes, and reads no more of it than that.
+pub fn read_at_most(path: &Path, most: u64) -> Result<Option<Vec<u8>>, Error> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
+    read.map_err(|cause| Error::file(path, cause))?;
+    Ok((bytes.len() as u64 <= most).then_some(bytes))
 }
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
-        let text = String::from_utf8(bytes)
+        let too_large = || Error::file(path, "this is over the limit of 8 MiB; check the path");
+        let text = String::from_utf8(read_at_most(path, MAX_CONFIG_BYTES)?.ok_or_else(too_large)?)
             .map_err(|_| Error::file(path, "this is not UTF-8 text; save it as UTF-8"))?;
         Ok(Self::new(path, text))
     }
 
     pub fn new(path: &Path, text: String) -> Self {
-        Self { path: path.to_owned(), text }
+        Self { path: path.into(), text }
     }
 
     pub fn hash(&self) -> nodeproof_protocol::Fingerprint {
@@ -34,8 +52,29 @@ impl Source {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        // The default budget ends below the size of a large inventory. Aliases keep their limits.
-        let options = serde_saphyr::options! { budget: None };
+        self.parse_with(serde_saphyr::options! {})
+    }
+
+    /// Ansible reads YAML 1.1, and takes the last of two equal keys.
+    pub fn parse_as_ansible<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        self.parse_with(serde_saphyr::options! {
+                   duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+                   legacy_octal_numbers: true,
+        reject_non_finite_typeless_float: false,
+               })
+    }
+
+    fn parse_with<T: DeserializeOwned>(&self, mut options: Options) -> Result<T, Error> {
+        // The default budget ends below the size of a large inventory.
+        options.budget = serde_saphyr::budget! {
+            max_nodes: MAX_VALUES,
+            max_events: 2 * MAX_VALUES,
+            max_total_scalar_bytes: MAX_TEXT_BYTES,
+            max_aliases: MAX_VALUES,
+            max_anchors: MAX_VALUES,
+            max_merge_keys: MAX_VALUES,
+            enforce_alias_anchor_ratio: false,
+        };
         serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
             // No snippet: a path given by mistake may be that of a key.
             let error = error.without_snippet();
@@ -71,7 +110,9 @@ impl Source {
 
     fn hint(&self, line: u64, message: &str) -> &'static str {
         let line = self.text.lines().nth(line.saturating_sub(1) as usize).unwrap_or_default();
-        if line.contains("]:") && !line.contains(['"', '\'']) {
+        if message.contains("budget") || message.contains("limit") {
+            ". With its aliases written out, the file is past the limits in docs/limits.md"
+        } else if line.contains("]:") && !line.contains(['"', '\'']) {
             ". In YAML, an address like \"[fd00::1]:3988\" needs its quotes"
         } else if line.trim_start_matches(' ').starts_with('\t') {
             ". Indent with spaces, not tabs"
@@ -83,6 +124,8 @@ impl Source {
             " in the section that has this line"
         } else if message.starts_with("null is not allowed") {
             ". Give this key a value"
+        } else if message.starts_with("expected mapping") && line.contains(": ") {
+            ". This key takes keys of its own, or {} for their defaults"
         } else if message.starts_with("expected mapping") {
             ". Write `key: value`, with a space after the colon"
         } else {

@@ -93,10 +93,17 @@ impl Sweeper {
     async fn serve(self: Arc<Self>) {
         while let Some((place, most_by_id)) = self.next_place() {
             let (wanted, as_of) = self.wanted(&place);
-            if wanted.len() > most_by_id {
+            let single_reads = self.account.single_reads();
+            if wanted.len() > most_by_id && single_reads.is_none() {
                 self.sweep(&place, wanted, as_of).await;
             } else {
-                join_all(wanted.iter().take(FEW).map(|instance| self.get(instance, as_of))).await;
+                join_all(
+                    wanted
+                        .iter()
+                        .take(single_reads.unwrap_or(FEW))
+                        .map(|instance| self.get(instance, as_of)),
+                )
+                .await;
             }
         }
     }

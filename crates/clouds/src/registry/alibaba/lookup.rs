@@ -112,7 +112,9 @@ impl Account for Region {
             ];
             query.extend(cursor.as_deref().map(|token| ("NextToken", token)));
             let List { instances, next_token } = self.describe_instances(&query).await?.json()?;
-            Ok((instances.instance, next_token.filter(|token| !token.is_empty())))
+            // The last page may have a token too, which would cost a call for nothing.
+            let is_whole = instances.instance.len() >= wanted.len();
+            Ok((instances.instance, next_token.filter(|token| !token.is_empty() && !is_whole)))
         };
         Ok(Page {
             servers: all_pages(page)

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
+
 use nodeproof_decision::{Refusal, Voucher};
 use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
 use serde::Deserialize;
@@ -21,7 +21,7 @@ use super::document::Signers;
 use super::vm::{Nic, PublicIp, Status, Vm};
 use super::{NAME, nonce};
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, all_pages, is_name,
+    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, all_pages, is_name,
     is_uuid, signed,
 };
 use crate::pace::Pacers;
@@ -174,7 +174,7 @@ impl Account for Subscription {
         let parts = instance.parts();
         let url =
             format!("{}/{}", self.place(instance).unwrap_or_default(), parts[parts.len() - 2]);
-        let vm: Option<Vm> = self.api.get(&url, &[COMPUTE, WITH_STATE]).await?.json_if_there()?;
+        let vm: Option<Vm> = unless_gone(self.api.get(&url, &[COMPUTE, WITH_STATE]).await?)?;
         let Some(vm) = vm.filter(|vm| vm.instance().as_ref() == Some(instance)) else {
             return Ok(None);
         };
@@ -189,9 +189,8 @@ impl Account for Subscription {
         }
         let mut public = Vec::new();
         for id in vm.public_ips(&nics) {
-            // A role from before these were read must not stop joins.
             let reply = self.api.get(&format!("{}{id}", self.endpoint), &[NETWORK]).await;
-            public.extend(reply.and_then(|reply| reply.json_if_there()).unwrap_or_default());
+            public.extend(unless_forbidden(reply.and_then(|reply| reply.json_if_there()))?);
         }
         vm.describe(&nics, &public)
             .map(Some)
@@ -199,17 +198,6 @@ impl Account for Subscription {
     }
 
     async fn list(&self, wanted: &[CloudInstance], _: Option<&str>) -> Result<Page, CallError> {
-        if wanted.len() <= GETS_AT_ONCE && self.avoids_lists() {
-            let found = join_all(wanted.iter().map(|instance| self.get(instance))).await;
-            // One VM's trouble fails no other's join.
-            return match found.iter().all(Result::is_err) {
-                true => found[0].clone().map(|_| Page { servers: Vec::new(), next: None }),
-                false => Ok(Page {
-                    servers: found.into_iter().flatten().flatten().collect(),
-                    next: None,
-                }),
-            };
-        }
         let late = |_| Err(CallError::Failed(format!("the lists took over {LIST_PATIENCE:?}")));
         let listed = timeout(LIST_PATIENCE, self.by_lists(wanted)).await.unwrap_or_else(late);
         if let Err(CallError::Failed(_)) = listed {
@@ -219,8 +207,8 @@ impl Account for Subscription {
         Ok(Page { servers: listed?, next: None })
     }
 
-    fn ids_per_list(&self) -> usize {
-        if self.avoids_lists() { GETS_AT_ONCE } else { usize::MAX }
+    fn single_reads(&self) -> Option<usize> {
+        self.avoids_lists().then_some(GETS_AT_ONCE)
     }
 
     /// Each URL names the subscription, so another's credentials get an error.
@@ -288,13 +276,12 @@ impl Subscription {
         let lists: BTreeSet<_> = ids.filter_map(|id| list_with(id, "publicipaddresses")).collect();
         let mut public = Vec::new();
         for list in lists {
-            public.extend(
-                self.all::<PublicIp>(&format!("{}{list}", self.endpoint), &[NETWORK])
-                    .await
-                    .unwrap_or_default(),
-            );
+            public.extend(unless_forbidden(
+                self.all::<PublicIp>(&format!("{}{list}", self.endpoint), &[NETWORK]).await,
+            )?);
         }
-        Ok(vms.iter().filter_map(|vm| vm.describe(&nics, &public)).collect())
+        let unreadable = || CallError::Failed(format!("a VM of {url} cannot be read"));
+        vms.iter().map(|vm| vm.describe(&nics, &public).ok_or_else(unreadable)).collect()
     }
 
     /// Only the whole subscription's list has the states of plain VMs.
@@ -324,6 +311,7 @@ impl Subscription {
     ) -> Result<Vec<T>, CallError> {
         let origin = |url: &str| Url::parse(url).ok().map(|url| url.origin());
         let page = |link: Option<String>| async move {
+            let is_first = link.is_none();
             let reply = match link {
                 None => self.api.get(url, query).await?,
                 Some(link) if origin(&link) == origin(url) => self.api.get(&link, &[]).await?,
@@ -332,13 +320,31 @@ impl Subscription {
                     return Err(CallError::Failed("a list's nextLink is on another host".into()));
                 }
             };
-            // A set or a group that is gone has no VMs.
-            let list = reply.json_if_there::<List<T>>()?;
+            // A set or a group that is gone has no VMs. A later page that is gone may have had some.
+            let list: Option<List<T>> =
+                if is_first { unless_gone(reply)? } else { Some(reply.json()?) };
             Ok(list.map_or((Vec::new(), None), |list| {
-                (list.value.0, list.next_link.filter(|link| !link.is_empty()))
+                (list.value, list.next_link.filter(|link| !link.is_empty()))
             }))
         };
         all_pages(page).await
+    }
+}
+
+/// Resource Manager also answers 404 for a subscription that it does not know, as may a proxy.
+fn unless_gone<T: DeserializeOwned>(reply: Reply) -> Result<Option<T>, CallError> {
+    const GONE: [&str; 4] =
+        ["NotFound", "ResourceNotFound", "ParentResourceNotFound", "ResourceGroupNotFound"];
+    let body = || serde_json::from_slice::<serde_json::Value>(&reply.body).unwrap_or_default();
+    let is_gone = reply.status == 404 && GONE.iter().any(|code| body()["error"]["code"] == *code);
+    if is_gone { Ok(None) } else { reply.json().map(Some) }
+}
+
+/// A role that may not read public addresses must not stop joins. A throttled read is tried again.
+fn unless_forbidden<T: Default>(read: Result<T, CallError>) -> Result<T, CallError> {
+    match read {
+        Err(CallError::Failed(_)) => Ok(T::default()),
+        read => read,
     }
 }
 
@@ -352,6 +358,7 @@ fn list_with(id: &str, kind: &str) -> Option<String> {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", bound = "T: DeserializeOwned")]
 struct List<T> {
-    value: Items<T>,
+    /// One that cannot be read fails the list, since it could be a VM that is wanted.
+    value: Vec<T>,
     next_link: Option<String>,
 }

@@ -1,11 +1,13 @@
 //! The agent's half: the instance identity token, with the binding as its audience.
 
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
 use async_trait::async_trait;
 use nodeproof_protocol::{Binding, Bytes, CloudEvidence, CloudInstance};
 
 use super::{METADATA_FLAVOR, NAME};
 use crate::evidence::{self, instance};
-use crate::metadata::{Error, Metadata};
+use crate::metadata::{Error, LINK_LOCAL, Metadata};
 
 pub struct Host;
 
@@ -16,7 +18,13 @@ impl evidence::Host for Host {
     }
 
     fn firmware(&self) -> &'static [(&'static str, &'static str)] {
-        &[("product_name", "Google Compute Engine")]
+        &[("product_name", "Google Compute Engine"), ("product_serial", "GoogleCloud-*")]
+    }
+
+    fn endpoints(&self) -> &'static [SocketAddr] {
+        const IPV6: SocketAddr =
+            SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)), 80);
+        &[LINK_LOCAL, IPV6]
     }
 
     async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {

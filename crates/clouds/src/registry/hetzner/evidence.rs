@@ -1,11 +1,13 @@
 //! The agent's half. The metadata only points.
 
+use std::net::SocketAddr;
+
 use async_trait::async_trait;
 use nodeproof_protocol::CloudInstance;
 
 use super::NAME;
 use crate::evidence::{self, instance};
-use crate::metadata::{Error, Metadata};
+use crate::metadata::{Error, LINK_LOCAL, LINK_LOCAL_IPV6, Metadata};
 
 pub struct Host;
 
@@ -17,6 +19,10 @@ impl evidence::Host for Host {
 
     fn firmware(&self) -> &'static [(&'static str, &'static str)] {
         &[("sys_vendor", "Hetzner")]
+    }
+
+    fn endpoints(&self) -> &'static [SocketAddr] {
+        &[LINK_LOCAL, LINK_LOCAL_IPV6]
     }
 
     async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {

@@ -1,12 +1,14 @@
 //! The agent's half. The metadata only points.
 
+use std::net::SocketAddr;
+
 use async_trait::async_trait;
 use nodeproof_protocol::CloudInstance;
 use serde::Deserialize;
 
 use super::NAME;
 use crate::evidence::{self, instance};
-use crate::metadata::{Error, Metadata};
+use crate::metadata::{Error, LINK_LOCAL, LINK_LOCAL_IPV6, Metadata};
 
 #[derive(Deserialize)]
 struct Item {
@@ -31,7 +33,12 @@ impl evidence::Host for Host {
             ("chassis_asset_tag", "OpenTelekomCloud"),
             ("chassis_asset_tag", "SAP CCloud VM"),
             ("chassis_asset_tag", "HUAWEICLOUD"),
+            ("chassis_asset_tag", "Samsung Cloud Platform"),
         ]
+    }
+
+    fn endpoints(&self) -> &'static [SocketAddr] {
+        &[LINK_LOCAL, LINK_LOCAL_IPV6]
     }
 
     async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {

@@ -42,13 +42,24 @@ struct Project {
     has_regional_ids: bool,
 }
 
+/// A file that is not there yet is reported at sign-in, as a certificate that is not trusted.
+fn roots_in(path: &str) -> Result<Vec<Certificate>, Problem> {
+    let Ok(file) = std::fs::read(path) else { return Ok(Vec::new()) };
+    let problem =
+        |cause: String| Problem { key: "project", text: format!("its cacert {path}: {cause}") };
+    let all =
+        nodeproof_protocol::pem::certificates(&file).map_err(|cause| problem(cause.to_string()))?;
+    all.iter()
+        .map(|der| Certificate::from_der(der).map_err(|cause| problem(cause.to_string())))
+        .collect()
+}
+
 fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
     let (id, source) =
         (settings.one("project", (is_name, "the project's ID"))?, Source::new(settings)?);
     // Whatever is wrong with the profile is reported at sign-in, and stops no other provider.
-    let roots = source.read().ok().and_then(|profile| {
-        Certificate::from_pem_bundle(&std::fs::read(profile.get("cacert")?).ok()?).ok()
-    });
+    let cacert = source.read().ok().and_then(|profile| Some(profile.get("cacert")?.to_owned()));
+    let roots = cacert.map(|path| roots_in(&path)).transpose()?;
     let region = settings.optional("region")?.map(String::from);
     let keystone =
         Keystone { source, project: id.clone(), auth_url: settings.url("endpoint")?, region };

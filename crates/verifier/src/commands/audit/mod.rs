@@ -185,7 +185,7 @@ impl Log {
 }
 
 /// Shown only on a terminal, and gone once it is dropped.
-fn progress(doing: &'static str, places: &[Sources]) -> Result<ProgressBar, Error> {
+pub fn progress(doing: &'static str, places: &[Sources]) -> Result<ProgressBar, Error> {
     let bytes = block_in_place(|| places.iter().map(Sources::size).sum::<Result<u64, _>>())?;
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")
         .expect("the template is valid");

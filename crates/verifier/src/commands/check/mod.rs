@@ -2,6 +2,7 @@
 
 mod cluster;
 mod protection;
+mod storage;
 mod trail;
 
 use std::os::unix::fs::PermissionsExt;
@@ -18,11 +19,12 @@ use self::cluster::Probe;
 use super::serve::NO_KUBERNETES_ACCESS;
 use super::{Report, table};
 use crate::config::{Config, KOPS_PORTS, KeyPlace, Method};
-use crate::deny_list::DenyLists;
+
+use crate::inventory::{Machines, Renames};
 use crate::kops::{self, Kops};
-use crate::pki::Authorities;
+use crate::pki::{Authorities, Authority};
 use crate::providers::Providers;
-use crate::trail::check_revocations;
+
 use crate::{Error, departures, gate, inventory, ledger};
 
 const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(90 * 24);
@@ -55,13 +57,21 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     {
         checks.warn("config", &format!("in group {}, a new machine passes the boot policy by showing no TPM; set `tpm: required`", group.name));
     }
-    if let Some(path) = &paths.inventory {
-        let machines = inventory::read(path, &config.inventory);
-        let notes = machines.as_ref().map(|machines| machines.notes.clone()).unwrap_or_default();
-        checks.add("inventory", machines.map(|machines| machines.to_string()));
-        notes.iter().for_each(|note| checks.warn("inventory", note));
+    let machines = paths.inventory.as_ref().map(|path| inventory::read(path, &config.inventory));
+    if let Some(read) = &machines {
+        checks.add("inventory", read.as_ref().map(ToString::to_string).map_err(Error::clone));
+        for machines in read.iter() {
+            machines.notes.iter().for_each(|note| checks.warn("inventory", note));
+            for problem in machines.problems().take(inventory::PROBLEMS_SHOWN) {
+                checks.add("inventory", Err(problem.clone()));
+            }
+            if let Some(more @ 1..) =
+                machines.problems().len().checked_sub(inventory::PROBLEMS_SHOWN)
+            {
+                checks.fail("inventory", format!("{more} more machines cannot join"));
+            }
+        }
     }
-
     let cluster = gate::connect(&config).await?;
     let authorities = Authorities::load(&config, cluster.as_ref()).await;
     let join_ca = authorities.as_ref().ok().map(|authorities| authorities.join.clone());
@@ -74,6 +84,9 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
                 checks.add("join CA", Ok(format!("--ca-hash {pin}{role}")));
             }
             checks.authority("cluster CA", cluster.expires_at, &paths.cluster_ca.key);
+            if cluster.signer.as_ref().is_some_and(Authority::has_name_constraints) {
+                checks.warn("cluster CA", "it has name constraints: no client will verify the serving certificate of a node whose name or address is outside them. `serve` logs each such node");
+            }
         }
         Err(error) => checks.add("CAs", Err(error)),
     }
@@ -88,18 +101,9 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
 
     let ledger = ledger::open(&config, cluster.as_ref());
     let opened = ledger.as_ref().ok().cloned();
-    let records = async {
-        let ledger = ledger?;
-        if !config.has_ledger_in_cluster() {
-            DenyLists::new(&config, None).restore_orders(&*ledger).await?;
-        }
-        check_revocations(&config, &*ledger).await?;
-        Ok::<_, Error>(ledger.records().await?)
-    };
-    let records = records.await;
-    let stored = records.as_ref().cloned().unwrap_or_default();
-    checks.add("ledger", records.map(|records| format!("records: {}", records.len())));
+    let stored = checks.ledger(&config, ledger).await;
     checks.renewals(&config, &stored);
+    checks.renamed(machines.as_ref().and_then(|read| read.as_ref().ok()), &stored);
     checks.standing(&config, &stored);
     checks.trail(&config, opened.as_deref()).await;
     checks.clouds(&config, cluster.as_ref()).await;
@@ -147,7 +151,7 @@ impl Checks {
         let late = |(_, record): &(Claim, Record)| {
             let pin = record.pin.as_ref().filter(|pin| pin.stock.is_none())?;
             let end = record.certified_until.filter(|end| *end < late_before)?;
-            record.revocation.is_none().then(|| (end, pin.name.clone()))
+            (!record.is_revoked_or_removed()).then(|| (end, pin.name.clone()))
         };
         let mut late = Vec::from_iter(records.iter().filter_map(late));
         late.sort();
@@ -157,6 +161,19 @@ impl Checks {
         }
         if let Some(more @ 1..) = late.len().checked_sub(NAMED) {
             self.warn("nodes", &format!("{more} more have not renewed; see `nodes list`"));
+        }
+    }
+
+    fn renamed(&mut self, machines: Option<&Machines>, records: &[(Claim, Record)]) {
+        let Some(machines) = machines else { return };
+        let renames = Renames::new(machines, records, Timestamp::now());
+        for (known, entry) in renames.unconfirmed() {
+            let fix =
+                format!("If it is another machine, run `nodeproof nodes forget inventory/{known}`");
+            self.warn(
+                "inventory",
+                &format!("{entry} is taken for the machine that was listed as {known}. {fix}"),
+            );
         }
     }
 

@@ -4,9 +4,10 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use nodeproof_audit::{Role, Signer, Sources};
+use nodeproof_audit::{Role, SignedChain, Signer, Sources};
 
 use super::Checks;
+use super::storage::writable;
 use crate::Error;
 use crate::config::Config;
 use crate::ledger::Ledger;
@@ -29,6 +30,9 @@ impl Checks {
             if id.is_ok() && folder.is_dir() {
                 let end = self.end_of_log(config, ledger).await;
                 self.add("audit log", end.map(|seq| format!("it goes on after record {seq}")));
+                if let Err(error) = commands_chain(config) {
+                    self.add("audit log", Err(error));
+                }
             }
             self.add("audit key", id.map_err(Error::from));
             self.secret("audit key", key);
@@ -88,8 +92,21 @@ impl Checks {
     }
 }
 
-/// Whether `folder` takes a new file. The error names `wanted`.
-fn writable(folder: &Path, wanted: &Path, fix: &str) -> Result<(), Error> {
-    let trial = tempfile::tempfile_in(folder);
-    trial.map(drop).map_err(|cause| Error::file(wanted, format!("{}; {fix}", cause.kind())))
+/// A restore needs every order, and no command can be recorded after a damaged last record.
+fn commands_chain(config: &Config) -> Result<(), Error> {
+    let home = home(config, None)?;
+    let name = &home.chain(Role::Admin);
+    home.end(name)?;
+    let files = &Sources::folder(&home.folder).chains()?.remove(name).unwrap_or_default();
+    let gaps =
+        SignedChain { name, files, key: &home.signer.public() }.read(0, &[], &|_| {}, drop)?;
+    // Retention removes whole files from the start.
+    let is_pruned = files.first().is_some_and(|file| file.number > 1);
+    match gaps.iter().find(|gap| gap.first > 1 || !is_pruned) {
+        None => Ok(()),
+        Some(gap) => Err(Error::Failed(format!(
+            "record {} of {name} is missing or damaged; run `nodeproof audit verify`",
+            gap.first
+        ))),
+    }
 }

@@ -9,12 +9,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use nodeproof_audit::Sources;
 use nodeproof_protocol::{ApiEndpoint, Fingerprint};
 use serde_json::json;
 
 use super::{Report, host, shell_word};
 use crate::cli::Init;
-use crate::config::{CaFiles, Config};
+use crate::config::{CaFiles, Config, Paths};
 use crate::pki::{self, Authority};
 use crate::yaml::Source;
 use crate::{Error, ledger};
@@ -91,12 +92,6 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
     let inventory_path = options.dir.join("inventory.yaml");
     let absolute = |path: &Path| std::path::absolute(path).map_err(|e| Error::file(path, e));
     let state = options.state_dir.as_deref().map(absolute).transpose()?;
-    if let Some(ledger) = state.as_ref().map(|at| at.join("ledger.db")).filter(|at| at.exists()) {
-        return Err(Error::file(
-            &ledger,
-            "this is another set-up's. Give --state-dir a new folder",
-        ));
-    }
     let endpoint =
         options.kubeadm.then(kubeadm_endpoint).flatten().filter(|_| options.api_server.is_empty());
     let text =
@@ -104,6 +99,7 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
     let config = Config::parse(&Source::new(&config_path, text.clone()))
         .map_err(|error| Error::Usage(format!("these flags make no valid config: {error}")))?;
 
+    check_state_is_new(&config.paths, state.is_some())?;
     let (join_ca, join_key) = new_ca("nodeproof join CA")?;
     let cluster_ca = match (&options.cluster_ca_cert, &options.cluster_ca_key) {
         (Some(cert), Some(key)) => {
@@ -132,6 +128,21 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
     }
     let pins = Authority::load(&paths.join_ca)?.pins();
     Ok(Folder { config, config_path, inventory_path, pins })
+}
+
+/// An empty ledger beside a live set-up's log would lift every pin and every revocation.
+fn check_state_is_new(paths: &Paths, has_state_dir: bool) -> Result<(), Error> {
+    let has_log = Sources::folder(&paths.audit).chains().is_ok_and(|chains| !chains.is_empty());
+    let files = [paths.ledger.clone(), ledger::retired_path(paths), paths.audit_key.clone()];
+    let Some(found) = files.iter().find(|file| file.exists()).or(has_log.then_some(&paths.audit))
+    else {
+        return Ok(());
+    };
+    let fix = match has_state_dir {
+        true => "Give --state-dir a new folder; or, to make only a new join CA, leave it out",
+        false => "Give --dir a new folder",
+    };
+    Err(Error::file(found, format!("this is another set-up's, and init overwrites nothing. {fix}")))
 }
 
 /// kubeadm writes `controlPlaneEndpoint` there, or with none this host's address.

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
 use nodeproof_clouds::stock::StockEvidence;
 use nodeproof_decision::Record;
 use nodeproof_protocol::{Claim, NodeName, printable};
 
 use super::Site;
+use crate::Error;
 use crate::cli::Order;
 use crate::config::Config;
-use crate::{Error, inventory};
+use crate::inventory::Renames;
+use crate::ledger::Listing;
 
 /// Each once. If one cannot be found, nothing is done to the others.
 pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> {
@@ -25,10 +28,15 @@ pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> 
         }
         found.insert(claim);
     }
-    if let Some((group, path)) = order.group.as_ref().zip(site.config.paths.inventory.as_ref()) {
+    if let Some(group) = &order.group {
         // Those with no pin could otherwise join the group a moment later.
-        let listed = inventory::read(path, &site.config.inventory)?;
-        found.extend(listed.in_group(group).map(|name| Claim::Inventory { name: name.clone() }));
+        let (listed, records) = (site.inventory()?, site.ledger.records().await?);
+        let renames = Renames::new(listed, &records, Timestamp::now());
+        found.extend(
+            listed
+                .in_group(group)
+                .map(|name| Claim::Inventory { name: renames.known_as(name).clone() }),
+        );
     }
     if order.nodes.is_empty() {
         let is_meant = |record: &Record| match &order.group {
@@ -59,11 +67,11 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
         if ledger.record(&claim).await?.value == Default::default() {
             check_possible(&claim, config)?;
         }
-        return Ok(claim);
+        return known_as(claim, site).await;
     }
 
     let name: NodeName = typed.parse().map_err(usage)?;
-    let mut records = ledger.records().await?;
+    let Listing { mut records, unreadable } = ledger.listing().await?;
     records.retain(|(claim, record)| {
         claim.id() == name.as_str() || record.pin.as_ref().is_some_and(|pin| pin.name == name)
     });
@@ -73,14 +81,19 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
         found.extend(ledger.holder(&name).await?.value);
     }
     if found.is_empty() {
-        found = not_joined(name.clone(), config)?;
+        found = not_joined(&name, site)?;
     }
     if let (true, Ok(cluster)) = (found.is_empty(), site.cluster("")) {
         // An unadopted Node, of which only the name is known.
         found.extend(cluster.node(&name).await?.map(|_| Claim::Inventory { name }));
     }
     match &found[..] {
-        [only] => Ok(only.clone()),
+        [only] => known_as(only.clone(), site).await,
+        [] if !unreadable.is_empty() => Err(Error::Failed(format!(
+            "no machine is called {}, unless in a record that cannot be read: {}",
+            printable(typed),
+            unreadable[0]
+        ))),
         [] => Err(Error::Failed(format!(
             "no machine is called {}; see `nodeproof nodes list`. For one that has not \
              joined, write its instance in full, as the agent's refusal or the audit log has it",
@@ -93,16 +106,25 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
     }
 }
 
-fn not_joined(name: NodeName, config: &Config) -> Result<Vec<Claim>, Error> {
+/// An entry that has been renamed stands for the record of its earlier name.
+async fn known_as(claim: Claim, site: &Site) -> Result<Claim, Error> {
+    let Claim::Inventory { name } = &claim else { return Ok(claim) };
+    if site.ledger.record(&claim).await?.value.binds() {
+        return Ok(claim);
+    }
+    let Ok(machines) = site.inventory() else { return Ok(claim) };
+    let renames = Renames::new(machines, &site.ledger.records().await?, Timestamp::now());
+    Ok(Claim::Inventory { name: renames.known_as(name).clone() })
+}
+
+fn not_joined(name: &NodeName, site: &Site) -> Result<Vec<Claim>, Error> {
+    let config = &site.config;
     let on_aws = config.aws.iter().filter_map(|scope| {
         let (account, region) = (scope.account.clone(), scope.region.clone());
         Some(Claim::Aws { account, region, instance_id: name.as_str().parse().ok()? })
     });
     let mut found: Vec<_> = on_aws.collect();
-    if let Some(path) = &config.paths.inventory {
-        let listed = inventory::read(path, &config.inventory)?.find(&name);
-        found.extend(listed.map(|name| Claim::Inventory { name }));
-    }
+    found.extend(site.inventory()?.find(name).map(|name| Claim::Inventory { name }));
     Ok(found)
 }
 

@@ -3,18 +3,22 @@
 mod effect;
 mod find;
 mod order;
+mod outcome;
 mod publish;
 mod view;
 
-use std::sync::Arc;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
 
+use nodeproof_decision::Action;
 use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::Claim;
 
-use self::order::Action;
 use self::view::View;
 use super::Report;
 use crate::cli::{ConfigFile, Nodes};
 use crate::config::Config;
+use crate::inventory::{self, Machines};
 use crate::ledger::{self, Ledger};
 use crate::trail::Admin;
 use crate::{Error, gate};
@@ -25,6 +29,8 @@ struct Site {
     ledger: Arc<dyn Ledger>,
     /// A kubeconfig that is broken must not stop a revocation in an embedded ledger.
     cluster: Result<Option<Cluster>, String>,
+    /// It is read at its first use. One that is broken must not stop a revocation either.
+    inventory: OnceLock<Result<Machines, Error>>,
 }
 
 pub async fn run(command: Nodes) -> Result<Report, Error> {
@@ -46,10 +52,7 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
         }
         Nodes::Reinstate(order) => order::run(Action::Reinstate, order).await,
         Nodes::Remove(order) => order::run(Action::Remove, order).await,
-        Nodes::Revoke { order, evict } => {
-            let ledger = Config::load_without_tpm_files(&order.config.path)?.paths.ledger;
-            ledger::reserve::lend(&ledger, order::run(Action::Revoke { evict }, order)).await
-        }
+        Nodes::Revoke { order, evict } => order::run(Action::Revoke { evict }, order).await,
     }
 }
 
@@ -60,8 +63,23 @@ impl Site {
             Err(error) if config.has_ledger_in_cluster() => return Err(error),
             result => result.map_err(|error| error.to_string()),
         };
-        let ledger = ledger::open(&config, cluster.as_ref().ok().and_then(Option::as_ref))?;
-        Ok(Self { config, ledger, cluster })
+        let ledger = ledger::open_briefly(&config, cluster.as_ref().ok().and_then(Option::as_ref))?;
+        Ok(Self { config, ledger, cluster, inventory: OnceLock::new() })
+    }
+
+    fn inventory(&self) -> Result<&Machines, Error> {
+        let path = self.config.paths.inventory.as_ref();
+        let read = || {
+            path.map_or(Ok(Machines::default()), |path| {
+                inventory::read(path, &self.config.inventory)
+            })
+        };
+        self.inventory.get_or_init(read).as_ref().map_err(Error::clone)
+    }
+
+    fn listed_address(&self, instance: &Claim) -> Option<IpAddr> {
+        let Claim::Inventory { name } = instance else { return None };
+        self.inventory().ok()?.address_of(name)
     }
 
     fn admin(&self) -> Admin<'_> {

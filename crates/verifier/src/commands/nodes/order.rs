@@ -1,29 +1,23 @@
 //! One order of an operator's, for one machine or several: its change to the ledger, and its records.
 
+use std::net::IpAddr;
+
 use jiff::Timestamp;
 use nodeproof_audit::Event;
-use nodeproof_decision::{Record, Revocation};
-use nodeproof_protocol::{AuditId, Claim, Fingerprint, NodeName};
+use nodeproof_decision::{Action, Command, Record};
+use nodeproof_protocol::{AuditId, Claim, NodeName};
 use serde_json::{Value, json};
 
 use super::effect::Effect;
-use super::view::{self, View};
-use super::{Site, find};
+use super::view::View;
+use super::{Site, find, outcome};
 use crate::Error;
 use crate::cli::Order;
 use crate::commands::{Report, host};
-use crate::config::Config;
-use crate::deny_list::{DenyLists, Force};
-use crate::ledger::plan;
 
-#[derive(Clone, Copy)]
-pub enum Action {
-    Enroll(Option<Fingerprint>),
-    Revoke { evict: bool },
-    Remove,
-    Forget { enrolled_key: bool },
-    Reinstate,
-}
+use crate::deny_list::{DenyLists, Force};
+use crate::ledger::plan::{self, Change};
+use crate::ledger::{self, Stored};
 
 /// The order, for one machine.
 struct Case<'a> {
@@ -34,6 +28,7 @@ struct Case<'a> {
     before: Record,
     after: Record,
     audit_id: Option<AuditId>,
+    unrecorded: Option<Error>,
     /// What else was done, in words.
     remarks: Vec<String>,
     evicted: Option<String>,
@@ -63,6 +58,13 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
     cases.truncate(changed);
     if let (true, Err(error)) = (cases.is_empty(), &verdict) {
         return Err(error.clone());
+    }
+    if action.shuts_out() {
+        // Every machine is out before the first record is waited for.
+        for case in &mut cases {
+            case.unrecorded =
+                case.commit(&deny_lists).await.err().filter(|_| case.audit_id.is_none());
+        }
     }
     let force = if action.shuts_out() { Force::Disconnect } else { Force::Nothing };
     let updated = deny_lists.sync(&*site.ledger, force).await;
@@ -137,6 +139,7 @@ impl<'a> Case<'a> {
             before,
             after,
             audit_id: None,
+            unrecorded: None,
             remarks,
             evicted: None,
         })
@@ -145,14 +148,47 @@ impl<'a> Case<'a> {
     /// What lets a machine in needs its record first. What keeps one out must not wait for that.
     async fn change(&mut self, deny_lists: &DenyLists) -> Result<(), Error> {
         if !self.action.shuts_out() {
-            self.audit_id = Some(self.record().await?);
+            return self.commit(deny_lists).await;
         }
-        let (now, list) = (Timestamp::now(), deny_lists.latest());
-        // An order that a restore has lost must be there to be lifted.
-        let edit = |record| Some(self.edit(list.repaired(&self.instance, record), now));
+        let edit = |record| Some(self.edit(record, deny_lists));
         self.after =
             plan::edit(&*self.site.ledger, &self.instance, edit).await?.unwrap_or_default();
         Ok(())
+    }
+
+    /// Records the order, and makes it unless the ledger has changed since before that record. So of
+    /// two orders that race, also on two hosts, the one that the ledger ends in is recorded last.
+    async fn commit(&mut self, deny_lists: &DenyLists) -> Result<(), Error> {
+        let ledger = &*self.site.ledger;
+        for _ in 0..plan::TRIES {
+            let Stored { value: before, revision } = ledger.record(&self.instance).await?;
+            self.audit_id = Some(self.record().await?);
+            let after = self.edit(before.clone(), deny_lists);
+            let change =
+                Change { instance: self.instance.clone(), from: revision, to: after.clone() };
+            match ledger.swap(plan::amend(ledger, change, &before).await?).await {
+                Err(ledger::Error::Conflict) => {}
+                result => return Ok(result.map(|()| self.after = after)?),
+            }
+        }
+        Err(ledger::Error::Conflict.into())
+    }
+
+    fn edit(&self, record: Record, deny_lists: &DenyLists) -> Record {
+        let command = Command {
+            action: self.action,
+            by: host::user(),
+            note: self.note.clone(),
+            address: self.address(),
+            has_cluster: self.site.config.kubernetes.is_some(),
+        };
+        // An order that a restore has lost must be there to be lifted.
+        let record = deny_lists.latest().repaired(&self.instance, record);
+        command.applied_to(&self.instance, record, Timestamp::now())
+    }
+
+    fn address(&self) -> Option<IpAddr> {
+        self.before.identifiers().is_none().then(|| self.site.listed_address(&self.instance))?
     }
 
     async fn follow_up(&mut self) -> Result<(), Error> {
@@ -166,18 +202,14 @@ impl<'a> Case<'a> {
             self.remarks.extend(self.site.reach(&self.after).await);
         }
         let Self { site, instance, after, .. } = &*self;
-        let in_cluster = async {
-            let cordoned = site.cordon(instance, after).await;
-            let evicted = match self.action {
-                Action::Revoke { evict: true } => Some(site.evict(instance, after, true).await),
-                Action::Remove if site.config.kubernetes.is_some() => {
-                    Some(site.evict(instance, after, false).await)
-                }
-                _ => None,
-            };
-            (cordoned, evicted.transpose())
+        let cordoned = site.cordon(instance, after).await;
+        let evicted = match self.action {
+            Action::Revoke { evict: true } => site.evict(instance, after, true).await.map(Some),
+            Action::Remove if site.config.kubernetes.is_some() => {
+                site.evict(instance, after, false).await.map(Some)
+            }
+            _ => Ok(None),
         };
-        let ((cordoned, evicted), recorded) = tokio::join!(in_cluster, self.record());
         let done = format!(
             "{instance} is {}",
             if matches!(self.action, Action::Remove) { "removed" } else { "revoked" }
@@ -187,9 +219,9 @@ impl<'a> Case<'a> {
             Ok(_) => None,
             Err(error) => Some(format!("Its Node is not cordoned yet: {error}.")),
         });
-        self.audit_id = Some(recorded.map_err(|error| {
-            Error::Temporary(format!("{done}, but that is not recorded: {error}"))
-        })?);
+        if let Some(error) = &self.unrecorded {
+            return Err(Error::Temporary(format!("{done}, but that is not recorded: {error}")));
+        }
         self.evicted = evicted.map_err(|error| {
             let message = format!("{done}, but not evicted: {error}");
             error.reworded(message)
@@ -204,38 +236,20 @@ impl<'a> Case<'a> {
             instance: self.instance.to_string(),
             node: self.before.pin.as_ref().map(|pin| pin.name.clone()),
             note: self.note.clone(),
+            address: self.address(),
             endorsement_key: if let Action::Enroll(key) = self.action { key } else { None },
         };
         self.site.admin().record(event).await
     }
 
-    fn edit(&self, record: Record, now: Timestamp) -> Record {
-        // A Node that was never adopted most likely goes by its machine's ID.
-        let named = |record: Record| match self.instance.id().parse() {
-            Ok(name) if self.site.config.kubernetes.is_some() => record.known_as(name),
-            _ => record,
-        };
-        match self.action {
-            Action::Enroll(key) => {
-                Record { enrolled_key: key.or(record.enrolled_key), ..record.enrolled(now) }
-            }
-            Action::Revoke { .. } => named(record.revoked(Revocation {
-                at: now,
-                by: host::user(),
-                note: self.note.clone(),
-            })),
-            Action::Remove => named(record.removed(now)),
-            Action::Forget { enrolled_key: false } => record.forgotten(now),
-            Action::Forget { enrolled_key: true } => {
-                Record { enrolled_key: None, ..record.forgotten(now) }
-            }
-            Action::Reinstate => record.reinstated(now),
-        }
-    }
-
     fn line(&self) -> String {
-        let outcome =
-            self.action.outcome(&self.instance, &self.before, &self.after, &self.site.config);
+        let outcome = outcome::describe(
+            self.action,
+            &self.instance,
+            &self.before,
+            &self.after,
+            &self.site.config,
+        );
         let id = self.audit_id.as_ref().map(|id| format!("(audit ID {id})"));
         let said =
             [outcome].into_iter().chain(self.remarks.clone()).chain(self.evicted.clone()).chain(id);
@@ -245,77 +259,5 @@ impl<'a> Case<'a> {
     fn json(&self) -> Value {
         let (action, node) = (self.action.name(), View::new(&self.instance, self.after.clone()));
         json!({ "action": action, "audit_id": self.audit_id, "node": node, "evicted": self.evicted })
-    }
-}
-
-impl Action {
-    fn shuts_out(self) -> bool {
-        matches!(self, Self::Revoke { .. } | Self::Remove)
-    }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Enroll(_) => "enroll",
-            Self::Revoke { evict: false } => "revoke",
-            Self::Revoke { evict: true } => "revoke_and_evict",
-            Self::Forget { enrolled_key: false } => "forget",
-            Self::Forget { enrolled_key: true } => "forget_with_enrolled_key",
-            Self::Reinstate => "reinstate",
-            Self::Remove => "remove",
-        }
-    }
-
-    /// Says what the change does not do, where an operator might think that it does.
-    fn outcome(self, instance: &Claim, before: &Record, after: &Record, config: &Config) -> String {
-        let alive = view::expiry(before)
-            .filter(|until| *until > Timestamp::now() && config.kubernetes.is_none());
-        let certificates = alive.map_or(String::new(), |until| {
-            format!(" Kubernetes accepts the client certificates that it holds until {until:.0}.")
-        });
-        match self {
-            Self::Revoke { .. } if *before == Record::default() && config.kubernetes.is_none() => {
-                format!("Revoked {instance}. The ledger did not know it, so check the spelling.")
-            }
-            Self::Revoke { .. } => {
-                format!("Revoked {instance}: it cannot join or renew.{certificates}")
-            }
-            Self::Remove if before.is_blank() => {
-                format!("Removed {instance}. The ledger did not know it, so check the spelling.")
-            }
-            Self::Remove => format!(
-                "Removed {instance}: it cannot join until `nodeproof nodes enroll`.{certificates}"
-            ),
-            Self::Reinstate if after.removed_at().is_some() => {
-                format!("Done, but {instance} stays removed until `nodeproof nodes enroll`.")
-            }
-            Self::Reinstate if before.revocation.is_none() => {
-                format!("{instance} was not revoked.")
-            }
-            Self::Reinstate => format!("Reinstated {instance}: it may join and renew again."),
-            Self::Enroll(_) | Self::Forget { .. } if after.revocation.is_some() => {
-                format!("Done, but {instance} stays revoked until `nodeproof nodes reinstate`.")
-            }
-            Self::Enroll(Some(key)) => {
-                format!("Enrolled {instance}: it must attest with the TPM {key}.")
-            }
-            Self::Enroll(_) if after.removal.is_some() => {
-                format!("{instance} is out because its provider no longer lists it. List it again.")
-            }
-            Self::Enroll(_) if after.pin.is_some() => {
-                format!(
-                    "{instance} has joined already. For a new key, use `nodeproof nodes forget`."
-                )
-            }
-            Self::Enroll(_) => format!("Enrolled {instance}: its join window starts now."),
-            Self::Forget { .. } => {
-                let tpm = after.enrolled_key.map_or(String::new(), |key| {
-                    format!(" Its enrolled TPM {key} stays; --enrolled-key drops it.")
-                });
-                format!(
-                    "Forgot {instance}: its next join pins a new key. If its disk was not wiped, run \
-                     `nodeproof-agent renew --force` there now.{tpm}{certificates}"
-                )
-            }
-        }
     }
 }

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::Site;
 use crate::Error;
 use crate::commands::{Report, table};
+use crate::ledger::Listing;
 
 #[derive(Serialize)]
 pub struct View {
@@ -32,13 +33,19 @@ pub fn expiry(record: &Record) -> Option<Timestamp> {
 }
 
 pub(super) async fn list(site: &Site) -> Result<Report, Error> {
-    let kept = site.ledger.records().await?.into_iter().filter(|(_, record)| !record.is_blank());
+    let Listing { records, unreadable } = site.ledger.listing().await?;
+    let kept = records.into_iter().filter(|(_, record)| !record.is_blank());
     let mut views: Vec<_> = kept.map(|(instance, record)| View::new(&instance, record)).collect();
     let others = other_nodes(site, &views).await;
     let verdict = others.map(|others| views.extend(others)).map_err(|error| {
         let message = format!("Nodes that are not in the ledger are left out: {error}");
         error.reworded(message)
     });
+    let left_out = Vec::from_iter(unreadable.iter().map(ToString::to_string));
+    let verdict = match left_out.is_empty() {
+        true => verdict,
+        false => Err(Error::Failed(format!("records are left out:\n{}", left_out.join("\n")))),
+    };
     let head = ["NODE", "STATE", "GROUP", "ADDRESS", "EXPIRES", "INSTANCE"].map(String::from);
     let rows: Vec<_> = [head].into_iter().chain(views.iter().map(View::row)).collect();
     let text = if views.is_empty() { "No machine has joined yet.".into() } else { table(&rows) };
@@ -120,6 +127,7 @@ impl View {
                 ("Latest join", format!("{:.0}", pin.renewed_at)),
             ]);
         }
+        rows.extend(self.record.listed_as.as_ref().map(|entry| ("Listed as", entry.to_string())));
         if let Some(tpm) = self.record.tpm() {
             rows.push(("TPM", format!("{} (trust: {})", tpm.endorsement_key, tpm.trust.as_str())));
             rows.extend(tpm.holds_identity.then(|| ("Identity", "in the TPM".into())));

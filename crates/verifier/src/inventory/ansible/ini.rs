@@ -1,9 +1,13 @@
 //! Ansible's INI format.
 
-use super::{Hosts, VARIABLES};
+use super::Hosts;
+use super::value::{Value, Variables};
 use crate::Error;
-use crate::inventory::machines::Cell;
+use crate::inventory::row::{Line, short};
 use crate::yaml::Source;
+
+/// A line of many short variables takes this much more in memory.
+const MEMORY_PER_BYTE: usize = 24;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Section {
@@ -12,67 +16,87 @@ enum Section {
     Vars,
 }
 
-pub fn from_ini(source: &Source) -> Result<Hosts, Error> {
-    let (mut hosts, mut group, mut section) = (Hosts::default(), "ungrouped", Section::Hosts);
-    let (mut defined, mut named) = (vec!["all", "ungrouped"], Vec::new());
-    for (text, line) in source.text.lines().map(str::trim).zip(1..) {
-        if text.is_empty() || text.starts_with(['#', ';']) {
-            continue;
-        }
-        let error = |problem: &str| source.error_on(line, problem);
-        if let Some(heading) = heading(text) {
-            (group, section) = heading.map_err(error)?;
+impl Hosts {
+    pub fn read_ini(&mut self, source: &Source) -> Result<(), Error> {
+        let (mut group, mut section) = (self.groups.define("ungrouped"), Section::Hosts);
+        let mut named = Vec::new();
+        for (text, number) in source.text.lines().map(str::trim).zip(1..) {
+            if text.is_empty() || text.starts_with(['#', ';']) {
+                continue;
+            }
+            let line = Line::of(source, number);
+            self.budget.store(MEMORY_PER_BYTE * text.len());
+            self.budget.check(&line)?;
+            if let Some(heading) = heading(text) {
+                let (name, kind) = heading.map_err(|problem| line.error(problem))?;
+                (group, section) = (self.group(name, &line)?, kind);
+                match section {
+                    Section::Vars => named.push((group, line)),
+                    Section::Hosts | Section::Children => self.groups[group].is_defined = true,
+                }
+                continue;
+            }
+            // A no-break space would join two words, and hide the second.
+            let words = || {
+                let words = shlex::split(&text.replace('\u{a0}', " "));
+                words.ok_or_else(|| line.error("a quote that opens here is never closed"))
+            };
             match section {
-                Section::Vars => named.push((group.to_owned(), line)),
-                Section::Hosts | Section::Children => defined.push(group),
-            }
-            continue;
-        }
-        // A no-break space would join two words, and hide the second.
-        let words = || {
-            shlex::split(&text.replace('\u{a0}', " "))
-                .ok_or_else(|| error("a quote that opens here is never closed"))
-        };
-        let pair = |text: &str| {
-            let (key, value) = text.split_once('=').ok_or_else(|| {
-                error("write a variable as key=value; after a host, with no blank around the =")
-            })?;
-            let key = VARIABLES.into_iter().find(|known| *known == key.trim());
-            Ok::<_, Error>(key.map(|key| {
-                (key, Cell { text: value.trim().trim_matches(['"', '\'']).into(), line })
-            }))
-        };
-        match section {
-            Section::Vars => hosts.group(group).variables.extend(pair(text)?),
-            Section::Children => {
-                let [child] = &words()?[..] else {
-                    return Err(error("write one group's name on each line of this section"));
-                };
-                hosts.group(child).parents.push(group.into());
-                named.push((child.clone(), line));
-            }
-            Section::Hosts => {
-                let words = words()?;
-                let Some((pattern, pairs)) =
-                    words.split_first().filter(|(host, _)| !host.contains('='))
-                else {
-                    return Err(error(
-                        "this line starts with no host. A group's variables go under [GROUP:vars]",
-                    ));
-                };
-                let variables = pairs
-                    .iter()
-                    .filter_map(|text| pair(text).transpose())
-                    .collect::<Result<_, _>>()?;
-                hosts.add(&Cell { text: pattern.clone(), line }, group, &variables, source)?;
+                Section::Vars => set(&mut self.groups[group].variables, text, &line)?,
+                Section::Children => {
+                    let [child] = &words()?[..] else {
+                        return Err(
+                            line.error("write one group's name on each line of this section")
+                        );
+                    };
+                    let child = self.group(child, &line)?;
+                    self.groups[child].parents.insert(group);
+                    named.push((child, line));
+                }
+                Section::Hosts => {
+                    let (words, mut variables) = (words()?, Variables::default());
+                    let Some((pattern, pairs)) =
+                        words.split_first().filter(|(host, _)| !host.contains('='))
+                    else {
+                        return Err(line.error("this line starts with no host. A group's variables go under [GROUP:vars]"));
+                    };
+                    pairs.iter().try_for_each(|pair| set(&mut variables, pair, &line))?;
+                    self.add_pattern(&line.cell(pattern), group, variables)?;
+                }
             }
         }
+        // As in Ansible. Here, a slip would move hosts into the default group, or drop their variables.
+        named.iter().find(|(id, _)| !self.groups[*id].is_defined).map_or(Ok(()), |(id, line)| {
+            let name = short(&self.groups[*id].name);
+            Err(line.error(format!("no section defines the group \"{name}\". Check its spelling")))
+        })
     }
-    // As in Ansible. Here, a slip would move hosts into the default group, or drop their variables.
-    match named.into_iter().find(|(child, _)| !defined.contains(&child.as_str())) {
-        Some((child, line)) => Err(source
-            .error_on(line, format!("no section defines the group {child:?}. Check its spelling"))),
-        None => Ok(hosts),
+}
+
+fn set(variables: &mut Variables, pair: &str, line: &Line) -> Result<(), Error> {
+    let form =
+        || line.error("write a variable as key=value; after a host, with no blank around the =");
+    let (name, text) = pair.split_once('=').ok_or_else(form)?;
+    variables.set(name.trim().into(), literal(text.trim()), line);
+    Ok(())
+}
+
+/// Ansible takes a value for a Python literal if it is one, and else for text.
+fn literal(text: &str) -> Value {
+    let is_comment = |rest: &str| rest.is_empty() || rest.trim_start().starts_with('#');
+    let quoted = |quote: char| {
+        text.strip_prefix(quote)?.split_once(quote).filter(|(_, rest)| is_comment(rest))
+    };
+    if let Some((inner, _)) = quoted('"').or(quoted('\'')) {
+        return Value::text(inner);
+    }
+    let bare = text.split('#').next().unwrap_or_default().trim_end();
+    let is_decimal = bare.contains('.') && bare.chars().all(|c| c.is_ascii_digit() || c == '.');
+    match bare.parse::<f64>() {
+        Ok(number) if is_decimal => Value::float(number),
+        _ if bare == "None" => Value::Null,
+        _ if ["True", "False"].contains(&bare) || bare.parse::<u64>().is_ok() => Value::text(bare),
+        _ => Value::text(text),
     }
 }
 

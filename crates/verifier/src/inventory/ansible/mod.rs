@@ -1,186 +1,212 @@
-//! An Ansible or kubespray inventory. Only this one file is read: no `host_vars`, and no plugin.
+//! An Ansible or kubespray inventory, read as Ansible reads it. No plugin and no program is run.
 
+mod budget;
+mod groups;
 mod ini;
+mod machine;
 mod pattern;
-mod scope;
+mod template;
+mod value;
+mod vars;
 mod yaml;
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::rc::Rc;
 
-use nodeproof_protocol::printable;
-
-pub use self::ini::from_ini;
-use self::scope::Scope;
-pub use self::yaml::from_yaml;
+use self::budget::Budget;
+use self::groups::{ALL, Groups, Id};
+use self::template::Scope;
+use self::value::Variables;
+use self::vars::{Folder, Loaded};
 use super::NAMES;
-use super::machines::{Cell, Row, Rules, some};
+use super::builder::{Builder, GroupRules, MAX_MACHINES, Rules, TOO_MANY};
+use super::files::Files;
+use super::row::{Cell, Line, Row, short, some};
 use crate::Error;
-use crate::yaml::Source;
 
-/// The variables that are read. Any other is ignored.
-const VARIABLES: [&str; 9] = [
-    "ip",
-    "ip6",
-    "access_ip",
-    "ansible_host",
-    "ansible_ssh_host",
-    "fqdn",
-    "hostname",
-    "provider_id",
-    "endorsement_key",
-];
-/// Ten times the largest inventory that is measured. A slip in a range must not take all memory.
-const MAX_HOSTS: usize = 500_000;
-
-type Variables = Vec<(&'static str, Cell)>;
+/// A file names a host once for each of its groups.
+const MAX_MENTIONS: usize = 10 * MAX_MACHINES;
+const MAX_GROUPS: usize = MAX_MACHINES;
 
 #[derive(Default)]
 pub struct Hosts {
-    /// In the file's order.
+    /// They are in the files' order.
     hosts: Vec<Host>,
     by_name: HashMap<String, usize>,
-    groups: HashMap<String, Group>,
-    /// How often a host was named, in any group.
+    groups: Groups,
     mentions: usize,
+    budget: Budget,
 }
 
 struct Host {
     name: Cell,
-    groups: Vec<String>,
-    variables: Variables,
+    groups: Vec<Id>,
+    /// Each mention may set some, and the last wins. The hosts of one range share theirs.
+    variables: Vec<Rc<Variables>>,
 }
 
-#[derive(Default)]
-struct Group {
-    parents: Vec<String>,
-    variables: Variables,
+/// What follows from being in one set of groups.
+struct Membership<'a> {
+    lineage: Vec<Id>,
+    /// The first of the config's groups that is among them.
+    named: Option<&'a GroupRules>,
 }
 
 impl Hosts {
-    /// With notes. A host that is in no group of the config need not be valid.
-    pub(super) fn rows(
-        &self,
-        source: &Source,
-        rules: &Rules,
-    ) -> Result<(Vec<Row>, Vec<String>), Error> {
-        check_spelling(source)?;
-        let (mut rows, mut lineages, mut unnamed) = (Vec::new(), HashMap::new(), Vec::new());
+    /// Adds each host that may join. Any other need not be valid, and its files are not read.
+    pub(super) fn finish(
+        mut self,
+        base: &Path,
+        files: &mut Files,
+        builder: &mut Builder,
+    ) -> Result<(), Error> {
+        if self.hosts.is_empty() {
+            return Ok(());
+        }
+        self.groups.finish();
+        let (rules, budget) = (builder.rules, &self.budget);
+        let host_vars = Folder::open(base.join("host_vars"), files)?;
+        let group_vars = Folder::open(base.join("group_vars"), files)?;
+        let (mut memberships, mut of_groups, mut unnamed) =
+            (HashMap::new(), HashMap::new(), Vec::new());
         // Ansible's own machine is in many an inventory, and is never a node under that name.
         for host in self.hosts.iter().filter(|host| host.name.text != "localhost") {
-            let lineage =
-                lineages.entry(&host.groups).or_insert_with(|| self.lineage(&host.groups));
-            let named = rules.groups.iter().find(|(name, _)| lineage.contains(&name.as_str()));
+            let Membership { lineage, named } =
+                memberships.entry(&host.groups).or_insert_with(|| self.membership(host, rules));
+            budget.check(&host.name.line)?;
             unnamed.extend(named.is_none().then_some(host.name.text.as_str()));
-            if let Some((group, name_from)) = named.or_else(|| {
-                rules.groups.iter().find(|(name, _)| Some(name) == rules.default.as_ref())
-            }) {
-                let groups = lineage
-                    .iter()
-                    .filter_map(|name| Some((*name, self.groups.get(*name)?)))
-                    .collect();
-                rows.push(
-                    Scope { host, groups, source }.row(group.as_str(), name_from != NAMES[0])?,
-                );
-            }
-        }
-        if unnamed.is_empty() {
-            return Ok((rows, Vec::new()));
-        }
-        let fate = match &rules.default {
-            Some(group) => format!("may join only because {group} has `default: true`"),
-            None => "are in no group of the config, and left out".into(),
-        };
-        let mut groups: Vec<_> = lineages.into_values().flatten().collect();
-        groups.sort_unstable();
-        groups.dedup();
-        Ok((
-            rows,
-            vec![format!(
-                "these hosts {fate}: {}. The file's groups: {}",
-                some(&unnamed),
-                some(&groups)
-            )],
-        ))
-    }
-
-    /// These groups and all above them, the nearest first. A loop of groups is walked once.
-    fn lineage<'a>(&'a self, groups: &'a [String]) -> Vec<&'a str> {
-        let (mut lineage, mut done) = (Vec::from_iter(groups.iter().map(String::as_str)), 0);
-        while let Some(name) = lineage.get(done) {
-            for parent in self.groups.get(*name).into_iter().flat_map(|group| &group.parents) {
-                if !lineage.contains(&parent.as_str()) {
-                    lineage.push(parent);
+            let Some(group) = named.or(rules.default.map(|index| &rules.groups[index])) else {
+                continue;
+            };
+            for &id in lineage.iter() {
+                if let Entry::Vacant(unread) = of_groups.entry(id) {
+                    unread.insert(group_vars.load(&self.groups[id].name, files, budget)?);
                 }
             }
-            done += 1;
+            let own = host_vars.load(&host.name.text, files, budget)?;
+            let scope = Scope {
+                host: &host.name,
+                layers: self.layers(host, &own, lineage, &of_groups),
+                budget,
+            };
+            let row = check_readable(host, &own)
+                .and_then(|()| machine::row(&scope, group.name_from != NAMES[0]));
+            budget.check(&host.name.line)?;
+            match row {
+                Ok(row) => builder
+                    .add(&Row { group: Some(host.name.line.cell(group.name.as_str())), ..row })?,
+                Err(problem) => builder.add_unusable(&host.name, problem)?,
+            }
         }
-        lineage.retain(|name| !["all", "ungrouped"].contains(name));
-        lineage.extend(lineage.is_empty().then_some("ungrouped"));
-        lineage.push("all");
-        lineage
+        let encrypted = of_groups.values().filter_map(|loaded| loaded.encrypted.as_ref());
+        let note = |line: &Line| {
+            line.error("this is encrypted with ansible-vault, and is not read").to_string()
+        };
+        BTreeSet::from_iter(encrypted.map(note)).into_iter().for_each(|note| builder.note(note));
+        if !unnamed.is_empty() {
+            let groups = memberships
+                .values()
+                .flat_map(|membership| &membership.lineage)
+                .map(|id| &self.groups[*id]);
+            let groups = BTreeSet::from_iter(
+                groups.filter(|group| group.is_defined).map(|group| group.name.as_str()),
+            );
+            builder.note(unnamed_note(rules, &unnamed, &Vec::from_iter(groups)));
+        }
+        Ok(())
     }
 
-    fn group(&mut self, name: &str) -> &mut Group {
-        self.groups.entry(name.into()).or_default()
+    fn membership<'a>(&self, host: &Host, rules: &'a Rules) -> Membership<'a> {
+        let mut lineage = self.groups.lineage(&host.groups, &self.budget);
+        lineage.push(ALL);
+        let first = lineage.iter().filter_map(|id| rules.by_name.get(&self.groups[*id].name)).min();
+        Membership { named: first.map(|index| &rules.groups[*index]), lineage }
+    }
+
+    /// Returns the places that set a host's variables, in the order of Ansible's precedence.
+    fn layers<'a>(
+        &'a self,
+        host: &'a Host,
+        own: &'a Loaded,
+        lineage: &[Id],
+        of_groups: &'a HashMap<Id, Loaded>,
+    ) -> Vec<&'a Variables> {
+        self.budget.work(4 * lineage.len());
+        let all = [&own.variables]
+            .into_iter()
+            .chain(host.variables.iter().rev().map(Rc::as_ref))
+            .chain(lineage.iter().map(|id| &of_groups[id].variables))
+            .chain(lineage.iter().map(|id| &self.groups[*id].variables));
+        all.filter(|variables| !variables.is_empty()).collect()
+    }
+
+    /// Returns a group's ID, also of one that no file has defined yet.
+    fn group(&mut self, name: &str, line: &Line) -> Result<Id, Error> {
+        match self.groups.id(name) {
+            MAX_GROUPS.. => {
+                Err(line.error("with this, the inventory is over the limit of 200,000 groups"))
+            }
+            id => Ok(id),
+        }
     }
 
     /// `pattern` may have ranges and a port.
-    fn add(
+    fn add_pattern(
         &mut self,
         pattern: &Cell,
-        group: &str,
-        variables: &Variables,
-        source: &Source,
+        group: Id,
+        variables: Variables,
     ) -> Result<(), Error> {
-        let names = pattern::expand(&pattern.text, MAX_HOSTS - self.mentions)
-            .map_err(|problem| source.error_on(pattern.line, problem))?;
-        self.mentions += names.len();
-        for name in names {
-            let at = *self.by_name.entry(name.clone()).or_insert(self.hosts.len());
-            if at == self.hosts.len() {
-                self.hosts.push(Host {
-                    name: Cell { text: name, line: pattern.line },
-                    groups: Vec::new(),
-                    variables: Vec::new(),
-                });
-            }
-            let host = &mut self.hosts[at];
-            host.groups.push(group.into());
-            for (key, value) in variables {
-                // Ansible would take the last. Of two addresses, a guess is one too many.
-                if let Some((_, first)) = host
-                    .variables
-                    .iter()
-                    .find(|(own, first)| own == key && first.text != value.text)
-                {
-                    let problem = format!(
-                        "{} has another {key} on line {}. Keep one",
-                        printable(&host.name.text),
-                        first.line
-                    );
-                    return Err(source.error_on(value.line, problem));
-                }
-                host.variables.push((key, value.clone()));
-            }
+        let names = pattern::expand(&pattern.text, MAX_MACHINES)
+            .map_err(|problem| pattern.line.error(problem))?;
+        let variables = Some(variables).filter(|variables| !variables.is_empty()).map(Rc::new);
+        names
+            .into_iter()
+            .try_for_each(|name| self.add(pattern.line.cell(name), group, variables.clone()))
+    }
+
+    fn add(
+        &mut self,
+        name: Cell,
+        group: Id,
+        variables: Option<Rc<Variables>>,
+    ) -> Result<(), Error> {
+        self.mentions += 1;
+        if self.mentions > MAX_MENTIONS {
+            return Err(name
+                .line
+                .error("with this, hosts are named over 2,000,000 times, which is the limit"));
         }
+        let at = *self.by_name.entry(name.text.clone()).or_insert(self.hosts.len());
+        if at == MAX_MACHINES {
+            return Err(name.line.error(TOO_MANY));
+        } else if at == self.hosts.len() {
+            self.hosts.push(Host { name, groups: Vec::new(), variables: Vec::new() });
+        }
+        self.hosts[at].groups.push(group);
+        self.hosts[at].variables.extend(variables);
         Ok(())
     }
 }
 
-/// Unknown variables are ignored, and a slip in this one would let a machine in with no TPM.
-fn check_spelling(source: &Source) -> Result<(), Error> {
-    let is_slip =
-        |word: &str| word != "endorsement_key" && word.to_ascii_lowercase().contains("endors");
-    for (text, line) in source.text.lines().zip(1..).filter(|(text, _)| text.contains("sha256:")) {
-        let code = text.split('#').next().unwrap_or_default();
-        if let Some(word) = code
-            .split(|c: char| !c.is_alphanumeric() && !"_-".contains(c))
-            .find(|word| is_slip(word))
-        {
-            return Err(
-                source.error_on(line, format!("{word:?} is not read. Write endorsement_key"))
-            );
+/// A host's own file may have its address or its TPM. A group's cannot, as those are one machine's.
+fn check_readable(host: &Host, own: &Loaded) -> Result<(), Error> {
+    let Some(line) = &own.encrypted else { return Ok(()) };
+    Err(line.error(format!(
+        "this is encrypted with ansible-vault, so the variables of {} are not known. Encrypt only its \
+         secret values, or give the output of `ansible-inventory --list`",
+        short(&host.name.text)
+    )))
+}
+
+fn unnamed_note(rules: &Rules, hosts: &[&str], groups: &[&str]) -> String {
+    let fate = match rules.default {
+        Some(index) => {
+            format!("may join only because {} has `default: true`", rules.groups[index].name)
         }
-    }
-    Ok(())
+        None => "are in no group of the config, and left out".into(),
+    };
+    format!("these hosts {fate}: {}. The file's groups: {}", some(hosts), some(groups))
 }

@@ -3,7 +3,9 @@
 use nodeproof_protocol::parse_endpoint;
 
 const FORM: &str = "write a range like [01:50], [a:f] or [0:50:2], with its lower end first";
-const TOO_MANY: &str = "with this, the file names over 500,000 hosts. Check its ranges";
+const TOO_MANY: &str =
+    "with this, the file names over 200,000 hosts, which is the limit. Check its ranges";
+const TOO_LONG: &str = "this host's name is over the limit of 253 characters";
 
 pub fn expand(pattern: &str, most: usize) -> Result<Vec<String>, &'static str> {
     let mut rest = match (parse_endpoint(pattern, 0), pattern.rsplit_once(':')) {
@@ -13,6 +15,9 @@ pub fn expand(pattern: &str, most: usize) -> Result<Vec<String>, &'static str> {
         (_, Some((host, port))) if port.parse::<u16>().is_ok() => host,
         _ => pattern,
     };
+    if rest.len() > 253 {
+        return Err(TOO_LONG);
+    }
     let mut names = vec![String::new()];
     while let Some((before, after)) = rest.split_once('[') {
         let (range, after) = after.split_once(']').ok_or(FORM)?;

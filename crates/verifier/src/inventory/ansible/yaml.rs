@@ -1,84 +1,179 @@
-//! Ansible's YAML format.
+//! Ansible's YAML format, and the JSON that `ansible-inventory --list` and inventory scripts print.
 
-use serde::Deserialize;
+use std::fmt;
+use std::marker::PhantomData;
+use std::rc::Rc;
 
-use super::{Hosts, VARIABLES, Variables};
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use super::Hosts;
+use super::groups::{ALL, Id};
+use super::value::{Value, Variables};
 use crate::Error;
-use crate::inventory::machines::Cell;
-use crate::yaml::{Entries, Source, or_empty, present};
+use crate::inventory::row::{Cell, Line};
+use crate::yaml::{Entries, Source, Spanned, line_of};
 
-type Groups = Entries<Option<Group>>;
+/// YAML describes each member in place. JSON only lists names, also in place of a whole group.
+#[derive(Default)]
+enum Members<T> {
+    #[default]
+    None,
+    Described(T),
+    Named(Vec<Spanned<Value>>),
+}
 
-#[derive(Deserialize, Default)]
+type Groups = Entries<Members<Box<Group>>>;
+
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Group {
-    #[serde(default, deserialize_with = "or_empty")]
-    hosts: Entries<Option<Box<Typed>>>,
-    #[serde(default, deserialize_with = "or_empty")]
-    children: Groups,
-    #[serde(default, deserialize_with = "or_empty")]
-    vars: Box<Typed>,
+    #[serde(default)]
+    hosts: Members<Entries<Value>>,
+    #[serde(default)]
+    children: Members<Groups>,
+    vars: Option<Entries<Value>>,
+    /// Only the JSON's `_meta` has these two.
+    hostvars: Option<Entries<Value>>,
+    #[serde(rename = "profile")]
+    _profile: Option<Value>,
 }
 
-/// In the order of [`VARIABLES`]. They have their host's line: their own would take twice the time.
-#[derive(Deserialize, Default)]
-struct Typed {
-    ip: Option<String>,
-    ip6: Option<String>,
-    access_ip: Option<String>,
-    ansible_host: Option<String>,
-    ansible_ssh_host: Option<String>,
-    fqdn: Option<String>,
-    hostname: Option<String>,
-    provider_id: Option<String>,
-    #[serde(default, deserialize_with = "present")]
-    endorsement_key: Option<String>,
+struct Reader<'a> {
+    hosts: &'a mut Hosts,
+    source: &'a Source,
 }
 
-pub fn from_yaml(source: &Source) -> Result<Hosts, Error> {
-    let mut hosts = Hosts::default();
-    add(&mut hosts, source.parse()?, None, source)?;
-    Ok(hosts)
-}
-
-fn add(
-    hosts: &mut Hosts,
-    groups: Groups,
-    parent: Option<&str>,
-    source: &Source,
-) -> Result<(), Error> {
-    for (name, group) in groups.0 {
-        let Cell { text: name, line } = name.into();
-        let Group { hosts: own, children, vars } = group.unwrap_or_default();
-        hosts.group(&name).parents.extend(parent.map(String::from));
-        hosts.group(&name).variables.extend(vars.variables(line));
-        for (pattern, typed) in own.0 {
-            let pattern = Cell::from(pattern);
-            let variables = typed.map(|typed| typed.variables(pattern.line)).unwrap_or_default();
-            hosts.add(&pattern, &name, &variables, source)?;
-        }
-        add(hosts, children, Some(&name), source)?;
+impl Hosts {
+    pub fn read_yaml(&mut self, source: &Source) -> Result<(), Error> {
+        let Entries(mut groups): Groups = source.parse_as_ansible()?;
+        // It sets variables of hosts that the groups name.
+        groups.sort_by_key(|(name, _)| name.value == "_meta");
+        Reader { hosts: self, source }.groups(Entries(groups), None)
     }
-    Ok(())
 }
 
-impl Typed {
-    fn variables(self, line: u64) -> Variables {
-        let values = [
-            self.ip,
-            self.ip6,
-            self.access_ip,
-            self.ansible_host,
-            self.ansible_ssh_host,
-            self.fqdn,
-            self.hostname,
-            self.provider_id,
-            self.endorsement_key,
-        ];
-        VARIABLES
-            .into_iter()
-            .zip(values)
-            .filter_map(|(key, value)| Some((key, Cell { text: value?, line })))
-            .collect()
+impl Reader<'_> {
+    fn groups(&mut self, groups: Groups, parent: Option<Id>) -> Result<(), Error> {
+        for (name, group) in groups.0 {
+            let name = self.cell(name);
+            let id = self.define(&name, parent)?;
+            match group {
+                Members::None => {}
+                Members::Described(group) => self.group(id, *group)?,
+                Members::Named(hosts) => self.members(id, Members::Named(hosts))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn group(
+        &mut self,
+        id: Id,
+        Group { hosts, children, vars, hostvars, .. }: Group,
+    ) -> Result<(), Error> {
+        for (name, value) in vars.unwrap_or_default().0 {
+            let Cell { text, line } = self.cell(name);
+            self.hosts.budget.store(text.len() + value.size());
+            self.hosts.budget.check(&line)?;
+            self.hosts.groups[id].variables.set(text, value, &line);
+        }
+        for (name, value) in hostvars.unwrap_or_default().0 {
+            let name = self.cell(name);
+            let variables = self.variables(value, &name.line)?;
+            if self.hosts.by_name.contains_key(&name.text) {
+                self.hosts.add(name, ALL, Some(Rc::new(variables)))?;
+            }
+        }
+        self.members(id, hosts)?;
+        match children {
+            Members::None => Ok(()),
+            Members::Described(groups) => self.groups(groups, Some(id)),
+            Members::Named(names) => names
+                .into_iter()
+                .try_for_each(|name| self.define(&self.name(name)?, Some(id)).map(drop)),
+        }
+    }
+
+    fn members(&mut self, group: Id, hosts: Members<Entries<Value>>) -> Result<(), Error> {
+        match hosts {
+            Members::None => Ok(()),
+            Members::Named(names) => {
+                names.into_iter().try_for_each(|name| self.hosts.add(self.name(name)?, group, None))
+            }
+            Members::Described(hosts) => hosts.0.into_iter().try_for_each(|(pattern, value)| {
+                let pattern = self.cell(pattern);
+                self.hosts.add_pattern(&pattern, group, self.variables(value, &pattern.line)?)
+            }),
+        }
+    }
+
+    fn define(&mut self, name: &Cell, parent: Option<Id>) -> Result<Id, Error> {
+        let id = self.hosts.group(&name.text, &name.line)?;
+        self.hosts.groups[id].is_defined = true;
+        self.hosts.groups[id].parents.extend(parent);
+        Ok(id)
+    }
+
+    /// They get their host's line: finding their own would take twice the time.
+    fn variables(&self, value: Value, line: &Line) -> Result<Variables, Error> {
+        self.hosts.budget.store(value.size());
+        self.hosts.budget.check(line)?;
+        let mut variables = Variables::default();
+        match value {
+            Value::Map(entries) => {
+                entries.into_iter().for_each(|(name, value)| variables.set(name, value, line))
+            }
+            Value::Null => {}
+            _ => {
+                return Err(
+                    line.error("a host takes variables, each as `name: value` on a line below it")
+                );
+            }
+        }
+        Ok(variables)
+    }
+
+    fn cell(&self, typed: Spanned<String>) -> Cell {
+        Line::of(self.source, line_of(&typed)).cell(typed.value)
+    }
+
+    fn name(&self, typed: Spanned<Value>) -> Result<Cell, Error> {
+        let line = Line::of(self.source, line_of(&typed));
+        match typed.value {
+            Value::Text(name) | Value::Unsafe(name) => Ok(line.cell(name)),
+            _ => Err(line.error(
+                "a list here takes only names. To give variables, write `name:` with no dash",
+            )),
+        }
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Members<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MembersVisitor(PhantomData))
+    }
+}
+
+struct MembersVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for MembersVisitor<T> {
+    type Value = Members<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("names, each with a colon after it")
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
+        Ok(Members::None)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<Self::Value, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(names)).map(Members::Named)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, keys: A) -> Result<Self::Value, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(keys)).map(Members::Described)
     }
 }

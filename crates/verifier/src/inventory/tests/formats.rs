@@ -91,13 +91,6 @@ fn ansible_s_variables_and_groups_mean_what_they_do_there() {
         [facts("a"), facts("b")],
         ["db srv [198.18.0.1, fd00::1]", "ungrouped b [198.18.0.2]"]
     );
-    let template = "[w]\nn ip=198.18.0.1 hostname='k8s-{{ x }}'";
-    assert!(parse_with("{name: w}", template).is_ok());
-    assert!(
-        parse_with("{name: w, node_name: short_hostname}", template)
-            .unwrap_err()
-            .contains("templates")
-    );
 }
 
 #[test]
@@ -114,9 +107,66 @@ fn a_spreadsheet_may_have_a_title_its_own_headings_and_its_own_columns() {
 }
 
 #[test]
+fn an_export_loads_as_it_is() {
+    for sheet in [
+        "Rack,Name,IP,Group\n#N/A,worker-1,198.18.0.11\n#BEZUG!,gpu-1.rack-2,198.18.0.12 fd00::12,gpus",
+        "Rack,Name,IP,Group\n\"#1\",worker-1,198.18.0.11\n# a \"comment\n#todo\n,gpu-1.rack-2,198.18.0.12 fd00::12,gpus",
+        "Name,IP,Group,\"Note\n(free)\"\nworker-1,198.18.0.11,,\"todo:\n# fix disk\"\n#old,198.18.0.9\n\
+         gpu-1.rack-2,198.18.0.12 fd00::12,gpus,\"ok\"",
+        "Name,IP Address,IPv4 Address,IPv6 Address,Group\nworker-1,198.18.0.11/24,198.18.0.11/24,\u{2014}\nPDU 1,,,,\n,,,,x\n\
+         gpu-1.rack-2,fd00::12/64,198.18.0.12/32,fd00::12/64,gpus",
+    ] {
+        let (read, clean) = (parse(sheet).expect(sheet), parse(CLEAN).unwrap());
+        assert_eq!(read.len(), 2, "{sheet}");
+        for name in ["worker-1", "gpu-1.rack-2"] {
+            assert_eq!(machine(&read, name), machine(&clean, name), "{sheet}");
+        }
+    }
+    let blank = parse("name,ip\nspare,\n").unwrap();
+    assert!(
+        blank.has(&"spare".parse().unwrap())
+            && blank.len() == 0
+            && blank.notes[0].ends_with("cannot join: spare")
+    );
+    assert!(
+        parse_with(GROUPS, b"name;ip\nw\xa0;198.18.0.1")
+            .unwrap_err()
+            .contains(":2: a value here is not UTF-8")
+    );
+}
+
+#[test]
+fn the_shared_exports_are_read_whole() {
+    let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
+    if !shared.exists() {
+        return eprintln!("skipped: there is no shared folder");
+    }
+    for (file, rows) in [
+        ("excel-hash-note", 3),
+        ("excel-hashNA", 3),
+        ("excel-multiline-head2", 1),
+        ("netbox-all-data", 1),
+        ("netbox-current-view", 2),
+        ("netbox-primary-ip", 1),
+    ] {
+        let machines =
+            read(&shared.join(format!("cases/files/{file}.csv")), &rules(GROUPS)).expect(file);
+        assert_eq!(machines.len(), rows, "{file}");
+        assert_eq!(
+            machine(&machines, "worker-1").primary_addresses,
+            [IpAddr::from([198, 18, 0, 11])]
+        );
+    }
+}
+
+#[test]
 fn a_spreadsheet_that_could_be_misread_is_refused_with_its_line() {
     for (text, line, words) in [
-        ("name,ip,address\n", 1, "\"ip\" and \"address\" mean the same"),
+        ("name,node,ip\n", 1, "name, node mean the same"),
+        ("name,ip,address\nw,198.18.0.1,198.18.0.2", 2, "ip, address have different addresses"),
+        ("name,ip\nw,198.18.0.0/24", 2, "prefix length"),
+        ("name,ip\n#N/A,198.18.0.1", 2, "not a valid node name"),
+        ("rack,name,ip\n#R1,w,198.18.0.1\n", 2, "a row or a comment"),
         ("title\nname,ip,endorsment_key\n", 2, "nearly \"endorsement_key\""),
         ("name,ip,gruop\n", 1, "nearly \"group\""),
         ("name,adress\nw,198.18.0.1\n", 1, "`address` heading"),
@@ -134,7 +184,7 @@ fn a_spreadsheet_that_could_be_misread_is_refused_with_its_line() {
             3,
             "provider_id of the machine on line 2",
         ),
-        ("name,ip\nw\n", 2, "needs one address"),
+        ("name,ip\nw\n", 2, "ends before its address"),
         ("name,ip,group\nw,198.18.0.1,gpu\n", 2, "no inventory group"),
     ] {
         assert_broken(text, line, words);
@@ -149,7 +199,7 @@ fn an_ansible_host_is_in_the_first_group_that_the_config_names_or_the_default_or
     let groups = |config| {
         let machines = parse_with(config, hosts).unwrap();
         ["lone", "198.18.0.3", "both"].map(|name| {
-            let found = machines.describe(&format!("inventory/{name}").parse().unwrap());
+            let found = described(&machines, name);
             found.map_or("-".into(), |machine| machine.facts[GROUP].clone())
         })
     };
@@ -183,24 +233,15 @@ fn kubespray_s_ip_is_called_back_and_its_access_ip_only_certified() {
 #[test]
 fn an_ansible_inventory_that_could_be_misread_is_refused_with_its_line() {
     for (text, line, words) in [
-        ("[workers]\nw ansible_host=w.example", 2, "has no IP address"),
-        ("[workers]\nw ip=198.18.0.1\n[gpus]\nw ip=198.18.0.2", 4, "another ip on line 2"),
         ("[workers]\nw[1:2] ip=198.18.0.1", 2, "also on line 2"),
         ("[workers]\nw ip = 198.18.0.1", 2, "key=value"),
         ("[workers]\nw ip='198.18.0.1", 2, "never closed"),
         ("[workers]\nip=198.18.0.1", 2, "[GROUP:vars]"),
-        (
-            "[workers]\nw\n[b]\nw\n[workers:vars]\nip=198.18.0.1\n[b:vars]\nip=198.18.0.2",
-            8,
-            "another ip from line 6",
-        ),
         ("[workers]\nw ip=198.18.0.1\n[worker:vars]\na=b", 3, "no section defines"),
-        ("[workers]\nw ip=198.18.0.1 endorsment_key=sha256:00", 2, "Write endorsement_key"),
         ("[workers\nw", 1, "write a section"),
         ("[workers:child]\nw", 1, "write a section"),
         ("[workers:children]\nrak\n[rack]", 2, "no section defines"),
-        ("[workers]\nw\n[all:vars]\nip={{ ansible_default_ipv4.address }}", 4, "templates"),
-        ("[workers]\nw[0:999999999]", 2, "500,000"),
+        ("[workers]\nw[0:999999999]", 2, "200,000"),
         ("workers:\n  hosts:\n    w:\n      ip: 198.18.0.300", 3, "not a valid IP"),
         ("workers:\n  hosts:\n    w_1: {ip: 198.18.0.1}", 3, "not a valid node name"),
         ("all:\n  hosts:\n  chidren:\n", 3, "chidren"),
@@ -221,7 +262,7 @@ proptest! {
         encoding in 0..3,
     ) {
         let text = if text == CSV { CSV.replace(',', &separator).to_uppercase().replace("GPUS", "gpus") } else { text.into() };
-        let text = bom + &text.replace('\n', &end);
+        let text = if encoding == 0 { bom } else { "\u{feff}".into() } + &text.replace('\n', &end);
         let bytes: Vec<_> = match encoding {
             0 => text.into(),
             1 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),

@@ -1,4 +1,7 @@
+mod ansible;
+mod following;
 mod formats;
+mod limits;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -6,6 +9,17 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::config::Config;
 use crate::yaml::Source;
+
+/// Writes each `PATH: TEXT`, and reads `main` among them.
+fn read_tree(groups: &str, main: &str, tree: &[(&str, &str)]) -> Result<Machines, String> {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, text) in tree {
+        let path = dir.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    }
+    read(&dir.path().join(main), &rules(groups)).map_err(|error| error.to_string())
+}
 
 const CLEAN: &str = "\
 nodes:
@@ -24,7 +38,8 @@ fn rules(groups: &str) -> Rules {
 const GROUPS: &str = "{name: workers}, {name: gpus}";
 
 fn parse_with(groups: &str, text: impl AsRef<[u8]>) -> Result<Machines, String> {
-    format::parse("i.yaml".as_ref(), text.as_ref(), &rules(groups)).map_err(|e| e.to_string())
+    let source = files::decode("i.yaml".as_ref(), text.as_ref());
+    format::parse(&source, &rules(groups), &mut Files::default()).map_err(|e| e.to_string())
 }
 
 fn parse(text: &str) -> Result<Machines, String> {
@@ -33,7 +48,11 @@ fn parse(text: &str) -> Result<Machines, String> {
 
 #[track_caller]
 fn machine(machines: &Machines, name: &str) -> nodeproof_decision::Instance {
-    machines.describe(&format!("inventory/{name}").parse().unwrap()).expect(name)
+    described(machines, name).expect(name)
+}
+
+fn described(machines: &Machines, name: &str) -> Option<Instance> {
+    machines.describe(&name.parse().unwrap(), &format!("inventory/{name}").parse().unwrap())
 }
 
 #[track_caller]
@@ -154,30 +173,6 @@ fn a_name_that_yaml_could_take_for_something_else_stays_a_name() {
         let machines = parse(&format!("nodes:\n- name: {name}\n  address: 198.18.0.1\n")).unwrap();
         assert_eq!(machine(&machines, name).id.id(), name);
     }
-}
-
-#[tokio::test]
-async fn a_file_that_is_still_being_written_is_not_taken_in() {
-    let dir = tempfile::tempdir().unwrap();
-    let path = dir.path().join("inventory.yaml");
-    let write = |end: &str| std::fs::write(&path, format!("{CLEAN}{end}")).unwrap();
-    write("");
-    let journal = Journal::at(nodeproof_audit::Home {
-        folder: dir.path().join("audit"),
-        signer: nodeproof_audit::Signer::open(&dir.path().join("audit.key")).unwrap().into(),
-        stamp: nodeproof_audit::Stamp { replica: "test".into(), version: "0", policy: None },
-        segment_bytes: 1 << 20,
-    })
-    .unwrap();
-    let inventory =
-        Inventory::open(&path, &rules(GROUPS), path.parent().unwrap(), journal.into()).unwrap();
-
-    write("  - name: w");
-    tokio::join!(biased; inventory.refresh(), async { write("  - name: w\n    address: 198.18.0.2") });
-    assert_eq!(inventory.loaded.lock().await.machines.len(), 2);
-    write("  - name: w\n    address: 198.18.0.23\n");
-    inventory.refresh().await;
-    assert_eq!(inventory.loaded.lock().await.machines.len(), 3);
 }
 
 proptest! {

@@ -184,6 +184,11 @@ impl Outcome {
             .as_deref()
             .map(|path| inventory::read(path, &config.inventory))
             .transpose()?;
+        let records = ledger.records().await?;
+        let renames = machines
+            .as_ref()
+            .map(|machines| inventory::Renames::new(machines, &records, Timestamp::now()))
+            .unwrap_or_default();
         let providers = Providers::new(config, None, cluster).await?;
         let look_up = async |instance: &str| {
             let claim: Claim = instance
@@ -191,10 +196,9 @@ impl Outcome {
                 .map_err(|invalid: nodeproof_protocol::Invalid| invalid.to_string())?;
             if let Some(machines) = machines.as_ref().filter(|_| claim.scope() == inventory::SCOPE)
             {
-                return Ok(machines
-                    .describe(&claim)
-                    .is_none()
-                    .then_some((claim, "is no longer in the inventory")));
+                let is_listed =
+                    claim.id().parse().is_ok_and(|name| machines.has(renames.listed_as(&name)));
+                return Ok((!is_listed).then_some((claim, "is no longer in the inventory")));
             }
             let Ok(provider) = providers.of(&claim) else {
                 return Ok(Some((claim, "is in no group's account")));
@@ -222,7 +226,8 @@ impl Outcome {
                 Err(cause) => self.failures.push(format!("{instance} was not looked up: {cause}")),
                 Ok(Some((claim, fate))) => {
                     let record = ledger.record(&claim).await?.value;
-                    let is_allowed = record.revocation.is_none() && !record.certificates.is_empty();
+                    let is_allowed =
+                        !record.is_revoked_or_removed() && !record.certificates.is_empty();
                     let remedy = match is_allowed {
                         true => format!("Run `nodeproof nodes revoke {instance}`"),
                         false => "They are off the allow-list, which counts only where the authorization webhook enforces it".into(),

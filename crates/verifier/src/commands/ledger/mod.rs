@@ -1,5 +1,8 @@
-//! `ledger create` and `ledger migrate`.
+//! `ledger`: making a ledger, and moving one into the cluster.
 
+mod backup;
+
+use std::fs::File;
 use std::path::Path;
 
 use nodeproof_audit::{Event, Role};
@@ -7,8 +10,9 @@ use nodeproof_decision::Record;
 use nodeproof_kubernetes::Cluster;
 use serde_json::json;
 
+pub use self::backup::{backup, restore};
 use super::Report;
-use crate::config::Config;
+use crate::config::{Config, Paths};
 use crate::ledger::cluster::{Contents, InCluster};
 use crate::ledger::{self, Ledger};
 use crate::trail::Admin;
@@ -18,12 +22,15 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(path)?;
     let paths = &config.paths;
     let Some((in_cluster, cluster)) = in_cluster(&config).await? else {
-        if !paths.ledger.metadata().is_ok_and(|file| file.len() > 0) {
-            Admin { config: &config, cluster: None, ledger: None }
-                .record(Event::LedgerCreated)
-                .await?;
+        let admin = Admin { config: &config, cluster: None, ledger: None };
+        let is_new = !paths.ledger.metadata().is_ok_and(|file| file.len() > 0);
+        if is_new {
+            admin.record(Event::LedgerCreated).await?;
         }
         ledger::create(paths)?;
+        if is_new {
+            admin.keep_head(&*ledger::open_embedded(paths)?).await?;
+        }
         let path = paths.ledger.to_string_lossy();
         return Ok(Report::done(format!("The ledger is at {path}."), json!({ "ledger": path })));
     };
@@ -38,10 +45,10 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
             let problem = "the cluster holds part of a ledger; finish `nodeproof ledger migrate` where it began";
             return Err(Error::Usage(problem.into()));
         }
-        Admin { config: &config, cluster: Some(&cluster), ledger: None }
-            .record(Event::LedgerCreated)
-            .await?;
+        let admin = Admin { config: &config, cluster: Some(&cluster), ledger: None };
+        admin.record(Event::LedgerCreated).await?;
         in_cluster.seal().await?;
+        admin.keep_head(&in_cluster).await?;
     }
     Ok(Report::done("The ledger is in the cluster.".into(), json!({ "ledger": "cluster" })))
 }
@@ -61,14 +68,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
             json!({ "ledger": "cluster" }),
         ));
     }
-    // A verifier holds its chain for as long as it runs.
-    let _no_verifier = Role::Verifier.lock(&paths.audit).map_err(|error| match error {
-        nodeproof_audit::Error::InUse { .. } => {
-            Error::Usage("the verifier is running; stop it first".into())
-        }
-        error => error.into(),
-    })?;
-
+    let _no_verifier = keep_verifier_out(paths)?;
     let admin = Admin { config: &config, cluster: Some(&cluster), ledger: None };
     let embedded = ledger::open_embedded(paths)?;
     let whole = contents(&*embedded).await?;
@@ -98,6 +98,16 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
     Ok(Report::done(text, json!({ "ledger": "cluster", "records": records })))
 }
 
+/// A verifier holds its chain for as long as it runs.
+fn keep_verifier_out(paths: &Paths) -> Result<File, Error> {
+    Role::Verifier.lock(&paths.audit).map_err(|error| match error {
+        nodeproof_audit::Error::InUse { .. } => {
+            Error::Usage("the verifier is running; stop it first".into())
+        }
+        error => error.into(),
+    })
+}
+
 async fn in_cluster(config: &Config) -> Result<Option<(InCluster, Cluster)>, Error> {
     let cluster = if config.has_ledger_in_cluster() { gate::connect(config).await? } else { None };
     Ok(cluster.map(|cluster| (InCluster::new(&cluster, &config.policy.cluster), cluster)))
@@ -105,7 +115,11 @@ async fn in_cluster(config: &Config) -> Result<Option<(InCluster, Cluster)>, Err
 
 async fn contents(ledger: &dyn Ledger) -> Result<Contents, Error> {
     let mut contents = Contents::default();
-    for (instance, record) in ledger.records().await? {
+    let listing = ledger.listing().await?;
+    if let Some(damage) = listing.unreadable.first() {
+        return Err(Error::Failed(damage.to_string()));
+    }
+    for (instance, record) in listing.records {
         if let Some(name) = record.name() {
             contents
                 .names

@@ -1,0 +1,187 @@
+//! Bringing ledger records up to date from what the audit log says happened.
+//!
+//! A record may already have a change, or a later one from another replica's log. Such a change is
+//! skipped, so the same history can be applied twice, and each replica's in any order.
+
+use std::collections::{BTreeMap, HashMap};
+
+use jiff::{SignedDuration, Timestamp};
+use nodeproof_protocol::{Claim, Fingerprint, LabelKey, NodeName};
+
+use crate::{Action, Certificate, Command, Departure, Pin, Record};
+
+/// One change to one machine's record.
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub at: Timestamp,
+    pub instance: Claim,
+    pub change: Change,
+}
+
+#[derive(Debug, Clone)]
+pub enum Change {
+    Joined(Box<Join>),
+    /// Kubernetes signed a kubelet's own request.
+    Issued(Certificate),
+    /// A refused boot cost the machine its certificates.
+    Decertified,
+    /// The instance is gone.
+    Collected,
+    Departed(Departure),
+    Ordered(Command),
+}
+
+#[derive(Debug, Clone)]
+pub struct Join {
+    pub pin: Pin,
+    pub listed_as: Option<NodeName>,
+    /// The labels that its Node may have been given.
+    pub labelled: Vec<LabelKey>,
+    /// These were issued or adopted.
+    pub certificates: Vec<Certificate>,
+    pub token_id: Option<String>,
+    /// The earlier client certificate that the kubelet went on with.
+    pub keeps: Option<Fingerprint>,
+}
+
+/// Records in which no two machines are pinned to one name or one TPM.
+#[derive(Default)]
+pub struct Records {
+    records: BTreeMap<Claim, Record>,
+    /// Each has the instance that was last pinned to it. That pin may have been dropped since.
+    owners: HashMap<Exclusive, Claim>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Exclusive {
+    Name(NodeName),
+    Tpm(Fingerprint),
+}
+
+impl Records {
+    /// Takes in a copy of a record, unless a later copy is here already.
+    pub fn merge(&mut self, instance: Claim, record: Record) {
+        if self.records.get(&instance).is_some_and(|own| own.changed_at() >= record.changed_at()) {
+            return;
+        }
+        let is_outdated = record.pin.as_ref().is_some_and(|pin| !self.take_over(&instance, pin));
+        self.records.insert(instance, if is_outdated { record.unpinned() } else { record });
+    }
+
+    pub fn apply(&mut self, Entry { at, instance, change }: &Entry) {
+        let record = self.records.get(instance).cloned().unwrap_or_default();
+        let has_joined_since = record.pin.as_ref().is_some_and(|pin| pin.renewed_at >= *at);
+        let next = match change {
+            Change::Ordered(command) => ordered(instance, record, command, *at, has_joined_since),
+            _ if has_joined_since => return,
+            Change::Joined(join) if record.is_past(join, *at) => return,
+            Change::Joined(join) if self.take_over(instance, &join.pin) => record.after(join, *at),
+            Change::Joined(_) => return,
+            Change::Collected if record.enrolled_at < Some(*at) => record.collected(),
+            Change::Collected => return,
+            _ if record.pin.is_none() => return,
+            Change::Issued(certificate) if record.has_had(certificate) => return,
+            Change::Issued(certificate) => record.listing(std::slice::from_ref(certificate), *at),
+            Change::Decertified => record.decertified(),
+            Change::Departed(_) if record.changed_at() >= Some(*at) => return,
+            Change::Departed(departure) => departure.applied_to(record, *at),
+        };
+        self.records.insert(instance.clone(), next);
+    }
+
+    pub fn into_map(self) -> BTreeMap<Claim, Record> {
+        self.records
+    }
+
+    /// Unpins whoever else has the pin's name or TPM. Returns false if one of them joined later.
+    fn take_over(&mut self, instance: &Claim, pin: &Pin) -> bool {
+        let rival = |wanted: Exclusive| {
+            let owner = self.owners.get(&wanted).filter(|owner| *owner != instance)?;
+            let theirs = self.records.get(owner)?.pin.as_ref()?;
+            exclusives(theirs).any(|own| own == wanted).then(|| (owner.clone(), theirs.renewed_at))
+        };
+        let rivals = Vec::from_iter(exclusives(pin).filter_map(rival));
+        if rivals.iter().any(|(_, renewed_at)| *renewed_at > pin.renewed_at) {
+            return false;
+        }
+        for (rival, _) in rivals {
+            self.records.entry(rival).and_modify(|record| *record = record.clone().unpinned());
+        }
+        self.owners.extend(exclusives(pin).map(|own| (own, instance.clone())));
+        true
+    }
+}
+
+fn exclusives(pin: &Pin) -> impl Iterator<Item = Exclusive> {
+    let tpm = pin.tpm.as_ref().map(|tpm| Exclusive::Tpm(tpm.endorsement_key));
+    [Exclusive::Name(pin.name.clone())].into_iter().chain(tpm)
+}
+
+fn ordered(
+    instance: &Claim,
+    record: Record,
+    command: &Command,
+    at: Timestamp,
+    has_joined_since: bool,
+) -> Record {
+    // A join does not lift a revocation: it may have been recorded after one that it came before.
+    let is_superseded = match command.action {
+        Action::Revoke { .. } => record.reinstated_at > Some(at),
+        Action::Reinstate => record.revocation.as_ref().is_none_or(|revocation| revocation.at > at),
+        Action::Remove => has_joined_since || record.readmitted_at > Some(at),
+        Action::Enroll(_) | Action::Forget { .. } => {
+            has_joined_since || record.removed_at() > Some(at)
+        }
+    };
+    if is_superseded {
+        let enrolled_key = command.action.enrolled_key_after(record.enrolled_key);
+        return Record { enrolled_key, ..record };
+    }
+    // The first release dated an enrolment a moment before its record.
+    let enrolled_at = record.enrolled_at.filter(|own| *own + SignedDuration::from_secs(1) > at);
+    let mut next = command.applied_to(instance, record, at);
+    next.enrolled_at = next.enrolled_at.and(enrolled_at.or(next.enrolled_at));
+    next
+}
+
+impl Record {
+    /// Returns the date of the latest change that a record keeps the date of.
+    fn changed_at(&self) -> Option<Timestamp> {
+        let dates = [
+            self.pin.as_ref().map(|pin| pin.renewed_at),
+            self.revocation.as_ref().map(|revocation| revocation.at),
+            self.removal.map(|removal| removal.at),
+            self.enrolled_at,
+            self.missing_since,
+            self.reinstated_at,
+            self.readmitted_at,
+        ];
+        dates.into_iter().flatten().max()
+    }
+
+    fn has_had(&self, Certificate { usage, fingerprint, .. }: &Certificate) -> bool {
+        self.lists(*usage, *fingerprint) || self.has_dropped(*fingerprint)
+    }
+
+    /// Whether the record has this join already, or an operator has ended it since.
+    fn is_past(&self, join: &Join, at: Timestamp) -> bool {
+        let token_id = self.token.as_ref().map(|token| &token.id);
+        let was_forgotten = self.former_name.is_some() && self.enrolled_at > Some(at);
+        was_forgotten
+            || self.removed_at().max(self.readmitted_at) > Some(at)
+            || join.certificates.iter().any(|certificate| self.has_had(certificate))
+            || token_id.is_some() && token_id == join.token_id.as_ref()
+    }
+
+    /// The log lacks a token's expiry, so a node that has not used its token joins again.
+    fn after(self, join: &Join, at: Timestamp) -> Self {
+        let Join { pin, listed_as, labelled, certificates, keeps, .. } = join.clone();
+        let earlier = self.pin.clone();
+        let has_new_key = earlier.as_ref().is_some_and(|old| old.identity_key != pin.identity_key);
+        let record = if has_new_key && pin.stock.is_none() { self.decertified() } else { self };
+        let mut record = if pin.join_by.is_some() { record.keeping(keeps, at) } else { record };
+        record.labelled.extend(labelled);
+        let pin = Some(Pin { joined_at: earlier.map_or(at, |old| old.joined_at), ..pin });
+        Self { pin, listed_as, token: None, ..record.joining() }.listing(&certificates, at)
+    }
+}

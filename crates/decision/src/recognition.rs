@@ -1,0 +1,91 @@
+//! Recognising an inventory's machine after its entry has been renamed.
+//!
+//! The ledger knows such a machine by the name that its entry had first. What the operator lists,
+//! an address or a TPM, carries that record over to the new entry. What a caller shows, a key or a
+//! TPM, can only get it refused: otherwise a stolen key would move a node to the thief's machine.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use nodeproof_protocol::{Claim, Fingerprint};
+use serde::{Deserialize, Serialize};
+
+use crate::{Answered, Holder, Record, Refusal};
+
+/// What a machine is known by, besides its name. The serialized form is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identifiers {
+    pub address: IpAddr,
+    pub identity_key: Option<Fingerprint>,
+    pub endorsement_key: Option<Fingerprint>,
+}
+
+impl Record {
+    /// Whether it holds anything that a new name would let the machine get around.
+    pub fn binds(&self) -> bool {
+        self.pin.is_some() || self.is_ordered_out() || self.enrolled_key.is_some()
+    }
+
+    /// Whether an operator has revoked or removed the machine.
+    pub fn is_ordered_out(&self) -> bool {
+        self.revocation.is_some() || self.removed_at().is_some()
+    }
+
+    pub fn identifiers(&self) -> Option<Identifiers> {
+        let Some(pin) = &self.pin else { return self.known_by };
+        let endorsement_key = pin.tpm.as_ref().map(|tpm| tpm.endorsement_key);
+        Some(Identifiers {
+            address: pin.address,
+            identity_key: Some(pin.identity_key),
+            endorsement_key,
+        })
+    }
+
+    /// Returns the address at which any machine is taken for this one. Addresses are given out
+    /// again, so that ends with an operator's removal, or with the last certificate.
+    pub fn reserved_address(&self, now: Timestamp) -> Option<IpAddr> {
+        let is_live = self.pin.is_some() && (self.is_certified(now) || self.token.is_some());
+        let is_awaited =
+            self.enrolled_key.is_some() && self.pin.is_none() && self.removal.is_none();
+        let is_reserved = self.revocation.is_some() || is_live || is_awaited;
+        self.identifiers().filter(|_| is_reserved).map(|known| known.address)
+    }
+}
+
+impl Answered {
+    /// Returns what the caller has in common with another entry's record, in words.
+    pub fn resembles(&self, other: &Record, now: Timestamp) -> Option<&'static str> {
+        let known = other.identifiers().filter(|_| other.binds())?;
+        let address = other.reserved_address(now);
+        if known.identity_key == Some(self.subject.keys.identity.fingerprint())
+            && (other.pin.is_some() || other.is_ordered_out())
+        {
+            Some("identity key")
+        } else if address.is_some_and(|at| self.subject.instance.primary_addresses.contains(&at)) {
+            Some("address")
+        } else {
+            // A TPM that is only pinned passes to another machine as a name does.
+            let is_same_tpm =
+                known.endorsement_key.is_some() && known.endorsement_key == self.offered_tpm;
+            (is_same_tpm && other.is_ordered_out()).then_some("TPM")
+        }
+    }
+
+    /// Refuses a first join by a machine that the ledger knows under another entry's name.
+    pub(crate) fn check_is_new(&self, others: &[Holder], now: Timestamp) -> Result<(), Refusal> {
+        let is_other = |other: &&Holder| other.instance != *self.claim();
+        let found = others
+            .iter()
+            .filter(is_other)
+            .find_map(|other| Some((other, self.resembles(&other.record, now)?)));
+        let Some((Holder { instance, record }, by)) = found else { return Ok(()) };
+        let cause =
+            record.check_orders(instance).err().unwrap_or_else(|| conflict(instance, record));
+        Err(Refusal::SameMachine { instance: instance.clone(), by, cause: cause.into() })
+    }
+}
+
+fn conflict(instance: &Claim, record: &Record) -> Refusal {
+    let since = record.pin.as_ref().map(|pin| pin.joined_at).or(record.enrolled_at);
+    Refusal::IdentityConflict { instance: instance.clone(), since: since.unwrap_or_default() }
+}

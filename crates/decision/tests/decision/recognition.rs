@@ -1,0 +1,69 @@
+//! A first join by a machine that the ledger knows under another entry's name.
+
+use nodeproof_decision::*;
+use nodeproof_protocol::{Fingerprint, ReasonCode};
+
+use crate::world::*;
+
+/// `change` is given the record of an earlier join by the same machine, under another ID.
+fn join_beside(
+    change: impl Fn(&World, Record) -> Record,
+) -> Result<(), (&'static str, ReasonCode)> {
+    let mut world = World::joined();
+    let earlier = std::mem::take(&mut world.record).listing(&[world.certificate(1)], world.now);
+    world.holder = None;
+    let others = vec![Holder { instance: claim(OTHER), record: change(&world, earlier) }];
+    let found = Circumstances { others, ..world.circumstances() };
+    match world.answer().unwrap().admit(world.finish(), found, &mut drop) {
+        Ok(_) => Ok(()),
+        Err(Refusal::SameMachine { by, cause, .. }) => Err((by, cause.code())),
+        Err(other) => panic!("{other}"),
+    }
+}
+
+fn with_another_key(mut record: Record) -> Record {
+    record.pin.as_mut().unwrap().identity_key = Fingerprint::of(b"another");
+    record
+}
+
+fn elsewhere(mut record: Record) -> Record {
+    record.pin.as_mut().unwrap().address = [198, 18, 9, 9].into();
+    record
+}
+
+#[test]
+fn a_key_or_an_address_that_is_another_record_s_is_refused_as_that_record_would_be() {
+    use ReasonCode::{IdentityConflict, Removed, Revoked};
+    assert_eq!(join_beside(|_, old| elsewhere(old)), Err(("identity key", IdentityConflict)));
+    assert_eq!(join_beside(|w, old| elsewhere(old).removed(w.now)), Err(("identity key", Removed)));
+    assert_eq!(join_beside(|_, old| with_another_key(old)), Err(("address", IdentityConflict)));
+    let revoked = |w: &World, old| with_another_key(old).revoked(w.revocation()).forgotten(w.now);
+    assert_eq!(join_beside(revoked), Err(("address", Revoked)));
+}
+
+#[test]
+fn a_record_that_is_let_go_or_has_nothing_in_common_stops_nobody() {
+    assert_eq!(join_beside(|w, old| old.forgotten(w.now)), Ok(()));
+    assert_eq!(join_beside(|w, old| with_another_key(old).removed(w.now)), Ok(()));
+    assert_eq!(
+        join_beside(|w, old| elsewhere(with_another_key(old)).revoked(w.revocation())),
+        Ok(())
+    );
+    let expired =
+        |old| Record { certificates: vec![], certified_until: None, ..with_another_key(old) };
+    assert_eq!(join_beside(|_, old| expired(old)), Ok(()));
+}
+
+#[test]
+fn a_join_that_was_placed_before_its_machine_was_pinned_to_another_group_must_start_again() {
+    let world = World::joined();
+    let mut record = world.record.clone();
+    record.pin.as_mut().unwrap().group = "other".parse().unwrap();
+
+    let found = Circumstances { record, ..world.circumstances() };
+
+    assert_eq!(
+        refusal(world.answer().unwrap().admit(world.finish(), found, &mut drop)),
+        Refusal::LostRace
+    );
+}

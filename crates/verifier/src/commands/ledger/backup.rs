@@ -1,0 +1,192 @@
+//! `ledger backup` and `ledger restore`, for both stores.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use nodeproof_audit::{Checkpoint, Event, PublicKey, SignedChain, Signer, Sources};
+use serde_json::json;
+use tokio::task::block_in_place;
+
+use super::keep_verifier_out;
+use crate::cli::{self, Restore};
+use crate::commands::Report;
+use crate::commands::audit::{Log, progress};
+use crate::config::Config;
+use crate::deny_list::{DenyLists, Force};
+use crate::ledger::cluster::InCluster;
+use crate::ledger::file::{self, Snapshot};
+use crate::ledger::write::Records;
+use crate::ledger::{self, Ledger, Swap};
+use crate::restore::{Applied, History};
+use crate::trail::Admin;
+use crate::{Error, gate};
+
+pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
+    let config = Config::load_without_tpm_files(config)?;
+    if out.exists() {
+        return Err(Error::file(
+            out,
+            "this exists, and a backup overwrites nothing. Give --out a new file",
+        ));
+    }
+    let cluster = if config.has_ledger_in_cluster() { gate::connect(&config).await? } else { None };
+    let snapshot = Snapshot::of(&*ledger::open(&config, cluster.as_ref())?).await?;
+    // Its heads would say that it has all that the log has.
+    if let Some(damage) = snapshot.unreadable.first() {
+        return Err(Error::Failed(format!("no backup was made: {damage}")));
+    }
+    snapshot.write(out).await?;
+    let (records, path) = (snapshot.records.len(), out.to_string_lossy());
+    let text = format!("Wrote {records} records to {path}.");
+    Ok(Report::done(text, json!({ "backup": path, "records": records })))
+}
+
+/// Adds to whatever is left of the ledger, so it takes nothing away and can be run again.
+pub async fn restore(options: Restore) -> Result<Report, Error> {
+    let config = Config::load_without_tpm_files(&options.config.path)?;
+    let (paths, name) = (&config.paths, &config.policy.cluster);
+    let cluster = if config.has_ledger_in_cluster() { gate::connect(&config).await? } else { None };
+    ledger::create_audit_folder(paths)?;
+    let backup = match &options.from {
+        Some(path) => Snapshot::read(path, &paths.audit).await?,
+        None => Snapshot::default(),
+    };
+    let (mut is_whole, mut _no_verifier) = (true, None);
+    let present: Option<Arc<dyn Ledger>> = match &cluster {
+        Some(cluster) => {
+            is_whole = InCluster::new(cluster, name).is_sealed().await?;
+            Some(Arc::new(InCluster::new(cluster, name).under_construction()))
+        }
+        None if file::is_lost(&paths.ledger) => {
+            ledger::check_not_migrated(paths)?;
+            _no_verifier = Some(keep_verifier_out(paths)?);
+            None
+        }
+        None => Some(ledger::open_embedded(paths)?),
+    };
+    let found = match &present {
+        Some(ledger) => Snapshot::of(&**ledger).await?,
+        None => Snapshot::default(),
+    };
+
+    // Only a copy that lacks nothing makes the log up to its heads needless.
+    let whole = [(&backup, true), (&found, is_whole)].into_iter();
+    let whole = whole.filter(|(copy, is_whole)| *is_whole && copy.unreadable.is_empty());
+    let applied = Vec::from_iter(whole.flat_map(|(copy, _)| &copy.checkpoints));
+    let known = Vec::from_iter(backup.checkpoints.iter().chain(&found.checkpoints));
+    let history = read_history(&config, &options, &applied, &known).await?;
+    if !history.gaps.is_empty() && !options.incomplete {
+        return Err(Error::Failed(format!(
+            "nothing was restored, since orders and joins could be lost:\n  {}\nGive a newer backup with \
+             --from, or more of the log with --log and --key. To go on without them, add --incomplete",
+            history.gaps.join("\n  ")
+        )));
+    }
+
+    let mut lines = Vec::new();
+    let (ledger, changed) = match present {
+        Some(ledger) => {
+            let changed = history.write(&*ledger, &backup.records).await?;
+            (ledger, changed)
+        }
+        None => {
+            let records = history.applied_to([&backup.records, &Records::new()]);
+            let rebuilt = Snapshot { records, ..backup };
+            if let Some(kept) = rebuilt.replace(&paths.ledger).await? {
+                lines.push(format!("The damaged ledger is kept as {}.", kept.display()));
+            }
+            (ledger::open_embedded(paths)?, rebuilt.records.len())
+        }
+    };
+    drop_damaged_heads(&config, &*ledger).await?;
+    // The deny list also has orders that could not be recorded.
+    let deny_lists = DenyLists::new(&config, cluster.as_ref());
+    deny_lists.sync(&*ledger, Force::Nothing).await?;
+    let (admin, gaps) =
+        (Admin { config: &config, cluster: cluster.as_ref(), ledger: None }, history.gaps);
+    let event = |by| Event::LedgerRestored { by: Some(by), records: changed, gaps: gaps.clone() };
+    let audit_id = admin.record(event).await?;
+    admin.keep_head(&*ledger).await?;
+    if let Some(cluster) = &cluster {
+        InCluster::new(cluster, name).seal().await?;
+    }
+
+    let listing = ledger.listing().await?;
+    let records = listing.records.len();
+    lines.push(format!(
+        "The ledger has {records} records, of which {changed} were restored (audit ID {audit_id})."
+    ));
+    lines.extend(gaps.iter().map(|gap| format!("It may lack orders and joins: {gap}.")));
+    let json =
+        json!({ "records": records, "restored": changed, "gaps": gaps, "audit_id": audit_id });
+    let verdict = match listing.unreadable.first() {
+        Some(ledger::Error::DamagedObject { object, .. }) => Err(Error::Failed(format!(
+            "nothing is known of the damaged {object}. Give a backup that has it, or delete it as docs/recovery.md says"
+        ))),
+        Some(other) => Err(Error::Failed(other.to_string())),
+        None => Ok(()),
+    };
+    Ok(Report { text: lines.join("\n"), json, verdict })
+}
+
+/// `applied` are the heads up to which the log is not needed. `known` name the chains that exist.
+async fn read_history(
+    config: &Config,
+    options: &Restore,
+    applied: &[&Checkpoint],
+    known: &[&Checkpoint],
+) -> Result<History, Error> {
+    let open = |places| {
+        let config = Some(options.config.path.clone());
+        Log::open(cli::audit::Log { config, places, keys: Vec::new() })
+    };
+    let mut sources = open(Vec::new()).await?.sources();
+    if !options.logs.is_empty() {
+        sources.0.extend(open(options.logs.clone()).await?.sources().0);
+    }
+    let own = Signer::public_path(&config.paths.audit_key);
+    let mut keys = Vec::from_iter(known.iter().map(|head| head.key.clone()));
+    for path in options.keys.iter().chain(own.exists().then_some(&own)) {
+        keys.extend(PublicKey::read_all(path)?);
+    }
+    let bar = progress("reading", std::slice::from_ref(&sources))?;
+    let (chains, mut history) = (block_in_place(|| sources.chains())?, History::new(config));
+    let is_retired =
+        |chain: &str| known.iter().any(|one| one.is_retired && one.head.chain == chain);
+    for (name, files) in &chains {
+        let Some(key) = keys.iter().find(|key| key.owns(name)) else {
+            history.gaps.push(format!("no key that was given signs {name}"));
+            continue;
+        };
+        let heads = applied.iter().filter(|one| one.head.chain == *name).map(|one| one.head.seq);
+        let seq = if is_retired(name) { u64::MAX } else { heads.max().unwrap_or(0) };
+        let (chain, applied) = (SignedChain { name, files, key }, Applied { seq, until: None });
+        block_in_place(|| {
+            history.read(&chain, Applied::default(), applied, &|bytes| bar.inc(bytes))
+        })?;
+    }
+    for Checkpoint { head, replica, .. } in known {
+        let gap = format!("{}, which {replica} wrote, is not at hand", head.chain);
+        if !chains.contains_key(&head.chain)
+            && !is_retired(&head.chain)
+            && !history.gaps.contains(&gap)
+        {
+            history.gaps.push(gap);
+        }
+    }
+    if chains.is_empty() && known.is_empty() {
+        history.gaps.push(format!("{} has no audit log", config.paths.audit.display()));
+    }
+    Ok(history)
+}
+
+/// Their writers store them again.
+async fn drop_damaged_heads(config: &Config, ledger: &dyn Ledger) -> Result<(), Error> {
+    for chain in Sources::folder(&config.paths.audit).chains()?.into_keys() {
+        if let Err(ledger::Error::DamagedObject { revision, .. }) = ledger.checkpoint(&chain).await
+        {
+            ledger.swap(vec![Swap::Checkpoint { chain, from: revision, to: None }]).await?;
+        }
+    }
+    Ok(())
+}

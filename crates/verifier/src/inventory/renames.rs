@@ -1,0 +1,98 @@
+//! Which entries are machines that the ledger knows under an earlier name.
+//!
+//! It follows from the inventory and the ledger alone, so every replica and every command agrees.
+
+use std::collections::{HashMap, HashSet};
+
+use jiff::Timestamp;
+use nodeproof_decision::{Holder, Record};
+use nodeproof_protocol::{Claim, NodeName};
+
+use super::Machines;
+
+/// Finds the entry for a record, and the name that it is kept under.
+type Way<'a> = &'a dyn Fn(&NodeName, &Record) -> Option<NodeName>;
+
+#[derive(Default)]
+pub struct Renames {
+    /// From an entry's name to the ledger's.
+    known_as: HashMap<NodeName, NodeName>,
+    /// The other way round.
+    listed_as: HashMap<NodeName, NodeName>,
+    /// The records that have no entry of their own name, or that are shut out.
+    strays: HashMap<NodeName, Record>,
+}
+
+impl Renames {
+    pub fn new(machines: &Machines, records: &[(Claim, Record)], now: Timestamp) -> Self {
+        let binding =
+            Vec::from_iter(records.iter().filter_map(|(instance, record)| match instance {
+                Claim::Inventory { name } if record.binds() => Some((name, record)),
+                _ => None,
+            }));
+        let has_own_record = HashSet::<_>::from_iter(binding.iter().map(|(name, _)| *name));
+        let mut unlisted = Vec::from_iter(binding.iter().filter(|(name, _)| !machines.has(name)));
+        // Of two records that fit one entry, one that is shut out gets it.
+        unlisted.sort_by_key(|(name, record)| (!record.is_ordered_out(), *name));
+        // The surest way comes first.
+        let ways: [Way; 4] = [
+            &|_, record| record.listed_as.clone().filter(|entry| machines.has(entry)),
+            &|_, record| machines.with_tpm(record.identifiers()?.endorsement_key?).cloned(),
+            &|_, record| machines.at(record.reserved_address(now)?).cloned(),
+            &|name, _| machines.find(name),
+        ];
+        let mut renames = Self::default();
+        for (way, (name, record)) in
+            ways.iter().flat_map(|way| unlisted.iter().map(move |one| (way, one)))
+        {
+            if let Some(entry) = way(name, record)
+                && !has_own_record.contains(&entry)
+                && !renames.known_as.contains_key(&entry)
+                && !renames.listed_as.contains_key(*name)
+            {
+                renames.known_as.insert(entry.clone(), (*name).clone());
+                renames.listed_as.insert((*name).clone(), entry);
+            }
+        }
+        let strays =
+            binding.iter().filter(|(name, record)| record.is_ordered_out() || !machines.has(name));
+        Self {
+            strays: strays.map(|(name, record)| ((*name).clone(), (*record).clone())).collect(),
+            ..renames
+        }
+    }
+
+    pub fn known_as<'a>(&'a self, entry: &'a NodeName) -> &'a NodeName {
+        self.known_as.get(entry).unwrap_or(entry)
+    }
+
+    pub fn listed_as<'a>(&'a self, known: &'a NodeName) -> &'a NodeName {
+        self.listed_as.get(known).unwrap_or(known)
+    }
+
+    /// Returns the record that an entry was matched to, as it was then.
+    pub fn matched(&self, entry: &NodeName) -> Option<Holder> {
+        let name = self.known_as.get(entry)?;
+        Some(Holder {
+            instance: Claim::Inventory { name: name.clone() },
+            record: self.strays.get(name)?.clone(),
+        })
+    }
+
+    /// Returns the records that a machine which joins as `entry` for the first time must not be.
+    pub fn strays_for(&self, entry: &NodeName) -> impl Iterator<Item = (&NodeName, &Record)> {
+        self.strays.iter().filter(move |(name, record)| {
+            record.is_ordered_out() || self.listed_as.get(*name).is_none_or(|own| own == entry)
+        })
+    }
+
+    /// Returns each earlier name with its entry's, where the machine has not joined under that yet.
+    pub fn unconfirmed(&self) -> Vec<(&NodeName, &NodeName)> {
+        let is_new = |(name, entry): &(&NodeName, &NodeName)| {
+            self.strays[*name].listed_as.as_ref() != Some(entry)
+        };
+        let mut all = Vec::from_iter(self.listed_as.iter().filter(is_new));
+        all.sort();
+        all
+    }
+}

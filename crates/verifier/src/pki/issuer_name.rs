@@ -1,0 +1,74 @@
+//! Signing under a CA's name byte for byte.
+//!
+//! rcgen keeps one value for each attribute of a name, and Active Directory's CAs repeat `DC`. So
+//! rcgen lays a certificate out under no name, and the CA's own bytes go in before it is signed.
+
+use der::asn1::{AnyRef, BitStringRef};
+use der::{Decode, Encode};
+use rcgen::{
+    CertificateParams, Issuer, KeyIdMethod, PublicKeyData, SignatureAlgorithm, SigningKey,
+};
+
+use super::key::CaKey;
+
+/// It follows the version, the serial number and the algorithm (RFC 5280, 4.1).
+const ISSUER_FIELD: usize = 3;
+
+/// A CA as its certificate names it.
+pub(super) struct IssuerName {
+    pub subject: Vec<u8>,
+    pub key_id: Option<Vec<u8>>,
+}
+
+/// Has the CA's algorithm, and signs nothing.
+struct Draft<'a>(&'a CaKey);
+
+impl IssuerName {
+    pub fn sign(
+        &self,
+        mut parameters: CertificateParams,
+        subject: &impl PublicKeyData,
+        key: &CaKey,
+    ) -> Result<Vec<u8>, String> {
+        let mut unnamed = CertificateParams::default();
+        unnamed.key_identifier_method =
+            KeyIdMethod::PreSpecified(self.key_id.clone().unwrap_or_default());
+        parameters.use_authority_key_identifier_extension = self.key_id.is_some();
+        let draft =
+            parameters.signed_by(subject, &Issuer::new(unnamed, Draft(key))).map_err(text)?;
+        let [to_be_signed, algorithm, _] = Vec::<AnyRef>::from_der(draft.der()).map_err(text)?[..]
+        else {
+            return Err("a certificate has three parts".into());
+        };
+        let mut fields: Vec<AnyRef> = to_be_signed.decode_as().map_err(text)?;
+        fields[ISSUER_FIELD] = AnyRef::from_der(&self.subject).map_err(text)?;
+        let to_be_signed = fields.to_der().map_err(text)?;
+        let signature = key.sign(&to_be_signed)?;
+        let assemble = || {
+            let signature = BitStringRef::from_bytes(&signature)?.to_der()?;
+            vec![AnyRef::from_der(&to_be_signed)?, algorithm, AnyRef::from_der(&signature)?]
+                .to_der()
+        };
+        assemble().map_err(text)
+    }
+}
+
+impl PublicKeyData for Draft<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        &self.0.public
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        self.0.algorithm
+    }
+}
+
+impl SigningKey for Draft<'_> {
+    fn sign(&self, _: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        Ok(Vec::new())
+    }
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}

@@ -1,0 +1,182 @@
+//! Noticing that the ledger is older than this verifier's own log, and catching it up.
+//!
+//! The ledger keeps the head of each chain. A head moves on only once the ledger has every change
+//! up to it, so whatever a restore takes back is in the log past the heads that it leaves.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use nodeproof_audit::{Checkpoint, Event, PublicKey, Role, SignedChain, Signer, Sources};
+use tokio::sync::Mutex;
+
+use super::{Applied, History};
+use crate::Error;
+use crate::config::Config;
+use crate::last_error::LastError;
+use crate::ledger::write::Records;
+use crate::ledger::{self, Ledger};
+use crate::trail::{Journal, blocking};
+
+const POLL: Duration = Duration::from_secs(1);
+/// A verifier stores the head of a new chain well within this time.
+const NEW_CHAIN: Duration = Duration::from_secs(60);
+const NEVER: u64 = u64::MAX;
+
+pub struct Recovery {
+    log: OwnLog,
+    ledger: Arc<dyn Ledger>,
+    journal: Arc<Journal>,
+    /// The ledger's epoch when it was last caught up.
+    epoch: AtomicU64,
+    catching_up: Mutex<()>,
+}
+
+/// The chains in this verifier's audit folder.
+#[derive(Clone)]
+pub struct OwnLog {
+    folder: PathBuf,
+    public_keys: PathBuf,
+    is_ledger_shared: bool,
+    empty: History,
+}
+
+impl Recovery {
+    pub fn new(config: &Config, ledger: Arc<dyn Ledger>, journal: Arc<Journal>) -> Self {
+        Self {
+            log: OwnLog::of(config),
+            ledger,
+            journal,
+            epoch: NEVER.into(),
+            catching_up: Mutex::default(),
+        }
+    }
+
+    /// Makes a read that no restore of the ledger has taken anything from.
+    pub async fn read<T, F: Future<Output = Result<T, ledger::Error>>>(
+        &self,
+        read: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        for _ in 0..super::TRIES {
+            let caught_up = self.epoch.load(Ordering::Acquire);
+            let (value, epoch) = tokio::join!(biased; read(), self.ledger.epoch());
+            if epoch? == caught_up {
+                return Ok(value?);
+            }
+            self.catch_up().await?;
+        }
+        Err(ledger::Error::Conflict.into())
+    }
+
+    /// Does nothing unless the ledger may have been restored since the last call.
+    pub async fn catch_up(&self) -> Result<(), Error> {
+        let _alone = self.catching_up.lock().await;
+        let epoch = self.ledger.epoch().await?;
+        if epoch == self.epoch.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let history = self.log.past_the_heads_in(&*self.ledger).await?;
+        if !history.entries.is_empty()
+            && let records @ 1.. = history.write(&*self.ledger, &Records::new()).await?
+        {
+            tracing::warn!(
+                records,
+                "the ledger was older than the audit log; brought it up to date"
+            );
+            self.journal.note(Event::LedgerRestored { by: None, records, gaps: Vec::new() }).await;
+        }
+        self.epoch.store(epoch, Ordering::Release);
+        Ok(())
+    }
+
+    /// Catches up for the webhooks and the controllers, which do not wait for that as joins do.
+    pub async fn run(&self) {
+        let mut last_error = LastError::default();
+        loop {
+            if let Some(problem) = last_error.if_new(self.catch_up().await) {
+                tracing::warn!("no join can pass: {problem}");
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+impl OwnLog {
+    pub fn of(config: &Config) -> Self {
+        Self {
+            folder: config.paths.audit.clone(),
+            public_keys: Signer::public_path(&config.paths.audit_key),
+            is_ledger_shared: config.has_ledger_in_cluster(),
+            empty: History::new(config),
+        }
+    }
+
+    /// Returns the changes that the ledger may lack. It fails if the log no longer has them all.
+    pub async fn past_the_heads_in(&self, ledger: &dyn Ledger) -> Result<History, Error> {
+        if !self.folder.is_dir() || !self.public_keys.exists() {
+            return Ok(self.empty.clone());
+        }
+        let mut heads = BTreeMap::new();
+        for chain in Sources::folder(&self.folder).chains()?.into_keys() {
+            heads.extend(ledger.checkpoint(&chain).await?.value.map(|head| (chain, head)));
+        }
+        let own = self.clone();
+        let history = blocking(move || own.read(&heads)).await?;
+        match history.gaps.first() {
+            None => Ok(history),
+            Some(gap) => Err(Error::Usage(format!(
+                "the ledger is older than the audit log, in which {gap}. Run `nodeproof ledger restore`"
+            ))),
+        }
+    }
+
+    fn read(&self, heads: &BTreeMap<String, Checkpoint>) -> Result<History, Error> {
+        let mut history = self.empty.clone();
+        // Another replica may have made that ledger, empty on purpose, and this log cannot tell.
+        if self.is_ledger_shared && heads.is_empty() {
+            return Ok(history);
+        }
+        let (keys, files) =
+            (PublicKey::read_all(&self.public_keys)?, Sources::folder(&self.folder).chains()?);
+        let chains = Vec::from_iter(files.iter().filter_map(|(name, files)| {
+            Some(SignedChain { name, files, key: keys.iter().find(|key| key.owns(name))? })
+        }));
+        let made_at = made_at(&chains, heads)?;
+        // A verifier catches up with every chain before it stores its own head.
+        let served = heads.values().filter(|head| Role::Verifier.writes(&head.head.chain));
+        let served = served.map(|head| head.time).filter(|at| *at <= Timestamp::now()).max();
+        for chain in &chains {
+            let head = heads.get(chain.name);
+            let has_its_head_kept = head.is_some() && Some(chain.key) == keys.last();
+            let served = served.filter(|_| !has_its_head_kept).map(|at| at - NEW_CHAIN);
+            let applied =
+                Applied { seq: head.map_or(0, |head| head.head.seq), until: made_at.max(served) };
+            if !head.is_some_and(|head| head.is_retired) {
+                history.read(chain, applied, applied, &|_| {})?;
+            }
+        }
+        Ok(history)
+    }
+}
+
+/// Returns when a command made or restored this very ledger. What the log has before that is settled.
+fn made_at(
+    chains: &[SignedChain],
+    heads: &BTreeMap<String, Checkpoint>,
+) -> Result<Option<Timestamp>, Error> {
+    let mut latest = None;
+    for chain in chains.iter().filter(|chain| Role::Admin.writes(chain.name)) {
+        let known = heads.get(chain.name).map_or(0, |head| head.head.seq);
+        chain.read(0, &["ledger_created", "ledger_restored"], &|_| {}, |record| {
+            let is_this_ledger =
+                record.seq <= known || heads.is_empty() && record.event == "ledger_created";
+            if is_this_ledger && record.time <= Timestamp::now() {
+                latest = latest.max(Some(record.time));
+            }
+        })?;
+    }
+    Ok(latest)
+}

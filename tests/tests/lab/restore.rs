@@ -1,0 +1,82 @@
+//! Backups and restores of the ledger in the cluster, with two replicas that each have their own log.
+
+use nodeproof_tests::lab::Gated;
+use nodeproof_tests::{Run, wait_until};
+
+#[test]
+fn a_ledger_that_is_deleted_comes_back_from_a_backup_and_both_replicas_logs() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.install();
+    let [kept, revoked, mut late] = [1, 2, 3].map(|n| world.worker(n));
+    let (first, cluster) = (&world.site, &world.cluster);
+    let second = first.replica_with_keys(&world.host(6));
+    let verifiers = [first.serve_ready(), second.serve_ready()];
+    [&kept, &revoked].iter().for_each(|machine| drop(machine.join().ok()));
+    wait_until("both replicas have stored a head", || {
+        cluster.kubectl("get auditheads -o name").ok().matches("verifier").count() == 2
+    });
+    let backup = first.path("backup.db").display().to_string();
+    first.run(&format!("ledger backup --out {backup}")).ok();
+    late.servers = second.server.to_string();
+    late.join().ok();
+    second.run("nodes revoke worker-2").ok();
+    verifiers.into_iter().for_each(|verifier| drop(verifier.stop().ok()));
+
+    cluster.kubectl("delete nodeidentities,nodenames,auditheads,nodeledgers --all").ok();
+
+    first.run(&format!("ledger restore --from {backup}")).fails(1, "is not at hand");
+    first.run("nodes list").fails(3, "the cluster has none");
+    first
+        .run(&format!("ledger restore --from {backup} --log {}", second.path("audit").display()))
+        .ok();
+    let _verifier = first.serve_ready();
+    kept.renew().ok();
+    revoked.renew().fails(1, "revoked");
+    first.claimant("worker-3", &late.host).join().fails(1, "identity_conflict");
+    world.kubectl_as(&late, "get services").ok();
+}
+
+#[test]
+fn a_damaged_object_stops_no_other_machine_and_is_restored_while_the_verifier_runs() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.install();
+    let ([other, damaged], site, _verifier) =
+        ([1, 2].map(|n| world.worker(n)), &world.site, world.serve());
+    [&other, &damaged].iter().for_each(|machine| drop(machine.join().ok()));
+
+    world.cluster.kubectl(r#"patch nodeidentity worker-2.inventory --type merge -p {"spec":{"record":{"pin":7}}}"#).ok();
+
+    site.run("nodes list").fails(1, "the NodeIdentity worker-2.inventory is damaged");
+    site.run("nodes revoke worker-1").ok();
+    damaged.renew().fails(3, "unavailable");
+    site.run("ledger restore").ok();
+    damaged.renew().ok();
+    other.renew().fails(1, "revoked");
+}
+
+#[test]
+fn a_running_verifier_catches_up_a_ledger_that_has_gone_back_while_the_api_server_was_down() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.install();
+    let ([early, enrolled], mut verifier) = ([1, 2].map(|n| world.worker(n)), world.serve());
+    early.join().ok();
+    let old = world.cluster.get("auditheads")["items"].take();
+    world
+        .site
+        .run(&format!("nodes enroll worker-2 --endorsement-key sha256:{}", "ab".repeat(32)))
+        .ok();
+
+    verifier.signal(nix::sys::signal::Signal::SIGSTOP);
+    world.cluster.kubectl("delete nodeidentity worker-2.inventory").ok();
+    for head in old.as_array().unwrap() {
+        let patch = serde_json::json!({ "spec": head["spec"] }).to_string();
+        let name = head["metadata"]["name"].as_str().unwrap();
+        world.cluster.kubectl(&format!("patch audithead {name} --type merge -p {patch}")).ok();
+    }
+    world.cluster.crash_api();
+    world.cluster.start_api();
+    verifier.signal(nix::sys::signal::Signal::SIGCONT);
+
+    verifier.wait_for("the ledger was older than the audit log");
+    enrolled.join_patiently().run().fails(1, "tpm_required");
+}
