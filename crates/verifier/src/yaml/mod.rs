@@ -60,7 +60,7 @@ impl Source {
         self.parse_with(serde_saphyr::options! {
                    duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
                    legacy_octal_numbers: true,
-        reject_non_finite_typeless_float: false,
+        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
                })
     }
 
