@@ -25,6 +25,8 @@ pub mod pace;
 mod pkcs7;
 #[cfg(feature = "lookup")]
 mod provider;
+#[cfg(all(test, feature = "lookup"))]
+mod recorded;
 pub mod registry;
 #[cfg(feature = "lookup")]
 pub mod stock;

@@ -39,6 +39,7 @@ pub(super) mod tests {
 
     use super::*;
     use crate::pkcs7::MAX_BYTES;
+    use crate::recorded::Recorded;
 
     pub const DOCUMENT: &[u8] = include_bytes!("../../fixtures/document.p7");
     const CLAIM: &str = "aws/123456789012/eu-west-1/i-0000000a";
@@ -82,6 +83,27 @@ pub(super) mod tests {
     fn the_regions_1024_bit_certificate_is_named_as_the_wrong_one() {
         let small = &include_bytes!("../../fixtures/rsa1024.der")[..];
         assert!(RegionKeys::from_certificates([small]).unwrap_err().contains("RSA-2048"));
+    }
+
+    #[test]
+    fn each_published_certificate_gives_its_key_which_refuses_another_s_document() {
+        let Some(aws) = Recorded::of("aws") else { return };
+        for (region, first, last) in [
+            ("eu-west-1", "8c4ee756ef9a1cbb", "23388c302364a039"),
+            ("us-east-1", "8d2dafa99bbd9843", "24177332665bbeaf"),
+        ] {
+            let file = aws.bytes(&format!("rsa2048-{region}.pem"));
+            let ders = nodeproof_protocol::pem::certificates(&file).unwrap();
+            let keys = RegionKeys::from_certificates(ders.iter().map(Vec::as_slice)).unwrap();
+            let [key] = &keys.0[..] else { panic!("{region} has {} keys", keys.0.len()) };
+            // In PKCS#1, the modulus stands between 9 bytes of headers and 5 of the exponent.
+            let modulus = hex::encode(&key[9..key.len() - 5]);
+            assert_eq!((&modulus[..16], &modulus[496..]), (first, last));
+            assert_eq!(
+                keys.verify(DOCUMENT),
+                Err("is not signed by the configured identity_certificate")
+            );
+        }
     }
 
     proptest! {

@@ -362,3 +362,35 @@ fn failure(reply: &Reply, permission: &str) -> CallError {
         said
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recorded::Recorded;
+
+    #[test]
+    fn a_recorded_page_gives_its_objects_and_the_token_of_the_next() {
+        let Some(aws) = Recorded::of("aws") else { return };
+        let reply = aws.reply(200, "s3-list-objects-v2.xml");
+        let page: Page = read(&reply, "ListBucketResult", "s3:ListBucket").unwrap();
+        let line = |one: &Object| format!("{} {} {}", one.last_modified, one.size, one.name);
+        assert_eq!(
+            Vec::from_iter(page.contents.iter().map(line)),
+            [
+                "2020-01-27T20:56:51Z 386910 0431cddc-a418-4a79-a34d-6c041394e8e4/\
+                 a6ddcc84-8e4d-4c68-885c-2d51168eec97.FPKM-UQ.txt.gz",
+                "2020-01-27T20:56:50Z 388349 04a0a508-459a-4758-ac40-c3e8cb966683/\
+                 30520ecd-c6bd-4039-9b1a-d3f999235598.FPKM-UQ.txt.gz",
+                "2020-01-27T20:56:51Z 396626 0541851c-ac0c-496e-93d2-3c03921fa6bd/\
+                 c92f3dc4-24ea-457b-b90a-d6d599b14a73.rna_seq.star_gene_counts.tsv.gz",
+            ]
+        );
+        assert!(page.is_truncated);
+        assert_eq!(
+            page.next_continuation_token.unwrap(),
+            "1SL9nYFaimMAwnR9dJnF4M5NMfm3Em6/ClPUVLEH3GOSw5yjeI+wCBLj3THB8DuJSUFhKNy5cGK5QBb/SvE+\
+             MKMZurarr0ZhOhQae2SQ8B4QQPkqQHKp9MeJXsYe4UH8/okpqJUZNS2AQt7gXrz7mFdIJXPuSckj02e06tvx\
+             ZAOkHu7ER4xTJ+odI774K2xB+pcD3H0pqTUt+TebzB83BzA=="
+        );
+    }
+}

@@ -221,6 +221,7 @@ mod tests {
 
     use super::*;
     use crate::aws::lookup::tests::scope;
+    use crate::recorded::Recorded;
 
     const INSTANCE: &str = "arn:aws:sts::123456789012:assumed-role/aws:ec2-instance/i-0000000a";
 
@@ -295,5 +296,15 @@ mod tests {
             assert_eq!(refused.code(), expected);
             assert!(!refused.to_string().contains("SECRET"));
         }
+    }
+
+    #[test]
+    fn a_recorded_error_gives_its_code_and_not_its_message() {
+        let Some(aws) = Recorded::of("aws") else { return };
+        let body = String::from_utf8(aws.bytes("sts-error.xml")).unwrap();
+        assert_eq!(
+            read_error(StatusCode::BAD_REQUEST, &body),
+            unavailable("status 400 Bad Request, InvalidIdentityToken".into())
+        );
     }
 }

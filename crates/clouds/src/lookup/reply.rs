@@ -45,6 +45,12 @@ impl Reply {
         Ok(Self { status: response.status(), headers: response.headers().clone(), body, url })
     }
 
+    #[cfg(test)]
+    pub fn of(status: u16, body: impl Into<Vec<u8>>) -> Self {
+        let status = status.try_into().unwrap();
+        Self { status, headers: HeaderMap::new(), body: body.into(), url: "u".into() }
+    }
+
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, CallError> {
         if !self.status.is_success() {
             return Err(CallError::Failed(self.failure()));
@@ -161,7 +167,7 @@ mod tests {
     fn reply(status: u16, header: &str, body: &str) -> Reply {
         let headers =
             HeaderMap::from_iter([(reqwest::header::RETRY_AFTER, header.parse().unwrap())]);
-        Reply { status: status.try_into().unwrap(), headers, body: body.into(), url: "u".into() }
+        Reply { headers, ..Reply::of(status, body) }
     }
 
     #[test]

@@ -108,7 +108,7 @@ impl Server {
         self.facts.get(fact::NETWORK).is_some_and(|own| networks.contains(own))
     }
 
-    pub(super) fn presence(mut self, cloud: &str) -> Presence {
+    pub fn presence(mut self, cloud: &str) -> Presence {
         if self.is_deleted {
             return Presence::Terminated;
         }

@@ -15,6 +15,8 @@ struct Cloud {
     count: AtomicU32,
     calls: AtomicUsize,
     broken_page: Option<u32>,
+    broken_server: Option<u32>,
+    single_reads: Option<usize>,
 }
 
 fn id(n: u32) -> CloudInstance {
@@ -52,7 +54,11 @@ impl Account for Arc<Cloud> {
     async fn get(&self, instance: &CloudInstance) -> Answer {
         let n = instance.id().parse().unwrap();
         assert_ne!(n, u32::MAX);
-        Ok((n < self.call().await).then(|| server(n)))
+        let count = self.call().await;
+        if self.broken_server == Some(n) {
+            return Err(CallError::Failed("boom".into()));
+        }
+        Ok((n < count).then(|| server(n)))
     }
 
     async fn list(&self, _: &[CloudInstance], cursor: Option<&str>) -> Result<Page, CallError> {
@@ -63,6 +69,10 @@ impl Account for Arc<Cloud> {
         let end = (page + 1) * 50;
         let servers = (page * 50..end.min(count)).map(server).collect();
         Ok(Page { servers, next: (end < count).then(|| (page + 1).to_string()) })
+    }
+
+    fn single_reads(&self) -> Option<usize> {
+        self.single_reads
     }
 
     async fn check(&self) -> Result<(), CallError> {
@@ -105,6 +115,20 @@ async fn half_a_list_answers_those_in_it_and_calls_nobody_absent() {
     for (n, found) in ask(&sweeper, 0..600).join_all().await {
         assert_eq!(found, (n < 100).then_some(true));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_single_read_that_fails_is_an_error_for_its_own_instance_and_for_no_other() {
+    let (broken_server, single_reads) = (Some(7), Some(12));
+    let cloud =
+        Arc::new(Cloud { count: 20.into(), broken_server, single_reads, ..Cloud::default() });
+    let (sweeper, start) = (Sweeper::new(Box::new(cloud.clone())), Instant::now());
+    for (n, found) in ask(&sweeper, 0..30).join_all().await {
+        assert_eq!(found, (n != 7).then_some(n < 20), "{n}");
+    }
+    assert_eq!(cloud.calls.load(Relaxed), 30, "one call each, and no list");
+    assert_eq!(start.elapsed(), Duration::from_secs(3), "twelve at once");
+    assert_eq!(sweeper.look_up(&id(7)).await.unwrap_err(), CallError::Failed("boom".into()));
 }
 
 #[tokio::test(start_paused = true)]

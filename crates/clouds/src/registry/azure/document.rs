@@ -54,6 +54,7 @@ impl Signers {
         pkcs7: &[u8],
         nonce: &str,
         source: IpAddr,
+        now: UnixTime,
     ) -> Result<Attested, Refusal> {
         let signed = Signed::parse(pkcs7).map_err(bad)?;
         let (signer, others) =
@@ -75,7 +76,7 @@ impl Signers {
             return Err(bad(&format!("is not signed by {}", self.domain)));
         }
         let known = others.into_iter().map(Der::from).chain(self.intermediates.clone()).collect();
-        self.check_chain(http, &leaf, known, source).await.map(|()| attested)
+        self.check_chain(http, &leaf, known, source, now).await.map(|()| attested)
     }
 
     /// A chain that ends nowhere is no final no: Azure may have changed its root or renewed an
@@ -86,6 +87,7 @@ impl Signers {
         leaf: &EndEntityCert<'_>,
         mut known: Vec<Der>,
         source: IpAddr,
+        now: UnixTime,
     ) -> Result<(), Refusal> {
         let roots = self.roots.get_or_init(|| {
             let all = rustls_native_certs::load_native_certs()
@@ -102,7 +104,7 @@ impl Signers {
                 algorithms,
                 roots,
                 &known,
-                UnixTime::now(),
+                now,
                 KeyUsage::server_auth(),
                 None,
                 None,
@@ -134,3 +136,6 @@ impl Signers {
 fn bad(problem: &str) -> Refusal {
     Refusal::BadEvidence(format!("the attested document {problem}"))
 }
+
+#[cfg(test)]
+mod tests;

@@ -11,6 +11,7 @@ use async_trait::async_trait;
 
 use nodeproof_decision::{Refusal, Voucher};
 use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
+use rustls_pki_types::UnixTime;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -132,7 +133,13 @@ impl Account for Subscription {
     ) -> Result<CloudInstance, Refusal> {
         let attested = self
             .signers
-            .verify(&self.api.http, signed(evidence)?, &nonce(binding), caller.source)
+            .verify(
+                &self.api.http,
+                signed(evidence)?,
+                &nonce(binding),
+                caller.source,
+                UnixTime::now(),
+            )
             .await?;
         self.pace(&attested.vm_id, caller.standing).await?;
         let mut parts = claimed.parts();
@@ -152,8 +159,10 @@ impl Account for Subscription {
         let StockEvidence::Attested { resource, pkcs7 } = evidence else {
             return Err(of_another_provider());
         };
-        let attested =
-            self.signers.verify(&self.api.http, pkcs7, &body.hex()[..32], caller.source).await?;
+        let attested = self
+            .signers
+            .verify(&self.api.http, pkcs7, &body.hex()[..32], caller.source, UnixTime::now())
+            .await?;
         self.pace(&attested.vm_id, caller.standing).await?;
         let instance = super::instance(resource, &attested.vm_id)
             .filter(|instance| instance.parts()[1].eq_ignore_ascii_case(&attested.subscription_id));
@@ -362,3 +371,6 @@ struct List<T> {
     value: Vec<T>,
     next_link: Option<String>,
 }
+
+#[cfg(test)]
+mod tests;

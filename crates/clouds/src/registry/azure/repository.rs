@@ -45,6 +45,15 @@ impl Repository {
         })
     }
 
+    /// It has no URL, so it can fetch no other file.
+    #[cfg(test)]
+    pub fn holding<const N: usize>(files: [(&str, CertificateDer<'static>); N]) -> Self {
+        let held =
+            |(file, der): (&str, _)| (file.into(), (Instant::now(), Arc::new(Ok(der).into())));
+        let files = Mutex::new(files.map(held).into());
+        Self { url: String::new(), files, ..Self::new(&Settings::default()).unwrap() }
+    }
+
     pub async fn get(&self, http: &Http, file: String, source: IpAddr) -> Fetched {
         let cell = {
             let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);

@@ -150,3 +150,6 @@ struct Address {
     ip_address: String,
     r#type: String,
 }
+
+#[cfg(test)]
+mod tests;

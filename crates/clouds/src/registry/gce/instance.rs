@@ -136,3 +136,6 @@ impl Interface {
         Some(if host == project { name.into() } else { format!("{host}/{name}") })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -188,3 +188,6 @@ struct VpcAddress {
     active: bool,
     address: Option<String>,
 }
+
+#[cfg(test)]
+mod tests;

@@ -136,48 +136,46 @@ impl Project {
         let ports = all_pages(|cursor| self.ports(&found, cursor)).await?;
         let region =
             if self.has_regional_ids { self.api.grant().await?.region } else { String::new() };
-        let describe = |found: &Described| {
-            let id = CloudInstance::of(&[NAME, &found.tenant_id, &found.id])?;
-            let mut server = Server::new(
-                id,
-                &found.name,
-                format!("openstack://{region}/{}", found.id),
-                &found.status,
-                "ACTIVE",
-            );
-            // Not SOFT_DELETED: that can be undone.
-            server.is_deleted = found.status == "DELETED";
-            server.started = zoneless_time(found.launched_at.as_ref().unwrap_or(&found.created));
-            server.launched = zoneless_time(&found.created);
-            let own = |network: &String| {
-                Some((network.clone(), found.addresses_in(network, &ports)))
-                    .filter(|(_, own)| !own.is_empty())
-            };
-            if let Some((network, own)) = self.networks.iter().find_map(own) {
-                server.attach(&network, own.iter().copied());
-                let beside = found
-                    .addresses
-                    .values()
-                    .filter(|all| all.iter().any(|one| own.contains(&one.addr.as_str())));
-                server.publish(
-                    beside
-                        .flatten()
-                        .filter(|one| one.kind == "floating")
-                        .map(|one| one.addr.as_str()),
-                );
-            }
-            server.set(fact::ZONE, found.zone.as_deref().unwrap_or_default());
-            server.set(fact::TYPE, found.flavor["original_name"].as_str().unwrap_or_default());
-            server.set("image", found.image["id"].as_str().unwrap_or_default());
-            server.set("user", &found.user_id);
-            server.set_pairs("metadata", &found.metadata);
-            Some(server)
-        };
-        Ok(found.iter().filter_map(describe).collect())
+        Ok(found.iter().filter_map(|found| found.server(&self.networks, &ports, &region)).collect())
     }
 }
 
 impl Described {
+    fn server(&self, networks: &[String], ports: &[Port], region: &str) -> Option<Server> {
+        let id = CloudInstance::of(&[NAME, &self.tenant_id, &self.id])?;
+        let mut server = Server::new(
+            id,
+            &self.name,
+            format!("openstack://{region}/{}", self.id),
+            &self.status,
+            "ACTIVE",
+        );
+        // Not SOFT_DELETED: that can be undone.
+        server.is_deleted = self.status == "DELETED";
+        server.started = zoneless_time(self.launched_at.as_ref().unwrap_or(&self.created));
+        server.launched = zoneless_time(&self.created);
+        let own = |network: &String| {
+            Some((network.clone(), self.addresses_in(network, ports)))
+                .filter(|(_, own)| !own.is_empty())
+        };
+        if let Some((network, own)) = networks.iter().find_map(own) {
+            server.attach(&network, own.iter().copied());
+            let beside = self
+                .addresses
+                .values()
+                .filter(|all| all.iter().any(|one| own.contains(&one.addr.as_str())));
+            server.publish(
+                beside.flatten().filter(|one| one.kind == "floating").map(|one| one.addr.as_str()),
+            );
+        }
+        server.set(fact::ZONE, self.zone.as_deref().unwrap_or_default());
+        server.set(fact::TYPE, self.flavor["original_name"].as_str().unwrap_or_default());
+        server.set("image", self.image["id"].as_str().unwrap_or_default());
+        server.set("user", &self.user_id);
+        server.set_pairs("metadata", &self.metadata);
+        Some(server)
+    }
+
     fn addresses_in<'a>(&self, network: &str, ports: &'a [Port]) -> Vec<&'a str> {
         let is_fixed = |text: &&str| {
             self.addresses.values().flatten().any(|one| one.addr == *text && one.kind == "fixed")
@@ -262,3 +260,6 @@ struct Port {
 struct FixedIp {
     ip_address: String,
 }
+
+#[cfg(test)]
+mod tests;

@@ -152,31 +152,32 @@ impl Project {
         } else {
             all_pages(|cursor| self.addresses(&nics, cursor)).await?
         };
-        let describe = |found: &Described| {
-            let Described { id, project, zone, .. } = found;
-            let (claim, provider_id) = (
-                CloudInstance::of(&[NAME, project, zone, id])?,
-                format!("scaleway://instance/{zone}/{id}"),
-            );
-            let mut server = Server::new(claim, &found.name, provider_id, &found.state, "running");
-            server.started = found.creation_date;
-            found.hostname.iter().for_each(|name| server.add_name(name));
-            for side in ["pub", "priv"] {
-                server.add_name(&format!("{id}.{side}.instances.scw.cloud"));
-            }
-            if let Some(nic) = self.nic(found) {
-                let own =
-                    ips.iter().filter(|ip| ip.resource.as_ref().is_some_and(|of| of.id == nic.id));
-                server.attach(&nic.private_network_id, own.map(|ip| ip.address.as_str()));
-            }
-            server.publish(found.public_ips.iter().flatten().map(|ip| ip.address.as_str()));
-            server.set(fact::ZONE, zone);
-            server.set(fact::TYPE, &found.commercial_type);
-            server.set("image", found.image.as_ref().map_or("", |image| &image.id));
-            server.set_words("tags", &found.tags);
-            Some(server)
-        };
-        Ok(found.iter().filter_map(describe).collect())
+        Ok(found.iter().filter_map(|found| self.server(found, &ips)).collect())
+    }
+
+    fn server(&self, found: &Described, ips: &[Ip]) -> Option<Server> {
+        let Described { id, project, zone, .. } = found;
+        let (claim, provider_id) = (
+            CloudInstance::of(&[NAME, project, zone, id])?,
+            format!("scaleway://instance/{zone}/{id}"),
+        );
+        let mut server = Server::new(claim, &found.name, provider_id, &found.state, "running");
+        server.started = found.creation_date;
+        found.hostname.iter().for_each(|name| server.add_name(name));
+        for side in ["pub", "priv"] {
+            server.add_name(&format!("{id}.{side}.instances.scw.cloud"));
+        }
+        if let Some(nic) = self.nic(found) {
+            let own =
+                ips.iter().filter(|ip| ip.resource.as_ref().is_some_and(|of| of.id == nic.id));
+            server.attach(&nic.private_network_id, own.map(|ip| ip.address.as_str()));
+        }
+        server.publish(found.public_ips.iter().flatten().map(|ip| ip.address.as_str()));
+        server.set(fact::ZONE, zone);
+        server.set(fact::TYPE, &found.commercial_type);
+        server.set("image", found.image.as_ref().map_or("", |image| &image.id));
+        server.set_words("tags", &found.tags);
+        Some(server)
     }
 }
 
@@ -234,3 +235,6 @@ struct Ip {
     address: String,
     resource: Option<Identified>,
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,60 @@
+//! The clouds' own replies, for tests. They are kept beside the checkout, in `../shared/recorded`,
+//! since they have their own licences. Their addresses are other people's, so no test dials one.
+
+use std::path::{Path, PathBuf};
+
+use nodeproof_decision::{Presence, State};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::lookup::{Reply, Server};
+
+pub struct Recorded(pub PathBuf);
+
+impl Recorded {
+    /// Only a missing `shared` skips a test, so that a file that has moved fails it.
+    pub fn of(cloud: &str) -> Option<Self> {
+        let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
+        if !shared.exists() {
+            eprintln!("skipped: there is no ../shared");
+            return None;
+        }
+        Some(Self(shared.join("recorded").join(cloud)))
+    }
+
+    pub fn bytes(&self, file: &str) -> Vec<u8> {
+        std::fs::read(self.0.join(file)).unwrap_or_else(|error| panic!("{file}: {error}"))
+    }
+
+    pub fn reply(&self, status: u16, file: &str) -> Reply {
+        Reply::of(status, self.bytes(file))
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, file: &str) -> T {
+        self.reply(200, file).json().unwrap_or_else(|error| panic!("{file}: {error}"))
+    }
+}
+
+/// Returns all that `decision` is told of a server, so that a test can compare it in one piece.
+pub fn told(server: Option<Server>) -> Value {
+    summary(server.expect("the server has no claim").presence("own"))
+}
+
+pub fn summary(presence: Presence) -> Value {
+    let Presence::Found(found) = presence else { return format!("{presence:?}").into() };
+    assert!(found.unknown_facts.is_empty());
+    json!({
+        "id": found.id.to_string(),
+        "state": match found.state {
+            State::Running => "running".into(),
+            State::Other(word) => format!("not running: {word}"),
+        },
+        "started": found.started,
+        "launched": found.launched,
+        "primary": found.primary_addresses,
+        "other": found.other_addresses,
+        "names": found.dns_names,
+        "provider_id": found.provider_id,
+        "facts": found.facts,
+    })
+}
