@@ -43,6 +43,8 @@ pub enum CallError {
     #[error("calls to the cloud are throttled: {0}")]
     Throttled(String),
     #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
     Failed(String),
 }
 
@@ -50,7 +52,7 @@ impl From<CallError> for Refusal {
     fn from(error: CallError) -> Self {
         match error {
             CallError::Throttled(_) => Self::RateLimited(error.to_string()),
-            CallError::Failed(cause) => Self::CloudUnavailable(cause),
+            CallError::Forbidden(cause) | CallError::Failed(cause) => Self::CloudUnavailable(cause),
         }
     }
 }

@@ -133,15 +133,20 @@ fn ordered(
             has_joined_since || record.removed_at() > Some(at)
         }
     };
+    // Another replica's log may already have given the record a later key.
+    let later_key = (record.enrolled_key_at > Some(at)).then_some(record.enrolled_key);
+    let with_later_key =
+        |next: Record| Record { enrolled_key: later_key.unwrap_or(next.enrolled_key), ..next };
     if is_superseded {
-        let enrolled_key = command.action.enrolled_key_after(record.enrolled_key);
-        return Record { enrolled_key, ..record };
+        return with_later_key(command.action.with_enrolled_key(record, at));
     }
+    let forgotten_at = record.forgotten_at;
     // The first release dated an enrolment a moment before its record.
     let enrolled_at = record.enrolled_at.filter(|own| *own + SignedDuration::from_secs(1) > at);
     let mut next = command.applied_to(instance, record, at);
     next.enrolled_at = next.enrolled_at.and(enrolled_at.or(next.enrolled_at));
-    next
+    next.forgotten_at = next.forgotten_at.max(forgotten_at);
+    with_later_key(next)
 }
 
 impl Record {
@@ -166,7 +171,9 @@ impl Record {
     /// Whether the record has this join already, or an operator has ended it since.
     fn is_past(&self, join: &Join, at: Timestamp) -> bool {
         let token_id = self.token.as_ref().map(|token| &token.id);
-        let was_forgotten = self.former_name.is_some() && self.enrolled_at > Some(at);
+        // The first release kept no `forgotten_at`.
+        let was_forgotten = self.forgotten_at > Some(at)
+            || self.former_name.is_some() && self.enrolled_at > Some(at);
         was_forgotten
             || self.removed_at().max(self.readmitted_at) > Some(at)
             || join.certificates.iter().any(|certificate| self.has_had(certificate))

@@ -59,12 +59,15 @@ impl Action {
         all.into_iter().find(|action| action.name() == name)
     }
 
-    pub(crate) fn enrolled_key_after(self, before: Option<Fingerprint>) -> Option<Fingerprint> {
-        match self {
+    /// Sets or clears the enrolled key, if this action does either.
+    pub(crate) fn with_enrolled_key(self, record: Record, now: Timestamp) -> Record {
+        let enrolled_key = match self {
             Self::Enroll(Some(key)) => Some(key),
             Self::Forget { enrolled_key: true } => None,
-            _ => before,
-        }
+            _ => return record,
+        };
+        let enrolled_key_at = record.enrolled_key_at.max(Some(now));
+        Record { enrolled_key, enrolled_key_at, ..record }
     }
 }
 
@@ -75,8 +78,7 @@ impl Command {
             Ok(name) if self.has_cluster => record.known_as(name),
             _ => record,
         };
-        let record =
-            Record { enrolled_key: self.action.enrolled_key_after(record.enrolled_key), ..record };
+        let record = self.action.with_enrolled_key(record, now);
         let mut after = match self.action {
             Action::Enroll(_) => record.enrolled(now),
             Action::Revoke { .. } => {

@@ -74,6 +74,12 @@ pub struct Record {
     /// What a machine with no pin is recognised by, should its inventory entry be renamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub known_by: Option<Identifiers>,
+    /// When an operator last forgot the machine. A restore must not replay an earlier join.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forgotten_at: Option<Timestamp>,
+    /// When an operator last set or cleared `enrolled_key`. A restore must not replay an earlier change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enrolled_key_at: Option<Timestamp>,
 }
 
 /// Set by the first join.
@@ -289,6 +295,7 @@ impl Record {
         Self {
             enrolled_at: None,
             former_name: None,
+            forgotten_at: None,
             known_by: None,
             removal: None,
             missing_since: None,
@@ -333,7 +340,7 @@ impl Record {
     /// Drops all that is of no use once the instance is gone.
     #[must_use]
     pub(crate) fn collected(self) -> Self {
-        Self { enrolled_key: None, ..self.unpinned() }
+        Self { enrolled_key: None, enrolled_key_at: None, forgotten_at: None, ..self.unpinned() }
     }
 
     /// Drops a former name that has nothing left to keep out.
@@ -352,6 +359,8 @@ impl Record {
             readmitted_at,
             listed_as,
             known_by,
+            forgotten_at: self.forgotten_at,
+            enrolled_key_at: self.enrolled_key_at,
             ..Self::default()
         }
     }
@@ -366,7 +375,7 @@ impl Record {
     /// Lets the machine make a first join again, with a new key.
     #[must_use]
     pub fn forgotten(self, now: Timestamp) -> Self {
-        self.unpinned().enrolled(now)
+        Self { forgotten_at: Some(now), ..self.unpinned().enrolled(now) }
     }
 
     /// An earlier revocation is kept, for its date and its note.

@@ -8,6 +8,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use kube::Api;
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams,
@@ -61,6 +62,8 @@ pub type Cached<E> = Result<Arc<E>, Unreadable>;
 pub struct Unreadable {
     /// Its kind and its name.
     pub object: String,
+    /// The instance that the object names, if that much can be read.
+    pub instance: Option<Claim>,
     pub version: String,
     /// If so, a later release wrote it, and it is not damaged.
     pub is_newer: bool,
@@ -76,6 +79,11 @@ impl<E: Entry> Objects<E> {
 
     pub async fn get(&self, name: &str) -> Result<Option<Read<E>>, Error> {
         Ok(find(self.api.get(name)).await?.map(read))
+    }
+
+    pub async fn created_at(&self, name: &str) -> Result<Option<Timestamp>, Error> {
+        let object = find(self.api.get(name)).await?;
+        Ok(object.and_then(|object| object.metadata.creation_timestamp).map(|time| time.0))
     }
 
     /// Returns each object under its name.
@@ -137,10 +145,12 @@ fn resource<E: Entry>() -> ApiResource {
 fn read<E: Entry>(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Read<E> {
     let (spec, version) = (data["spec"].take(), metadata.resource_version.unwrap_or_default());
     let format = spec["formatVersion"].as_u64();
+    let instance = spec["instance"].as_str().and_then(|text| text.parse().ok());
     match E::from_spec(spec).filter(|_| format == Some(FORMAT_VERSION)) {
         Some(entry) => Ok((entry, version)),
         None => Err(Unreadable {
             object: format!("{} {}", E::KIND, metadata.name.unwrap_or_default()),
+            instance,
             version,
             is_newer: format > Some(FORMAT_VERSION),
         }),

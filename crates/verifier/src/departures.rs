@@ -22,9 +22,8 @@ pub async fn run(verifier: &Verifier) {
     let mut last_error = LastError::default();
     loop {
         tokio::time::sleep(POLL).await;
-        let Ok(Listing { records, unreadable }) = verifier.ledger.recent_listing().await else {
-            continue;
-        };
+        let Ok(listing) = verifier.ledger.recent_listing().await else { continue };
+        let Listing { records, unreadable } = &listing;
         if let Some(problem) = last_error
             .if_new(unreadable.first().map_or(Ok(()), |first| Err(Error::from(first.clone()))))
         {
@@ -33,8 +32,8 @@ pub async fn run(verifier: &Verifier) {
         let held = records.iter().filter(|(_, record)| record.missing_since.is_some());
         verifier.journal.metrics.removals_held(held.count());
         let (Some(inventory), mut seen) = (&verifier.inventory, Vec::new()) else { continue };
-        inventory.follow(&records).await;
-        for (instance, record) in records {
+        inventory.follow(&listing).await;
+        for (instance, record) in listing.records {
             if let Claim::Inventory { name } = &instance {
                 let is_listed = inventory.is_listed(name, &record).await;
                 seen.push((instance, record, is_listed));

@@ -80,3 +80,23 @@ fn a_running_verifier_catches_up_a_ledger_that_has_gone_back_while_the_api_serve
     verifier.wait_for("the ledger was older than the audit log");
     enrolled.join_patiently().run().fails(1, "tpm_required");
 }
+
+#[test]
+fn a_replica_that_has_no_head_in_a_restored_ledger_applies_its_log() {
+    let mut world = Gated::new("ledger: cluster,");
+    world.install();
+    let (enrolled, verifier) = (world.worker(1), world.serve());
+    let created = world.cluster.get("nodeledger ledger")["metadata"]["creationTimestamp"].take();
+    let created: jiff::Timestamp = serde_json::from_value(created).unwrap();
+    wait_until("the ledger's second is over", || {
+        jiff::Timestamp::now().as_second() > created.as_second()
+    });
+    world
+        .site
+        .run(&format!("nodes enroll worker-1 --endorsement-key sha256:{}", "ab".repeat(32)))
+        .ok();
+    verifier.stop().ok();
+    world.cluster.kubectl("delete nodeidentities,auditheads --all").ok();
+    let _verifier = world.serve();
+    enrolled.join().fails(1, "tpm_required");
+}

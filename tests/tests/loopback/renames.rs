@@ -102,3 +102,27 @@ fn an_entry_with_no_name_is_found_by_the_agent_that_has_its_address() {
     worker.agent("renew --force").run().ok();
     assert_eq!(worker.status()["node"]["name"], worker.host.address.to_string());
 }
+
+#[test]
+fn a_live_node_gets_no_new_key_by_a_rename_that_gives_its_old_name_to_another_machine() {
+    let World { site, worker, net, .. } = &World::start();
+    worker.join().ok();
+    let (own, other) = (worker.host.address, net.host(12).address);
+    site.write(
+        "inventory.yaml",
+        &format!(
+            "nodes:\n- {{name: db, address: {own}}}\n- {{name: worker-1, address: {other}}}\n"
+        ),
+    );
+    site.claimant("db", &worker.host).join().fails(1, "has the address of inventory/worker-1");
+}
+
+#[test]
+fn a_damaged_record_is_not_escaped_by_a_rename() {
+    let World { site, worker, .. } = &World::start();
+    worker.join().ok();
+    site.run("nodes revoke worker-1").ok();
+    crate::restore::sql(site, "UPDATE objects SET value = '{}' WHERE key = 'inventory/worker-1'");
+    site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
+    site.claimant("web-7", &worker.host).join().fails(3, "unavailable");
+}

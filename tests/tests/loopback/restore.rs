@@ -70,7 +70,7 @@ fn without_dates_of_orders(mut nodes: Value) -> Value {
     nodes
 }
 
-fn sql(site: &Site, statement: &str) {
+pub fn sql(site: &Site, statement: &str) {
     assert_eq!(Connection::open(site.path("ledger.db")).unwrap().execute(statement, []), Ok(1));
 }
 

@@ -52,6 +52,9 @@ impl Reply {
     }
 
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, CallError> {
+        if self.status == StatusCode::FORBIDDEN {
+            return Err(CallError::Forbidden(self.failure()));
+        }
         if !self.status.is_success() {
             return Err(CallError::Failed(self.failure()));
         }

@@ -313,8 +313,9 @@ fn is_comment(text: &str) -> bool {
 /// Whether this follows the `#` of a formula that failed, in any of a spreadsheet's languages.
 fn is_formula_error(text: &str) -> bool {
     let is_upper_case = !text.contains(|c: char| c.is_lowercase() || c == '.' || c == ' ');
-    let is_marked =
-        text.ends_with(['!', '?']) || text.contains('/') || ["NV", "NB", "SAKNAS"].contains(&text);
+    // "Not available" is the only one that may end in neither mark.
+    let not_available = ["N/A", "N/B", "N/D", "I/T", "NV", "NB", "SAKNAS", "\u{41d}/\u{414}"];
+    let is_marked = text.ends_with(['!', '?']) || not_available.contains(&text);
     is_upper_case && is_marked
 }
 

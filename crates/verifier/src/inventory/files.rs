@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::Metadata;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -103,9 +104,17 @@ impl Files {
                 "with this, the inventory is over the limit of 200,000 files",
             ));
         }
-        let found = path.metadata().ok();
-        self.seen.entry(path.into()).or_insert(found.as_ref().map(Stamp::of));
-        Ok(found)
+        let found = path.metadata();
+        self.seen.entry(path.into()).or_insert(found.as_ref().ok().map(Stamp::of));
+        match found {
+            Ok(found) => Ok(Some(found)),
+            Err(cause) if cause.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+            // To take it for absent could lose the endorsement keys in a host_vars directory.
+            Err(cause) => Err(Error::file(
+                path,
+                format!("this, or what it links to, cannot be reached: {cause}"),
+            )),
+        }
     }
 }
 

@@ -41,7 +41,7 @@ pub use self::renames::Renames;
 pub use self::row::some;
 use self::source::Source;
 use crate::Error;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Listing};
 use crate::trail::Journal;
 
 pub const SCOPE: &str = "inventory";
@@ -115,11 +115,12 @@ impl Inventory {
     }
 
     /// Takes in orders and joins, which can change whose entry is whose.
-    pub async fn follow(&self, records: &[(Claim, Record)]) {
+    pub async fn follow(&self, listing: &Listing) {
         let mut loaded = self.loaded.lock().await;
         // After a change of the files, only a fresh read of the ledger will do.
         if loaded.renames.is_some() {
-            loaded.renames = Some(Renames::new(&loaded.machines, records, Timestamp::now()).into());
+            loaded.renames =
+                Some(Renames::of_ledger(&loaded.machines, listing, Timestamp::now()).into());
         } else {
             let _is_tried_again = self.renames(&mut loaded).await;
         }
@@ -130,6 +131,9 @@ impl Inventory {
         let Claim::Inventory { name } = answered.claim() else { return Ok(Vec::new()) };
         let (renames, now) =
             (self.renames(&mut *self.loaded.lock().await).await?, Timestamp::now());
+        if let Some(damage) = &renames.damaged_stray {
+            return Err(damage.clone().into());
+        }
         let strays = renames.strays_for(renames.listed_as(name));
         let alike = strays.filter(|(_, record)| answered.resembles(record, now).is_some());
         let mut others = Vec::new();
@@ -184,7 +188,7 @@ impl Inventory {
             return Ok(renames.clone());
         }
         let renames =
-            Renames::new(&loaded.machines, &self.ledger.records().await?, Timestamp::now());
+            Renames::of_ledger(&loaded.machines, &self.ledger.listing().await?, Timestamp::now());
         Ok(loaded.renames.insert(renames.into()).clone())
     }
 }

@@ -9,6 +9,7 @@ use nodeproof_decision::{Holder, Record};
 use nodeproof_protocol::{Claim, NodeName};
 
 use super::Machines;
+use crate::ledger::{self, Listing};
 
 /// Finds the entry for a record, and the name that it is kept under.
 type Way<'a> = &'a dyn Fn(&NodeName, &Record) -> Option<NodeName>;
@@ -21,6 +22,8 @@ pub struct Renames {
     listed_as: HashMap<NodeName, NodeName>,
     /// The records that have no entry of their own name, or that are shut out.
     strays: HashMap<NodeName, Record>,
+    /// A damaged record that has no entry of its own name may belong to any renamed entry.
+    pub damaged_stray: Option<ledger::Error>,
 }
 
 impl Renames {
@@ -54,12 +57,30 @@ impl Renames {
                 renames.listed_as.insert((*name).clone(), entry);
             }
         }
-        let strays =
-            binding.iter().filter(|(name, record)| record.is_ordered_out() || !machines.has(name));
+        // An entry can be renamed while its old name goes to another machine.
+        let is_under_another_name = |name: &NodeName, record: &Record| {
+            let at_address = record.reserved_address(now).and_then(|at| machines.at(at));
+            at_address.is_some_and(|entry| entry != name)
+        };
+        let strays = binding.iter().filter(|(name, record)| {
+            record.is_ordered_out() || !machines.has(name) || is_under_another_name(name, record)
+        });
         Self {
             strays: strays.map(|(name, record)| ((*name).clone(), (*record).clone())).collect(),
             ..renames
         }
+    }
+
+    /// Also notes a damaged record, which first joins must then wait for.
+    pub fn of_ledger(machines: &Machines, listing: &Listing, now: Timestamp) -> Self {
+        let is_stray = |error: &&ledger::Error| match error {
+            ledger::Error::DamagedObject { instance: Some(Claim::Inventory { name }), .. } => {
+                !machines.has(name)
+            }
+            _ => false,
+        };
+        let damaged_stray = listing.unreadable.iter().find(is_stray).cloned();
+        Self { damaged_stray, ..Self::new(machines, &listing.records, now) }
     }
 
     pub fn known_as<'a>(&'a self, entry: &'a NodeName) -> &'a NodeName {

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 use nodeproof_audit::Checkpoint;
 use nodeproof_decision::{Holder, Record};
 use nodeproof_kubernetes::ledger::{
@@ -148,7 +149,11 @@ impl Ledger for InCluster {
             }
             Some((_, version)) => {
                 let object = format!("{} {name}", Holder::KIND);
-                Err(Error::DamagedObject { object, revision: Revision(Some(version)) })
+                Err(Error::DamagedObject {
+                    object,
+                    instance: Some(instance.clone()),
+                    revision: Revision(Some(version)),
+                })
             }
         }
     }
@@ -197,6 +202,10 @@ impl Ledger for InCluster {
 
     async fn epoch(&self) -> Result<u64, Error> {
         Ok(self.copy.get().map_or(0, |copy| copy.identities.breaks()))
+    }
+
+    async fn created_at(&self) -> Result<Option<Timestamp>, Error> {
+        Ok(self.seals.created_at(Seal::NAME).await?)
     }
 
     async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error> {
@@ -316,10 +325,10 @@ impl From<nodeproof_kubernetes::Error> for Error {
 }
 
 impl From<Unreadable> for Error {
-    fn from(Unreadable { object, version, is_newer }: Unreadable) -> Self {
+    fn from(Unreadable { object, instance, version, is_newer }: Unreadable) -> Self {
         match is_newer {
             true => Self::NewerObject(object),
-            false => Self::DamagedObject { object, revision: Revision(Some(version)) },
+            false => Self::DamagedObject { object, instance, revision: Revision(Some(version)) },
         }
     }
 }

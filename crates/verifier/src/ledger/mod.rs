@@ -20,6 +20,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use nodeproof_audit::Checkpoint;
 use nodeproof_decision::{Holder, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
@@ -54,6 +55,11 @@ pub trait Ledger: Send + Sync {
     async fn locks(&self) -> Result<HashMap<Lock, Claim>, Error>;
     /// Returns a number that changes whenever the store may have been restored under this process.
     async fn epoch(&self) -> Result<u64, Error>;
+
+    /// Returns when a ledger that replicas share was created. Earlier audit records do not apply to it.
+    async fn created_at(&self) -> Result<Option<Timestamp>, Error> {
+        Ok(None)
+    }
     /// Of one audit chain.
     async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error>;
 
@@ -171,7 +177,7 @@ pub enum Error {
     Failed(String),
     /// One object cannot be read. A swap from `revision` replaces it.
     #[error("ledger: the {object} is damaged; run `nodeproof ledger restore`")]
-    DamagedObject { object: String, revision: Revision },
+    DamagedObject { object: String, instance: Option<Claim>, revision: Revision },
     #[error("ledger: the {0} has another format version; use a newer release")]
     NewerObject(String),
     #[error("ledger: it is damaged ({0}); run `nodeproof ledger restore`")]

@@ -310,6 +310,7 @@ fn parse<K: FromStr, T: DeserializeOwned>(
         (Ok(key), Ok(value)) => Ok((key, Stored { value, revision })),
         _ => Err(Error::DamagedObject {
             object: format!("{kind} record {}", printable(&key)),
+            instance: key.parse().ok(),
             revision,
         }),
     })

@@ -40,7 +40,7 @@ pub struct Recovery {
 pub struct OwnLog {
     folder: PathBuf,
     public_keys: PathBuf,
-    is_ledger_shared: bool,
+
     empty: History,
 }
 
@@ -109,7 +109,7 @@ impl OwnLog {
         Self {
             folder: config.paths.audit.clone(),
             public_keys: Signer::public_path(&config.paths.audit_key),
-            is_ledger_shared: config.has_ledger_in_cluster(),
+
             empty: History::new(config),
         }
     }
@@ -124,7 +124,11 @@ impl OwnLog {
             heads.extend(ledger.checkpoint(&chain).await?.value.map(|head| (chain, head)));
         }
         let own = self.clone();
-        let history = blocking(move || own.read(&heads)).await?;
+        // Another replica may have made the ledger empty on purpose, which only its date shows.
+        // Kubernetes rounds that down to the second.
+        let created_at = if heads.is_empty() { ledger.created_at().await? } else { None };
+        let created_at = created_at.map(|at| at + Duration::from_secs(1));
+        let history = blocking(move || own.read(&heads, created_at)).await?;
         match history.gaps.first() {
             None => Ok(history),
             Some(gap) => Err(Error::Usage(format!(
@@ -133,18 +137,18 @@ impl OwnLog {
         }
     }
 
-    fn read(&self, heads: &BTreeMap<String, Checkpoint>) -> Result<History, Error> {
+    fn read(
+        &self,
+        heads: &BTreeMap<String, Checkpoint>,
+        created_at: Option<Timestamp>,
+    ) -> Result<History, Error> {
         let mut history = self.empty.clone();
-        // Another replica may have made that ledger, empty on purpose, and this log cannot tell.
-        if self.is_ledger_shared && heads.is_empty() {
-            return Ok(history);
-        }
         let (keys, files) =
             (PublicKey::read_all(&self.public_keys)?, Sources::folder(&self.folder).chains()?);
         let chains = Vec::from_iter(files.iter().filter_map(|(name, files)| {
             Some(SignedChain { name, files, key: keys.iter().find(|key| key.owns(name))? })
         }));
-        let made_at = made_at(&chains, heads)?;
+        let made_at = made_at(&chains, heads)?.max(created_at);
         // A verifier catches up with every chain before it stores its own head.
         let served = heads.values().filter(|head| Role::Verifier.writes(&head.head.chain));
         let served = served.map(|head| head.time).filter(|at| *at <= Timestamp::now()).max();

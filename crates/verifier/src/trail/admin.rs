@@ -12,7 +12,7 @@ use super::{Writer, heads, home};
 use crate::Error;
 use crate::commands::host;
 use crate::config::Config;
-use crate::ledger::Ledger;
+use crate::ledger::{self, Ledger};
 
 /// For what a command can do without.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -26,6 +26,16 @@ pub struct Admin<'a> {
 
 impl Admin<'_> {
     pub async fn record(&self, event: impl FnOnce(Operator) -> Event) -> Result<AuditId, Error> {
+        Ok(self.record_before(event, async { Ok(()) }).await?.0)
+    }
+
+    /// Writes the record and then makes `change`. The ledger gets the new head only after that, or
+    /// a backup could have the head and lack the change.
+    pub async fn record_before(
+        &self,
+        event: impl FnOnce(Operator) -> Event,
+        change: impl Future<Output = Result<(), ledger::Error>>,
+    ) -> Result<(AuditId, Result<(), ledger::Error>), Error> {
         let asked = async { timeout(PATIENCE, self.cluster?.whoami()).await.ok()?.ok() };
         let by = Operator { user: host::user(), kubernetes_user: asked.await.map(|who| who.user) };
         let (writer, id) = (Writer::Admin(home(self.config, None)?), AuditId::fresh());
@@ -35,10 +45,12 @@ impl Admin<'_> {
             chain.append(&[record], Timestamp::now()).map(|()| before)
         };
         let before = writer.with(append).await?;
-        if let Some(ledger) = self.ledger {
+        let changed = change.await;
+        // After a conflict, the caller records the same action again.
+        if let (Some(ledger), Ok(()) | Err(ledger::Error::Conflict)) = (self.ledger, &changed) {
             let _ = timeout(PATIENCE, follow(&writer, ledger, &before)).await;
         }
-        Ok(id)
+        Ok((id, changed))
     }
 
     /// Stores the chain's head in a ledger that a command has just made or restored.

@@ -209,7 +209,7 @@ impl Account for Subscription {
     async fn list(&self, wanted: &[CloudInstance], _: Option<&str>) -> Result<Page, CallError> {
         let late = |_| Err(CallError::Failed(format!("the lists took over {LIST_PATIENCE:?}")));
         let listed = timeout(LIST_PATIENCE, self.by_lists(wanted)).await.unwrap_or_else(late);
-        if let Err(CallError::Failed(_)) = listed {
+        if let Err(CallError::Forbidden(_) | CallError::Failed(_)) = listed {
             *self.avoids_lists_until.lock().unwrap_or_else(PoisonError::into_inner) =
                 Instant::now() + AVOID_LISTS_FOR;
         }
@@ -352,7 +352,7 @@ fn unless_gone<T: DeserializeOwned>(reply: Reply) -> Result<Option<T>, CallError
 /// A role that may not read public addresses must not stop joins. A throttled read is tried again.
 fn unless_forbidden<T: Default>(read: Result<T, CallError>) -> Result<T, CallError> {
     match read {
-        Err(CallError::Failed(_)) => Ok(T::default()),
+        Err(CallError::Forbidden(_)) => Ok(T::default()),
         read => read,
     }
 }

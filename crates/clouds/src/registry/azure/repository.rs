@@ -13,7 +13,7 @@ use x509_parser::extensions::{GeneralName, ParsedExtension};
 
 use crate::CallError;
 use crate::lookup::{Http, Problem, Reply, Settings};
-use crate::pace::{Pacer, Pacers};
+use crate::pace::{Pacer, Pacers, Source};
 
 /// The only place that a certificate can send the verifier to.
 const PUBLISHED_AT: &str = "www.microsoft.com/pkiops/certs/";
@@ -29,7 +29,7 @@ pub struct Repository {
     url: String,
     files: Mutex<HashMap<String, File>>,
     all: Pacer,
-    sources: Pacers<IpAddr>,
+    sources: Pacers<Source>,
 }
 
 impl Repository {
@@ -69,7 +69,7 @@ impl Repository {
         let fetch = async || {
             let spent =
                 |_| CallError::Throttled("too many certificates were fetched just now".into());
-            self.sources.of(source).turn(Duration::ZERO).await.map_err(spent)?;
+            self.sources.of(source.into()).turn(Duration::ZERO).await.map_err(spent)?;
             self.all.turn(Duration::ZERO).await.map_err(spent)?;
             Ok(self.fetch(http, &file).await)
         };

@@ -68,7 +68,10 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
         Some(ledger) => Snapshot::of(&**ledger).await?,
         None => Snapshot::default(),
     };
-
+    // A lock with no record shows that records were deleted and the heads left behind.
+    if let Some(ledger) = &present {
+        is_whole &= ledger.locks().await?.values().all(|owner| found.records.contains_key(owner));
+    }
     // Only a copy that lacks nothing makes the log up to its heads needless.
     let whole = [(&backup, true), (&found, is_whole)].into_iter();
     let whole = whole.filter(|(copy, is_whole)| *is_whole && copy.unreadable.is_empty());

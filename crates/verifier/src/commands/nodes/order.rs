@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use nodeproof_audit::Event;
+use nodeproof_audit::{Event, Operator};
 use nodeproof_decision::{Action, Command, Record};
 use nodeproof_protocol::{AuditId, Claim, NodeName};
 use serde_json::{Value, json};
@@ -162,11 +162,17 @@ impl<'a> Case<'a> {
         let ledger = &*self.site.ledger;
         for _ in 0..plan::TRIES {
             let Stored { value: before, revision } = ledger.record(&self.instance).await?;
-            self.audit_id = Some(self.record().await?);
-            let after = self.edit(before.clone(), deny_lists);
-            let change =
-                Change { instance: self.instance.clone(), from: revision, to: after.clone() };
-            match ledger.swap(plan::amend(ledger, change, &before).await?).await {
+            let mut after = Record::default();
+            let swap = async {
+                after = self.edit(before.clone(), deny_lists);
+                let change =
+                    Change { instance: self.instance.clone(), from: revision, to: after.clone() };
+                ledger.swap(plan::amend(ledger, change, &before).await?).await
+            };
+            let (audit_id, swapped) =
+                self.site.admin().record_before(|by| self.event(by), swap).await?;
+            self.audit_id = Some(audit_id);
+            match swapped {
                 Err(ledger::Error::Conflict) => {}
                 result => return Ok(result.map(|()| self.after = after)?),
             }
@@ -229,8 +235,8 @@ impl<'a> Case<'a> {
         Ok(())
     }
 
-    async fn record(&self) -> Result<AuditId, Error> {
-        let event = |by| Event::Operator {
+    fn event(&self, by: Operator) -> Event {
+        Event::Operator {
             action: self.action.name(),
             by,
             instance: self.instance.to_string(),
@@ -238,8 +244,7 @@ impl<'a> Case<'a> {
             note: self.note.clone(),
             address: self.address(),
             endorsement_key: if let Action::Enroll(key) = self.action { key } else { None },
-        };
-        self.site.admin().record(event).await
+        }
     }
 
     fn line(&self) -> String {

@@ -167,6 +167,7 @@ fn a_spreadsheet_that_could_be_misread_is_refused_with_its_line() {
         ("name,ip\nw,198.18.0.0/24", 2, "prefix length"),
         ("name,ip\n#N/A,198.18.0.1", 2, "not a valid node name"),
         ("rack,name,ip\n#R1,w,198.18.0.1\n", 2, "a row or a comment"),
+        ("rack,name,ip\n#R1/U4,w,198.18.0.1\n", 2, "a row or a comment"),
         ("title\nname,ip,endorsment_key\n", 2, "nearly \"endorsement_key\""),
         ("name,ip,gruop\n", 1, "nearly \"group\""),
         ("name,adress\nw,198.18.0.1\n", 1, "`address` heading"),

@@ -128,3 +128,10 @@ fn a_404_for_the_subscription_or_from_a_proxy_is_an_error() {
         assert_eq!(unless_gone::<Value>(Reply::of(404, body)), Err(failure));
     }
 }
+
+#[test]
+fn only_a_forbidden_read_of_a_public_address_is_taken_for_none() {
+    let read = |status| unless_forbidden(Reply::of(status, "{}").json::<Vec<u8>>());
+    assert_eq!(read(403), Ok(Vec::new()));
+    assert!(matches!(read(500), Err(CallError::Failed(_))));
+}
