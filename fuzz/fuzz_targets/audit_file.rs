@@ -1,4 +1,5 @@
-//! A forged file of a chain, and what people type to the audit commands. With no key, nothing verifies.
+//! Fuzzes a forged file of an audit chain, and the arguments of the audit commands. No key is
+//! trusted, so nothing may verify.
 #![no_main]
 
 use std::sync::LazyLock;

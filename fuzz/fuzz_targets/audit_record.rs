@@ -1,4 +1,5 @@
-//! A forged record, through every answer. No text of its own reaches a terminal or ends a script.
+//! Passes forged audit records through every output format. A record must not be able to inject
+//! control characters into a terminal, or tags into the HTML report.
 #![no_main]
 
 use jiff::Timestamp;

@@ -1,4 +1,5 @@
-//! An EK certificate with its intermediates behind it. With no root, none may pass.
+//! Fuzzes an EK certificate followed by its intermediates. No root is trusted, so no input may
+//! pass.
 #![no_main]
 
 use nodeproof_tpm::{Roots, certified_key};

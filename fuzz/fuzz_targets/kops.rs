@@ -1,4 +1,4 @@
-//! nodeup's body and token, and kops-controller's config.
+//! Fuzzes nodeup's request body and token, and kops-controller's config.
 #![no_main]
 
 use std::time::Duration;

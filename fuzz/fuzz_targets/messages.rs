@@ -1,4 +1,4 @@
-//! The join's messages, in both directions, and the callback's frames.
+//! Fuzzes the join's requests and replies, and the callback's frames.
 #![no_main]
 
 use nodeproof_protocol::Exporter;
@@ -23,7 +23,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     round_trip::<Grant>(bytes);
     round_trip::<Refused>(bytes);
 
-    // Without the session's secret, no frame gets an answer or is one.
+    // Without the session's secret, no challenge gets a valid answer and no answer is accepted.
     let exporter = Exporter::from([7; 32]);
     if let Some((challenge, frame)) = bytes.first_chunk().zip(bytes.first_chunk()) {
         assert!(answer(&exporter, challenge).ends_with(&[0; 32]));

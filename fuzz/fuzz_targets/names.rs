@@ -1,4 +1,5 @@
-//! Names, claims and addresses. What is accepted has one spelling, and nothing in it for a terminal.
+//! Fuzzes names, claims and addresses. An accepted value must survive a round trip through its text
+//! form, and must contain no control characters.
 #![no_main]
 
 use std::fmt::{Debug, Display};

@@ -1,4 +1,4 @@
-//! What the API server sends to the webhooks, and a signing request in DER.
+//! Fuzzes the reviews that the API server sends to the webhooks, and a signing request in DER.
 #![no_main]
 
 use nodeproof_decision::{Certificate, Usage};

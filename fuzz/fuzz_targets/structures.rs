@@ -1,11 +1,11 @@
-//! Keys, signatures and the files of tpm2-tools.
+//! Fuzzes TPM keys, signatures and the files of tpm2-tools.
 #![no_main]
 
 use nodeproof_tpm::{AttestationKey, Endorsement, Quote, tools};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = tools::pcrs(bytes);
-    // The first part is a TPM2B_PUBLIC, so that such files are seeds.
+    // The input starts with a TPM2B_PUBLIC, so that files in that format can serve as seeds.
     let size = bytes.first_chunk().map_or(0, |size| 2 + usize::from(u16::from_be_bytes(*size)));
     let (first, rest) = bytes.split_at_checked(size).unwrap_or((bytes, bytes));
     if let Ok(key) = tools::key(first) {

@@ -61,7 +61,9 @@ impl Sample {
     fn any(&mut self) -> Event {
         let node = self.random.u32(..self.has_joined.len() as u32);
         match self.random.u32(..1000) {
-            0 => self.refused(node, "identity_conflict", "another identity key has been pinned"),
+            0 => {
+                self.refused(node, "identity_conflict", "another identity key has been registered")
+            }
             1 => {
                 let attempt = Attempt {
                     source: ([198, 19, 3, 7], 40_000).into(),
@@ -76,7 +78,7 @@ impl Sample {
             80..92 => self.refused(
                 node,
                 "name_taken",
-                "the name is held by an instance that is shutting down",
+                "the name is owned by an instance that is shutting down",
             ),
             92..100 => Event::Abandoned { attempt: self.attempt(node, false) },
             _ => self.joined(node),

@@ -1,4 +1,5 @@
-//! The key of a kubelet that runs already. Its signature lets the verifier take over that Node.
+//! Loads the key of a kubelet that is already running. A signature by that key lets the verifier
+//! adopt the kubelet's Node.
 
 use std::path::Path;
 
@@ -25,7 +26,8 @@ pub struct KubeletKey {
 }
 
 impl KubeletKey {
-    /// Files that were named must be good at a first join. Later they may be long gone.
+    /// Looks for the kubelet's certificate and key. Files given by `--kubelet-cert` and
+    /// `--kubelet-key` must be valid at the first join, but may have been deleted by a later join.
     pub(crate) fn find(
         root: &Path,
         settings: &Kubelet,

@@ -1,4 +1,4 @@
-//! One try at a join, against one verifier. It touches no file.
+//! Makes one join attempt against one verifier, without reading or writing any file.
 
 use std::net::SocketAddr;
 
@@ -17,23 +17,24 @@ pub struct Joined {
     pub control_plane: ControlPlane,
     pub callback_port: u16,
     pub grant: Grant,
-    /// The identity key that the verifier was shown.
+    /// This is the fingerprint of the identity key that was presented to the verifier.
     pub shown_key: Fingerprint,
     pub client_key: PrivateKey,
     pub serving_key: PrivateKey,
 }
 
-/// What a machine proves itself with.
+/// Holds the keys that a machine proves its identity with, and the options of one attempt.
 #[derive(Clone, Copy)]
 pub struct Held<'a> {
-    /// Unless the TPM holds one.
+    /// This key is the identity key, unless the TPM holds an identity key.
     pub identity: &'a PrivateKey,
     pub kubelet_key: Option<&'a KubeletKey>,
     pub tpm: Option<&'a dyn Tpm>,
-    /// As in [`Finish`].
+    /// This field and the next are sent as the [`Finish`] fields of the same names.
     pub rejoins: bool,
     pub has_kubelet: bool,
-    /// Is told what the join waits for, as each step begins.
+    /// This callback is called as each step begins, with a description of what the join is waiting
+    /// for.
     pub on_step: &'a (dyn Fn(&'static str) + Sync),
 }
 
@@ -50,10 +51,10 @@ impl<'a> Held<'a> {
     }
 }
 
-/// A join that has had its callback, and has changed nothing yet.
+/// Describes a join that has passed the callback but has not changed anything yet.
 pub(crate) struct Proven {
     pub node: Node,
-    /// If the verifier challenged the TPM.
+    /// The TPM's proof is present only if the verifier challenged the TPM.
     pub tpm: Option<TpmProof>,
     binding: Binding,
     client_key: PrivateKey,

@@ -1,4 +1,4 @@
-//! The command line, and how it becomes `Settings`.
+//! Defines the command line and converts it to `Settings`.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -42,18 +42,21 @@ pub enum Command {
     /// Join the cluster. Safe to run at every boot
     #[command(after_help = JOIN_EXAMPLE)]
     Join(Box<Join>),
-    /// Try each step of a join once, change nothing, and say what to fix. Exits with 1 if one fails
+    /// Try each step of a join once, without changing anything, and report what to fix. Exits with
+    /// 1 if a step fails
     ///
-    /// It takes the flags of `join`. With none, it uses those of the latest join.
+    /// This command takes the same flags as `join`. Without flags, it uses the flags of the latest
+    /// join.
     #[command(after_help = JOIN_EXAMPLE.replace(" join ", " doctor "), mut_args = all_or_none)]
     Doctor(Box<Join>),
-    /// Renew the certificates if that is due, and follow the control plane's addresses
+    /// Renew the certificates if they are due, and update the control plane's addresses
     #[command(after_help = "Example:\n  nodeproof-agent renew --resident")]
     Renew(Renew),
-    /// Show what this machine holds. Exits with 1 if that is nothing, expired, incomplete or denied
+    /// Show this machine's credentials. Exits with 1 if they are missing, expired, incomplete or
+    /// denied
     #[command(after_help = "Example:\n  nodeproof-agent status --json")]
     Status,
-    /// Print the client certificate as a client-go exec plugin, renewing it first if that is due
+    /// Print the client certificate as a client-go exec plugin, renewing it first if it is due
     #[command(after_help = "Example:\n  nodeproof-agent credential")]
     Credential,
     /// Leave nodeproof: let the kubelet renew its own certificate through Kubernetes
@@ -66,22 +69,23 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Join {
-    /// Verifiers, tried in turn. The port is 3988 unless given
+    /// Verifier addresses, tried in order. The port is 3988 unless given
     #[arg(long, required = true, value_name = "IP[:PORT]", value_delimiter = ',')]
     #[arg(value_parser = |text: &str| parse_endpoint(text.trim(), JOIN_PORT))]
     server: Vec<SocketAddr>,
     /// The cluster's name, as in the verifier's config
     #[arg(long, required = true, value_name = "NAME")]
     cluster: Option<ClusterName>,
-    /// The join CA's pin. Give several while that CA is being rotated
+    /// The CA pin: the hash of the join CA's public key. Give several while the join CA is being
+    /// rotated
     #[arg(long, value_name = "sha256:HEX", value_delimiter = ',', num_args = 1..)]
     #[arg(required_unless_present = "ca_cert", group = "pin")]
     ca_hash: Vec<Fingerprint>,
     /// The join CA's certificates, in place of --ca-hash
     #[arg(long, value_name = "FILE", group = "pin")]
     ca_cert: Option<PathBuf>,
-    /// Who vouches for this machine. auto: the cloud that the firmware names, unless --node-name is
-    /// given; else the inventory
+    /// The provider that identifies this machine. auto: the cloud that the firmware names, unless
+    /// --node-name is given; otherwise the inventory
     #[arg(long, default_value = "auto", value_parser = providers())]
     provider: String,
     /// This machine's name in the inventory [default: the host name]
@@ -96,25 +100,25 @@ pub struct Join {
     /// AWS: which credentials sign the evidence
     #[arg(long, value_enum, default_value_t = Credentials::Instance)]
     aws_credentials: Credentials,
-    /// The cloud's metadata service, tried in turn [default: the provider's]
+    /// Addresses of the cloud's metadata service, tried in order [default: the provider's]
     #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', value_parser = metadata_endpoint)]
     metadata_endpoint: Vec<SocketAddr>,
     /// A label for the Node. It is set only if the node's group allows it
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
     label: Vec<(LabelKey, LabelValue)>,
-    /// Have the kubelet run `nodeproof-agent credential`, and not read a certificate file
+    /// Make the kubelet run `nodeproof-agent credential` instead of reading a certificate file
     #[arg(long, conflicts_with = "kubeadm")]
     exec_plugin: bool,
-    /// Write the token as a config for `kubeadm join`, and not as a bootstrap kubeconfig
+    /// Write the bootstrap token as a config for `kubeadm join` instead of a bootstrap kubeconfig
     #[arg(long)]
     kubeadm: bool,
-    /// To adopt a running kubelet: its client certificate [default: kubelet-client-current.pem]
+    /// The client certificate of a running kubelet to adopt [default: kubelet-client-current.pem]
     #[arg(long, value_name = "FILE")]
     kubelet_cert: Option<PathBuf>,
-    /// That certificate's key [default: in the same file]
+    /// The private key for --kubelet-cert [default: in the same file]
     #[arg(long, value_name = "FILE", requires = "kubelet_cert")]
     kubelet_key: Option<PathBuf>,
-    /// Attest with this machine's TPM 2.0. It needs the agent's TPM build
+    /// Attest with this machine's TPM 2.0. Requires the agent's TPM build
     #[arg(long)]
     tpm: bool,
     /// Keep the identity key in the TPM
@@ -128,20 +132,20 @@ pub struct Join {
     /// How long to keep trying. 0 tries each verifier once
     #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
-    /// After a final refusal, wait this long and try again, until an operator has lifted it
+    /// After a final refusal, wait this long and try again, until an operator has fixed the cause
     #[arg(long, value_name = "PAUSE", env = "NODEPROOF_RETRY_REFUSALS", value_parser = humantime::parse_duration)]
     pub retry_refusals: Option<Duration>,
 }
 
 #[derive(Args, Default, PartialEq)]
 pub struct TpmDevice {
-    /// A path, or swtpm:host=IP,port=PORT [default: /dev/tpmrm0, else /dev/tpm0]
+    /// The TPM device: a path, or swtpm:host=IP,port=PORT [default: /dev/tpmrm0, else /dev/tpm0]
     #[arg(long, value_name = "DEVICE")]
     tpm_device: Option<String>,
     /// Which endorsement key to use [default: the first of these with a certificate, else rsa]
     #[arg(long, value_enum)]
     tpm_key: Option<KeyKind>,
-    /// Holds the password of the TPM's endorsement hierarchy
+    /// A file that contains the password of the TPM's endorsement hierarchy
     #[arg(long, value_name = "FILE")]
     tpm_password_file: Option<PathBuf>,
 }
@@ -158,7 +162,7 @@ impl TpmDevice {
     }
 }
 
-/// `renew` may run in another folder.
+/// Saved paths must be absolute, because `renew` may run in another directory.
 fn absolute(path: &Path) -> Result<PathBuf, Error> {
     std::path::absolute(path).map_err(|cause| Error::Usage(format!("{}: {cause}", path.display())))
 }
@@ -168,7 +172,7 @@ pub struct Renew {
     /// Renew now, even if it is not due
     #[arg(long, conflicts_with = "resident")]
     pub force: bool,
-    /// Keep running, and do this at every --interval
+    /// Keep running, and repeat at every --interval
     #[arg(long)]
     pub resident: bool,
     /// The pause between the rounds of --resident
@@ -179,7 +183,7 @@ pub struct Renew {
     pub timeout: Duration,
 }
 
-/// Lets the flags that `join` requires be left out, if every other is.
+/// Makes the flags that `join` requires optional, as long as no other flag of `join` is given.
 fn all_or_none(flag: Arg) -> Arg {
     let flag = flag.required(false).required_unless_present(Resettable::Reset);
     match flag.get_id().as_str() {
@@ -194,14 +198,14 @@ fn providers() -> PossibleValuesParser {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Credentials {
-    /// The instance's own, which need no IAM role
+    /// The instance's own credentials, which need no IAM role
     Instance,
-    /// Those of its instance profile, if its group accepts them
+    /// The credentials of the instance profile, if the machine's group accepts them
     Role,
 }
 
 impl Join {
-    /// `None` if no flag was given.
+    /// Returns `None` if no flag was given.
     pub fn given(self) -> Result<Option<Settings>, Error> {
         self.cluster.is_some().then(|| self.settings()).transpose()
     }
@@ -325,7 +329,7 @@ pub fn label(text: &str) -> Result<(LabelKey, LabelValue), Invalid> {
     Ok((key.parse()?, value.parse()?))
 }
 
-/// Also takes the `http://IP/` form that AWS's own tools use.
+/// Parses an endpoint, and also accepts the `http://IP/` form that AWS's own tools use.
 fn metadata_endpoint(text: &str) -> Result<SocketAddr, Invalid> {
     parse_endpoint(text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/'), 80)
 }

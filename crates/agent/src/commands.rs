@@ -1,4 +1,4 @@
-//! `join`, `renew`, `status` and `release`.
+//! Implements the `join`, `renew`, `status` and `release` commands.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use crate::status::DAMAGED;
 use crate::tpm::{self, OpenTpm, Tpm};
 use crate::{Error, Held, KubeletKey, Settings, Status, attempt, hosts, kubelet};
 
-/// How long a boot waits to attest, if the node holds good credentials.
+/// At boot, a node that already has valid credentials tries to attest for at most this long.
 const ATTESTING_PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) const LOCKING: &str = "locking the agent's state";
 const ASKING_METADATA: &str = "asking the metadata service which machine this is";
@@ -24,21 +24,22 @@ const ADDRESS_POLL: Duration = Duration::from_secs(1);
 const WARM_POOL_POLL: Duration = Duration::from_secs(5);
 
 pub struct Agent<'a> {
-    /// An absolute path that prefixes every file.
+    /// The agent reads and writes its files under this absolute path.
     pub root: PathBuf,
-    /// Zero tries each verifier once.
+    /// The agent retries for this long. With a timeout of zero, it tries each verifier once.
     pub timeout: Duration,
-    /// Gets a line whenever the agent waits, or has something to warn of.
+    /// This callback logs a line whenever the agent waits or has a warning.
     pub say: &'a (dyn Fn(&str) + Sync),
-    /// `None` in a build with no TPM support.
+    /// This is `None` in a build without TPM support.
     pub open_tpm: Option<OpenTpm>,
 }
 
-/// One join to make.
+/// Holds the parameters of one join.
 struct Request {
-    /// These are saved.
+    /// These settings are saved in the state file.
     settings: Settings,
-    /// These may have more pins.
+    /// These settings are used to connect. They may include extra CA pins that a verifier
+    /// announced.
     trusting: Settings,
     claim: Claim,
     servers: Vec<SocketAddr>,
@@ -62,28 +63,30 @@ impl Request {
 pub enum Outcome {
     Joined,
     Renewed,
-    /// The credentials were good, but a file or an address had to be brought up to date.
+    /// The credentials were valid, but a file or an address had to be updated.
     Updated,
     Unchanged,
-    /// The credentials are good, but no verifier said where the control plane is.
+    /// The saved credentials stay in use, because no verifier gave a usable answer.
     OutOfTouch,
 }
 
 impl Agent<'_> {
-    /// On a machine that holds good credentials from this cluster, and has no TPM pinned, asks no
-    /// verifier.
+    /// Joins the cluster. Contacts no verifier if the machine already has valid credentials from
+    /// this cluster and has no registered TPM.
     pub async fn join(&self, settings: Settings) -> Result<(Outcome, Status), Error> {
         let mut retry = self.retry();
         let store = retry.until_ok(LOCKING, async || Store::lock(&self.root)).await?;
         let saved =
             State::load(&self.root)?.filter(|saved| saved.trusting().is_same_cluster(&settings));
-        // First, and with no network: at boot, cloud-init may just have rewritten /etc/hosts.
-        // If that fails, it fails again below, once the credentials are safe.
+        // Restore the hosts entries first, which needs no network: at boot, cloud-init may have
+        // just rewritten /etc/hosts. An error is ignored here because the same step runs again
+        // below, after the credentials are saved.
         let restored = saved.as_ref().is_some_and(|saved| {
             hosts::ensure(&self.root, &saved.control_plane).unwrap_or_default()
         });
 
-        // Before any credential is restored: on a copied disk, they are another machine's.
+        // Identify the machine before restoring any credential: on a copied disk, the credentials
+        // belong to another machine.
         let claim = retry.until_ok(ASKING_METADATA, || settings.machine.claim()).await?;
         let (mut servers, mut trusting) = (settings.servers.clone(), settings.clone());
         if let Some(saved) = saved {
@@ -96,7 +99,8 @@ impl Agent<'_> {
             if is_good && state.place.change(&self.root).is_some() {
                 let request =
                     Request { is_renewal: false, ..Request::again(&state, claim.clone()) };
-                // At a boot, its address may only be late, and the verifier may be down.
+                // At boot, the machine's address may just not be assigned yet, and the verifier may
+                // be down. So the new join is abandoned if the address comes back first.
                 let is_back = async {
                     while state.place.change(&self.root).is_some() {
                         tokio::time::sleep(ADDRESS_POLL).await;
@@ -129,7 +133,8 @@ impl Agent<'_> {
                 "waiting: this instance is in a warm pool; it joins once it is put in service",
             );
             tokio::time::sleep(WARM_POOL_POLL).await;
-            // That can take weeks, so it does not count against the timeout.
+            // An instance can stay in a warm pool for weeks, so this wait does not count against
+            // the timeout.
             retry = self.retry();
         }
         let request = Request { settings, trusting, claim, servers, is_renewal: false };
@@ -138,7 +143,8 @@ impl Agent<'_> {
         Ok((Outcome::Joined, state.status(&self.root)))
     }
 
-    /// The saved state with these flags in place of its own.
+    /// Returns the saved state with its settings replaced by `settings`. CA pins that were dropped
+    /// from the flags are no longer trusted, even if a verifier announced them.
     pub(crate) fn under(&self, settings: &Settings, mut saved: State) -> State {
         for pin in saved.settings.pins.iter().filter(|pin| !settings.pins.contains(pin)) {
             (self.say)(&format!("this command lacks the pin {pin}, which is no longer trusted"));
@@ -147,7 +153,8 @@ impl Agent<'_> {
         State { settings: settings.clone(), ..saved }
     }
 
-    /// A verifier that is down must not keep a node from booting. The renewal is then due at once.
+    /// Joins again at boot, but keeps the saved credentials after a retryable error, because a
+    /// verifier outage must not stop a node from booting. Renewal is then due immediately.
     async fn join_at_boot(&self, store: &Store, saved: State) -> Result<(Outcome, Status), Error> {
         let mut retry = Retry::new(self.timeout.min(ATTESTING_PATIENCE), self.say);
         match self.obtain(store, Request::again(&saved, saved.claim.clone()), &mut retry).await {
@@ -169,29 +176,32 @@ impl Agent<'_> {
         }
     }
 
-    /// Restores the files, and refreshes the addresses. It joins again if that is due, or a verifier
-    /// asks for it.
+    /// Restores the kubelet's files and refreshes the control plane's addresses. Joins again if
+    /// renewal is due or a verifier asks for it.
     pub async fn renew(&self, force: bool) -> Result<(Outcome, Status), Error> {
-        // Before the lock too, which would make a folder on a machine that has not joined.
+        // Check the state before locking too, because taking the lock would create a directory on a
+        // machine that has not joined.
         self.saved()?;
         let mut retry = self.retry();
         let store = retry.until_ok(LOCKING, async || Store::lock(&self.root)).await?;
         let saved = self.saved()?;
-        // On a copied disk, the files are another machine's. A metadata service that is silent says nothing.
+        // On a copied disk, the files belong to another machine. If the metadata service does not
+        // answer, the machine is assumed to be the same.
         let claimed = saved.settings.machine.claim().await;
         if claimed.is_ok_and(|claim| claim != saved.claim)
             || saved.place.change(&self.root).is_some()
         {
             return self.join_again(&store, &saved, &mut retry).await;
         }
-        // A failure here does not stop a renewal, and is reported after it.
+        // A failure to restore the files does not stop a renewal, and is reported only afterwards.
         let restored = kubelet::install(&self.root, &saved);
 
         if force || saved.is_due(&self.root) || !saved.has_identity(&self.root)? {
             let renewed = self.join_again(&store, &saved, &mut retry).await;
             if renewed.as_ref().is_err_and(Error::can_mend) {
-                // A renewal that is held up must not also strand the node on old addresses.
-                // The attempt may have noted that an attestation is owed, so the state is read again.
+                // Refresh the addresses anyway, so that a delayed renewal does not also leave the
+                // node with old ones. The state is read again because the failed attempt may have
+                // set `owes_attestation`.
                 let _ = self.follow(&store, &self.saved()?).await;
             }
             return renewed;
@@ -208,7 +218,7 @@ impl Agent<'_> {
             Err(error @ Error::File { .. }) => return Err(error),
             Err(error) => {
                 (self.say)(&format!(
-                    "no verifier told where the control plane is: {error}\nIf all of these addresses \
+                    "no verifier reported the control plane's addresses: {error}\nIf all of these addresses \
                      are gone, run `nodeproof-agent join` with a current --server. Only a fixed \
                      address or a load balancer prevents that."
                 ));
@@ -231,7 +241,7 @@ impl Agent<'_> {
         Ok((Outcome::Renewed, state.status(&self.root)))
     }
 
-    /// `None` if this machine has not joined. It asks each verifier once, and changes nothing.
+    /// Returns `None` if this machine has not joined. Tries each verifier once and changes nothing.
     pub async fn status(&self) -> Result<Option<Status>, Error> {
         let Some(state) = State::load(&self.root)? else { return Ok(None) };
         let answer = self
@@ -242,7 +252,8 @@ impl Agent<'_> {
         Ok(Some(state.status(&self.root).told(answer)))
     }
 
-    /// As after `kubeadm reset`, which leaves no trace of the token's use on this machine.
+    /// Asks a verifier whether the saved bootstrap token is no longer usable. The machine cannot
+    /// tell by itself, because `kubeadm reset` removes every trace of the token's use.
     async fn is_token_spent(&self, saved: &State) -> bool {
         kubelet::token_file(&self.root, saved).is_some()
             && self.greet(saved, saved.query(&self.root)).await.is_ok_and(|welcome| {
@@ -250,7 +261,8 @@ impl Agent<'_> {
             })
     }
 
-    /// Leaves the kubelet to renew its own certificate through Kubernetes. It asks no verifier.
+    /// Lets the kubelet renew its own certificate through Kubernetes from now on. Contacts no
+    /// verifier.
     pub async fn release(&self) -> Result<(), Error> {
         self.saved()?;
         let store = self.retry().until_ok(LOCKING, async || Store::lock(&self.root)).await?;
@@ -262,7 +274,7 @@ impl Agent<'_> {
         store.remove_state()
     }
 
-    /// Holds the callback port of the latest join, unless `held` is that already.
+    /// Reserves the callback port of the latest join, unless `held` already reserves that port.
     pub fn reserve_port(&self, held: &mut Option<Reservation>) -> Result<(), Error> {
         let State { settings, callback_port, .. } = self.saved()?;
         if held.as_ref().map(|held| held.port) != callback_port {
@@ -279,11 +291,13 @@ impl Agent<'_> {
         retry: &mut Retry<'_>,
     ) -> Result<State, Error> {
         let Request { settings, trusting, claim, servers, is_renewal } = request;
-        // Saved before it is shown, so that a retry after any crash is the same join.
+        // The identity key is saved before a verifier sees it, so that a retry after a crash uses
+        // the same key.
         let identity = store.identity(&settings.cluster, &claim)?;
         let earlier = State::load(&self.root)?;
         if let Some(attested) = earlier.as_ref().filter(|earlier| earlier.grant.attested) {
-            // A refusal may drop the certificates, and `renew` must then try again.
+            // If this join is refused, the verifier may stop allowing the machine's certificates.
+            // The flag makes `renew` try again in that case.
             store.save(&State { owes_attestation: true, ..attested.clone() })?;
         }
         let kubelet_key = KubeletKey::find(&self.root, &settings.kubelet, earlier.is_none())?;
@@ -295,7 +309,8 @@ impl Agent<'_> {
             on_step: &|doing| step.set(doing),
             kubelet_key: kubelet_key.as_ref(),
             tpm: tpm.as_deref(),
-            // A machine from an earlier release may run only `join`, and must not be held to more.
+            // A machine that an earlier release set up may run only `join` and never `renew`, so it
+            // must not promise to join again.
             rejoins: is_renewal || earlier.is_none(),
             has_kubelet: kubelet::is_set_up(&self.root),
         };
@@ -330,7 +345,7 @@ impl Agent<'_> {
         if earlier.is_none() {
             if state.grant.adopted && !state.kubelet_renews() {
                 (self.say)(
-                    "adopted the running kubelet; restart it with NODEPROOF_KUBELET_ARGS when it suits",
+                    "adopted the running kubelet; restart it with NODEPROOF_KUBELET_ARGS when convenient",
                 );
             }
             for copy in kubelet::keep_earlier_files(&self.root, &state)? {
@@ -364,13 +379,15 @@ impl Agent<'_> {
         Retry::new(Duration::ZERO, self.say).on_any(&saved.verifiers(), hello).await
     }
 
-    /// Asks each verifier once where the control plane is now, and how this machine stands.
+    /// Asks each verifier once for the control plane's current addresses and this node's status,
+    /// and saves the addresses.
     async fn follow(
         &self,
         store: &Store,
         saved: &State,
     ) -> Result<(State, Option<NodeStatus>), Error> {
-        // Not about the token: a kubelet that has just spent it may be about to store its certificate.
+        // The query omits the token, because a kubelet that has just used the token may not have
+        // stored its certificate yet.
         let query = saved.query(&self.root).map(|query| StatusQuery { token_id: None, ..query });
         let Welcome { control_plane, callback_port, status, .. } = self.greet(saved, query).await?;
         let state = State { control_plane, callback_port: Some(callback_port), ..saved.clone() }

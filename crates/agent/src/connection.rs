@@ -1,4 +1,4 @@
-//! One TLS connection to one verifier, which is one join.
+//! Connects to a verifier over TLS. Each connection carries one join.
 
 use std::io;
 use std::net::SocketAddr;
@@ -19,11 +19,12 @@ use tokio_rustls::TlsConnector;
 
 use crate::{Error, Settings, VERSION, responder, trust};
 
-/// Short, so that a dead address does not hold up the next. It allows for one lost SYN.
+/// The timeout is short, so that a dead address does not delay trying the next. It allows for one
+/// lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Room for a large CA bundle.
+/// The limit is high enough for a large CA bundle.
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -48,7 +49,7 @@ impl Connection {
         Self::over(tcp.map_err(|cause| explain(server, &cause.into()))?, server, settings).await
     }
 
-    /// On a socket that is connected already.
+    /// Starts TLS on a socket that is already connected.
     pub async fn over(
         tcp: TcpStream,
         server: SocketAddr,
@@ -77,7 +78,8 @@ impl Connection {
         &self.exporter
     }
 
-    /// With no claim, this only asks where the control plane is.
+    /// Sends the hello message. Without a claim, the message only asks for the control plane's
+    /// addresses.
     pub async fn hello(
         &mut self,
         settings: &Settings,
@@ -141,7 +143,8 @@ impl Connection {
     }
 }
 
-/// Tells apart the three reasons for not believing a verifier, for each has its own fix.
+/// Converts a connection failure into an error. The three reasons for rejecting a verifier's
+/// certificate get separate messages, because each has its own fix.
 fn explain(server: SocketAddr, failure: &Failure) -> Error {
     let tls = failure.downcast_ref::<io::Error>().and_then(|io| io.get_ref()?.downcast_ref());
     let Some(rustls::Error::InvalidCertificate(problem)) = tls else {
@@ -162,7 +165,7 @@ fn explain(server: SocketAddr, failure: &Failure) -> Error {
             server,
             problem: "has no certificate from the pinned join CA. Check the flags of `join`: \
                       --ca-hash or --ca-cert must name the join CA, not the cluster's CA. If that CA \
-                      was replaced, run `join` with the pin that `nodeproof check` prints.",
+                      was replaced, run `join` with the CA pin that `nodeproof check` prints.",
         },
     }
 }

@@ -1,5 +1,6 @@
-//! `credential`: the client-go exec plugin. While it runs, every request of the kubelet waits; and
-//! a new certificate closes its connections. So it is quick, and changes only when renewal is due.
+//! Implements `credential`, the client-go exec plugin. All of the kubelet's requests wait while the
+//! plugin runs, and a new certificate closes the kubelet's connections. The plugin therefore
+//! returns quickly, and changes the certificate only when renewal is due.
 
 use std::time::Duration;
 
@@ -9,26 +10,30 @@ use serde_json::{Value, json};
 use crate::state::State;
 use crate::{Agent, Error};
 
-/// Far inside the 40 seconds for which a Node's lease lasts.
+/// This timeout is well below the 40 seconds that a Node's lease lasts.
 const PATIENCE: Duration = Duration::from_secs(8);
-/// A chip can take many seconds to make its keys.
+/// A hardware TPM can take many seconds to create its keys.
 const PATIENCE_WITH_A_TPM: Duration = Duration::from_secs(25);
-/// With no certificate, the kubelet has nothing better to do than wait.
+/// A kubelet cannot work without a valid certificate, so it may as well wait longer.
 const PATIENCE_WHEN_EXPIRED: Duration = Duration::from_secs(60);
-/// So that the kubelet soon has a certificate that something else renewed.
+/// The kubelet caches the credential for at most this long, so that it soon picks up a certificate
+/// that another process renewed.
 const LONGEST_REST: SignedDuration = SignedDuration::from_mins(5);
 const REST_AFTER_FAILURE: SignedDuration = SignedDuration::from_mins(1);
-/// Kubernetes drops the fraction of a second, and takes a time that is past as "ask again now".
+/// Kubernetes truncates the expiry to whole seconds, and runs the plugin again at once if that time
+/// has passed.
 const SHORTEST_REST: SignedDuration = SignedDuration::from_secs(2);
 
 impl Agent<'_> {
-    /// An ExecCredential. A failed renewal is an error only once the certificate has expired.
+    /// Returns an ExecCredential. A failed renewal is an error only if the certificate has expired
+    /// or is damaged.
     pub async fn credential(&self) -> Result<Value, Error> {
         let mut state = self.saved()?;
         if state.grant.client_certificate.is_some() && state.is_due(&self.root) {
             let renewed = self.renew_in_time(&state).await;
             state = self.saved()?;
-            // By both clocks, since ours may have been set forward.
+            // The expiry is also compared with the verifier's timestamp, because this machine's
+            // clock may have been set forward since the join.
             let is_useless = state.is_damaged()
                 || state.is_expired(&self.root) && Timestamp::now() >= state.grant.expires_at;
             match renewed {

@@ -1,4 +1,5 @@
-//! `doctor`: each step of a join once, up to the first that would change something.
+//! Implements `doctor`, which runs each step of a join once and stops before the first step that
+//! would change anything.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -17,11 +18,12 @@ use crate::responder::Responder;
 use crate::state::{State, Store, saved_identity};
 use crate::{Agent, Error, Held, Retry, Settings, files, hosts};
 
-/// Far more than a round trip, and less than controller-manager back-dates by.
+/// The limit is far more than a round trip, and less than controller-manager backdates certificates
+/// by.
 const MAX_SKEW: SignedDuration = SignedDuration::from_mins(1);
-/// For a round of the resident agent to end.
+/// `doctor` waits this long for the lock, so that the resident agent can finish a round.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
-const BUSY: &str = "a join is under way, and says what it waits for: journalctl -u nodeproof-join. \
+const BUSY: &str = "a join is under way, and logs what it waits for: journalctl -u nodeproof-join. \
                     To try each step here, stop it first";
 
 #[derive(Debug, Default, Serialize)]
@@ -33,7 +35,7 @@ pub struct Diagnosis {
 pub struct Check {
     pub status: Verdict,
     pub name: &'static str,
-    /// For what is not in order: the cause and the fix.
+    /// For a check that did not pass, the detail gives the cause and the fix.
     pub detail: String,
 }
 
@@ -43,12 +45,13 @@ pub enum Verdict {
     Ok,
     Warn,
     Fail,
-    /// It needs an earlier one to pass.
+    /// The check was skipped because an earlier check failed.
     Skip,
 }
 
 impl Agent<'_> {
-    /// Writes no file. Each verifier records a join that was abandoned.
+    /// Runs the checks without writing any file. Each verifier records the attempt as an abandoned
+    /// join.
     pub async fn doctor(&self, given: Option<Settings>) -> Result<Diagnosis, Error> {
         let settings = &given.map_or_else(|| self.latest_settings(), Ok)?;
         let mut found = Diagnosis::default();
@@ -56,7 +59,10 @@ impl Agent<'_> {
         let saved = found.note("disk", self.disk(), |saved| match saved {
             Some(saved) if is_ours(saved) => format!("it has joined as {}", saved.node.name),
             Some(saved) => {
-                format!("it has joined {}, with another --cluster or pin", saved.settings.cluster)
+                format!(
+                    "it has joined {}, with another --cluster or CA pin",
+                    saved.settings.cluster
+                )
             }
             None => "it has not joined a cluster".into(),
         });
@@ -66,7 +72,8 @@ impl Agent<'_> {
         {
             found.add(Verdict::Fail, "disk", problem);
         }
-        // Held to the end: a join beside this one would share its port, and get its callback.
+        // The lock is held to the end, because a concurrent join would share the callback port and
+        // could receive this run's callback.
         let mut retry = Retry::new(LOCK_PATIENCE, &|_| {});
         let store = retry.until_ok(LOCKING, async || Store::lock_if_present(&self.root)).await;
         let busy = |error: Error| if error.can_mend() { Error::NotYet(BUSY.into()) } else { error };
@@ -99,9 +106,10 @@ impl Agent<'_> {
         Ok(found)
     }
 
-    /// With the verifiers that were last announced: those in the flags may be long gone.
+    /// Returns the settings of the latest join with the verifier addresses that were last
+    /// announced, because the addresses in the original flags may no longer exist.
     fn latest_settings(&self) -> Result<Settings, Error> {
-        let problem = "this machine has not joined, so give the flags of `join`. With the units: \
+        let problem = "this machine has not joined, so give the flags of `join`. With the systemd units: \
                        . /etc/default/nodeproof-agent; nodeproof-agent doctor $NODEPROOF_JOIN_FLAGS";
         let saved = State::load(&self.root)?.ok_or_else(|| Error::Usage(problem.into()))?;
         Ok(match saved.control_plane.verifiers {
@@ -123,7 +131,8 @@ impl Agent<'_> {
         saved: Option<&State>,
     ) -> Option<PrivateKey> {
         if let Some(saved) = saved.filter(|saved| saved.claim != *claim) {
-            let detail = format!("this disk joined as {}; `join` would start anew", saved.claim);
+            let detail =
+                format!("this disk joined as {}; `join` would join as a new machine", saved.claim);
             found.add(Verdict::Warn, "identity", detail);
         } else if let Some(problem) = saved.and_then(|saved| saved.identity_problem(&self.root)) {
             found.add(Verdict::Fail, "identity", problem);
@@ -151,7 +160,7 @@ impl Diagnosis {
             let mut connection = Connection::open(server, settings).await?;
             connection.hello(settings, claim.cloned()).await.map(|welcome| (connection, welcome))
         };
-        let trusted = |_: &_| format!("{server} answers, and has the pinned CA");
+        let trusted = |_: &_| format!("{server} answers, and matches the CA pin");
         let Some((mut connection, welcome)) = self.note("verifier", greeted.await, trusted) else {
             return self.add(Verdict::Skip, "callback", format!("it needs {server}"));
         };
@@ -160,9 +169,14 @@ impl Diagnosis {
 
         let port = welcome.callback_port;
         let responder = Responder::start(&settings.listen, port, connection.exporter());
-        let free = self.note("port", responder, |_| format!("{port} is free, or the agent's"));
+        let free =
+            self.note("port", responder, |_| format!("{port} is free, or reserved by the agent"));
         let Some((responder, claim)) = free.zip(claim) else {
-            return self.add(Verdict::Skip, "callback", "it needs the machine and the port".into());
+            return self.add(
+                Verdict::Skip,
+                "callback",
+                "it needs the machine and port checks to pass".into(),
+            );
         };
         responder.stop().await;
 
@@ -180,7 +194,7 @@ impl Diagnosis {
     fn hosts(&mut self, root: &Path, Welcome { control_plane, .. }: &Welcome) {
         let is_done = self.checks.iter().any(|check| check.name == "hosts");
         let Some(name) = control_plane.api_name.as_ref().filter(|_| !is_done) else { return };
-        let mapped = |(): &()| format!("the hosts file has {name}, or can be given it");
+        let mapped = |(): &()| format!("the hosts file has {name}, or is writable");
         self.note("hosts", hosts::check_writable(root, control_plane), mapped);
         for line in hosts::conflicts(root, control_plane) {
             self.add(Verdict::Warn, "hosts", line);

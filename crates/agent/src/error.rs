@@ -1,4 +1,4 @@
-//! What can go wrong, and whether it is worth another try.
+//! Defines the agent's errors and which of them are retryable.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,7 +18,7 @@ pub enum Error {
     Connection { server: SocketAddr, cause: String },
     #[error(transparent)]
     Metadata(#[from] metadata::Error),
-    /// Something on this machine that may pass.
+    /// This machine has a problem that may be temporary.
     #[error("{0}")]
     NotYet(String),
     #[error("gave up. {reasons}")]
@@ -30,7 +30,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// 1: refused. 2: usage or configuration. 3: gave up on something temporary.
+    /// Returns 1 for a refusal, 2 for a usage or configuration error, and 3 for a temporary
+    /// failure.
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Refused { refused, .. } if !refused.retry => 1,
@@ -45,7 +46,7 @@ impl Error {
         }
     }
 
-    /// What a verifier last said, if one refused.
+    /// Returns the latest refusal from a verifier, if there was one.
     pub fn refusal(&self) -> Option<&Refused> {
         match self {
             Self::Refused { refused, .. } => Some(refused),

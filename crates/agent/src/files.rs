@@ -1,4 +1,5 @@
-//! Writing a file so that a reader, or the next boot, sees the old content or the new, whole.
+//! Writes files atomically, so that a reader or the next boot sees either the old content or the
+//! new content in full.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
@@ -32,19 +33,19 @@ pub fn ensure(path: &Path, content: &[u8], mode: u32) -> Result<bool, Error> {
     Ok(true)
 }
 
-/// Changes the content of a file that is somebody else's, and nothing else about it.
+/// Replaces the content of a file that the agent does not own, and preserves the file's metadata.
 pub fn rewrite(path: &Path, content: &[u8]) -> io::Result<()> {
     let old = match fs::metadata(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
             return replace(path, content, PUBLIC);
         }
-        // A new file would part it from its other names.
+        // Replacing the file would break its hard links.
         Ok(old) if old.nlink() > 1 => return overwrite(path, content),
         found => found?,
     };
     let like_the_old = |file: &File| {
         fchown(file, Some(old.uid()), Some(old.gid()))?;
-        // These hold its SELinux label and its ACL.
+        // The extended attributes hold the file's SELinux label and ACL.
         for name in xattr::list(path).into_iter().flatten() {
             file.set_xattr(&name, &xattr::get(path, &name)?.unwrap_or_default())?;
         }
@@ -62,7 +63,8 @@ pub fn rewrite(path: &Path, content: &[u8]) -> io::Result<()> {
     }
 }
 
-/// It is never empty meanwhile, and a full disk leaves it as it was.
+/// Overwrites a file in place. The file is never empty during the write, and a full disk leaves it
+/// unchanged.
 fn overwrite(path: &Path, content: &[u8]) -> io::Result<()> {
     let file = OpenOptions::new().write(true).open(path)?;
     let length = file.metadata()?.len();
@@ -84,7 +86,8 @@ fn replace_with(
 ) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     create_folder(folder, 0o755)?;
-    // A fixed name, so that the next run clears away what a killed one left.
+    // The temporary file has a fixed name, so that the next run removes what a killed run left
+    // behind.
     let draft = with_suffix(path, ".nodeproof-new");
     let _ = fs::remove_file(&draft);
     let write = || {
@@ -106,7 +109,7 @@ pub fn remove(path: &Path) -> Result<bool, Error> {
     }
 }
 
-/// Puts a link to `target` in the place of `path`.
+/// Atomically replaces `path` with a symlink to `target`.
 pub fn link(path: &Path, target: &Path) -> Result<(), Error> {
     let draft = with_suffix(path, ".nodeproof-new");
     remove(&draft)?;
@@ -115,7 +118,7 @@ pub fn link(path: &Path, target: &Path) -> Result<(), Error> {
         .map_err(Error::file(path))
 }
 
-/// Creates what is missing, durably. Only the last folder gets `mode`.
+/// Creates the missing directories and syncs them to disk. Only the last directory gets `mode`.
 pub fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
     create_folder(parent, 0o755)?;
@@ -129,7 +132,8 @@ pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// Whether a file or a folder could be made and written. It leaves the disk as it is.
+/// Checks that a file or directory at `path` could be created and written, without changing the
+/// disk.
 pub fn check_writable(path: &Path) -> Result<(), Error> {
     let nearest = path.ancestors().find(|path| path.exists()).unwrap_or(path);
     access(nearest, AccessFlags::W_OK).map_err(|errno| Error::file(nearest)(errno.into()))

@@ -1,10 +1,11 @@
-//! The fuzzer's way to private parsers.
+//! Gives the fuzzer access to private parsers.
 
 use nodeproof_protocol::message::ControlPlane;
 
 use crate::hosts::with_block;
 
-/// A second round changes nothing, and no line of another's is lost.
+/// Checks that a second update of the hosts file changes nothing, and that lines which the agent
+/// did not write are preserved.
 pub fn hosts(bytes: &[u8]) {
     let api_servers = vec![([198, 18, 0, 1], 443).into()];
     let named = ControlPlane {

@@ -1,7 +1,7 @@
-//! The block in `/etc/hosts` that maps the API's name to the control plane's addresses.
+//! Maintains the block in `/etc/hosts` that maps the API's name to the control plane's addresses.
 //!
-//! Each of our lines carries a mark of its own. So if a marker is lost, or someone writes inside
-//! the block, no line but ours is ever removed.
+//! Each line that the agent writes has its own marker comment. The agent therefore never removes
+//! anyone else's line, even if the BEGIN or END line is lost or someone writes inside the block.
 
 use std::fs;
 use std::net::IpAddr;
@@ -25,7 +25,7 @@ pub fn ensure(root: &Path, control_plane: &ControlPlane) -> Result<bool, Error> 
     if new == old {
         return Ok(false);
     }
-    // Some distributions make it a link, which must stay one.
+    // On some distributions the hosts file is a symlink, which must be preserved.
     let path = fs::canonicalize(&path).unwrap_or(path);
     if !path.starts_with(fs::canonicalize(root).map_err(Error::file(root))?) && path.exists() {
         return Err(Error::Usage(format!("etc/hosts links to {}, outside --root", path.display())));
@@ -37,7 +37,7 @@ pub fn ensure(root: &Path, control_plane: &ControlPlane) -> Result<bool, Error> 
     }
 }
 
-/// Fails if the file lacks the API's name, and cannot be given it.
+/// Fails if the hosts file needs an entry for the API's name but is not writable.
 pub fn check_writable(root: &Path, control_plane: &ControlPlane) -> Result<(), Error> {
     let path = root.join(FILE);
     let hosts = files::read(&path)?.unwrap_or_default();
@@ -47,7 +47,8 @@ pub fn check_writable(root: &Path, control_plane: &ControlPlane) -> Result<(), E
     files::check_writable(&path)
 }
 
-/// Returns a sentence for each line of somebody else's that sends the API's name elsewhere.
+/// Returns a message for each line that the agent did not write and that maps the API's name to an
+/// address other than an API server's.
 pub fn conflicts(root: &Path, control_plane: &ControlPlane) -> Vec<String> {
     let (path, Some(name)) = (root.join(FILE), &control_plane.api_name) else { return Vec::new() };
     let hosts = fs::read(&path).unwrap_or_default();
@@ -62,7 +63,7 @@ pub fn conflicts(root: &Path, control_plane: &ControlPlane) -> Vec<String> {
     foreign.map(describe).collect()
 }
 
-/// Whether the file sends the API's name to API servers, and nowhere else.
+/// Returns whether the file maps the API's name to API servers and to nothing else.
 fn is_mapped(hosts: &[u8], control_plane: &ControlPlane) -> bool {
     let Some(name) = &control_plane.api_name else { return true };
     let addresses = Vec::from_iter(mappings(hosts, name).map(|(.., address)| address));
@@ -73,7 +74,7 @@ fn is_api(control_plane: &ControlPlane, address: IpAddr) -> bool {
     control_plane.api_servers.iter().any(|server| server.ip() == address)
 }
 
-/// Returns each line that has the name, with its number and its address.
+/// Returns each line that contains `name`, with its line number and its address.
 fn mappings<'a>(
     hosts: &'a [u8],
     name: &DnsName,
@@ -88,10 +89,12 @@ fn mappings<'a>(
     })
 }
 
-/// Works on bytes, since other people's lines need not be UTF-8.
+/// Returns `hosts` with the agent's block updated. It works on bytes, because the other lines need
+/// not be UTF-8.
 pub fn with_block(hosts: &[u8], control_plane: &ControlPlane) -> Vec<u8> {
     let lines = || hosts.split_inclusive(|byte| *byte == b'\n');
-    // A last line with no line break stays the last, and stays without one.
+    // If the last line has no line break, the block goes before it, so that the line stays
+    // unchanged.
     let place =
         lines().position(|line| is_ours(line) || !line.ends_with(b"\n")).unwrap_or(usize::MAX);
     let mut new: Vec<u8> = lines().take(place).flatten().copied().collect();
@@ -159,7 +162,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        /// Markers in any order and number, among lines in any encoding.
+        /// The input has any number of markers in any order, among lines in any encoding.
         #[test]
         fn every_other_line_survives_and_a_second_run_changes_nothing(
             lines in prop::collection::vec(prop::sample::select(vec![

@@ -1,4 +1,5 @@
-//! The agent's private keys: ECDSA P-256, made on this machine and never sent.
+//! The agent's private keys are ECDSA P-256 keys that are generated on this machine and never leave
+//! it.
 
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Binding, Bytes, PublicKey};
@@ -40,12 +41,13 @@ impl PrivateKey {
         Bytes(self.pair.sign(binding.as_bytes()).expect(NO_RANDOM))
     }
 
-    /// A request with the subject that Kubernetes expects of this node.
+    /// Returns a CSR with the subject that Kubernetes expects for this node.
     pub fn request(&self, node: &Node) -> Bytes {
         self.request_for(node, Vec::new())
     }
 
-    /// With the node's names and addresses too, for a signer that copies them.
+    /// Returns a CSR that also has the node's DNS names and addresses, for a signer that copies
+    /// them into the certificate.
     pub fn serving_request(&self, node: &Node) -> Bytes {
         let names = node.dns_names.iter().filter_map(|name| name.as_str().try_into().ok());
         let addresses = node.addresses.iter().copied().map(SanType::IpAddress);

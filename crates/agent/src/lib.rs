@@ -1,8 +1,8 @@
-//! The agent: gets a machine its kubelet credentials, and keeps them fresh.
+//! The agent obtains a machine's kubelet credentials and renews them.
 //!
-//! It resolves no name and starts no program. A join has one commit point, the state file: the
-//! identity key is saved before the first request, and the kubelet's files are derived from the
-//! state. So a run that is killed anywhere is finished by the next.
+//! The agent makes no DNS lookups and starts no other programs. A join has one commit point, the
+//! state file: the identity key is saved before the first request, and the kubelet's files are
+//! derived from the state. If a run is killed at any point, the next run finishes its work.
 
 mod adoption;
 mod attempt;
@@ -39,5 +39,5 @@ pub use retry::Retry;
 pub use settings::{Kubelet, Listen, Settings};
 pub use status::Status;
 
-/// What this build reports to the verifier.
+/// The agent reports this version to the verifier.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,4 +1,4 @@
-//! Who this machine is, by its provider's account.
+//! Identifies this machine according to its provider.
 
 use std::net::SocketAddr;
 
@@ -21,7 +21,7 @@ pub enum Machine {
         metadata: Vec<SocketAddr>,
         signer: Signer,
     },
-    /// One of the registry.
+    /// The machine runs in one of the clouds in `nodeproof_clouds::registry`.
     Cloud {
         cloud: String,
         metadata: Vec<SocketAddr>,
@@ -39,7 +39,8 @@ impl Machine {
         }
     }
 
-    /// Whether the machine was started only to be prepared, and is not wanted in the cluster yet.
+    /// Returns whether the machine is in a warm pool: it was started only to be prepared, and
+    /// should not join yet.
     pub(crate) async fn is_parked(&self) -> Result<bool, Error> {
         match self {
             Self::Inventory { .. } | Self::Cloud { .. } => Ok(false),
@@ -69,14 +70,16 @@ fn host(cloud: &str) -> Result<&'static dyn Host, Error> {
     })
 }
 
-/// Tells the provider from firmware strings, which `read` gets by path, with no probing of the network.
+/// Detects the provider from firmware strings, without probing the network. `read` returns the
+/// content of the file at a path.
 pub fn detect_provider(read: impl Fn(&str) -> Option<String>) -> &'static str {
     if on_ec2(&read) { "aws" } else { evidence::detect(read).map_or("inventory", Host::name) }
 }
 
 fn on_ec2(read: impl Fn(&str) -> Option<String>) -> bool {
     let is_nitro = read("/sys/class/dmi/id/sys_vendor").is_some_and(|v| v.trim() == "Amazon EC2");
-    // One UUID in 4,096 starts with "ec2" by chance, so Xen's BIOS must say "amazon" too.
+    // One UUID in 4,096 starts with "ec2" by chance, so Xen's BIOS version must also contain
+    // "amazon".
     let is_xen = read("/sys/class/dmi/id/bios_version").is_some_and(|v| v.contains("amazon"))
         && read("/sys/hypervisor/uuid").is_some_and(|id| id.to_lowercase().starts_with("ec2"));
     is_nitro || is_xen

@@ -1,4 +1,4 @@
-//! `nodeproof-agent`: parses the command line, calls the library and prints the result.
+//! The `nodeproof-agent` binary parses the command line, calls the library and prints the result.
 
 #[cfg(feature = "tpm")]
 mod tss;
@@ -18,7 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 #[cfg(feature = "tpm")]
 use crate::tss::describe as describe_tpm;
 
-/// The resident agent's longest pause after a round that reached no verifier.
+/// The resident agent pauses for at most this long after a round that reached no verifier.
 const PAUSE_WHEN_OUT_OF_TOUCH: Duration = Duration::from_secs(15);
 
 #[cfg(feature = "tpm")]
@@ -87,7 +87,8 @@ fn describe_tpm(_: &nodeproof_agent::tpm::TpmSettings) -> Result<serde_json::Val
     Err(nodeproof_agent::tpm::unsupported())
 }
 
-/// systemd starts nothing that waited for a unit which has failed, so the unit must not fail.
+/// Joins, and retries after final refusals if `pause` is set. The join unit must not fail, because
+/// systemd never starts the units that were waiting for a failed unit.
 async fn keep_joining(
     agent: &Agent<'_>,
     settings: Settings,
@@ -109,7 +110,7 @@ async fn rest(pause: Duration) {
     tokio::time::sleep(pause.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
 }
 
-/// Ends on SIGTERM, or on a refusal that cannot mend.
+/// Renews in a loop until SIGTERM, a usage error or a refusal that is not retryable.
 async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Result<(), Error> {
     let mut terminate =
         signal(SignalKind::terminate()).map_err(|e| Error::NotYet(e.to_string()))?;
@@ -128,7 +129,8 @@ async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Res
                 }
                 Err(error @ Error::Refused { .. }) if !error.can_mend() => return Err(error),
                 Err(error @ Error::Usage(_)) => return Err(error),
-                // The join CA was good once, so even a stranger at its address is an outage.
+                // The CA pin worked before, so even an untrusted server at a verifier's address is
+                // treated as an outage.
                 Err(error) => {
                     say(&format!("this round failed: {error}"));
                     interval.min(PAUSE_WHEN_OUT_OF_TOUCH)
@@ -182,7 +184,9 @@ fn diagnose(diagnosis: &Diagnosis, json: bool) -> ExitCode {
             let status = format!("{:?}", check.status).to_lowercase();
             print(&format!("{status:<4}  {:<8}  {}", check.name, check.detail));
         }
-        print("Only a join tries the ledger, the join window, the boot policy and the issuer.");
+        print(
+            "Only a real join checks the ledger, the join window, the boot policy and the issuer.",
+        );
     }
     if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
@@ -228,7 +232,7 @@ fn table(status: &Status) -> String {
             match (&status.denial, status.admitted) {
                 (Some(why), _) => format!("no: {why}"),
                 (None, Some(_)) => "yes".into(),
-                (None, None) => "not known: no verifier has said".into(),
+                (None, None) => "not known: no verifier has reported it".into(),
             },
         ),
     ];

@@ -1,4 +1,5 @@
-//! What tells a machine from a copy of its disk, and from itself at another address, with no network.
+//! Detects, without using the network, that the disk was copied to another machine or that the
+//! machine's address has changed.
 
 use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
@@ -8,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 const FIRMWARE_ID: &str = "sys/class/dmi/id/product_uuid";
 
-/// Each part is absent where the machine did not have it when it joined.
+/// Records the machine's firmware UUID and address at the time of the join. A field is `None` if
+/// the machine did not have that value.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Place {
     firmware_id: Option<String>,
@@ -23,7 +25,7 @@ impl Place {
         }
     }
 
-    /// How this machine differs from the one that joined.
+    /// Describes how this machine differs from the machine that joined, if it does.
     pub fn change(&self, root: &Path) -> Option<String> {
         if self.firmware_id.clone().zip(firmware_id(root)).is_some_and(|(then, now)| then != now) {
             return Some("this disk joined in another machine".into());

@@ -1,5 +1,6 @@
-//! Answers the verifier's callback. It answers only for its own session, any number of times, so
-//! a stranger's probe neither learns anything nor uses it up.
+//! Answers the verifier's callback. An answer is valid only for the responder's own session, and
+//! the responder answers any number of times. A probe by a third party therefore learns nothing and
+//! cannot use up the answer.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,14 +19,16 @@ use tokio::time::{sleep, timeout};
 use crate::{Error, Listen};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
-/// Past this the oldest connection is dropped, so that idle ones cannot keep the verifier out.
+/// Above this limit the oldest connection is dropped, so that idle connections cannot lock the
+/// verifier out.
 const MAX_CONNECTIONS: usize = 128;
 
 /// Listens until it is stopped or dropped.
 pub struct Responder(JoinSet<()>);
 
-/// Keeps the port between joins, so that no pod can take it and so block a renewal. It takes no
-/// connection, and lets this user's responders in: the timer's, or the credential plugin's.
+/// Reserves the callback port between joins, so that a pod cannot take the port and block a
+/// renewal. It accepts no connections. Responders that run as the same user, from the systemd timer
+/// or the credential plugin, can still bind the port.
 pub struct Reservation {
     _sockets: Vec<Socket>,
     pub port: u16,
@@ -64,7 +67,7 @@ pub fn interface_pattern(pattern: &str) -> Result<Regex, Error> {
         .map_err(|cause| Error::Usage(format!("--interface {pattern:?}: {cause}")))
 }
 
-/// Returns the first addresses at which the agent would answer.
+/// Returns up to `Hello::MAX_ADDRESSES` addresses at which the agent would answer the callback.
 pub(crate) fn own_addresses(listen: &Listen) -> Vec<IpAddr> {
     let mut addresses = match listen {
         Listen::Address(address) => vec![*address],
@@ -118,7 +121,7 @@ fn bind<T>(address: SocketAddr, open: fn(SocketAddr) -> io::Result<T>) -> Result
     })
 }
 
-/// A listener on which `[::]` takes IPv4 too, whatever the host's default.
+/// Returns a listener on which `[::]` also accepts IPv4, whatever the host's default is.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     listen_on(socket(address)?, address)
 }
@@ -153,7 +156,8 @@ async fn serve(listener: TcpListener, exporter: Exporter) {
         }
         newest
             .push_back(connections.spawn(timeout(READ_TIMEOUT, answer(stream, exporter.clone()))));
-        // Lets a challenge that is already here be answered before more strangers are let in.
+        // Yield, so that a challenge that has already arrived is answered before more connections
+        // are accepted.
         tokio::task::yield_now().await;
     }
 }

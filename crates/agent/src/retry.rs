@@ -1,4 +1,4 @@
-//! Keeps trying through what can mend, says why it waits, and stops at once for what cannot.
+//! Retries after retryable errors, logs why it is waiting, and stops at once on any other error.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -10,21 +10,22 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::Error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// A node is back within seconds of an outage's end, and 5,000 of them ask 450 times a second.
+/// With this cap, a node recovers within seconds after an outage ends, and 5,000 waiting nodes send
+/// 450 requests a second.
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 pub struct Retry<'a> {
-    /// `None` tries everything once.
+    /// Without a deadline, each step is tried once.
     deadline: Option<Instant>,
     pause: Duration,
     say: &'a (dyn Fn(&str) + Sync),
-    /// The latest reason for waiting, of each address.
+    /// Holds the latest reason for waiting, for each verifier address.
     reasons: Vec<String>,
     latest_refusal: Option<Refused>,
     pub(crate) step: Step,
 }
 
-/// What the attempt that is under way waits for.
+/// Describes what the current attempt is waiting for.
 #[derive(Clone, Default)]
 pub(crate) struct Step(Arc<Mutex<&'static str>>);
 
@@ -53,7 +54,8 @@ impl<'a> Retry<'a> {
         }
     }
 
-    /// `doing` names the step, should the time run out in it.
+    /// Retries `step` after retryable errors. `doing` describes the step in the error message if
+    /// the timeout expires during it.
     pub async fn until_ok<T, F>(
         &mut self,
         doing: &str,
@@ -74,8 +76,8 @@ impl<'a> Retry<'a> {
         }
     }
 
-    /// Tries `servers` in turn. One that is not ours may be an old address in new hands, so that
-    /// is final only when it holds for all of them.
+    /// Tries `servers` in order. An untrusted server may just be an old address that was
+    /// reassigned, so that error is final only if every server is untrusted.
     pub async fn on_any<T, F>(
         &mut self,
         servers: &[SocketAddr],
@@ -102,7 +104,8 @@ impl<'a> Retry<'a> {
                 self.reasons.resize(servers.len(), String::new());
                 self.reasons[index] = error.to_string();
                 let asked = error.refusal().and_then(|refused| refused.retry_after).unwrap_or(0);
-                // Twice, since the jitter takes up to half off.
+                // The requested delay is doubled, because the jitter shortens a pause by up to
+                // half.
                 self.pause =
                     self.pause.max(Duration::from_secs(2 * u64::from(asked)).min(LONGEST_PAUSE));
                 self.latest_refusal = error.refusal().cloned().or(self.latest_refusal.take());
@@ -118,7 +121,7 @@ impl<'a> Retry<'a> {
         for reason in &self.reasons {
             (self.say)(&format!("waiting: {reason}"));
         }
-        // Jitter, so that machines that booted together do not come back together.
+        // The jitter keeps machines that booted together from retrying together.
         let pause = self.pause.mul_f64(0.5 + fastrand::f64() / 2.0);
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         self.within(sleep(pause), || None).await
@@ -162,7 +165,7 @@ mod tests {
         Error::Refused { server, refused }
     }
 
-    /// The exit code, the ports that were tried, and when.
+    /// Returns the exit code, and the port and time of each try.
     async fn run(timeout: Duration, fail: fn(SocketAddr) -> Error) -> (u8, Vec<(u16, Duration)>) {
         let (start, tried) = (Instant::now(), Mutex::new(Vec::new()));
         let servers = ["[::1]:1", "[::1]:2"].map(|server| server.parse().unwrap());

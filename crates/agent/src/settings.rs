@@ -1,4 +1,4 @@
-//! What `join` was told. It is saved, so that `renew` needs no flags.
+//! Holds the options that were given to `join`. They are saved, so that `renew` needs no flags.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -13,7 +13,8 @@ use crate::tpm::TpmSettings;
 pub struct Settings {
     pub cluster: ClusterName,
     pub servers: Vec<SocketAddr>,
-    /// Hashes of the join CA's public key. Any one will do, so that the CA can be rotated.
+    /// Each CA pin is a hash of a join CA's public key. A match with any of them is enough, so that
+    /// the CA can be rotated.
     pub pins: Vec<Fingerprint>,
     pub machine: Machine,
     pub listen: Listen,
@@ -23,37 +24,43 @@ pub struct Settings {
     pub tpm: Option<TpmSettings>,
 }
 
-/// How the kubelet is to get its credentials, and what its Node is to have.
+/// Describes how the kubelet gets its credentials, and which labels its Node should have.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Kubelet {
     pub labels: Labels,
-    /// This program, if the kubeconfig is to run it and not name a file.
+    /// This is the path of the agent's binary, if the kubeconfig should run it as an exec plugin
+    /// instead of naming a certificate file.
     pub plugin: Option<PathBuf>,
-    /// Whether a token is for `kubeadm join`.
+    /// If this is true, a bootstrap token is written as a config for `kubeadm join`.
     pub kubeadm: bool,
-    /// The certificate and the key of a kubelet that runs already, if not at the usual path.
+    /// These are the certificate and key files of a running kubelet, if they are not at the usual
+    /// path.
     pub earlier: Option<(PathBuf, PathBuf)>,
 }
 
-/// Where the agent answers the callback. The verifier calls only the address that its provider has.
+/// Selects where the agent answers the callback. The verifier calls only the address that the
+/// provider reports.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Listen {
-    /// So there is no address to detect, and no need for a default route.
+    /// The agent listens on all addresses, so it need not detect its own address or have a default
+    /// route.
     Everywhere,
     Address(IpAddr),
-    /// The addresses of the interfaces whose whole name matches this regular expression.
+    /// The agent listens on the interfaces whose whole name matches this regular expression.
     Interfaces(String),
 }
 
 impl Settings {
-    /// A cluster that was built again under its old name has a new join CA.
+    /// Compares the CA pins as well as the name, because a cluster that was rebuilt under its old
+    /// name has a new join CA.
     pub(crate) fn is_same_cluster(&self, other: &Self) -> bool {
         self.cluster == other.cluster && self.pins.iter().any(|pin| other.pins.contains(pin))
     }
 
-    /// Whether a join under `other` shows that one under these would end the same way.
+    /// Returns whether a join with `other` would have the same result as a join with these
+    /// settings.
     pub(crate) fn is_same_proof(&self, other: &Self) -> bool {
         (&self.machine, &self.listen) == (&other.machine, &other.listen)
             && self.kubelet.labels == other.kubelet.labels

@@ -1,5 +1,5 @@
-//! Whether the credentials in a state can be given to the kubelet: that they are as they were
-//! received, and that they are valid now.
+//! Checks that the saved credentials can be given to the kubelet: they must be unchanged since they
+//! were received, and valid now.
 
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::Fingerprint;
@@ -8,13 +8,15 @@ use crate::keys::PrivateKey;
 use crate::state::State;
 use crate::{Error, trust};
 
-/// Kubernetes dates its certificates this far back, for clocks that differ.
+/// Kubernetes backdates its certificates by this much to allow for clock skew.
 const SKEW: SignedDuration = SignedDuration::from_mins(5);
-/// A node whose clock is behind by less than this does not renew in a loop.
+/// A certificate is replaced only if its validity starts more than this far in the future, so that
+/// a node whose clock is slightly behind does not renew in a loop.
 const FAR_AHEAD: SignedDuration = SignedDuration::from_hours(1);
 
 impl State {
-    /// Returns the hash of all that is copied to the kubelet's files, and that only a join brings.
+    /// Returns a hash of the values that are copied to the kubelet's files and that only a join can
+    /// provide.
     pub fn checksum_of_credentials(&self) -> Fingerprint {
         let (grant, node) = (&self.grant, &self.node);
         let certificates =
@@ -42,19 +44,22 @@ impl State {
         pairs.into_iter().any(is_mismatched) || first(&self.grant.cluster_ca).is_none()
     }
 
-    /// Returns when its client certificate starts, if that is still to come by this machine's clock.
+    /// Returns the start of the client certificate's validity, if that is in the future by this
+    /// machine's clock.
     pub fn not_valid_until(&self) -> Option<Timestamp> {
         self.validity().map(|(from, _)| from).filter(|from| *from > Timestamp::now() + SKEW)
     }
 
-    /// Whether its credentials are of no use, so that only another join helps.
+    /// Returns whether the saved credentials are unusable, so that the machine must join again.
     pub fn is_unsound(&self) -> bool {
         self.is_damaged() || self.not_valid_until() > Some(Timestamp::now() + FAR_AHEAD)
     }
 
-    /// Refuses to put a certificate that is not valid now in the place of one that is.
+    /// Fails if this state would replace a currently valid certificate with one that is not valid
+    /// now.
     pub fn check_may_replace(&self, earlier: &Self) -> Result<(), Error> {
-        // This machine's clock may always have been off, by as much as at the earlier join.
+        // This machine's clock may have a constant offset, so the time is also tried with the
+        // offset that was seen at the earlier join.
         let offset = earlier.received_at.map(|at| earlier.grant.issued_at.duration_since(at));
         let times = [Timestamp::now(), Timestamp::now() + offset.unwrap_or_default()];
         let is_valid_at = |state: &Self, now: Timestamp| {

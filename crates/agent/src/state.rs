@@ -1,5 +1,5 @@
-//! What the agent keeps between runs, under `var/lib/nodeproof`. The serialized form is stored:
-//! add optional fields only, or raise the version and migrate.
+//! Stores the agent's state between runs, under `var/lib/nodeproof`. The serialized form is a
+//! stored format: add only optional fields, or raise the version and migrate.
 
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
@@ -19,43 +19,49 @@ const FORMAT_VERSION: u32 = 1;
 const FOLDER: &str = "var/lib/nodeproof";
 const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(1);
 
-/// The latest join. It is not `Debug`: it holds the kubelet's keys.
+/// Holds the result of the latest join. It does not implement `Debug` because it contains the
+/// kubelet's keys.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct State {
     pub version: u32,
     pub settings: Settings,
     pub claim: Claim,
-    /// Of the key that made this join.
+    /// This is the fingerprint of the identity key file that the join used.
     pub identity_key: Fingerprint,
     pub node: Node,
     pub control_plane: ControlPlane,
     pub grant: Grant,
     pub client_key: String,
     pub serving_key: String,
-    /// By this machine's clock, as are the next two: one that runs ahead must not renew in a loop.
+    /// This time and the next two use this machine's clock, so that a machine whose clock runs
+    /// ahead does not renew in a loop.
     pub renew_at: Timestamp,
     #[serde(default)]
     pub received_at: Option<Timestamp>,
-    /// When a renewal last brought another CA bundle, which a running kubelet does not read.
+    /// Records when a renewal last changed the CA bundle, which a running kubelet does not reload.
     #[serde(default)]
     pub ca_changed_at: Option<Timestamp>,
     #[serde(default)]
     pub callback_port: Option<u16>,
-    /// The certificate that the kubelet held when it was given a token to replace it.
+    /// Identifies the certificate that the kubelet had when it was given a token to replace that
+    /// certificate.
     #[serde(default)]
     pub superseded: Option<Fingerprint>,
-    /// A boot reached no verifier.
+    /// This is true if an attested machine started a join, at boot for example, and did not finish
+    /// it. Renewal is then due immediately.
     #[serde(default)]
     pub owes_attestation: bool,
-    /// The identity key that the verifier has pinned, which may be the TPM's.
+    /// Identifies the identity key that the verifier has registered, which may be a key in the TPM.
     #[serde(default)]
     pub shown_key: Option<Fingerprint>,
     #[serde(default)]
     pub place: Place,
-    /// Those that the kubelet was given before, and that may still be in a kubeconfig of its own.
+    /// The kubelet was given these API URLs earlier, so they may still be in a kubeconfig that it
+    /// wrote.
     #[serde(default)]
     pub former_api_urls: BTreeSet<String>,
-    /// When the API's address or the kubelet's flags last changed, which a running kubelet does not read.
+    /// Records when the API's address or the kubelet's flags last changed, which a running kubelet
+    /// does not notice.
     #[serde(default)]
     pub flags_changed_at: Option<Timestamp>,
     /// See [`Self::checksum_of_credentials`].
@@ -81,7 +87,8 @@ impl State {
             client_key,
             serving_key,
         } = joined;
-        // Half-life, give or take, so that nodes that joined together do not renew together.
+        // Renewal is due at about half the lifetime, with jitter, so that nodes that joined
+        // together do not renew together.
         let (now, life) = (Timestamp::now(), grant.expires_at.duration_since(grant.issued_at));
         let ca_changed_at = earlier.and_then(|earlier| {
             if earlier.grant.cluster_ca == grant.cluster_ca {
@@ -119,7 +126,7 @@ impl State {
         }
     }
 
-    /// Notes what a kubelet that `earlier` set up has yet to take in.
+    /// Records the changes since `earlier` that a running kubelet has not picked up yet.
     #[must_use]
     pub fn following(mut self, earlier: &Self) -> Self {
         let has_changed =
@@ -136,7 +143,8 @@ impl State {
         self.grant.client_certificate.is_none()
     }
 
-    /// `None` if the key that is pinned is not known: an earlier release did not note a TPM's.
+    /// Builds the status query for a verifier. Returns `None` if the registered identity key is
+    /// unknown, because an earlier release did not record a key that the TPM holds.
     pub fn query(&self, root: &Path) -> Option<StatusQuery> {
         let is_in_tpm = self.settings.tpm.as_ref().is_some_and(|tpm| tpm.holds_identity);
         let held = match &self.grant.client_certificate {
@@ -152,7 +160,8 @@ impl State {
         })
     }
 
-    /// After about a tenth of the time that it has, so that the kubelet's certificates stay long.
+    /// Returns when to join again: after about a tenth of the time until `rejoin_by`. The kubelet's
+    /// certificates cannot outlast that deadline, so joining early keeps their lifetimes long.
     pub fn rejoin_at(&self) -> Option<Timestamp> {
         let time = self.grant.rejoin_by?.duration_since(self.grant.issued_at);
         let jitter = f64::from(self.identity_key.as_bytes()[0]) / 255.0;
@@ -172,7 +181,7 @@ impl State {
             }
             _ => match serde_json::from_slice(&bytes) {
                 Ok(state) => return Ok(Some(state)),
-                // Not serde's message, which may quote a key.
+                // serde's message is not shown, because it may quote a private key.
                 Err(cause) => format!(
                     "is damaged at line {}. Remove that file alone and run `nodeproof-agent join` again",
                     cause.line()
@@ -182,7 +191,8 @@ impl State {
         Err(Error::Usage(format!("{} {problem}", path.display())))
     }
 
-    /// Those that a verifier last announced, then those that `join` was given.
+    /// Returns the verifier addresses that were last announced, followed by the addresses given to
+    /// `join`.
     pub fn verifiers(&self) -> Vec<SocketAddr> {
         let announced = &self.control_plane.verifiers;
         let given = self.settings.servers.iter().filter(|server| !announced.contains(server));
@@ -194,7 +204,8 @@ impl State {
             return format!("https://{endpoint}");
         }
 
-        // Rendezvous hashing: nodes spread over the servers, and few move when the list changes.
+        // Rendezvous hashing spreads nodes over the API servers, and moves few nodes when the list
+        // changes.
         let rank = |server: &&SocketAddr| {
             *Fingerprint::of(format!("{} {server}", self.node.name).as_bytes()).as_bytes()
         };
@@ -206,27 +217,28 @@ impl State {
         }
     }
 
-    /// The settings, trusting also the join CAs that the latest join announced.
+    /// Returns the settings with the CA pins that the latest join announced added to them.
     pub fn trusting(&self) -> Settings {
         let pins = [&self.settings.pins[..], &self.grant.join_ca_pins].concat();
         Settings { pins, ..self.settings.clone() }
     }
 
-    /// Of the certificate or the token from the latest join, by this machine's clock.
+    /// Returns when the certificate or token from the latest join expires, by this machine's clock.
     pub fn expires_at(&self) -> Timestamp {
         let Grant { issued_at, expires_at, .. } = self.grant;
         self.received_at.map_or(expires_at, |at| at + expires_at.duration_since(issued_at))
     }
 
-    /// After the clock has been set back, nobody knows how much of the life is left.
+    /// Returns whether `time` has passed. Also returns true if the clock was set back, because the
+    /// remaining lifetime is then unknown.
     fn is_past(&self, time: Timestamp) -> bool {
         let now = Timestamp::now();
         now >= time || self.received_at.is_some_and(|at| now + CLOCK_SLACK < at)
     }
 
-    /// A kubelet that renews its own certificate does so only for as long as its machine keeps joining.
-    /// A verifier of an earlier release names no time for that; with a TPM, it is halfway to the
-    /// certificate's end.
+    /// Returns whether the machine should join again now. A kubelet can renew its own certificate
+    /// only while its machine keeps joining. A verifier of an earlier release sets no deadline for
+    /// that, so a machine with a TPM then joins again halfway to the certificate's expiry.
     pub fn is_due(&self, root: &Path) -> bool {
         if self.owes_attestation || self.is_unsound() {
             return true;
@@ -251,13 +263,15 @@ impl State {
             && kubelet::own_certificate(root, self).is_none()
     }
 
-    /// If not, the next renewal would be refused; or, after `nodes forget`, anyone could come first.
+    /// Returns whether the identity key of the latest join is still on disk. Without that key the
+    /// next renewal would be refused, and after `nodes forget` another caller could register first.
     pub fn has_identity(&self, root: &Path) -> Result<bool, Error> {
         let key = saved_identity(&Store::folder(root), &self.settings.cluster, &self.claim)?;
         Ok(key.is_some_and(|key| key.public().fingerprint() == self.identity_key))
     }
 
-    /// Whether a kubelet that starts now will get in. It reads a token only as it starts.
+    /// Returns whether a kubelet that starts now can authenticate. A kubelet reads a bootstrap
+    /// token only at startup.
     pub fn is_good_for_a_boot(&self, root: &Path) -> bool {
         match self.grant.bootstrap_token {
             _ if self.is_damaged() => kubelet::is_set_up(root),
@@ -269,7 +283,7 @@ impl State {
     }
 }
 
-/// The right to write the state and the kubelet's files, held by one process at a time.
+/// Holds the lock that lets one process at a time write the state and the kubelet's files.
 pub(crate) struct Store {
     folder: PathBuf,
     _lock: File,
@@ -280,7 +294,7 @@ impl Store {
         root.join(FOLDER)
     }
 
-    /// Makes no folder.
+    /// Takes the lock only if the state directory exists, and never creates the directory.
     pub fn lock_if_present(root: &Path) -> Result<Option<Self>, Error> {
         Self::folder(root).is_dir().then(|| Self::lock(root)).transpose()
     }
@@ -292,7 +306,7 @@ impl Store {
         match lock.try_lock() {
             Ok(()) => Ok(Self { folder, _lock: lock }),
             Err(TryLockError::WouldBlock) => {
-                Err(Error::NotYet("another nodeproof-agent is at work".into()))
+                Err(Error::NotYet("another nodeproof-agent is running".into()))
             }
             Err(TryLockError::Error(cause)) => Err(Error::file(&folder)(cause)),
         }
@@ -303,13 +317,15 @@ impl Store {
         files::ensure(&self.folder.join("state.json"), &json, files::SECRET)
     }
 
-    /// The identity keys stay, so that the machine can join again as itself.
+    /// Removes the state file but keeps the identity keys, so that the machine can join again with
+    /// the same identity.
     pub fn remove_state(&self) -> Result<(), Error> {
         files::remove(&self.folder.join("state.json")).map(drop)
     }
 
-    /// One key per cluster and instance: a disk image that was made from a joined machine gives
-    /// each copy a new key, and a mistyped flag never costs the real one.
+    /// Loads or creates the identity key. There is one key per cluster and instance, so each
+    /// machine made from a joined machine's disk image gets a new key, and a mistyped flag never
+    /// overwrites the real key.
     pub fn identity(&self, cluster: &ClusterName, claim: &Claim) -> Result<PrivateKey, Error> {
         if let Some(saved) = saved_identity(&self.folder, cluster, claim)? {
             return Ok(saved);

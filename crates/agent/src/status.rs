@@ -1,4 +1,4 @@
-//! The part of the state that is for people.
+//! Builds the part of the state that is shown to users.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -21,29 +21,33 @@ pub struct Status {
     pub api_url: String,
     pub verifiers: Vec<SocketAddr>,
     pub kubeconfig: PathBuf,
-    /// Where a token waits to be used.
+    /// This file contains a bootstrap token that has not been used yet.
     pub token_file: Option<PathBuf>,
     pub renewed_by_kubelet: bool,
     pub issued_at: Timestamp,
     pub renew_at: Timestamp,
-    /// Of the kubelet's client certificate; until it has one, of its token.
+    /// This is the expiry of the kubelet's client certificate, or of the bootstrap token until the
+    /// kubelet has a certificate.
     pub expires_at: Timestamp,
     pub expired: bool,
-    /// Missing or changed. `renew` restores them.
+    /// These files are missing or were changed. `renew` restores them.
     pub stale_files: Vec<PathBuf>,
-    /// If its key is not the one that it joined with: the fix.
+    /// Gives the problem and its fix if the machine no longer has the identity key that it joined
+    /// with.
     pub identity_problem: Option<String>,
-    /// If this is not the machine that joined, or not where that was: the fix.
+    /// Gives the problem and its fix if this is not the machine that joined, or its address has
+    /// changed.
     pub place_problem: Option<String>,
-    /// If its credentials are damaged, or not valid yet: the fix.
+    /// Gives the problem and its fix if the credentials are damaged or not valid yet.
     pub credential_problem: Option<String>,
-    /// The lines of the hosts file that send the API's name elsewhere.
+    /// Describes the lines of the hosts file that map the API's name to other addresses.
     pub hosts_conflicts: Vec<String>,
-    /// Whether a verifier lets its kubelet in. `None` if none was asked, or none answered.
+    /// Shows whether a verifier admits this machine's kubelet. It is `None` if no verifier was
+    /// asked or none answered.
     pub admitted: Option<bool>,
-    /// Why not.
+    /// Gives the verifier's reason for denying the kubelet.
     pub denial: Option<String>,
-    /// When the kubelet needs a restart, and why.
+    /// Each entry describes when the kubelet needs a restart, and why.
     pub restart: Vec<String>,
     pub audit_id: AuditId,
 }
@@ -98,7 +102,7 @@ impl State {
             .and_then(|pem| kubelet::describe(pem.as_bytes()));
         let serving = serving.map(|(_, expires_at)| {
             let hours = expires_at.duration_since(self.grant.issued_at).as_hours() + 1;
-            format!("once the kubelet has run for {} days: by IP, it serves the certificate that it started with", hours / 24)
+            format!("once the kubelet has run for {} days: clients that connect by IP get the certificate that it started with", hours / 24)
         });
         let early = |from| {
             format!(

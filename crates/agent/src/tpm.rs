@@ -1,5 +1,5 @@
-//! What a join needs of a TPM. The one real implementation is in the binary, so that nothing else
-//! that uses this library links libtss2.
+//! Defines the TPM operations that a join needs. The only real implementation is in the binary, so
+//! that other users of this library do not link libtss2.
 
 use std::path::PathBuf;
 
@@ -9,25 +9,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
-/// A TPM with its keys loaded, until it is dropped. Every call blocks.
+/// Represents a TPM whose keys stay loaded until the value is dropped. Every call blocks.
 pub trait Tpm: Sync {
     fn offer(&self) -> TpmOffer;
 
-    /// If it was opened with a seed for one.
+    /// Returns the TPM's identity key, if the TPM was opened with a seed for that key.
     fn identity(&self) -> Option<PublicKey>;
 
-    /// With that key, in ASN.1.
+    /// Signs `binding` with the TPM's identity key, and returns the signature in ASN.1 DER.
     fn sign(&self, binding: Binding) -> Result<Bytes, Error>;
 
     fn prove(&self, challenge: &TpmChallenge, binding: Binding) -> Result<TpmProof, Error>;
 }
 
-/// The identity key follows from the seed and the TPM's own secret, so it needs both.
+/// Opens a TPM. The identity key is derived from the optional seed and the TPM's own secret, so
+/// both are needed to use the key.
 pub type OpenTpm = fn(&TpmSettings, Option<[u8; 32]>) -> Result<Box<dyn Tpm>, Error>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TpmSettings {
-    /// A path, or `swtpm:host=IP,port=PORT`. By default the kernel's resource manager.
+    /// The device is a path or `swtpm:host=IP,port=PORT`. The default is the kernel's resource
+    /// manager.
     pub device: Option<String>,
     pub endorsement_key: Option<KeyKind>,
     pub holds_identity: bool,

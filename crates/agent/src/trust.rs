@@ -1,5 +1,6 @@
-//! Which verifier to believe: one whose certificate chains to a pinned key, and is for the name
-//! that is derived from the cluster's. The address that was dialled plays no part.
+//! Authenticates a verifier. Its certificate must chain to a CA that matches a CA pin, and must be
+//! valid for the name that is derived from the cluster's name. The address that the agent connected
+//! to is not checked.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-/// kubeadm's pin: the SHA-256 of the certificate's SubjectPublicKeyInfo.
+/// Returns the CA pin in kubeadm's format: the SHA-256 of the certificate's SubjectPublicKeyInfo.
 pub fn pin_of(certificate: &[u8]) -> Option<Fingerprint> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
     Some(Fingerprint::of(certificate.public_key().raw))
@@ -30,19 +31,20 @@ pub fn client_config(pins: &[Fingerprint]) -> Result<Arc<ClientConfig>, Error> {
     Ok(Arc::new(config))
 }
 
-/// The one TLS backend of agent and verifier.
+/// Returns the TLS backend that both the agent and the verifier use.
 #[expect(
     deprecated,
     reason = "it lacks post-quantum key exchange, but a join sends no lasting secret"
 )]
 pub fn crypto_provider() -> CryptoProvider {
-    // rustls would start with P-384, which costs each end more than all other cryptography of a join.
+    // By default rustls would offer P-384 first, which costs each side more than all the other
+    // cryptography in a join.
     let kx_groups =
         vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
     CryptoProvider { kx_groups, ..ring::default_provider() }
 }
 
-/// rustls's own checks, with the trust anchor picked from the presented chain by its pin.
+/// Runs rustls's own checks, with the trust anchor selected from the presented chain by its CA pin.
 #[derive(Debug)]
 struct Pinned {
     pins: Vec<Fingerprint>,
@@ -58,7 +60,8 @@ impl ServerCertVerifier for Pinned {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        // Anyone can present the pinned certificate. Only its key can have signed the leaf.
+        // Anyone can present the CA's certificate, so it serves only as a trust anchor: the leaf
+        // must still be signed by the CA's key.
         let is_pinned =
             |der: &&CertificateDer| pin_of(der).is_some_and(|pin| self.pins.contains(&pin));
         let mut anchors = RootCertStore::empty();

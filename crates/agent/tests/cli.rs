@@ -1,4 +1,4 @@
-//! Usage errors: each ends at once, says what to do and writes nothing.
+//! Tests that each usage error exits at once, names the fix and writes nothing.
 
 use std::process::Command;
 

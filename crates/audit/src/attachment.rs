@@ -1,5 +1,6 @@
-//! What is too large to repeat in each record. It is stored once, beside the chains, under the hash
-//! that records give; so their signatures cover it.
+//! An attachment is data that is too large to repeat in each record. It is stored once, next to the
+//! chains, and named after its hash. Records contain that hash, so their signatures cover the
+//! attachment too.
 
 use std::io::Read;
 
@@ -10,20 +11,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Sources};
 
-/// Many times the largest event log that an agent may send, or bundle of roots.
+/// This is many times the size of the largest event log that an agent may send, or of a bundle of
+/// root certificates.
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Attachment {
-    /// A TPM's. Its kernel command line can hold a secret.
+    /// This is a TPM's event log. The kernel command line in it can contain a secret.
     EventLog,
-    /// An agent's `TpmOffer`, with no attestation key.
+    /// This is an agent's `TpmOffer` without the attestation key.
     Endorsement,
-    /// [`Terms`].
+    /// This is a serialized [`Terms`].
     Policy,
 }
 
-/// All that the config has to say on who may join. The serialized form is stored.
+/// A snapshot of every setting that decides who may join. The serialized form is a stored format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Terms {
     v: u32,
@@ -42,13 +44,14 @@ impl Attachment {
         }
     }
 
-    /// What a file in its folder is named after, if it is one of ours.
+    /// Returns the hash in a file's name, or `None` if the name is not that of an attachment of
+    /// this kind.
     pub fn hash_of(self, name: &str) -> Option<Fingerprint> {
         Fingerprint::from_hex(name.as_bytes().get(..64)?)
             .filter(|hash| self.path(*hash).ends_with(name))
     }
 
-    /// From the log's folder.
+    /// Returns the attachment's path, relative to the log's directory.
     pub fn path(self, hash: Fingerprint) -> String {
         let extension = if self == Self::EventLog { "bin" } else { "json" };
         format!("{}/{}.{extension}", self.folder(), hash.hex())
@@ -70,7 +73,7 @@ impl Terms {
 }
 
 impl Sources {
-    /// A file that does not match its hash is as good as none.
+    /// Reads an attachment. A file that does not match its hash is treated as missing.
     pub fn attachment(
         &self,
         kind: Attachment,

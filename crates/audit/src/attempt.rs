@@ -1,4 +1,5 @@
-//! How far a join got, and what was known by then. The serialized form is stored.
+//! An [`Attempt`] records how far a join got and what was known at that point. Its serialized form
+//! is a stored format.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -15,7 +16,8 @@ use crate::Cloud;
 pub struct Attempt {
     pub source: SocketAddr,
     pub step: Step,
-    /// Whether the callback was answered. Until then, `instance` and `node` are only a claim.
+    /// This is true once the caller has answered the callback. Until then, `instance` and `node`
+    /// are only what the caller claims.
     pub proven: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance: Option<String>,
@@ -31,12 +33,13 @@ pub struct Attempt {
     pub group: Option<GroupName>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<SocketAddr>,
-    /// On the kOps listener: `unproven`, or what tied the caller to the machine.
+    /// For a request to the kOps listener, this is `unproven` or names what tied the caller to the
+    /// machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kops: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cloud: Option<Box<Cloud>>,
-    /// What the ledger held before.
+    /// This is what the ledger held for the machine before this join.
     #[serde(skip_serializing_if = "Prior::is_empty")]
     pub ledger: Prior,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -46,7 +49,7 @@ pub struct Attempt {
     pub checks: Checks,
 }
 
-/// The last step that began.
+/// The step of a join that was started last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
@@ -57,37 +60,37 @@ pub enum Step {
     Finish,
 }
 
-/// Each with the microseconds that it took.
+/// The checks that ran, each with its duration in microseconds.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Checks {
     pub passed: BTreeMap<Check, u64>,
-    /// At most one.
+    /// A join stops at its first failed check, so this has at most one entry.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub failed: BTreeMap<Check, u64>,
     #[serde(skip)]
     running: Option<(Check, Instant)>,
 }
 
-/// A quote that has passed, with enough to check it again. It is bound to a session that is over,
-/// so it opens nothing.
+/// A verified TPM quote, with enough data to verify it again. The quote is bound to a session that
+/// has ended, so nobody can reuse it to join.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TpmEvidence {
     pub endorsement_key: Fingerprint,
-    /// Like `reset_count`, only of a join that has passed.
+    /// `trust` and `reset_count` are present only if the join was admitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trust: Option<Trust>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reset_count: Option<u32>,
     pub holds_identity: bool,
-    /// Whether `pcrs` differ from those of the machine's last join.
+    /// This is true if `pcrs` differ from the values at the machine's previous join.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub boot_changed: bool,
-    /// Of the SHA-256 bank, in hex.
+    /// The PCR values come from the SHA-256 bank and are in hex.
     pub pcrs: BTreeMap<u8, String>,
-    /// The name under which it is stored.
+    /// The event log is stored as an attachment under this hash.
     pub event_log: Fingerprint,
-    /// Likewise, of the endorsement key and its certificates.
+    /// The endorsement key and its certificates are stored as an attachment under this hash.
     pub endorsement: Fingerprint,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub asked_the_cloud: bool,
@@ -121,14 +124,14 @@ impl Attempt {
         }
     }
 
-    /// Whether the claim is of a machine that the provider or the ledger has.
+    /// Returns whether the provider or the ledger knows the claimed machine.
     pub fn is_of_a_known_machine(&self) -> bool {
         !self.ledger.is_empty() || self.cloud.as_ref().is_some_and(|cloud| cloud.is_listed())
     }
 }
 
 impl Checks {
-    /// The one before it has passed.
+    /// Starts timing `check`, and marks the previous check as passed.
     pub fn begin(&mut self, check: Check) {
         self.pass();
         self.running = Some((check, Instant::now()));

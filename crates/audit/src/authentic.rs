@@ -1,7 +1,7 @@
-//! Reading the records of one chain that its key vouches for, to act on them.
+//! This module reads the correctly signed records of one chain, for callers that act on them.
 //!
-//! `verify` stops at a chain's first damage. This goes on past it, since each record has its own
-//! signature, and says which records it could not vouch for.
+//! `verify` stops at a chain's first damage. This reader continues, which is safe because each
+//! record has its own signature, and reports the records that it could not authenticate.
 
 use jiff::Timestamp;
 
@@ -21,11 +21,11 @@ pub struct SignedChain<'a> {
 pub struct Gap {
     pub first: u64,
     pub last: u64,
-    /// The time of the record that follows them, or else of the last of them.
+    /// This is the time of the record after the gap, or else of the last record in the gap.
     pub before: Timestamp,
 }
 
-/// Lines that follow each other by their hashes, so that the last one's signature covers them all.
+/// A series of lines linked by their hashes, so that the last line's signature covers them all.
 struct Run {
     first: u64,
     head: Head,
@@ -34,7 +34,8 @@ struct Run {
 }
 
 impl SignedChain<'_> {
-    /// Hands `take` each signed record past `after` that is of one of `events`.
+    /// Calls `take` on each correctly signed record that has a number above `after` and is one of
+    /// `events`. Returns the gaps.
     pub fn read(
         &self,
         after: u64,
@@ -47,7 +48,8 @@ impl SignedChain<'_> {
             let mut lines = Lines::new(file.open()?);
             while lines.advance().map_err(|cause| file.error(cause))? {
                 let bytes = lines.line();
-                // A line with no header shows as a missing number, and one with no end is torn.
+                // A line without a header is reported later, as a missing record number. A line
+                // without a newline was only partly written.
                 let header = Header::parse(bytes).filter(|_| bytes.ends_with(b"\n"));
                 let Some(header) = header.filter(|header| header.seq > after) else { continue };
                 let (seq, time) = (header.seq, header.time().unwrap_or_default());
@@ -90,7 +92,7 @@ impl SignedChain<'_> {
         (!is_signed).then_some(Gap { first: run.first, last: run.head.seq, before: run.time })
     }
 
-    /// Leaves out the files that end before the record after `seq`.
+    /// Returns the files from the one that holds record `seq + 1` onwards.
     fn files_after(&self, seq: u64) -> Result<&[Segment], Error> {
         for (index, file) in self.files.iter().enumerate().rev() {
             let mut lines = Lines::new(file.open()?);

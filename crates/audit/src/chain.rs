@@ -1,4 +1,4 @@
-//! Appending to one chain. After any failure or crash, its files hold a whole chain.
+//! This module appends to one chain. The chain's files stay valid after any failure or crash.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -15,15 +15,17 @@ use crate::line::{Header, Line, is_torn};
 use crate::segment::{Lines, Tail};
 use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, Stamp};
 
-/// Enough to recognise what a torn line was, and small even when every byte needs an escape.
+/// This is enough to recognise a partly written line, and stays small even if every byte needs
+/// escaping.
 const TORN_BYTES_KEPT: usize = 16 * 1024;
 
-/// Some hundred commands can still be recorded once the disk is full.
+/// This much disk space is reserved so that a few hundred commands can still be recorded once the
+/// disk is full.
 const RESERVED_FOR_COMMANDS: i64 = 256 * 1024;
-/// A command holds the lock for one write.
+/// Each command holds the lock for only one write, so a longer wait means that a command is stuck.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Where and how one state folder's chains are written.
+/// The location, key and settings with which one state directory's chains are written.
 #[derive(Clone)]
 pub struct Home {
     pub folder: PathBuf,
@@ -35,25 +37,26 @@ pub struct Home {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// `serve`, of which a second is an error.
+    /// `serve` writes this chain. A second `serve` in the same directory is an error.
     Verifier,
-    /// Short commands, which wait for each other.
+    /// Short-lived commands share this chain, and wait for each other.
     Admin,
 }
 
-/// The only writer of one chain, for as long as it lives.
+/// A `Chain` holds the chain's lock, so it is the only writer until it is dropped.
 pub struct Chain {
     home: Home,
     _lock: File,
-    /// The file that is written.
+    /// New records are appended to this file.
     segment: SegmentName,
     file: File,
-    /// How much of the file is known to be durable.
+    /// This many bytes of the file are known to be durable.
     len: u64,
     head: Head,
-    /// Of the last record.
+    /// This is the time of the last record.
     time: Option<Timestamp>,
-    /// Whether bytes that nobody was promised may lie past `len`.
+    /// This is true if the file may have bytes past `len`, from a write that was never
+    /// acknowledged.
     dirty: bool,
 }
 
@@ -69,10 +72,10 @@ impl Role {
         chain.split_once('.').is_some_and(|(role, _)| role == self.as_str())
     }
 
-    /// Keeps every other writer of this role out of the folder, for as long as the file is open.
+    /// Locks the directory against other writers of this role until the returned file is closed.
     pub fn lock(self, folder: &Path) -> Result<File, Error> {
         let path = folder.join(format!(".{}.lock", self.as_str()));
-        // Even a reader could hold it.
+        // The mode is 0600 because anyone who can read the file could hold the lock.
         let file = make_folder(folder).and_then(|()| open_or_create(&path, 0o600));
         let (file, start) = (file.map_err(Error::at(folder))?, Instant::now());
         loop {
@@ -96,7 +99,7 @@ impl Home {
         format!("{}.{}", role.as_str(), self.signer.public().id())
     }
 
-    /// Oldest first.
+    /// Returns the chain's files, oldest first.
     pub fn segments(&self, chain: &str) -> Result<Vec<SegmentName>, Error> {
         let mut found = Vec::new();
         for entry in self.folder.read_dir().map_err(Error::at(&self.folder))? {
@@ -111,7 +114,7 @@ impl Home {
         self.folder.join(segment.to_string())
     }
 
-    /// Makes sure of disk space for commands' records, as far as there is any.
+    /// Reserves disk space for the records that commands write, if the disk has any left.
     pub fn reserve(&self) -> Result<(), Error> {
         let _lock = Role::Admin.lock(&self.folder)?;
         let last = self.segments(&self.chain(Role::Admin))?.pop();
@@ -125,8 +128,8 @@ impl Home {
         self.folder.join(".admin.spare")
     }
 
-    /// Of a file's last record, which is believed only with our own signature on it: whatever is
-    /// signed after it would vouch for it.
+    /// Returns the head and time of a file's last record. The record must carry our own signature,
+    /// because the next record that we sign would make it look authentic.
     pub fn last_record(&self, segment: &SegmentName) -> Result<Option<(Head, Timestamp)>, Error> {
         let path = self.path(segment);
         let tail =
@@ -141,7 +144,7 @@ impl Home {
         (tail.end > 0).then(read).transpose().map_err(|damage| Error::Damaged { path, damage })
     }
 
-    /// Where a writer would go on from.
+    /// Returns the head and time of the chain's last record, from which a writer continues.
     pub fn end(&self, chain: &str) -> Result<Option<(Head, Timestamp)>, Error> {
         self.segments(chain)?
             .iter()
@@ -150,7 +153,8 @@ impl Home {
             .transpose()
     }
 
-    /// Whether a chain goes from `earlier` to `end`, as far as its files can still tell.
+    /// Returns whether the chain that ends at `end` passes through `earlier`. If the file that held
+    /// `earlier` has been removed, the answer is true.
     pub fn leads(&self, earlier: &Head, end: &Head) -> Result<bool, Error> {
         if earlier.seq >= end.seq {
             return Ok(earlier == end);
@@ -168,12 +172,12 @@ impl Home {
         Ok(true)
     }
 
-    /// Of a file's first record.
+    /// Returns the time of a file's first record.
     pub fn first_time(&self, segment: &SegmentName) -> Result<Option<Timestamp>, Error> {
         self.find(segment, |line| Header::parse(line)?.time())
     }
 
-    /// Calls `look` on each line of a file, until it has an answer.
+    /// Calls `look` on each line of a file, and returns the first `Some`.
     fn find<T>(
         &self,
         segment: &SegmentName,
@@ -216,7 +220,8 @@ impl Chain {
         self.append(&[(AuditId::fresh(), event)], Timestamp::now())
     }
 
-    /// Returns once all of the records are durable. After an error, none of them counts.
+    /// Returns once all of the records are durable. After an error, none of them is part of the
+    /// chain.
     pub fn append(&mut self, records: &[(AuditId, Event)], now: Timestamp) -> Result<(), Error> {
         if self.len >= self.home.segment_bytes {
             self.close_segment()?;
@@ -236,7 +241,7 @@ impl Chain {
         Ok(())
     }
 
-    /// Goes on in a new file, unless this one is empty.
+    /// Starts a new file, unless the current file is empty.
     pub fn close_segment(&mut self) -> Result<(), Error> {
         if self.len > 0 {
             self.settle().map_err(Error::at(&self.path()))?;
@@ -257,7 +262,7 @@ impl Chain {
         Ok(())
     }
 
-    /// The time of the first record that is in no closed file.
+    /// Returns the time of the first record in the open file.
     pub fn open_since(&self) -> Result<Option<Timestamp>, Error> {
         self.home.first_time(&self.segment)
     }
@@ -279,7 +284,9 @@ impl Chain {
         self.home.path(&self.segment)
     }
 
-    /// Writing to a file that was deleted, replaced or cut would succeed, and record nothing.
+    /// Checks that nothing else has changed the file, and truncates any unacknowledged bytes.
+    /// Without the check, a write to a deleted, replaced or truncated file would succeed and the
+    /// record would be lost.
     fn settle(&mut self) -> io::Result<()> {
         let (ours, named) = (self.file.metadata()?, self.path().metadata()?);
         let same_file = (ours.dev(), ours.ino()) == (named.dev(), named.ino());
@@ -297,8 +304,8 @@ impl Chain {
 
     fn write(&mut self, lines: &[u8]) -> io::Result<()> {
         let written = self.file.write_all_at(lines, self.len).and_then(|()| self.file.sync_data());
-        // After a failed fsync the kernel may call lost pages clean, so they are cut off, never
-        // synced again.
+        // After a failed fsync the kernel may mark lost pages as clean, so a second fsync could
+        // falsely succeed. The file is truncated instead.
         written.inspect_err(|_| {
             self.dirty = true;
             let _ = self.file.set_len(self.len);

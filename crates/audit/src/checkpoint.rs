@@ -1,4 +1,5 @@
-//! A signed head, for keeping away from the log. The serialized form is stored.
+//! A checkpoint is a signed head that is stored separately from the log. Its serialized form is a
+//! stored format.
 
 use jiff::Timestamp;
 use nodeproof_protocol::Bytes;
@@ -10,19 +11,21 @@ use crate::{Head, Home, PublicKey};
 pub struct Checkpoint {
     pub v: u32,
     pub head: Head,
-    /// How many of the chain's records are in the archive.
+    /// The archive has this many of the chain's records.
     pub archived: u64,
     pub replica: String,
     pub time: Timestamp,
     pub key: PublicKey,
     sig: Bytes,
-    /// By `audit retire`. It is not signed, and counts only in the ledger.
+    /// `audit retire` sets this flag. The signature does not cover it, so it is honoured only in
+    /// the ledger's checkpoints.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_retired: bool,
 }
 
 impl Checkpoint {
-    /// In an archive. Apart from the chains' files, as each of these has many versions.
+    /// An archive stores checkpoints in this directory. They are separate from the chains' files
+    /// because each checkpoint has many object versions.
     pub const FOLDER: &str = "checkpoints/";
 
     pub fn path(chain: &str) -> String {
@@ -44,13 +47,14 @@ impl Checkpoint {
         Self { sig: signer.sign(unsigned.message().as_bytes()), ..unsigned }
     }
 
-    /// Whether the key that it names owns its chain, and signed it. Whether to trust that key is the
-    /// reader's to say.
+    /// Returns whether the checkpoint is signed by `key` and its chain belongs to that key. The
+    /// caller must decide whether to trust the key.
     pub fn is_genuine(&self) -> bool {
         self.key.owns(&self.head.chain) && self.key.signed(self.message().as_bytes(), &self.sig.0)
     }
 
-    /// No JSON, so that it can never pass for a record.
+    /// Returns the text to sign. It is not JSON, so a checkpoint's signature can never be mistaken
+    /// for a record's.
     fn message(&self) -> String {
         let Self { v, head, archived, replica, time, .. } = self;
         format!("nodeproof checkpoint {v}\n{head}\n{archived}\n{}\n{replica}", time.as_second())

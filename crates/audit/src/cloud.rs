@@ -1,7 +1,7 @@
-//! What the provider said of a machine, as a record holds it. The serialized form is stored.
+//! [`Cloud`] is what the provider reported about a machine. Its serialized form is a stored format.
 //!
-//! People put secrets in tags and metadata. So one that no group asks about is kept only as a hash
-//! of its value, which is enough to try a later policy against.
+//! People put secrets in tags and metadata. So if no group has a condition on a tag, only a hash of
+//! its value is stored. That is enough to replay the join against a later policy.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,7 +11,8 @@ use nodeproof_decision::{Condition, Instance, Policy, Presence, State, Voucher};
 use nodeproof_protocol::{Claim, Fingerprint};
 use serde::{Deserialize, Serialize};
 
-/// AWS allows 50 tags. Some clouds allow hundreds, which any caller could have written again and again.
+/// AWS allows 50 tags, but some clouds allow hundreds. Without a limit, any caller could make the
+/// verifier write them all to the log repeatedly.
 const MAX_HASHED: usize = 64;
 const RUNNING: &str = "running";
 const NOT_LISTED: &str = "not_listed";
@@ -20,9 +21,9 @@ const GONE: &str = "gone";
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cloud {
-    /// `running`, `not_listed`, `gone`, or the provider's own word.
+    /// The state is `running`, `not_listed`, `gone`, or the provider's own name for another state.
     pub state: String,
-    /// Whose word the evidence was.
+    /// This is the kind of evidence that the caller presented.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub voucher: Option<Voucher>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,10 +42,10 @@ pub struct Cloud {
     pub facts: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub hashed: BTreeMap<String, String>,
-    /// Whether there were more to hash.
+    /// This is true if `hashed` omits tags because there were more than `MAX_HASHED`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_cut: bool,
-    /// Those that the provider failed to find out.
+    /// The provider failed to look up these facts.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unknown: Vec<String>,
 }
@@ -92,8 +93,9 @@ impl Cloud {
         self.state != NOT_LISTED
     }
 
-    /// The provider's answer again, as far as `wanted` asks about it. `then` is the policy of the day:
-    /// some facts cost a call, and were looked up only if that asked about them.
+    /// Rebuilds the provider's answer, with the facts that the policy `wanted` has conditions on.
+    /// `then` is the policy at the time of the join. It matters because some facts cost an extra
+    /// API call, and were looked up only if that policy used them.
     pub fn presence(&self, id: &Claim, wanted: &Policy, then: Option<&Policy>) -> Presence {
         let state = match self.state.as_str() {
             NOT_LISTED => return Presence::NotListed,
@@ -137,7 +139,7 @@ impl Cloud {
     }
 }
 
-/// Or a label, or an entry of metadata: `KIND:KEY`.
+/// Returns whether the fact is a tag, a label or a metadata entry. These have the form `KIND:KEY`.
 fn is_a_tag(fact: &str) -> bool {
     fact.contains(':')
 }

@@ -1,4 +1,4 @@
-//! What can be wrong with a log, and with reaching one.
+//! [`Damage`] describes what is wrong with a log's contents, and [`Error`] a failure to access it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -21,12 +21,12 @@ pub enum Error {
     Busy { path: PathBuf },
     #[error("{}: expected {wanted}", path.display())]
     Key { path: PathBuf, wanted: &'static str },
-    /// It may answer later.
+    /// The archive could not be read. A retry may succeed.
     #[error("{0}")]
     Archive(String),
 }
 
-/// Each reads as what is said of one record.
+/// Each message completes a sentence about one record, such as "line 7 was edited".
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Damage {
@@ -40,17 +40,19 @@ pub enum Damage {
         "has a CRLF or a byte order mark, so it was changed on its way; copy the file as binary"
     )]
     Reencoded,
-    #[error("is of another chain: files were joined or renamed, or this is a query's output")]
+    #[error(
+        "belongs to another chain: files were concatenated or renamed, or this is a query's output"
+    )]
     OtherChain,
-    #[error("is not as in {copy}, which is meant to be the same file")]
+    #[error("differs from {copy}, which should be a copy of the same file")]
     CopiesDiffer { copy: String },
-    #[error("comes after the head that was kept, at record {head}, so that proves nothing of it")]
+    #[error("comes after the saved head (record {head}), so that head cannot verify it")]
     HeadRemoved { head: u64 },
     #[error("has no signature")]
     Unsigned,
-    #[error("was forged: its hash fits, but this chain's key did not sign it")]
+    #[error("was forged: its hash matches, but this chain's key did not sign it")]
     Forged,
-    #[error("is signed by no key that was given: add its replica's audit.pub, or distrust it")]
+    #[error("is signed by an unknown key: add its replica's audit.pub, or do not trust it")]
     UnknownKey,
     #[error("is record {found}: records were removed, repeated or moved")]
     OutOfOrder { found: u64 },
@@ -58,15 +60,17 @@ pub enum Damage {
     BrokenLink,
     #[error("is record {found}, and retention did not remove those before it: a file is missing")]
     StartMissing { found: u64 },
-    #[error("breaks off, in a file that was closed: it was cut")]
+    #[error("is incomplete, although its file was closed: the file was truncated")]
     CutInside,
-    #[error("differs from the head that was kept: the chain was written anew up to here")]
+    #[error("differs from the saved head: the chain was rewritten up to here")]
     Rewritten,
-    #[error("is missing: the head that was kept is at record {head}")]
+    #[error("is missing: the saved head is at record {head}")]
     CutShort { head: u64 },
-    #[error("says that the chain had lost record {head}, which was kept as its head")]
+    #[error("says that the chain had lost record {head}, which was its saved head")]
     Lost { head: u64 },
-    #[error("says that the file ended in bytes which no crash could have left; it holds them")]
+    #[error(
+        "says that the file ended in bytes which no crash could have left; this record contains those bytes"
+    )]
     WrittenOver,
 }
 

@@ -1,4 +1,5 @@
-//! What a record can say. The serialized form is stored: add fields and events, change none.
+//! These are the events that a record can describe. The serialized form is a stored format: fields
+//! and events may be added, but not changed.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -13,19 +14,20 @@ use crate::{Attempt, Head};
 #[derive(Debug, Clone, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    /// A join passed every check, and the ledger is about to pin it or Kubernetes to sign for it.
-    /// `Joined` alone would not do: after a crash between the two, the retry looks like a renewal.
+    /// A join passed every check. Next, the machine is registered in the ledger or Kubernetes signs
+    /// its certificates. `Joined` alone is not enough: after a crash between the two records, the
+    /// retry would look like a renewal.
     Admitted {
         #[serde(flatten)]
         attempt: Attempt,
         first_join: bool,
-        /// The pinned TPM vouches for another identity key.
+        /// The machine's registered TPM attests a different identity key than before.
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         new_identity_key: bool,
-        /// The instance whose name this node takes over, and whose Node is removed.
+        /// This node takes over the name of this instance, whose Node object is removed.
         #[serde(skip_serializing_if = "Option::is_none")]
         replaces: Option<String>,
-        /// The certificate of the kubelet that is adopted.
+        /// This is the existing certificate of the kubelet that is being adopted.
         #[serde(skip_serializing_if = "Option::is_none")]
         adopts: Option<IssuedCertificate>,
     },
@@ -35,21 +37,22 @@ pub enum Event {
         attempt: Attempt,
         first_join: bool,
         certificates: Vec<IssuedCertificate>,
-        /// The public half of a bootstrap token.
+        /// This is the public part of the bootstrap token.
         #[serde(skip_serializing_if = "Option::is_none")]
         token_id: Option<String>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         findings: Vec<String>,
-        /// Absent for a kOps node.
+        /// This is absent for a kOps node.
         #[serde(skip_serializing_if = "Option::is_none")]
         pinned: Option<Pinned>,
     },
-    /// A stock kOps node was given its group's config, with any secret for pulling images.
+    /// A kOps node was given its group's config, including any image pull secret.
     Configured {
         #[serde(flatten)]
         attempt: Attempt,
     },
-    /// A stock kOps node that has credentials asked for its config, as at each boot, and was told to stop.
+    /// A kOps node that already has credentials asked for its config, as nodeup does at each boot,
+    /// and was told to stop.
     Rebooted {
         #[serde(flatten)]
         attempt: Attempt,
@@ -60,81 +63,89 @@ pub enum Event {
         reason: &'static str,
         detail: String,
     },
-    /// The caller left, or fell silent, in mid-join.
+    /// The caller disconnected or timed out during the join.
     Abandoned {
         #[serde(flatten)]
         attempt: Attempt,
     },
-    /// Stands for the refused and abandoned joins that were past the budget.
+    /// This counts the refused and abandoned joins that were over the rate limit for individual
+    /// records.
     Summary {
         since: Timestamp,
         count: u64,
         by_reason: BTreeMap<&'static str, u64>,
-        /// Of the first sources only, so the counts may add up to less.
+        /// Only the first sources seen are included, so these counts may add up to less than
+        /// `count`.
         by_source: BTreeMap<IpAddr, u64>,
-        /// Likewise, of the machines that a provider or the ledger knows.
+        /// Only the first machines seen are included, and only if a provider or the ledger knows
+        /// them.
         by_instance: BTreeMap<String, u64>,
     },
     /// A kubelet's own signing request is about to be approved.
     Approved(Signing),
-    /// Kubernetes signed such a request, and the certificate is about to be put on the allow-list.
+    /// Kubernetes signed a kubelet's own request, and the certificate is about to be added to the
+    /// allow list.
     Issued {
         #[serde(flatten)]
         signing: Signing,
         certificate: IssuedCertificate,
     },
-    /// A webhook or the approver said no, or would have.
+    /// A webhook or the CSR approver denied a request, or would have denied it if it were
+    /// enforcing.
     Denied {
         #[serde(flatten)]
         denied: Denied,
         count: u64,
     },
-    /// A Node's labels, annotations or taints are about to be changed. A key with no value is removed.
+    /// A Node's labels, annotations or taints are about to be changed. A key with no value is
+    /// removed.
     Published {
         node: NodeName,
         labels: BTreeMap<String, Option<String>>,
         annotations: BTreeMap<String, Option<String>>,
-        /// As kubectl takes them.
+        /// The taints are in kubectl's syntax.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         taints: Vec<String>,
-        /// If a command does it.
+        /// This is present if a command makes the change.
         #[serde(flatten)]
         by: Option<Operator>,
     },
-    /// The pin of an instance that is gone is about to be dropped.
+    /// The garbage collector is about to delete the registration of an instance that no longer
+    /// exists.
     Collected {
         instance: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         node: Option<NodeName>,
     },
-    /// A provider has stopped listing a machine, or lists it again, and the ledger is about to say so.
+    /// A provider no longer finds a machine, or reports it again, and the ledger is about to be
+    /// updated.
     ListingChanged {
-        /// `removed`, `held` or `returned`.
+        /// The action is `removed`, `held` or `returned`.
         action: &'static str,
         instance: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         node: Option<NodeName>,
     },
-    /// The embedded ledger is about to be given up for the one in the cluster.
+    /// The embedded ledger is about to be replaced by the ledger in the cluster.
     Migrated {
         #[serde(flatten)]
         by: Operator,
         records: usize,
     },
-    /// An empty ledger is about to be made, which has no pin and no revocation.
+    /// An empty ledger, with no registrations or revocations, is about to be created.
     LedgerCreated(Operator),
     /// The ledger has been brought up to date from the log, and from any backup.
     LedgerRestored {
-        /// Absent if a verifier did it by itself.
+        /// This is absent if a verifier restored the ledger automatically.
         #[serde(flatten)]
         by: Option<Operator>,
-        /// How many records it changed.
+        /// The restore changed this many ledger records.
         records: usize,
-        /// What the log lacked. The operator accepted that.
+        /// These parts of the log were missing, and the operator chose to restore without them.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         gaps: Vec<String>,
     },
-    /// Damage to a chain is about to stop counting.
+    /// A chain is about to be retired, so that damage to it no longer fails verification.
     ChainRetired {
         #[serde(flatten)]
         by: Operator,
@@ -142,7 +153,7 @@ pub enum Event {
         #[serde(skip_serializing_if = "Option::is_none")]
         note: Option<String>,
     },
-    /// A `nodes` command.
+    /// An operator ran an admin action with a `nodes` command.
     Operator {
         action: &'static str,
         #[serde(flatten)]
@@ -154,30 +165,32 @@ pub enum Event {
         note: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         endorsement_key: Option<Fingerprint>,
-        /// Where the inventory lists a machine that has never joined.
+        /// For a machine that has never joined, this is its address in the inventory.
         #[serde(skip_serializing_if = "Option::is_none")]
         address: Option<IpAddr>,
     },
     Started {
-        /// The hash of the config file.
+        /// This is the hash of the config file.
         config: Fingerprint,
-        /// Likewise, so that a change between two runs shows.
+        /// The inventory's hash reveals a change that was made while the verifier was stopped.
         #[serde(skip_serializing_if = "Option::is_none")]
         inventory: Option<Fingerprint>,
     },
     Stopped,
     InventoryLoaded {
         nodes: usize,
-        /// In words, of the first machines that differ.
+        /// This describes in words what changed, for at most the first 1,000 machines.
         changes: BTreeMap<NodeName, String>,
     },
     InventoryRejected {
         detail: String,
     },
-    /// A crash left part of a line, which nobody was ever told was stored. It is kept here.
+    /// The file ended in an incomplete line, which was never acknowledged as stored. This record
+    /// preserves its text.
     TornLine {
         text: String,
-        /// If not, it is no start of a line, and something else wrote it.
+        /// This is false if the text is not the start of a record, which means that something else
+        /// wrote it.
         by_a_crash: bool,
     },
     /// The files up to this record are about to be removed, as they are past their retention.
@@ -186,7 +199,8 @@ pub enum Event {
         files: usize,
         is_archived: bool,
     },
-    /// The ledger or the archive has a head that this chain does not lead on from, and is about to get another.
+    /// The ledger or the archive holds a head that this chain does not continue from. That head is
+    /// about to be replaced.
     HeadMismatch {
         head: Head,
     },
@@ -227,29 +241,30 @@ impl Event {
     ];
 }
 
-/// What a join left in the ledger, and the rest of its record does not tell. A restore needs it.
+/// The parts of a join's registration that the rest of the audit record does not contain. A restore
+/// of the ledger needs them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Pinned {
-    /// When the join was judged.
+    /// The verifier decided on the join at this time.
     pub at: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub join_by: Option<Timestamp>,
-    /// The earlier client certificate that the kubelet goes on with.
+    /// The kubelet continues to use this earlier client certificate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keeps: Option<Fingerprint>,
-    /// That certificate, if the ledger did not list it before.
+    /// This describes the certificate in `keeps`, if it was not on the allow list before.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub adopted: Option<IssuedCertificate>,
-    /// Those that the node asked for and may have.
+    /// These are the labels that the node requested and is allowed to have.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
 }
 
-/// Who ran a command.
+/// The person who ran a command.
 #[derive(Debug, Clone, Serialize)]
 pub struct Operator {
     pub user: String,
-    /// Whom the API server takes the command's kubeconfig for.
+    /// The API server authenticates the command's kubeconfig as this user.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kubernetes_user: Option<String>,
 }
@@ -260,7 +275,7 @@ pub struct Signing {
     pub request: String,
     pub user: String,
     pub node: NodeName,
-    /// Absent for the control plane, and for a node that is not adopted.
+    /// This is absent for a control plane node, and for a node that has not been adopted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance: Option<String>,
     pub usage: &'static str,
@@ -268,7 +283,7 @@ pub struct Signing {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
 pub struct Denied {
-    /// What was asked for: `request`, `node` or `certificate`.
+    /// This says what was denied: `request`, `node` or `certificate`.
     pub gate: &'static str,
     pub user: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -277,7 +292,8 @@ pub struct Denied {
     pub node: Option<NodeName>,
     pub reason: &'static str,
     pub detail: String,
-    /// False in `mode: audit`, and for a certificate that something else had approved.
+    /// This is false in `mode: audit`, and for a certificate that another approver had already
+    /// approved.
     pub enforced: bool,
 }
 

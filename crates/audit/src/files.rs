@@ -1,4 +1,5 @@
-//! Making files that outlast a crash, and that the verifier can open whoever made them.
+//! These helpers create files that survive a crash, and that the verifier can open no matter which
+//! user created them.
 
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
@@ -16,7 +17,8 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// For reading and writing. A new name is durable on return.
+/// Opens a file for reading and writing. If the file is new, its directory entry is durable on
+/// return.
 pub(crate) fn open_or_create(path: &Path, mode: u32) -> io::Result<File> {
     let mut options = no_links();
     options.write(true).mode(mode);
@@ -29,7 +31,8 @@ pub(crate) fn open_or_create(path: &Path, mode: u32) -> io::Result<File> {
     Ok(file)
 }
 
-/// Whoever can write the log's folder must not have us read or write a key through a link in it.
+/// Returns options that do not follow symlinks. Otherwise, someone who can write to the log's
+/// directory could make us read or overwrite a key.
 pub fn no_links() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.read(true).custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits());
@@ -43,7 +46,8 @@ pub fn preallocate(file: &File, bytes: i64) -> io::Result<()> {
     Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, end + bytes)?)
 }
 
-/// Readers see all of it or nothing. Unless it `replaces`, a file that exists is `AlreadyExists`.
+/// Writes a file atomically. If the file exists and `replaces` is false, this fails with
+/// `AlreadyExists`.
 pub fn write_whole(path: &Path, bytes: &[u8], mode: u32, replaces: bool) -> io::Result<()> {
     make_folder(parent(path))?;
     let mut draft = NamedTempFile::new_in(parent(path))?;
@@ -54,7 +58,8 @@ pub fn write_whole(path: &Path, bytes: &[u8], mode: u32, replaces: bool) -> io::
     File::open(parent(path))?.sync_all()
 }
 
-/// To the folder's owner, so that a command under sudo does not lock the verifier out.
+/// Gives the file to the directory's owner, so that a command run under sudo does not lock the
+/// verifier out.
 fn hand_over(file: File, path: &Path) -> File {
     if let Ok(folder) = parent(path).metadata() {
         let _only_root_may = fchown(&file, Some(folder.uid()), Some(folder.gid()));

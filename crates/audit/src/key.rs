@@ -1,4 +1,4 @@
-//! The Ed25519 key that signs one state folder's chains, and nothing else.
+//! Each state directory has an Ed25519 key, which is used only to sign its audit chains.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -10,19 +10,20 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::files::write_whole;
 
-/// What DER puts before the 32 bytes of each half (RFC 8410).
+/// In DER, these headers precede the 32 bytes of the private and the public key (RFC 8410).
 const PRIVATE_HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 const PUBLIC_HEADER: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
 pub struct Signer(Ed25519KeyPair);
 
-/// A SubjectPublicKeyInfo.
+/// An Ed25519 public key, encoded as a SubjectPublicKeyInfo.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Bytes")]
 pub struct PublicKey(Bytes);
 
 impl Signer {
-    /// Makes the key if there is none, and sees that the public half is in the file beside it.
+    /// Loads the key, creating it if it is missing, and makes sure that the `.pub` file next to it
+    /// contains the public key.
     pub fn open(path: &Path) -> Result<Self, Error> {
         if !path.try_exists().map_err(Error::at(path))? {
             let new = to_pem("PRIVATE KEY", &[PRIVATE_HEADER, &random::<32>()].concat());
@@ -39,7 +40,7 @@ impl Signer {
         let wanted = "an Ed25519 private key in PEM. Move this file away, and a new key is made";
         let signer = Self(pair.ok_or(Error::Key { path: path.into(), wanted })?);
 
-        // Earlier keys stay in it: their chains are still to be verified.
+        // Earlier keys stay in the `.pub` file, because their chains must still be verifiable.
         let public = Self::public_path(path);
         let mut keys = if public.exists() { PublicKey::read_all(&public)? } else { Vec::new() };
         if !keys.contains(&signer.public()) {
@@ -76,12 +77,13 @@ impl PublicKey {
         to_pem("PUBLIC KEY", &self.0.0)
     }
 
-    /// The end of its chains' names, so that no two replicas share a name.
+    /// Returns the suffix of this key's chain names, which keeps the names unique across replicas.
     pub fn id(&self) -> String {
         Fingerprint::of(&self.0.0).hex()[..12].into()
     }
 
-    /// No replica's key speaks for another's chain.
+    /// Returns whether `chain` is named after this key. One replica's key must not be accepted for
+    /// another replica's chain.
     pub fn owns(&self, chain: &str) -> bool {
         chain.rsplit_once('.').is_some_and(|(_, id)| id == self.id())
     }

@@ -1,9 +1,11 @@
-//! The audit log: JSON lines in which each record is signed, and holds the hash of the one before it.
+//! The audit log is a series of JSON lines. Each record is signed and contains the hash of the
+//! previous record.
 //!
-//! Each writer has a chain of its own, in numbered files. [`Log::append`] returns a [`Receipt`] only
-//! once the record is on disk. [`Sources`] reads chains back from folders and archives, and
-//! [`Sources::verify`] finds the first record that was edited, removed, moved or forged. Everything in
-//! [`answers`] is made from what it reads. `docs/audit.md` has the format and what it can prove.
+//! Each writer has its own chain, stored in numbered files. [`Log::append`] returns a [`Receipt`]
+//! only once the record is on disk. [`Sources`] reads chains back from directories and archives,
+//! and [`Sources::verify`] finds the first record that was edited, removed, moved or forged.
+//! [`answers`] builds queries, reports and exports from those records. `docs/audit.md` describes
+//! the format and what it can prove.
 
 pub mod answers;
 mod attachment;

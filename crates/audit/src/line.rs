@@ -1,5 +1,6 @@
-//! One line of the log. Its hash and its signature cover the bytes as written, so no re-encoding is
-//! ever trusted. The fields that hold the chain together have fixed places, at its two ends.
+//! This module writes and parses one line of the log. The hash and the signature cover the bytes as
+//! written, so verification never depends on re-encoding JSON. The fields that link the chain have
+//! fixed positions at the start and the end of the line.
 
 use std::borrow::Cow;
 use std::fmt::{self, Write};
@@ -14,16 +15,17 @@ use crate::{Damage, Event, PublicKey, Signer};
 
 pub const FORMAT_VERSION: u32 = 1;
 
-/// It bounds what a reader holds in memory. A writer shortens a record that would be longer.
+/// This limit bounds a reader's memory. A writer shortens any record that would be longer.
 pub(crate) const MAX_LINE_BYTES: usize = 1 << 20;
 
-/// Leaves space for the fields that every record has.
+/// This limit leaves space for the fields that every record has.
 const MAX_EVENT_BYTES: usize = MAX_LINE_BYTES - 16 * 1024;
 const PREV: &[u8] = br#","prev":"sha256:"#;
 const SIGNATURE: &[u8] = br#","sig":""#;
 const HASH: &[u8] = br#","hash":"sha256:"#;
 
-/// A position in a chain, written `CHAIN:SEQ:HEX`. It vouches for every record up to it.
+/// A position in a chain, written as `CHAIN:SEQ:HEX`. Its hash covers every record up to that
+/// position.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Head {
@@ -32,12 +34,12 @@ pub struct Head {
     pub hash: Fingerprint,
 }
 
-/// What each record says of its writer.
+/// The fields in every record that identify its writer.
 #[derive(Debug, Clone, Serialize)]
 pub struct Stamp {
     pub replica: String,
     pub version: &'static str,
-    /// The one in force. A command has none.
+    /// This is the hash of the policy in force. Records that commands write have none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Fingerprint>,
 }
@@ -53,13 +55,14 @@ struct Written<'a, E> {
     event: &'a E,
     #[serde(flatten)]
     stamp: &'a Stamp,
-    /// In a file's first record, so that it shows how old the files before it were.
+    /// Only a file's first record has the previous record's time. It shows how old the earlier
+    /// files were, even after they are removed.
     #[serde(skip_serializing_if = "Option::is_none")]
     prev_time: Option<Timestamp>,
     prev: Fingerprint,
 }
 
-/// Stands in for an event that is too long.
+/// A shortened replacement for an event that is too long.
 #[derive(Serialize)]
 struct Truncated {
     event: Value,
@@ -68,7 +71,7 @@ struct Truncated {
     fields: Map<String, Value>,
 }
 
-/// The start of a line, which says enough to sort and to skip it.
+/// The first fields of a line, which are enough to sort or skip the line without parsing the rest.
 pub(crate) struct Header<'a> {
     pub chain: &'a str,
     pub seq: u64,
@@ -86,12 +89,12 @@ pub(crate) struct Line<'a> {
 }
 
 impl Head {
-    /// Before the first record.
+    /// Returns the position before a chain's first record.
     pub(crate) fn start(chain: &str) -> Self {
         Self { chain: chain.to_owned(), seq: 0, hash: Fingerprint::of(chain.as_bytes()) }
     }
 
-    /// Adds the next line to `out`, and moves on to it.
+    /// Appends the next line to `out`, and advances this head to that line.
     pub(crate) fn write_next(
         &mut self,
         out: &mut Vec<u8>,
@@ -120,7 +123,8 @@ impl Head {
 }
 
 impl Truncated {
-    /// Shortens each text, list and map by as little as makes the whole fit.
+    /// Shortens every string, list and map, using the largest of a few limits at which the event
+    /// fits.
     fn of(event: &Event) -> Self {
         let whole = serde_json::to_value(event).expect("every event is a JSON object");
         let within = |most: usize| {
@@ -200,7 +204,7 @@ impl<'a> Line<'a> {
     }
 }
 
-/// Splits off a last field whose text has `length` bytes.
+/// Splits off the last field, which must start with `key` and have a value of `length` bytes.
 fn last_field<'a>(bytes: &'a [u8], key: &[u8], length: usize) -> Option<(&'a [u8], &'a [u8])> {
     let bytes = bytes.strip_suffix(b"\"")?;
     let (before, value) = bytes.split_at(bytes.len().checked_sub(length)?);
@@ -224,8 +228,8 @@ fn diagnose(line: &[u8]) -> Damage {
     }
 }
 
-/// Whether a crash can have left this after the last newline: the start of a line, and then perhaps
-/// the zeros of blocks that never reached the disk.
+/// Returns whether a crash could have left `rest` after the last newline. A crash leaves the start
+/// of a line, possibly followed by zeros from blocks that never reached the disk.
 pub(crate) fn is_torn(rest: &[u8]) -> bool {
     const START: &[u8] = br#"{"v":1,"chain":""#;
     let written = &rest[..rest.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)];
@@ -235,7 +239,8 @@ pub(crate) fn is_torn(rest: &[u8]) -> bool {
         && whole.is_none_or(|whole| written.len() <= whole)
 }
 
-/// The same JSON with nothing in it that a terminal acts on.
+/// Returns equivalent JSON in printable ASCII, so that it cannot send control sequences to a
+/// terminal.
 pub fn ascii(json: &str) -> Cow<'_, str> {
     if json.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')) {
         return json.into();
@@ -244,7 +249,7 @@ pub fn ascii(json: &str) -> Cow<'_, str> {
     for c in json.chars() {
         match c {
             ' '..='~' | '\n' => plain.push(c),
-            // Unescaped, these can only stand between values.
+            // In valid JSON, a raw tab or carriage return can only be whitespace between values.
             '\t' | '\r' => plain.push(' '),
             _ => c
                 .encode_utf16(&mut [0; 2])

@@ -1,4 +1,5 @@
-//! Group commit: records that wait at the same moment share one write and one fsync.
+//! The log uses group commit: records that are queued at the same time share one write and one
+//! fsync.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -8,7 +9,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{Chain, Event, Head};
 
-/// Callers past this many wait for room, which is the back-pressure.
+/// Once this many records are queued, further callers wait. That provides back-pressure.
 const QUEUE: usize = 1024;
 
 /// Proof that a record is on disk.
@@ -22,7 +23,7 @@ pub struct Failure {
     pub is_disk_full: bool,
 }
 
-/// A handle on the thread that writes one chain. The thread ends with the last handle.
+/// A handle to the thread that writes one chain. The thread ends when the last handle is dropped.
 #[derive(Clone)]
 pub struct Log {
     queue: mpsc::Sender<Job>,
@@ -31,7 +32,7 @@ pub struct Log {
 
 struct Shared {
     chain: Mutex<Chain>,
-    /// Apart from the chain, so that reading it never waits for the disk.
+    /// The status is outside the chain's mutex, so that reading it never waits for the disk.
     status: watch::Sender<Status>,
 }
 
@@ -70,17 +71,18 @@ impl Log {
         Ok(Receipt(id))
     }
 
-    /// Blocks, and holds up every record until `work` is done.
+    /// Runs `work` with the chain locked. This blocks, and no record is written until `work`
+    /// returns.
     pub fn with_chain<T>(&self, work: impl FnOnce(&mut Chain) -> T) -> T {
         self.shared.with_chain(work)
     }
 
-    /// The latest durable record.
+    /// Returns the position of the latest durable record.
     pub fn head(&self) -> Head {
         self.shared.status.borrow().head.clone()
     }
 
-    /// Why the latest write failed, if it did.
+    /// Returns the error of the latest write, if that write failed.
     pub fn failure(&self) -> Option<Failure> {
         self.shared.status.borrow().failure.clone()
     }
@@ -99,7 +101,7 @@ impl Shared {
             });
             self.status.send_modify(|status| status.failure = result.clone().err());
             for done in waiting {
-                // A caller that has left needs no answer.
+                // The send fails only if the caller has stopped waiting.
                 let _ = done.send(result.clone());
             }
         }

@@ -1,4 +1,5 @@
-//! Reading records: all chains at once, in the order of time, in bounded memory. Nothing is verified.
+//! This module reads the records of all chains, merged in time order and in bounded memory. It does
+//! not verify them.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -13,7 +14,7 @@ use crate::line::{Header, MAX_LINE_BYTES};
 use crate::segment::{Lines, Tail};
 use crate::{Error, Head, Progress, Segment, Sources};
 
-/// How far each chain has been read. The serialized form is stored.
+/// The position up to which each chain has been read. The serialized form is a stored format.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor(BTreeMap<String, Position>);
 
@@ -23,24 +24,27 @@ struct Position {
     offset: u64,
 }
 
-/// What can be told of a line without parsing it. It lets more through than a filter wants, never less.
+/// A cheap filter that runs on a line before its JSON is parsed. It may pass lines that the full
+/// filter rejects, but never rejects a line that the full filter matches.
 #[derive(Default, Clone)]
 pub struct Sieve {
-    /// A line must hold each.
+    /// A line must contain all of these strings.
     texts: Vec<Finder<'static>>,
-    /// Any, if empty.
+    /// An empty list matches every event.
     pub events: Vec<String>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
-    /// Of a chain that is being written: a line past it may yet be taken back.
+    /// This is the last durable record of a chain that is being written. Later lines are not read,
+    /// because a failed write may still remove them.
     pub durable: Option<Head>,
 }
 
-/// The lines of one chain.
+/// A reader for the lines of one chain.
 struct Stream<'a> {
     files: std::vec::IntoIter<Segment>,
     open: Option<(Segment, Lines)>,
-    /// Before the line that is on offer.
+    /// This points to the start of the line that `next` has found but the caller has not yet
+    /// consumed.
     position: &'a mut Position,
     unreadable: u64,
 }
@@ -68,8 +72,8 @@ impl Sieve {
 }
 
 impl Sources {
-    /// Hands `take` each line past the cursor, until it has had enough. Returns the number of lines
-    /// that are no records.
+    /// Calls `take` on each line after the cursor, until `take` breaks. Returns the number of lines
+    /// that are not valid records.
     pub fn read(
         &self,
         cursor: &mut Cursor,
@@ -100,7 +104,7 @@ impl Sources {
         Ok(streams.iter().map(|stream| stream.unreadable).sum())
     }
 
-    /// Past all that is written now.
+    /// Returns a cursor at the current end of every chain.
     pub fn end(&self) -> Result<Cursor, Error> {
         let mut cursor = Cursor::default();
         for (chain, last) in
@@ -114,7 +118,7 @@ impl Sources {
 }
 
 impl Stream<'_> {
-    /// Moves to the next line that passes, and returns its time.
+    /// Advances to the next line that passes `sieve`, and returns its time.
     fn next(&mut self, sieve: &Sieve, progress: Progress) -> Result<Option<Timestamp>, Error> {
         loop {
             let Some((file, lines)) = &mut self.open else {
@@ -124,7 +128,7 @@ impl Stream<'_> {
             };
             let has_line = lines.advance().map_err(|cause| file.error(cause))?;
             let line = lines.line();
-            // The start of a line that is being written is left for the next time.
+            // An incomplete line may still be being written, so it is left for the next read.
             if !has_line || !line.ends_with(b"\n") && line.len() < MAX_LINE_BYTES {
                 progress(file.listed.size);
                 self.open = None;
@@ -149,7 +153,7 @@ impl Stream<'_> {
         }
     }
 
-    /// Opens a file, unless it has nothing new to give.
+    /// Opens a file, unless it was already read or is older than the requested time range.
     fn enter(&mut self, file: Segment, sieve: &Sieve, progress: Progress) -> Result<(), Error> {
         let Segment { number, listed, .. } = &file;
         if *number > self.position.segment {
@@ -162,7 +166,9 @@ impl Stream<'_> {
             return Ok(());
         }
         let mut opened = file.open()?;
-        // A write that failed is cut off, and others take its place. Better twice than never.
+        // A failed write is truncated and overwritten, so the cursor may now point into the middle
+        // of a line. The file is then read from the start, because repeating records is better than
+        // missing them.
         let mut before = [0];
         let is_at_a_line = self.position.offset.checked_sub(1).is_some_and(|at| {
             opened.seek(SeekFrom::Start(at)).and_then(|_| opened.read_exact(&mut before)).is_ok()

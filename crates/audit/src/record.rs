@@ -1,4 +1,5 @@
-//! A record of any event, as it is read back. Events and fields of later releases pass through.
+//! [`Record`] is a record of any event, as it is read back. It tolerates events and fields that
+//! later releases add.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -10,7 +11,7 @@ use serde::Deserialize;
 
 use crate::{Checks, Cloud, Head, IssuedCertificate, Pinned, TpmEvidence};
 
-/// [`Event`](crate::Event) says what each field means. Every text in it may be an attacker's.
+/// [`Event`](crate::Event) documents the fields. An attacker may control any of the strings.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Record {
@@ -84,18 +85,19 @@ impl Record {
         serde_json::from_str(str::from_utf8(line).ok()?).ok()
     }
 
-    /// The node's name; or, while that is not known, the instance that was claimed.
+    /// Returns the node's name, or the claimed instance if the name is not known.
     pub fn subject(&self) -> Option<&str> {
         let pinned = self.ledger.name.as_ref().map(|name| name.as_str());
         self.node.as_deref().or(pinned).or(self.instance.as_deref())
     }
 
-    /// Those that it issues or adopts.
+    /// Returns the certificates that this record issues or adopts.
     pub fn all_certificates(&self) -> impl Iterator<Item = &IssuedCertificate> {
         self.certificates.iter().chain(&self.certificate).chain(&self.adopts)
     }
 
-    /// The strongest thing that tied the caller to its machine, in the words of the Node's label.
+    /// Returns the strongest evidence that tied the caller to its machine, as the Node's label
+    /// names it.
     pub fn attestation(&self) -> &'static str {
         let trust = self.tpm.as_ref().and_then(|tpm| tpm.trust);
         let voucher = self.cloud.as_ref().and_then(|cloud| cloud.voucher.as_ref());

@@ -1,5 +1,6 @@
-//! Removing old files, so that the rest still verifies and no other removal passes for this one. Only
-//! the record takes the chain, so that a long backlog holds up no join.
+//! Retention removes old files and records that it did, so that the remaining chain still verifies
+//! and any other removal is detected. The chain is locked only to write that record, so a long
+//! backlog does not delay joins.
 
 use std::time::Duration;
 
@@ -7,12 +8,14 @@ use jiff::Timestamp;
 
 use crate::{Error, Event, Home};
 
-/// A file that is dated this far ahead was written under a wrong clock. It goes with the next one.
+/// A file dated this far in the future was written with a wrong clock. It is removed when a later
+/// file expires.
 const FUTURE: Duration = Duration::from_secs(86_400);
 
 impl Home {
-    /// Removes the closed files whose records are all older than `retention`. With an archive, only
-    /// those among the `archived` records that it has. `record` appends to that chain.
+    /// Removes the closed files whose records are all older than `retention`, and returns their
+    /// count. If there is an archive, only files within the first `archived` records are removed.
+    /// `record` must append to `chain`.
     pub fn prune(
         &self,
         chain: &str,
@@ -23,7 +26,8 @@ impl Home {
         let (mut closed, mut files, mut through) = (self.segments(chain)?, 0, None);
         closed.pop();
         for (segment, count) in closed.iter().zip(1..) {
-            // By the signed time: a file's own is anybody's to set.
+            // The age comes from the signed record, because anyone can change a file's modification
+            // time.
             let Some((head, last)) = self.last_record(segment)? else { break };
             // The clock may have been set back while the file was open.
             let time = last.max(self.first_time(segment)?.unwrap_or(last));
@@ -41,8 +45,8 @@ impl Home {
             let mut paths = closed[..files].iter().map(|segment| self.path(segment));
             paths.try_for_each(|path| std::fs::remove_file(&path).map_err(Error::at(&path)))
         };
-        // The record first, so that a crash leaves too many files and never too few; unless only
-        // their going makes room for it.
+        // The record is written first, so that a crash leaves too many files rather than too few.
+        // If the disk is full, the files are removed first to make space for the record.
         match record(event.clone()) {
             Err(error) if error.is_disk_full() => remove().and_then(|()| record(event))?,
             recorded => recorded.and_then(|()| remove())?,

@@ -1,4 +1,5 @@
-//! One file of a chain: its name, its lines, and its end. A file is closed once a later one exists.
+//! A segment is one file of a chain. This module names segments and reads their lines. A segment is
+//! closed once a later one exists.
 
 use std::fmt;
 use std::fs::File;
@@ -8,7 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::line::MAX_LINE_BYTES;
 
-/// `CHAIN-NNNNNN.jsonl`.
+/// A segment's file name, which has the form `CHAIN-NNNNNN.jsonl`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SegmentName {
     pub chain: String,
@@ -31,7 +32,7 @@ impl fmt::Display for SegmentName {
     }
 }
 
-/// Lends out a file's lines with no copy, in bounded memory.
+/// Reads a file line by line in bounded memory, without copying each line.
 pub(crate) struct Lines {
     file: File,
     buffer: Vec<u8>,
@@ -40,14 +41,15 @@ pub(crate) struct Lines {
 }
 
 impl Lines {
-    /// Small, since a reader holds one for each chain.
+    /// The buffer starts small because a reader holds one for each chain.
     const BLOCK: usize = 64 * 1024;
 
     pub fn new(file: File) -> Self {
         Self { file, buffer: vec![0; Self::BLOCK], line: 0..0, filled: 0 }
     }
 
-    /// Moves on, unless the file has ended. The last line, and one that is too long, has no newline.
+    /// Advances to the next line, and returns false at the end of the file. The line lacks its
+    /// newline if the file ends without one or the line is too long.
     pub fn advance(&mut self) -> io::Result<bool> {
         let mut start = self.line.end;
         loop {
@@ -75,9 +77,9 @@ impl Lines {
     }
 }
 
-/// The end of a file: its last whole line, and whatever follows that.
+/// A file's last complete line, and any bytes that follow it.
 pub(crate) struct Tail {
-    /// Where `rest` starts.
+    /// `rest` starts at this offset in the file.
     pub end: u64,
     pub last_line: Vec<u8>,
     pub rest: Vec<u8>,

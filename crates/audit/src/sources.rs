@@ -1,4 +1,4 @@
-//! The places that a log is read from, seen as one.
+//! [`Sources`] presents several directories and archives as one log.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -13,15 +13,15 @@ use crate::line::Header;
 use crate::segment::Lines;
 use crate::{Checkpoint, Error, SegmentName};
 
-/// Is told of each further count of bytes that is done.
+/// A callback that receives the number of bytes processed since its previous call.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
 
-/// A folder, or an archive. Its calls block.
+/// A directory or an archive that holds log files. Its methods block.
 pub trait Store: Send + Sync {
-    /// Where a file of that name is, for people.
+    /// Returns the file's path or URL, for use in messages.
     fn locate(&self, name: &str) -> String;
 
-    /// The files directly in `folder`, which is empty or ends in a slash.
+    /// Lists the files directly in `folder`, which must be empty or end in a slash.
     fn list(&self, folder: &str) -> Result<Vec<Listed>, Error>;
 
     fn open(&self, name: &str) -> Result<Option<File>, Error>;
@@ -31,11 +31,12 @@ pub trait Store: Send + Sync {
 pub struct Listed {
     pub name: String,
     pub size: u64,
-    /// If the store, and no writer, sets it. No record in the file is later.
+    /// The store sets this time itself, so that no writer can fake it; otherwise it is `None`. No
+    /// record in the file is later.
     pub stored_at: Option<Timestamp>,
 }
 
-/// A folder on this host, or one file in it.
+/// A directory on this host, or one file in it.
 pub struct Folder {
     folder: PathBuf,
     only: Option<String>,
@@ -49,7 +50,7 @@ pub struct Segment {
     pub number: u64,
     pub listed: Listed,
     store: Arc<dyn Store>,
-    /// Other copies of it, which are not read.
+    /// These other copies of the file are only compared with it. Records are not read from them.
     pub(crate) twins: Vec<Segment>,
 }
 
@@ -109,8 +110,8 @@ impl Sources {
         Self(vec![Arc::new(Folder::at(path))])
     }
 
-    /// Each chain's files, in order. Of two copies of one, that with its own name counts, then the
-    /// longer, and then the first.
+    /// Returns each chain's files in order. Among copies of one file, it prefers a copy that has
+    /// the original name, then the longest, then the first found.
     pub fn chains(&self) -> Result<BTreeMap<String, Vec<Segment>>, Error> {
         let mut found = BTreeMap::<SegmentName, Vec<(bool, Segment)>>::new();
         for store in &self.0 {
@@ -139,7 +140,8 @@ impl Sources {
         Ok(chains)
     }
 
-    /// Files that look like a chain's and cannot be read as they are, as after gzip or logrotate.
+    /// Returns the files that seem to belong to a chain but cannot be read, for example because
+    /// gzip or logrotate renamed them.
     pub fn strays(&self) -> Result<Vec<String>, Error> {
         let mut places = Vec::new();
         for store in &self.0 {
@@ -164,7 +166,8 @@ impl Sources {
         Ok(self.chains()?.values().flatten().map(|segment| segment.listed.size).sum())
     }
 
-    /// Each with its place, or `None` if it is none.
+    /// Returns the location of each checkpoint file, with `None` if the file is not a valid
+    /// checkpoint.
     pub fn checkpoints(&self) -> Result<Vec<(String, Option<Checkpoint>)>, Error> {
         let mut found = Vec::new();
         for store in &self.0 {
@@ -191,7 +194,7 @@ impl Segment {
         Error::Io { path: self.place().into(), cause }
     }
 
-    /// A copy under another name is taken for its chain's first file.
+    /// Reads the chain's name from a renamed file, and assumes that it is that chain's first file.
     fn name_by_content(&self) -> Result<SegmentName, Error> {
         let mut lines = Lines::new(self.open()?);
         lines.advance().map_err(|cause| self.error(cause))?;

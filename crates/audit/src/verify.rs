@@ -1,8 +1,9 @@
-//! Checking a log. With a head that was kept elsewhere, this also finds a chain that was cut short,
-//! deleted, or written anew with its own key.
+//! This module verifies a log. Given a head that was saved elsewhere, it also detects a chain that
+//! was truncated, deleted, or rewritten with its own key.
 //!
-//! A signature covers the hash of the record before it, and so all that came before. One for each
-//! file is checked; the others only if that fails, to find the first forgery.
+//! A signature covers the hash of the previous record, and therefore all earlier records. So only
+//! the last signature in each file is checked. If that fails, the others are checked to find the
+//! first forged record.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,55 +16,58 @@ use crate::line::{Line, MAX_LINE_BYTES, is_torn};
 use crate::segment::Lines;
 use crate::{Damage, Error, Head, Progress, PublicKey, Segment, Sources};
 
-/// More would only queue for the disk, and each holds a file from an archive.
+/// More threads would only wait for the disk, and each one holds a file downloaded from an archive.
 const MAX_THREADS: usize = 4;
 
-/// What is known of a log from outside it.
+/// The keys and heads, obtained from outside the log, against which the log is verified.
 #[derive(Default)]
 pub struct Trust {
     pub keys: Vec<PublicKey>,
     pub heads: Vec<Expected>,
-    /// For an archive, which must keep what it was given: the time before which it need not.
+    /// An archive must still have every record written since this time. This is `None` for a
+    /// directory.
     pub kept_since: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Expected {
-    /// If the chain gets that far, it must go through here.
+    /// If the chain has a record with this number, its hash must match.
     pub head: Head,
-    /// How far it must get.
+    /// The chain must have at least this many records.
     pub reaches: u64,
 }
 
 #[derive(Debug, Serialize)]
 pub struct ChainReport {
-    /// The file that has the damage, or else the last.
+    /// This is the damaged file, or the last file if there is no damage.
     pub file: String,
-    /// The line of that file that has the damage.
+    /// This is the number of the damaged line in `file`.
     pub line: u64,
-    /// The number of the first record that is at hand.
+    /// This is the number of the first record that is available.
     pub first: u64,
-    /// The last good record.
+    /// This is the last valid record.
     pub head: Head,
-    /// How many good records there are of each event.
+    /// This counts the valid records of each event type.
     pub events: BTreeMap<String, u64>,
-    /// What is wrong with the record after `head`.
+    /// This says what is wrong with the record after `head`.
     pub damage: Option<Damage>,
-    /// Whether the chain ends in part of a line, as after a crash or during a write.
+    /// This is true if the chain ends in an incomplete line, as after a crash or during a write.
     pub torn_tail: bool,
 }
 
-/// The good records at the start of one file.
+/// The valid records at the start of one file.
 #[derive(Default)]
 struct Run {
     first: Option<First>,
     last: Option<(u64, Fingerprint)>,
     lines: u64,
     events: BTreeMap<String, u64>,
-    /// How far retention has removed records: in all, and of those that no archive got.
+    /// These are the numbers of the last record that retention removed, and of the last record that
+    /// it removed without archiving.
     pruned: (u64, u64),
     damage: Option<Damage>,
-    /// The first line that owns up to damage, or differs in another copy. The chain holds all the same.
+    /// This is the first line that itself reports earlier damage, or that differs in another copy
+    /// of the file. The hash chain is still valid at that line.
     confession: Option<(u64, Damage)>,
     is_torn: bool,
 }
@@ -80,7 +84,7 @@ struct Opening {
     prev_time: Timestamp,
 }
 
-/// The records that bear on the verdict.
+/// The events that affect the result of verification.
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 enum Note {
@@ -90,7 +94,7 @@ enum Note {
 }
 
 impl Sources {
-    /// One report for each chain that is here, and for each that should be.
+    /// Returns a report for each chain that is present, and for each that `trust` says should be.
     pub fn verify(&self, trust: &Trust, progress: Progress) -> Result<Vec<ChainReport>, Error> {
         let mut chains = self.chains()?;
         for Expected { head, .. } in trust.heads.iter().filter(|expected| expected.reaches > 0) {
@@ -163,7 +167,8 @@ fn check_file(
     Ok(run)
 }
 
-/// An older copy of a file that was still being written is the start of it.
+/// Returns the first line at which the other copy differs. A copy that is a prefix of `file` does
+/// not differ: it was taken while the file was still being written.
 fn first_difference(file: &Segment, twin: &Segment) -> Result<Option<u64>, Error> {
     let (mut ours, mut theirs, mut line) = (Lines::new(file.open()?), Lines::new(twin.open()?), 0);
     while theirs.advance().map_err(|cause| twin.error(cause))? {
@@ -178,7 +183,7 @@ fn first_difference(file: &Segment, twin: &Segment) -> Result<Option<u64>, Error
 }
 
 impl Run {
-    /// With its last line.
+    /// Reads a file up to its first damage, and also returns the last valid line.
     fn read(
         chain: &str,
         file: &Segment,
@@ -265,7 +270,8 @@ impl ChainReport {
             torn_tail: false,
         };
         let start = runs.iter().find(|(file, _)| file.listed.size > 0);
-        // Retention removes whole files, so nothing can explain a late start of the first.
+        // Retention removes only whole files, so it cannot explain records that are missing from
+        // the start of file 1.
         let is_first_file = start.is_some_and(|(file, _)| file.number == 1);
         let start = start.and_then(|(file, run)| Some((file.place(), run.first?)));
         let mut missing_start = None;
@@ -288,7 +294,8 @@ impl ChainReport {
         });
 
         report.damage = report.follow(runs).and_then(|()| report.check_reaches(trust)).err();
-        // Other damage comes first: it can hide the record that would explain the start.
+        // Other damage is reported first, because it can hide the `pruned` record that would
+        // explain the missing start.
         let comes_first = report.damage.is_none() || is_first_file && missing_start.is_some();
         if let Some((file, line, damage)) = missing_start.or(confession).filter(|_| comes_first) {
             (report.file, report.line, report.damage) = (file, line, Some(damage));
@@ -316,7 +323,9 @@ impl ChainReport {
         Ok(())
     }
 
-    /// Whoever has the key can say that retention removed all up to a head, and make up the rest.
+    /// Checks that the remaining records still connect to the saved heads. Otherwise, someone with
+    /// the key could claim that retention removed everything up to a saved head, and forge the
+    /// rest.
     fn check_starts_in_time(&self, trust: &Trust) -> Result<(), Damage> {
         for Expected { head, reaches } in
             trust.heads.iter().filter(|kept| kept.head.chain == self.head.chain)

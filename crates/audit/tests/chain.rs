@@ -24,7 +24,7 @@ fn at(second: usize) -> Timestamp {
     Timestamp::from_second(second as i64).unwrap()
 }
 
-/// As someone would who can write the files, and has no key.
+/// Recomputes the hashes, as an attacker would who can write the files but lacks the key.
 fn rehash(lines: &mut [String]) {
     let mut previous: Option<String> = None;
     for line in lines {
@@ -95,7 +95,7 @@ impl Folder {
         Sources::folder(&self.home.folder).verify(trust, &drop).unwrap().pop().unwrap()
     }
 
-    /// The number of the last good record, and the damage.
+    /// Returns the number of the last valid record, and any damage.
     fn verify(&self, heads: &[Head]) -> (u64, Option<Damage>) {
         let report = self.report(&self.trust(heads));
         (report.head.seq, report.damage)
@@ -425,7 +425,7 @@ fn chains_are_read_in_the_order_of_time_and_a_cursor_misses_and_repeats_nothing(
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-    /// Only a cut of the chain's very end needs the head.
+    /// A saved head is needed only to detect truncation at the very end of the chain.
     #[test]
     fn every_edit_deletion_swap_cut_and_forgery_is_found_where_it_is(
         file in 1..=3usize, other in 1..=3usize, at: Index, to: Index, flip in 1..=255u8, kind in 0..11,

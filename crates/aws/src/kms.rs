@@ -1,4 +1,4 @@
-//! A CA key in AWS KMS. It needs only `kms:Sign`.
+//! Signs with a CA key in AWS KMS. The only permission needed is `kms:Sign`.
 
 use aws_sdk_kms::primitives::Blob;
 use aws_sdk_kms::types::MessageType;
@@ -17,7 +17,8 @@ impl Kms {
         Self { client, key: key.into() }
     }
 
-    /// `algorithm` is in KMS's words. KMS hashes the message, which may have up to 4,096 bytes.
+    /// Signs `message` with `algorithm`, which is a KMS algorithm name. KMS hashes the message,
+    /// which may have up to 4,096 bytes.
     pub async fn sign(&self, algorithm: &str, message: &[u8]) -> Result<Vec<u8>, String> {
         let call = self.client.sign().key_id(&self.key).signing_algorithm(algorithm.into());
         let reply = call.message_type(MessageType::Raw).message(Blob::new(message)).send().await;

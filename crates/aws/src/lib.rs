@@ -1,5 +1,6 @@
-//! The verifier's calls to AWS with its own credentials. This is the only crate that names the
-//! SDK, and it only translates: every rule about instances is in `nodeproof-clouds`.
+//! Makes the verifier's calls to AWS, with the verifier's own credentials. This is the only crate
+//! that uses the SDK, and it only converts types: every rule about instances is in
+//! `nodeproof-clouds`.
 #![cfg(feature = "sdk")]
 
 mod kms;
@@ -33,8 +34,9 @@ pub struct Sdk {
 }
 
 impl Sdk {
-    /// Credentials come from the SDK's usual chain, when they are first needed. With the SDK set to
-    /// FIPS or dual-stack endpoints, the scope gets that host of STS.
+    /// Creates the clients. Credentials come from the SDK's default chain when they are first
+    /// needed. If the SDK is set to use FIPS or dual-stack endpoints and the config gives no STS
+    /// endpoint, this also points `scope` at the matching STS endpoint.
     pub async fn new(scope: &mut Scope) -> Self {
         let mut base = base_config(scope.region.as_str()).await;
         if !scope.access.has_sts_endpoint
@@ -64,7 +66,7 @@ impl Sdk {
     }
 }
 
-/// The SDK's usual chain.
+/// Returns the SDK's default credentials provider chain.
 pub async fn credentials(region: &str) -> Option<SharedCredentialsProvider> {
     base_config(region).await.credentials_provider()
 }
@@ -73,7 +75,8 @@ async fn base_config(region: &str) -> SdkConfig {
     let for_credentials = aws_config::from_env()
         .region(Region::new(region.to_owned()))
         .http_client(http_client(proxy_for_tls_only()))
-        // The batcher paces and the agent retries; retries here would break the ceiling.
+        // The coalescer limits the call rate and the agent retries. Retries in the SDK would exceed
+        // that rate limit.
         .retry_config(RetryConfig::disabled())
         .timeout_config(TimeoutConfig::builder().operation_timeout(Duration::from_secs(8)).build())
         .load()
@@ -81,11 +84,11 @@ async fn base_config(region: &str) -> SdkConfig {
     for_credentials.into_builder().http_client(http_client(ProxyConfig::from_env())).build()
 }
 
-/// The instance's and the container's credentials come in plain HTTP. A proxy would see them, or
-/// answer with those of its own machine.
+/// Returns the proxy settings for fetching credentials. Instance and container credentials come
+/// over plain HTTP, so a proxy would see them, or would answer with its own machine's credentials.
 fn proxy_for_tls_only() -> ProxyConfig {
     let read = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_lowercase()));
-    // Other programs take an address with no scheme for HTTP.
+    // Like other programs, this treats a proxy address with no scheme as HTTP.
     let with_scheme = |url: String| if url.contains("://") { url } else { format!("http://{url}") };
     match read("HTTPS_PROXY")
         .or_else(|_| read("ALL_PROXY"))
@@ -106,7 +109,7 @@ async fn special_sts_endpoint(base: &SdkConfig, region: &str) -> Option<Url> {
 
 fn at(base: &SdkConfig, endpoint: Option<&impl AsRef<str>>) -> SdkConfig {
     match endpoint {
-        // The SDK refuses these two flags beside a URL.
+        // The SDK refuses the FIPS and dual-stack flags together with a custom URL.
         Some(url) => base
             .to_builder()
             .endpoint_url(url.as_ref())
@@ -129,7 +132,7 @@ fn http_client(proxy: ProxyConfig) -> SharedHttpClient {
 #[async_trait]
 impl Ec2 for Sdk {
     async fn describe(&self, ids: &[String], token: Option<String>) -> Result<Ec2Page, CallError> {
-        // By filter, not by ID list: one unknown ID would fail the whole call.
+        // This uses a filter because, with a list of IDs, one unknown ID would fail the whole call.
         let filter = Filter::builder().name("instance-id").set_values(Some(ids.to_vec())).build();
         let call = self.ec2.describe_instances().filters(filter).max_results(1000);
         let reply = call.set_next_token(token).send().await;
@@ -159,7 +162,7 @@ impl Ec2 for Sdk {
         key_type: &str,
     ) -> Result<Option<Vec<u8>>, CallError> {
         let call = self.ec2.get_instance_tpm_ek_pub().instance_id(id).key_type(key_type.into());
-        // No error is taken for "it has none": AWS documents no code for that.
+        // No error is treated as "the instance has no TPM", because AWS documents no code for that.
         let reply = call.key_format(EkPubKeyFormat::Der).send().await;
         let reply = reply.map_err(|error| failure("ec2:GetInstanceTpmEkPub", &error))?;
         let decode = |text: &str| {

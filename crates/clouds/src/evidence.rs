@@ -1,4 +1,4 @@
-//! What the agent asks of every cloud in the registry.
+//! The interface that the agent uses for every cloud in the registry.
 
 use std::net::SocketAddr;
 
@@ -12,11 +12,11 @@ use crate::registry::HOSTS;
 pub trait Host: Sync {
     fn name(&self) -> &'static str;
 
-    /// Fields of `/sys/class/dmi/id`, with their values. Any one of them gives the cloud away.
-    /// A `*` at the end of a value stands for any rest.
+    /// Returns fields of `/sys/class/dmi/id` with their values. Any one match identifies the cloud.
+    /// A `*` at the end of a value matches any suffix.
     fn firmware(&self) -> &'static [(&'static str, &'static str)];
 
-    /// Of its metadata service.
+    /// Returns the addresses of the cloud's metadata service.
     fn endpoints(&self) -> &'static [SocketAddr] {
         &[LINK_LOCAL]
     }
@@ -32,7 +32,8 @@ pub fn named(name: &str) -> Option<&'static dyn Host> {
     HOSTS.iter().copied().find(|host| host.name() == name)
 }
 
-/// Tells the cloud with no probing of the network. `read` gets a file by its path.
+/// Detects the cloud from the firmware, without probing the network. `read` returns the content of
+/// a file.
 pub fn detect(read: impl Fn(&str) -> Option<String>) -> Option<&'static dyn Host> {
     let says = |(field, value): &(&str, &str)| {
         read(&format!("/sys/class/dmi/id/{field}")).is_some_and(|text| {
@@ -42,7 +43,8 @@ pub fn detect(read: impl Fn(&str) -> Option<String>) -> Option<&'static dyn Host
     HOSTS.iter().copied().find(|host| host.firmware().iter().any(says))
 }
 
-/// `path` is where the parts came from.
+/// Builds an instance from `parts`. An error names `path`, the metadata path that the parts came
+/// from.
 pub(crate) fn instance(parts: &[&str], path: &str) -> Result<CloudInstance, Error> {
     CloudInstance::of(parts).ok_or_else(|| Error::malformed(path))
 }

@@ -1,4 +1,4 @@
-//! The fuzzer's way to private parsers.
+//! Entry points through which the fuzzer reaches private parsers.
 
 use reqwest::StatusCode;
 
@@ -6,7 +6,8 @@ use crate::aws::sts::{read_error, read_reply};
 use crate::aws::{Access, Scope, StsEndpoint};
 use crate::pkcs7::{Hash, Signed, rsa_key};
 
-/// With no key, no document passes; and only the scope's own account is ever attested.
+/// Asserts that no document verifies without a key, and that only the scope's own account is ever
+/// attested.
 pub fn replies(bytes: &[u8]) {
     if let Ok(signed) = Signed::parse(bytes) {
         let _ = signed.certificates().map(|(signer, _)| rsa_key(&signer));

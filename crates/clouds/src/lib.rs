@@ -1,10 +1,10 @@
-//! The providers. Each has two halves, behind a feature each, so that the agent links nothing
-//! that only the verifier needs:
+//! The providers. Each has two sides, each behind its own feature, so that the agent links
+//! nothing that only the verifier needs:
 //!
-//! - `evidence`: the agent asks the machine's metadata service who it is, and for proof.
-//! - `lookup`: the verifier checks that proof and asks the cloud about the machine.
+//! - `evidence`: the agent asks the machine's metadata service for its identity and evidence.
+//! - `lookup`: the verifier checks that evidence and asks the cloud about the machine.
 //!
-//! AWS goes through its SDK, and stands alone. Every other cloud is a module in `registry`.
+//! AWS uses its SDK and has its own top-level module. Every other cloud is a module in `registry`.
 
 #![cfg(any(feature = "evidence", feature = "lookup"))]
 

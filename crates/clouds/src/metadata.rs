@@ -11,28 +11,31 @@ use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// Where most clouds have it.
+/// Most clouds serve metadata at this address.
 pub const LINK_LOCAL: SocketAddr =
     SocketAddr::new(IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)), 80);
 
-/// OpenStack and Hetzner have it here too, for machines with no IPv4.
+/// OpenStack and Hetzner also serve metadata at this address, for machines without IPv4.
 pub const LINK_LOCAL_IPV6: SocketAddr =
     SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0xa9fe, 0xa9fe)), 80);
-/// The service is one hop away, and is there at once or not at all.
+/// The service is one hop away, so a connection succeeds at once or not at all.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// It may have to ask elsewhere for a token or a signature. The verifier waits for ten seconds.
+/// The service may have to ask another one for a token or a signature. The limit stays below the
+/// ten seconds for which the verifier waits.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(6);
-/// OpenStack's item, the largest that we read, has all of a server's keys and metadata.
+/// OpenStack's `meta_data.json`, the largest item that is read, has all of a server's keys and
+/// metadata.
 const MAX_BYTES: usize = 256 * 1024;
 
-/// Why the machine cannot say who it is yet. Early in a boot, any of these can pass.
+/// The reason why the machine cannot identify itself yet. Early in a boot, any of these errors can
+/// be temporary.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("no metadata service answers: {0}")]
     Unreachable(String),
     #[error("the metadata service answered {status} for {path}{hint}")]
     Status { status: StatusCode, path: String, hint: &'static str },
-    // Never with the content, which may be a secret.
+    // The message never includes the content, which may be a secret.
     #[error("the metadata service sent something unexpected for {path}")]
     Malformed { path: String },
 }
@@ -42,7 +45,7 @@ impl Error {
         Self::Malformed { path: without_query(path) }
     }
 
-    /// Says what a 404 means here.
+    /// Adds a hint to a 404 error that explains what it means for this path.
     pub(crate) fn if_missing(self, hint: &'static str) -> Self {
         match self {
             Self::Status { status: status @ StatusCode::NOT_FOUND, path, .. } => {
@@ -53,7 +56,7 @@ impl Error {
     }
 }
 
-/// A service, at the first of these addresses that answers.
+/// A metadata service. Requests go to the first of these addresses that answers.
 pub struct Metadata(pub Vec<SocketAddr>);
 
 type Headers<'a> = &'a [(&'a str, &'a str)];
@@ -107,7 +110,7 @@ pub(crate) async fn fetch(
         let request = request.body(Empty::<Bytes>::new())?;
         let stream =
             timeout(CONNECT_TIMEOUT, TcpStream::connect(on_default_interface(endpoint))).await;
-        let stream = stream.map_err(|_| format!("silent for {CONNECT_TIMEOUT:?}"))??;
+        let stream = stream.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
@@ -118,16 +121,18 @@ pub(crate) async fn fetch(
     match timeout(REPLY_TIMEOUT, exchange).await {
         Ok(Ok((status, body))) => Ok((status, String::from_utf8_lossy(&body).into_owned())),
         Ok(Err(cause)) => Err(Error::Unreachable(format!("{endpoint}: {cause}"))),
-        Err(_) => Err(Error::Unreachable(format!("{endpoint}: silent for {REPLY_TIMEOUT:?}"))),
+        Err(_) => Err(Error::Unreachable(format!("{endpoint}: no reply within {REPLY_TIMEOUT:?}"))),
     }
 }
 
-/// A query has the binding, and would make each retry's message a new one.
+/// Removes the query, which contains the binding and would make the error message differ on each
+/// retry.
 fn without_query(path: &str) -> String {
     path.split('?').next().unwrap_or_default().into()
 }
 
-/// A link-local IPv6 address needs an interface. On any other than the default route's, a pod could answer.
+/// Gives a link-local IPv6 address the interface of the default route. Such an address needs an
+/// interface, and on any other interface a pod could answer.
 fn on_default_interface(mut endpoint: SocketAddr) -> SocketAddr {
     if let SocketAddr::V6(address) = &mut endpoint
         && address.ip().is_unicast_link_local()
@@ -141,7 +146,8 @@ fn on_default_interface(mut endpoint: SocketAddr) -> SocketAddr {
     endpoint
 }
 
-/// Takes the kernel's tables of IPv6 routes and addresses, and returns an interface's index.
+/// Returns the index of the default route's interface, given the kernel's tables of IPv6 routes and
+/// addresses.
 fn default_interface(routes: &str, addresses: &str) -> Option<u32> {
     let default = |line| match Vec::from_iter(str::split_whitespace(line))[..] {
         [_, "00", _, _, _, metric, .., name] if name != "lo" => Some((metric, name)),

@@ -1,4 +1,4 @@
-//! A fixed ceiling on a rate of calls, whatever arrives.
+//! Rate and concurrency limiters, which hold calls to a fixed limit whatever the load.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 pub struct Pacer {
     interval: Duration,
-    /// How far ahead of the steady rate a burst may get.
+    /// A burst may get this far ahead of the steady rate.
     lead: Duration,
     next: Mutex<Instant>,
 }
 
-/// The wait would have been longer than the caller's patience.
+/// The wait for a permit would have been longer than the caller's timeout.
 #[derive(Debug)]
 pub struct Busy;
 
@@ -25,7 +25,7 @@ impl Pacer {
         Self::new(Duration::from_secs(1) / calls.max(1), 1)
     }
 
-    /// A bucket of `burst` calls, which gains one in each `interval`.
+    /// Creates a token bucket that holds `burst` permits and gains one in each `interval`.
     pub fn new(interval: Duration, burst: u32) -> Self {
         Self {
             interval,
@@ -34,12 +34,12 @@ impl Pacer {
         }
     }
 
-    /// Waits for a turn. A caller that is turned away uses none up, so no backlog builds.
+    /// Waits for a permit. A caller that is refused uses up no permit, so no backlog builds.
     pub async fn turn(&self, patience: Duration) -> Result<(), Busy> {
         self.turns(1, patience).await
     }
 
-    /// Waits for a turn that counts as several.
+    /// Waits once, and uses up `count` permits.
     pub async fn turns(&self, count: u32, patience: Duration) -> Result<(), Busy> {
         let wait = self.reserve_many(count, patience)?;
         if !wait.is_zero() {
@@ -52,7 +52,7 @@ impl Pacer {
         self.reserve(Duration::ZERO).map(drop)
     }
 
-    /// Whether a caller would have to wait.
+    /// Returns whether a caller would have to wait.
     pub fn is_spent(&self) -> bool {
         self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead)
     }
@@ -61,7 +61,7 @@ impl Pacer {
         self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead / 2)
     }
 
-    /// Takes a turn, and returns how long it is until then.
+    /// Reserves a permit, and returns how long the caller must wait before using it.
     pub fn reserve(&self, patience: Duration) -> Result<Duration, Busy> {
         self.reserve_many(1, patience)
     }
@@ -78,13 +78,15 @@ impl Pacer {
     }
 }
 
-/// A bucket for each key. Their number is bounded: past that, new keys share one.
+/// A token bucket for each key. The number of buckets is bounded, and beyond that bound new keys
+/// share one bucket.
 pub struct Pacers<K> {
     interval: Duration,
     burst: u32,
     each: Mutex<HashMap<K, Arc<Pacer>>>,
     overflow: Arc<Pacer>,
-    /// A sweep reads every bucket, so a flood of keys must not cause one each.
+    /// Evicting buckets reads all of them, so evictions are rate limited against a flood of new
+    /// keys.
     sweeps: Pacer,
 }
 
@@ -99,7 +101,8 @@ impl<K: Hash + Eq> Pacers<K> {
     pub fn of(&self, key: K) -> Arc<Pacer> {
         let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
         if each.len() >= Self::MOST && self.sweeps.try_turn().is_ok() {
-            // Those that have used little are forgiven. Nobody gets out of a debt by changing keys.
+            // Only buckets that are at least half full are evicted, so that a caller cannot reset a
+            // drained bucket by flooding the map with new keys.
             each.retain(|_, pacer| pacer.is_half_spent());
         }
         if each.len() >= Self::MOST && !each.contains_key(&key) {
@@ -109,7 +112,8 @@ impl<K: Hash + Eq> Pacers<K> {
     }
 }
 
-/// So many at once for each key, first come first served. A key that nobody holds takes no room.
+/// A first-come, first-served semaphore for each key. A key whose permits nobody holds takes no
+/// memory.
 pub struct Slots<K> {
     at_once: usize,
     each: Mutex<HashMap<K, Weak<Semaphore>>>,
@@ -140,7 +144,8 @@ impl<K: Hash + Eq> Slots<K> {
     }
 }
 
-/// One check for all who wait together, at most once a second. No answer is older than its question.
+/// Runs one check for all callers that wait together, at most once a second. A caller only gets the
+/// result of a check that began after it asked.
 #[derive(Default)]
 pub struct SharedCheck(tokio::sync::Mutex<Option<(Instant, bool)>>);
 
@@ -153,14 +158,15 @@ impl SharedCheck {
             Some((began, _)) => sleep_until(began + Duration::from_secs(1)).await,
             None => {}
         }
-        // One that is dropped halfway counts, and as a failure.
+        // A check that is cancelled halfway counts as a check that failed.
         let (_, passed) = last.insert((Instant::now(), false));
         *passed = check.await;
         *passed
     }
 }
 
-/// Whom a limit is for: an IPv4 address, or the /80 that a cloud gives to one machine's pods.
+/// The source that a limit applies to: an IPv4 address, or the IPv6 /80 that a cloud gives to one
+/// machine's pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Source(IpAddr);
 

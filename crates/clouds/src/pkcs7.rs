@@ -1,5 +1,5 @@
-//! PKCS#7 signatures by RSA, as AWS, Azure and Alibaba Cloud make them. The caller brings the key
-//! and the hash: what a message says of its own algorithms is never read.
+//! Verifies PKCS#7 signatures by RSA, as AWS, Azure and Alibaba Cloud make them. The caller
+//! supplies the key and the hash algorithm. The algorithms that a message names are never read.
 
 use cms::cert::CertificateChoices;
 use cms::content_info::ContentInfo;
@@ -10,12 +10,12 @@ use ring::{digest, signature};
 use x509_parser::public_key::PublicKey;
 
 const MESSAGE_DIGEST: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.9.4");
-/// AWS's are about 1,100 bytes; Azure's, with a certificate, 3,000.
+/// AWS's messages are about 1,100 bytes. Azure's include a certificate and are about 3,000.
 pub const MAX_BYTES: usize = 12 * 1024;
 
-/// Nothing in it is checked yet.
+/// A parsed PKCS#7 message that has not been verified yet.
 pub struct Signed {
-    /// Unless the signature is detached.
+    /// The content is `None` if the signature is detached.
     pub content: Option<Vec<u8>>,
     signer: SignerInfo,
     data: SignedData,
@@ -34,7 +34,7 @@ pub enum Mismatch {
 }
 
 impl Signed {
-    /// Takes BER, with indefinite lengths. The error says what is wrong with the message.
+    /// Parses BER, including indefinite lengths. The error says what is wrong with the message.
     pub fn parse(pkcs7: &[u8]) -> Result<Self, &'static str> {
         if pkcs7.len() > MAX_BYTES {
             return Err("is too large");
@@ -78,7 +78,7 @@ impl Signed {
             .ok_or(Mismatch::Content)
     }
 
-    /// In DER: the one that the signer names, and the others.
+    /// Returns the signer's certificate and the other enclosed certificates, in DER.
     pub fn certificates(&self) -> Option<(Vec<u8>, Vec<Vec<u8>>)> {
         let SignerIdentifier::IssuerAndSerialNumber(named) = &self.signer.sid else { return None };
         let (mut signers, mut others) = (None, Vec::new());
@@ -95,7 +95,7 @@ impl Signed {
     }
 }
 
-/// The key of a certificate in DER, if that is RSA of 2048 bits or more.
+/// Returns the public key of a DER certificate, if it is an RSA key of 2048 bits or more.
 pub fn rsa_key(certificate: &[u8]) -> Option<Vec<u8>> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
     let key = certificate.public_key();
@@ -103,8 +103,9 @@ pub fn rsa_key(certificate: &[u8]) -> Option<Vec<u8>> {
     fits.then(|| key.subject_public_key.data.to_vec())
 }
 
-/// The content is one string or a list of pieces, and `Any` does not say which. JSON never starts
-/// with a piece's tag; and the signature covers whatever this returns.
+/// Returns the content's bytes. The content is either one string or a list of chunks, and `Any`
+/// does not say which. Guessing from the first byte is safe: JSON never starts with a chunk's tag,
+/// and the signature is checked against whatever this function returns.
 fn octets(content: &Any) -> Option<Vec<u8>> {
     if content.value().first() != Some(&0x04) {
         return Some(content.value().to_vec());

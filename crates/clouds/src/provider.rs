@@ -1,4 +1,5 @@
-//! What the verifier asks of every provider. A provider reports; `decision` judges.
+//! The interface that the verifier uses for every provider. A provider only reports facts, and the
+//! `decision` crate evaluates them.
 
 use std::net::IpAddr;
 
@@ -9,16 +10,16 @@ use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName, StsTarget};
 
 use crate::stock::{StockEvidence, of_another_provider};
 
-/// One [`Claim::scope`].
+/// A provider serves one [`Claim::scope`].
 #[async_trait]
 pub trait Provider: Send + Sync {
-    /// What the agent must know before it makes its evidence.
+    /// Returns the STS endpoint, which the agent must know before it signs its evidence.
     fn sts_target(&self) -> Option<StsTarget> {
         None
     }
 
-    /// Returns the name under which the ledger knows an inventory's machine, which goes by several.
-    /// `addresses` find one that is listed only by its address.
+    /// Returns the name under which the ledger knows an inventory machine, which may have several
+    /// names. The addresses find a machine that the inventory has only by its address.
     async fn listed_name(
         &self,
         _: &Claim,
@@ -27,8 +28,8 @@ pub trait Provider: Send + Sync {
         Ok(None)
     }
 
-    /// Finds out whose evidence this is, and that it carries the claim's binding. `dated` is the
-    /// time that the verifier gave in its reply to `hello`.
+    /// Finds out which instance the evidence belongs to, and checks that it carries the claim's
+    /// binding. `dated` is the time that the verifier gave in its reply to `hello`.
     async fn attest(
         &self,
         claimed: &Claimed,
@@ -37,7 +38,8 @@ pub trait Provider: Send + Sync {
         caller: Caller,
     ) -> Result<Attestation, Refusal>;
 
-    /// The same for kOps's nodeup, which makes no claim. `body` is the hash of its request.
+    /// Works like `attest`, for kOps's nodeup, which makes no claim. `body` is the hash of nodeup's
+    /// request.
     async fn attest_stock(
         &self,
         _: &StockEvidence,
@@ -47,29 +49,30 @@ pub trait Provider: Send + Sync {
         Err(of_another_provider())
     }
 
-    /// The answer is never older than this call.
+    /// Looks up the instance. The answer is never older than this call.
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal>;
 
-    /// Is told how many verifiers use the cloud's quotas now, this one included.
+    /// Sets how many verifier replicas now share the cloud's quotas, including this one.
     fn share_with(&self, _replicas: usize) {}
 
-    /// How many look-ups it serves best at once.
+    /// Returns the number of concurrent lookups that this provider serves best.
     fn look_ups_at_once(&self) -> usize {
         200
     }
 
-    /// The same by a call for this machine alone, which no list can skip and no sweep delay.
+    /// Works like `look_up`, with a call for this machine alone. A paginated list cannot skip the
+    /// machine, and a coalesced list call cannot delay the answer.
     async fn look_up_alone(&self, claim: &Claim) -> Result<Presence, Refusal> {
         self.look_up(claim).await
     }
 
-    /// Whether the cloud would refuse to give both machines one name.
+    /// Returns whether the cloud would refuse to give both machines the same name.
     fn keeps_names_apart(&self, _: &Claim, _: &Claim) -> bool {
         false
     }
 
-    /// The SubjectPublicKeyInfo of the instance's endorsement key of this kind (`rsa-2048`, `p256`
-    /// or `p384`), if the cloud knows one.
+    /// Returns the SubjectPublicKeyInfo of the instance's endorsement key of this kind (`rsa-2048`,
+    /// `p256` or `p384`), if the cloud knows one.
     async fn endorsement_key(
         &self,
         _claim: &Claim,
@@ -78,27 +81,30 @@ pub trait Provider: Send + Sync {
         Ok(None)
     }
 
-    /// Tries the verifier's own access once, for `nodeproof check`, and says what it found.
+    /// Tests the verifier's own access once, for `nodeproof check`, and describes the result.
     async fn check(&self) -> Result<String, String>;
 }
 
-/// What is known of a caller before its evidence. It only shares out budgets, and proves nothing.
+/// What the verifier knows about a caller before it checks the evidence. This only selects rate
+/// limits, and proves nothing.
 #[derive(Debug, Clone, Copy)]
 pub struct Caller {
     pub standing: Standing,
     pub source: IpAddr,
 }
 
-/// Whether the ledger knows the claimed machine. It picks a lane for STS, keys and callbacks.
+/// The caller class, which depends on whether the ledger knows the claimed machine. It selects a
+/// priority level for STS calls, keys and callbacks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
-    /// And the caller has signed with the key that is pinned for it.
+    /// The ledger knows the machine, and the caller has signed with its registered identity key.
     Holder,
     Known,
     Stranger,
 }
 
-/// An error with its causes: HTTP clients keep the useful part at the bottom.
+/// Formats an error with all of its causes, because HTTP clients keep the useful part in the
+/// innermost cause.
 pub fn error_chain(error: &dyn std::error::Error) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")

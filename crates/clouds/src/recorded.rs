@@ -1,5 +1,6 @@
-//! The clouds' own replies, for tests. They are kept beside the checkout, in `../shared/recorded`,
-//! since they have their own licences. Their addresses are other people's, so no test dials one.
+//! Recorded replies of the real clouds, for tests. They are kept beside the checkout, in
+//! `../shared/recorded`, since they have their own licences. The addresses in them belong to other
+//! people, so no test dials one.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,8 @@ use crate::lookup::{Reply, Server};
 pub struct Recorded(pub PathBuf);
 
 impl Recorded {
-    /// Only a missing `shared` skips a test, so that a file that has moved fails it.
+    /// Returns `None`, which skips the test, only if `shared` is missing. A file that has moved
+    /// fails the test.
     pub fn of(cloud: &str) -> Option<Self> {
         let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
         if !shared.exists() {
@@ -35,7 +37,8 @@ impl Recorded {
     }
 }
 
-/// Returns all that `decision` is told of a server, so that a test can compare it in one piece.
+/// Returns everything that the `decision` crate learns about a server, so that a test can compare
+/// it in one assertion.
 pub fn told(server: Option<Server>) -> Value {
     summary(server.expect("the server has no claim").presence("own"))
 }

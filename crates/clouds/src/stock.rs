@@ -1,5 +1,5 @@
-//! The evidence that kOps's nodeup sends. Where it is signed, it is bound to the hash of one
-//! request's body, and to no session.
+//! The evidence that kOps's nodeup sends. Signed evidence is bound to the hash of one request's
+//! body, and not to a session.
 
 use nodeproof_decision::Refusal;
 use ring::signature::{UnparsedPublicKey, VerificationAlgorithm};
@@ -9,9 +9,9 @@ use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 
 use crate::aws::StsSignature;
 
-/// It has no `Debug`: some of it can be used again.
+/// This type has no `Debug`, because some of the evidence could be replayed if it were logged.
 pub enum StockEvidence {
-    /// From the metadata service, unsigned.
+    /// An unsigned instance ID from the metadata service.
     Id {
         cloud: &'static str,
         id: String,
@@ -21,17 +21,18 @@ pub enum StockEvidence {
         resource: String,
         pkcs7: Vec<u8>,
     },
-    /// By a Shielded VM's attestation key.
+    /// A statement signed by a Shielded VM's attestation key.
     GceTpm {
         project: String,
         zone: String,
         signed: Statement,
     },
-    /// By the key in a Host object.
+    /// A statement signed by the key in a kOps Host object.
     Host(Statement),
 }
 
-/// A machine's word that it sent this request. Its fields are checked; its signature is not yet.
+/// A machine's signed statement that it sent this request. Its fields have been checked, but its
+/// signature has not.
 pub struct Statement {
     pub instance: String,
     pub data: Vec<u8>,
@@ -39,10 +40,11 @@ pub struct Statement {
 }
 
 impl StockEvidence {
-    /// The first part of a Host's claim.
+    /// The claim of a kOps Host starts with this provider name.
     pub const HOSTS: &str = "kops-host";
 
-    /// As [`Claim::provider`](nodeproof_protocol::Claim::provider) has it.
+    /// Returns the provider's name, as [`Claim::provider`](nodeproof_protocol::Claim::provider)
+    /// does.
     pub fn provider(&self) -> &'static str {
         match self {
             Self::Id { cloud, .. } => cloud,
@@ -67,5 +69,5 @@ impl Statement {
 }
 
 pub fn of_another_provider() -> Refusal {
-    Refusal::BadEvidence("it is another provider's".into())
+    Refusal::BadEvidence("it is for another provider".into())
 }

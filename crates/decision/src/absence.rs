@@ -1,7 +1,9 @@
-//! When a machine is gone, so that its name may pass on and its record be collected.
+//! Decides when a machine is gone, so that its name can be taken over and its record garbage
+//! collected.
 //!
-//! A cloud lists a terminated instance only for a while, and after that says what it also says
-//! when it lags: nothing. So silence counts only when it has lasted.
+//! A cloud reports a terminated instance only for a while. After that the instance is not found,
+//! which is also what happens when the cloud's API lags. So "not found" counts only once it has
+//! lasted.
 
 use std::collections::HashMap;
 
@@ -10,23 +12,26 @@ use nodeproof_protocol::Claim;
 
 use crate::{Presence, Record};
 
-/// Far longer than EC2's usual lag, and well inside the agent's default timeout of ten minutes.
+/// An instance is gone once it has not been found for this long. That is far longer than EC2's
+/// usual lag, and well inside the agent's default timeout of ten minutes.
 const SILENCE: SignedDuration = SignedDuration::from_mins(2);
-/// After a longer pause between two look-ups, we do not know what the cloud said meanwhile. So a
-/// silence takes at least three empty replies.
+/// After a longer pause between two lookups the wait starts over, because the cloud may have
+/// reported the instance meanwhile. So it takes at least three "not found" replies to count as
+/// gone.
 const LONGEST_GAP: SignedDuration = SignedDuration::from_mins(1);
 
-/// Proof that a machine no longer exists.
+/// Proves that a machine no longer exists.
 #[derive(Debug)]
 pub struct Gone {
     claim: Claim,
-    /// The cloud said so, and did not just fall silent.
+    /// This is true if the cloud reported the instance as terminated, and false if it was only not
+    /// found.
     is_certain: bool,
 }
 
 impl Gone {
-    /// For a cloud that never gives one name to two machines, and has given this one's to another.
-    /// It need not then be silent for minutes.
+    /// Counts a machine as gone after one "not found", without the usual wait. Use this when a
+    /// cloud that never gives one name to two machines has given this machine's name to another.
     pub fn replaced(claim: Claim, presence: &Presence) -> Option<Self> {
         (*presence == Presence::NotListed).then_some(Self { claim, is_certain: false })
     }
@@ -35,15 +40,17 @@ impl Gone {
         &self.claim
     }
 
-    /// What is left of the machine's record, or `None` if that must stay as it is. Credentials for
-    /// the wrong account make a whole fleet silent, and a node that loses its pin is denied. So
-    /// after silence alone, the record stays until no certificate in it is of use.
+    /// Returns what remains of the machine's record after garbage collection, or `None` if the
+    /// record must stay as it is. With credentials for the wrong account no instance is found, and
+    /// a node that loses its registration is denied. So the record of an instance that is only not
+    /// found stays until its certificates have expired.
     pub fn collect(&self, record: &Record, now: Timestamp) -> Option<Record> {
         (self.is_certain || !record.is_certified(now)).then(|| record.clone().collected())
     }
 }
 
-/// The unbroken runs of empty replies. Losing them, as in a restart, only delays a hand-over.
+/// Tracks each instance's unbroken run of "not found" replies. Losing this state, as in a restart,
+/// only delays a takeover.
 #[derive(Default)]
 pub struct Absences(HashMap<Claim, Run>);
 
@@ -53,16 +60,17 @@ struct Run {
 }
 
 impl Absences {
-    /// Takes in a fresh look-up of a machine.
+    /// Records a fresh lookup of a machine, and returns proof if the machine is now gone.
     pub fn judge(&mut self, holder: Claim, presence: &Presence, now: Timestamp) -> Option<Gone> {
         let is_unbroken = |run: &Run| now.duration_since(run.last) <= LONGEST_GAP;
-        // Old runs are dropped only when the map would grow, or a pass over a fleet would be quadratic.
+        // Old runs are dropped only when the map would grow. Otherwise a pass over a fleet would
+        // take quadratic time.
         if self.0.len() == self.0.capacity() {
             self.0.retain(|_, run| is_unbroken(run));
         }
         let gone = match presence {
             Presence::Terminated => true,
-            // Stopped is not gone.
+            // An instance that is stopped still exists.
             Presence::Found(_) => {
                 self.0.remove(&holder);
                 false

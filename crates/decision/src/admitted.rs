@@ -47,10 +47,12 @@ impl Admitted {
             .pin
             .as_ref()
             .is_some_and(|pin| pin.identity_key != subject.keys.identity.fingerprint());
-        // They are on the old disk, wherever that is now.
+        // A new identity key withdraws the earlier certificates, because they are on the machine's
+        // old disk, which anyone may have now.
         let record = if has_new_key { record.decertified() } else { record };
 
-        // An agent from before this rule would lose its node. With a TPM, every agent joins again.
+        // The deadline applies only if the agent is known to join again, because an older agent
+        // that does not would lose its node. With a TPM, every agent joins again.
         let is_bound = finish.rejoins
             || tpm.is_some()
             || record.pin.as_ref().is_some_and(|pin| pin.join_by.is_some());
@@ -102,8 +104,9 @@ impl Admitted {
         self.record.pin.is_none()
     }
 
-    /// Whether the identity key is another than was pinned: as its TPM vouches after a new image, or
-    /// its kubelet's key when it leaves kOps's protocol.
+    /// Returns whether the identity key differs from the registered one. That is allowed if the TPM
+    /// attests to the machine after a reimage, or if the kubelet's key does so when a kOps node
+    /// moves to the agent.
     pub fn has_new_key(&self) -> bool {
         self.has_new_key
     }
@@ -112,44 +115,48 @@ impl Admitted {
         self.tpm.as_ref()
     }
 
-    /// Whether its TPM quoted other values than at its last join.
+    /// Returns whether the TPM quoted different PCR values than at the previous join.
     pub fn has_boot_changed(&self) -> bool {
         let (before, now) = (self.record.tpm(), self.tpm.as_ref().map(Vouched::pin));
         matches!((before.and_then(|tpm| tpm.boot), now.and_then(|tpm| tpm.boot)), (Some(a), Some(b)) if a != b)
     }
 
-    /// The machine whose name this one takes over. A Node of that name is that machine's.
+    /// Returns the machine whose name this one takes over. An existing Node of that name belongs to
+    /// that machine.
     pub fn replaces(&self) -> Option<&Claim> {
         self.title.passes_from().map(|holder| &holder.instance)
     }
 
-    /// The certificate with which the running kubelet may go on.
+    /// Returns the running kubelet's certificate, if this join adopts it.
     pub fn adopted(&self) -> Option<&Certificate> {
         self.adopted.as_ref()
     }
 
-    /// Whether the certificate that the kubelet holds now is on the allow-list after this join.
+    /// Returns whether the certificate that the kubelet holds now is on the allow list after this
+    /// join.
     pub fn keeps_certificate(&self) -> bool {
         self.kept().is_some()
     }
 
-    /// Whether the kubelet keeps its certificate, so that a token would stay unused and could be stolen.
+    /// Returns whether the kubelet keeps its certificate. A token would then stay unused and could
+    /// be stolen.
     pub fn needs_no_token(&self) -> bool {
         self.finish.has_kubelet && self.keeps_certificate()
     }
 
-    /// When the certificates that its kubelet asks for end, unless it joins again.
+    /// Returns when the certificates that the kubelet requests expire, unless the machine joins
+    /// again.
     pub fn join_by(&self) -> Option<Timestamp> {
         self.join_by
     }
 
-    /// Returns the earlier client certificate that the kubelet goes on with.
+    /// Returns the earlier client certificate that the kubelet continues to use.
     pub fn kept(&self) -> Option<Fingerprint> {
         let shown = Fingerprint::of(&self.finish.adoption.as_ref()?.certificates.first()?.0);
         (self.adopted.is_some() || self.record.lists(Usage::Client, shown)).then_some(shown)
     }
 
-    /// The token that this join makes useless.
+    /// Returns the token that this join invalidates.
     pub fn earlier_token(&self) -> Option<&Token> {
         self.record.token.as_ref()
     }
@@ -163,12 +170,13 @@ impl Admitted {
         &self.refused_labels
     }
 
-    /// What an operator should know, though it refuses nobody.
+    /// Returns warnings for the operator, none of which refuses the join.
     pub fn findings(&self) -> &[String] {
         &self.subject.findings
     }
 
-    /// The caller's own request in DER, for a signer that copies subject and names from it.
+    /// Returns the caller's own certificate request in DER, checked for a signer that copies the
+    /// subject and names from it.
     pub fn request(&self, usage: Usage) -> Result<&[u8], Refusal> {
         let der = match usage {
             Usage::Client => &self.finish.client_csr.0,
@@ -182,14 +190,15 @@ impl Admitted {
         Ok(der)
     }
 
-    /// Lists certificates that were signed after the swap, unless the pin has fallen since.
+    /// Adds certificates that were signed after the join's ledger write to the allow list. Returns
+    /// `None` if the machine has since lost this registration, or was revoked or removed.
     pub fn listing_later(&self, record: Record, issued: &[Certificate]) -> Option<Record> {
         let key = record.pin_on(&self.node().name)?.identity_key;
         (key == self.keys().identity.fingerprint() && !record.is_revoked_or_removed())
             .then(|| record.listing(issued, self.at))
     }
 
-    /// What the ledger must hold before `issued` or `token` leaves the verifier.
+    /// Returns the record that the ledger must hold before `issued` or `token` leaves the verifier.
     pub fn next_record(&self, issued: &[Certificate], token: Option<Token>) -> Record {
         let pin = Pin {
             identity_key: self.keys().identity.fingerprint(),
@@ -208,7 +217,8 @@ impl Admitted {
             listed_as: self.subject.instance.listed_as(),
             ..self.record.clone().joining()
         };
-        // Where kubelets renew by themselves, a thief may have renewed a copy, so a join ends the others.
+        // Where kubelets renew by themselves, a thief may have renewed a stolen copy. A join
+        // therefore withdraws the client certificates that the kubelet is not using.
         if self.join_by.is_some() {
             record = record.keeping(self.kept(), self.at);
         }

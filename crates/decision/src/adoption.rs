@@ -1,5 +1,5 @@
-//! The proof that a caller is a kubelet that joined before nodeproof came: the same that the API
-//! server would ask of it.
+//! Checks that a caller is a kubelet that joined before nodeproof was installed. The proof is the
+//! same that the API server would ask of the kubelet.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use webpki::{EndEntityCert, KeyUsage, ring};
 use crate::csr::node_named_by;
 use crate::{Certificate, Usage};
 
-/// Longer than any chain that a cluster uses; it bounds the work of building a path.
+/// This limit bounds the work of building a certificate path. No cluster uses a chain this long.
 const MAX_CHAIN: usize = 6;
 
 const PROOF_ALGORITHMS: [&dyn SignatureVerificationAlgorithm; 4] = [
@@ -22,7 +22,7 @@ const PROOF_ALGORITHMS: [&dyn SignatureVerificationAlgorithm; 4] = [
     ring::ED25519,
 ];
 
-/// Returns the kubelet's certificate; or what is wrong, in words that the caller may read.
+/// Returns the kubelet's certificate, or an error text that is safe to show to the caller.
 pub(crate) fn check(
     Adoption { certificates, signature }: &Adoption,
     binding: Binding,
@@ -46,7 +46,9 @@ pub(crate) fn check(
             return Err("the kubelet's certificate has expired".into());
         }
         Err(_) => {
-            return Err("the kubelet's certificate is no client certificate of this cluster".into());
+            return Err(
+                "the kubelet's certificate is not a client certificate of this cluster".into()
+            );
         }
     }
 

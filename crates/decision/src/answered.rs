@@ -21,36 +21,37 @@ use crate::{
 pub struct Answered {
     pub(crate) subject: Subject,
     pub(crate) challenged: Option<Challenged>,
-    /// The endorsement key that the caller offered, whether or not its group wants a TPM.
+    /// The caller offered this endorsement key. It is set whether or not the group wants a TPM.
     pub(crate) offered_tpm: Option<Fingerprint>,
 }
 
-/// What the ledger and the cluster hold now.
+/// Holds the current state of the ledger and the cluster, against which a join is checked.
 pub struct Circumstances<'a> {
-    /// This machine's: empty if the ledger has never seen it.
+    /// This machine's record is empty if the ledger has never seen the machine.
     pub record: Record,
-    /// Of the node's name.
+    /// This is the current owner of the node's name.
     pub holder: Option<Holder>,
-    /// If the provider says that of the holder.
+    /// This is set if the provider shows that the name's owner no longer exists.
     pub gone: Option<Gone>,
-    /// Other inventory machines that the caller may be. Only a first join reads them.
+    /// These are other inventory machines that the caller might really be. Only a first join reads
+    /// them.
     pub others: Vec<Holder>,
-    /// Whether the cluster has a Node of that name. Only a first join reads it.
+    /// This is true if a Node object of that name exists. Only a first join reads it.
     pub is_registered: bool,
     pub cluster_ca: &'a [CertificateDer<'a>],
     pub tpm: TpmCircumstances,
     pub agent_version: Option<AgentVersion>,
     pub outages: &'a [Outage],
-    /// The longest life of a client certificate, if kubelets renew their own.
+    /// This is the longest lifetime of a client certificate. It is set if kubelets renew their own.
     pub kubelet_lifetime: Option<Duration>,
     pub now: Timestamp,
 }
 
-/// Whose the name was before this join.
+/// Says who owned the node name before this join.
 pub(crate) enum Title {
     Nobodys,
     Own,
-    /// Of a machine that is gone, or that an operator has forgotten.
+    /// The join takes the name over from a machine that is gone, or that an operator has forgotten.
     Passes(Box<Holder>),
 }
 
@@ -74,7 +75,8 @@ impl Title {
                 Ok(Self::Passes(other.clone().into()))
             }
             _ if record.name() == Some(name) => Ok(Self::Own),
-            // Also a holder whose join broke off between taking the name and pinning it.
+            // The name is also free if its owner's join was interrupted between taking the name and
+            // writing the registration.
             _ => Ok(Self::Nobodys),
         }
     }
@@ -96,7 +98,8 @@ impl Answered {
         &self.subject.node
     }
 
-    /// A join that leaves this out has no TPM, and is refused wherever one is needed.
+    /// Makes a challenge for the offered TPM. A join that skips this step has no TPM, and is
+    /// refused wherever one is required.
     pub fn challenge(
         &mut self,
         offer: Option<TpmOffer>,
@@ -110,12 +113,13 @@ impl Answered {
         Ok(challenge)
     }
 
-    /// Of the TPM that was challenged.
+    /// Returns the endorsement key of the TPM that was challenged.
     pub fn endorsement_key(&self) -> Option<Fingerprint> {
         self.challenged.as_ref().map(|challenged| challenged.endorsement.fingerprint)
     }
 
-    /// The kind of endorsement key to ask the cloud for, if its word is wanted.
+    /// Returns the kind of endorsement key to ask the cloud for, or `None` if the cloud need not be
+    /// asked.
     pub fn key_to_look_up(&self, record: &Record) -> Option<String> {
         self.challenged
             .as_ref()
@@ -123,7 +127,7 @@ impl Answered {
             .map(|challenged| challenged.endorsement.key().kind())
     }
 
-    /// What the evidence and any quote carry.
+    /// Returns the binding that the evidence and any TPM quote carry.
     pub fn binding(&self) -> Binding {
         self.subject.binding
     }
@@ -164,7 +168,8 @@ impl Answered {
             found.gone.as_ref(),
         )?;
         let adopted = match title {
-            // A stock pin has no identity key, so only the kubelet's can show who this is.
+            // A kOps node's registration has no identity key, so only the kubelet's key can show
+            // who the caller is.
             _ if record.pin.as_ref().is_some_and(|pin| pin.stock.is_some()) => {
                 begin(Check::Adoption);
                 Some(self.adopt_listed(&finish, &found)?)
@@ -175,7 +180,8 @@ impl Answered {
             }
             _ => self.adopt_again(&finish, &found),
         };
-        // The kubelet's key is a better proof than being early, and no live node is early.
+        // An adoption skips the join window: the kubelet's key is better proof than joining early,
+        // and the window of a node that is already running has closed.
         if let (None, None, Some(length)) = (&record.pin, &adopted, self.subject.join_window) {
             begin(Check::JoinWindow);
             window::check(
@@ -189,7 +195,8 @@ impl Answered {
         Ok(Admitted::new(self.subject, finish, title, adopted, vouched, found))
     }
 
-    /// That the caller is the machine that is pinned, if any is, and has booted what it may.
+    /// Checks that the caller is the registered machine, if there is one, and that what it booted
+    /// meets the boot policy.
     fn check_machine(
         &self,
         vouched: Result<Option<Vouched>, Refusal>,
@@ -202,7 +209,8 @@ impl Answered {
             .as_ref()
             .is_some_and(|pin| pin.identity_key == self.subject.keys.identity.fingerprint());
         let is_reimaged = matches!((&vouched, record.tpm()), (Ok(Some(tpm)), Some(pinned)) if tpm.has_rebooted_since(pinned));
-        // Only the machine's own failure counts against it, or any pod could shut its node out.
+        // Only a failure of the machine itself drops its certificates. Otherwise any pod could get
+        // its node denied.
         let blame = |refusal| match refusal {
             Refusal::Tpm { fault, why, .. } => Refusal::Tpm {
                 fault,
@@ -230,10 +238,11 @@ impl Answered {
         Ok(vouched)
     }
 
-    /// Without this, any process on the host of a Node that joined otherwise could become that Node.
+    /// Checks that the caller holds the running kubelet's key. Without this check, any process on
+    /// the host of a Node that joined without nodeproof could become that Node.
     fn adopt(&self, finish: &Finish, found: &Circumstances) -> Result<Certificate, Refusal> {
         let Subject { node, binding, .. } = &self.subject;
-        let proof = finish.adoption.as_ref().ok_or("the agent found no kubelet's key".to_owned());
+        let proof = finish.adoption.as_ref().ok_or("the agent found no kubelet key".to_owned());
         proof
             .and_then(|proof| {
                 adoption::check(proof, *binding, &node.name, found.cluster_ca, found.now)
@@ -241,7 +250,8 @@ impl Answered {
             .map_err(|why| Refusal::AdoptionRequired { name: node.name.clone(), why })
     }
 
-    /// A pinned machine's kubelet may hold a certificate that the ledger missed, or lost in a restore.
+    /// Adopts the kubelet's certificate on a later join. A registered machine's kubelet may hold a
+    /// certificate that the ledger missed, or lost in a restore.
     fn adopt_again(&self, finish: &Finish, found: &Circumstances) -> Option<Certificate> {
         let (record, key) = (&found.record, self.subject.keys.identity.fingerprint());
         record.pin.as_ref().filter(|pin| pin.identity_key == key)?;
@@ -250,7 +260,8 @@ impl Answered {
         (!is_known).then(|| self.adopt(finish, found).ok()).flatten()
     }
 
-    /// Another instance may have had this name, and kOps's certificates live long.
+    /// Adopts the kubelet's certificate only if it is on this instance's allow list. Another
+    /// instance may have had the same name, and kOps's certificates are long-lived.
     fn adopt_listed(&self, finish: &Finish, found: &Circumstances) -> Result<Certificate, Refusal> {
         let why = "its kubelet's certificate is not one that this instance was given".into();
         let listed = Some(self.adopt(finish, found)?)
@@ -260,7 +271,7 @@ impl Answered {
 }
 
 impl Record {
-    /// That no operator has shut the machine out.
+    /// Checks that no operator has revoked or removed the machine.
     pub(crate) fn check_orders(&self, instance: &Claim) -> Result<(), Refusal> {
         match (&self.revocation, self.removed_at()) {
             (Some(revocation), _) => Err(Refusal::Revoked { at: revocation.at }),

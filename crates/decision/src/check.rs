@@ -1,8 +1,9 @@
-//! The checks of a join by name, for the audit log. The names are stored: add some, change none.
+//! Names the checks of a join for the audit log. The names are stored, so new ones may be added but
+//! none may change.
 
 use serde::{Deserialize, Serialize};
 
-/// In the order in which they run. One that does not apply to a join is left out of it.
+/// The checks are declared in the order in which they run. A join skips those that do not apply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
@@ -23,35 +24,35 @@ pub enum Check {
     Name,
     Adoption,
     JoinWindow,
-    /// All that the ledger and the cluster say of a stock kOps node.
+    /// This covers every check of a kOps node against the ledger and the cluster.
     Need,
-    /// Of a later release.
+    /// This stands for any check that a later release added.
     #[serde(other)]
     Other,
 }
 
-/// Is told of each check as it begins, and so that the one before it has passed.
+/// An observer is called as each check begins, which also means that the previous check has passed.
 pub type Observer<'a> = &'a mut dyn FnMut(Check);
 
 impl Check {
-    /// What it means to have passed.
+    /// Describes what passing this check shows.
     pub fn meaning(self) -> &'static str {
         match self {
             Self::Cluster => "it asked for this cluster, and for a provider that a group names",
             Self::Signature => "its identity key signed this session",
             Self::Evidence => "the provider accepts its evidence",
             Self::LookUp => "the provider answered",
-            Self::Group => "the machine is listed and running, and a group admits it",
+            Self::Group => "the machine is found and running, and a group admits it",
             Self::Callback => "it answered at the machine's primary address",
             Self::TpmKeys => "its TPM's keys are fit for attesting",
             Self::Requests => "it holds the keys to certify",
             Self::Revocation => "the machine is not revoked",
             Self::TpmQuote => "its TPM quoted this session",
             Self::TpmTrust => "it has the TPM that this machine must have",
-            Self::IdentityKey => "no other identity key is pinned for the machine",
-            Self::TpmUnshared => "its TPM serves no other machine",
+            Self::IdentityKey => "no other identity key is registered for the machine",
+            Self::TpmUnshared => "no other machine owns its TPM",
             Self::Boot => "what it booted meets the policy",
-            Self::Name => "no other machine holds its name",
+            Self::Name => "no other machine owns its name",
             Self::Adoption => "it holds the running kubelet's key",
             Self::JoinWindow => "its first join is inside the window",
             Self::Need => "the machine needs credentials, and may have them",
@@ -59,7 +60,7 @@ impl Check {
         }
     }
 
-    /// Whether a change to the config's groups can turn its no into a yes.
+    /// Returns whether a change to the config's groups can make a failed check pass.
     pub fn is_of_the_policy(self) -> bool {
         matches!(self, Self::Group | Self::TpmTrust | Self::Boot | Self::JoinWindow)
     }

@@ -18,11 +18,11 @@ pub struct Claimed {
     binding: Binding,
 }
 
-/// What the later stages carry along.
+/// Holds the data that is passed on to the later stages.
 pub(crate) struct Subject {
     pub instance: Instance,
     pub voucher: Voucher,
-    /// The group that its record had when the node was placed.
+    /// This is the group that the record had when the node's name and group were chosen.
     pub pinned_group: Option<GroupName>,
     pub join_window: Option<Duration>,
     pub label_rules: LabelRules,
@@ -53,8 +53,9 @@ impl Claimed {
         &self.session.claim
     }
 
-    /// An inventory knows a machine by several names, and the ledger by one. The caller gains
-    /// nothing by this: with no evidence to give, it could have claimed `name` itself.
+    /// Replaces the claimed inventory name with `name`. An inventory knows a machine by several
+    /// names, and the ledger by one. The caller gains nothing by this: it has no evidence to give,
+    /// so it could have claimed `name` itself.
     #[must_use]
     pub fn listed_as(mut self, name: NodeName) -> Self {
         if let Claim::Inventory { name: claimed } = &mut self.session.claim {
@@ -63,13 +64,13 @@ impl Claimed {
         self
     }
 
-    /// What the evidence must carry.
+    /// Returns the binding that the evidence must carry.
     pub fn binding(&self) -> Binding {
         self.binding
     }
 
     /// Works out, from the provider's answers alone, who the claimed machine is and where it must
-    /// answer. `pin` is what the ledger holds for it.
+    /// answer. `pin` is the machine's registration in the ledger.
     pub fn locate(
         self,
         attestation: Attestation,
@@ -102,7 +103,7 @@ impl Claimed {
     }
 }
 
-/// Who a machine is, by a policy.
+/// Holds the group and node identity that a policy assigns to a machine.
 pub(crate) struct Placed<'a> {
     pub group: &'a Group,
     pub node: Node,
@@ -132,7 +133,8 @@ impl Policy {
         CallbackTarget::new(node.node_ips[0], self.callback_port, self.loopback)
     }
 
-    /// What the provider says now of a machine that has joined, if it still runs in its group.
+    /// Describes a joined machine as the provider reports it now. Fails unless the machine is still
+    /// running and still in its group.
     pub fn describe_again(
         &self,
         instance: &Claim,
@@ -184,8 +186,8 @@ pub(crate) fn describe(
     findings: &mut Vec<String>,
 ) -> Result<Node, Refusal> {
     let primaries = &instance.primary_addresses;
-    // No falling back to another family: an attacker who holds only that address would only need
-    // the first one to be silent.
+    // There is no fallback to another address family. Otherwise an attacker who holds only the
+    // second address would just need the first one not to answer.
     let node_ips = if group.families.is_empty()
         && instance.fact(Instance::DUAL_STACK).is_some()
         && primaries.len() > 1
@@ -208,7 +210,8 @@ pub(crate) fn describe(
     if policy.is_api_name(&own) {
         return Err(Refusal::ReservedName { name: own });
     }
-    // A change to a network's DNS settings reaches every node at once, and must not stop them.
+    // A change to a network's DNS settings reaches every node at once and must not stop their
+    // joins, so an unusable name is left out instead of refused.
     let mut dns_names = vec![own];
     for reported in &instance.dns_names {
         match reported.parse().ok().filter(|name| !policy.is_api_name(name)) {

@@ -1,5 +1,5 @@
-//! Reading a PKCS#10 request. Kubernetes' signer copies subject and names from it, so whatever is
-//! not exactly a kubelet's is refused, not skipped.
+//! Reads a PKCS#10 request. Kubernetes' signer copies the subject and names from it, so anything
+//! that a kubelet would not send is refused instead of skipped.
 
 use std::net::IpAddr;
 
@@ -15,7 +15,7 @@ use crate::{Denial, Refusal, Usage};
 
 pub(crate) struct Csr<'a>(X509CertificationRequest<'a>);
 
-/// What a kubelet's request is for.
+/// Holds the node name, DNS names and addresses that a kubelet's request asks for.
 pub(crate) struct Asked {
     pub name: NodeName,
     dns_names: Vec<String>,
@@ -30,7 +30,7 @@ impl<'a> Csr<'a> {
         }
     }
 
-    /// Shows only that the caller holds the key.
+    /// Checks only that the caller holds the private key of `bound`.
     pub fn check_for_key(
         which: &'static str,
         der: &[u8],
@@ -38,7 +38,8 @@ impl<'a> Csr<'a> {
     ) -> Result<(), Refusal> {
         let check = || {
             let request = Csr::parse(der)?;
-            // Before the signature, so that only a key of a known size is ever used.
+            // The key is compared before the signature is checked, so that only a key of a known
+            // size is ever used.
             if request.0.certification_request_info.subject_pki.raw != bound.spki() {
                 return Err("is for another key than the one in the claim".into());
             }
@@ -94,7 +95,7 @@ impl<'a> Csr<'a> {
 }
 
 impl Asked {
-    /// Any subset of what the provider reports will do.
+    /// Accepts any subset of the names and addresses that the provider reports.
     pub fn check_within(&self, node: &Node) -> Result<(), Denial> {
         if self.name != node.name {
             return Err(Denial::OtherName { asked: self.name.clone() });
@@ -102,7 +103,8 @@ impl Asked {
         self.check_each(|name| has_name(node, name), |address| has_address(node, address))
     }
 
-    /// Takes out the names and addresses that are among `entries`, which need no other check.
+    /// Removes the names and addresses that are among `entries`, because those need no further
+    /// check.
     #[must_use]
     pub fn without(mut self, entries: &[&String]) -> Self {
         self.dns_names.retain(|name| !entries.iter().any(|own| own.eq_ignore_ascii_case(name)));
@@ -131,7 +133,8 @@ pub(crate) fn has_address(node: &Node, address: IpAddr) -> bool {
     node.addresses.iter().chain(&node.node_ips).any(|own| *own == address.to_canonical())
 }
 
-/// The node that the API server would take the subject for. A second `O` would be a second group.
+/// Returns the node that the API server would authenticate this subject as. A second `O` is
+/// refused, because it would add a second group.
 pub(crate) fn node_named_by(subject: &X509Name) -> Option<NodeName> {
     let group = subject.iter_organization().next()?.as_str().ok()?;
     let name = subject.iter_common_name().next()?.as_str().ok()?.strip_prefix(Node::USER_PREFIX)?;

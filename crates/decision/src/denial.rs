@@ -1,4 +1,4 @@
-//! Every way to say no to what a node asks of Kubernetes. The caller has been authenticated, so it
+//! The reasons for denying a node's request to Kubernetes. The caller has been authenticated, so it
 //! gets the whole text, with the fix.
 
 use jiff::Timestamp;
@@ -12,7 +12,7 @@ pub enum Denial {
     Revoked { at: Timestamp },
     #[error("an operator removed this node at {at:.0}; see `nodeproof nodes enroll`")]
     Removed { at: Timestamp },
-    #[error("this node's provider no longer lists it; it is let in again once it is listed")]
+    #[error("this node's provider no longer lists it; it is allowed again once the provider does")]
     Unlisted,
     #[error(
         "no machine is admitted under this name; run `nodeproof-agent join` on it or, if it was forgotten, `renew --force`"
@@ -68,12 +68,13 @@ pub enum Denial {
 }
 
 impl Denial {
-    /// Whether an operator has asked for it by name. Such a denial counts in `mode: audit` too.
+    /// Returns whether an admin action caused the denial. Such a denial is enforced in
+    /// `mode: audit` too.
     pub fn is_ordered(&self) -> bool {
         matches!(self, Self::Revoked { .. } | Self::Removed { .. })
     }
 
-    /// Stable, like a reason code.
+    /// Returns a code that is stable across releases, as a reason code is.
     pub fn code(&self) -> &'static str {
         match self {
             Self::Revoked { .. } => "revoked",

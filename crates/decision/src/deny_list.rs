@@ -1,7 +1,7 @@
 //! The nodes and certificates that API servers deny by themselves, with no verifier.
 //!
-//! It is derived from the ledger. It also repeats operators' orders, and each control-plane host
-//! keeps a copy, so that an order outlives a restore of the ledger or of etcd.
+//! The list is derived from the ledger. It also repeats admin actions, and each control-plane host
+//! keeps a copy, so that an admin action survives a restore of the ledger or of etcd.
 //!
 //! The serialized form is stored. Add optional fields only.
 
@@ -13,31 +13,34 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Record, Revocation, Rollout};
 
-/// Keeps the list inside etcd's limit for one object, however many instances a cloud ends.
+/// At most this many names of terminated instances are denied, which keeps the list inside etcd's
+/// size limit for one object.
 const MAX_GONE: usize = 5000;
-/// The ledger remembers a lifted order for good, so the list need only until every host has seen it.
+/// The ledger remembers a lifted admin action for ever, so the deny list needs to keep it only
+/// until every host has seen it.
 const KEEP_LIFTED: SignedDuration = SignedDuration::from_hours(90 * 24);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct DenyList {
-    /// It rises with each write. It is about that write's time, in milliseconds.
+    /// The serial rises with each write. It is roughly the time of that write, in milliseconds.
     pub serial: u64,
-    /// The latest serial after which open connections must be closed.
+    /// This is the latest serial after which open connections must be closed.
     pub disconnect: u64,
     pub nodes: BTreeMap<NodeName, Exclusion>,
-    /// Each with its expiry. These are certificates whose name another machine may use.
+    /// These certificates are denied one by one, because another machine may use their name. Each
+    /// maps to its expiry.
     pub certificates: BTreeMap<Fingerprint, Timestamp>,
-    /// By instance.
+    /// Revocations and removals are keyed by instance.
     pub revocations: BTreeMap<String, Order>,
     pub removals: BTreeMap<String, Order>,
 }
 
-/// Why a name is denied. The weakest reason comes first.
+/// Says why a name is denied. The weakest reason comes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Exclusion {
-    /// A cloud has ended the instance, so it has no connections.
+    /// The cloud has terminated the instance, so it has no connections.
     Gone,
     Unlisted,
     Forgotten,
@@ -45,18 +48,18 @@ pub enum Exclusion {
     Revoked,
 }
 
-/// The latest word of an operator on one machine.
+/// Describes the latest revocation or removal of one machine.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Order {
     pub at: Timestamp,
-    /// False once it is lifted.
+    /// This is false once the action has been lifted.
     pub stands: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<NodeName>,
 }
 
 impl DenyList {
-    /// The newer of two copies, with all that only the older one knows.
+    /// Returns the newer of two copies, extended with whatever only the older one has.
     #[must_use]
     pub fn merged(self, other: Self) -> Self {
         let (mut newer, older) =
@@ -77,24 +80,25 @@ impl DenyList {
                 }
             }
         }
-        // Only what had expired when the newer one was written may be missing from it.
+        // A certificate may be missing from the newer copy only if it had expired when that copy
+        // was written.
         let is_live = |(_, until): &(_, Timestamp)| serial_at(*until) > newer.serial;
         newer.certificates.extend(older.certificates.into_iter().filter(is_live));
         newer
     }
 
-    /// The instances on which an order stands.
+    /// Returns the instances for which a revocation or removal is in effect.
     pub fn ordered(&self) -> BTreeSet<Claim> {
         let standing = self.revocations.iter().chain(&self.removals).filter(|(_, by)| by.stands);
         standing.filter_map(|(instance, _)| instance.parse().ok()).collect()
     }
 
-    /// The record with any orders that it has lost.
+    /// Returns the record with any admin actions that it has lost put back.
     pub fn repaired(&self, instance: &Claim, record: Record) -> Record {
         self.repair(instance, &record).unwrap_or(record)
     }
 
-    /// The record with the orders that it has lost, or `None` if it has lost none.
+    /// Returns the record with its lost admin actions put back, or `None` if it has lost none.
     pub fn repair(&self, instance: &Claim, before: &Record) -> Option<Record> {
         let key = instance.to_string();
         let lost = |orders: &BTreeMap<String, Order>, is_there: bool, lifted_at| {
@@ -118,8 +122,8 @@ impl DenyList {
         (record != *before).then_some(record)
     }
 
-    /// The list that the whole ledger calls for, under this one's serial. Unless the gate
-    /// `enforces`, only operators' orders are in it.
+    /// Derives the deny list from the whole ledger, keeping this list's serial. If `enforces` is
+    /// false, only admin actions lead to an entry.
     #[must_use]
     pub fn derived(
         &self,
@@ -147,7 +151,8 @@ impl DenyList {
         for (_, name) in gone.into_iter().rev().take(MAX_GONE) {
             next.nodes.entry(name.clone()).or_insert(Exclusion::Gone);
         }
-        // A name that has passed to another machine must work, so the certificates stand in for it.
+        // A name that another machine has taken over must work, so the previous owner's
+        // certificates are denied instead.
         next.nodes.retain(|name, _| !admitted.contains(name));
         for (_, record) in records {
             let was_denied = record.name().is_some_and(|name| self.nodes.contains_key(name));
@@ -165,8 +170,8 @@ impl DenyList {
         next
     }
 
-    /// Adds the names of `earlier` that none of `records` speaks of. A record that cannot be read
-    /// may be the one that keeps such a name out.
+    /// Adds the names in `earlier` that none of `records` mentions. The reason for denying such a
+    /// name may be in a record that cannot be read.
     #[must_use]
     pub fn keeping_unexplained(mut self, earlier: &Self, records: &[(Claim, Record)]) -> Self {
         let named = BTreeSet::from_iter(records.iter().filter_map(|(_, record)| record.name()));
@@ -175,8 +180,8 @@ impl DenyList {
         self
     }
 
-    /// Makes this the successor of `earlier`. Connections are closed if it `disconnects`, or if it
-    /// shuts out a machine that may have some.
+    /// Makes this list the successor of `earlier`. Open connections are closed if `disconnects` is
+    /// true, or if the list newly denies a machine that may have some.
     #[must_use]
     pub fn following(self, earlier: &Self, disconnects: bool, now: Timestamp) -> Self {
         let serial = serial_at(now).max(earlier.serial + 1);
@@ -187,7 +192,7 @@ impl DenyList {
         Self { serial, disconnect: if disconnects { serial } else { earlier.disconnect }, ..self }
     }
 
-    /// How long ago it was written.
+    /// Returns how long ago the list was written.
     pub fn age(&self, now: Timestamp) -> std::time::Duration {
         std::time::Duration::from_millis(serial_at(now).abs_diff(self.serial))
     }
@@ -219,7 +224,8 @@ fn exclusion(instance: &Claim, record: &Record, now: Timestamp) -> Option<Exclus
     match record {
         Record { revocation: Some(_), .. } => Some(Exclusion::Revoked),
         _ if record.removed_at().is_some() => Some(Exclusion::Removed),
-        // Its pods stay bound, and their tokens outlast its certificates.
+        // The machine is denied even after its certificates expire, because its pods stay bound and
+        // their tokens last longer.
         Record { removal: Some(_), .. } if matches!(instance, Claim::Inventory { .. }) => {
             Some(Exclusion::Unlisted)
         }

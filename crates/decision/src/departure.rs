@@ -1,7 +1,8 @@
-//! What follows when a provider no longer lists machines that have joined.
+//! Decides what happens when a provider no longer reports machines that have joined.
 //!
-//! One machine that leaves is an operator's doing. Many at once are more likely a mistake, so those
-//! that still have a Node keep their access until an operator confirms it.
+//! A single missing machine was probably removed by an operator. Many at once are more likely a
+//! mistake, so those that still have a Node keep their access until an operator confirms the
+//! removal.
 
 use std::collections::HashMap;
 
@@ -10,17 +11,18 @@ use nodeproof_protocol::{Claim, GroupName};
 
 use crate::{Record, Removal, RemovalCause};
 
-/// In this time, a group may lose one machine or a tenth of its machines, whichever is more.
+/// Within this period, a group may lose one machine or a tenth of its machines, whichever is more.
 const PERIOD: SignedDuration = SignedDuration::from_hours(1);
 const SHARE: usize = 10;
 
-/// One machine of a provider, with what that says of it now.
+/// Pairs a machine's record with what its provider reports now.
 pub struct Sighting {
     pub instance: Claim,
     pub record: Record,
-    /// `None` if there is no answer that can be relied on.
+    /// This says whether the provider reports the machine. It is `None` if there is no reliable
+    /// answer.
     pub is_listed: Option<bool>,
-    /// True unless its Node is known to be gone.
+    /// This is true unless the machine's Node is known to be gone.
     pub has_node: bool,
 }
 
@@ -28,7 +30,7 @@ pub struct Sighting {
 pub enum Departure {
     Removed,
     Held,
-    /// It is listed again.
+    /// The provider reports the machine again.
     Returned,
 }
 
@@ -55,7 +57,8 @@ pub fn departures(all: &[Sighting], now: Timestamp) -> Vec<(&Sighting, Departure
         let departure = match (is_listed?, record.removal, record.missing_since) {
             (true, None, None) | (false, Some(_), _) => return None,
             (true, ..) => Departure::Returned,
-            // A hold ends by an operator's word, and not because an hour has passed.
+            // A held removal waits for an operator. It does not go ahead just because an hour has
+            // passed.
             (false, None, Some(_)) if has_node => return None,
             (false, None, _) if has_node && groups[group].is_too_many() => Departure::Held,
             (false, None, _) => Departure::Removed,

@@ -1,4 +1,5 @@
-//! Whether a machine must show a TPM, and why the one that it shows is taken for its own.
+//! Decides whether a machine must present a TPM, and why the presented TPM is trusted to be its
+//! own.
 
 use jiff::Timestamp;
 use nodeproof_protocol::tpm::TpmOffer;
@@ -7,7 +8,7 @@ use nodeproof_tpm::{Endorsement, Key};
 use crate::tpm::untrusted;
 use crate::{Instance, Prior, Refusal, TpmFault, TpmNeed, TpmRules, Trust};
 
-/// All who have a say on one machine's endorsement key.
+/// Gathers every source of trust in one machine's endorsement key.
 pub(crate) struct Endorser<'a> {
     pub rules: &'a TpmRules,
     pub instance: &'a Instance,
@@ -19,7 +20,7 @@ impl Endorser<'_> {
         self.rules.need != TpmNeed::Off || self.why_required().is_some()
     }
 
-    /// A key never changes, so the cloud is asked once for each instance.
+    /// An endorsement key never changes, so the cloud is asked once for each instance.
     pub fn asks_the_cloud(&self) -> bool {
         self.rules.trusts.contains(&Trust::Cloud)
             && self.listed_keys().next().is_none()
@@ -49,14 +50,14 @@ impl Endorser<'_> {
         if self.prior.tpm.is_some() {
             Some("this machine joined with a TPM before")
         } else if self.listed_keys().next().is_some() {
-            Some("an endorsement key is listed for this machine")
+            Some("an endorsement key is in the inventory or enrolled for this machine")
         } else {
             (self.rules.need == TpmNeed::Required).then_some("its group requires a TPM")
         }
     }
 
-    /// The best way that has something to say decides: a key that the operator or the cloud
-    /// contradicts never falls through to a weaker one.
+    /// The strongest source that knows a key decides. A key that the operator or the cloud
+    /// contradicts never falls through to a weaker source.
     fn best_way(
         &self,
         offer: &TpmOffer,
@@ -73,7 +74,7 @@ impl Endorser<'_> {
         }
         if let Some((_, place)) = self.listed_keys().find(|(key, _)| *key != offered.to_string()) {
             return Err(format!(
-                "the endorsement key {offered} is not the one listed for this machine {place}"
+                "the endorsement key {offered} is not the one set for this machine {place}"
             ));
         }
         if self.listed_keys().next().is_some() {
@@ -93,7 +94,7 @@ impl Endorser<'_> {
         }
 
         let mut why = format!(
-            "the endorsement key {offered} is not listed, and no cloud reports it; add it to the inventory as endorsement_key, or enroll it"
+            "the endorsement key {offered} is unknown, and no cloud reports it; add it to the inventory as endorsement_key, or enroll it"
         );
         if trusts(Trust::Manufacturer) {
             let intermediates = offer.intermediates.as_ref().map_or(&[][..], |stored| &stored.0);
@@ -106,7 +107,7 @@ impl Endorser<'_> {
                 Some(Err(problem)) => why = problem.to_string(),
                 None => {
                     why = format!(
-                        "the TPM holds no EK certificate; list its endorsement key {offered}"
+                        "the TPM holds no EK certificate; add its endorsement key {offered} to the inventory, or enroll it"
                     )
                 }
             }
@@ -114,7 +115,8 @@ impl Endorser<'_> {
         trusts(Trust::FirstUse).then_some(Trust::FirstUse).ok_or(why)
     }
 
-    /// Each with the place that lists it.
+    /// Returns the endorsement keys that the operator has given for this machine, each with where
+    /// it was given.
     fn listed_keys(&self) -> impl Iterator<Item = (String, &'static str)> {
         let in_inventory = self
             .instance

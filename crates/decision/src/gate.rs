@@ -1,7 +1,7 @@
-//! Whose requests pass, and what a Node may say of itself.
+//! Decides which nodes' requests are allowed, and what a Node object may say about itself.
 //!
-//! A name that has a holder in the ledger is governed: only that machine's listed certificates
-//! pass. A name with none is that of a node which is not adopted yet.
+//! A node name that has an owner in the ledger is managed: only the certificates on that machine's
+//! allow list work for it. A name with no owner belongs to a node that is not adopted yet.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,15 +13,16 @@ use serde::{Deserialize, Serialize};
 use crate::csr::{has_address, has_name};
 use crate::{Denial, Holder, Pin, Policy, RemovalCause, Taint, Usage};
 
-/// Who is outside the gate.
+/// Says which nodes and users are exempt from enforcement.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Rollout {
-    /// These must come up with no verifier. No join gets one of their names.
+    /// Control-plane nodes must be able to start without a verifier. No join is given one of their
+    /// names.
     pub control_plane: Vec<NamePattern>,
     pub unadopted: Unadopted,
-    /// Those whose word on a Node is taken, such as a cloud controller manager.
+    /// These users' writes to a Node are not checked. A cloud controller manager is an example.
     pub trusted_users: Vec<String>,
-    /// Denies a node's user that comes with no credential ID, as one that is impersonated does.
+    /// If this is true, a node user with no credential ID, such as an impersonated one, is denied.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub requires_certificate: bool,
 }
@@ -34,7 +35,7 @@ pub enum Unadopted {
     Deny,
 }
 
-/// A node name, or the start of one and a `*`.
+/// Matches one node name, or every name with a prefix (written with a trailing `*`).
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NamePattern {
@@ -42,32 +43,33 @@ pub enum NamePattern {
     Prefix(String),
 }
 
-/// As the API server authenticated it.
+/// Describes the sender of a request, as the API server authenticated it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Requester {
     pub user: String,
     pub groups: Vec<String>,
-    /// Of its client certificate, if it used one.
+    /// This is the fingerprint of the client certificate, if the requester used one.
     pub certificate: Option<Fingerprint>,
     /// The API server names no credential at all, as when another user impersonates this one.
     pub is_impersonated: bool,
 }
 
-/// What a write does to the fields of a Node that are verified.
+/// Describes what a write does to the Node fields that nodeproof verifies.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeChange {
     pub name: NodeName,
     pub is_new: bool,
-    /// If the write sets it.
+    /// This is present if the write sets the provider ID.
     pub provider_id: Option<String>,
-    /// Those that the write adds. An adopted Node may keep what it had.
+    /// These are only the addresses that the write adds, so an adopted Node may keep those that it
+    /// had.
     pub addresses: Vec<String>,
-    /// Those that it has after the write.
+    /// These are all the taints that the Node has after the write.
     pub taints: Vec<Taint>,
 }
 
 impl Rollout {
-    /// Its members are never stopped by the admission webhooks or the approval policy.
+    /// The admission webhooks and the approval policy never stop a member of this group.
     pub const BREAK_GLASS_GROUP: &str = "nodeproof:break-glass";
 
     pub fn is_control_plane(&self, name: &str) -> bool {
@@ -79,7 +81,7 @@ impl Rollout {
 }
 
 impl Requester {
-    /// What follows `system:node:`, which need not be a valid name.
+    /// Returns the part of the user name after `system:node:`, which need not be a valid node name.
     pub fn node(&self) -> Option<&str> {
         self.user.strip_prefix(Node::USER_PREFIX)
     }
@@ -90,7 +92,8 @@ impl Requester {
 }
 
 impl Policy {
-    /// This policy, for a host that no pattern names but that is seen to run an API server.
+    /// Returns this policy with `name` added to the control plane. It is for a host that matches no
+    /// pattern but is seen to run an API server.
     #[must_use]
     pub fn with_control_plane(&self, name: &NodeName) -> Self {
         let mut policy = self.clone();
@@ -98,7 +101,8 @@ impl Policy {
         policy
     }
 
-    /// `Ok` is no opinion: the Node authorizer still decides. `holder` is of the requester's name.
+    /// `Ok` means "no opinion": the Node authorizer still decides. `holder` is the owner of the
+    /// requester's node name.
     pub fn authorize(&self, requester: &Requester, holder: Option<&Holder>) -> Result<(), Denial> {
         let Some(name) = requester.node().filter(|name| !self.rollout.is_control_plane(name))
         else {
@@ -116,7 +120,8 @@ impl Policy {
         }
     }
 
-    /// `holder` is of the Node's name. `fresh` stands in for what the latest join found out.
+    /// `holder` is the owner of the Node's name. If `fresh` is given, it is used instead of what
+    /// the latest join found out.
     pub fn check_node(
         &self,
         requester: &Requester,
@@ -153,7 +158,7 @@ impl Policy {
 }
 
 impl Holder {
-    /// The pin of a machine that is admitted under `name` now.
+    /// Returns the machine's registration, if the machine is admitted under `name` now.
     pub fn pin_on(&self, name: &str) -> Result<&Pin, Denial> {
         if let Some(revocation) = &self.record.revocation {
             return Err(Denial::Revoked { at: revocation.at });
@@ -166,8 +171,9 @@ impl Holder {
         self.record.pin.as_ref().filter(|pin| pin.name.as_str() == name).ok_or(Denial::NotAdmitted)
     }
 
-    /// By allow-list: a deny-list by name would hit a replacement, and one by certificate would
-    /// miss those that were issued around the gate.
+    /// Checks that the requester's certificate is on the allow list. A deny list by name would also
+    /// hit a replacement machine, and one by certificate would miss certificates that were issued
+    /// without nodeproof's approval.
     pub(crate) fn check_lists(&self, requester: &Requester) -> Result<(), Denial> {
         let is_listed = requester.certificate.is_some_and(|c| self.record.lists(Usage::Client, c));
         if is_listed { Ok(()) } else { Err(Denial::UnknownCredential) }
@@ -180,7 +186,8 @@ impl NodeChange {
         if let Some(id) = self.provider_id.as_deref().filter(|id| Some(*id) != verified) {
             return Err(Denial::UnverifiedProviderId { id: id.into() });
         }
-        // Whatever an entry's type, the API server dials its text.
+        // The API server dials an address entry's text, whatever the entry's type, so the type is
+        // ignored.
         let is_verified = |text: &&String| match text.parse() {
             Ok(address) => has_address(node, address),
             Err(_) => has_name(node, text),
@@ -196,7 +203,7 @@ impl FromStr for NamePattern {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let Some(prefix) = text.strip_suffix('*') else { return text.parse().map(Self::Exact) };
-        // An empty prefix would put every node outside the gate.
+        // An empty prefix would exempt every node from enforcement.
         let is_start = !prefix.is_empty() && format!("{prefix}0").parse::<NodeName>().is_ok();
         let rule = "write a node name, or the start of one and a *";
         is_start

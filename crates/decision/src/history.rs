@@ -10,7 +10,7 @@ use nodeproof_protocol::{Claim, Fingerprint, LabelKey, NodeName};
 
 use crate::{Action, Certificate, Command, Departure, Pin, Record};
 
-/// One change to one machine's record.
+/// Describes one change to one machine's record.
 #[derive(Debug, Clone)]
 pub struct Entry {
     pub at: Timestamp,
@@ -23,7 +23,7 @@ pub enum Change {
     Joined(Box<Join>),
     /// Kubernetes signed a kubelet's own request.
     Issued(Certificate),
-    /// A refused boot cost the machine its certificates.
+    /// The machine failed a TPM check, and its certificates were withdrawn.
     Decertified,
     /// The instance is gone.
     Collected,
@@ -35,20 +35,21 @@ pub enum Change {
 pub struct Join {
     pub pin: Pin,
     pub listed_as: Option<NodeName>,
-    /// The labels that its Node may have been given.
+    /// The machine's Node may have been given these labels.
     pub labelled: Vec<LabelKey>,
-    /// These were issued or adopted.
+    /// The join issued or adopted these certificates.
     pub certificates: Vec<Certificate>,
     pub token_id: Option<String>,
-    /// The earlier client certificate that the kubelet went on with.
+    /// The kubelet continued to use this earlier client certificate.
     pub keeps: Option<Fingerprint>,
 }
 
-/// Records in which no two machines are pinned to one name or one TPM.
+/// Holds records in which no two machines are registered with the same name or the same TPM.
 #[derive(Default)]
 pub struct Records {
     records: BTreeMap<Claim, Record>,
-    /// Each has the instance that was last pinned to it. That pin may have been dropped since.
+    /// Maps each name and TPM to the instance that last registered with it. That registration may
+    /// have been dropped since.
     owners: HashMap<Exclusive, Claim>,
 }
 
@@ -59,7 +60,7 @@ enum Exclusive {
 }
 
 impl Records {
-    /// Takes in a copy of a record, unless a later copy is here already.
+    /// Adds a copy of a record, unless a later copy is here already.
     pub fn merge(&mut self, instance: Claim, record: Record) {
         if self.records.get(&instance).is_some_and(|own| own.changed_at() >= record.changed_at()) {
             return;
@@ -93,7 +94,8 @@ impl Records {
         self.records
     }
 
-    /// Unpins whoever else has the pin's name or TPM. Returns false if one of them joined later.
+    /// Unregisters any other machine that has this registration's name or TPM. Returns false, and
+    /// changes nothing, if one of them joined later.
     fn take_over(&mut self, instance: &Claim, pin: &Pin) -> bool {
         let rival = |wanted: Exclusive| {
             let owner = self.owners.get(&wanted).filter(|owner| *owner != instance)?;
@@ -124,7 +126,8 @@ fn ordered(
     at: Timestamp,
     has_joined_since: bool,
 ) -> Record {
-    // A join does not lift a revocation: it may have been recorded after one that it came before.
+    // A later join does not supersede a revocation: the join may have happened first and only been
+    // recorded later.
     let is_superseded = match command.action {
         Action::Revoke { .. } => record.reinstated_at > Some(at),
         Action::Reinstate => record.revocation.as_ref().is_none_or(|revocation| revocation.at > at),
@@ -150,7 +153,7 @@ fn ordered(
 }
 
 impl Record {
-    /// Returns the date of the latest change that a record keeps the date of.
+    /// Returns the latest of the dates at which the record says it was changed.
     fn changed_at(&self) -> Option<Timestamp> {
         let dates = [
             self.pin.as_ref().map(|pin| pin.renewed_at),
@@ -168,7 +171,7 @@ impl Record {
         self.lists(*usage, *fingerprint) || self.has_dropped(*fingerprint)
     }
 
-    /// Whether the record has this join already, or an operator has ended it since.
+    /// Returns whether the record has this join already, or an operator has undone the join since.
     fn is_past(&self, join: &Join, at: Timestamp) -> bool {
         let token_id = self.token.as_ref().map(|token| &token.id);
         // The first release kept no `forgotten_at`.
@@ -180,7 +183,8 @@ impl Record {
             || token_id.is_some() && token_id == join.token_id.as_ref()
     }
 
-    /// The log lacks a token's expiry, so a node that has not used its token joins again.
+    /// Applies a join to the record. The audit log lacks a token's expiry, so the token is dropped,
+    /// and a node that has not used it yet joins again.
     fn after(self, join: &Join, at: Timestamp) -> Self {
         let Join { pin, listed_as, labelled, certificates, keeps, .. } = join.clone();
         let earlier = self.pin.clone();

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use nodeproof_protocol::{Claim, NodeName};
 use serde::{Deserialize, Serialize};
 
-/// The result of a look-up. Not knowing is its own case: a lagging cloud lists nothing.
+/// A lookup has one of these results. "Not found" is distinct from "terminated", because a cloud
+/// whose API lags also finds nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Presence {
     Found(Box<Instance>),
@@ -20,62 +21,70 @@ pub enum Presence {
 pub struct Instance {
     pub id: Claim,
     pub state: State,
-    /// The latest start; for an inventory, when the machine was first listed at its address.
+    /// This is the machine's latest start. For an inventory, it is when the machine first appeared
+    /// there with this address.
     pub started: Option<Timestamp>,
-    /// The first start, where that is known and no pool keeps the machine stopped until it is needed.
+    /// This is the machine's first start. It is absent if unknown, or if a warm pool keeps the
+    /// machine stopped until it is needed.
     pub launched: Option<Timestamp>,
-    /// At most one per family, the provider's first choice first. Never an address of a pod.
+    /// There is at most one address per family, with the provider's first choice first. A pod's
+    /// address is never among them.
     pub primary_addresses: Vec<IpAddr>,
-    /// Certified, but never called back.
+    /// These addresses go into certificates, but never get a callback.
     pub other_addresses: Vec<IpAddr>,
     pub dns_names: Vec<String>,
     pub provider_id: Option<String>,
-    /// What groups match on and take names from. One that the machine lacks is absent.
+    /// Groups match on these facts and take node names from them. A fact that the machine lacks is
+    /// absent.
     pub facts: BTreeMap<String, String>,
-    /// Facts that the provider failed to find out, each with the cause. These are not absent.
+    /// The provider failed to find out these facts, each for the cause given. They do not count as
+    /// absent.
     pub unknown_facts: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum State {
     Running,
-    /// In the provider's own word.
+    /// Any other state is kept under the provider's own name for it.
     Other(String),
 }
 
-/// What a provider found the evidence to say.
+/// Holds what a provider concluded from the evidence.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Attestation {
     pub instance: Claim,
     pub voucher: Voucher,
 }
 
-/// Whose word the evidence is.
+/// Names the kind of evidence that a machine presented.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Voucher {
     /// The provider has no evidence, so the callback is the whole proof.
     Nobody,
-    /// Credentials that the cloud gives to that instance alone.
+    /// The evidence is credentials that the cloud gives to that instance alone.
     Instance,
-    /// A document that the cloud signs for that instance alone.
+    /// The evidence is a document that the cloud signs for that instance alone.
     Document,
-    /// A key on the machine, whose public half its provider has. Only kOps's nodeup uses one.
+    /// The evidence is signed by a key on the machine, whose public half the provider has. Only
+    /// kOps's nodeup uses this.
     MachineKey,
-    /// A session of this role, named after the instance by whoever assumed the role.
+    /// The evidence is a session of this role. Whoever assumed the role named the session after the
+    /// instance.
     Role(String),
 }
 
 impl Instance {
-    /// The fact that holds the name of the instance's role.
+    /// This fact holds the name of the instance's role.
     pub const ROLE: &str = "role";
-    /// The hash of the key that the operator has listed for its TPM.
+    /// This fact holds the hash of the TPM endorsement key that the operator put in the inventory.
     pub const ENDORSEMENT_KEY: &str = "endorsement_key";
-    /// The name of a machine's inventory entry, if that is no longer the one in its ID.
+    /// This fact holds the name of the machine's inventory entry, if that is no longer the name in
+    /// its ID.
     pub const ENTRY: &str = "entry";
-    /// Present if the inventory says that the kubelet uses an address of each family.
+    /// This fact is present if the inventory says that the kubelet uses an address of each family.
     pub const DUAL_STACK: &str = "dual_stack";
-    /// Facts that become trusted labels.
+    /// This fact and `TYPE` become trusted labels.
     pub const ZONE: &str = "zone";
     pub const TYPE: &str = "instance_type";
 

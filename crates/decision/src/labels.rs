@@ -11,28 +11,30 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::claimed::Subject;
 use crate::{Instance, Pin, Policy, Trust, Voucher};
 
-/// With one of these, a node would draw the control plane's pods and their secrets to itself.
+/// With one of these labels, a node would attract the control plane's pods and their secrets.
 const CONTROL_PLANE_ROLES: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
-/// Of one group.
+/// Holds one group's rules for labels and taints.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct LabelRules {
-    /// The operator's, all in the trusted domain.
+    /// The operator sets these labels. They are all in the trusted domain.
     pub set: Labels,
-    /// Each must match the whole of a `KEY=VALUE` that a node asks for.
+    /// A node may ask for a label if one of these patterns matches the whole `KEY=VALUE`.
     #[serde(serialize_with = "as_texts", deserialize_with = "from_texts")]
     pub allowed: Vec<Regex>,
     pub taints: Vec<Taint>,
-    /// Only for a Node that registers. Something else takes them off.
+    /// A Node gets these taints only when the kubelet creates it. Something other than nodeproof
+    /// removes them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub startup_taints: Vec<Taint>,
-    /// Leaves out the zone, by which cluster-autoscaler would tell like groups apart.
+    /// This leaves out the zone label, which would make cluster-autoscaler treat similar groups as
+    /// different.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hides_zone: bool,
 }
 
-/// Serialized as Kubernetes has it.
+/// A taint is serialized in Kubernetes' own format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Taint {
     pub key: LabelKey,
@@ -48,13 +50,14 @@ pub enum Effect {
 }
 
 impl Policy {
-    /// By today's config, so that a change to it does not wait for each node's renewal.
+    /// Returns the labels under the current config, so that a config change does not wait for each
+    /// node's renewal.
     pub fn labels_for(&self, pin: &Pin) -> Labels {
         let unknown = LabelRules::default();
         self.group(&pin.group).map_or(&unknown, |group| &group.labels).labels_for(pin)
     }
 
-    /// All that a Node gets as it registers.
+    /// Returns all the taints that a Node gets when the kubelet creates it.
     pub fn first_taints_for(&self, pin: &Pin) -> Vec<Taint> {
         let startup = self.group(&pin.group).map_or(&[][..], |group| &group.labels.startup_taints);
         [self.taints_for(pin), startup].concat()
@@ -66,11 +69,12 @@ impl Policy {
 }
 
 impl LabelRules {
-    /// The names in the trusted domain that nodeproof fills in itself.
+    /// nodeproof itself fills in these names in the trusted domain.
     pub const VERIFIED: [&str; 4] = ["group", "zone", "instance-type", "attestation"];
 
     pub fn pattern(text: &str) -> Result<Regex, regex_lite::Error> {
-        // Alone first: `a)|(b` is valid only inside the anchors, which it would undo.
+        // The pattern is first compiled without anchors: `a)|(b` is valid only inside them, and
+        // would defeat them.
         Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$")))
     }
 
@@ -98,7 +102,7 @@ pub(crate) fn verified(
 }
 
 impl Voucher {
-    /// The value of the attestation label.
+    /// Returns the value of the attestation label.
     pub fn attestation(&self, tpm: Option<Trust>) -> &'static str {
         match (tpm, self) {
             (Some(Trust::Listed), _) => "tpm-listed",
@@ -134,7 +138,7 @@ impl fmt::Display for Taint {
     }
 }
 
-/// `KEY[=VALUE]:EFFECT`, as kubectl takes it.
+/// Parses `KEY[=VALUE]:EFFECT`, as kubectl does.
 impl FromStr for Taint {
     type Err = Invalid;
 

@@ -1,29 +1,31 @@
-//! Who may join. Every check is in this crate; it does no I/O and reads no clock.
+//! Decides which machines may join. Every check is in this crate, which does no I/O and reads no
+//! clock.
 //!
 //! A join passes through four stages, and the only way to build each is to pass its check:
 //!
 //! | Stage | Made by | Shows that |
 //! |---|---|---|
 //! | [`Claimed`] | [`Claimed::check`] | the caller holds its identity key, in this TLS session |
-//! | [`Located`] | [`Claimed::locate`] | the evidence fits, and the machine runs and is in a group |
+//! | [`Located`] | [`Claimed::locate`] | the evidence matches, and the machine runs and is in a group |
 //! | [`Answered`] | [`Located::check_answer`] | the caller answers at the machine's primary address |
-//! | [`Admitted`] | [`Answered::admit`] | it holds the keys to certify, any TPM vouches, and the ledger agrees |
+//! | [`Admitted`] | [`Answered::admit`] | the caller holds the keys to certify, any TPM is verified, and the ledger agrees |
 //!
 //! An issuer takes an [`Admitted`], so nothing is signed for a join that skipped a stage.
 //!
-//! [`replay`] puts a past join through the same checks, and ends in no stage.
+//! [`replay`] runs a past join through the same checks, but builds no stage.
 //!
-//! A stock kOps node passes through the weaker stages of [`stock`] instead.
+//! A kOps node passes through the weaker stages of [`stock`] instead.
 //!
-//! What a node asks of Kubernetes afterwards is judged against the ledger's [`Holder`] of its name:
+//! After the join, a node's requests to Kubernetes are checked against the [`Holder`], which is the
+//! machine that owns the node name in the ledger:
 //!
-//! | It asks to | Judged by |
+//! | The node asks to | Checked by |
 //! |---|---|
 //! | make any request | [`Policy::authorize`] |
 //! | create or change its Node | [`Policy::check_node`] |
 //! | have a certificate signed | [`Policy::judge_signing`], which alone makes an [`Approval`] |
 //!
-//! API servers apply the [`DenyList`] by themselves, so a machine that is out stays out while no
+//! API servers apply the [`DenyList`] by themselves, so a denied machine stays denied while no
 //! verifier runs.
 
 mod absence;

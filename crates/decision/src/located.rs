@@ -13,7 +13,7 @@ pub struct Located {
 }
 
 impl Located {
-    /// The only way to get an address that the dialer accepts.
+    /// Returns the address to call back. The dialer accepts no address from elsewhere.
     pub fn callback_target(&self) -> CallbackTarget {
         self.target
     }
@@ -22,12 +22,14 @@ impl Located {
         self.challenge.frame()
     }
 
-    /// For the audit log. The caller may be told only once it has answered.
+    /// Returns the node for the audit log. The caller may learn it only after answering the
+    /// callback.
     pub fn node(&self) -> &Node {
         &self.subject.node
     }
 
-    /// `diversions` are those that may have been in force while the callback was under way.
+    /// `diversions` are the Service ports that may have taken traffic while the callback was under
+    /// way.
     pub fn check_answer(
         self,
         answer: &AnswerFrame,

@@ -16,13 +16,13 @@ pub enum Action {
     Reinstate,
 }
 
-/// An operator's command for one machine.
+/// Describes an admin action on one machine.
 #[derive(Debug, Clone)]
 pub struct Command {
     pub action: Action,
     pub by: String,
     pub note: Option<String>,
-    /// Where the inventory lists a machine that has never joined.
+    /// This is the inventory's address for a machine that has never joined.
     pub address: Option<IpAddr>,
     /// With a cluster, a machine that never joined may still run as a Node.
     pub has_cluster: bool,
@@ -73,7 +73,7 @@ impl Action {
 
 impl Command {
     pub fn applied_to(&self, instance: &Claim, record: Record, now: Timestamp) -> Record {
-        // A Node that was never adopted most likely goes by its machine's ID.
+        // A Node that was never adopted is most likely named after its machine's ID.
         let named = |record: Record| match instance.id().parse() {
             Ok(name) if self.has_cluster => record.known_as(name),
             _ => record,

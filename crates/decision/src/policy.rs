@@ -1,6 +1,7 @@
 //! The operator's rules. A machine that matches no group is refused.
 //!
-//! The audit log stores the serialized form, to replay decisions by. Add optional fields only.
+//! The audit log stores the serialized form, so that decisions can be replayed. Add optional fields
+//! only.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,9 +17,9 @@ pub struct Policy {
     pub cluster: ClusterName,
     pub callback_port: u16,
     pub loopback: Loopback,
-    /// The name under which nodes reach the API server. No node is ever certified for it.
+    /// Nodes reach the API server under this name. No node ever gets a certificate for it.
     pub api_name: Option<DnsName>,
-    /// In order: a new machine goes into the first that matches.
+    /// The order matters: a new machine goes into the first group that matches.
     pub groups: Vec<Group>,
     pub rollout: Rollout,
 }
@@ -26,24 +27,26 @@ pub struct Policy {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Group {
     pub name: GroupName,
-    /// The provider, account and region, as [`Claim::scope`] writes them.
+    /// This is the provider, account and region, as [`Claim::scope`] writes them.
     pub scope: String,
-    /// All must hold.
+    /// A machine must meet all of these conditions.
     pub conditions: Vec<Condition>,
-    /// The evidence that this group accepts.
+    /// The group accepts these kinds of evidence.
     pub vouchers: Vec<Voucher>,
     pub membership: Membership,
-    /// The fact that names the node.
+    /// The node's name is taken from this fact.
     pub name_from: String,
-    /// The node's address families; the first is called back. Empty: the provider's first choice.
+    /// These are the node's address families. The callback goes to the first. If there are none,
+    /// the provider's first choice is used.
     pub families: Vec<Family>,
     pub labels: LabelRules,
     #[serde(serialize_with = "unshared", deserialize_with = "shared")]
     pub tpm: Arc<TpmRules>,
-    /// For a group of listed machines: how long after it is listed one may first join.
+    /// In an inventory group, a machine's first join must come within this time of its being added
+    /// to the inventory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listing_window: Option<Duration>,
-    /// Whether a cloud controller manager initializes its Nodes.
+    /// This is true if a cloud controller manager initializes the group's Nodes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_controller_manager: bool,
 }
@@ -54,14 +57,14 @@ pub struct Condition {
     pub any_of: Vec<String>,
 }
 
-/// Who decides that a machine belongs to a group.
+/// Says who decides that a machine belongs to a group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Membership {
-    /// The operator lists each machine, so it can be moved between groups.
+    /// The operator puts each machine in the inventory, so a machine can be moved between groups.
     Listed,
-    /// The cloud's facts do. A node may be able to change some of them, so it keeps the group of
-    /// its first join, which must come within `join_window` of its start.
+    /// The cloud's facts decide. A node may be able to change some of them, so it keeps the group
+    /// of its first join, which must come within `join_window` of its start.
     Matched { join_window: Duration },
 }
 
@@ -101,7 +104,8 @@ impl Policy {
         let scope = instance.id.scope();
         let in_scope = || self.groups.iter().filter(|group| group.scope == scope);
 
-        // A pinned group that has left the config binds nobody: a rename must not be an outage.
+        // A machine is not held to a registered group that is no longer in the config, so that
+        // renaming a group causes no outage.
         let binding = in_scope()
             .find(|group| Some(&group.name) == pinned && group.membership != Membership::Listed);
         if let Some(group) = binding {
@@ -121,8 +125,8 @@ impl Policy {
         Err(Refusal::NoGroup { reasons })
     }
 
-    /// The cluster CA also signs the API server, so a kubelet's serving certificate for one of
-    /// these names could pose as it.
+    /// The cluster CA also signs the API server's certificate, so a kubelet with a serving
+    /// certificate for one of these names could pose as the API server.
     pub fn is_api_name(&self, name: &DnsName) -> bool {
         let text = name.as_str();
         Some(name) == self.api_name.as_ref()
@@ -132,8 +136,8 @@ impl Policy {
 }
 
 impl Group {
-    /// How long a machine has for its first join. One whose TPM is listed needs no limit, as nothing
-    /// else at its address could pass for it.
+    /// Returns how long a machine has for its first join. A machine whose endorsement key is in the
+    /// inventory needs no limit, because nothing else at its address could impersonate it.
     pub(crate) fn join_window(&self, instance: &Instance) -> Option<Duration> {
         match self.membership {
             Membership::Matched { join_window } => Some(join_window),
@@ -143,8 +147,9 @@ impl Group {
         }
     }
 
-    /// The first condition that fails, in words. If all hangs on a fact that is not known, there is
-    /// no verdict: going on to the next group could pin the wrong one.
+    /// Describes the first condition that fails. Returns an error if the result depends on a fact
+    /// that is not known, because going on to the next group could register the machine in the
+    /// wrong one.
     fn mismatch(&self, instance: &Instance) -> Result<Option<String>, Refusal> {
         let mut undecided = None;
         for Condition { fact, any_of } in &self.conditions {
@@ -180,7 +185,7 @@ impl Family {
         if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }
     }
 
-    /// Whether a node can have these: one, or each once.
+    /// Returns whether a node can have these families: either one of them, or both in any order.
     pub fn fit_one_node(families: &[Self]) -> bool {
         matches!(families, [_] | [Self::Ipv4, Self::Ipv6] | [Self::Ipv6, Self::Ipv4])
     }

@@ -1,4 +1,4 @@
-//! The part of a machine's record that a policy's verdict hangs on. The audit log stores it.
+//! The part of a machine's record that a policy's verdict depends on. The audit log stores it.
 
 use jiff::Timestamp;
 use nodeproof_protocol::{Fingerprint, GroupName, NodeName};
@@ -9,7 +9,7 @@ use crate::{Outage, Record, Trust};
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Prior {
-    /// Like `group`, present if the machine is pinned.
+    /// `name` and `group` are present if the machine is registered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<NodeName>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -20,7 +20,7 @@ pub struct Prior {
     pub enrolled_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enrolled_key: Option<Fingerprint>,
-    /// The verifier's, for a first join.
+    /// The verifier's outages are recorded for a first join.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub outages: Vec<Outage>,
 }

@@ -1,8 +1,9 @@
 //! Recognising an inventory's machine after its entry has been renamed.
 //!
-//! The ledger knows such a machine by the name that its entry had first. What the operator lists,
-//! an address or a TPM, carries that record over to the new entry. What a caller shows, a key or a
-//! TPM, can only get it refused: otherwise a stolen key would move a node to the thief's machine.
+//! The ledger knows such a machine by the first name that its entry had. An address or TPM that the
+//! operator puts in the inventory carries the record over to the new entry. A key or TPM that a
+//! caller presents can only get the caller refused: otherwise a stolen key would move a node to the
+//! thief's machine.
 
 use std::net::IpAddr;
 
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Answered, Holder, Record, Refusal};
 
-/// What a machine is known by, besides its name. The serialized form is stored.
+/// Identifies a machine apart from its name. The serialized form is stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identifiers {
     pub address: IpAddr,
@@ -21,12 +22,13 @@ pub struct Identifiers {
 }
 
 impl Record {
-    /// Whether it holds anything that a new name would let the machine get around.
+    /// Returns whether the record holds a restriction that the machine could evade under a new
+    /// name.
     pub fn binds(&self) -> bool {
         self.pin.is_some() || self.is_ordered_out() || self.enrolled_key.is_some()
     }
 
-    /// Whether an operator has revoked or removed the machine.
+    /// Returns whether an operator has revoked or removed the machine.
     pub fn is_ordered_out(&self) -> bool {
         self.revocation.is_some() || self.removed_at().is_some()
     }
@@ -41,8 +43,8 @@ impl Record {
         })
     }
 
-    /// Returns the address at which any machine is taken for this one. Addresses are given out
-    /// again, so that ends with an operator's removal, or with the last certificate.
+    /// Returns the address at which any machine is assumed to be this one. Addresses are reused, so
+    /// the reservation ends when an operator removes the machine or its last certificate expires.
     pub fn reserved_address(&self, now: Timestamp) -> Option<IpAddr> {
         let is_live = self.pin.is_some() && (self.is_certified(now) || self.token.is_some());
         let is_awaited =
@@ -64,7 +66,8 @@ impl Answered {
         } else if address.is_some_and(|at| self.subject.instance.primary_addresses.contains(&at)) {
             Some("address")
         } else {
-            // A TPM that is only pinned passes to another machine as a name does.
+            // A shared TPM counts only if the other machine is revoked or removed. Otherwise a TPM
+            // can be taken over in the same way as a name.
             let is_same_tpm =
                 known.endorsement_key.is_some() && known.endorsement_key == self.offered_tpm;
             (is_same_tpm && other.is_ordered_out()).then_some("TPM")

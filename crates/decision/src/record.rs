@@ -1,4 +1,4 @@
-//! What the ledger knows about one machine, and every change that is not a join.
+//! The ledger's record of one machine, and every change to it other than a join.
 //!
 //! The serialized form is stored. Add optional fields only.
 
@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::stock::StockPin;
 use crate::{Identifiers, Taint, TpmPin};
 
-/// Of each usage. A node that renews in a loop must not grow its record without end; an honest one
-/// has two client certificates alive.
+/// A record keeps at most this many certificates of each usage, so that a node that renews in a
+/// loop cannot grow it without end. An honest node has two valid client certificates.
 const MAX_CERTIFICATES: usize = 32;
 /// A kubelet that has just asked for a certificate may not have stored it yet.
 const STORING: SignedDuration = SignedDuration::from_mins(2);
@@ -26,52 +26,62 @@ const SWITCHING: SignedDuration = SignedDuration::from_mins(6);
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub pin: Option<Pin>,
-    /// Those that were alive when the latest was added, oldest first. This is the allow-list.
+    /// The allow list holds the certificates that were still valid when the latest was added,
+    /// oldest first.
     pub certificates: Vec<Certificate>,
-    /// When an operator last opened the join window. A join closes it.
+    /// This is when an operator last opened the join window. A join closes the window.
     pub enrolled_at: Option<Timestamp>,
-    /// The endorsement key that an operator has enrolled for its TPM.
+    /// An operator has enrolled this endorsement key for the machine's TPM.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub enrolled_key: Option<Fingerprint>,
     pub revocation: Option<Revocation>,
-    /// The name of a machine with no pin. While the ledger keeps it, that name's certificates are
-    /// denied, and do not pass as those of a node that nodeproof never knew.
+    /// This is the node name of a machine that has no registration. While the ledger keeps the
+    /// name, its certificates are denied instead of being taken for those of a node that was never
+    /// adopted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former_name: Option<NodeName>,
-    /// The end of the last client certificate for its name, listed or not.
+    /// The last client certificate for the machine's name expires at this time, whether or not it
+    /// is on the allow list.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub certified_until: Option<Timestamp>,
-    /// The one bootstrap token that may still ask for its name.
+    /// This is the only bootstrap token that may still request a certificate for the machine's
+    /// name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<Token>,
-    /// The UIDs of signing requests that were approved, and whose certificates are not listed yet.
+    /// These are the UIDs of approved signing requests whose certificates are not on the allow list
+    /// yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub approved: Vec<String>,
-    /// The labels that nodeproof may have put on its Node. Kept here, since a kubelet can rewrite
-    /// its Node's annotations and field managers.
+    /// nodeproof may have put these labels on the Node. They are kept here because a kubelet can
+    /// rewrite its Node's annotations and field managers.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub labelled: BTreeSet<LabelKey>,
-    /// Absent in a record from a release that did not follow taints.
+    /// This is absent in a record written by a release that did not track taints.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tainted: Option<Tainted>,
-    /// Live client certificates that were taken from the machine. They go on the deny list.
+    /// These unexpired client certificates were withdrawn from the machine. They go on the deny
+    /// list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dropped: Vec<Certificate>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub removal: Option<Removal>,
-    /// Since when its provider has not listed it, while its removal is held.
+    /// The provider has not reported the machine since this time. It is set while the machine's
+    /// removal waits for an operator to confirm it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub missing_since: Option<Timestamp>,
-    /// When a revocation was last lifted. It tells that from one that a restore has lost.
+    /// This is when a revocation was last lifted. It distinguishes a lifted revocation from one
+    /// that was lost in a restore.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reinstated_at: Option<Timestamp>,
-    /// The same for an operator's removal.
+    /// This is when an operator's removal was last lifted. It serves the same purpose as
+    /// `reinstated_at`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub readmitted_at: Option<Timestamp>,
-    /// The name of its inventory entry at its latest join, if that has been renamed.
+    /// If the machine's inventory entry has been renamed, this is the entry's name at the latest
+    /// join.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listed_as: Option<NodeName>,
-    /// What a machine with no pin is recognised by, should its inventory entry be renamed.
+    /// These identify a machine that has no registration, in case its inventory entry is renamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub known_by: Option<Identifiers>,
     /// When an operator last forgot the machine. A restore must not replay an earlier join.
@@ -82,13 +92,13 @@ pub struct Record {
     pub enrolled_key_at: Option<Timestamp>,
 }
 
-/// Set by the first join.
+/// A registration ties a machine to its identity key and node name. The first join creates it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pin {
     pub identity_key: Fingerprint,
     pub name: NodeName,
     pub group: GroupName,
-    /// Where the machine last answered.
+    /// The machine last answered at this address.
     pub address: IpAddr,
     pub joined_at: Timestamp,
     pub renewed_at: Timestamp,
@@ -98,22 +108,23 @@ pub struct Pin {
     pub tpm: Option<TpmPin>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stock: Option<StockPin>,
-    /// No certificate that its kubelet asks for outlasts this. Absent where kubelets ask for none,
-    /// and for an agent that has not said that it will join again.
+    /// No client certificate that the kubelet requests outlasts this time. It is absent where
+    /// kubelets request none, and for an agent that has not declared that it will join again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub join_by: Option<Timestamp>,
 }
 
-/// What the latest join found out, for judging the machine's Node with no call to the cloud.
+/// Holds what the latest join found out, so that the machine's Node can be checked without a call
+/// to the cloud.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Profile {
     pub provider_id: Option<ProviderId>,
     pub dns_names: Vec<DnsName>,
     pub addresses: Vec<IpAddr>,
-    /// From the provider's facts and the evidence.
+    /// These labels come from the provider's facts and the evidence.
     pub verified_labels: Labels,
-    /// From the node, as far as its group allowed them.
+    /// The node asked for these labels, and its group allowed them.
     pub asked_labels: Labels,
     pub agent_version: Option<AgentVersion>,
 }
@@ -121,12 +132,12 @@ pub struct Profile {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Certificate {
     pub usage: Usage,
-    /// In hex.
+    /// The serial number is in hex.
     pub serial: String,
-    /// Of the DER.
+    /// This is the hash of the DER encoding.
     pub fingerprint: Fingerprint,
     pub expires_at: Timestamp,
-    /// Present if a kubelet asked for it with an earlier certificate.
+    /// This is present if a kubelet requested the certificate with an earlier one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renewal: Option<Renewal>,
 }
@@ -137,7 +148,8 @@ pub struct Renewal {
     pub at: Timestamp,
 }
 
-/// The group's taints that one Node has been given. One that somebody takes off is not put back.
+/// Records which of the group's taints a Node has been given, so that a taint that somebody removes
+/// is not put back.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tainted {
     pub node_uid: String,
@@ -153,10 +165,11 @@ pub struct Removal {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RemovalCause {
-    /// It drops the pin, and stands until the machine is enrolled.
+    /// An operator removed the machine. That drops its registration, and lasts until the machine is
+    /// enrolled.
     Operator,
-    /// Its provider no longer lists it. That may be a mistake, so it keeps its pin and is back as
-    /// soon as it is listed again.
+    /// The provider no longer reports the machine. That may be a mistake, so the machine keeps its
+    /// registration and is allowed again as soon as the provider reports it.
     Unlisted,
 }
 
@@ -167,7 +180,7 @@ pub enum Usage {
     Serving,
 }
 
-/// The public half.
+/// Holds the public part of a bootstrap token.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
     pub id: String,
@@ -181,7 +194,7 @@ pub struct Revocation {
     pub note: Option<String>,
 }
 
-/// The instance that a node name belongs to in the ledger.
+/// The owner of a node name is the instance that the name belongs to in the ledger.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Holder {
     pub instance: Claim,
@@ -197,7 +210,8 @@ impl Record {
         self.pin.as_ref().filter(|pin| pin.name == *name)
     }
 
-    /// Whether the machine has this name, or may have live certificates for it from an earlier pin.
+    /// Returns whether the machine has this name, or may have unexpired certificates for it from an
+    /// earlier registration.
     pub fn needs_name(&self, name: &NodeName, now: Timestamp) -> bool {
         self.name() == Some(name) || self.dropped.iter().any(|dropped| dropped.expires_at > now)
     }
@@ -206,7 +220,7 @@ impl Record {
         self.pin.as_ref()?.tpm.as_ref()
     }
 
-    /// Whether a client certificate for its name may still be of use.
+    /// Returns whether a client certificate for the machine's name may still be valid.
     pub fn is_certified(&self, now: Timestamp) -> bool {
         self.last_expiry().is_some_and(|until| until > now)
     }
@@ -224,7 +238,7 @@ impl Record {
         self.dropped.iter().any(|dropped| dropped.fingerprint == fingerprint)
     }
 
-    /// When an operator removed the machine, if that stands.
+    /// Returns when an operator removed the machine, if that removal is still in effect.
     pub fn removed_at(&self) -> Option<Timestamp> {
         self.removal.filter(|removal| removal.cause == RemovalCause::Operator).map(|by| by.at)
     }
@@ -233,12 +247,12 @@ impl Record {
         self.revocation.is_some() || self.removal.is_some()
     }
 
-    /// Whether it holds nothing but the dates of orders that were lifted.
+    /// Returns whether the record holds nothing but the dates on which admin actions were lifted.
     pub fn is_blank(&self) -> bool {
         Self { reinstated_at: None, readmitted_at: None, ..self.clone() } == Self::default()
     }
 
-    /// Adds to the allow-list, and drops from it what has expired.
+    /// Adds `issued` to the allow list, and drops the certificates that have expired.
     #[must_use]
     pub fn listing(mut self, issued: &[Certificate], now: Timestamp) -> Self {
         self.certificates.retain(|old| old.expires_at > now);
@@ -252,15 +266,17 @@ impl Record {
                 .filter(|&at| self.certificates[at].usage == new.usage)
                 .collect();
             if alike.len() > MAX_CERTIFICATES {
-                // From the middle: a node that cannot store its renewals still holds an early one.
+                // Remove from the middle, because a node that cannot store its renewals still uses
+                // an early certificate.
                 self.certificates.remove(alike[MAX_CERTIFICATES / 2]);
             }
         }
         self
     }
 
-    /// Lists the certificate of the signing request `uid`, if that is one that was approved, and
-    /// no join has since taken the certificate that asked for it off the list.
+    /// Adds the certificate of the signing request `uid` to the allow list. Returns `None` if that
+    /// request was not approved, or if a join has since taken the certificate that made the request
+    /// off the allow list.
     #[must_use]
     pub fn signed(mut self, uid: &str, issued: &Certificate, now: Timestamp) -> Option<Self> {
         self.approved.remove(self.approved.iter().position(|approved| approved == uid)?);
@@ -269,8 +285,8 @@ impl Record {
         (!is_orphan).then(|| self.listing(std::slice::from_ref(issued), now))
     }
 
-    /// Leaves on the allow-list only the client certificate that the machine holds, and those that
-    /// its kubelet may be changing from or to. What was renewed from a copy ends here.
+    /// Keeps only the client certificate that the machine holds, and those that its kubelet may be
+    /// switching from or to. This cuts off certificates that were renewed from a stolen copy.
     #[must_use]
     pub(crate) fn keeping(mut self, held: Option<Fingerprint>, now: Timestamp) -> Self {
         let Some(held) = held else {
@@ -289,7 +305,7 @@ impl Record {
         self
     }
 
-    /// Drops what a join that has passed puts an end to.
+    /// Clears the fields that a successful join makes obsolete.
     #[must_use]
     pub(crate) fn joining(self) -> Self {
         Self {
@@ -313,17 +329,20 @@ impl Record {
         Self { enrolled_at: Some(now), ..self }
     }
 
-    /// Empties the allow-list, and keeps the pin: a join that passes fills it again.
+    /// Empties the allow list but keeps the registration, so a successful join fills the list
+    /// again.
     #[must_use]
     pub fn decertified(mut self) -> Self {
         self.certified_until = self.last_expiry();
         self.dropped.extend(self.certificates.drain(..).filter(|c| c.usage == Usage::Client));
-        // The newest stay. The webhook's allow-list still denies the others.
+        // Only the newest are kept. The webhook still denies the others, because they are not on
+        // the allow list.
         self.dropped.drain(..self.dropped.len().saturating_sub(2 * MAX_CERTIFICATES));
         Self { token: None, approved: Vec::new(), ..self }
     }
 
-    /// Drops the key, the TPM, the token and the certificates. An operator's orders stay.
+    /// Drops the registration (identity key and TPM), the token and the certificates. A revocation
+    /// or an operator's removal stays in effect.
     #[must_use]
     pub fn unpinned(self) -> Self {
         Self {
@@ -337,13 +356,13 @@ impl Record {
         }
     }
 
-    /// Drops all that is of no use once the instance is gone.
+    /// Drops everything that is of no use once the instance is gone.
     #[must_use]
     pub(crate) fn collected(self) -> Self {
         Self { enrolled_key: None, enrolled_key_at: None, forgotten_at: None, ..self.unpinned() }
     }
 
-    /// Drops a former name that has nothing left to keep out.
+    /// Drops a former name once there is nothing left to deny under it.
     #[must_use]
     pub fn lapsed(self, now: Timestamp) -> Self {
         if self.is_certified(now) || self.pin.is_some() || self.is_revoked_or_removed() {
@@ -365,7 +384,7 @@ impl Record {
         }
     }
 
-    /// Takes the machine out of the cluster, though its provider may still list it.
+    /// Removes the machine from the cluster, even if its provider still reports it.
     #[must_use]
     pub fn removed(self, now: Timestamp) -> Self {
         let at = self.removed_at().unwrap_or(after(self.readmitted_at, now));
@@ -378,21 +397,21 @@ impl Record {
         Self { forgotten_at: Some(now), ..self.unpinned().enrolled(now) }
     }
 
-    /// An earlier revocation is kept, for its date and its note.
+    /// Revokes the machine. If it is already revoked, the earlier date and note are kept.
     #[must_use]
     pub fn revoked(self, revocation: Revocation) -> Self {
         let revocation = Revocation { at: after(self.reinstated_at, revocation.at), ..revocation };
         Self { revocation: self.revocation.or(Some(revocation)), ..self }
     }
 
-    /// Ties a machine that was never adopted to the Node that it runs as, so that revoking it
-    /// reaches that Node's certificates.
+    /// Ties a machine that was never adopted to the Node that it runs as, so that revoking the
+    /// machine also denies that Node's certificates.
     #[must_use]
     pub fn known_as(self, name: NodeName) -> Self {
         if self.name().is_some() { self } else { Self { former_name: Some(name), ..self } }
     }
 
-    /// The only way to lift a revocation.
+    /// Lifts a revocation. Nothing else does.
     #[must_use]
     pub fn reinstated(self, now: Timestamp) -> Self {
         let lifted = self.revocation.as_ref().map(|revocation| after(Some(revocation.at), now));
@@ -400,20 +419,20 @@ impl Record {
     }
 }
 
-/// Orders are ranked by their dates, so each is dated after the one that it undoes, whatever the
-/// clocks of the two hosts say.
+/// Returns `now`, or a time just after `earlier` if that is later. Admin actions are ranked by
+/// date, so each must be dated after the one that it undoes, whatever the two hosts' clocks say.
 fn after(earlier: Option<Timestamp>, now: Timestamp) -> Timestamp {
     earlier.map_or(now, |earlier| now.max(earlier + SignedDuration::from_millis(1)))
 }
 
 impl Pin {
-    /// Whether a node that was placed by an earlier read of the record would be placed the same by
-    /// this pin. `read` is the group that the record had then.
+    /// Returns whether `node`, whose name and group were chosen from an earlier read of the record,
+    /// is still consistent with this registration. `read` is the group that the record had then.
     pub(crate) fn agrees_with(&self, node: &Node, read: Option<&GroupName>) -> bool {
         self.name == node.name && (self.group == node.group || Some(&self.group) == read)
     }
 
-    /// The node as it was at its latest join.
+    /// Returns the node as it was at its latest join.
     pub fn node(&self) -> Node {
         let Profile { provider_id, dns_names, addresses, .. } = self.profile.clone();
         let (name, group) = (self.name.clone(), self.group.clone());
@@ -442,7 +461,7 @@ impl Usage {
         }
     }
 
-    /// What a signing request of this kind says in `spec.usages`.
+    /// Returns the value that a signing request of this kind has in `spec.usages`.
     pub fn purpose(self) -> &'static str {
         match self {
             Self::Client => "client auth",

@@ -1,4 +1,5 @@
-//! Every way to say no. `Display` is for the audit log; the caller gets [`Refusal::message`].
+//! The reasons for refusing a join. `Display` is for the audit log; the caller gets
+//! [`Refusal::message`].
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -25,7 +26,8 @@ pub enum Refusal {
     BadSignature,
     #[error("{0}")]
     BadEvidence(String),
-    /// The cloud says the same of credentials that it has only just made.
+    /// The cloud does not know the credentials. This is retryable, because the cloud also says so
+    /// of credentials that it has only just made.
     #[error("{0}")]
     UnknownCredentials(String),
     #[error("the evidence is that of {attested}")]
@@ -73,14 +75,14 @@ pub enum Refusal {
 
     #[error("{why}{}", if *drops_certificates { Refusal::DECERTIFIED } else { "" })]
     Tpm { fault: TpmFault, why: String, drops_certificates: bool },
-    #[error("the endorsement key {key} serves {holder}, which is not known to be gone")]
+    #[error("the endorsement key {key} is owned by {holder}, which is not known to be gone")]
     TpmTaken { key: Fingerprint, holder: Claim },
 
     #[error("the join window of {instance} opened at {opened:.0} and has closed")]
     WindowClosed { instance: Claim, opened: Timestamp },
-    #[error("another identity key has been pinned for {instance} since {since:.0}")]
+    #[error("another identity key has been registered for {instance} since {since:.0}")]
     IdentityConflict { instance: Claim, since: Timestamp },
-    #[error("the name {name} is held by {holder}, which is not known to be gone")]
+    #[error("the name {name} is owned by {holder}, which is not known to be gone")]
     NameTaken { name: NodeName, holder: Claim },
     #[error("the Node {name} of {holder} is being deleted, and a finalizer still holds it")]
     NodeLingers { name: NodeName, holder: Claim },
@@ -115,7 +117,8 @@ pub enum TpmFault {
 }
 
 impl Refusal {
-    /// Ends the `detail` of an audit record whose refusal dropped the machine's certificates.
+    /// This text ends the `detail` of an audit record whose refusal dropped the machine's
+    /// certificates.
     pub const DECERTIFIED: &str = "; its certificates are dropped";
 
     pub(crate) fn tpm(fault: TpmFault, why: impl ToString) -> Self {
@@ -173,7 +176,8 @@ impl Refusal {
         self.code().can_mend() || matches!(self, Self::UnknownCredentials(_))
     }
 
-    /// What the caller is told: the code's advice, and at most what the caller itself sent.
+    /// Returns the message for the caller: the reason code's advice, and at most what the caller
+    /// itself sent.
     pub fn message(&self) -> String {
         let advice = self.code().advice();
         let command = |verb: &str, instance: &Claim| {
@@ -185,7 +189,7 @@ impl Refusal {
             }
             Self::AdoptionRequired { why, .. } => format!("{advice} Cause: {why}."),
             Self::NodeLingers { .. } => {
-                "The Node of this name's last holder is being deleted.".into()
+                "The Node of this name's previous owner is being deleted.".into()
             }
             Self::SameMachine { instance, by, cause } => {
                 format!("This machine has the {by} of {instance}. {}", cause.message())

@@ -1,6 +1,6 @@
-//! A past join, put through a policy's checks again by the code that judges a live one.
+//! Runs a past join through a policy's checks again, with the same code that checks a live join.
 //!
-//! What comes out is a plain verdict. No stage is built, so nothing can be issued for it.
+//! The result is only a verdict. No stage is built, so nothing can be issued for it.
 
 use std::net::IpAddr;
 
@@ -17,24 +17,24 @@ use crate::tpm::{check_quote, untrusted};
 use crate::{Check, Policy, Presence, Prior, Refusal, TpmRules, Voucher, window};
 use nodeproof_protocol::Claim;
 
-/// What a join was judged on.
+/// Holds the inputs on which a past join was decided.
 pub struct Past {
     pub claim: Claim,
     pub presence: Presence,
     pub voucher: Voucher,
     pub prior: Prior,
-    /// The caller's address, if it was kOps's nodeup.
+    /// This is the caller's address, if the caller was kOps's nodeup.
     pub stock_caller: Option<IpAddr>,
     pub tpm: PastTpm,
     pub is_adopted: bool,
-    /// The check that failed, after which none ran.
+    /// This is the check that failed, if any. No later check ran.
     pub ended_at: Option<Check>,
     pub at: Timestamp,
 }
 
 pub enum PastTpm {
     None,
-    /// One was offered, and this is why its quote is not at hand.
+    /// A TPM was offered, but its quote is not available for the reason given.
     Unknown(String),
     Quoted(Box<PastQuote>),
 }
@@ -46,21 +46,21 @@ pub struct PastQuote {
     pub pcrs: Vec<Bytes>,
     pub holds_identity: bool,
     pub asked_the_cloud: bool,
-    /// What it reported as the endorsement key.
+    /// The cloud reported this endorsement key.
     pub reported: Option<Vec<u8>>,
-    /// Or why it is not at hand.
+    /// An error says why the event log is not available.
     pub event_log: Result<Vec<u8>, String>,
 }
 
 #[derive(Debug)]
 pub enum Unpassed {
     Refused(Refusal),
-    /// The policy asks something that the record cannot tell.
+    /// The policy needs information that the audit record does not have.
     Undecided(String),
 }
 
 impl Policy {
-    /// Runs the checks that hang on a policy, as far as the join got.
+    /// Runs the checks that depend on a policy, as far as the join got.
     pub fn replay(&self, stock: &StockRules, past: Past) -> Result<Node, Unpassed> {
         let Past { claim, presence, voucher, prior, at, .. } = &past;
         let reached = |check| past.ended_at.is_none_or(|last| check <= last);

@@ -1,5 +1,6 @@
-//! A certificate that a kubelet asks Kubernetes for. It carries no evidence and no callback: it
-//! rests on a credential that a join gave, and on what the provider says now.
+//! Checks the certificate signing requests that kubelets send to Kubernetes. A request comes with
+//! no evidence and no callback, so the decision rests on a credential from a join and on what the
+//! provider reports now.
 
 use std::time::Duration;
 
@@ -10,56 +11,61 @@ use crate::csr::{Asked, Csr};
 use crate::{Denial, Holder, Pin, Policy, Presence, Record, Refusal, Requester, Unadopted, Usage};
 
 const TOKEN_USER_PREFIX: &str = "system:bootstrap:";
-/// Kubernetes refuses a request for less.
+/// Kubernetes refuses a request for a shorter lifetime.
 pub const SHORTEST_LIFETIME: Duration = Duration::from_secs(600);
 /// An honest kubelet has one request of each kind open.
 const MAX_OPEN_APPROVALS: usize = 8;
 
-/// A CertificateSigningRequest for one of the two kubelet signers.
+/// Describes a CertificateSigningRequest for one of the two kubelet signers.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SigningRequest {
     pub uid: String,
     pub requester: Requester,
     pub usage: Usage,
     pub der: Vec<u8>,
-    /// `spec.usages`.
+    /// This is `spec.usages`.
     pub purposes: Vec<String>,
     pub lifetime: Option<Duration>,
 }
 
-/// What a request is judged against.
+/// Holds the state against which a signing request is checked.
 pub struct Judged<'a> {
-    /// Of the name that the request is for.
+    /// This is the owner of the node name that the request is for.
     pub holder: Option<&'a Holder>,
-    /// Whether the cluster has a Node of that name.
+    /// This is true if a Node object of that name exists.
     pub is_registered: bool,
-    /// That Node's addresses, where only somebody trusted can have written unverified ones.
+    /// These are that Node's addresses. They are given only where nobody but a trusted user can
+    /// have written an unverified one.
     pub node_addresses: &'a [String],
-    /// Whether an API server runs on a host of that name now.
+    /// This is true if an API server runs on a host of that name now.
     pub runs_api_server: bool,
-    /// For a governed node. `None` if nothing is there to make requests say a lifetime.
+    /// A managed node may request at most this lifetime. It is `None` if no webhook is there to set
+    /// a lifetime on requests.
     pub longest: Option<Duration>,
-    /// Whether joins give tokens, so that a kubelet has no other way to renew.
+    /// This is true if joins give tokens, so that a signing request is a kubelet's only way to
+    /// renew.
     pub kubelets_renew: bool,
     pub now: Timestamp,
 }
 
 pub enum Verdict {
-    /// It is no node's, or no provider speaks for that node's addresses, so it is for others to approve.
+    /// The request is left for others to approve, because it is not from a node, or no provider can
+    /// confirm that node's addresses.
     LeaveAlone,
-    /// The control plane, or a node that is not adopted yet.
+    /// The request is from a node that is not managed: a control-plane node, or one that is not
+    /// adopted yet.
     Outside(Approval),
     Governed(Box<Entitled>),
 }
 
-/// The requester is the machine that holds the name. The provider has not been asked yet.
+/// Shows that the requester is the machine that owns the name. The provider has not been asked yet.
 pub struct Entitled {
     request: SigningRequest,
     asked: Asked,
     holder: Holder,
 }
 
-/// Proof that one request may be approved.
+/// Proves that one request may be approved.
 pub struct Approval {
     uid: String,
     next_record: Option<Box<Record>>,
@@ -68,10 +74,10 @@ pub struct Approval {
 impl SigningRequest {
     /// nodeproof's own tokens are in this group.
     pub const TOKEN_GROUP: &str = "system:bootstrappers:nodeproof";
-    /// An operator puts the token for a new control-plane node in this one.
+    /// An operator puts the token for a new control-plane node in this group.
     pub const CONTROL_PLANE_TOKEN_GROUP: &str = "system:bootstrappers:nodeproof:control-plane";
 
-    /// The node that it is for, if it is a kubelet's request at all.
+    /// Returns the node that the request is for, or `None` if it is not a kubelet's request.
     pub fn node(&self) -> Option<NodeName> {
         Some(Csr::parse(&self.der).ok()?.asked(self.usage).ok()?.name)
     }
@@ -80,7 +86,7 @@ impl SigningRequest {
         self.requester.user.strip_prefix(TOKEN_USER_PREFIX)
     }
 
-    /// Whether it was made with a token from a join.
+    /// Returns whether the request was made with a token from a join.
     pub fn has_own_token(&self) -> bool {
         self.token_id().is_some() && self.requester.is_in(Self::TOKEN_GROUP)
     }
@@ -106,7 +112,8 @@ impl Policy {
         request: &SigningRequest,
         found: &Judged,
     ) -> Result<Verdict, Denial> {
-        // Some operators use this signer for servers of their own, and approve by themselves.
+        // Some operators use this signer for servers of their own, and approve those requests
+        // themselves.
         if request.usage == Usage::Serving && !request.is_from_a_machine() {
             return Ok(Verdict::LeaveAlone);
         }
@@ -124,8 +131,8 @@ impl Policy {
 
         let outside = || Verdict::Outside(Approval { uid: request.uid.clone(), next_record: None });
         if self.rollout.is_control_plane(name) {
-            // Any token but a worker's will do for a new host, once that has shown that it can
-            // run an API server.
+            // A new control-plane host may use any token except a worker's, once the host is seen
+            // to run an API server.
             let is_new_host =
                 found.runs_api_server && !found.is_registered && !request.has_own_token();
             if by_token
@@ -161,7 +168,7 @@ impl Policy {
         }
         if let Some(longest) = found.longest {
             let limit = pin.longest_life(request.usage, longest, found.now);
-            // The limit has fallen by the time that the request has waited.
+            // The limit shrinks while the request waits, so some slack is allowed.
             let most = longest.min(limit + SHORTEST_LIFETIME);
             if request.lifetime.is_none_or(|life| life > most) {
                 return Err(Denial::TooLong { limit: limit.as_secs() });
@@ -172,7 +179,8 @@ impl Policy {
         ))
     }
 
-    /// A copy of a certificate asks just as its kubelet does. Only a join tells the two apart.
+    /// Checks that the node may renew without a join. A request made with a stolen copy of a
+    /// certificate looks just like the kubelet's, and only a join tells the two apart.
     fn check_renewal(&self, pin: &Pin, found: &Judged) -> Result<(), Denial> {
         match pin.join_by {
             _ if !found.kubelets_renew || pin.stock.is_some() => Err(Denial::RenewsByJoin),
@@ -184,7 +192,7 @@ impl Policy {
 }
 
 impl Pin {
-    /// The life of a certificate that its kubelet asks for now.
+    /// Returns the longest lifetime allowed for a certificate that the kubelet requests now.
     pub fn longest_life(&self, usage: Usage, configured: Duration, now: Timestamp) -> Duration {
         let left = |end: Timestamp| end.duration_since(now).try_into().unwrap_or_default();
         let left = self.join_by.filter(|_| usage == Usage::Client).map_or(configured, left);
@@ -192,11 +200,12 @@ impl Pin {
     }
 }
 
-/// Kubernetes cannot scope a token to a name, so the ledger does: one name, one request.
+/// Kubernetes cannot scope a token to a name, so the ledger does: a token is good for one request
+/// for one name.
 fn check_token(request: &SigningRequest, record: &Record, now: Timestamp) -> Result<(), Denial> {
     let token = record.token.as_ref().filter(|token| token.expires_at > now);
     let is_unused = token.is_some_and(|token| Some(token.id.as_str()) == request.token_id());
-    // A replica that stopped after spending the token has left the request to us.
+    // Another replica may have spent the token on this request and stopped before approving it.
     let is_spent_on_this = record.approved.contains(&request.uid);
     if request.has_own_token() && (is_unused || is_spent_on_this) {
         Ok(())
@@ -232,14 +241,16 @@ impl Approval {
         &self.uid
     }
 
-    /// What the ledger must hold before the request is approved, if it does not already.
+    /// Returns the record that the ledger must hold before the request is approved, or `None` if it
+    /// holds that record already.
     pub fn next_record(&self) -> Option<&Record> {
         self.next_record.as_deref()
     }
 }
 
 impl Denial {
-    /// A denied request stays denied, so a cloud or an agent that lags must only delay it.
+    /// Returns whether the request should be checked again later. A denied request stays denied, so
+    /// a cloud or an agent that lags must only delay it.
     pub fn can_mend(&self) -> bool {
         matches!(
             self,

@@ -1,11 +1,12 @@
-//! What a machine that has joined is told when it asks how it stands.
+//! Answers the status query of a machine that has joined.
 
 use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 
 use crate::{Denial, Holder, Pin, Policy, Presence, TpmNeed, Unadopted, Usage};
 
 impl Policy {
-    /// `holder` is of the name in the query. `presence` is given if asking its provider costs nothing.
+    /// `holder` is the owner of the name in the query. `presence` is given if asking the provider
+    /// costs nothing.
     pub fn status_of(
         &self,
         query: &StatusQuery,
@@ -16,7 +17,7 @@ impl Policy {
         let denied =
             |denial: Denial, rejoin| NodeStatus { problem: Some(denial.to_string()), rejoin };
         let Some(holder @ Holder { record, .. }) = holder else {
-            // The ledger has lost it, and a join adopts its kubelet again.
+            // The ledger has lost the machine's record. A new join adopts its kubelet again.
             let status = denied(Denial::NotAdmitted, true);
             let is_denied = self.rollout.unadopted == Unadopted::Deny;
             return NodeStatus { problem: status.problem.filter(|_| is_denied), ..status };
@@ -24,7 +25,8 @@ impl Policy {
         let pin = match holder.pin_on(query.node.as_str()) {
             Ok(pin) if pin.identity_key == query.identity_key => pin,
             Ok(_) => return denied(Denial::NotAdmitted, false),
-            // One that was only forgotten must not pin its old key again while it is being reinstalled.
+            // A machine that was only forgotten must not join again by itself, or it would register
+            // its old key while it is being reinstalled.
             Err(Denial::NotAdmitted) => {
                 return denied(
                     Denial::NotAdmitted,
@@ -55,7 +57,7 @@ impl Policy {
         NodeStatus { problem: None, rejoin: has_moved || is_unbounded }
     }
 
-    /// Whether its group has come to require a TPM since its latest join.
+    /// Returns whether the machine joined without a TPM, and its group now requires one.
     pub fn lacks_its_tpm(&self, pin: &Pin) -> bool {
         pin.tpm.is_none()
             && self.group(&pin.group).is_some_and(|group| group.tpm.need == TpmNeed::Required)

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Refusal;
 
-/// An address that the provider reported as a machine's primary one, and that is safe to dial.
-/// Only [`Located`](crate::Located) hands one out.
+/// Holds an address that the provider reported as a machine's primary one, and that is safe to
+/// dial. Only [`Located`](crate::Located) hands one out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct CallbackTarget(SocketAddr);
 
@@ -18,17 +18,19 @@ pub enum Loopback {
     Refused,
 }
 
-/// A port that a Service takes, on every host that runs kube-proxy.
+/// Describes a port whose traffic goes to a Service on every host that runs kube-proxy. It may
+/// conflict with the callback port.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Diversion {
-    /// `NAMESPACE/NAME`.
+    /// The Service is written as `NAMESPACE/NAME`.
     pub service: String,
-    /// `None` for a nodePort, which is taken on every node's address.
+    /// This is `None` for a nodePort, which applies to every node's address.
     pub address: Option<IpAddr>,
     pub port: u16,
 }
 
-/// The metadata services that are not link-local: Alibaba's; AWS's, Scaleway's and Linode's on IPv6.
+/// These metadata services are not link-local: Alibaba's, and the IPv6 ones of AWS, Scaleway and
+/// Linode.
 const METADATA: [IpAddr; 4] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
     IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
@@ -47,7 +49,7 @@ impl CallbackTarget {
         self.0
     }
 
-    /// Refuses a target whose traffic a Service takes.
+    /// Refuses a target whose traffic would go to a Service.
     pub fn check_clear(self, diversions: &[Diversion]) -> Result<(), Refusal> {
         let takes = |diversion: &&Diversion| {
             diversion.port == self.0.port()
@@ -61,9 +63,10 @@ impl CallbackTarget {
     }
 }
 
-/// Whether `address` can be one machine's own. If not, says what kind of address it is.
+/// Checks that `address` can belong to a single machine. The error says what kind of address it is
+/// instead.
 pub fn check_dialable(address: IpAddr, loopback: Loopback) -> Result<(), &'static str> {
-    // The kernel dials ::ffff:127.0.0.1 as 127.0.0.1, so judge it as that.
+    // The kernel dials ::ffff:127.0.0.1 as 127.0.0.1, so the IPv4 form is checked.
     let address = address.to_canonical();
     let (unspecified, link_local, broadcast) = match address {
         IpAddr::V4(v4) => (v4.octets()[0] == 0, v4.is_link_local(), v4.is_broadcast()),

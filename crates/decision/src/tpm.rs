@@ -1,5 +1,5 @@
-//! Whose TPM it is, and what it says has booted. `nodeproof-tpm` does the cryptography; this says
-//! what is enough.
+//! Decides whether a TPM belongs to a machine, and whether what the machine booted is acceptable.
+//! `nodeproof-tpm` does the cryptography.
 
 use nodeproof_protocol::tpm::{Attested, TpmChallenge, TpmOffer, TpmProof};
 use nodeproof_protocol::{Bytes, Fingerprint};
@@ -12,17 +12,17 @@ use crate::claimed::Subject;
 use crate::endorsement::Endorser;
 use crate::{Check, Circumstances, Gone, Holder, Instance, Observer, Record, Refusal, TpmFault};
 
-/// Of one group.
+/// Holds one group's TPM rules.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TpmRules {
     pub need: TpmNeed,
-    /// The ways besides `Listed`, which always counts.
+    /// The group accepts these sources of trust. `Listed` is always accepted as well.
     pub trusts: Vec<Trust>,
     pub roots: Roots,
     pub holds_identity: bool,
     pub policy: Option<Policy>,
-    /// Judged and reported, and refuses nobody.
+    /// This policy is checked and its failures are reported, but it refuses no join.
     pub trial_policy: Option<Policy>,
     pub drops_certificates: bool,
 }
@@ -36,44 +36,45 @@ pub enum TpmNeed {
     Required,
 }
 
-/// Why an endorsement key is taken for this machine's. Only the first two tie it to the machine.
+/// Says why an endorsement key is trusted to be this machine's. Only `Listed` and `Cloud` tie the
+/// key to the machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Trust {
     Listed,
     Cloud,
-    /// Some real TPM.
+    /// A manufacturer certified the key, which shows only that it belongs to some real TPM.
     Manufacturer,
-    /// Anything that acts as a TPM.
+    /// The key is trusted on first use, so it may belong to anything that acts as a TPM.
     FirstUse,
 }
 
-/// What the ledger keeps of a machine's TPM.
+/// Holds what the ledger keeps about a machine's TPM.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TpmPin {
     pub endorsement_key: Fingerprint,
     pub trust: Trust,
     pub reset_count: u32,
     pub holds_identity: bool,
-    /// The hash of the PCR values that it last quoted.
+    /// This is the hash of the PCR values that the TPM last quoted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boot: Option<Fingerprint>,
-    /// Why the group's trial policy would have refused the latest join.
+    /// This says why the group's trial policy would have refused the latest join.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trial_failure: Option<String>,
 }
 
-/// What the cloud and the ledger say of the endorsement key that was offered.
+/// Holds what the cloud and the ledger say about the endorsement key that was offered.
 #[derive(Default)]
 pub struct TpmCircumstances {
-    /// The cloud's key for this instance: a SubjectPublicKeyInfo.
+    /// The cloud reports this key for the instance, as a SubjectPublicKeyInfo.
     pub reported: Option<Vec<u8>>,
     pub holder: Option<Holder>,
-    /// If the provider says that of the holder.
+    /// This is set if the provider shows that the key's owner no longer exists.
     pub gone: Option<Gone>,
 }
 
-/// A challenge that is out. Answering uses it up.
+/// Holds a challenge that was sent and awaits its answer. It can be answered only once.
 pub(crate) struct Challenged {
     offer: TpmOffer,
     pub endorsement: Endorsement,
@@ -81,7 +82,7 @@ pub(crate) struct Challenged {
     secret: Secret,
 }
 
-/// A TPM that is trusted for this machine has quoted this session.
+/// Shows that a TPM that is trusted for this machine has quoted this session.
 pub struct Vouched {
     pub(crate) pin: TpmPin,
     quoted: Quoted,
@@ -100,7 +101,7 @@ impl Trust {
 }
 
 impl Subject {
-    /// `None` if no TPM is offered, or none is wanted.
+    /// Returns `None` if no TPM is offered, or none is wanted.
     pub(crate) fn challenge(
         &self,
         offer: Option<TpmOffer>,
@@ -176,8 +177,9 @@ impl Vouched {
         &self.pin
     }
 
-    /// Anything that can open the device can have the TPM vouch for it, so a new identity key
-    /// needs a reboot since the latest join, at which the agent comes first.
+    /// Any process that can open the TPM device can have the TPM attest for it. A new identity key
+    /// therefore needs a reboot since the latest join, because the agent is the first to run at
+    /// boot.
     pub(crate) fn has_rebooted_since(&self, pinned: &TpmPin) -> bool {
         self.pin.reset_count > pinned.reset_count
     }
@@ -190,7 +192,8 @@ impl Vouched {
         Ok(())
     }
 
-    /// One endorsement key serves one instance, or one clean machine could vouch for a fleet.
+    /// Checks that no other instance owns the endorsement key. Otherwise one clean machine could
+    /// attest for a whole fleet.
     pub(crate) fn check_unshared(
         &self,
         own: &Instance,

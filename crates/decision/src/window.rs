@@ -1,4 +1,5 @@
-//! The join window. Without one, a pod could be the first to join as any old machine that never did.
+//! The join window limits when a first join may happen. Without it, a pod could join as any old
+//! machine that has never joined.
 
 use std::time::Duration;
 
@@ -7,14 +8,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Instance, Refusal};
 
-/// A time in which the verifier could finish no join. It does not count against a window.
+/// An outage is a period in which the verifier could finish no join. It does not count against a
+/// join window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outage {
     pub from: Timestamp,
     pub until: Timestamp,
 }
 
-/// `outages` are in order, and do not overlap.
+/// `outages` must be in order, and must not overlap.
 pub(crate) fn is_open(
     opened: Timestamp,
     window: Duration,
@@ -29,7 +31,7 @@ pub(crate) fn is_open(
             closes = later(closes, lost.try_into().unwrap_or_default());
         }
     }
-    // A start that is ahead of our clock is skew, and inside the window.
+    // A start time ahead of our clock is clock skew, and counts as inside the window.
     now <= closes
 }
 
@@ -40,7 +42,8 @@ pub(crate) fn check(
     outages: &[Outage],
     now: Timestamp,
 ) -> Result<(), Refusal> {
-    // Whoever may stop and start a machine must not open its window again by that.
+    // The first start is preferred, so that stopping and starting a machine does not reopen its
+    // window.
     let opened = instance.launched.or(instance.started).max(enrolled_at);
     let opened = opened.ok_or_else(|| Refusal::Missing("start time".into()))?;
     match is_open(opened, window, outages, now) {

@@ -1,5 +1,5 @@
-//! The gRPC call to nodeup, as in `proto/kops-callback.proto`. It dials only the target that
-//! `decision` gave.
+//! Makes the gRPC callback to nodeup, which `proto/kops-callback.proto` describes. It dials only
+//! the target that the `decision` crate chose.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use tokio_rustls::TlsConnector;
 use crate::Challenge;
 
 const METHOD: &str = "/kops.bootstrap.v1.CallbackService/Challenge";
-/// The answer has 34.
+/// A valid answer has 34 bytes.
 const MAX_ANSWER_BYTES: usize = 1024;
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -48,12 +48,13 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// The common name that nodeup wants in a caller's certificate from the cluster's CA.
+    /// Returns the common name that nodeup requires in the verifier's client certificate, which the
+    /// cluster's CA must sign.
     pub fn own_name(&self) -> String {
         format!("kops-controller.{}", self.cluster)
     }
 
-    /// Returns the answer, unchecked.
+    /// Calls nodeup and returns its answer, which the caller must still check.
     pub async fn dial(
         &self,
         callback: &StockCallback,
@@ -122,7 +123,8 @@ impl Dialer {
     }
 }
 
-/// Another machine's nodeup has answered, which no firewall explains.
+/// Returns whether the peer showed an unexpected certificate. In that case another machine's nodeup
+/// has answered, so the cause is not a firewall.
 fn is_another_certificate(cause: &(dyn Error + 'static)) -> bool {
     let inner = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
     matches!(
@@ -131,8 +133,8 @@ fn is_another_certificate(cause: &(dyn Error + 'static)) -> bool {
     )
 }
 
-/// The request brings the very certificate that must answer. The caller made it, so its dates and
-/// names say nothing.
+/// Accepts only the exact certificate that came in the request. The caller made that certificate,
+/// so its dates and names prove nothing and are not checked.
 #[derive(Debug)]
 struct Exactly(CertificateDer<'static>, WebPkiSupportedAlgorithms);
 

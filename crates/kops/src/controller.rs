@@ -1,4 +1,4 @@
-//! kops-controller's own config, for `nodeproof init --from-kops`.
+//! Reads kops-controller's own config, for `nodeproof init --from-kops`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::Kind;
 
-/// The fields' names are in lower case here, since Go reads them in any.
+/// The config of kops-controller. Keys are lower-cased before parsing, because Go reads them
+/// case-insensitively.
 #[derive(Deserialize)]
 pub struct Controller {
     #[serde(rename = "clustername")]
@@ -32,7 +33,7 @@ pub struct Server {
     pub ca_base_path: PathBuf,
     #[serde(rename = "certnames")]
     pub kinds: Vec<Kind>,
-    /// Present where Host objects may join.
+    /// This is present if machines may join through Host objects.
     pub pki: Option<Value>,
     #[serde(default)]
     pub provider: BTreeMap<String, Value>,
@@ -47,12 +48,13 @@ impl Controller {
         self.capi["enabled"] == true
     }
 
-    /// A setting of its cloud, by its name in lower case.
+    /// Returns a setting of the cluster's cloud. `key` must be in lower case.
     pub fn setting(&self, key: &str) -> &Value {
         self.server.provider.values().find_map(|settings| settings.get(key)).unwrap_or(&Value::Null)
     }
 
-    /// The conditions that kOps's own tags give a machine of this cluster. `None` for an unknown cloud.
+    /// Returns the group conditions that match the tags that kOps puts on this cluster's machines,
+    /// or `None` for an unknown cloud.
     pub fn cluster_tags(&self) -> Option<Value> {
         let name = self.cluster.as_str();
         Some(match self.cloud.as_str() {

@@ -1,4 +1,4 @@
-//! The certificates that nodeup asks for, and what kOps puts in them.
+//! Describes the certificates that nodeup asks for, and what kOps puts in them.
 
 use std::time::Duration;
 
@@ -38,7 +38,7 @@ impl Kind {
         if self == Self::EtcdClientCilium { "etcd-clients-ca-cilium" } else { Self::CLUSTER_CA }
     }
 
-    /// Its organization, if any, and its common name.
+    /// Returns the certificate's organization, if any, and its common name.
     pub fn subject(self, node: &Node) -> (Option<&'static str>, String) {
         match self {
             Self::Kubelet => (Some(Node::KUBERNETES_GROUP), node.kubernetes_user()),
@@ -52,13 +52,15 @@ impl Kind {
         if self == Self::KubeletServer { Usage::Serving } else { Usage::Client }
     }
 
-    /// The others name a user that all nodes share, which no allow-list can tell apart.
+    /// Returns whether the certificate identifies a single node. The other kinds name a user that
+    /// all nodes share, so an allow list cannot tell the nodes apart.
     pub fn is_the_node_s(self) -> bool {
         matches!(self, Self::Kubelet | Self::KubeletServer)
     }
 }
 
-/// 455 to 485 days. The spread is by the name's FNV-1 hash, so that nodes do not expire together.
+/// Returns a certificate lifetime of 455 to 485 days. It varies with the FNV-1 hash of the name, so
+/// that nodes do not expire together.
 pub fn lifetime(name: &NodeName) -> Duration {
     let hash = name
         .as_str()
@@ -67,7 +69,7 @@ pub fn lifetime(name: &NodeName) -> Duration {
     Duration::from_secs((10_920 + u64::from(hash % 720)) * HOUR)
 }
 
-/// The DNS names of a serving certificate. kOps has some only on AWS.
+/// Returns the DNS names for a serving certificate. kOps sets them only on AWS.
 pub fn certified_names(instance: &Instance, node: &Node) -> Vec<DnsName> {
     if instance.id.provider() != "aws" {
         return Vec::new();
@@ -83,7 +85,8 @@ pub fn certified_names(instance: &Instance, node: &Node) -> Vec<DnsName> {
     names
 }
 
-/// From where kOps tags it on each cloud. It is safe in a path.
+/// Returns the kOps instance group, from the tag that kOps uses on each cloud. The result is safe
+/// to use in a path.
 pub fn instance_group(instance: &Instance) -> Option<NodeName> {
     const VALUES: [&str; 5] = [
         "tag:kops.k8s.io/instancegroup",

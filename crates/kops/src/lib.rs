@@ -1,5 +1,5 @@
-//! The bootstrap protocol of kOps's nodeup: its tokens, its messages, its certificates and its
-//! callback. Who is served is for `nodeproof_decision::stock` to say.
+//! Implements the bootstrap protocol of kOps's nodeup: its tokens, messages, certificates and
+//! callback. `nodeproof_decision::stock` decides which machines are served.
 
 pub mod callback;
 pub mod controller;
@@ -12,5 +12,5 @@ pub use message::{Challenge, MAX_REQUEST_BYTES, NodeConfig, Reply, Request, Want
 pub use token::parse_token;
 
 pub const PATH: &str = "/bootstrap";
-/// Where nodeup dials.
+/// The port that nodeup dials.
 pub const PORT: u16 = 3988;

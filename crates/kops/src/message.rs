@@ -1,4 +1,4 @@
-//! The body of `POST /bootstrap`, and its reply.
+//! Defines the body of `POST /bootstrap` and its reply.
 
 use std::collections::BTreeMap;
 
@@ -10,32 +10,34 @@ use x509_parser::public_key::PublicKey;
 
 use crate::Kind;
 
-/// Five keys and a challenge are about 5 KiB.
+/// A request with five keys and a challenge is about 5 KiB.
 pub const MAX_REQUEST_BYTES: usize = 32 * 1024;
 const API_VERSION: &str = "bootstrap.kops.k8s.io/v1alpha1";
 
 pub struct Request {
     pub wanted: Wanted,
     pub challenge: Option<Challenge>,
-    /// Of the body, as the token has it.
+    /// The hash of the request body, which a signed token must match.
     pub hash: Fingerprint,
 }
 
-/// nodeup's two calls.
+/// What nodeup asks for. It makes one call for its config and another for its certificates.
 pub enum Wanted {
     Config,
     Certificates {
-        /// Each a SubjectPublicKeyInfo. Nothing shows that the caller holds them.
+        /// Each key is a SubjectPublicKeyInfo. Nothing proves that the caller holds the private
+        /// keys.
         keys: BTreeMap<Kind, Vec<u8>>,
-        /// By CA: which of its keys the node expects to sign.
+        /// Maps each CA's name to the ID of the key pair that the node expects the CA to sign with.
         keypair_ids: BTreeMap<String, String>,
     },
 }
 
-/// It has no `Debug`. Its `endpoint` is never read.
+/// nodeup's callback challenge. It holds a secret, so it has no `Debug`. The `endpoint` that nodeup
+/// sends with it is never read.
 #[derive(Deserialize)]
 pub struct Challenge {
-    /// In PEM: the certificate that nodeup serves the callback with.
+    /// The certificate with which nodeup serves the callback, in PEM.
     pub ca: Bytes,
     #[serde(rename = "challengeID")]
     pub id: String,
@@ -57,7 +59,8 @@ struct Body {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
-    /// In PEM. It is never read: another server's certificates must not pass through this one.
+    /// The certificates, in PEM. This field is never deserialized, because another server's
+    /// certificates must not be passed on through the verifier.
     #[serde(rename = "Certs", skip_serializing_if = "BTreeMap::is_empty", skip_deserializing)]
     pub certificates: BTreeMap<Kind, String>,
     #[serde(rename = "nodeConfig", skip_serializing_if = "Option::is_none")]
@@ -67,7 +70,7 @@ pub struct Reply {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeConfig {
-    /// nodeup checks its hash, so it must be the file's own bytes.
+    /// nodeup checks the hash of this config, so it must be the file's exact bytes.
     pub nodeup_config: String,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub node_secrets: BTreeMap<String, Bytes>,
@@ -107,7 +110,7 @@ impl Request {
         Ok(Self { wanted, challenge: body.challenge, hash: Fingerprint::of(bytes) })
     }
 
-    /// Those to certify.
+    /// Returns the keys that nodeup wants certificates for.
     pub fn keys(&self) -> impl Iterator<Item = (Kind, &[u8])> {
         let keys = match &self.wanted {
             Wanted::Certificates { keys, .. } => Some(keys),
@@ -116,7 +119,8 @@ impl Request {
         keys.into_iter().flatten().map(|(kind, key)| (*kind, key.as_slice()))
     }
 
-    /// It stays the same when nodeup tries again, though the challenge in the body does not.
+    /// Returns a hash of the requested keys. Unlike the hash of the body, which covers the
+    /// challenge, it stays the same when nodeup retries.
     pub fn hash_of_keys(&self) -> Option<Fingerprint> {
         let lines =
             self.keys().map(|(kind, key)| format!("{} {}\n", kind.name(), Fingerprint::of(key)));
@@ -127,13 +131,14 @@ impl Request {
 }
 
 impl Reply {
-    /// As Go's encoder ends it.
+    /// Returns the reply as JSON with a trailing newline, as Go's encoder writes it.
     pub fn to_line(&self) -> String {
         serde_json::to_string(self).unwrap_or_default() + "\n"
     }
 }
 
-/// nodeup labels it `RSA PUBLIC KEY`, whatever it is.
+/// Returns the key in DER if it is strong enough. The PEM label is ignored, because nodeup labels
+/// every kind of key `RSA PUBLIC KEY`.
 fn public_key(text: &str) -> Option<Vec<u8>> {
     let der = pem::parse(text).ok()?.into_contents();
     let ([], key) = SubjectPublicKeyInfo::from_der(&der).ok()? else { return None };

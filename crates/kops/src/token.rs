@@ -1,4 +1,5 @@
-//! nodeup's `Authorization` header: a prefix that names the cloud, a space, and the evidence.
+//! Parses nodeup's `Authorization` header: a prefix that names the cloud, a space, and the
+//! evidence.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,7 +21,7 @@ const BARE_IDS: [(&str, &str); 5] = [
     ("x-openstack-id", "openstack"),
 ];
 
-/// `body` is the hash of the request. No error repeats any of the token.
+/// Parses the header. `body` is the hash of the request body. Errors never quote the token.
 pub fn parse_token(
     header: &str,
     body: Fingerprint,
@@ -83,7 +84,8 @@ struct Envelope {
     signature: Bytes,
 }
 
-/// Its `keyID` is never read: the key is the provider's to tell.
+/// The claims in a signed token. The token's `keyID` is never read, because only the provider may
+/// say which key belongs to the machine.
 #[derive(Deserialize)]
 struct Said {
     instance: String,

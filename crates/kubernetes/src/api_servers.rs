@@ -1,7 +1,7 @@
-//! The cluster's API servers, one by one: where they run, and what each of them enforces.
+//! Finds where each of the cluster's API servers runs and what it enforces.
 //!
-//! Nothing is taken from a file or a config. Each answer comes from a request that the API server
-//! judges as it would a node's.
+//! No answer comes from a file or a config. Each comes from a request that the API server evaluates
+//! as it would a node's request.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -25,11 +25,11 @@ use crate::{Cache, Cluster, Error};
 pub(crate) const LEASE_NAMESPACE: &str = "kube-system";
 const LEASES: &str = "apiserver.kubernetes.io/identity=kube-apiserver";
 
-/// One API server, reached past any load balancer.
+/// Connects directly to one API server, bypassing any load balancer.
 pub struct ApiServer(Cluster);
 
 impl Cluster {
-    /// Those that the `kubernetes` Service leads to.
+    /// Returns the endpoints of the `kubernetes` Service.
     pub async fn api_server_addresses(&self) -> Result<BTreeSet<SocketAddr>, Error> {
         let slices = Api::<EndpointSlice>::namespaced(self.client.clone(), "default");
         let Some(slice) = find(slices.get("kubernetes")).await? else { return Ok(BTreeSet::new()) };
@@ -42,18 +42,20 @@ impl Cluster {
         self.at(address).map(ApiServer)
     }
 
-    /// The hosts of API servers, each with the last renewal of its lease. No node may write there.
+    /// Returns the API servers' hosts, each with the time that its lease was last renewed. Nodes
+    /// cannot write to these leases.
     pub async fn api_server_hosts(&self) -> Result<BTreeMap<NodeName, Timestamp>, Error> {
         let leases = list(&self.leases(), ListParams::default().labels(LEASES)).await?;
         let mut seen = Vec::from_iter(
             leases.into_iter().filter_map(|lease| Some((host(&lease)?, lease.spec?.renew_time?.0))),
         );
-        // Of two for one host, the later is kept.
+        // If a host has two leases, sorting makes the map keep the later renewal.
         seen.sort();
         Ok(seen.into_iter().collect())
     }
 
-    /// The hosts that have such a lease. Kubernetes deletes one an hour after its last renewal.
+    /// Watches the hosts that have an API server lease. Kubernetes deletes such a lease an hour
+    /// after its last renewal.
     pub fn watch_api_server_hosts(&self) -> Cache<NodeName> {
         Cache::watch_selected(
             "API servers' leases",
@@ -74,24 +76,27 @@ fn host(lease: &Lease) -> Option<NodeName> {
 }
 
 impl ApiServer {
-    /// Whether a verifier enforces, if this API server asks one about nodes' requests.
+    /// Returns whether the verifier is in enforce mode, or `None` if this API server does not ask a
+    /// verifier to authorize nodes' requests.
     pub async fn verifier_enforces(&self) -> Result<Option<bool>, Error> {
         self.answer_for(Access::PROBE_USER).await
     }
 
-    /// Whether it has loaded the authorization config with this digest. It takes a verifier to tell.
+    /// Returns whether this API server has loaded the authorization config with this digest. The
+    /// check needs a running verifier.
     pub async fn has_config(&self, digest: &str) -> Result<bool, Error> {
         Ok(self.answer_for(&format!("{}{digest}", Access::CONFIG_PROBE_USER)).await?.is_some())
     }
 
-    /// Whether the revoker on its host has got that far, and it has loaded the result.
+    /// Returns whether the revoker on this API server's host has reached the state that `probe`
+    /// describes, and the API server has loaded the result.
     pub async fn has(&self, probe: Probe) -> Result<bool, Error> {
         let status = self.review(&probe.user()).await?;
         let is_ours = status.evaluation_error.is_some_and(|error| error.contains(DEAD_END));
         Ok(status.denied == Some(true) && is_ours)
     }
 
-    /// The serial of the deny list by which it refuses writes.
+    /// Returns the serial of the deny list that this API server uses to refuse writes.
     pub async fn list_for_writes(&self) -> Result<Option<u64>, Error> {
         self.0.deny_list_in_force().await
     }

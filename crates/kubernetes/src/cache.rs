@@ -1,5 +1,5 @@
-//! What a watch has seen. A cache that has not loaded, or has lost its watch, says so: it is not an
-//! empty cache.
+//! Caches the objects that a watch has seen. A cache that has not loaded yet or has lost its watch
+//! reports that it is not live, so that callers do not mistake it for an empty cache.
 
 use std::collections::HashMap;
 use std::fmt::Debug;
@@ -16,12 +16,12 @@ use tokio::task::JoinSet;
 
 use crate::cluster::chain;
 
-/// A watch that falls silent is noticed five seconds after this.
+/// Each watch request lasts this long. A stalled watch is detected five seconds later.
 const WATCH_SECONDS: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
-/// Keyed by name, or by `NAMESPACE/NAME`. The watch ends with this value.
+/// Entries are keyed by name or by `NAMESPACE/NAME`. Dropping the cache stops the watch.
 pub struct Cache<V> {
     shared: Arc<Shared<V>>,
     _watch: JoinSet<()>,
@@ -34,8 +34,8 @@ struct Shared<V> {
 }
 
 impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
-    /// Keeps what `project` makes of each object. `changing` is told of each change as it becomes
-    /// visible, with the value that it replaces.
+    /// Caches the result of `project` for each object. `changing` is called as each change becomes
+    /// visible, with the value that was replaced.
     pub(crate) fn watch<K>(
         what: &'static str,
         api: Api<K>,
@@ -66,7 +66,8 @@ impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
         let (filled, mut task) = (shared.clone(), JoinSet::new());
         task.spawn(async move {
             let mut pause = Duration::ZERO;
-            // From a new list after every failure: only that says when the cache is right again.
+            // Every failure restarts with a new list call, because only a complete list shows when
+            // the cache is up to date again.
             loop {
                 let failure =
                     filled.follow(api.clone(), selection.clone(), &project, &changing).await;
@@ -86,18 +87,18 @@ impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
         *self.shared.is_live.borrow()
     }
 
-    /// Counts the times that the watch has failed or begun again, as it does after a restore of etcd.
+    /// Returns how many times the watch has failed or restarted, as it does after etcd is restored.
     pub fn breaks(&self) -> u64 {
         self.shared.breaks.load(Ordering::Relaxed)
     }
 
-    /// Whether it is live, or becomes so within `patience`.
+    /// Returns whether the cache is live or becomes live within the given timeout.
     pub async fn becomes_live(&self, patience: Duration) -> bool {
         let mut is_live = self.shared.is_live.subscribe();
         tokio::time::timeout(patience, is_live.wait_for(|is_live| *is_live)).await.is_ok()
     }
 
-    /// The last that was seen, live or not.
+    /// Returns the last value that was seen, even if the cache is not live.
     pub fn get(&self, key: &str) -> Option<V> {
         self.shared.read().get(key).cloned()
     }

@@ -1,4 +1,4 @@
-//! The connection to the API server. Every call has a deadline, and none is retried here.
+//! Connects to the API server. Every call has a timeout, and no call is retried here.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -10,7 +10,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
 use nodeproof_protocol::{Bytes, printable};
 
-/// A join makes a handful of calls, and its agent waits 45 seconds for the reply.
+/// A join makes several calls, and all must fit in the 45 seconds that its agent waits for the
+/// reply.
 const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Clone)]
@@ -22,13 +23,13 @@ pub struct Cluster {
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    /// The object is not, or no longer, the one that the write was meant for.
+    /// The object is not the version that the write expected.
     #[error("the object changed meanwhile")]
     Conflict,
-    /// By RBAC.
+    /// RBAC denied the request.
     #[error("Kubernetes: {0}; apply `nodeproof manifests --rbac-only`")]
     NotAllowed(String),
-    /// The API server answered, and said no.
+    /// The API server answered with an error.
     #[error("Kubernetes: {message}")]
     Rejected { status: u16, message: String },
     #[error("Kubernetes: {0}")]
@@ -36,17 +37,19 @@ pub enum Error {
 }
 
 impl Cluster {
-    /// With no kubeconfig, as the pod's service account: never as whoever runs the command. It
-    /// makes no call, so an API server that is down does not keep the verifier from starting.
+    /// Creates a client. Without a kubeconfig it uses the pod's service account, never the
+    /// credentials of the user who runs the command. It makes no call, so the verifier can start
+    /// while the API server is down.
     ///
-    /// `token_file` is sent beside a client certificate, and takes over when that has expired.
+    /// The token in `token_file` is sent along with a client certificate, and authenticates the
+    /// verifier once the certificate has expired.
     pub async fn connect(
         kubeconfig: Option<&Path>,
         token_file: Option<&Path>,
     ) -> Result<Self, String> {
         let mut config = match kubeconfig {
             Some(path) => {
-                // Not the parser's message, which may quote a key.
+                // The parser's message is not shown, because it may quote a private key.
                 let file =
                     Kubeconfig::read_from(path).map_err(|_| match std::fs::File::open(path) {
                         Ok(_) => "this is not a kubeconfig".to_owned(),
@@ -58,7 +61,8 @@ impl Cluster {
                     let names_a_proxy = clusters.any(|cluster| cluster.proxy_url.is_some());
                     let config = Config::from_custom_kubeconfig(file, &current).await;
                     let mut config = config.map_err(|error| error.to_string())?;
-                    // The environment's is for the cloud, and would not reach a private address.
+                    // A proxy from the environment is meant for cloud APIs, and would not reach the
+                    // API server's private address.
                     config.proxy_url.take_if(|_| !names_a_proxy);
                     Ok::<_, String>(config)
                 };
@@ -93,27 +97,29 @@ impl Cluster {
         Ok(Self { client: config.clone().try_into()?, config: config.into(), certificate })
     }
 
-    /// The same user's connection to one API server, past any load balancer.
+    /// Returns a client with the same credentials that connects directly to one API server,
+    /// bypassing any load balancer.
     pub(crate) fn at(&self, address: SocketAddr) -> Result<Self, Error> {
         let mut config = Config::clone(&self.config);
         config.cluster_url =
             format!("https://{address}").parse().map_err(|e| Error::Failed(chain(&e)))?;
-        // Its certificate may lack the address, but has the name by which pods know it.
+        // The API server's certificate may not include this address, but it does include the name
+        // that pods use.
         config.tls_server_name = Some("kubernetes.default.svc".into());
         Self::new(config, self.certificate.clone()).map_err(|error| Error::Failed(chain(&error)))
     }
 
-    /// The certificates that the API server is checked against, in DER.
+    /// Returns the CA certificates that the API server is verified against, in DER.
     pub fn ca(&self) -> &[Vec<u8>] {
         self.config.root_cert.as_deref().unwrap_or_default()
     }
 
-    /// The verifier's own, in PEM, if it has one.
+    /// Returns the verifier's client certificate in PEM, if it has one.
     pub fn client_certificate(&self) -> Option<&[u8]> {
         self.certificate.as_deref()
     }
 
-    /// The certificates and the key of a Secret of type `kubernetes.io/tls`.
+    /// Returns the certificates and the key from a Secret of type `kubernetes.io/tls`.
     pub async fn tls_secret(
         &self,
         namespace: &str,
@@ -130,12 +136,12 @@ pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> R
     find(request).await?.ok_or(Error::Conflict)
 }
 
-/// `None` if the object does not exist. A kind that does not exist is an error: a missing
-/// definition must never read as an empty ledger.
+/// Returns `None` if the object does not exist. An unknown kind is an error, because a missing CRD
+/// must never look like an empty ledger.
 pub(crate) async fn find<T>(
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<Option<T>, Error> {
-    let late = |_| Error::Failed(format!("the API server was silent for {CALL_TIMEOUT:?}"));
+    let late = |_| Error::Failed(format!("the API server did not answer within {CALL_TIMEOUT:?}"));
     match tokio::time::timeout(CALL_TIMEOUT, request).await.map_err(late)? {
         Ok(found) => Ok(Some(found)),
         Err(kube::Error::Api(status)) => {
@@ -158,7 +164,7 @@ pub(crate) async fn find<T>(
     }
 }
 
-/// Every object of a kind, a page at a time.
+/// Returns every object of a kind, fetching a page at a time.
 pub(crate) async fn list<K>(api: &Api<K>, mut query: kube::api::ListParams) -> Result<Vec<K>, Error>
 where
     K: Clone + serde::de::DeserializeOwned + std::fmt::Debug + kube::Resource,
@@ -175,7 +181,7 @@ where
     }
 }
 
-/// The innermost cause: the layers above it only name libraries.
+/// Returns the innermost cause, because the outer errors only name libraries.
 pub(crate) fn chain(error: &dyn std::error::Error) -> String {
     let innermost = std::iter::successors(Some(error), |error| error.source()).last();
     printable(&innermost.unwrap_or(error).to_string())

@@ -1,5 +1,6 @@
-//! A token for the verifier's own service account. Unlike a client certificate it can be renewed
-//! with no right to approve an administrator's, and deleting the account ends it.
+//! Requests a token for the verifier's own service account. Unlike a client certificate, the token
+//! can be renewed without a permission that could also approve an administrator's certificate, and
+//! deleting the account revokes it.
 
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
@@ -11,11 +12,12 @@ use crate::cluster::call;
 use crate::manifests::NAME;
 use crate::{Cluster, Error};
 
-/// So long that a host which was switched off for months still gets in.
+/// The token lasts a year, so that a host that was switched off for months can still authenticate.
 const SECONDS: i64 = 365 * 86_400;
 
 impl Cluster {
-    /// Returns it with its end, which the API server may have brought forward.
+    /// Returns a new token and its expiry, which the API server may have set earlier than
+    /// requested.
     pub async fn own_token(&self, namespace: &str) -> Result<(String, Timestamp), Error> {
         let spec = TokenRequestSpec { expiration_seconds: Some(SECONDS), ..Default::default() };
         let request = TokenRequest { spec, ..Default::default() };

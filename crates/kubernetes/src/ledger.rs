@@ -1,9 +1,9 @@
-//! The ledger's objects: a `NodeIdentity` for each instance, a `NodeName` for each name, an
-//! `EndorsementKey` for each TPM, an `AuditHead` for each audit chain, and one `NodeLedger`. Each write is
-//! a compare-and-swap on one resourceVersion.
+//! Stores the ledger as custom resources: a `NodeIdentity` for each instance, a `NodeName` for each
+//! node name, an `EndorsementKey` for each TPM, an `AuditHead` for each audit chain, and one
+//! `NodeLedger`. Each write is a compare-and-swap on one resourceVersion.
 //!
-//! Records are keyed by instance and not by node, since a revocation must outlive the name, and can
-//! come before there is one.
+//! Records are keyed by instance and not by node name, because a revocation must outlive the name
+//! and can happen before the instance has a name.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::{Cache, Cluster, Error};
 pub(crate) const GROUP: &str = "nodeproof.io";
 const FORMAT_VERSION: u64 = 1;
 
-/// What one kind of object holds.
+/// Converts a ledger value to and from the spec of one kind of object.
 pub trait Entry: Clone + PartialEq + Send + Sync + 'static {
     const KIND: &str;
     const PLURAL: &str;
@@ -34,19 +34,20 @@ pub trait Entry: Clone + PartialEq + Send + Sync + 'static {
     fn from_spec(spec: Value) -> Option<Self>;
 }
 
-/// A `NodeName`: the instance that holds the name.
+/// A `NodeName` object records the instance that owns a node name.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Lock {
     pub instance: Claim,
-    /// Whether it was taken while nobody governed the name.
+    /// This is true if the name was not managed when the instance took it.
     pub is_first: bool,
 }
 
-/// An `EndorsementKey`, named by its hash: the instance that the TPM serves.
+/// An `EndorsementKey` object is named after the key's hash, and records the instance that owns the
+/// TPM.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TpmLock(pub Claim);
 
-/// The `NodeLedger`: the cluster that the ledger was made for.
+/// The `NodeLedger` object records the cluster that the ledger was created for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Seal(pub ClusterName);
 
@@ -57,19 +58,19 @@ pub struct Objects<E> {
 
 pub type Cached<E> = Result<Arc<E>, Unreadable>;
 
-/// An object that cannot be read is an error for its own node, and for no other.
+/// Describes an object that cannot be parsed. Such an object causes errors only for its own node.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Unreadable {
-    /// Its kind and its name.
+    /// Gives the object's kind and name.
     pub object: String,
     /// The instance that the object names, if that much can be read.
     pub instance: Option<Claim>,
     pub version: String,
-    /// If so, a later release wrote it, and it is not damaged.
+    /// This is true if a later release wrote the object, which is then not damaged.
     pub is_newer: bool,
 }
 
-/// An entry with its resourceVersion.
+/// A successful read gives an entry and its resourceVersion.
 pub type Read<E> = Result<(E, String), Unreadable>;
 
 impl<E: Entry> Objects<E> {
@@ -94,7 +95,8 @@ impl<E: Entry> Objects<E> {
         Ok(list(&self.api, ListParams::default()).await?.into_iter().map(named).collect())
     }
 
-    /// `from` is `None` for an object that must not exist yet, and `to` for one that is to go.
+    /// Writes the object if its resourceVersion is still `from`. If `from` is `None`, the object
+    /// must not exist yet. If `to` is `None`, the object is deleted.
     pub async fn swap(&self, name: &str, from: Option<&str>, to: Option<&E>) -> Result<(), Error> {
         let resource_version = from.map(String::from);
         let Some(to) = to else {
@@ -107,7 +109,8 @@ impl<E: Entry> Objects<E> {
         };
         let mut spec = to.to_spec();
         spec["formatVersion"] = FORMAT_VERSION.into();
-        // A write that changes nothing keeps its resourceVersion, and would stop no rival.
+        // A write that changes nothing keeps the resourceVersion, so a concurrent writer would see
+        // no conflict. A fresh ID makes every write a change.
         spec["write"] = AuditId::fresh().as_str().into();
         let mut object = DynamicObject::new(name, &resource::<E>()).data(json!({ "spec": spec }));
         object.metadata.resource_version = resource_version;
@@ -125,11 +128,12 @@ impl<E: Entry> Objects<E> {
     }
 }
 
-/// `ID.REGION.ACCOUNT.PROVIDER`. The provider comes last and fixes the number of parts before it,
-/// so no two instances share one.
+/// Returns the instance's object name, such as `ID.REGION.ACCOUNT.PROVIDER`. The provider comes
+/// last and determines the number of parts before it, so no two instances share a name.
 pub fn identity_name(instance: &Claim) -> String {
     let name = instance.to_string().rsplit('/').collect::<Vec<_>>().join(".");
-    // With dots in several parts, two instances could read alike.
+    // If the parts themselves contain dots, two instances could get the same name, so a hash is
+    // used instead.
     let is_plain =
         !matches!(instance, Claim::Cloud { instance } if instance.as_str().contains('.'));
     match name.parse::<NodeName>() {

@@ -1,7 +1,8 @@
-//! Every call to Kubernetes, and the form of everything that Kubernetes sends to the verifier.
+//! This crate makes every call to Kubernetes, and parses everything that Kubernetes sends to the
+//! verifier.
 //!
-//! Nothing here decides: it turns objects into the facts that `nodeproof-decision` judges, and acts
-//! on the proofs that come back. No type of the Kubernetes API leaves this crate.
+//! The crate makes no decisions. It converts objects into the facts that `nodeproof-decision`
+//! evaluates, and acts on the results. No Kubernetes API type leaves this crate.
 
 pub mod api_servers;
 mod cache;

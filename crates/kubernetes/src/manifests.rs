@@ -1,4 +1,5 @@
-//! Everything that a cluster needs for one config: definitions, RBAC, policies and webhooks.
+//! Builds every object that a cluster needs for a given config: CRDs, RBAC, admission policies and
+//! webhooks.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +12,13 @@ use crate::permissions::{ADMISSION, CERTIFICATES, Needs, Permission, may, named,
 use crate::review::{self, Access, REVIEWED};
 use crate::signing::{CLIENT_SIGNER, SERVING_SIGNER};
 
-/// A kubeconfig for a verifier has a user in this group.
+/// The user in a verifier's kubeconfig belongs to this group.
 pub const VERIFIER_GROUP: &str = "nodeproof:verifiers";
 pub const HOST_PORT_POLICY: &str = "nodeproof-host-ports";
 pub const SERVICE_POLICY: &str = "nodeproof-services";
 pub const APPROVAL_POLICY: &str = "nodeproof-approvals";
-/// These follow `mode`. The others stop only what would break joins, or what an operator has ordered.
+/// These policies deny requests only in enforce mode. The others always deny, because they block
+/// only what would break joins or what an admin action has denied.
 const FOLLOW_THE_MODE: [&str; 3] = [APPROVAL_POLICY, "nodeproof-node-fields", REGISTRATION_POLICY];
 const REGISTRATION_POLICY: &str = "nodeproof-registration";
 pub(crate) const NAME: &str = "nodeproof";
@@ -24,7 +26,7 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 
 pub struct Installation {
     pub needs: Needs,
-    /// Of the verifier's service account.
+    /// The verifier's service account is in this namespace.
     pub namespace: String,
     pub callback_port: u16,
     pub enforces: bool,
@@ -33,34 +35,37 @@ pub struct Installation {
 }
 
 pub struct Webhooks {
-    /// With no path.
+    /// The URL has no path.
     pub url: String,
-    /// The join CA, in PEM.
+    /// This is the join CA's certificate bundle in PEM.
     pub ca: String,
-    /// Whether nodes are shut out while the authorization webhook is down.
+    /// If this is true, nodes are denied while the authorization webhook is down.
     pub fails_closed: bool,
-    /// False where the API server cannot be given an authorization config.
+    /// This is false if the API server cannot be given an authorization config.
     pub authorizes: bool,
 }
 
 impl Installation {
-    /// In an order that can be applied.
+    /// Returns all objects, in an order in which they can be applied.
     pub fn objects(&self) -> Vec<Value> {
         [self.rbac_objects(), labelled([self.policies(), self.webhook_configurations()].concat())]
             .concat()
     }
 
-    /// Those that stop nobody else: definitions, accounts, roles, and the limits of those roles.
+    /// Returns the objects that restrict nobody but the verifier: CRDs, accounts, roles, and the
+    /// policies that limit those roles.
     pub fn rbac_objects(&self) -> Vec<Value> {
         let definitions =
             if self.needs.ledger { parse(include_str!("../crds.yaml")) } else { Vec::new() };
-        // With no data, so that applying it again keeps the list. RBAC cannot limit `create` to one name.
+        // The ConfigMap has no data, so that applying it again keeps the deny list. The verifier
+        // does not create the ConfigMap itself, because RBAC cannot limit `create` to one name.
         let metadata = json!({ "name": deny_list::NAME, "namespace": deny_list::NAMESPACE });
         let deny_list = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata });
         labelled([definitions, vec![deny_list], self.own_limits(), self.rbac()].concat())
     }
 
-    /// RBAC cannot narrow a right to one type of Secret.
+    /// Returns the policy that limits the verifier to its own bootstrap tokens, because RBAC cannot
+    /// limit a permission to one type of Secret.
     pub(crate) fn own_limits(&self) -> Vec<Value> {
         if self.needs.tokens {
             self.fill_in(include_str!("../token-policy.yaml"))
@@ -95,7 +100,7 @@ impl Installation {
             break_glass.concat(),
         ));
         if self.needs.tokens {
-            // The kubelet's request; and what `kubeadm join` reads.
+            // A bootstrap token may create the kubelet's CSR, and read what `kubeadm join` needs.
             let config =
                 |name| within("kube-system", named(name, may(&["get"], "", "configmaps", "")));
             let joining = [
@@ -132,8 +137,9 @@ impl Installation {
         objects
     }
 
-    /// A webhook that is down gives a 500, at which a kubelet that restarts stops reporting its
-    /// status. So the first webhook may fail, and this refuses what it has not seen with a 403.
+    /// Returns the policy that refuses, with a 403, a new Node that the mutating webhook has not
+    /// seen. That webhook fails open instead of closed, because an unreachable webhook causes a
+    /// 500, and a restarting kubelet that gets a 500 stops reporting its status.
     fn registration_policy(&self) -> [Value; 2] {
         let object = |kind: &str, spec: Value| json!({ "apiVersion": format!("{ADMISSION}/v1"), "kind": kind, "metadata": { "name": REGISTRATION_POLICY }, "spec": spec });
         let policy = json!({
@@ -147,7 +153,8 @@ impl Installation {
                 "reason": "Forbidden",
             }],
         });
-        // It holds only while that webhook is installed, so deleting the webhooks opens the gate.
+        // The policy applies only while the mutating webhook is installed, so deleting the webhooks
+        // turns the policy off too.
         let binding = json!({
             "policyName": REGISTRATION_POLICY,
             "paramRef": { "name": NAME, "parameterNotFoundAction": "Allow" },
@@ -178,7 +185,8 @@ impl Installation {
             json!({
                 "name": format!("{name}.nodeproof.io"),
                 "admissionReviewVersions": ["v1"],
-                // Never through a Service: that would need a node that this webhook must admit.
+                // The webhook is never called through a Service, which would depend on a node that
+                // this webhook must first admit.
                 "clientConfig": { "url": format!("{url}{path}"), "caBundle": Bytes(ca.clone().into()) },
                 "failurePolicy": if fails_closed && self.enforces { "Fail" } else { "Ignore" },
                 "sideEffects": "NoneOnDryRun",
@@ -188,13 +196,15 @@ impl Installation {
             })
         };
         let gated = json!({ "name": "gated", "expression": self.is_gated() });
-        // Heartbeats change neither, so they never wait for a verifier.
+        // Heartbeats change neither the provider ID nor the addresses, so they never wait for a
+        // verifier.
         let changes = json!({
             "name": "changes",
             "expression": "oldObject == null || object.spec.?providerID != oldObject.spec.?providerID || \
                 !object.status.?addresses.orValue([]).all(a, a in oldObject.status.?addresses.orValue([]))",
         });
-        // So a mark that a kubelet has forged gains it nothing.
+        // A new Node that has the reviewed annotation is always validated, so a kubelet gains
+        // nothing by forging the annotation.
         let reviewed = json!({ "name": "reviewed", "expression": format!("oldObject != null || {}", is_reviewed()) });
         let signers = json!({
             "name": "kubelet-signers",
@@ -211,7 +221,8 @@ impl Installation {
                 "MutatingWebhookConfiguration",
                 json!([
                     webhook("nodes", review::MUTATE_NODE, false, new_nodes, json!([gated])),
-                    // The approver denies a request that this did not see, so it may fail open.
+                    // The CSR approver denies a request that this webhook did not see, so the
+                    // webhook can fail open.
                     webhook(
                         "requests",
                         review::MUTATE_REQUEST,
@@ -234,7 +245,8 @@ impl Installation {
         ]
     }
 
-    /// The exemptions of `Policy::check_node`, for the API server to apply with no verifier.
+    /// Returns a CEL expression that is false for the exemptions of `Policy::check_node`, so that
+    /// the API server can apply them without a verifier.
     fn is_gated(&self) -> String {
         let (user, name) = ("request.userInfo.username", "object.metadata.?name.orValue('')");
         let (group, trusted) = (Rollout::BREAK_GLASS_GROUP, json!(self.rollout.trusted_users));
@@ -245,7 +257,8 @@ impl Installation {
         )
     }
 
-    /// Names hold nothing that CEL would read as more than text.
+    /// Returns a CEL expression that matches control-plane names. Node names contain no characters
+    /// that need escaping in CEL.
     fn is_control_plane(&self, value: &str, prefix: &str) -> String {
         let tests = self.rollout.control_plane.iter().map(|pattern| match pattern {
             NamePattern::Exact(name) => format!("{value} == '{prefix}{name}'"),
@@ -254,21 +267,24 @@ impl Installation {
         tests.reduce(|a, b| format!("{a} || {b}")).unwrap_or("false".into())
     }
 
-    /// Of all that `authorization` takes from the config. An API server can be asked whether it has it.
+    /// Returns a digest of everything that `authorization` takes from the config. An API server can
+    /// be asked whether it has loaded the config with this digest.
     pub fn authorization_digest(&self) -> Option<String> {
         let Webhooks { url, ca, fails_closed, .. } = self.webhooks.as_ref()?;
         let all = json!([url, ca, fails_closed, self.is_control_plane("", "")]).to_string();
         Some(Fingerprint::of(all.as_bytes()).hex())
     }
 
-    /// The API server's `--authorization-config`, and the kubeconfig at `path` that it names.
+    /// Returns the API server's `--authorization-config` file, and the kubeconfig that the file
+    /// expects at `path`.
     pub fn authorization(&self, path: &str) -> Option<[Value; 2]> {
         let &Webhooks { ref url, ref ca, fails_closed, .. } = self.webhooks.as_ref()?;
         let probe = format!("{}{}", Access::CONFIG_PROBE_USER, self.authorization_digest()?);
         let control_plane = self.is_control_plane("request.user", "system:node:");
         let webhook = json!({
             "timeout": "2s",
-            // "No opinion" is cached under the second, so that is how long a revocation can lag.
+            // "No opinion" is cached for `unauthorizedTTL`, so a revocation can be delayed by that
+            // long.
             "authorizedTTL": "2s",
             "unauthorizedTTL": "2s",
             "failurePolicy": if fails_closed { "Deny" } else { "NoOpinion" },
@@ -307,7 +323,7 @@ fn is_reviewed() -> String {
     format!("'{REVIEWED}' in object.metadata.?annotations.orValue({{}})")
 }
 
-/// A role and its binding for the cluster, and for each namespace that `permissions` name.
+/// Returns a role and its binding for the cluster scope and for each namespace in `permissions`.
 fn grant(name: &str, subjects: &Value, permissions: Vec<Permission>) -> Vec<Value> {
     let mut scopes = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
     for Permission { verb, group, resource, name, namespace, .. } in permissions {
@@ -340,7 +356,7 @@ fn grant(name: &str, subjects: &Value, permissions: Vec<Permission>) -> Vec<Valu
     objects
 }
 
-/// So that one selector finds them all.
+/// Adds a common label, so that one selector finds all the objects.
 fn labelled(mut objects: Vec<Value>) -> Vec<Value> {
     for object in &mut objects {
         object["metadata"]["labels"] = json!({ "app.kubernetes.io/part-of": NAME });

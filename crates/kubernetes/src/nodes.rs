@@ -1,4 +1,4 @@
-//! Node objects: reading their metadata, labelling, tainting, cordoning, removing, and Events about them.
+//! Reads, labels, taints, cordons and deletes Node objects, and records Events about them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,10 +20,11 @@ use crate::review::REVIEWED;
 use crate::{Cache, Cluster, Error};
 
 pub const ANNOTATION_PREFIX: &str = "nodeproof.io/";
-/// On a Node that nodeproof has cordoned, so that it never lifts a cordon of somebody else's.
+/// This annotation marks a Node that nodeproof cordoned, so that nodeproof never uncordons a Node
+/// that someone else cordoned.
 const CORDONED: &str = "nodeproof.io/cordoned";
 
-/// A Node that exists.
+/// Holds the metadata of an existing Node object.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Registered {
     pub name: NodeName,
@@ -31,14 +32,14 @@ pub struct Registered {
     pub created_at: Timestamp,
     pub finalizers: Vec<String>,
     pub labels: BTreeMap<String, String>,
-    /// Only nodeproof's.
+    /// Only the annotations that start with `ANNOTATION_PREFIX` are kept.
     pub annotations: BTreeMap<String, String>,
 }
 
-/// By key: a value to set, or `None` to remove it.
+/// Maps each key to the value to set, or to `None` to remove the key.
 pub type Edits = BTreeMap<String, Option<String>>;
 
-/// Taints to put on a Node, and to take off it.
+/// Lists the taints to add to a Node and to remove from it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TaintEdits {
     pub add: Vec<Taint>,
@@ -46,7 +47,8 @@ pub struct TaintEdits {
 }
 
 impl Registered {
-    /// Those that the webhook gave it as it registered, if the webhook saw it.
+    /// Returns the taints that the webhook added when the Node was created, or `None` if the
+    /// webhook did not see the Node.
     pub fn first_taints(&self) -> Option<Vec<Taint>> {
         let given = self.annotations.get(REVIEWED)?;
         Some(given.split(',').filter_map(|text| text.parse().ok()).collect())
@@ -82,8 +84,8 @@ impl Cluster {
         )
     }
 
-    /// One write, so that no label comes before a taint. It touches no other key, and no later Node
-    /// of the same name.
+    /// Applies all edits in one write, so that a label never appears before a taint. The write
+    /// changes no other key, and does not apply to a later Node with the same name.
     pub async fn edit_node(
         &self,
         node: &Registered,
@@ -93,7 +95,7 @@ impl Cluster {
     ) -> Result<(), Error> {
         let mut patch = json!({ "metadata": { "uid": node.uid, "labels": labels, "annotations": annotations } });
         if *taints != TaintEdits::default() {
-            // The list is replaced whole.
+            // A merge patch replaces the whole list of taints, so the current list is read first.
             let now = self.whole_node(&node.name).await?.ok_or(Error::Conflict)?;
             let own = now["spec"]["taints"].as_array().map_or(&[][..], Vec::as_slice);
             patch["spec"]["taints"] = with_taints(own, &taints.add, &taints.remove);
@@ -102,7 +104,8 @@ impl Cluster {
         self.patch_node(&node.name, patch).await
     }
 
-    /// Returns whether there is such a Node. One that is cordoned already is left as it is.
+    /// Cordons the Node and returns whether it exists. A Node that is already cordoned is left
+    /// unchanged.
     pub async fn cordon(&self, name: &NodeName) -> Result<bool, Error> {
         let Some(now) = self.whole_node(name).await? else { return Ok(false) };
         if now["spec"]["unschedulable"] != true {
@@ -117,7 +120,7 @@ impl Cluster {
         Ok(true)
     }
 
-    /// Lifts only a cordon of `cordon`'s.
+    /// Uncordons the Node only if nodeproof cordoned it.
     pub async fn uncordon(&self, node: &Registered) -> Result<(), Error> {
         if !node.is_cordoned_by_us() {
             return Ok(());
@@ -130,7 +133,7 @@ impl Cluster {
         .await
     }
 
-    /// Its `status.addresses`, whatever their types.
+    /// Returns the Node's `status.addresses` of every type.
     pub async fn node_addresses(&self, name: &NodeName) -> Result<Vec<String>, Error> {
         let node = self.whole_node(name).await?.unwrap_or_default();
         let entries = node["status"]["addresses"].as_array().into_iter().flatten();
@@ -151,14 +154,15 @@ impl Cluster {
             .map(drop)
     }
 
-    /// Returns whether it is gone: a finalizer can keep it for a while.
+    /// Deletes the Node and returns whether it is gone, because a finalizer can delay the deletion.
     pub async fn delete_node(&self, node: &Registered) -> Result<bool, Error> {
         let nodes = Api::<Node>::all(self.client.clone());
         find(nodes.delete(node.name.as_str(), &only(&node.uid))).await?;
         Ok(self.node(&node.name).await?.is_none_or(|found| found.uid != node.uid))
     }
 
-    /// At once: a revoked kubelet will never confirm, and a pod's tokens live as long as its object.
+    /// Deletes the node's pods with no grace period. A revoked kubelet will never confirm the
+    /// deletion, and a pod's tokens stay valid as long as the Pod object exists.
     pub async fn delete_pods_on(&self, node: &NodeName) -> Result<usize, Error> {
         let on_it = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let pods = list(&self.metadata::<Pod>(), on_it).await?;
@@ -173,7 +177,7 @@ impl Cluster {
         Ok(pods.len())
     }
 
-    /// Shows in `kubectl describe node`.
+    /// Records a Warning Event, which appears in `kubectl describe node`.
     pub async fn warn_about(
         &self,
         node: &NodeName,
@@ -189,7 +193,8 @@ impl Cluster {
             involved_object: ObjectReference {
                 kind: Some("Node".into()),
                 name: Some(node.to_string()),
-                // As the kubelet has it, so that the Event is found whichever Node has the name.
+                // The name serves as the UID, as in the kubelet's own Events, so that the Event is
+                // found for any Node with this name.
                 uid: Some(node.to_string()),
                 ..ObjectReference::default()
             },
@@ -226,8 +231,8 @@ pub(crate) fn read_taint(taint: &Value) -> Option<Taint> {
     format!("{}={}:{}", text("key"), text("value"), text("effect")).parse().ok()
 }
 
-/// A taint with the same key and effect gives way to an added one, or a kubelet could choose a value
-/// that more pods tolerate.
+/// Returns `own` with the edits applied. An added taint replaces any taint with the same key and
+/// effect; otherwise a kubelet could choose a value that more pods tolerate.
 pub(crate) fn with_taints(own: &[Value], add: &[Taint], remove: &[Taint]) -> Value {
     let added = Vec::from_iter(add.iter().map(|taint| json!(taint)));
     let stays = |own: &&Value| {

@@ -1,5 +1,5 @@
-//! What the verifier needs of RBAC. `manifests` grants this list and `check` tries it, so the two
-//! cannot drift apart.
+//! Lists the RBAC permissions that the verifier needs. `manifests` grants this list and `check`
+//! tests it, so the two cannot drift apart.
 
 use std::fmt;
 
@@ -13,16 +13,17 @@ use crate::{deny_list, tokens};
 pub(crate) const CERTIFICATES: &str = "certificates.k8s.io";
 pub(crate) const ADMISSION: &str = "admissionregistration.k8s.io";
 
-/// The parts of the config that call for permissions.
+/// Describes the parts of the config that need extra permissions.
 pub struct Needs {
     pub ledger: bool,
     pub own_requests: bool,
     pub tokens: bool,
     pub kops: bool,
     pub hosts: bool,
-    /// The namespace of the service account, if the verifier runs under a kubeconfig.
+    /// This is the service account's namespace, if the verifier runs with a kubeconfig and so
+    /// renews its own token.
     pub own_token: Option<String>,
-    /// The namespace and the name of the join CA's Secret.
+    /// These are the namespace and the name of the join CA's Secret.
     pub secret: Option<(String, String)>,
 }
 
@@ -30,12 +31,12 @@ pub struct Needs {
 pub struct Permission {
     pub verb: &'static str,
     pub group: &'static str,
-    /// With its subresource, if any.
+    /// The resource includes its subresource, if there is one.
     pub resource: &'static str,
     pub name: Option<String>,
     pub namespace: Option<String>,
     pub purpose: &'static str,
-    /// The verifier serves without it.
+    /// The verifier can serve without an optional permission.
     pub is_optional: bool,
 }
 
@@ -45,8 +46,8 @@ impl Needs {
         let mut all = [
             may(&read, "", "nodes", "adoption and labels"),
             may(&["patch"], "", "nodes", "labels, taints and cordons"),
-            may(&["delete"], "", "nodes", "handing a name over"),
-            may(&["list", "watch"], "", "services", "seeing a diverted callback"),
+            may(&["delete"], "", "nodes", "node name takeovers"),
+            may(&["list", "watch"], "", "services", "detecting Service port conflicts"),
             within("default", may(&["create"], "", "events", "Events")),
             may(&["list", "watch"], CERTIFICATES, "certificatesigningrequests", "the approver"),
             may(&["patch"], CERTIFICATES, "certificatesigningrequests/approval", "the approver"),

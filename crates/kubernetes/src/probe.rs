@@ -1,4 +1,4 @@
-//! The questions that `nodeproof check` asks. None leaves anything behind.
+//! Implements the cluster queries of `nodeproof check`. They leave no objects behind.
 
 use std::ops::RangeInclusive;
 
@@ -20,7 +20,8 @@ use crate::{Cluster, Error};
 
 const PROBE: &str = "nodeproof-check";
 
-/// How an admission object in the cluster compares with the one that the config calls for.
+/// Describes how an admission object in the cluster compares with the object that the config
+/// requires.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Installed {
     Missing,
@@ -28,7 +29,7 @@ pub enum Installed {
     AsPrinted,
 }
 
-/// A write that would put something else on the callback port.
+/// Describes a write that would let something other than the agent use the callback port.
 #[derive(Debug, Clone, Copy)]
 pub enum Intrusion {
     HostPort,
@@ -47,7 +48,7 @@ impl Cluster {
         })
     }
 
-    /// The x of 1.x.
+    /// Returns the API server's minor version, such as 31 for 1.31.
     pub async fn minor_version(&self) -> Result<Option<u32>, Error> {
         Ok(call(self.client.apiserver_version()).await?.minor.trim_end_matches('+').parse().ok())
     }
@@ -64,8 +65,8 @@ impl Cluster {
             .is_some_and(|status| status.allowed))
     }
 
-    /// Whether controller-manager would approve kubelet certificates for members of `groups`: with
-    /// `any_name`, for every node; otherwise a node's own.
+    /// Returns whether controller-manager would approve kubelet certificates for members of
+    /// `groups`: for any node name if `any_name` is true, and otherwise for a node's own name.
     pub async fn is_auto_approved(
         &self,
         groups: Vec<String>,
@@ -102,7 +103,8 @@ impl Cluster {
             .unwrap_or_default())
     }
 
-    /// Each policy, binding and webhook configuration of `installation`, by kind and name.
+    /// Returns the kind, name and state of each policy, binding and webhook configuration of
+    /// `installation`.
     pub async fn installed(
         &self,
         installation: &Installation,
@@ -134,7 +136,8 @@ impl Cluster {
         Ok(found)
     }
 
-    /// Deletes what needs a running verifier. Returns the kinds and names that were there.
+    /// Deletes the admission objects that need a running verifier. Returns the kind and name of
+    /// each deleted object.
     pub async fn break_glass(&self) -> Result<Vec<String>, Error> {
         let mut deleted = Vec::new();
         for (kind, name) in [
@@ -156,7 +159,7 @@ impl Cluster {
         )
     }
 
-    /// A dry run. `Ok` means that the cluster would have taken it.
+    /// Tries the write as a dry run. `Ok` means that the cluster would have accepted it.
     pub async fn try_intrusion(&self, intrusion: Intrusion, port: u16) -> Result<(), Error> {
         let (kind, spec) = match intrusion {
             Intrusion::HostPort => {
@@ -173,7 +176,8 @@ impl Cluster {
         self.create(kind, spec, &PostParams { dry_run: true, ..PostParams::default() }).await
     }
 
-    /// The API server tells it only when it refuses a nodePort, and a dry run does not get that far.
+    /// Finds the nodePort range by requesting an invalid nodePort. The API server reveals the range
+    /// only in that error, and a dry run stops before the check.
     pub async fn node_port_range(&self) -> Result<RangeInclusive<u16>, Error> {
         let spec = json!({ "type": "NodePort", "ports": [{ "port": 1, "nodePort": 1 }] });
         let Err(error) = self.create("Service", spec, &PostParams::default()).await else {
@@ -225,7 +229,7 @@ fn attributes(
     }
 }
 
-/// Whether `found` is `wanted` with the API server's defaults added.
+/// Returns whether `found` equals `wanted` apart from the defaults that the API server adds.
 fn has(found: &Value, wanted: &Value) -> bool {
     match (found, wanted) {
         (Value::Object(found), Value::Object(wanted)) => {

@@ -1,5 +1,5 @@
-//! What the API server sends to the webhooks, and their replies. Only the fields that are judged
-//! are read, and a reply is built from a verdict: there is no reply that starts as "allowed".
+//! Parses the API server's webhook requests and builds the replies. Only the fields that are
+//! evaluated are parsed. Every reply is built from a verdict, so no reply defaults to "allowed".
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,19 +15,19 @@ pub const VALIDATE_NODE: &str = "/v1/nodes/validate";
 pub const MUTATE_NODE: &str = "/v1/nodes/mutate";
 pub const MUTATE_REQUEST: &str = "/v1/requests/mutate";
 
-/// The mutating webhook leaves this on a new Node, with the taints that it gave. A policy refuses
-/// a Node that lacks it.
+/// The mutating webhook sets this annotation on a new Node, with the taints that it added as the
+/// value. An admission policy refuses a new Node without the annotation.
 pub const REVIEWED: &str = "nodeproof.io/reviewed";
 
 type Extra = BTreeMap<String, Vec<String>>;
 
-/// A SubjectAccessReview.
+/// Holds the parts of a SubjectAccessReview that the verifier reads.
 #[derive(Deserialize)]
 pub struct Access {
     spec: User,
 }
 
-/// An AdmissionReview.
+/// Holds the parts of an AdmissionReview that the verifier reads.
 #[derive(Deserialize)]
 pub struct Admission<T> {
     request: Request<T>,
@@ -82,7 +82,8 @@ struct NodeStatus {
     addresses: Vec<Address>,
 }
 
-/// With its type: moving an entry to a type that the API server prefers is a change.
+/// Addresses are compared with their type, because moving an address to a type that the API server
+/// prefers counts as a change.
 #[derive(Deserialize, Default, PartialEq)]
 #[serde(default)]
 struct Address {
@@ -96,10 +97,12 @@ pub struct Csr {
 }
 
 impl Access {
-    /// No node has this name. `check` asks about it, to learn whether the API server asks us.
+    /// No node can have this name. `check` asks about this user to learn whether the API server
+    /// calls the authorization webhook.
     pub const PROBE_USER: &str = "system:node:nodeproof check";
 
-    /// With a digest after it, the user whom only the authorization config of that digest sends to us.
+    /// This prefix plus a digest names a probe user. The API server sends that user's requests to
+    /// the webhook only if it has loaded the authorization config with that digest.
     pub const CONFIG_PROBE_USER: &str = "nodeproof:config:";
 
     pub fn is_probe(&self) -> bool {
@@ -114,7 +117,8 @@ impl Access {
         self.spec.requester()
     }
 
-    /// Denied, or no opinion. Never allowed, which would bypass the Node authorizer.
+    /// Replies with "denied" or "no opinion". The reply is never "allowed", which would bypass the
+    /// Node authorizer.
     pub fn reply(denied: Option<String>) -> Value {
         let status = json!({ "allowed": false, "denied": denied.is_some(), "reason": denied.unwrap_or_default() });
         json!({ "apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "status": status })
@@ -138,7 +142,8 @@ impl<T> Admission<T> {
         self.reply(json!({ "allowed": false, "status": { "code": 403, "reason": "Forbidden", "message": message } }))
     }
 
-    /// What storage would have said next. A kubelet of any age goes on after it.
+    /// Replies with the AlreadyExists error that the API server's storage would have returned next.
+    /// Every kubelet version continues after this error.
     pub fn already_exists(&self, message: String) -> Value {
         self.reply(json!({ "allowed": false, "status": { "code": 409, "reason": "AlreadyExists", "message": message } }))
     }
@@ -156,7 +161,7 @@ impl<T> Admission<T> {
 }
 
 impl Admission<Node> {
-    /// `None` if the Node has no valid name.
+    /// Returns `None` if the Node has no valid name.
     pub fn change(&self) -> Option<NodeChange> {
         let (Request { object: new, old_object, .. }, none) = (&self.request, Node::default());
         let old = old_object.as_ref().unwrap_or(&none);
@@ -171,7 +176,8 @@ impl Admission<Node> {
         })
     }
 
-    /// Adds to what the Node has, and marks it as reviewed.
+    /// Returns a patch that adds the taints, sets the provider ID if the Node has none, and marks
+    /// the Node as reviewed.
     pub fn add(&self, taints: &[Taint], provider_id: Option<&ProviderId>) -> Value {
         let Node { metadata, spec, .. } = &self.request.object;
         let mut annotations = metadata.annotations.clone();
@@ -191,7 +197,8 @@ impl Admission<Node> {
 }
 
 impl Admission<Csr> {
-    /// `None` for another signer's. It has no UID and no requester yet.
+    /// Returns `None` if the request is not for a kubelet signer. At admission, the request has no
+    /// UID and no requester yet.
     pub fn signing_request(&self) -> Option<SigningRequest> {
         crate::signing::signing_request(String::new(), self.request.object.spec.clone())
     }

@@ -1,5 +1,5 @@
-//! The Services that could answer a callback. kube-proxy applies `externalIPs` and a load balancer's
-//! address on every node, the verifier's own host included (CVE-2020-8554).
+//! Finds the Services that could intercept a callback. kube-proxy applies `externalIPs` and a load
+//! balancer's address on every node, including the verifier's own host (CVE-2020-8554).
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -12,9 +12,11 @@ use crate::cache::key;
 use crate::cluster::list;
 use crate::{Cache, Cluster, Error};
 
-/// kube-proxy's rules outlive their Service by a moment, and a callback may take 15 seconds.
+/// A port conflict is remembered for this long after it ends, because kube-proxy's rules briefly
+/// outlive their Service and a callback may take 15 seconds.
 const LINGER: Duration = Duration::from_secs(20);
-/// So that a join which arrives just as the verifier starts is not turned away.
+/// A join waits this long for the watch to load, so that it is not refused just after the verifier
+/// starts.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Services {
@@ -52,7 +54,7 @@ impl Services {
         self.cache.is_live()
     }
 
-    /// Those that are in force, or were a moment ago.
+    /// Returns the Service port conflicts that exist now or ended within `LINGER`.
     pub async fn diversions(&self) -> Result<Vec<Diversion>, Error> {
         if !self.cache.becomes_live(PATIENCE).await {
             return Err(Error::Failed(
@@ -87,7 +89,8 @@ fn diversions(service: &Service, port: u16) -> Vec<Diversion> {
         let ingress = balancer.and_then(|balancer| balancer.ingress.as_ref()).into_iter().flatten();
         let addresses =
             spec.external_ips.iter().flatten().chain(ingress.filter_map(|at| at.ip.as_ref()));
-        // Kubernetes also takes 198.018.0.11. An address that we cannot read may be any.
+        // Kubernetes also accepts forms such as 198.018.0.11. An address that cannot be parsed is
+        // treated as matching every address.
         found.extend(addresses.map(|text| diversion(text.parse().ok())));
     }
     found

@@ -1,5 +1,6 @@
-//! CertificateSigningRequests for the two kubelet signers. An approval takes a proof from
-//! `decision`: an `Approval` for a kubelet's request, an `Admitted` for the verifier's own.
+//! Handles CertificateSigningRequests for the two kubelet signers. Approving a request needs a
+//! value from `nodeproof-decision` as proof: an `Approval` for a kubelet's request, or an
+//! `Admitted` for the verifier's own request.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,11 +22,12 @@ use crate::{Cache, Cluster, Error};
 
 pub(crate) const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub(crate) const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
-/// On the verifier's own requests.
+/// This label marks the requests that the verifier creates.
 const OWN_LABEL: &str = "nodeproof.io/join";
 const SIGNER_PATIENCE: Duration = Duration::from_secs(10);
 
-/// One that a kubelet, a token or anyone else made.
+/// Describes a CertificateSigningRequest, whether it came from a kubelet, a bootstrap token or
+/// anyone else.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Csr {
     pub name: String,
@@ -39,9 +41,9 @@ pub struct Csr {
 pub enum Stage {
     Pending,
     Approved,
-    /// With the certificate, in DER.
+    /// The request was signed, and this is the certificate in DER.
     Signed(Vec<u8>),
-    /// Denied, or the signer failed.
+    /// The request was denied, or the signer failed.
     Closed(String),
 }
 
@@ -71,8 +73,9 @@ impl Cluster {
         self.decide(csr, "Denied", "NodeproofDenied", &format!("{}: {denial}", denial.code())).await
     }
 
-    /// Has Kubernetes sign a join's request, and returns the certificate in DER. From the approval
-    /// on, anyone who may read requests can get it, so the join must be on record by now.
+    /// Asks Kubernetes to sign a join's request, and returns the certificate in DER. Once the
+    /// request is approved, anyone who may read CSRs can get the certificate, so the join must be
+    /// recorded before this call.
     pub async fn sign(
         &self,
         admitted: &Admitted,
@@ -105,7 +108,8 @@ impl Cluster {
             waited.map_err(|_| Error::Failed(late.into()))?
         };
         let signed = signed.await;
-        // So that one which was given up is not signed later, with no record.
+        // The request is always deleted, so that an abandoned request is not signed later without
+        // being recorded.
         let _ = find(self.requests().delete(&csr.name, &DeleteParams::default())).await;
         Ok(signed?)
     }
@@ -126,7 +130,7 @@ impl Cluster {
         }
     }
 
-    /// Only on the version that was judged.
+    /// Approves or denies the request, but only if it is still the version that was evaluated.
     async fn decide(
         &self,
         csr: &Csr,
@@ -157,7 +161,7 @@ fn is_verifier(Requester { user, groups, .. }: &Requester) -> bool {
     is_account || groups.iter().any(|group| group == crate::manifests::VERIFIER_GROUP)
 }
 
-/// `None` for any other signer's.
+/// Returns `None` if the request is not for one of the kubelet signers.
 fn read(
     CertificateSigningRequest { metadata, spec, status }: CertificateSigningRequest,
 ) -> Option<Csr> {
@@ -198,21 +202,23 @@ pub(crate) fn signing_request(
         uid,
         requester: requester(user, groups, &spec.extra.unwrap_or_default()),
         usage,
-        // What cannot be read is judged as empty, and so denied.
+        // A request that cannot be parsed is treated as empty, and is therefore denied.
         der: only_request(&spec.request.0).unwrap_or_default(),
         purposes: spec.usages.unwrap_or_default(),
         lifetime: spec.expiration_seconds.and_then(|s| s.try_into().ok()).map(Duration::from_secs),
     })
 }
 
-/// One block with nothing around it. A lenient reader could pick another block than the signer's.
+/// Accepts exactly one PEM block with nothing around it. A lenient parser could pick a different
+/// block than the signer does.
 fn only_request(pem: &[u8]) -> Option<Vec<u8>> {
     let text = std::str::from_utf8(pem).ok()?.trim_ascii_end();
     let body = text.strip_prefix("-----BEGIN CERTIFICATE REQUEST-----")?;
     from_base64(body.strip_suffix("-----END CERTIFICATE REQUEST-----")?)
 }
 
-/// The API server has checked that this is certificates in PEM.
+/// Parses leniently, because the API server has already checked that `pem` contains PEM
+/// certificates.
 fn first_certificate(pem: &[u8]) -> Option<Vec<u8>> {
     let (_, body) = std::str::from_utf8(pem).ok()?.split_once("-----BEGIN CERTIFICATE-----")?;
     from_base64(body.split_once("-----END")?.0)

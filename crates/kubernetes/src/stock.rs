@@ -1,5 +1,5 @@
-//! What the kOps listener reads: a Node's signs of life, kOps's Host objects, and its controller's
-//! config.
+//! Reads what the kOps listener needs: a Node's readiness and heartbeat, kOps's Host objects, and
+//! the config of kops-controller.
 
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::Api;
@@ -16,7 +16,7 @@ pub(crate) const HOST_NAMESPACE: &str = "kops-system";
 pub(crate) const CONTROLLER: &str = "kops-controller";
 
 pub struct Host {
-    /// In PEM.
+    /// The key is in PEM.
     pub public_key: String,
     pub instance_group: String,
 }

@@ -1,4 +1,4 @@
-//! Bootstrap tokens, which are Secrets in kube-system.
+//! Manages bootstrap tokens, which are Secrets in kube-system.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
@@ -41,7 +41,7 @@ impl Cluster {
         find(self.tokens().delete(&secret_name(id), &DeleteParams::default())).await.map(drop)
     }
 
-    /// The ID and the groups of each live token that is not from a join.
+    /// Returns the ID and the groups of each usable bootstrap token that nodeproof did not create.
     pub async fn other_tokens(&self) -> Result<Vec<(String, Vec<String>)>, Error> {
         let secrets =
             list(&self.tokens(), ListParams::default().fields(&format!("type={TYPE}"))).await?;

@@ -1,4 +1,4 @@
-//! Addresses as people type them. Nothing here resolves a name.
+//! Parses addresses as people type them. Nothing here resolves a host name.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU16;
@@ -21,7 +21,7 @@ checked_string!(
 );
 
 impl ApiEndpoint {
-    /// `None` if the host is an IP address.
+    /// Returns the host's name, or `None` if the host is an IP address.
     pub fn name(&self) -> Option<DnsName> {
         let (host, _) = self.0.rsplit_once(':')?;
         host.parse().ok().filter(|_| parse_ip(host).is_err())
@@ -41,7 +41,7 @@ pub fn parse_ip(text: &str) -> Result<IpAddr, Invalid> {
     })
 }
 
-/// Parses an address with an optional port. A bare IPv6 address never has one.
+/// Parses an address with an optional port. An IPv6 address without brackets never has a port.
 pub fn parse_endpoint(text: &str, default_port: u16) -> Result<SocketAddr, Invalid> {
     let (ip, port) = match (parse_ip(text), text.parse::<SocketAddr>()) {
         (Ok(ip), _) => (ip, default_port),

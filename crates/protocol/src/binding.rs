@@ -1,5 +1,6 @@
-//! The binding: one hash that ties a claim and its keys to one TLS session. The agent signs it and
-//! the cloud's evidence carries it, so neither is of any use in another session.
+//! The binding is one hash that ties a claim and its keys to one TLS session. The agent signs the
+//! binding and the cloud's evidence carries it, so neither the signature nor the evidence can be
+//! replayed in another session.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +12,8 @@ pub const EXPORTER_LABEL: &[u8] = b"EXPORTER-nodeproof-join";
 const BINDING_LABEL: &[u8] = b"nodeproof binding";
 const ADOPTION_LABEL: &[u8] = b"nodeproof adoption";
 
-/// A secret that only the two ends of one TLS session know. It has no `Debug`.
+/// A secret that only the two ends of one TLS session know. It has no `Debug`, so that it cannot be
+/// logged.
 #[derive(Clone)]
 pub struct Exporter(pub(crate) [u8; 32]);
 
@@ -25,15 +27,15 @@ impl From<[u8; 32]> for Exporter {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Keys {
-    /// The machine's lasting key, which the ledger pins.
+    /// The machine's long-lived key, which its registration in the ledger records.
     pub identity: PublicKey,
-    /// To be certified as the kubelet's client key.
+    /// The key for the kubelet's client certificate.
     pub client: PublicKey,
-    /// To be certified as the kubelet's serving key.
+    /// The key for the kubelet's serving certificate.
     pub serving: PublicKey,
 }
 
-/// What both ends know once `hello` is done.
+/// The facts that both ends share after the `hello` request.
 #[derive(Clone)]
 pub struct Session {
     pub cluster: ClusterName,
@@ -72,8 +74,8 @@ impl Binding {
         self.0.as_bytes()
     }
 
-    /// What a kubelet's key signs to have its Node adopted. The label keeps that signature from
-    /// meaning anything in TLS or in a certificate request.
+    /// Returns the message that a kubelet's key signs to have its Node adopted. The label keeps the
+    /// signature from being valid in TLS or in a certificate request.
     pub fn for_adoption(&self) -> Vec<u8> {
         [ADOPTION_LABEL, self.as_bytes()].concat()
     }

@@ -1,7 +1,9 @@
-//! The callback: one fixed-size frame each way, on plain TCP. See `proto/callback.md`.
+//! The callback consists of one fixed-size frame in each direction, over plain TCP. See
+//! `proto/callback.md`.
 //!
-//! Both frames are keyed by the TLS exporter, so only the process that holds the join's TLS
-//! session can answer, and it answers only the verifier at the other end of that session.
+//! Both frames are authenticated with a key derived from the TLS exporter, so only the process that
+//! holds the join's TLS session can answer, and it answers only the verifier at the other end of
+//! that session.
 
 use ring::hmac;
 
@@ -37,7 +39,8 @@ impl Challenge {
         frame(&[&self.nonce, tag.as_ref()])
     }
 
-    /// Compares in constant time, and consumes the challenge: there is one guess.
+    /// Checks the answer in constant time. It consumes the challenge, so a caller gets only one
+    /// guess.
     #[must_use]
     pub fn is_answered_by(self, answer: &AnswerFrame) -> bool {
         answer
@@ -46,8 +49,9 @@ impl Challenge {
     }
 }
 
-/// The agent's side. A challenge from any other session gets a tag of zeros, which tells an
-/// honest verifier "someone is here, but it is not your caller" and tells a stranger nothing.
+/// Computes the agent's answer. A challenge from any other session gets a tag of zeros. An honest
+/// verifier learns from that tag that the agent at this address is not its caller, and an attacker
+/// learns nothing.
 pub fn answer(exporter: &Exporter, challenge: &ChallengeFrame) -> AnswerFrame {
     let key = key(exporter);
     let (magic, rest) = challenge.split_at(MAGIC.len());
@@ -64,7 +68,7 @@ fn key(exporter: &Exporter) -> hmac::Key {
     hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&secret, b"nodeproof callback").as_ref())
 }
 
-// The two directions differ, so that an echo is not an answer.
+// The two directions use different prefixes, so that an echoed challenge is not a valid answer.
 fn challenge_input(nonce: &[u8]) -> Vec<u8> {
     [b"challenge", nonce].concat()
 }

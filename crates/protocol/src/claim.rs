@@ -1,5 +1,5 @@
-//! Which machine a caller says it is, and the evidence that it sends. A claim only points: every
-//! fact about the machine comes from the provider.
+//! A claim says which machine the caller is, and evidence supports the claim. The claim only
+//! identifies the machine: every fact about the machine comes from the provider.
 
 use std::fmt;
 use std::str::FromStr;
@@ -28,7 +28,8 @@ impl Claim {
         }
     }
 
-    /// What a group is of: `inventory`, `aws/ACCOUNT/REGION`, or a [`CloudInstance::scope`].
+    /// Returns the scope to which a group applies: `inventory`, `aws/ACCOUNT/REGION`, or a
+    /// [`CloudInstance::scope`].
     pub fn scope(&self) -> String {
         match self {
             Self::Inventory { .. } => self.provider().to_owned(),
@@ -41,7 +42,7 @@ impl Claim {
         format!("aws/{account}/{region}")
     }
 
-    /// The provider's own name for the machine.
+    /// Returns the provider's own ID for the machine.
     pub fn id(&self) -> &str {
         match self {
             Self::Inventory { name } => name.as_str(),
@@ -51,7 +52,7 @@ impl Claim {
     }
 }
 
-/// The form in the binding, the ledger, the audit log and commands.
+/// This text form is used in the binding, the ledger, the audit log and commands.
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -79,7 +80,7 @@ impl FromStr for Claim {
     }
 }
 
-/// What the provider gives a machine to show who it is. The inventory gives nothing.
+/// The proof of identity that a provider gives to a machine. The inventory gives none.
 #[derive(Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "provider", rename_all = "snake_case")]
@@ -89,7 +90,7 @@ pub enum Evidence {
     Cloud(CloudEvidence),
 }
 
-/// The signature of a GetCallerIdentity request, not the request: the verifier builds that.
+/// The signature of a GetCallerIdentity request. The verifier builds the request itself.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct AwsEvidence {
@@ -103,7 +104,8 @@ pub struct AwsEvidence {
 }
 
 impl AwsEvidence {
-    /// Whether each part can go into its header without changing the header's meaning.
+    /// Returns whether each field can go into its HTTP header without changing the header's
+    /// meaning.
     #[must_use]
     pub fn is_well_formed(&self) -> bool {
         // IAM documents key IDs as 16 to 128 characters, and tokens as "typically" under 4 KiB.
@@ -120,8 +122,8 @@ impl fmt::Debug for AwsEvidence {
     }
 }
 
-/// What to sign the GetCallerIdentity request for. Both values are inside the signature, so the
-/// agent must use the verifier's.
+/// The host and region for which the agent signs the GetCallerIdentity request. The signature
+/// covers both, so the agent must use the verifier's values.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct StsTarget {
@@ -152,7 +154,7 @@ checked_string!(
 );
 
 checked_string!(
-    /// An EC2 instance ID. It can hold no wildcard, which EC2's filters would expand.
+    /// An EC2 instance ID. It cannot contain a wildcard, which EC2's filters would expand.
     AwsInstanceId,
     "EC2 instance ID",
     "write i- and then 8 or 17 hex digits",

@@ -1,5 +1,5 @@
-//! The claim and the evidence of every cloud but AWS. Their shape is the same for all, so that a
-//! new cloud changes no message.
+//! Defines the claim and the evidence of every cloud except AWS. All these clouds share one format,
+//! so that adding a cloud changes no message.
 
 use std::fmt;
 
@@ -9,8 +9,8 @@ use crate::Bytes;
 use crate::text::{checked_string, is_word};
 
 checked_string!(
-    /// `CLOUD/ID`, or `CLOUD/ACCOUNT/.../ID` with whatever locates the instance in between. Each part
-    /// is safe in a URL's path.
+    /// An instance, written `CLOUD/ID` or `CLOUD/ACCOUNT/.../ID`, where the middle parts locate the
+    /// instance. Each part is safe to use in a URL's path.
     CloudInstance,
     "instance",
     "write inventory/NAME, aws/ACCOUNT/REGION/INSTANCE-ID, or the form on its cloud's page, with \
@@ -18,16 +18,18 @@ checked_string!(
     |text| {
         let text = text.to_ascii_lowercase();
         let parts: Vec<_> = text.splitn(8, '/').collect();
-        // 90 is the longest name of an Azure resource group.
+        // The name of an Azure resource group can have up to 90 characters.
         let is_part = |part: &&str| is_word(part, 1..=90, "-_.:") && !part.starts_with(['-', '.']);
-        // Or one machine would have two claims.
+        // These providers have their own `Claim` variants, and one machine must not have two
+        // claims.
         let has_own_claim = matches!(parts[0], "inventory" | "aws");
         ((2..8).contains(&parts.len()) && parts.iter().all(is_part) && !has_own_claim).then_some(text)
     }
 );
 
 impl CloudInstance {
-    /// Unlike text that is joined and parsed, no part can stand for two.
+    /// Joins the parts. Returns `None` if one is invalid or contains a `/`, which would make it two
+    /// parts.
     pub fn of(parts: &[&str]) -> Option<Self> {
         parts.join("/").parse().ok().filter(|_| !parts.iter().any(|part| part.contains('/')))
     }
@@ -40,7 +42,7 @@ impl CloudInstance {
         self.0.split('/').next().unwrap_or_default()
     }
 
-    /// The cloud, and the account if the claim has one.
+    /// Returns the cloud, followed by the account if the claim has one.
     pub fn scope(&self) -> &str {
         self.0.match_indices('/').nth(1).map_or(self.cloud(), |(end, _)| &self.0[..end])
     }
@@ -50,14 +52,15 @@ impl CloudInstance {
     }
 }
 
-/// What the metadata service gave, as it came. A cloud that signs nothing gives neither part.
+/// The metadata service's evidence, unmodified. Both fields are absent for a cloud that signs
+/// nothing.
 #[derive(Default, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct CloudEvidence {
     /// A JWT or a PKCS#7 that carries the binding.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signed: Option<Bytes>,
-    /// What a detached signature is of.
+    /// The signed document, if the signature in `signed` is detached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub document: Option<Bytes>,
 }

@@ -1,4 +1,4 @@
-//! Public keys, hashes and raw bytes, with their spellings on the wire.
+//! Defines public keys, hashes and raw bytes, with their encodings on the wire.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 use crate::Invalid;
 
 /// An ECDSA P-256 public key: the base64 of its SubjectPublicKeyInfo.
-// One kind of key, of one size, so a caller cannot choose how much work checking it takes.
+// Only one key type and size is accepted, so a caller cannot make verification expensive.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(try_from = "Bytes")]
 pub struct PublicKey(Bytes);
 
-/// What DER puts before the point of every P-256 key (RFC 5480).
+/// The DER prefix that comes before the curve point in every P-256 key (RFC 5480).
 const P256_HEADER: &[u8] = b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\
                              \x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
 
@@ -27,7 +27,7 @@ impl PublicKey {
         &self.0.0
     }
 
-    /// The uncompressed curve point.
+    /// Returns the uncompressed curve point.
     pub fn point(&self) -> &[u8] {
         &self.spki()[P256_HEADER.len()..]
     }
@@ -36,7 +36,7 @@ impl PublicKey {
         Fingerprint::of(self.spki())
     }
 
-    /// Whether `signature` (ASN.1, over SHA-256) is this key's.
+    /// Returns whether this key made `signature` (in ASN.1, with SHA-256) over `message`.
     #[must_use]
     pub fn signed(&self, message: &[u8], signature: &[u8]) -> bool {
         signature::UnparsedPublicKey::new(&signature::ECDSA_P256_SHA256_ASN1, self.point())
@@ -59,7 +59,8 @@ impl TryFrom<Bytes> for PublicKey {
     }
 }
 
-/// A SHA-256 hash, written `sha256:HEX`. Of a SubjectPublicKeyInfo, it is kubeadm's CA pin.
+/// A SHA-256 hash, written `sha256:HEX`. A CA pin is the hash of a SubjectPublicKeyInfo, as in
+/// kubeadm.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Fingerprint([u8; 32]);
@@ -79,7 +80,7 @@ impl Fingerprint {
         hex::encode(self.0)
     }
 
-    /// From what [`Self::hex`] writes, and no other spelling.
+    /// Parses lower-case hex, exactly as [`Self::hex`] writes it.
     pub fn from_hex(digits: &[u8]) -> Option<Self> {
         let mut hash = [0; 32];
         hex::decode_to_slice(digits, &mut hash).ok()?;
@@ -145,10 +146,10 @@ impl From<Bytes> for String {
     }
 }
 
-/// Bytes from the operating system's generator.
+/// Returns bytes from the operating system's random number generator.
 ///
 /// # Panics
-/// If it has none, for then nothing can safely go on.
+/// Panics if the system has no generator, because nothing can safely continue without one.
 pub fn random<const N: usize>() -> [u8; N] {
     ring::rand::generate(&SystemRandom::new()).expect("the system has no random source").expose()
 }

@@ -1,4 +1,5 @@
-//! Kubernetes' labels, by its own rules, so that no label of ours can make it refuse a Node.
+//! Validates labels by Kubernetes' own rules, so that a label from nodeproof can never make the API
+//! server refuse a Node.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +33,7 @@ checked_string!(
 );
 
 impl LabelKey {
-    /// NodeRestriction keeps kubelets from setting labels in this domain, and in those below it.
+    /// NodeRestriction keeps kubelets from setting labels in this domain and its subdomains.
     pub const TRUSTED_DOMAIN: &str = "node-restriction.kubernetes.io";
 
     pub fn trusted(name: &str) -> Result<Self, crate::Invalid> {

@@ -1,7 +1,7 @@
-//! What the agent and the verifier say to each other. No I/O.
+//! Defines the messages that the agent and the verifier exchange. This crate does no I/O.
 //!
-//! Every type here is valid by construction: parsing is the only way to get one, so a value that
-//! came off the wire is safe to put in a path, a URL, a certificate or a log line.
+//! Every type here is valid by construction: parsing is the only way to get a value, so a value
+//! that came off the wire is safe to put in a path, a URL, a certificate or a log line.
 
 mod address;
 mod binding;
@@ -35,8 +35,8 @@ pub use token::BootstrapToken;
 /// The version of the join protocol. It is part of the binding.
 pub const VERSION: u32 = 1;
 
-/// Where the verifier listens by default.
+/// The port on which the verifier listens by default.
 pub const JOIN_PORT: u16 = 3988;
 
-/// Where the agent answers the callback by default.
+/// The port on which the agent answers the callback by default.
 pub const CALLBACK_PORT: u16 = 3987;

@@ -1,5 +1,5 @@
-//! The three requests of a join, and their replies. Readers ignore fields that they do not know,
-//! so that either end can be the newer one.
+//! Defines the three requests of a join and their replies. Both ends ignore fields that they do not
+//! know, so that either end can run the newer release.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -12,19 +12,20 @@ use crate::{
     Evidence, Fingerprint, GroupName, Keys, LabelKey, Labels, NodeName, ProviderId, StsTarget,
 };
 
-/// The largest request body. An honest AWS claim, the largest request, is about 4 KiB.
+/// The size limit of a request body. The largest legitimate request, an AWS claim, is about 4 KiB.
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
 
-/// For a `finish` that answers a TPM challenge, and so holds an event log of up to 512 KiB.
+/// The size limit of a `finish` request that answers a TPM challenge. Such a request holds an event
+/// log of up to 512 KiB.
 pub const MAX_ATTESTING_BYTES: usize = 768 * 1024;
 
-/// A request, with the route that takes it and the reply that it gets.
+/// A request type, with its URL path and its reply type.
 pub trait Request: Serialize + for<'de> Deserialize<'de> {
     const PATH: &str;
     type Reply: Serialize + for<'de> Deserialize<'de>;
 }
 
-/// An agent waits this long for each reply, so a verifier ends each step before that.
+/// An agent waits this long for each reply, so a verifier must finish each step sooner.
 pub const REPLY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(45);
 
 /// Opens a join or, with no claim, only asks for the control plane's addresses.
@@ -35,11 +36,13 @@ pub struct Hello {
     pub agent_version: AgentVersion,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
-    /// Asks, with no claim, whether a machine that has joined is still admitted.
+    /// Asks whether a machine that has already joined is still admitted. It is sent without a
+    /// claim.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub status_of: Option<StatusQuery>,
-    /// The addresses of a machine that claims an inventory's entry. They find an entry that has no
-    /// name but its address, and prove nothing. Only the first 64 are read.
+    /// The machine's own addresses, sent with an inventory claim. They serve only to find an
+    /// inventory entry that has an address but no name, and they prove nothing. Only the first 64
+    /// are read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<IpAddr>,
 }
@@ -48,20 +51,20 @@ impl Hello {
     pub const MAX_ADDRESSES: usize = 64;
 }
 
-/// What a machine holds from its latest join.
+/// Identifies the credentials that a machine got at its latest join.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct StatusQuery {
     pub node: NodeName,
-    /// The hash of the key that it joined with. Only the machine and those who can read the ledger
-    /// or the audit log know it, so nobody else learns about its certificates.
+    /// The hash of the machine's identity key. Only the machine and those who can read the ledger
+    /// or the audit log know this hash, so nobody else can ask about the machine's certificates.
     #[cfg_attr(test, schemars(with = "String"))]
     pub identity_key: Fingerprint,
     /// The hash of the kubelet's client certificate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub certificate: Option<Fingerprint>,
-    /// The public half of the token that the kubelet has yet to use.
+    /// The ID (the public part) of the bootstrap token, if the kubelet has not used the token yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token_id: Option<String>,
 }
@@ -70,10 +73,10 @@ pub struct StatusQuery {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct NodeStatus {
-    /// Why its kubelet is denied, with the fix.
+    /// Explains why the machine's kubelet is denied, and how to fix that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
-    /// Whether it should join again now.
+    /// Whether the machine should join again now.
     pub rejoin: bool,
 }
 
@@ -88,19 +91,20 @@ impl Request for Hello {
 pub struct Welcome {
     /// The protocol version.
     pub version: u32,
-    /// The verifier's clock. AWS evidence is dated with it.
+    /// The verifier's current time, which the agent uses to date AWS evidence.
     pub time: Timestamp,
     pub callback_port: u16,
     pub control_plane: ControlPlane,
-    /// Present for an AWS claim.
+    /// The STS endpoint to sign for. It is present for an AWS claim.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sts: Option<StsTarget>,
-    /// Present if it was asked for, and the ledger can be read.
+    /// The answer to `status_of`. It is absent if the agent did not ask, or if the ledger cannot be
+    /// read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub status: Option<NodeStatus>,
 }
 
-/// Where the control plane is now.
+/// The current addresses of the control plane.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct ControlPlane {
@@ -109,7 +113,8 @@ pub struct ControlPlane {
     /// If present, the kubeconfig uses this name and the hosts file maps it to `api_servers`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub api_name: Option<DnsName>,
-    /// If present, the kubeconfig has this in place of all that: the cluster's own endpoint.
+    /// The cluster's own API endpoint. If present, the kubeconfig uses it instead of `api_name` and
+    /// `api_servers`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub api_endpoint: Option<ApiEndpoint>,
@@ -132,24 +137,25 @@ impl Request for Proof {
     type Reply = Recognised;
 }
 
-/// The callback was answered.
+/// The reply to a proof, which is sent once the agent has answered the callback.
 #[derive(Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Recognised {
     #[serde(flatten)]
     pub node: Node,
-    /// If a TPM was offered, and the verifier wants it to attest.
+    /// A challenge for the TPM. It is present if the agent offered a TPM and the verifier wants
+    /// that TPM to attest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tpm: Option<TpmChallenge>,
 }
 
-/// Who the machine is, by the cloud's or the inventory's account.
+/// The machine's identity, according to the cloud or the inventory.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Node {
     pub name: NodeName,
     pub group: GroupName,
-    /// For the kubelet's `--node-ip`. The first is the one that was called back.
+    /// The addresses for the kubelet's `--node-ip`. The callback went to the first address.
     pub node_ips: Vec<IpAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub provider_id: Option<ProviderId>,
@@ -160,9 +166,9 @@ pub struct Node {
 }
 
 impl Node {
-    /// The group that the Node authorizer serves.
+    /// The Node authorizer handles only requests from this group.
     pub const KUBERNETES_GROUP: &str = "system:nodes";
-    /// A kubelet's user name is this and its node's name.
+    /// A kubelet's user name is this prefix followed by its node's name.
     pub const USER_PREFIX: &str = "system:node:";
 
     pub fn kubernetes_user(&self) -> String {
@@ -176,18 +182,20 @@ impl Node {
 pub struct Finish {
     pub client_csr: Bytes,
     pub serving_csr: Bytes,
-    /// For the Node. Only those that its group allows are set.
+    /// The labels that the agent requests for the Node. Only those that the machine's group allows
+    /// are set.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tpm: Option<TpmProof>,
-    /// Whether the agent will join again before the grant's `rejoin_by`. Once a machine has said
-    /// so, it is held to that.
+    /// Whether the agent will join again before the grant's `rejoin_by`. Once a machine has set
+    /// this, the deadline applies to its later joins too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rejoins: bool,
-    /// Whether the kubelet is set up, and needs no token if the certificate in `adoption` is good.
+    /// Whether the kubelet is already set up, and so needs no token if the certificate in
+    /// `adoption` is accepted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_kubelet: bool,
 }
@@ -202,8 +210,9 @@ impl Finish {
 pub struct Adoption {
     /// The kubelet's client certificate and then its intermediates, in DER.
     pub certificates: Vec<Bytes>,
-    /// By that key, over `nodeproof adoption` and the binding. ECDSA in ASN.1, RSA PKCS#1 v1.5 or
-    /// Ed25519, with SHA-384 for a P-384 key and otherwise SHA-256.
+    /// A signature by the kubelet's key over `nodeproof adoption` followed by the binding. It is
+    /// ECDSA in ASN.1, RSA PKCS#1 v1.5 or Ed25519, with SHA-384 for a P-384 key and otherwise
+    /// SHA-256.
     pub signature: Bytes,
 }
 
@@ -212,42 +221,45 @@ impl Request for Finish {
     type Reply = Grant;
 }
 
-/// The kubelet's credentials: a client certificate or a token; or neither, for a kubelet that keeps
-/// its own. Certificates are in PEM, each followed by its intermediates.
+/// The kubelet's credentials: a client certificate or a bootstrap token. A kubelet that keeps its
+/// existing certificate gets neither. Certificates are in PEM, each followed by its intermediates.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Grant {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client_certificate: Option<String>,
-    /// With it the kubelet gets its own client certificate, and then renews that itself.
+    /// The kubelet uses this token to request its client certificate, which it then renews itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bootstrap_token: Option<BootstrapToken>,
-    /// If absent, the kubelet must ask Kubernetes for one.
+    /// If absent, the kubelet must request its serving certificate from Kubernetes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub serving_certificate: Option<String>,
     /// Every certificate of the cluster's CA bundle.
     pub cluster_ca: String,
-    /// Of every certificate in the join CA's file, so that its rotation reaches nodes.
+    /// The CA pin of every certificate in the join CA's file. Nodes learn of a CA rotation this
+    /// way.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub join_ca_pins: Vec<Fingerprint>,
-    /// Asked for, and not allowed.
+    /// The keys of the labels that the agent requested but that are not allowed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused_labels: Vec<LabelKey>,
-    /// Whether the kubelet may go on with the certificate that `adoption` showed.
+    /// Whether the kubelet may keep using the certificate that was sent in `adoption`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub adopted: bool,
-    /// Whether a TPM is pinned, so that every boot and renewal must attest.
+    /// Whether a TPM is registered for the machine, which must then attest at every boot and
+    /// renewal.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub attested: bool,
-    /// No certificate that the kubelet asks for outlasts this, until the machine has joined again.
+    /// The deadline for the next join. Until the machine joins again, no certificate that the
+    /// kubelet requests is valid beyond this time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rejoin_by: Option<Timestamp>,
-    /// Whether the kubelet should leave its Node to a cloud controller manager.
+    /// Whether the kubelet should let a cloud controller manager initialize its Node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub external_cloud_provider: bool,
     pub issued_at: Timestamp,
-    /// Of the client certificate or the token.
+    /// The time at which the client certificate or the token expires.
     pub expires_at: Timestamp,
     pub audit_id: AuditId,
 }
@@ -256,15 +268,16 @@ pub struct Grant {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Refused {
-    /// A stable reason code. Later releases may add codes: act on `retry`.
+    /// A stable reason code. Later releases may add codes, so clients should act on `retry`.
     pub reason: String,
     pub retry: bool,
-    /// Cause and fix, for people.
+    /// The cause and the fix, written for people.
     pub message: String,
-    /// Absent only when the audit log could not be written.
+    /// The ID of the audit record. It is absent only when the audit log could not be written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub audit_id: Option<AuditId>,
-    /// The seconds to wait before asking this verifier again. Also in the `Retry-After` header.
+    /// The number of seconds to wait before asking this verifier again. The `Retry-After` header
+    /// has the same value.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_after: Option<u8>,
 }

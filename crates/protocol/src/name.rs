@@ -1,5 +1,5 @@
-//! Names. Each is validated and never repaired, except that DNS names are lower-cased as the
-//! kubelet does.
+//! Defines validated names. An invalid name is refused, never repaired, except that DNS names are
+//! lower-cased as the kubelet does.
 
 use crate::key::{Fingerprint, random};
 use crate::text::{checked_string, is_lower_hex, is_word};
@@ -63,8 +63,8 @@ checked_string!(
 );
 
 impl ClusterName {
-    /// The one name in a verifier's certificate. A hash, because a cluster's name need not be a
-    /// DNS name; under `.invalid`, so that it can never be anyone else's.
+    /// Returns the only name in a verifier's certificate. The name uses a hash because a cluster's
+    /// name need not be a DNS name, and it is under `.invalid` so that nobody else can own it.
     pub fn verifier_name(&self) -> String {
         let hash = Fingerprint::of(self.0.as_bytes()).hex();
         format!("{}.verifier.nodeproof.invalid", &hash[..32])
@@ -83,7 +83,7 @@ impl AuditId {
     }
 }
 
-/// Kubernetes' "DNS subdomain" rule.
+/// Applies Kubernetes' "DNS subdomain" rule, and returns the name in lower case.
 fn dns_name(text: &str) -> Option<String> {
     let is_label = |label: &str| {
         is_word(label, 1..=253, "-") && starts_plainly(label) && !label.ends_with('-')

@@ -1,8 +1,9 @@
-//! Files of certificates and keys. Common readers skip a block whose marks are damaged, and a CA
-//! that is lost that way shows only later, as an outage. Here every block is read, or is an error.
+//! Reads files of certificates and keys. Common parsers skip a block whose BEGIN or END line is
+//! damaged, and a CA that is lost that way shows up only later, as an outage. Here every block is
+//! either read or reported as an error.
 
 const BEGIN: &str = "-----BEGIN ";
-/// Every certificate in DER starts with this tag, of a SEQUENCE, and then a length of two bytes.
+/// Every certificate in DER starts with a SEQUENCE tag and the marker of a two-byte length.
 const DER_START: [u8; 2] = [0x30, 0x82];
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -19,7 +20,7 @@ pub struct Block {
     line: usize,
 }
 
-/// Returns every certificate of a file in PEM or in DER, and leaves out any key beside them.
+/// Returns every certificate in a PEM or DER file, and skips any keys in it.
 pub fn certificates(file: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
     if file.starts_with(&DER_START) {
         return split_der(file).ok_or(Error::NoCertificate);
@@ -28,7 +29,7 @@ pub fn certificates(file: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
     for Block { label, der, line } in blocks(file)? {
         let error = |problem| Error::Block { line, problem };
         match label.as_str() {
-            // A block has several if the marks between them were lost.
+            // A block holds several certificates if the END and BEGIN lines between them were lost.
             "CERTIFICATE" | "X509 CERTIFICATE" => {
                 all.extend(split_der(&der).unwrap_or_else(|| vec![der]))
             }
@@ -48,7 +49,8 @@ pub fn blocks(file: &[u8]) -> Result<Vec<Block>, Error> {
     let text = String::from_utf8_lossy(file);
     let (mut blocks, mut line) = (Vec::new(), 1);
     for (index, piece) in text.split(BEGIN).enumerate() {
-        // Each piece has its own end mark, and no other.
+        // A piece should contain only its own END line. Any other marker belongs to a damaged
+        // block.
         let marks =
             piece.matches("BEGIN CERTIFICATE").count() + piece.matches("END CERTIFICATE").count();
         let block = (index > 0).then(|| pem::parse(format!("{BEGIN}{piece}")));
@@ -63,7 +65,7 @@ pub fn blocks(file: &[u8]) -> Result<Vec<Block>, Error> {
             }
             _ if marks > own => {
                 let problem =
-                    "a certificate after this line has no whole -----BEGIN CERTIFICATE----- line";
+                    "a certificate after this line has no intact -----BEGIN CERTIFICATE----- line";
                 return Err(Error::Block { line, problem });
             }
             Some(Ok(block)) => {
@@ -76,7 +78,7 @@ pub fn blocks(file: &[u8]) -> Result<Vec<Block>, Error> {
     Ok(blocks)
 }
 
-/// Returns `None` unless the bytes are whole certificates and nothing else.
+/// Splits concatenated DER certificates. Returns `None` if one is truncated or other bytes follow.
 fn split_der(mut rest: &[u8]) -> Option<Vec<Vec<u8>>> {
     let mut all = Vec::new();
     while !rest.is_empty() {

@@ -1,4 +1,5 @@
-//! Why a join was refused. The codes are stable; the advice is all that an unproven caller learns.
+//! Lists the reasons for refusing a join. The codes are stable. A caller that has not proved its
+//! identity learns nothing beyond the code's advice.
 
 macro_rules! reason_codes {
     ($($variant:ident $code:literal $status:literal $kind:ident $advice:literal,)*) => {
@@ -16,12 +17,12 @@ macro_rules! reason_codes {
                 match self { $(Self::$variant => $status),* }
             }
 
-            /// Whether the same request may pass later.
+            /// Returns whether the same request may succeed later.
             pub fn can_mend(self) -> bool {
                 match self { $(Self::$variant => $kind),* }
             }
 
-            /// Cause and fix, in words that reveal nothing about the cluster.
+            /// Returns the cause and the fix, in words that reveal nothing about the cluster.
             pub fn advice(self) -> &'static str {
                 match self { $(Self::$variant => $advice),* }
             }
@@ -45,19 +46,19 @@ reason_codes! {
         "The evidence does not prove that this machine is the one it claims to be. The audit \
          record says what was wrong with it.",
     InstanceNotFound "instance_not_found" 403 RETRY
-        "The cloud or the inventory does not list this machine. A new instance appears within \
+        "This machine was not found in the cloud or the inventory. A new instance appears within \
          seconds; otherwise add it to the inventory, or check --node-name and --provider.",
     InstanceNotRunning "instance_not_running" 403 RETRY
         "The cloud does not report this instance as running.",
     InstanceIncomplete "instance_incomplete" 403 RETRY
         "The cloud reports no usable name or primary address for this instance. That normally \
-         passes within seconds; if not, the audit record says what is missing.",
+         resolves within seconds; if not, the audit record says what is missing.",
     NoGroup "no_group" 403 RETRY
         "No group in the verifier's config admits this machine. The audit record says which \
          condition failed.",
     WindowClosed "window_closed" 403 RETRY
-        "This machine started, or was listed, too long ago for a first join. An operator can let \
-         it in with `nodeproof nodes enroll`.",
+        "This machine started, or was added to the inventory, too long ago for a first join. An \
+         operator can let it in with `nodeproof nodes enroll`.",
     CallbackUnreachable "callback_unreachable" 403 RETRY
         "The verifier could not reach the agent at the address on record for the claimed machine. \
          Allow the callback port from the verifiers, and check that address. In an inventory it \
@@ -67,7 +68,7 @@ reason_codes! {
          machine. Check that this is that machine, and that nothing else takes its callback port.",
     CallbackIntercepted "callback_intercepted" 403 RETRY
         "A Kubernetes Service claims this machine's address or the callback port, so no answer \
-         from there can be believed. The audit record names the Service; change or delete it.",
+         from there can be trusted. The audit record names the Service; change or delete it.",
     AdoptionRequired "adoption_required" 409 RETRY
         "The cluster has a Node of this name that did not join through nodeproof. If it is this \
          machine, give the agent its kubelet's certificate and key (--kubelet-cert). If it is \
@@ -80,14 +81,15 @@ reason_codes! {
         "What this machine booted does not meet its group's policy. Boot what is allowed, or have \
          an operator change the policy.",
     TpmTaken "tpm_taken" 409 RETRY
-        "This TPM serves another instance. It passes on once that one is gone, or forgotten.",
+        "This TPM is registered to another instance. This machine can take it over once that \
+         instance is gone, or an operator has run `nodeproof nodes forget` on it.",
     IdentityConflict "identity_conflict" 409 FINAL
         "This machine joined before with another identity key. If it was reinstalled, an operator \
-         must forget the old key; `kubectl delete node` is not enough. If it has a TPM pinned, a \
-         reboot may do.",
+         must forget the old key; `kubectl delete node` is not enough. If it has a registered TPM, \
+         a reboot may be enough.",
     NameTaken "name_taken" 409 RETRY
-        "Another instance holds this node name. The name passes on once the cloud says that the \
-         other instance is gone.",
+        "Another instance owns this node name. This machine can take the name over once the cloud \
+         reports that the other instance is gone.",
     Revoked "revoked" 403 FINAL
         "An operator revoked this machine. Replace it, or have an operator run `nodeproof nodes \
          reinstate`.",
@@ -104,7 +106,8 @@ reason_codes! {
 }
 
 impl ReasonCode {
-    /// In seconds, for the one refusal that asking again at once would make worse.
+    /// Returns how many seconds to wait. Only a rate limit has a delay, because an immediate retry
+    /// would make the overload worse.
     pub fn retry_after(self) -> Option<u8> {
         (self == Self::RateLimited).then_some(2)
     }

@@ -1,6 +1,6 @@
-//! Strings that have passed a check, and the error for those that have not.
+//! Provides the macro for validated string types, and the error for a string that fails validation.
 
-/// A value that is not what its type requires. The value is quoted and escaped when shown.
+/// A value that failed validation. The message quotes and escapes the value.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{value:?} is not a valid {what}: {rule}")]
 pub struct Invalid {
@@ -11,12 +11,13 @@ pub struct Invalid {
 
 impl Invalid {
     pub fn new(what: &'static str, value: &str, rule: &'static str) -> Self {
-        // Enough to recognise the value; a caller cannot use an error to fill a log.
+        // 80 characters are enough to recognise the value, and keep a caller from filling the log.
         Self { what, value: value.chars().take(80).collect(), rule }
     }
 }
 
-/// Makes text from another party safe for a terminal or a log: one line, bounded, no escapes.
+/// Makes untrusted text safe for a terminal or a log. The result is one line of limited length,
+/// with no control characters.
 pub fn printable(text: &str) -> String {
     const MAX_CHARS: usize = 1000;
     let mut shown = String::new();
@@ -29,7 +30,8 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Whether `text` has `length` bytes, all ASCII letters, digits or among `others`.
+/// Returns whether the length of `text` is within `length`, and each character is an ASCII letter,
+/// a digit or one of `others`.
 pub(crate) fn is_word(text: &str, length: std::ops::RangeInclusive<usize>, others: &str) -> bool {
     length.contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
@@ -39,7 +41,8 @@ pub(crate) fn is_lower_hex(text: &str) -> bool {
     text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// Defines a string type whose only constructor is `$accept`, which returns the form to keep.
+/// Defines a string type that can only be built through `$accept`, which validates the text and
+/// returns its normalized form.
 macro_rules! checked_string {
     ($(#[$doc:meta])* $name:ident, $what:literal, $rule:literal, $accept:expr) => {
         $(#[$doc])*

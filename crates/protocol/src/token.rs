@@ -10,7 +10,8 @@ const ALPHABET: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
 const ID_LEN: usize = 6;
 const SECRET_LEN: usize = 16;
 
-/// `ID.SECRET`: 6 and 16 lower-case letters or digits.
+/// A Kubernetes bootstrap token, written `ID.SECRET`. The ID has 6 lower-case letters or digits,
+/// and the secret has 16.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(try_from = "String")]
@@ -24,7 +25,7 @@ impl BootstrapToken {
         Self(text)
     }
 
-    /// Public: it is in the token's user name.
+    /// Returns the token's ID, which is not secret: it is part of the token's user name.
     pub fn id(&self) -> &str {
         &self.0[..ID_LEN]
     }
@@ -38,7 +39,8 @@ impl BootstrapToken {
     }
 }
 
-/// Bytes past the last whole multiple of 36 would favour the first characters.
+/// Maps a random byte to a character. Bytes from 252 (7 * 36) up are rejected, because they would
+/// favour the first characters.
 fn character(byte: u8) -> Option<char> {
     (byte < 252).then(|| char::from(ALPHABET[usize::from(byte % 36)]))
 }

@@ -1,5 +1,5 @@
-//! The TPM's part of a join. Structures are in the TPM's own encoding, without the size that a
-//! TPM2B would put before them.
+//! Defines the TPM's part of a join. Structures are in the TPM's own encoding, without the size
+//! prefix of a TPM2B.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,42 +11,44 @@ use crate::Bytes;
 pub struct TpmOffer {
     /// A TPMT_PUBLIC.
     pub endorsement_key: Bytes,
-    /// A TPMT_PUBLIC, of a primary key of the endorsement hierarchy or a child of the endorsement key.
+    /// The TPMT_PUBLIC of the attestation key, which is either a primary key of the endorsement
+    /// hierarchy or a child of the endorsement key.
     pub attestation_key: Bytes,
-    /// The endorsement key's, as it is in NV.
+    /// The endorsement key's certificate, exactly as it is stored in the TPM's NV memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub certificate: Option<Bytes>,
-    /// Those that the TPM keeps: DER after DER.
+    /// The intermediate certificates that the TPM stores, as concatenated DER.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub intermediates: Option<Bytes>,
 }
 
-/// For TPM2_ActivateCredential and TPM2_Quote.
+/// The inputs for TPM2_ActivateCredential and TPM2_Quote.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct TpmChallenge {
     pub credential: Bytes,
     pub seed: Bytes,
-    /// Of the SHA-256 bank, in rising order.
+    /// The PCRs to quote from the SHA-256 bank, in ascending order.
     pub pcrs: Vec<u8>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct TpmProof {
-    /// What the TPM made of the challenge. It is good for one guess, on this connection.
+    /// The secret that TPM2_ActivateCredential recovered from the challenge. The caller gets one
+    /// attempt, on this connection only.
     pub secret: Bytes,
     pub quote: Attested,
-    /// The values of the PCRs that were asked for, in that order.
+    /// The values of the requested PCRs, in the order of the challenge.
     pub pcrs: Vec<Bytes>,
-    /// The firmware's. Empty if the machine has none.
+    /// The firmware's event log. It is empty if the machine has none.
     pub event_log: Bytes,
-    /// If the identity key lives in the TPM.
+    /// The certification of the identity key. It is present if that key is held in the TPM.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub identity: Option<CertifiedKey>,
 }
 
-/// Signed by the attestation key, with the binding as its qualifying data.
+/// A statement that the attestation key has signed, with the binding as its qualifying data.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Attested {
@@ -61,6 +63,6 @@ pub struct Attested {
 pub struct CertifiedKey {
     /// A TPMT_PUBLIC.
     pub public: Bytes,
-    /// From TPM2_Certify.
+    /// The output of TPM2_Certify for this key.
     pub certification: Attested,
 }

@@ -1,7 +1,7 @@
-//! Authorizers that can only deny.
+//! Writes authorizers that can only deny.
 //!
-//! Kubernetes has no deny rule, so each is a webhook that can never answer, with `failurePolicy:
-//! Deny`. Its match condition picks whom it applies to.
+//! Kubernetes has no deny rule, so each authorizer is a webhook that can never be reached, with
+//! `failurePolicy: Deny`. Its match condition selects the requests that it denies.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -17,21 +17,22 @@ pub const DEAD_END: &str = "https://127.0.0.1:0/nodeproof-revoked";
 pub const CONFIG_FILE: &str = "authorization.yaml";
 const KUBECONFIG_FILE: &str = "revoked.conf";
 const PREFIX: &str = "nodeproof-revoked";
-/// CEL takes 100,000 characters in one expression, and each name is in it twice.
+/// CEL allows 100,000 characters in one expression, and each node name appears in it twice.
 const MAX_LIST_BYTES: usize = 40_000;
 
-/// A user who does not exist. An API server denies it once the revoker has got that far.
+/// A made-up user that shows the revoker's progress. An API server denies this user once the
+/// revoker has applied the given number.
 #[derive(Debug, Clone, Copy)]
 pub enum Probe {
-    /// The list has at least this serial.
+    /// The applied deny list has at least this serial.
     List(u64),
-    /// Connections have been closed for at least this `disconnect`.
+    /// Connections have been closed for this value of `disconnect`, or a later one.
     Closed(u64),
 }
 
 impl Probe {
     pub fn user(self) -> String {
-        // Padded, so that names compare as their numbers do.
+        // The numbers are zero-padded, so that the names sort in numeric order.
         match self {
             Self::List(serial) => format!("nodeproof:list:{serial:020}"),
             Self::Closed(disconnect) => format!("nodeproof:closed:{disconnect:020}"),
@@ -47,7 +48,7 @@ impl Probe {
     }
 }
 
-/// Brings the folder up to date. The API server reloads its config whenever that changes.
+/// Updates the authorization config in `dir`. The API server reloads the config when it changes.
 pub fn write(dir: &Path, list: &List, closed: Option<u64>) -> io::Result<()> {
     let (config, kubeconfig) = (dir.join(CONFIG_FILE), dir.join(KUBECONFIG_FILE));
     let before: Value =
@@ -69,7 +70,8 @@ fn with_list(
     let all = config.get_mut("authorizers").and_then(Value::as_array_mut);
     let all = all.ok_or_else(|| io::Error::other("it has no list of authorizers"))?;
     all.retain(|one| !one["name"].as_str().is_some_and(|name| name.starts_with(PREFIX)));
-    // Behind the verifier, which never allows, and which tells a node why and records it.
+    // The entries go after the verifier's webhook. That webhook never allows a request, and it
+    // tells a denied node why and records the denial.
     let at = usize::from(all.first().is_some_and(|first| first["name"] == "nodeproof"));
     let authorizer = |(number, expression): (usize, String)| {
         let webhook = json!({
@@ -86,7 +88,8 @@ fn with_list(
     Ok(config)
 }
 
-/// An error in one would deny everybody, so each field is tested for before it is read.
+/// Returns the CEL match conditions. An evaluation error would deny everybody, so each condition
+/// tests that a field exists before reading it.
 fn conditions(list: &List, closed: Option<u64>) -> Vec<String> {
     let has_extra = |key: &str, values: &str| {
         let key = format!("'authentication.kubernetes.io/{key}'");
@@ -95,7 +98,8 @@ fn conditions(list: &List, closed: Option<u64>) -> Vec<String> {
         )
     };
     let is_node = "request.user.startsWith('system:node:')";
-    // A node may have made tokens for its pods, and those name it.
+    // A node may have requested tokens for its pods. Those tokens carry the node's name, and are
+    // denied too.
     let nodes = lists(list.nodes.iter().cloned()).into_iter().map(|names| {
         format!(
             "{is_node} && request.user.substring(12) in {names} || {}",
@@ -111,7 +115,7 @@ fn conditions(list: &List, closed: Option<u64>) -> Vec<String> {
     all.map(|condition| format!("has(request.user) && ({condition})")).collect()
 }
 
-/// As CEL's lists, none of them too long.
+/// Formats the items as CEL list literals, each short enough for one expression.
 fn lists(items: impl Iterator<Item = String>) -> Vec<String> {
     let mut bodies = Vec::<String>::new();
     for item in items {
@@ -134,7 +138,8 @@ fn dead_end() -> Value {
     })
 }
 
-/// Half a file would stop the API server's next start.
+/// Replaces the file atomically, because a partly written file would keep the API server from
+/// starting.
 fn replace(path: &Path, content: &Value) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(serde_saphyr::to_string(content).map_err(io::Error::other)?.as_bytes())?;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::Parser;
 
-/// Makes the API server on this host deny the machines on nodeproof's deny list, and closes its
-/// connections when one is added. It runs until it is stopped.
+/// Makes the API server on this host deny the machines on nodeproof's deny list, and closes the API
+/// server's connections when a machine is added to the list. It runs until it is stopped.
 #[derive(Parser)]
 #[command(
     name = "nodeproof-revoker",
@@ -16,7 +16,7 @@ pub struct Cli {
     /// The file that `nodeproof follow` writes: `revoked` in the config's `state_dir`
     #[arg(long, value_name = "FILE", default_value = "/var/lib/nodeproof-verifier/revoked")]
     pub list: PathBuf,
-    /// The folder that `nodeproof manifests --authorization-dir` has filled
+    /// The directory that `nodeproof manifests --authorization-dir` wrote to
     #[arg(long, value_name = "DIR", default_value = "/etc/kubernetes/nodeproof")]
     pub authorization_dir: PathBuf,
     /// The API server's port

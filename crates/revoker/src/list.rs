@@ -1,5 +1,5 @@
-//! The revoker's input. It comes from a less trusted process, and ends up inside CEL's quotes, so
-//! only digits, node names and hashes are taken.
+//! Parses the deny list, which is the revoker's input. The list comes from a less trusted process
+//! and ends up inside CEL string literals, so only digits, node names and hashes are accepted.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -11,22 +11,24 @@ use std::str::FromStr;
 
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 
-/// More than the largest object that etcd takes.
+/// This limit is larger than the largest object that etcd accepts.
 const MAX_BYTES: u64 = 2 << 20;
 
-/// One line for each entry: `serial N`, `disconnect N`, `node NAME` or `certificate SHA256`; then `end`.
+/// The deny list. Its file has one line for each entry (`serial N`, `disconnect N`, `node NAME` or
+/// `certificate SHA256`), followed by the line `end`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct List {
     pub serial: u64,
-    /// Connections are closed each time that this changes.
+    /// The revoker closes connections each time that this number changes.
     pub disconnect: u64,
     pub nodes: BTreeSet<String>,
-    /// In hex.
+    /// The SHA-256 hashes of the denied certificates, in hex.
     pub certificates: BTreeSet<String>,
 }
 
 impl List {
-    /// It follows no link and waits for no pipe, as the folder is not root's.
+    /// Reads the list. Root does not own the directory, so this neither follows a symbolic link nor
+    /// blocks on a pipe.
     pub fn read(path: &Path) -> io::Result<Self> {
         let file =
             OpenOptions::new().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)?;
@@ -35,11 +37,11 @@ impl List {
 }
 
 impl FromStr for List {
-    /// It never quotes the text, which may be a file that only root can read.
+    /// An error never quotes the text, which may come from a file that only root can read.
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let whole = text.strip_suffix("end\n").ok_or("it is no whole list, or over 2 MiB")?;
+        let whole = text.strip_suffix("end\n").ok_or("the list is incomplete, or over 2 MiB")?;
         let mut list = Self::default();
         for (line, number) in whole.lines().zip(1..) {
             list.add(line).ok_or_else(|| format!("line {number} is not an entry"))?;

@@ -1,4 +1,5 @@
-//! Follows the list until it is stopped. After any failure the last good list stays in force.
+//! Applies the deny list whenever it changes, until the process is stopped. After any failure the
+//! last good list stays in force.
 
 use std::io::Write;
 use std::path::Path;
@@ -10,14 +11,16 @@ use nodeproof_revoker::cli::Cli;
 use nodeproof_revoker::{List, authorizers, sockets};
 
 const POLL: Duration = Duration::from_millis(200);
-/// So that no input can keep the API server's clients from ever finishing a request.
+/// The revoker pauses this long after closing connections, so that no input can keep the API
+/// server's clients from ever finishing a request.
 const AFTER_CLOSING: Duration = Duration::from_secs(1);
-/// Holds the `disconnect` that was last carried out, so that a restart closes nothing.
+/// This file holds the last `disconnect` value that was carried out, so that a restart does not
+/// close connections again.
 const CLOSED_FILE: &str = "revoked.closed";
 
 fn main() {
     let mut cli = Cli::parse();
-    // The API server is given paths in this folder, and takes no relative one.
+    // The API server is given paths in this directory, and it does not accept relative paths.
     cli.authorization_dir =
         std::path::absolute(&cli.authorization_dir).unwrap_or(cli.authorization_dir);
     let (mut reported, mut applied) = (None, None);
@@ -45,7 +48,7 @@ fn apply(Cli { list: path, authorization_dir: dir, port }: &Cli) -> Result<(), S
     };
     let cannot_close = |cause| {
         format!(
-            "open watches go on: cannot close connections: {cause}. That needs CAP_NET_ADMIN, and a kernel with CONFIG_INET_DIAG_DESTROY"
+            "cannot close connections, so open watches continue: {cause}. Closing them needs CAP_NET_ADMIN, and a kernel with CONFIG_INET_DIAG_DESTROY"
         )
     };
 
@@ -77,6 +80,6 @@ fn stamp(path: &Path) -> Option<(u64, i64, i64)> {
 }
 
 fn log(line: &str) {
-    // A log that nobody reads must not end the process.
+    // A failed write, such as to a closed pipe, must not end the process.
     let _ = writeln!(std::io::stderr(), "nodeproof-revoker: {line}");
 }

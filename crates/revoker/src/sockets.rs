@@ -1,8 +1,9 @@
-//! Closes the API server's connections, as `ss --kill` does. Kubernetes authorizes a watch only as
-//! it opens, and has no call that ends one.
+//! Closes the API server's connections, as `ss --kill` does. Kubernetes authorizes a watch only
+//! when the watch opens, and has no call that ends a watch.
 //!
-//! All are closed: a copy of a certificate can be at any address, and a load balancer hides them.
-//! Honest clients connect again at once. The layouts are those of `sock_diag(7)`.
+//! All connections are closed, because a copy of a certificate can be used from any address, and a
+//! load balancer hides client addresses. Legitimate clients reconnect at once. `sock_diag(7)`
+//! describes the message layouts.
 
 use std::io::{self, Read};
 
@@ -12,13 +13,15 @@ use socket2::{Domain, Socket, Type};
 const DUMP: u16 = 20;
 const DESTROY: u16 = 21;
 const HEADER_BYTES: usize = 16;
-/// Of `inet_diag_sockid`, which starts with the local port and ends with a cookie that is never used again.
+/// The size of `inet_diag_sockid`, which starts with the local port and ends with a cookie that the
+/// kernel never reuses.
 const ID_BYTES: usize = 48;
-/// ESTABLISHED, and CLOSE_WAIT, in which a client that has shut its own half can still read.
+/// Selects the states ESTABLISHED and CLOSE_WAIT. In CLOSE_WAIT, a client that has shut down its
+/// sending side can still read.
 const CONNECTED: u32 = 1 << 1 | 1 << 8;
 const LISTENING: u32 = 1 << 10;
 
-/// Returns how many it closed.
+/// Closes every connection to the local port, and returns how many were closed.
 pub fn close_all(port: u16) -> io::Result<usize> {
     let (mut kernel, mut closed) = (open()?, 0);
     for (family, id) in find(&mut kernel, CONNECTED, port)? {
@@ -37,7 +40,7 @@ pub fn check_kernel() -> io::Result<()> {
     if_found(ask(&mut open()?, DESTROY, libc::AF_INET, CONNECTED, &[0; ID_BYTES])).map(drop)
 }
 
-/// The family and the ID of each socket on that local port.
+/// Returns the address family and the ID of each socket on the local port.
 fn find(kernel: &mut Socket, states: u32, port: u16) -> io::Result<Vec<(i32, Vec<u8>)>> {
     let mut found = Vec::new();
     for family in [libc::AF_INET, libc::AF_INET6] {

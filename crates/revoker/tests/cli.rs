@@ -1,4 +1,4 @@
-//! What the program does with input that it cannot use. Closing connections is tested in the lab.
+//! Tests how the revoker handles invalid input. The lab tests cover the closing of connections.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

@@ -1,5 +1,5 @@
-//! What a TPM signs about itself: quotes, and the certification of a key. Everything that is
-//! believed is read from the signed bytes.
+//! Checks the statements that a TPM signs about itself: quotes, and the certification of a key.
+//! Every trusted value is read from the signed bytes.
 
 use std::collections::BTreeMap;
 
@@ -8,16 +8,16 @@ use crate::public::SIGN;
 use crate::reader::Reader;
 use crate::{AttestationKey, Hash, Key, Public, Result, ensure, error};
 
-/// A restricted key signs nothing from outside that starts with this.
+/// A restricted key refuses to sign external data that starts with this value.
 const MAGIC: u32 = 0xff54_4347;
 const CERTIFY: u16 = 0x8017;
 const QUOTE: u16 = 0x8018;
 const MAX_BANKS: u32 = 16;
 
-/// By bank and index.
+/// PCR values, by bank and then by index.
 pub type Pcrs = BTreeMap<Hash, BTreeMap<u8, Vec<u8>>>;
 
-/// As it came.
+/// A signed statement from a TPM, not yet verified.
 #[derive(Clone, Copy)]
 pub struct Quote<'a> {
     /// A TPMS_ATTEST.
@@ -26,14 +26,14 @@ pub struct Quote<'a> {
     pub signature: &'a [u8],
 }
 
-/// PCR values that a key has signed. One that is not in here is unknown.
+/// PCR values whose signature has been verified. Nothing is known about any other PCR.
 #[derive(Debug, Clone)]
 pub struct Quoted {
     pcrs: Pcrs,
     reset_count: u32,
 }
 
-/// The part that all attestations share, once it has been checked.
+/// The verified header that all attestations share, with the rest still unread in `body`.
 struct Attested<'a> {
     signer: &'a [u8],
     reset_count: u32,
@@ -46,21 +46,21 @@ impl Quoted {
         &self.pcrs
     }
 
-    /// How often the TPM has been through a reboot since it was last cleared.
+    /// Returns the number of reboots since the TPM was last cleared.
     pub fn reset_count(&self) -> u32 {
         self.reset_count
     }
 }
 
 impl AttestationKey {
-    /// `values` must be exactly the PCRs that were asked for.
+    /// Verifies a quote. `values` must hold exactly the PCRs that were requested.
     pub fn check_quote(&self, quote: Quote, nonce: &[u8], values: &Pcrs) -> Result<Quoted> {
         let quoted = read_quote(self.open(quote, QUOTE, nonce)?, values)?;
         ensure!(quoted.pcrs == *values, "the quote leaves out PCRs that were asked for");
         Ok(quoted)
     }
 
-    /// The key in `public`, which has been shown to live in this TPM.
+    /// Verifies that this TPM holds the key in `public`, and returns that key.
     pub fn check_certified(
         &self,
         certification: Quote,
@@ -83,7 +83,8 @@ impl AttestationKey {
             (scheme, hash) == self.scheme,
             "the signature is not in the attestation key's own scheme"
         );
-        // Elsewhere the TPM masks its reset count, and a masked one can pass for a reboot.
+        // For keys in other hierarchies the TPM obfuscates its reset count, and an obfuscated count
+        // could be mistaken for a reboot.
         let is_placed = self.places.iter().any(|place| place == attested.signer);
         ensure!(is_placed, "the attestation key is not in the endorsement hierarchy");
         Ok(attested)
@@ -91,7 +92,8 @@ impl AttestationKey {
 }
 
 impl Key {
-    /// With a bare key, which may be one that signs anything. `known` may hold more than is quoted.
+    /// Verifies a quote with a bare public key, which may be an unrestricted key that signs
+    /// anything. `known` may hold more PCRs than the quote covers.
     pub fn check_quote(&self, quote: Quote, nonce: &[u8], known: &Pcrs) -> Result<Quoted> {
         read_quote(self.open(quote, QUOTE, nonce)?, known)
     }
@@ -129,7 +131,8 @@ fn read_quote(
             let value = value.ok_or_else(|| {
                 error!("the quote covers {bank} PCR {index}, for which there is no value")
             })?;
-            // Or bytes could be moved from one value to the next, under the same digest.
+            // Without this check, bytes could move from one value to the next and keep the same
+            // digest.
             ensure!(
                 value.len() == bank.size(),
                 "the value of {bank} PCR {index} has the wrong size"
@@ -140,7 +143,7 @@ fn read_quote(
     }
     let digest = body.sized()?;
     body.finish()?;
-    // By the signature's hash, which need not be the bank's.
+    // The digest uses the signature's hash algorithm, which may differ from the bank's.
     ensure!(
         signature.hash.of(&in_order).as_ref() == digest,
         "the PCR values are not those that were quoted"
@@ -148,7 +151,7 @@ fn read_quote(
     Ok(Quoted { pcrs, reset_count })
 }
 
-/// PCR n is bit n % 8 of byte n / 8.
+/// Returns the PCR indices in a selection bitmap, where PCR n is bit n % 8 of byte n / 8.
 pub(crate) fn selected(bitmap: &[u8]) -> Result<impl Iterator<Item = u8>> {
     ensure!(bitmap.len() <= 4, "a selection has more than 32 PCRs");
     Ok((0..bitmap.len() as u8 * 8)

@@ -1,6 +1,7 @@
-//! Endorsement key certificates. They cannot be replaced, and Web PKI verifiers refuse many: an
-//! empty subject, a critical name that is only a directory name, a name out of DER's order, an
-//! anchor that is not self-signed. Signatures are checked over the bytes as they came.
+//! Verifies endorsement key (EK) certificates. These certificates cannot be replaced, and Web PKI
+//! verifiers refuse many of them: for an empty subject, a critical alternative name that is only a
+//! directory name, a name that is not in DER order, or a trust anchor that is not self-signed.
+//! Signatures are checked over the original bytes.
 
 use jiff::Timestamp;
 use nodeproof_protocol::Bytes;
@@ -16,10 +17,10 @@ use x509_parser::x509::X509Name;
 
 use crate::{Hash, Key, Result, ensure, error};
 
-/// Intel's chain, the longest known, has five.
+/// The longest known chain, Intel's, has five intermediates.
 const MAX_INTERMEDIATES: usize = 8;
 const MAX_CERTIFICATE_BYTES: usize = 8192;
-/// Bounds the search, whatever the intermediates are.
+/// This limit bounds the search for a chain, whatever intermediates the caller sends.
 const MAX_SIGNATURE_CHECKS: usize = 32;
 
 /// The manufacturers' certificates that an operator trusts, in DER.
@@ -32,10 +33,10 @@ pub struct Roots {
 struct Search<'a> {
     anchors: &'a [X509Certificate<'a>],
     intermediates: &'a [X509Certificate<'a>],
-    /// `None` if time does not count.
+    /// The current time, or `None` if validity periods are ignored.
     now: Option<Timestamp>,
     checks_left: usize,
-    /// Why the best candidate for an issuer would not do.
+    /// The reason why the best candidate for an issuer was rejected.
     problem: Option<crate::Error>,
 }
 
@@ -45,7 +46,8 @@ impl Roots {
         Ok(Self { anchors: anchors.into_iter().map(Bytes).collect(), allows_expired })
     }
 
-    /// `certificate` is as it was in NV. `intermediates` is DER after DER, and is not trusted.
+    /// Checks that `certificate` is for `key` and chains to a root. `certificate` is as the TPM
+    /// stores it in NV memory. `intermediates` is concatenated DER, and is not trusted.
     pub fn check(
         &self,
         key: &Key,
@@ -59,7 +61,8 @@ impl Roots {
             "the EK certificate is for another key than this endorsement key; its template may be wrong"
         );
         ensure!(!leaf.is_ca(), "the EK certificate is a CA's");
-        // Google's certificates for signing keys are alike in all else.
+        // Only the key usage distinguishes Google's EK certificates from those for its signing
+        // keys.
         let usage = leaf.key_usage().ok().flatten().map(|usage| *usage.value);
         let decrypts = usage.is_some_and(|usage| usage.key_encipherment() || usage.key_agreement());
         ensure!(decrypts, "the EK certificate is not for a key that decrypts");
@@ -86,11 +89,13 @@ pub fn certified_key(certificate: &[u8]) -> Result<Key> {
 }
 
 impl Search<'_> {
-    /// `below` is how many CAs lie between `child`'s issuer and the leaf.
+    /// Searches for a chain from `child` to a trust anchor. `below` is the number of CAs between
+    /// `child`'s issuer and the leaf.
     fn reaches_an_anchor(&mut self, child: &X509Certificate, below: usize) -> bool {
         let anchors = self.anchors.iter().map(|anchor| (anchor, true));
         let candidates = anchors.chain(self.intermediates.iter().map(|ca| (ca, false)));
-        // A root that came with the certificate would be its own issuer without end.
+        // A self-signed root among the intermediates would otherwise match as its own issuer
+        // forever.
         let others = candidates.filter(|(ca, _)| ca.as_raw() != child.as_raw());
         for (issuer, is_anchor) in others.filter(|(ca, _)| same_name(&ca.subject, &child.issuer)) {
             match self.check_link(child, issuer, below) {
@@ -207,7 +212,7 @@ fn is_signed_by(child: &X509Certificate, issuer: &X509Certificate) -> Option<boo
     }
 }
 
-/// Skips the header that some TPMs put before it, and whatever pads it.
+/// Parses a certificate, skipping the header that some TPMs put before it and any padding after it.
 fn parse(stored: &[u8]) -> Result<X509Certificate<'_>> {
     let der = match stored {
         [0x10, 0x01, 0x00, _, _, der @ ..] => der,
@@ -231,7 +236,8 @@ fn split(mut stored: &[u8]) -> Vec<X509Certificate<'_>> {
     std::iter::from_fn(next).take(MAX_INTERMEDIATES).collect()
 }
 
-/// In any order. This only picks candidates; the signature decides.
+/// Compares two names, ignoring the order of their attributes. This only selects candidate issuers;
+/// the signature check decides.
 fn same_name(a: &X509Name, b: &X509Name) -> bool {
     fn sorted<'a>(name: &'a X509Name) -> Vec<(&'a [u8], &'a [u8])> {
         let mut attributes: Vec<_> = name

@@ -1,5 +1,6 @@
-//! TPM2_MakeCredential: a secret that only the TPM with this endorsement key can read, and that it
-//! reads only if it also holds the attestation key. The endorsement key's algorithms are used throughout.
+//! Implements TPM2_MakeCredential. It encrypts a secret that only the TPM with this endorsement key
+//! can decrypt, and only if that TPM also holds the attestation key. Every step uses the
+//! endorsement key's algorithms.
 
 use aes::cipher::KeyIvInit;
 use nodeproof_protocol::random;
@@ -14,18 +15,19 @@ use crate::{AttestationKey, Endorsement, Hash, Result, ensure, error};
 
 const IDENTITY: &[u8] = b"IDENTITY\0";
 
-/// The arguments of TPM2_ActivateCredential, each without its size.
+/// The arguments of TPM2_ActivateCredential, each without its size prefix.
 pub struct Challenge {
     pub credential: Vec<u8>,
     pub seed: Vec<u8>,
 }
 
-/// It has no `Debug` and no `Clone`, and one guess uses it up.
+/// The secret inside a challenge. It has no `Debug` and no `Clone`, and checking one answer
+/// consumes it.
 pub struct Secret([u8; 32]);
 
 impl Secret {
     pub fn check(self, answer: &[u8]) -> Result<()> {
-        // By HMAC, whose comparison takes constant time.
+        // The values are compared through an HMAC, whose verification takes constant time.
         let key = hmac::Key::new(hmac::HMAC_SHA256, &random::<32>());
         let is_right = hmac::verify(&key, answer, hmac::sign(&key, &self.0).as_ref()).is_ok();
         ensure!(is_right, "the attestation key is not in the TPM that has this endorsement key");
@@ -56,7 +58,7 @@ impl Endorsement {
         ))
     }
 
-    /// A fresh seed, and the form in which the TPM can recover it.
+    /// Returns a fresh seed, and the encrypted form from which the TPM can recover it.
     fn share_seed(&self) -> Result<(Vec<u8>, Vec<u8>)> {
         let hash = self.public.name_hash;
         let (curve, point) = match &self.public.key.0 {
@@ -90,7 +92,7 @@ impl Endorsement {
             EphemeralPrivateKey::generate(curve, &SystemRandom::new()).map_err(off_curve)?;
         let own = private.compute_public_key().map_err(off_curve)?;
         let (x, y) = own.as_ref()[1..].split_at(point.len() / 2);
-        // KDFe, whose first block is all that is needed.
+        // This is the TPM's KDFe function. Only its first block is needed.
         let kdfe = |shared: &[u8]| {
             hash.of(&[&1_u32.to_be_bytes(), shared, IDENTITY, x, &point[1..=x.len()]])
         };
@@ -100,7 +102,7 @@ impl Endorsement {
     }
 }
 
-/// SP 800-108 in counter mode, for at most one block.
+/// Implements the TPM's KDFa (SP 800-108 in counter mode), for at most one block of output.
 fn kdfa(hash: Hash, seed: &[u8], label: &[u8], context: &[u8], bytes: usize) -> Vec<u8> {
     let input = [&1_u32.to_be_bytes(), label, context, &(bytes as u32 * 8).to_be_bytes()].concat();
     hmac::sign(&hmac::Key::new(hash.hmac(), seed), &input)

@@ -1,4 +1,4 @@
-//! The hashes that TPMs name by number.
+//! Defines the hash algorithms, with the numeric IDs that TPMs use for them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -17,7 +17,7 @@ pub enum Hash {
     Sha512 = 0x0d,
 }
 
-/// A digest in a policy. It is read with or without `sha256:` or `0x`, in either case.
+/// A digest in a policy. It may have a `sha256:` or `0x` prefix, and upper- or lower-case digits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Sha256(pub [u8; 32]);
@@ -43,7 +43,8 @@ impl Hash {
         context.finish()
     }
 
-    /// A TPM's name for what has these bytes: this algorithm's number, and the hash.
+    /// Returns the TPM name of the object with these bytes: the algorithm's ID followed by the
+    /// hash.
     pub(crate) fn name(self, parts: &[&[u8]]) -> Vec<u8> {
         [&(self as u16).to_be_bytes(), self.of(parts).as_ref()].concat()
     }

@@ -1,4 +1,4 @@
-//! A public key of a kind and size that is cheap to use, and the signatures that TPMs make with one.
+//! Verifies TPM signatures. Only key types and sizes that are cheap to verify are accepted.
 
 use der::Encode;
 use der::asn1::UintRef;
@@ -17,7 +17,7 @@ pub(crate) const RSASSA: u16 = 0x14;
 pub(crate) const RSAPSS: u16 = 0x16;
 pub(crate) const ECDSA: u16 = 0x18;
 
-/// What DER puts before the point of every key on the curve (RFC 5480).
+/// The DER prefix that comes before the point in every key on the curve (RFC 5480).
 const P256_HEADER: &[u8] = b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
 const P384_HEADER: &[u8] =
     b"\x30\x76\x30\x10\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x05\x2b\x81\x04\x00\x22\x03\x62\x00";
@@ -31,7 +31,7 @@ pub(crate) enum Kind {
         modulus: Vec<u8>,
         exponent: u32,
     },
-    /// Uncompressed.
+    /// The curve point, uncompressed.
     P256(Vec<u8>),
     P384(Vec<u8>),
 }
@@ -40,7 +40,7 @@ pub(crate) enum Kind {
 pub(crate) struct Signature {
     pub scheme: u16,
     pub hash: Hash,
-    /// For ECDSA, in ASN.1.
+    /// The signature itself. An ECDSA signature is in ASN.1.
     bytes: Vec<u8>,
 }
 
@@ -56,7 +56,7 @@ impl Key {
         Ok(Self(Kind::Rsa { modulus: modulus.into(), exponent }))
     }
 
-    /// Some TPMs leave out a coordinate's leading zeros.
+    /// Builds an ECC key. The coordinates are padded, because some TPMs leave out leading zeros.
     pub(crate) fn ecc(curve: u16, x: &[u8], y: &[u8]) -> Result<Self> {
         let (kind, width): (fn(_) -> _, usize) = match curve {
             3 => (Kind::P256, 32),
@@ -78,7 +78,8 @@ impl Key {
         }
         let unknown = || error!("a key must be RSA, P-256 or P-384");
         let (_, spki) = SubjectPublicKeyInfo::from_der(der).map_err(|_| unknown())?;
-        // By its bits, since some makers name the algorithm RSAES-OAEP.
+        // The key is parsed as RSA whatever its algorithm ID, because some manufacturers label it
+        // RSAES-OAEP.
         let (_, key) =
             x509_parser::public_key::RSAPublicKey::from_der(&spki.subject_public_key.data)
                 .map_err(|_| unknown())?;
@@ -102,12 +103,12 @@ impl Key {
         })
     }
 
-    /// Of its SubjectPublicKeyInfo.
+    /// Returns the hash of the key's SubjectPublicKeyInfo.
     pub fn fingerprint(&self) -> Result<Fingerprint> {
         self.spki().map(|spki| Fingerprint::of(&spki))
     }
 
-    /// `rsa-2048`, `p256` or `p384`.
+    /// Returns the key's type, such as `rsa-2048`, `p256` or `p384`.
     pub fn kind(&self) -> String {
         match &self.0 {
             Kind::Rsa { modulus, .. } => format!("rsa-{}", modulus.len() * 8),
@@ -150,7 +151,7 @@ impl Key {
                     .verify(algorithm, message, bytes)
                     .is_ok()
             }
-            // Not by ring, which knows one length of salt; TPMs differ.
+            // This does not use ring, which supports only one salt length, while TPMs use several.
             (Kind::Rsa { modulus, exponent }, RSAPSS, _) => {
                 for_rsa(modulus, *exponent).is_ok_and(|key| {
                     let digest = hash.of(&[message]);

@@ -1,13 +1,14 @@
-//! What a verifier needs to know of a TPM 2.0. No I/O, no clock, and no TSS.
+//! Verifies the evidence from a TPM 2.0. This crate does no I/O, reads no clock, and needs no TPM
+//! software stack (TSS).
 //!
 //! | Question | Answered by |
 //! |---|---|
 //! | Is this a real TPM's key? | [`Endorsement`], and [`Roots::check`] for its certificate |
-//! | Does this attestation key live in it? | [`Endorsement::challenge`] |
+//! | Does that TPM hold this attestation key? | [`Endorsement::challenge`] |
 //! | What do its PCRs hold now? | [`AttestationKey::check_quote`], the only way to a [`Quoted`] |
-//! | What do they mean? | [`EventLog`], and [`Policy::check`] |
+//! | What do those values mean? | [`EventLog`], and [`Policy::check`] |
 //!
-//! All input is hostile: each length is checked against what remains before it is used.
+//! All input is untrusted: each length is checked against the remaining bytes before it is used.
 
 mod attest;
 mod certificate;
@@ -29,10 +30,11 @@ pub use key::Key;
 pub use policy::{Boot, Learned, Policy, Rules};
 pub use public::{AttestationKey, Endorsement, Public};
 
-/// What a join quotes. IMA keeps moving 10, and software can reset or never reach those above 15.
+/// The PCRs that a join quotes. PCR 10 is left out because IMA keeps extending it. Those above 15
+/// are left out because software can either reset them or never extend them.
 pub const QUOTED_PCRS: [u8; 15] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15];
 
-/// What is wrong, in words for an operator.
+/// An error, with a message for an operator.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);

@@ -1,5 +1,6 @@
-//! A TPM key's public area, and the two roles that one can be fit for. What the attributes say is
-//! true only once a TPM has shown, by the key's name, that it holds that very area.
+//! Parses a TPM key's public area, and checks that it suits an endorsement key or an attestation
+//! key. The attributes can be trusted only after a TPM has proved, through the key's name, that it
+//! holds exactly this public area.
 
 use nodeproof_protocol::Fingerprint;
 
@@ -18,7 +19,7 @@ type Attribute = (u32, &'static str);
 const RESTRICTED: Attribute = (1 << 16, "restricted");
 const DECRYPT: Attribute = (1 << 17, "decrypt");
 pub(crate) const SIGN: Attribute = (1 << 18, "sign");
-/// Together: it was made in this TPM, and cannot leave it.
+/// Together, these attributes mean that the key was generated in its TPM and cannot leave it.
 const BOUND: [Attribute; 3] =
     [(1 << 1, "fixedTPM"), (1 << 4, "fixedParent"), (1 << 5, "sensitiveDataOrigin")];
 
@@ -26,16 +27,16 @@ const BOUND: [Attribute; 3] =
 #[derive(Debug, Clone)]
 pub struct Public {
     pub key: Key,
-    /// Computed here from the bytes as they came.
+    /// The key's TPM name, which is computed here from the original bytes.
     pub name: Vec<u8>,
     pub(crate) name_hash: Hash,
     attributes: u32,
-    /// Algorithm, bits and mode.
+    /// The symmetric cipher's algorithm, key size in bits, and mode.
     symmetric: Option<[u16; 3]>,
     scheme: Option<(u16, Hash)>,
 }
 
-/// Fit to be an endorsement key. Whose it is, is not known yet.
+/// A key with the attributes of an endorsement key. Which TPM holds it has not been verified yet.
 #[derive(Debug, Clone)]
 pub struct Endorsement {
     pub(crate) public: Public,
@@ -43,12 +44,14 @@ pub struct Endorsement {
     pub fingerprint: Fingerprint,
 }
 
-/// Fit to attest: it signs only what the TPM itself has put together.
+/// A key with the attributes of an attestation key: it signs only data that the TPM itself
+/// produced.
 #[derive(Debug, Clone)]
 pub struct AttestationKey {
     pub(crate) public: Public,
     pub(crate) scheme: (u16, Hash),
-    /// Its qualified name as a primary key of the endorsement hierarchy, and as the EK's child.
+    /// The key's two acceptable qualified names: as a primary key of the endorsement hierarchy, and
+    /// as a child of the endorsement key.
     pub(crate) places: [Vec<u8>; 2],
 }
 

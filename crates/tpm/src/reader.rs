@@ -1,5 +1,5 @@
-//! Taking fields off the front of untrusted bytes. TPM structures are big-endian, and firmware's
-//! are little-endian.
+//! Reads fields from untrusted bytes. TPM structures are big-endian, and firmware structures are
+//! little-endian.
 
 use crate::{Result, ensure, error};
 
@@ -52,7 +52,7 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// A TPM2B.
+    /// Reads a TPM2B, which is a 16-bit size followed by that many bytes.
     pub fn sized(&mut self) -> Result<&'a [u8]> {
         let size = self.u16()?;
         self.take(size)
@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// A TPM2B of something that is far shorter than 64 KiB.
+/// Encodes `bytes` as a TPM2B. The input must be shorter than 64 KiB.
 pub fn sized(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u16).to_be_bytes(), bytes].concat()
 }

@@ -1,10 +1,10 @@
-//! The files that tpm2-tools writes.
+//! Reads and writes the file formats of tpm2-tools.
 
 use crate::attest::selected;
 use crate::reader::{Reader, sized};
 use crate::{Challenge, Hash, Key, Pcrs, Public, Result, ensure, error};
 
-/// A key in PEM or DER, or a TPM2B_PUBLIC or TPMT_PUBLIC.
+/// Parses a key in PEM or DER, or from a TPM2B_PUBLIC or TPMT_PUBLIC.
 pub fn key(file: &[u8]) -> Result<Key> {
     match file {
         _ if file.trim_ascii_start().starts_with(b"-----") => {
@@ -17,7 +17,7 @@ pub fn key(file: &[u8]) -> Result<Key> {
     }
 }
 
-/// Without the size that a TPM2B_PUBLIC starts with.
+/// Strips the size prefix if the file is a TPM2B_PUBLIC.
 pub fn public_area(file: &[u8]) -> &[u8] {
     match file {
         [high, low, rest @ ..] if usize::from(u16::from_be_bytes([*high, *low])) == rest.len() => {
@@ -27,7 +27,8 @@ pub fn public_area(file: &[u8]) -> &[u8] {
     }
 }
 
-/// From `tpm2_quote -o`: C structures as they lay in memory, little-endian and padded.
+/// Parses the output of `tpm2_quote -o`, which is a memory dump of C structures, little-endian and
+/// padded.
 pub fn pcrs(file: &[u8]) -> Result<Pcrs> {
     let mut reader = Reader::new("the PCR file", file);
     let mut indices = Vec::new();
@@ -61,7 +62,7 @@ pub fn pcrs(file: &[u8]) -> Result<Pcrs> {
     Ok(pcrs)
 }
 
-/// For `tpm2_activatecredential -i`.
+/// Returns the input file for `tpm2_activatecredential -i`.
 pub fn credential_file(Challenge { credential, seed }: &Challenge) -> Vec<u8> {
     [vec![0xba, 0xdc, 0xc0, 0xde, 0, 0, 0, 1], sized(credential), sized(seed)].concat()
 }

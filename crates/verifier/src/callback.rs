@@ -1,4 +1,5 @@
-//! Dials a machine's primary address: one frame out, one frame back, one deadline for both.
+//! Makes the callback to a machine's primary address: it sends one frame and reads one frame back,
+//! under a single deadline.
 
 use std::io::ErrorKind;
 use std::net::UdpSocket;
@@ -24,7 +25,7 @@ pub async fn dial(
     let result = tokio::time::timeout(patience, exchange).await;
     let result = result.map_err(|_| Refusal::CallbackTimedOut { dialed, waited: patience })?;
     result.map_err(|cause| match cause.kind() {
-        // Something took the call, so the fix is not in a firewall.
+        // Something accepted the connection, so a firewall is not the cause.
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
             Refusal::CallbackMismatch { dialed }
         }
@@ -32,12 +33,14 @@ pub async fn dial(
     })
 }
 
-/// In IPVS mode, kube-proxy gives this host every address of every Service, for all ports. So a pod
-/// on this host's network would get the callback, whichever port its Service names.
+/// Detects a Service port conflict in kube-proxy's IPVS mode. In that mode every Service address is
+/// assigned to this host, for all ports, so a pod on the host network would receive the callback
+/// whichever port its Service names.
 pub fn diversion_by_ipvs(target: CallbackTarget) -> Result<Option<Diversion>, Refusal> {
     const INTERFACE: &str = "kube-ipvs0";
     let (address, port) = (target.address().ip(), target.address().port());
-    // Cheap, where the list below can have thousands.
+    // A bind is a cheap test for a local address, whereas the list below can have thousands of
+    // entries.
     if UdpSocket::bind((address, 0)).is_err_and(|e| e.kind() == ErrorKind::AddrNotAvailable) {
         return Ok(None);
     }

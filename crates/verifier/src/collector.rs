@@ -1,5 +1,6 @@
-//! Drops the records of instances that are gone. `decision` says what may go; a look-up that fails
-//! says nothing. Every replica does this, and the ledger's swaps keep them apart.
+//! The garbage collector, which deletes the records of instances that no longer exist. `decision`
+//! chooses what may be deleted, and a failed lookup counts as no evidence. Every replica runs the
+//! garbage collector; the ledger's compare-and-swap keeps them from conflicting.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,7 +17,8 @@ use crate::ledger::plan::{self, Lock};
 use crate::verifier::Verifier;
 use crate::{departures, inventory};
 
-/// Often enough for `Absences` to count a silence as unbroken.
+/// While an instance is not found, it is looked up this often, so that `Absences` counts the period
+/// as continuous.
 const WHILE_SILENT: Duration = Duration::from_secs(30);
 
 pub async fn run(verifier: &Verifier, interval: Duration) {
@@ -25,16 +27,16 @@ pub async fn run(verifier: &Verifier, interval: Duration) {
         tokio::time::sleep(pause.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
         let round = collect(verifier, &mut absences).await;
         let round =
-            round.inspect_err(|failure| tracing::warn!("records were not collected: {failure}"));
+            round.inspect_err(|failure| tracing::warn!("garbage collection failed: {failure}"));
         pause = if round == Ok(true) { interval.min(WHILE_SILENT) } else { interval };
     }
 }
 
-/// Returns whether a silence is being counted.
+/// Runs one round. Returns whether it is still timing how long some instance has not been found.
 async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, Refusal> {
     let mut in_clouds = BTreeMap::<_, Vec<_>>::new();
     let listing = verifier.ledger.listing().await?;
-    // A record that cannot be read may be the one that such a lock is for.
+    // A lock that looks unused may belong to a record that cannot be read.
     if listing.unreadable.is_empty() {
         collect_locks(verifier, &listing.records).await?;
     }
@@ -46,7 +48,7 @@ async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, R
             && verifier.is_account_known(&instance, &record)
             && (record.pin.is_some() || record.enrolled_at.is_some())
         {
-            // Not the inventory's: a line that has left it may come back.
+            // Inventory machines are skipped, because an entry that was deleted may be added again.
             in_clouds.entry(instance.scope()).or_default().push((instance, record));
         }
     }
@@ -59,7 +61,8 @@ async fn collect(verifier: &Verifier, absences: &mut Absences) -> Result<bool, R
     Ok(is_counting)
 }
 
-/// Frees names and TPMs whose holder has no use for them, as after a join that broke off.
+/// Releases the locks on names and TPMs that their owner does not use, for example after an
+/// interrupted join.
 async fn collect_locks(verifier: &Verifier, records: &[(Claim, Record)]) -> Result<(), Refusal> {
     let (ledger, now) = (&*verifier.ledger, Timestamp::now());
     let uses = |record: &Record, lock: &Lock| match lock {
@@ -75,7 +78,8 @@ async fn collect_locks(verifier: &Verifier, records: &[(Claim, Record)]) -> Resu
         if holding.holder().is_none_or(|holder| uses(&holder.record, &lock)) {
             continue;
         }
-        // The name goes back to the machine that it was being taken from, and keeps that one out.
+        // The name returns to the machine that it was being taken over from, so that nodeproof
+        // still enforces that machine's record.
         let name = if let Lock::Name(name) = &lock { Some(name) } else { None };
         let heir = records.iter().find(|(_, record)| name.is_some() && record.name() == name);
         let has_node =
@@ -104,13 +108,14 @@ async fn collect_from(
         .collect()
         .await;
     let (mut is_counting, mut seen, now) = (false, Vec::new(), Timestamp::now());
-    // Before any further call, which could outlast the gap that ends a silence.
+    // The answers are evaluated before any further call, because a slow call could exceed the gap
+    // after which `Absences` restarts its timer.
     let judge = |(instance, record, presence): (Claim, Record, Option<Presence>)| {
         let gone = presence.as_ref().and_then(|seen| absences.judge(instance.clone(), seen, now));
         (instance, record, presence, gone)
     };
     let verdicts = Vec::from_iter(answers.into_iter().map(judge));
-    // With credentials for another account, every instance is silent.
+    // With credentials for the wrong account no instance is found, so the account is checked first.
     let hears_its_account = OnceCell::new();
     for (instance, record, presence, gone) in verdicts {
         let is_listed = match (presence, &gone) {
@@ -137,7 +142,8 @@ async fn collect_from(
     Ok(is_counting)
 }
 
-/// A name is kept while its Node is there, so that a successor replaces that Node and need not adopt it.
+/// Returns whether the record's former name can be dropped. A name is kept while its Node exists,
+/// so that the next machine with that name replaces the Node and need not adopt it.
 fn has_lapsed(verifier: &Verifier, record: &Record) -> bool {
     let node = verifier.gate.as_ref().zip(record.name());
     record.clone().lapsed(Timestamp::now()) != *record
@@ -146,7 +152,8 @@ fn has_lapsed(verifier: &Verifier, record: &Record) -> bool {
 
 async fn drop_pin(verifier: &Verifier, gone: &Gone, seen: &Record) -> Result<(), Refusal> {
     let (instance, now) = (gone.instance(), Timestamp::now());
-    // Only the record that was looked up: one that has changed since is of a machine that lives.
+    // Only an unchanged record is deleted: a change since the lookup means that the machine is
+    // alive.
     let collected = |record: Record| gone.collect(&record, now).filter(|_| record == *seen);
     if collected(verifier.ledger.record(instance).await?.value).is_none() {
         return Ok(());
@@ -157,6 +164,6 @@ async fn drop_pin(verifier: &Verifier, gone: &Gone, seen: &Record) -> Result<(),
         .await?;
     plan::edit(&*verifier.ledger, instance, collected).await?;
     verifier.deny_lists.ledger_changed();
-    tracing::info!(%instance, "collected the record of an instance that is gone");
+    tracing::info!(%instance, "deleted the record of an instance that no longer exists");
     Ok(())
 }

@@ -1,6 +1,8 @@
-//! Keeps the deny list's copies in step: the cluster's, and one on each control-plane host.
+//! Keeps the copies of the deny list in sync: one in the cluster, and one on each control-plane
+//! host.
 //!
-//! The hosts' copies are in no backup of etcd or of the ledger, so a restore lifts no order.
+//! The hosts' copies are not part of any backup of etcd or of the ledger, so a restore cannot undo
+//! a revocation or removal.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,7 +23,8 @@ use crate::ledger::{self, Ledger, Listing, plan};
 use crate::{Error, state_file};
 
 const POLL: Duration = Duration::from_secs(5);
-/// A new serial this often shows a host whose follower has stopped.
+/// The list gets a new serial this often, which exposes a host where `nodeproof follow` has
+/// stopped.
 const HEARTBEAT: Duration = Duration::from_secs(300);
 const TRIES: usize = 20;
 
@@ -31,19 +34,19 @@ pub struct DenyLists {
     rollout: Rollout,
     enforces: bool,
     latest: Mutex<Arc<DenyList>>,
-    /// Joins that wait for the same change share one read of the ledger.
+    /// This lock lets joins that wait for the same change share one read of the ledger.
     syncing: tokio::sync::Mutex<()>,
     changed: Notify,
 }
 
-/// The list after an update.
+/// The result of an update.
 pub struct Updated {
     pub list: DenyList,
-    /// Why the cluster lacks it.
+    /// The error that kept the list from being published to the cluster, if any.
     pub unpublished: Option<ApiError>,
 }
 
-/// What calls for a new serial even if no entry changes.
+/// A reason to give the list a new serial even if no entry changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Force {
     Nothing,
@@ -65,17 +68,17 @@ impl DenyLists {
         }
     }
 
-    /// The last that this process has seen.
+    /// Returns the most recent list that this process has seen.
     pub fn latest(&self) -> Arc<DenyList> {
         self.lock().clone()
     }
 
-    /// Gives each copy what only the other has. It needs no ledger.
+    /// Merges the host's copy and the cluster's copy into each other, without reading the ledger.
     pub async fn merge(&self, force: Force) -> Result<Updated, Error> {
         self.update(force, |known| async { Ok(known) }).await
     }
 
-    /// Puts lost orders back into the ledger, and makes the list what the ledger calls for.
+    /// Restores lost revocations and removals to the ledger, then derives the list from the ledger.
     pub async fn sync(&self, ledger: &dyn Ledger, force: Force) -> Result<Updated, Error> {
         let derive = |known: DenyList| async move {
             let mut listing = ledger.listing().await?;
@@ -87,12 +90,14 @@ impl DenyLists {
         self.update(force, derive).await
     }
 
-    /// As far as this host's copy has them. It makes no call for the list.
+    /// Restores lost revocations and removals to the ledger from this host's copy of the list. It
+    /// does not read the cluster's copy.
     pub async fn restore_orders(&self, ledger: &dyn Ledger) -> Result<(), Error> {
         restore(&self.latest(), &ledger.records().await?, ledger).await.map(drop)
     }
 
-    /// For a name that a join has just passed for. After a failure, [`Self::run`] catches up.
+    /// Takes a name off the list after a successful join under that name. If this fails,
+    /// [`Self::run`] catches up later.
     pub async fn lift(&self, name: &NodeName, ledger: &dyn Ledger) {
         if self.latest().nodes.contains_key(name) {
             let _alone = self.syncing.lock().await;
@@ -116,7 +121,8 @@ impl DenyLists {
         }
     }
 
-    /// A watch's copy of the ledger may lag, so it only tells whether to read the ledger itself.
+    /// The ledger's watch cache may lag, so it is used only to decide whether an uncached read is
+    /// needed.
     async fn refresh(&self, ledger: &dyn Ledger) -> Result<(), Error> {
         let is_due = self.cluster.is_some() && self.latest().age(Timestamp::now()) >= HEARTBEAT;
         let mut updated = self.merge(Force::Nothing).await?;
@@ -129,7 +135,8 @@ impl DenyLists {
         updated.unpublished.map_or(Ok(()), |error| Err(error.into()))
     }
 
-    /// The cluster's copy is read before `change` runs, so a slow writer cannot undo a newer order.
+    /// The cluster's copy is read before `change` runs, so that a slow writer cannot undo a newer
+    /// admin action.
     async fn update<F: Future<Output = Result<DenyList, Error>>>(
         &self,
         force: Force,
@@ -174,7 +181,7 @@ impl DenyLists {
     }
 }
 
-/// The instances whose records lack an order that stands.
+/// Returns the instances whose records lack a revocation or removal that is still in force.
 fn lost(list: &DenyList, records: &[(Claim, Record)]) -> Vec<Claim> {
     let mut ordered = list.ordered();
     for (instance, record) in records {
@@ -185,7 +192,7 @@ fn lost(list: &DenyList, records: &[(Claim, Record)]) -> Vec<Claim> {
     ordered.into_iter().collect()
 }
 
-/// Returns whether it changed the ledger.
+/// Writes lost revocations and removals back to the ledger. Returns whether any were lost.
 async fn restore(
     list: &DenyList,
     records: &[(Claim, Record)],
@@ -195,9 +202,9 @@ async fn restore(
     for instance in &lost {
         match plan::edit(ledger, instance, |record| list.repair(instance, &record)).await {
             Ok(Some(_)) => {
-                tracing::warn!(%instance, "the ledger had lost its revocation or removal; put it back")
+                tracing::warn!(%instance, "the ledger had lost this revocation or removal; it is restored")
             }
-            // A record that cannot be read lets nobody in, and the list keeps its order.
+            // An unreadable record admits no machine, and the deny list keeps the entry for it.
             Ok(None) | Err(ledger::Error::DamagedObject { .. } | ledger::Error::NewerObject(_)) => {
             }
             Err(error) => return Err(error.into()),

@@ -1,5 +1,6 @@
-//! Takes access from machines that their provider no longer lists. `decision` says which go, and
-//! which are held. Every replica does this, and the ledger's swaps keep them apart.
+//! Removes the machines that their provider no longer reports. `decision` chooses which are removed
+//! and which removals are held for confirmation. Every replica does this; the ledger's
+//! compare-and-swap keeps them from conflicting.
 
 use std::time::Duration;
 
@@ -14,10 +15,10 @@ use crate::ledger::{Listing, plan};
 use crate::verifier::Verifier;
 
 const POLL: Duration = Duration::from_secs(3);
-pub const HELD: &str = "missing from their provider with many others, and so not removed. List \
-                        them again, or confirm with `nodeproof nodes remove --held`";
+pub const HELD: &str = "missing from their provider with many others, and so not removed. Add \
+                        them back, or confirm with `nodeproof nodes remove --held`";
 
-/// For the inventory. A cloud's machines are seen to by the collector.
+/// Polls for machines that have left the inventory. The garbage collector handles cloud machines.
 pub async fn run(verifier: &Verifier) {
     let mut last_error = LastError::default();
     loop {
@@ -45,7 +46,8 @@ pub async fn run(verifier: &Verifier) {
     }
 }
 
-/// Takes every record of one provider, each with whether that lists it.
+/// Applies removals for one provider. `seen` must hold all of that provider's records, each with
+/// whether the provider still reports the machine (`None` if unknown).
 pub async fn apply(
     verifier: &Verifier,
     seen: Vec<(Claim, Record, Option<bool>)>,
@@ -59,7 +61,8 @@ pub async fn apply(
     };
     let all = Vec::from_iter(seen.into_iter().map(sighting));
     for (Sighting { instance, record: seen, .. }, departure) in departures(&all, now) {
-        // Only the record that was judged: one that has changed since may be of a machine that lives.
+        // Only an unchanged record is edited: a change since the decision may mean that the machine
+        // is alive.
         let change = |record: Record| (record == *seen).then(|| departure.applied_to(record, now));
         if change(verifier.ledger.record(instance).await?.value).is_none() {
             continue;
@@ -68,7 +71,7 @@ pub async fn apply(
         let event = Event::ListingChanged { action, instance: instance.to_string(), node };
         verifier.journal.record(event).await?;
         plan::edit(&*verifier.ledger, instance, change).await?;
-        tracing::warn!(%instance, action, "its provider's listing has changed");
+        tracing::warn!(%instance, action, "the provider's report of this machine has changed");
         if let (Departure::Held, Some(name)) = (departure, seen.name()) {
             gate.reports.warn(name, "NodeproofRemovalHeld", "held", format!("machines are {HELD}"));
         }

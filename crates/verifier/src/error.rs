@@ -1,17 +1,17 @@
-//! Why a command failed, sorted by the exit code that scripts see.
+//! The errors of commands, grouped by the exit code that scripts see.
 
 use std::fmt::Display;
 use std::path::Path;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Error {
-    /// Refused, or a check failed.
+    /// The action was refused, or a check failed.
     #[error("{0}")]
     Failed(String),
     /// The command line, or a file that it names, must change.
     #[error("{0}")]
     Usage(String),
-    /// The same command may pass later.
+    /// The same command may succeed later.
     #[error("{0}")]
     Temporary(String),
 }
@@ -25,7 +25,7 @@ impl Error {
         }
     }
 
-    /// Keeps the exit code.
+    /// Replaces the message and keeps the exit code.
     pub(crate) fn reworded(mut self, message: String) -> Self {
         let (Self::Failed(text) | Self::Usage(text) | Self::Temporary(text)) = &mut self;
         *text = message;

@@ -1,4 +1,5 @@
-//! The fuzzer's way to private parsers. An error must name its file, and be safe to print.
+//! Entry points that let the fuzzer reach private parsers. Every error must name its file and be
+//! safe to print.
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -1,4 +1,5 @@
-//! A name or a TPM that another instance holds: finding out whether that is gone, and clearing up.
+//! The takeover of a name or TPM that another instance owns: checking that the previous owner no
+//! longer exists, and deleting its Node.
 
 use std::sync::PoisonError;
 use std::time::Duration;
@@ -15,7 +16,8 @@ use crate::ledger::Holding;
 use crate::ledger::plan::Lock;
 use crate::verifier::Verifier;
 
-/// Absence shows only at the end of a sweep, which strangers can make slow.
+/// A missing instance shows only when a coalesced list call ends, and unauthenticated callers can
+/// slow that call down. After this time the instance is looked up on its own.
 const SWEEP_PATIENCE: Duration = Duration::from_secs(4);
 
 impl Verifier {
@@ -30,7 +32,8 @@ impl Verifier {
         self.is_gone(holder, own, &Lock::Name(node.name.clone()), is_cloud_s_name).await
     }
 
-    /// Asks the provider of another instance that is pinned to the lock whether it is still there.
+    /// If another instance is registered with the lock's name or TPM, asks that instance's provider
+    /// whether it still exists.
     pub async fn is_gone(
         &self,
         holder: Option<&Holder>,
@@ -40,7 +43,7 @@ impl Verifier {
     ) -> Result<Option<Gone>, Refusal> {
         let rival = holder.filter(|holder| holder.instance != *own && lock.is_in(&holder.record));
         let rival = rival.filter(|rival| self.is_account_known(&rival.instance, &rival.record));
-        // With no provider to ask, nobody says that it is gone.
+        // With no provider to ask, the owner is assumed to exist.
         let Some((rival, Ok(provider))) =
             rival.map(|rival| (&rival.instance, self.providers.of(&rival.instance)))
         else {
@@ -59,21 +62,23 @@ impl Verifier {
         if presence != Presence::NotListed || (gone.is_none() && !is_replaced) {
             return Ok(gone);
         }
-        // A list can skip an instance, and another account's credentials see none.
+        // A list call can skip an instance, and credentials for the wrong account find none at all.
         let is_absent = provider.look_up_alone(rival).await? == Presence::NotListed
             && self.providers.could_see(rival).await;
         Ok(gone.or_else(|| Gone::replaced(rival.clone(), &presence)).filter(|_| is_absent))
     }
 
-    /// Some clouds' claims name no account, and then only its group says which entry found it. To
-    /// the other entries it looks deleted.
+    /// Returns whether the config still covers the instance's account. Some clouds' claims name no
+    /// account, so only the instance's group shows which config entry found it. Under any other
+    /// entry the instance would look deleted.
     pub fn is_account_known(&self, instance: &Claim, record: &Record) -> bool {
         !matches!(instance, Claim::Cloud { .. })
             || record.pin.as_ref().is_none_or(|pin| self.policy.group(&pin.group).is_some())
     }
 
-    /// The new kubelet would take it over, with its pods and a provider ID that cannot be changed.
-    /// This comes before the swap, after which a retry would no longer know whose Node it is.
+    /// Deletes the previous owner's Node. Otherwise the new kubelet would inherit that Node, with
+    /// its pods and its immutable provider ID. This must run before the ledger is updated, because
+    /// afterwards a retry could no longer tell whose Node it is.
     pub async fn remove_stale_node(
         &self,
         old: &Claim,
@@ -86,7 +91,7 @@ impl Verifier {
             return Ok(());
         };
         let Some(stale) = registered else { return Ok(()) };
-        // A machine that was only forgotten may have joined again meanwhile.
+        // A machine that was only forgotten (`nodes forget`) may have joined again in the meantime.
         if self.ledger.holding(name).await?.holder != holding.holder {
             return Err(Refusal::LostRace);
         }

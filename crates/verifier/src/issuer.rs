@@ -1,7 +1,9 @@
-//! The three ways to a kubelet's credentials. Every name in them comes from an `Admitted`.
+//! The three methods of issuing a kubelet's credentials. Every name in the credentials comes from
+//! an `Admitted`.
 //!
-//! There are two steps, with the ledger's swap between them. What `prepare` makes stays in this
-//! process, so a join that loses the swap has got nothing. Only `complete` asks Kubernetes.
+//! Issuing has two steps, with the ledger's compare-and-swap between them. What `prepare` creates
+//! stays in this process, so a join that loses the race gets nothing. Only `complete` calls
+//! Kubernetes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +24,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::config::{Config, Method, Validity};
 use crate::pki::{Authorities, Authority, ClusterCa, to_pem};
 
-/// controller-manager signs about 20 a second. More in flight would only run out of time together.
+/// controller-manager signs about 20 requests a second. With more in flight, they would all time
+/// out together.
 const REQUESTS_AT_ONCE: usize = 32;
 const QUEUE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -40,13 +43,13 @@ enum Way {
     Token(Cluster, Duration),
 }
 
-/// Of no use to anyone yet: only an audit receipt gets them out.
+/// Credentials that have not left this process. Turning them into a `Grant` takes an audit receipt.
 #[derive(Default)]
 pub struct Credentials {
     client_pem: Option<String>,
     serving_pem: Option<String>,
     token: Option<(BootstrapToken, Timestamp)>,
-    /// What the ledger and the audit log keep of them.
+    /// The details of the certificates that the ledger and the audit log store.
     pub certificates: Vec<Certificate>,
     _turn: Option<OwnedSemaphorePermit>,
 }
@@ -75,17 +78,19 @@ impl Issuer {
         }
     }
 
-    /// If so, its certificates can be read from the cluster whether or not our reply leaves.
+    /// Returns whether Kubernetes does the signing. In that case the certificates can be read from
+    /// the cluster even if the verifier's reply is never sent.
     pub fn signs_through_kubernetes(&self) -> bool {
         matches!(self.way, Way::Csr(..))
     }
 
-    /// Of a client certificate.
+    /// Returns the lifetime of a client certificate.
     pub fn lifetime(&self) -> Duration {
         self.validity.lifetime
     }
 
-    /// Of a client certificate, if kubelets ask for their own.
+    /// Returns the lifetime of a client certificate if kubelets request their own, and otherwise
+    /// `None`.
     pub fn kubelet_lifetime(&self) -> Option<Duration> {
         matches!(self.way, Way::Token(..)).then(|| self.validity.lifetime.max(SHORTEST_LIFETIME))
     }
@@ -169,7 +174,7 @@ impl Issuer {
         }
     }
 
-    /// The client certificate first.
+    /// Returns the certificates to issue, with the client certificate first.
     fn wanted(&self) -> impl Iterator<Item = (Usage, Duration)> {
         let serving = self.serving_lifetime.map(|lifetime| (Usage::Serving, lifetime));
         [(Usage::Client, self.validity.lifetime)].into_iter().chain(serving)

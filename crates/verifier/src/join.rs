@@ -1,7 +1,7 @@
-//! One join, from top to bottom: hello, claim, finish.
+//! One join from start to end: hello, claim, finish.
 //!
-//! Each step takes the stage that the one before it left, and puts the next in its place only if
-//! it passes. So after a refusal, or a request out of order, no later step can run.
+//! Each step takes the stage that the previous step left, and stores the next stage only if it
+//! succeeds. So no later step can run after a refusal or an out-of-order request.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -30,17 +30,19 @@ use crate::trail::Shown;
 use crate::turns::Turn;
 use crate::verifier::Verifier;
 
-/// Issuing cannot be broken off, so it begins only with this much time left.
+/// Issuing cannot be cancelled, so it starts only if at least this much time is left.
 const ISSUING: Duration = Duration::from_secs(15);
 
 pub struct Join {
     verifier: Arc<Verifier>,
     began: Instant,
-    /// What the audit record will say.
+    /// The content of the audit record, filled in as the join proceeds.
     attempt: Attempt,
-    /// The claimed machine's Node, if it has one. It is told of a refusal.
+    /// The name of the claimed machine's Node, if it has one. A refusal is reported as an Event on
+    /// that Node.
     known_as: Option<NodeName>,
-    /// Where the caller says that it is, and where it calls from. They only point to an entry.
+    /// The caller's source address and the addresses that it reports. They are used only to find an
+    /// inventory entry, and prove nothing.
     addresses: Vec<IpAddr>,
     stage: Stage,
 }
@@ -54,7 +56,8 @@ enum Stage {
     Over,
 }
 
-/// What a verdict rested on. The swap fails if any of the ledger's part has changed since.
+/// The state that a decision was based on. The compare-and-swap fails if any of the ledger's part
+/// has changed since.
 struct Read {
     revision: Revision,
     holding: Holding,
@@ -106,7 +109,8 @@ impl Join {
         })
     }
 
-    /// Changes nothing outside this join, so it may be dropped at any point.
+    /// Checks the evidence and makes the callback. It changes nothing outside this join, so the
+    /// future may be dropped at any point.
     pub async fn claim(&mut self, proof: Proof) -> Result<Recognised, Refusal> {
         let Stage::Greeted(session, dated) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
@@ -148,11 +152,12 @@ impl Join {
         attempt.cloud = Some(Cloud::new(&presence, &attestation.voucher, policy).into());
         attempt.checks.begin(Check::Group);
         let located = claimed.locate(attestation, presence, record.pin.as_ref(), policy)?;
-        // Boxed: in a storm, thousands wait above for the cloud, and need no room for this yet.
+        // The future is boxed so that the thousands of joins that wait for the cloud above, in a
+        // join storm, do not hold memory for it yet.
         Box::pin(self.call_back(located, record, caller, tpm)).await
     }
 
-    /// Challenges whoever is at the address that the cloud gave.
+    /// Sends the challenge to the address that the provider reported.
     async fn call_back(
         &mut self,
         located: Located,
@@ -188,7 +193,8 @@ impl Join {
         Ok(reply)
     }
 
-    /// Only a caller that has answered the callback may send an event log.
+    /// Returns the size limit for the next request. Only a caller that has answered the callback
+    /// may send a TPM event log.
     pub fn max_request_bytes(&self) -> usize {
         match &self.stage {
             Stage::Answered(answered, ..) if answered.endorsement_key().is_some() => {
@@ -198,7 +204,8 @@ impl Join {
         }
     }
 
-    /// Must run to its end: dropped halfway, it would leave an outcome with no record.
+    /// Decides the join and issues the credentials. The future must run to completion: dropping it
+    /// halfway would leave an outcome with no audit record.
     pub async fn finish(
         &mut self,
         finish: Finish,
@@ -211,7 +218,7 @@ impl Join {
         let verifier = self.verifier.clone();
         let deadline = deadline - ISSUING;
         let mut turn = by(deadline, verifier.limits.finishing()).await?;
-        // Boxed, so that those who wait for a turn need no room for it.
+        // The future is boxed so that joins that wait for a permit do not hold memory for it.
         Box::pin(async {
             let (admitted, read) =
                 by(deadline, self.judge(*answered, offer, finish, &mut turn)).await?;
@@ -220,7 +227,8 @@ impl Join {
         .await
     }
 
-    /// Reads afresh all that the verdict rests on.
+    /// Decides whether to admit the machine, from a fresh read of everything that the decision
+    /// depends on.
     async fn judge(
         &mut self,
         answered: Answered,
@@ -279,7 +287,7 @@ impl Join {
             self.attempt.tpm = Some(journal.tpm_evidence(shown, &instance, &admitted).await?);
         }
         if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &admitted {
-            // Not those of a join that has passed meanwhile.
+            // The certificates are kept if another join has succeeded in the meantime.
             plan::edit(&**ledger, &instance, |record| {
                 (record.pin == pinned).then(|| record.decertified())
             })
@@ -288,7 +296,8 @@ impl Join {
         Ok((admitted?, Read { revision: record.revision, holding, tpm_lock, registered }))
     }
 
-    /// The record of an intent, the ledger's swap, the record of the credentials; and only then those.
+    /// Records the intent, updates the ledger and records the credentials, in that order. Only then
+    /// are the credentials returned.
     async fn issue(&self, admitted: Admitted, read: Read) -> Result<Grant, Refusal> {
         let Verifier { ledger, issuer, journal, gate, .. } = &*self.verifier;
         let Read { revision, holding, tpm_lock, registered } = read;
@@ -298,7 +307,8 @@ impl Join {
         }
         let mut credentials = issuer.prepare(&admitted).await?;
 
-        // Otherwise nothing leaves this process before `joined`, and a log that works is enough.
+        // In the other cases nothing leaves this process before `joined` is recorded, so it is
+        // enough to check that the audit log is writable.
         if admitted.is_first_join() || admitted.has_new_key() || issuer.signs_through_kubernetes() {
             journal.admitted(&self.attempt, &admitted).await?;
         }
@@ -330,7 +340,7 @@ impl Join {
         Ok(Grant { external_cloud_provider, ..issuer.grant(&admitted, credentials, &receipt) })
     }
 
-    /// Records a refusal, and returns what the caller may learn of it.
+    /// Records a refusal, and returns the part of it that the caller may see.
     pub async fn refuse(&mut self, refusal: &Refusal) -> Refused {
         self.stage = Stage::Over;
         let (code, audit_id) =
@@ -352,7 +362,8 @@ impl Join {
         }
     }
 
-    /// The connection has ended. A join that got neither a yes nor a no still gets a record.
+    /// Handles the end of the connection. A join that was neither granted nor refused still gets an
+    /// audit record.
     pub async fn close(&mut self) {
         if let Stage::Greeted(..) | Stage::Answered(..) = std::mem::take(&mut self.stage) {
             self.verifier.journal.abandoned(&self.attempt).await;
@@ -382,13 +393,13 @@ impl Join {
     }
 }
 
-/// Each wait of a step has its own limit, and together they could outlast the agent's.
+/// Runs `step` under an overall deadline. Each wait inside a step has its own timeout, but together
+/// they could exceed the agent's timeout.
 pub async fn by<T>(
     deadline: tokio::time::Instant,
     step: impl Future<Output = Result<T, Refusal>>,
 ) -> Result<T, Refusal> {
-    let late =
-        |_| Refusal::RateLimited("the waits of this step together took all of its time".into());
+    let late = |_| Refusal::RateLimited("this step of the join timed out while it waited".into());
     tokio::time::timeout_at(deadline, step).await.map_err(late)?
 }
 

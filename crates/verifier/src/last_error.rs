@@ -1,4 +1,4 @@
-//! Lets a loop log an error once, and not at every turn.
+//! Lets a loop log an error once instead of at every iteration.
 
 use std::fmt::Display;
 
@@ -6,7 +6,7 @@ use std::fmt::Display;
 pub struct LastError(Option<String>);
 
 impl LastError {
-    /// The error of `result`, unless the previous result had the same one.
+    /// Returns the error of `result`, unless the previous result had the same error.
     pub fn if_new(&mut self, result: Result<(), impl Display>) -> Option<&str> {
         let previous = std::mem::replace(&mut self.0, result.err().map(|error| error.to_string()));
         self.0.as_deref().filter(|_| self.0 != previous)

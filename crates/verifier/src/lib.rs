@@ -1,7 +1,7 @@
 //! The verifier: the I/O around `nodeproof-decision`, and the operator's commands.
 //!
-//! Start at `join`, which is one join from top to bottom. Nothing in this crate decides who gets
-//! in: it fetches facts for `decision`, and acts on what comes back.
+//! Start reading at `join`, which follows one join from start to end. Nothing in this crate decides
+//! which machines are admitted: it fetches facts for `decision`, and acts on the result.
 
 mod callback;
 pub mod cli;

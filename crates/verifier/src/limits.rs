@@ -1,6 +1,7 @@
-//! How much one caller may make the verifier do. `docs/limits.md` lists these and the others.
+//! Limits on the work that one caller can cause. `docs/limits.md` lists these and all other limits.
 //!
-//! No limit is counted against a machine for what an unproven caller says, or anyone could lock it out.
+//! What an unauthenticated caller claims never counts against a machine's limits. Otherwise anyone
+//! could lock that machine out.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -14,25 +15,30 @@ use tokio::time::timeout;
 
 use crate::turns::Turn;
 
-/// Twice the largest cluster, all behind one address; and then more than a verifier can serve.
+/// One source may open a burst of connections twice the size of the largest cluster, since all
+/// nodes may be behind one address. The rate after that is more than a verifier can serve.
 const CONNECTIONS_AT_ONCE: u32 = 10_000;
 const CONNECTIONS_A_SECOND: u32 = 1000;
-/// Each costs a handshake. Past this, a caller that is over a limit is just hung up on.
+/// Each "try again later" reply costs a TLS handshake. Above this rate, a connection that is over a
+/// limit is closed with no reply.
 const APOLOGIES_A_SECOND: u32 = 100;
-/// An agent makes one join at a time.
+/// An agent runs one join at a time.
 const CALLBACKS_PER_CALLER: usize = 2;
 const CALLBACKS_PER_LANE: usize = 4;
 const CALLBACK_PATIENCE: Duration = Duration::from_secs(5);
-/// These cannot lose their seats, and may send an event log. Without a limit, one machine could
-/// take every seat.
+/// Joins that have answered the callback cannot be evicted, and may send a TPM event log. Without
+/// this limit, one machine could take every connection permit.
 const PROVEN_PER_MACHINE: usize = 8;
-/// Enough to share each sync, and to keep a remote signer busy. More would only hold memory.
+/// This many joins in their last step are enough to share each disk sync and to keep a remote
+/// signer busy. More would only use memory.
 const FINISHING: usize = 256;
-/// Each takes a connection to the API server, which the webhooks and the cluster need too.
+/// With the ledger in the cluster, each join in its last step uses a connection to the API server,
+/// which the webhooks and the rest of the cluster also need.
 const FINISHING_THROUGH_THE_API: usize = 64;
-/// Anyone may ask for `/readyz`, and each time it reads the ledger.
+/// Anyone may request `/readyz`, and each request reads the ledger.
 const PROBES: usize = 4;
-/// Each is a record and two certificates. An honest node renews twice in a certificate's life.
+/// Each renewal costs an audit record and two certificates. A healthy node renews twice in a
+/// certificate's lifetime.
 const RENEWALS_AT_ONCE: u32 = 300;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -41,14 +47,15 @@ pub struct Limits {
     apologies: Pacer,
     callers: Slots<(IpAddr, Lane, Source)>,
     lanes: Slots<(IpAddr, Lane)>,
-    /// Apart for the holder of its key.
+    /// The flag marks the caller that has the machine's identity key, which gets a separate limit.
     proven: Slots<(Claim, bool)>,
     finishing: Semaphore,
     probes: Semaphore,
     renewals: Pacers<Claim>,
 }
 
-/// Each target has all three, so that strangers who keep theirs full take nothing from the machine.
+/// The priority level of a callback. Each target address has a separate limit for each level, so
+/// that unknown callers who fill theirs cannot lock the machine out.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Lane {
     HoldsItsKey,
@@ -80,7 +87,7 @@ impl Limits {
         self.apologies.try_turn().is_ok()
     }
 
-    /// Hold the result for as long as the callback takes.
+    /// Waits for the permits to make a callback. Hold them until the callback ends.
     pub async fn callback(
         &self,
         target: CallbackTarget,
@@ -110,7 +117,7 @@ impl Limits {
         timeout(CALLBACK_PATIENCE, both).await.map_err(busy)
     }
 
-    /// For a caller that has answered its callback. Hold the result until its join ends.
+    /// Waits for a permit for a caller that has answered its callback. Hold it until the join ends.
     pub async fn proven(
         &self,
         instance: &Claim,
@@ -121,7 +128,7 @@ impl Limits {
         timeout(CALLBACK_PATIENCE, place).await.map_err(busy)
     }
 
-    /// Hold the result for a join's last step.
+    /// Waits for a permit to run a join's last step. Hold it until that step ends.
     pub async fn finishing(&self) -> Result<Turn<'_>, Refusal> {
         Turn::take(&self.finishing).await
     }
@@ -130,7 +137,7 @@ impl Limits {
         self.probes.acquire().await.ok()
     }
 
-    /// Only for a join that has passed every check.
+    /// Applies the renewal rate limit. Call this only for a join that has passed every check.
     pub fn check_renewal(&self, instance: &Claim) -> Result<(), Refusal> {
         let busy = |_| Refusal::RateLimited(format!("{instance} renews in a loop"));
         self.renewals.of(instance.clone()).try_turn().map_err(busy)

@@ -1,4 +1,4 @@
-//! Prometheus metrics. No label value is a caller's, so no caller can add a series.
+//! Prometheus metrics. No label value comes from a caller, so no caller can add a series.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,7 +13,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
-/// Each new head is a new series, so it is not changed at every scrape.
+/// Each new head of the audit chain creates a new series, so the head is updated only this often
+/// and not at every scrape.
 const HEAD_PERIOD: Duration = Duration::from_secs(300);
 
 type By<M> = Family<[(&'static str, &'static str); 1], M>;
@@ -38,15 +39,15 @@ pub struct Metrics {
     removals_held: Gauge,
 }
 
-/// What became of a connection before its first request.
+/// What happened to a connection before its first request.
 #[derive(Clone, Copy)]
 pub enum Opening {
     Established,
-    /// It sent nothing, as a load balancer's health check does.
+    /// The caller sent nothing, as a load balancer's health check does.
     Empty,
     HandshakeFailed,
     OverLimit,
-    /// It lost its seat before its handshake was done.
+    /// The connection was closed in favour of another before its handshake finished.
     Evicted,
 }
 
@@ -71,13 +72,13 @@ impl Default for Metrics {
             refusals: add(r, "refusals", "Joins that were refused", By::default()),
             abandoned: add(r, "abandoned", "Joins whose caller left", Counter::default()),
             connections: add(r, "connections", "Connections to the join port", By::default()),
-            inventory_nodes: add(r, "inventory_nodes", "Machines in use", Gauge::default()),
+            inventory_nodes: add(r, "inventory_nodes", "Inventory entries", Gauge::default()),
             inventory_ok: add(r, "inventory_ok", "0 while the file is broken", Gauge::default()),
             audit_records: add(r, "audit_records", "Records in the chain", Gauge::default()),
             audit_head: add(r, "audit_head", "A recent head of the chain", Family::default()),
             head_set_at: None.into(),
             audit_jobs: add(r, "audit_task_ok", "0 while that task fails", By::default()),
-            ca_expiry: add(r, "ca_expiry_timestamp_seconds", "When a CA ends", By::default()),
+            ca_expiry: add(r, "ca_expiry_timestamp_seconds", "CA expiry time", By::default()),
             reviews: add(
                 r,
                 "reviews",
@@ -90,7 +91,7 @@ impl Default for Metrics {
                 "Callers outside allow_from",
                 Counter::default(),
             ),
-            protections: add(r, "protection_ok", "0 while an API server lacks it", By::default()),
+            protections: add(r, "protection_ok", "0 if off on any API server", By::default()),
             removals_held: add(
                 r,
                 "removals_held",

@@ -1,4 +1,5 @@
-//! The times in which this verifier could finish no join. They do not count against join windows.
+//! The periods in which this verifier could not finish any join. They do not count against join
+//! windows.
 
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -10,15 +11,15 @@ use serde::{Deserialize, Serialize};
 use crate::config::Paths;
 use crate::state_file;
 
-/// A shorter gap is a restart, which agents ride out.
+/// A shorter gap is only a restart, which agents handle by retrying.
 const SHORTEST: SignedDuration = SignedDuration::from_secs(20);
-/// After a crash, an outage seems to have begun up to this much early.
+/// After a crash, the recorded outage may start up to this much too early.
 const SAVE_EVERY: SignedDuration = SignedDuration::from_mins(1);
 const KEPT: usize = 32;
 
 pub struct Outages {
     file: PathBuf,
-    /// With the time of the last save.
+    /// The history, and the time at which it was last saved.
     state: Mutex<(History, Timestamp)>,
 }
 
@@ -34,11 +35,11 @@ impl Outages {
         Self { state: Mutex::new((state_file::read(&file), Timestamp::UNIX_EPOCH)), file }
     }
 
-    /// Notes that joins can be finished now, and returns the outages until now.
+    /// Records that joins can be finished now, and returns the outages so far.
     pub fn ready(&self, now: Timestamp) -> Vec<Outage> {
         let (history, saved_at) = &mut *self.state();
         let from = history.last_ready.replace(now).filter(|at| now.duration_since(*at) >= SHORTEST);
-        // Only a clock that was set back leaves one that ends after this one begins.
+        // An earlier outage can end after this one begins only if the clock was set back.
         history.outages.retain(|earlier| earlier.until <= from.unwrap_or(now));
         history.outages.extend(from.map(|from| Outage { from, until: now }));
         history.outages.drain(..history.outages.len().saturating_sub(KEPT));

@@ -1,4 +1,4 @@
-//! The registry: one provider for each scope that a group names.
+//! The provider registry, which has one provider for each scope that a group names.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +20,8 @@ use crate::kops::Hosts;
 pub struct Providers(BTreeMap<String, (Arc<dyn Provider>, SharedCheck)>);
 
 impl Providers {
-    /// Calls no cloud, so that one that is down does not keep the verifier from starting.
+    /// Creates the providers without calling any cloud, so that a cloud outage cannot keep the
+    /// verifier from starting.
     pub async fn new(
         config: &Config,
         inventory: Option<Arc<Inventory>>,
@@ -61,8 +62,9 @@ impl Providers {
         self.0.iter().map(|(scope, (provider, _))| (scope.as_str(), provider.as_ref()))
     }
 
-    /// Whether the verifier's credentials would show it this machine. With another account's, every
-    /// machine looks deleted. The check costs calls of its own, so it is shared.
+    /// Returns whether the verifier's credentials would find this machine if it existed. With
+    /// credentials for the wrong account, every machine looks deleted. The check costs API calls,
+    /// so callers share its result.
     pub async fn could_see(&self, claim: &Claim) -> bool {
         let Some((provider, shared)) = self.0.get(&claim.scope()) else { return false };
         shared.passes(async { provider.check().await.is_ok() }).await

@@ -1,11 +1,11 @@
-//! How the verifier reaches S3, for kOps's state store and for the audit log's archive.
+//! The S3 client, for kOps's state store and for the audit log's archive.
 
 use nodeproof_clouds::aws::S3;
 
 use crate::Error;
 
-/// What the config leaves open comes from the variables that kOps gives its controller, and then from
-/// AWS's own.
+/// Settings that the config omits come from the environment: first from the variables that kOps
+/// gives kops-controller, then from the standard AWS variables.
 pub async fn connect(endpoint: Option<String>, region: Option<String>) -> Result<S3, Error> {
     let first = |names: &[&str]| {
         names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))

@@ -1,5 +1,6 @@
-//! Small JSON files in the state folder. Each adds to what the ledger knows, so losing one is
-//! reported and stops nothing. Their serialized forms are stored: add optional fields only.
+//! Small JSON files in the state directory. They only supplement the ledger, so failing to read or
+//! write one is logged and is not fatal. Their serialized forms are stored: add optional fields
+//! only.
 
 use std::io::ErrorKind;
 use std::path::Path;

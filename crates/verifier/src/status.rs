@@ -1,4 +1,4 @@
-//! The answer to a machine that asks how it stands. It grants nothing, and gets no audit record.
+//! Answers a machine's status query. The answer grants nothing, so it gets no audit record.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 use crate::verifier::Verifier;
 
 impl Verifier {
-    /// `None` if the ledger cannot be read. Each node asks every minute, so good news comes from
-    /// the watch cache.
+    /// Returns `None` if the ledger cannot be read. Each node asks every minute, so a healthy
+    /// status is served from the watch cache.
     pub async fn status_of(&self, query: &StatusQuery) -> Option<NodeStatus> {
         if let Some(cached) = self.ledger.cached(&query.node).filter(|cached| cached.is_live) {
             let status = self.status_by(query, cached.holder).await;

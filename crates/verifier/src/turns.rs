@@ -1,4 +1,4 @@
-//! Turns at a join's last step, which bound its memory and its load on the ledger.
+//! Permits for a join's last step, which limit its memory use and its load on the ledger.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -23,13 +23,14 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// Gives the turn up for as long as `cloud` takes, so a slow one delays only those who need it.
+    /// Releases the permit while `cloud` is pending, so that a slow cloud delays only the joins
+    /// that need it.
     pub async fn lent_during<T>(
         &mut self,
         cloud: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         let mut cloud = pin!(cloud);
-        // Most joins have nothing to ask, and need not queue again.
+        // Most joins need no cloud call, so they keep their permit and do not queue again.
         if let Some(answer) = cloud.as_mut().now_or_never() {
             return answer;
         }

@@ -1,4 +1,4 @@
-//! What all joins share, and its upkeep.
+//! The state that all joins share, and the background tasks that maintain it.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -45,7 +45,7 @@ pub struct Verifier {
     pub absences: Mutex<Absences>,
     pub deny_lists: Arc<DenyLists>,
     pub outages: Outages,
-    /// With a `kubernetes` section.
+    /// `None` unless the config has a `kubernetes` section.
     pub gate: Option<Arc<Gate>>,
     trail: Upkeep,
     recovery: Arc<Recovery>,
@@ -53,12 +53,12 @@ pub struct Verifier {
     embedded: Option<PathBuf>,
     pub inventory: Option<Arc<Inventory>>,
     collect_every: Duration,
-    /// Of the CA that ends first.
+    /// The earlier of the expiry times of the join CA and the cluster CA.
     ca_expires_at: Timestamp,
 }
 
 impl Verifier {
-    /// `port` is the one that is listened on.
+    /// `port` is the port that the join listener is bound to.
     pub async fn start(
         config: &Config,
         port: u16,
@@ -75,7 +75,8 @@ impl Verifier {
         journal.reserve();
         let recovery = Arc::new(Recovery::new(config, ledger.clone(), journal.clone()));
         let trail = Upkeep::new(config, journal.clone(), ledger.clone(), recovery.clone()).await?;
-        // A ledger in the cluster waits for its first use, since the API server may still be down.
+        // A ledger in the cluster catches up at its first use instead, because the API server may
+        // still be down.
         if embedded.is_some() {
             recovery.catch_up().await?;
             deny_lists.restore_orders(&*ledger).await?;
@@ -136,8 +137,9 @@ impl Verifier {
         })
     }
 
-    /// What would stop every join, in words that anyone may read. A cloud is not among them: its
-    /// outage hits all replicas alike, and agents should hear of it from one.
+    /// Checks for problems that would stop every join. The error text is safe for anyone to read.
+    /// Clouds are not checked: a cloud outage affects all replicas alike, and agents should still
+    /// reach a replica that reports it.
     pub async fn check_ready(&self) -> Result<(), &'static str> {
         self.journal.check_ready()?;
         let any_name = "readyz".parse().expect("this is a node name");
@@ -157,7 +159,8 @@ impl Verifier {
         Ok(())
     }
 
-    /// Reads a machine's record and its name's holder, with all that a restore may have taken back.
+    /// Reads a machine's record and the owner of its name, including any changes that a restore
+    /// from backup has rolled back.
     pub async fn read_for_join(
         &self,
         instance: &Claim,
@@ -168,12 +171,14 @@ impl Verifier {
         let read = self.recovery.read(read).await;
         let (mut record, holding) =
             read.map_err(|error| Refusal::Unavailable(error.to_string()))?;
-        // Another replica's log may have the order.
+        // A revocation or removal may be only in another replica's audit log, but the deny list has
+        // it too.
         record.value = self.deny_lists.latest().repaired(instance, record.value);
         Ok((record, holding))
     }
 
-    /// Returns how many verifiers serve this cluster, by its control-plane hosts or its advertised addresses.
+    /// Returns how many verifiers serve this cluster, counted by control-plane hosts or by
+    /// advertised addresses.
     fn replicas(&self) -> usize {
         let Some(gate) = self.gate.as_ref().filter(|_| self.embedded.is_none()) else { return 1 };
         let advertised = self
@@ -184,10 +189,11 @@ impl Verifier {
         gate.replicas(self.port).len().max(advertised.count()).max(1)
     }
 
-    /// What agents are told.
+    /// Returns the addresses of the control plane that are sent to agents.
     pub fn control_plane(&self) -> ControlPlane {
         let mut told = self.control_plane.clone();
-        // With none advertised, agents try the addresses that they were given first.
+        // If the config advertises no verifiers, no replicas are added, so that agents first try
+        // the addresses that they were given.
         let replicas = self
             .gate
             .iter()
@@ -197,7 +203,8 @@ impl Verifier {
         told
     }
 
-    /// A verifier that does not read the cluster knows only of those on its own host.
+    /// Returns the Service port conflicts that could intercept a callback. A verifier with no
+    /// access to the cluster can detect only the conflicts on its own host.
     pub async fn diversions(&self, target: CallbackTarget) -> Result<Vec<Diversion>, Refusal> {
         let mut found = match &self.gate {
             Some(gate) => gate.diversions().await?,
@@ -262,7 +269,7 @@ impl Verifier {
         }
     }
 
-    /// Call this once no join is left.
+    /// Call this after the last join has ended.
     pub async fn stop(&self) {
         self.outages.save();
         self.journal.summarise().await;

@@ -182,8 +182,10 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
     world.cluster.start_controllers("");
     let admin =
         format!("check --admin-kubeconfig {}", world.cluster.path("super-admin.conf").display());
-    let report =
-        world.site.run("check").fails(3, "may not watch services, for seeing a diverted callback");
+    let report = world
+        .site
+        .run("check")
+        .fails(3, "may not watch services, for detecting Service port conflicts");
     for missing in [
         "create secrets in kube-system",
         "approve signers kubernetes.io/kubelet-serving",

@@ -116,7 +116,7 @@ fn with_no_revoker_writes_are_still_refused_and_the_operator_chooses_about_reads
     }
     let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "worker-4" } });
     world.cluster.create_with("--kubeconfig super-admin.conf --as me --as-group nodeproof:break-glass --as-group system:masters", &node).ok();
-    world.site.run("nodes revoke inventory/control").fails(2, "outside the gate");
+    world.site.run("nodes revoke inventory/control").fails(2, "exempt from enforcement");
     world.site.run("nodes revoke inventory/wroker --evict").fails(1, "there is no Node wroker");
     let (control, unadopted) =
         (world.cluster.certify_node("control"), world.cluster.certify_node("worker-4"));

@@ -147,7 +147,7 @@ fn a_listed_key_is_the_only_one_that_its_machine_joins_with() {
     let key = key_of(worker, tpm, "")["endorsement_key"].as_str().unwrap().to_owned();
     tpm.tool("createek -G rsa -c ek.ctx -u ek.pub");
     assert!(site.offline(&format!("tpm endorsement {}", tpm.path("ek.pub"))).ok().contains(&key));
-    worker.join().fails(1, &format!("{key} is not listed"));
+    worker.join().fails(1, &format!("{key} is unknown"));
     world.reinstalled("").join().fails(1, "its group requires a TPM");
 
     // However little the group asks for.
@@ -159,7 +159,7 @@ fn a_listed_key_is_the_only_one_that_its_machine_joins_with() {
         world
             .reinstalled(&other.flags())
             .join()
-            .fails(1, &format!("not the one listed for this machine {place}"));
+            .fails(1, &format!("not the one set for this machine {place}"));
         world.reinstalled("").join().fails(1, "tpm_required");
         world.reinstalled(&tpm.flags()).join().ok();
         assert_eq!(latest_tpm(site)["trust"], "listed");

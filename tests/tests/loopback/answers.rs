@@ -181,7 +181,7 @@ fn a_decision_and_a_node_are_explained_with_the_fix() {
         "claimed to be inventory/worker-1",
         &format!("It proved that by answering at {}:3987", worker.host.address),
         "The machine is running",
-        "ms  no other identity key is pinned",
+        "ms  no other identity key is registered",
         "FAILED",
         "nodeproof nodes forget inventory/worker-1",
     ] {
@@ -379,7 +379,7 @@ fn a_report_overwrites_only_a_page_and_says_first_if_the_log_is_damaged() {
         to("r.html").ok().contains("Findings: 2")
             && site.read("r.html").contains("\"is_intact\":true")
     );
-    to("audit.key").fails(2, "is no page");
+    to("audit.key").fails(2, "is not an HTML page");
     site.edit(&site.log_file(), "worker-1", "worker-9");
     to("r.html").fails(1, "damaged");
     assert!(site.read("r.html").contains("\"is_intact\":false"));

@@ -170,7 +170,7 @@ fn a_log_that_was_edited_restores_nothing_unless_the_operator_accepts_the_gap() 
     site.run("serve")
         .fails(2, "the ledger is older than the audit log, in which records 4 to 4 of admin.");
     site.run("ledger restore").fails(1, "nothing was restored");
-    assert!(site.run("ledger restore --incomplete").ok().contains("It may lack orders"));
+    assert!(site.run("ledger restore --incomplete").ok().contains("It may lack admin actions"));
 
     site.serve().stop().ok();
     let [revoked, edited] =
@@ -202,7 +202,7 @@ fn a_backup_overwrites_nothing_and_one_that_is_cut_is_refused() {
 
     fs::write(&path, &fs::read(&path).unwrap()[..9000]).unwrap();
 
-    site.run(&format!("ledger restore --from {path}")).fails(2, "no whole backup");
+    site.run(&format!("ledger restore --from {path}")).fails(2, "not a complete backup");
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn a_restart_does_not_hide_a_cut_and_a_new_key_is_the_way_on() {
     assert!(site.run("check").ok().contains("records it as cut"));
 
     let mut verifier = site.serve();
-    verifier.wait_for("does not lead on from");
+    verifier.wait_for("does not continue from");
     (0..3).for_each(|_| drop(worker.renew().ok()));
     verifier.stop().ok();
     site.run("audit verify").fails(1, "the chain had lost record 4");
@@ -108,7 +108,7 @@ fn a_running_verifier_does_not_sign_a_cut_of_the_commands_chain_away() {
     site.list("worker-2", &Subnet::fresh().host(1));
     wait_until("and another round has passed", || site.log_files("verifier").len() > files);
     site.write(&site.log_files("admin")[0], "");
-    verifier.wait_for("does not lead on from");
+    verifier.wait_for("does not continue from");
     verifier.stop().ok();
     site.run("audit verify").fails(1, "had lost record 1");
     assert!(site.run("audit query --node worker-2").ok().contains("worker-2 was added"));
@@ -127,7 +127,7 @@ fn a_file_that_was_packed_or_a_key_that_is_gone_is_not_passed_over() {
         site.path("audit.pub").display()
     ))
     .fails(1, "unpack it");
-    site.run("audit query").fails(0, "is left out");
+    site.run("audit query").fails(0, "was skipped");
     fs::remove_file(site.path("audit.pub")).unwrap();
     site.run("audit verify").fails(2, "audit.pub");
 }
@@ -137,7 +137,7 @@ fn a_log_that_another_key_signed_does_not_verify() {
     let (World { site, .. }, World { site: forger, .. }) = (&World::start(), &World::start());
     let forged = forger.log_file();
     fs::copy(forger.path(&forged), site.path(&forged)).unwrap();
-    site.run("audit verify").fails(1, "signed by no key that was given");
+    site.run("audit verify").fails(1, "signed by an unknown key");
     site.offline(&format!("audit verify --log {}", site.path("audit").display()))
         .fails(2, "give --key");
     site.run(&format!("audit verify --key {}", site.path("audit.key").display()))

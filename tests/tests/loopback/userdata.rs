@@ -56,7 +56,8 @@ fn what_would_leak_or_could_not_join_is_refused() {
     }
     site.run("userdata --agent-url ftp://example.com/ --agent /dev/null").fails(2, "https://HOST");
     site.run("userdata --agent-url http://example.com/ --agent /absent").fails(2, "/absent");
-    site.run("userdata --agent-url http://example.com/ --agent /dev/null").fails(2, "bare agent");
+    site.run("userdata --agent-url http://example.com/ --agent /dev/null")
+        .fails(2, "agent's binary");
     site.run("userdata --agent-url http://example.com/").fails(2, "--agent-sha256");
     site.run(&format!("userdata {AGENT} --metadata-endpoint 198.18.0.1")).fails(2, "in a cloud");
     site.run(&format!("userdata {AGENT} --kubeadm")).fails(2, "issuer: token");

@@ -1,5 +1,5 @@
-//! The files that kubeadm and the kubelet wrote from what the agent gave them. Only those values
-//! are brought up to date, and every other byte stays.
+//! Updates the files that kubeadm and the kubelet wrote with values from the agent. Only those
+//! values are changed; every other byte is preserved.
 
 use std::path::{Path, PathBuf};
 
@@ -8,12 +8,12 @@ use crate::state::State;
 
 const KUBEADM_FLAGS: &str = "var/lib/kubelet/kubeadm-flags.env";
 
-/// Each file that must change, with its new content.
+/// Returns each file that must change, with its new content.
 pub fn edits(root: &Path, state: &State) -> Vec<(PathBuf, Vec<u8>)> {
     let edit = |file: &str, change: &dyn Fn(&str) -> String| {
         let path = root.join(file).canonicalize().ok().filter(|path| !is_ours(path))?;
         let before = std::fs::read(&path).ok()?;
-        // A line that is a comment, or is not UTF-8, is not one that has our values.
+        // Comments and lines that are not UTF-8 cannot contain the agent's values.
         let line = |line: &[u8]| match str::from_utf8(line) {
             Ok(text) if !text.trim_start().starts_with('#') => change(text).into_bytes(),
             _ => line.into(),
@@ -23,7 +23,8 @@ pub fn edits(root: &Path, state: &State) -> Vec<(PathBuf, Vec<u8>)> {
     };
     let mut edits = Vec::new();
     if state.kubelet_renews() {
-        // Any other server is one that somebody chose, such as a proxy on this machine.
+        // Only URLs that came from the agent are replaced. Any other URL was chosen deliberately,
+        // such as that of a proxy on this machine.
         let mut given = state.former_api_urls.clone();
         let listed =
             state.control_plane.api_endpoint.iter().flat_map(|_| &state.control_plane.api_servers);

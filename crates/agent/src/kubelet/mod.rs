@@ -1,5 +1,5 @@
-//! The kubelet's files, all derived from the saved state. With a token, the certificates and the
-//! kubeconfig are the kubelet's own.
+//! Writes the kubelet's files, which are all derived from the saved state. If the join produced a
+//! bootstrap token, the kubelet writes its own certificates and kubeconfig.
 
 mod foreign;
 mod text;
@@ -18,11 +18,12 @@ use crate::state::State;
 use crate::{Error, hosts};
 
 pub const KUBECONFIG: &str = "etc/kubernetes/kubelet.conf";
-/// Where a kubelet from kOps reads its kubeconfig.
+/// A kubelet that kOps set up reads its kubeconfig from this path.
 const KOPS_KUBECONFIG: &str = "var/lib/kubelet/kubeconfig";
 const CLUSTER_CA: &str = "etc/kubernetes/pki/ca.crt";
 const ENVIRONMENT: &str = "etc/kubernetes/nodeproof-kubelet.env";
-/// Key and certificate in one file, so that client-go can never read half of a renewal.
+/// The key and the certificate share one file, so that client-go never reads a mismatched pair
+/// during a renewal.
 pub const CLIENT: &str = "var/lib/kubelet/pki/kubelet-client-current.pem";
 const RELEASED_CLIENT: &str = "kubelet-client-nodeproof.pem";
 const SERVING_CERTIFICATE: &str = "var/lib/kubelet/pki/kubelet.crt";
@@ -33,9 +34,10 @@ const DISCOVERY: &str = "etc/kubernetes/nodeproof-discovery.conf";
 
 /// Brings every file up to date, and returns whether any had to change.
 pub fn install(root: &Path, state: &State) -> Result<bool, Error> {
-    // The hosts file is other people's too. Trouble with it must not hold back the credentials.
+    // Other programs also manage the hosts file. An error there is returned last, so that it does
+    // not block writing the credentials.
     let hosts = hosts::ensure(root, &state.control_plane);
-    // The kubelet's files may be the only good copy of what the state had.
+    // If the state is damaged, the kubelet's files may be the only good copy of the credentials.
     if state.is_damaged() {
         return hosts;
     }
@@ -65,14 +67,14 @@ pub fn install(root: &Path, state: &State) -> Result<bool, Error> {
     Ok(hosts? || changed)
 }
 
-/// Leaves the files as a kubelet that rotates its own certificate needs them.
+/// Prepares the files for a kubelet that rotates its own certificate.
 pub fn release(root: &Path, state: &State) -> Result<(), Error> {
     hand_over(root, state)?;
     let environment = text::environment(state, "--rotate-certificates=true");
     files::ensure(&root.join(ENVIRONMENT), environment.as_bytes(), PUBLIC).map(drop)
 }
 
-/// The files that are missing, or were changed by something else.
+/// Returns the files that are missing or that something other than the agent has changed.
 pub fn stale_files(root: &Path, state: &State) -> Vec<PathBuf> {
     let is_stale = |(path, content, _): &(PathBuf, String, u32)| {
         !std::fs::read(path).is_ok_and(|found| found == content.as_bytes())
@@ -82,7 +84,7 @@ pub fn stale_files(root: &Path, state: &State) -> Vec<PathBuf> {
     all.filter(|_| !state.is_damaged()).collect()
 }
 
-/// Copies aside the files that something else wrote, before a first join replaces them.
+/// Backs up the files that other programs wrote, before a first join replaces them.
 pub fn keep_earlier_files(root: &Path, state: &State) -> Result<Vec<PathBuf>, Error> {
     let superseded = state.superseded.map(|_| (root.join(CLIENT), String::new(), SECRET));
     let mut kept = Vec::new();
@@ -101,14 +103,15 @@ pub fn keep_earlier_files(root: &Path, state: &State) -> Result<Vec<PathBuf>, Er
     Ok(kept)
 }
 
-/// The expiry of a certificate that the kubelet keeps itself, if it has one that works.
+/// Returns the expiry of the client certificate that the kubelet manages itself, if it has a usable
+/// one.
 pub fn own_certificate(root: &Path, state: &State) -> Option<Timestamp> {
     let (fingerprint, expires_at) =
         certificate_in_place(root).filter(|_| state.kubelet_renews())?;
     (Some(fingerprint) != state.superseded && expires_at > Timestamp::now()).then_some(expires_at)
 }
 
-/// Whether a kubelet could go on with the files that it has.
+/// Returns whether the kubelet already has a kubeconfig and an unexpired client certificate.
 pub fn is_set_up(root: &Path) -> bool {
     root.join(KUBECONFIG).exists()
         && certificate_in_place(root).is_some_and(|(_, until)| until > Timestamp::now())
@@ -118,14 +121,16 @@ pub fn certificate_in_place(root: &Path) -> Option<(Fingerprint, Timestamp)> {
     describe(&std::fs::read(root.join(CLIENT)).ok()?)
 }
 
-/// The fingerprint and the expiry of the first certificate.
+/// Returns the fingerprint and the expiry of the first certificate in `pem`.
 pub fn describe(pem: &[u8]) -> Option<(Fingerprint, Timestamp)> {
     let der = CertificateDer::from_pem_slice(pem).ok()?;
     let expiry = x509_parser::parse_x509_certificate(&der).ok()?.1.validity.not_after.timestamp();
     Some((Fingerprint::of(&der), Timestamp::from_second(expiry).ok()?))
 }
 
-/// Where the token goes, for as long as it is of use. `kubeadm join` runs only once on a machine.
+/// Returns the file that should contain the bootstrap token, or `None` if the token has expired or
+/// is not needed. `kubeadm join` runs only once on a machine, so later tokens go into the bootstrap
+/// kubeconfig.
 pub fn token_file(root: &Path, state: &State) -> Option<&'static str> {
     let is_live = state.grant.bootstrap_token.is_some()
         && Timestamp::now() < state.expires_at()
@@ -133,11 +138,12 @@ pub fn token_file(root: &Path, state: &State) -> Option<&'static str> {
     is_live.then_some(if awaits_kubeadm(root, state) { KUBEADM } else { BOOTSTRAP })
 }
 
-/// The kubeconfig is last, so that a unit that waits for it finds everything else in place.
+/// Returns the path, content and mode of each file. The kubeconfig comes last, so that a systemd
+/// unit that waits for it finds the other files in place.
 fn contents(root: &Path, state: &State) -> Vec<(PathBuf, String, u32)> {
     let grant = &state.grant;
     let mut files = Vec::new();
-    // kubeadm writes it itself, and refuses to start if it is there.
+    // kubeadm writes the cluster CA file itself, and refuses to start if the file exists.
     if !awaits_kubeadm(root, state) {
         files.push((CLUSTER_CA, grant.cluster_ca.clone(), PUBLIC));
     }
@@ -149,7 +155,8 @@ fn contents(root: &Path, state: &State) -> Vec<(PathBuf, String, u32)> {
         let user = state.settings.kubelet.plugin.as_deref().map_or(User::File, User::Plugin);
         let kubeconfig = text::kubeconfig(root, state, user);
         files.push((CLIENT, format!("{certificate}{}", state.client_key), SECRET));
-        // With rotation on, the kubelet ignores a renewed file and asks the cluster itself.
+        // With rotation on, the kubelet would ignore a renewed file and request a certificate from
+        // the cluster itself.
         files.push((ENVIRONMENT, text::environment(state, "--rotate-certificates=false"), PUBLIC));
         files.extend(
             root.join(KOPS_KUBECONFIG)
@@ -173,7 +180,8 @@ fn contents(root: &Path, state: &State) -> Vec<(PathBuf, String, u32)> {
     files.into_iter().map(|(path, content, mode)| (root.join(path), content, mode)).collect()
 }
 
-/// A kubelet rotates only a certificate that is a link, and that its kubeconfig names as a file.
+/// Lets the kubelet rotate its client certificate. A kubelet does so only if the certificate file
+/// is a symlink and its kubeconfig refers to that file.
 fn hand_over(root: &Path, state: &State) -> Result<bool, Error> {
     let current = root.join(CLIENT);
     let mut changed = false;

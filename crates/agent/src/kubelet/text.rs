@@ -1,4 +1,4 @@
-//! The text of the files that configure a kubelet.
+//! Renders the files that configure a kubelet.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ pub enum User<'a> {
     Token(&'a BootstrapToken),
 }
 
-/// Values are written as JSON, which is YAML whatever is in it.
+/// Renders a kubeconfig. Values are written as JSON, which is valid YAML whatever they contain.
 pub fn kubeconfig(root: &Path, state: &State, user: User) -> String {
     let path = |file: &str| json!(root.join(file).to_string_lossy());
     let (cluster, name) = (json!(state.settings.cluster), json!(state.node.kubernetes_user()));
@@ -61,7 +61,8 @@ current-context: default
     )
 }
 
-/// Discovery by file pins the whole CA bundle, and does not wait for `cluster-info` to be signed.
+/// Renders kubeadm's JoinConfiguration. It uses file discovery, which gives kubeadm the whole CA
+/// bundle to trust and does not wait for `cluster-info` to be signed.
 pub fn join_configuration(root: &Path, state: &State, token: &BootstrapToken) -> String {
     let discovery = json!(root.join(DISCOVERY).to_string_lossy());
     let (token, name) = (json!(token), json!(state.node.name));
@@ -83,7 +84,8 @@ nodeRegistration:
     )
 }
 
-/// For systemd's `EnvironmentFile=` or a shell. The values' types rule out anything to escape.
+/// Renders a file for systemd's `EnvironmentFile=` or a shell. The values' types allow no
+/// characters that would need escaping.
 pub fn environment(state: &State, client_flags: &str) -> String {
     let (name, ips) = (&state.node.name, node_ips(state));
     let id = state.node.provider_id.as_ref().map_or("", |id| id.as_str());
@@ -106,7 +108,8 @@ pub fn flags(state: &State) -> Vec<(&'static str, String)> {
     flags.extend(state.node.provider_id.as_ref().map(|id| ("provider-id", id.to_string())));
     flags
         .extend(state.grant.external_cloud_provider.then(|| ("cloud-provider", "external".into())));
-    // Only a serving certificate that it got itself does a kubelet reload for callers by IP.
+    // For clients that connect by IP address, a kubelet reloads its serving certificate only if it
+    // requested that certificate itself.
     if state.grant.serving_certificate.is_none() {
         flags.push(("rotate-server-certificates", "true".into()));
     }

@@ -1,8 +1,9 @@
-//! The connection to a TPM, and its plain commands.
+//! Connects to a TPM and wraps its basic commands.
 //!
-//! No wrong password can count towards the lockout: the hierarchies are exempt from it, and an NV
-//! index is given its own only if it has `noDA`. So have our keys. The TCG's high-range endorsement
-//! keys do not, but their own password is empty.
+//! The agent never causes a failed authorization that counts towards the TPM's dictionary-attack
+//! lockout. The hierarchies are exempt from the lockout, an NV index is read with its own
+//! authorization only if it has `noDA`, and the agent's keys have `noDA`. The TCG's high-range
+//! endorsement keys lack `noDA`, but their password is empty.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -21,12 +22,13 @@ use tss_esapi::structures::{CapabilityData, PcrSelectionList, PcrSlot, Public};
 use tss_esapi::traits::Marshall;
 use tss_esapi::{Context, TctiNameConf};
 
-/// The resource manager first: it lets other programs use the TPM too, and cleans up after a crash.
+/// The resource manager is preferred, because it lets other programs share the TPM and cleans up
+/// after a crash.
 const DEVICES: [&str; 2] = ["/dev/tpmrm0", "/dev/tpm0"];
 const VERSION: &str = "/sys/class/tpm/tpm0/tpm_version_major";
 const TOO_OLD: &str =
     "this is a TPM 1.2, and nodeproof needs 2.0. The firmware's set-up may be able to switch it";
-/// With pauses that double, five seconds in all.
+/// The pause doubles after each try, so the tries take five seconds in total.
 const TRIES: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 
@@ -37,7 +39,7 @@ pub struct Device {
 
 pub struct Loaded {
     pub handle: KeyHandle,
-    /// A TPMT_PUBLIC.
+    /// The key's public area is encoded as a TPMT_PUBLIC.
     pub public: Bytes,
 }
 
@@ -89,7 +91,8 @@ impl Device {
         Ok(device)
     }
 
-    /// `passwords` is how many handles the command authorizes.
+    /// Runs a TPM command. `passwords` is the number of handles that the command needs
+    /// authorization for.
     pub fn call<T>(
         &mut self,
         what: &'static str,
@@ -117,7 +120,8 @@ impl Device {
         Loaded::new(key, &self.call("reading a key", 0, |tpm| tpm.read_public(key))?.0)
     }
 
-    /// Those that exist in the range. Asking for one that does not makes libtss2 print errors.
+    /// Returns the handles that exist in `range`. Callers check this first, because libtss2 prints
+    /// errors when it is asked for a missing handle.
     pub fn handles(&mut self, range: std::ops::Range<u32>) -> Result<Vec<u32>, Error> {
         let (found, _more) = self.call("listing handles", 0, |tpm| {
             tpm.get_capability(CapabilityType::Handles, range.start, 64)
@@ -130,7 +134,8 @@ impl Device {
             .collect())
     }
 
-    /// `None` if there is no such index, or nothing that we may read in it.
+    /// Reads an NV index. Returns `None` if the index does not exist or has nothing that the agent
+    /// may read.
     pub fn nv(&mut self, index: u32) -> Result<Option<Vec<u8>>, Error> {
         if self.handles(index..index + 1)?.is_empty() {
             return Ok(None);
@@ -151,7 +156,7 @@ impl Device {
             let size = self.nv_chunk.min(public.data_size() as u16 - offset);
             match self.call("reading NV", 1, |tpm| tpm.nv_read(auth, handle, size, offset)) {
                 Ok(chunk) => data.extend_from_slice(&chunk),
-                // It has a password, which the agent is never given.
+                // Reading this index needs a password that the agent is never given.
                 Err(Error::Usage(_)) => return Ok(None),
                 Err(error) => return Err(error),
             }
@@ -159,7 +164,7 @@ impl Device {
         Ok(Some(data))
     }
 
-    /// A TPM gives at most eight at a time.
+    /// Reads the PCRs in a loop, because a TPM returns at most eight at a time.
     pub fn pcrs(&mut self, indices: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
         let mut values = Vec::new();
         while let Some(missing) = indices.get(values.len()..).filter(|missing| !missing.is_empty())
@@ -181,7 +186,8 @@ impl Device {
         self.call("finding a handle", 0, |tpm| tpm.tr_from_tpm_public(TpmHandle::try_from(handle)?))
     }
 
-    /// libtss2 tries again too, but only five times and with no pause.
+    /// Retries `command` while the TPM is busy. libtss2 also retries, but only five times and
+    /// without pausing.
     fn retrying<T>(
         &mut self,
         command: impl Fn(&mut Context) -> tss_esapi::Result<T>,
@@ -230,8 +236,8 @@ fn code(error: tss_esapi::Error) -> Option<Code> {
     }
 }
 
-/// What a TPM 1.2 says to a command of 2.0: a bad tag, or a bad ordinal. libtss2 turns a reply in
-/// that version's format into its own general failure.
+/// Returns whether `error` is a TPM 1.2's response to a TPM 2.0 command: a bad tag or a bad
+/// ordinal. libtss2 may also report a reply in the 1.2 format as its own general failure.
 fn is_from_1_2(error: tss_esapi::Error) -> bool {
     use tss_esapi::constants::response_code::Tss2ResponseCode::FormatZero;
     matches!(error, tss_esapi::Error::Tss2Error(FormatZero(code)) if matches!(code.0, 0x1e | 0x0a | 0x0008_0001))

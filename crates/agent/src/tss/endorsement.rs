@@ -1,4 +1,4 @@
-//! Finding the endorsement key that the manufacturer or the cloud knows, and using it.
+//! Finds and uses the endorsement key that the manufacturer or the cloud knows.
 
 use nodeproof_agent::Error;
 use nodeproof_agent::tpm::KeyKind;
@@ -22,14 +22,15 @@ pub struct Endorsement {
     pub intermediates: Option<Bytes>,
 }
 
-/// Where the TCG's profile keeps one kind of key's things in NV.
+/// Describes where the TCG's EK Credential Profile stores one kind of key's certificate and
+/// template in NV memory.
 struct Slot {
     kind: KeyKind,
     certificate: u32,
     is_high: bool,
 }
 
-/// In order of preference, so that one TPM always offers the same key.
+/// The slots are tried in this fixed order, so that a TPM always offers the same key.
 const SLOTS: [Slot; 5] = [
     Slot { kind: KeyKind::Rsa, certificate: 0x01c0_0002, is_high: false },
     Slot { kind: KeyKind::P256, certificate: 0x01c0_000a, is_high: false },
@@ -54,7 +55,8 @@ impl Endorsement {
             intermediates.extend(device.nv(index)?.unwrap_or_default());
         }
 
-        // A persistent key saves the seconds that making one takes, but may be any key.
+        // Using a persistent key saves the seconds that creating a key takes. A persistent handle
+        // may hold any key, so each is compared with the certificate.
         let mut found = None;
         if let Some(Ok(certified)) = certificate.as_deref().map(nodeproof_tpm::certified_key) {
             let mut keys = device
@@ -101,7 +103,8 @@ impl Endorsement {
             return activate(device, AuthSession::Password);
         }
 
-        // The key's policy is knowing the endorsement password, and a session satisfies it once.
+        // The key's policy requires the endorsement password. A policy session satisfies the policy
+        // for one use.
         let hash = public.name_hashing_algorithm();
         let session = device.call(WHAT, 0, |tpm| {
             tpm.start_auth_session(
@@ -131,7 +134,8 @@ impl Endorsement {
 }
 
 impl Slot {
-    /// A manufacturer may have stored a template, or a nonce for it, beside the certificate.
+    /// Returns the key's template. A manufacturer may have stored a template, or a nonce for the
+    /// template, next to the certificate.
     fn template(&self, device: &mut Device) -> Result<Public, Error> {
         let (nonce, stored) = match self.is_high {
             true => (None, device.nv(self.certificate + 1)?),

@@ -1,5 +1,5 @@
-//! The TPM, through libtss2. The keys are primary keys that are made anew for each join, so nothing
-//! is stored in the TPM, and dropping the context flushes them.
+//! Accesses the TPM through libtss2. The keys are primary keys that are recreated for each join, so
+//! nothing is stored in the TPM, and dropping the context flushes them.
 
 mod device;
 mod endorsement;
@@ -23,7 +23,7 @@ use self::device::{Device, Loaded, failed};
 use self::endorsement::Endorsement;
 
 const EVENT_LOG: &str = "/sys/kernel/security/tpm0/binary_bios_measurements";
-/// Services extend PCRs while a machine boots, but not without end.
+/// Services extend PCRs while a machine boots, so a quote may need retries until the values settle.
 const QUOTE_TRIES: usize = 10;
 
 struct Tss {
@@ -48,7 +48,7 @@ pub fn open(settings: &TpmSettings, seed: Option<[u8; 32]>) -> Result<Box<dyn Tp
     }))
 }
 
-/// What an inventory needs to know of this TPM.
+/// Returns the details of this TPM that an inventory entry needs.
 pub fn describe(settings: &TpmSettings) -> Result<serde_json::Value, Error> {
     let found = Endorsement::find(&mut Device::open(settings)?, settings.endorsement_key)?;
     let key = found.loaded.key()?;
@@ -144,7 +144,8 @@ impl Tss {
                     device::selection(indices)?,
                 )
             })?)?;
-            // A quote ends in the digest of the values. If that differs, one has moved since.
+            // A quote ends with the digest of the PCR values. A different digest means that a PCR
+            // changed after it was read.
             if quote.message.0.ends_with(Fingerprint::of(&values.concat()).as_bytes()) {
                 return Ok((quote, values.into_iter().map(Bytes).collect()));
             }
@@ -152,7 +153,8 @@ impl Tss {
         Err(failed("quoting")("its PCRs keep changing"))
     }
 
-    /// A machine that has none can still join a group whose policy does not read it.
+    /// Returns an empty log if the kernel has no event log, so that the machine can still join a
+    /// group whose boot policy does not need it.
     fn event_log(&self) -> Result<Vec<u8>, Error> {
         let path = self.event_log.clone().unwrap_or(EVENT_LOG.into());
         match std::fs::read(&path) {

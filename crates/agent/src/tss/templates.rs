@@ -1,5 +1,5 @@
-//! Key templates, as the bytes of a TPMT_PUBLIC. A primary key follows from every byte of its
-//! template, so they are written out here and not left to a library's defaults.
+//! Builds key templates as the bytes of a TPMT_PUBLIC. A primary key is derived from every byte of
+//! its template, so the templates are spelled out here instead of relying on a library's defaults.
 
 use nodeproof_agent::Error;
 use nodeproof_agent::tpm::KeyKind;
@@ -19,7 +19,7 @@ const CFB: u16 = 0x43;
 const P256: u16 = 3;
 const P384: u16 = 4;
 
-/// fixedTPM, fixedParent and sensitiveDataOrigin.
+/// These bits are fixedTPM, fixedParent and sensitiveDataOrigin.
 const BOUND: u32 = 0x32;
 const USER_WITH_AUTH: u32 = 1 << 6;
 const ADMIN_WITH_POLICY: u32 = 1 << 7;
@@ -28,7 +28,8 @@ const RESTRICTED: u32 = 1 << 16;
 const DECRYPT: u32 = 1 << 17;
 const SIGN: u32 = 1 << 18;
 
-/// The policies of the TCG's EK Credential Profile: A for the low range, B for the high.
+/// The TCG's EK Credential Profile defines policy A for the low range and policy B for the high
+/// range.
 const POLICY_A: &str = "837197674484b3f81a90cc8d46a5d724fd52d76e06520b64f2a1da1b331469aa";
 const POLICY_B_SHA256: &str = "ca3d0a99a2b93906f7a3342414efcfb3a385d44cd1fd459089d19b5071c0b7a0";
 const POLICY_B_SHA384: &str = "b26e7d28d11a50bc53d882bcf5fd3a1a074148bb35d3b4e4cb1c0ad9bde419cacb47ba09699646150f9fc000f3f80e12";
@@ -68,7 +69,8 @@ pub fn identity_key(seed: &[u8; 32]) -> Result<Public, Error> {
     signing_key(0, seed)
 }
 
-/// A nonce goes into the start of the key's `unique`, and zeros fill the rest.
+/// Parses a template. A nonce is placed at the start of the key's `unique` field and padded with
+/// zeros.
 pub fn parse(template: &[u8], nonce: Option<&[u8]>) -> Result<Public, Error> {
     let parse = || {
         let mut public = Public::unmarshall(template)?;

@@ -1,4 +1,4 @@
-//! The story of one record, or of one node, for a terminal.
+//! This module explains one record, or one node's history, as text for a terminal.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -10,22 +10,23 @@ use super::Finding;
 use super::words::{clause, counts, list};
 use crate::{Cloud, Record};
 
-/// Of a node's life; earlier ones are only counted.
+/// A node's history shows this many of its latest entries. Earlier records are only counted.
 const MAX_EPISODES: usize = 100;
 
 /// Lines that are safe to print.
 #[derive(Default)]
 struct Page(Vec<String>);
 
-/// A node's records, with each run of like ones told once.
+/// A node's history, in which consecutive similar records are merged into one entry.
 #[derive(Default)]
 pub struct Life {
     episodes: VecDeque<Episode>,
     forgotten: u64,
     last_join: Option<Record>,
-    /// Unless a join has passed since.
+    /// A successful join clears this.
     last_refusal: Option<Record>,
-    /// The command or the collection that took its place in the cluster, unless that was undone.
+    /// This is the admin action or garbage collection that removed the node from the cluster. It is
+    /// cleared if that was undone.
     ended_by: Option<Record>,
     certified_until: Option<Timestamp>,
 }
@@ -35,7 +36,7 @@ pub struct Episode {
     time: Timestamp,
     last_time: Timestamp,
     count: u64,
-    /// Of the latest.
+    /// This is the ID of the latest of the merged records.
     id: String,
     event: String,
     what: String,
@@ -44,7 +45,8 @@ pub struct Episode {
     likeness: String,
 }
 
-/// `earlier` is the same machine's join before it, for what has changed in its boot.
+/// Explains one record. `earlier` is the same machine's previous join, which shows what has changed
+/// in its boot.
 pub fn record(record: &Record, earlier: Option<&Record>) -> String {
     let (mut page, Record { id, time, replica, version, chain, seq, .. }) =
         (Page::default(), record);
@@ -118,7 +120,7 @@ fn caller(record: &Record) -> Vec<String> {
 
 fn provider(cloud: &Cloud) -> Vec<String> {
     if !cloud.is_listed() {
-        return vec!["It does not list that machine.".into()];
+        return vec!["The provider did not find that machine.".into()];
     }
     let started = clause(", started at ", cloud.started.map(|at| format!("{at:.0}")));
     let place = clause(", at ", (!cloud.addresses.is_empty()).then(|| list(&cloud.addresses)));
@@ -158,10 +160,11 @@ fn changed_pcrs(earlier: &Record, later: &Record) -> Option<String> {
 }
 
 impl Life {
-    /// In the order of time.
+    /// Adds a record. Records must be added in time order.
     pub fn add(&mut self, record: Record) {
         let (finding, time) = (Finding::of(&record), record.time);
-        // Each join would be told twice, and each renewal would break a run.
+        // Routine records are skipped. Otherwise each join would appear twice, and consecutive
+        // renewals could not be merged.
         let is_routine = matches!(record.event.as_str(), "admitted" | "approved" | "published");
         if is_routine && finding.is_none() && record.replaces.is_none() && record.labels.is_empty()
         {
@@ -217,7 +220,7 @@ impl Life {
         &self.episodes
     }
 
-    /// Where the log leaves it.
+    /// Describes the node's current status according to the log.
     pub fn standing(&self, now: Timestamp) -> String {
         let joined = self.last_join.as_ref().map_or("This log has no join of it.".into(), |join| {
             format!(
@@ -238,7 +241,7 @@ impl Life {
         format!("{joined}{}{}", clause(" ", certified), clause(" ", ended))
     }
 
-    /// For the last refusal, unless it has joined since.
+    /// Returns the fix for the last refusal, unless the node has joined since.
     pub fn fix(&self) -> Option<String> {
         let refusal = self.last_refusal.as_ref()?;
         let whose = if refusal.proven {
@@ -284,7 +287,7 @@ impl Page {
         self.0.push(printable(&line));
     }
 
-    /// Left out if it has no line.
+    /// Adds a section, unless `lines` is empty.
     fn section(&mut self, title: &str, lines: impl IntoIterator<Item = String>) {
         for (index, line) in lines.into_iter().enumerate() {
             if index == 0 {

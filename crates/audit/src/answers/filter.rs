@@ -1,4 +1,4 @@
-//! Which records are asked for. All that is given must hold.
+//! A [`Filter`] selects records. A record must match every field that is set.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -12,23 +12,24 @@ use crate::{Record, Sieve};
 
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
-    /// Or the start of one.
+    /// This matches an audit ID or a prefix of one.
     pub id: Option<String>,
-    /// Its name; or the last part of its instance, which is all that an early refusal has.
+    /// This matches a node's name. It also matches the last part of an instance, because an early
+    /// refusal records no name.
     pub node: Option<String>,
-    /// In full, or its last part.
+    /// This matches a full instance name or its last part.
     pub instance: Option<String>,
-    /// The caller's, or the machine's.
+    /// This matches the caller's address or any of the machine's addresses.
     pub address: Option<IpNet>,
     pub serial: Option<Serial>,
-    /// Or a kind of finding.
+    /// This matches a reason code or a kind of finding.
     pub reason: Option<String>,
-    /// Of the OS or of Kubernetes, or a part of one.
+    /// This matches any part of an OS or Kubernetes user name.
     pub user: Option<String>,
     pub outcome: Option<Outcome>,
     pub events: Vec<String>,
     pub group: Option<String>,
-    /// Or its chain.
+    /// This matches a replica's name or a chain's name.
     pub replica: Option<String>,
     pub only_findings: bool,
     pub since: Option<Timestamp>,
@@ -42,12 +43,12 @@ pub enum Outcome {
     Abandoned,
 }
 
-/// A certificate's serial or fingerprint: lower-case hex with no leading zero.
+/// A certificate's serial or fingerprint, in lower-case hex without leading zeros.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Serial(String);
 
 impl Filter {
-    /// A node or an instance as it was typed, in the form that records have.
+    /// Converts a node or instance name that a user typed to the form that records use.
     pub fn name(typed: &str) -> String {
         typed.trim().trim_start_matches("system:node:").trim_start_matches("node/").to_lowercase()
     }
@@ -70,13 +71,14 @@ impl Filter {
             self.group.clone(),
             self.replica.clone(),
         ];
-        // Any other may be escaped in the line.
+        // Other characters may be escaped in the JSON, so a search of the raw line could miss them.
         let is_plain =
             |text: &String| text.bytes().all(|byte| matches!(byte, b'#'..=b'[' | b']'..=b'~'));
         texts.into_iter().flatten().filter(is_plain).fold(sieve, |sieve, text| sieve.holding(&text))
     }
 
-    /// Of a record that has passed the sieve.
+    /// Returns whether the record matches. The record must already have passed [`Self::sieve`],
+    /// which alone checks the time range and `events`.
     pub fn matches(&self, record: &Record) -> bool {
         let is_instance = |typed: &str| {
             let mut named =
@@ -157,7 +159,7 @@ impl Serial {
     }
 }
 
-/// As openssl, Go and the API server's audit log print them.
+/// Accepts the formats that openssl, Go and the API server's audit log print.
 impl FromStr for Serial {
     type Err = Invalid;
 
@@ -173,7 +175,8 @@ impl FromStr for Serial {
                 "write a serial or a SHA-256 fingerprint, in hex",
             ));
         }
-        // Serials are 16 bytes, and no more than 20: so long a number can only be decimal.
+        // Serials have 16 bytes (20 at most), which is 32 hex digits. So a longer number that has
+        // only decimal digits is read as decimal.
         let decimal =
             digits.parse::<u128>().ok().filter(|_| digits.len() > 32 && !value.contains(':'));
         Ok(Self(

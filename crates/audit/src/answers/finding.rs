@@ -1,11 +1,11 @@
-//! Which records a security team should look at. One record alone says so, so that a webhook, the
-//! report and an export always agree.
+//! A finding is a record that a security team should look at. It depends on that one record alone,
+//! so the webhook, the report and an export always agree.
 
 use serde::{Deserialize, Serialize};
 
 use crate::Record;
 
-/// The gravest first.
+/// The variants are ordered by severity, most severe first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding {
@@ -21,7 +21,7 @@ pub enum Finding {
 }
 
 impl Finding {
-    /// Those that can be one.
+    /// Only these events can be findings.
     pub const EVENTS: &[&str] = &[
         "admitted",
         "joined",
@@ -71,7 +71,7 @@ impl Finding {
         })
     }
 
-    /// From the name that JSON has for it.
+    /// Parses the name that a finding has in JSON.
     pub fn named(kind: &str) -> Option<Self> {
         serde_json::from_value(kind.into()).ok()
     }
@@ -83,18 +83,18 @@ impl Finding {
             Self::Impersonation => "Possible impersonation",
             Self::RevokedMachine => "A revoked machine tried again",
             Self::BootRefused => "Boot refused",
-            Self::StateDropped => "A ledger or a chain was given up",
+            Self::StateDropped => "A ledger was reset or a chain retired",
             Self::BootChanged => "Boot changed",
             Self::Reimaged => "New identity key",
             Self::Flood => "Flood of refusals",
         }
     }
 
-    /// What else it can be, and what to do.
+    /// Returns the harmless explanations of the finding, and what to do about it.
     pub fn advice(self) -> &'static str {
         match self {
             Self::StateDropped => {
-                "A new ledger has no pins, no revocations and no heads, and a retired chain is no longer held to account. Unless the cluster is new, ask that operator why."
+                "A new ledger has no registrations, revocations or saved heads, and damage to a retired chain no longer fails verification. Unless the cluster is new, ask that operator why."
             }
             Self::LogTampering => {
                 "Records are gone, or something else wrote to the file. A restored backup or a copied audit key does this too. Run `nodeproof audit verify`."
@@ -112,8 +112,10 @@ impl Finding {
             Self::BootChanged => {
                 "Its TPM quoted other values than at its last join, and the policy allows them. An upgrade does this."
             }
-            Self::Reimaged => "Its TPM vouched for a new key after a reboot, as after a new image.",
-            Self::Flood => "More joins were refused than get a record each. Look at the sources.",
+            Self::Reimaged => {
+                "Its TPM attested a new identity key after a reboot. Reimaging a machine does this."
+            }
+            Self::Flood => "Too many joins were refused to record each one. Look at the sources.",
         }
     }
 

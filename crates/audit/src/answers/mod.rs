@@ -1,7 +1,8 @@
-//! What people ask of the log. Each answer takes in records one at a time, in bounded memory.
+//! These modules build queries, explanations, reports and exports from the log. Each processes one
+//! record at a time, in bounded memory.
 //!
-//! Text in a record may be a caller's, or a forger's. Whatever is here for a terminal, a spreadsheet or
-//! a page makes it harmless there.
+//! A caller or a forger may control the text in a record, so all output is escaped for its
+//! destination: a terminal, a spreadsheet or an HTML page.
 
 pub mod explain;
 mod filter;

@@ -1,4 +1,5 @@
-//! Records as events of the Open Cybersecurity Schema Framework. `docs/audit.md` has the mapping.
+//! This module converts records to events of the Open Cybersecurity Schema Framework (OCSF).
+//! `docs/audit.md` describes the mapping.
 
 use serde_json::{Value, json};
 
@@ -15,7 +16,7 @@ const DETECTION: (u64, &str) = (2004, "Detection Finding");
 const BASE: (u64, &str) = (0, "Base Event");
 const OTHER: u64 = 99;
 
-/// One for the record, and one more if it is a finding.
+/// Returns one event for the record, and a second event if the record is a finding.
 pub fn events(record: &Record, line: &[u8]) -> impl Iterator<Item = Value> {
     let mut event = activity(record);
     event["unmapped"] = serde_json::from_slice(line).unwrap_or_else(|_| json!({}));
@@ -141,7 +142,7 @@ fn product(record: &Record) -> Value {
     json!({ "name": "nodeproof", "vendor_name": "nodeproof", "version": record.version })
 }
 
-/// OCSF has no null.
+/// Removes null fields, which OCSF does not allow.
 fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {

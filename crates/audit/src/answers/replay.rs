@@ -1,4 +1,4 @@
-//! Past joins, judged again from their records and attachments alone.
+//! This module evaluates past joins again, using only their records and attachments.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -12,13 +12,14 @@ use serde::Serialize;
 
 use crate::{Attachment, Error, Record, Sources, Terms, TpmEvidence};
 
-/// Refusals that say nothing of the policy, in whichever check they came.
+/// These refusals are transient and unrelated to the policy, whichever check they occurred in.
 const PASSING_TROUBLE: [&str; 3] = ["unavailable", "cloud_unavailable", "rate_limited"];
 
 pub struct Replay<'a> {
     sources: &'a Sources,
     proposed: Option<Rc<Terms>>,
-    /// `None` for one that is not stored.
+    /// This caches by hash the policies that past joins ran under. `None` means that the policy is
+    /// not stored.
     of_the_day: HashMap<Fingerprint, Option<Rc<Terms>>>,
 }
 
@@ -33,7 +34,8 @@ pub enum Verdict {
         reason: String,
         detail: String,
     },
-    /// It would pass the check that refused it. Those after that never ran.
+    /// The join would pass the check that refused it. The later checks never ran, so their result
+    /// is unknown.
     GetsFurther {
         node: String,
         group: String,
@@ -52,20 +54,21 @@ pub struct Replayed {
 impl<'a> Replay<'a> {
     pub const EVENTS: &'static [&'static str] = &["joined", "refused"];
 
-    /// With no `proposed`, each join is judged by the policy of its day.
+    /// If `proposed` is `None`, each join is evaluated against the policy in force at the time.
     pub fn new(sources: &'a Sources, proposed: Option<Terms>) -> Self {
         Self { sources, proposed: proposed.map(Rc::new), of_the_day: HashMap::new() }
     }
 
-    /// `None` for a refusal by a check that is not run again.
+    /// Evaluates a join again. Returns `None` if it was refused by a check that replay does not
+    /// repeat.
     pub fn judge(&mut self, record: &Record) -> Result<Option<Replayed>, Error> {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
         let ended_at = record.checks.failure();
         let was = match record.reason.clone() {
             None => Verdict::Joined { node: text(&record.node), group: text(&record.group) },
             Some(reason) if PASSING_TROUBLE.contains(&reason.as_str()) => return Ok(None),
-            // Whether a stock node has joined is the ledger's word.
             Some(_) if record.instance.is_none() => return Ok(None),
+            // The ledger, not the policy, says whether a kOps node has already joined.
             Some(reason) if reason == "identity_conflict" => return Ok(None),
             Some(reason)
                 if reason != "no_group" && !ended_at.is_some_and(Check::is_of_the_policy) =>
@@ -85,7 +88,7 @@ impl<'a> Replay<'a> {
         Ok(Some(Replayed { was, would_be }))
     }
 
-    /// The node's name and its group, if it passes.
+    /// Returns the node's name and group if the join passes.
     fn judge_again(
         &mut self,
         record: &Record,
@@ -94,7 +97,7 @@ impl<'a> Replay<'a> {
         let undecided = |why: &str| Ok(Err(Unpassed::Undecided(why.into())));
         let then = self.terms_of(record)?;
         let Some(terms) = self.proposed.clone().or(then.clone()) else {
-            return undecided("the policy of its day is not stored, or was changed");
+            return undecided("the policy in force at the time is not stored, or was changed");
         };
         let claim = record.instance.as_ref().and_then(|text| text.parse::<Claim>().ok());
         let Some(claim) = claim else { return undecided("the record has no claim") };
@@ -110,9 +113,7 @@ impl<'a> Replay<'a> {
             |group: &String| !terms.policy.groups.iter().any(|own| own.name.as_str() == group);
         if matches!(claim, Claim::Inventory { .. }) && cloud.facts.get("group").is_some_and(is_gone)
         {
-            return undecided(
-                "its group is gone, and which it is in then is for the inventory to say",
-            );
+            return undecided("its group is gone, and its new group would depend on the inventory");
         }
         let past = Past {
             presence: cloud.presence(&claim, &terms.policy, then.as_ref().map(|then| &then.policy)),
@@ -156,7 +157,7 @@ impl<'a> Replay<'a> {
             ));
         };
         let event_log = self.sources.attachment(Attachment::EventLog, tpm.event_log)?;
-        // What is no hex fails the quote's check.
+        // Invalid hex becomes an empty value, which fails the check of the quote.
         let bytes = |digits: &String| hex::decode(digits).unwrap_or_default();
         Ok(PastTpm::Quoted(Box::new(PastQuote {
             offer: TpmOffer { attestation_key: tpm.attestation_key.clone(), ..offer },
@@ -172,7 +173,8 @@ impl<'a> Replay<'a> {
 }
 
 impl Replayed {
-    /// A refusal in other words is the same refusal.
+    /// Returns whether the outcome changed. Refusals with the same reason code count as equal,
+    /// whatever their text.
     pub fn differs(&self) -> bool {
         match (&self.was, &self.would_be) {
             (Verdict::Refused { reason: was, .. }, Verdict::Refused { reason, .. }) => {

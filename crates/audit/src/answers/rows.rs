@@ -1,4 +1,4 @@
-//! Records as a table, JSON or CSV, written as they come.
+//! This module streams records as a table, JSON or CSV.
 
 use std::io::{self, Write};
 
@@ -31,11 +31,11 @@ const COLUMNS: [&str; 17] = [
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     Table,
-    /// One array.
+    /// The output is a single JSON array.
     Json,
     JsonLines,
     Csv,
-    /// One event to a line.
+    /// The output has one OCSF event per line.
     Ocsf,
 }
 
@@ -55,7 +55,7 @@ impl<W: Write> Rows<W> {
         Ok(Self { out, format, count: 0 })
     }
 
-    /// `record` is what `line` parses to.
+    /// Writes one row. `record` must be the parsed form of `line`.
     pub fn add(&mut self, record: &Record, line: &[u8]) -> io::Result<()> {
         let (out, is_first) = (&mut self.out, self.count == 0);
         self.count += 1;
@@ -99,7 +99,7 @@ impl<W: Write> Rows<W> {
     }
 }
 
-/// Of fixed widths, so that no row need wait for a later one.
+/// The columns have fixed widths, so that a row can be printed before later rows are read.
 fn table_row(out: &mut impl Write, cells: [&str; 6]) -> io::Result<()> {
     let [time, id, event, node, source, what] = cells.map(printable);
     writeln!(out, "{time:20}  {id:24}  {event:9}  {node:20}  {source:15}  {what}")
@@ -128,7 +128,8 @@ fn cells(record: &Record) -> [String; COLUMNS.len()] {
     ]
 }
 
-/// A spreadsheet runs a cell that starts like a formula. Where it splits on `;`, one can start there too.
+/// Escapes a cell so that a spreadsheet does not run it as a formula. Some spreadsheets split cells
+/// on `;`, so the text after each `;` is escaped too.
 fn inert(cell: &str) -> String {
     let defuse =
         |part: &str| match part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']) {

@@ -1,4 +1,5 @@
-//! Times as people type them. One with no offset is in UTC, like every time that is printed.
+//! This module parses times in the forms that people type. A time without an offset is in UTC, like
+//! every time that nodeproof prints.
 
 use std::str::FromStr;
 
@@ -9,7 +10,7 @@ use nodeproof_protocol::Invalid;
 
 const DAY: SignedDuration = SignedDuration::from_hours(24);
 const RULE: &str = "write it like 2h, \"3 days ago\", yesterday, 14:30, 2026-12-24, \"24 Dec 14:30\" or \
-                    2026-12-24T14:30:00+01:00; 12/03/2026 is two dates";
+                    2026-12-24T14:30:00+01:00; 12/03/2026 is ambiguous";
 const DATES: [&str; 8] =
     ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%Y%m%d"];
 const TIMES: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M%p", "%I%p"];
@@ -18,13 +19,14 @@ const TIMES: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M%p", "%I%p"];
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct When {
     pub start: Timestamp,
-    /// Just past it, so that `--until` a day takes in that day.
+    /// The end is exclusive, so that `--until` with a date includes that whole day.
     pub end: Timestamp,
 }
 
 impl When {
     pub fn parse(typed: &str, now: Timestamp) -> Option<Self> {
-        // Times are printed to the second, and one that is copied must take in its own record.
+        // Times are printed to the second, so a time copied from the output must cover that whole
+        // second to include its own record.
         let moment = |at: Timestamp| Self {
             start: at,
             end: at
@@ -57,7 +59,7 @@ impl When {
         if text == "now" {
             return Some(moment(now));
         }
-        // As in the config, M is months.
+        // As in the config, `M` means months.
         let months = typed
             .trim()
             .trim_end_matches(" ago")
@@ -84,13 +86,13 @@ impl When {
         if !before.is_empty() {
             return in_utc(date(&before.join(" "), today)?.to_datetime(time)).map(moment);
         }
-        // The latest such time that has been.
+        // A time without a date means its most recent occurrence.
         let at = in_utc(today.to_datetime(time))?;
         Some(moment(if at > now { at - DAY } else { at }))
     }
 }
 
-/// One with no year is the latest that has been.
+/// Parses a date. A date without a year means its most recent occurrence.
 fn date(text: &str, today: Date) -> Option<Date> {
     let parse = |text: &str| {
         DATES
@@ -108,7 +110,7 @@ fn date(text: &str, today: Date) -> Option<Date> {
     }
 }
 
-/// Only if it cannot be read both ways.
+/// Parses day/month/year or month/day/year, unless the two readings give different dates.
 fn with_slashes(text: &str) -> Option<Date> {
     match ["%d/%m/%Y", "%m/%d/%Y"]
         .map(|format| Date::strptime(format, text).ok().filter(|date| date.year() >= 1970))

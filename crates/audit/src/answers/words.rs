@@ -1,4 +1,5 @@
-//! A record in one sentence. The text is as the record has it, and not yet safe to print.
+//! This module describes a record in one sentence. The text is not escaped, so callers must make it
+//! safe to print.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -29,7 +30,9 @@ impl Record {
             "rebooted" => "asked through kOps's protocol, and was told that it has joined".into(),
             "refused" => format!("{reason}: {detail}"),
             "abandoned" => format!("the caller left at the step {}", self.step),
-            "summary" => format!("{count} more, past their budget: {}", counts(&self.by_reason)),
+            "summary" => {
+                format!("{count} more, not recorded individually: {}", counts(&self.by_reason))
+            }
             "approved" => {
                 format!("the request of {user} for a {} certificate was approved", self.usage)
             }
@@ -43,13 +46,13 @@ impl Record {
                 "its Node's annotations or taints were updated".into()
             }
             "published" => format!("its Node's labels were changed: {}", list(self.labels.keys())),
-            "collected" => "its pin was dropped, as the instance is gone".into(),
+            "collected" => "its registration was deleted, as the instance is gone".into(),
             "listing_changed" => match self.action.as_str() {
-                "removed" => "was removed, as its provider no longer lists it".into(),
+                "removed" => "was removed, as its provider no longer reports it".into(),
                 "held" => {
                     "went missing from its provider with many others, so its removal is held".into()
                 }
-                _ => "is listed by its provider again".into(),
+                _ => "is reported by its provider again".into(),
             },
             "operator" => format!("{} by {operator}", self.action),
             "migrated" => {
@@ -74,7 +77,7 @@ impl Record {
                     clause(": ", Some(changes).filter(|all| !all.is_empty()))
                 )
             }
-            "inventory_rejected" => format!("a changed inventory was not taken: {detail}"),
+            "inventory_rejected" => format!("a changed inventory was rejected: {detail}"),
             "torn_line" if self.by_a_crash => "a crash had left part of a line".into(),
             "torn_line" => "the file ended in bytes that no crash could have left".into(),
             "resumed" => format!("the log can be written again, after: {}", self.failure),
@@ -83,14 +86,15 @@ impl Record {
                 clause(" up to ", self.through.as_ref().map(|head| head.seq))
             ),
             "head_mismatch" => format!(
-                "the chain does not lead on from the head that was kept{}",
+                "the chain does not continue from the saved head{}",
                 clause(" ", self.head.as_ref())
             ),
             _ => "an event of a later release".into(),
         }
     }
 
-    /// What to do about a refusal. A denial's detail has its own.
+    /// Returns the fix for a refused join. A denial needs none, because its `detail` includes the
+    /// fix.
     pub fn fix(&self) -> Option<String> {
         let reason = self.reason.as_deref().filter(|_| self.event == "refused")?;
         let code = ReasonCode::ALL.iter().find(|code| code.as_str() == reason)?;
@@ -100,7 +104,7 @@ impl Record {
             ReasonCode::Revoked => Some("reinstate"),
             _ => None,
         };
-        // Parsed, since people will paste it.
+        // The instance is validated first, because people will paste the command into a shell.
         let instance =
             self.instance.as_ref().and_then(|text| text.parse::<nodeproof_protocol::Claim>().ok());
         let command = verb
@@ -132,7 +136,7 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-/// The largest first.
+/// Formats the counts, largest first.
 pub fn counts(counts: &BTreeMap<impl Display, u64>) -> String {
     let mut sorted: Vec<_> = counts.iter().collect();
     sorted.sort_by_key(|(_, count)| std::cmp::Reverse(**count));

@@ -2,13 +2,14 @@
 
 use nodeproof_protocol::AwsRegion;
 
-/// `arn:PARTITION:SERVICE::ACCOUNT:RESOURCE`, as IAM and STS write them: with no region.
+/// An ARN of the form `arn:PARTITION:SERVICE::ACCOUNT:RESOURCE`. IAM and STS leave the region
+/// empty.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Arn<'a> {
     pub partition: &'a str,
     pub service: &'a str,
     pub account: &'a str,
-    /// May hold colons, as the instance identity role's name does.
+    /// The resource may contain colons, as the name of the instance identity role does.
     pub resource: &'a str,
 }
 
@@ -22,8 +23,8 @@ impl<'a> Arn<'a> {
         }
     }
 
-    /// The name in `KIND/PATH/NAME`. Names are unique in an account whatever their path, and STS
-    /// leaves the path out.
+    /// Returns `NAME` from a resource `KIND/PATH/NAME`. Names are unique in an account whatever
+    /// their path, and STS leaves the path out.
     pub fn name_of(&self, kind: &str) -> Option<&'a str> {
         self.resource.strip_prefix(kind)?.strip_prefix('/')?.rsplit('/').next()
     }
@@ -36,7 +37,8 @@ pub struct Partition {
 }
 
 impl Partition {
-    /// Only a default: the config can set the partition and every endpoint.
+    /// Returns the region's default partition. The config can override the partition and every
+    /// endpoint.
     pub fn of(region: &AwsRegion) -> Self {
         const OTHERS: [(&str, &str, &str); 7] = [
             ("cn-", "aws-cn", "amazonaws.com.cn"),

@@ -1,7 +1,8 @@
-//! The signed instance identity document, checked offline so that junk costs no call to AWS.
+//! The signed instance identity document. The verifier checks it offline, so that unauthenticated
+//! requests cost no call to AWS.
 //!
-//! It has no nonce and never expires, so it only shows that the caller once saw this instance's
-//! metadata. It never replaces STS.
+//! The document has no nonce and never expires, so it only shows that the caller once saw this
+//! instance's metadata. It never replaces the STS check.
 
 use nodeproof_protocol::Claim;
 
@@ -19,7 +20,8 @@ impl RegionKeys {
         ders.into_iter().map(rsa_key).collect::<Option<_>>().map(Self).ok_or_else(|| wrong.into())
     }
 
-    /// The instance that AWS signed for. The error says what is wrong with the document.
+    /// Returns the instance that AWS signed the document for. The error says what is wrong with the
+    /// document.
     pub(super) fn verify(&self, pkcs7: &[u8]) -> Result<Claim, &'static str> {
         let signed = Signed::parse(pkcs7)?;
         let content = signed.content.as_ref().ok_or("has no content")?;

@@ -1,4 +1,4 @@
-//! The agent's half: IMDSv2, and signing GetCallerIdentity with what it hands out.
+//! The agent's side of AWS: it reads credentials from IMDSv2 and signs GetCallerIdentity with them.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -14,7 +14,8 @@ use super::{IdentityDocument, request};
 use crate::evidence::from_base64;
 use crate::metadata::{Error, LINK_LOCAL, fetch};
 
-/// Where EC2 serves metadata. The second works only where the instance has it turned on.
+/// EC2 serves metadata at these addresses. The IPv6 address works only if it is enabled for the
+/// instance.
 pub const ENDPOINTS: [SocketAddr; 2] = [
     LINK_LOCAL,
     SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)), 80),
@@ -28,14 +29,14 @@ const ROLES: &str = "/latest/meta-data/iam/security-credentials/";
 const INSTANCE_CREDENTIALS: &str =
     "/latest/meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
 
-/// Which of the instance's credentials sign the evidence.
+/// Selects which of the instance's credentials sign the evidence.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Signer {
     /// The instance identity role, which every instance has.
     #[default]
     Instance,
-    /// The role in its instance profile.
+    /// The role in the instance profile.
     Role,
 }
 
@@ -76,12 +77,13 @@ impl Imds {
         Ok(self.json::<IdentityDocument>(DOCUMENT, "").await?.into())
     }
 
-    /// Whether auto scaling started this instance only to prepare it for a warm pool.
+    /// Returns whether auto scaling started this instance only to prepare it for a warm pool.
     pub async fn is_parked(&self) -> Result<bool, Error> {
         Ok(self.optional(LIFECYCLE).await?.is_some_and(|state| state.starts_with("Warmed:")))
     }
 
-    /// `date` is the verifier's, so that the evidence does not depend on this machine's clock.
+    /// `date` comes from the verifier, so that the evidence does not depend on this machine's
+    /// clock.
     pub async fn evidence(
         &self,
         signer: Signer,

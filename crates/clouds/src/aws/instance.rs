@@ -1,4 +1,4 @@
-//! From EC2's description of an instance to the facts that `decision` judges.
+//! Converts EC2's description of an instance into the facts that the `decision` crate evaluates.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -10,7 +10,7 @@ use nodeproof_protocol::Claim;
 use super::Arn;
 use crate::CallError;
 
-/// What IAM said of an instance profile's role.
+/// The result of asking IAM for the role in an instance profile.
 pub(super) type Role = Result<Option<String>, CallError>;
 
 /// The names of an instance's facts. They are also the keys of a group in the config.
@@ -22,7 +22,8 @@ pub mod fact {
     pub const ROLE: &str = nodeproof_decision::Instance::ROLE;
     pub const INSTANCE_ID: &str = "instance_id";
     pub const PRIVATE_DNS_NAME: &str = "private_dns_name";
-    /// The name that EC2 makes of its address, whatever the subnet's settings. kOps can use it.
+    /// This is the host name that EC2 derives from the instance's IPv4 address, whatever the
+    /// subnet's settings. kOps can use it as the node name.
     pub const IP_NAME: &str = "ip_name";
     /// Users cannot write a tag that starts with `aws:`.
     pub const AUTO_SCALING_GROUP: &str = "tag:aws:autoscaling:groupName";
@@ -32,7 +33,7 @@ pub mod fact {
     }
 }
 
-/// One instance of a DescribeInstances reply. A text that EC2 left out is empty.
+/// One instance in a DescribeInstances reply. A string that EC2 left out is empty.
 #[derive(Debug, Clone, Default)]
 pub struct Ec2Instance {
     pub id: String,
@@ -51,19 +52,20 @@ pub struct Ec2Instance {
     pub interfaces: Vec<Interface>,
 }
 
-/// An interface's own addresses. Secondary IPv4 addresses and prefixes are pods', and never read.
+/// A network interface with its own addresses. Secondary IPv4 addresses and prefixes belong to
+/// pods, and are never read.
 #[derive(Debug, Clone, Default)]
 pub struct Interface {
     pub device_index: Option<i32>,
     pub network_card_index: Option<i32>,
     pub attached_at: Option<Timestamp>,
     pub primary_ipv4: Option<Ipv4Addr>,
-    /// Each with its `isPrimaryIpv6`.
+    /// Each address is paired with its `isPrimaryIpv6` flag.
     pub ipv6: Vec<(Ipv6Addr, bool)>,
 }
 
 impl Ec2Instance {
-    /// The name of its instance profile, if that belongs to the instance's own account.
+    /// Returns the name of the instance profile, if the profile is in the instance's own account.
     pub(super) fn profile(&self) -> Option<&str> {
         Arn::parse(&self.profile_arn)
             .filter(|arn| arn.account == self.owner)?
@@ -95,7 +97,9 @@ impl Ec2Instance {
             id,
             state,
             started: self.launch_time,
-            // Its first interface can never be detached. A warm pool keeps an instance stopped.
+            // The first interface can never be detached, so its attach time is the first launch.
+            // That time is not used in an auto scaling group, whose warm pool may keep an instance
+            // stopped.
             launched: self
                 .first_interface()
                 .and_then(|nic| nic.attached_at)
@@ -114,17 +118,18 @@ impl Ec2Instance {
         }))
     }
 
-    /// It goes by index, since EC2 lists interfaces in no fixed order.
+    /// Finds the first interface by its index, since EC2 lists interfaces in no fixed order.
     fn first_interface(&self) -> Option<&Interface> {
         self.interfaces
             .iter()
             .find(|nic| nic.device_index == Some(0) && nic.network_card_index.unwrap_or(0) == 0)
     }
 
-    /// It goes by flag, since EC2 lists addresses in no fixed order.
+    /// Finds the primary addresses by their flag, since EC2 lists addresses in no fixed order.
     fn primary_addresses(&self) -> Vec<IpAddr> {
         let Some(nic) = self.first_interface() else { return Vec::new() };
-        // The flag is opt-in. Among several addresses without it, any could be a pod's.
+        // The primary flag is opt-in. If there are several addresses and none has the flag, any of
+        // them could belong to a pod.
         let ipv6 = match nic.ipv6[..] {
             [(only, _)] => Some(only),
             _ => nic.ipv6.iter().find_map(|(address, primary)| primary.then_some(*address)),

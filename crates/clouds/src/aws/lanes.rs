@@ -1,8 +1,9 @@
-//! Sharing STS's quota among callers of whom nothing is proven yet.
+//! Shares the STS quota fairly among callers that are not authenticated yet.
 //!
-//! Callers take turns: each has at most one place in the queue, however much it sends, so a node
-//! waits behind the other callers and not behind their requests. Alone, one gets the whole rate, as
-//! many nodes behind one address need. One whose evidence keeps failing goes to a slow lane.
+//! Each caller has at most one request in the queue, however many it sends, so a node waits behind
+//! the other callers and not behind all of their requests. A caller that is alone gets the whole
+//! rate, which many nodes behind one address need. A caller whose evidence keeps failing moves to a
+//! slower priority level.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -14,17 +15,20 @@ use tokio::time::{Instant, timeout};
 use crate::pace::{Pacer, Pacers, Slots, Source};
 use crate::{Caller, Standing};
 
-/// The slow lane and the burst each add this share of the rate.
+/// The slow priority level and the burst each add a tenth of the configured rate.
 const TENTH: u32 = 10;
-/// And then one a second. An honest agent has few.
+/// A caller may fail this many times, and then once a second, before it is slowed down. An honest
+/// agent rarely fails.
 const FAILURES_FORGIVEN: u32 = 20;
 
-/// As far as callers can be told apart.
+/// Identifies a caller, as far as callers can be told apart before STS has answered.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Asker {
-    /// It holds that machine's pinned key, so no pod at its address can spend its turns.
+    /// The caller has this machine's registered identity key, so no pod at the same address can use
+    /// up its permits.
     Holder(Claim),
-    /// With the machine whose signed document it has shown, if any.
+    /// The caller is known by its source address, and by the machine whose signed identity document
+    /// it showed, if any.
     At(Source, Option<Claim>),
 }
 
@@ -33,7 +37,7 @@ pub struct Lanes {
     slow: Pacer,
     places: Slots<Asker>,
     failures: Pacers<Asker>,
-    /// The quota is the account's, so a call takes one turn for each replica.
+    /// The quota applies to the whole account, so each call takes one permit for each replica.
     pub replicas: AtomicUsize,
 }
 
@@ -83,7 +87,8 @@ impl Lanes {
             | Refusal::EvidenceOfAnother { .. },
         ) = &result
         {
-            // It may run up a debt, so that a flood does not get out between two failures.
+            // The failure bucket may go into debt, so that a flooding caller does not return to the
+            // normal priority level between two failures.
             let _ = failures.reserve(patience);
         }
         result
@@ -105,7 +110,7 @@ mod tests {
         Asker::At(IpAddr::from(Ipv4Addr::from(0xc612_0000 + n)).into(), None)
     }
 
-    /// When its call was made, if it was.
+    /// Returns how long the caller waited for its call, or `None` if the call was never made.
     async fn ask(lanes: Arc<Lanes>, asker: Asker, is_honest: bool) -> Option<Duration> {
         let (start, mut called) = (Instant::now(), None);
         let call = async {

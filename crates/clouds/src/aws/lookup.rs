@@ -1,5 +1,5 @@
-//! The verifier's half, for one account in one region. Checks run from cheapest to dearest: the
-//! document offline, then STS, and EC2 only for a caller that STS has named.
+//! The verifier's side of AWS, for one account in one region. The cheapest checks run first: the
+//! identity document offline, then STS, and EC2 only for a caller that STS has identified.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
@@ -25,11 +25,11 @@ use crate::pace::Pacer;
 use crate::stock::{StockEvidence, of_another_provider};
 use crate::{Batcher, CallError, Caller, Listing, Page, Provider};
 
-/// Enough for the turn of each node of the largest cluster.
+/// This is long enough for every node of the largest cluster to get a permit.
 const STS_PATIENCE: Duration = Duration::from_secs(10);
-/// nodeup waits 15 s for all of its request.
+/// This timeout is shorter because nodeup waits only 15 s for its whole request.
 const SHORT_PATIENCE: Duration = Duration::from_secs(5);
-/// Well inside the time for a whole look-up, so that IAM never fails a batch.
+/// This is well below the timeout of a whole lookup, so that a slow IAM never fails a batch.
 const IAM_PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Clone)]
@@ -38,11 +38,11 @@ pub struct Scope {
     pub region: AwsRegion,
     pub partition: String,
     pub sts: StsEndpoint,
-    /// Without them the region still joins, on STS alone.
+    /// Without these keys, instances in the region can still join, on the STS check alone.
     pub document_keys: Option<RegionKeys>,
-    /// Whether a group matches on a role, which takes a call to IAM.
+    /// This is true if a group matches on a role, which takes a call to IAM.
     pub needs_roles: bool,
-    /// Whether a group trusts the endorsement keys that EC2 reports.
+    /// This is true if a group trusts the endorsement keys that EC2 reports.
     pub needs_endorsement_keys: bool,
     pub ec2_calls_per_second: u32,
     /// All replicas share this rate.
@@ -50,14 +50,15 @@ pub struct Scope {
     pub access: Access,
 }
 
-/// How the verifier itself reaches the account. What is not set is left to the SDK.
+/// The settings with which the verifier itself reaches the account. The SDK chooses whatever is not
+/// set.
 #[derive(Debug, Clone, Default)]
 pub struct Access {
     pub ec2_endpoint: Option<Url>,
     pub iam_endpoint: Option<Url>,
     pub assume_role: Option<String>,
     pub external_id: Option<String>,
-    /// If not, the SDK's FIPS and dual-stack settings pick the host of STS.
+    /// If the config sets no STS endpoint, the SDK's FIPS and dual-stack settings pick the host.
     pub has_sts_endpoint: bool,
 }
 
@@ -67,14 +68,14 @@ pub struct Access {
 pub trait Ec2: Send + Sync + 'static {
     async fn describe(&self, ids: &[String], token: Option<String>) -> Result<Ec2Page, CallError>;
 
-    /// The name of the role in an instance profile, if both exist.
+    /// Returns the name of the role in an instance profile, if both exist.
     async fn role_of(&self, profile: &str) -> Result<Option<String>, CallError>;
 
-    /// In DER. `None` if the reply has no key.
+    /// Returns the key in DER, or `None` if the reply has no key.
     async fn endorsement_key(&self, id: &str, key_type: &str)
     -> Result<Option<Vec<u8>>, CallError>;
 
-    /// The account that the verifier's credentials belong to.
+    /// Returns the account that the verifier's credentials belong to.
     async fn own_account(&self) -> Result<String, CallError>;
 }
 
@@ -121,10 +122,12 @@ impl Provider for Aws {
         let evidence = scope.check_offline(claimed.claim(), evidence)?;
         let asker = Asker::new(caller, claimed.claim(), scope.document_keys.is_some());
         let call = async {
-            // Boxed: thousands wait for their turn, and few are past it.
+            // The future is boxed to save memory: thousands of joins wait for a permit, and few
+            // have one.
             let signed =
                 Box::pin(self.sts.who_signed(scope, evidence, claimed.binding(), dated)).await?;
-            // `decision` compares them too, but only after a look-up has been spent.
+            // The `decision` crate compares the two as well, but only after a lookup has used up
+            // quota.
             match signed.instance == *claimed.claim() {
                 true => Ok(signed),
                 false => Err(Refusal::EvidenceOfAnother { attested: signed.instance }),
@@ -152,12 +155,13 @@ impl Provider for Aws {
         self.batcher.look_up(claim.id()).await
     }
 
-    /// EC2 has no batch for this, so it has a ceiling of its own.
+    /// EC2 cannot return endorsement keys in batches, so these calls have their own rate limiter.
     async fn endorsement_key(&self, claim: &Claim, kind: &str) -> Result<Option<Vec<u8>>, Refusal> {
         let key_type = match kind {
             "rsa-2048" => kind,
             "p384" => "ecc-sec-p384",
-            // Not `None`, or offering such a key would be a way past the cloud's word.
+            // Returning `None` would let a machine bypass the cloud's check by offering a key of
+            // another kind.
             _ => {
                 return Err(Refusal::BadEvidence(format!(
                     "EC2 reports no {kind} endorsement key; use --tpm-key rsa or p384"
@@ -246,15 +250,17 @@ impl Listing for Lister {
 }
 
 impl Lister {
-    /// EC2 names the profile, not its role. One call per profile, all at once: a fleet has few.
+    /// Asks IAM for the role of each instance profile, since EC2 reports only the profile. A fleet
+    /// has few profiles, so the calls all run at once.
     async fn roles(&self, instances: &[Ec2Instance]) -> HashMap<String, Role> {
         let profiles = instances.iter().filter_map(Ec2Instance::profile);
         let profiles: HashSet<_> = profiles.filter(|_| self.scope.needs_roles).collect();
         let calls = profiles.into_iter().map(|profile| {
             let (ec2, profile) = (self.ec2.clone(), profile.to_owned());
             async move {
-                let late =
-                    |_| Err(CallError::Failed(format!("IAM was silent for {IAM_PATIENCE:?}")));
+                let late = |_| {
+                    Err(CallError::Failed(format!("IAM did not answer within {IAM_PATIENCE:?}")))
+                };
                 let role = timeout(IAM_PATIENCE, ec2.role_of(&profile)).await.unwrap_or_else(late);
                 (profile, role)
             }

@@ -23,15 +23,15 @@ use crate::lookup::{Reply, variable};
 use crate::{CallError, error_chain};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Credentials are asked for again this long before they expire.
+/// Credentials are refreshed this long before they expire.
 const MARGIN: Duration = Duration::from_secs(300);
 
 pub struct S3 {
     http: Client,
     timeout: Duration,
-    /// Unless it is AWS's.
+    /// `None` selects the endpoint of AWS itself.
     endpoint: Option<String>,
-    /// A bucket's need not be the cluster's; S3 says which it is.
+    /// The bucket may be in another region than the cluster. S3's reply then names the right one.
     region: Mutex<String>,
     provider: SharedCredentialsProvider,
     credentials: tokio::sync::Mutex<Option<Credentials>>,
@@ -56,7 +56,7 @@ pub struct Version {
     version_id: String,
 }
 
-/// Versions and delete markers come mixed.
+/// One page of ListObjectVersions, in which versions and delete markers are interleaved.
 #[derive(Deserialize)]
 struct VersionPage {
     #[serde(rename = "$value")]
@@ -73,7 +73,7 @@ enum Entry {
     Other,
 }
 
-/// Of a bucket.
+/// A bucket's Object Lock setting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ObjectLock {
     Off,
@@ -83,7 +83,7 @@ pub enum ObjectLock {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Retention {
-    /// `GOVERNANCE` or `COMPLIANCE`.
+    /// The mode is `GOVERNANCE` or `COMPLIANCE`.
     pub mode: &'static str,
     pub until: Timestamp,
 }
@@ -130,13 +130,14 @@ impl S3 {
         })
     }
 
-    /// With another limit on each call's time.
+    /// Returns this client with another timeout for each call.
     #[must_use]
     pub fn patient(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// From `PREFIX_ACCESS_KEY_ID` and its like. kOps gives its controller `S3` for a store outside AWS.
+    /// Reads credentials from `PREFIX_ACCESS_KEY_ID` and the related variables. For a store outside
+    /// AWS, kOps gives its controller variables with the prefix `S3`.
     pub fn keys_in_environment(prefix: &str) -> Option<SharedCredentialsProvider> {
         let read = |name| variable(&format!("{prefix}_{name}"));
         let (id, secret) = read("ACCESS_KEY_ID").zip(read("SECRET_ACCESS_KEY"))?;
@@ -159,7 +160,7 @@ impl S3 {
         body: &[u8],
         lock: Option<Retention>,
     ) -> Result<(), CallError> {
-        // S3 locks no object that comes without a checksum.
+        // S3 refuses to lock an object that comes without a checksum.
         let checksum = Bytes(Fingerprint::of(body).as_bytes().into());
         let mut headers = vec![
             ("content-type", "application/octet-stream".into()),
@@ -176,7 +177,8 @@ impl S3 {
         if reply.status.is_success() { Ok(()) } else { Err(failure(&reply, needs)) }
     }
 
-    /// The objects directly in a folder, by their names in it. `path` ends in a slash.
+    /// Returns the objects directly in a directory, with names relative to it. `path` ends in a
+    /// slash.
     pub async fn list(&self, path: &str) -> Result<Vec<Object>, CallError> {
         let (bucket, folder) = path.split_once('/').unwrap_or((path, ""));
         let (mut objects, mut token) = (Vec::new(), None::<String>);
@@ -194,13 +196,14 @@ impl S3 {
                 (false, _) => return Ok(objects),
                 (true, Some(next)) if Some(&next) != token.as_ref() => token = Some(next),
                 (true, _) => {
-                    return Err(CallError::Failed(format!("the list of {path} breaks off")));
+                    return Err(CallError::Failed(format!("the list of {path} is incomplete")));
                 }
             }
         }
     }
 
-    /// As `list`, with every version and no delete marker. None, of a store that keeps no versions.
+    /// Works like `list`, but returns every version and no delete markers. The result is empty if
+    /// the store does not implement versions.
     pub async fn versions(&self, path: &str) -> Result<Vec<Version>, CallError> {
         let (bucket, folder) = path.split_once('/').unwrap_or((path, ""));
         let (mut versions, mut markers) = (Vec::new(), Vec::new());
@@ -231,7 +234,7 @@ impl S3 {
             if !is_truncated {
                 return Ok(versions);
             } else if next.is_empty() || next == markers {
-                return Err(CallError::Failed(format!("the versions of {path} break off")));
+                return Err(CallError::Failed(format!("the versions of {path} are incomplete")));
             }
             markers = next;
         }
@@ -283,7 +286,8 @@ impl S3 {
         self.call_in(own.as_str(), method, path, headers, body).await
     }
 
-    /// The bucket is in the path, since its name often has dots.
+    /// Puts the bucket in the URL's path and not in its host, since bucket names often contain
+    /// dots.
     async fn call_in(
         &self,
         region: &str,
@@ -348,7 +352,7 @@ fn read<T: DeserializeOwned>(reply: &Reply, root: &str, permission: &str) -> Res
     xml.and_then(|xml| parse_xml(xml, root)).ok_or_else(|| failure(reply, permission))
 }
 
-/// Not the message, which can quote the signed request.
+/// Returns only the error's code, because its message can quote the signed request.
 fn error_code(reply: &Reply) -> Option<String> {
     parse_xml(str::from_utf8(&reply.body).ok()?, "Error").map(|Fault { code }| printable(&code))
 }

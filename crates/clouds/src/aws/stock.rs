@@ -1,5 +1,6 @@
-//! nodeup's signed GetCallerIdentity. As with the agent's, only the signature's own parts are taken
-//! from the caller: the host, the action, the headers' names and the body's hash are the verifier's.
+//! The GetCallerIdentity request that nodeup signs. As with the agent's request, only the parts of
+//! the signature come from the caller. The verifier supplies the host, the action, the header names
+//! and the hash of the body.
 
 use nodeproof_protocol::{Bytes, Fingerprint};
 use reqwest::{Client, RequestBuilder};
@@ -10,7 +11,8 @@ use super::request::BODY;
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 const HASH_HEADER: &str = "x-kops-request-sha";
 
-/// Each part can go into its header or query without changing that one's meaning.
+/// The parts of nodeup's signature. Each is validated, so that it cannot change the meaning of the
+/// header or query that it goes into.
 pub struct StsSignature {
     is_presigned: bool,
     credential: String,
@@ -21,7 +23,7 @@ pub struct StsSignature {
 }
 
 impl StsSignature {
-    /// Version 1, from the headers of a POST.
+    /// Reads version 1 of nodeup's token, which has the headers of a POST.
     pub fn from_headers(header: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let authorization = header("Authorization")?;
         let part = |name| {
@@ -42,7 +44,7 @@ impl StsSignature {
         .checked()
     }
 
-    /// Version 2, from the URL of a presigned GET.
+    /// Reads version 2 of nodeup's token, which has the URL of a presigned GET.
     pub fn from_url(url: &str) -> Option<Self> {
         let url = Url::parse(url).ok()?;
         let part = |name: &str| {

@@ -21,7 +21,7 @@ use crate::error_chain;
 
 const SIGNED_HEADERS: &str =
     "content-type;host;x-amz-date;x-amz-security-token;x-nodeproof-binding";
-/// IAM allows no colon in a role's name, so nobody can create a role that is called this.
+/// IAM allows no colon in a role's name, so nobody can create a role with this name.
 const INSTANCE_ROLE: &str = "aws:ec2-instance";
 /// A reply is about 500 bytes.
 const MAX_REPLY_BYTES: usize = 16 * 1024;
@@ -87,14 +87,14 @@ impl Sts {
         read_reply(scope, status, &reply)
     }
 
-    /// Any reply shows that the endpoint can be reached and its certificate is good.
+    /// Checks that the endpoint is reachable and has a valid certificate. Any reply shows that.
     pub async fn reach(&self, endpoint: &StsEndpoint) -> Result<(), String> {
         send(self.0.post(endpoint.url.clone()).body(request::BODY)).await.map(drop)
     }
 }
 
 async fn send(request: reqwest::RequestBuilder) -> Result<(StatusCode, String), String> {
-    // A presigned URL has a token in it.
+    // The URL is removed from the error, because a presigned URL contains a token.
     let cause = |error: reqwest::Error| error_chain(&error.without_url());
     let mut response = request.send().await.map_err(cause)?;
     let mut body = Vec::new();
@@ -142,10 +142,12 @@ pub fn read_reply(scope: &Scope, status: StatusCode, body: &str) -> Result<Attes
     }
     let Reply { caller } = parse_xml(body, "GetCallerIdentityResponse")
         .ok_or_else(|| unavailable("the reply is not a GetCallerIdentityResponse".into()))?;
-    // Any AWS customer gets a 200.
+    // STS answers 200 to any AWS customer, so the identity in the reply must be checked.
     attestation(scope, &caller).ok_or_else(|| {
         let (arn, account) = (printable(&caller.arn), &scope.account);
-        Refusal::BadEvidence(format!("signed by {arn}, which is no instance of account {account}"))
+        Refusal::BadEvidence(format!(
+            "signed by {arn}, which is not an instance in account {account}"
+        ))
     })
 }
 
@@ -168,7 +170,8 @@ fn attestation(scope: &Scope, caller: &Caller) -> Option<Attestation> {
     ours.then_some(Attestation { instance, voucher })
 }
 
-/// Only the code is passed on: STS's message can quote the request, with its token.
+/// Converts an STS error into a refusal. Only the error's code is passed on, because STS's message
+/// can quote the request, including its token.
 pub fn read_error(status: StatusCode, body: &str) -> Refusal {
     let reply = parse_xml::<ErrorReply>(body, "ErrorResponse");
     let Some(error) = reply.and_then(|reply| reply.error.or_else(|| reply.errors?.error)) else {
@@ -178,9 +181,9 @@ pub fn read_error(status: StatusCode, body: &str) -> Refusal {
         .iter()
         .any(|start| error.message.starts_with(start));
     match error.code.as_str() {
-        // The agent signs the verifier's date, and nodeup its own.
+        // The agent signs the verifier's date, while nodeup signs the date of its own clock.
         "SignatureDoesNotMatch" if is_skew => {
-            unavailable("the verifier's clock is wrong, or a kOps node's own".into())
+            unavailable("the verifier's or the kOps node's clock is wrong".into())
         }
         code @ "InvalidClientTokenId" => {
             Refusal::UnknownCredentials(format!("STS refused the signature: {code}"))
@@ -191,12 +194,14 @@ pub fn read_error(status: StatusCode, body: &str) -> Refusal {
         "Throttling" | "ThrottlingException" => {
             Refusal::RateLimited("STS throttled the verifier".into())
         }
-        // `ExpiredToken` among them: the agent reads fresh credentials for each attempt.
+        // Other errors are retryable, including `ExpiredToken`: the agent reads fresh credentials
+        // for each attempt.
         code => unavailable(format!("status {status}, {}", printable(code))),
     }
 }
 
-/// serde ignores the root's name, but another action's reply must never pass for this one's.
+/// Parses `xml` only if its root element is `root`. serde ignores the root's name, but the reply to
+/// another action must never be accepted.
 pub(super) fn parse_xml<T: DeserializeOwned>(xml: &str, root: &str) -> Option<T> {
     let mut reader = quick_xml::Reader::from_str(xml);
     loop {

@@ -1,7 +1,8 @@
-//! The config's entries that serve one scope, as one [`Provider`].
+//! Combines the config entries that serve one scope into one [`Provider`].
 //!
-//! There are several where a machine does not know its account, as at Hetzner, or its region, as in
-//! OpenStack. Its ID is unique among them, so each is asked.
+//! A scope has several entries if a machine does not know its account, as at Hetzner, or its
+//! region, as in OpenStack. The machine's ID is unique across those entries, so a lookup asks each
+//! of them.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,16 +19,16 @@ use super::{Kind, Problem, Server, Settings};
 use crate::stock::{StockEvidence, of_another_provider};
 use crate::{CallError, Caller, Provider, Standing};
 
-/// That Kubernetes supports. So many look-ups share one sweep.
+/// Kubernetes supports 5,000 nodes, so that many lookups may share one coalesced list call.
 const LARGEST_CLUSTER: usize = 5000;
 
 #[derive(Clone)]
 pub struct Configured {
     pub name: String,
     pub kind: &'static Kind,
-    /// As [`Claim::scope`] writes it.
+    /// The scope has the format of [`Claim::scope`].
     pub scope: String,
-    /// As an instance's fact has them.
+    /// The networks have the format of an instance's `network` fact.
     pub networks: Vec<String>,
     sweeper: Arc<Sweeper>,
 }
@@ -40,7 +41,8 @@ impl Configured {
         Ok(Self { name: name.into(), kind, scope, networks, sweeper: Sweeper::new(account) })
     }
 
-    /// Whether the claim has this cloud's form, and is of a place that this entry names.
+    /// Returns whether the claim has this cloud's format, and is in a list scope that this entry
+    /// covers.
     pub fn could_know(&self, instance: &CloudInstance) -> bool {
         instance.scope() == self.scope && self.sweeper.account.place(instance).is_some()
     }
@@ -49,7 +51,7 @@ impl Configured {
 pub struct Accounts(pub Vec<Configured>);
 
 impl Accounts {
-    /// Those that could know the machine.
+    /// Returns the entries that could know the machine.
     fn of<'a>(
         &'a self,
         claim: &'a Claim,
@@ -60,7 +62,8 @@ impl Accounts {
         })
     }
 
-    /// One account's trouble fails only the machines that no other account knows.
+    /// Asks every entry that could know the machine. An error in one account fails the lookup only
+    /// if no other account knows the machine.
     async fn ask_each<'a, F>(
         &'a self,
         claim: &'a Claim,
@@ -74,7 +77,8 @@ impl Accounts {
             let answer = ask(entry, instance);
             answers.push(async move { (entry, instance, answer.await) });
         }
-        // Where the config no longer names its place, nobody says that it is gone.
+        // If no config entry covers the machine any more, the cloud was not asked, so the machine
+        // must not be reported as not found.
         if answers.is_empty() {
             return Err(Refusal::UnknownScope { scope: claim.to_string() });
         }
@@ -84,7 +88,8 @@ impl Accounts {
                 Ok(Some(server)) if server.is_in(&entry.networks) => {
                     return Ok(server.presence(&entry.name));
                 }
-                // Another entry for the same account may have its network.
+                // Another entry for the same account may include the server's network, so the
+                // search goes on.
                 Ok(Some(server)) => so_far = Ok(server.presence(&entry.name)),
                 Err(error) if so_far == Ok(Presence::NotListed) => so_far = Err(error.into()),
                 Ok(None) | Err(_) => {}
@@ -116,7 +121,7 @@ impl Provider for Accounts {
         let attested = Claim::Cloud {
             instance: sweeper.account.attest(instance, evidence, claimed.binding(), caller).await?,
         };
-        // `decision` compares them too, but only after a look-up has been spent.
+        // The `decision` crate compares the two as well, but only after a lookup has used up quota.
         if attested != *claim {
             return Err(Refusal::EvidenceOfAnother { attested });
         }

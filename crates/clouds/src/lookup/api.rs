@@ -1,5 +1,5 @@
-//! Every call to a cloud's API goes through [`Api::call`]. It keeps to a fixed budget whatever
-//! arrives, stays away while the cloud throttles, and has credentials that are not about to expire.
+//! Every call to a cloud's API goes through [`Api::call`]. It keeps to a fixed rate limit whatever
+//! the load, backs off while the cloud throttles, and renews credentials before they expire.
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -13,22 +13,24 @@ use crate::pace::Pacer;
 use crate::{CallError, error_chain};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a call waits for its turn.
+/// A call waits at most this long for a permit from the rate limiter.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// A shorter pause that the cloud asks for is sat out; a longer one is passed on to the agent.
+/// If the cloud asks for a pause up to this long, the call waits. A longer pause is reported to the
+/// agent as throttling.
 const SHORT_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(32);
-/// So that one wild header is not an outage.
+/// Pauses are capped, so that one absurd `Retry-After` header does not cause an outage.
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
-/// Between sign-ins, so that a flood cannot lock the verifier's user out.
+/// Sign-ins are at least this far apart, so that a flood of requests cannot get the verifier's
+/// cloud user locked out.
 const SIGN_IN_PAUSE: Duration = Duration::from_secs(2);
 
-/// How the verifier gets into one cloud.
+/// Authenticates the verifier to one cloud.
 #[async_trait]
 pub(crate) trait Access: Send + Sync {
     type Grant: Clone + Send + Sync;
 
-    /// With its lifetime.
+    /// Returns a new grant and its lifetime.
     async fn sign_in(&self, http: &Client) -> Result<(Self::Grant, Duration), CallError>;
 
     fn authorize(&self, grant: &Self::Grant, request: RequestBuilder) -> RequestBuilder;
@@ -42,7 +44,8 @@ pub(crate) trait Access: Send + Sync {
     }
 }
 
-/// The default. It is half of the cloud's own limit, which its controller manager needs too.
+/// The default rate limit for a cloud. It is half of the cloud's own limit, because the cloud
+/// controller manager shares that limit.
 pub(crate) struct Budget {
     pub per_minute: u32,
     pub burst: u32,
@@ -57,7 +60,7 @@ pub(crate) struct Api<A: Access> {
 }
 
 struct Held<G> {
-    /// With the time at which it expires.
+    /// The grant is paired with the time at which it expires.
     grant: Result<(G, Instant), CallError>,
     signed_in: Instant,
     renew_at: Instant,
@@ -72,7 +75,7 @@ struct Throttle {
 impl<A: Access> Api<A> {
     pub fn new(settings: &Settings, access: A, budget: Budget) -> Result<Self, Problem> {
         let key = "calls_per_minute";
-        // Under 6, a call would wait for longer than its patience.
+        // Below 6 calls a minute, the wait for a permit would exceed the timeout.
         let parse = |text: &str| text.parse().ok().filter(|calls| (6..=60_000).contains(calls));
         let per_minute = settings.optional(key)?.map_or(Some(budget.per_minute), parse);
         let per_minute =
@@ -97,18 +100,20 @@ impl<A: Access> Api<A> {
         self.call(Method::POST, url, query, PATIENCE).await
     }
 
-    /// For a call that each join makes by itself. It gives up first, so these never crowd out the
-    /// look-ups that all joins share.
+    /// Makes a call that serves only one join. Its wait for a permit has half the timeout, so such
+    /// calls never crowd out the lookups that all joins share.
     pub async fn get_for_one(&self, url: &str) -> Result<Reply, CallError> {
         self.call(Method::GET, url, &[], PATIENCE / 2).await
     }
 
-    /// Signs in at half of a grant's life. If that fails, the old one serves until it expires.
+    /// Returns the current grant, and signs in again after half of its lifetime. If that sign-in
+    /// fails, the old grant is used until it expires.
     pub async fn grant(&self) -> Result<A::Grant, CallError> {
         let mut held = self.held.lock().await;
         if Instant::now() >= held.renew_at {
             let began = Instant::now();
-            let late = |_| Err(CallError::Failed(format!("no sign-in in {CALL_TIMEOUT:?}")));
+            let late =
+                |_| Err(CallError::Failed(format!("sign-in timed out after {CALL_TIMEOUT:?}")));
             let fresh = timeout(CALL_TIMEOUT, self.access.sign_in(self.http.client()?))
                 .await
                 .unwrap_or_else(late);
@@ -134,7 +139,7 @@ impl<A: Access> Api<A> {
         patience: Duration,
     ) -> Result<Reply, CallError> {
         let mut url =
-            url::Url::parse(url).map_err(|_| CallError::Failed(format!("{url:?} is no URL")))?;
+            url::Url::parse(url).map_err(|_| CallError::Failed(format!("{url:?} is not a URL")))?;
         if !query.is_empty() {
             url.query_pairs_mut().extend_pairs(query);
         }
@@ -180,7 +185,7 @@ impl<A: Access> Api<A> {
             throttle.backoff = Duration::ZERO;
             return Ok(());
         }
-        // Calls that were under way together count once.
+        // Calls that were in flight together double the backoff only once.
         if Instant::now() >= throttle.until {
             throttle.backoff =
                 (throttle.backoff * 2).clamp(Duration::from_secs(1), LONGEST_BACKOFF);
@@ -191,7 +196,8 @@ impl<A: Access> Api<A> {
         Err(CallError::Throttled(reply.failure()))
     }
 
-    /// Whether another try may go better.
+    /// Marks the grant for renewal. Returns whether a new sign-in is allowed now, so that a retry
+    /// may succeed.
     async fn drop_grant(&self) -> bool {
         let mut held = self.held.lock().await;
         held.renew_at = held.renew_at.min(held.signed_in + SIGN_IN_PAUSE);
@@ -203,7 +209,8 @@ impl<A: Access> Api<A> {
     }
 }
 
-/// A client that follows no redirect. It is made at its first use, as that reads the system's roots.
+/// An HTTP client that follows no redirects. It is built at first use, because building it reads
+/// the system's root certificates.
 pub(crate) struct Http {
     roots: Vec<Certificate>,
     allows_http: bool,
@@ -250,7 +257,7 @@ mod tests {
 
     use super::*;
 
-    /// Its grants count the sign-ins, and last 100 seconds. Some sign-ins fail.
+    /// A fake whose grants count the sign-ins and last 100 seconds. The sign-ins in the range fail.
     struct Counting(AtomicU32, std::ops::Range<u32>);
 
     #[async_trait]

@@ -1,7 +1,8 @@
-//! What the verifier asks of every cloud in the registry, and what it does for all of them alike.
+//! The interface that the verifier uses for every cloud in the registry, and the code that those
+//! clouds share.
 //!
-//! A cloud's module describes its API. Pacing, signing in again and backing off are in `api`;
-//! sharing calls between joins is in `sweep`.
+//! A cloud's module describes its API. Rate limiting, renewing credentials and backoff are in
+//! `api`. Coalescing the calls of concurrent joins is in `sweep`.
 
 mod accounts;
 mod api;
@@ -30,12 +31,12 @@ pub(crate) use self::token::{
 use crate::stock::{StockEvidence, of_another_provider};
 use crate::{CallError, Caller};
 
-/// A cloud, as the config sees it.
+/// Describes a cloud to the config parser.
 pub struct Kind {
     pub name: &'static str,
-    /// Beside [`Settings::KEYS`].
+    /// The cloud accepts these config keys in addition to [`Settings::KEYS`].
     pub keys: &'static [&'static str],
-    /// What a group can match on.
+    /// A group can match on these facts.
     pub facts: &'static [(&'static str, Shape)],
     pub has_evidence: bool,
     pub has_endorsement_keys: bool,
@@ -44,34 +45,37 @@ pub struct Kind {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
-    /// One value, which picks some instances out of a network.
+    /// The fact has one value, which selects some of the instances in a network.
     Narrow,
-    /// The same, where the cloud ignores case. The fact is in lower case.
+    /// The fact is like `Narrow`, but the cloud ignores case, so the value is in lower case.
     AnyCase,
-    /// One value, which instances of every kind may share.
+    /// The fact has one value, which instances of every kind may share.
     Broad,
-    /// Keys with values.
+    /// The fact is a set of keys with values.
     Pairs,
-    /// Words with no values.
+    /// The fact is a set of words without values.
     Words,
 }
 
-/// One entry of the config's `clouds`. It calls nothing until it is asked to.
+/// One entry of the config's `clouds`. Creating it makes no call to the cloud.
 #[async_trait]
 pub(crate) trait Account: Send + Sync + 'static {
-    /// The account as claims have it. A machine of some clouds does not know its own.
+    /// Returns the account as it appears in claims, or `None` if this cloud's machines do not know
+    /// their account.
     fn id(&self) -> Option<&str> {
         None
     }
 
-    /// Those that the config names.
+    /// Returns the networks that the config names.
     fn networks(&self) -> &[String];
 
-    /// What one list covers. `None` for a claim that has not this cloud's form, or is of a place
-    /// that the config does not name: it gets to no other method.
+    /// Returns the instance's list scope: the part of the account, such as a zone, that one list
+    /// call covers. Returns `None` if the claim does not have this cloud's format or is in a list
+    /// scope that the config does not name. Such a claim is passed to no other method.
     fn place(&self, instance: &CloudInstance) -> Option<String>;
 
-    /// Whose evidence this is, if it is the cloud's and carries `binding`.
+    /// Checks that the cloud signed the evidence and that it carries the binding. Returns the
+    /// instance that the evidence belongs to.
     async fn attest(
         &self,
         _: &CloudInstance,
@@ -82,7 +86,7 @@ pub(crate) trait Account: Send + Sync + 'static {
         Err(Refusal::BadEvidence("this cloud signs nothing".into()))
     }
 
-    /// The same for kOps's nodeup. `body` is the hash of its request.
+    /// Works like `attest`, for kOps's nodeup. `body` is the hash of nodeup's request.
     async fn attest_stock(
         &self,
         _: &StockEvidence,
@@ -92,30 +96,31 @@ pub(crate) trait Account: Send + Sync + 'static {
         Err(of_another_provider())
     }
 
-    /// What stands between the account and the ID in the claim of a machine that gives only its ID.
+    /// Returns the part of a claim between the account and the ID, for a machine that sends only
+    /// its ID.
     fn usual_place(&self) -> Option<&str> {
         None
     }
 
-    /// `None` only if the cloud says that there is no such instance.
+    /// Reads one instance. Returns `None` only if the cloud reports that there is no such instance.
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError>;
 
-    /// One page of a place. It may leave out servers that are not `wanted`, of which there is one
-    /// at least. `cursor` is the `next` of the page before.
+    /// Returns one page of a list scope. The page may leave out servers that are not in `wanted`,
+    /// which has at least one element. `cursor` is the `next` of the previous page.
     async fn list(&self, wanted: &[CloudInstance], cursor: Option<&str>)
     -> Result<Page, CallError>;
 
-    /// Whether the cloud would refuse to give both the same `name`.
+    /// Returns whether the cloud would refuse to give both instances the same `name`.
     fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
         false
     }
 
-    /// While its lists cannot be used: how many instances to read one by one at once.
+    /// While list calls cannot be used, returns how many single instances to read concurrently.
     fn single_reads(&self) -> Option<usize> {
         None
     }
 
-    /// For a cloud whose list takes the wanted IDs.
+    /// Returns how many IDs one list call takes, for a cloud that filters its list by ID.
     fn ids_per_list(&self) -> usize {
         usize::MAX
     }
@@ -128,8 +133,8 @@ pub(crate) trait Account: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Tries the verifier's access. It must fail with another account's credentials: to those,
-    /// every instance looks deleted.
+    /// Tests the verifier's access. The test must fail with the credentials of another account,
+    /// because with those every instance looks deleted.
     async fn check(&self) -> Result<(), CallError>;
 }
 
@@ -138,12 +143,12 @@ pub(crate) struct Page {
     pub next: Option<String>,
 }
 
-/// The one place of a cloud whose claims are `CLOUD/NUMBER`.
+/// Returns the only list scope of a cloud whose claims are `CLOUD/NUMBER`.
 pub(crate) fn numbered(instance: &CloudInstance) -> Option<String> {
     matches!(instance.parts()[..], [_, id] if is_number(id)).then(String::new)
 }
 
 pub(crate) fn signed(evidence: &CloudEvidence) -> Result<&[u8], Refusal> {
     let signed = evidence.signed.as_ref().map(|bytes| bytes.0.as_slice());
-    signed.ok_or_else(|| Refusal::BadEvidence("this cloud signs a document, and none came".into()))
+    signed.ok_or_else(|| Refusal::BadEvidence("the cloud's signed document is missing".into()))
 }

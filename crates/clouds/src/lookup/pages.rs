@@ -1,16 +1,17 @@
-//! Lists that come in pages.
+//! Helpers for paginated lists.
 
 use crate::CallError;
 
-/// 50,000 servers, at the smallest page of any cloud.
+/// This limit allows 50,000 servers at the smallest page size of any cloud.
 pub(super) const MAX_PAGES: usize = 1000;
 
-/// The page after `cursor`, where pages are counted from 1.
+/// Returns the page number after `cursor`. Pages are counted from 1.
 pub(crate) fn next_page(cursor: Option<&str>) -> String {
     (cursor.and_then(|page| page.parse().ok()).unwrap_or(1_u32) + 1).to_string()
 }
 
-/// All of a second list that a page needs, or an error. `page` takes a cursor and gives the next.
+/// Reads every page of a list, or fails. It serves secondary lists, such as the addresses for a
+/// page of servers. `page` takes a cursor, and returns the items and the next cursor.
 pub(crate) async fn all_pages<T, F>(page: impl Fn(Option<String>) -> F) -> Result<Vec<T>, CallError>
 where
     F: Future<Output = Result<(Vec<T>, Option<String>), CallError>>,

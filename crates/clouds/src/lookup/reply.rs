@@ -1,4 +1,4 @@
-//! A cloud's reply, read within bounds.
+//! Reads a cloud's reply, with a limit on its size.
 
 use std::time::Duration;
 
@@ -15,8 +15,8 @@ use crate::{CallError, error_chain};
 
 /// A page of 500 of GCE's instances is about 4 MiB.
 const MAX_BYTES: usize = 32 << 20;
-/// Where the clouds put an error's name and text. Not Alibaba's `Message`: it repeats the signed
-/// request, with its token.
+/// The clouds put an error's name and text in these fields. Alibaba's `Message` is left out,
+/// because it repeats the signed request, including its token.
 const ERROR_FIELDS: [&str; 7] =
     ["Code", "code", "type", "error", "reason", "message", "error_description"];
 
@@ -24,7 +24,7 @@ pub(crate) struct Reply {
     pub status: StatusCode,
     headers: HeaderMap,
     pub body: Vec<u8>,
-    /// What was asked, with no query.
+    /// This is the request's URL without its query.
     url: String,
 }
 
@@ -58,7 +58,7 @@ impl Reply {
         if !self.status.is_success() {
             return Err(CallError::Failed(self.failure()));
         }
-        // Not serde's message, which quotes the value: that may be a secret.
+        // serde's message is not used, because it quotes the value, which may be a secret.
         serde_json::from_slice(&self.body).map_err(|error| {
             let (url, line, column) = (&self.url, error.line(), error.column());
             CallError::Failed(format!(
@@ -67,7 +67,7 @@ impl Reply {
         })
     }
 
-    /// `None` for the cloud's own 404, and not for a proxy's page.
+    /// Returns `None` for the cloud's own 404. A 404 page from a proxy is an error.
     pub fn json_if_there<T: DeserializeOwned>(&self) -> Result<Option<T>, CallError> {
         if self.status == StatusCode::NOT_FOUND && !self.error_words().is_empty() {
             return Ok(None);
@@ -75,7 +75,8 @@ impl Reply {
         self.json().map(Some)
     }
 
-    /// For something that the config names, and that only its own account can see.
+    /// Checks that the reply shows `what`, a resource that the config names and that only its own
+    /// account can see.
     pub fn shows(&self, what: &str) -> Result<(), CallError> {
         let missing = || {
             CallError::Failed(format!(
@@ -94,7 +95,7 @@ impl Reply {
         !self.status.is_success() && self.error_words().iter().any(|word| is_it(word))
     }
 
-    /// In seconds, or as a date.
+    /// Reads the `Retry-After` header, which has either seconds or a date.
     pub fn retry_after(&self) -> Option<Duration> {
         let text = self.header("retry-after")?.trim();
         let as_date = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok();
@@ -132,7 +133,8 @@ impl Reply {
     }
 }
 
-/// A list of instances. One that cannot be read is left out, and fails no other's join.
+/// A list of instances. An item that cannot be parsed is left out, so that it does not fail the
+/// joins of other instances.
 pub(crate) struct Items<T>(pub Vec<T>);
 
 impl<T> Default for Items<T> {
@@ -152,12 +154,12 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Items<T> {
     }
 }
 
-/// Of a URL or a resource's path.
+/// Returns the last segment of a URL or of a resource's path.
 pub(crate) fn last_part(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-/// A time in UTC that may not say so, and may lack its seconds.
+/// Parses a UTC time that may lack its time zone and its seconds.
 pub(crate) fn zoneless_time(text: &str) -> Option<Timestamp> {
     let civil = || text.parse::<jiff::civil::DateTime>().ok()?.to_zoned(TimeZone::UTC).ok();
     text.parse().ok().or_else(|| Some(civil()?.timestamp()))

@@ -1,4 +1,4 @@
-//! From a cloud's description of a server to the facts that `decision` judges.
+//! Converts a cloud's description of a server into the facts that the `decision` crate evaluates.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,17 +11,18 @@ use nodeproof_protocol::{Claim, CloudInstance, DnsName};
 pub mod fact {
     pub use nodeproof_decision::Instance;
 
-    /// The name of the config's entry whose credentials found the instance.
+    /// This fact is the name of the config entry whose credentials found the instance.
     pub const CLOUD: &str = "cloud";
     pub const NETWORK: &str = "network";
     pub const ZONE: &str = Instance::ZONE;
     pub const TYPE: &str = Instance::TYPE;
-    /// What a node can be named by. The first is what the cloud's controller manager expects.
+    /// A node can be named after one of these facts. The cloud controller manager expects the
+    /// first.
     pub const NAMES: [&str; 3] = ["name", "instance_id", "address"];
-    /// The value of each fact in the shape of words.
+    /// Each word of a `Shape::Words` fact is stored as a fact with this value.
     pub const SET: &str = "set";
 
-    /// One of several pairs or words.
+    /// Returns the fact name for one key or word of a fact that has several.
     pub fn among(fact: &str, key: &str) -> String {
         format!("{fact}:{key}")
     }
@@ -29,13 +30,13 @@ pub mod fact {
 
 #[derive(Debug, Clone)]
 pub(crate) struct Server {
-    /// From the cloud's reply, never from the claim.
+    /// The ID comes from the cloud's reply, never from the claim.
     pub id: CloudInstance,
     state: String,
     is_running: bool,
     pub is_deleted: bool,
     pub started: Option<Timestamp>,
-    /// The first start, if `started` is the latest.
+    /// This is the time of the first start, on clouds where `started` is that of the latest.
     pub launched: Option<Timestamp>,
     dns_names: Vec<String>,
     provider_id: String,
@@ -46,7 +47,7 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// `running` is the cloud's word for that state.
+    /// `running` is the value of `state` that this cloud uses for a running server.
     pub fn new(
         id: CloudInstance,
         name: &str,
@@ -72,7 +73,7 @@ impl Server {
         server
     }
 
-    /// A fact that is empty is absent.
+    /// Sets a fact, unless the value is empty.
     pub fn set(&mut self, fact: &str, value: impl Into<String>) {
         self.facts.extend(Some((fact.into(), value.into())).filter(|(_, value)| !value.is_empty()));
     }
@@ -85,8 +86,8 @@ impl Server {
         words.iter().for_each(|word| self.set(&fact::among(fact, word), fact::SET));
     }
 
-    /// `addresses` are the machine's own in `network`. Of a family with several, none is taken: any
-    /// could be a pod's.
+    /// Sets the server's network, and its own `addresses` in that network. If an address family has
+    /// several addresses, none of them is used, because any could belong to a pod.
     pub fn attach<'a>(&mut self, network: &str, addresses: impl IntoIterator<Item = &'a str>) {
         let (v4, v6): (Vec<_>, Vec<_>) = parse(addresses).partition(IpAddr::is_ipv4);
         self.private = [v4, v6].into_iter().filter(|family| family.len() == 1).flatten().collect();
@@ -94,12 +95,12 @@ impl Server {
         self.set(fact::NAMES[2], self.private.first().map(IpAddr::to_string).unwrap_or_default());
     }
 
-    /// These are certified, and never called back.
+    /// Adds public addresses. They may appear in certificates, but never get a callback.
     pub fn publish<'a>(&mut self, addresses: impl IntoIterator<Item = &'a str>) {
         self.public.extend(parse(addresses));
     }
 
-    /// A name that the cloud's controller manager puts among the Node's addresses.
+    /// Adds a DNS name that the cloud controller manager puts among the Node's addresses.
     pub fn add_name(&mut self, name: &str) {
         self.dns_names.extend(name.parse::<DnsName>().map(|name| name.to_string()));
     }
@@ -132,7 +133,7 @@ impl Server {
     }
 }
 
-/// Some clouds add the network's prefix length.
+/// Parses addresses, ignoring the prefix length that some clouds append.
 fn parse<'a>(addresses: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = IpAddr> {
     addresses.into_iter().filter_map(|text| text.split('/').next()?.parse().ok())
 }

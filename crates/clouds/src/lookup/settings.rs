@@ -15,24 +15,25 @@ use crate::metadata::Metadata;
 pub struct Settings {
     /// Each key has one value or more, and none is empty.
     pub values: BTreeMap<String, Vec<String>>,
-    /// What paths are relative to.
+    /// Relative paths start from this directory.
     pub folder: PathBuf,
-    /// The values that the entry's groups want of each fact. Some facts cost a call.
+    /// These are the values that the entry's groups match on, by fact. Some facts cost an extra
+    /// call, which is made only for these values.
     pub wanted: BTreeMap<String, Vec<String>>,
 }
 
-/// The cause and the fix, for the line of `key`.
+/// A config error. `text` gives the cause and the fix, and is reported at the line of `key`.
 #[derive(Debug)]
 pub struct Problem {
     pub key: &'static str,
     pub text: String,
 }
 
-/// Whether a value has the right form, and that form in words.
+/// A function that checks a value's format, and a description of that format for error messages.
 pub(crate) type Form = (fn(&str) -> bool, &'static str);
 
 impl Settings {
-    /// Those of every cloud.
+    /// Every cloud accepts these keys.
     pub const KEYS: [&str; 5] =
         ["provider", "endpoint", "ca_file", "insecure_http", "calls_per_minute"];
 
@@ -44,13 +45,13 @@ impl Settings {
         }
     }
 
-    /// In lower case, as claims are.
+    /// Returns the only value of a required key, in lower case as in claims.
     pub(crate) fn one(&self, key: &'static str, form: Form) -> Result<String, Problem> {
         self.optional(key)?;
         Ok(self.several(key, form)?.remove(0))
     }
 
-    /// One at least, in lower case.
+    /// Returns the values of a required key, in lower case. There is at least one.
     pub(crate) fn several(
         &self,
         key: &'static str,
@@ -70,7 +71,8 @@ impl Settings {
         Ok(self.optional(key)?.map(|path| self.folder.join(path)))
     }
 
-    /// None if the key is left out.
+    /// Reads the certificates in the file that `key` names. The result is empty if the key is not
+    /// set.
     pub(crate) fn certificates(
         &self,
         key: &'static str,
@@ -83,7 +85,7 @@ impl Settings {
         Ok(read.into_iter().map(CertificateDer::from).collect())
     }
 
-    /// With no slash at its end.
+    /// Returns the URL that `key` gives, without a trailing slash.
     pub(crate) fn url(&self, key: &'static str) -> Result<Option<String>, Problem> {
         let allows_http = self.flag("insecure_http")?;
         let check = |text| check_url(text, allows_http).map_err(|text| Problem { key, text });
@@ -94,7 +96,7 @@ impl Settings {
         Ok(self.url(key)?.unwrap_or_else(|| default.into()))
     }
 
-    /// The verifier's own metadata service, for its credentials.
+    /// Returns the metadata service of the verifier's own machine, which provides its credentials.
     pub(crate) fn metadata(&self, default: SocketAddr) -> Result<Metadata, Problem> {
         let key = "metadata_endpoint";
         let parse = |text| {
@@ -115,7 +117,7 @@ fn check_url(text: &str, allows_http: bool) -> Result<String, String> {
     match url.as_ref().map(|url| (url, url.scheme())) {
         Some((_, "http")) if !allows_http => {
             Err("without TLS, anyone on the path can answer for the \
-            cloud. Use https; or, for a test, say `insecure_http: true`"
+            cloud. Use https; or, for a test, set `insecure_http: true`"
                 .into())
         }
         Some((url, "http" | "https")) => Ok(url.as_str().trim_end_matches('/').into()),
@@ -123,7 +125,7 @@ fn check_url(text: &str, allows_http: bool) -> Result<String, String> {
     }
 }
 
-/// In its one spelling, so that an instance has one claim.
+/// Accepts only the canonical spelling of a number, so that an instance has exactly one claim.
 pub(crate) fn is_number(text: &str) -> bool {
     text.parse::<u64>().is_ok_and(|number| number.to_string() == text)
 }
@@ -133,7 +135,8 @@ pub(crate) fn is_uuid(text: &str) -> bool {
         && text.chars().all(|c| c == '-' || c.is_ascii_hexdigit())
 }
 
-/// What can stand in a claim, and so in a URL's path or host.
+/// Returns whether `text` is valid as a part of a claim, and therefore safe in a URL's path or
+/// host.
 pub(crate) fn is_name(text: &str) -> bool {
     nodeproof_protocol::CloudInstance::of(&["cloud", text]).is_some()
 }

@@ -1,4 +1,4 @@
-//! Tokens: from a file or the environment, or from an OAuth 2 endpoint.
+//! Reads tokens from a file, the environment or an OAuth 2 endpoint.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,7 +11,8 @@ use serde_json::Value;
 use super::{Access, Problem, Reply, Settings};
 use crate::CallError;
 
-/// It has no `Debug` and no `Display`.
+/// A secret string. It implements neither `Debug` nor `Display`, so that it is not logged by
+/// accident.
 #[derive(Clone, Deserialize)]
 pub(crate) struct Secret(pub String);
 
@@ -19,9 +20,9 @@ pub(crate) struct Secret(pub String);
 pub(crate) struct StaticToken {
     file: Option<PathBuf>,
     variables: &'static [&'static str],
-    /// Unless it is a bearer token.
+    /// This header carries the token. With `None`, the token is sent as a bearer token.
     pub header: Option<&'static str>,
-    /// Asks the config of the cloud's own command line.
+    /// This function reads the token from the config of the cloud's own command-line tool.
     pub fallback: fn() -> Option<String>,
 }
 
@@ -58,11 +59,11 @@ impl Access for StaticToken {
     }
 }
 
-/// What an OAuth 2 endpoint gives, or a metadata service that stands in for one.
+/// A token response from an OAuth 2 endpoint, or from a metadata service that acts as one.
 #[derive(Deserialize)]
 pub(crate) struct Issued {
     access_token: Secret,
-    /// Azure's metadata service has it as a text.
+    /// Azure's metadata service sends this number as a string.
     expires_in: Value,
 }
 
@@ -93,12 +94,12 @@ pub(crate) fn read_secret(path: &Path) -> Result<String, CallError> {
     if text.is_empty() { Err(failed("the file is empty")) } else { Ok(text.into()) }
 }
 
-/// One that is empty is not set.
+/// Reads an environment variable. An empty value counts as not set.
 pub(crate) fn variable(name: &str) -> Option<String> {
     Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// A file in the user's home, if it is there.
+/// Returns the path of a file in the user's home directory, if the file exists.
 pub(crate) fn home(path: &str) -> Option<PathBuf> {
     Some(Path::new(&variable("HOME")?).join(path)).filter(|path| path.exists())
 }

@@ -1,9 +1,10 @@
-//! What "the first join wins" can mean for a node that makes new keys at each boot.
+//! Applies the rule "the first join wins" to a kOps node, which makes new keys at each boot.
 //!
 //! A rebooted node and a pod on it send the same request. But no pod runs before the kubelet has
-//! been heard from; so certificates are given until then, and likewise after each new start.
-//! Otherwise the answer is [`Refusal::AlreadyJoined`], on which nodeup stops for good. That must
-//! never reach a machine with no credentials, so every doubtful case is a refusal that it retries.
+//! reported to the API server, so certificates are issued until that report, both after the first
+//! start and after each later one. Otherwise the answer is [`Refusal::AlreadyJoined`], on which
+//! nodeup stops for good. That answer must never reach a machine with no credentials, so every
+//! doubtful case gets a refusal that nodeup retries.
 
 use jiff::Timestamp;
 use nodeproof_protocol::message::Node;
@@ -17,24 +18,27 @@ use crate::{
     window,
 };
 
-/// Marks a pin as made by the kOps listener. Its `identity_key` is the hash of the keys last certified.
+/// Marks a registration as made by the kOps listener. The `identity_key` of such a registration is
+/// the hash of the keys that were last certified.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StockPin {
-    /// The instance's start, as the cloud had it then.
+    /// This is the instance's start time, as the cloud reported it at the join.
     pub started: Option<Timestamp>,
-    /// When the window for certificates opened. Asking again does not move it.
+    /// The window for getting certificates opened at this time. Asking again does not move it.
     pub opened: Timestamp,
-    /// Of the serials, so that the same keys get the same certificates again.
+    /// The serial numbers are derived from this seed, so that the same keys get the same
+    /// certificates again.
     pub seed: Fingerprint,
-    /// Kept here, since a Node can be deleted.
+    /// This is true once the kubelet has created or updated its Node. It is kept here because a
+    /// Node can be deleted.
     pub has_registered: bool,
 }
 
-/// A Node object, as it is now.
+/// Holds the current state of a Node object.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SeenNode {
     pub created_at: Timestamp,
-    /// Its kubelet's latest report.
+    /// This is the time of the kubelet's latest status report.
     pub heartbeat: Option<Timestamp>,
     pub is_ready: bool,
     pub provider_id: Option<String>,
@@ -42,28 +46,29 @@ pub struct SeenNode {
 
 pub struct StockCircumstances {
     pub record: Record,
-    /// Of the node's name.
+    /// This is the current owner of the node's name.
     pub holder: Option<Holder>,
-    /// If the provider says that of the holder.
+    /// This is set if the provider shows that the name's owner no longer exists.
     pub gone: Option<Gone>,
     pub node: Option<SeenNode>,
     pub outages: Vec<Outage>,
     pub now: Timestamp,
 }
 
-/// The request may be served.
+/// Proves that nodeup's request may be served.
 pub struct Bootstrap<'a> {
     proven: &'a Proven,
     record: Record,
     title: Title,
-    /// With the keys that were asked for, if any.
+    /// This is the registration for the keys to certify. It is absent if the request has no keys.
     pin: Option<Pin>,
     is_repeat: bool,
     is_reboot: bool,
 }
 
 impl Proven {
-    /// `keys` is the hash of those to certify. nodeup's first call has none, and changes nothing.
+    /// `keys` is the hash of the keys to certify. nodeup's first call has no keys, and changes
+    /// nothing.
     pub fn judge(
         &self,
         keys: Option<Fingerprint>,
@@ -83,7 +88,8 @@ impl Proven {
         let (is_repeat, is_reboot, pin) = match repeated {
             Some(pin) => (true, false, Some(pin.clone())),
             None => match self.check_need(&record, node.as_ref(), &outages, now) {
-                // nodeup loads modules and mounts volumes only after it has its config.
+                // A rebooting node still gets its config, because nodeup loads modules and mounts
+                // volumes only after it has that.
                 Err(Refusal::AlreadyJoined { .. })
                     if keys.is_none() && node.is_some_and(|node| !node.is_ready) =>
                 {
@@ -98,7 +104,8 @@ impl Proven {
         Ok(Bootstrap { proven: self, record, title, pin, is_repeat, is_reboot })
     }
 
-    /// Returns when the window opened that it is served in.
+    /// Checks that the machine needs credentials, and returns the opening time of the window in
+    /// which it gets them.
     fn check_need(
         &self,
         record: &Record,
@@ -106,7 +113,7 @@ impl Proven {
         outages: &[Outage],
         now: Timestamp,
     ) -> Result<Timestamp, Refusal> {
-        // Only root on a Host has its key, so no pod can ask.
+        // No window applies to a Host: only root on it has its key, so no pod can ask.
         let Membership::Matched { join_window } = self.group.membership else { return Ok(now) };
         let is_open = |since| window::is_open(since, join_window, outages, now);
         if let Some(enrolled_at) = record.enrolled_at.filter(|at| is_open(*at)) {
@@ -114,16 +121,20 @@ impl Proven {
         }
         let (instance, name) = (self.instance.id.clone(), self.node.name.clone());
         let started = self.instance.started.ok_or_else(|| Refusal::Missing("start time".into()))?;
-        // A kubelet that runs on its old files has credentials, and has pods.
+        // A kubelet that has reported since the start, using its old files, already has credentials
+        // and pods.
         let is_running = node.is_some_and(|node| node.was_heard_since(started));
         let pin = record.pin.as_ref().and_then(|pin| Some((pin, pin.stock.as_ref()?)));
         let opened = match (pin, node) {
             (Some((_, stock)), _) if stock.started < Some(started) && !is_running => started,
             (Some((pin, _)), _) if pin.has_registered(node) => {
-                return Err(Refusal::AlreadyJoined { instance, why: "its Node has registered" });
+                return Err(Refusal::AlreadyJoined {
+                    instance,
+                    why: "its kubelet has created its Node",
+                });
             }
             (Some((_, stock)), _) => stock.opened,
-            // kops-controller served this name. The Node may be that of an instance before this one.
+            // kops-controller served this name before. The Node may belong to an earlier instance.
             (None, Some(node)) if node.is_of_another(&self.node) => {
                 return Err(Refusal::NodeInTheWay { name });
             }
@@ -182,17 +193,18 @@ impl Bootstrap<'_> {
         self.record.pin.is_none()
     }
 
-    /// Whether its pin is about to take other keys.
+    /// Returns whether the registration is about to get different keys.
     pub fn has_new_keys(&self) -> bool {
         self.pin.is_some() && !self.is_repeat
     }
 
-    /// If so, it has credentials already, and gets its config with no secret in it.
+    /// Returns whether the machine is only rebooting. It then has credentials already, and gets its
+    /// config without any secret.
     pub fn is_reboot(&self) -> bool {
         self.is_reboot
     }
 
-    /// The machine whose name this one takes over.
+    /// Returns the machine whose name this one takes over.
     pub fn replaces(&self) -> Option<&Claim> {
         self.title.passes_from().map(|holder| &holder.instance)
     }
@@ -206,13 +218,15 @@ impl Bootstrap<'_> {
         self.proven.findings.iter().cloned().chain(again.map(String::from)).collect()
     }
 
-    /// The certificates' date and the seed of their serials, if any were asked for.
+    /// Returns the certificates' date and the seed of their serial numbers, if certificates were
+    /// requested.
     pub fn issue(&self) -> Option<(Timestamp, Fingerprint)> {
         let pin = self.pin.as_ref()?;
         Some((pin.renewed_at, pin.stock.as_ref()?.seed))
     }
 
-    /// What the ledger must hold before `issued`, the kubelet's certificates, leave the verifier.
+    /// Returns the record that the ledger must hold before `issued`, the kubelet's certificates,
+    /// leave the verifier.
     pub fn next_record(&self, issued: &[Certificate], now: Timestamp) -> Record {
         let mut record = self.record.clone();
         if let Some(pin) = self.pin.as_ref().filter(|_| !self.is_repeat) {
@@ -232,7 +246,8 @@ impl Bootstrap<'_> {
 }
 
 impl Pin {
-    /// Whether it is a stock node's whose kubelet is not known to have been heard from.
+    /// Returns whether this registration is for a kOps node whose kubelet has not yet been seen to
+    /// report.
     pub fn awaits_its_node(&self) -> bool {
         self.stock.as_ref().is_some_and(|stock| !stock.has_registered)
     }
@@ -243,7 +258,8 @@ impl Pin {
 }
 
 impl Record {
-    /// Notes that a stock node's kubelet has used its certificates, if `node` shows that and it is news.
+    /// Records that a kOps node's kubelet has used its certificates. Returns `None` if `node` does
+    /// not show that, or it is already recorded.
     #[must_use]
     pub fn registered(mut self, node: &SeenNode) -> Option<Self> {
         let pin = self
@@ -260,7 +276,8 @@ impl SeenNode {
         self.heartbeat.max(Some(self.created_at)) >= Some(whole_second(time))
     }
 
-    /// By the last part alone: controller managers differ in how they write the rest.
+    /// Compares only the last part of the provider IDs, because cloud controller managers differ in
+    /// how they write the rest.
     fn is_of_another(&self, node: &Node) -> bool {
         let last = |id: &str| id.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
         self.provider_id
@@ -270,7 +287,7 @@ impl SeenNode {
     }
 }
 
-/// Kubernetes keeps no fractions.
+/// Kubernetes timestamps have no fractions of a second.
 fn whole_second(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).unwrap_or(time)
 }

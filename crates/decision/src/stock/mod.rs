@@ -1,11 +1,12 @@
-//! Stock kOps nodes. Their nodeup keeps no key and, on some clouds, takes no callback; so they have
-//! stages of their own, none of which leads to an [`Admitted`](crate::Admitted).
+//! Checks the joins of kOps nodes. Their nodeup keeps no key and, on some clouds, takes no
+//! callback. They therefore have stages of their own, none of which leads to an
+//! [`Admitted`](crate::Admitted).
 //!
 //! | Stage | Made by | Shows that |
 //! |---|---|---|
-//! | [`Reach`] | [`Policy::locate_stock`] | the evidence fits, and the machine runs in a group that is open to kOps |
-//! | [`Proven`] | that, or [`StockCallback::check_answer`] | the caller has given all the proof that its cloud's nodeup can |
-//! | [`Bootstrap`] | [`Proven::judge`] | the machine needs credentials, and did not join natively |
+//! | [`Reach`] | [`Policy::locate_stock`] | the evidence matches, and the machine runs in a group that is open to kOps |
+//! | [`Proven`] | the same call, or [`StockCallback::check_answer`] | the caller has given all the proof that its cloud's nodeup can |
+//! | [`Bootstrap`] | [`Proven::judge`] | the machine needs credentials, and did not join with the agent |
 
 mod bootstrap;
 
@@ -24,9 +25,10 @@ use crate::{
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct StockRules {
-    /// No other is served: a pod could use this way in to skip the callback.
+    /// Only these groups are served, because a pod could use the kOps listener to skip the
+    /// callback.
     pub groups: Vec<GroupName>,
-    /// AWS roles whose sessions are taken for the instance that they are named after.
+    /// A session of one of these AWS roles is trusted to be the instance that it is named after.
     pub roles: Vec<String>,
 }
 
@@ -35,7 +37,7 @@ pub enum Reach {
     Proven(Proven),
 }
 
-/// nodeup listens on this cloud, and has yet to answer.
+/// Holds a callback that nodeup has yet to answer, on a cloud where nodeup listens for one.
 pub struct StockCallback {
     pending: Proven,
     target: CallbackTarget,
@@ -45,20 +47,21 @@ pub struct StockCallback {
 pub struct Proven {
     instance: Box<Instance>,
     group: Box<Group>,
-    /// The group that its record had when the node was placed.
+    /// This is the group that the record had when the node's name and group were chosen.
     pinned_group: Option<GroupName>,
     node: Box<Node>,
     findings: Vec<String>,
     by: StockProof,
 }
 
-/// What, beside any evidence, ties the caller to the machine.
+/// Says what ties the caller to the machine, besides any evidence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StockProof {
     Callback,
-    /// Any pod that is masqueraded has that address too.
+    /// The request came from the machine's address. Any pod whose traffic is masqueraded has that
+    /// address too.
     SourceAddress,
-    /// The role's credentials, which any pod may have; or a key on the machine.
+    /// The only proof is the role's credentials, which any pod may have, or a key on the machine.
     EvidenceAlone,
 }
 
@@ -73,7 +76,8 @@ impl Policy {
     ) -> Result<Reach, Refusal> {
         let Attestation { instance: claim, voucher } = attestation;
         let mut instance = running(presence, claim)?;
-        // Before its group is looked at: nodeup still runs at each boot of such a node, and must stop.
+        // This comes before the group check, because nodeup still runs at each boot of a node that
+        // has moved to the agent, and must be told to stop.
         if record.pin.as_ref().is_some_and(|pin| pin.stock.is_none()) {
             return Err(Refusal::AlreadyJoined {
                 instance: claim.clone(),
@@ -122,7 +126,8 @@ impl Policy {
             }
         };
 
-        // A Host object has no address. The caller's is noted for the operator, and not certified.
+        // A Host object has no address. The caller's address is recorded for the operator, but not
+        // put in a certificate.
         let is_unaddressed = group.membership == Membership::Listed
             && by == StockProof::EvidenceAlone
             && instance.primary_addresses.is_empty();
@@ -141,7 +146,7 @@ impl Policy {
 }
 
 impl Reach {
-    /// For the audit log.
+    /// Returns the node for the audit log.
     pub fn node(&self) -> &Node {
         match self {
             Self::Callback(StockCallback { pending: proven, .. }) | Self::Proven(proven) => {
@@ -160,7 +165,8 @@ impl StockCallback {
         &self.random
     }
 
-    /// `secret` is from the request, so the answer shows that its sender is at the target.
+    /// `secret` comes from the request, so a correct answer shows that the request's sender is at
+    /// the target address.
     pub fn check_answer(
         self,
         secret: &[u8],

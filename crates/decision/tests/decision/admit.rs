@@ -1,4 +1,4 @@
-//! First join wins, inside a window.
+//! Tests that the first join wins, and that it must come inside the join window.
 
 use jiff::SignedDuration;
 use nodeproof_decision::*;
@@ -98,7 +98,8 @@ fn each_request_must_be_signed_by_the_key_that_was_bound() {
     }
 }
 
-/// Whether the name passes after each look-up of its holder, made so many seconds after the last.
+/// Returns whether the name can be taken over after each lookup of its owner. Each lookup is made
+/// the given number of seconds after the previous one.
 fn hand_overs(look_ups: &[(i64, &Presence)]) -> Vec<bool> {
     let mut world = World::new();
     let mut absences = Absences::default();
@@ -267,7 +268,8 @@ fn a_record_is_collected_on_the_cloud_s_word_or_after_silence_and_expiry() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-    /// Two keys and an operator, in any order, against a model of three variables.
+    /// Two keys and an operator act in any order, and the result is compared with a model of three
+    /// variables.
     #[test]
     fn the_ledger_rules_match_a_simple_model(steps in prop::collection::vec(0..7, 1..16)) {
         let mut world = World::new();

@@ -1,4 +1,4 @@
-//! A Node that is there before its record is taken over only with its kubelet's key.
+//! Tests that a Node that existed before its record can be adopted only with its kubelet's key.
 
 use nodeproof_decision::stock::StockPin;
 use nodeproof_decision::*;
@@ -17,7 +17,7 @@ fn ca() -> CertifiedIssuer<'static, KeyPair> {
     CertifiedIssuer::self_signed(parameters, new_key()).unwrap()
 }
 
-/// An instance that has been a Node for a year.
+/// Returns an instance that has been a Node for a year.
 fn live_node() -> (World, CertifiedIssuer<'static, KeyPair>) {
     let (mut world, ca) = (World::new(), ca());
     (world.is_registered, world.cluster_ca) = (true, vec![ca.der().clone()]);
@@ -59,7 +59,7 @@ fn nothing_else_does() {
     };
     let named = |subject| proof(&world, parameters(subject, &[]), &own_ca);
     for (adoption, words) in [
-        (proof(&world, parameters(SUBJECT, &[]), &ca()), "no client certificate of this cluster"),
+        (proof(&world, parameters(SUBJECT, &[]), &ca()), "not a client certificate of this"),
         (
             with(|p| p.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth]),
             "no client certificate",
@@ -77,7 +77,8 @@ fn nothing_else_does() {
         );
     }
 
-    // Neither an open window nor a name that a broken-off join has taken stands in for the key.
+    // The kubelet's key is needed even if the window is open, or an interrupted join has taken the
+    // name.
     world.record = Record::default().enrolled(world.now);
     for holder in [None, Some(ME), Some(OTHER)] {
         world.holder =

@@ -1,4 +1,5 @@
-//! As much of a TPM as a join needs, in software. The lab has the same joins with swtpm.
+//! Implements as much of a TPM in software as a join needs. The lab tests run the same joins with
+//! swtpm.
 
 use aes::cipher::KeyIvInit;
 use nodeproof_decision::*;
@@ -13,8 +14,8 @@ use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING as P256, EcdsaKeyPair, Key
 
 use crate::world::{World, new_key};
 
-/// P-256's generator and its inverse. Their private keys are 1 and -1, so the secret that is shared
-/// with either is the peer's own x.
+/// These points are P-256's generator and its inverse. Their private keys are 1 and -1, so the
+/// secret that is shared with either is the peer's own x coordinate.
 const X: &str = "6b17d1f2e12c4247f8bce6e563a440f277037d812deb33a0f4a13945d898c296";
 const Y: [&str; 2] = [
     "4fe342e2fe1a7f9b8ee7eb4a7c0f9e162bce33576b315ececbb6406837bf51f5",
@@ -26,11 +27,11 @@ pub struct Chip {
     attestation: EcdsaKeyPair,
     pub certificate: Option<Bytes>,
     pub reset_count: u32,
-    /// Each byte of each PCR.
+    /// Every byte of every PCR has this value.
     pub booted: u8,
 }
 
-/// A machine with a TPM, and what the cloud and the ledger say of that.
+/// Holds a machine with a TPM, and what the cloud and the ledger say about that TPM.
 pub struct Attesting {
     pub world: World,
     pub chip: Chip,
@@ -54,14 +55,14 @@ fn name(parts: &[&[u8]]) -> Vec<u8> {
     [&[0, 0x0b], Hash::Sha256.of(parts).as_ref()].concat()
 }
 
-/// It passes a chip whose `booted` is this.
+/// Returns a boot policy that accepts a chip with this value of `booted`.
 pub fn boot_policy(booted: u8) -> Option<nodeproof_tpm::Policy> {
     let pcrs = Some(vec![[(0, Sha256([booted; 32]))].into()]);
     Some(nodeproof_tpm::Policy::new(Rules { pcrs, ..Rules::default() }).unwrap())
 }
 
 impl Chip {
-    /// There are two.
+    /// `number` is 0 or 1, because there are only two endorsement keys.
     pub fn new(number: usize) -> Self {
         let attestation =
             EcdsaKeyPair::from_pkcs8(&P256, &new_key().serialize_der(), &SystemRandom::new());
@@ -145,7 +146,7 @@ impl Chip {
     }
 }
 
-/// Its endorsement key.
+/// A chip's public key is its endorsement key.
 impl PublicKeyData for Chip {
     fn der_bytes(&self) -> &[u8] {
         &self.endorsement
@@ -157,7 +158,7 @@ impl PublicKeyData for Chip {
 }
 
 impl Attesting {
-    /// Its group requires a TPM, and trusts it in these ways.
+    /// Returns a machine whose group requires a TPM and accepts these sources of trust.
     pub fn trusting(trusts: &[Trust]) -> Self {
         let (world, chip) = (World::new(), Chip::new(0));
         let mut new =

@@ -1,4 +1,4 @@
-//! The session binding and the callback.
+//! Tests the session binding and the callback.
 
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::callback;

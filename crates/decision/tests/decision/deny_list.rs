@@ -1,4 +1,4 @@
-//! The list that API servers apply by themselves.
+//! Tests the deny list, which API servers apply by themselves.
 
 use nodeproof_decision::*;
 use proptest::prelude::*;
@@ -76,7 +76,8 @@ fn the_control_plane_is_never_on_it() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(14), ..Default::default() })]
 
-    /// The ledger and the cluster's list go back to any earlier moment, and a host keeps its copy.
+    /// The ledger and the cluster's deny list are restored to any earlier moment, while a host
+    /// keeps its copy.
     #[test]
     fn no_restore_lifts_an_order_whatever_the_clocks_say(
         steps in prop::collection::vec((0..4, -20..20_i64), 1..8),

@@ -1,4 +1,4 @@
-//! Machines that their provider no longer lists.
+//! Tests what happens to machines that their provider no longer reports.
 
 use nodeproof_decision::*;
 

@@ -1,4 +1,4 @@
-//! Whose requests pass, and what a Node may say.
+//! Tests which nodes' requests are allowed, and what a Node object may say about itself.
 
 use nodeproof_decision::*;
 use proptest::prelude::*;
@@ -182,7 +182,8 @@ fn a_name_pattern_is_a_name_or_the_start_of_one() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-    /// The ledger holds a name for as long as the record has it, as `plan::amend` sees to.
+    /// The name has an owner for as long as the record has the name. `plan::amend` ensures this in
+    /// the real ledger.
     #[test]
     fn a_dropped_certificate_never_passes_as_unadopted_before_it_expires(steps in prop::collection::vec(0..6, 1..12)) {
         let mut world = World::new();

@@ -1,4 +1,4 @@
-//! Records that are brought up to date from a history.
+//! Tests bringing records up to date from the audit log's history.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ fn apply<'a>(ledger: &Ledger, history: impl IntoIterator<Item = &'a Entry>) -> L
     records.into_map()
 }
 
-/// Who may do what follows from these alone.
+/// Returns the parts of the records that decide who may do what.
 fn essentials(ledger: &Ledger) -> Vec<String> {
     let describe = |(instance, record): (_, &Record)| {
         let pin = record.pin.as_ref().map(|pin| (&pin.name, pin.identity_key));
@@ -31,7 +31,7 @@ fn essentials(ledger: &Ledger) -> Vec<String> {
     ledger.iter().filter_map(describe).collect()
 }
 
-/// Three machines and two names. Only joins that a verifier would pass are in it.
+/// Builds a history of three machines and two names. It has only joins that a verifier would admit.
 fn history(steps: &[(u8, u8, bool)]) -> Vec<Entry> {
     let (world, mut all) = (World::joined(), Vec::new());
     for (n, &(what, who, name)) in steps.iter().enumerate() {

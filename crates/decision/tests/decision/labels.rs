@@ -1,4 +1,4 @@
-//! Which labels a Node gets.
+//! Tests which labels a Node gets.
 
 use nodeproof_decision::*;
 use nodeproof_protocol::message::Finish;

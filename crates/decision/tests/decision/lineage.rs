@@ -1,4 +1,4 @@
-//! A line of certificates that kubelets renew ends unless its machine keeps joining.
+//! Tests that a kubelet can keep renewing its certificate only while its machine keeps joining.
 
 use nodeproof_decision::*;
 use nodeproof_protocol::Bytes;

@@ -1,4 +1,4 @@
-//! What the provider's answer must show.
+//! Tests what the provider's answer must show.
 
 use nodeproof_decision::*;
 use nodeproof_protocol::ReasonCode;
@@ -98,7 +98,7 @@ fn weaker_evidence_counts_only_where_the_group_names_it() {
 
     world.policy.groups[1].vouchers.extend([role("worker"), role("gpu")]);
     assert_eq!(try_with(&mut world, role("worker")), Ok(()));
-    // Accepted by the group, but not this instance's role.
+    // The group accepts this role, but the instance does not have it.
     assert_eq!(try_with(&mut world, role("gpu")), Err(ReasonCode::EvidenceInvalid));
 }
 

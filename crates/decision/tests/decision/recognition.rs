@@ -1,4 +1,4 @@
-//! A first join by a machine that the ledger knows under another entry's name.
+//! Tests a first join by a machine that the ledger knows under another inventory entry's name.
 
 use nodeproof_decision::*;
 use nodeproof_protocol::{Fingerprint, ReasonCode};

@@ -1,17 +1,17 @@
-//! What each change to a record drops, and what it must leave.
+//! Tests what each change to a record drops, and what it must keep.
 
 use nodeproof_decision::*;
 use nodeproof_protocol::Fingerprint;
 
 use crate::world::*;
 
-/// Of a joined machine, with something in every field.
+/// Returns the record of a joined machine, with something in every field.
 fn full(world: &World) -> Record {
     Record {
         enrolled_at: Some(world.now),
         enrolled_key: Some(Fingerprint::of(b"key")),
         revocation: Some(world.revocation()),
-        // So that only the list knows the end.
+        // This is unset so that only the allow list has the expiry.
         certified_until: None,
         token: Some(token(world, "abcdef")),
         approved: vec!["uid-1".into()],

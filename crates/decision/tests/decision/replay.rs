@@ -1,4 +1,4 @@
-//! A past join under a policy, as far as it got.
+//! Tests replaying a past join under a policy, as far as the join got.
 
 use nodeproof_decision::replay::{Past, PastQuote, PastTpm, Unpassed};
 use nodeproof_decision::stock::StockRules;

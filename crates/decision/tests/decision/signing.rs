@@ -1,4 +1,4 @@
-//! Certificates that a kubelet asks Kubernetes for.
+//! Tests the certificate signing requests that a kubelet sends to Kubernetes.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! What a machine is told when it asks how it stands.
+//! Tests the answer to a machine's status query.
 
 use nodeproof_decision::*;
 use nodeproof_protocol::Fingerprint;
@@ -6,7 +6,7 @@ use nodeproof_protocol::message::StatusQuery;
 
 use crate::world::*;
 
-/// Whether it has a problem, and whether it is to join again.
+/// Returns whether the status reports a problem, and whether it tells the machine to join again.
 fn told(change: impl FnOnce(&mut World, &mut StatusQuery)) -> (bool, bool) {
     let mut world = World::joined();
     world.record = world.record.clone().listing(&[world.certificate(1)], world.now);

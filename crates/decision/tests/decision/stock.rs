@@ -1,4 +1,4 @@
-//! Stock kOps nodes: who is served, and who is told to stop.
+//! Tests which kOps nodes are served, and which are told to stop.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -11,7 +11,7 @@ use crate::world::*;
 const WINDOW: i64 = 3600;
 const SOURCE: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 99));
 
-/// In place of keys.
+/// Passed as `keys`, this stands for nodeup's request for its config, which has no keys.
 const FOR_THE_CONFIG: u8 = 255;
 
 struct Stock {
@@ -26,7 +26,7 @@ impl Stock {
         Self { world, node: None }
     }
 
-    /// With certificates for keys 1, and a kubelet that has used them.
+    /// Returns a node that has certificates for key set 1, and a kubelet that has used them.
     fn running() -> Self {
         let mut stock = Self::new();
         stock.certify(1).unwrap();
@@ -71,7 +71,7 @@ impl Stock {
         proven.judge((keys != FOR_THE_CONFIG).then(|| Fingerprint::of(&[keys])), found).map(read)
     }
 
-    /// Returns the seed of the serials.
+    /// Returns the seed of the certificates' serial numbers.
     fn certify(&mut self, keys: u8) -> Result<Fingerprint, Refusal> {
         let (issued, now) = ([self.world.certificate(keys.into())], self.world.now);
         let (record, issue) = self.judge(keys, |it| (it.next_record(&issued, now), it.issue()))?;

@@ -1,4 +1,4 @@
-//! Whose TPM it is, and what it vouches for.
+//! Tests whether a TPM is trusted for a machine, and what it attests to.
 
 use nodeproof_decision::Trust::*;
 use nodeproof_decision::*;
@@ -48,7 +48,7 @@ fn a_tpm_is_needed_by_the_group_by_a_listing_or_by_an_earlier_join() {
     machine.rules().need = TpmNeed::Off;
     assert!(machine.join().unwrap().tpm().is_none());
     machine.world.record.enrolled_key = Some(machine.chip.fingerprint());
-    without(&machine, "is listed");
+    without(&machine, "in the inventory or enrolled");
     assert_eq!(machine.trust(), Listed);
 
     let mut machine = Attesting::joined();
@@ -86,7 +86,7 @@ fn the_cloud_is_asked_until_it_has_vouched_and_its_word_counts_only_where_it_is_
     machine.reported = None;
     assert_eq!((asks(&machine), machine.trust()), (None, Cloud));
     machine.rules().trusts.clear();
-    assert_untrusted(&machine, "is not listed");
+    assert_untrusted(&machine, "is unknown");
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn a_manufacturer_vouches_by_a_certificate_for_that_key() {
         machine.join().unwrap().next_record(&[], None).pin.unwrap().profile.verified_labels;
     assert!(labels.values().any(|value| value.as_str().contains("manufacturer")), "{labels:?}");
     machine.rules().trusts.clear();
-    assert_untrusted(&machine, "is not listed");
+    assert_untrusted(&machine, "is unknown");
 }
 
 #[test]

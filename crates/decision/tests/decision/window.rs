@@ -1,4 +1,4 @@
-//! When a first join is too late.
+//! Tests when a first join is too late.
 
 use std::time::Duration;
 

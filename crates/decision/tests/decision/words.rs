@@ -1,4 +1,4 @@
-//! Words that are stored, or that Kubernetes or an operator relies on.
+//! Tests the strings that are stored, or that Kubernetes or an operator relies on.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ fn names_are_the_same_in_text_as_in_storage() {
     }
 }
 
-/// The audit log keeps each policy, to replay joins under.
+/// The audit log keeps each policy, so that joins can be replayed under it.
 #[test]
 fn a_stored_policy_keeps_its_patterns_and_its_need_of_a_tpm() {
     let mut group = group("web", "web");

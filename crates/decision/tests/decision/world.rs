@@ -1,4 +1,4 @@
-//! One honest EC2 instance and a policy that admits it.
+//! Sets up one honest EC2 instance and a policy that admits it.
 
 use std::time::Duration;
 
@@ -210,7 +210,7 @@ impl World {
         self.admit(self.finish())
     }
 
-    /// One that lives for 100 seconds.
+    /// Returns a client certificate that is valid for 100 seconds.
     pub fn certificate(&self, n: i64) -> Certificate {
         Certificate {
             usage: Usage::Client,
@@ -221,7 +221,7 @@ impl World {
         }
     }
 
-    /// `instance`, joined as node-a with certificate 1.
+    /// Returns `instance` as an owner that has joined as node-a with certificate 1.
     pub fn holder_as(&self, instance: &str) -> Holder {
         Holder {
             instance: claim(instance),
@@ -243,7 +243,7 @@ impl World {
     }
 }
 
-/// For a request or a certificate. `subject` is like `O=a/CN=b`.
+/// Returns parameters for a request or a certificate. `subject` is written like `O=a/CN=b`.
 pub fn parameters(subject: &str, names: &[&str]) -> CertificateParams {
     let mut parameters =
         CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
@@ -251,7 +251,7 @@ pub fn parameters(subject: &str, names: &[&str]) -> CertificateParams {
     for (kind, value) in subject.split('/').filter_map(|part| part.split_once('=')) {
         let kind = match kind {
             "O" => rcgen::DnType::OrganizationName,
-            // The same type under another name, so that it can be given twice.
+            // `O2` is the same attribute as `O`, so that a subject can have it twice.
             "O2" => rcgen::DnType::CustomDnType(vec![2, 5, 4, 10]),
             _ => rcgen::DnType::CommonName,
         };

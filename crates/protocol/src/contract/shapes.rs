@@ -1,4 +1,5 @@
-//! What the OpenAPI document says of each checked string, held against the code that checks it.
+//! Defines the OpenAPI pattern and length of each validated string type, and tests them against the
+//! type's parser.
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -77,7 +78,7 @@ fn a_shape_takes_what_its_type_takes() {
         let agree = |(mut text, at, extra): (String, prop::sample::Index, String)| {
             text.insert_str(at.index(text.len() + 1), &extra);
             let fits = regex.is_match(&text) && length.contains(&text.len());
-            // No pattern can bound a key's domain apart from its name.
+            // A pattern cannot limit the length of a key's domain separately from that of its name.
             let is_beyond = name == "LabelKey" && text.find('/') > Some(253);
             prop_assert!(is_beyond || accepts(&text) == fits, "{name}: {text}");
             Ok(())

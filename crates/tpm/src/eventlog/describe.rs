@@ -1,9 +1,11 @@
-//! Events in words. All of it is what the log says of itself: for people, never for a verdict.
+//! Describes events for people. The descriptions are unverified text from the log, so no decision
+//! may depend on them.
 
 use super::{Event, VARIABLE_AUTHORITY, VARIABLE_CONFIG, Variable, utf16};
 use crate::reader::Reader;
 
-/// From 0, and from 0x80000001.
+/// The names of the event types, in numeric order. `TYPES` starts at 0, and `EFI_TYPES` at
+/// 0x80000001.
 const TYPES: &str = "PREBOOT_CERT POST_CODE UNUSED NO_ACTION SEPARATOR ACTION EVENT_TAG S_CRTM_CONTENTS \
     S_CRTM_VERSION CPU_MICROCODE PLATFORM_CONFIG_FLAGS TABLE_OF_DEVICES COMPACT_HASH IPL IPL_PARTITION_DATA \
     NONHOST_CODE NONHOST_CONFIG NONHOST_INFO OMIT_BOOT_DEVICE_EVENTS POST_CODE2";
@@ -12,7 +14,7 @@ const EFI_TYPES: &str = "VARIABLE_DRIVER_CONFIG VARIABLE_BOOT BOOT_SERVICES_APPL
     HANDOFF_TABLES2 VARIABLE_BOOT2 GPT_EVENT2";
 
 impl Event<'_> {
-    /// As the TCG names it.
+    /// Returns the TCG's name for the event's type.
     pub fn type_name(&self) -> String {
         let nth = |names: &'static str, n: u32| names.split(' ').nth(n as usize);
         let name = match self.kind {
@@ -26,7 +28,8 @@ impl Event<'_> {
         name.unwrap_or_else(|| format!("{:#010x}", self.kind))
     }
 
-    /// A variable's name, an image's path or the text that was logged. It can hold a secret.
+    /// Returns a variable's name, an image's path or the logged text. The result can contain a
+    /// secret.
     pub fn text(&self) -> Option<String> {
         let text = match self.kind {
             VARIABLE_CONFIG | 0x8000_0002 | 0x8000_000c => Variable::parse(self.data)?.name,
@@ -47,7 +50,7 @@ impl Event<'_> {
     }
 }
 
-/// The file nodes of a UEFI device path.
+/// Returns the path that the file nodes of a UEFI device path spell out.
 fn file_path(device_path: &[u8]) -> Option<String> {
     let (mut reader, mut path) = (Reader::new("a device path", device_path), String::new());
     while let (Ok(kind), Ok(length)) = (reader.array(), reader.u16_le()) {

@@ -1,6 +1,6 @@
-//! The firmware's event log, in the crypto-agile or the SHA-1 format, and its replay.
+//! Parses and replays the firmware's event log, in the crypto-agile or the SHA-1 format.
 //!
-//! A quote covers only each PCR's digests and their order. An event's type and data are hints,
+//! A quote covers only each PCR's digests and their order. An event's type and data are only hints
 //! until its digest has been shown to be the hash of that data.
 
 mod describe;
@@ -39,7 +39,7 @@ pub struct EventLog<'a> {
 
 #[derive(Debug)]
 pub struct Event<'a> {
-    /// Its place in the log, from 0, as tpm2_eventlog counts.
+    /// The event's position in the log, counted from 0 as in tpm2_eventlog.
     pub number: usize,
     pub pcr: u32,
     pub kind: u32,
@@ -51,7 +51,8 @@ impl<'a> EventLog<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         ensure!(bytes.len() <= MAX_BYTES, "the event log has more than {MAX_BYTES} bytes");
         ensure!(!bytes.is_empty(), "the event log is empty");
-        // Found once, or a log of zeros that ends in a one would take quadratic time.
+        // The padding is measured once. Otherwise a log of zeros that ends in a one would take
+        // quadratic time.
         let padding = bytes.last().filter(|last| matches!(last, 0 | 0xff));
         let padded = bytes.iter().rev().take_while(|byte| Some(*byte) == padding).count();
 
@@ -78,7 +79,8 @@ impl<'a> EventLog<'a> {
         Ok(Self { banks, locality: locality(&events)?, events })
     }
 
-    /// The value of each PCR that it extends, in each bank in which every event has a digest.
+    /// Returns the replayed value of each PCR that the log extends, for each bank in which every
+    /// event has a digest.
     pub fn pcrs(&self) -> Pcrs {
         let bank = |&hash: &Hash| {
             let used = (0..PCR_COUNT as u8).filter(|&index| self.extending(index).next().is_some());
@@ -91,7 +93,8 @@ impl<'a> EventLog<'a> {
         self.banks.iter().filter_map(bank).collect()
     }
 
-    /// Also for a PCR with no events, or deleting them all would pass.
+    /// Computes a PCR's value from the log. A PCR with no events is replayed too; otherwise an
+    /// attacker could pass by deleting all of its events.
     pub fn replay(&self, hash: Hash, index: u8) -> Result<Vec<u8>> {
         let mut value = vec![if (17..=22).contains(&index) { 0xff } else { 0 }; hash.size()];
         if index == 0 {
@@ -107,10 +110,10 @@ impl<'a> EventLog<'a> {
         Ok(value)
     }
 
-    /// That the log accounts for all that was measured into this PCR.
+    /// Checks that the log accounts for everything that was measured into this PCR.
     pub fn check_explains(&self, hash: Hash, index: u8, actual: &[u8]) -> Result<()> {
         let replayed = self.replay(hash, index)?;
-        // Some firmware measures these into PCR 5, and does not log them.
+        // Some firmware measures these actions into PCR 5 without logging them.
         let unlogged: [&[&[u8]]; 3] = [
             &[EXIT_INVOKED, EXIT_SUCCEEDED],
             &[EXIT_INVOKED, EXIT_FAILED],
@@ -140,7 +143,7 @@ impl<'a> EventLog<'a> {
 }
 
 impl<'a> Event<'a> {
-    /// With no `sizes`, in the SHA-1 format.
+    /// Reads one event. If `sizes` is `None`, the event is in the SHA-1 format.
     fn read(
         reader: &mut Reader<'a>,
         number: usize,
@@ -195,7 +198,8 @@ fn digest_sizes(header: &[u8]) -> Result<BTreeMap<u16, u16>> {
     Ok(sizes)
 }
 
-/// Nothing vouches for it but the replay: with a wrong one, PCR 0 does not come out.
+/// Returns the startup locality that the log states. Only the replay verifies it: a wrong locality
+/// gives the wrong value for PCR 0.
 fn locality(events: &[Event]) -> Result<u8> {
     let (mut said, mut is_extended) = (None, false);
     for event in events.iter().filter(|event| event.pcr == 0) {

@@ -1,4 +1,4 @@
-//! UEFI_VARIABLE_DATA, and firmware's text.
+//! Parses UEFI_VARIABLE_DATA and the firmware's UTF-16 text.
 
 use crate::reader::Reader;
 
@@ -15,7 +15,8 @@ pub struct Variable<'a> {
 }
 
 impl<'a> Variable<'a> {
-    /// Old shims measure a few bytes past the value.
+    /// Parses a variable and ignores trailing bytes, because old versions of shim measure a few
+    /// bytes past the value.
     pub fn parse(data: &'a [u8]) -> Option<Self> {
         let mut reader = Reader::new("a variable", data);
         let (guid, name_length, value_length) =
@@ -24,7 +25,7 @@ impl<'a> Variable<'a> {
         Some(Self { guid, name, value: reader.take(value_length).ok()? })
     }
 
-    /// One of those that firmware measures to say how Secure Boot is set up.
+    /// Returns whether this is one of the variables that describe the Secure Boot configuration.
     pub fn is_secure_boot_setting(&self) -> bool {
         matches!(
             (self.guid, self.name.as_str()),
@@ -33,17 +34,20 @@ impl<'a> Variable<'a> {
         )
     }
 
-    /// shim logs these as authorities, but they vouch for no image.
+    /// Returns whether this is a setting that shim logs as an authority, although it verifies no
+    /// image.
     pub fn is_shim_setting(&self) -> bool {
         matches!((self.guid, self.name.as_str()), (SHIM, "SbatLevel" | "MokListTrusted"))
     }
 
-    /// shim measures it only when it has been told to check no signatures.
+    /// Returns whether this is `MokSBState`, which shim measures only when its signature checks are
+    /// disabled.
     pub fn switches_shim_off(&self) -> bool {
         (self.guid, self.name.as_str()) == (SHIM, "MokSBState")
     }
 
-    /// An authority's certificate in DER, and its subject. In `db`, an owner's GUID comes first.
+    /// Returns an authority's certificate in DER, and its subject. In `db`, an owner's GUID comes
+    /// before the certificate.
     pub fn certificate(&self) -> Option<(&'a [u8], String)> {
         [self.value, self.value.get(16..)?].into_iter().find_map(|der| {
             let (rest, certificate) = x509_parser::parse_x509_certificate(der).ok()?;

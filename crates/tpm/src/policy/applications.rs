@@ -1,7 +1,7 @@
-//! PCR 4: the programs that firmware and shim started.
+//! Checks PCR 4, which measures the programs that the firmware and shim started.
 //!
-//! Their order counts. With a set, an allowed kernel could be started with no loader before it, and
-//! root could then measure the loader, and a harmless command line, itself.
+//! Their order matters. If any order were allowed, an allowed kernel could be started without a
+//! loader, and root could then extend the PCRs with the loader and a harmless command line.
 
 use super::Measured;
 use crate::{Result, Sha256, error};

@@ -1,7 +1,8 @@
-//! PCR 8 and 12: what GRUB and systemd-boot told the kernel.
+//! Checks PCRs 8 and 12, which measure what GRUB and systemd-boot passed to the kernel.
 //!
-//! GRUB does not hash the label that tells its commands from the kernel's command line. So the
-//! label counts for nothing: each text must be allowed, as the one or as the other.
+//! GRUB does not hash the label that distinguishes its commands from the kernel's command line. The
+//! label is therefore not trusted: each text must be allowed either as a GRUB command or as a
+//! kernel command line.
 
 use regex_lite::Regex;
 
@@ -14,7 +15,7 @@ const GRUB_LABELS: [&str; 5] =
     ["grub_cmd: ", "kernel_cmdline: ", "module_cmdline: ", "grub_cmd ", "grub_kernel_cmdline "];
 const LOADS_A_KERNEL: [&str; 3] = ["linux ", "linuxefi ", "linux16 "];
 
-/// A text that an event's digest is the hash of.
+/// An event's text, which has been verified against the event's digest.
 pub(super) enum Said {
     ByGrub(String),
     BySystemd(String),
@@ -28,7 +29,7 @@ impl Policy {
                 if measured.is_separator() || self.rules.loader_events.contains(&measured.digest) {
                     continue;
                 }
-                // Never with its text, which can hold a secret.
+                // Errors never quote the event's text, which can contain a secret.
                 let (place, digest) = (measured.place(), measured.digest);
                 match measured.said() {
                     Some(Said::ByGrub(text)) if self.rules.grub_commands.contains(&text) => {}
@@ -69,14 +70,15 @@ impl Measured<'_> {
                 .filter(|_| self.is_of(bare) || self.is_of(text));
             return text.map(Said::ByGrub);
         }
-        // Old versions log one NUL byte too few.
+        // Old versions of systemd-boot log one NUL byte fewer than they hash.
         let hashed =
             [data.to_vec(), [data, &[0]].concat()].into_iter().find(|data| self.is_of(data))?;
         Some(Said::BySystemd(utf16(&hashed)?.trim_end_matches('\0').trim().to_owned()))
     }
 }
 
-/// GRUB measures the command that loads a kernel, and then its arguments as the command line.
+/// Strips the GRUB command that loads a kernel. GRUB measures that command, and then measures its
+/// arguments again as the kernel's command line.
 pub(super) fn without_verb(text: &str) -> &str {
     LOADS_A_KERNEL.iter().find_map(|verb| text.strip_prefix(verb)).unwrap_or(text)
 }

@@ -1,5 +1,5 @@
-//! A policy from one machine that is known to be good. It prefers meaning to raw values, which
-//! every firmware update changes.
+//! Derives a policy from one machine that is known to be good. It prefers rules about events to raw
+//! PCR values, which change with every firmware update.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,14 +11,15 @@ use crate::{Result, Sha256, ensure, error};
 #[derive(Default)]
 pub struct Learned {
     pub rules: Rules,
-    /// What the log calls each digest, as one printable line.
+    /// The log's description of each digest, as one printable line.
     pub hints: BTreeMap<Sha256, String>,
     /// The rules that are left out, and why.
     pub notes: Vec<String>,
 }
 
 impl Boot<'_> {
-    /// `pinned` are PCRs whose raw values are wanted too.
+    /// Derives a policy from this boot. The policy also requires the raw values of the PCRs in
+    /// `pinned`.
     pub fn learn(&self, pinned: &[u8]) -> Result<Learned> {
         let mut learned = Learned::default();
         learned.rules.version = Some(FORMAT_VERSION);
@@ -40,7 +41,7 @@ impl Boot<'_> {
             learned.rules.applications =
                 Some(vec![images.iter().map(|image| image.digest).collect()]);
         }
-        let key = "files, which judges a loader's initrd,";
+        let key = "files, which checks a loader's initrd,";
         if let Some(files) = learned.unless_failed(key, self.images(FILES)) {
             learned.rules.files =
                 Some(learned.digests(files.iter().map(|file| (file.digest, file))));
@@ -48,7 +49,8 @@ impl Boot<'_> {
         let loader = learned.command_line(self);
         learned.unless_failed("command_line", loader);
 
-        // Each of these needs the others, so raw values stand in for one that is left out.
+        // The rules `applications`, `files` and `command_line` depend on each other. If
+        // `applications` or `command_line` is left out, raw PCR values take its place.
         let Rules { applications, files, command_line, .. } = &learned.rules;
         if applications.is_some() || files.is_some() || command_line.is_some() {
             let mut gaps = Vec::from_iter(applications.is_none().then_some(APPLICATIONS));
@@ -74,7 +76,8 @@ impl Learned {
         let (mut lines, mut commands, mut others) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
         for measured in events.iter().filter(|measured| !measured.is_separator()) {
             match measured.said() {
-                // A kernel's command line starts with its path, and no command does.
+                // A kernel's command line starts with the kernel's path, and no GRUB command starts
+                // with a path.
                 Some(Said::ByGrub(text)) if without_verb(&text).starts_with(['/', '(']) => {
                     _ = lines.insert(without_verb(&text).to_owned())
                 }
@@ -83,7 +86,10 @@ impl Learned {
                 None => others.push((measured.digest, measured)),
             }
         }
-        ensure!(!lines.is_empty(), "no loader measured one; pcrs keeps it so");
+        ensure!(
+            !lines.is_empty(),
+            "no boot loader measured one; the pcrs rule requires that none does"
+        );
         self.rules.command_line =
             Some(lines.iter().map(|line| regex_lite::escape(line)).collect::<Vec<_>>().join("|"));
         self.rules.grub_commands = commands;

@@ -1,8 +1,8 @@
-//! What a machine may have booted.
+//! Defines the boot policy, which says what a machine may have booted.
 //!
-//! A rule reads a PCR's events only if they replay to its value, and then judges every one of
-//! them: root can append events after the boot, and relabel any. A PCR that no rule reads refuses
-//! nobody.
+//! A rule reads a PCR's events only if they replay to the PCR's value. It then checks every event,
+//! because root can append events after the boot and can relabel any event. A PCR that no rule
+//! reads never causes a refusal.
 
 mod applications;
 mod command_line;
@@ -24,26 +24,27 @@ const FORMAT_VERSION: u32 = 1;
 const APPLICATIONS: u8 = 4;
 const FILES: u8 = 9;
 
-/// The two values that the TCG allows a separator.
+/// The two values that the TCG allows for a separator.
 const SEPARATORS: [&[u8]; 2] = [&[0; 4], &[0xff; 4]];
 const BOOT_ACTIONS: [&[u8]; 2] = [
     b"Calling EFI Application from Boot Option",
     b"Returning from EFI Application from Boot Option",
 ];
 
-/// A policy as it is typed. A key with no value is an error: a template's blank must not drop a rule.
+/// A policy as the operator writes it. A key with no value is an error, so that a blank in a
+/// template cannot silently drop a rule.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<u32>,
-    /// One of these sets must match whole.
+    /// All the values in one of these sets must match.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub pcrs: Option<Vec<BTreeMap<u8, Sha256>>>,
     pub secure_boot: bool,
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub authorities: Option<BTreeSet<Sha256>>,
-    /// One of these chains must match whole, in its order.
+    /// One of these chains must match completely and in order.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub applications: Option<Vec<Vec<Sha256>>>,
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
@@ -52,11 +53,11 @@ pub struct Rules {
     pub command_line: Option<String>,
     pub grub_commands: BTreeSet<String>,
     pub grub_patterns: Vec<String>,
-    /// In PCR 8 and 12, and not the hash of any text that the log gives.
+    /// The allowed digests in PCRs 8 and 12 that are not the hash of any text in the log.
     pub loader_events: BTreeSet<Sha256>,
 }
 
-/// Rules that are valid together.
+/// Rules that have been validated together.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(try_from = "Rules", into = "Rules")]
 pub struct Policy {
@@ -71,7 +72,7 @@ pub struct Boot<'a> {
     log: Result<EventLog<'a>>,
 }
 
-/// An event whose digest is in a PCR that has replayed.
+/// An event from a PCR whose replay matched the quoted value.
 struct Measured<'a> {
     digest: Sha256,
     event: &'a Event<'a>,
@@ -88,7 +89,7 @@ impl<'a> Boot<'a> {
         )
     }
 
-    /// For values that were quoted earlier.
+    /// Builds a boot from PCR values that were quoted earlier.
     pub fn recorded(pcrs: BTreeMap<u8, Sha256>, log: &'a [u8]) -> Self {
         Self { pcrs, log: EventLog::parse(log) }
     }
@@ -101,12 +102,13 @@ impl<'a> Boot<'a> {
         self.pcrs.get(&index).copied().ok_or_else(|| error!("SHA-256 PCR {index} was not quoted"))
     }
 
-    /// The only way to a PCR's events.
+    /// Returns a PCR's events, after checking that they replay to its value. Rules must get events
+    /// only through this method.
     fn measured(&self, index: u8) -> Result<Vec<Measured<'_>>> {
         let log = self
             .log
             .as_ref()
-            .map_err(|problem| error!("PCR {index} cannot be judged: {problem}; the agent reads it from securityfs, or --tpm-event-log"))?;
+            .map_err(|problem| error!("PCR {index} cannot be checked: {problem}; the agent reads the log from securityfs, or --tpm-event-log"))?;
         log.check_explains(Hash::Sha256, index, &self.value(index)?.0)?;
         let measured = |event| {
             Some(Measured {
@@ -117,7 +119,8 @@ impl<'a> Boot<'a> {
         Ok(log.extending(index).filter_map(measured).collect())
     }
 
-    /// All that is not known, by its digest, to be a separator or a boot manager's action.
+    /// Returns the PCR's events, except those whose digest shows them to be a separator or an
+    /// action of the boot manager.
     fn images(&self, index: u8) -> Result<Vec<Measured<'_>>> {
         let harmless: Vec<_> =
             SEPARATORS.iter().chain(&BOOT_ACTIONS).map(|data| Sha256::of(data)).collect();
@@ -165,7 +168,7 @@ impl Policy {
             for index in sets.iter().flat_map(BTreeMap::keys) {
                 ensure!(
                     QUOTED_PCRS.contains(index),
-                    "PCR {index} is not quoted: IMA moves 10, and software can reset some above 15"
+                    "PCR {index} is not quoted: IMA keeps extending PCR 10, and software can reset some above 15"
                 );
             }
         }
@@ -201,7 +204,8 @@ impl Policy {
         })
     }
 
-    /// The rules on meaning come first, since they can name the event that differs.
+    /// Checks a boot. The rules about events run before the raw PCR values, because their errors
+    /// can name the event that differs.
     pub fn check(&self, boot: &Boot) -> Result<()> {
         let rules = &self.rules;
         if rules.secure_boot {
@@ -231,7 +235,8 @@ impl Measured<'_> {
         format!("in PCR {}, event {}", self.event.pcr, self.event.number)
     }
 
-    /// With what the log calls it, unless that may be a command line, which can hold a secret.
+    /// Describes the event for an error. It includes the log's text unless that may be a command
+    /// line, which can contain a secret.
     fn named(&self) -> String {
         let hint = self.hint().map_or(String::new(), |hint| format!("\"{hint}\", "));
         format!("{} ({hint}{})", self.place(), self.digest)
@@ -267,7 +272,7 @@ fn check_values(sets: &[BTreeMap<u8, Sha256>], boot: &Boot) -> Result<()> {
     let found = nearest.iter().map(describe).collect::<Result<Vec<_>>>()?;
     ensure!(
         found.is_empty(),
-        "no set of the policy's pcrs matches; against the nearest, {}",
+        "no set of the policy's pcrs matches; compared with the closest set, {}",
         found.join(", and ")
     );
     Ok(())
@@ -290,7 +295,8 @@ fn purpose(index: u8) -> &'static str {
 }
 
 fn whole(key: &str, pattern: &str) -> Result<Regex> {
-    // Alone first: `a)|(b` is valid only inside the anchors, which it would undo.
+    // The pattern is first compiled alone, because `a)|(b` is valid only inside the anchoring
+    // group, and would escape the anchors.
     let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
     regex.map_err(|cause| error!("in {key}, {pattern:?} is not a regular expression: {cause}"))
 }

@@ -1,5 +1,6 @@
-//! PCR 7: how Secure Boot was set up, and whose signatures it relied on. Every event here is the
-//! hash of its data, so each must parse as what its type says, and none is skipped.
+//! Checks PCR 7, which measures the Secure Boot configuration and the authorities that verified the
+//! boot. Every digest in this PCR is the hash of its event's data, so each event must parse as its
+//! stated type, and none is skipped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,13 +9,14 @@ use crate::eventlog::{ACTION, SEPARATOR, VARIABLE_AUTHORITY, VARIABLE_CONFIG, Va
 use crate::{Result, Sha256, ensure, error};
 
 const PCR: u8 = 7;
-/// Any other, such as `UEFI Debug Mode`, says that the firmware cannot be relied on.
+/// Any other action, such as `UEFI Debug Mode`, means that the firmware cannot be trusted.
 const HARMLESS_ACTION: &[u8] = b"DMA Protection Disabled";
 
 #[derive(Default)]
 pub(super) struct SecureBoot<'a> {
     settings: BTreeMap<String, &'a [u8]>,
-    /// Each by the hash of its certificate, or else of the entry that was used.
+    /// Each authority is identified by the hash of its certificate or, if it has none, of the entry
+    /// that was used.
     pub authorities: Vec<(Sha256, Measured<'a>)>,
     has_separator: bool,
 }
@@ -44,7 +46,7 @@ impl<'a> SecureBoot<'a> {
         }
         ensure!(
             !self.authorities.is_empty(),
-            "in PCR {PCR}, Secure Boot is on but no authority vouched for what booted"
+            "in PCR {PCR}, Secure Boot is on but no authority verified what booted"
         );
         for (id, used) in &self.authorities {
             let hint = used.hint().unwrap_or_default();
@@ -59,7 +61,7 @@ impl<'a> SecureBoot<'a> {
 
     fn take_in(&mut self, measured: Measured<'a>) -> Result<()> {
         let (kind, logged) = (measured.event.kind, measured.event.data);
-        // Old shims log one byte more than they hash.
+        // Old versions of shim log one byte more than they hash.
         let shorter =
             logged.split_last().map(|(_, shorter)| shorter).filter(|_| kind == VARIABLE_AUTHORITY);
         let data = [Some(logged), shorter].into_iter().flatten().find(|data| measured.is_of(data));

@@ -1,4 +1,4 @@
-//! Structures that no TPM would sign or hold, made with a key in software.
+//! Tests structures that no TPM would sign or hold. They are made with a software key.
 
 use nodeproof_tpm::{
     AttestationKey, Boot, Endorsement, EventLog, Hash, Pcrs, Public, Quote, Roots, Sha256, tools,
@@ -57,7 +57,8 @@ impl Fake {
         let name = Public::parse(&self.ak(AK)).unwrap().name;
         let signer =
             [&[0, 0x0b], Hash::Sha256.of(&[&[0x40, 0, 0, hierarchy], &name]).as_ref()].concat();
-        // The clock, five resets, the restarts, a flag and the firmware's version.
+        // These fields are the clock, a reset count of 5, the restart count, a flag and the
+        // firmware's version.
         let counts = [&[9; 8][..], &5_u32.to_be_bytes(), &[9; 13]].concat();
         [hex::decode(kind).unwrap(), sized(&signer), sized(b"nonce"), counts, body.into()].concat()
     }
@@ -186,7 +187,7 @@ fn no_two_challenges_are_alike_and_a_guess_fails() {
     let ek = Endorsement::parse(&fake.ek(EK)).unwrap();
     let [(first, secret), (second, other)] = [(); 2].map(|()| ek.challenge(&fake.key()).unwrap());
     assert!(first.credential != second.credential && first.seed != second.seed);
-    // A point, as two sized coordinates.
+    // The seed is a curve point, encoded as two coordinates with size prefixes.
     assert_eq!(
         (first.seed.len(), &first.seed[..2], &first.seed[34..36]),
         (68, &[0, 32][..], &[0, 32][..])
@@ -252,7 +253,8 @@ fn only_a_ca_within_its_limits_links_a_chain() {
             "{words}"
         );
 
-        // A root that comes with the certificate is no anchor, and its loop ends.
+        // A root that comes with the certificate is not trusted, and the search does not loop on
+        // it.
         let all = [middle.der().to_vec(), root.der().repeat(7)].concat();
         let refusal = Roots::default().check(&ek, leaf.der(), &all, now).unwrap_err().to_string();
         assert!(words != "passes" || refusal.contains(r#""CN=root" is not among"#), "{refusal}");
@@ -282,7 +284,7 @@ fn a_tangle_of_intermediates_ends_and_an_oversized_one_links_nothing() {
             "2030-01-01T00:00:00Z".parse().unwrap(),
         )
     };
-    // One name and one key, so each is the issuer of every other.
+    // The certificates share one name and one key, so each is the issuer of every other.
     let tangle: Vec<_> =
         (1..9).flat_map(|n| ca(n).self_signed(&root_key).unwrap().der().to_vec()).collect();
     assert!(
@@ -313,7 +315,7 @@ fn an_issuer_whose_attributes_are_not_sorted_links_and_its_own_bytes_are_what_is
     let sorted = leaf.signed_by(&ek, &root).unwrap();
     let (_, parsed) = x509_parser::parse_x509_certificate(sorted.der()).unwrap();
 
-    // One set of both attributes, the longer first, as Nuvoton's are.
+    // This puts both attributes in one set, the longer first, as Nuvoton's certificates do.
     let (body, name) = (parsed.tbs_certificate.as_ref(), parsed.issuer().as_raw());
     let (common_name, country) = name[2..].split_at(2 + usize::from(name[3]));
     let unsorted = wrap(0x30, &wrap(0x31, &[&common_name[2..], &country[2..]].concat()));

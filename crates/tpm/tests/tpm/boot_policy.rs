@@ -1,4 +1,5 @@
-//! Boot policies against made-up boots. `measured` is what the TPM holds; `shown` is the log.
+//! Tests boot policies against simulated boots. `measured` is what the TPM holds, and `shown` is
+//! the log.
 
 use nodeproof_tpm::{Boot, EventLog, Hash, Policy, Rules, Sha256};
 use proptest::prelude::*;
@@ -189,7 +190,7 @@ fn a_unified_kernel_image_is_known_by_its_digest_and_systemd_s_command_line_by_i
                 data: utf16("Credentials initrd\0"),
                 ..Event::of(12, IPL, "an archive")
             });
-            // As old versions log it: one NUL byte short.
+            // Old versions of systemd-boot log one NUL byte too few.
             let mut event = Event::of(12, IPL, utf16(&format!("{line}\0")));
             event.data.pop();
             boot.events.push(event);
@@ -326,7 +327,7 @@ fn padding_and_localities_are_read_as_firmware_means_them() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-    /// Whatever is done to the log of a bad boot, its PCRs stay as they are.
+    /// Editing the log of a bad boot does not change its PCRs.
     #[test]
     fn no_edit_of_its_log_passes_a_bad_boot(which in 0..4_usize, edits in prop::collection::vec((0..5_u8, 0..24_usize, 0..24_usize), 1..5)) {
         static GOOD: std::sync::LazyLock<(Firmware, Rules)> = std::sync::LazyLock::new(|| (Firmware::good(), learn(&Firmware::good())));

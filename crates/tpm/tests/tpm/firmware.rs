@@ -1,4 +1,4 @@
-//! Made-up boots: what firmware and loaders would measure, and the log that they would write.
+//! Simulates boots: what firmware and loaders would measure, and the log that they would write.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +30,7 @@ pub struct Firmware {
 }
 
 impl Event {
-    /// Its digest is the hash of its data.
+    /// Returns an event whose digest is the hash of its data.
     pub fn of(pcr: u8, kind: u32, data: impl AsRef<[u8]>) -> Self {
         Self { pcr, kind, digest: Sha256::of(data.as_ref()), data: data.as_ref().into() }
     }
@@ -40,7 +40,7 @@ impl Event {
         Self::of(7, kind, [hex::decode(guid).unwrap(), lengths, utf16(name), value.into()].concat())
     }
 
-    /// An EFI application whose content is `content`.
+    /// Returns the event for an EFI application whose content is `content`.
     pub fn application(path: &str, content: &str) -> Self {
         let path = utf16(&format!("{path}\0"));
         let node = [&[4, 4], &(path.len() as u16 + 4).to_le_bytes()[..], &path].concat();
@@ -52,7 +52,7 @@ impl Event {
         }
     }
 
-    /// GRUB does not hash the label.
+    /// Returns a GRUB event. GRUB hashes the text but not the label.
     pub fn grub(label: &str, text: &str) -> Self {
         Self { data: format!("{label}: {text}\0").into(), ..Self::of(8, IPL, text) }
     }
@@ -61,7 +61,7 @@ impl Event {
 impl Firmware {
     pub const COMMAND_LINE: &str = "/vmlinuz root=/dev/sda1 ro token=s3cret";
 
-    /// Secure Boot, shim, GRUB and a kernel.
+    /// Returns a boot with Secure Boot, shim, GRUB and a kernel.
     pub fn good() -> Self {
         Self::booting("kernel 1", Self::COMMAND_LINE)
     }
@@ -93,7 +93,8 @@ impl Firmware {
         Self { events }
     }
 
-    /// The place of the first event in `pcr` whose data holds `text`, in ASCII or UTF-16.
+    /// Returns the index of the first event in `pcr` whose data contains `text`, in ASCII or
+    /// UTF-16.
     pub fn find(&self, pcr: u8, text: &str) -> usize {
         let holds =
             |event: &Event, bytes: &[u8]| event.data.windows(bytes.len()).any(|part| part == bytes);
@@ -110,7 +111,8 @@ impl Firmware {
         edited
     }
 
-    /// Crypto-agile, with a SHA-256 bank and one that no verifier knows.
+    /// Returns the log in the crypto-agile format, with a SHA-256 bank and a bank that the verifier
+    /// does not know.
     pub fn log(&self) -> Vec<u8> {
         let words =
             |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
@@ -139,7 +141,7 @@ impl Firmware {
         log
     }
 
-    /// What a TPM would hold.
+    /// Returns the PCR values that a TPM would hold after this boot.
     pub fn pcrs(&self) -> BTreeMap<u8, Sha256> {
         let mut pcrs = BTreeMap::from(QUOTED_PCRS.map(|index| (index, Sha256([0; 32]))));
         for event in self.events.iter().filter(|event| event.kind != NO_ACTION) {

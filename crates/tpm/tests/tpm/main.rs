@@ -1,4 +1,4 @@
-//! Made-up TPMs and boots, and real ones that other projects publish.
+//! Tests simulated TPMs and boots, and data from real machines that other projects publish.
 
 mod attest;
 mod boot_policy;

@@ -1,4 +1,5 @@
-//! Real machines' logs, quotes and certificates. They are kept beside the checkout, in `../shared/tpm`.
+//! Tests real machines' logs, quotes and certificates. The files are kept beside the checkout, in
+//! `../shared/tpm`.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,5 @@
-//! What an operator is shown of a log, and the files that tpm2-tools are given.
+//! Tests how a log's events are shown to an operator, and the files that are written for
+//! tpm2-tools.
 
 use nodeproof_tpm::{Challenge, EventLog, tools};
 

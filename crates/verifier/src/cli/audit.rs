@@ -1,4 +1,4 @@
-//! The flags of `audit`.
+//! This module defines the subcommands and flags of `audit`.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -17,10 +17,11 @@ pub enum Audit {
     Verify {
         #[command(flatten)]
         log: Log,
-        /// A head from an earlier run, kept elsewhere. Finds a log that was cut or written anew
+        /// A head that an earlier run printed and that you saved elsewhere. Detects a truncated or
+        /// rewritten log
         #[arg(long, value_name = "CHAIN:SEQ:HEX")]
         head: Vec<Head>,
-        /// Fail unless the latest records of every replica are at hand
+        /// Fail unless the latest records of every replica are available
         #[arg(long)]
         complete: bool,
     },
@@ -37,14 +38,14 @@ pub enum Audit {
         /// Short for --format csv
         #[arg(long, conflicts_with_all = ["format", "json"])]
         csv: bool,
-        /// Only the latest so many
+        /// Show only the latest N records
         #[arg(long, value_name = "N", visible_alias = "limit")]
         last: Option<usize>,
-        /// Then wait for more, until interrupted. JSON comes one record to a line
+        /// Keep printing new records until interrupted. JSON output has one record per line
         #[arg(long, short, conflicts_with = "until")]
         follow: bool,
     },
-    /// Tell the story of one decision or one node, with the fix
+    /// Explain one decision or one node's history, and how to fix a refusal
     #[command(after_help = example("audit explain worker-1 --config nodeproof.yaml"))]
     Explain {
         /// An audit ID or its first 8 digits, a node's name, or an instance
@@ -58,22 +59,22 @@ pub enum Audit {
     Reconcile {
         #[command(flatten)]
         log: Log,
-        /// kube-apiserver's, in JSON; - for standard input
+        /// kube-apiserver's audit log, in JSON; - for standard input
         #[arg(long, value_name = "FILE", num_args = 1..)]
         api_audit_log: Vec<PathBuf>,
     },
-    /// Judge past joins again, offline, and list those that would end otherwise
+    /// Evaluate past joins again, offline, and list those whose outcome would change
     #[command(after_help = example("audit replay --policy proposed.yaml --since 30d --config nodeproof.yaml"))]
     Replay {
         #[command(flatten)]
         log: Log,
-        /// A proposed nodeproof.yaml [default: the policy of each join's day]
+        /// A proposed nodeproof.yaml [default: the policy in force at each join]
         #[arg(long, value_name = "FILE")]
         policy: Option<PathBuf>,
         #[command(flatten)]
         wanted: Box<Wanted>,
     },
-    /// Write one HTML file that needs no network
+    /// Write a report as one self-contained HTML file
     #[command(after_help = example("audit report --since 7d --out report.html --config nodeproof.yaml"))]
     Report {
         #[command(flatten)]
@@ -90,31 +91,31 @@ pub enum Audit {
         #[command(flatten)]
         wanted: Box<Wanted>,
     },
-    /// Print records as OCSF events, one to a line
+    /// Print records as OCSF events, one per line
     #[command(after_help = example("audit export --since yesterday --config nodeproof.yaml > events.jsonl"))]
     Export {
         #[command(flatten)]
         log: Log,
         #[command(flatten)]
         wanted: Box<Wanted>,
-        /// There is only one
+        /// The output format
         #[arg(long, value_parser = ["ocsf"], default_value = "ocsf", ignore_case = true)]
         format: String,
-        /// Then wait for more, until interrupted
+        /// Keep printing new records until interrupted
         #[arg(long, short, conflicts_with = "until")]
         follow: bool,
     },
     /// Print the public key of every replica, for --key
     #[command(after_help = example("audit keys --config nodeproof.yaml > audit-keys.pem"))]
     Keys(ConfigFile),
-    /// Give up a chain that has ended and is damaged or gone, so that it no longer fails `verify`
+    /// Retire a damaged or lost chain that is no longer written, so that it stops failing `verify`
     #[command(after_help = example("audit retire verifier.3fa9c2d107be --config nodeproof.yaml"))]
     Retire {
-        /// As `audit verify` names it
+        /// The chain's name, as `audit verify` prints it
         chain: String,
         #[command(flatten)]
         config: ConfigFile,
-        /// Why, for the audit log
+        /// The reason, which is recorded in the audit log
         #[arg(long, value_name = "TEXT", value_parser = note)]
         note: Option<String>,
     },
@@ -122,13 +123,14 @@ pub enum Audit {
 
 #[derive(Args, Default)]
 pub struct Log {
-    /// The verifier's nodeproof.yaml, for its log, its archive and its keys
+    /// The verifier's nodeproof.yaml, which locates its log, archive and keys
     #[arg(long, value_name = "FILE", env = "NODEPROOF_CONFIG", required_unless_present = "places")]
     pub config: Option<PathBuf>,
-    /// A folder, a file or s3://BUCKET/PATH, in place of the config's. Give one for each replica
+    /// A directory, a file or s3://BUCKET/PATH to read instead of the config's log. Give one for
+    /// each replica
     #[arg(long = "log", value_name = "PATH")]
     pub places: Vec<PathBuf>,
-    /// Public keys to verify the log with, in place of the config's
+    /// Public keys to verify the log with, instead of the config's keys
     #[arg(long = "key", value_name = "FILE")]
     pub keys: Vec<PathBuf>,
 }
@@ -136,19 +138,20 @@ pub struct Log {
 #[derive(Args)]
 #[command(next_help_heading = "Which records")]
 pub struct Wanted {
-    /// From this time, such as 2h, yesterday, 14:30 or "24 Dec 14:30". In UTC, unless it has an offset
+    /// From this time, such as 2h, yesterday, 14:30 or "24 Dec 14:30". In UTC, unless it has an
+    /// offset
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     since: Option<When>,
     /// Up to this time, or to the end of this day
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     until: Option<When>,
-    /// Of this node, and of those who claimed to be it
+    /// Records about this node, or about callers that claimed to be it
     #[arg(long, value_name = "NAME", value_parser = one_name)]
     node: Option<String>,
     /// An instance's ID, or its full form
     #[arg(long, value_name = "ID", value_parser = one_name)]
     instance: Option<String>,
-    /// The caller's or the machine's
+    /// The address of the caller or of the machine
     #[arg(long, value_name = "IP|CIDR", value_parser = network)]
     address: Option<IpNet>,
     /// A certificate's serial or SHA-256 fingerprint
@@ -163,16 +166,16 @@ pub struct Wanted {
     /// Kinds of record, such as operator,started
     #[arg(long, value_name = "EVENT", value_delimiter = ',', value_parser = Event::NAMES, hide_possible_values = true)]
     event: Vec<String>,
-    /// Of operators or Kubernetes users with this in their names
+    /// Records of operators or Kubernetes users whose name contains this text
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Of this group
+    /// Records about this group
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
-    /// Written by this replica, or in this chain
+    /// Records that this replica wrote, or that are in this chain
     #[arg(long, value_name = "NAME")]
     replica: Option<String>,
-    /// Only impersonation attempts, identity conflicts, boot changes and their like
+    /// Only security findings, such as impersonation attempts, identity conflicts and boot changes
     #[arg(long)]
     findings: bool,
 }

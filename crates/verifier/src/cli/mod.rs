@@ -26,58 +26,63 @@ fn example(command: &str) -> String {
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// Print the result as JSON; with `serve`, the log
+    /// Print the result as JSON. With `serve`, write the log as JSON
     #[arg(long, global = true)]
     pub json: bool,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the whole job on loopback: a node joins, and an impostor does not
+    /// Run a demo on loopback, in which a node joins and an impostor is refused
     #[command(after_help = example("demo --dir demo"))]
     Demo {
-        /// Keep the files in this new folder
+        /// Keep the demo's files in this new directory
         #[arg(long)]
         dir: Option<PathBuf>,
     },
-    /// Make a folder that serves joins, and print the join command
+    /// Create a directory with a config, an inventory and keys, and print the join command
     #[command(after_help = example(
         "init --cluster prod --dir /etc/nodeproof \\\n    --cluster-ca-cert \
          /etc/kubernetes/pki/ca.crt --cluster-ca-key /etc/kubernetes/pki/ca.key"
     ))]
     Init(Init),
-    /// Try the config, the inventory, the keys, the cloud's permissions and the cluster
+    /// Check the config, the inventory, the keys, the cloud permissions and the cluster
     #[command(after_help = example("check --config nodeproof.yaml"))]
     Check {
         #[command(flatten)]
         config: ConfigFile,
-        /// For what the verifier itself may not do: dry runs, the nodePort range, listing tokens
+        /// An admin's kubeconfig, for checks that the verifier has no permission for: dry runs, the
+        /// nodePort range and listing tokens
         #[arg(long, value_name = "FILE")]
         admin_kubeconfig: Option<PathBuf>,
     },
-    /// Print the RBAC, definitions, policies and webhooks that this config needs
+    /// Print the RBAC, CRDs, admission policies and webhooks that this config needs
     #[command(after_help = example("manifests --config nodeproof.yaml | kubectl apply -f -"))]
     Manifests {
         #[command(flatten)]
         config: ConfigFile,
-        /// Only the RBAC and the definitions, which stop nobody
+        /// Print only the RBAC and the CRDs, which enforce nothing
         #[arg(long)]
         rbac_only: bool,
-        /// Print nothing of that, and write the API server's authorization config into this folder
+        /// Write the API server's authorization config into this directory, instead of printing the
+        /// manifests
         #[arg(long, value_name = "DIR", conflicts_with = "rbac_only")]
         authorization_dir: Option<PathBuf>,
-        /// Also print this ConfigMap, kube-system/kubeadm-config, with the API server set to use that folder
+        /// A copy of the ConfigMap kube-system/kubeadm-config, to print with the API server set to
+        /// use --authorization-dir
         #[arg(long, value_name = "FILE", requires = "authorization_dir")]
         kubeadm_config: Option<PathBuf>,
     },
-    /// Delete the webhooks and the approval policy, so that nodes need no verifier. Revocations stay
+    /// Delete the webhooks and the approval policy, so that nodes work without a verifier.
+    /// Revocations stay in place
     #[command(after_help = example("break-glass --admin-kubeconfig /etc/kubernetes/admin.conf"))]
     BreakGlass {
-        /// The verifier's own credential may not do this [default: the pod's service account]
+        /// An admin's kubeconfig, because the verifier has no permission to do this [default: the
+        /// pod's service account]
         #[arg(long, value_name = "FILE")]
         admin_kubeconfig: Option<PathBuf>,
     },
-    /// Print the user-data that makes a machine of a group join. It holds no secret
+    /// Print user-data that makes a machine join as a member of a group. It contains no secret
     #[command(after_help = example(
         "userdata --config nodeproof.yaml --group workers \\\n    --agent ./nodeproof-agent \
          --agent-url http://198.18.0.1/nodeproof-agent"
@@ -88,29 +93,29 @@ pub enum Command {
     Serve {
         #[command(flatten)]
         config: ConfigFile,
-        /// In place of the config's `listen`
+        /// Listen on this address instead of the config's `listen`
         #[arg(long, value_name = "IP[:PORT]", value_parser = endpoint(JOIN_PORT))]
         listen: Option<SocketAddr>,
-        /// Set no label or annotation on Nodes, and log what would change
+        /// Only log changes to Nodes' labels and annotations, without making them
         #[arg(long)]
         no_publish: bool,
     },
-    /// Pass the deny list on to nodeproof-revoker on this control-plane host, until SIGTERM
+    /// Copy the deny list to nodeproof-revoker on this control-plane host, until SIGTERM
     #[command(after_help = example("follow --config nodeproof.yaml"))]
     Follow {
         #[command(flatten)]
         config: ConfigFile,
-        /// This host's API server
+        /// The address of this host's API server
         #[arg(long, value_name = "IP[:PORT]", default_value = "127.0.0.1", value_parser = endpoint(API_PORT))]
         api_server: SocketAddr,
     },
-    /// Read and change the ledger, also while `serve` runs
+    /// Show and change the machines in the ledger, even while `serve` is running
     #[command(subcommand, after_help = example("nodes list --config nodeproof.yaml"))]
     Nodes(Nodes),
-    /// Make, back up or restore the ledger, or move it into the cluster
+    /// Create, back up or restore the ledger, or move it into the cluster
     #[command(subcommand, after_help = example("ledger create --config nodeproof.yaml"))]
     Ledger(Ledger),
-    /// Verify the audit log, and get answers from it
+    /// Verify and query the audit log
     #[command(subcommand, after_help = example("audit verify --config nodeproof.yaml"))]
     Audit(audit::Audit),
     /// Work with event logs, quotes and boot policies, offline
@@ -119,7 +124,7 @@ pub enum Command {
     /// Write the man pages and the shell completions of each program
     #[command(after_help = example("manuals --dir /usr/local/share"))]
     Manuals {
-        /// Gets man, bash-completion, zsh and fish
+        /// The directory in which to write man, bash-completion, zsh and fish
         #[arg(long)]
         dir: PathBuf,
     },
@@ -134,31 +139,32 @@ pub struct ConfigFile {
 
 #[derive(Args, Default)]
 pub struct Init {
-    /// The cluster's name. Any will do: it is never resolved
+    /// The cluster's name. Any name works: it is never looked up in DNS
     #[arg(long, value_name = "NAME", required_unless_present = "from_kops")]
     pub cluster: Option<ClusterName>,
-    /// The folder to fill. No file in it is ever overwritten
+    /// The directory to write to. Existing files are never overwritten
     #[arg(long)]
     pub dir: PathBuf,
-    /// For the ledger and the audit log, so that the verifier need not write to --dir
+    /// A directory for the ledger and the audit log, so that the verifier need not write to --dir
     #[arg(long, value_name = "DIR", conflicts_with = "from_kops")]
     pub state_dir: Option<PathBuf>,
-    /// On a kubeadm control-plane host: gate its cluster, and give tokens for `kubeadm join`
+    /// On a kubeadm control-plane host: set up enforcement for its cluster, and issue tokens for
+    /// `kubeadm join`
     #[arg(long, conflicts_with_all = ["cluster_ca_cert", "from_kops"])]
     pub kubeadm: bool,
     /// An existing cluster's CA: a certificate, a chain or a bundle [default: a new CA]
     #[arg(long, value_name = "FILE", requires = "cluster_ca_key")]
     pub cluster_ca_cert: Option<PathBuf>,
-    /// That CA's key
+    /// The private key of --cluster-ca-cert
     #[arg(long, value_name = "FILE", requires = "cluster_ca_cert")]
     pub cluster_ca_key: Option<PathBuf>,
-    /// Let the inventory hold 127.x addresses, to try it out on one machine
+    /// Allow 127.x addresses in the inventory, to try nodeproof on one machine
     #[arg(long)]
     pub allow_loopback: bool,
     /// Where nodes reach the verifiers [default: this host's address]
     #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', value_parser = endpoint(0))]
     pub advertise: Vec<SocketAddr>,
-    /// Where kubelets reach the API [default: port 6443 of each --advertise]
+    /// Where kubelets reach the API server [default: port 6443 of each --advertise]
     #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', value_parser = endpoint(API_PORT))]
     pub api_server: Vec<SocketAddr>,
     /// A name in the API server's certificate, which nodes map to --api-server in /etc/hosts
@@ -170,13 +176,16 @@ pub struct Init {
     /// The port on which agents are called back [default: 3987]
     #[arg(long, value_name = "PORT")]
     pub callback_port: Option<u16>,
-    /// Serve a kOps cluster's stock nodes, as this config of kops-controller describes them
+    /// Generate the config from this kops-controller config, to serve a kOps cluster's unmodified
+    /// nodes
     #[arg(long, value_name = "FILE", conflicts_with_all = ["cluster", "cluster_ca_cert", "callback_port"])]
     pub from_kops: Option<PathBuf>,
-    /// Its PKI folder [default: the one in that config, or that folder's place on the host]
+    /// kops-controller's PKI directory [default: the one in its config, or that directory's path on
+    /// the host]
     #[arg(long, value_name = "DIR", requires = "from_kops")]
     pub kops_pki: Option<PathBuf>,
-    /// What that config lacks of the cloud, such as account=111122223333 and vpc=vpc-0123
+    /// Cloud settings that kops-controller's config lacks, such as account=111122223333 and
+    /// vpc=vpc-0123
     #[arg(long, value_name = "KEY=VALUE", requires = "from_kops", value_parser = setting)]
     pub set: Vec<(String, String)>,
 }
@@ -193,37 +202,39 @@ pub enum Nodes {
     /// Show one machine's key, state and certificates
     #[command(after_help = example("nodes show worker-1 --config nodeproof.yaml"))]
     Show(Target),
-    /// Open a machine's join window again, lift its removal, or list its TPM
+    /// Reopen a machine's join window, undo its removal, or set its TPM's endorsement key
     #[command(after_help = example("nodes enroll i-0123456789abcdef0 --config nodeproof.yaml"))]
     Enroll {
         #[command(flatten)]
         order: Order,
-        /// Its TPM's, as `nodeproof-agent tpm` prints it. It must then attest with that TPM
+        /// The machine's endorsement key, as `nodeproof-agent tpm` prints it. The machine must then
+        /// attest with that TPM
         #[arg(long, value_name = "sha256:HEX")]
         endorsement_key: Option<Fingerprint>,
     },
-    /// Refuse every join, renewal and request of machines, and cordon their Nodes
+    /// Refuse all joins, renewals and API requests from these machines, and cordon their Nodes
     #[command(after_help = example("nodes revoke worker-1 --note stolen --config nodeproof.yaml"))]
     Revoke {
         #[command(flatten)]
         order: Order,
-        /// Also delete its Node and its pods, which ends their service account tokens
+        /// Also delete the Node and its pods, which invalidates the pods' service account tokens
         #[arg(long)]
         evict: bool,
     },
-    /// Take machines out of the cluster and delete their Nodes, until they are enrolled again
+    /// Remove machines from the cluster and delete their Nodes. They cannot join until they are
+    /// enrolled again
     #[command(after_help = example("nodes remove worker-1 worker-2 --config nodeproof.yaml"))]
     Remove(Order),
-    /// Drop a machine's key, so that it can join again after a reinstall
+    /// Forget a machine's identity key, so that it can join again after a reinstall
     #[command(after_help = example("nodes forget worker-1 --config nodeproof.yaml"))]
     Forget {
         #[command(flatten)]
         order: Order,
-        /// Also drop the endorsement key that was enrolled, as after a new mainboard
+        /// Also forget the enrolled endorsement key, for example after replacing the mainboard
         #[arg(long)]
         enrolled_key: bool,
     },
-    /// Lift a revocation
+    /// Undo a revocation
     #[command(after_help = example("nodes reinstate worker-1 --config nodeproof.yaml"))]
     Reinstate(Order),
     /// Bring every Node's trusted labels, annotations and taints up to date, as `serve` does
@@ -251,37 +262,37 @@ pub struct Order {
     /// Node names, instance IDs, inventory/NAME or aws/ACCOUNT/REGION/INSTANCE-ID
     #[arg(value_name = "NODE")]
     pub nodes: Vec<String>,
-    /// Every machine that has joined in this group, or that the inventory lists in it
+    /// Every machine that has joined in this group, or that is in this group in the inventory
     #[arg(long, value_name = "NAME")]
     pub group: Option<GroupName>,
-    /// Every machine whose removal is held, as many went missing at once
+    /// Every machine whose automatic removal is on hold because many machines went missing at once
     #[arg(long)]
     pub held: bool,
     #[command(flatten)]
     pub config: ConfigFile,
-    /// Why, for the audit log
+    /// A reason to record in the audit log
     #[arg(long, value_name = "TEXT", value_parser = note)]
     pub note: Option<String>,
 }
 
 #[derive(Subcommand)]
 pub enum Ledger {
-    /// Make an empty ledger, with no pins. One that exists is left alone
+    /// Create an empty ledger, with no registrations. An existing ledger is left unchanged
     #[command(after_help = example("ledger create --config nodeproof.yaml"))]
     Create(ConfigFile),
-    /// Move the embedded ledger into the cluster, whole. Stop the verifier first
+    /// Move the whole embedded ledger into the cluster. Stop the verifier first
     #[command(after_help = example("ledger migrate --config nodeproof.yaml"))]
     Migrate(ConfigFile),
-    /// Write the whole ledger to a new file, also while `serve` runs
+    /// Write the whole ledger to a new file, even while `serve` is running
     #[command(after_help = example("ledger backup --out ledger-backup.db --config nodeproof.yaml"))]
     Backup {
         #[command(flatten)]
         config: ConfigFile,
-        /// The file to make
+        /// The file to create
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
-    /// Bring back a lost, damaged or old ledger from the audit log, and from any backup
+    /// Restore a lost, damaged or outdated ledger from the audit log and an optional backup
     #[command(after_help = example("ledger restore --from ledger-backup.db --config nodeproof.yaml"))]
     Restore(Restore),
 }
@@ -290,16 +301,16 @@ pub enum Ledger {
 pub struct Restore {
     #[command(flatten)]
     pub config: ConfigFile,
-    /// A backup to start from [default: none, and so the whole log is needed]
+    /// A backup to start from [default: none, so the whole audit log is needed]
     #[arg(long, value_name = "FILE")]
     pub from: Option<PathBuf>,
-    /// Another replica's log, besides the config's: a folder or s3://BUCKET/PATH
+    /// Another replica's audit log, in addition to the config's: a directory or s3://BUCKET/PATH
     #[arg(long = "log", value_name = "PATH")]
     pub logs: Vec<PathBuf>,
     /// That replica's audit.pub, if neither the backup nor the ledger has its key
     #[arg(long = "key", value_name = "FILE")]
     pub keys: Vec<PathBuf>,
-    /// Go on even if the log lacks records that the backup does not cover
+    /// Continue even if the audit log lacks records that the backup does not cover
     #[arg(long)]
     pub incomplete: bool,
 }

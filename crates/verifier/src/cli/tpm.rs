@@ -11,22 +11,24 @@ pub enum Tpm {
     /// Replay an event log, and list its events
     #[command(after_help = example("tpm eventlog /sys/kernel/security/tpm0/binary_bios_measurements"))]
     Eventlog { file: PathBuf },
-    /// Check a quote; and with it an event log and a policy
+    /// Verify a quote, and optionally an event log and a boot policy
     #[command(after_help = example("tpm verify --key ak.pub --message q.msg --signature q.sig --nonce 9009 --pcrs q.pcrs"))]
     Verify(Verify),
-    /// Print the hash by which to list an endorsement key, and check its certificate
+    /// Print an endorsement key's hash for the inventory or `nodes enroll`, and check its
+    /// certificate
     #[command(after_help = example("tpm endorsement ek.der --roots manufacturers.pem"))]
     Endorsement {
-        /// A certificate, with any intermediates behind it; or a key as for `tpm verify`
+        /// A certificate followed by any intermediates, or a key in a format that `tpm verify`
+        /// accepts
         file: PathBuf,
-        /// Manufacturers' certificates
+        /// TPM manufacturers' certificates to trust
         #[arg(long, value_name = "FILE")]
         roots: Option<PathBuf>,
-        /// Take no notice of the certificates' dates
+        /// Ignore the certificates' validity dates
         #[arg(long, requires = "roots")]
         allow_expired: bool,
     },
-    /// Write a boot policy, or try one
+    /// Generate or test a boot policy
     #[command(subcommand, after_help = example("tpm policy learn worker-1 --config nodeproof.yaml"))]
     Policy(Policy),
 }
@@ -48,32 +50,32 @@ pub struct Verify {
     /// The PCRs' values: from `tpm2_quote -o`, or JSON as from `tpm eventlog` [default: the log's]
     #[arg(long, value_name = "FILE", required_unless_present = "eventlog")]
     pub pcrs: Option<PathBuf>,
-    /// Must explain each quoted PCR that it has events for
+    /// An event log, which must replay to the quoted value of each PCR that it has events for
     #[arg(long, value_name = "FILE")]
     pub eventlog: Option<PathBuf>,
-    /// A boot policy, which then alone says which PCRs the log must explain
+    /// A boot policy to check. The policy then decides which PCRs the event log must match
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 pub enum Policy {
-    /// Print a policy that passes a good node's latest join
+    /// Print a policy that allows what a known-good node had booted at its latest join
     #[command(after_help = example("tpm policy learn worker-1 --config nodeproof.yaml > boot.yaml"))]
     Learn {
-        /// A node's name or instance
+        /// A node name or an instance ID
         #[arg(required_unless_present = "eventlog", requires = "config")]
         node: Option<String>,
         /// The verifier's nodeproof.yaml
         #[arg(long, value_name = "FILE", env = "NODEPROOF_CONFIG")]
         config: Option<PathBuf>,
-        /// Learn from this log, which no quote vouches for, in place of a join
+        /// Learn from this event log instead of a join. No quote verifies the log
         #[arg(long, value_name = "FILE", conflicts_with = "node")]
         eventlog: Option<PathBuf>,
         /// Learn from the node's latest boot even if a policy refused it
         #[arg(long, conflicts_with = "eventlog")]
         refused: bool,
-        /// Also pin the raw values of these
+        /// Also require the exact values of these PCRs
         #[arg(long, value_name = "INDEX", value_delimiter = ',')]
         pcrs: Vec<u8>,
     },
@@ -83,7 +85,7 @@ pub enum Policy {
         file: PathBuf,
         #[command(flatten)]
         config: ConfigFile,
-        /// Only this group's nodes
+        /// Check only this group's nodes
         #[arg(long, value_name = "NAME")]
         group: Option<String>,
     },

@@ -14,24 +14,25 @@ use super::ConfigFile;
 pub struct Userdata {
     #[command(flatten)]
     pub config: ConfigFile,
-    /// It sets the provider and the TPM flags [default: the only one]
+    /// The machines' group, which determines the provider and TPM flags [default: the only group]
     #[arg(long, value_name = "NAME")]
     pub group: Option<GroupName>,
     #[arg(long, value_enum, default_value_t = Format::CloudInit)]
     pub format: Format,
-    /// Where machines download the agent. Plain HTTP will do, since its checksum is pinned
+    /// Where machines download the agent. Plain HTTP is enough, because its checksum is verified
     #[arg(long, value_name = "URL", value_parser = public_url)]
     pub agent_url: Url,
-    /// A copy of that file, to take the checksum from
+    /// A local copy of the agent, from which to compute the checksum
     #[arg(long, value_name = "FILE", group = "checksum")]
     pub agent: Option<PathBuf>,
-    /// That checksum, in place of --agent
+    /// The agent's SHA-256 checksum, instead of --agent
     #[arg(long, value_name = "HEX", group = "checksum", value_parser = checksum)]
     pub agent_sha256: Option<Fingerprint>,
-    /// Have `kubeadm join` set the kubelet up. It needs `certificates.issuer: token`
+    /// Set up the kubelet with `kubeadm join`. This needs `certificates.issuer: token`
     #[arg(long)]
     pub kubeadm: bool,
-    /// Attest in a group with `tpm: optional`. A machine that has no TPM then cannot join
+    /// Attest with the TPM in a group that has `tpm: optional`. A machine with no TPM then cannot
+    /// join
     #[arg(long)]
     pub tpm: bool,
     /// A label for the Node, if the group allows it

@@ -1,4 +1,4 @@
-//! `demo`: the real verifier and the real agent, on loopback. What it prints is what happened.
+//! `demo` runs the real verifier and the real agent on loopback, and prints the actual results.
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
@@ -110,7 +110,7 @@ fn set_up(dir: &Path) -> Result<Folder, Error> {
     Ok(folder)
 }
 
-/// So that two demos can run at once, or one beside a real agent.
+/// Picks a free callback port, so that a demo can run beside another demo or a real agent.
 fn free_port() -> Result<u16, Error> {
     let any_port = |_| Some(TcpListener::bind((NODE_ADDRESS, 0)).ok()?.local_addr().ok()?.port());
     let port = (0..100).filter_map(any_port).find(|port| !NODE_PORTS.contains(port));

@@ -1,5 +1,6 @@
-//! `follow`: passes the deny list from the cluster to the revoker on this host. It is apart from
-//! `serve`, so that a revocation holds while that is down, slow or flooded. It listens on nothing.
+//! `follow` passes the deny list from the cluster to the revoker on this host. It is separate from
+//! `serve`, so that a revocation takes effect even while `serve` is down, slow or flooded. It opens
+//! no listening port.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -21,7 +22,8 @@ use crate::gate::protection::closed_for;
 use crate::last_error::LastError;
 use crate::{Error, gate};
 
-/// For what the watch does not show, such as a command that could not reach the cluster.
+/// Polling catches what the watch does not show, such as a command that could not reach the
+/// cluster.
 const POLL: Duration = Duration::from_secs(3);
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(3);
 const RELOAD_POLL: Duration = Duration::from_millis(100);
@@ -29,7 +31,7 @@ const RELOAD_POLL: Duration = Duration::from_millis(100);
 struct Follower {
     deny_lists: DenyLists,
     api_server: ApiServer,
-    /// The revoker's input.
+    /// The file that the revoker reads.
     file: PathBuf,
 }
 
@@ -73,8 +75,9 @@ impl Follower {
         updated.unpublished.map_or(Ok(()), |error| Err(error.into()))
     }
 
-    /// Connections are closed after the API server has the list, or a revoked node would only
-    /// open new ones. If it does not confirm that in time, they are closed now and again later.
+    /// Writes the list for the revoker. Connections are closed only after the API server has loaded
+    /// the list, because a revoked node could otherwise just reconnect. If the API server does not
+    /// confirm the list in time, connections are closed both now and after it does.
     async fn pass_on(&self, list: &DenyList) -> Result<(), Error> {
         let written = List::read(&self.file).unwrap_or_default();
         if list.serial == 0 || list.serial < written.serial {

@@ -1,11 +1,12 @@
-//! What the commands need to know of this host.
+//! Facts about this host that the commands need.
 
 use std::net::IpAddr;
 
 use nix::unistd::{User, getuid};
 use nodeproof_decision::{Loopback, check_dialable};
 
-/// The address at which nodes most likely reach this host. It needs no default route.
+/// Returns the address at which nodes most likely reach this host. It works without a default
+/// route.
 pub fn address() -> Option<IpAddr> {
     let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
     let interfaces = if_addrs::get_if_addrs().ok()?;
@@ -19,7 +20,8 @@ fn best<'a>(addresses: impl Iterator<Item = (&'a str, IpAddr)>, routes: &str) ->
     usable.min_by_key(|(name, ip)| (!has_default_route(*name), ip.is_ipv6())).map(|(_, ip)| ip)
 }
 
-/// Who runs this command. The part about sudo is only the environment's word.
+/// Returns the user who runs this command. The sudo user comes from the environment and is not
+/// verified.
 pub fn user() -> String {
     let uid = getuid();
     let name = User::from_uid(uid).ok().flatten().map_or(format!("uid {uid}"), |user| user.name);

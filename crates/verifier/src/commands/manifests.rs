@@ -1,4 +1,4 @@
-//! `manifests`: what the cluster needs for this config. It holds no secret.
+//! `manifests` prints the objects that the cluster needs for this config. They contain no secrets.
 
 use std::path::Path;
 
@@ -47,11 +47,12 @@ pub async fn break_glass(kubeconfig: Option<&Path>) -> Result<Report, Error> {
         Cluster::connect(kubeconfig, None).await.map_err(not_a_pod)?.break_glass().await?;
     let lines = deleted.iter().map(|object| format!("Deleted the {object}.\n"));
     let text = String::from_iter(lines)
-        + "Nodes need no verifier now. Applying `nodeproof manifests` closes the gate again.";
+        + "Nodes need no verifier now. Applying `nodeproof manifests` turns enforcement back on.";
     Ok(Report::done(text, json!({ "deleted": deleted })))
 }
 
-/// kubeadm makes each API server's manifest from this ConfigMap, at every join and upgrade.
+/// Adds the authorization config to the `kubeadm-config` ConfigMap, from which kubeadm generates
+/// each API server's manifest at every join and upgrade.
 fn with_authorization(source: &Source, dir: &Path) -> Result<Value, Error> {
     let wrong = || {
         Error::file(
@@ -74,7 +75,7 @@ fn with_authorization(source: &Source, dir: &Path) -> Result<Value, Error> {
     let [file, folder] =
         [&dir.join(AUTHORIZATION_FILES[0]), dir].map(|path| json!(path.to_string_lossy()));
     let mut arguments = config["apiServer"]["extraArgs"].as_array().cloned().unwrap_or_default();
-    // These two are what the new file has.
+    // The new file already covers these two arguments.
     arguments.retain(|one| {
         !(one["name"] == "authorization-mode" && one["value"] == "Node,RBAC"
             || one["name"] == "authorization-config" && one["value"] == file)
@@ -118,7 +119,7 @@ fn write_authorization(installation: &Installation, dir: &Path) -> Result<Report
             Error::Usage("the config has no `kubernetes.webhooks`; add that first".into())
         })?;
     if configuration.exists() {
-        // The operator's own authorizers stay, behind ours.
+        // The operator's own authorizers are kept, after nodeproof's.
         let earlier: Value = Source::read(&configuration)?.parse()?;
         let ours = first["authorizers"][0].clone();
         let others = earlier["authorizers"]
@@ -128,7 +129,8 @@ fn write_authorization(installation: &Installation, dir: &Path) -> Result<Report
         first["authorizers"] = [ours.clone()].into_iter().chain(others).collect();
     }
     std::fs::create_dir_all(dir).map_err(|cause| Error::file(dir, cause))?;
-    // The API server reads the first again whenever it changes, and then the one that it names.
+    // The kubeconfig is written first, because the API server reloads the authorization config
+    // whenever it changes, and then reads the kubeconfig that it names.
     for (path, content) in [(&kubeconfig, second), (&configuration, first)] {
         nodeproof_audit::write_whole(path, yaml(&content)?.as_bytes(), 0o644, true)
             .map_err(|cause| Error::file(path, cause))?;

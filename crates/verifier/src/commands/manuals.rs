@@ -1,4 +1,4 @@
-//! `manuals`: man pages and shell completions, made from the command lines.
+//! `manuals` generates man pages and shell completions from the command-line definitions.
 
 use std::path::Path;
 use std::{fs, io};

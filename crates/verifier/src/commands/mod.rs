@@ -24,12 +24,12 @@ use crate::cli::{Cli, Command, Ledger};
 pub(crate) struct Report {
     text: String,
     json: Value,
-    /// For a command that has something to show and still fails.
+    /// This lets a command print a report and still fail.
     verdict: Result<(), Error>,
 }
 
 pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
-    // Every HTTP client takes the process's default, which may be set already.
+    // Every HTTP client uses the process's default crypto provider, which may already be installed.
     let _ = nodeproof_agent::trust::crypto_provider().install_default();
     let report = match command {
         Command::Serve { config, listen, no_publish } => {
@@ -79,7 +79,7 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
         report.text
     };
     match shown.lines().try_for_each(|line| writeln!(std::io::stdout(), "{line}")) {
-        // A reader that has seen enough is no failure.
+        // A closed pipe, as with `| head`, is not a failure.
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
             report.verdict.and(Err(Error::Failed(format!("cannot print the result: {cause}"))))
         }
@@ -93,7 +93,7 @@ impl Report {
     }
 }
 
-/// Pads each column to its widest cell, but for one that is wider than any terminal.
+/// Pads each column to its widest cell, ignoring cells that are wider than any terminal.
 fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let width = |column: usize| {
         rows.iter().map(|row| row[column].len()).filter(|width| *width <= 256).max().unwrap_or(0)
@@ -106,7 +106,7 @@ fn table<const N: usize>(rows: &[[String; N]]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// One word of a command that is printed for people to paste.
+/// Quotes one word of a shell command that is printed for people to paste.
 fn shell_word(text: &str) -> String {
     shlex::try_quote(text).unwrap_or_default().into_owned()
 }

@@ -1,4 +1,4 @@
-//! `serve`: sets up the log and the signals around the server.
+//! `serve` sets up logging and signal handling, and runs the server.
 
 use std::io::IsTerminal;
 use std::net::SocketAddr;
@@ -47,7 +47,7 @@ pub async fn run(
     let cluster = &config.policy.cluster;
     tracing::info!(address = %server.address, %cluster, version = VERSION, "listening");
     if let Some(kops) = &config.kops {
-        tracing::info!(address = %kops.listen, "serving stock kOps nodes");
+        tracing::info!(address = %kops.listen, "serving kOps nodes");
     }
     server.run(stop).await;
     Ok(())
@@ -57,7 +57,8 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>, Error> {
     let watch = |kind| signal(kind).map_err(|cause| Error::Temporary(cause.to_string()));
     let (mut terminate, mut interrupt) =
         (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
-    // People send it to reload. The inventory needs no signal, and this one must not kill.
+    // People send SIGHUP to reload. The inventory reloads without a signal, so SIGHUP is caught
+    // only to keep it from killing the process.
     let _hangup = watch(SignalKind::hangup())?;
     Ok(async move {
         tokio::select! {
@@ -75,15 +76,16 @@ pub fn start_log(config: &Config, json: bool) {
         LogLevel::Info => Level::INFO,
         LogLevel::Debug => Level::DEBUG,
     };
-    // Only our own: below a warning, the AWS SDK logs the requests that it signs.
+    // The level applies only to nodeproof's own logs, because below the warning level the AWS SDK
+    // logs the requests that it signs.
     let filter = Targets::new()
         .with_target("nodeproof", level)
         .with_default(level.min(Level::WARN))
-        // It logs each failed try, which we report once.
+        // kube logs every failed attempt, whereas nodeproof reports the failure once.
         .with_target("kube", LevelFilter::OFF);
     let (registry, lines) =
         (tracing_subscriber::registry().with(filter), tracing_subscriber::fmt::layer());
-    // Reporting a failed write would panic, when stderr is a pipe whose reader has left.
+    // Reporting a failed write would panic if stderr is a closed pipe.
     let lines = lines.with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     match format {
         LogFormat::Text => registry.with(lines.with_ansi(std::io::stderr().is_terminal())).init(),

@@ -1,4 +1,4 @@
-//! How the audit log is rotated, and where else it goes.
+//! Settings for rotating the audit log and for sending copies of it elsewhere.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,7 +11,8 @@ use super::{DAY, MINUTE, SECOND, YEAR, aws, duration};
 use crate::Error;
 use crate::yaml::{PathOr, Source, Spanned};
 
-/// A file is held in memory on its way to or from an archive.
+/// The size is limited because a whole file is held in memory while it is uploaded to or downloaded
+/// from an archive.
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
@@ -19,7 +20,7 @@ pub struct Audit {
     pub replica: Option<DnsName>,
     pub segment_bytes: u64,
     pub segment_age: Duration,
-    /// For ever, if none.
+    /// `None` keeps closed files forever.
     pub retention: Option<Duration>,
     pub stdout: bool,
     pub webhook: Option<Webhook>,
@@ -37,13 +38,13 @@ pub struct Webhook {
 #[derive(Clone)]
 pub enum Address {
     Url(Url),
-    /// For a URL that is itself the secret.
+    /// The URL is read from this file because the URL is itself a secret.
     InFile(PathBuf),
 }
 
 #[derive(Clone)]
 pub struct Archive {
-    /// `BUCKET/` or `BUCKET/PREFIX/`.
+    /// The path has the form `BUCKET/` or `BUCKET/PREFIX/`.
     pub path: String,
     pub region: Option<String>,
     pub endpoint: Option<String>,
@@ -66,7 +67,8 @@ impl Audit {
                 bytes(&text.value).filter(|bytes| (1000..=MAX_SEGMENT_BYTES).contains(bytes));
             bytes.ok_or_else(|| source.error(text, problem))
         };
-        // What is in no closed file is lost with its machine.
+        // Only closed files are archived, so records in the open file are lost if the machine is.
+        // Files are therefore closed sooner when there is an archive.
         let usual_age = if archive.is_some() { MINUTE * 10 } else { DAY };
         Ok(Self {
             replica: typed.replica.clone(),
@@ -150,7 +152,7 @@ impl Archive {
         })
     }
 
-    /// With every default.
+    /// Returns the archive at `url`, with the default for every other setting.
     pub fn at(url: &str) -> Result<Self, &'static str> {
         let is_plain = |part: &str| {
             !part.trim_matches('.').is_empty()

@@ -1,4 +1,4 @@
-//! How to reach each AWS account and region that a group names.
+//! Settings for reaching each AWS account and region that a group uses.
 
 use nodeproof_clouds::aws::{Access, Arn, Partition, RegionKeys, Scope, StsEndpoint};
 use nodeproof_protocol::{AwsAccount, AwsRegion};
@@ -8,10 +8,12 @@ use super::file::{AwsScope, File};
 use crate::yaml::{Source, Spanned};
 use crate::{Error, pki};
 
-/// A quarter of EC2's refill rate, which the whole account shares. Each call serves 200 joins.
+/// This is a quarter of the refill rate of EC2's rate limiter, which the whole account shares. Each
+/// call serves up to 200 joins.
 const EC2_CALLS_PER_SECOND: u32 = 5;
 
-/// With the slow lane and the burst, this stays within STS's quota of 600 for an account and a region.
+/// The low priority level and the burst each add a tenth to this rate. The total stays within STS's
+/// quota of 600 calls per second for an account and region.
 const STS_CALLS_PER_SECOND: u32 = 500;
 
 pub fn scopes(source: &Source, file: &File) -> Result<Vec<Scope>, Error> {
@@ -27,7 +29,8 @@ pub fn scopes(source: &Source, file: &File) -> Result<Vec<Scope>, Error> {
         scopes[index].needs_roles |= group.role.is_some();
     }
 
-    // kOps's nodeup signs for the usual host, whatever the verifier's SDK is set to.
+    // nodeup signs its request for the standard STS host, so the FIPS and dual-stack settings of
+    // the verifier's SDK must not choose another.
     scopes.iter_mut().for_each(|scope| scope.access.has_sts_endpoint = file.kops.is_some());
     let mut adjusted = Vec::new();
     for typed in &file.aws {
@@ -120,7 +123,8 @@ fn adjust(source: &Source, scope: &mut Scope, typed: &AwsScope) -> Result<(), Er
     Ok(())
 }
 
-/// The signature covers the path, which the agent takes to be `/`.
+/// Parses an endpoint URL. It may have no path, because the request signature covers the path and
+/// the agent signs for `/`.
 pub fn endpoint(text: &str, allow_http: bool) -> Result<Url, &'static str> {
     let url = Url::parse(text)
         .ok()

@@ -1,5 +1,5 @@
-//! The `clouds` section, and what a group asks of one of its entries. Each cloud's module says which
-//! keys and facts it has.
+//! Validates the `clouds` section and the conditions of the groups that use it. Each cloud's module
+//! defines its own keys and facts.
 
 use nodeproof_clouds::lookup::{Configured, Kind, Settings, Shape, fact};
 use nodeproof_clouds::registry::KINDS;
@@ -12,7 +12,7 @@ use crate::yaml::{Entries, Source, Spanned, Texts, Wanted};
 
 type Entry = Entries<Spanned<Texts>>;
 
-/// Every cloud has these facts too.
+/// Every cloud has these facts in addition to its own.
 const COMMON: [(&str, Shape); 3] =
     [(fact::NETWORK, Shape::Broad), (fact::ZONE, Shape::Broad), (fact::TYPE, Shape::Broad)];
 
@@ -88,7 +88,8 @@ fn configure(
         .map_err(|problem| source.error(line_of(problem.key), problem.text))
 }
 
-/// The account and the network come first, since a write credential can change most of the rest.
+/// Returns the group's conditions. The account and the network come first, because anyone with
+/// write access to the cloud can change most of the other facts.
 pub fn conditions(
     source: &Source,
     group: &Group,
@@ -131,7 +132,8 @@ fn matched(source: &Source, group: &Group, kind: &Kind) -> Result<Vec<Condition>
     Ok(conditions)
 }
 
-/// The error is the form that was expected. A blank is one: a template's must not widen a group.
+/// Returns the conditions on one fact, or a description of the expected form. An empty value is an
+/// error, so that an empty template variable cannot let more instances into the group.
 fn of_one_fact(name: &str, shape: Shape, wanted: &Wanted) -> Result<Vec<Condition>, &'static str> {
     let among = |key: &str, value: &str| Condition {
         fact: fact::among(name, key),

@@ -1,5 +1,5 @@
-//! `nodeproof.yaml` as it is typed. `docs/config-reference.md` and `proto/config.schema.json` are
-//! made from this file and its comments, by `tests/reference.rs`.
+//! The structure of `nodeproof.yaml`, before validation. `tests/reference.rs` generates
+//! `docs/config-reference.md` and `proto/config.schema.json` from this file and its comments.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -18,66 +18,70 @@ type Optional<T> = Option<Spanned<T>>;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct File {
-    /// The format of this file
+    /// The version of this file's format
     /// Default: `1`
     pub version: Optional<u32>,
-    /// Any name. Agents must give the same; it is never resolved
+    /// The cluster's name, which agents must give too. Any name works: it is never looked up in DNS
     pub cluster: ClusterName,
-    /// `[::]` takes IPv4 too
+    /// The address on which to listen for joins. `[::]` accepts IPv4 too
     /// Default: `"[::]:3988"`
     pub listen: Optional<Texts>,
-    /// Where nodes reach the verifiers. Agents save these and try them first. The port defaults to
-    /// the one listened on
+    /// The addresses at which nodes reach the verifiers. Agents save these and try them first. The
+    /// port defaults to that of `listen`
     pub advertise: Optional<Texts>,
-    /// How kubelets reach the API
+    /// How kubelets reach the API server
     pub api: Api,
-    /// Signs the verifier's own certificate. It must share no key with the cluster CA
+    /// The CA that signs the verifier's own certificate. It must share no key with the cluster CA
     #[serde(default, deserialize_with = "or_empty")]
     pub join_ca: JoinCa,
-    /// Signs the kubelets' certificates
+    /// The CA that signs the kubelets' certificates
     #[serde(default, deserialize_with = "or_empty")]
     pub cluster_ca: ClusterCa,
-    /// [In any of its formats](inventory.md). Read if a group has no `aws` and no `cloud`
+    /// The path of the inventory, [in any supported format](inventory.md). It is read only if a
+    /// group has no `aws` and no `cloud`
     /// Default: `inventory.yaml`
     pub inventory: Optional<PathBuf>,
-    /// Holds the ledger, the audit log, its key and [other state](operations.md#state). Move them
-    /// there, or run `nodeproof ledger create`
-    /// Default: the file's folder
+    /// The directory for the ledger, the audit log, the audit key and [other
+    /// state](operations.md#state). If you change it, move those files there or run
+    /// `nodeproof ledger create`
+    /// Default: this file's directory
     pub state_dir: Option<PathBuf>,
-    /// The embedded ledger, in SQLite; needs a local disk
+    /// The SQLite file of the embedded ledger. It must be on a local disk
     /// Default: `ledger.db` in `state_dir`
     pub ledger: Optional<PathBuf>,
-    /// [The audit log](audit-keeping.md). A path alone is short for `dir`
+    /// Settings for [the audit log](audit-keeping.md). A plain path is short for `dir: PATH`
     pub audit: Optional<PathOr<Audit>>,
-    /// How a machine is called back
+    /// How the verifier calls a machine back
     #[serde(default, deserialize_with = "or_empty")]
     pub callback: Callback,
-    /// [What a node gets](issuing.md)
+    /// [The credentials that a node gets](issuing.md)
     #[serde(default, deserialize_with = "or_empty")]
     pub certificates: Certificates,
-    /// The process's own log, on stderr
+    /// The verifier's own log, on stderr
     #[serde(default, deserialize_with = "or_empty")]
     pub log: Log,
     /// [Health and metrics](operations.md#monitoring)
     #[serde(default, deserialize_with = "or_empty")]
     pub monitoring: Monitoring,
-    /// [Dropping the records](operations.md#machines) of instances that are gone
+    /// [Garbage collection](operations.md#machines) of the records of instances that no longer
+    /// exist
     #[serde(default, deserialize_with = "or_empty")]
     pub collection: Collection,
-    /// Switches on [the gate](kubernetes.md) by being there, even empty
+    /// Turns on [enforcement in the cluster](kubernetes.md) if present, even when empty
     #[serde(default, deserialize_with = "present_or_empty")]
     pub kubernetes: Option<Kubernetes>,
-    /// Switches on [a listener for stock kOps nodes](kops.md). It needs a `kubernetes` section and
-    /// the default callback port
+    /// Turns on [a listener for unmodified kOps nodes](kops.md). It needs a `kubernetes` section
+    /// and the default callback port
     #[serde(default, deserialize_with = "present")]
     pub kops: Optional<Kops>,
-    /// Who may join
+    /// The groups of machines that may join
     pub groups: Spanned<Vec<Group>>,
-    /// How to reach AWS. An entry is optional, and applies to the groups with its account and
+    /// How to reach AWS. Entries are optional. Each applies to the groups that have its account and
     /// region
     #[serde(default, deserialize_with = "or_empty")]
     pub aws: Vec<AwsScope>,
-    /// [Accounts in other clouds](clouds.md), by a name of your own. Each cloud's page has its keys
+    /// [Accounts in other clouds](clouds.md), each under a name that you choose. Each cloud's page
+    /// describes its keys
     #[serde(default, deserialize_with = "or_empty")]
     pub clouds: Entries<Entries<Spanned<Texts>>>,
 }
@@ -85,67 +89,68 @@ pub struct File {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Api {
-    /// Port 6443 unless given
+    /// The addresses of the API servers. The port defaults to 6443
     pub servers: Spanned<Texts>,
     /// A name in the API server's certificate. Agents [map it in
     /// `/etc/hosts`](agent.md#reaching-the-api-with-no-dns)
     pub name: Optional<DnsName>,
-    /// `HOST:PORT`, as kubeadm's `controlPlaneEndpoint`. Kubelets use it in place of `servers`
+    /// `HOST:PORT`, like kubeadm's `controlPlaneEndpoint`. Kubelets use it instead of `servers`
     pub endpoint: Optional<ApiEndpoint>,
 }
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct JoinCa {
-    /// [In PEM](configuration.md#ca-files)
+    /// The CA's certificate file, [in PEM](configuration.md#ca-files)
     /// Default: `join-ca.crt`
     pub cert: Optional<PathBuf>,
-    /// In PEM
+    /// The CA's private key file, in PEM
     /// Default: `join-ca.key`
     pub key: Optional<PathBuf>,
-    /// In place of those: a TLS Secret in `kubernetes.namespace`, read at start
+    /// A TLS Secret in `kubernetes.namespace` to use instead of `cert` and `key`. It is read at
+    /// startup
     pub secret: Optional<DnsName>,
 }
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct ClusterCa {
-    /// [In PEM](configuration.md#ca-files)
+    /// The CA's certificate file, [in PEM](configuration.md#ca-files)
     /// Default: `cluster-ca.crt`
     pub cert: Optional<PathBuf>,
-    /// In PEM
+    /// The CA's private key file, in PEM
     /// Default: `cluster-ca.key`
     pub key: Optional<PathBuf>,
-    /// [In place of the key](issuing.md#direct)
+    /// [A key in a PKCS#11 token](issuing.md#direct), instead of `key`
     pub pkcs11: Optional<Pkcs11>,
-    /// [In place of the key](issuing.md#direct)
+    /// [A key in AWS KMS](issuing.md#direct), instead of `key`
     pub aws_kms: Optional<AwsKms>,
 }
 
 #[derive(Deserialize, Clone)]
 #[serde(deny_unknown_fields)]
 pub struct Pkcs11 {
-    /// The vendor's library
+    /// The path of the vendor's PKCS#11 library
     pub module: PathBuf,
     /// The token's label
     pub token: String,
     /// The key's label
     pub key: String,
-    /// Holds the user's PIN
+    /// A file that contains the user PIN
     pub pin_file: PathBuf,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AwsKms {
-    /// An ID, an ARN or an alias
+    /// The key's ID, ARN or alias
     pub key: String,
-    /// The key's
+    /// The key's region
     pub region: AwsRegion,
-    /// `https://HOST[:PORT]`
+    /// The KMS endpoint, as `https://HOST[:PORT]`
     /// Default: AWS's
     pub endpoint: Optional<String>,
-    /// Allows `http://`, for tests
+    /// Allows an `http://` endpoint, for tests
     /// Default: `false`
     pub insecure_http: Option<bool>,
 }
@@ -153,31 +158,32 @@ pub struct AwsKms {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Audit {
-    /// The log's folder
+    /// The audit log's directory
     /// Default: `audit` in `state_dir`
     pub dir: Optional<PathBuf>,
-    /// Not inside `dir`
+    /// The file of the key that signs the audit log. It must not be inside `dir`
     /// Default: `audit.key` in `state_dir`
     pub key: Optional<PathBuf>,
-    /// In each record
+    /// The name of this replica, which is written in each audit record
     /// Default: the host's name
     pub replica: Option<DnsName>,
-    /// A file is closed at this size
+    /// The size at which a log file is closed and a new one started
     /// Default: `16MiB`, which is the most
     pub segment_size: Optional<String>,
-    /// Or once its first record is this old
+    /// A log file is also closed once its first record is this old
     /// Default: `1d`; with an archive, `10m`
     pub segment_age: Optional<String>,
-    /// Closed files are removed after this; with an archive, only once it has them
+    /// How long closed files are kept. With an archive, a file is removed only after it has been
+    /// archived
     /// Default: for ever
     pub retention: Optional<String>,
-    /// Prints [every record](audit-keeping.md#live-copies)
+    /// Also prints [every record](audit-keeping.md#live-copies) to stdout
     /// Default: `false`
     pub stdout: Option<bool>,
-    /// Gets [the findings](audit-keeping.md#live-copies)
+    /// A webhook that receives [the findings](audit-keeping.md#live-copies)
     #[serde(default, deserialize_with = "present")]
     pub webhook: Optional<AuditWebhook>,
-    /// [A copy in S3](audit-keeping.md#the-archive)
+    /// [A copy of the audit log in S3](audit-keeping.md#the-archive)
     #[serde(default, deserialize_with = "present")]
     pub archive: Option<Archive>,
 }
@@ -185,16 +191,16 @@ pub struct Audit {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AuditWebhook {
-    /// Give this or `url_file`
+    /// The webhook's URL. Set either this or `url_file`
     pub url: Optional<String>,
-    /// For a URL that is a secret
+    /// A file that contains the URL, for a URL that is a secret
     pub url_file: Option<PathBuf>,
-    /// Holds a bearer token
+    /// A file that contains a bearer token
     pub token_file: Option<PathBuf>,
-    /// The CAs to trust
+    /// A file of the CAs to trust
     /// Default: the system's CAs
     pub ca_file: Option<PathBuf>,
-    /// Allows `http://`
+    /// Allows an `http://` URL
     /// Default: `false`
     pub insecure_http: Option<bool>,
 }
@@ -202,24 +208,25 @@ pub struct AuditWebhook {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Archive {
-    /// `s3://BUCKET/PATH`. Replicas share one
+    /// The archive's location, as `s3://BUCKET/PATH`. All replicas use the same location
     pub url: Spanned<String>,
-    /// The bucket's
+    /// The bucket's region
     /// Default: `AWS_REGION`
     pub region: Option<String>,
-    /// `https://HOST[:PORT]`
+    /// The S3 endpoint, as `https://HOST[:PORT]`
     /// Default: `AWS_ENDPOINT_URL_S3`, else AWS's
     pub endpoint: Optional<String>,
-    /// Allows `http://`
+    /// Allows an `http://` endpoint
     /// Default: `false`
     pub insecure_http: Option<bool>,
-    /// Object Lock's mode
+    /// The S3 Object Lock mode
     /// Default: [by the bucket](audit-keeping.md#the-archive)
     pub lock: Option<LockMode>,
-    /// How long each file is locked, and must be there
+    /// How long each archived file is locked, and is expected to stay in the bucket
     /// Default: `365d`
     pub keep_for: Optional<String>,
-    /// TPM event logs too. They hold kernel command lines, and `replay` needs them
+    /// Also archives TPM event logs. They contain kernel command lines, and `audit replay` needs
+    /// them
     /// Default: `true`
     pub event_logs: Option<bool>,
 }
@@ -235,7 +242,8 @@ pub enum LockMode {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Collection {
-    /// At most 1d. EC2 lists a terminated instance for about an hour
+    /// How often garbage collection runs; at most 1d. EC2 reports a terminated instance for about
+    /// an hour
     /// Default: `10m`
     pub interval: Optional<String>,
 }
@@ -243,29 +251,33 @@ pub struct Collection {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Kubernetes {
-    /// Its current context. `KUBECONFIG` is never read
+    /// A kubeconfig file, whose current context is used. `KUBECONFIG` is never read
     /// Default: the pod's service account
     pub kubeconfig: Option<PathBuf>,
-    /// Of the service account and `join_ca.secret`. It must exist
+    /// The namespace of the verifier's service account and of `join_ca.secret`. It must exist
     /// Default: `kube-system`
     pub namespace: Option<DnsName>,
-    /// `audit` records what would be denied, and denies only what an operator has ordered
+    /// `audit` records what `enforce` would deny, and denies only what an admin action such as
+    /// `nodes revoke` requires
     /// Default: `enforce`
     pub mode: Option<Mode>,
-    /// `cluster` is for [replicas](kubernetes.md#replicas)
+    /// Where the ledger is stored. [Replicas](kubernetes.md#replicas) need `cluster`
     /// Default: `embedded`
     pub ledger: Option<LedgerPlace>,
-    /// Names, or their starts and a `*`. These are outside the gate
+    /// The names of the control-plane Nodes, or prefixes followed by `*`. These Nodes are exempt
+    /// from enforcement
     pub control_plane_nodes: Optional<Texts>,
-    /// `deny` closes [the roll-out](rollout.md)
+    /// Whether a node whose name is not in the ledger may use the API. Set `deny` as the last step
+    /// of [the rollout](rollout.md)
     /// Default: `allow`
     pub unadopted_nodes: Option<Unadopted>,
-    /// May set any Node's provider ID and addresses, and approve serving certificates
+    /// Users who may set any Node's provider ID and addresses, and approve serving certificates
     pub trusted_users: Optional<Texts>,
-    /// Denies a node's user that shows no certificate, as one that is impersonated does
+    /// Denies requests that are made as a node's user without a certificate, such as impersonated
+    /// requests
     /// Default: `false`
     pub require_certificate: Option<bool>,
-    /// Switches them on by being there, even empty
+    /// Turns on the webhooks if present, even when empty
     #[serde(default, deserialize_with = "present_or_empty")]
     pub webhooks: Option<Webhooks>,
 }
@@ -287,19 +299,20 @@ pub enum LedgerPlace {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Webhooks {
-    /// Where they are served
+    /// The address on which the webhooks are served
     /// Default: `127.0.0.1:3990`; with `kops`, port 3980
     pub listen: Optional<Texts>,
-    /// The IP and port that the API server dials. Never a Service's
+    /// The IP and port that the API server connects to. It must not be a Service's address
     /// Default: that of `listen`
     pub address: Optional<Texts>,
-    /// Addresses or networks that may call, beside loopback
+    /// The addresses or networks that may call the webhooks, in addition to loopback
     /// Default: the IPs of `api.servers`
     pub allow_from: Optional<Texts>,
-    /// See [revocation](revocation.md)
+    /// What the API server does with nodes' requests while the authorization webhook is down. See
+    /// [revocation](revocation.md)
     /// Default: `no_opinion`
     pub when_down: Option<WhenDown>,
-    /// `false` says that the API servers cannot be given an authorization config, so `check` does
+    /// Set `false` if the API servers cannot be given an authorization config, so that `check` does
     /// not ask for one
     /// Default: `true`; with `kops`, `false`
     pub authorization: Option<bool>,
@@ -315,14 +328,14 @@ pub enum WhenDown {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Callback {
-    /// Must lie outside the nodePort range. One below 1024 keeps out a node's local users, but not
-    /// a pod's `hostPort`
+    /// The port on which agents are called back. It must be outside the nodePort range. A port
+    /// below 1024 cannot be taken by a node's local users, but can by a pod's `hostPort`
     /// Default: `3987`
     pub port: Optional<u16>,
-    /// 100ms to 15s
+    /// How long a callback may take, from 100ms to 15s
     /// Default: `5s`
     pub timeout: Optional<String>,
-    /// Allows 127.x and `::1`, for trying things out on one machine
+    /// Allows callbacks to 127.x and `::1`, for trying nodeproof on one machine
     /// Default: `false`
     pub allow_loopback: Option<bool>,
     /// The API server's `--service-node-port-range`
@@ -333,22 +346,24 @@ pub struct Callback {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Certificates {
-    /// At most 366d, and never past the CA's end. Also that of the verifier's own
+    /// The lifetime of kubelets' client certificates and of the verifier's own certificate. It is
+    /// at most 366d, and never extends past the CA's expiry
     /// Default: `7d`
     pub lifetime: Optional<String>,
-    /// For clocks that are behind; at most 1d
+    /// How far in the past a certificate's validity starts, to allow for clocks that are behind; at
+    /// most 1d
     /// Default: `1h`
     pub backdate: Optional<String>,
-    /// Who signs
+    /// How kubelets' certificates are issued
     /// Default: `direct`
     pub issuer: Optional<Issuer>,
-    /// [Who gets the serving certificate](issuing.md#serving-certificates)
+    /// [Who requests the serving certificate](issuing.md#serving-certificates)
     /// Default: `kubelet` with a `kubernetes` section, else `agent`
     pub serving: Optional<Serving>,
-    /// Of the serving certificate
+    /// The lifetime of the serving certificate
     /// Default: `30d`; with `serving: agent`, `365d`
     pub serving_lifetime: Optional<String>,
-    /// With `issuer: token`; at most 1h
+    /// The lifetime of a bootstrap token, with `issuer: token`; at most 1h
     /// Default: `10m`
     pub token_lifetime: Optional<String>,
 }
@@ -371,10 +386,10 @@ pub enum Serving {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Log {
-    /// `serve --json` sets it too
+    /// The log format. `serve --json` also selects JSON
     /// Default: `text`
     pub format: Option<LogFormat>,
-    /// The least that is logged
+    /// The lowest level that is logged
     /// Default: `info`
     pub level: Option<LogLevel>,
 }
@@ -382,64 +397,71 @@ pub struct Log {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Monitoring {
-    /// Serves them in plain HTTP; port 3989 unless given, or 3981 with `kops`
+    /// The address on which health checks and metrics are served, in plain HTTP. The port defaults
+    /// to 3989, or to 3981 with `kops`
     pub listen: Optional<Texts>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Group {
-    /// Also the value of a trusted label
+    /// The group's name, which is also the value of a trusted label on its Nodes
     pub name: Spanned<GroupName>,
-    /// Makes it a group of EC2 instances. All its conditions must hold
+    /// Makes this a group of EC2 instances. An instance must meet all the conditions in this
+    /// section
     #[serde(default, deserialize_with = "present")]
     pub aws: Option<AwsGroup>,
-    /// Makes it a group of this entry of `clouds`. An instance must be in that account, and in one
-    /// of its networks
+    /// The name of an entry in `clouds`. An instance must be in that entry's account and in one of
+    /// its networks
     #[serde(default, deserialize_with = "present")]
     pub cloud: Optional<String>,
-    /// With `cloud`: facts that must all hold. They are those on the cloud's page, `network`,
-    /// `zone` and `instance_type`
+    /// With `cloud`: facts about an instance that must all match. The facts are `network`, `zone`,
+    /// `instance_type` and those on the cloud's page
     #[serde(default, deserialize_with = "present")]
     pub r#match: Optional<Entries<Wanted>>,
-    /// With `cloud`: required unless `match` has a fact from the cloud's page
+    /// With `cloud`: confirms that any instance in the network may join. It is required unless
+    /// `match` has a fact from the cloud's page
     /// Default: `false`
     pub every_instance_in_network: Optional<bool>,
-    /// With `cloud`: what its controller manager expects, or `instance_id`, or `address`. [For the
-    /// inventory](inventory.md#names): also `short_hostname` or `fqdn`
+    /// How Nodes are named. With `cloud`: `name` (the name that the cloud controller manager
+    /// expects), `instance_id` or `address`. [With the inventory](inventory.md#names): `name`,
+    /// `short_hostname` or `fqdn`
     /// Default: `name`
     pub node_name: Optional<String>,
-    /// Takes [the inventory's machines that name no group](inventory.md#groups)
+    /// Puts [the inventory's machines that have no group](inventory.md#groups) in this group
     pub default: Optional<bool>,
-    /// Its machines are [kOps's `Host` objects](kops.md)
+    /// Takes the group's machines from [kOps's `Host` objects](kops.md)
     /// Default: `false`
     pub kops_hosts: Optional<bool>,
-    /// How long after its launch, or after it is listed, a machine may first join
+    /// How long after it is launched, or added to the inventory, a machine may join for the first
+    /// time
     /// Default: `1h`; for the inventory, `24h`
     pub join_window: Optional<String>,
-    /// The node's IPs, in order. Only the first is called back
+    /// The families of the node's IPs, in order. Only the first address is called back
     /// Default: IPv4 if the machine has it, else IPv6
     pub ip_families: Optional<Vec<Family>>,
-    /// [Trusted labels](kubernetes.md#labels-and-taints) for its Nodes
+    /// [Trusted labels](kubernetes.md#labels-and-taints) for the group's Nodes
     pub labels: Optional<BTreeMap<LabelKey, LabelValue>>,
-    /// Patterns for each `KEY=VALUE` that a node may ask for
+    /// Regular expressions for the labels, as `KEY=VALUE`, that a node may ask for
     pub allowed_labels: Optional<Texts>,
-    /// `KEY=VALUE:EFFECT`. They need `kubernetes.webhooks`
+    /// Taints for the group's Nodes, as `KEY=VALUE:EFFECT`. They need `kubernetes.webhooks`
     pub taints: Optional<Texts>,
-    /// The same, for a Node as it registers. Something else takes them off
+    /// Like `taints`, but set only when the kubelet creates its Node. Another component must remove
+    /// them
     pub startup_taints: Optional<Texts>,
-    /// `false` leaves out the trusted label `zone`, for cluster-autoscaler's balancing
+    /// `false` omits the trusted label `zone`, so that cluster-autoscaler can balance node groups
+    /// across zones
     /// Default: `true`
     pub zone_label: Option<bool>,
-    /// Has its kubelets leave their Nodes to a cloud controller manager
+    /// Set this if a cloud controller manager initializes the group's Nodes
     pub cloud_provider: Option<CloudProvider>,
-    /// See [TPMs](tpm.md)
+    /// Whether machines must attest with a TPM. See [TPMs](tpm.md)
     /// Default: `off`
     #[serde(default, deserialize_with = "present")]
     pub tpm: Option<TpmNeed>,
-    /// [Whose TPM is believed](tpm.md#whose-tpm)
+    /// [Which TPMs are trusted](tpm.md#whose-tpm)
     pub endorsement: Optional<Endorsement>,
-    /// [What may have booted](tpm.md#what-booted)
+    /// [What a machine may have booted](tpm.md#what-booted)
     #[serde(default, deserialize_with = "present")]
     pub boot: Optional<Boot>,
 }
@@ -463,47 +485,51 @@ impl Group {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Endorsement {
-    /// The ways that count
+    /// The accepted ways to verify a TPM's endorsement key
     /// Default: `[cloud]` on AWS and GCE, else none
     pub trust: Option<Vec<Trust>>,
-    /// PEM, or one certificate in DER. Each is an anchor, so add the intermediates that a TPM does
-    /// not keep itself. No URL is ever fetched
+    /// A file of TPM manufacturers' certificates: PEM, or one certificate in DER. Each is a trust
+    /// anchor, so add any intermediates that the TPM does not store. No URL is ever fetched
     pub roots: Option<PathBuf>,
-    /// Ignores dates: some makers' certificates last ten years and cannot be renewed
+    /// Ignores the certificates' dates, because some manufacturers' certificates last ten years and
+    /// cannot be renewed
     /// Default: `false`
     pub allow_expired: Option<bool>,
-    /// Requires `join --tpm-identity`
+    /// Requires the identity key to be in the TPM, as with `join --tpm-identity`
     /// Default: `false`
     pub holds_identity_key: Option<bool>,
 }
 
-/// A policy with no value is an error: a template's blank must not switch it off.
+/// A `policy` key with no value is an error, so that a template variable that was left empty cannot
+/// turn the policy off.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Boot {
-    /// A file. It is enforced
+    /// The file of the boot policy to enforce
     #[serde(default, deserialize_with = "present")]
     pub policy: Option<PathBuf>,
-    /// Judged at each join, and refuses nobody. A failure is a finding in the audit log, and in
-    /// `nodes show`
+    /// The file of a boot policy that is checked at each join but not enforced. A failure appears
+    /// as a finding in the audit log, and in `nodes show`
     pub trial_policy: Option<PathBuf>,
-    /// When the node itself offers no TPM, or its quote or boot fails, its live certificates leave
-    /// [the allow-list](revocation.md) until it passes again. It needs the gate
+    /// If the node itself offers no TPM, or fails the quote or boot check, removes its unexpired
+    /// certificates from [the allow list](revocation.md) until it passes again. It needs a
+    /// `kubernetes` section
     /// Default: `false`
     pub drop_certificates: Option<bool>,
 }
 
-/// A condition with no value is an error, not absent: a template's blank must not widen a group.
+/// A condition with no value is an error, so that a template variable that was left empty cannot
+/// let more instances into the group.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AwsGroup {
-    /// Twelve digits
+    /// The 12-digit account ID
     pub account: AwsAccount,
-    /// Such as `eu-west-1`
+    /// The region, such as `eu-west-1`
     pub region: AwsRegion,
-    /// Its ID
+    /// The VPC's ID
     pub vpc: Spanned<Texts>,
-    /// A name, a path or an ARN
+    /// The instance profile: a name, a path or an ARN
     /// Default: any
     #[serde(default, deserialize_with = "present")]
     pub instance_profile: Optional<Texts>,
@@ -511,7 +537,7 @@ pub struct AwsGroup {
     /// Default: any
     #[serde(default, deserialize_with = "present")]
     pub role: Optional<Texts>,
-    /// Its name
+    /// The Auto Scaling group's name
     /// Default: any
     #[serde(default, deserialize_with = "present")]
     pub auto_scaling_group: Optional<Texts>,
@@ -519,17 +545,19 @@ pub struct AwsGroup {
     /// Default: any
     #[serde(default, deserialize_with = "present")]
     pub image: Optional<Texts>,
-    /// `KEY: VALUE`; all must match
+    /// Instance tags, as `KEY: VALUE`. All must match
     /// Default: any
     #[serde(default, deserialize_with = "present")]
     pub tags: Optional<BTreeMap<String, String>>,
-    /// Required if none of the five above is given
+    /// Confirms that any instance in the VPC may join. It is required if none of the five
+    /// conditions above is set
     /// Default: `false`
     pub every_instance_in_vpc: Option<bool>,
-    /// Also takes evidence signed by `role`; see [what that trusts](aws.md#evidence)
+    /// Also accepts evidence that is signed with the credentials of `role`. See [what this means
+    /// you trust](aws.md#evidence)
     /// Default: `false`
     pub accept_role_credentials: Optional<bool>,
-    /// `ip_name` is the form `ip-A-B-C-D`, made from its address
+    /// How Nodes are named. `ip_name` has the form `ip-A-B-C-D`, made from the instance's address
     /// Default: `instance_id`
     pub node_name: Option<AwsNodeName>,
 }
@@ -545,39 +573,39 @@ pub enum AwsNodeName {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AwsScope {
-    /// Twelve digits
+    /// The 12-digit account ID
     pub account: Spanned<AwsAccount>,
-    /// Such as `eu-west-1`
+    /// The region, such as `eu-west-1`
     pub region: AwsRegion,
-    /// For one that this release does not know
+    /// The AWS partition. Set it only for a partition that this release does not know
     /// Default: by the region
     pub partition: Option<String>,
-    /// The region's "RSA-2048" certificate from AWS's documentation, in PEM. With it, identity
-    /// documents are required, and checked before any call
+    /// A PEM file with the region's "RSA-2048" certificate from AWS's documentation. If set,
+    /// instance identity documents are required, and are checked before any call to AWS
     pub identity_certificate: Optional<PathBuf>,
-    /// `https://HOST[:PORT]`
+    /// The STS endpoint, as `https://HOST[:PORT]`
     /// Default: AWS's
     pub sts_endpoint: Optional<String>,
-    /// For an endpoint that wants another
+    /// The region that STS requests are signed for, if `sts_endpoint` expects a different one
     /// Default: the region
     pub sts_signing_region: Option<AwsRegion>,
-    /// `https://HOST[:PORT]`
+    /// The EC2 endpoint, as `https://HOST[:PORT]`
     /// Default: AWS's
     pub ec2_endpoint: Optional<String>,
-    /// `https://HOST[:PORT]`
+    /// The IAM endpoint, as `https://HOST[:PORT]`
     /// Default: AWS's
     pub iam_endpoint: Optional<String>,
     /// Allows `http://` endpoints, for tests
     /// Default: `false`
     pub insecure_http: Option<bool>,
-    /// The ARN of a role in that account for the verifier to use
+    /// The ARN of a role in this account for the verifier to assume
     pub assume_role: Optional<String>,
-    /// The external ID that this role's trust policy asks for
+    /// The external ID that the trust policy of `assume_role` requires
     pub external_id: Optional<String>,
-    /// The ceiling on calls to STS, for all replicas together. A join makes one
+    /// The rate limit on calls to STS, for all replicas together. Each join makes one call
     /// Default: `500`
     pub sts_calls_per_second: Optional<u32>,
-    /// The ceiling on DescribeInstances. A call serves up to 200 joins
+    /// The rate limit on DescribeInstances calls. One call serves up to 200 joins
     /// Default: `5`
     pub ec2_calls_per_second: Optional<u32>,
 }
@@ -585,37 +613,41 @@ pub struct AwsScope {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Kops {
-    /// kOps has taken 3986 to 4006
+    /// The address on which to listen for nodeup. kOps itself uses ports 3986 to 4006
     /// Default: `"[::]:3979"`
     pub listen: Optional<Texts>,
-    /// kops-controller's folder: its TLS pair, the CAs and `keypair-ids.yaml`. Read at start
+    /// kops-controller's PKI directory, with its TLS certificate and key, the CAs and
+    /// `keypair-ids.yaml`. It is read at startup
     pub pki: PathBuf,
-    /// The only groups served, in one account and region of each cloud. For `Host` objects, give a
-    /// group `kops_hosts: true`
+    /// The groups that this listener serves. In each cloud, they must share one account and region.
+    /// For `Host` objects, give a group `kops_hosts: true`
     pub groups: Spanned<Texts>,
     /// The names of the nodes' IAM roles
     /// Default: required on AWS
     pub roles: Optional<Texts>,
-    /// Those that nodes may ask for
+    /// The certificates that nodes may ask for
     pub certificates: Vec<nodeproof_kops::Kind>,
-    /// kOps's `configBase`: a folder, or `s3://`, `do://`, `hos://`, `linode://` or `scw://`
+    /// kOps's `configBase`: a directory, or an `s3://`, `do://`, `hos://`, `linode://` or `scw://`
+    /// URL
     pub state: Optional<String>,
-    /// kOps's secret store, in the same forms
+    /// kOps's secret store, in the same forms as `state`
     pub secrets: Optional<String>,
-    /// Keys are `S3_ACCESS_KEY_ID` and `S3_SECRET_ACCESS_KEY`, else the AWS SDK's
+    /// The S3 endpoint of those stores. Credentials come from `S3_ACCESS_KEY_ID` and
+    /// `S3_SECRET_ACCESS_KEY`, or else from the AWS SDK's usual sources
     /// Default: `S3_ENDPOINT`, else AWS's
     pub s3_endpoint: Optional<String>,
-    /// Allows `http://` for that
+    /// Allows an `http://` URL in `s3_endpoint`
     /// Default: `false`
     pub insecure_http: Option<bool>,
-    /// The stock controller's address. After nodeproof's checks, it is asked for the config of a
-    /// `Host`, of a Cluster API machine, or with no `state` of every node. Only the config is taken
-    /// from its reply
+    /// The address of the unmodified kops-controller. Once a node has passed nodeproof's checks,
+    /// the controller is asked for the node's config if the node is a `Host` or a Cluster API
+    /// machine, or if `state` is not set. Only the config is taken from its reply
     pub controller: Optional<Texts>,
-    /// How long a refusal is held back. At most 12s: nodeup waits for 15
+    /// How long a refusal may be delayed, because nodeup retries without a pause. It is at most
+    /// 12s, because nodeup times out after 15s
     /// Default: `11s`
     pub hold: Optional<String>,
-    /// For tokens that have a time
+    /// How far a token's timestamp, if it has one, may be from the verifier's clock
     /// Default: `5m`
     pub max_skew: Optional<String>,
 }

@@ -1,4 +1,4 @@
-//! From the config's groups to the conditions that `decision` matches.
+//! Converts the config's groups into the conditions that the `decision` crate matches.
 
 use nodeproof_clouds::aws::{Arn, Scope, fact};
 use nodeproof_clouds::lookup::{self, Configured};
@@ -11,7 +11,7 @@ use super::{DAY, HOUR, SECOND, YEAR, clouds, duration, labels, tpm};
 use crate::yaml::{Source, Spanned, Texts, line_of};
 use crate::{Error, inventory};
 
-/// Kubernetes supports half as many nodes.
+/// This is twice the number of nodes that Kubernetes supports.
 const MAX_GROUPS: usize = 10_000;
 
 pub fn groups(
@@ -47,7 +47,7 @@ pub fn groups(
         match (&group.aws, cloud) {
             (Some(aws), _) => aws_group(source, group, aws, scopes, labels, tpm),
             (None, Some(cloud)) => cloud_group(source, group, cloud, labels, tpm),
-            // No voucher: a Host is served only by the kOps listener.
+            // The group accepts no kind of evidence, because only the kOps listener serves a Host.
             (None, None) if group.is_of_hosts() => {
                 let listed = inventory_group(source, group, labels, tpm)?;
                 Ok(Group {
@@ -64,7 +64,7 @@ pub fn groups(
     typed.value.iter().enumerate().map(group).collect()
 }
 
-/// The inventory group that says `default: true`.
+/// Returns the inventory group that has `default: true`, if any.
 pub fn default_group(source: &Source, file: &file::File) -> Result<Option<GroupName>, Error> {
     let mut defaults =
         file.groups.value.iter().filter(|group| group.default.as_ref().is_some_and(|is| is.value));
@@ -77,7 +77,8 @@ pub fn default_group(source: &Source, file: &file::File) -> Result<Option<GroupN
     }
 }
 
-/// A key of another kind of group would be ignored, and the group not be what it seems.
+/// Rejects keys that belong to another kind of group. They would be ignored, so the group would not
+/// mean what it appears to.
 fn check_keys_apply(source: &Source, group: &file::Group) -> Result<(), Error> {
     let (has_cloud, has_aws) = (group.cloud.is_some(), group.aws.is_some());
     let misplaced = [
@@ -137,7 +138,7 @@ fn matched(source: &Source, group: &file::Group) -> Result<Membership, Error> {
     Ok(Membership::Matched { join_window: join_window.unwrap_or(HOUR) })
 }
 
-/// The first of `facts` is the default.
+/// Returns the fact from which node names are taken. The first of `facts` is the default.
 fn name_from(source: &Source, group: &file::Group, facts: [&str; 3]) -> Result<String, Error> {
     match &group.node_name {
         None => Ok(facts[0].into()),
@@ -203,7 +204,10 @@ fn aws_group(
     if let Some(accept) = aws.accept_role_credentials.as_ref().filter(|accept| accept.value) {
         let roles = narrowing.iter().find(|condition| condition.fact == fact::ROLE);
         let roles = roles.ok_or_else(|| {
-            source.error(accept, "accept_role_credentials needs `role`, to say whose")
+            source.error(
+                accept,
+                "accept_role_credentials needs `role`, which names the role to accept",
+            )
         })?;
         vouchers.extend(roles.any_of.iter().cloned().map(Voucher::Role));
     }
@@ -229,7 +233,7 @@ fn aws_group(
     })
 }
 
-/// The conditions that pick some instances out of a VPC.
+/// Returns the conditions that select some of a VPC's instances.
 fn narrowing_conditions(
     source: &Source,
     aws: &AwsGroup,
@@ -280,7 +284,8 @@ fn prefixed(prefix: &str, text: &str) -> Result<String, String> {
     id.ok_or_else(|| format!("{text:?} is not an ID: it must start with {prefix}"))
 }
 
-/// Takes a name, a path or an ARN. Paths only sort things: a name is unique in its account.
+/// Returns the IAM name in a name, a path or an ARN. The path can be dropped because a name is
+/// unique in its account.
 fn iam_name(kind: &str, text: &str, scope: &Scope) -> Result<String, String> {
     if !text.starts_with("arn:") {
         return Ok(text.rsplit('/').next().unwrap_or(text).to_owned());

@@ -1,4 +1,4 @@
-//! How a node that was admitted gets its credentials.
+//! Settings for how an admitted node gets its credentials.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::yaml::{Source, Spanned};
 
 pub struct Issuing {
     pub method: Method,
-    /// If not, the kubelet asks the approver for its serving certificate.
+    /// When this is false, the kubelet requests its serving certificate with a CSR instead.
     pub join_gives_serving: bool,
     pub serving_lifetime: Duration,
     pub takes_ca_from_kubeconfig: bool,
@@ -60,8 +60,9 @@ impl Issuing {
                 source.error(at, "with `issuer: csr`, Kubernetes takes no lifetime under 10m")
             );
         }
-        // A kubelet that is dialled by IP serves the file that it started with. One that asks by
-        // itself may wait until a tenth of the life is left, and that must outlast an outage.
+        // The defaults are long for two reasons. A kubelet that is reached by IP keeps serving the
+        // certificate file that it started with. A kubelet that renews by itself may wait until a
+        // tenth of the lifetime is left, and that tenth must outlast a verifier outage.
         let serving = duration(
             source,
             "certificates.serving_lifetime",
@@ -116,7 +117,8 @@ fn key_place(source: &Source, ca: &file::ClusterCa) -> Result<KeyPlace, Error> {
     match (&ca.key, &ca.pkcs11, &ca.aws_kms) {
         (_, None, None) => Ok(KeyPlace::File),
         (None, Some(Spanned { value: typed, .. }), None) => Ok(KeyPlace::Pkcs11(Pkcs11 {
-            // Never a bare name, which the loader would look for on its own path.
+            // The path is never a bare file name, which the dynamic loader would look for on its
+            // own search path.
             module: std::path::Path::new(".").join(source.resolve(&typed.module)),
             pin_file: source.resolve(&typed.pin_file),
             ..typed.clone()

@@ -1,4 +1,4 @@
-//! The listener for stock kOps nodes.
+//! Settings of the listener for kOps nodes.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv6Addr, SocketAddr};
@@ -17,7 +17,7 @@ use super::{Kubernetes, MINUTE, SECOND, YEAR, aws, duration, listener};
 use crate::yaml::{Source, Spanned};
 use crate::{Error, inventory};
 
-/// kOps's own parts listen on these, on control-plane hosts.
+/// kOps's own components listen on these ports on control-plane hosts.
 pub const TAKEN_PORTS: RangeInclusive<u16> = 3986..=4006;
 pub const PORT: u16 = 3979;
 pub const WEBHOOK_PORT: u16 = 3980;
@@ -28,7 +28,8 @@ pub struct Kops {
     pub listen: SocketAddr,
     pub pki: PathBuf,
     pub rules: StockRules,
-    /// By provider. A token names no account, so each has one.
+    /// This maps each provider to its scope. A nodeup token does not name an account, so a provider
+    /// can have only one scope.
     pub scopes: BTreeMap<String, String>,
     pub kinds: Vec<Kind>,
     pub state: Option<Place>,
@@ -42,12 +43,12 @@ pub struct Kops {
 #[derive(Clone)]
 pub enum Place {
     Folder(PathBuf),
-    /// `BUCKET/PREFIX`.
+    /// The path has the form `BUCKET/PREFIX`.
     S3(String),
 }
 
 impl Kops {
-    /// `ports` are taken already.
+    /// `ports` are the ports that are already in use for other purposes.
     pub(super) fn new(
         source: &Source,
         file: &File,
@@ -72,10 +73,7 @@ impl Kops {
             if holds { Ok(()) } else { Err(source.error(at, problem)) }
         };
         let kubernetes = kubernetes.ok_or_else(|| {
-            source.error(
-                at,
-                "`kops` needs a `kubernetes` section, to see which Nodes have registered",
-            )
+            source.error(at, "`kops` needs a `kubernetes` section, to see which Node objects exist")
         })?;
         let listen =
             listener(source, &typed.listen, PORT)?.unwrap_or((Ipv6Addr::UNSPECIFIED, PORT).into());
@@ -94,12 +92,12 @@ impl Kops {
         let roles = typed.roles.as_ref().map(|roles| roles.value.0.clone()).unwrap_or_default();
         check(
             scopes.contains_key("aws") != roles.is_empty(),
-            "kops.roles names the nodes' IAM roles, if and only if a group is on AWS",
+            "set kops.roles to the nodes' IAM roles if a group is on AWS, and otherwise remove it",
         )?;
         let has_hosts = scopes.contains_key(StockEvidence::HOSTS);
         check(
             !(has_hosts && hooks.is_some() && kubernetes.enforces),
-            "nothing vouches for a Host's addresses, so the webhooks would deny its Node. Use `mode: audit`, or no webhooks",
+            "a Host's addresses cannot be verified, so the webhooks would deny its Node. Use `mode: audit`, or no webhooks",
         )?;
 
         let (state, controller) = (
@@ -108,13 +106,14 @@ impl Kops {
         );
         check(
             controller.is_some() || !has_hosts,
-            "kOps computes a Host's config, so set kops.controller to the stock controller's address",
+            "kOps computes a Host's config, so set kops.controller to the unmodified kops-controller's address",
         )?;
         check(
             controller.is_none_or(|address| address.port() != listen.port()),
             "kops.controller has the port of kops.listen",
         )?;
-        // Elsewhere, nodeup answers one callback for each request, or must be the caller itself.
+        // Only these providers' requests can be forwarded to kops-controller. On the others, nodeup
+        // answers only one callback per request, or must itself be the caller.
         let can_pass_on = scopes
             .keys()
             .all(|provider| ["aws", "gce", StockEvidence::HOSTS].contains(&provider.as_str()));
@@ -136,7 +135,7 @@ impl Kops {
             secrets: place(source, &typed.secrets)?,
             s3_endpoint: typed.s3_endpoint.as_ref().map(endpoint).transpose()?.map(String::from),
             controller,
-            // With the callback, it must end inside nodeup's 15 seconds.
+            // The delay and the callback together must end within nodeup's 15-second timeout.
             hold: duration(source, "kops.hold", &typed.hold, SECOND / 10..=SECOND * 12)?
                 .unwrap_or(SECOND * 11),
             max_skew: duration(source, "kops.max_skew", &typed.max_skew, SECOND..=YEAR * 100)?
@@ -179,7 +178,7 @@ fn place(source: &Source, typed: &Option<Spanned<String>>) -> Result<Option<Plac
 }
 
 impl Place {
-    /// All these schemes are S3's API to kOps.
+    /// Parses a store's location. kOps uses the S3 API for all the bucket schemes accepted here.
     pub fn parse(text: &str, source: &Source) -> Option<Self> {
         match text.trim_end_matches('/').split_once("://") {
             Some(("s3" | "do" | "hos" | "linode" | "scw", path)) => path

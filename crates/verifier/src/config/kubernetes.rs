@@ -1,4 +1,4 @@
-//! The verifier's access to the cluster, and its webhooks.
+//! Settings for the verifier's access to the cluster and for its webhooks.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -17,13 +17,13 @@ const WEBHOOK_PORT: u16 = 3990;
 
 #[derive(Clone)]
 pub struct Kubernetes {
-    /// `None` is the pod's service account.
+    /// `None` means that the pod's service account is used.
     pub kubeconfig: Option<PathBuf>,
     pub namespace: String,
-    /// False in `mode: audit`.
+    /// This is false with `mode: audit`.
     pub enforces: bool,
     pub holds_ledger: bool,
-    /// False with `--no-publish`.
+    /// This is false with `--no-publish`.
     pub publishes: bool,
     pub webhooks: Option<Webhooks>,
     secret: Option<String>,
@@ -32,17 +32,17 @@ pub struct Kubernetes {
 #[derive(Clone)]
 pub struct Webhooks {
     pub listen: SocketAddr,
-    /// What the API server dials.
+    /// The API server connects to this address.
     pub address: SocketAddr,
     allow_from: Vec<IpNet>,
-    /// Whether nodes are shut out while the authorization webhook is down.
+    /// Whether nodes' requests are denied while the authorization webhook is down.
     pub fails_closed: bool,
     /// Whether the API servers are meant to have the authorization config.
     pub authorizes: bool,
 }
 
 impl Kubernetes {
-    /// `ports` are taken already.
+    /// `ports` are the ports that are already in use for other purposes.
     pub(super) fn new(
         source: &Source,
         file: &File,
@@ -72,7 +72,7 @@ impl Kubernetes {
         }))
     }
 
-    /// Its namespace and its name.
+    /// Returns the namespace and name of the Secret that holds the join CA.
     pub fn join_ca_secret(&self) -> Option<(String, String)> {
         self.secret.clone().map(|name| (self.namespace.clone(), name))
     }
@@ -129,7 +129,8 @@ impl Webhooks {
         })
     }
 
-    /// A caller could fill the audit log with denials that never happened, and probe the ledger.
+    /// Whether `caller` may call the webhooks. If anyone could, they could fill the audit log with
+    /// denials that never happened, and probe the ledger.
     pub fn admits(&self, caller: IpAddr) -> bool {
         caller.is_loopback() || self.allow_from.iter().any(|network| network.contains(&caller))
     }

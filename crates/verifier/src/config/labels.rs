@@ -1,4 +1,4 @@
-//! A group's labels and taints.
+//! Validates a group's labels and taints.
 
 use nodeproof_decision::{LabelRules, Taint};
 use nodeproof_protocol::{LabelKey, LabelValue, Labels};
@@ -28,13 +28,13 @@ pub fn rules(
     }
     for (typed, is_for_startup) in [(&group.taints, false), (&group.startup_taints, true)] {
         let Some(typed) = typed else { continue };
-        let problem = "only a webhook can taint a Node as it registers. Add `kubernetes.webhooks`";
+        let problem = "only a webhook can taint a Node as it is created. Add `kubernetes.webhooks`";
         kubernetes
             .and_then(|kubernetes| kubernetes.webhooks.as_ref())
             .ok_or_else(|| source.error(typed, problem))?;
         let taints = if is_for_startup { &mut rules.startup_taints } else { &mut rules.taints };
         *taints = source.each(typed, str::parse::<Taint>)?;
-        // Kubernetes would refuse every Node of the group.
+        // Kubernetes rejects a Node that has two taints with the same key and effect.
         let all = [&rules.taints[..], &rules.startup_taints].concat();
         let repeats = |(at, a): (usize, &Taint)| {
             all[..at].iter().any(|b| (&a.key, a.effect) == (&b.key, b.effect))

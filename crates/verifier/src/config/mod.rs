@@ -1,4 +1,4 @@
-//! The configuration, parsed once into values that are valid together.
+//! Parses the configuration once, into values that are valid and consistent with each other.
 
 pub mod audit;
 mod aws;
@@ -50,12 +50,12 @@ const DAY: Duration = Duration::from_secs(86_400);
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
 
 pub struct Config {
-    /// Of the file.
+    /// This is the hash of the config file's text.
     pub hash: Fingerprint,
     pub policy: Policy,
     pub audit: audit::Audit,
     pub listen: SocketAddr,
-    /// Port 0 stands for the port that is listened on.
+    /// Port 0 stands for the port on which the verifier listens.
     advertise: Vec<SocketAddr>,
     pub api_servers: Vec<SocketAddr>,
     pub api_endpoint: Option<ApiEndpoint>,
@@ -69,7 +69,7 @@ pub struct Config {
     pub log_format: LogFormat,
     pub log_level: LogLevel,
     pub monitoring: Option<SocketAddr>,
-    /// One for each account and region that a group names.
+    /// There is one scope for each account and region that a group uses.
     pub aws: Vec<Scope>,
     pub clouds: Vec<Configured>,
     pub inventory: inventory::Rules,
@@ -102,7 +102,8 @@ impl Config {
         Self::parse(&Source::read(path)?)
     }
 
-    /// For commands that judge no join: a broken boot policy must not stop a revocation.
+    /// Loads the config for commands that decide no join, so that a broken boot policy cannot block
+    /// a revocation.
     pub fn load_without_tpm_files(path: &Path) -> Result<Self, Error> {
         Self::build(&Source::read(path)?, tpm::Files::Skipped)
     }
@@ -176,7 +177,8 @@ impl Config {
             api_servers,
             api_endpoint: file.api.endpoint.as_ref().map(|endpoint| endpoint.value.clone()),
             paths: Paths::new(source, &file)?,
-            // A claim has one deadline, which STS and the look-up share with the callback.
+            // The timeout is capped because the STS call, the instance lookup and the callback all
+            // share the claim's one deadline.
             callback_timeout: time(
                 "callback.timeout",
                 &callback.timeout,
@@ -211,7 +213,7 @@ impl Config {
         self.kubernetes.as_ref().is_some_and(|kubernetes| kubernetes.holds_ledger)
     }
 
-    /// What agents are told, by a verifier that listens on `port`.
+    /// Returns the addresses to send to agents, given that the verifier listens on `port`.
     pub fn control_plane(&self, port: u16) -> ControlPlane {
         let with_port = |address: &SocketAddr| match address.port() {
             0 => SocketAddr::new(address.ip(), port),
@@ -255,7 +257,7 @@ fn callback_port(source: &Source, callback: &file::Callback) -> Result<u16, Erro
     })
 }
 
-/// No node may have a certificate for it.
+/// Returns the API server's DNS name, for which no node may get a certificate.
 fn api_name(source: &Source, api: &file::Api) -> Result<Option<DnsName>, Error> {
     match (&api.name, &api.endpoint) {
         (Some(_), Some(endpoint)) => {
@@ -275,12 +277,15 @@ fn api_servers(source: &Source, api: &file::Api) -> Result<Vec<SocketAddr>, Erro
     };
     match &api.name {
         Some(name) if servers.iter().any(|server| server.port() != first.port()) => Err(source
-            .error(name, "with api.name, all api.servers need one port: a hosts file has none")),
+            .error(
+                name,
+                "with api.name, all api.servers need one port: /etc/hosts cannot map ports",
+            )),
         _ => Ok(servers),
     }
 }
 
-/// Addresses that nodes will dial.
+/// Parses addresses that nodes will connect to, and rejects any that they could not.
 fn endpoints(source: &Source, texts: &Spanned<Texts>, port: u16) -> Result<Vec<SocketAddr>, Error> {
     source.each(texts, |text| {
         let endpoint = parse_endpoint(text, port).map_err(|invalid| invalid.to_string())?;

@@ -1,4 +1,4 @@
-//! Every file that the config names. No two purposes may share one.
+//! The paths of all files that the config refers to. One path may not serve two purposes.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -11,12 +11,12 @@ use crate::yaml::{PathOr, Source, Spanned};
 pub struct Paths {
     pub join_ca: CaFiles,
     pub cluster_ca: CaFiles,
-    /// Present if a group takes its machines from the inventory.
+    /// This is set only if a group takes its machines from the inventory.
     pub inventory: Option<PathBuf>,
     pub ledger: PathBuf,
-    /// The folder for what has no key of its own.
+    /// This directory holds the state files that have no config key of their own.
     pub state: PathBuf,
-    /// A folder.
+    /// This is the audit log's directory.
     pub audit: PathBuf,
     pub audit_key: PathBuf,
 }
@@ -74,7 +74,7 @@ impl Paths {
             &None,
             real(&Signer::public_path(&paths.audit_key)),
         )?;
-        // Whoever may read or write the log must not get the key with it.
+        // Access to the audit log must not also give access to its signing key.
         match key
             .as_ref()
             .or(folder.as_ref())
@@ -129,7 +129,7 @@ impl Taken<'_> {
     }
 }
 
-/// Follows links and `..`, also in a path whose end does not exist yet.
+/// Resolves symlinks and `..`, even if the last components of the path do not exist yet.
 fn real(path: &Path) -> PathBuf {
     let mut real = std::env::current_dir().unwrap_or_default();
     for part in path.components() {

@@ -1,4 +1,4 @@
-//! A group's rules for TPMs, and the files that they name.
+//! Builds a group's TPM rules and reads the files that they refer to.
 
 use std::path::Path;
 
@@ -42,7 +42,9 @@ pub(super) fn rules(
             ));
         }
         if rules.trusts.contains(&Trust::Manufacturer) != typed.roots.is_some() {
-            return Err(source.error(at, "`manufacturer` in trust needs roots, and roots need it"));
+            return Err(
+                source.error(at, "set both `roots` and `manufacturer` in trust, or neither")
+            );
         }
         if let (Some(path), Files::Read) = (&typed.roots, files) {
             let roots = roots(&source.resolve(path), typed.allow_expired == Some(true));
@@ -80,7 +82,7 @@ pub fn policy(path: &Path) -> Result<Policy, Error> {
     Policy::new(Source::read(path)?.parse()?).map_err(|problem| Error::file(path, problem))
 }
 
-/// Reads a bundle in PEM or in DER.
+/// Reads TPM manufacturers' certificates from a PEM or DER file.
 pub fn roots(path: &Path, allows_expired: bool) -> Result<Roots, Error> {
     Roots::new(certificates(path)?, allows_expired).map_err(|problem| Error::file(path, problem))
 }
@@ -88,7 +90,7 @@ pub fn roots(path: &Path, allows_expired: bool) -> Result<Roots, Error> {
 pub fn certificates(path: &Path) -> Result<Vec<Vec<u8>>, Error> {
     match pki::read_certificates(path) {
         Ok(all) => Ok(all.into_iter().map(|der| der.to_vec()).collect()),
-        // A TPM stores its own with a header or with padding.
+        // The file may be a certificate as a TPM stores it, with a header or padding.
         Err(error) => {
             let stored = std::fs::read(path)
                 .ok()

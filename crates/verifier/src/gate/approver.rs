@@ -1,7 +1,7 @@
-//! The approver of kubelets' own signing requests.
+//! The CSR approver, which handles the signing requests that kubelets make themselves.
 //!
-//! It keeps nothing that matters: each step follows from the request and the ledger as they are
-//! now. So any replica can finish what another began.
+//! It keeps no essential state: each step follows from the current request and ledger. So any
+//! replica can finish what another began.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -23,19 +23,21 @@ use super::Gate;
 use crate::ledger::Holding;
 use crate::ledger::plan::{self, Change};
 
-/// Enough to fill a cloud's batch.
+/// This many concurrent requests are enough to fill a cloud's batched lookup.
 const AT_ONCE: usize = 200;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// Replicas start at different moments, so that as a rule only one does the work and records it.
+/// Each replica waits a random time up to this long, so that usually only one of them does the work
+/// and records it.
 const STAGGER: Duration = Duration::from_millis(250);
-/// The kubelet needs its token once more, to fetch the certificate.
+/// A used token is deleted only after this delay, because the kubelet still needs it to fetch the
+/// certificate.
 const TOKEN_GRACE: Duration = Duration::from_secs(5);
 
-/// An API server renews its lease every ten seconds.
+/// An API server renews its lease every ten seconds, so a lease older than this is stale.
 const LEASE_AGE: SignedDuration = SignedDuration::from_mins(1);
 
-/// One task for each request, which ends when the request changes.
+/// Runs one task for each signing request, and aborts the task when the request changes.
 pub async fn run(gate: &Arc<Gate>) {
     let (mut tasks, room) = (JoinSet::new(), Arc::new(Semaphore::new(AT_ONCE)));
     let mut running = HashMap::<String, (Arc<Csr>, AbortHandle)>::new();
@@ -53,7 +55,7 @@ pub async fn run(gate: &Arc<Gate>) {
             running.insert(uid, entry);
         }
         before.values().for_each(|(_, task)| task.abort());
-        // Takes in many changes at once during a storm.
+        // This pause batches changes during a join storm.
         sleep(Duration::from_millis(20)).await;
     }
 }
@@ -77,7 +79,7 @@ async fn see_through(gate: Arc<Gate>, csr: Arc<Csr>, room: Arc<Semaphore>) {
             Ok(()) => break,
             Err(Refusal::LostRace) => {}
             Err(cause) => {
-                tracing::warn!(request = csr.name, "a signing request must wait: {cause}")
+                tracing::warn!(request = csr.name, "a signing request will be retried: {cause}")
             }
         }
         sleep(pause).await;
@@ -114,7 +116,7 @@ impl Gate {
                 return if enforces { Ok(self.cluster.deny(csr, &denial).await?) } else { Ok(()) };
             }
         };
-        // With the request in the ledger already, so is its record.
+        // If the ledger already has the request, its audit record was written earlier.
         if approval.next_record().is_some() || holding.holder.is_none() {
             self.journal.record(Event::Approved(signing(csr, &name, &holding))).await?;
             self.journal.metrics.reviewed("certificate", true);
@@ -125,8 +127,9 @@ impl Gate {
         Ok(self.cluster.approve(csr, approval).await?)
     }
 
-    /// Puts a certificate on the allow-list. One that something else approved, as controller-manager
-    /// does in `mode: audit`, is judged now; so that node is not shut out when the mode changes.
+    /// Adds a signed certificate to the record's allow list. If something else approved the
+    /// request, as controller-manager does in `mode: audit`, it is checked now, so that the node is
+    /// not denied when the mode changes.
     async fn list(&self, csr: &Csr, der: &[u8]) -> Result<(), Refusal> {
         let (request, now) = (&csr.request, Timestamp::now());
         let Some(issued) =
@@ -141,7 +144,8 @@ impl Gate {
         if record.lists(issued.usage, issued.fingerprint) {
             return Ok(());
         }
-        // A later join has shown what the machine holds, and may have dropped this on purpose.
+        // A later join has shown which certificates the machine holds, and may have dropped this
+        // certificate on purpose.
         let is_outdated = record
             .pin
             .as_ref()
@@ -153,7 +157,8 @@ impl Gate {
                     let approved = approval.as_ref().and_then(Approval::next_record).cloned();
                     next = approved.and_then(|record| record.signed(&request.uid, &issued, now));
                 }
-                // What was true of its requester when it was made is no longer known.
+                // The request is older than this process, so the requester's state at that time is
+                // unknown and no denial is reported.
                 Err(_) if csr.created_at.as_second() < self.started_at.as_second() => {}
                 Err(denial) => self.report_as(
                     "certificate",
@@ -175,7 +180,8 @@ impl Gate {
         self.swap(holding, next).await
     }
 
-    /// The outer error is for what may mend. `None` leaves the request alone.
+    /// Decides on a signing request. The outer error is retryable. `None` means that the request is
+    /// left alone.
     async fn judge_request(
         &self,
         csr: &Csr,
@@ -186,7 +192,8 @@ impl Gate {
             Some(name) => self.cluster.node(name).await?.is_some(),
             None => false,
         };
-        // To refuse the length of one that is signed already, as after break-glass, would shut its node out.
+        // The lifetime limit applies only to pending requests. Rejecting a certificate that is
+        // already signed, for example after break-glass, would lock its node out.
         let is_limited = self.settings.webhooks.is_some() && csr.stage == Stage::Pending;
         let longest = is_limited.then(|| self.lifetime(csr.request.usage));
         let runs_api_server = match name.filter(|_| holding.holder.is_none()) {
@@ -232,8 +239,9 @@ impl Gate {
         }
     }
 
-    /// The addresses on a Node that no provider need speak for: a control-plane host's own, and
-    /// those that a trusted controller has written while the webhook stops everybody else.
+    /// Returns the addresses on a Node that need no confirmation from a provider: those of a
+    /// control-plane host, and those that a trusted controller wrote while the webhook blocks all
+    /// other writers.
     async fn trusted_addresses(
         &self,
         name: &NodeName,
@@ -264,7 +272,8 @@ impl Gate {
         Ok((Some(name), holding))
     }
 
-    /// From the very record that was judged, so that a token is spent once and no revocation is lost.
+    /// Updates the record only if it is still the revision that was checked, so that a token is
+    /// used only once and no revocation is lost.
     async fn swap(&self, holding: Holding, to: Record) -> Result<(), Refusal> {
         let stored = holding.holder.ok_or(Refusal::LostRace)?;
         let change = Change { instance: stored.value.instance, from: stored.revision, to };

@@ -1,5 +1,5 @@
-//! The verifier's own credential. A kubeconfig's certificate ends after a year, so a token for the
-//! service account is kept beside it, and renewed long before its own end.
+//! The verifier's own Kubernetes credential. A kubeconfig's certificate expires after a year, so
+//! the verifier also keeps a service account token, and renews it long before it expires.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -37,21 +37,22 @@ impl Credential {
         &self.file
     }
 
-    /// A connection follows only a file that was there when it was made.
+    /// Creates an empty token file, because a client reloads only a file that existed when it
+    /// connected.
     pub fn create_file(&self) {
         if self.namespace.is_some() && !self.file.exists() {
             let _reported_at_renewal = write_whole(&self.file, b"", 0o600, false);
         }
     }
 
-    /// `None` if the kubeconfig has no certificate.
+    /// Returns when the credential expires, or `None` if the kubeconfig has no certificate.
     pub fn end(&self, cluster: &Cluster) -> Option<Timestamp> {
         let der = CertificateDer::from_pem_slice(cluster.client_certificate()?).ok()?;
         let certificate = Certificate::from_der(Usage::Client, &der)?;
         self.token_end().max(Some(certificate.expires_at))
     }
 
-    /// `renewed` is told of each new end.
+    /// Keeps renewing the token, and calls `renewed` with each new expiry time.
     pub async fn keep(&self, cluster: &Cluster, renewed: impl Fn(Timestamp)) {
         let Some(namespace) = self.namespace.as_ref().filter(|_| self.end(cluster).is_some())
         else {
@@ -70,7 +71,7 @@ impl Credential {
         }
     }
 
-    /// Returns when to do it again.
+    /// Returns how long to wait until the next renewal.
     async fn renew(&self, cluster: &Cluster, namespace: &str) -> Result<Duration, String> {
         let (token, end) = cluster.own_token(namespace).await.map_err(|error| error.to_string())?;
         write_whole(&self.file, token.as_bytes(), 0o600, true)

@@ -1,5 +1,5 @@
-//! The verifier's part in a running cluster: the webhooks, the approver and the labels. As in a
-//! join, this fetches facts for `decision` and acts on what comes back.
+//! Enforcement in a running cluster: the webhooks, the CSR approver and the label controller. As in
+//! a join, this code fetches facts for `decision` and acts on the result.
 
 mod approver;
 pub mod credential;
@@ -48,7 +48,7 @@ pub struct Gate {
     api_servers: Vec<SocketAddr>,
     /// The host of `api.endpoint`.
     api_host: Option<String>,
-    /// The API servers that were in service when last asked.
+    /// The API servers that were behind the `kubernetes` Service at the last check.
     in_service: Mutex<Vec<SocketAddr>>,
     started_at: Timestamp,
     client_lifetime: Duration,
@@ -63,12 +63,12 @@ pub struct Gate {
     nodes: Cache<Arc<Registered>>,
     requests: Cache<Arc<Csr>>,
     api_server_hosts: Cache<NodeName>,
-    /// A Node or a record has changed.
+    /// This is notified when a Node or a record changes.
     relabel: Arc<Notify>,
     requested: Arc<Notify>,
 }
 
-/// `None` if the config has no `kubernetes` section.
+/// Returns `None` if the config has no `kubernetes` section.
 pub async fn connect(config: &Config) -> Result<Option<Cluster>, Error> {
     let Some(Kubernetes { kubeconfig, .. }) = &config.kubernetes else { return Ok(None) };
     Cluster::connect(kubeconfig.as_deref(), Some(Credential::of(config).file()))
@@ -77,14 +77,14 @@ pub async fn connect(config: &Config) -> Result<Option<Cluster>, Error> {
         .map_err(Error::Usage)
 }
 
-/// Only one that is in a Secret takes a call to the cluster.
+/// Loads the join CA. It connects to the cluster only if the CA is stored in a Secret.
 pub async fn join_ca(config: &Config) -> Result<Authority, Error> {
     let secret = config.kubernetes.as_ref().and_then(Kubernetes::join_ca_secret);
     let cluster = if secret.is_some() { connect(config).await? } else { None };
     pki::join_ca(config, cluster.as_ref()).await
 }
 
-/// With no `join_ca`, it has no webhooks.
+/// Describes what this config needs in the cluster. Without `join_ca`, the result has no webhooks.
 pub fn installation(
     config: &Config,
     settings: &Kubernetes,
@@ -115,7 +115,7 @@ pub fn installation(
 }
 
 impl Gate {
-    /// Starts the watches, and waits for none of them.
+    /// Starts the watches without waiting for them to sync.
     pub fn open(
         config: &Config,
         (settings, cluster): (&Kubernetes, Cluster),
@@ -161,7 +161,7 @@ impl Gate {
         }
     }
 
-    /// Returns once every denial has its record.
+    /// Runs until `until` is cancelled, and returns once every denial is in the audit log.
     pub async fn run(self: &Arc<Self>, until: &CancellationToken) {
         let work = async {
             tokio::join!(
@@ -187,8 +187,8 @@ impl Gate {
         Ok(self.services.diversions().await?)
     }
 
-    /// A host that runs an API server is of the control plane, whatever its name, unless a machine
-    /// has joined under that.
+    /// Returns the policy for a node name. A host that runs an API server counts as a control-plane
+    /// node whatever its name, unless a machine has joined under that name.
     fn policy_for(&self, name: &NodeName, holder: Option<&Holder>) -> Cow<'_, Policy> {
         match holder.is_none() && self.api_server_hosts.values().contains(name) {
             true => Cow::Owned(self.policy.with_control_plane(name)),
@@ -200,7 +200,7 @@ impl Gate {
         self.settings.enforces || denial.is_ordered()
     }
 
-    /// Of a certificate that a kubelet asks for.
+    /// Returns the lifetime of a certificate that a kubelet requests.
     fn lifetime(&self, usage: Usage) -> Duration {
         SHORTEST_LIFETIME.max(if usage == Usage::Client {
             self.client_lifetime
@@ -209,8 +209,8 @@ impl Gate {
         })
     }
 
-    /// Where replicas may run: each control-plane host has one. So nodes outlive the hosts that the
-    /// config names.
+    /// Returns the addresses where replicas may run, one on each control-plane host. This lets
+    /// nodes find a verifier after the hosts that the config names have been replaced.
     pub fn replicas(&self, port: u16) -> Vec<SocketAddr> {
         let servers = self.in_service.lock().unwrap_or_else(PoisonError::into_inner);
         servers
@@ -220,12 +220,12 @@ impl Gate {
             .collect()
     }
 
-    /// True unless the Node is known to be gone.
+    /// Returns true unless the Node is known not to exist.
     pub fn may_have_node(&self, name: &NodeName) -> bool {
         !self.nodes.is_live() || self.nodes.get(name.as_str()).is_some()
     }
 
-    /// An embedded ledger has no watch to say so.
+    /// Wakes the label controller, because an embedded ledger has no watch that would do so.
     pub fn record_changed(&self) {
         self.relabel.notify_one();
     }

@@ -1,4 +1,5 @@
-//! What each API server really enforces. `revoke`, `check` and the metrics all ask here.
+//! Probes what each API server really enforces. `revoke`, `check` and the metrics all use this
+//! module.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -17,48 +18,51 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Gate;
 
-/// A list should be in force everywhere within five seconds, and this leaves a margin.
+/// A deny list should be in force everywhere within five seconds, and this timeout leaves a margin.
 const TIMEOUT: Duration = Duration::from_secs(8);
-/// An API server that has no list at all by then has nothing that would give it one.
+/// If an API server has no deny list at all after this time, nothing is set up to deliver one.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(2);
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(150);
 const MONITOR_EVERY: Duration = Duration::from_secs(30);
 
-/// How far one API server applies a deny list.
+/// How much of a deny list one API server enforces.
 #[derive(Debug, Clone, Serialize)]
 pub struct Enforcement {
     pub address: SocketAddr,
-    /// Whether the `kubernetes` Service leads to it. One that only the config names may be stopped.
+    /// Whether the server is an endpoint of the `kubernetes` Service. A server that only the config
+    /// names may be stopped.
     pub is_in_service: bool,
-    /// It denies every request, with no verifier.
+    /// Whether the server denies every request of a denied node, even when no verifier is running.
     pub reads: bool,
     pub writes: bool,
-    /// The connections from before have been closed.
+    /// Whether the connections that were opened before this list have been closed.
     pub connections: bool,
-    /// It still applies an earlier list.
+    /// Whether the server still enforces an earlier list.
     pub is_behind: bool,
-    /// Why it could not be asked.
+    /// The reason why the server could not be probed, if any.
     pub error: Option<String>,
 }
 
-/// One protection that the config asks for, on one API server.
+/// The result of probing one API server for one protection that the config requires.
 pub struct Tried {
     pub protection: &'static str,
     pub address: SocketAddr,
-    /// What works, or what is off and how to switch it on.
+    /// A description of what works, or of what is off and how to turn it on.
     pub result: Result<&'static str, String>,
 }
 
-/// The revoker's `disconnect` once connections were closed with `list` in force.
+/// Returns the value that the revoker's `disconnect` has once connections were closed with `list`
+/// in force.
 ///
-/// Each list has two values. If the API server is late with the list, the follower writes the even
-/// one below this, so that connections are closed now and again once the list is loaded.
+/// Each list has two values. If the API server is slow to load the list, `nodeproof follow` first
+/// writes the even value just below this one, so that connections are closed now and again once the
+/// list is loaded.
 pub fn closed_for(list: &DenyList) -> u64 {
     if list.disconnect == 0 { 0 } else { list.disconnect * 2 + 1 }
 }
 
-/// Waits until each API server has `list`, or shows that it will not get it.
+/// Waits until each API server has `list`, or until it is clear that the server will not get it.
 pub async fn enforcement(
     cluster: &Cluster,
     configured: &[SocketAddr],
@@ -89,7 +93,7 @@ pub async fn enforcement(
     found
 }
 
-/// For a call that closing the API servers' connections may cut.
+/// Retries a call that may be cut off when the revoker closes the API servers' connections.
 pub async fn retried<T, F: Future<Output = Result<T, Error>>>(
     call: impl Fn() -> F,
 ) -> Result<T, Error> {
@@ -107,7 +111,8 @@ impl Enforcement {
         self.reads && self.writes && self.connections && self.error.is_none()
     }
 
-    /// Whether it is no API server of the cluster now, and so lets nobody in.
+    /// Returns whether the address is not currently an API server of the cluster, and so serves no
+    /// node.
     pub fn is_absent(&self) -> bool {
         !self.is_in_service && self.error.is_some()
     }
@@ -125,7 +130,8 @@ impl Enforcement {
         self
     }
 
-    /// Returns whether it has an earlier list, so that this one is on its way.
+    /// Probes the server once. Returns whether it is still catching up with `list`, so that waiting
+    /// is worthwhile.
     async fn ask(&mut self, cluster: &Cluster, list: &DenyList) -> Result<bool, Error> {
         let server = cluster.api_server(self.address)?;
         let for_writes = retried(|| server.list_for_writes()).await?;
@@ -138,7 +144,7 @@ impl Enforcement {
     }
 }
 
-/// Tries all that `installation` asks of one API server.
+/// Probes one API server for every protection that `installation` requires.
 pub async fn try_all(
     cluster: &Cluster,
     installation: &Installation,
@@ -147,25 +153,25 @@ pub async fn try_all(
     let holds = |is_on: bool, works, fix: &str| match &found.error {
         None if is_on => Ok(works),
         None => Err(fix.to_owned()),
-        Some(error) => Err(format!("could not be tried: {error}")),
+        Some(error) => Err(format!("could not be probed: {error}")),
     };
     let mut all = vec![(
         "writes",
         holds(
             found.writes,
-            "refuses the deny list's writes",
-            "takes revoked nodes' writes; apply `nodeproof manifests`",
+            "refuses writes from nodes on the deny list",
+            "accepts revoked nodes' writes; apply `nodeproof manifests`",
         ),
     )];
     if installation.webhooks.as_ref().is_some_and(|webhooks| webhooks.authorizes) {
         let webhook =
             async { try_webhook(&cluster.api_server(found.address)?, installation).await };
         all.extend([
-            ("reads", holds(found.reads, "denies the deny list with no verifier",
+            ("reads", holds(found.reads, "enforces the deny list without a verifier",
                 "lets revoked nodes read while no verifier answers; give it --authorization-config, and start nodeproof-follow and nodeproof-revoker on its host")),
             ("connections", holds(found.connections, "has revoked nodes' connections closed",
                 "leaves revoked nodes' watches open; see the log of nodeproof-revoker on its host")),
-            ("webhook", webhook.await.unwrap_or_else(|error| Err(format!("could not be tried: {error}")))),
+            ("webhook", webhook.await.unwrap_or_else(|error| Err(format!("could not be probed: {error}")))),
         ]);
     }
     all.into_iter()
@@ -183,7 +189,7 @@ async fn try_webhook(
             "asks no verifier about nodes; start one on its host, and see --authorization-config"
         }
         Some(enforces) if enforces != installation.enforces => {
-            "asks a verifier that is in another mode than this config; restart that"
+            "asks a verifier that is in another mode than this config; restart that verifier"
         }
         Some(_) if !retried(|| server.has_config(&digest)).await? => {
             "has a stale authorization config; run `nodeproof manifests --authorization-dir` on its host"
@@ -193,7 +199,7 @@ async fn try_webhook(
     Ok(Err(problem.into()))
 }
 
-/// Keeps `nodeproof_protection_ok` true to the cluster, and logs each change for the worse.
+/// Keeps the `nodeproof_protection_ok` metric up to date, and logs each new problem.
 pub(super) async fn monitor(gate: &Gate) {
     let (Gate { cluster, installation, .. }, mut reported) = (gate, BTreeSet::new());
     loop {

@@ -1,4 +1,5 @@
-//! Keeps each Node's trusted labels, annotations, taints and cordon as the ledger and the config have them.
+//! The label controller. It keeps each Node's trusted labels, annotations, taints and cordon in
+//! line with the ledger and the config.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -16,28 +17,30 @@ use super::Gate;
 use crate::kops;
 use crate::ledger::{Ledger, plan};
 
-/// For what no watch tells of: a command's change to an embedded ledger, or a write that failed.
+/// A periodic resync catches what no watch reports: a command's change to an embedded ledger, or a
+/// failed write.
 const LONGEST_REST: Duration = Duration::from_secs(30);
-/// Also bounds the records that a kubelet can cause by undoing an annotation again and again.
+/// This minimum pause also limits the audit records that a kubelet can cause by repeatedly undoing
+/// an annotation.
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Marks {
     pub labels: Edits,
     pub annotations: Edits,
-    /// As kubectl takes them.
+    /// The taint changes, in kubectl's syntax.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub taints: Vec<String>,
 }
 
-/// What one Node needs.
+/// The changes that one Node needs.
 pub struct Plan<'a> {
     pub edits: Marks,
     node: &'a Registered,
     holder: &'a Holder,
     keys: BTreeSet<LabelKey>,
     taints: TaintEdits,
-    /// What the record must say afterwards, if it does not yet.
+    /// The taints to store in the record afterwards, or `None` if the record is up to date.
     tainted: Option<Tainted>,
 }
 
@@ -48,7 +51,7 @@ pub(super) async fn run(gate: &Gate) {
         let began = Instant::now();
         for node in gate.nodes.values().iter().filter(|_| gate.nodes.is_live()) {
             if let Err(cause) = publish(gate, node, &mut shown).await {
-                tracing::warn!(node = %node.name, "its labels must wait: {cause}");
+                tracing::warn!(node = %node.name, "cannot update the Node yet: {cause}");
             }
         }
         sleep(SHORTEST_REST.max(began.elapsed().min(LONGEST_REST))).await;
@@ -89,7 +92,8 @@ async fn publish(
     }
 }
 
-/// A command cordons at once. This is for one that could not, and for what no command does.
+/// Cordons or uncordons the Node to match its record. Commands cordon immediately; this covers a
+/// command that failed to, and changes that no command made.
 async fn follow_cordon(gate: &Gate, node: &Registered, holder: &Holder) -> Result<(), Refusal> {
     let is_out = |holder: &Holder| match holder.pin_on(node.name.as_str()) {
         Ok(_) => Some(false),
@@ -98,7 +102,7 @@ async fn follow_cordon(gate: &Gate, node: &Registered, holder: &Holder) -> Resul
         .then_some(true),
     };
     let wanted = Some(!node.is_cordoned_by_us());
-    // The watch of Nodes can be ahead of the ledger's.
+    // The Node watch can be ahead of the ledger watch, so an uncached read confirms the change.
     if is_out(holder) != wanted
         || gate.ledger.governor(&node.name).await?.as_ref().and_then(is_out) != wanted
     {
@@ -112,13 +116,13 @@ async fn follow_cordon(gate: &Gate, node: &Registered, holder: &Holder) -> Resul
     Ok(())
 }
 
-/// The group's taints that this Node has had. Its annotation is in its kubelet's reach, so that
-/// never makes a taint come off.
+/// Returns the group's taints that were already applied to this Node. The kubelet can edit the
+/// Node's annotation, so the annotation never causes a taint to be removed.
 fn given_taints(node: &Registered, record: &Record, wanted: &[Taint]) -> Vec<Taint> {
     match (&record.tainted, node.first_taints()) {
         (Some(known), _) if known.node_uid == node.uid => known.taints.clone(),
         (_, Some(first)) => first.into_iter().filter(|taint| wanted.contains(taint)).collect(),
-        // An earlier release gave them, and somebody may have taken one off since.
+        // An earlier release applied the taints, and somebody may have removed one since.
         (None, None) => wanted.to_vec(),
         (Some(_), None) => Vec::new(),
     }
@@ -139,7 +143,7 @@ fn wanted(policy: &Policy, instance: &Claim, pin: &Pin) -> Marks {
 }
 
 impl<'a> Plan<'a> {
-    /// `None` if no machine is admitted under the Node's name.
+    /// Returns `None` if no machine is admitted under the Node's name.
     pub fn new(policy: &Policy, node: &'a Registered, holder: &'a Holder) -> Option<Self> {
         let pin = holder.pin_on(node.name.as_str()).ok()?;
         let Marks { mut labels, annotations, .. } = wanted(policy, &holder.instance, pin);
@@ -184,7 +188,7 @@ impl<'a> Plan<'a> {
         self.edits == Marks::default()
     }
 
-    /// As kubectl takes them: `KEY=VALUE`, or `KEY-` to remove.
+    /// Returns the changes in kubectl's syntax: `KEY=VALUE`, or `KEY-` to remove.
     pub fn lines(&self) -> Vec<String> {
         let line = |(key, value): (&String, &Option<String>)| {
             value.as_ref().map_or(format!("{key}-"), |value| format!("{key}={value}"))
@@ -203,8 +207,9 @@ impl<'a> Plan<'a> {
         Event::Published { node: self.node.name.clone(), labels, annotations, taints, by }
     }
 
-    /// A key is in the ledger from before it is set until after it is removed. So after a crash no
-    /// label is left behind, and one that somebody else sets later is not taken for ours.
+    /// Applies the changes. A label's key is stored in the ledger before the label is set, and
+    /// stays there until after the label is removed. So a crash leaves no label behind, and a label
+    /// that somebody else sets later is not mistaken for nodeproof's.
     pub async fn carry_out(&self, cluster: &Cluster, ledger: &dyn Ledger) -> Result<(), Refusal> {
         let Holder { instance, record: seen } = self.holder;
         let edit = async |keys: BTreeSet<LabelKey>, tainted: Option<&Tainted>| {

@@ -1,5 +1,6 @@
-//! Denials, as audit records and as Events, off the request's path. A kubelet that is denied asks
-//! many times a second: the first time is reported at once, and the rest as one count a minute.
+//! Reports denials as audit records and Kubernetes Events, outside the request path. A denied
+//! kubelet retries many times a second, so the first denial is reported immediately and the repeats
+//! as one count a minute.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,10 +16,11 @@ use tokio_util::sync::CancellationToken;
 use crate::trail::Journal;
 
 const PERIOD: Duration = Duration::from_secs(60);
-/// In a period, of one user and of all. Past them, denials are counted with less detail.
+/// These limit the distinct denials in one period, for each user and in total. Above the limits,
+/// denials are counted with less detail.
 const KINDS_PER_USER: usize = 20;
 const KINDS: usize = 10_000;
-/// Events that wait. One that is dropped is still in the audit log.
+/// At most this many Events wait to be sent. A dropped Event's denial is still in the audit log.
 const EVENTS: usize = 1000;
 
 #[derive(Default)]
@@ -30,7 +32,7 @@ pub struct Reports {
 
 #[derive(Default)]
 struct State {
-    /// Each with the count that is not recorded yet.
+    /// The denials of this period, each with the number of repeats that are not recorded yet.
     seen: HashMap<Denied, u64>,
     kinds_by_user: HashMap<String, usize>,
     unwritten: Vec<(Denied, u64)>,
@@ -45,7 +47,7 @@ struct Warning {
 }
 
 impl Reports {
-    /// `is_known` is whether the ledger or the cluster has that node.
+    /// `is_known` is whether the node exists in the ledger or the cluster.
     pub fn denied(&self, mut denied: Denied, is_known: bool) {
         if let Some(node) = denied.node.as_ref().filter(|_| is_known) {
             let (kind, verb) = if denied.enforced {
@@ -80,7 +82,7 @@ impl Reports {
         self.to_write.notify_one();
     }
 
-    /// At most one a minute for each node and reason.
+    /// Queues a warning Event, at most once a minute for each node and reason.
     pub fn warn(&self, node: &NodeName, kind: &'static str, reason: &'static str, message: String) {
         let mut state = self.state();
         if state.unsent.len() < EVENTS && state.warned.insert((node.clone(), reason)) {
@@ -117,7 +119,7 @@ impl Reports {
             let unsent = std::mem::take(&mut self.state().unsent);
             for Warning { node, kind, message } in unsent {
                 if let Err(error) = cluster.warn_about(&node, kind, &message).await {
-                    tracing::warn!(%node, "an Event is lost: {error}");
+                    tracing::warn!(%node, "cannot create an Event: {error}");
                 }
             }
         }

@@ -1,5 +1,6 @@
-//! The webhooks' answers. A yes comes from the watch cache. A no is first tried against the ledger
-//! itself, since the cache may not yet have seen a join on another replica.
+//! The webhook handlers. A request is allowed from the watch cache. A denial is first confirmed
+//! with an uncached read of the ledger, because the cache may not yet show a join on another
+//! replica.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,16 +16,17 @@ use tokio::time::{sleep, timeout};
 use super::Gate;
 use crate::ledger::{self, Cached};
 
-/// Inside the two seconds that the API server gives the authorization webhook.
+/// This fits within the two seconds that the API server allows the authorization webhook.
 const READ_PATIENCE: Duration = Duration::from_millis(1500);
-/// A kubelet can use a certificate a moment before the approver has listed it.
+/// A kubelet can use a certificate just before the approver adds it to the allow list, so the
+/// webhook polls for it briefly.
 const LISTING_POLL: Duration = Duration::from_millis(100);
 const LISTING_POLLS: usize = 10;
 const CLOUD_PATIENCE: Duration = Duration::from_secs(5);
 
-/// The holder that a verdict rests on.
+/// A verdict, with the name's owner that it was based on.
 type Judgement = (Option<Arc<Holder>>, Result<(), Denial>);
-/// An error leaves it to the webhook's failure policy.
+/// After an error, the webhook's failure policy decides the outcome.
 type Reply = Result<Value, ledger::Error>;
 
 impl Gate {
@@ -66,7 +68,8 @@ impl Gate {
         };
         self.journal.metrics.reviewed("node", verdict.is_ok());
         let Err(denial) = verdict else { return Ok(review.allow(None)) };
-        // A kubelet registers at each start. That changes nothing if its Node exists.
+        // A kubelet tries to create its Node at every start, which changes nothing if the Node
+        // exists.
         let exists = change
             .as_ref()
             .is_some_and(|change| change.is_new && self.nodes.get(change.name.as_str()).is_some());
@@ -87,13 +90,15 @@ impl Gate {
         })
     }
 
-    /// Refuses nothing: `validate_node` sees the Node after every mutation. It sets no label, for
-    /// NodeRestriction runs again after a change, and would take ours for the kubelet's.
+    /// Adds taints and the provider ID to a new Node. It denies nothing, because `validate_node`
+    /// sees the Node after all mutations. It sets no labels, because NodeRestriction runs again
+    /// after a mutation and would treat them as the kubelet's.
     pub async fn mutate_node(&self, review: Admission<Node>) -> Reply {
         let Some(NodeChange { name, .. }) = review.change() else {
             return Ok(review.add(&[], None));
         };
-        // Not the cache: a Node registers once, and its taints must be those of its latest join.
+        // This read is uncached: a Node is created only once, and its taints must be those of the
+        // latest join.
         let holding = self.ledger.holding(&name).await?;
         Ok(match holding.holder().and_then(|holder| holder.pin_on(name.as_str()).ok()) {
             Some(pin) => {
@@ -103,7 +108,8 @@ impl Gate {
         })
     }
 
-    /// A kubelet asks for no lifetime, and Kubernetes would give it a year.
+    /// Limits the lifetime in a signing request. A kubelet requests no lifetime, and Kubernetes
+    /// would then default to a year.
     pub async fn mutate_request(&self, review: Admission<Csr>) -> Reply {
         let Some(request) = review.signing_request() else { return Ok(review.allow(None)) };
         let holder = match request.node() {
@@ -129,7 +135,8 @@ impl Gate {
                 self.policy_for(&change.name, holder).check_node(requester, change, holder, None)
             })
             .await?;
-        // Its removal waits for the file to settle, and a kubelet that restarts does not.
+        // A machine that has left the inventory is removed only once the file has settled. A
+        // kubelet that restarts could create its Node before then.
         if let (Some(holder), Ok(())) = &judgement
             && change.is_new
             && requester.node().is_some()
@@ -145,7 +152,8 @@ impl Gate {
         else {
             return Ok(judgement);
         };
-        // An address may have changed since the latest join, as a public one does at each start.
+        // An address may have changed since the latest join, as a public address does at each
+        // start.
         let look_up = async {
             let presence = self.providers.look_up(&holder.instance).await.ok()?;
             self.policy.describe_again(&holder.instance, holder.record.pin.as_ref()?, presence).ok()
@@ -162,7 +170,7 @@ impl Gate {
         name: &NodeName,
         verdict: impl Fn(Option<&Holder>) -> Result<(), Denial>,
     ) -> Result<Judgement, ledger::Error> {
-        // The latest no. It stands if the ledger cannot be read.
+        // This holds the latest denial, which is returned if the ledger cannot be read.
         let mut denied = None;
         if let Some(Cached { holder, is_live }) = self.ledger.cached(name) {
             match verdict(holder.as_deref()) {
@@ -197,7 +205,7 @@ impl Gate {
         timeout(READ_PATIENCE, read).await.unwrap_or_else(late).or_else(|error| denied.ok_or(error))
     }
 
-    /// Returns what the caller is told.
+    /// Reports a denial, and returns the message for the caller.
     fn report(
         &self,
         gate: &'static str,

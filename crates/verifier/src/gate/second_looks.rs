@@ -1,12 +1,13 @@
-//! Reads of the ledger for denials that the cache has already. They are bounded, so that a flood of
-//! denied requests is no flood of reads; and by node, so that one node's flood denies no other.
+//! Limits the uncached ledger reads that confirm a denial from the cache. The total limit keeps a
+//! flood of denied requests from becoming a flood of reads. The limit for each node keeps one
+//! node's flood from getting other nodes denied.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nodeproof_protocol::NodeName;
 
-/// A kubelet that starts opens about ten watches at once.
+/// A kubelet opens about ten watches at once when it starts.
 const FOR_ONE_NODE: usize = 16;
 const FOR_ALL: usize = 128;
 

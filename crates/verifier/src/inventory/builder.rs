@@ -1,7 +1,7 @@
-//! The checks that a machine passes, whatever the file's format.
+//! Validates each machine in the same way for every file format.
 //!
-//! A mistake in a file, such as an address that is there twice, makes the whole inventory invalid.
-//! An entry that is well formed but cannot be used keeps only that machine out.
+//! A mistake in a file, such as a duplicate address, makes the whole inventory invalid. An entry
+//! that is well formed but unusable only stops that one machine from joining.
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -16,14 +16,14 @@ use super::row::{Cell, Line, Row, short, some};
 use super::{NAMES, SCOPE};
 use crate::Error;
 
-/// Forty times the nodes that Kubernetes supports.
+/// This is forty times the number of nodes that Kubernetes supports.
 pub const MAX_MACHINES: usize = 200_000;
 pub const TOO_MANY: &str = "with this, the inventory is over the limit of 200,000 machines";
 
-/// What the config says of the inventory.
+/// The settings from the config that apply to the inventory.
 #[derive(Clone)]
 pub struct Rules {
-    /// They are in the config's order.
+    /// The groups are in the same order as in the config.
     pub(super) groups: Vec<GroupRules>,
     pub(super) by_name: HashMap<String, usize>,
     pub(super) default: Option<usize>,
@@ -33,7 +33,7 @@ pub struct Rules {
 #[derive(Clone)]
 pub(super) struct GroupRules {
     pub name: GroupName,
-    /// The fact that names its nodes.
+    /// The group's node names are taken from this fact.
     pub name_from: String,
     families: Vec<Family>,
 }
@@ -41,7 +41,7 @@ pub(super) struct GroupRules {
 pub struct Builder<'a> {
     pub rules: &'a Rules,
     machines: Machines,
-    /// Each of these has the line that it was first seen on.
+    /// These four maps give the line on which each value was first seen, to report duplicates.
     names: HashMap<NodeName, Line>,
     nodes: HashMap<NodeName, Line>,
     addresses: HashMap<IpAddr, Line>,
@@ -124,14 +124,15 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Keeps one machine out, without taking it for one that has left.
+    /// Adds a machine that cannot join, so that it is not treated as removed from the inventory.
     pub fn add_unusable(&mut self, name: &Cell, problem: Error) -> Result<(), Error> {
         let name = self.take_name(name)?;
         self.machines.insert_unusable(name, problem);
         Ok(())
     }
 
-    /// An export lists devices that have no address, so that is no fault of the file's.
+    /// Adds a machine that has no address. Exports routinely include such devices, so this is not
+    /// an error.
     pub fn add_unaddressed(&mut self, name: &Cell) -> Result<(), Error> {
         self.machines.insert_unaddressed(parse(name)?);
         Ok(())
@@ -199,7 +200,8 @@ impl<'a> Builder<'a> {
         cells.iter().map(take).collect()
     }
 
-    /// With no default, a row that names no group is in the first: someone has put it in this file.
+    /// Returns the row's group. If the row names none and there is no default group, the first
+    /// group is used: someone added the row to this file, so it is meant to join.
     fn group(&self, row: &Row) -> Result<&'a GroupRules, Error> {
         let Rules { groups, by_name, default, .. } = self.rules;
         let wanted = row.group.as_ref();

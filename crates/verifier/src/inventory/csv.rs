@@ -1,4 +1,4 @@
-//! The inventory as a spreadsheet saves it.
+//! Reads an inventory in CSV, as spreadsheets save it.
 
 use std::io::{Cursor, SeekFrom};
 
@@ -13,13 +13,14 @@ use crate::yaml::Source;
 
 pub const NO_HEADER: &str = "no line near the top has both a `name` and an `address` heading. Add \
                              such a line, with commas, semicolons or tabs between the headings";
-/// Titles and notes above the headings.
+/// At most this many lines of titles and notes may come before the headings.
 const MOST_LINES_ABOVE: usize = 20;
 /// A spreadsheet has at most 16,384 columns, and an export of NetBox's about 50.
 const MAX_HEADER_BYTES: usize = 256 * 1024;
 /// Excel's limit for a cell is 32,767 characters.
 const MAX_ROW_BYTES: usize = 1 << 20;
-/// Follows the last line. If it is not a record of its own, a quote was left open.
+/// This marker is appended after the last line. If it is not parsed as a record of its own, a quote
+/// was left open.
 const END: &str = "\u{1}";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +35,8 @@ enum Column {
     EndorsementKey,
 }
 
-/// Only their letters and digits count. The first is the documented one.
+/// These are the accepted headings for each column, starting with the documented one. Only letters
+/// and digits are compared.
 const HEADINGS: [(Column, &[&str]); 8] = [
     (Column::Name, &["name", "node", "nodename", "servername"]),
     (Column::Hostname, &["hostname", "host", "fqdn"]),
@@ -63,7 +65,7 @@ const HEADINGS: [(Column, &[&str]); 8] = [
 ];
 
 pub struct Header {
-    /// Its line, and the byte at which the rows start.
+    /// `line` is the header's line number, and `end` is the byte offset at which the rows start.
     line: u64,
     end: usize,
     delimiter: u8,
@@ -104,7 +106,8 @@ impl Header {
             if first_line.len() > MAX_ROW_BYTES {
                 return Err(line.error("this line is over the limit of 1 MiB"));
             }
-            // This comes before the parser, which would let a quote in a comment swallow the next rows.
+            // Comments are skipped before parsing, because the parser would let a quote in a
+            // comment swallow the following rows.
             if first_line.trim().is_empty() || self.is_skipped(&columns, first_line, &line)? {
                 start += first_line.len();
                 continue;
@@ -145,8 +148,9 @@ impl Header {
         Ok(())
     }
 
-    /// A `#` may also start the value of a column that is not read. Then the line is an error if it
-    /// has a machine's address: to skip it would shut one out, and to read it might let one in.
+    /// Returns whether the line is a comment. A `#` may also start a value in an ignored first
+    /// column. Such a line is an error if it contains an IP address: skipping it could deny a
+    /// machine, and reading it could admit one.
     fn is_skipped(
         &self,
         columns: &[Option<Column>],
@@ -168,11 +172,12 @@ impl Header {
         }
     }
 
-    /// Columns of the operator's own are ignored, so one that is nearly ours is an error: a slip in
-    /// `endorsement_key` would let machines in with no TPM.
+    /// Maps the headings to columns. Unknown columns are ignored, so a heading that is close to a
+    /// known one is an error: a typo in `endorsement_key` would let machines join with no TPM.
     fn columns(&self) -> Result<Vec<Option<Column>>, String> {
         let mut columns: Vec<_> = self.headings.iter().map(|text| column(text)).collect();
-        // With no name, `hostname` is that, and an `fqdn` beside it says more.
+        // If there is no name column, `hostname` serves as the name, and any `fqdn` column then
+        // gives the host name.
         let hostname = self
             .headings
             .iter()
@@ -213,7 +218,7 @@ impl Header {
         Ok(columns)
     }
 
-    /// Returns `None` for an empty row, and a row with no address as it is.
+    /// Returns `None` for an empty row. A row with no address is returned, not rejected.
     fn row(
         &self,
         columns: &[Option<Column>],
@@ -229,7 +234,7 @@ impl Header {
         } else if cells.iter().zip(columns).any(|(cell, column)| {
             column.is_none() && cell.starts_with("sha256:") && cell.parse::<Fingerprint>().is_ok()
         }) {
-            return Err("a key's hash is in a column that is not read. If it is the TPM's, head that column endorsement_key; else drop its sha256:".into());
+            return Err("a key's hash is in a column that is not read. If it is the TPM's, name that column endorsement_key; otherwise remove the prefix sha256:".into());
         }
         // NetBox shows a dash for a value that is not set.
         let filled = cells
@@ -268,7 +273,8 @@ impl Header {
             None if addresses.is_empty() => return Ok(None),
             None => return Err("this line has no name. Give it one, or start it with #".into()),
         };
-        // NetBox's main column has the IPv6 address of a device that has both.
+        // IPv4 is put first, because NetBox's primary IP column has the IPv6 address of a device
+        // that has both.
         let mut addresses = Vec::from_iter(addresses.into_iter().map(|(cell, _)| cell));
         if of(Column::Address).count() > 1 {
             addresses.sort_by_key(|cell| cell.text.contains(':'));
@@ -293,7 +299,8 @@ impl Column {
     }
 }
 
-/// NetBox keeps each address with its prefix length. A network's own address keeps it, and is refused.
+/// Splits a cell into addresses, and strips the prefix length that NetBox adds. A network address
+/// keeps its prefix length, so that it is rejected later.
 fn several_addresses(text: &str, line: &Line) -> impl Iterator<Item = Cell> {
     let parts = text.split(|c: char| c.is_whitespace() || ",;".contains(c));
     parts.filter(|part| !part.is_empty()).map(|part| match part.parse::<IpNet>() {
@@ -304,13 +311,14 @@ fn several_addresses(text: &str, line: &Line) -> impl Iterator<Item = Cell> {
     })
 }
 
-/// Above the rows, a `#` starts a comment unless it is a whole heading.
+/// Whether a line above the rows is a comment. A `#` that is a whole heading does not start one.
 fn is_comment(text: &str) -> bool {
     let rest = text.trim_start_matches(' ').strip_prefix('#');
     rest.is_some_and(|rest| !rest.starts_with([',', ';', '\t']))
 }
 
-/// Whether this follows the `#` of a formula that failed, in any of a spreadsheet's languages.
+/// Whether `text` is what follows the `#` of a spreadsheet's formula error, such as `#N/A`, in any
+/// language.
 fn is_formula_error(text: &str) -> bool {
     let is_upper_case = !text.contains(|c: char| c.is_lowercase() || c == '.' || c == ' ');
     // "Not available" is the only one that may end in neither mark.
@@ -327,7 +335,7 @@ fn reader(text: &str, delimiter: u8) -> Reader<Cursor<&str>> {
         .from_reader(Cursor::new(text))
 }
 
-/// The parser keeps the quotes of a value that follows a blank.
+/// Strips the quotes that the parser keeps when a space comes before a quoted value.
 fn unquoted(text: &str) -> &str {
     let text = text.trim();
     text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).map_or(text, str::trim)

@@ -1,4 +1,4 @@
-//! Reading the files that make up an inventory, and telling whether any has changed since.
+//! Reads the files that make up an inventory, and detects whether any has changed since.
 
 use std::collections::BTreeMap;
 use std::fs::Metadata;
@@ -17,16 +17,17 @@ use crate::yaml::{Source, read_at_most};
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_PATHS: usize = 200_000;
 
-/// Every file and folder that one reading looked at, with what it found.
+/// The files and directories that one read of the inventory looked at, with their metadata.
 pub struct Files {
     seen: BTreeMap<PathBuf, Option<Stamp>>,
-    /// These end in the middle of a word, as a file that is half written may.
+    /// These files end in a letter or digit, so they may be only partly written.
     pub unterminated: Vec<PathBuf>,
     bytes: u64,
     digest: Context,
 }
 
-/// It follows links, so a ConfigMap's swap shows.
+/// The metadata that shows whether a file has changed. It is read through symlinks, so the symlink
+/// swap that updates a ConfigMap volume is noticed.
 #[derive(Clone, Copy, PartialEq)]
 struct Stamp {
     inode: (u64, u64),
@@ -60,7 +61,7 @@ impl Files {
         Ok(source)
     }
 
-    /// Returns a folder's entries by name, or `None` if there is no such folder.
+    /// Returns a directory's entry names in sorted order, or `None` if there is no such directory.
     pub fn list(&mut self, folder: &Path) -> Result<Option<Vec<String>>, Error> {
         if !self.note(folder)?.is_some_and(|found| found.is_dir()) {
             return Ok(None);
@@ -128,8 +129,9 @@ impl Stamp {
     }
 }
 
-/// Every value that is read is ASCII. So a note in some code page does no harm, and a name in one is
-/// refused later, with its line.
+/// Decodes a file, replacing invalid UTF-8. Every value that nodeproof reads is ASCII, so a comment
+/// in a legacy encoding does no harm, and a name in such an encoding is rejected later with its
+/// line number.
 pub fn decode(path: &Path, bytes: &[u8]) -> Source {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     Source::new(path, text.replace("\r\n", "\n").replace('\r', "\n"))

@@ -1,5 +1,5 @@
-//! Reads an inventory's file, or each file of its folder. A file's format is told from what is in
-//! it, and its name only breaks a tie.
+//! Reads an inventory file, or each file in an inventory directory. The format is detected from a
+//! file's contents; the file name only decides ambiguous cases.
 
 use std::path::Path;
 
@@ -10,14 +10,15 @@ use super::{Machines, csv, native};
 use crate::Error;
 use crate::yaml::Source;
 
-/// Ansible leaves these out of a folder, by its defaults or by kubespray's.
+/// Ansible ignores these names and endings in an inventory directory, by its own defaults or by
+/// kubespray's.
 const IGNORED_NAMES: [&str; 5] =
     ["host_vars", "group_vars", "vars_plugins", "artifacts", "credentials"];
 const IGNORED_ENDINGS: [&str; 14] = [
     "~", ".bak", ".cfg", ".creds", ".gpg", ".md", ".orig", ".pyc", ".pyo", ".retry", ".rpm",
     ".rst", ".swp", ".txt",
 ];
-/// Only a link that leads in a circle goes deeper.
+/// In practice only a symlink loop nests deeper than this.
 pub(super) const MAX_DEPTH: usize = 16;
 
 struct Reader<'a> {
@@ -41,7 +42,7 @@ pub fn parse(source: &Source, rules: &Rules, files: &mut Files) -> Result<Machin
     let mut reader = Reader::new(rules);
     reader.file(source)?;
     if !reader.has_content {
-        return Err(source.error_on(1, "no machine and no heading is here. The file is empty, or all comments; for nobody, write `nodes: []`"));
+        return Err(source.error_on(1, "found no machines and no headings. The file is empty, or all comments; for an empty inventory, write `nodes: []`"));
     }
     reader.finish(source.path.parent().unwrap_or(Path::new("")), files)
 }
@@ -110,7 +111,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// `base` is the folder that has `host_vars` and `group_vars`.
+    /// `base` is the directory that contains `host_vars` and `group_vars`.
     fn finish(mut self, base: &Path, files: &mut Files) -> Result<Machines, Error> {
         self.hosts.finish(base, files, &mut self.builder)?;
         Ok(self.builder.finish())

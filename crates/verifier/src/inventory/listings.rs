@@ -1,4 +1,5 @@
-//! Since when each machine has been listed at its address. Its join window opens then.
+//! Records when each machine first appeared in the inventory at its current addresses. The
+//! machine's join window opens at that time.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -33,7 +34,8 @@ impl Listings {
             (name.clone(), known.unwrap_or(Listing { addresses: addresses.into(), since: now }))
         };
         let mut all: BTreeMap<_, _> = machines.addresses().map(listing).collect();
-        // An entry that cannot be used for a while has not been listed anew when it can again.
+        // An entry that is temporarily unusable keeps its time, so that fixing the entry does not
+        // reopen the join window.
         let unusable =
             self.all.iter().filter(|(name, _)| machines.has(name) && !all.contains_key(name));
         all.extend(Vec::from_iter(unusable.map(|(name, listing)| (name.clone(), listing.clone()))));

@@ -1,4 +1,4 @@
-//! An inventory that has passed its checks, and the ways to find a machine in it.
+//! A validated inventory, with indexes for finding a machine in it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
@@ -13,15 +13,16 @@ use crate::Error;
 #[derive(Debug, Default, PartialEq)]
 pub struct Machines {
     listed: HashMap<NodeName, Machine>,
-    /// These entries are there and cannot be used. Each has the reason.
+    /// These entries exist but cannot be used. Each maps to the reason.
     unusable: BTreeMap<NodeName, Error>,
-    /// These rows have no address. They cannot join, and have not left either.
+    /// These rows have no address. They cannot join, but do not count as removed.
     unaddressed: HashSet<NodeName>,
-    /// Host names, short and full. One that several machines have points to none.
+    /// This maps short and full host names to entries. A host name that several machines share maps
+    /// to `None`.
     aliases: HashMap<NodeName, Option<NodeName>>,
     by_address: HashMap<IpAddr, NodeName>,
     by_tpm: HashMap<Fingerprint, NodeName>,
-    /// What was read in a way that may surprise, for `check`.
+    /// `check` prints these notes about input that was read in a way that may surprise the user.
     pub notes: Vec<String>,
 }
 
@@ -77,7 +78,8 @@ impl Machines {
         self.listed.get(name)?.addresses.first().copied()
     }
 
-    /// Returns the first of `addresses` that has an entry with no other name.
+    /// Returns the entry for the first of `addresses` whose entry has only an IP address as its
+    /// name.
     pub fn find_unnamed(&self, addresses: &[IpAddr]) -> Option<NodeName> {
         let is_unnamed = |name: &&NodeName| name.as_str().parse::<IpAddr>().is_ok();
         addresses.iter().find_map(|address| self.at(*address).filter(is_unnamed)).cloned()
@@ -101,7 +103,7 @@ impl Machines {
             || self.unaddressed.contains(name)
     }
 
-    /// For the audit log: how the first thousand that differ from `before` do.
+    /// Describes, for the audit log, how machines differ from `before`. At most 1,000 are included.
     pub fn changes_since(&self, before: &Self) -> BTreeMap<NodeName, String> {
         let removed =
             before.listed.keys().filter(|name| !self.listed.contains_key(name)).map(|name| {
@@ -117,12 +119,12 @@ impl Machines {
         removed.chain(others).take(1000).collect()
     }
 
-    /// The inventory's name for a machine that calls itself `claimed`.
+    /// Returns the name of the entry for a machine that calls itself `claimed`.
     pub fn find(&self, claimed: &NodeName) -> Option<NodeName> {
         let by = |name: &NodeName| {
             self.has(name).then(|| name.clone()).or_else(|| self.aliases.get(name)?.clone())
         };
-        // Under a domain that the inventory does not contradict.
+        // A full name also matches by its short name, but only if the entry has no domain.
         let has_no_domain =
             |name: &NodeName| self.listed.get(name).is_none_or(|machine| machine.fqdn.is_none());
         by(claimed).or_else(|| by(&short_name(claimed)).filter(has_no_domain))
@@ -167,13 +169,13 @@ impl fmt::Display for Machines {
 }
 
 impl Machine {
-    /// In the order of [`NAMES`].
+    /// Returns the machine's names in the order of [`NAMES`].
     pub(super) fn names(&self) -> [Option<&NodeName>; 3] {
         [Some(&self.node_name), Some(&self.short), self.fqdn.as_ref()]
     }
 }
 
-/// An address has no short form.
+/// Returns the first label of a host name. An IP address is returned unchanged.
 pub(super) fn short_name(name: &NodeName) -> NodeName {
     let first = name.as_str().split_once('.').filter(|_| name.as_str().parse::<IpAddr>().is_err());
     first.and_then(|(first, _)| first.parse().ok()).unwrap_or_else(|| name.clone())

@@ -1,5 +1,5 @@
-//! The inventory as a provider. Like a cloud's, its answer is never older than the question: each
-//! look-up first sees whether the file has changed.
+//! Implements `Provider` for the inventory. Each lookup first checks whether the files have
+//! changed, so its result is as current as a cloud API's would be.
 
 mod ansible;
 mod builder;
@@ -45,18 +45,20 @@ use crate::ledger::{Ledger, Listing};
 use crate::trail::Journal;
 
 pub const SCOPE: &str = "inventory";
-/// What a node can be named by: the inventory's name, or its host name without or with the domain.
+/// A node name can be taken from these facts: the inventory entry's name, or the host name without
+/// or with its domain.
 pub const NAMES: [&str; 3] = ["name", "short_hostname", "fqdn"];
-/// The fact that has the config's group.
+/// This fact holds the name of the machine's group in the config.
 pub const GROUP: &str = "group";
 
-/// A file that is being written may lack machines for a moment.
+/// A machine counts as removed only this long after the files were read, because a file that is
+/// being written may briefly lack machines.
 const BEFORE_REMOVING: Duration = Duration::from_secs(10);
 
-/// A join that was looked up just before a change ends within this.
+/// A join whose lookup ran just before the inventory changed finishes within this time.
 const LONGEST_JOIN: Duration = Duration::from_secs(90);
 
-/// So many entries that cannot be used are named in the log, and by `check`.
+/// The log and `check` report at most this many unusable entries.
 pub const PROBLEMS_SHOWN: usize = 20;
 
 pub struct Inventory {
@@ -67,15 +69,16 @@ pub struct Inventory {
 
 struct Loaded {
     source: Source,
-    /// From the last good files.
+    /// These machines come from the last files that were valid.
     machines: Machines,
-    /// Absent from each change of the machines until the ledger has been read.
+    /// This is `None` from each change of `machines` until the ledger has been read again.
     renames: Option<Arc<Renames>>,
-    /// When those files took the place of others, and when they were read.
+    /// `changed_at` is when the last valid files replaced the previous ones, and `read_at` is when
+    /// they were read.
     changed_at: Timestamp,
     read_at: Instant,
     listings: Listings,
-    /// When each machine left it, since this process started.
+    /// This records when each machine was removed from the inventory, since this process started.
     left_at: HashMap<NodeName, Timestamp>,
 }
 
@@ -109,7 +112,7 @@ impl Inventory {
         self.loaded.lock().await.source.files.hash()
     }
 
-    /// Takes in changed files. Broken ones are reported once, and change nothing.
+    /// Loads the files if they have changed. Invalid files are reported once and change nothing.
     pub async fn refresh(&self) {
         drop(self.refreshed().await);
     }
@@ -117,7 +120,7 @@ impl Inventory {
     /// Takes in orders and joins, which can change whose entry is whose.
     pub async fn follow(&self, listing: &Listing) {
         let mut loaded = self.loaded.lock().await;
-        // After a change of the files, only a fresh read of the ledger will do.
+        // After the files have changed, `records` may be too old, so the ledger is read again.
         if loaded.renames.is_some() {
             loaded.renames =
                 Some(Renames::of_ledger(&loaded.machines, listing, Timestamp::now()).into());
@@ -126,7 +129,8 @@ impl Inventory {
         }
     }
 
-    /// Returns the records of other entries that a machine which joins for the first time resembles.
+    /// Returns the records under other names that may belong to this machine, which is joining for
+    /// the first time.
     pub async fn resembling(&self, answered: &Answered) -> Result<Vec<Holder>, Refusal> {
         let Claim::Inventory { name } = answered.claim() else { return Ok(Vec::new()) };
         let (renames, now) =
@@ -145,8 +149,9 @@ impl Inventory {
         Ok(others)
     }
 
-    /// `None` if the file is too fresh to go by, or older than what the record rests on: another
-    /// replica may have a newer one.
+    /// Returns whether the machine is in the inventory, or `None` if that is not certain. It is not
+    /// certain if the files were read too recently, or if they are older than the record's last
+    /// join or removal, since another replica may then have newer files.
     pub async fn is_listed(&self, name: &NodeName, record: &Record) -> Option<bool> {
         let loaded = self.loaded.lock().await;
         if loaded.machines.has(loaded.renames.as_ref()?.listed_as(name)) {
@@ -167,7 +172,8 @@ impl Inventory {
             None => return loaded,
             Some(Ok(machines)) => {
                 let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
-                // Not by its date: a link may have been turned to an older file.
+                // The file's own timestamp is not used, because a symlink may have been pointed at
+                // an older file.
                 loaded.changed_at = Timestamp::now();
                 loaded.take(machines, &self.journal);
                 tracing::info!(nodes, "reloaded the inventory");
@@ -218,7 +224,8 @@ impl Provider for Inventory {
         let mut loaded = self.refreshed().await;
         let entry = loaded.machines.find(name).or_else(|| loaded.machines.find_unnamed(addresses));
         let Some(entry) = entry else { return Ok(None) };
-        // An operator may just have said that this is another machine.
+        // The cached match is checked against the ledger, because an admin action may just have
+        // declared that this entry is a different machine.
         if let Some(Holder { instance, record }) = self.renames(&mut loaded).await?.matched(&entry)
         {
             let (fresh, now) = (self.ledger.record(&instance).await?.value, Timestamp::now());

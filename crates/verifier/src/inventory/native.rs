@@ -1,4 +1,4 @@
-//! The inventory in nodeproof's own YAML.
+//! Reads an inventory in nodeproof's own YAML format.
 
 use serde::Deserialize;
 
@@ -10,7 +10,8 @@ use crate::yaml::{Source, Spanned, Texts, line_of, or_empty, present};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    /// Required, so that a file that an editor has just emptied is broken, not a list of nobody.
+    /// This key is required, so that a file that an editor has just truncated is an error and not
+    /// an empty inventory.
     #[serde(deserialize_with = "or_empty")]
     nodes: Vec<Entry>,
 }

@@ -1,6 +1,6 @@
-//! Which entries are machines that the ledger knows under an earlier name.
+//! Matches inventory entries to the ledger records that their machines have under an earlier name.
 //!
-//! It follows from the inventory and the ledger alone, so every replica and every command agrees.
+//! The result depends only on the inventory and the ledger, so every replica and command agrees.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,16 +11,16 @@ use nodeproof_protocol::{Claim, NodeName};
 use super::Machines;
 use crate::ledger::{self, Listing};
 
-/// Finds the entry for a record, and the name that it is kept under.
+/// Finds a record's inventory entry, given the record and its name in the ledger.
 type Way<'a> = &'a dyn Fn(&NodeName, &Record) -> Option<NodeName>;
 
 #[derive(Default)]
 pub struct Renames {
-    /// From an entry's name to the ledger's.
+    /// This maps an entry's name to the machine's name in the ledger.
     known_as: HashMap<NodeName, NodeName>,
-    /// The other way round.
+    /// This maps a name in the ledger to the entry's name.
     listed_as: HashMap<NodeName, NodeName>,
-    /// The records that have no entry of their own name, or that are shut out.
+    /// These records have no inventory entry under their own name, or are revoked or removed.
     strays: HashMap<NodeName, Record>,
     /// A damaged record that has no entry of its own name may belong to any renamed entry.
     pub damaged_stray: Option<ledger::Error>,
@@ -35,9 +35,9 @@ impl Renames {
             }));
         let has_own_record = HashSet::<_>::from_iter(binding.iter().map(|(name, _)| *name));
         let mut unlisted = Vec::from_iter(binding.iter().filter(|(name, _)| !machines.has(name)));
-        // Of two records that fit one entry, one that is shut out gets it.
+        // If two records match one entry, a revoked or removed record wins.
         unlisted.sort_by_key(|(name, record)| (!record.is_ordered_out(), *name));
-        // The surest way comes first.
+        // The most reliable way to match comes first.
         let ways: [Way; 4] = [
             &|_, record| record.listed_as.clone().filter(|entry| machines.has(entry)),
             &|_, record| machines.with_tpm(record.identifiers()?.endorsement_key?).cloned(),
@@ -91,7 +91,7 @@ impl Renames {
         self.listed_as.get(known).unwrap_or(known)
     }
 
-    /// Returns the record that an entry was matched to, as it was then.
+    /// Returns the record that an entry was matched to, as it was at the time of the match.
     pub fn matched(&self, entry: &NodeName) -> Option<Holder> {
         let name = self.known_as.get(entry)?;
         Some(Holder {
@@ -100,14 +100,16 @@ impl Renames {
         })
     }
 
-    /// Returns the records that a machine which joins as `entry` for the first time must not be.
+    /// Returns the records to compare with a machine that joins as `entry` for the first time. The
+    /// machine must not match any of them.
     pub fn strays_for(&self, entry: &NodeName) -> impl Iterator<Item = (&NodeName, &Record)> {
         self.strays.iter().filter(move |(name, record)| {
             record.is_ordered_out() || self.listed_as.get(*name).is_none_or(|own| own == entry)
         })
     }
 
-    /// Returns each earlier name with its entry's, where the machine has not joined under that yet.
+    /// Returns the earlier name and the entry's name of each machine that has not yet joined under
+    /// the entry's name.
     pub fn unconfirmed(&self) -> Vec<(&NodeName, &NodeName)> {
         let is_new = |(name, entry): &(&NodeName, &NodeName)| {
             self.strays[*name].listed_as.as_ref() != Some(entry)

@@ -1,4 +1,4 @@
-//! One machine as any format has it, before it is checked.
+//! One machine as read from any format, before validation.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -16,7 +16,7 @@ pub struct Line {
     number: u64,
 }
 
-/// A value as it is typed.
+/// A value as it is written in a file, with its line.
 #[derive(Clone)]
 pub struct Cell {
     pub text: String,
@@ -26,7 +26,7 @@ pub struct Cell {
 pub struct Row {
     pub name: Cell,
     pub hostname: Option<Cell>,
-    /// What kubespray calls its Node, if that is not its name.
+    /// This is the name that kubespray gives the Node, if it overrides `name`.
     pub node_name: Option<Cell>,
     pub addresses: Vec<Cell>,
     pub is_dual_stack: bool,
@@ -53,7 +53,8 @@ impl Line {
         ))
     }
 
-    /// Names this line in a message about `other`.
+    /// Describes this line's location for a message about `other`. The file is named only if it
+    /// differs.
     pub fn seen_from(&self, other: &Self) -> String {
         match self.file == other.file {
             true => format!("line {}", self.number),
@@ -78,7 +79,7 @@ impl Row {
     }
 }
 
-/// The first few, for a note.
+/// Formats the first few names for a message, with a count of the rest.
 pub fn some(names: &[&str]) -> String {
     let shown = Vec::from_iter(names.iter().take(8).map(|name| short(name)));
     match names.len() - shown.len() {

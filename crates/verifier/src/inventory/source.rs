@@ -1,4 +1,4 @@
-//! Following the inventory's files, and taking in a change only once its writer has finished.
+//! Watches the inventory's files, and loads a change only once its writer has finished.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,17 +11,18 @@ use super::writers::Writers;
 use super::{Machines, Rules, format};
 use crate::Error;
 
-/// A change is read only once this has passed, so that a writer of several files can finish.
+/// A change is read only after this delay, so that a program that writes several files can finish.
 const SETTLE: Duration = Duration::from_millis(100);
-/// A file that has lost its last line break waits this long: its writer may append the rest.
+/// A file that no longer ends with a line break is loaded only after this delay, because its writer
+/// may still append the rest.
 const UNTERMINATED: Duration = Duration::from_secs(10);
 
 pub struct Source {
     path: PathBuf,
     rules: Arc<Rules>,
-    /// These were last taken in, good or not.
+    /// These are the files that were last loaded, whether or not they were valid.
     pub files: Files,
-    /// A later reading that waits for its writer.
+    /// This is a newer read of the files, which is held back until their writer has finished.
     pending: Option<Reading>,
     writers: Writers,
     checked_at: Instant,
@@ -46,8 +47,8 @@ impl Source {
         ))
     }
 
-    /// Returns what the files now say, if that may be news. Callers that have waited since before the
-    /// latest look share it.
+    /// Returns the new inventory if the files have changed. Callers that asked before the latest
+    /// check began share that check and get `None`.
     pub async fn change(&mut self, asked_at: Instant) -> Option<Result<Machines, Error>> {
         if self.checked_at > asked_at {
             return None;

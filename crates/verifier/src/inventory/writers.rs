@@ -1,5 +1,6 @@
-//! Which of the inventory's files a program is still writing. Half of an address is an address
-//! too, and an entry that is cut short has lost its TPM.
+//! Tracks which inventory files another program is still writing. A partly written file can be
+//! valid but wrong: a truncated address is still an address, and a truncated entry may lack its
+//! endorsement key.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -10,13 +11,13 @@ use tokio::time::Instant;
 
 use super::files::Files;
 
-/// A file that stays open and unchanged for longer is taken as it is.
+/// A file that stays open and unchanged for longer than this is read as it is.
 const LONGEST_STALL: Duration = Duration::from_secs(600);
 
 pub struct Writers {
     inotify: Option<Inotify>,
     watched: HashMap<WatchDescriptor, PathBuf>,
-    /// These were written to, at these times, and not closed since.
+    /// These files have been written to and not closed since. Each has the time of its last write.
     open: HashMap<PathBuf, Instant>,
 }
 
@@ -24,12 +25,13 @@ impl Writers {
     pub fn new() -> Self {
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC);
         let inotify = inotify.inspect_err(|cause| {
-            tracing::warn!("cannot see who writes the inventory ({cause}); replace it by a rename")
+            tracing::warn!("cannot watch the inventory for writes ({cause}); update it by a rename")
         });
         Self { inotify: inotify.ok(), watched: HashMap::new(), open: HashMap::new() }
     }
 
-    /// Watches the files' folders; and `main` itself, which may be mounted from another folder.
+    /// Watches the files' directories, and also `main` itself, which may be bind-mounted from
+    /// another directory.
     pub fn watch(&mut self, main: &Path, files: &Files) {
         let Some(inotify) = &self.inotify else { return };
         let folder = |path: PathBuf| {
@@ -43,12 +45,12 @@ impl Writers {
         }
     }
 
-    /// Takes in what has happened. The kernel's queue is bounded, so call this often.
+    /// Processes pending inotify events. The kernel's queue is bounded, so call this often.
     pub fn poll(&mut self) {
         while let Some(Ok(events)) = self.inotify.as_ref().map(Inotify::read_events) {
             for event in events {
                 let Some(watched) = self.watched.get(&event.wd) else {
-                    // The queue has overflowed, and any close may be among what was lost.
+                    // The queue has overflowed, and the lost events may include any file's close.
                     self.open.clear();
                     continue;
                 };

@@ -1,7 +1,7 @@
-//! One request of nodeup's, from top to bottom.
+//! One nodeup request from start to end.
 //!
-//! nodeup repeats a refused first call with no pause. So whatever can mend is tried again inside the
-//! request, and the refusal of a first call is held back until the request's time is up.
+//! nodeup repeats a refused first call with no pause. So retryable failures are retried within the
+//! request, and the refusal of a first call is delayed until the request's deadline.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -32,10 +32,10 @@ pub struct Call<'a> {
     gate: &'a Gate,
     kops: &'a Kops,
     served: Arc<Served>,
-    /// The caller has left, or the verifier is stopping. It ends every wait.
+    /// This is cancelled when the caller disconnects or the verifier stops, and it ends every wait.
     unwanted: &'a CancellationToken,
     began: Instant,
-    /// What the audit record will say.
+    /// The content of the audit record, filled in as the request proceeds.
     attempt: Attempt,
     wants_certificates: bool,
 }
@@ -61,7 +61,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Must run to its end: dropped halfway, it would leave an outcome with no record.
+    /// The future must run to completion: dropping it halfway would leave an outcome with no audit
+    /// record.
     pub async fn serve(
         &mut self,
         token: &str,
@@ -87,7 +88,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Records a refusal. Returns the ID of its record, and whether to hold the reply back.
+    /// Records a refusal. Returns the ID of the audit record, and whether to delay the reply.
     pub async fn refuse(&self, refusal: &Refusal) -> (Option<AuditId>, bool) {
         let (journal, is_first_call) = (&self.verifier.journal, !self.wants_certificates);
         if is_first_call && matches!(refusal, Refusal::AlreadyJoined { .. }) {
@@ -119,7 +120,7 @@ impl<'a> Call<'a> {
         self.attempt.evidence = Some(attestation.voucher.to_string());
 
         self.attempt.step = Step::LookUp;
-        // Of the latest try that got an answer.
+        // This holds the audit details from the latest attempt that got an answer.
         let seen = Mutex::new(None);
         self.attempt.checks.begin(Check::LookUp);
         let locate = || async {
@@ -142,7 +143,7 @@ impl<'a> Call<'a> {
         (self.attempt.node, self.attempt.group) =
             (Some(reach.node().name.clone()), Some(reach.node().group.clone()));
 
-        // Once only: nodeup answers each request's challenge once.
+        // The callback is not retried, because nodeup answers each request's challenge only once.
         let proven = match reach {
             Reach::Proven(proven) => proven,
             Reach::Callback(callback) => {
@@ -247,7 +248,7 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// With the revisions that the verdict rests on.
+    /// Decides on the request. Also returns the ledger revisions that the decision was based on.
     async fn judge<'p>(
         &self,
         proven: &'p Proven,
@@ -262,7 +263,7 @@ impl<'a> Call<'a> {
                 .is_name_s_holder_gone(holding.holder(), claim, proven.node())
                 .await?,
             holder: holding.holder().cloned(),
-            // One that the watch has yet to show can have no pod.
+            // A Node that is too new to be in the watch cache cannot have pods yet.
             node: if self.gate.may_have_node(name) {
                 self.gate.cluster.seen_node(name).await?
             } else {
@@ -288,7 +289,8 @@ impl<'a> Call<'a> {
             };
             let wait = pause.mul_f64(0.5 + fastrand::f64());
             if Instant::now() >= self.deadline() {
-                // That says more than a try which was cut short.
+                // The earlier refusal is more informative than that of an attempt cut short by the
+                // deadline.
                 return Err(earlier.unwrap_or(refusal));
             }
             if Instant::now() + wait >= self.deadline()
@@ -300,7 +302,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// For a step that changes nothing, and so may be dropped.
+    /// Runs `step` until the deadline or until the request is cancelled. The step must change
+    /// nothing, because it may be dropped.
     async fn in_time<T>(
         &self,
         step: impl Future<Output = Result<T, Refusal>>,
@@ -313,7 +316,7 @@ impl<'a> Call<'a> {
         ended.ok_or_else(left)?.unwrap_or_else(|_| late())
     }
 
-    /// The attempt, once its last check has passed.
+    /// Returns a copy of the attempt with its last check marked as passed.
     fn passed(&self) -> Attempt {
         let mut attempt = self.attempt.clone();
         attempt.checks.pass();

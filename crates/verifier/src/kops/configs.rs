@@ -1,5 +1,5 @@
-//! A node's config: its instance group's file in the state store, or the stock controller's answer
-//! where kOps computes it.
+//! Fetches a node's config: its instance group's file in the state store or, where kOps computes
+//! the config, the unmodified kops-controller's answer.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -22,7 +22,8 @@ use super::Pki;
 use crate::Error;
 use crate::config::{Config, Kops, Place};
 
-/// A storm shares its reads. nodeup refuses a config that is not the one it expects, and asks again.
+/// Requests in a join storm share a read for this long. A stale result is harmless, because nodeup
+/// rejects a config that it does not expect and asks again.
 const SHARED_FOR: Duration = Duration::from_secs(1);
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -32,7 +33,7 @@ pub struct Configs {
     state: Option<Place>,
     secrets: Option<Place>,
     s3: Option<S3>,
-    /// With its URL.
+    /// The client for kops-controller, and its URL.
     controller: Option<(Client, String)>,
     reads: Mutex<HashMap<NodeName, Read>>,
 }
@@ -74,7 +75,8 @@ impl Configs {
         })
     }
 
-    /// `token` and `body` are the caller's own, which has passed every check.
+    /// Returns the node's config. `token` and `body` come from the caller's request, which has
+    /// passed every check.
     pub(super) async fn of(
         &self,
         proven: &Proven,
@@ -98,7 +100,7 @@ impl Configs {
         }
     }
 
-    /// For `check`: that the stores and the controller can be reached.
+    /// Checks that the stores and kops-controller can be reached, for `nodeproof check`.
     pub async fn check(&self) -> Result<String, Refusal> {
         match &self.state {
             Some(Place::Folder(base)) if !base.join("igconfig/node").is_dir() => {
@@ -169,8 +171,9 @@ impl Configs {
     }
 }
 
-/// Only the config is taken from its reply. Go reads keys in any case, so a body could ask it for
-/// certificates in a field that is not seen here.
+/// Forwards the request to kops-controller, and takes only the config from the reply. Go matches
+/// JSON keys case-insensitively, so a body could request certificates in a field that this code
+/// does not see.
 async fn ask_controller(
     request: reqwest::RequestBuilder,
     proven: &Proven,
@@ -189,7 +192,8 @@ async fn ask_controller(
                 why: "kops-controller sees its Node as Ready",
             })
         }
-        // Any other was just judged to need credentials, so the Ready Node is not its own.
+        // Any other machine was just found to need credentials, so the Ready Node belongs to a
+        // different machine.
         (StatusCode::CONFLICT, _) => {
             Err(Refusal::NodeInTheWay { name: proven.node().name.clone() })
         }

@@ -1,4 +1,5 @@
-//! kOps's bare metal as a provider: a Host object has a machine's name and public key, and no address.
+//! The provider for kOps's bare-metal machines. A Host object has a machine's name and public key,
+//! but no address.
 
 use std::net::IpAddr;
 
@@ -15,7 +16,7 @@ use tokio::sync::Semaphore;
 
 use crate::inventory;
 
-/// Anyone can name a Host, so this is all that a flood can ask of the API server.
+/// Any caller can name a Host, so this limits the load that a flood can put on the API server.
 const READS_AT_ONCE: usize = 8;
 
 pub struct Hosts {

@@ -1,5 +1,5 @@
-//! Serving stock kOps nodes. `call` is one request from top to bottom; as in a join, it fetches
-//! facts for `decision` and acts on what comes back.
+//! Serves kOps nodes. `call` follows one request from start to end; as in a join, it fetches facts
+//! for `decision` and acts on the result.
 
 mod call;
 mod configs;
@@ -26,7 +26,7 @@ use crate::config::{self, Config};
 use crate::last_error::LastError;
 use crate::yaml::Source;
 
-/// What is left of nodeup's 15 seconds after the longest hold.
+/// This is what remains of nodeup's 15-second timeout after the longest `kops.hold`.
 const CALLBACK_TIMEOUT: Duration = Duration::from_millis(2500);
 
 const FOLLOW_EVERY: Duration = Duration::from_secs(10);
@@ -38,14 +38,15 @@ pub struct Kops {
     dialer: Dialer,
 }
 
-/// What `kops update cluster` can add to: the nodes' roles, and the kinds of certificate.
+/// The settings that `kops update cluster` can extend: the nodes' roles, and the kinds of
+/// certificate.
 pub struct Served {
     pub rules: StockRules,
     pub pki: Pki,
 }
 
 impl Kops {
-    /// `None` if the config has no `kops` section.
+    /// Returns `None` if the config has no `kops` section.
     pub async fn open(config: &Config) -> Result<Option<Self>, Error> {
         let Some(settings) = config.kops.clone() else { return Ok(None) };
         let cluster = config.policy.cluster.clone();
@@ -67,7 +68,8 @@ impl Kops {
         self.served.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Serves what kops-controller would, beside what the config lists.
+    /// Polls kops-controller's config, so that the verifier serves the roles and certificates named
+    /// there in addition to those in its own config.
     pub async fn follow_controller(&self, cluster: &Cluster) {
         let (mut followed, mut last_error) = (None, LastError::default());
         loop {
@@ -78,7 +80,8 @@ impl Kops {
         }
     }
 
-    /// `followed` is the text that was last taken in.
+    /// Applies kops-controller's config if it differs from `followed`, the text that was last
+    /// applied.
     pub async fn follow(
         &self,
         cluster: &Cluster,

@@ -1,4 +1,4 @@
-//! kops-controller's PKI folder, and the certificates that are signed with it.
+//! kops-controller's PKI directory, and the certificates that are signed with its CAs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,12 +25,13 @@ use crate::yaml::Source;
 const CALLER: Validity = Validity { lifetime: Duration::from_secs(3600), backdate: BACKDATE };
 
 pub struct Pki {
-    /// kops-controller's own certificate, which is what nodeup expects.
+    /// The TLS config with kops-controller's own certificate, which is what nodeup expects.
     pub tls: Arc<ServerConfig>,
-    /// For the callback. kOps makes a new RSA key for each.
+    /// The client certificate for callbacks. It is reused, whereas kOps generates an RSA key for
+    /// each callback.
     pub caller: Renewing,
     kinds: Vec<Kind>,
-    /// By name, each with its keypair ID.
+    /// The CAs by name, each with its keypair ID.
     authorities: BTreeMap<&'static str, (Arc<Authority>, String)>,
 }
 
@@ -69,7 +70,8 @@ impl Pki {
         &self.authorities[Kind::CLUSTER_CA].0.bundle
     }
 
-    /// During a CA's rotation, a node must not be given a certificate from a key that it does not know.
+    /// Checks that this kind of certificate is served, and by the keypair that the node expects.
+    /// During a CA rotation, a node must not get a certificate from a key that it does not know.
     pub fn check_wanted(
         &self,
         kind: Kind,
@@ -94,7 +96,7 @@ impl Pki {
         }
     }
 
-    /// With an RSA CA, as kOps's are, the same keys and seed give the same bytes.
+    /// With an RSA CA, which kOps uses, the same keys and seed produce an identical certificate.
     pub fn sign(&self, bootstrap: &Bootstrap, kind: Kind, key: &[u8]) -> Result<Issued, Refusal> {
         let failed = |cause: &dyn ToString| {
             Refusal::Unavailable(format!("cannot sign {}: {}", kind.name(), cause.to_string()))
@@ -148,7 +150,7 @@ fn server_config(files: &CaFiles) -> Result<Arc<ServerConfig>, Error> {
     let mut config = config
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
         .map_err(|cause| Error::file(&files.cert, cause))?;
-    // nodeup never resumes.
+    // nodeup never resumes a TLS session.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     Ok(config.into())
 }

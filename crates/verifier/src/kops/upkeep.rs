@@ -1,4 +1,4 @@
-//! What stock nodes need between their requests.
+//! Background tasks for kOps nodes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,15 +11,17 @@ use nodeproof_protocol::{Claim, NodeName};
 use crate::ledger::{Ledger, plan};
 use crate::verifier::Verifier;
 
-/// A plain reboot renews nothing, so an operator needs time for a rolling update.
+/// The warning starts 60 days before expiry. A plain reboot renews nothing, so an operator needs
+/// time for a rolling update.
 const NOTICE: SignedDuration = SignedDuration::from_hours(60 * 24);
-/// Of the certificates that kops-controller gives.
+/// The shortest lifetime of a certificate that kops-controller issues.
 const SHORTEST_LIFE: SignedDuration = SignedDuration::from_hours(455 * 24);
 const CLOCKS: SignedDuration = SignedDuration::from_hours(1);
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(6 * 3600);
 
-/// So that deleting the Node does not open its machine to certificates again.
+/// Records that a kOps node's kubelet has created its Node, so that deleting the Node does not make
+/// the machine eligible for certificates again.
 pub async fn note_registration(
     cluster: &Cluster,
     ledger: &dyn Ledger,
@@ -35,7 +37,7 @@ pub async fn note_registration(
     Ok(())
 }
 
-/// Each stock node whose certificate ends soon, with the warning for it.
+/// Returns each kOps node whose certificate expires soon, with a warning message.
 pub async fn expiring(
     records: &[(Claim, Record)],
     cluster: Option<&Cluster>,
@@ -49,8 +51,8 @@ pub async fn expiring(
     warnings(records, workers.map(|node| (node.name, node.created_at)), lifetime, Timestamp::now())
 }
 
-/// A Node from before the switch has no record, so its age must tell. `lifetime` is that of the
-/// agent's certificates.
+/// A Node from before the switch to nodeproof has no record, so its expiry is estimated from its
+/// age. `lifetime` is the lifetime of the agent's certificates.
 fn warnings(
     records: &[(Claim, Record)],
     created: impl IntoIterator<Item = (NodeName, Timestamp)>,
@@ -61,7 +63,8 @@ fn warnings(
         created.into_iter().map(|(name, at)| (name, Some(at + SHORTEST_LIFE))).collect();
     for (_, record) in records {
         ends.extend(record.pin.iter().map(|pin| {
-            // The agent renews only the kubelet's. kube-proxy's ends with the one that it adopted.
+            // The agent renews only the kubelet's certificate. kube-proxy's certificate expires
+            // together with the certificate that the agent adopted.
             let is_from_nodeup = pin.stock.is_some()
                 || record.certified_until > Some(pin.renewed_at + lifetime + CLOCKS);
             let is_stock = is_from_nodeup && !record.is_revoked_or_removed();
@@ -82,7 +85,7 @@ fn warnings(
 pub async fn warn_of_expiry(verifier: &Verifier) {
     let cluster = verifier.gate.as_ref().map(|gate| &gate.cluster);
     loop {
-        // With no ledger, every Node would seem to be from before the switch.
+        // Without the ledger, every Node would appear to be from before the switch to nodeproof.
         let found = match verifier.ledger.records().await {
             Ok(records) => expiring(&records, cluster, verifier.issuer.lifetime()).await,
             Err(error) => {

@@ -36,12 +36,12 @@ struct Copy {
     names: Cache<objects::Cached<Lock>>,
 }
 
-/// Everything that a ledger holds.
+/// Holds all the records and locks of a ledger.
 #[derive(Default, PartialEq)]
 pub struct Contents {
     pub records: BTreeMap<Claim, Record>,
     pub names: BTreeMap<NodeName, Claim>,
-    /// By the key's hash, in hex.
+    /// The map's key is the endorsement key's hash, in hex.
     pub tpms: BTreeMap<String, Claim>,
 }
 
@@ -59,12 +59,12 @@ impl InCluster {
         }
     }
 
-    /// Lets this process write a ledger that is not whole yet, and that no verifier uses.
+    /// Lets this process write a ledger that is not complete yet, and that no verifier uses.
     pub fn under_construction(self) -> Self {
         Self { is_sealed: true.into(), ..self }
     }
 
-    /// Whether it is whole, and so may be in use.
+    /// Returns whether the ledger is marked as complete, and so may be in use.
     pub async fn is_sealed(&self) -> Result<bool, Error> {
         if !self.is_sealed.load(Ordering::Relaxed) {
             match self.seals.get(Seal::NAME).await?.transpose()? {
@@ -82,7 +82,7 @@ impl InCluster {
         Ok(true)
     }
 
-    /// Lets verifiers use it.
+    /// Marks the ledger as complete, which lets verifiers use it.
     pub async fn seal(&self) -> Result<(), Error> {
         if self.is_sealed().await? {
             return Ok(());
@@ -98,7 +98,8 @@ impl InCluster {
         Ok(Contents { records: records.collect(), names: names.collect(), tpms: tpms.collect() })
     }
 
-    /// Makes it hold exactly `contents`, whatever an earlier try left. Only before it is sealed.
+    /// Makes the ledger hold exactly `contents`, whatever an earlier attempt left. Call this only
+    /// before the ledger is marked as complete.
     pub async fn fill(&self, Contents { records, names, tpms }: &Contents) -> Result<(), Error> {
         let identity = |(instance, record): (&Claim, &Record)| {
             (identity_name(instance), Holder { instance: instance.clone(), record: record.clone() })
@@ -121,7 +122,8 @@ impl InCluster {
         .await
     }
 
-    /// Likewise.
+    /// Makes the ledger hold exactly these checkpoints. Call this only before the ledger is marked
+    /// as complete.
     pub async fn fill_checkpoints(&self, all: Vec<Checkpoint>) -> Result<(), Error> {
         replace_all(
             &self.checkpoints,
@@ -132,7 +134,7 @@ impl InCluster {
 
     async fn check_sealed(&self) -> Result<(), Error> {
         let problem = "the cluster has none. Run `nodeproof ledger migrate` or `nodeproof ledger restore`; \
-                       or, to start with no pins, `nodeproof ledger create`";
+                       or, to start with no registrations, `nodeproof ledger create`";
         if self.is_sealed().await? { Ok(()) } else { Err(Error::Failed(problem.into())) }
     }
 }
@@ -235,7 +237,8 @@ impl Ledger for InCluster {
                     self.checkpoints.swap(&chain, from.as_deref(), to.as_deref()).await?;
                 }
                 Swap::Name { name, from: Revision(from), to } => {
-                    // Also after earlier tries that broke off.
+                    // A lock also counts as the first if the name is still not managed because
+                    // earlier attempts were interrupted.
                     let is_first = from.is_none()
                         || match self.governor(&name).await {
                             Err(Error::DamagedObject { .. }) => false,
@@ -291,7 +294,8 @@ impl Ledger for InCluster {
     }
 }
 
-/// An adoption that broke off between its two writes must not shut out the running kubelet.
+/// Returns whether the lock makes its name managed. An adoption that was interrupted between
+/// writing the lock and writing the record must not get the running kubelet denied.
 fn governs(lock: &Lock, record: &Record) -> bool {
     !lock.is_first || record.name().is_some() || record.revocation.is_some()
 }

@@ -1,4 +1,5 @@
-//! A whole ledger in one file. A backup of either store has the embedded ledger's format.
+//! Reads and writes a whole ledger as one file. A backup of either store has the embedded ledger's
+//! format.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,18 +13,18 @@ use super::{Error, Ledger, Revision, Swap, reserve};
 
 const WAL: &str = "-wal";
 
-/// All that a ledger holds, but for the locks, which follow from the records.
+/// Holds everything in a ledger except the locks, which follow from the records.
 #[derive(Default)]
 pub struct Snapshot {
     pub records: Records,
     pub checkpoints: Vec<Checkpoint>,
-    /// One error for each object that could not be read, and is left out.
+    /// There is one error for each object that could not be read and is left out.
     pub unreadable: Vec<Error>,
 }
 
 impl Snapshot {
     pub async fn of(ledger: &dyn Ledger) -> Result<Self, Error> {
-        // The heads are read first, so that the records have every change up to them.
+        // The checkpoints are read first, so that the records have every change up to them.
         let (checkpoints, mut unreadable) = match ledger.checkpoints().await {
             Err(damage @ Error::DamagedObject { .. }) => (Vec::new(), vec![damage]),
             read => (read?, Vec::new()),
@@ -33,7 +34,8 @@ impl Snapshot {
         Ok(Self { records: listing.records.into_iter().collect(), checkpoints, unreadable })
     }
 
-    /// Reads a copy in `scratch`, since SQLite writes to any file that it opens.
+    /// Copies the file into `scratch` and reads the copy, because SQLite writes to any file that it
+    /// opens.
     pub async fn read(path: &Path, scratch: &Path) -> Result<Self, crate::Error> {
         let folder =
             tempfile::tempdir_in(scratch).map_err(|cause| crate::Error::file(scratch, cause))?;
@@ -49,7 +51,7 @@ impl Snapshot {
             let snapshot = async { Self::of(&Sqlite::open(&copy, Sharing::Always)?).await }.await;
             snapshot.map_err(|error| match error {
                 Error::DamagedFile(why) => {
-                    format!("this is no whole backup ({why}); give another, or none")
+                    format!("this is not a complete backup ({why}); give another, or none")
                 }
                 error => error.to_string(),
             })
@@ -57,7 +59,7 @@ impl Snapshot {
         read.await.map_err(|problem| crate::Error::file(path, problem))
     }
 
-    /// Writes a new file, whole or not at all.
+    /// Writes a new file atomically.
     pub async fn write(&self, path: &Path) -> Result<(), crate::Error> {
         let folder =
             std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
@@ -72,7 +74,7 @@ impl Snapshot {
             to: Some(one.clone().into()),
         };
         ledger.swap(self.checkpoints.iter().map(keep).collect()).await?;
-        // Closing folds the WAL into the file, unless the disk is full.
+        // Closing merges the WAL into the file, unless the disk is full.
         drop(ledger);
         if side_file(&file, WAL)?.exists() {
             return Err(crate::Error::file(path, "there is no space for it"));
@@ -81,7 +83,8 @@ impl Snapshot {
         written.map_err(|cause| crate::Error::file(path, cause))
     }
 
-    /// Puts it in the place of an embedded ledger that is lost. Returns where any remains are kept.
+    /// Replaces a lost embedded ledger with this snapshot. Returns where the old file was moved, if
+    /// there was one.
     pub async fn replace(&self, ledger: &Path) -> Result<Option<PathBuf>, crate::Error> {
         let ledger = &ledger.canonicalize().unwrap_or_else(|_| ledger.into());
         let kept =
@@ -100,7 +103,8 @@ impl Snapshot {
     }
 }
 
-/// Whether an embedded ledger is missing or damaged as a whole, and not just out of reach.
+/// Returns whether an embedded ledger is missing or damaged as a whole, as opposed to merely
+/// inaccessible.
 pub fn is_lost(ledger: &Path) -> bool {
     matches!(ledger.try_exists(), Ok(false))
         || matches!(Sqlite::open(ledger, Sharing::Always), Err(Error::DamagedFile(_)))

@@ -1,5 +1,5 @@
-//! The ledger: which key each instance joined with, and which instance holds each name. It also
-//! keeps the head of each audit chain.
+//! The ledger records which key each instance joined with, and which instance owns each name. It
+//! also keeps the head of each audit chain.
 //!
 //! The trait asks only for compare-and-swap on one object at a time, so that a store with no
 //! transactions can implement it. [`plan`] orders the swaps so that every prefix is safe.
@@ -34,16 +34,17 @@ use crate::config::{Config, Paths};
 
 #[async_trait]
 pub trait Ledger: Send + Sync {
-    /// An empty record, for an instance that it has never seen.
+    /// Returns an empty record for an instance that the ledger has never seen.
     async fn record(&self, instance: &Claim) -> Result<Stored<Record>, Error>;
 
     async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error>;
 
-    /// The instance that an endorsement key serves.
+    /// Returns the instance that owns an endorsement key.
     async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error>;
 
     async fn listing(&self) -> Result<Listing, Error>;
-    /// Answers from a live watch, if there is one. No change may rest on this alone.
+    /// Answers from a live watch, if there is one. The answer may be stale, so no change may rest
+    /// on it alone.
     async fn recent_listing(&self) -> Result<Listing, Error> {
         self.listing().await
     }
@@ -51,9 +52,10 @@ pub trait Ledger: Send + Sync {
     async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
         Ok(self.listing().await?.records)
     }
-    /// Returns each name and each TPM that has a holder, as far as they can be read.
+    /// Returns the owner of each name and each TPM, skipping locks that cannot be read.
     async fn locks(&self) -> Result<HashMap<Lock, Claim>, Error>;
-    /// Returns a number that changes whenever the store may have been restored under this process.
+    /// Returns a number that changes whenever the store may have been restored while this process
+    /// runs.
     async fn epoch(&self) -> Result<u64, Error>;
 
     /// Returns when a ledger that replicas share was created. Earlier audit records do not apply to it.
@@ -68,17 +70,18 @@ pub trait Ledger: Send + Sync {
     /// Makes the swaps durable, in order. After an error, any prefix of them may have been made.
     async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error>;
 
-    /// The holder whose record decides over a name's requests.
+    /// Returns the owner against whose record a name's requests are checked, or `None` if the name
+    /// is not managed.
     async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
         let Some(instance) = self.holder(name).await?.value else { return Ok(None) };
         Ok(Some(Holder { record: self.record(&instance).await?.value, instance }))
     }
 
-    /// Starts to keep a copy for `cached`, if reading this store takes a network.
+    /// Starts to keep a copy for `cached`, if this store is read over the network.
     fn watch(&self, _changed: Arc<Notify>) {}
 
-    /// Whether a live watch shows no record. That spares a read for a caller who has proven nothing,
-    /// and no verdict may rest on it.
+    /// Returns whether a live watch shows no record for the instance. This saves a read for a
+    /// caller who has proven nothing yet. No verdict may rest on it.
     fn seems_to_lack(&self, _instance: &Claim) -> bool {
         false
     }
@@ -91,7 +94,8 @@ pub trait Ledger: Send + Sync {
 #[derive(Default)]
 pub struct Listing {
     pub records: Vec<(Claim, Record)>,
-    /// One error for each record that cannot be read. Only that record's machine is affected.
+    /// There is one error for each record that cannot be read. Only that record's machine is
+    /// affected.
     pub unreadable: Vec<Error>,
 }
 
@@ -109,14 +113,15 @@ impl FromIterator<Result<(Claim, Record), Error>> for Listing {
     }
 }
 
-/// The holder of a name, as a watch last saw it.
+/// Holds the owner of a name, as a watch last saw it.
 pub struct Cached {
     pub holder: Option<Arc<Holder>>,
-    /// If not, it may be old.
+    /// This is false while the watch is down, in which case `holder` may be stale.
     pub is_live: bool,
 }
 
-/// The holder of a name or a TPM with its record, and the revisions that both were read at.
+/// Holds the owner of a name or a TPM with its record, and the revisions at which the lock and the
+/// record were read.
 #[derive(Default)]
 pub struct Holding {
     pub holder: Option<Stored<Holder>>,
@@ -156,11 +161,12 @@ pub struct Stored<T> {
     pub revision: Revision,
 }
 
-/// Never repeats for one object. The default is that of an object that does not exist.
+/// A revision never repeats for one object. The default value stands for an object that does not
+/// exist.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Revision(Option<String>);
 
-/// With no `to`, the object is deleted.
+/// Describes a compare-and-swap of one object. If `to` is `None`, the object is deleted.
 #[derive(Debug, Clone)]
 pub enum Swap {
     Record { instance: Claim, from: Revision, to: Option<Box<Record>> },
@@ -184,13 +190,13 @@ pub enum Error {
     DamagedFile(String),
 }
 
-/// Never makes one: after a wrong path, a missing volume or a migration that was left out, an empty
-/// ledger would quietly lift every pin and every revocation.
+/// Opens the ledger, and never creates one. After a wrong path, a missing volume or a skipped
+/// migration, an empty ledger would silently drop every registration and every revocation.
 pub fn open(config: &Config, cluster: Option<&Cluster>) -> Result<Arc<dyn Ledger>, crate::Error> {
     open_as(config, cluster, Sharing::Always)
 }
 
-/// Opens it for a short command, which must work on a full disk too.
+/// Opens the ledger for a short command, which must work on a full disk too.
 pub fn open_briefly(
     config: &Config,
     cluster: Option<&Cluster>,
@@ -217,7 +223,7 @@ fn open_file(paths: &Paths, sharing: Sharing) -> Result<Arc<dyn Ledger>, crate::
     check_not_migrated(paths)?;
     if !paths.ledger.metadata().is_ok_and(|file| file.len() > 0) {
         let problem = "the ledger is missing, or this user cannot reach it. Run `nodeproof ledger \
-                       restore`; or, to start with no pins, `nodeproof ledger create`";
+                       restore`; or, to start with no registrations, `nodeproof ledger create`";
         return Err(crate::Error::file(&paths.ledger, problem));
     }
     let opened = Sqlite::open(&paths.ledger, sharing);
@@ -233,12 +239,12 @@ pub fn check_not_migrated(paths: &Paths) -> Result<(), crate::Error> {
     Ok(())
 }
 
-/// Where the embedded ledger is kept once it has been migrated.
+/// Returns where the embedded ledger is kept once it has been migrated.
 pub fn retired_path(paths: &Paths) -> PathBuf {
     paths.ledger.with_added_extension("migrated")
 }
 
-/// Makes an empty embedded ledger and the audit log's folder, and leaves alone those that exist.
+/// Creates an empty embedded ledger and the audit log's directory, unless they exist.
 pub fn create(paths: &Paths) -> Result<(), crate::Error> {
     create_audit_folder(paths)?;
     Sqlite::create(&paths.ledger).map_err(|error| crate::Error::file(&paths.ledger, error))?;

@@ -1,29 +1,32 @@
-//! The order of swaps. However few of them are made, no two instances are pinned to one name or
-//! one TPM: a pin is dropped before its locks are, and they are taken before it is made.
+//! Orders the swaps of a change. Wherever the sequence is interrupted, no two instances are
+//! registered with the same name or TPM: a registration is dropped before its locks are released,
+//! and the locks are taken before a registration is written.
 
 use nodeproof_decision::{Holder, Record};
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 
 use super::{Error, Holding, Ledger, Revision, Stored, Swap};
 
-/// A node that renews in a loop must not be able to outrun its revocation by luck.
+/// An edit is tried this often, so that a node that renews in a loop cannot by luck keep its
+/// revocation from being written.
 pub const TRIES: usize = 100;
 
-/// One instance's record, from the revision that a decision was based on to what follows from it.
+/// Replaces one instance's record. `from` is the revision that the decision was based on.
 pub struct Change {
     pub instance: Claim,
     pub from: Revision,
     pub to: Record,
 }
 
-/// What only one instance may be pinned to.
+/// A lock covers something that only one instance may be registered with.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Lock {
     Name(NodeName),
     Tpm(Fingerprint),
 }
 
-/// Pins an instance to each lock. Its holding must be what the decision to allow that was based on.
+/// Plans the swaps that take each lock and register the instance. Each lock's `Holding` must be the
+/// one on which the join was decided.
 pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
     let locks: Vec<_> = wanted.iter().map(|(lock, _)| lock.clone()).collect();
     let (mut rivals, mut takes) = (Vec::new(), Vec::new());
@@ -32,7 +35,8 @@ pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
             Some(rival) if rival.value.instance != change.instance && !rivals.contains(&rival) => {
                 rivals.push(rival)
             }
-            // A rival must change this record before it takes the lock, so one swap stops it.
+            // The lock need not be rewritten. A rival must change this record before it takes the
+            // lock, so the swap of the record is enough to stop it.
             Some(own)
                 if own.value.instance == change.instance
                     && own.revision == change.from
@@ -42,10 +46,12 @@ pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
             }
             _ => {}
         }
-        // Also if it is this instance's already: the new revision stops a rival's hand-over.
+        // The lock is written even if this instance has it already, because the new revision stops
+        // a rival's takeover.
         takes.push(lock.swap(revision, Some(change.instance.clone())));
     }
-    // Also one that has no pin yet: the new revision stops a join of its that is under way.
+    // A rival's record is written even if it has no registration yet, because the new revision
+    // stops any join of the rival that is under way.
     let unpin = |Stored { value: Holder { instance, record }, revision }| {
         let to =
             if locks.iter().any(|lock| lock.is_in(&record)) { record.unpinned() } else { record };
@@ -54,8 +60,9 @@ pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
     rivals.into_iter().map(unpin).chain(takes).chain([change.into()]).collect()
 }
 
-/// A change that pins nothing. The name follows the record: freed when that drops it, and taken
-/// when that has a former name which nobody holds. A record with nothing in it is deleted.
+/// Plans a change that creates no registration. The name's lock follows the record: it is released
+/// when the record drops the name, and taken when the record has a former name that nobody owns. An
+/// empty record is deleted.
 pub async fn amend(
     ledger: &dyn Ledger,
     change: Change,
@@ -80,8 +87,9 @@ pub async fn amend(
     Ok([Swap::Record { instance, from, to }].into_iter().chain(name_swap).chain(tpm_swap).collect())
 }
 
-/// Takes a lock from a holder that is not pinned to it, and gives it to `heir`. The holder's record
-/// is written first, unchanged: its new revision stops a join that has only just taken the lock.
+/// Takes a lock from an owner that is not registered with it, and gives it to `heir`. The owner's
+/// record is first rewritten unchanged, because its new revision stops a join that has only just
+/// taken the lock.
 pub fn release(
     lock: Lock,
     Holding { holder, revision }: Holding,
@@ -93,8 +101,8 @@ pub fn release(
     holder.map(touch).into_iter().chain([lock.swap(revision, heir)]).collect()
 }
 
-/// Applies `edit` to the record as it is now, until no other writer comes between. Returns the new
-/// record, or `None` if `edit` declined.
+/// Applies `edit` to the current record, and retries if another writer changed the record
+/// meanwhile. Returns the new record, or `None` if `edit` declined.
 pub async fn edit(
     ledger: &dyn Ledger,
     instance: &Claim,
@@ -113,7 +121,7 @@ pub async fn edit(
 }
 
 impl Lock {
-    /// Whether the record is pinned to it.
+    /// Returns whether the record is registered with this name or TPM.
     pub fn is_in(&self, record: &Record) -> bool {
         match self {
             Self::Name(name) => record.pin_on(name).is_some(),
@@ -121,7 +129,7 @@ impl Lock {
         }
     }
 
-    /// Returns those that a record is pinned to.
+    /// Returns the locks that a record's registration needs.
     pub fn of(record: &Record) -> impl Iterator<Item = Self> + use<> {
         let name = record.pin.as_ref().map(|pin| Self::Name(pin.name.clone()));
         name.into_iter().chain(record.tpm().map(|tpm| Self::Tpm(tpm.endorsement_key)))

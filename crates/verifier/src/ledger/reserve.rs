@@ -1,7 +1,9 @@
-//! Disk space that lets a revocation be written however full another process keeps the disk.
+//! Reserves disk space, so that a revocation can be written even while another process keeps the
+//! disk full.
 //!
-//! Space that is freed for the purpose would go to that process. So the reserve is never freed: it
-//! is a second name of SQLite's write-ahead log (WAL), and keeps its blocks when SQLite removes that.
+//! Space that was freed on demand would go to that other process, so the reserve is never freed.
+//! Instead it is a hard link to SQLite's write-ahead log (WAL), and keeps its blocks when SQLite
+//! deletes the WAL.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,17 +14,20 @@ use nodeproof_audit::{no_links, preallocate};
 
 /// Each revocation takes about 30 KiB, until SQLite starts the WAL again.
 const BYTES: i64 = 1 << 20;
-/// SQLite takes a WAL whose header is not valid for an empty one.
+/// SQLite treats a WAL with an invalid header as empty.
 const WAL_HEADER: [u8; 32] = [0; 32];
 
-/// Does as much as the disk allows: a reserve that is short stops nothing else.
+/// Allocates as much of the reserve as the disk allows. Errors are ignored, because nothing else
+/// needs a full reserve.
 pub fn fill(ledger: &Path) {
-    // Root may run this, in a folder that the verifier's user can write to.
+    // Symbolic links are not followed, because root may run this in a directory that the verifier's
+    // user can write to.
     let file = no_links().write(true).create(true).mode(0o600).open(path(ledger));
     let _ = file.and_then(|file| preallocate(&file, BYTES));
 }
 
-/// Makes the reserve the WAL, unless there is one already. Without it, SQLite makes its own.
+/// Links the reserve as the WAL, unless a WAL exists already. Without the link, SQLite creates its
+/// own.
 pub(super) fn link_as_wal(ledger: &Path, wal: &Path) -> io::Result<()> {
     let (reserve, file): (_, File) = (path(ledger), no_links().write(true).open(path(ledger))?);
     file.lock()?;
@@ -30,10 +35,12 @@ pub(super) fn link_as_wal(ledger: &Path, wal: &Path) -> io::Result<()> {
         return Ok(());
     }
     if file.metadata()?.nlink() > 1 {
-        // Its other name is a WAL that was moved away, with changes that may still be wanted.
+        // The reserve is still linked to a WAL that was moved away, whose changes may still be
+        // wanted.
         return fs::remove_file(reserve);
     }
-    // It holds the changes of an earlier WAL, perhaps to a ledger that has been replaced since.
+    // The header is cleared because the reserve holds the changes of an earlier WAL, perhaps for a
+    // ledger that has been replaced since.
     file.write_all_at(&WAL_HEADER, 0)?;
     file.sync_data()?;
     let like = ledger.metadata()?;

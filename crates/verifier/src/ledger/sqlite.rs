@@ -22,7 +22,7 @@ use super::plan::Lock;
 use super::{Error, Ledger, Listing, Revision, Stored, Swap, reserve};
 
 const FORMAT_VERSION: i32 = 1;
-/// "NPRF", so that another program's database is never taken for ours.
+/// This spells "NPRF". It keeps another program's database from being mistaken for a ledger.
 const APPLICATION_ID: i32 = 0x4e50_5246;
 /// Values are JSON.
 const SCHEMA: &str = "CREATE TABLE objects (
@@ -34,11 +34,11 @@ const NAME: &str = "name";
 const TPM: &str = "tpm";
 const CHECKPOINT: &str = "checkpoint";
 
-/// Callers past this many wait for room.
+/// A queue holds this many requests. Further callers wait.
 const QUEUE: usize = 1024;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The fields drop in order, so the reader closes last, and that folds the WAL into the file.
+/// The fields drop in order, so the reader closes last, which merges the WAL into the file.
 pub struct Sqlite {
     jobs: mpsc::Sender<Job>,
     _writer: Worker,
@@ -46,22 +46,24 @@ pub struct Sqlite {
     _reader: Worker,
 }
 
-/// Waits for a thread, which ends once its queue is dropped.
+/// Joins its thread when dropped. The thread ends once its queue is dropped.
 struct Worker(Option<JoinHandle<()>>);
 
 type Query = Box<dyn FnOnce(Result<&Connection, Error>) + Send>;
 
-/// The database, its WAL and its shared memory, each with the device and inode that were opened.
+/// Holds the paths of the database, its WAL and its shared memory file, each with the device and
+/// inode that were opened.
 struct Files([(PathBuf, Option<(u64, u64)>); 3]);
 
-/// A connection that is used only while the files that it opened are in place.
+/// Wraps a connection that is used only while the files that it opened are still in place.
 #[derive(Clone)]
 struct Database {
     connection: Arc<Mutex<Connection>>,
     files: Arc<Files>,
 }
 
-/// Whether other processes can use the file meanwhile. That takes a shared memory file.
+/// Says whether other processes can use the database at the same time, which needs a shared memory
+/// file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sharing {
     Always,
@@ -74,7 +76,8 @@ struct Job {
 }
 
 impl Sqlite {
-    /// Makes the file first, if there is none, so that it has our mode and not SQLite's.
+    /// Creates the file first, if there is none, so that it gets mode 0600 instead of SQLite's
+    /// default.
     pub fn create(path: &Path) -> Result<Self, Error> {
         if let Some(folder) = path.parent() {
             DirBuilder::new().recursive(true).mode(0o750).create(folder).map_err(failed)?;
@@ -82,7 +85,8 @@ impl Sqlite {
         if !path.exists() {
             OpenOptions::new().append(true).create(true).mode(0o600).open(path).map_err(failed)?;
         }
-        // SQLite takes a file of one byte for an empty one, but that is a ledger which was cut.
+        // The length is checked here because SQLite treats a one-byte file as empty, although such
+        // a file is a truncated ledger.
         if path.metadata().map_err(failed)?.len() == 0 {
             initialise(&mut connect(path, "NORMAL")?)?;
         }
@@ -124,7 +128,7 @@ impl Sqlite {
         .await
     }
 
-    /// Returns a result for each row, so that one which is damaged hides no other.
+    /// Returns a result for each row, so that a damaged row does not hide the others.
     async fn all<K, T>(&self, kind: &'static str) -> Result<Vec<Result<(K, T), Error>>, Error>
     where
         K: FromStr + Send + 'static,
@@ -213,7 +217,8 @@ impl Files {
 }
 
 impl Database {
-    /// Commands would write a revocation to the new file, which this process would never see.
+    /// Fails if a file was moved or replaced. Commands would write a revocation to the new file,
+    /// and this process would never see it.
     fn lock(&self) -> Result<MutexGuard<'_, Connection>, Error> {
         let Some(path) = self.files.displaced() else { return Ok(lock(&self.connection)) };
         let path = path.display();
@@ -235,7 +240,8 @@ fn lock(connection: &Mutex<Connection>) -> MutexGuard<'_, Connection> {
     connection.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// SQLite puts these beside a link's target.
+/// Returns the path of the WAL or shared memory file. If `path` is a symbolic link, SQLite puts
+/// these files beside its target.
 pub(super) fn side_file(path: &Path, suffix: &str) -> Result<PathBuf, Error> {
     let mut name = path.canonicalize().map_err(failed)?.into_os_string();
     name.push(suffix);
@@ -267,7 +273,7 @@ fn schema_version(db: &Connection) -> rusqlite::Result<u32> {
 
 fn initialise(connection: &mut Connection) -> rusqlite::Result<()> {
     let setup = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    // Another process may have been first.
+    // Another process may have created the schema first.
     if schema_version(&setup)? == 0 {
         setup.execute_batch(SCHEMA)?;
         setup.pragma_update(None, "application_id", APPLICATION_ID)?;
@@ -276,7 +282,7 @@ fn initialise(connection: &mut Connection) -> rusqlite::Result<()> {
     setup.commit()
 }
 
-/// Refuses a file that is not a whole ledger of this format, and leaves it as it is.
+/// Refuses a file that is not an intact ledger of this format, and leaves that file unchanged.
 fn check_whole(db: &Connection, path: &Path) -> Result<(), Error> {
     let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
     let is_cut = path.metadata().map_err(failed)?.len() % pragma("page_size")? as u64 != 0;
@@ -299,7 +305,7 @@ fn check_whole(db: &Connection, path: &Path) -> Result<(), Error> {
     Ok(db.pragma_update(None, "journal_mode", "WAL")?)
 }
 
-/// The outer error is the database's, and the inner one is this row's.
+/// The outer error concerns the database, and the inner error concerns only this row.
 fn parse<K: FromStr, T: DeserializeOwned>(
     kind: &str,
     row: &Row,
@@ -316,8 +322,9 @@ fn parse<K: FromStr, T: DeserializeOwned>(
     })
 }
 
-/// One thread for all, as a storm would otherwise start hundreds that wait for each other. Queries
-/// that wait together share a snapshot, which is taken after the last of them was made.
+/// Runs all queries on one thread, because a burst of joins would otherwise start hundreds of
+/// threads that wait for each other. Queries that wait together share a snapshot, which is taken
+/// after the last of them was made.
 fn read(database: &Database, mut queries: mpsc::Receiver<Query>) {
     let mut batch = Vec::new();
     while queries.blocking_recv_many(&mut batch, QUEUE) > 0 {
@@ -382,7 +389,8 @@ fn apply(db: &Connection, swap: &Swap) -> Result<(), Error> {
     if db.prepare_cached(sql)?.query_row((kind, &key), |row| row.get(0)).optional()? != from {
         return Err(Error::Conflict);
     }
-    // A new row starts anywhere, so that one which was deleted and made again repeats no revision.
+    // A new row starts at a random revision, so that a row that is deleted and created again
+    // repeats no revision.
     let revision = from.map_or_else(|| fastrand::i64(1..i64::MAX / 2), |from| from + 1);
     match json.transpose().map_err(failed)? {
         Some(json) => db

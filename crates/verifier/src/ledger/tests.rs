@@ -30,7 +30,7 @@ pub fn pinned(name: &NodeName) -> Record {
     Record { pin: Some(pin), ..Record::default() }
 }
 
-/// The swaps of a join that takes `name` from whoever holds it.
+/// Returns the swaps of a join that takes `name` from whoever owns it.
 async fn plan_join(ledger: &(dyn Ledger + 'static), instance: u8, name: &str) -> Vec<Swap> {
     let stored = ledger.record(&claim(instance)).await.unwrap();
     let name = stored.value.pin.map_or(name.parse().unwrap(), |pin| pin.name);
@@ -204,7 +204,8 @@ async fn a_record_that_cannot_be_read_is_an_error_and_not_an_empty_record() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-    /// As in a store with no transactions: plans interleave swap by swap, and any may be cut off.
+    /// Plans interleave swap by swap, and any plan may be interrupted, as in a store with no
+    /// transactions.
     #[test]
     fn no_interleaving_pins_one_name_twice(steps in prop::collection::vec((0..9_u8, 0..3_u8, 0..2_u8), 80)) {
         tokio::runtime::Runtime::new().unwrap().block_on(async {

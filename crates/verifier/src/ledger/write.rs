@@ -1,5 +1,5 @@
-//! Writing many records at once, with their locks, by the same swaps as a join or a command makes.
-//! So it is safe while verifiers run, and can be repeated after it was cut off.
+//! Writes many records and their locks, with the same swaps that a join or a command makes. It is
+//! therefore safe while verifiers run, and can be repeated after an interruption.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ const AT_ONCE: usize = 16;
 
 pub type Records = BTreeMap<Claim, Record>;
 
-/// Takes a ledger that holds `before` to `after`, and returns how many records it changed. A record
+/// Changes the ledger's records from `before` to `after`, and returns how many it changed. A record
 /// that another process has changed meanwhile is left alone, and gives [`Error::Conflict`].
 pub async fn all(ledger: &dyn Ledger, before: &Records, after: &Records) -> Result<usize, Error> {
     let (locks, none) = (ledger.locks().await?, Record::default());
@@ -25,7 +25,7 @@ pub async fn all(ledger: &dyn Ledger, before: &Records, after: &Records) -> Resu
     let (pinned, unpinned): (Vec<_>, Vec<_>) =
         after.iter().filter(is_due).partition(|(_, record)| record.pin.is_some());
     let mut results = Vec::new();
-    // Pins are dropped before their names are taken.
+    // Registrations are dropped before other instances take their names.
     for step in [unpinned, pinned] {
         let writes = Vec::from_iter(
             step.into_iter().map(|(instance, to)| one(ledger, before, instance, to)),
@@ -66,7 +66,8 @@ async fn one(
     ledger.swap(plan::join(change, wanted)).await
 }
 
-/// A lock that is damaged, or is the instance's own, has no holder whose record matters.
+/// Reads a lock and its owner's record. A lock that is damaged, or that belongs to `own`, is
+/// returned with no owner, because there is no rival's record to check.
 async fn holding(ledger: &dyn Ledger, lock: &Lock, own: &Claim) -> Result<Holding, Error> {
     match lock.holder(ledger).await {
         Err(Error::DamagedObject { revision, .. }) => Ok(Holding { holder: None, revision }),

@@ -1,4 +1,4 @@
-//! One CA: a key, and a file that holds its certificate among any others.
+//! One CA: its key, and a file that holds its certificate and possibly others.
 
 use std::path::Path;
 use std::time::Duration;
@@ -20,7 +20,8 @@ use super::{new_key, pins_of, read_certificates, to_pem};
 use crate::Error;
 use crate::config::{CaFiles, Validity};
 
-/// Ten years, as kubeadm's. A day back, for machines whose clocks are behind.
+/// A new CA lasts ten years, like kubeadm's. It is backdated by a day for machines whose clocks are
+/// behind.
 const NEW_CA: Validity = Validity {
     lifetime: Duration::from_secs(3650 * 86_400),
     backdate: Duration::from_secs(86_400),
@@ -29,19 +30,20 @@ const NEW_CA: Validity = Validity {
 pub struct Authority {
     key: CaKey,
     name: IssuerName,
-    /// Its own certificate and those above it, if any of them limits the names that it may certify.
+    /// This holds the CA's certificate and its ancestors if any of them has name constraints, and
+    /// is otherwise empty.
     constrained: Vec<CertificateDer<'static>>,
-    /// Of the key that signs.
+    /// This is the CA pin of the signing key.
     pub pin: Fingerprint,
-    /// All that the file holds, in its order.
+    /// This holds every certificate in the file, in the file's order.
     pub bundle: Vec<CertificateDer<'static>>,
-    /// What links a new certificate to a root.
+    /// These certificates link a newly signed certificate to a root.
     pub intermediates: Vec<CertificateDer<'static>>,
-    /// The first expiry on the way to the root.
+    /// This is the earliest expiry in the chain from this CA to the root.
     pub expires_at: Timestamp,
 }
 
-/// A new self-signed CA: its certificate and its key, in PEM.
+/// Generates a self-signed CA, and returns its certificate and key in PEM.
 pub fn generate(common_name: &str) -> Result<(String, String), rcgen::Error> {
     let (key, now) = (new_key()?, Timestamp::now());
     let mut parameters = CertificateParams::default();
@@ -108,7 +110,8 @@ impl Authority {
                 .unwrap_or(Timestamp::MAX),
             bundle: bundle.clone(),
         };
-        // Better to fail now than to hand nodes certificates that no API server takes.
+        // A trial signature makes a bad CA fail now, before nodes get certificates that no API
+        // server accepts.
         authority
             .trial_certificate(CertificateParams::default())
             .map_err(|problem| error(&problem))?;
@@ -146,7 +149,7 @@ impl Authority {
             != Some(Err(webpki::Error::NameConstraintViolation))
     }
 
-    /// For `--ca-hash`: one for each key in the file.
+    /// Returns the CA pins for `--ca-hash`, one for each key in the file.
     pub fn pins(&self) -> Vec<Fingerprint> {
         pins_of(&self.bundle)
     }
@@ -174,7 +177,7 @@ impl Authority {
         Ok(self.name.sign(parameters, key, &self.key)?.into())
     }
 
-    /// For a key that is thrown away.
+    /// Signs a short-lived certificate for a throwaway key.
     fn trial_certificate(
         &self,
         parameters: CertificateParams,
@@ -190,19 +193,21 @@ impl Authority {
     }
 }
 
-/// Positive and of full length, so that every tool prints the same digits.
+/// Returns a serial number that is positive and has no leading zeros, so that every tool prints the
+/// same digits.
 pub fn serial(mut random: [u8; 16]) -> rcgen::SerialNumber {
     random[0] = random[0] & 0x3f | 0x40;
     random.to_vec().into()
 }
 
-/// A CA that was renewed with the same key can be in a bundle twice.
+/// Returns the index of the matching certificate that expires last. A CA that was renewed with the
+/// same key can be in a bundle twice.
 fn latest(bundle: &[X509Certificate], fits: impl Fn(&X509Certificate) -> bool) -> Option<usize> {
     let fitting = bundle.iter().enumerate().filter(|(_, certificate)| fits(certificate));
     fitting.max_by_key(|(_, certificate)| certificate.validity.not_after).map(|(at, _)| at)
 }
 
-/// `start` and its ancestors, as far as the bundle has them.
+/// Returns the indexes of `start` and of those of its ancestors that are in the bundle.
 fn chain_from(start: usize, bundle: &[X509Certificate]) -> Vec<usize> {
     let parent = |&at: &usize| {
         let child = Some(&bundle[at]).filter(|child| child.issuer != child.subject)?;
@@ -211,7 +216,8 @@ fn chain_from(start: usize, bundle: &[X509Certificate]) -> Vec<usize> {
     std::iter::successors(Some(start), parent).take(bundle.len()).collect()
 }
 
-/// Go's rule, since the API server is the judge. Version 1 has no extensions to say so with.
+/// Whether the certificate may sign others by Go's rule, which is what the API server applies. A
+/// version 1 certificate passes because it has no extensions to mark it as a CA.
 fn may_sign(certificate: &X509Certificate) -> bool {
     let usage = certificate.key_usage();
     (certificate.is_ca() || certificate.version == X509Version::V1)

@@ -1,7 +1,8 @@
-//! Signing under a CA's name byte for byte.
+//! Signs certificates with an issuer name that matches the CA's subject byte for byte.
 //!
-//! rcgen keeps one value for each attribute of a name, and Active Directory's CAs repeat `DC`. So
-//! rcgen lays a certificate out under no name, and the CA's own bytes go in before it is signed.
+//! rcgen keeps only one value for each attribute of a name, but Active Directory's CAs repeat `DC`.
+//! So rcgen builds the certificate with a placeholder issuer, which is replaced with the CA's
+//! subject before signing.
 
 use der::asn1::{AnyRef, BitStringRef};
 use der::{Decode, Encode};
@@ -11,16 +12,16 @@ use rcgen::{
 
 use super::key::CaKey;
 
-/// It follows the version, the serial number and the algorithm (RFC 5280, 4.1).
+/// The issuer comes after the version, the serial number and the algorithm (RFC 5280, 4.1).
 const ISSUER_FIELD: usize = 3;
 
-/// A CA as its certificate names it.
+/// A CA's subject and key identifier, exactly as its certificate has them.
 pub(super) struct IssuerName {
     pub subject: Vec<u8>,
     pub key_id: Option<Vec<u8>>,
 }
 
-/// Has the CA's algorithm, and signs nothing.
+/// A stand-in key that has the CA's algorithm but produces an empty signature.
 struct Draft<'a>(&'a CaKey);
 
 impl IssuerName {

@@ -20,18 +20,20 @@ static ALGORITHMS: [(SignatureScheme, &SignatureAlgorithm); 4] = [
     (SignatureScheme::ED25519, &rcgen::PKCS_ED25519),
 ];
 
-/// Not DER, so that its signature can stand for no certificate.
+/// This message is signed to test a key. It is not DER, so its signature cannot be used as that of
+/// a certificate.
 const PROBE: &[u8] = b"nodeproof: which certificate is this key's?";
 
 /// A key that never leaves its token or its service.
 pub trait Device: Send + Sync + 'static {
     fn name(&self) -> String;
 
-    /// Blocks. An ECDSA signature is in ASN.1.
+    /// Signs `message`, blocking the thread. An ECDSA signature is returned in ASN.1.
     fn sign(&self, scheme: Scheme, message: &[u8]) -> Result<Vec<u8>, String>;
 }
 
-/// RSA is PKCS#1 v1.5 with SHA-256; each curve has the hash of its size.
+/// A signature scheme. RSA is PKCS#1 v1.5 with SHA-256, and each curve uses the hash of the same
+/// size.
 #[derive(Clone, Copy)]
 pub enum Scheme {
     P256,
@@ -53,10 +55,11 @@ impl CaKey {
         Self::from_pem(path, &read_pem(path)?)
     }
 
-    /// rustls reads all three forms, and rcgen only one; so rustls signs.
+    /// Signing uses rustls, because rustls reads all three key formats and rcgen reads only one.
     pub fn from_pem(origin: &Path, pem: &[u8]) -> Result<Self, Error> {
         let read = || {
-            // The form is told from the bytes: Talos puts PKCS#8 under a label of its own.
+            // The format is detected from the bytes, because Talos puts PKCS#8 under a PEM label of
+            // its own.
             let mut blocks = nodeproof_protocol::pem::blocks(pem).ok()?.into_iter();
             let der = PrivateKeyDer::try_from(
                 blocks.find(|block| block.label.ends_with("PRIVATE KEY"))?.der,
@@ -78,7 +81,8 @@ impl CaKey {
         read().ok_or_else(|| Error::file(origin, problem))
     }
 
-    /// Finds its certificate by signing, so the device needs to do nothing else.
+    /// Finds the key's certificate in `bundle` by checking a test signature, so the device only
+    /// needs to be able to sign.
     pub fn remote(device: impl Device, bundle: &[CertificateDer]) -> Result<Self, Error> {
         let origin = device.name();
         let sign_with = move |scheme: Scheme, message: &[u8]| {
@@ -91,7 +95,8 @@ impl CaKey {
             let key = UnparsedPublicKey::new(verification, public.clone());
             match sign_with(scheme, PROBE) {
                 Ok(signature) if key.verify(PROBE, &signature).is_ok() => {
-                    // An alias or a label can come to mean another key while we run.
+                    // Every signature is verified, because an alias or a label can be pointed at
+                    // another key while the verifier runs.
                     let sign = Box::new(move |message: &[u8]| {
                         let signature = sign_with(scheme, message)?;
                         key.verify(message, &signature)

@@ -1,4 +1,5 @@
-//! The two CAs, and what each signs: the join CA only verifiers, the cluster CA only kubelets.
+//! Loads the two CAs. The join CA signs only verifiers' certificates, and the cluster CA only
+//! kubelets'.
 
 mod authority;
 mod issuer_name;
@@ -30,7 +31,7 @@ pub struct Authorities {
 pub struct ClusterCa {
     pub bundle: Vec<CertificateDer<'static>>,
     pub expires_at: Timestamp,
-    /// Only if the verifier signs by itself.
+    /// This is set only if the verifier signs certificates itself.
     pub signer: Option<Authority>,
 }
 
@@ -39,8 +40,8 @@ impl Authorities {
         let (access, join) = (cluster, join_ca(config, cluster).await?);
         let cluster = cluster_ca(config, access).await?;
         access.map_or(Ok(()), |access| cluster.check_is_that_of(access))?;
-        // Nodes pin every certificate of the join CA's file. One that also stands above the
-        // kubelets would let a node's serving certificate pass for a verifier's.
+        // Nodes have a CA pin for every certificate in the join CA's file. If one of those CAs also
+        // signed for kubelets, a node's serving certificate could pass for a verifier's.
         if join.pins().iter().any(|pin| pins_of(&cluster.bundle).contains(pin)) {
             let problem = "the join CA shares a key with the cluster's CA, so a node could pose as the \
                            verifier. Use a join CA of its own, such as `nodeproof init` makes";
@@ -49,7 +50,7 @@ impl Authorities {
         let name = config.policy.cluster.verifier_name();
         if !join.may_certify(&name) {
             return Err(Error::Usage(format!(
-                "the join CA's name constraints forbid {name}, so no agent would believe a verifier. Use a \
+                "the join CA's name constraints forbid {name}, so no agent would trust a verifier. Use a \
                  join CA of its own, such as `nodeproof init` makes"
             )));
         }
@@ -58,7 +59,8 @@ impl Authorities {
 }
 
 impl ClusterCa {
-    /// Nodes check the API server against this bundle, so a wrong one breaks each at its renewal.
+    /// Checks that the bundle includes one of the kubeconfig's CAs. Nodes verify the API server
+    /// against this bundle, so a wrong bundle would break each node at its next renewal.
     fn check_is_that_of(&self, cluster: &Cluster) -> Result<(), Error> {
         let known: Vec<_> = cluster.ca().iter().filter_map(|der| pin_of(der)).collect();
         if known.is_empty() || pins_of(&self.bundle).iter().any(|pin| known.contains(pin)) {
@@ -114,7 +116,7 @@ async fn cluster_ca(config: &Config, cluster: Option<&Cluster>) -> Result<Cluste
     Ok(ClusterCa { bundle, expires_at: signer.expires_at, signer: Some(signer) })
 }
 
-/// One for each key in the bundle.
+/// Returns one CA pin for each distinct key in the bundle.
 fn pins_of(bundle: &[CertificateDer]) -> Vec<Fingerprint> {
     let mut pins = Vec::new();
     for pin in bundle.iter().filter_map(|der| pin_of(der)) {
@@ -125,7 +127,7 @@ fn pins_of(bundle: &[CertificateDer]) -> Vec<Fingerprint> {
     pins
 }
 
-/// Every certificate in a PEM file, and nothing else that may be in it.
+/// Returns every certificate in a PEM file, and ignores anything else in the file.
 pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     certificates_in(path, &read_pem(path)?)
 }
@@ -145,12 +147,13 @@ fn certificates_in(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static
     }
 }
 
-/// P-256 by name: rcgen's default is P-384, which is many times slower to sign with.
+/// Generates a P-256 key. rcgen's default is P-384, which is many times slower to sign with.
 fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
     rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
-/// PowerShell saves text as UTF-16.
+/// Reads a PEM file, decoding it if it has a byte order mark, because PowerShell saves text as
+/// UTF-16.
 fn read_pem(path: &Path) -> Result<Vec<u8>, Error> {
     let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
     Ok(match encoding_rs::Encoding::for_bom(&bytes) {

@@ -23,9 +23,11 @@ pub struct Token {
 }
 
 struct State {
-    /// Dropped once the token has refused it: tokens lock after a few wrong tries.
+    /// The PIN is dropped once the token has rejected it, because tokens lock after a few wrong
+    /// tries.
     pin: Option<AuthPin>,
-    /// Dropped after any failure, so that a token which was restarted is found again.
+    /// The session is dropped after any failure, so that the next call reconnects to a token that
+    /// was restarted.
     session: Option<(Session, ObjectHandle)>,
 }
 
@@ -92,7 +94,8 @@ impl Device for Token {
             Some(open) => open,
             None => self.log_in(&mut state.pin)?,
         };
-        // Hashed here: many tokens have ECDSA only in its bare form.
+        // The message is hashed here, because many tokens support ECDSA only on a ready-made
+        // digest.
         let ecdsa = |hash| {
             to_asn1(
                 &session
@@ -110,7 +113,7 @@ impl Device for Token {
     }
 }
 
-/// PKCS#11 gives r and s side by side.
+/// Converts an ECDSA signature from PKCS#11's form, r followed by s, to ASN.1.
 fn to_asn1(signature: &[u8]) -> Result<Vec<u8>, String> {
     let (r, s) = signature.split_at(signature.len() / 2);
     [UintRef::new(r).map_err(text)?, UintRef::new(s).map_err(text)?].to_der().map_err(text)

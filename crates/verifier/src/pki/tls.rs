@@ -1,4 +1,4 @@
-//! The verifier's own TLS certificate. Its key is never stored, and it renews itself.
+//! The verifier's own TLS certificate, which is renewed automatically. Its key is never stored.
 
 use std::fmt;
 use std::ops::Range;
@@ -16,8 +16,8 @@ use rustls::{NamedGroup, ServerConfig};
 use super::{Authority, new_key};
 use crate::config::Validity;
 
-/// TLS 1.3 with no resumption, so that every connection has an exporter of its own. `name` is a host
-/// name or an IP address.
+/// Returns a TLS 1.3 config with no session resumption, so that every connection has its own
+/// exporter value. `name` is a host name or an IP address.
 pub fn server_config(
     join_ca: Arc<Authority>,
     name: String,
@@ -34,14 +34,16 @@ pub fn server_config(
     Ok(config.into())
 }
 
-/// The caller picks the key exchange, and P-384 would let it triple the work. All clients have P-256.
+/// Returns the crypto provider without the P-384 key exchange. The client picks the key exchange,
+/// and with P-384 could triple the server's work. All clients support P-256.
 pub fn server_crypto() -> Arc<CryptoProvider> {
     let mut crypto = crypto_provider();
     crypto.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
     crypto.into()
 }
 
-/// Renews when asked, not on a timer, so a clock that jumps or a host that slept does no harm.
+/// A certificate that is renewed on use rather than on a timer, so a clock jump or a suspended host
+/// does no harm.
 pub struct Renewing {
     recipe: Recipe,
     current: Mutex<Current>,
@@ -55,7 +57,8 @@ struct Recipe {
 
 struct Current {
     key: Arc<CertifiedKey>,
-    /// The first half of its life.
+    /// This is the first half of the certificate's lifetime. Outside it, the certificate is
+    /// renewed.
     fresh: Range<Timestamp>,
 }
 
@@ -118,7 +121,8 @@ impl Recipe {
         let key = new_key()?;
         let signed = self.ca.sign(self.parameters.clone(), &key, self.validity, now)?;
 
-        // The whole bundle, for an agent holds only a hash of the CA that it trusts.
+        // The chain includes the whole bundle, because an agent has only a hash of the CA that it
+        // trusts.
         let chain = [signed].into_iter().chain(self.ca.bundle.clone()).collect();
         let private = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let key = CertifiedKey::from_der(chain, private, &crypto_provider())?.into();
@@ -128,6 +132,6 @@ impl Recipe {
 
 impl fmt::Debug for Renewing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Renewing").finish_non_exhaustive()
+        f.debug_struct("RenewingCertificate").finish_non_exhaustive()
     }
 }

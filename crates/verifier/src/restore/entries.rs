@@ -1,4 +1,4 @@
-//! From an audit record to the change in the ledger that it stands for.
+//! Converts an audit record to the change in the ledger that it describes.
 
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use nodeproof_protocol::{Claim, DnsName, Fingerprint, NodeName, random};
 
 pub const EVENTS: &[&str] =
     &["joined", "issued", "refused", "collected", "listing_changed", "operator"];
-/// A record that is dated further ahead was written under a wrong clock.
+/// A record that is dated more than this far in the future was written under a wrong clock.
 pub const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 
-/// `date` replaces the record's own. Returns `None` for a record that changed nothing.
+/// `date` replaces the record's own time. Returns `None` for a record that changed nothing.
 pub fn of(
     record: &Record,
     date: Option<Timestamp>,
@@ -26,7 +26,8 @@ pub fn of(
     has_cluster: bool,
 ) -> Option<Entry> {
     let instance = record.instance.as_ref()?.parse().ok()?;
-    // A join is recorded after its swap, perhaps after an order that came later.
+    // The join's own time is preferred, because a join is logged after its ledger write, and so
+    // perhaps after an admin action that came later.
     let at = date.or(record.pinned.as_ref().map(|pinned| pinned.at)).unwrap_or(record.time);
     let change = match record.event.as_str() {
         "joined" => Change::Joined(join(record, &instance, at, policy)?.into()),
@@ -118,7 +119,7 @@ fn tpm(record: &Record) -> Option<TpmPin> {
     })
 }
 
-/// Returns `None` for one that is not the kubelet's, such as kube-proxy's on kOps.
+/// Returns `None` for a certificate that is not the kubelet's, such as kube-proxy's on kOps.
 fn certificate(issued: &IssuedCertificate) -> Option<Certificate> {
     let names = [(Usage::Client, Kind::Kubelet), (Usage::Serving, Kind::KubeletServer)];
     let is_it =

@@ -1,7 +1,8 @@
-//! Bringing a ledger up to date from the audit log, which has every order and every join.
+//! Brings a ledger up to date from the audit log, which has every admin action and every join.
 //!
-//! [`Recovery`] does that by itself for a ledger that has gone back in time. `ledger restore` does it
-//! for one that is lost or damaged. Both act only on records that their chain's key has signed.
+//! [`Recovery`] does so automatically for a ledger that was rolled back to an earlier state.
+//! `ledger restore` does so for a ledger that is lost or damaged. Both act only on audit records
+//! that their chain's key has signed.
 
 mod entries;
 mod recovery;
@@ -19,21 +20,22 @@ use crate::config::Config;
 use crate::ledger::write::{self, Records};
 use crate::ledger::{self, Ledger};
 
-/// Each try after the first is left with only the records that changed under the one before.
+/// A write is tried this often. Each retry has to write only the records that changed during the
+/// previous try.
 const TRIES: usize = 10;
 
-/// The changes that some chains of the log record.
+/// Holds the ledger changes that were read from one or more audit chains.
 #[derive(Clone)]
 pub struct History {
     policy: Policy,
     has_cluster: bool,
-    /// Each is filed under its date and the order of reading.
+    /// The entries are sorted by date, and then by the order in which they were read.
     entries: BTreeMap<(Timestamp, usize), Entry>,
-    /// Says in words which records were missing or damaged.
+    /// Each text describes audit records that were missing or damaged.
     pub gaps: Vec<String>,
 }
 
-/// The part of a chain that a ledger has already.
+/// Marks the part of an audit chain whose changes a ledger has already.
 #[derive(Clone, Copy, Default)]
 pub struct Applied {
     pub seq: u64,
@@ -46,7 +48,8 @@ impl History {
         Self { policy, has_cluster, entries: BTreeMap::new(), gaps: Vec::new() }
     }
 
-    /// Takes in a chain's changes past `skipped`. A gap counts only if it is past `applied`.
+    /// Adds a chain's changes that come after `skipped`. A gap is reported only if it comes after
+    /// `applied`.
     pub fn read(
         &mut self,
         chain: &SignedChain,
@@ -74,7 +77,7 @@ impl History {
         Ok(())
     }
 
-    /// Returns the later of each record's copies, with this history applied to it.
+    /// Takes the later copy of each record, and returns the records with this history applied.
     pub fn applied_to(&self, copies: [&Records; 2]) -> Records {
         let mut records = history::Records::default();
         for (instance, record) in copies.into_iter().flatten() {

@@ -1,7 +1,8 @@
-//! Noticing that the ledger is older than this verifier's own log, and catching it up.
+//! Detects that the ledger is older than this verifier's own audit log, and brings it up to date.
 //!
-//! The ledger keeps the head of each chain. A head moves on only once the ledger has every change
-//! up to it, so whatever a restore takes back is in the log past the heads that it leaves.
+//! The ledger keeps the head of each audit chain. A head advances only once the ledger has every
+//! change up to it. So every change that a restore undoes is in the audit log, after the heads in
+//! the restored ledger.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -30,12 +31,12 @@ pub struct Recovery {
     log: OwnLog,
     ledger: Arc<dyn Ledger>,
     journal: Arc<Journal>,
-    /// The ledger's epoch when it was last caught up.
+    /// This is the ledger's epoch at the time when the ledger was last brought up to date.
     epoch: AtomicU64,
     catching_up: Mutex<()>,
 }
 
-/// The chains in this verifier's audit folder.
+/// Gives access to the chains in this verifier's audit directory.
 #[derive(Clone)]
 pub struct OwnLog {
     folder: PathBuf,
@@ -55,7 +56,8 @@ impl Recovery {
         }
     }
 
-    /// Makes a read that no restore of the ledger has taken anything from.
+    /// Runs `read` on an up-to-date ledger. If the ledger may have been restored, this catches up
+    /// and reads again.
     pub async fn read<T, F: Future<Output = Result<T, ledger::Error>>>(
         &self,
         read: impl Fn() -> F,
@@ -92,7 +94,8 @@ impl Recovery {
         Ok(())
     }
 
-    /// Catches up for the webhooks and the controllers, which do not wait for that as joins do.
+    /// Keeps catching up in the background for the webhooks and the controllers, which, unlike
+    /// joins, do not wait for an up-to-date ledger.
     pub async fn run(&self) {
         let mut last_error = LastError::default();
         loop {
@@ -114,7 +117,7 @@ impl OwnLog {
         }
     }
 
-    /// Returns the changes that the ledger may lack. It fails if the log no longer has them all.
+    /// Returns the changes that the ledger may lack. Fails if the audit log no longer has them all.
     pub async fn past_the_heads_in(&self, ledger: &dyn Ledger) -> Result<History, Error> {
         if !self.folder.is_dir() || !self.public_keys.exists() {
             return Ok(self.empty.clone());
@@ -166,7 +169,8 @@ impl OwnLog {
     }
 }
 
-/// Returns when a command made or restored this very ledger. What the log has before that is settled.
+/// Returns when a command created or restored this particular ledger. Audit records from before
+/// that time are not applied again.
 fn made_at(
     chains: &[SignedChain],
     heads: &BTreeMap<String, Checkpoint>,

@@ -1,4 +1,5 @@
-//! The join API's routes: from bytes to a step of `Join`, and from its result to a reply.
+//! The join API's routes. Each parses a request, runs a step of `Join`, and turns the result into a
+//! reply.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -22,10 +23,10 @@ use super::connection::READ_TIMEOUT;
 use super::room::Seat;
 use crate::join::{Join, by};
 
-/// A refusal is recorded and sent in this time, so that the agent hears its reason.
+/// This much time is reserved to record and send a refusal, so that the agent receives the reason.
 const REPLY_MARGIN: Duration = Duration::from_secs(5);
 
-/// The other end of one connection.
+/// The state of one connection, which each of its requests can access.
 #[derive(Clone)]
 pub struct Caller {
     pub shared: Arc<Shared>,
@@ -80,7 +81,7 @@ impl Step for Proof {
                 Err(Refusal::Unavailable("the verifier is shutting down".into()))
             }
             None => Err(Refusal::RateLimited(
-                "its source has the most connections, and others needed room".into(),
+                "too many connections, and this source has the most".into(),
             )),
         }
     }
@@ -100,10 +101,12 @@ impl Step for Finish {
 async fn handle<S: Step>(Extension(caller): Extension<Caller>, body: Body) -> Response {
     let deadline = Instant::now() + REPLY_TIMEOUT - REPLY_MARGIN;
     let limit = caller.join.lock().await.max_request_bytes();
-    // Boxed, as each future that it passes through would keep room for it.
+    // The request is boxed, because otherwise each future that it passes through would reserve
+    // memory for it.
     let request = read::<S>(body, limit).await.map(Box::new);
     let (mut join, tasks) = (caller.join.clone().lock_owned().await, caller.shared.tasks.clone());
-    // In a task of its own, so that hanging up never keeps an outcome out of the audit log.
+    // The step runs in its own task, so that a disconnect cannot keep an outcome out of the audit
+    // log.
     let step = tasks.spawn(async move {
         match async { request?.take(&mut join, &caller, deadline).await }.await {
             Ok(reply) => Json(reply).into_response(),

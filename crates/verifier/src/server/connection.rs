@@ -1,4 +1,5 @@
-//! One connection to the join port, from its first byte to its audit record. Every wait has an end.
+//! One connection to the join port, from its first byte to its audit record. Every wait has a
+//! timeout.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -24,20 +25,21 @@ use super::room::Seat;
 use crate::join::Join;
 use crate::metrics::Opening;
 
-/// For each of the first byte, the handshake, a request's head and its body.
+/// This applies separately to the first byte, the handshake, a request's head and its body.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
-/// More than all the waits of an honest join together.
+/// This is longer than all the waits of a legitimate join together.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
-/// hyper's least. An honest head is under 200 bytes.
+/// This is the smallest buffer that hyper allows. A legitimate request head is under 200 bytes.
 pub const MAX_HEAD_BYTES: usize = 8192;
-/// For each wait of a connection that is past a limit.
+/// This applies to each wait on a connection that is over a limit.
 const APOLOGY_TIMEOUT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(1);
 const LINGER_BYTES: u64 = 4 << 20;
 
 pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
     let (seat, metrics) = (Arc::new(seat), &shared.verifier.journal.metrics);
-    // What is boxed here is large and brief, and would be held for the whole life of each connection.
+    // The boxed futures are large and short-lived. Unboxed, they would use memory for the whole
+    // life of each connection.
     let opening = Box::pin(open(&shared, tcp, source, seat.is_standing));
     let opening = seat.lost.run_until_cancelled(opening);
     let Opened { mut tls, exporter, is_over_limit } =
@@ -63,10 +65,11 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
         true => drop(timeout(APOLOGY_TIMEOUT, exchange).await),
         false => exchange.await,
     }
-    // Waits for a step that is still running.
+    // Taking the lock waits for any step that is still running.
     Box::pin(join.lock().await.close()).await;
 
-    // Closing with unread bytes sends a reset, which can cost the caller its error message.
+    // Closing a socket with unread bytes sends a TCP reset, which can make the caller lose its
+    // error message.
     let (mut unread, mut nowhere) = (tls.into_inner().0.take(LINGER_BYTES), tokio::io::sink());
     seat.lost
         .run_until_cancelled(timeout(LINGER, tokio::io::copy(&mut unread, &mut nowhere)))
@@ -76,7 +79,8 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
 struct Opened {
     tls: Box<TlsStream<TcpStream>>,
     exporter: Exporter,
-    /// If so, it is only told to come back.
+    /// Whether the connection is over a limit, in which case the caller is only told to retry
+    /// later.
     is_over_limit: bool,
 }
 
@@ -90,7 +94,8 @@ async fn open(
     let Ok(Ok(1..)) = timeout(patience(is_standing), tcp.peek(&mut [0])).await else {
         return Err(if is_standing { Opening::OverLimit } else { Opening::Empty });
     };
-    // Only now, so that a load balancer's health checks cost its nodes nothing.
+    // The rate limit applies only after the first byte, so that a load balancer's health checks do
+    // not count against the nodes behind it.
     let limits = &shared.verifier.limits;
     let is_over_limit = is_standing || !limits.may_connect(source.ip());
     if is_over_limit && !limits.may_apologise() {
@@ -108,7 +113,8 @@ async fn open(
     })
 }
 
-/// Serves requests until either end closes, or the seat is lost. `extensions` tell each whose connection it is on.
+/// Serves requests until either end closes or the connection is evicted. `extensions` are added to
+/// each request to identify its connection.
 pub async fn speak_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     routes: Router,
@@ -127,7 +133,7 @@ pub async fn speak_http(
     match seat.lost.run_until_cancelled(timeout(CONNECTION_TIMEOUT, connection.as_mut())).await {
         Some(Ok(Err(cause))) => tracing::debug!("a connection failed: {cause}"),
         Some(_) => {}
-        // A request that is under way is still told why.
+        // A request that is in progress still gets a reply with the reason.
         None => {
             connection.as_mut().graceful_shutdown();
             let _ = timeout(APOLOGY_TIMEOUT, connection).await;

@@ -1,5 +1,6 @@
-//! The port that stock kOps nodes are redirected to: from bytes to a `Call`, and back to a status
-//! that nodeup acts on. Only 200 and 409 mean anything to it; it logs the first line of any other.
+//! The port that kOps nodes are redirected to. It turns each request into a `Call`, and the result
+//! into an HTTP status. nodeup acts only on 200 and 409; for any other status it logs the first
+//! line of the body.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -64,8 +65,8 @@ async fn bootstrap(
     let (body, began) = (read_body(body, MAX_REQUEST_BYTES).await, Instant::now());
     seat.has_asked();
     let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    // In a task of its own, so that hanging up never keeps an outcome out of the audit log. It does
-    // end every wait, so there are no more requests than connections.
+    // The call runs in its own task, so that a disconnect cannot keep an outcome out of the audit
+    // log. A disconnect does end every wait, so there are never more requests than connections.
     let unwanted = shared.draining.child_token();
     let _on_hanging_up = unwanted.clone().drop_guard();
     let call =
@@ -73,14 +74,14 @@ async fn bootstrap(
     let failed =
         || ((StatusCode::INTERNAL_SERVER_ERROR, "internal error").into_response(), true, None);
     let (reply, is_held, _place) = shared.tasks.spawn(call).await.unwrap_or_else(|_| failed());
-    // Out here, where it ends if the caller hangs up.
+    // The delay is outside the task, so that it ends if the caller disconnects.
     if let Some((kops, _)) = shared.kops.as_ref().filter(|_| is_held) {
         shared.draining.run_until_cancelled(sleep_until(began + kops.settings.hold)).await;
     }
     ([(CONNECTION, "close")], reply).into_response()
 }
 
-/// Returns the reply, whether to hold it back, and the place of a proven caller.
+/// Returns the reply, whether to delay it, and the permit of an authenticated caller.
 async fn answer(
     shared: Arc<Shared>,
     unwanted: CancellationToken,
@@ -91,7 +92,8 @@ async fn answer(
     let (kops, _) = shared.kops.as_ref().expect("this listener is open");
     let mut call = Call::new(&shared.verifier, kops, &unwanted, source);
     let mut place = None;
-    // Any pod may be proven, so one past its machine's share goes on and can still be evicted.
+    // Any pod on a machine may be able to authenticate as that machine. So a caller over the
+    // machine's limit continues, but can still be evicted.
     let on_proven = |instance: &Claim| {
         place = shared
             .verifier
@@ -114,7 +116,7 @@ async fn answer(
     }
 }
 
-/// Each starts with kops-controller's own words, which people search their logs for.
+/// Each message starts with kops-controller's own wording, which people search their logs for.
 fn failure(refusal: &Refusal, audit_id: Option<AuditId>) -> (StatusCode, String) {
     let (status, words) = match (refusal, refusal.code()) {
         (Refusal::AlreadyJoined { .. }, _) => {

@@ -30,16 +30,17 @@ use crate::pki::{self, Authorities};
 use crate::verifier::Verifier;
 use crate::{Error, gate};
 
-/// How long joins under way get after SIGTERM. Those that need longer are told to retry.
+/// Joins in progress get this long after SIGTERM. Those that need longer are told to retry.
 const GRACE: Duration = Duration::from_secs(5);
-/// Four times the largest cluster that Kubernetes supports.
+/// This is four times the size of the largest cluster that Kubernetes supports.
 const MAX_CONNECTIONS: u64 = 20_000;
 const MAX_MONITORING_CONNECTIONS: usize = 16;
-/// An honest caller has made its claim by then, unless the verifier is too busy to take more anyway.
+/// A legitimate caller sends its claim within this time, unless the verifier is too busy to accept
+/// more connections anyway.
 const STALLED: Duration = Duration::from_secs(3);
-/// The API server opens one for each review that is under way.
+/// The API server opens one connection for each review in progress.
 const MAX_WEBHOOK_CONNECTIONS: usize = 4096;
-/// For the ledger, the log, the cloud and monitoring.
+/// These file descriptors are reserved for the ledger, the audit log, cloud calls and monitoring.
 const RESERVED_FILES: u64 = 64;
 
 pub struct Server {
@@ -57,11 +58,11 @@ struct Shared {
     routes: Router,
     webhooks: Option<Webhooks>,
     kops: Option<(Kops, Router)>,
-    /// Everything that may still write a record.
+    /// Every task that may still write an audit record.
     tasks: TaskTracker,
-    /// No new connections.
+    /// This is cancelled when the verifier stops accepting connections.
     draining: CancellationToken,
-    /// The grace is over.
+    /// This is cancelled when the grace period ends.
     stopping: CancellationToken,
 }
 
@@ -71,7 +72,7 @@ impl Server {
         let cluster = gate::connect(config).await?;
         let authorities = loop {
             match Authorities::load(config, cluster.as_ref()).await {
-                // The join CA is in a Secret, and the API server may be starting beside us.
+                // The join CA is in a Secret, and the API server may still be starting.
                 Err(Error::Temporary(cause)) => tracing::warn!("waiting for the join CA: {cause}"),
                 result => break result?,
             }
@@ -114,7 +115,7 @@ impl Server {
         Ok(Self { address, joins, monitoring, webhooks, stock, shared: shared.into() })
     }
 
-    /// Returns once `stop` has come and every join has its record.
+    /// Returns once `stop` has completed and every join is in the audit log.
     pub async fn run(self, stop: impl Future<Output = ()>) {
         let Self { joins, monitoring, webhooks, stock, shared, .. } = self;
         let Shared { verifier, tasks, draining, stopping, .. } = &*shared;
@@ -136,14 +137,16 @@ impl Server {
         };
         let serve_monitoring = async {
             if let Some(listener) = monitoring {
-                // A probe always gets the oldest seat, or any pod could have the verifier restarted.
+                // At the limit, a new connection always evicts the oldest. Otherwise any pod could
+                // block the liveness probe and get the verifier restarted.
                 let room = Room::new(MAX_MONITORING_CONNECTIONS, Duration::ZERO);
                 accept(listener, room, stopping, &shared, monitoring::serve).await;
             }
         };
         let serve_webhooks = async {
             if let Some(listener) = webhooks {
-                // Any local process can call, so a newcomer always gets the oldest seat.
+                // Any local process can connect, so at the limit a new connection always evicts the
+                // oldest.
                 let room = Room::new(MAX_WEBHOOK_CONNECTIONS.min(limit), Duration::ZERO);
                 accept(listener, room, draining, &shared, webhooks::serve).await;
             }
@@ -179,7 +182,7 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
     while let Some(accepted) = until.run_until_cancelled(listener.accept()).await {
         match accepted {
             Ok((stream, peer)) => {
-                // One spelling for an IPv4 caller, whichever family is listened on.
+                // An IPv4 caller gets the same address whether the listener is IPv4 or IPv6.
                 let source = SocketAddr::new(peer.ip().to_canonical(), peer.port());
                 match room.enter(source.ip().into(), &shared.stopping) {
                     Some(seat) => {
@@ -201,7 +204,7 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
 
 fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
     let listener = listen(address).or_else(|cause| {
-        // "All addresses" also on a host that has IPv6 switched off.
+        // `[::]` means all addresses, so it falls back to IPv4 on a host that has IPv6 disabled.
         if address.ip() == Ipv6Addr::UNSPECIFIED && cause.kind() != ErrorKind::AddrInUse {
             return listen((Ipv4Addr::UNSPECIFIED, address.port()).into());
         }
@@ -212,7 +215,8 @@ fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
     })
 }
 
-/// A join needs two files: the agent's connection, and the callback's.
+/// Raises the open file limit and derives the connection limit from it. A join needs two file
+/// descriptors: one for the agent's connection, and one for the callback.
 fn connection_limit() -> usize {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
     let files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);

@@ -1,4 +1,5 @@
-//! `/healthz`, `/readyz` and `/metrics`: on the join port, and in plain HTTP on a port of their own.
+//! Serves `/healthz`, `/readyz` and `/metrics` on the join port, and over plain HTTP on a separate
+//! port.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,7 +20,8 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 #[derive(Clone)]
 pub struct Observer {
     pub shared: Arc<Shared>,
-    /// Every pod can reach the join port, and the metrics tell an attacker what was noticed.
+    /// Whether the caller may read the metrics. Every pod can reach the join port, and the metrics
+    /// would show an attacker what was detected.
     pub sees_metrics: bool,
 }
 
@@ -54,7 +56,8 @@ async fn metrics(Extension(observer): Extension<Observer>) -> Response {
     (headers, journal.metrics.render(&journal.head())).into_response()
 }
 
-/// Closes the connection, so that a prober holds no room that a join could use.
+/// Builds a reply that closes the connection, so that a probe does not hold a connection permit
+/// that a join could use.
 fn last(status: StatusCode, text: &str) -> Response {
     (status, [(CONNECTION, "close")], format!("{text}\n")).into_response()
 }

@@ -1,8 +1,8 @@
-//! Who gets a connection when there are too many.
+//! The connection limit, and which connection is evicted when it is reached.
 //!
-//! Turning every newcomer away would let whoever holds the most lock all others out. So a newcomer
-//! takes the seat of a source that has more than its own, or of any connection that has stalled. A
-//! caller that has proven itself keeps its seat.
+//! Rejecting every new connection would let the source with the most connections lock all others
+//! out. So a new connection evicts one from a source that has more connections than its own source,
+//! or any connection that has stalled. An authenticated caller is never evicted.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,37 +12,39 @@ use nodeproof_clouds::pace::Source;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-/// Past the limit: so many that are told to come back, and as many again that are leaving.
+/// Above the limit, up to this many connections are accepted only to be told to retry, and as many
+/// again may still be closing after their eviction.
 const MAX_STANDING: usize = 256;
 
 pub struct Room {
     seats: usize,
-    /// A connection that has asked for nothing in this time has stalled.
+    /// A connection that has sent no claim within this time counts as stalled.
     patience: Duration,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Every connection that is open.
+    /// The number of open connections, including those over the limit.
     present: usize,
     seated: BTreeSet<u64>,
-    /// Rises, so that the lowest is the oldest.
+    /// Connection numbers increase, so the lowest number is the oldest connection.
     next: u64,
     unproven: HashMap<Source, BTreeMap<u64, CancellationToken>>,
     by_share: BTreeSet<(usize, Source)>,
-    /// Those that have asked for nothing yet.
+    /// The connections that have not sent a claim yet.
     silent: BTreeMap<u64, (Source, Instant)>,
 }
 
-/// One connection's, until it is dropped.
+/// A connection permit, which is released when it is dropped.
 pub struct Seat {
     room: Arc<Room>,
     number: u64,
     source: Source,
-    /// If so, it may only be told to come back.
+    /// Whether the connection is over the limit, in which case the caller is only told to retry
+    /// later.
     pub is_standing: bool,
-    /// Also when the verifier stops.
+    /// This is cancelled when the connection is evicted, and also when the verifier stops.
     pub lost: CancellationToken,
 }
 
@@ -51,13 +53,15 @@ impl Room {
         Arc::new(Self { seats, patience, state: Mutex::default() })
     }
 
-    /// `None` if there is not even room to stand.
+    /// Returns `None` if the allowance above the limit is used up too; the caller then closes the
+    /// connection.
     pub fn enter(self: &Arc<Self>, source: Source, stopping: &CancellationToken) -> Option<Seat> {
         let (mut state, spare) = (self.state(), MAX_STANDING.min(self.seats / 4));
         if state.present >= self.seats + 2 * spare {
             return None;
         }
-        // First, so that whoever fills the standing room keeps nobody from a seat.
+        // Eviction comes first, so that a source that fills the allowance above the limit cannot
+        // keep others from getting a permit.
         if state.seated.len() >= self.seats {
             state.make_room_for(source, self.patience);
         }
@@ -97,7 +101,7 @@ impl State {
         }
     }
 
-    /// Takes it off the lists of those that can lose their seats.
+    /// Removes a connection from the candidates for eviction.
     fn settle(&mut self, number: u64, source: Source) -> Option<CancellationToken> {
         self.silent.remove(&number);
         self.change_share(source, |share| share.remove(&number))
@@ -120,12 +124,12 @@ impl State {
 }
 
 impl Seat {
-    /// From here on it is waiting for us, and has not stalled.
+    /// Marks the connection as waiting for the verifier, so that it no longer counts as stalled.
     pub fn has_asked(&self) {
         self.room.state().silent.remove(&self.number);
     }
 
-    /// For a caller that has proven itself.
+    /// Protects an authenticated caller's connection from eviction.
     pub fn keep(&self) {
         self.room.state().settle(self.number, self.source);
     }

@@ -1,4 +1,5 @@
-//! The port that the API server calls: from bytes to a review of `Gate`, and back.
+//! The webhook port, which the API server calls. It parses each review, passes it to `Gate`, and
+//! returns the verdict.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -28,11 +29,12 @@ use super::room::Seat;
 use crate::gate::Gate;
 use crate::{config, ledger};
 
-/// Two objects of the largest size that the API server takes.
+/// A review can hold two objects of the largest size that the API server accepts.
 const MAX_BODY_BYTES: usize = 8 << 20;
-/// A kubelet's is under 1 KiB.
+/// The access review of a kubelet's request is under 1 KiB.
 const MAX_ACCESS_BYTES: usize = 64 * 1024;
-/// Longer than Go's 90 seconds, so that a connection is never closed under a new request.
+/// This is longer than Go's idle timeout of 90 seconds, so that a connection is never closed just
+/// as a new request is sent on it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Webhooks {
@@ -91,14 +93,14 @@ async fn converse(shared: &Shared, tls: &TlsAcceptor, routes: &Router, tcp: TcpS
     }
 }
 
-/// No API server waits longer, for sending its review and for the answer together.
+/// Limits the total time to read a review and answer it. No API server waits longer than this.
 async fn in_time(request: Request, next: Next) -> Response {
     let late = |_| (StatusCode::REQUEST_TIMEOUT, [(CONNECTION, "close")]).into_response();
     timeout(READ_TIMEOUT, next.run(request)).await.unwrap_or_else(late)
 }
 
-/// A caller chooses the size of its review, by its selectors. Any reply but a verdict would be left
-/// to the failure policy, so what is not read is denied.
+/// A caller controls the size of its access review through its selectors. An HTTP error would leave
+/// the outcome to the failure policy, so a review that is too large or unreadable is denied.
 async fn authorize(State(gate): State<Arc<Gate>>, mut body: Body) -> Response {
     let mut kept = Vec::new();
     while let Some(Ok(frame)) = body.frame().await {

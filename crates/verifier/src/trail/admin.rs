@@ -1,4 +1,5 @@
-//! The chain that commands write, since `serve` is the only writer of its own.
+//! Commands write to a separate admin chain, because `serve` is the only writer of the verifier's
+//! chain.
 
 use std::time::Duration;
 
@@ -14,13 +15,15 @@ use crate::commands::host;
 use crate::config::Config;
 use crate::ledger::{self, Ledger};
 
-/// For what a command can do without.
+/// This timeout applies to a command's optional steps: looking up the Kubernetes user and saving
+/// the head.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Admin<'a> {
     pub config: &'a Config,
     pub cluster: Option<&'a Cluster>,
-    /// Gets the new head. Failing that, it comes with the next command or from `serve`.
+    /// The chain's new head is saved in this ledger. If that fails, the next command or `serve`
+    /// saves it.
     pub ledger: Option<&'a dyn Ledger>,
 }
 
@@ -59,7 +62,9 @@ impl Admin<'_> {
     }
 }
 
-/// A ledger whose head is further back may lack orders. Its head stays, so that `serve` catches it up.
+/// Saves the new head only if the ledger's head had reached `before`. A ledger that is further
+/// behind may lack admin actions, so its head is left alone and `serve` applies the missing
+/// records.
 async fn follow(writer: &Writer, ledger: &dyn Ledger, before: &Head) -> Result<(), Error> {
     let kept = ledger.checkpoint(&before.chain).await?.value;
     if kept.map_or(0, |kept| kept.head.seq) >= before.seq {

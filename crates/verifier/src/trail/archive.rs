@@ -1,4 +1,5 @@
-//! The log's closed files in S3, which outlive the machine that wrote them.
+//! The archive keeps the log's closed files in S3, so that they outlive the machine that wrote
+//! them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
@@ -18,11 +19,11 @@ use super::blocking;
 use crate::Error;
 use crate::config::{LockMode, audit};
 
-/// Enough for a whole file on a slow link.
+/// This is long enough to transfer a whole file over a slow link.
 const TIMEOUT: Duration = Duration::from_secs(120);
-/// A file, and a batch more.
+/// This allows for a full-size log file plus one more batch of records.
 const MAX_BYTES: u64 = 32 << 20;
-/// So that `--follow` does not list the bucket four times a second.
+/// The list of objects is cached, so that `--follow` does not list the bucket four times a second.
 const LISTING_LIFE: Duration = Duration::from_secs(15);
 
 pub struct Archive {
@@ -34,9 +35,10 @@ pub struct Archive {
 
 pub(super) struct Uploader {
     archive: Archive,
-    /// What is in the bucket, with its size. It is listed once.
+    /// This maps each object in the bucket to its size. The bucket is listed only once.
     stored: Option<HashMap<String, u64>>,
-    /// The files that were there with another size, or are none of ours.
+    /// These local files have a different size in the bucket, or do not contain what their names
+    /// say.
     clashes: Vec<String>,
     mode: Option<&'static str>,
 }
@@ -52,7 +54,8 @@ impl Archive {
         })
     }
 
-    /// For `check`.
+    /// Returns a description of the archive for `nodeproof check`, and whether its files are
+    /// locked.
     pub async fn check(&self) -> Result<(String, bool), Error> {
         let files = self.objects("").await?.len();
         let (words, is_locked) = match self.lock().await? {
@@ -74,8 +77,9 @@ impl Archive {
         Ok((format!("s3://{} has {files} files; {words}", self.settings.path), is_locked))
     }
 
-    /// The chains' files that were written over or deleted, which a lock allows: it only keeps the
-    /// earlier versions. Whoever has the key could so put a whole other history in their place.
+    /// Returns the chain files that were overwritten or deleted. Object Lock allows both, and only
+    /// preserves the earlier versions. So someone with the audit key could otherwise replace the
+    /// whole history unnoticed.
     pub fn hidden_files(&self) -> Result<Vec<String>, Error> {
         let (path, kept_since) = (&self.settings.path, Timestamp::now() - self.settings.keep_for);
         let look = async {
@@ -92,7 +96,8 @@ impl Archive {
             for (name, versions) in
                 by_name.into_iter().filter(|(_, all)| all.len() > 1 || !all[0].is_latest)
             {
-                // An upload whose reply was lost is made again.
+                // An upload is repeated if its reply was lost, so several identical versions are
+                // normal.
                 let mut contents = HashSet::new();
                 for version in &versions {
                     contents.insert(
@@ -111,12 +116,13 @@ impl Archive {
         self.runtime.block_on(look).map_err(failed)
     }
 
-    /// The next reader sees what is there by then.
+    /// Clears the cached list of objects, so that the next reader sees the bucket's current
+    /// contents.
     pub fn forget_listing(&self) {
         *self.listing.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 
-    /// With the mode to ask for.
+    /// Returns the bucket's Object Lock setting, and the lock mode to request for uploads.
     async fn lock(&self) -> Result<(ObjectLock, Option<&'static str>), Error> {
         let bucket = self.settings.path.split('/').next().unwrap_or_default();
         if self.settings.lock == Some(LockMode::None) {
@@ -130,7 +136,8 @@ impl Archive {
                 )));
             }
             (_, Some(LockMode::Compliance)) => Some("COMPLIANCE"),
-            // Unasked, only the mode that an administrator can undo.
+            // Unless the config asks for compliance mode, uploads use the mode that an
+            // administrator can undo.
             (_, Some(_)) | (ObjectLock::OnRequest, None) => Some("GOVERNANCE"),
             (ObjectLock::Off | ObjectLock::ByDefault, None) => None,
         };
@@ -156,7 +163,7 @@ impl Store for Archive {
 
     fn list(&self, folder: &str) -> Result<Vec<Listed>, nodeproof_audit::Error> {
         let fresh = || {
-            // S3's clock is not the verifier's.
+            // The extra hour allows for skew between S3's clock and the verifier's.
             let listed = |Object { name, size, last_modified }| Listed {
                 name,
                 size,
@@ -177,7 +184,8 @@ impl Store for Archive {
         }
     }
 
-    /// By way of a file with no name, so that a reader of many chains holds none of them in memory.
+    /// Downloads the object to an unnamed temporary file, so that a reader of many chains does not
+    /// hold them in memory.
     fn open(&self, name: &str) -> Result<Option<File>, nodeproof_audit::Error> {
         if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) {
             return Err(unreadable(format!(
@@ -205,7 +213,8 @@ impl Uploader {
             && !self.clashes.contains(&name)
     }
 
-    /// Every file but the last of each `open` chain, and before those what their records refer to.
+    /// Uploads every file except the last of each `open` chain. Attachments go first, because the
+    /// records refer to them.
     pub async fn upload_closed(&mut self, folder: &Path, open: &[&str]) -> Result<(), Error> {
         if self.stored.is_none() {
             self.survey().await?;
@@ -250,7 +259,7 @@ impl Uploader {
 
     pub fn check_no_clash(&self) -> Result<(), Error> {
         self.clashes.first().map_or(Ok(()), |name| {
-            Err(Error::Failed(format!("{name} is not what it should be, or not what the archive has; run `nodeproof audit verify`")))
+            Err(Error::Failed(format!("{name} has unexpected contents, or differs from its copy in the archive; run `nodeproof audit verify`")))
         })
     }
 
@@ -265,7 +274,8 @@ impl Uploader {
             .filter(|one: &Checkpoint| one.is_genuine() && one.head.chain == chain))
     }
 
-    /// Each takes the place of the last. A bucket with Object Lock keeps them all, as versions.
+    /// Overwrites the chain's previous checkpoint. A bucket with Object Lock keeps the earlier ones
+    /// as object versions.
     pub async fn upload_checkpoint(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
         let json = serde_json::to_vec(checkpoint).expect("a checkpoint is plain data");
         self.put(&Checkpoint::path(&checkpoint.head.chain), &json).await
@@ -292,7 +302,8 @@ impl Uploader {
         self.stored.as_ref()?.get(name).copied()
     }
 
-    /// What is uploaded cannot be taken back, so a file that is not what its name says is left out.
+    /// Uploads a file unless the bucket has it. An upload cannot be undone, so a file whose
+    /// contents fail `is_ours` is skipped and reported.
     async fn upload_once(
         &mut self,
         folder: &Path,

@@ -1,5 +1,5 @@
-//! Storing what records refer to by hash. A kernel command line can hold a secret, so these files are
-//! for the verifier's user alone, and no record quotes them.
+//! This module stores the attachments that records refer to by hash. A kernel command line can
+//! contain a secret, so only the verifier's user can read these files, and no record quotes them.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,8 +14,9 @@ use nodeproof_protocol::Fingerprint;
 
 use crate::Error;
 
-/// Of each kind. A machine's log changes when its software does. A bad one could send another at each
-/// renewal, and a full disk stops every join.
+/// This quota applies to each owner and kind of attachment. A machine's event log normally changes
+/// only with its software, but a malicious machine could send a new one at each renewal, and a full
+/// disk stops every join.
 const NEW_FILES_A_DAY: u8 = 8;
 
 #[derive(Clone)]
@@ -26,7 +27,7 @@ pub struct Attachments {
 
 type Share = (Attachment, String);
 
-/// How many files of each owner were stored on one day.
+/// The number of files that each owner has stored on one day.
 #[derive(Default)]
 struct Stored {
     day: i64,
@@ -38,7 +39,7 @@ impl Attachments {
         Self { folder: audit.into(), stored: Arc::default() }
     }
 
-    /// Whether the file is stored, durably. It is not if its owner is past its share.
+    /// Stores the file durably and returns true, or returns false if `owner` has used up its quota.
     pub fn keep(
         &self,
         kind: Attachment,
@@ -48,14 +49,15 @@ impl Attachments {
     ) -> io::Result<bool> {
         let (path, share) =
             (self.folder.join(kind.path(Fingerprint::of(bytes))), (kind, owner.into()));
-        // Its time is that of its latest use, for `prune`.
+        // The modification time records the file's latest use, which `prune` relies on.
         if File::open(&path).and_then(|file| file.set_modified(now.into())).is_ok() {
             return Ok(true);
         }
         if !self.stored().charge(share.clone(), now) {
             return Ok(false);
         }
-        // Or failed writes would use up the share, and the next join pass with no file.
+        // A failed write is refunded. Otherwise failures would use up the quota, and the next join
+        // would be admitted without its file being stored.
         write_whole(&path, bytes, 0o600, true)
             .map(|()| true)
             .inspect_err(|_| self.stored().refund(&share))
@@ -66,9 +68,10 @@ impl Attachments {
     }
 }
 
-/// Removes those of TPMs that were last used before the oldest record of `chain`. Policies are few.
+/// Removes the TPM attachments that were last used before both `cutoff` and the oldest record of
+/// `chain`. Policies are kept, because there are few of them.
 pub fn prune(home: &Home, chain: &str, cutoff: Timestamp) -> Result<(), Error> {
-    /// A file is stored before its record is written.
+    /// The margin is needed because a file is stored before its record is written.
     const MARGIN: Duration = Duration::from_secs(3600);
     let segments = home.segments(chain)?;
     let Some(oldest) = segments.first().map(|first| home.first_time(first)).transpose()?.flatten()
@@ -77,7 +80,8 @@ pub fn prune(home: &Home, chain: &str, cutoff: Timestamp) -> Result<(), Error> {
     };
     for kind in [Attachment::EventLog, Attachment::Endorsement] {
         for entry in home.folder.join(kind.folder()).read_dir().into_iter().flatten().flatten() {
-            // The folder may be a link to another.
+            // The directory may be a symlink to another one, so files that are not attachments are
+            // left alone.
             if kind.hash_of(&entry.file_name().to_string_lossy()).is_none() {
                 continue;
             }

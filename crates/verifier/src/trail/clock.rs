@@ -1,5 +1,5 @@
-//! The time that retention goes by. It follows the host's clock, but at no more than twice the speed
-//! of real time, so a clock that jumps ahead removes no record early.
+//! Retention uses this clock. It follows the host's clock at no more than twice the speed of real
+//! time, so records are not removed early if the host's clock jumps ahead.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -8,7 +8,8 @@ use jiff::Timestamp;
 
 use crate::state_file;
 
-/// Retention runs more often than this. A longer pause, as in a suspended machine, counts as this.
+/// Retention runs more often than this. A longer pause, as on a suspended machine, is capped at
+/// this length.
 const LONGEST_STEP: Duration = Duration::from_secs(60);
 const SAVE_EVERY: Duration = Duration::from_secs(60);
 

@@ -1,4 +1,4 @@
-//! From what a TPM showed in a join to what the log keeps of it.
+//! This module converts the TPM data from a join into the form that the audit log stores.
 
 use nodeproof_audit::{Attachment, TpmEvidence};
 use nodeproof_decision::{Admitted, Refusal, TpmFault};
@@ -18,7 +18,9 @@ pub struct Shown {
 }
 
 impl Journal {
-    /// Only for a quote that has passed. A refusal stands whether or not its files can be stored.
+    /// Builds the record's TPM evidence and stores its attachments. Call this only for a quote that
+    /// was verified. A storage failure fails an admitted join, but does not replace an existing
+    /// refusal.
     pub async fn tpm_evidence(
         &self,
         Shown { mut offer, proof, endorsement_key, asked_the_cloud, reported, binding }: Shown,
@@ -51,7 +53,8 @@ impl Journal {
             quote: proof.quote,
             nonce: binding.hex(),
         };
-        // Any pod can bring a TPM of its own making, and must not use up the machine's share with it.
+        // Any pod can present its own software TPM, which must not use up the machine's attachment
+        // quota.
         let is_the_machine_s =
             matches!(outcome, Ok(_) | Err(Refusal::Tpm { fault: TpmFault::Policy, .. }));
         let stored = async {

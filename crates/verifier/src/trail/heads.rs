@@ -1,4 +1,5 @@
-//! Keeping a chain's head where cutting the log's files does not reach it.
+//! This module saves a chain's head outside the log, so that truncation of the log's files can be
+//! detected.
 
 use nodeproof_audit::{Checkpoint, Event};
 
@@ -6,7 +7,8 @@ use super::Writer;
 use crate::Error;
 use crate::ledger::{Ledger, Stored, Swap};
 
-/// Returns what the ledger then has. `known` is what this process last put there.
+/// Saves the chain's head in the ledger, and returns the checkpoint that the ledger now has.
+/// `known` is the checkpoint that this process saved last.
 pub(super) async fn keep(
     writer: &Writer,
     ledger: &dyn Ledger,
@@ -26,14 +28,16 @@ pub(super) async fn keep(
     Ok(checkpoint)
 }
 
-/// The checkpoint to put in the place of `kept`. That must not hide a cut, so one is recorded first.
+/// Returns the checkpoint that replaces `kept`. Replacing it must not hide a truncation, so a
+/// `HeadMismatch` is recorded first if the chain does not continue from `kept`.
 pub(super) async fn successor(
     writer: &Writer,
     kept: Option<&Checkpoint>,
     is_ours: bool,
     archived: u64,
 ) -> Result<Checkpoint, Error> {
-    // Only a chain that has been open ever since cannot have been cut.
+    // The check is skipped only if this process saved `kept` and has held the chain open ever
+    // since.
     let is_beyond_doubt = is_ours && matches!(writer, Writer::Live(_));
     let doubted = kept.filter(|_| !is_beyond_doubt).map(|kept| kept.head.clone());
     let archived = archived.max(kept.map_or(0, |kept| kept.archived));
@@ -42,7 +46,7 @@ pub(super) async fn successor(
             && !chain.descends_from(&head)?
         {
             tracing::error!(
-                "the audit log does not lead on from {head}, which was kept as its head. Records were \
+                "the audit log does not continue from its saved head {head}. Records were \
                  removed, a backup was restored, or another verifier has a copy of this audit key"
             );
             chain.record(Event::HeadMismatch { head })?;

@@ -1,4 +1,5 @@
-//! Where outcomes go: the audit log first, then the process's log and the metrics.
+//! The audit writer records each outcome in the audit log, and then reports it in the process's log
+//! and the metrics.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -16,7 +17,8 @@ use crate::config::Config;
 use crate::issuer::Credentials;
 use crate::metrics::Metrics;
 
-/// With less than this free, or than a tenth of a smaller disk, the rest is for joins.
+/// The disk is low when its free space is below both this and a tenth of its size. Unauthenticated
+/// refusals then get no records of their own, which leaves the space for joins.
 const LOW_DISK_BYTES: u64 = 1 << 30;
 
 pub struct Journal {
@@ -28,7 +30,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Stores the policy first, since every record will give its hash.
+    /// Stores the policy as an attachment first, because every record contains its hash.
     pub fn open(config: &Config) -> Result<Self, Error> {
         let terms = config.terms().to_json();
         let journal = Self::at(home(config, Some(Fingerprint::of(&terms)))?)?;
@@ -58,7 +60,7 @@ impl Journal {
         self.log.failure().map_or(Ok(()), |failure| Err(Refusal::Unavailable(failure.to_string())))
     }
 
-    /// In words that anyone may read.
+    /// Checks readiness. The error contains no details, so it is safe to show to anyone.
     pub fn check_ready(&self) -> Result<(), &'static str> {
         if self.is_disk_full() {
             return Err("the audit log cannot be written: its disk is full");
@@ -71,12 +73,13 @@ impl Journal {
             || self.room().is_some_and(|(free, _)| free == 0)
     }
 
-    /// Keeps disk space for commands' records, as far as there is any.
+    /// Reserves disk space for the records that commands write, if the disk has any left.
     pub fn reserve(&self) {
         let _short_stops_nothing = self.home.reserve();
     }
 
-    /// For a record that what follows must not happen without.
+    /// Writes a record for an action that must not happen unrecorded. The caller must stop if this
+    /// fails.
     pub async fn record(&self, event: Event) -> Result<Receipt, Refusal> {
         let appended = self.log.append(AuditId::fresh(), event).await;
         appended.map_err(|failure| Refusal::Unavailable(failure.to_string()))
@@ -84,7 +87,7 @@ impl Journal {
 
     pub async fn admitted(&self, attempt: &Attempt, admitted: &Admitted) -> Result<(), Refusal> {
         let event = Event::Admitted {
-            // The quote is most of a record, and `joined` has it.
+            // The quote is omitted because it is large and the `joined` record has it.
             attempt: Attempt { tpm: None, ..attempt.clone() },
             first_join: admitted.is_first_join(),
             new_identity_key: admitted.has_new_key(),
@@ -124,7 +127,8 @@ impl Journal {
         Ok(receipt)
     }
 
-    /// The ID of the record, or of the summary that will count it. `None` if the log has failed.
+    /// Records a refusal. Returns the ID of its record, or of the summary that will count it, or
+    /// `None` if the write failed.
     pub async fn refused(&self, attempt: &Attempt, refusal: &Refusal) -> Option<AuditId> {
         let (reason, detail) = (refusal.code().as_str(), refusal.to_string());
         self.metrics.refused(refusal.code());
@@ -141,7 +145,8 @@ impl Journal {
         id
     }
 
-    /// No alarm: each boot of a stock node causes one. A pod can too, so they have the junk's budget.
+    /// Records a kOps node's reboot, which is normal and so logs no warning. A pod can send the
+    /// same request, so these records are rate limited like refusals.
     pub async fn rebooted(&self, attempt: &Attempt) -> Option<AuditId> {
         self.note_within_budget(attempt, "rebooted", |attempt| Event::Rebooted { attempt })
             .await
@@ -160,24 +165,26 @@ impl Journal {
         }
     }
 
-    /// For a record that grants nothing, so that its loss is reported and stops nobody.
+    /// Writes a record that grants nothing. A failed write is logged and does not stop the caller.
     pub async fn note(&self, event: Event) -> Option<AuditId> {
         self.write(AuditId::fresh(), event).await
     }
 
-    /// Refills the junk's budgets, and records what was past them.
+    /// Refills the budgets for refusal records, and writes a summary of the refusals that got no
+    /// record.
     pub async fn summarise(&self) {
         let tally = self.junk().end_period(Timestamp::now());
         let Some(summary) = tally.summary() else { return };
         match self.write(tally.id.clone(), summary).await {
             Some(audit_id) => {
-                tracing::warn!(%audit_id, "callers were past their budget; see the summary")
+                tracing::warn!(%audit_id, "some refusals were only counted; see the summary")
             }
             None => self.junk().carry_over(tally),
         }
     }
 
-    /// Looks at the disk. And as an unready verifier may get no callers, tries a failed log again.
+    /// Checks the free disk space, and retries the log after a failed write. The retry is needed
+    /// because a verifier that is not ready may get no requests that would cause a write.
     pub async fn tick(&self) {
         self.junk().is_disk_low =
             self.room().is_some_and(|(free, all)| free < LOW_DISK_BYTES.min(all / 10));
@@ -188,7 +195,8 @@ impl Journal {
         }
     }
 
-    /// Comes before the record that gives its hash. Each `owner` has a share of each day.
+    /// Stores an attachment. Call this before writing the record that contains its hash. Each
+    /// `owner` has a daily quota of new files.
     pub async fn attach(
         &self,
         kind: Attachment,
@@ -201,7 +209,7 @@ impl Journal {
             if !is_kept.map_err(|cause| Error::Temporary(cause.to_string()))? {
                 tracing::warn!(
                     instance = owner,
-                    "it has sent too many files today; this one is not stored in {folder}"
+                    "the machine has sent too many files today; this one is not stored in {folder}"
                 );
             }
             Ok(())
@@ -211,7 +219,8 @@ impl Journal {
         })
     }
 
-    /// Past the budget, the error is the summary's ID.
+    /// Writes the event if the rate limit allows. Otherwise, returns the ID of the summary that
+    /// will count it as the error.
     async fn note_within_budget(
         &self,
         attempt: &Attempt,
@@ -232,7 +241,7 @@ impl Journal {
         written.ok().map(|receipt| receipt.id().clone())
     }
 
-    /// The bytes that this user may still write, and all that the disk has.
+    /// Returns the bytes that are available to this user, and the disk's total size.
     fn room(&self) -> Option<(u64, u64)> {
         let disk = statvfs(&self.home.folder).ok().filter(|disk| disk.blocks() > 0)?;
         let free = if nix::unistd::geteuid().is_root() {

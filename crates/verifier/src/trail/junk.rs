@@ -1,14 +1,17 @@
-//! Which refusals get a record of their own. The rest are counted, in one record for each period.
+//! This module decides which refusals get their own audit record. The rest are counted in one
+//! summary record per period.
 //!
-//! Each budget takes a burst and then refills slowly, so that a flood which lasts writes little. None
-//! can be used up by a flood that it is meant to outlast:
+//! Each budget is a token bucket that allows a burst and refills slowly, so a long flood writes
+//! little. The budgets are separate, so that a flood of one kind cannot hide refusals of a more
+//! important kind. A caller is proven once it has answered the callback. The first row that applies
+//! decides:
 //!
-//! | A refusal | Is recorded |
+//! | Refusal | Budget |
 //! |---|---|
-//! | at a known machine's own address, or proven | if it is the hour's first for its reason |
-//! | of another who claims a known machine | likewise, from a budget that unknown names do not reach |
-//! | any other that is proven | from that machine's budget |
-//! | any other | from its source's budget, and everybody's |
+//! | The hour's first for a machine and reason, if proven or from the machine's address | None |
+//! | The hour's first for a known machine and reason, from elsewhere | `known`, while it lasts |
+//! | Any other refusal of a proven caller | That machine's |
+//! | Any other refusal | Its source's, and `all` |
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
@@ -23,40 +26,44 @@ use nodeproof_protocol::AuditId;
 pub const PERIOD: Duration = Duration::from_secs(60);
 const PERIODS_AN_HOUR: u32 = 60;
 
-/// A waiting agent asks about 10 times in its first minute, so this covers a dozen behind one NAT.
+/// A waiting agent retries about 10 times in its first minute, so this burst covers a dozen agents
+/// behind one NAT.
 const PER_CALLER: Rate = Rate { burst: 120, refill: 2 };
 const FOR_ALL: Rate = Rate { burst: 2000, refill: 10 };
-/// Twice the largest cluster, for nodes that all come through one load balancer.
+/// This burst is twice the size of the largest cluster, in case all nodes connect through one load
+/// balancer.
 const FOR_KNOWN_MACHINES: Rate = Rate { burst: 10_000, refill: 30 };
-/// Sources, and likewise machines, in one summary.
+/// A summary names at most this many sources and this many machines.
 const NAMED: usize = 100;
 
 #[derive(Clone, Copy)]
 struct Rate {
     burst: u32,
-    /// In each period.
+    /// This many tokens are added in each period.
     refill: u32,
 }
 
-/// What each key has used. One that has used nothing takes no room.
+/// A token bucket for each key, stored as the number of tokens used. A full bucket takes no memory.
 struct Budgets<K>(Rate, HashMap<K, u32>);
 
 pub struct Junk {
-    /// While it is, only the proven get records.
+    /// While the disk is low, only proven callers get their own records.
     pub is_disk_low: bool,
     all: Budgets<()>,
     known: Budgets<()>,
     sources: Budgets<Source>,
     machines: Budgets<String>,
-    /// This hour's machines and reasons, and whether each came from the machine.
+    /// This holds the refusals recorded this hour: the machine, the reason, and whether the request
+    /// came from the machine itself.
     seen: HashSet<(String, &'static str, bool)>,
     periods: u32,
     tally: Tally,
 }
 
-/// What got no record.
+/// The counts of the refusals that got no record of their own in one period.
 pub struct Tally {
-    /// Chosen first, so that a caller can be told the ID of the record that will count it.
+    /// The ID is chosen in advance, so that a caller can be given the ID of the summary that will
+    /// count it.
     pub id: AuditId,
     since: Timestamp,
     by_reason: BTreeMap<&'static str, u64>,
@@ -78,12 +85,14 @@ impl Junk {
         }
     }
 
-    /// `None` if this one gets a record of its own; otherwise the ID of the summary.
+    /// Returns `None` if the refusal gets its own record. Otherwise, counts it and returns the
+    /// summary's ID.
     pub fn charge(&mut self, attempt: &Attempt, reason: &'static str) -> Option<AuditId> {
         (!self.has_room(attempt, reason)).then(|| self.count(attempt, reason))
     }
 
-    /// Also for one whose own record could not be written.
+    /// Counts a refusal in the summary. This is also used when the refusal's own record could not
+    /// be written.
     pub fn count(&mut self, attempt: &Attempt, reason: &'static str) -> AuditId {
         let Tally { id, by_reason, by_source, by_instance, .. } = &mut self.tally;
         add(by_reason, reason, 1);
@@ -94,7 +103,7 @@ impl Junk {
         id.clone()
     }
 
-    /// Refills the budgets, and returns the period's tally.
+    /// Refills the budgets, and returns the counts of the period that ended.
     pub fn end_period(&mut self, now: Timestamp) -> Tally {
         self.all.refill();
         self.known.refill();
@@ -107,7 +116,7 @@ impl Junk {
         std::mem::replace(&mut self.tally, Tally::new(now))
     }
 
-    /// Takes back a tally that could not be written.
+    /// Adds the counts of a summary that could not be written to the current period.
     pub fn carry_over(&mut self, Tally { since, by_reason, by_source, by_instance, .. }: Tally) {
         self.tally.since = since;
         by_reason.into_iter().for_each(|(key, count)| add(&mut self.tally.by_reason, key, count));
@@ -172,7 +181,7 @@ impl Tally {
         Self { id: AuditId::fresh(), since, by_reason, by_source, by_instance }
     }
 
-    /// None for a quiet period.
+    /// Returns the summary event, or `None` if nothing was counted.
     pub fn summary(&self) -> Option<Event> {
         let count = self.by_reason.values().sum();
         (count > 0).then(|| Event::Summary {
@@ -206,7 +215,7 @@ mod tests {
         }
     }
 
-    /// The machine is at the address of its number.
+    /// Returns an attempt that claims the machine at `address(machine)`.
     fn claiming(machine: u32, source: u32) -> Attempt {
         let cloud = Cloud { addresses: vec![address(machine)], ..Cloud::default() };
         Attempt {

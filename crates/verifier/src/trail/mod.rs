@@ -1,7 +1,7 @@
-//! The audit log, from the verifier's side: what is written to it, and where it goes from there.
+//! This module writes the verifier's audit log and copies it to the archive and the sinks.
 //!
-//! Only `journal` is on a join's path. Everything else reads the files back in its own time, so none
-//! of it can hold up a join, and each catches up after an outage.
+//! A join waits only for the audit writer, [`Journal`]. Everything else reads the files back in the
+//! background, so it cannot delay a join and catches up after an outage.
 
 mod admin;
 pub mod archive;
@@ -29,15 +29,16 @@ pub use self::upkeep::Upkeep;
 use crate::config::Config;
 use crate::{Error, VERSION};
 
-/// A way to get at one chain.
+/// A handle for writing to one chain.
 #[derive(Clone)]
 enum Writer {
     Live(Log),
-    /// It is opened for each use, since commands share it.
+    /// The admin chain is opened and locked for each use, because commands share it.
     Admin(Home),
 }
 
-/// Makes the key, if there is none.
+/// Returns the settings for writing this replica's chains, and creates the audit key if it is
+/// missing.
 pub fn home(config: &Config, policy: Option<Fingerprint>) -> Result<Home, Error> {
     let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
     let replica = config.audit.replica.as_ref().map_or_else(host_name, ToString::to_string);

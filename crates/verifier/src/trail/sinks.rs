@@ -1,5 +1,6 @@
-//! Live copies: every record to stdout, and findings to a webhook. Each sink reads the log's files
-//! from where it last got to, so it delivers at least once, also across an outage or a restart.
+//! Sinks stream the log: every record to stdout, and findings to a webhook. Each sink reads the
+//! log's files from a saved cursor, so it delivers each record at least once, even after an outage
+//! or a restart.
 
 use std::io::Write;
 use std::ops::ControlFlow;
@@ -26,7 +27,7 @@ const LINES_OF_TEXT: usize = 10;
 pub(super) struct Sink {
     webhook: Option<Webhook>,
     sources: Sources,
-    /// Where the cursor is stored.
+    /// The cursor is saved in this file.
     path: PathBuf,
     cursor: Mutex<Cursor>,
 }
@@ -46,7 +47,8 @@ impl Sink {
         Self::open(folder, ".webhook.cursor", Some(webhook))
     }
 
-    /// A new sink starts at the log's end. One whose cursor is damaged gets all of it again.
+    /// A new sink starts at the end of the log. A sink whose cursor file is damaged starts again
+    /// from the beginning.
     fn open(folder: &Path, name: &str, webhook: Option<Webhook>) -> Result<Self, Error> {
         let (sources, path) = (Sources::folder(folder), folder.join(name));
         let cursor = match std::fs::read(&path) {
@@ -60,7 +62,7 @@ impl Sink {
         if self.webhook.is_some() { "webhook" } else { "stdout" }
     }
 
-    /// Returns once it has caught up.
+    /// Delivers new records, and returns once the sink has caught up.
     pub async fn deliver(&self, log: &Log) -> Result<(), Error> {
         let mut cursor = self.cursor.lock().await;
         loop {
@@ -109,7 +111,8 @@ fn store(path: &Path, cursor: Cursor) -> Result<Cursor, Error> {
     Ok(cursor)
 }
 
-/// On a thread of its own, which nobody waits for at exit: a pipe that is not read blocks for ever.
+/// Writes to stdout on a detached thread. A write to a pipe that nobody reads blocks forever, and
+/// must not keep the process from exiting.
 async fn print(bytes: Vec<u8>) -> Result<(), Error> {
     let (done, result) = oneshot::channel();
     let write = move || done.send(std::io::stdout().write_all(&bytes));
@@ -119,7 +122,7 @@ async fn print(bytes: Vec<u8>) -> Result<(), Error> {
 }
 
 impl Webhook {
-    /// Reads its files once, to fail now and not at the first finding.
+    /// Reads the webhook's files once, so that a mistake fails now and not at the first finding.
     pub fn new(settings: &audit::Webhook, cluster: &ClusterName) -> Result<Self, Error> {
         let mut http =
             Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(TIMEOUT);
@@ -135,12 +138,12 @@ impl Webhook {
         webhook.request().map(drop).map(|()| webhook)
     }
 
-    /// With no path, which may be a secret.
+    /// Returns the URL without its path, because the path may be a secret.
     pub fn origin(&self) -> Result<String, Error> {
         Ok(self.settings.url()?.origin().ascii_serialization())
     }
 
-    /// Anew each time, so that a secret can be rotated.
+    /// Builds a request. The URL and the token are read each time, so that they can be rotated.
     fn request(&self) -> Result<reqwest::RequestBuilder, Error> {
         let request =
             self.http.post(self.settings.url()?).header("content-type", "application/json");
@@ -163,7 +166,8 @@ impl Webhook {
                 record.headline(),
                 record.id
             ));
-            // A chat would act on a caller's markup.
+            // The text is escaped because a chat service would render markup that a caller
+            // supplied.
             text.push(format!(
                 "`{}`",
                 summary

@@ -1,5 +1,5 @@
-//! What `serve` does for the log besides writing it. Each job has a loop of its own, so that one which
-//! is slow or down holds up no other.
+//! These are the audit log's background tasks in `serve`. Each task has its own loop, so a slow or
+//! failing task does not delay the others.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,12 +21,12 @@ use crate::config::{Config, audit};
 use crate::ledger::Ledger;
 use crate::restore::Recovery;
 
-/// The longest that a record goes without a head in the ledger.
+/// The head is saved in the ledger within this time after a record is written.
 const PERIOD: Duration = Duration::from_secs(5);
 const SINK_PERIOD: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
-/// At a stop. What is left is done at the next start.
+/// These two timeouts apply at shutdown. Unfinished work is done at the next start.
 const LAST_CALL: Duration = Duration::from_secs(3);
 const LAST_UPLOAD: Duration = Duration::from_secs(15);
 
@@ -36,7 +36,7 @@ pub struct Upkeep {
     journal: Arc<Journal>,
     ledger: Arc<dyn Ledger>,
     recovery: Arc<Recovery>,
-    /// Present if the config has a retention.
+    /// This is present only if the config sets a retention period.
     clock: Option<Mutex<RetentionClock>>,
     chains: [Kept; 2],
     uploader: Option<Mutex<Uploader>>,
@@ -46,14 +46,15 @@ pub struct Upkeep {
 struct Kept {
     name: String,
     writer: Writer,
-    /// How many of its records the archive has.
+    /// The archive has this many of the chain's records.
     archived: AtomicU64,
     in_ledger: Mutex<Option<Checkpoint>>,
     in_archive: Mutex<Option<(Checkpoint, Instant)>>,
 }
 
 impl Upkeep {
-    /// Before the first record, from which a new sink starts. It calls nobody.
+    /// Call this before the first record is written, because a new sink starts at the current end
+    /// of the log. It makes no network requests.
     pub async fn new(
         config: &Config,
         journal: Arc<Journal>,
@@ -88,7 +89,8 @@ impl Upkeep {
                 .push(Sink::webhook(&home.folder, Webhook::new(webhook, &config.policy.cluster)?)?);
         }
         let uploader = archive.map(|archive| Uploader::new(archive).into());
-        // The clock may be wrong from the start, so an earlier run's last record is the better guess.
+        // The host's clock may already be wrong at startup, so the retention clock starts from the
+        // previous run's last record.
         let first =
             home.end(&home.chain(Role::Verifier))?.map_or_else(Timestamp::now, |(_, time)| time);
         let open =
@@ -123,7 +125,7 @@ impl Upkeep {
         until.run_until_cancelled(all).await;
     }
 
-    /// After the last record.
+    /// Runs the tasks one last time at shutdown. Call this after the last record is written.
     pub async fn finish(&self) {
         let archive = async |uploader| {
             let closed = self.rotate(Duration::ZERO).await;
@@ -165,7 +167,7 @@ impl Upkeep {
         }
     }
 
-    /// Not the commands' chain before one has begun it.
+    /// Returns the chains that exist. The admin chain exists only once a command has written to it.
     fn begun(&self) -> Result<Vec<&Kept>, Error> {
         let has_commands = !self.home.segments(&self.chains[1].name)?.is_empty();
         Ok(self.chains.iter().take(1 + usize::from(has_commands)).collect())
@@ -202,7 +204,8 @@ impl Upkeep {
 
     async fn prune(&self, retention: Duration, clock: &Mutex<RetentionClock>) -> Result<(), Error> {
         let now = clock.lock().await.read(Timestamp::now(), Instant::now().into_std());
-        // Otherwise the ledger would seem to lack the records that are removed.
+        // The heads are saved first. Otherwise the ledger would seem to be missing the changes in
+        // the removed records.
         if let Err(error) = self.keep_heads().await
             && !self.journal.is_disk_full()
         {
@@ -261,7 +264,7 @@ impl Upkeep {
 async fn last(job: &str, patience: Duration, work: impl Future<Output = Result<(), Error>>) {
     let result = timeout(patience, work).await;
     if let Err(error) =
-        result.unwrap_or_else(|_| Err(Error::Temporary(format!("no end in {patience:?}"))))
+        result.unwrap_or_else(|_| Err(Error::Temporary(format!("timed out after {patience:?}"))))
     {
         tracing::warn!("audit {job}: {error}; the next start will catch up");
     }

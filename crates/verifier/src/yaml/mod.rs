@@ -1,4 +1,4 @@
-//! Files that people type. Every error has the form `FILE:LINE: cause and fix`.
+//! Reads YAML files that people edit. Every error has the form `FILE:LINE: cause and fix`.
 
 mod shapes;
 
@@ -23,11 +23,12 @@ pub struct Source {
 
 /// A config with 10,000 groups takes about 2 MiB.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
-/// These count what aliases repeat too. 50,000 hosts of kubespray's take 500,000 values.
+/// These two limits also count what aliases repeat. A kubespray inventory of 50,000 hosts has
+/// 500,000 values.
 pub const MAX_VALUES: usize = 4_000_000;
 const MAX_TEXT_BYTES: usize = 128 << 20;
 
-/// Returns `None` for a file of over `most` bytes, and reads no more of it than that.
+/// Reads a file. Stops reading and returns `None` if the file is larger than `most` bytes.
 pub fn read_at_most(path: &Path, most: u64) -> Result<Option<Vec<u8>>, Error> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
@@ -55,7 +56,7 @@ impl Source {
         self.parse_with(serde_saphyr::options! {})
     }
 
-    /// Ansible reads YAML 1.1, and takes the last of two equal keys.
+    /// Parses as Ansible does: as YAML 1.1, where the last of two equal keys wins.
     pub fn parse_as_ansible<T: DeserializeOwned>(&self) -> Result<T, Error> {
         self.parse_with(serde_saphyr::options! {
                    duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
@@ -65,7 +66,7 @@ impl Source {
     }
 
     fn parse_with<T: DeserializeOwned>(&self, mut options: Options) -> Result<T, Error> {
-        // The default budget ends below the size of a large inventory.
+        // The parser's default budget is too small for a large inventory.
         options.budget = serde_saphyr::budget! {
             max_nodes: MAX_VALUES,
             max_events: 2 * MAX_VALUES,
@@ -76,7 +77,8 @@ impl Source {
             enforce_alias_anchor_ratio: false,
         };
         serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
-            // No snippet: a path given by mistake may be that of a key.
+            // The error must not quote the file, because a path given by mistake may point to a
+            // private key.
             let error = error.without_snippet();
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
             let message = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
@@ -89,7 +91,7 @@ impl Source {
         self.error_on(line_of(at), problem)
     }
 
-    /// Converts each of the values, and blames the line on which they start.
+    /// Converts each of the values. An error points to the line on which the values start.
     pub fn each<T, E: Display>(
         &self,
         texts: &Spanned<Texts>,
@@ -99,7 +101,7 @@ impl Source {
         converted.collect::<Result<_, _>>().map_err(|problem| self.error(texts, problem))
     }
 
-    /// A path in a file is relative to that file.
+    /// Resolves a path that is written in this file, relative to the file's directory.
     pub fn resolve(&self, path: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(path).components().collect()
     }

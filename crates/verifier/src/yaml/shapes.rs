@@ -1,4 +1,4 @@
-//! The shapes that a value may be typed in, where serde's own would be too strict or too lax.
+//! Deserializers for values where serde's defaults would be too strict or too lax.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,28 +10,30 @@ use serde::{Deserialize, Deserializer};
 
 use super::Spanned;
 
-/// Tells a key with no value from a key that was left out, which `Option` alone does not.
+/// Distinguishes a key with no value from a missing key, which `Option` alone does not.
 pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
 }
 
-/// For a section or a list whose lines may all be commented out.
+/// Treats a key with no value as the default, for a section or list whose lines may all be
+/// commented out.
 pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
-/// For a section that switches something on by being there.
+/// Treats a key with no value as present, for a section whose presence turns a feature on.
 pub fn present_or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
     or_empty(deserializer).map(Some)
 }
 
-/// One text or a list of them. So `[::1]`, which YAML takes for a list, means what it says.
+/// One string or a list of strings. An unquoted `[::1]`, which YAML parses as a list, therefore
+/// works as an address.
 pub struct Texts(pub Vec<String>);
 
 impl<'de> Deserialize<'de> for Texts {
@@ -70,7 +72,7 @@ impl<'de> Visitor<'de> for TextsVisitor {
     }
 }
 
-/// A section, for which a path alone is short.
+/// A section that may also be written as just a path.
 pub enum PathOr<T> {
     Path(PathBuf),
     Section(T),
@@ -100,7 +102,8 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for PathOrVisitor<T> {
     }
 }
 
-/// What a group wants of a fact whose shape only its cloud knows.
+/// The values that a group's `match` requires of one fact. Only the cloud's module knows which form
+/// is valid for that fact.
 pub enum Wanted {
     Texts(Vec<String>),
     Pairs(BTreeMap<String, Option<String>>),
@@ -144,7 +147,7 @@ impl<'de> Visitor<'de> for WantedVisitor {
     }
 }
 
-/// A mapping whose keys are the user's own, in their order and with their lines.
+/// A mapping whose keys the user chooses. It keeps their order and line numbers.
 pub struct Entries<V>(pub Vec<(Spanned<String>, V)>);
 
 impl<V> Default for Entries<V> {

@@ -80,7 +80,7 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
     }
     from_the_bucket(&site, "verify").fails(1, "000001.jsonl was written over or deleted");
     moto.s3(&format!("DELETE {}", key_of(&files[files.len() - 2])), NO_LOCK, "");
-    from_the_bucket(&site, "verify").fails(1, "is missing: the head that was kept");
+    from_the_bucket(&site, "verify").fails(1, "is missing: the saved head");
     let checkpoint =
         key_of(&files[0]).replace("-000001.jsonl", ".json").replace("prod/", "prod/checkpoints/");
     let json = moto
@@ -155,7 +155,7 @@ fn the_archive_shows_a_log_and_a_ledger_that_were_rolled_back_together_and_gets_
             .unwrap();
     }
     let mut verifier = site.serve();
-    verifier.wait_for("does not lead on from");
+    verifier.wait_for("does not continue from");
     verifier.stop().ok();
     let listed = moto.s3("GET /logs", NO_LOCK, "");
     assert!(!listed.contains("policies/0000") && !listed.contains("verifier.0-"), "{listed}");

@@ -82,7 +82,7 @@ fn each_replica_has_a_chain_and_a_key_of_its_own_and_the_cluster_has_their_heads
     verifier.stop().ok();
     assert!(world.cluster.kubectl("get auditheads").ok().contains("second"));
 
-    assert!(first.run("audit verify").ok().contains("are not at hand; second wrote them"));
+    assert!(first.run("audit verify").ok().contains("are not available here; second wrote them"));
     first.run("audit verify --complete").fails(1, "line 1 is missing");
     assert_eq!(findings(first, ""), json!([["unrecorded_node", "worker-1"]]));
 

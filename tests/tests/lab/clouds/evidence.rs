@@ -37,7 +37,7 @@ fn gce_takes_only_a_vm_s_live_token_under_a_key_of_google_s() {
     for (algorithm, by, key, value, words) in [
         ("RS256", Some(&forger), "more", json!(1), "InvalidSignature"),
         ("HS256", None, "more", json!(1), "InvalidAlgorithm"),
-        ("none", None, "more", json!(1), "no JWT"),
+        ("none", None, "more", json!(1), "not a JWT"),
         ("RS256", None, "google", Value::Null, "not a VM's"),
         ("RS256", None, "aud", Value::Null, "aud"),
         ("RS256", None, "iss", Value::Null, "iss"),

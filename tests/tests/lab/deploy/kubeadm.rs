@@ -33,7 +33,7 @@ fn wait_for_check(control: &Booted, servers: usize) {
     }
     assert!(printed.contains("PASSED"), "{printed}");
     assert_eq!(
-        printed.matches("denies the deny list with no verifier").count(),
+        printed.matches("enforces the deny list without a verifier").count(),
         servers,
         "{printed}"
     );

@@ -85,7 +85,7 @@ fn a_machine_takes_only_the_pinned_agent_and_its_kubelet_waits_for_the_join() {
             .ok()
     };
 
-    booted.command("sh -c").arg(script(Path::new("/bin/true"))).run().fails(1, "pinned checksum");
+    booted.command("sh -c").arg(script(Path::new("/bin/true"))).run().fails(1, "expected checksum");
     booted.script("! test -e /opt/bin/nodeproof-agent");
     booted.command("sh -c").arg(script(&agent)).run().ok();
     booted.wait_for("waiting: 198.18.0.5:3988");

@@ -71,7 +71,7 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
     assert_says(pod(), 409, "already registered");
     cluster.kubectl(&format!("delete node {name}")).ok();
     assert_says(pod(), 409, "already registered");
-    site.refusal("identity_conflict", "its Node has registered");
+    site.refusal("identity_conflict", "its kubelet has created its Node");
     assert_eq!(
         serde_json::from_str::<Value>(&run(nodeup.call(Some(&key))).1).unwrap()["Certs"],
         json!(given),

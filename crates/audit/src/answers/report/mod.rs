@@ -1,5 +1,6 @@
-//! One HTML page about a log. It holds totals and the newest rows, so its size has a bound whatever
-//! the log's. The data is JSON that the page's script puts in as text, and never as markup.
+//! The report is one HTML page. It holds only totals and the newest rows, so its size is bounded
+//! however large the log is. The data is embedded as JSON, which the page's script inserts as text
+//! and never as markup.
 
 mod timeline;
 
@@ -21,11 +22,11 @@ const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
 
 const MAX_RECENT: usize = 5000;
-/// Of each kind, so that no flood of one hides another.
+/// The limit applies to each kind of finding, so that a flood of one kind does not hide another.
 const MAX_FINDINGS: usize = 1000;
 const MAX_NODES: usize = 20_000;
 const MAX_SOURCES: usize = 3;
-/// How long a node is still shown after its certificate's end.
+/// A node is still shown for this long after its certificate expires.
 const LINGER: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 pub struct Report {
@@ -33,18 +34,18 @@ pub struct Report {
     records: u64,
     timeline: Timeline,
     reasons: BTreeMap<String, u64>,
-    /// By kind, and then by machine and reason.
+    /// Findings are grouped by kind, and then by machine and reason.
     findings: BTreeMap<Finding, HashMap<(String, String), Found>>,
     finding_totals: BTreeMap<Finding, u64>,
-    /// By instance.
+    /// The key is the instance.
     nodes: HashMap<String, Node>,
     recent: VecDeque<Record>,
 }
 
-/// What `audit verify` made of the log.
+/// The result of `audit verify` for the log.
 #[derive(Serialize)]
 pub struct Integrity {
-    /// `None` if it was not checked.
+    /// This is `None` if the log was not verified.
     pub is_intact: Option<bool>,
     pub lines: Vec<String>,
 }
@@ -57,7 +58,7 @@ struct Found {
     first: i64,
     last: i64,
     sources: Vec<IpAddr>,
-    /// Of the last.
+    /// `id` and `what` describe the latest record of the group.
     id: String,
     what: String,
 }
@@ -70,14 +71,15 @@ struct Node {
     proof: &'static str,
     agent: String,
     renewed: i64,
-    /// Of its client certificate. With a token, that comes in a later record.
+    /// The client certificate was issued at this time. If the node joined with a bootstrap token,
+    /// the certificate appears in a later record.
     issued: i64,
     expires: Option<i64>,
     is_revoked: bool,
 }
 
 impl Report {
-    /// `now` is when certificates are judged.
+    /// Certificate expiry is evaluated as of `now`.
     pub fn new(now: Timestamp) -> Self {
         Self {
             now,
@@ -91,7 +93,7 @@ impl Report {
         }
     }
 
-    /// In the order of time.
+    /// Adds a record. Records must be added in time order.
     pub fn add(&mut self, record: Record) {
         self.records += 1;
         let is_refusal = matches!(record.event.as_str(), "refused" | "denied");
@@ -259,7 +261,8 @@ impl Report {
             .replace("{script_hash}", &hash(SCRIPT))
             .replace("{style}", STYLE)
             .replace("{script}", SCRIPT)
-            // Last, so that nothing in it is taken for a placeholder. With no `<`, it cannot end its element.
+            // The data goes in last, so that nothing in it is mistaken for a placeholder. Escaping
+            // `<` keeps it from closing its script element.
             .replace("{data}", &ascii(&data.to_string()).replace('<', "\\u003c"))
     }
 }

@@ -65,7 +65,7 @@ function plainTable(names, rows) {
 }
 
 /**
- * A table that follows the search box, a page at a time.
+ * Adds a paginated table that the search box filters.
  * @template Row
  * @param {string} selector @param {Row[]} rows @param {Column<Row>[]} columns
  * @param {{size: number, none: string, by: string, explain?: (choice: string) => string}} options
@@ -107,7 +107,7 @@ function table(selector, rows, columns, { size, none, by, explain }) {
     grid.querySelector("tbody")?.replaceChildren(...lines);
     const range = `${shown(page * size + 1)} to ${shown(page * size + lines.length)} of ${shown(hits.length)}`;
     status.textContent = hits.length ? range : "Nothing matches";
-    // Not `disabled`, which would drop the keyboard's focus.
+    // The `disabled` attribute is avoided because it would drop the keyboard focus.
     back.setAttribute("aria-disabled", String(page === 0));
     next.setAttribute("aria-disabled", String(page === last));
     note.textContent = explain ? explain(choice.value) : "";
@@ -204,7 +204,7 @@ function showTimeline() {
   const [styles, names] = [["first", "renewal", "refusal"], ["First joins", "Renewals", "Refusals"]];
   /** @type {(start: number) => number[]} */
   const at = (start) => counts[start] || [0, 0, 0];
-  // Each has a scale of its own, or a flood would flatten the joins.
+  // Each chart has its own scale, so that a flood of refusals does not flatten the joins.
   for (const series of [[0, 1], [2]]) {
     const peak = Math.max(...starts.map((start) => sum(series.map((index) => at(start)[index]))));
     const columns = starts.map((start) => {
@@ -244,7 +244,8 @@ function showCoverage() {
   part("#coverage").append(rows.length ? plainTable(names, rows) : make("p", "quiet", "No live node."));
 }
 
-/** An agent renews at half-life, so with a quarter left it has failed to. @param {Machine} row @returns {string} */
+/** An agent renews halfway through a certificate's life, so a quarter left means that it failed.
+ * @param {Machine} row @returns {string} */
 function state({ is_revoked, issued, expires }) {
   if (is_revoked) return "revoked";
   if (expires === null) return "has a token";
@@ -270,7 +271,7 @@ function showNodes() {
   const late = data.nodes.filter((row) => ["expired", "near expiry"].includes(state(row)));
   const rule = "Under a quarter of their life is left, or they ended in the last week. The node is gone, or cannot renew.";
   table("#expiring", late, columns, { size: 10, none: "None.", by: "State", explain: () => rule });
-  const cut = data.node_count > data.nodes.length ? `Those of ${shown(data.node_count)} that expire first.` : "";
+  const cut = data.node_count > data.nodes.length ? `Of ${shown(data.node_count)} nodes, only those that expire first are shown.` : "";
   table("#nodes", data.nodes, columns, { size: 15, none: "None.", by: "Group", explain: () => cut });
 }
 
@@ -284,7 +285,7 @@ function showRecords() {
     { name: "From", value: (row) => row.source },
     { name: "What", value: (row) => row.what, style: "long" },
     { name: "ID", value: (row) => row.id, style: "code" },
-  ], { size: 25, none: "None.", by: "Event", explain: () => `${cut}For the story of one: nodeproof audit explain ID.` });
+  ], { size: 25, none: "None.", by: "Event", explain: () => `${cut}To explain a record: nodeproof audit explain ID.` });
 }
 
 /** @param {boolean} isDark @returns {void} */

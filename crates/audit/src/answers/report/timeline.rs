@@ -1,4 +1,4 @@
-//! Counts over time, in steps that grow with the span.
+//! The timeline counts records in time buckets, which get wider as the time span grows.
 
 use std::collections::BTreeMap;
 
@@ -7,19 +7,19 @@ use serde::Serialize;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
-/// In seconds. Each divides the next, so that steps merge whole.
+/// These bucket widths are in seconds. Each divides the next, so buckets merge without being split.
 const STEPS: [i64; 9] = [60, 300, 900, HOUR, 6 * HOUR, DAY, 7 * DAY, 28 * DAY, 364 * DAY];
 const MAX_STEPS: i64 = 120;
 
-/// First joins, renewals and refusals.
+/// The numbers of first joins, renewals and refusals.
 type Counts = [u64; 3];
 
 #[derive(Serialize)]
 pub struct Timeline {
     step: i64,
-    /// By the second at which each step starts.
+    /// The key is the Unix time at which the bucket starts.
     counts: BTreeMap<i64, Counts>,
-    /// Of the records.
+    /// These are the Unix times of the earliest and the latest record.
     span: Option<(i64, i64)>,
 }
 

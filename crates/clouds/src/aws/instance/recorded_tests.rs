@@ -1,5 +1,5 @@
-//! The recordings are boto3's parse of EC2's replies, so they are mapped here as the verifier maps
-//! its SDK's. None has an IPv6 address.
+//! The recordings hold EC2's replies as boto3 parsed them, so these tests convert them in the same
+//! way as the verifier converts its SDK's replies. No recording has an IPv6 address.
 
 use serde_json::{Value, json};
 

@@ -1,8 +1,9 @@
-//! Joins that wait together share their calls, and no answer is older than its request.
+//! Coalesces the lookups of concurrent joins. No answer is older than its request.
 //!
-//! A few instances are asked for one by one. More share a sweep through the cloud's list, whose
-//! cost does not grow with the number of claims. A request that arrives during a sweep is answered
-//! by any page that is asked for after it, so a flood that keeps the sweeps going shuts nobody out.
+//! A few instances are read one by one. More instances share a coalesced list call, which pages
+//! through the cloud's list at a cost that does not grow with the number of claims. A request that
+//! arrives during that call can be answered by any page that is fetched after the request arrived,
+//! so a flood that keeps list calls running starves nobody.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,11 +18,12 @@ use super::pages::{MAX_PAGES, endless};
 use super::{Account, Server};
 use crate::CallError;
 
-/// More than the verifier's connections and its collector together, so that strangers cannot fill it.
+/// The queue holds more than the verifier's connections and its garbage collector can submit
+/// together, so that unknown callers cannot fill it.
 const QUEUE: usize = 32_768;
-/// Well inside the time for which an agent waits for a reply.
+/// This is well below the time for which an agent waits for a reply.
 const PATIENCE: Duration = Duration::from_secs(15);
-/// These cost less one by one than a list of unknown length may.
+/// Up to this many instances are read one by one, since a list of unknown length may cost more.
 const FEW: usize = 3;
 /// Once a request has waited this long, single calls are not keeping up.
 const BACKLOG: Duration = Duration::from_secs(3);
@@ -35,12 +37,13 @@ pub(super) struct Sweeper {
 
 #[derive(Default)]
 struct State {
-    /// Oldest first.
+    /// The oldest request comes first.
     waiting: Vec<Request>,
-    /// The number of the latest request.
+    /// This is the sequence number of the latest request.
     latest: u64,
     is_served: bool,
-    /// How many pages the last sweep of a place took, if that was more than a few.
+    /// This records how many pages each list scope had when it was last read, if that was more than
+    /// `FEW`.
     pages: HashMap<String, usize>,
 }
 
@@ -63,7 +66,7 @@ impl Sweeper {
         {
             let mut state = self.state();
             if state.waiting.len() >= QUEUE {
-                return Err(CallError::Throttled("too many look-ups are waiting".into()));
+                return Err(CallError::Throttled("too many lookups are waiting".into()));
             }
             state.latest += 1;
             let number = state.latest;
@@ -78,12 +81,12 @@ impl Sweeper {
                 tokio::spawn(self.clone().serve_through_panics());
             }
         }
-        let late =
-            || Err(CallError::Throttled(format!("no turn for this look-up in {PATIENCE:?}")));
+        let late = || Err(CallError::Throttled(format!("the lookup timed out after {PATIENCE:?}")));
         timeout(PATIENCE, answer).await.ok().and_then(Result::ok).unwrap_or_else(late)
     }
 
-    /// One odd reply must not end all look-ups. Those that waited are told to come back.
+    /// Restarts `serve` after a panic, so that one unexpected reply does not end all lookups. The
+    /// requests that were waiting get a retryable error.
     async fn serve_through_panics(self: Arc<Self>) {
         while tokio::spawn(self.clone().serve()).await.is_err_and(|error| error.is_panic()) {
             self.state().waiting.clear();
@@ -120,7 +123,8 @@ impl Sweeper {
         for count in 1..=MAX_PAGES {
             let page = match self.account.list(&wanted, cursor.as_deref()).await {
                 Ok(page) => page,
-                // Half a list would make live instances look absent.
+                // The remaining requests get the error, because a partial list would make live
+                // instances look absent.
                 Err(error) => {
                     missing = Err(error);
                     break;
@@ -144,8 +148,8 @@ impl Sweeper {
         self.answer(began, |request| asked.contains(&request.instance).then(|| missing.clone()));
     }
 
-    /// That of the oldest request, so that places take turns; and how many of its instances are
-    /// better asked for one by one.
+    /// Returns the list scope of the oldest request, so that no list scope starves. Also returns
+    /// the largest number of its instances that are better read one by one.
     fn next_place(&self) -> Option<(String, usize)> {
         let mut state = self.state();
         state.waiting.retain(|request| !request.reply.is_closed());
@@ -155,7 +159,8 @@ impl Sweeper {
         Some((place.clone(), pages.copied().unwrap_or(FEW)))
     }
 
-    /// With the number of the latest request that a call which starts now may answer.
+    /// Returns the instances that requests in this list scope wait for, and the number of the
+    /// latest request that a call starting now may answer.
     fn wanted(&self, place: &str) -> (Vec<CloudInstance>, u64) {
         let mut state = self.state();
         state.waiting.retain(|request| !request.reply.is_closed());
@@ -177,7 +182,7 @@ impl Sweeper {
         let mut state = self.state();
         for request in std::mem::take(&mut state.waiting) {
             match (request.number <= as_of).then(|| answer(&request)).flatten() {
-                // A join that has gone needs no answer.
+                // Sending fails if the join has ended, and then no answer is needed.
                 Some(answer) => drop(request.reply.send(answer)),
                 None => state.waiting.push(request),
             }

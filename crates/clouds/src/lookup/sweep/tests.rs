@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep};
 use super::*;
 use crate::lookup::Page;
 
-/// Has the servers `0..count`, 50 to a page. A call takes a second, and sees them as it begins.
+/// A fake cloud with the servers `0..count`, 50 to a page. A call takes a second, and sees the
+/// servers as they were when it began.
 #[derive(Default)]
 struct Cloud {
     count: AtomicU32,
@@ -80,7 +81,7 @@ impl Account for Arc<Cloud> {
     }
 }
 
-/// For each: whether it was found, or `None` for an error.
+/// Looks up each ID. Each result says whether the server was found, or is `None` for an error.
 fn ask(sweeper: &Arc<Sweeper>, ids: impl IntoIterator<Item = u32>) -> JoinSet<(u32, Option<bool>)> {
     let ask = |n| {
         let sweeper = sweeper.clone();
@@ -104,7 +105,7 @@ async fn a_storm_costs_one_sweep_and_a_few_joins_a_call_each() {
     ask(&sweeper, 493..500).join_all().await;
     assert_eq!(cloud.calls.swap(0, Relaxed), 7, "fewer than the list's pages");
     ask(&sweeper, 0..50).join_all().await;
-    assert_eq!(cloud.calls.swap(0, Relaxed), 1, "a sweep ends when nobody waits");
+    assert_eq!(cloud.calls.swap(0, Relaxed), 1, "a list call ends when nobody waits");
     assert!(sweeper.look_up(&"fake/x".parse().unwrap()).await.unwrap().is_none());
     assert_eq!(cloud.calls.load(Relaxed), 0, "a malformed ID");
 }
@@ -133,7 +134,7 @@ async fn a_single_read_that_fails_is_an_error_for_its_own_instance_and_for_no_ot
 
 #[tokio::test(start_paused = true)]
 async fn a_flood_that_keeps_long_sweeps_going_shuts_out_no_page() {
-    // At 3 a second, a backlog of single calls would never be longer than the list.
+    // At 3 requests a second, a backlog of single calls would never be longer than the list.
     for rate in [3, 100] {
         let (_, sweeper) = Cloud::start(3000, None);
         let flood = async {
@@ -171,7 +172,7 @@ async fn the_queue_is_bounded() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-    /// Each step creates or deletes servers, and then asks for some.
+    /// Each step creates or deletes servers, and then looks some of them up.
     #[test]
     fn no_answer_is_older_than_its_request(
         grows: bool,

@@ -1,5 +1,5 @@
-//! The SDK's chain: the environment, an OIDC token (RRSA), the `aliyun` command's profile, and the
-//! RAM role of the verifier's own instance.
+//! Finds credentials in the same order as the SDK: the environment, an OIDC token (RRSA), the
+//! `aliyun` command's profile, and the RAM role of the verifier's own instance.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -1,11 +1,13 @@
-//! The signed identity document. Only the config's certificate is trusted, never one inside it.
+//! The signed identity document. Only the certificate in the config is trusted, never one that the
+//! document encloses.
 
 use nodeproof_protocol::CloudInstance;
 
 use super::IdentityDocument;
 use crate::pkcs7::{Hash, Signed};
 
-/// The instance that the cloud signed for. The error says what is wrong with the document.
+/// Returns the instance that the cloud signed the document for. The error says what is wrong with
+/// the document.
 pub fn verify(
     pkcs7: &[u8],
     detached: Option<&[u8]>,
@@ -18,7 +20,7 @@ pub fn verify(
         Some([open, format!(r#","audience":"{audience}"}}"#).as_bytes()].concat())
     };
     let content = signed.content.clone().or_else(with_audience).ok_or("has no content")?;
-    // SHA-1 is what the cloud signs with.
+    // SHA-1 is accepted because the cloud signs with it.
     if [Hash::Sha256, Hash::Sha1]
         .into_iter()
         .all(|hash| signed.verify(&content, keys, hash).is_err())

@@ -1,4 +1,5 @@
-//! The agent's half: the signed identity document, with the binding as its audience.
+//! The agent's side of Alibaba Cloud: it fetches the signed identity document, with the binding as
+//! its audience.
 
 use std::net::SocketAddr;
 

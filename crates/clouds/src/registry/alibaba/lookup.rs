@@ -1,4 +1,4 @@
-//! The verifier's half, for one account in one region.
+//! The verifier's side of Alibaba Cloud, for one account in one region.
 
 use async_trait::async_trait;
 use nodeproof_decision::Refusal;
@@ -33,7 +33,7 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// An account's limit is shown only in its own Quota Center. A call serves 100 joins.
+/// An account's rate limit is shown only in its own Quota Center. One call serves 100 joins.
 const BUDGET: Budget = Budget { per_minute: 150, burst: 50 };
 
 struct Region {
@@ -112,7 +112,7 @@ impl Account for Region {
             ];
             query.extend(cursor.as_deref().map(|token| ("NextToken", token)));
             let List { instances, next_token } = self.describe_instances(&query).await?.json()?;
-            // The last page may have a token too, which would cost a call for nothing.
+            // The last page may have a token too, and following it would waste a call.
             let is_whole = instances.instance.len() >= wanted.len();
             Ok((instances.instance, next_token.filter(|token| !token.is_empty() && !is_whole)))
         };
@@ -130,7 +130,8 @@ impl Account for Region {
         100
     }
 
-    /// ECS names no owner, and gives an empty list to a caller that lacks the permission.
+    /// Asks STS for the account and makes a dry run, because ECS does not report an instance's
+    /// account, and returns an empty list to a caller that lacks the permission.
     async fn check(&self) -> Result<(), CallError> {
         let caller: Value = self
             .api
@@ -169,7 +170,7 @@ impl Region {
         let mut server = Server::new(id, &name, name.clone(), &found.status, "Running");
         server.started = zoneless_time(&found.start_time);
         server.launched = found.creation_time.as_deref().and_then(zoneless_time);
-        // Other interfaces, and this one's other IPv4 addresses, may be pods'.
+        // Other interfaces, and the primary interface's other IPv4 addresses, may belong to pods.
         let nic = each(&found.network_interfaces, "NetworkInterface")
             .find(|nic| nic["Type"] == "Primary")
             .unwrap_or(&Value::Null);
@@ -211,8 +212,9 @@ struct Instances {
     instance: Vec<Instance>,
 }
 
-/// Each list is wrapped in an object, and left out if it is empty. No field is required: this list
-/// is also the call for one instance, so one that is listed must never be dropped as unreadable.
+/// ECS wraps each list in an object, and leaves out an empty list. No field is required: the list
+/// call also serves to read one instance, so an instance that ECS reports must never be dropped as
+/// unreadable.
 #[derive(Deserialize, Default)]
 #[serde(rename_all = "PascalCase", default)]
 struct Instance {

@@ -1,4 +1,4 @@
-//! Alibaba Cloud ECS. `docs/clouds/alibaba.md` has the claim's form and what is proved.
+//! Alibaba Cloud ECS. `docs/clouds/alibaba.md` describes the claim's format and what a join proves.
 
 #[cfg(feature = "lookup")]
 mod credentials;
@@ -21,7 +21,8 @@ use crate::metadata::{Error, Metadata};
 const NAME: &str = "alibaba";
 const METADATA: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)), 80);
 
-/// serde refuses any of these twice. That matters: the audience is pasted in as the caller gave it.
+/// serde rejects a document that has any of these fields twice. That matters because the metadata
+/// service pastes the audience in as the caller gave it, so a caller could inject fields.
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct IdentityDocument {
@@ -38,7 +39,8 @@ impl IdentityDocument {
     }
 }
 
-/// Works in the service's hardened mode, and in its normal one.
+/// Reads a metadata item with a session token, which works in both the hardened and the normal mode
+/// of the service.
 async fn read_metadata(metadata: &Metadata, path: &str) -> Result<String, Error> {
     let token = metadata
         .put("/latest/api/token", &[("x-aliyun-ecs-metadata-token-ttl-seconds", "60")])

@@ -12,7 +12,8 @@ use super::credentials::Keys;
 
 const ALGORITHM: &str = "ACS3-HMAC-SHA256";
 
-/// Moves `Action` and `Version` from the query to the headers that it returns, where V3 has them.
+/// Signs a request and returns its headers. `Action` and `Version` move from the query to the
+/// headers, where version 3 expects them.
 pub fn sign(url: &mut Url, keys: &Keys, now: Timestamp, nonce: &str) -> HeaderMap {
     let mut query: BTreeMap<String, String> = url.query_pairs().into_owned().collect();
     let empty = Fingerprint::of(b"").hex();
@@ -64,7 +65,7 @@ mod tests {
     use super::*;
     use crate::lookup::Secret;
 
-    /// The figures are those of the example in Alibaba Cloud's documentation of V3.
+    /// The values come from the example in Alibaba Cloud's documentation of V3.
     #[test]
     fn the_vendor_s_example_has_the_vendor_s_signature() {
         let mut url = "https://ecs.cn-shanghai.aliyuncs.com/?RegionId=cn-shanghai&Action=RunInstances&Version=2014-05-26\

@@ -1,4 +1,5 @@
-//! The SDK's order: a client secret, a workload identity, and the verifier's own VM.
+//! Finds credentials in the same order as the SDK: a client secret, a workload identity, and the
+//! managed identity of the verifier's own VM.
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -1,5 +1,5 @@
-//! The attested document. Its signer chains to the public web's roots, under which anyone can get a
-//! certificate: so the signer's name is the whole of the security.
+//! Verifies Azure's attested document. Its signer chains to the public web's root CAs, from which
+//! anyone can get a certificate, so security rests entirely on checking the signer's name.
 
 use std::net::IpAddr;
 use std::sync::OnceLock;
@@ -14,7 +14,7 @@ use super::repository::{Repository, issuer_of};
 use crate::lookup::{Http, Problem, Settings};
 use crate::pkcs7::{Hash, Signed, rsa_key};
 
-/// The issuing CA, a cross-signed root, and two to spare.
+/// A chain needs the issuing CA and a cross-signed root. Two more hops are spare.
 const MAX_HOPS: usize = 4;
 
 type Der = CertificateDer<'static>;
@@ -23,7 +23,7 @@ pub struct Signers {
     domain: String,
     own_roots: Vec<Der>,
     roots: OnceLock<Vec<TrustAnchor<'static>>>,
-    /// None is trusted by itself.
+    /// An intermediate is trusted only if it chains to a root.
     intermediates: Vec<Der>,
     repository: Repository,
 }
@@ -47,7 +47,8 @@ impl Signers {
         })
     }
 
-    /// The document's times are not read: its nonce is of this session.
+    /// Verifies the document. Its timestamps are not read, because the nonce ties it to this
+    /// session.
     pub async fn verify(
         &self,
         http: &Http,
@@ -79,8 +80,9 @@ impl Signers {
         self.check_chain(http, &leaf, known, source, now).await.map(|()| attested)
     }
 
-    /// A chain that ends nowhere is no final no: Azure may have changed its root or renewed an
-    /// intermediate, and the operator can add that.
+    /// Checks the signer's chain. A chain that reaches no trusted root gives a retryable error:
+    /// Azure may have changed its root or renewed an intermediate, and the operator can add the new
+    /// certificate.
     async fn check_chain(
         &self,
         http: &Http,

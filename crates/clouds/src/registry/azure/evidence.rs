@@ -1,4 +1,5 @@
-//! The agent's half: the attested document, with 128 bits of the binding as its nonce.
+//! The agent's side of Azure: it fetches the attested document, with 128 bits of the binding as its
+//! nonce.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::metadata::{Error, Metadata};
 
 const VERSION: &str = "api-version=2021-02-01";
 const TRIES: usize = 3;
-/// The service takes five requests a second.
+/// The metadata service allows five requests a second.
 const BETWEEN_TRIES: Duration = Duration::from_millis(300);
 
 #[derive(Deserialize)]
@@ -37,7 +38,8 @@ impl evidence::Host for Host {
 
     fn firmware(&self) -> &'static [(&'static str, &'static str)] {
         &[
-            // Its vendor and product are those of any Hyper-V.
+            // Azure's vendor and product names are those of any Hyper-V machine, so only the asset
+            // tag identifies it.
             ("chassis_asset_tag", "7783-7084-3265-9085-8269-3286-77"),
         ]
     }
@@ -50,7 +52,8 @@ impl evidence::Host for Host {
         instance(&resource_id, &vm_id).ok_or_else(|| Error::malformed(path))
     }
 
-    /// The service has been seen to answer from a cache, and the verifier's no to that would be final.
+    /// Retries until the document has this session's nonce. The service has been seen to answer
+    /// from a cache, and the verifier's refusal of a stale document would be final.
     async fn evidence(
         &self,
         metadata: &Metadata,

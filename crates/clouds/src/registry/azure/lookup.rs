@@ -1,7 +1,7 @@
-//! The verifier's half, for one subscription.
+//! The verifier's side of Azure, for one subscription.
 //!
-//! The attested document has only a VM's ID, and Resource Manager knows VMs by name. So the claim
-//! has both, and what is found under that name counts only if it has that ID.
+//! The attested document has only a VM's ID, while Resource Manager finds VMs by name. So the claim
+//! has both, and the VM found under that name counts only if it has that ID.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Mutex, PoisonError};
@@ -55,17 +55,20 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// A principal has a bucket of 250 reads that gains 25 a second; lists of VMs gain 300 a minute.
+/// Azure gives a principal a bucket of 250 reads that gains 25 a second. The bucket for listing VMs
+/// gains 300 a minute.
 const BUDGET: Budget = Budget { per_minute: 220, burst: 120 };
 const COMPUTE: (&str, &str) = ("api-version", "2024-07-01");
-/// The one version that has a uniform set's interfaces.
+/// Only this API version returns the interfaces of a uniform scale set.
 const NETWORK: (&str, &str) = ("api-version", "2018-10-01");
 const WITH_STATE: (&str, &str) = ("$expand", "instanceView");
-/// Lists cannot be narrowed, and a large subscription's can outlast the joins that wait for them.
+/// Lists cannot be filtered, so in a large subscription a list call can outlast the joins that wait
+/// for it.
 const LIST_PATIENCE: Duration = Duration::from_secs(8);
 const AVOID_LISTS_FOR: Duration = Duration::from_secs(300);
 const GETS_AT_ONCE: usize = 12;
-/// At which the claims of a VM that is past its share go on together.
+/// The claims of a VM that is over its rate limit wait for the next multiple of this interval, and
+/// then share one lookup.
 const BEAT: Duration = Duration::from_secs(20);
 
 struct Subscription {
@@ -76,7 +79,7 @@ struct Subscription {
     networks: Vec<String>,
     signers: Signers,
     avoids_lists_until: Mutex<Instant>,
-    /// By the signed ID.
+    /// Claims are rate limited by the VM ID in the attested document.
     claims: Pacers<String>,
     opened: Instant,
 }
@@ -113,7 +116,7 @@ impl Account for Subscription {
         &self.networks
     }
 
-    /// The URL of the VMs of its resource group, or of its uniform set.
+    /// Returns the URL that lists the VMs of the instance's resource group or uniform scale set.
     fn place(&self, instance: &CloudInstance) -> Option<String> {
         let (group, set) = match instance.parts()[..] {
             [_, _, group, _, _] => (group, String::new()),
@@ -168,13 +171,13 @@ impl Account for Subscription {
             .filter(|instance| instance.parts()[1].eq_ignore_ascii_case(&attested.subscription_id));
         let wrong = || {
             Refusal::BadEvidence(
-                "the token's resource is no VM of the document's subscription".into(),
+                "the token's resource is not a VM in the document's subscription".into(),
             )
         };
         Ok((instance.ok_or_else(wrong)?, Voucher::Document))
     }
 
-    /// Only a resource's own name: a computer name can repeat.
+    /// Only a resource's own name is unique. A computer name can repeat.
     fn keeps_names_apart(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
         one.as_str().strip_suffix(one.id()) == other.as_str().strip_suffix(other.id())
     }
@@ -220,7 +223,7 @@ impl Account for Subscription {
         self.avoids_lists().then_some(GETS_AT_ONCE)
     }
 
-    /// Each URL names the subscription, so another's credentials get an error.
+    /// Each URL names the subscription, so credentials for another subscription get an error.
     async fn check(&self) -> Result<(), CallError> {
         for group in &self.groups {
             for (kind, version) in [
@@ -244,9 +247,10 @@ impl Subscription {
         Instant::now() < *self.avoids_lists_until.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Any pod has its VM's document, and picks the name to look under. One VM has a bucket of only
-    /// 36 reads, and a 429 would pause every look-up. Past its share, a VM's own claims share a call,
-    /// so that a pod cannot keep its node from renewing; other claims are turned away.
+    /// Limits the rate of claims for one VM. Any pod can get its VM's attested document, and
+    /// chooses the name that is looked up. Azure gives one VM a bucket of only 36 reads, and a 429
+    /// would pause every lookup. Over the limit, claims that the ledger knows wait and share a
+    /// call, so that a pod cannot keep its node from renewing. Other claims are refused.
     async fn pace(&self, vm_id: &str, standing: Standing) -> Result<(), Refusal> {
         match (self.claims.of(vm_id.into()).turn(Duration::ZERO).await, standing) {
             (Ok(()), _) => {}
@@ -293,7 +297,7 @@ impl Subscription {
         vms.iter().map(|vm| vm.describe(&nics, &public).ok_or_else(unreadable)).collect()
     }
 
-    /// Only the whole subscription's list has the states of plain VMs.
+    /// Lists plain VMs with their power states, which only the list for the whole subscription has.
     async fn with_states(&self, url: &str) -> Result<Vec<Vm>, CallError> {
         let states = format!(
             "{}/subscriptions/{}/providers/Microsoft.Compute/virtualMachines",
@@ -324,12 +328,13 @@ impl Subscription {
             let reply = match link {
                 None => self.api.get(url, query).await?,
                 Some(link) if origin(&link) == origin(url) => self.api.get(&link, &[]).await?,
-                // The token would go there.
+                // Following this link would send the token to another host.
                 Some(_) => {
                     return Err(CallError::Failed("a list's nextLink is on another host".into()));
                 }
             };
-            // A set or a group that is gone has no VMs. A later page that is gone may have had some.
+            // A 404 on the first page means that the scale set or resource group is gone, and so
+            // has no VMs. A 404 on a later page is an error, since that page may have had VMs.
             let list: Option<List<T>> =
                 if is_first { unless_gone(reply)? } else { Some(reply.json()?) };
             Ok(list.map_or((Vec::new(), None), |list| {
@@ -340,7 +345,8 @@ impl Subscription {
     }
 }
 
-/// Resource Manager also answers 404 for a subscription that it does not know, as may a proxy.
+/// Returns `None` only for the error codes of a missing resource. Resource Manager also answers 404
+/// for a subscription that it does not know, and so may a proxy.
 fn unless_gone<T: DeserializeOwned>(reply: Reply) -> Result<Option<T>, CallError> {
     const GONE: [&str; 4] =
         ["NotFound", "ResourceNotFound", "ParentResourceNotFound", "ResourceGroupNotFound"];
@@ -349,7 +355,8 @@ fn unless_gone<T: DeserializeOwned>(reply: Reply) -> Result<Option<T>, CallError
     if is_gone { Ok(None) } else { reply.json().map(Some) }
 }
 
-/// A role that may not read public addresses must not stop joins. A throttled read is tried again.
+/// Treats a failed read as empty, so that a role that may not read public addresses does not stop
+/// joins. A throttled read stays an error, and is retried.
 fn unless_forbidden<T: Default>(read: Result<T, CallError>) -> Result<T, CallError> {
     match read {
         Err(CallError::Forbidden(_)) => Ok(T::default()),
@@ -357,7 +364,8 @@ fn unless_forbidden<T: Default>(read: Result<T, CallError>) -> Result<T, CallErr
     }
 }
 
-/// The path of the list that has this resource: its uniform set's `kind`, or its resource group's.
+/// Returns the path of the list that contains this resource: the `kind` list of its uniform scale
+/// set, or the list of its resource group.
 fn list_with(id: &str, kind: &str) -> Option<String> {
     let id = id.to_lowercase();
     let set = id.rsplit_once("/virtualmachines/").map(|(set, _)| format!("{set}/{kind}"));
@@ -367,7 +375,7 @@ fn list_with(id: &str, kind: &str) -> Option<String> {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", bound = "T: DeserializeOwned")]
 struct List<T> {
-    /// One that cannot be read fails the list, since it could be a VM that is wanted.
+    /// An item that cannot be parsed fails the whole list, since it could be a wanted VM.
     value: Vec<T>,
     next_link: Option<String>,
 }

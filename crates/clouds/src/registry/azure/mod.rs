@@ -1,4 +1,4 @@
-//! Microsoft Azure. `docs/clouds/azure.md` has the claim's form and what is proved.
+//! Microsoft Azure. `docs/clouds/azure.md` describes the claim's format and what a join proves.
 
 #[cfg(feature = "lookup")]
 mod credentials;
@@ -18,12 +18,13 @@ use nodeproof_protocol::{Binding, CloudInstance};
 const NAME: &str = "azure";
 const METADATA_HEADER: &[(&str, &str)] = &[("metadata", "true")];
 
-/// The service takes 32 characters, so this is half of the binding.
+/// The metadata service accepts a nonce of 32 characters, which holds half of the binding.
 fn nonce(binding: Binding) -> String {
     hex::encode(&binding.as_bytes()[..16])
 }
 
-/// `azure/SUBSCRIPTION/GROUP/NAME/VM-ID`; in a uniform scale set, `SET/INDEX` is in place of `NAME`.
+/// Builds the claim `azure/SUBSCRIPTION/GROUP/NAME/VM-ID`. In a uniform scale set, `SET/INDEX`
+/// replaces `NAME`.
 fn instance(resource: &str, vm_id: &str) -> Option<CloudInstance> {
     let resource = resource.to_ascii_lowercase();
     let [
@@ -45,7 +46,8 @@ fn instance(resource: &str, vm_id: &str) -> Option<CloudInstance> {
         {
             vec![set, index]
         }
-        // A flexible set's VMs are found as plain ones, whichever path they are given.
+        // The VMs of a flexible scale set are looked up as plain VMs, whichever path they are
+        // given.
         ["virtualmachines", name] | ["virtualmachinescalesets", _, "virtualmachines", name] => {
             vec![name]
         }

@@ -1,5 +1,6 @@
-//! Microsoft's repository of intermediate certificates. Anyone can bring a certificate that names a
-//! file in it, so each answer is kept, and each source has a small share of the fetches.
+//! Fetches intermediate certificates from Microsoft's repository. Anyone can present a certificate
+//! that names a file there, so each answer is cached, and each source address has a low rate limit
+//! for fetches.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -15,14 +16,14 @@ use crate::CallError;
 use crate::lookup::{Http, Problem, Reply, Settings};
 use crate::pace::{Pacer, Pacers, Source};
 
-/// The only place that a certificate can send the verifier to.
+/// The verifier follows a certificate's issuer URL only if it points here.
 const PUBLISHED_AT: &str = "www.microsoft.com/pkiops/certs/";
-/// With the ceiling on fetches, these two bound what is kept.
+/// These two lifetimes and the rate limit on fetches bound the size of the cache.
 const KEEP_FOR: Duration = Duration::from_secs(3600);
 const KEEP_FAILURE_FOR: Duration = Duration::from_secs(10);
 
 type Fetched = Result<CertificateDer<'static>, CallError>;
-/// With the time at which it was first asked for.
+/// A cache entry, with the time at which the file was first requested.
 type File = (Instant, Arc<OnceCell<Fetched>>);
 
 pub struct Repository {
@@ -45,7 +46,7 @@ impl Repository {
         })
     }
 
-    /// It has no URL, so it can fetch no other file.
+    /// Creates a repository that has only these files. It has no URL, so it can fetch no others.
     #[cfg(test)]
     pub fn holding<const N: usize>(files: [(&str, CertificateDer<'static>); N]) -> Self {
         let held =
@@ -65,7 +66,7 @@ impl Repository {
             });
             files.entry(file.clone()).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
         };
-        // A caller that is past its share leaves the file for another to fetch.
+        // A rate limit error is not cached, so another caller can still fetch the file.
         let fetch = async || {
             let spent =
                 |_| CallError::Throttled("too many certificates were fetched just now".into());
@@ -84,7 +85,8 @@ impl Repository {
     }
 }
 
-/// Its name, and its file if Microsoft publishes that.
+/// Returns the name of a certificate's issuer, and the issuer's file name if Microsoft publishes
+/// it.
 pub fn issuer_of(der: &[u8]) -> Option<(String, Option<String>)> {
     let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
     let places =

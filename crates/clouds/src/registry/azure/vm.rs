@@ -1,4 +1,5 @@
-//! Resource Manager's descriptions of a VM and of its network interface. IDs come in any case.
+//! Resource Manager's descriptions of a VM and of its network interface. IDs may come in upper,
+//! lower or mixed case.
 
 use std::collections::BTreeMap;
 
@@ -93,7 +94,8 @@ impl Vm {
         super::instance(&self.id, &self.properties.vm_id)
     }
 
-    /// The IDs of the interfaces that may be its primary one. A uniform set's VM does not say which is.
+    /// Returns the IDs of the interfaces that may be the VM's primary interface. A VM in a uniform
+    /// scale set does not say which one is.
     pub fn candidate_nics(&self) -> Vec<&str> {
         let all = &self.properties.network_profile.network_interfaces;
         let marked = all.iter().find(|nic| nic.properties["primary"] == true);
@@ -105,7 +107,7 @@ impl Vm {
             .collect()
     }
 
-    /// The IDs of its primary interface's public addresses.
+    /// Returns the IDs of the primary interface's public addresses.
     pub fn public_ips<'a>(&self, nics: &'a [Nic]) -> impl Iterator<Item = &'a str> {
         let all =
             self.primary_nic(nics).into_iter().flat_map(|nic| &nic.properties.ip_configurations);
@@ -142,7 +144,8 @@ impl Vm {
             .iter()
             .flat_map(|view| &view.statuses)
             .filter_map(|status| status["code"].as_str());
-        // Not its provisioning state, which may be waiting for the script that runs the agent.
+        // The provisioning state is not used, because it may be waiting for the script that runs
+        // the agent.
         let power = codes
             .into_iter()
             .find_map(|code| code.strip_prefix("PowerState/"))
@@ -186,8 +189,9 @@ impl Vm {
 }
 
 impl NicProperties {
-    /// With their network, as `GROUP/NAME`. Under Azure CNI, the other IPv4 addresses are pods'. An
-    /// IPv6 one is never marked.
+    /// Returns the network, as `GROUP/NAME`, and the interface's own addresses. Under Azure CNI,
+    /// the IPv4 addresses other than the primary one belong to pods. An IPv6 address is never
+    /// marked as primary.
     fn own_addresses(&self) -> Option<(String, Vec<&str>)> {
         let ips = self.ip_configurations.iter().map(|configuration| &configuration.properties);
         let (v6, v4): (Vec<_>, Vec<_>) =
@@ -200,7 +204,7 @@ impl NicProperties {
             return None;
         };
         let addresses = v6.iter().chain([primary]).filter_map(|ip| ip.address.as_deref());
-        // One with a prefix length is a block for pods.
+        // An address with a prefix length is a block for pods.
         Some((format!("{group}/{name}"), addresses.filter(|text| !text.contains('/')).collect()))
     }
 }

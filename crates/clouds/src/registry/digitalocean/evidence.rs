@@ -1,4 +1,4 @@
-//! The agent's half. The metadata only points.
+//! The agent's side of DigitalOcean. The metadata names the instance, but proves nothing.
 
 use async_trait::async_trait;
 use nodeproof_protocol::CloudInstance;

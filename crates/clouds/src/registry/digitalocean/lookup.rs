@@ -1,4 +1,4 @@
-//! The verifier's half, for one team. The list has no filter by ID.
+//! The verifier's side of DigitalOcean, for one team. The list call cannot filter by ID.
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -22,7 +22,7 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// A token has 5,000 calls an hour, and 250 a minute.
+/// DigitalOcean allows a token 5,000 calls an hour, and 250 a minute.
 const BUDGET: Budget = Budget { per_minute: 40, burst: 85 };
 const VARIABLES: &[&str] = &["DIGITALOCEAN_ACCESS_TOKEN", "DO_ACCESS_TOKEN", "DIGITALOCEAN_TOKEN"];
 
@@ -56,7 +56,7 @@ impl Account for Team {
         Ok(reply.json_if_there::<One>()?.and_then(|one| one.droplet.describe()))
     }
 
-    /// Droplets with GPUs have a list of their own, which follows the other.
+    /// Droplets with GPUs have a list of their own, which is read after the ordinary list.
     async fn list(&self, _: &[CloudInstance], cursor: Option<&str>) -> Result<Page, CallError> {
         let (kind, page) =
             cursor.and_then(|cursor| cursor.split_once(' ')).unwrap_or(("droplets", "1"));
@@ -120,7 +120,7 @@ struct List {
     links: Value,
 }
 
-/// A token without the scope for a field gets it empty, or not at all.
+/// If the token lacks the scope for a field, that field is empty or missing.
 #[derive(Deserialize)]
 struct Droplet {
     id: u64,

@@ -1,4 +1,4 @@
-//! DigitalOcean. `docs/clouds/digitalocean.md` has the claim's form and what is proved.
+//! DigitalOcean. `docs/clouds/digitalocean.md` describes the claim's format and what a join proves.
 
 #[cfg(feature = "evidence")]
 pub mod evidence;

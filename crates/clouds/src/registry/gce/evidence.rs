@@ -1,4 +1,5 @@
-//! The agent's half: the instance identity token, with the binding as its audience.
+//! The agent's side of GCE: it fetches the instance identity token, with the binding as its
+//! audience.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 

@@ -16,16 +16,16 @@ use crate::CallError;
 use crate::lookup::{Http, Items, Reply};
 
 const ISSUER: &str = "https://accounts.google.com";
-/// Anyone can name an unknown key.
+/// Fetches are at least this far apart, because anyone can trigger one by naming an unknown key.
 const BETWEEN_FETCHES: Duration = Duration::from_secs(5);
-/// So that a key which Google withdraws is dropped.
+/// Keys are fetched again after this time, so that a key that Google withdraws is dropped.
 const FRESH_FOR: Duration = Duration::from_secs(3600);
 /// Keys are kept through an outage, but not for ever.
 const USABLE_FOR: Duration = Duration::from_secs(86_400);
 
 pub struct GoogleKeys {
     url: String,
-    /// By ID, each with the time at which its fetch began.
+    /// The keys are stored by ID, each with the time at which its fetch began.
     keys: RwLock<HashMap<String, (DecodingKey, Instant)>>,
     latest_fetch: Mutex<Option<(Instant, Result<(), CallError>)>>,
 }
@@ -45,7 +45,7 @@ impl GoogleKeys {
             Refusal::BadEvidence(format!("the identity token {}", printable(problem)))
         };
         let id = jsonwebtoken::decode_header(token).ok().and_then(|header| header.kid);
-        let key = self.key(http, &id.ok_or_else(|| bad("is no JWT with a key ID"))?).await?;
+        let key = self.key(http, &id.ok_or_else(|| bad("is not a JWT with a key ID"))?).await?;
         let key = key.ok_or_else(|| bad("names a key that Google does not have"))?;
 
         let mut rules = Validation::new(Algorithm::RS256);
@@ -53,7 +53,8 @@ impl GoogleKeys {
         rules.set_audience(&[binding.hex()]);
         rules.set_issuer(&[ISSUER]);
         let claims = jsonwebtoken::decode::<Claims>(token, &key, &rules);
-        // With the same keys, Google signs any service account a token for any audience.
+        // Google uses the same keys to sign tokens for any service account and any audience, so the
+        // token must have a VM's claims.
         let google = claims.map_err(|error| bad(&format!("is refused: {error}")))?.claims.google;
         let Vm { project_id, zone, instance_id } =
             google.ok_or_else(|| bad("is not a VM's"))?.compute_engine;
@@ -76,7 +77,8 @@ impl GoogleKeys {
         Ok(())
     }
 
-    /// `None` only from a list that is newer than the token. Otherwise the key may just be new.
+    /// Returns `None` only if the key is missing from a key set that was fetched after the token
+    /// arrived. With an older key set, the key may just be new.
     async fn key(&self, http: &Http, id: &str) -> Result<Option<DecodingKey>, Refusal> {
         let asked = Instant::now();
         if let Some(key) = self.cached(id, FRESH_FOR) {

@@ -28,7 +28,7 @@ pub struct Instance {
     metadata: Metadata,
 }
 
-/// Its alias ranges are the pods', and are never read.
+/// A network interface. Its alias ranges belong to pods, and are never read.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Interface {
@@ -69,12 +69,13 @@ struct Item {
 }
 
 impl Instance {
-    /// Those of a list's fields that are read here. The others are most of its size.
+    /// A list call asks for only these fields. The other fields make up most of a reply's size.
     pub const LISTED: &str = "kind,nextPageToken,items(id,name,zone,status,machineType,creationTimestamp,\
                               lastStartTimestamp,networkInterfaces,serviceAccounts,labels,metadata)";
 
-    /// The managed group that it says it is in, as a path in its project. Anyone who can write its
-    /// metadata can say that; so only the name is taken from there.
+    /// Returns the managed instance group that the instance's metadata names, as a path in its
+    /// project. Anyone who can write the metadata can forge that entry, so only the group's name is
+    /// taken from it.
     pub fn alleged_group(&self) -> Option<String> {
         let creator =
             self.metadata.items.iter().find(|item| item.key == "created-by")?.value.as_ref()?;
@@ -101,7 +102,8 @@ impl Instance {
             "RUNNING",
         );
         server.started = self.last_start_timestamp.or(Some(self.creation_timestamp));
-        // A managed group may keep it stopped, in a standby pool.
+        // A managed instance group may keep the instance stopped in a standby pool, so its creation
+        // time is not used as its launch.
         server.launched = self.alleged_group().is_none().then_some(self.creation_timestamp);
         let configs = self.network_interfaces.iter().flat_map(|nic| &nic.access_configs);
         server.publish(configs.filter_map(|config| config.nat_ip.as_deref()));
@@ -119,7 +121,7 @@ impl Instance {
             self.service_accounts.first().map_or("", |account| &account.email),
         );
         server.set_pairs("labels", &self.labels);
-        // Not scripts and keys.
+        // Long values, such as scripts and keys, are left out.
         let short = |item: &Item| {
             Some((item.key.clone(), item.value.clone().filter(|value| value.len() < 256)?))
         };
@@ -129,7 +131,8 @@ impl Instance {
 }
 
 impl Interface {
-    /// `NAME`; or `PROJECT/NAME` for a Shared VPC, whose name the VM's own project may have too.
+    /// Returns `NAME`, or `PROJECT/NAME` for a Shared VPC, since the VM's own project may have a
+    /// network with the same name.
     fn network_in(&self, project: &str) -> Option<String> {
         let (host, name) =
             self.network.as_ref()?.split_once("projects/")?.1.split_once("/global/networks/")?;

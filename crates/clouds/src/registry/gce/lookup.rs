@@ -1,4 +1,5 @@
-//! The verifier's half, for one project. Instances go by ID: a managed group reuses their names.
+//! The verifier's side of GCE, for one project. Instances are identified by ID, because a managed
+//! instance group reuses their names.
 
 use std::collections::{HashMap, HashSet};
 
@@ -37,7 +38,7 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// A project has 1,500 reads a minute.
+/// GCE allows a project 1,500 reads a minute.
 const BUDGET: Budget = Budget { per_minute: 600, burst: 150 };
 
 struct Project {
@@ -45,7 +46,7 @@ struct Project {
     url: String,
     id: String,
     networks: Vec<String>,
-    /// Those that the config matches on. No other is worth a call.
+    /// These are the instance groups that the config matches on. No other group is worth a call.
     groups: Vec<String>,
     keys: GoogleKeys,
 }
@@ -103,8 +104,8 @@ impl Account for Project {
         self.keys.verify(&self.api.http, signed(evidence)?, binding).await
     }
 
-    /// nodeup gives a name. The key is asked for by the ID that has it, so that the signature is of
-    /// that very instance.
+    /// nodeup sends an instance name. The name is resolved to an ID and the key is fetched by that
+    /// ID, so that the signature is known to come from exactly that instance.
     async fn attest_stock(
         &self,
         evidence: &StockEvidence,
@@ -117,7 +118,7 @@ impl Account for Project {
         let named = CloudInstance::of(&[NAME, project, zone, &signed.instance])
             .filter(|_| *project == self.id);
         let named = named.ok_or_else(|| {
-            Refusal::BadEvidence(format!("the token is of no instance in project {}", self.id))
+            Refusal::BadEvidence(format!("the token names no instance in project {}", self.id))
         })?;
         let found: Option<Instance> = self
             .api
@@ -125,7 +126,8 @@ impl Account for Project {
             .await?
             .json_if_there()?;
         let found = found.and_then(|found| found.describe(&self.id)).map(|server| server.id);
-        // Not one that can mend: trying again would multiply a stranger's calls.
+        // This refusal is not retryable, because retries would multiply the calls that an unknown
+        // caller causes.
         let instance = found.ok_or_else(|| Refusal::BadEvidence(format!("there is no {named}")))?;
         let key = self.shielded_key(&instance, "signingKey").await?;
         if !signed.is_signed_by(&key, &ring::signature::RSA_PKCS1_2048_8192_SHA256) {
@@ -136,7 +138,7 @@ impl Account for Project {
         Ok((instance, Voucher::MachineKey))
     }
 
-    /// In a zone.
+    /// Instance names are unique within a zone.
     fn keeps_names_apart(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
         self.place(one) == self.place(other)
     }
@@ -176,7 +178,8 @@ impl Account for Project {
         let field = match kind {
             "rsa-2048" => "encryptionKey",
             "p256" => "eccP256EncryptionKey",
-            // Not `None`, or offering such a key would be a way past the cloud's word.
+            // Returning `None` would let a machine bypass the cloud's check by offering a key of
+            // another kind.
             _ => {
                 return Err(Refusal::BadEvidence(format!(
                     "GCE reports no {kind} endorsement key; use --tpm-key rsa"
@@ -191,7 +194,8 @@ impl Account for Project {
         Ok(Some(key.ok_or_else(missing)?.to_vec()))
     }
 
-    /// Each URL names the project, so another's credentials get an error, and never an empty list.
+    /// Each URL names the project, so credentials for another project get an error, and never an
+    /// empty list.
     async fn check(&self) -> Result<(), CallError> {
         self.keys.fetch(&self.api.http).await?;
         let reply = self
@@ -203,12 +207,12 @@ impl Account for Project {
 }
 
 impl Project {
-    /// The instances of its zone.
+    /// Returns the URL of the instances in this instance's zone.
     fn beside(&self, instance: &CloudInstance) -> String {
         format!("{}/zones/{}/instances", self.url, instance.parts()[2])
     }
 
-    /// In PEM, or empty.
+    /// Returns a Shielded VM's public key in PEM, or an empty string if the reply has none.
     async fn shielded_key(
         &self,
         instance: &CloudInstance,
@@ -220,7 +224,8 @@ impl Project {
         Ok(identity[field]["ekPub"].as_str().unwrap_or_default().into())
     }
 
-    /// Trouble with a group leaves only that fact unknown, of only those who say they are in it.
+    /// Converts instances into servers. If an instance group cannot be read, only the group fact is
+    /// unknown, and only for the instances whose metadata names that group.
     async fn describe(&self, found: Vec<Instance>) -> Vec<Server> {
         let (mut servers, mut groups) = (Vec::new(), HashMap::new());
         for instance in found {
@@ -262,7 +267,7 @@ impl Project {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct List {
-    /// An empty list has no `items`, so this is what tells it from any other object.
+    /// An empty list has no `items`, so this field distinguishes it from any other JSON object.
     #[serde(rename = "kind")]
     _kind: String,
     #[serde(default)]

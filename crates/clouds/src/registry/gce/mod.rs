@@ -1,4 +1,4 @@
-//! Google Compute Engine. `docs/clouds/gce.md` has the claim's form and what is proved.
+//! Google Compute Engine. `docs/clouds/gce.md` describes the claim's format and what a join proves.
 
 #[cfg(feature = "lookup")]
 mod credentials;

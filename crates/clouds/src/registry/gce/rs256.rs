@@ -1,4 +1,5 @@
-//! RS256 on ring, for `jsonwebtoken`, whose own backends would each be a second one.
+//! Implements RS256 for `jsonwebtoken` with ring. Each of that crate's own backends would add a
+//! second cryptography library.
 
 use jsonwebtoken::crypto::{CryptoProvider, JwtSigner, JwtVerifier, KeyUtils};
 use jsonwebtoken::errors::{ErrorKind, Result};
@@ -13,7 +14,7 @@ static PROVIDER: CryptoProvider =
     CryptoProvider { signer_factory, verifier_factory, key_utils: KeyUtils::new_unimplemented() };
 
 pub fn install() {
-    // It fails only if this was done before.
+    // Installing fails only if a provider is already installed.
     let _ = PROVIDER.install_default();
 }
 

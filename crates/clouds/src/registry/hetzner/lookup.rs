@@ -1,4 +1,4 @@
-//! The verifier's half, for one project. The list has no filter by ID.
+//! The verifier's side of Hetzner, for one project. The list call cannot filter by ID.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// A project has a bucket of 3,600, which gains one a second.
+/// Hetzner gives a project a bucket of 3,600 calls, which gains one a second.
 const BUDGET: Budget = Budget { per_minute: 30, burst: 600 };
 
 struct Project {
@@ -50,7 +50,7 @@ impl Account for Project {
         numbered(instance)
     }
 
-    /// In a project.
+    /// Server names are unique within a project.
     fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
         true
     }
@@ -62,7 +62,8 @@ impl Account for Project {
     }
 
     async fn list(&self, _: &[CloudInstance], cursor: Option<&str>) -> Result<Page, CallError> {
-        // Newest first, so that a sweep for booting servers ends early.
+        // The newest servers come first, so that a coalesced list call for booting servers ends
+        // early.
         let query = [("sort", "created:desc"), ("per_page", "50"), ("page", cursor.unwrap_or("1"))];
         let List { servers, meta } =
             self.api.get(&format!("{}/v1/servers", self.endpoint), &query).await?.json()?;
@@ -168,7 +169,8 @@ struct Public {
     ip: String,
 }
 
-/// Its `alias_ips` may be pods', and are never read.
+/// A server's attachment to a private network. Its `alias_ips` may belong to pods, and are never
+/// read.
 #[derive(Deserialize)]
 struct PrivateNet {
     network: u64,

@@ -1,4 +1,4 @@
-//! Hetzner Cloud. `docs/clouds/hetzner.md` has the claim's form and what is proved.
+//! Hetzner Cloud. `docs/clouds/hetzner.md` describes the claim's format and what a join proves.
 
 #[cfg(feature = "evidence")]
 pub mod evidence;

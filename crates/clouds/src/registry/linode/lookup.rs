@@ -1,5 +1,5 @@
-//! The verifier's half, for one account. An instance's description has no VPC address, so that
-//! takes a second call.
+//! The verifier's side of Linode, for one account. An instance's description has no VPC address, so
+//! finding the address takes a second call.
 
 use async_trait::async_trait;
 use nodeproof_protocol::CloudInstance;
@@ -22,7 +22,7 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// A user has 200 lists a minute.
+/// Linode allows a user 200 list calls a minute.
 const BUDGET: Budget = Budget { per_minute: 60, burst: 40 };
 const VARIABLES: &[&str] = &["LINODE_TOKEN", "LINODE_API_TOKEN", "LINODE_CLI_TOKEN"];
 
@@ -50,7 +50,7 @@ impl Account for Customer {
         numbered(instance)
     }
 
-    /// In an account.
+    /// Instance labels are unique within an account.
     fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
         true
     }
@@ -137,7 +137,8 @@ impl Customer {
                 active.filter_map(|entry| entry.address.as_deref()),
             );
         }
-        // The list also has any address in the network that a data centre's customers share.
+        // The list also has any private address in the network that a data centre's customers
+        // share. Such an address is left out.
         let public = linode.ipv4.iter().filter(|address| !address.starts_with("192.168."));
         server.publish(public.chain(&linode.ipv6).map(String::as_str));
         server.set(fact::ZONE, linode.region);
@@ -180,7 +181,7 @@ struct Ipv4 {
     vpc: Option<Vec<VpcAddress>>,
 }
 
-/// An entry with no `address` is a range, which is the pods'.
+/// An entry without an `address` is a range, which belongs to pods.
 #[derive(Deserialize)]
 struct VpcAddress {
     linode_id: Option<u64>,

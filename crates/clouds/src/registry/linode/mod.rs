@@ -1,4 +1,5 @@
-//! Linode, or Akamai Cloud. `docs/clouds/linode.md` has the claim's form and what is proved.
+//! Linode, or Akamai Cloud. `docs/clouds/linode.md` describes the claim's format and what a join
+//! proves.
 
 #[cfg(feature = "evidence")]
 pub mod evidence;

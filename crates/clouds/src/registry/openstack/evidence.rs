@@ -1,4 +1,4 @@
-//! The agent's half. The metadata only points.
+//! The agent's side of OpenStack. The metadata names the instance, but proves nothing.
 
 use std::net::SocketAddr;
 

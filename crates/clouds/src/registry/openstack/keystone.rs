@@ -1,4 +1,4 @@
-//! Signing in to Keystone v3, which also says where Nova and Neutron are.
+//! Signs in to Keystone v3, whose catalog also gives the endpoints of Nova and Neutron.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::lookup::{Access, Reply, Secret, time_until};
 pub struct Keystone {
     pub source: Source,
     pub project: String,
-    /// These two go before the profile's.
+    /// `auth_url` and `region` override the values in the profile.
     pub auth_url: Option<String>,
     pub region: Option<String>,
 }
@@ -84,13 +84,13 @@ impl Access for Keystone {
     }
 
     fn authorize(&self, session: &Session, request: RequestBuilder) -> RequestBuilder {
-        // From this version on, a server has its flavor's name.
+        // From this API version on, a server's description includes the name of its flavor.
         request
             .header("x-auth-token", &session.token.0)
             .header("openstack-api-version", "compute 2.47")
     }
 
-    /// A site's limiter may also say 413.
+    /// A site's rate limiter may answer 413 instead of 429.
     fn is_throttled(reply: &Reply) -> bool {
         matches!(reply.status.as_u16(), 413 | 429)
     }
@@ -117,7 +117,8 @@ impl Keystone {
                     json!({ "name": get("application_credential_name"), "user": user, "secret": secret })
                 }
             };
-            // It has its project, and Keystone refuses a scope beside it.
+            // An application credential is tied to its project, and Keystone refuses a scope with
+            // it.
             return Ok(
                 json!({ "identity": { "methods": ["application_credential"], "application_credential": credential } }),
             );

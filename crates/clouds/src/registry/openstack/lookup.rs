@@ -1,8 +1,8 @@
-//! The verifier's half, for one project in one region.
+//! The verifier's side of OpenStack, for one project in one region.
 //!
-//! Nova files a server's addresses under its networks' names, which any member can repeat. Neutron
-//! has the network's ID, but takes a port's owner at their word for its server. So an address
-//! counts only if both have it.
+//! Nova groups a server's addresses by network name, and any project member can reuse a name.
+//! Neutron has the network's ID, but lets a port's owner say which server the port belongs to. So
+//! an address counts only if both services report it.
 
 use std::collections::BTreeMap;
 
@@ -30,9 +30,9 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// Limits are each site's own.
+/// Each site sets its own rate limits.
 const BUDGET: Budget = Budget { per_minute: 240, burst: 60 };
-/// Nova is slow at larger pages, and these IDs fit into one URL for Neutron.
+/// Nova is slow with larger pages, and this many IDs fit into one URL for Neutron.
 const PAGE_SIZE: &str = "100";
 
 struct Project {
@@ -42,7 +42,8 @@ struct Project {
     has_regional_ids: bool,
 }
 
-/// A file that is not there yet is reported at sign-in, as a certificate that is not trusted.
+/// Reads root certificates. A file that does not exist yet is no error here, and shows up at
+/// sign-in as an untrusted certificate.
 fn roots_in(path: &str) -> Result<Vec<Certificate>, Problem> {
     let Ok(file) = std::fs::read(path) else { return Ok(Vec::new()) };
     let problem =
@@ -150,7 +151,7 @@ impl Described {
             &self.status,
             "ACTIVE",
         );
-        // Not SOFT_DELETED: that can be undone.
+        // SOFT_DELETED does not count as deleted, because it can be undone.
         server.is_deleted = self.status == "DELETED";
         server.started = zoneless_time(self.launched_at.as_ref().unwrap_or(&self.created));
         server.launched = zoneless_time(&self.created);
@@ -189,7 +190,8 @@ impl Described {
     }
 }
 
-/// Only the marker of the next link is used: behind a proxy, its host is often wrong.
+/// Returns the marker of the next page. The rest of the link is ignored, because behind a proxy its
+/// host is often wrong.
 fn marker(links: &[Link]) -> Option<String> {
     let (_, query) = links.iter().find(|link| link.rel == "next")?.href.split_once('?')?;
     url::form_urlencoded::parse(query.as_bytes())
@@ -228,7 +230,7 @@ struct Described {
     #[serde(rename = "OS-EXT-AZ:availability_zone")]
     zone: Option<String>,
     flavor: Value,
-    /// An empty text, for a server that boots from a volume.
+    /// The image is an empty string if the server boots from a volume.
     image: Value,
     metadata: BTreeMap<String, String>,
     addresses: BTreeMap<String, Vec<Address>>,
@@ -248,7 +250,8 @@ struct Ports {
     ports_links: Vec<Link>,
 }
 
-/// Its allowed address pairs and a trunk's subports may be pods', and are never read.
+/// A Neutron port. Its allowed address pairs and a trunk's subports may belong to pods, and are
+/// never read.
 #[derive(Deserialize)]
 struct Port {
     device_id: String,

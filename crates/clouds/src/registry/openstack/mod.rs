@@ -1,4 +1,4 @@
-//! OpenStack. `docs/clouds/openstack.md` has the claim's form and what is proved.
+//! OpenStack. `docs/clouds/openstack.md` describes the claim's format and what a join proves.
 
 #[cfg(feature = "evidence")]
 pub mod evidence;

@@ -1,4 +1,5 @@
-//! What to sign in with: a cloud of `clouds.yaml`, or else the `OS_*` variables.
+//! Reads the credentials for signing in from an entry of `clouds.yaml`, or else from the `OS_*`
+//! variables.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,8 @@ pub struct Source {
     cloud: Option<String>,
 }
 
-/// By the names of `clouds.yaml`, with those of its `auth` section among them. It has secrets.
+/// The settings, keyed by their names in `clouds.yaml`, including those of its `auth` section. Some
+/// of the values are secrets.
 pub struct Profile(BTreeMap<String, String>);
 
 #[derive(Deserialize)]
@@ -84,7 +86,8 @@ impl Profile {
     }
 }
 
-/// The error has only the line: a parser's message may quote a password.
+/// Parses a `clouds.yaml`. An error gives only the line number, because the parser's message may
+/// quote a password.
 fn parse(path: &Path) -> Result<BTreeMap<String, Entry>, CallError> {
     let file = serde_saphyr::from_str::<File>(&read_secret(path)?).map_err(|error| {
         let line = error.location().map_or(1, |location| location.line());

@@ -1,4 +1,5 @@
-//! The verifier's half, for one project in one region. Private addresses are in a second API, IPAM.
+//! The verifier's side of Scaleway, for one project in one region. Private addresses come from a
+//! second API, IPAM.
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -21,7 +22,7 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// Scaleway documents no limit.
+/// Scaleway documents no rate limit.
 const BUDGET: Budget = Budget { per_minute: 240, burst: 60 };
 const PAGE_SIZE: usize = 100;
 
@@ -181,7 +182,8 @@ impl Project {
     }
 }
 
-/// The cloud may send smaller pages than were asked for, so only an empty one or the total ends a list.
+/// Returns the next page's cursor. The cloud may send smaller pages than were asked for, so a list
+/// ends only at an empty page or when the total is reached.
 fn following(cursor: Option<&str>, count: usize, total: Option<usize>) -> Option<String> {
     let page = cursor.and_then(|page| page.parse().ok()).unwrap_or(1_usize);
     (count > 0 && total.is_none_or(|total| page * count < total)).then(|| next_page(cursor))

@@ -1,4 +1,5 @@
-//! Scaleway Instances. `docs/clouds/scaleway.md` has the claim's form and what is proved.
+//! Scaleway Instances. `docs/clouds/scaleway.md` describes the claim's format and what a join
+//! proves.
 
 #[cfg(feature = "evidence")]
 pub mod evidence;

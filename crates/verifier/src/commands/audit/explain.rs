@@ -1,4 +1,4 @@
-//! `audit explain`.
+//! `audit explain` describes one record or one node's history.
 
 use jiff::Timestamp;
 use nodeproof_audit::Record;
@@ -26,7 +26,7 @@ pub fn run(log: &Log, typed: &str) -> Result<Report, Error> {
     if life.episodes().is_empty() {
         let hint = match may_be_an_id {
             true => {
-                "It may be on another replica; or be that of a summary, which is written at the minute's end"
+                "The record may be on another replica, or be a summary, which is written up to a minute later"
             }
             false => {
                 "See `nodeproof nodes list`, or use `nodeproof audit query` with --address or --serial. An ID takes at least 8 digits"

@@ -1,4 +1,5 @@
-//! How far each chain must reach in each copy of the log. This is what shows a cut tail.
+//! This module works out which record each chain must reach in each copy of the log. That is how a
+//! truncated chain is detected.
 
 use std::sync::Arc;
 
@@ -8,13 +9,14 @@ use nodeproof_audit::{Checkpoint, Expected, Head, Sources, Store};
 use super::Log;
 use super::keys::Known;
 
-/// The folders together are one copy of the log, and each archive is another.
+/// A place where records or checkpoints are stored. All directories together form one copy of the
+/// log, and each archive is another.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
-    /// It has checkpoints, and no records.
+    /// The ledger has checkpoints but no audit records.
     Ledger,
     Folders,
-    /// By its index in `Log::archives`.
+    /// The number is an index into `Log::archives`.
     Archive(usize),
 }
 
@@ -26,12 +28,12 @@ pub struct Kept {
 pub struct Heads<'a> {
     pub log: &'a Log,
     pub known: &'a Known,
-    /// With `--head`.
+    /// These heads come from `--head`.
     pub typed: &'a [Head],
     pub kept: &'a [Kept],
-    /// Each copy's chains, the folders' first.
+    /// This names the chains in each copy of the log, starting with the directories.
     pub present: Vec<(String, Place)>,
-    /// Other replicas' chains must be whole too.
+    /// With `--complete`, other replicas' chains must be complete too.
     pub complete: bool,
 }
 
@@ -43,7 +45,8 @@ impl Place {
         [(Self::Folders, log.folders.clone())].into_iter().chain(archives)
     }
 
-    /// An archive may have dropped what is older.
+    /// Returns the time before which an archive may have deleted records, or `None` for any other
+    /// place.
     pub fn kept_since(self, log: &Log) -> Option<Timestamp> {
         let Self::Archive(index) = self else { return None };
         Some(Timestamp::now() - log.archives[index].settings.keep_for)
@@ -57,7 +60,8 @@ impl Place {
 }
 
 impl Heads<'_> {
-    /// Every copy must agree with every head; but only one must reach it.
+    /// Returns the heads to verify `place` against. No copy of the log may contradict a head, but
+    /// only one copy has to reach it.
     pub fn expected_in(&self, place: Place, kept_since: Option<Timestamp>) -> Vec<Expected> {
         let typed = self.typed.iter().map(|head| Expected {
             head: head.clone(),
@@ -78,7 +82,8 @@ impl Heads<'_> {
         typed.chain(kept).collect()
     }
 
-    /// An archive that has it comes first: retention may have removed it from the folder.
+    /// Returns the copy that must reach a head from `--head`. An archive that has the record is
+    /// preferred, because retention may have removed it from the directory.
     fn home_of_typed(&self, head: &Head) -> Place {
         let archived = self.kept.iter().find(|Kept { checkpoint, place }| {
             *place != Place::Ledger
@@ -88,7 +93,8 @@ impl Heads<'_> {
         archived.map_or(self.first_with(head), |kept| kept.place)
     }
 
-    /// `None` for another replica's chain, which need not be at hand.
+    /// Returns the copy that must reach a checkpoint's head. Returns `None` for another replica's
+    /// chain, which need not be available without `--complete`.
     fn home_of(&self, Kept { checkpoint, place }: &Kept) -> Option<Place> {
         let is_in_folders = self.present.contains(&(checkpoint.head.chain.clone(), Place::Folders));
         let is_written_here = self.log.is_the_config_s

@@ -1,4 +1,5 @@
-//! `audit keys` and `audit retire`: what a config knows of the chains, apart from their files.
+//! This module implements `audit keys` and `audit retire`, and loads the keys and checkpoints that
+//! are stored outside the log.
 
 use std::path::Path;
 
@@ -14,12 +15,13 @@ use crate::{Error, gate};
 
 #[derive(Default)]
 pub struct Known {
-    /// This state folder's.
+    /// These are the public keys in this replica's state directory.
     own_keys: Vec<PublicKey>,
-    /// The ledger's. Whoever can write those could admit any node, so their keys are trusted.
+    /// These checkpoints come from the ledger. Their keys are trusted, because anyone who can write
+    /// to the ledger could already admit any node.
     pub checkpoints: Vec<Checkpoint>,
     has_one_replica: bool,
-    /// Why the ledger was not read.
+    /// This is the error, if the ledger could not be read.
     pub failure: Option<String>,
 }
 
@@ -33,7 +35,9 @@ impl Known {
         }
         .await;
         Ok(Self {
-            // Without it, this replica's chains would pass for another's, which need not be here.
+            // A missing public key file is an error if the private key exists. Otherwise this
+            // replica's chains would be mistaken for another replica's, which are allowed to be
+            // absent.
             own_keys: if public.exists() || config.paths.audit_key.exists() {
                 PublicKey::read_all(&public)?
             } else {
@@ -107,7 +111,7 @@ pub async fn retire(path: &Path, chain: &str, note: Option<String>) -> Result<Re
         }])
         .await?;
     let text = format!(
-        "Retired {head} (audit ID {audit_id}). Its files may now be gone or damaged, and `verify` pass."
+        "Retired {head} (audit ID {audit_id}). `audit verify` now passes even if its files are missing or damaged."
     );
     Ok(Report::done(text, json!({ "head": head, "audit_id": audit_id })))
 }

@@ -1,4 +1,4 @@
-//! `audit`: finds the log, and hands its records to the answer that was asked for.
+//! The `audit` command locates the log and passes its records to the chosen subcommand.
 
 mod explain;
 mod heads;
@@ -25,18 +25,19 @@ use crate::cli::audit::{self as cli, Audit};
 use crate::config::{Config, audit};
 use crate::trail::archive::Archive;
 
-/// Where a log is, and what is known of it.
+/// The locations of a log, with the config and keys needed to verify it.
 pub struct Log {
     config: Option<Config>,
     folders: Sources,
     archives: Vec<Arc<Archive>>,
-    /// Whether these are the config's own, and so must be whole.
+    /// This is true if the locations come from the config and not from `--log`. This replica's
+    /// chains must then be complete.
     is_the_config_s: bool,
-    /// From `--key`.
+    /// These keys come from `--key`.
     keys: Vec<PublicKey>,
 }
 
-/// `None` if all is printed already.
+/// Returns `None` if the subcommand has already printed its output.
 pub async fn run(command: Audit, json: bool) -> Result<Option<Report>, Error> {
     let report = match command {
         Audit::Verify { log, head, complete } => {
@@ -101,7 +102,8 @@ impl Log {
             }
         }
         if let Some(config) = config.as_ref().filter(|_| places.is_empty()) {
-            // Its being gone must fail a check, and not look like a slip of the keyboard.
+            // A missing directory is skipped here, so that it fails verification instead of being
+            // reported as a mistyped path.
             folders.extend(
                 Some(config.paths.audit.clone())
                     .filter(|path| !matches!(path.try_exists(), Ok(false))),
@@ -124,7 +126,7 @@ impl Log {
         })
     }
 
-    /// With `--key`, only a log that verifies.
+    /// Opens the log. If `--key` was given, this fails unless the log verifies.
     async fn checked(flags: cli::Log) -> Result<Self, Error> {
         let log = Self::open(flags).await?;
         if !log.keys.is_empty() {
@@ -137,7 +139,7 @@ impl Log {
         }
         for place in block_in_place(|| log.sources().strays())? {
             tell(&printable(&format!(
-                "warning: {place} is left out; unpack it, or give it its name back"
+                "warning: {place} was skipped; unpack it, or restore its original name"
             )));
         }
         Ok(log)
@@ -148,7 +150,7 @@ impl Log {
         Sources(self.folders.0.iter().cloned().chain(archives).collect())
     }
 
-    /// Hands over each record that matches, in the order of time.
+    /// Calls `take` on each matching record, in time order.
     pub fn each(
         &self,
         filter: &Filter,
@@ -178,13 +180,13 @@ impl Log {
             self.sources().read(cursor, &filter.sieve(), &|bytes| bar.inc(bytes), look)
         })?;
         if let unreadable @ 1.. = skipped + unparsed {
-            bar.suspend(|| tell(&format!("warning: lines that are no records were left out: {unreadable}. Run `nodeproof audit verify`")));
+            bar.suspend(|| tell(&format!("warning: lines skipped because they are not audit records: {unreadable}. Run `nodeproof audit verify`")));
         }
         result
     }
 }
 
-/// Shown only on a terminal, and gone once it is dropped.
+/// Returns a progress bar that appears only on a terminal and is cleared when dropped.
 pub fn progress(doing: &'static str, places: &[Sources]) -> Result<ProgressBar, Error> {
     let bytes = block_in_place(|| places.iter().map(Sources::size).sum::<Result<u64, _>>())?;
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")
@@ -195,7 +197,7 @@ pub fn progress(doing: &'static str, places: &[Sources]) -> Result<ProgressBar, 
         .with_finish(ProgressFinish::AndClear))
 }
 
-/// Beside the answer, and not in it.
+/// Prints to stderr, so that the text does not mix with the command's output.
 fn tell(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }

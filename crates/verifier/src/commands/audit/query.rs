@@ -1,4 +1,4 @@
-//! `audit query` and `audit export`: records are printed as they are read.
+//! `audit query` and `audit export` print records as they are read.
 
 use std::collections::VecDeque;
 use std::io::{self, BufWriter, IsTerminal};
@@ -13,7 +13,7 @@ use super::{Log, progress, tell};
 use crate::Error;
 
 const POLL: Duration = Duration::from_millis(250);
-/// Ends the reading, and is no failure.
+/// This error stops the query when stdout is closed, as by `head`. It is not reported as a failure.
 const READER_LEFT: &str = "the reader has seen enough";
 
 pub fn run(
@@ -39,7 +39,7 @@ fn print(
     let out = BufWriter::with_capacity(64 * 1024, io::stdout());
     let (mut rows, mut cursor, mut held) =
         (Rows::start(out, format).map_err(unprinted)?, Cursor::default(), VecDeque::new());
-    // It would be drawn over the rows.
+    // A progress bar would be drawn over the rows.
     let is_in_the_way = io::stdout().is_terminal() && last.is_none();
     let bar =
         if is_in_the_way { ProgressBar::hidden() } else { progress("reading", &[log.sources()])? };

@@ -1,4 +1,4 @@
-//! `audit replay`.
+//! `audit replay` reports the past joins whose outcome a policy would change.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -17,12 +17,12 @@ use crate::config::Config;
 
 const MAX_LISTED: usize = 10_000;
 
-/// All of one machine's joins that would change in one way.
+/// The joins of one machine whose outcome would change in the same way.
 #[derive(Serialize)]
 struct Change {
     node: String,
     count: u64,
-    /// Like the rest, of the latest.
+    /// This field and those below describe the latest of the joins.
     id: String,
     time: Timestamp,
     #[serde(flatten)]
@@ -73,10 +73,10 @@ pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Rep
             format!("  would be: {}", verdicts.would_be),
         ]
     };
-    let policy =
-        proposed.map_or("the policy of their day".into(), |path| path.display().to_string());
+    let policy = proposed
+        .map_or("the policy in force at the time".into(), |path| path.display().to_string());
     let total = format!(
-        "Joins judged again under {policy}: {replayed}. Would change: {changed}. Not known: {undecided}. \
+        "Joins replayed under {policy}: {replayed}. Would change: {changed}. Not known: {undecided}. \
          Refusals by checks that are not run again: {others}."
     );
     let lines: Vec<_> =
@@ -92,7 +92,8 @@ pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Rep
     Ok(Report { text: lines.join("\n"), json, verdict })
 }
 
-/// Without the words that differ from one join to the next.
+/// Returns a key for grouping verdicts. It omits a refusal's detail, which differs from join to
+/// join.
 fn kind(verdict: &Verdict) -> String {
     match verdict {
         Verdict::Refused { reason, .. } => reason.clone(),

@@ -1,4 +1,4 @@
-//! `audit report`.
+//! `audit report` writes the HTML report.
 
 use std::io::Write;
 use std::path::Path;
@@ -12,7 +12,8 @@ use super::{Log, verify};
 use crate::Error;
 use crate::commands::Report;
 
-/// A damaged log gets its report too, which says so first. `None` if the page went to stdout.
+/// Writes the report even for a damaged log, with a warning at the top. Returns `None` if the page
+/// was written to stdout.
 pub async fn run(log: &Log, filter: &Filter, out: &Path) -> Result<Option<Report>, Error> {
     let can_verify = log.config.is_some() || !log.keys.is_empty();
     let (integrity, verdict) = if can_verify {
@@ -67,14 +68,15 @@ pub async fn run(log: &Log, filter: &Filter, out: &Path) -> Result<Option<Report
     Ok(Some(Report { text: lines.collect::<Vec<_>>().join("\n"), json, verdict }))
 }
 
-/// Never over a file that is no page: a slip must not cost a key or a log.
+/// Refuses to overwrite a file that is not named like an HTML page, so that a typo cannot destroy a
+/// key or a log.
 fn write(path: &Path, html: &str) -> Result<(), Error> {
     let is_a_page =
         path.extension().is_some_and(|extension| extension == "html" || extension == "htm");
     if !is_a_page && path.metadata().is_ok_and(|file| file.len() > 0) {
         return Err(Error::file(
             path,
-            "this exists, and is no page. Give --out a name that ends in .html",
+            "this file exists and is not an HTML page. Give --out a name that ends in .html",
         ));
     }
     std::fs::write(path, html).map_err(|cause| Error::file(path, cause))

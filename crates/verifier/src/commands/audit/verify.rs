@@ -1,5 +1,5 @@
-//! `audit verify`: gathers the keys and the heads that were kept elsewhere, and checks each copy of
-//! the log against them.
+//! `audit verify` gathers the keys and the heads that were saved outside the log, and checks each
+//! copy of the log against them.
 
 use nodeproof_audit::{ChainReport, Checkpoint, Head, Trust};
 use nodeproof_protocol::printable;
@@ -15,12 +15,13 @@ use crate::commands::Report;
 struct Checked {
     chains: Vec<ChainReport>,
     kept: Vec<Kept>,
-    /// With the checkpoints themselves.
+    /// These are the problems outside the chains' records, such as a forged checkpoint or an
+    /// overwritten archive file.
     problems: Vec<String>,
 }
 
 pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Error> {
-    // Before the files are listed, which can then only be further on.
+    // The heads are read before the files are listed, so that an intact log is never behind them.
     let known = match &log.config {
         Some(config) => Known::of(config).await?,
         None if log.keys.is_empty() => {
@@ -78,14 +79,13 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
     let notes = elsewhere.iter().map(|Checkpoint { head, replica, .. }| {
         let from = reach(head).unwrap_or(0) + 1;
         format!(
-            "{}: records {from} to {} are not at hand; {replica} wrote them",
+            "{}: records {from} to {} are not available here; {replica} wrote them",
             head.chain, head.seq
         )
     });
-    let retired = chains
-        .iter()
-        .filter(|chain| is_retired(chain))
-        .map(|chain| format!("{} is retired: its damage fails nothing", chain.head.chain));
+    let retired = chains.iter().filter(|chain| is_retired(chain)).map(|chain| {
+        format!("{} is retired: damage to it does not fail verification", chain.head.chain)
+    });
     let lines = chains
         .iter()
         .flat_map(describe)
@@ -118,7 +118,7 @@ fn check(log: &Log, known: &Known, typed: &[Head], complete: bool) -> Result<Che
         archive.forget_listing();
     }
     for file in log.sources().strays()? {
-        problems.push(format!("{file} was not checked; unpack it, or give it its name back"));
+        problems.push(format!("{file} was not checked; unpack it, or restore its original name"));
     }
 
     let mut present = Vec::new();

@@ -1,4 +1,5 @@
-//! The part of `check` that asks the cluster: what the verifier may do, and which doors are open.
+//! The part of `check` that queries the cluster: the verifier's permissions, and the ways to get a
+//! node certificate without nodeproof.
 
 use std::path::Path;
 
@@ -32,7 +33,8 @@ pub struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    /// `admin` is a kubeconfig for what the verifier itself should not be allowed.
+    /// `admin` is a kubeconfig for the checks that need permissions which the verifier should not
+    /// have.
     pub async fn run(mut self, admin: Option<&Path>) -> Result<(), Error> {
         let admin = match admin {
             Some(path) => Cluster::connect(Some(path), None).await.map_err(Error::Usage)?,
@@ -107,7 +109,7 @@ impl Probe<'_> {
         Ok(())
     }
 
-    /// Returns whether the approval policy denies.
+    /// Checks the installed policies and webhooks. Returns whether the approval policy is enforced.
     async fn installed(&mut self) -> Result<bool, ApiError> {
         let mut found = self.cluster.installed(&self.installation).await?;
         found.retain(|(.., state)| *state != Installed::AsPrinted);
@@ -128,7 +130,7 @@ impl Probe<'_> {
         Ok(self.installation.enforces && found.iter().all(|(_, name, _)| name != APPROVAL_POLICY))
     }
 
-    /// Where controller-manager would give out a node's certificate by itself.
+    /// Finds the cases in which controller-manager would approve a node's certificate by itself.
     async fn doors(&mut self, admin: &Cluster, are_approvals_held: bool) -> Result<(), ApiError> {
         let tokens = admin.other_tokens().await;
         let tokens = self.or_skip("other tokens", tokens).unwrap_or_default();
@@ -168,7 +170,7 @@ impl Probe<'_> {
         }
         if doors.is_empty() || are_approvals_held {
             let how = if doors.is_empty() {
-                "no binding opens one".into()
+                "no RBAC binding auto-approves node certificates".into()
             } else {
                 format!("the policy {APPROVAL_POLICY} closes {}", doors.len())
             };
@@ -229,7 +231,8 @@ impl Probe<'_> {
         let named: std::collections::HashSet<_> =
             records.iter().filter_map(|(_, record)| record.name()).collect();
         let mut nodes = self.cluster.nodes().await?;
-        // As after a restore of the ledger, or a renewal while no verifier ran.
+        // A node can lack an allowed certificate after a restore of the ledger, or after a renewal
+        // while no verifier was running.
         for (_, record) in records.iter().filter(|(_, record)| !record.is_revoked_or_removed()) {
             let is_listed = record.token.is_some()
                 || !record.approved.is_empty()
@@ -245,7 +248,8 @@ impl Probe<'_> {
                 self.checks.fail("Nodes", format!("{} has no live certificate on the allow-list; start nodeproof-resident there, or run `nodes remove`", pin.name));
             }
         }
-        // With `when_down: deny`, only the API server's own config can keep a host in.
+        // With `when_down: deny`, only the API server's own config can exempt a host while the
+        // verifier is down.
         let mut hosts = self.cluster.api_server_hosts().await?;
         hosts.retain(|_, _| {
             !self.installation.webhooks.as_ref().is_some_and(|hooks| hooks.fails_closed)
@@ -262,7 +266,7 @@ impl Probe<'_> {
             self.fail_if_enforcing(
                 "Nodes",
                 format!(
-                    "{} could not register without a verifier; add it to control_plane_nodes",
+                    "{} could not create its Node without a verifier; add it to control_plane_nodes",
                     node.name
                 ),
             );
@@ -293,11 +297,11 @@ impl Probe<'_> {
         }
     }
 
-    /// Says that something was not checked: silence would read as a pass.
+    /// Reports a check that could not run, because omitting it would look like a pass.
     fn or_skip<T>(&mut self, name: &str, result: Result<T, ApiError>) -> Option<T> {
         let why = |error: &ApiError| match error {
             ApiError::NotAllowed(_) => {
-                "this user may not; give --admin-kubeconfig an administrator's".into()
+                "permission denied; give --admin-kubeconfig an administrator's kubeconfig".into()
             }
             _ => error.to_string(),
         };

@@ -1,4 +1,4 @@
-//! `check`: tries everything that `serve` will need, and reports all of it.
+//! `check` tests everything that `serve` will need, and reports every result.
 
 mod cluster;
 mod protection;
@@ -142,10 +142,11 @@ impl Checks {
         }
     }
 
-    /// Stock kOps nodes never renew, and have a warning of their own.
+    /// Warns about nodes that are late to renew. kOps nodes never renew, and have a separate
+    /// warning.
     fn renewals(&mut self, config: &Config, records: &[(Claim, Record)]) {
         const NAMED: usize = 10;
-        // An agent renews with 45% of the life left, and a kubelet with 10%, at the latest.
+        // At the latest, an agent renews with 45% of the lifetime left, and a kubelet with 10%.
         let share = if matches!(config.issuing.method, Method::Token { .. }) { 10 } else { 3 };
         let late_before = Timestamp::now() + config.validity.lifetime / share;
         let late = |(_, record): &(Claim, Record)| {
@@ -177,7 +178,7 @@ impl Checks {
         }
     }
 
-    /// Machines that are in, and whose place is in doubt.
+    /// Reports machines that are admitted now but need an operator's attention.
     fn standing(&mut self, config: &Config, records: &[(Claim, Record)]) {
         let names = |has: &dyn Fn(&Record, &Pin) -> bool| {
             let admitted = records
@@ -268,7 +269,7 @@ impl Checks {
         }
         for scope in config.aws.iter().filter(|scope| scope.document_keys.is_none()) {
             let detail = format!(
-                "{} has no identity_certificate: nodes join on STS alone, and junk costs STS calls",
+                "{} has no identity_certificate: nodes join on STS alone, and unauthenticated requests cost STS calls",
                 scope.region
             );
             self.warn("aws", &detail);

@@ -1,4 +1,4 @@
-//! The part of `check` that sends a new deny list on its way, and sees where it arrives.
+//! The part of `check` that publishes a new deny list and sees which API servers enforce it.
 
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::manifests::Installation;
@@ -38,7 +38,7 @@ impl Checks {
                     );
                 }
                 Some(error) => {
-                    self.fail(NAME, format!("{} could not be tried: {error}", found.address))
+                    self.fail(NAME, format!("{} could not be probed: {error}", found.address))
                 }
                 None => {
                     for Tried { address, result, .. } in try_all(cluster, installation, found).await

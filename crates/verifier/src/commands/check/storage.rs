@@ -64,7 +64,7 @@ impl Checks {
     }
 }
 
-/// Writes a new file in `folder` through to the disk. The error names `wanted`.
+/// Tests that a new file in `folder` can be written and synced to disk. The error names `wanted`.
 pub(super) fn writable(folder: &Path, wanted: &Path, fix: &str) -> Result<(), Error> {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};
     let trial = tempfile::tempfile_in(folder).and_then(|mut file| {

@@ -19,7 +19,7 @@ impl Checks {
     pub(super) async fn trail(&mut self, config: &Config, ledger: Option<&dyn Ledger>) {
         let (folder, key) = (&config.paths.audit, &config.paths.audit_key);
         if config.has_ledger_in_cluster() {
-            // A new replica has none yet, and `serve` would make it.
+            // A new replica has no audit directory yet, and `serve` would create it.
             let _ = DirBuilder::new().recursive(true).mode(0o750).create(folder);
         }
         let trial = writable(folder, folder, "make this folder, for the verifier's user");
@@ -49,14 +49,18 @@ impl Checks {
     ) -> Result<u64, Error> {
         let home = home(config, None)?;
         let chain = home.chain(Role::Verifier);
-        // Before the log is read, which a running verifier can then only have made longer.
+        // The checkpoint is read before the log, so that a running verifier can only have made the
+        // log longer in between.
         let kept = async { ledger?.checkpoint(&chain).await.ok()?.value }.await;
         let end = home.end(&chain)?.map(|(head, _)| head);
         if let Some(kept) = kept.map(|checkpoint| checkpoint.head)
             && !end.as_ref().map_or(Ok(kept.seq == 0), |end| home.leads(&kept, end))?
         {
             let fix = "Put the whole log back, or `serve` records it as cut";
-            self.warn("audit log", &format!("it lacks {kept}, the ledger's head of it. {fix}"));
+            self.warn(
+                "audit log",
+                &format!("it lacks {kept}, its checkpoint in the ledger. {fix}"),
+            );
         }
         Ok(end.map_or(0, |head| head.seq))
     }
@@ -92,7 +96,8 @@ impl Checks {
     }
 }
 
-/// A restore needs every order, and no command can be recorded after a damaged last record.
+/// Checks the audit chain of admin actions. A restore needs every admin action, and no command can
+/// be recorded after a damaged last record.
 fn commands_chain(config: &Config) -> Result<(), Error> {
     let home = home(config, None)?;
     let name = &home.chain(Role::Admin);

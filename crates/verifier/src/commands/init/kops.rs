@@ -1,5 +1,5 @@
-//! `init --from-kops`: a config that serves a kOps cluster's nodes as its controller does. It names
-//! the controller's keys, and copies none.
+//! `init --from-kops` writes a config that serves a kOps cluster's nodes as kops-controller does.
+//! The config refers to the controller's key files; none is copied.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,8 @@ use crate::config::{Config, Place};
 use crate::kops::Pki;
 use crate::yaml::Source;
 
-/// For the agent. kops-controller keeps the usual one.
+/// The verifier listens for agents on this port, because kops-controller already uses the usual
+/// one.
 const NATIVE_PORT: u16 = 3978;
 
 pub fn run(options: &Init, path: &Path) -> Result<Report, Error> {
@@ -121,16 +122,17 @@ fn sections(
             json!(options.listen.map_or(format!("[::]:{NATIVE_PORT}"), |at| at.to_string())),
         ),
         ("advertise", json!(Vec::from_iter(advertise.iter().map(super::template::address)))),
-        // The name that nodeup gives each kubelet, which outlives a control-plane host.
+        // nodeup gives this name to each kubelet, and it stays valid when a control-plane host is
+        // replaced.
         (
             "api",
             json!({ "servers": api_servers, "endpoint": format!("api.internal.{}:443", controller.cluster) }),
         ),
-        // Each upgrade replaces the host, and its disk with it.
+        // Audit records also go to stdout, because each upgrade replaces the host and its disk.
         ("audit", json!({ "stdout": true })),
         ("callback", json!({ "allow_loopback": options.allow_loopback })),
         ("cluster_ca", json!({ "cert": file("crt"), "key": file("key") })),
-        // The addon mounts the rest read-only.
+        // State needs its own directory, because the addon mounts the rest read-only.
         ("state_dir", json!("state")),
         ("kubernetes", json!({ "ledger": "cluster", "mode": "audit" })),
         ("kops", kops),
@@ -143,7 +145,8 @@ fn is_of_the_store(key: &str) -> bool {
     ["state", "secrets"].contains(&key)
 }
 
-/// `more` gets the section that the group needs, if any.
+/// Returns the group for the cluster's cloud. If the group needs a `clouds` section, that section
+/// is added to `more`.
 fn cloud_group(
     options: &Init,
     controller: &Controller,
@@ -185,7 +188,8 @@ fn cloud_group(
     Ok(json!({ "name": "nodes", "cloud": "kops", "match": tags, "node_name": node_name }))
 }
 
-/// The config has the folder as the controller's pod sees it, which is one level below the host's.
+/// Returns the PKI directory. The controller's config has the path inside its pod; on the host, the
+/// files are in the parent of that path.
 fn pki_folder(options: &Init, controller: &Controller) -> Result<PathBuf, Error> {
     let in_pod = &controller.server.ca_base_path;
     let on_host = in_pod.parent().filter(|_| !in_pod.exists());

@@ -1,4 +1,4 @@
-//! `init`: checks everything first, then writes a whole folder or nothing.
+//! `init` checks everything first, and then writes either all of its files or none.
 
 mod kops;
 mod template;
@@ -23,7 +23,7 @@ use crate::{Error, ledger};
 const SECRET: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
-/// A folder that serves joins as it stands.
+/// A directory that has everything a verifier needs to serve joins.
 pub struct Folder {
     pub config: Config,
     pub config_path: PathBuf,
@@ -105,7 +105,8 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
         (Some(cert), Some(key)) => {
             Some(existing_ca(&CaFiles { cert: cert.clone(), key: key.clone() })?)
         }
-        // Kubernetes signs, and the kubeconfig has its CA.
+        // No cluster CA files are needed: Kubernetes signs the certificates, and the kubeconfig has
+        // its CA.
         _ if options.kubeadm => None,
         _ => Some(new_ca("kubernetes")?),
     };
@@ -130,7 +131,8 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
     Ok(Folder { config, config_path, inventory_path, pins })
 }
 
-/// An empty ledger beside a live set-up's log would lift every pin and every revocation.
+/// Fails if another installation's state is already there. An empty ledger next to its audit log
+/// would drop every registration and revocation.
 fn check_state_is_new(paths: &Paths, has_state_dir: bool) -> Result<(), Error> {
     let has_log = Sources::folder(&paths.audit).chains().is_ok_and(|chains| !chains.is_empty());
     let files = [paths.ledger.clone(), ledger::retired_path(paths), paths.audit_key.clone()];
@@ -142,10 +144,14 @@ fn check_state_is_new(paths: &Paths, has_state_dir: bool) -> Result<(), Error> {
         true => "Give --state-dir a new folder; or, to make only a new join CA, leave it out",
         false => "Give --dir a new folder",
     };
-    Err(Error::file(found, format!("this is another set-up's, and init overwrites nothing. {fix}")))
+    Err(Error::file(
+        found,
+        format!("this is from another setup, and init overwrites nothing. {fix}"),
+    ))
 }
 
-/// kubeadm writes `controlPlaneEndpoint` there, or with none this host's address.
+/// Returns the API endpoint in kubeadm's `admin.conf`. That is `controlPlaneEndpoint` if it is set,
+/// and otherwise this host's address.
 fn kubeadm_endpoint() -> Option<ApiEndpoint> {
     let admin: serde_json::Value =
         Source::read("/etc/kubernetes/admin.conf".as_ref()).ok()?.parse().ok()?;
@@ -153,7 +159,7 @@ fn kubeadm_endpoint() -> Option<ApiEndpoint> {
     format!("{}:{}", server.host()?, server.port_or_known_default()?).parse().ok()
 }
 
-/// Port 0 stands for the port that is listened on.
+/// Returns the addresses to advertise. Port 0 stands for the port on which the verifier listens.
 fn advertised(options: &Init) -> Result<Vec<SocketAddr>, Error> {
     if !options.advertise.is_empty() {
         return Ok(options.advertise.clone());
@@ -171,7 +177,8 @@ fn new_ca(name: &str) -> Result<(String, Vec<u8>), Error> {
     Ok((certificate, key.into()))
 }
 
-/// The certificates are written anew, because their file may hold the key too.
+/// Returns a CA's certificates and key. The certificates are re-encoded rather than copied, because
+/// their file may also contain the key.
 fn existing_ca(files: &CaFiles) -> Result<(String, Vec<u8>), Error> {
     let certificates = Authority::load(files)?.bundle_pem();
     Ok((certificates, fs::read(&files.key).map_err(|cause| Error::file(&files.key, cause))?))
@@ -180,7 +187,7 @@ fn existing_ca(files: &CaFiles) -> Result<(String, Vec<u8>), Error> {
 fn write_all(dir: &Path, files: &[(&Path, &[u8], u32)]) -> Result<(), Error> {
     let mut created = Vec::new();
     let mut write = |path: &Path, content: &[u8], mode| {
-        // `create_new` follows no link, and leaves no gap between looking and writing.
+        // `create_new` does not follow symlinks, and checks for an existing file atomically.
         let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
         created.push(path.to_owned());
         file.write_all(content)?;

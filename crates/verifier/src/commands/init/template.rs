@@ -9,9 +9,9 @@ use serde_json::json;
 use crate::cli::Init;
 use crate::config::API_PORT;
 
-/// It ends in the open list, so that a script can append to it.
+/// The text ends with `nodes:`, so that a script can append entries to it.
 pub const INVENTORY: &str = "\
-# The machines that may join. The verifier takes in a change at once. An entry:
+# The machines that may join. The verifier loads changes at once. An example entry:
 #
 #  - name: worker-1
 #    address: 198.18.0.11
@@ -27,7 +27,8 @@ const NO_GATE: &str = "\
 #   webhooks:
 ";
 
-/// Values are written as JSON, which is YAML with nothing left to guess.
+/// Returns the config's text. Values are written as JSON, which is valid YAML with no ambiguous
+/// types.
 pub fn config(
     options: &Init,
     advertise: &[SocketAddr],
@@ -85,7 +86,8 @@ groups:
     )
 }
 
-/// Port 0 stands for the port that is listened on.
+/// Formats an address. Port 0 is omitted, because it stands for the port on which the verifier
+/// listens.
 pub fn address(at: &SocketAddr) -> String {
     if at.port() == 0 { at.ip().to_string() } else { at.to_string() }
 }
@@ -107,7 +109,7 @@ monitoring:
 
 certificates:
   issuer: token
-  # A kubelet may renew with a tenth left, and that must outlast a verifier's outage.
+  # A kubelet may wait to renew until a tenth of this is left, which must outlast an outage.
   lifetime: 30d
 ",
         json!([host])

@@ -1,4 +1,5 @@
-//! `ledger backup` and `ledger restore`, for both stores.
+//! `ledger backup` and `ledger restore`, for both the embedded ledger and the ledger in the
+//! cluster.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -31,7 +32,8 @@ pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
     }
     let cluster = if config.has_ledger_in_cluster() { gate::connect(&config).await? } else { None };
     let snapshot = Snapshot::of(&*ledger::open(&config, cluster.as_ref())?).await?;
-    // Its heads would say that it has all that the log has.
+    // The checkpoints of an incomplete backup would wrongly claim that it covers the whole audit
+    // log.
     if let Some(damage) = snapshot.unreadable.first() {
         return Err(Error::Failed(format!("no backup was made: {damage}")));
     }
@@ -41,7 +43,8 @@ pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
     Ok(Report::done(text, json!({ "backup": path, "records": records })))
 }
 
-/// Adds to whatever is left of the ledger, so it takes nothing away and can be run again.
+/// Restores the ledger by adding to whatever is left of it, so it deletes nothing and can be run
+/// again.
 pub async fn restore(options: Restore) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(&options.config.path)?;
     let (paths, name) = (&config.paths, &config.policy.cluster);
@@ -80,7 +83,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
     let history = read_history(&config, &options, &applied, &known).await?;
     if !history.gaps.is_empty() && !options.incomplete {
         return Err(Error::Failed(format!(
-            "nothing was restored, since orders and joins could be lost:\n  {}\nGive a newer backup with \
+            "nothing was restored, since admin actions and joins could be lost:\n  {}\nGive a newer backup with \
              --from, or more of the log with --log and --key. To go on without them, add --incomplete",
             history.gaps.join("\n  ")
         )));
@@ -102,7 +105,8 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
         }
     };
     drop_damaged_heads(&config, &*ledger).await?;
-    // The deny list also has orders that could not be recorded.
+    // The deny list also has the revocations and removals that could not be written to the audit
+    // log.
     let deny_lists = DenyLists::new(&config, cluster.as_ref());
     deny_lists.sync(&*ledger, Force::Nothing).await?;
     let (admin, gaps) =
@@ -119,7 +123,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
     lines.push(format!(
         "The ledger has {records} records, of which {changed} were restored (audit ID {audit_id})."
     ));
-    lines.extend(gaps.iter().map(|gap| format!("It may lack orders and joins: {gap}.")));
+    lines.extend(gaps.iter().map(|gap| format!("It may lack admin actions and joins: {gap}.")));
     let json =
         json!({ "records": records, "restored": changed, "gaps": gaps, "audit_id": audit_id });
     let verdict = match listing.unreadable.first() {
@@ -132,7 +136,8 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
     Ok(Report { text: lines.join("\n"), json, verdict })
 }
 
-/// `applied` are the heads up to which the log is not needed. `known` name the chains that exist.
+/// Reads the audit log for a restore. `applied` are the checkpoints up to which the log is not
+/// needed. `known` are the checkpoints that show which chains exist.
 async fn read_history(
     config: &Config,
     options: &Restore,
@@ -183,7 +188,7 @@ async fn read_history(
     Ok(history)
 }
 
-/// Their writers store them again.
+/// Deletes damaged checkpoints. The writer of each chain stores its checkpoint again.
 async fn drop_damaged_heads(config: &Config, ledger: &dyn Ledger) -> Result<(), Error> {
     for chain in Sources::folder(&config.paths.audit).chains()?.into_keys() {
         if let Err(ledger::Error::DamagedObject { revision, .. }) = ledger.checkpoint(&chain).await

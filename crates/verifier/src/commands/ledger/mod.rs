@@ -1,4 +1,4 @@
-//! `ledger`: making a ledger, and moving one into the cluster.
+//! `ledger` creates a ledger, or moves an embedded ledger into the cluster.
 
 mod backup;
 
@@ -38,7 +38,7 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
         if paths.ledger.exists()
             && !contents(&*ledger::open_embedded(paths)?).await?.records.is_empty()
         {
-            let problem = "its pins and revocations would be lost. Run `nodeproof ledger migrate`, or move it away";
+            let problem = "its registrations and revocations would be lost. Run `nodeproof ledger migrate`, or move it away";
             return Err(Error::file(&paths.ledger, problem));
         }
         if in_cluster.contents().await? != Contents::default() {
@@ -53,7 +53,7 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
     Ok(Report::done("The ledger is in the cluster.".into(), json!({ "ledger": "cluster" })))
 }
 
-/// No verifier uses the copy until it is whole, and a run that is cut off can be repeated.
+/// No verifier uses the copy until it is complete, and an interrupted run can be repeated.
 pub async fn migrate(path: &Path) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(path)?;
     let paths = &config.paths;
@@ -88,7 +88,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
         return Err(Error::Temporary("the ledger changed meanwhile; run this again".into()));
     }
     in_cluster.seal().await?;
-    // So that a verifier with the old config does not start.
+    // The old ledger is renamed so that a verifier with the old config does not start.
     drop(embedded);
     std::fs::rename(&paths.ledger, &retired).map_err(|cause| Error::file(&paths.ledger, cause))?;
     let text = format!(
@@ -98,7 +98,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
     Ok(Report::done(text, json!({ "ledger": "cluster", "records": records })))
 }
 
-/// A verifier holds its chain for as long as it runs.
+/// Takes the lock on the verifier's audit chain, which a verifier holds for as long as it runs.
 fn keep_verifier_out(paths: &Paths) -> Result<File, Error> {
     Role::Verifier.lock(&paths.audit).map_err(|error| match error {
         nodeproof_audit::Error::InUse { .. } => {

@@ -1,4 +1,4 @@
-//! What an order does in the cluster: to the machine's Node, and on each API server.
+//! The effects of an admin action in the cluster: on the machine's Node, and on each API server.
 
 use nodeproof_decision::Record;
 use nodeproof_protocol::{Claim, NodeName};
@@ -12,7 +12,7 @@ use crate::gate::protection::{self, Enforcement, retried};
 /// Where the deny list is in force.
 #[derive(Default, Serialize)]
 pub struct Effect {
-    /// On every API server, for reads, writes and open watches.
+    /// Whether every API server enforces the list, for reads, writes and open watches.
     pub in_effect: bool,
     pub api_servers: Vec<Enforcement>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,7 +41,8 @@ impl Site {
         }
     }
 
-    /// `None` if the name has passed to another machine, whose Node must be left alone.
+    /// Returns the machine's node name, or `None` if another machine has taken over the name. That
+    /// machine's Node must be left alone.
     async fn own_name<'a>(
         &self,
         instance: &Claim,
@@ -51,7 +52,7 @@ impl Site {
         Ok((self.ledger.holder(name).await?.value.as_ref() == Some(instance)).then_some(name))
     }
 
-    /// Returns whether it has a Node.
+    /// Cordons the machine's Node. Returns whether the machine has a Node.
     pub async fn cordon(&self, instance: &Claim, record: &Record) -> Result<bool, Error> {
         match self.reachable().zip(self.own_name(instance, record).await?) {
             Some((cluster, name)) => Ok(retried(|| cluster.cordon(name)).await?),
@@ -68,7 +69,8 @@ impl Site {
         Ok(())
     }
 
-    /// Deletes its Node, and with `pods` those at once. Returns what was done, in words.
+    /// Deletes the machine's Node and, if `pods` is set, immediately deletes its pods too. Returns
+    /// a description of what was done.
     pub async fn evict(
         &self,
         instance: &Claim,
@@ -77,9 +79,9 @@ impl Site {
     ) -> Result<String, Error> {
         let cluster = self.cluster("--evict")?;
         let Some(name) = self.own_name(instance, record).await? else {
-            return Ok("It holds no Node's name, so nothing was evicted.".into());
+            return Ok("It owns no node name, so nothing was evicted.".into());
         };
-        // The Node first, so that nothing new is scheduled on it.
+        // The Node is deleted first, so that nothing new is scheduled on it.
         let node = retried(|| cluster.node(name)).await?;
         let stays = match &node {
             Some(node) => !retried(|| cluster.delete_node(node)).await?,
@@ -88,7 +90,7 @@ impl Site {
         let count = if pods { Some(retried(|| cluster.delete_pods_on(name)).await?) } else { None };
         Ok(match (node, count) {
             (Some(node), _) if stays => format!(
-                "The Node {name} is being deleted, and waits for its finalizers: {}. Their owner may end the instance.{}",
+                "The Node {name} is being deleted, and waits for its finalizers: {}. Their controller may terminate the instance.{}",
                 nodeproof_protocol::printable(&node.finalizers.join(", ")),
                 count.map_or(String::new(), |count| format!(" Deleted its pods: {count}."))
             ),
@@ -102,7 +104,8 @@ impl Site {
         })
     }
 
-    /// What shutting out a machine that never joined does to the Node that it may run as.
+    /// Describes how revoking a machine that never joined affects the Node that it may be running
+    /// as.
     pub async fn reach(&self, record: &Record) -> Option<String> {
         let (cluster, name) = (self.reachable()?, record.former_name.as_ref()?);
         Some(match cluster.node(name).await.ok()? {

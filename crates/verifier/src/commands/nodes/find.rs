@@ -1,4 +1,4 @@
-//! From what an operator typed to instances.
+//! Resolves the names that an operator typed to instances.
 
 use std::collections::BTreeSet;
 
@@ -14,12 +14,14 @@ use crate::config::Config;
 use crate::inventory::Renames;
 use crate::ledger::Listing;
 
-/// Each once. If one cannot be found, nothing is done to the others.
+/// Returns each selected instance once. If any cannot be found, the command fails before it changes
+/// anything.
 pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> {
     let mut found = BTreeSet::new();
     for typed in &order.nodes {
         let claim = instance(typed, site).await?;
-        // Alone, the full form may name a machine that is listed nowhere. Among others, that is a typo.
+        // A single argument in the full form may name a machine that is not in the inventory. Among
+        // several arguments, such a name is treated as a typo.
         if let (Claim::Inventory { name }, 2..) = (&claim, order.nodes.len())
             && typed.contains('/')
             && site.ledger.record(&claim).await?.value.is_blank()
@@ -29,7 +31,8 @@ pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> 
         found.insert(claim);
     }
     if let Some(group) = &order.group {
-        // Those with no pin could otherwise join the group a moment later.
+        // Inventory machines that are not registered yet are included, because they could otherwise
+        // join the group a moment later.
         let (listed, records) = (site.inventory()?, site.ledger.records().await?);
         let renames = Renames::new(listed, &records, Timestamp::now());
         found.extend(
@@ -58,11 +61,12 @@ pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> 
 
 pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
     let Site { config, ledger, .. } = site;
-    // As kubectl prints it.
+    // kubectl prints names with this prefix.
     let typed = typed.strip_prefix("node/").unwrap_or(typed);
     let usage = |invalid: nodeproof_protocol::Invalid| Error::Usage(invalid.to_string());
     if typed.contains('/') {
-        // The full form also names a machine that is listed nowhere yet, to ban it beforehand.
+        // The full form can also name a machine that no provider reports yet, to revoke it in
+        // advance.
         let claim = typed.parse().map_err(usage)?;
         if ledger.record(&claim).await?.value == Default::default() {
             check_possible(&claim, config)?;
@@ -77,14 +81,14 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
     });
     let mut found: Vec<_> = records.into_iter().map(|(claim, _)| claim).collect();
     if found.is_empty() {
-        // It may hold the name with no pin, as after `forget`.
+        // A machine may own the name without a registration, for example after `forget`.
         found.extend(ledger.holder(&name).await?.value);
     }
     if found.is_empty() {
         found = not_joined(&name, site)?;
     }
     if let (true, Ok(cluster)) = (found.is_empty(), site.cluster("")) {
-        // An unadopted Node, of which only the name is known.
+        // The name may be that of an unadopted Node, of which nothing else is known.
         found.extend(cluster.node(&name).await?.map(|_| Claim::Inventory { name }));
     }
     match &found[..] {
@@ -106,7 +110,7 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
     }
 }
 
-/// An entry that has been renamed stands for the record of its earlier name.
+/// Maps a renamed inventory entry to the record that is stored under its earlier name.
 async fn known_as(claim: Claim, site: &Site) -> Result<Claim, Error> {
     let Claim::Inventory { name } = &claim else { return Ok(claim) };
     if site.ledger.record(&claim).await?.value.binds() {
@@ -128,7 +132,8 @@ fn not_joined(name: &NodeName, site: &Site) -> Result<Vec<Claim>, Error> {
     Ok(found)
 }
 
-/// An order for a machine that can never be would seem to have worked.
+/// Rejects an instance that cannot exist under this config, because an admin action on it would
+/// appear to have worked.
 fn check_possible(claim: &Claim, config: &Config) -> Result<(), Error> {
     let hint = "check the spelling against its provider's page in the docs";
     config

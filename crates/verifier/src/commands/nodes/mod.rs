@@ -23,13 +23,15 @@ use crate::ledger::{self, Ledger};
 use crate::trail::Admin;
 use crate::{Error, gate};
 
-/// What a config leads to.
+/// The config, and the ledger, cluster and inventory that it names.
 struct Site {
     config: Config,
     ledger: Arc<dyn Ledger>,
-    /// A kubeconfig that is broken must not stop a revocation in an embedded ledger.
+    /// The error is stored, because a broken kubeconfig must not stop a revocation in an embedded
+    /// ledger.
     cluster: Result<Option<Cluster>, String>,
-    /// It is read at its first use. One that is broken must not stop a revocation either.
+    /// The inventory is read at first use, because a broken inventory must not stop a revocation
+    /// either.
     inventory: OnceLock<Result<Machines, Error>>,
 }
 

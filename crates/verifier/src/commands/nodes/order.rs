@@ -1,4 +1,4 @@
-//! One order of an operator's, for one machine or several: its change to the ledger, and its records.
+//! Runs one admin action on one or more machines: its change to the ledger, and its audit records.
 
 use std::net::IpAddr;
 
@@ -19,7 +19,7 @@ use crate::deny_list::{DenyLists, Force};
 use crate::ledger::plan::{self, Change};
 use crate::ledger::{self, Stored};
 
-/// The order, for one machine.
+/// The admin action as it applies to one machine.
 struct Case<'a> {
     site: &'a Site,
     action: Action,
@@ -29,7 +29,7 @@ struct Case<'a> {
     after: Record,
     audit_id: Option<AuditId>,
     unrecorded: Option<Error>,
-    /// What else was done, in words.
+    /// Descriptions of what else was done, for the output.
     remarks: Vec<String>,
     evicted: Option<String>,
 }
@@ -46,7 +46,7 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
         cases.push(Case::open(&site, action, &order.note, instance, &deny_lists).await?);
     }
 
-    // After a failure, what was changed before it must still take effect and get its record.
+    // After a failure, the earlier changes must still take effect and be written to the audit log.
     let (mut verdict, mut changed) = (Ok(()), 0);
     for case in &mut cases {
         verdict = case.change(&deny_lists).await;
@@ -60,7 +60,7 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
         return Err(error.clone());
     }
     if action.shuts_out() {
-        // Every machine is out before the first record is waited for.
+        // Every machine is already denied in the ledger before the first audit record is awaited.
         for case in &mut cases {
             case.unrecorded =
                 case.commit(&deny_lists).await.err().filter(|_| case.audit_id.is_none());
@@ -79,14 +79,15 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
     let is_outside = |name: &&NodeName| site.config.policy.rollout.is_control_plane(name.as_str());
     if let Some(name) = cases.iter().filter_map(|case| case.after.name()).find(is_outside) {
         effect = Effect::missing(format!(
-            "{name} is in control_plane_nodes, and so outside the gate; take it out, and restart the verifiers"
+            "{name} is in control_plane_nodes, and so exempt from enforcement; delete it from that list, and restart the verifiers"
         ));
     }
     for case in cases
         .iter()
         .filter(|case| action.shuts_out() && case.evicted.is_none() && effect.problem.is_none())
     {
-        // Until the API servers had the list, its kubelet could have lifted the cordon.
+        // The Node is cordoned again, because its kubelet could have undone the cordon until the
+        // API servers had the deny list.
         let _reported_before = site.cordon(&case.instance, &case.after).await;
     }
     Ok(Report { verdict: verdict.and(followed_up), ..report(action, &cases, &effect, is_for_one) })
@@ -127,7 +128,7 @@ impl<'a> Case<'a> {
             && site.config.policy.rollout.is_control_plane(name)
         {
             return Err(Error::Usage(format!(
-                "{name} is in control_plane_nodes, and so outside the gate; take it out first"
+                "{name} is in control_plane_nodes, and so exempt from enforcement; delete it from that list first"
             )));
         }
         let (after, remarks) = (Record::default(), Vec::new());
@@ -145,7 +146,8 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// What lets a machine in needs its record first. What keeps one out must not wait for that.
+    /// An action that admits a machine needs its audit record first. An action that denies a
+    /// machine must not wait for the audit log.
     async fn change(&mut self, deny_lists: &DenyLists) -> Result<(), Error> {
         if !self.action.shuts_out() {
             return self.commit(deny_lists).await;
@@ -156,8 +158,9 @@ impl<'a> Case<'a> {
         Ok(())
     }
 
-    /// Records the order, and makes it unless the ledger has changed since before that record. So of
-    /// two orders that race, also on two hosts, the one that the ledger ends in is recorded last.
+    /// Records the action in the audit log, then applies it unless the ledger has changed since
+    /// just before that record. So when two actions race, even on different hosts, the one that the
+    /// ledger ends up with is recorded last.
     async fn commit(&mut self, deny_lists: &DenyLists) -> Result<(), Error> {
         let ledger = &*self.site.ledger;
         for _ in 0..plan::TRIES {
@@ -188,7 +191,8 @@ impl<'a> Case<'a> {
             address: self.address(),
             has_cluster: self.site.config.kubernetes.is_some(),
         };
-        // An order that a restore has lost must be there to be lifted.
+        // A revocation or removal that a restore lost is put back first, so that this action can
+        // lift it.
         let record = deny_lists.latest().repaired(&self.instance, record);
         command.applied_to(&self.instance, record, Timestamp::now())
     }

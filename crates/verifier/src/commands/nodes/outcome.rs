@@ -1,4 +1,4 @@
-//! What an order has done, in words.
+//! The messages that describe the outcome of an admin action.
 
 use jiff::Timestamp;
 use nodeproof_decision::{Action, Record};
@@ -7,7 +7,8 @@ use nodeproof_protocol::Claim;
 use super::view;
 use crate::config::Config;
 
-/// Says what the change does not do, where an operator might think that it does.
+/// Describes the outcome, including what the action does not do where an operator might expect it
+/// to.
 pub fn describe(
     action: Action,
     instance: &Claim,
@@ -47,7 +48,7 @@ pub fn describe(
             format!("Enrolled {instance}: it must attest with the TPM {key}.")
         }
         Action::Enroll(_) if after.removal.is_some() => {
-            format!("{instance} is out because its provider no longer lists it. List it again.")
+            format!("{instance} is removed because its provider no longer reports it. Add it back.")
         }
         Action::Enroll(_) if after.pin.is_some() => {
             format!("{instance} has joined already. For a new key, use `nodeproof nodes forget`.")
@@ -58,7 +59,7 @@ pub fn describe(
                 format!(" Its enrolled TPM {key} stays; --enrolled-key drops it.")
             });
             format!(
-                "Forgot {instance}: its next join pins a new key. If its disk was not wiped, run \
+                "Forgot {instance}: its next join registers a new key. If its disk was not wiped, run \
                      `nodeproof-agent renew --force` there now.{tpm}{certificates}"
             )
         }

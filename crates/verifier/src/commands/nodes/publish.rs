@@ -1,4 +1,4 @@
-//! `nodes publish`: what `serve` does to Nodes' labels all the time, once.
+//! `nodes publish` runs one pass of the label controller, which `serve` runs continuously.
 
 use serde_json::{Map, json};
 

@@ -1,4 +1,4 @@
-//! Ledger records, for people and for scripts.
+//! Formats ledger records for people and for scripts.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -25,7 +25,7 @@ pub struct View {
     record: Record,
 }
 
-/// Of its last client certificate.
+/// Returns when the last of the record's client certificates expires.
 pub fn expiry(record: &Record) -> Option<Timestamp> {
     let client =
         record.certificates.iter().filter(|certificate| certificate.usage == Usage::Client);
@@ -142,7 +142,7 @@ impl View {
         rows.extend(self.record.removal.map(|Removal { at, cause }| match cause {
             RemovalCause::Operator => ("Removed", format!("{at:.0} by an operator")),
             RemovalCause::Unlisted => {
-                ("Removed", format!("{at:.0}, as its provider no longer lists it"))
+                ("Removed", format!("{at:.0}, as its provider no longer reports it"))
             }
         }));
         rows.extend(

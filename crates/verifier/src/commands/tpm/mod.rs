@@ -1,4 +1,4 @@
-//! `tpm`: event logs, quotes and endorsement keys in files. Nothing here needs a TPM or a network.
+//! `tpm` works on event logs, quotes and endorsement keys in files. It needs no TPM or network.
 
 mod policy;
 
@@ -79,7 +79,7 @@ fn verify(files: &Verify) -> Result<Report, Error> {
         .check_quote(Quote { message: &message, signature: &signature }, &nonce, &known)
         .map_err(failed)?;
     let mut said =
-        vec!["The key signed these values, with that nonce. Whose key it is, is not checked."];
+        vec!["The key signed these values, with that nonce. The key's owner is not checked."];
     if let Some(policy) = policy {
         policy
             .check(&Boot::quoted(&quoted, log_bytes.as_deref().unwrap_or_default()))
@@ -158,7 +158,7 @@ fn pcr_file(path: &Path) -> Result<Pcrs, Error> {
         .map_err(|problem| Error::file(path, problem))
 }
 
-/// Also those that it leaves as they start.
+/// Replays all 24 PCRs, including those that the log leaves at their initial values.
 fn every_pcr(log: &EventLog) -> Pcrs {
     let bank = |&hash: &Hash| {
         (hash, (0..24).filter_map(|index| Some((index, log.replay(hash, index).ok()?))).collect())

@@ -1,4 +1,4 @@
-//! `tpm policy learn` and `try`, on the evidence that the audit log has kept.
+//! Implements `tpm policy learn` and `tpm policy try`, using the evidence in the audit log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -79,7 +79,7 @@ fn booted(log: &Log, join: &Record) -> Result<Booted, Error> {
     let missing = || {
         let name = Attachment::EventLog.path(tpm.event_log);
         Error::Usage(format!(
-            "{name} was removed or changed, or its machine was past its 8 new logs a day"
+            "{name} was removed or changed, or its machine was over the limit of 8 new event logs a day"
         ))
     };
     Ok((tpm.pcrs.iter().filter_map(value).collect(), events.ok_or_else(missing)?))
@@ -114,7 +114,7 @@ fn try_on_all(file: &Path, log: &Log, group: Option<&str>) -> Result<Report, Err
     Ok(Report { text: table(&rows), json: json!(nodes), verdict })
 }
 
-/// Of each node, the last that passed or whose boot a policy refused.
+/// Returns each node's latest join that either succeeded or was refused by a boot policy.
 fn latest_joins(log: &Log, filter: Filter) -> Result<BTreeMap<String, Record>, Error> {
     let mut latest = BTreeMap::new();
     log.each(
@@ -129,9 +129,9 @@ fn latest_joins(log: &Log, filter: Filter) -> Result<BTreeMap<String, Record>, E
     Ok(latest)
 }
 
-/// By hand, for the comments.
+/// Writes the policy as YAML without serde, so that the output can have comments.
 fn to_yaml(Learned { rules, hints, notes }: &Learned) -> String {
-    let mut text = "# A boot policy; docs/tpm.md has every key. Comments are what the log says, which nothing vouches for.\n".to_owned();
+    let mut text = "# A boot policy; docs/tpm.md has every key. Comments come from the event log, and are not verified.\n".to_owned();
     notes.iter().for_each(|note| _ = writeln!(text, "# {}", printable(note)));
     _ = writeln!(text, "version: {}", rules.version.unwrap_or(1));
     for set in rules.pcrs.iter().flatten() {
@@ -169,10 +169,11 @@ fn to_yaml(Learned { rules, hints, notes }: &Learned) -> String {
     text
 }
 
-/// In ASCII, so that nothing from a node reaches a terminal as an escape.
+/// Quotes `text` for YAML using only printable ASCII, so that a node cannot send escape sequences
+/// to a terminal.
 fn quoted(text: &str) -> String {
     if text.chars().all(|c| matches!(c, ' '..='~')) {
-        // Where a backslash is itself, which makes a pattern easy to edit.
+        // Inside single quotes a backslash is literal, which makes a pattern easy to edit.
         return format!("'{}'", text.replace('\'', "''"));
     }
     let escape = |c: char| {

@@ -1,4 +1,4 @@
-//! One plan, as a shell script, as cloud-init's config, and as Ignition's.
+//! Renders a `Plan` as a shell script, a cloud-init config or an Ignition config.
 
 use nodeproof_protocol::Bytes;
 use serde_json::{Value, json};
@@ -18,7 +18,8 @@ impl Plan {
             })
             .collect();
         let units = Vec::from_iter(self.units.iter().map(|(name, _)| *name)).join(" ");
-        // A join waits through any outage, and must not hold up the rest of the boot.
+        // The units are started with `--no-block`, because a join retries through any outage and
+        // must not delay the rest of the boot.
         format!(
             r#"#!/bin/sh
 set -eu
@@ -26,7 +27,7 @@ download=$(mktemp)
 trap 'rm -f "$download"' EXIT
 curl --fail --silent --show-error --location --globoff --retry 20 --retry-connrefused --output "$download" {url}
 echo "{checksum}  $download" | sha256sum -c - >/dev/null ||
-  {{ echo 'nodeproof: the agent does not have the pinned checksum; nothing is installed' >&2; exit 1; }}
+  {{ echo 'nodeproof: the agent does not have the expected checksum; nothing is installed' >&2; exit 1; }}
 install -D -m 755 "$download" {AGENT}
 {writes}systemctl daemon-reload
 systemctl enable {units} kubelet.service

@@ -1,4 +1,4 @@
-//! `userdata`: what a new machine needs in order to join. All of it is public.
+//! `userdata` prints what a new machine needs in order to join. None of it is secret.
 
 mod formats;
 
@@ -15,25 +15,26 @@ use crate::cli::userdata::{Format, Userdata};
 use crate::config::{Config, Method};
 use crate::{Error, gate};
 
-/// `/usr` is read-only on Flatcar and Fedora CoreOS.
+/// The agent is installed in `/opt` because `/usr` is read-only on Flatcar and Fedora CoreOS.
 const AGENT: &str = "/opt/bin/nodeproof-agent";
 const PACKAGED_AGENT: &str = "/usr/bin/nodeproof-agent";
 const FLAGS_FILE: &str = "/etc/default/nodeproof-agent";
 
-/// A name, and the file of that name in `deploy/systemd`.
+/// Returns the name and text of a file in `deploy/systemd`, with the agent's path changed to
+/// `AGENT`.
 macro_rules! unit {
     ($name:literal) => {
         ($name, include_str!(concat!("../../../systemd/", $name)).replace(PACKAGED_AGENT, AGENT))
     };
 }
 
-/// The same in every format.
+/// What to install on a machine, independent of the output format.
 struct Plan {
     url: Url,
     checksum: Fingerprint,
-    /// By path.
+    /// Each file is a path and its contents.
     files: Vec<(String, String)>,
-    /// By name. Each is enabled and started.
+    /// Each unit is a name and its contents. All are enabled and started.
     units: Vec<(&'static str, String)>,
 }
 
@@ -63,22 +64,24 @@ pub async fn run(options: Userdata) -> Result<Report, Error> {
     Ok(Report::done(text, json))
 }
 
-/// A package or an archive would be installed as it is, and fail on every machine.
+/// Returns the agent's checksum. The file must be an executable: a package or an archive would be
+/// installed without unpacking, and would fail on every machine.
 fn checksum_of(agent: &Path) -> Result<Fingerprint, Error> {
     let bytes = std::fs::read(agent).map_err(|cause| Error::file(agent, cause))?;
     if !bytes.starts_with(b"\x7fELF") {
-        return Err(Error::file(agent, "this is no Linux program; give the bare agent"));
+        return Err(Error::file(agent, "this is not a Linux program; give the agent's binary"));
     }
     Ok(Fingerprint::of(&bytes))
 }
 
-/// Each value's type rules out blanks and quotes.
+/// Returns the flags for `nodeproof-agent join`. They need no quoting, because no value's type
+/// allows spaces or quotes.
 async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error> {
     let usage = |problem: &str| Error::file(&options.config.path, problem);
     let group = group(config, options)?;
     let provider = group.scope.split('/').next().unwrap_or_default();
     if group.scope == StockEvidence::HOSTS {
-        return Err(usage("a group with `kops_hosts` is for stock kOps nodes, which run no agent"));
+        return Err(usage("a group with `kops_hosts` is for kOps nodes, which run no agent"));
     }
     if options.kubeadm && !matches!(config.issuing.method, Method::Token { .. }) {
         return Err(usage("--kubeadm needs `certificates.issuer: token`"));

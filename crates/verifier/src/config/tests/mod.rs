@@ -272,7 +272,7 @@ fn tpm_settings_that_would_do_nothing_are_refused() {
     for (line, words) in [
         ("endorsement: {trust: [cloud]}", "reports no endorsement keys"),
         ("endorsement: {trust: [manufacturer]}", "needs roots"),
-        ("endorsement: {roots: roots.pem}", "roots need it"),
+        ("endorsement: {roots: roots.pem}", "or neither"),
         ("endorsement: {trust: [manufacturer], roots: roots.pem}", "/srv/np/roots.pem"),
         ("boot: {policy: }", ""),
         ("boot:", ""),

@@ -1,4 +1,4 @@
-//! Makes the config's reference and its JSON Schema from the source of `file.rs`. Run with
+//! Generates the config reference and the JSON Schema from the source of `file.rs`. Run with
 //! `UPDATE_PROTO=1` to rewrite them.
 
 use nodeproof_decision::{Family, TpmNeed, Trust, Unadopted};
@@ -21,7 +21,8 @@ struct Generator {
 }
 
 impl Generator {
-    /// Returns its schema, and adds its table and then those of its sections.
+    /// Returns the schema of the struct `name`. Appends the struct's table to the page, followed by
+    /// the tables of its nested sections.
     fn section(&mut self, name: &str, path: &str) -> Option<Value> {
         let fields = self.source.items.iter().find_map(|item| match item {
             Item::Struct(found) if found.ident == name => {
@@ -56,7 +57,8 @@ impl Generator {
     }
 
     fn shape(&mut self, of: &Type, path: &str) -> Value {
-        // YAML takes an unquoted account or tag for a number, which is read as it was typed.
+        // YAML treats an unquoted account ID or tag as a number. The parser reads it as the text
+        // that was written, so the schema must allow it.
         let text = json!({ "type": ["string", "number", "boolean"] });
         let texts = json!({ "anyOf": [text, { "type": "array", "items": text }] });
         let map = |values: Value| json!({ "type": "object", "additionalProperties": values });
@@ -78,7 +80,7 @@ impl Generator {
     }
 }
 
-/// A type's name, and its last parameter.
+/// Returns a type's name and its last type parameter.
 fn parts(of: &Type) -> (String, Option<&Type>) {
     let Type::Path(named) = of else { panic!("a field's type has a name") };
     let last = named.path.segments.last().unwrap();
@@ -100,7 +102,7 @@ fn comment(field: &Field) -> String {
     lines.collect::<String>().trim().into()
 }
 
-/// As serde lists them, when it is given a wrong one.
+/// Returns an enum's variants, taken from the error that serde gives for an unknown variant.
 fn variants(name: &str) -> Vec<String> {
     fn of<T: DeserializeOwned>() -> Vec<String> {
         let message = serde_json::from_str::<T>("\"?\"").err().unwrap().to_string();

@@ -1,12 +1,12 @@
-//! Bounds on the work and the memory that one inventory takes. Ranges, groups, aliases and templates
-//! each multiply what a few bytes say.
+//! Limits the work and memory that reading one inventory takes. Ranges, groups, aliases and
+//! templates can each expand a few bytes of input many times over.
 
 use std::cell::Cell;
 
 use crate::Error;
 use crate::inventory::row::Line;
 
-/// 50,000 hosts in ten groups each take a quarter of this.
+/// 50,000 hosts that are each in ten groups use a quarter of this limit.
 const MAX_STEPS: usize = 40_000_000;
 const MAX_BYTES: usize = 512 << 20;
 

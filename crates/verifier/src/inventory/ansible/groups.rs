@@ -1,4 +1,4 @@
-//! Ansible's groups: which a host is in, and whose variables win.
+//! Works out which Ansible groups a host is in, and which group's variables take precedence.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +10,7 @@ pub type Id = usize;
 pub const ALL: Id = 0;
 const UNGROUPED: Id = 1;
 
-/// kubespray puts the members of each first group into the second as it runs.
+/// At run time, kubespray adds the members of the first group of each pair to the second.
 const IMPLIED: [(&str, &str); 6] = [
     ("kube-master", "kube_control_plane"),
     ("kube-node", "kube_node"),
@@ -28,7 +28,7 @@ pub struct Groups {
 #[derive(Default)]
 pub struct Group {
     pub name: String,
-    /// Whether a file defines it, and does not only name it.
+    /// Whether a file defines the group, rather than only referring to it.
     pub is_defined: bool,
     pub parents: HashSet<Id>,
     pub variables: Variables,
@@ -78,7 +78,8 @@ impl Groups {
         self.all.len()
     }
 
-    /// Works out each group's longest way up to `all`. Call it once every file is read.
+    /// Computes each group's depth, which is its longest path up to `all`. Call this after every
+    /// file has been read.
     pub fn finish(&mut self) {
         for name in IMPLIED.iter().flat_map(|(member, group)| [member, group]) {
             self.id(name);
@@ -99,7 +100,8 @@ impl Groups {
         }
     }
 
-    /// Returns these groups and all above them but `all`, the one whose variables win first.
+    /// Returns the `direct` groups and their ancestors except `all`, highest variable precedence
+    /// first.
     pub fn lineage(&self, direct: &[Id], budget: &Budget) -> Vec<Id> {
         let mut found = HashSet::from([ALL, UNGROUPED]);
         let mut add = |from: &[Id], lineage: &mut Vec<Id>| {

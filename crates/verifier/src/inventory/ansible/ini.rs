@@ -1,4 +1,4 @@
-//! Ansible's INI format.
+//! Reads Ansible's INI format.
 
 use super::Hosts;
 use super::value::{Value, Variables};
@@ -6,7 +6,7 @@ use crate::Error;
 use crate::inventory::row::{Line, short};
 use crate::yaml::Source;
 
-/// A line of many short variables takes this much more in memory.
+/// A line of many short variables takes this many bytes of memory for each byte of text.
 const MEMORY_PER_BYTE: usize = 24;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +36,7 @@ impl Hosts {
                 }
                 continue;
             }
-            // A no-break space would join two words, and hide the second.
+            // A no-break space would join two words, so the second would be missed.
             let words = || {
                 let words = shlex::split(&text.replace('\u{a0}', " "));
                 words.ok_or_else(|| line.error("a quote that opens here is never closed"))
@@ -65,7 +65,8 @@ impl Hosts {
                 }
             }
         }
-        // As in Ansible. Here, a slip would move hosts into the default group, or drop their variables.
+        // An undefined group is an error, as in Ansible. Otherwise a typo would move hosts into the
+        // default group, or drop their variables.
         named.iter().find(|(id, _)| !self.groups[*id].is_defined).map_or(Ok(()), |(id, line)| {
             let name = short(&self.groups[*id].name);
             Err(line.error(format!("no section defines the group \"{name}\". Check its spelling")))
@@ -81,7 +82,7 @@ fn set(variables: &mut Variables, pair: &str, line: &Line) -> Result<(), Error> 
     Ok(())
 }
 
-/// Ansible takes a value for a Python literal if it is one, and else for text.
+/// Parses a value as Ansible does: as a Python literal if it is one, and otherwise as text.
 fn literal(text: &str) -> Value {
     let is_comment = |rest: &str| rest.is_empty() || rest.trim_start().starts_with('#');
     let quoted = |quote: char| {
@@ -100,7 +101,8 @@ fn literal(text: &str) -> Value {
     }
 }
 
-/// `None` for any other line, such as a host that starts with a range.
+/// Parses a section heading. Returns `None` for any other line, such as a host pattern that starts
+/// with a range.
 fn heading(text: &str) -> Option<Result<(&str, Section), &'static str>> {
     const FORM: &str = "write a section as [GROUP], [GROUP:children] or [GROUP:vars]";
     let Some((inner, rest)) = text.strip_prefix('[')?.split_once(']') else {

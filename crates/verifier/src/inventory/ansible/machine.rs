@@ -1,4 +1,4 @@
-//! From one host's variables to a machine, with the meaning that kubespray gives them.
+//! Converts one host's variables into a machine, giving them the meaning that kubespray does.
 
 use nodeproof_protocol::{NodeName, parse_ip};
 
@@ -6,7 +6,8 @@ use super::template::Scope;
 use crate::Error;
 use crate::inventory::row::{Cell, Row, short};
 
-/// A variable is evaluated only if it is used, so the error is about one that matters.
+/// Builds a host's row. A variable is evaluated only if it is used, so unused variables cause no
+/// errors.
 pub fn row(scope: &Scope, is_named_by_host: bool) -> Result<Row, Error> {
     let (addresses, extra_addresses, is_dual_stack) = addresses(scope)?;
     let is_host_name = |cell: &Cell| {
@@ -14,7 +15,8 @@ pub fn row(scope: &Scope, is_named_by_host: bool) -> Result<Row, Error> {
             && parse_ip(&cell.text).is_err()
             && cell.text != "localhost"
     };
-    // A host name that names the node must be valid. Otherwise it is only a further way to be found.
+    // The host name must be valid if the node name is taken from it. Otherwise it is only an alias
+    // for finding the entry, and an invalid one is ignored.
     let given = match first_of(scope, &["fqdn", "hostname"]) {
         given if is_named_by_host => given?,
         given => given.ok().flatten().filter(is_host_name),
@@ -40,12 +42,13 @@ pub fn row(scope: &Scope, is_named_by_host: bool) -> Result<Row, Error> {
     })
 }
 
-/// Returns the addresses to call back, those only to certify, and whether the kubelet uses both families.
+/// Returns the addresses to call back, the extra addresses that only go in certificates, and
+/// whether the kubelet uses both IP families.
 fn addresses(scope: &Scope) -> Result<(Vec<Cell>, Vec<Cell>, bool), Error> {
     let uses_ipv4 = switch(scope, &["ipv4_stack"])?.unwrap_or(true);
     let mut is_dual_stack =
         switch(scope, &["ipv6_stack", "enable_dual_stack_networks"])? == Some(true);
-    // kubespray binds the kubelet to `ip` and `ip6`. `ansible_host` is only where SSH goes.
+    // kubespray binds the kubelet to `ip` and `ip6`. `ansible_host` is only the SSH address.
     let (ipv4, ipv6) =
         (first_of(scope, &["ip", "access_ip"])?, first_of(scope, &["ip6", "access_ip6"])?);
     let mut primary = Vec::from_iter(ipv4.clone().filter(|_| uses_ipv4));
@@ -86,7 +89,8 @@ fn ssh_host(scope: &Scope) -> Result<Option<Cell>, Error> {
     first_of(scope, &["ansible_host", "ansible_ssh_host"])
 }
 
-/// Any doubt about this one is an error, or a machine would get in with no TPM.
+/// Returns the host's endorsement key. An empty or misspelt variable is an error, because the
+/// machine could otherwise join with no TPM.
 fn endorsement_key(scope: &Scope) -> Result<Option<Cell>, Error> {
     if let Some((_, line)) = scope.get("endorsement_key") {
         let empty = || {

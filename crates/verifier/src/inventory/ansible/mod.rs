@@ -1,4 +1,4 @@
-//! An Ansible or kubespray inventory, read as Ansible reads it. No plugin and no program is run.
+//! Reads an Ansible or kubespray inventory as Ansible does, but runs no plugins or programs.
 
 mod budget;
 mod groups;
@@ -32,7 +32,7 @@ const MAX_GROUPS: usize = MAX_MACHINES;
 
 #[derive(Default)]
 pub struct Hosts {
-    /// They are in the files' order.
+    /// The hosts are in the order in which the files name them.
     hosts: Vec<Host>,
     by_name: HashMap<String, usize>,
     groups: Groups,
@@ -43,19 +43,21 @@ pub struct Hosts {
 struct Host {
     name: Cell,
     groups: Vec<Id>,
-    /// Each mention may set some, and the last wins. The hosts of one range share theirs.
+    /// Each mention of the host may set variables, and the last mention wins. The hosts of one
+    /// range share their variables.
     variables: Vec<Rc<Variables>>,
 }
 
-/// What follows from being in one set of groups.
+/// The results that are computed once for all hosts that are in the same set of groups.
 struct Membership<'a> {
     lineage: Vec<Id>,
-    /// The first of the config's groups that is among them.
+    /// This is the first of the config's groups that is in `lineage`.
     named: Option<&'a GroupRules>,
 }
 
 impl Hosts {
-    /// Adds each host that may join. Any other need not be valid, and its files are not read.
+    /// Adds each host that may join. Other hosts need not be valid, and their variable files are
+    /// not read.
     pub(super) fn finish(
         mut self,
         base: &Path,
@@ -71,7 +73,8 @@ impl Hosts {
         let group_vars = Folder::open(base.join("group_vars"), files)?;
         let (mut memberships, mut of_groups, mut unnamed) =
             (HashMap::new(), HashMap::new(), Vec::new());
-        // Ansible's own machine is in many an inventory, and is never a node under that name.
+        // Many inventories include Ansible's control machine as `localhost`, which is never a node
+        // under that name.
         for host in self.hosts.iter().filter(|host| host.name.text != "localhost") {
             let Membership { lineage, named } =
                 memberships.entry(&host.groups).or_insert_with(|| self.membership(host, rules));
@@ -125,7 +128,7 @@ impl Hosts {
         Membership { named: first.map(|index| &rules.groups[*index]), lineage }
     }
 
-    /// Returns the places that set a host's variables, in the order of Ansible's precedence.
+    /// Returns the sets of variables that apply to a host, highest Ansible precedence first.
     fn layers<'a>(
         &'a self,
         host: &'a Host,
@@ -142,7 +145,7 @@ impl Hosts {
         all.filter(|variables| !variables.is_empty()).collect()
     }
 
-    /// Returns a group's ID, also of one that no file has defined yet.
+    /// Returns a group's ID, even if no file has defined the group yet.
     fn group(&mut self, name: &str, line: &Line) -> Result<Id, Error> {
         match self.groups.id(name) {
             MAX_GROUPS.. => {
@@ -191,7 +194,9 @@ impl Hosts {
     }
 }
 
-/// A host's own file may have its address or its TPM. A group's cannot, as those are one machine's.
+/// Fails if the host's own variable file is encrypted, because that file may set its address or
+/// endorsement key. An encrypted group file is tolerated, because those values are specific to one
+/// machine.
 fn check_readable(host: &Host, own: &Loaded) -> Result<(), Error> {
     let Some(line) = &own.encrypted else { return Ok(()) };
     Err(line.error(format!(

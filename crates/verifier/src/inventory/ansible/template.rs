@@ -1,8 +1,9 @@
-//! The templates that can be evaluated without a host's facts: those that only name other variables.
+//! Evaluates the templates that need no Ansible facts: those that only refer to other variables.
 //!
-//! `{{ a }}`, `{{ a.b[0] }}`, `{{ a[inventory_hostname] }}` and `{{ hostvars[inventory_hostname].a }}` work, in any
-//! text. So does `| default(...)` after a variable that is set. One that is not set here may be a
-//! fact or a role's default, so its fallback would be a guess.
+//! `{{ a }}`, `{{ a.b[0] }}`, `{{ a[inventory_hostname] }}` and
+//! `{{ hostvars[inventory_hostname].a }}` work anywhere in a value. So does `| default(...)` after
+//! a variable that is set. A variable that the inventory does not set may be a fact or a role's
+//! default, so using its fallback would be a guess.
 
 use super::budget::Budget;
 use super::value::{Value, Variables};
@@ -10,22 +11,22 @@ use crate::inventory::row::{Cell, Line, short};
 
 /// The longest valid value is a provider ID of 512 bytes.
 const MAX_BYTES: usize = 1024;
-/// Only variables that name each other in a circle go deeper.
+/// In practice only variables that refer to each other in a loop nest deeper than this.
 const MAX_DEPTH: usize = 32;
 
-/// All that one host's variables come from.
+/// The sources of one host's variables.
 pub struct Scope<'a> {
     pub host: &'a Cell,
-    /// The strongest comes first.
+    /// The layer with the highest precedence comes first.
     pub layers: Vec<&'a Variables>,
     pub budget: &'a Budget,
 }
 
-/// What an expression stands for.
+/// The result of evaluating an expression.
 enum Found<'a> {
     Value(&'a Value),
     Text(String),
-    /// The variables of every host, and then of this one.
+    /// `AllHosts` is `hostvars`, and `ThisHost` is this host's entry in `hostvars`.
     AllHosts,
     ThisHost,
 }
@@ -36,7 +37,7 @@ impl<'a> Scope<'a> {
         self.layers.iter().find_map(|layer| layer.get(name))
     }
 
-    /// The error says what cannot be evaluated.
+    /// Evaluates a value to text. The error says what could not be evaluated.
     pub fn render(&self, value: &'a Value) -> Result<String, String> {
         self.text_of(Found::Value(value), 0)
     }
@@ -81,7 +82,8 @@ impl<'a> Scope<'a> {
         }
         let (path, filter) = expression.split_once('|').unwrap_or((expression, "d()"));
         let fallback = ["default(", "d("].iter().find_map(|name| filter.trim().strip_prefix(name));
-        // A second argument makes the fallback count for a variable that is set and empty too.
+        // A second argument is not supported: it makes the fallback apply to a variable that is set
+        // but empty.
         let is_plain = |fallback: &str| !fallback.contains(['|', ',', '(', ')']);
         if !fallback.and_then(|rest| rest.strip_suffix(')')).is_some_and(is_plain) {
             return Err(unsupported(expression));

@@ -1,4 +1,4 @@
-//! Ansible's variables, as any of its files has them.
+//! Ansible's variables, independent of the format of the file that sets them.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -12,9 +12,9 @@ pub const VAULT: &str = "$ANSIBLE_VAULT";
 
 pub enum Value {
     Null,
-    /// It may have templates. A number or a boolean is here as Ansible would print it.
+    /// The text may contain templates. Numbers and booleans are stored as Ansible would print them.
     Text(Box<str>),
-    /// Ansible evaluates no template in it.
+    /// Ansible does not evaluate templates in this text.
     Unsafe(Box<str>),
     Encrypted,
     List(Vec<Value>),
@@ -25,7 +25,7 @@ pub enum Value {
 #[derive(Default)]
 pub struct Variables {
     all: HashMap<String, (Value, Line)>,
-    /// The name of one that looks like a misspelt `endorsement_key`.
+    /// This is the name of a variable that looks like a misspelt `endorsement_key`.
     pub near_miss: Option<String>,
 }
 
@@ -58,7 +58,7 @@ impl Value {
         Self::text(&format!("{number:?}"))
     }
 
-    /// Returns about how many bytes it takes in memory.
+    /// Returns roughly how many bytes the value takes in memory.
     pub fn size(&self) -> usize {
         let inner = match self {
             Self::Null | Self::Encrypted => 0,
@@ -122,7 +122,7 @@ impl<'de> Visitor<'de> for ValueVisitor {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
         let entries: Vec<(String, _)> =
             std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>()?;
-        // This is how `ansible-inventory --list` writes the two tags.
+        // `ansible-inventory --list` writes the `!unsafe` and `!vault` tags as these mappings.
         Ok(match &entries[..] {
             [(key, Value::Text(text))] if key == "__ansible_unsafe" => Value::Unsafe(text.clone()),
             [(key, _)] if key == "__ansible_vault" => Value::Encrypted,

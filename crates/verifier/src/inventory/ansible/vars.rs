@@ -1,4 +1,4 @@
-//! The folders `host_vars` and `group_vars`.
+//! Reads the `host_vars` and `group_vars` directories.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use crate::inventory::format::MAX_DEPTH;
 use crate::inventory::row::Line;
 use crate::yaml::{Entries, line_of};
 
-/// Ansible takes the first of these that exists.
+/// Ansible reads the first file that exists with one of these endings.
 const ENDINGS: [&str; 4] = ["", ".yml", ".yaml", ".json"];
 
 pub struct Folder {
@@ -19,11 +19,11 @@ pub struct Folder {
     names: HashSet<String>,
 }
 
-/// What one host's or group's files set.
+/// The variables that the files of one host or group set.
 #[derive(Default)]
 pub struct Loaded {
     pub variables: Variables,
-    /// The first line of a file that ansible-vault has encrypted as a whole.
+    /// This points to the first line of a file that ansible-vault has encrypted as a whole.
     pub encrypted: Option<Line>,
 }
 

@@ -1,4 +1,5 @@
-//! Ansible's YAML format, and the JSON that `ansible-inventory --list` and inventory scripts print.
+//! Reads Ansible's YAML format, and the JSON that `ansible-inventory --list` and inventory scripts
+//! print.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -15,7 +16,8 @@ use crate::Error;
 use crate::inventory::row::{Cell, Line};
 use crate::yaml::{Entries, Source, Spanned, line_of};
 
-/// YAML describes each member in place. JSON only lists names, also in place of a whole group.
+/// The members of a group. The YAML format describes each member in place. The JSON format only
+/// lists names, and such a list may also stand for a whole group.
 #[derive(Default)]
 enum Members<T> {
     #[default]
@@ -34,7 +36,7 @@ struct Group {
     #[serde(default)]
     children: Members<Groups>,
     vars: Option<Entries<Value>>,
-    /// Only the JSON's `_meta` has these two.
+    /// Only the JSON format's `_meta` entry has `hostvars` and `profile`.
     hostvars: Option<Entries<Value>>,
     #[serde(rename = "profile")]
     _profile: Option<Value>,
@@ -48,7 +50,7 @@ struct Reader<'a> {
 impl Hosts {
     pub fn read_yaml(&mut self, source: &Source) -> Result<(), Error> {
         let Entries(mut groups): Groups = source.parse_as_ansible()?;
-        // It sets variables of hosts that the groups name.
+        // `_meta` is read last, because it sets variables of hosts that the groups introduce.
         groups.sort_by_key(|(name, _)| name.value == "_meta");
         Reader { hosts: self, source }.groups(Entries(groups), None)
     }
@@ -116,7 +118,8 @@ impl Reader<'_> {
         Ok(id)
     }
 
-    /// They get their host's line: finding their own would take twice the time.
+    /// Returns a host's variables. All get the host's line number, because finding each variable's
+    /// own line would double the parsing time.
     fn variables(&self, value: Value, line: &Line) -> Result<Variables, Error> {
         self.hosts.budget.store(value.size());
         self.hosts.budget.check(line)?;

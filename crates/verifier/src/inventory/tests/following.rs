@@ -4,7 +4,7 @@ use std::io::Write;
 use super::*;
 use crate::inventory::source::Source as Followed;
 
-/// Returns the address of `w` in a change that is taken in now.
+/// Checks for a change, and returns the new address of machine `w` if one was loaded.
 async fn change(source: &mut Followed) -> Option<String> {
     let machines = source.change(Instant::now()).await?.unwrap();
     Some(machines.address_of(&"w".parse().unwrap())?.to_string())

@@ -178,7 +178,7 @@ fn a_spreadsheet_that_could_be_misread_is_refused_with_its_line() {
         (
             &format!("name,ip,EK\nw,198.18.0.1,sha256:{}", "0".repeat(64)),
             2,
-            "head that column endorsement_key",
+            "name that column endorsement_key",
         ),
         (
             "name,ip,provider_id\na,198.18.0.1,m://1\nb,198.18.0.2,m://1",

@@ -10,7 +10,8 @@ use super::*;
 use crate::config::Config;
 use crate::yaml::Source;
 
-/// Writes each `PATH: TEXT`, and reads `main` among them.
+/// Writes each `(path, text)` of `tree` to a temporary directory, and reads `main` as the
+/// inventory.
 fn read_tree(groups: &str, main: &str, tree: &[(&str, &str)]) -> Result<Machines, String> {
     let dir = tempfile::tempdir().unwrap();
     for (name, text) in tree {

@@ -8,9 +8,9 @@ const DOMAIN: &str = "metadata.azure.com";
 const NONCE: &str = "20260728-192400";
 const VM_ID: &str = "b1310a36-d400-46f6-82cb-6217df846586";
 const SIGNED_AT: u64 = 1_785_260_000;
-/// This is 2026-11-11T06:06:23Z.
+/// The signer's certificate expires at 2026-11-11T06:06:23Z.
 const SIGNER_ENDS: u64 = 1_794_377_183;
-/// They are in the chain's order, under the names that certificates have for them.
+/// The files are in chain order, and have the names by which the certificates refer to them.
 const INTERMEDIATES: [&str; 2] = [
     "Microsoft%20TLS%20G2%20RSA%20CA%20OCSP%2002.crt",
     "Microsoft%20TLS%20RSA%20Root%20G2%20-%20xsign.crt",
@@ -20,7 +20,8 @@ fn intermediate(azure: &Recorded, file: &str) -> Der {
     azure.bytes(&file.replace("%20", " ")).into()
 }
 
-/// Its roots are set, so the system's are never read; and its repository has no need to fetch.
+/// Builds `Signers` with fixed roots, so that the system's roots are never read, and with a
+/// repository that needs no fetch.
 fn signers(azure: &Recorded, domain: &str) -> Signers {
     let root = nodeproof_protocol::pem::certificates(&azure.bytes("digicert-global-root-g2.pem"));
     let root = Der::from(root.unwrap().remove(0));

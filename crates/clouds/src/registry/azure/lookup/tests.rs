@@ -57,7 +57,8 @@ fn a_recorded_uniform_vm_is_described_alike_by_single_reads_and_by_lists() {
         (only(&azure, "uniform-vm-list.json"), only(&azure, "nic-list.json")),
     ];
     for (mut vm, mut nic) in read {
-        // The three were recorded apart, so they are joined here.
+        // The VM, its interface and its instance view were recorded separately, so they are linked
+        // here.
         vm.properties.instance_view = Some(one(&azure, "instance-view.json"));
         nic.id = vm.candidate_nics()[0].into();
         assert_eq!(

@@ -17,7 +17,7 @@ fn a_recorded_instance_is_described_alone_and_in_a_list() {
     let Some(recorded) = Recorded::of("linode") else { return };
     let List { data: Items(mut listed), page, pages } = recorded.json("instance-list.json");
     assert_eq!((listed.len(), page, pages), (1, 1, 1));
-    // These are of another instance, so they must give no address and no network.
+    // These addresses belong to another instance, so they must give no address and no network.
     let others = recorded.json::<List<VpcAddress>>("vpc-ips.json").data.0;
     for (linode, id, label) in [
         (recorded.json("instance.json"), "82372947", "go-test-ins-wo-disk-4ho09p1n0kd5"),
@@ -53,7 +53,7 @@ fn a_recorded_vpc_address_is_primary_once_it_is_active() {
         (82378674, "238166", recorded.json::<Addresses>("instance-ips.json").ipv4.vpc.unwrap()),
         (101623954, "583191", recorded.json::<List<VpcAddress>>("vpc-ips.json").data.0),
     ] {
-        // Each recording is of another instance, and none was booted.
+        // Each recording comes from a different instance, and none of those instances was booted.
         let linode = || Linode { id, ..recorded.json("instance.json") };
         let unbooted = describe(vpc, linode(), &addresses);
         assert_eq!(unbooted["facts"]["network"], vpc);

@@ -6,7 +6,8 @@ use crate::recorded::{Recorded, told};
 const NETWORK: &str = "00000000-0000-0000-0000-000000000001";
 const LISTED: &str = "764e369e-a874-4401-b7ce-43e4760888da";
 
-/// There is no sample of Neutron's, so the port is made up. Nova has only its first address.
+/// There is no sample reply from Neutron, so the port is made up. Nova reports only the first of
+/// the port's addresses.
 fn describe(found: &Described) -> Value {
     let fixed_ips = ["192.168.1.30", "198.18.0.1"].map(|text| FixedIp { ip_address: text.into() });
     let port = Port {

@@ -1,4 +1,4 @@
-//! The credentials that nodes used, by kube-apiserver's audit log.
+//! This module reads kube-apiserver's audit log to find the credentials that nodes used.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use crate::Error;
 
-/// Kubernetes gives it for certificates from 1.32 on.
+/// Kubernetes 1.32 and later identify a client certificate under this key in the user's `extra`.
 const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
 
 const TOKEN_USER: &str = "system:bootstrap:";
@@ -21,7 +21,7 @@ const TOKEN_USER: &str = "system:bootstrap:";
 pub struct Uses {
     events: u64,
     credentials: usize,
-    /// By certificate, which a token lacks; and then by node.
+    /// Uses are grouped by certificate (`None` for a token), and then by node.
     unexplained: HashMap<Option<Fingerprint>, BTreeMap<String, Use>>,
 }
 
@@ -67,7 +67,8 @@ impl Uses {
         Ok(uses)
     }
 
-    /// Any line that is not understood is an error: it could be the one that matters.
+    /// Reads one audit log. An unparsable line is an error, because it could be the line that shows
+    /// an unknown credential.
     pub fn read_one(
         &mut self,
         path: &Path,
@@ -83,13 +84,13 @@ impl Uses {
             let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
             match serde_json::from_slice(json) {
                 Ok(event) => self.add(event, rollout),
-                // The API server may be writing the last one.
+                // The API server may still be writing the last line.
                 Err(cause) if json.is_empty() || cause.is_eof() && !line.ends_with(b"\n") => {}
                 Err(_) => {
                     return Err(Error::file(
                         path,
                         format!(
-                            "line {number} is no event of kube-apiserver's audit log. It must be in JSON, and unpacked: zcat FILE | nodeproof ... --api-audit-log -"
+                            "line {number} is not an event of kube-apiserver's audit log. It must be in JSON, and unpacked: zcat FILE | nodeproof ... --api-audit-log -"
                         ),
                     ));
                 }
@@ -124,11 +125,11 @@ impl Uses {
             .entry(id.and_then(|hex| Fingerprint::from_hex(hex.as_bytes())))
             .or_default();
         let count = 1 + by_node.get(name).map_or(0, |earlier| earlier.count);
-        // The others are from headers, which the caller sets.
+        // Only the last source IP is reliable. The others come from headers that the caller sets.
         by_node.insert(name.into(), Use { count, last, source: sources.pop().unwrap_or_default() });
     }
 
-    /// nodeproof issued this one, or adopted it.
+    /// Marks a certificate as one that nodeproof issued or adopted.
     pub fn explain(&mut self, certificate: Fingerprint) {
         self.unexplained.remove(&Some(certificate));
     }
@@ -144,7 +145,7 @@ impl Uses {
         )
     }
 
-    /// Each node, with what it used.
+    /// Returns each node that used an unknown credential, with a description of that use.
     pub fn unexplained(self) -> impl Iterator<Item = (String, String)> {
         let mut all = Vec::new();
         for (certificate, by_node) in self.unexplained {

@@ -1,4 +1,5 @@
-//! `audit reconcile`: what the cluster, the cloud and the API server have seen that the log does not explain.
+//! `audit reconcile` finds the Nodes, instances and credentials that the audit log does not account
+//! for, by comparing the log with the cluster, the cloud and the API server's audit log.
 
 pub mod api_log;
 
@@ -32,12 +33,12 @@ struct Mismatch {
     detail: String,
 }
 
-/// What the log says.
+/// The state of the nodes according to the audit log.
 #[derive(Default)]
 struct Told {
-    /// By name: whether the last word on it was a join, and no dropping of its pin.
+    /// For each node name, this is true after a join and false once its registration was deleted.
     admitted: HashMap<String, bool>,
-    /// By instance: its name, and its certificates that have not expired.
+    /// This maps each instance to its node name and its unexpired certificates.
     live: BTreeMap<String, (String, Vec<IssuedCertificate>)>,
 }
 
@@ -45,7 +46,7 @@ struct Told {
 struct Outcome {
     mismatches: Vec<Mismatch>,
     compared: Vec<String>,
-    /// What could not be found out.
+    /// These are the errors of the lookups that failed.
     failures: Vec<String>,
 }
 
@@ -56,7 +57,8 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
         .ok_or_else(|| Error::Usage("give --config, to reach the cluster and the cloud".into()))?;
     let cluster = gate::connect(config).await?;
     let (ledger, mut outcome) = (ledger::open(config, cluster.as_ref())?, Outcome::default());
-    // Before the log is read, which then has the record of each.
+    // The credentials and Nodes are read before the audit log, so that the log already has the
+    // record for each of them.
     let mut uses = Uses::read(api_logs, &config.policy.rollout)?;
     let nodes = outcome.nodes(cluster.as_ref(), config).await;
 
@@ -69,7 +71,8 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
         Ok(())
     })?;
 
-    // Retention may have removed their records.
+    // The ledger's certificates are added too, because retention may have removed their audit
+    // records.
     for (instance, record) in ledger.records().await? {
         let name = record.name().map(ToString::to_string).unwrap_or_default();
         record
@@ -126,7 +129,8 @@ impl Told {
 }
 
 impl Outcome {
-    /// The names of those that are inside the gate.
+    /// Returns the names of all Nodes except the control plane's, which are exempt from
+    /// enforcement.
     async fn nodes(&mut self, cluster: Option<&Cluster>, config: &Config) -> Vec<NodeName> {
         let Some(cluster) = cluster else {
             self.compared.push("Nodes: none, as the config has no `kubernetes` section.".into());
@@ -162,7 +166,7 @@ impl Outcome {
         let (kind, detail) = match (pinned, last_word) {
             (Some(holder), _) => (
                 "unrecorded_node",
-                format!("the ledger pins it to {}, and this log has no such join. Add the other replicas' logs; if none has it, the ledger was edited", holder.instance),
+                format!("the ledger has it registered to {}, and this log has no such join. Add the other replicas' logs; if none has it, the ledger was edited", holder.instance),
             ),
             (None, Some(_)) => ("unadmitted_node", "its machine was forgotten or is gone, and has not joined since. Delete the Node".into()),
             (None, None) => ("unadmitted_node", "nodeproof never admitted this Node. Adopt it by running the agent there, or delete it".into()),
@@ -203,7 +207,8 @@ impl Outcome {
             let Ok(provider) = providers.of(&claim) else {
                 return Ok(Some((claim, "is in no group's account")));
             };
-            // A list can skip an instance.
+            // A list call can miss an instance, so a "not found" is confirmed with a lookup of that
+            // instance alone.
             let presence = match provider.look_up(&claim).await {
                 Ok(Presence::NotListed) => provider.look_up_alone(&claim).await,
                 other => other,
@@ -211,7 +216,7 @@ impl Outcome {
             Ok::<_, String>(match presence.map_err(|refusal| refusal.to_string())? {
                 Presence::Found(_) => None,
                 Presence::Terminated => Some((claim, "is terminated")),
-                Presence::NotListed => Some((claim, "is not listed by its provider")),
+                Presence::NotListed => Some((claim, "is not found by its provider")),
             })
         };
         self.compared.push(format!("Instances with live certificates: {}.", told.live.len()));
@@ -230,7 +235,7 @@ impl Outcome {
                         !record.is_revoked_or_removed() && !record.certificates.is_empty();
                     let remedy = match is_allowed {
                         true => format!("Run `nodeproof nodes revoke {instance}`"),
-                        false => "They are off the allow-list, which counts only where the authorization webhook enforces it".into(),
+                        false => "They are no longer on the allow list, but that blocks them only where the authorization webhook is enforcing".into(),
                     };
                     let until =
                         certificates.iter().map(|one| one.expires_at).max().unwrap_or_default();
