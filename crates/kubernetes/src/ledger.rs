@@ -64,7 +64,7 @@ pub struct Unreadable {
     /// Gives the object's kind and name.
     pub object: String,
     /// The instance that the object names, if that much can be read.
-    pub instance: Option<Claim>,
+    pub instance: Option<Box<Claim>>,
     pub version: String,
     /// This is true if a later release wrote the object, which is then not damaged.
     pub is_newer: bool,
@@ -149,7 +149,7 @@ fn resource<E: Entry>() -> ApiResource {
 fn read<E: Entry>(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Read<E> {
     let (spec, version) = (data["spec"].take(), metadata.resource_version.unwrap_or_default());
     let format = spec["formatVersion"].as_u64();
-    let instance = spec["instance"].as_str().and_then(|text| text.parse().ok());
+    let instance = spec["instance"].as_str().and_then(|text| text.parse().ok()).map(Box::new);
     match E::from_spec(spec).filter(|_| format == Some(FORMAT_VERSION)) {
         Some(entry) => Ok((entry, version)),
         None => Err(Unreadable {

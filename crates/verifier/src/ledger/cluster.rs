@@ -332,7 +332,11 @@ impl From<Unreadable> for Error {
     fn from(Unreadable { object, instance, version, is_newer }: Unreadable) -> Self {
         match is_newer {
             true => Self::NewerObject(object),
-            false => Self::DamagedObject { object, instance, revision: Revision(Some(version)) },
+            false => Self::DamagedObject {
+                object,
+                instance: instance.map(|claim| *claim),
+                revision: Revision(Some(version)),
+            },
         }
     }
 }
