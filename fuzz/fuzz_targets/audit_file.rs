@@ -5,7 +5,7 @@
 use std::sync::LazyLock;
 
 use jiff::Timestamp;
-use nodeproof_audit::answers::{Serial, When};
+use nodeproof_audit::query::{Serial, When};
 use nodeproof_audit::{Checkpoint, Head, SegmentName, Sources, Trust};
 use tempfile::TempDir;
 

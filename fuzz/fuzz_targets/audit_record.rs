@@ -4,9 +4,9 @@
 
 use jiff::Timestamp;
 use nodeproof_audit::Record;
-use nodeproof_audit::answers::explain::{self, Life};
-use nodeproof_audit::answers::report::{Integrity, Report};
-use nodeproof_audit::answers::{Format, Rows};
+use nodeproof_audit::query::explain::{self, Life};
+use nodeproof_audit::query::report::{Integrity, Report};
+use nodeproof_audit::query::{Format, Rows};
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 

@@ -32,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<LabelValue>(text);
     round_trip::<Fingerprint>(text);
     let _ = (text.parse::<Taint>(), text.parse::<NamePattern>());
-    let _ = nodeproof_clouds::aws::Arn::parse(text).map(|arn| arn.name_of("role"));
+    let _ = nodeproof_providers::aws::Arn::parse(text).map(|arn| arn.name_of("role"));
     if let Ok(endpoint) = parse_endpoint(text, JOIN_PORT) {
         assert_eq!(parse_endpoint(&endpoint.to_string(), 0), Ok(endpoint));
     }

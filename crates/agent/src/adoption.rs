@@ -5,12 +5,12 @@ use std::path::Path;
 
 use nodeproof_protocol::message::Adoption;
 use nodeproof_protocol::{Binding, Bytes};
+use nodeproof_system::tls::crypto_provider;
 use rustls::SignatureScheme;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::Signer;
 
-use crate::trust::crypto_provider;
 use crate::{Error, Kubelet, kubelet};
 
 const SCHEMES: [SignatureScheme; 4] = [

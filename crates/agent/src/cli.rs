@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, Resettable};
 use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
-use nodeproof_clouds::aws::evidence::{self, Signer};
-use nodeproof_clouds::evidence::named;
-use nodeproof_clouds::registry::HOSTS;
+use nodeproof_evidence::aws::{self, Signer};
+use nodeproof_evidence::{HOSTS, named};
 use nodeproof_protocol::message::Finish;
 use nodeproof_protocol::{
     ClusterName, Fingerprint, Invalid, JOIN_PORT, LabelKey, LabelValue, Labels, NodeName,
@@ -16,7 +15,7 @@ use nodeproof_protocol::{
 };
 
 use crate::tpm::{KeyKind, TpmSettings};
-use crate::{Error, Kubelet, Listen, Machine, Settings, detect_provider, responder, trust};
+use crate::{Error, Kubelet, Listen, Machine, Settings, detect_provider, responder};
 
 const EXIT_CODES: &str = "Exit codes: 0 done; 1 refused; 2 usage or configuration; 3 gave up on \
                           something temporary.";
@@ -319,7 +318,7 @@ impl Join {
             let message = "AWS_EC2_METADATA_DISABLED is set; unset it, or give --metadata-endpoint";
             return Err(Error::Usage(message.into()));
         }
-        Ok(Machine::Aws { metadata: evidence::ENDPOINTS.into(), signer })
+        Ok(Machine::Aws { metadata: aws::ENDPOINTS.into(), signer })
     }
 }
 
@@ -341,7 +340,7 @@ fn pins_in(path: &Path) -> Result<Vec<Fingerprint>, Error> {
         .map_err(|problem| usage(&format!("{problem}. Give the verifier's join-ca.crt")))?;
     certificates
         .iter()
-        .map(|certificate| trust::pin_of(certificate))
+        .map(|certificate| nodeproof_system::tls::pin_of(certificate))
         .collect::<Option<Vec<_>>>()
         .ok_or_else(|| usage("a certificate is damaged"))
 }

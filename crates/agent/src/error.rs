@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use nodeproof_clouds::metadata;
+use nodeproof_evidence::metadata;
 use nodeproof_protocol::message::Refused;
 use nodeproof_protocol::printable;
 

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use nodeproof_clouds::aws::evidence::{Imds, Signer};
-use nodeproof_clouds::evidence::{self, Host};
-use nodeproof_clouds::metadata::Metadata;
+use nodeproof_evidence::Host;
+use nodeproof_evidence::aws::{Imds, Signer};
+use nodeproof_evidence::metadata::Metadata;
 use nodeproof_protocol::message::Welcome;
 use nodeproof_protocol::{Binding, Claim, Evidence, NodeName};
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ pub enum Machine {
         metadata: Vec<SocketAddr>,
         signer: Signer,
     },
-    /// The machine runs in one of the clouds in `nodeproof_clouds::registry`.
+    /// The machine runs in one of the clouds in `nodeproof_providers::registry`.
     Cloud {
         cloud: String,
         metadata: Vec<SocketAddr>,
@@ -65,7 +65,7 @@ impl Machine {
 }
 
 fn host(cloud: &str) -> Result<&'static dyn Host, Error> {
-    evidence::named(cloud).ok_or_else(|| {
+    nodeproof_evidence::named(cloud).ok_or_else(|| {
         Error::Usage(format!("this agent does not know the cloud {cloud:?}; use a newer one"))
     })
 }
@@ -73,7 +73,11 @@ fn host(cloud: &str) -> Result<&'static dyn Host, Error> {
 /// Detects the provider from firmware strings, without probing the network. `read` returns the
 /// content of the file at a path.
 pub fn detect_provider(read: impl Fn(&str) -> Option<String>) -> &'static str {
-    if on_ec2(&read) { "aws" } else { evidence::detect(read).map_or("inventory", Host::name) }
+    if on_ec2(&read) {
+        "aws"
+    } else {
+        nodeproof_evidence::detect(read).map_or("inventory", Host::name)
+    }
 }
 
 fn on_ec2(read: impl Fn(&str) -> Option<String>) -> bool {

@@ -9,8 +9,9 @@ use std::time::Duration;
 use nodeproof_protocol::Exporter;
 use nodeproof_protocol::callback::{self, CHALLENGE_LEN};
 use nodeproof_protocol::message::Hello;
+use nodeproof_system::socket::{listen_on, socket};
 use regex_lite::Regex;
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
@@ -121,27 +122,6 @@ fn bind<T>(address: SocketAddr, open: fn(SocketAddr) -> io::Result<T>) -> Result
     })
 }
 
-/// Returns a listener on which `[::]` also accepts IPv4, whatever the host's default is.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    listen_on(socket(address)?, address)
-}
-
-fn socket(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    Ok(socket)
-}
-
-fn listen_on(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
-    socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(4096)?;
-    TcpListener::from_std(socket.into())
-}
-
 async fn serve(listener: TcpListener, exporter: Exporter) {
     let mut connections = JoinSet::new();
     let mut newest = std::collections::VecDeque::<AbortHandle>::new();
@@ -171,6 +151,8 @@ async fn answer(mut stream: TcpStream, exporter: Exporter) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use nodeproof_protocol::callback::{ANSWER_LEN, Challenge};
+
+    use nodeproof_system::socket::listen;
 
     use super::*;
 

@@ -4,9 +4,9 @@
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::Fingerprint;
 
+use crate::Error;
 use crate::keys::PrivateKey;
 use crate::state::State;
-use crate::{Error, trust};
 
 /// Kubernetes backdates its certificates by this much to allow for clock skew.
 const SKEW: SignedDuration = SignedDuration::from_mins(5);
@@ -38,7 +38,8 @@ impl State {
         let is_mismatched = |(certificate, key): (&Option<String>, &String)| {
             let own = PrivateKey::from_pem(key).map(|key| key.public().fingerprint());
             certificate.as_ref().is_some_and(|pem| {
-                own.is_none() || first(pem).and_then(|der| trust::pin_of(&der)) != own
+                own.is_none()
+                    || first(pem).and_then(|der| nodeproof_system::tls::pin_of(&der)) != own
             })
         };
         pairs.into_iter().any(is_mismatched) || first(&self.grant.cluster_ca).is_none()

@@ -5,18 +5,13 @@
 use std::sync::Arc;
 
 use nodeproof_protocol::Fingerprint;
+use nodeproof_system::tls::{crypto_provider, pin_of};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls13_signature};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
-
-/// Returns the CA pin in kubeadm's format: the SHA-256 of the certificate's SubjectPublicKeyInfo.
-pub fn pin_of(certificate: &[u8]) -> Option<Fingerprint> {
-    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    Some(Fingerprint::of(certificate.public_key().raw))
-}
 
 pub fn client_config(pins: &[Fingerprint]) -> Result<Arc<ClientConfig>, Error> {
     let provider = crypto_provider();
@@ -29,19 +24,6 @@ pub fn client_config(pins: &[Fingerprint]) -> Result<Arc<ClientConfig>, Error> {
         .with_no_client_auth();
     config.resumption = Resumption::disabled();
     Ok(Arc::new(config))
-}
-
-/// Returns the TLS backend that both the agent and the verifier use.
-#[expect(
-    deprecated,
-    reason = "it lacks post-quantum key exchange, but a join sends no lasting secret"
-)]
-pub fn crypto_provider() -> CryptoProvider {
-    // By default rustls would offer P-384 first, which costs each side more than all the other
-    // cryptography in a join.
-    let kx_groups =
-        vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
-    CryptoProvider { kx_groups, ..ring::default_provider() }
 }
 
 /// Runs rustls's own checks, with the trust anchor selected from the presented chain by its CA pin.

@@ -5,7 +5,7 @@
 use std::io::Read;
 
 use nodeproof_decision::Policy;
-use nodeproof_decision::stock::StockRules;
+use nodeproof_decision::kops::StockRules;
 use nodeproof_protocol::Fingerprint;
 use serde::{Deserialize, Serialize};
 

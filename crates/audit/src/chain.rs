@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use nodeproof_protocol::AuditId;
+use nodeproof_system::files::{make_folder, open_or_create, preallocate};
 
-use crate::files::{make_folder, open_or_create, preallocate};
 use crate::line::{Header, Line, is_torn};
 use crate::segment::{Lines, Tail};
 use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, Stamp};

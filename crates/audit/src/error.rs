@@ -84,3 +84,12 @@ impl Error {
         matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
     }
 }
+
+impl From<Error> for nodeproof_system::Error {
+    fn from(error: Error) -> Self {
+        let can_mend =
+            error.is_disk_full() || matches!(error, Error::Archive(_) | Error::Busy { .. });
+        let text = nodeproof_protocol::printable(&error.to_string());
+        if can_mend { Self::Temporary(text) } else { Self::Usage(text) }
+    }
+}

@@ -4,11 +4,11 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use nodeproof_protocol::{Bytes, Fingerprint, random};
+use nodeproof_system::files::write_whole;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::files::write_whole;
 
 /// In DER, these headers precede the 32 bytes of the private and the public key (RFC 8410).
 const PRIVATE_HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";

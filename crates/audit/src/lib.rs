@@ -7,7 +7,6 @@
 //! [`answers`] builds queries, reports and exports from those records. `docs/audit.md` describes
 //! the format and what it can prove.
 
-pub mod answers;
 mod attachment;
 mod attempt;
 mod authentic;
@@ -16,7 +15,8 @@ mod checkpoint;
 mod cloud;
 mod error;
 mod event;
-mod files;
+pub mod query;
+
 mod key;
 mod line;
 mod log;
@@ -35,7 +35,7 @@ pub use checkpoint::Checkpoint;
 pub use cloud::Cloud;
 pub use error::{Damage, Error};
 pub use event::{Denied, Event, IssuedCertificate, Operator, Pinned, Signing};
-pub use files::{no_links, preallocate, write_whole};
+
 pub use key::{PublicKey, Signer};
 pub use line::{FORMAT_VERSION, Head, Stamp, ascii};
 pub use log::{Failure, Log, Receipt};

@@ -20,9 +20,9 @@ use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use aws_smithy_http_client::{Connector, tls};
 use jiff::Timestamp;
-use nodeproof_clouds::aws::{Access, Ec2, Ec2Instance, Ec2Page, Interface, Scope};
-use nodeproof_clouds::{CallError, error_chain};
 use nodeproof_protocol::Bytes;
+use nodeproof_providers::aws::{Access, Ec2, Ec2Instance, Ec2Page, Interface, Scope};
+use nodeproof_providers::{CallError, error_chain};
 use url::Url;
 
 pub use self::kms::Kms;

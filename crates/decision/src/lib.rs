@@ -28,58 +28,50 @@
 //! API servers apply the [`DenyList`] by themselves, so a denied machine stays denied while no
 //! verifier runs.
 
-mod absence;
-mod admitted;
-mod adoption;
-mod answered;
 mod check;
-mod claimed;
+mod cluster;
 mod csr;
 mod denial;
-mod deny_list;
-mod departure;
-mod endorsement;
-mod gate;
-pub mod history;
 mod instance;
-mod labels;
-mod located;
-mod operator;
+mod join;
+pub mod kops;
 mod policy;
-mod prior;
-mod recognition;
 mod record;
 mod refusal;
 pub mod replay;
-mod signing;
-mod status;
-pub mod stock;
+mod taint;
 mod target;
-mod tpm;
 mod window;
 
-pub use absence::{Absences, Gone};
-pub use admitted::Admitted;
-pub use answered::{Answered, Circumstances};
 pub use check::{Check, Observer};
-pub use claimed::Claimed;
+pub use cluster::deny_list::{DenyList, Exclusion, Order};
+pub use cluster::requests::{NodeChange, Requester};
+pub use cluster::signing::{
+    Approval, Entitled, Judged, SHORTEST_LIFETIME, SigningRequest, Verdict,
+};
 pub use denial::Denial;
-pub use deny_list::{DenyList, Exclusion, Order};
-pub use departure::{Departure, Sighting, departures};
-pub use gate::{NamePattern, NodeChange, Requester, Rollout, Unadopted};
 pub use instance::{Attestation, Instance, Presence, State, Voucher};
-pub use labels::{Effect, LabelRules, Taint};
-pub use located::Located;
-pub use operator::{Action, Command};
+pub use join::admitted::Admitted;
+pub use join::answered::{Answered, Circumstances};
+pub use join::claimed::Claimed;
+pub use join::located::Located;
+pub use join::tpm::{TpmCircumstances, Vouched};
+pub use policy::exemptions::{NamePattern, Rollout, Unadopted};
+pub use policy::labels::LabelRules;
+pub use policy::tpm::{TpmNeed, TpmRules};
 pub use policy::{Condition, Family, Group, Membership, Policy};
-pub use prior::{Prior, PriorTpm};
-pub use recognition::Identifiers;
+pub use record::absence::{Absences, Gone};
+pub use record::admin_action::{Action, Command};
+pub use record::departure::{Departure, Sighting, departures};
+pub use record::identifiers::Identifiers;
+pub use record::kops::StockPin;
+pub use record::prior::{Prior, PriorTpm};
+pub use record::tpm::{TpmPin, Trust};
 pub use record::{
     Certificate, Holder, Pin, Profile, Record, Removal, RemovalCause, Renewal, Revocation, Tainted,
-    Token, Usage,
+    Token, Usage, history,
 };
 pub use refusal::{Refusal, TpmFault};
-pub use signing::{Approval, Entitled, Judged, SHORTEST_LIFETIME, SigningRequest, Verdict};
+pub use taint::{Effect, Taint};
 pub use target::{CallbackTarget, Diversion, Loopback, check_dialable};
-pub use tpm::{TpmCircumstances, TpmNeed, TpmPin, TpmRules, Trust, Vouched};
 pub use window::Outage;

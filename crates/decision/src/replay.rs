@@ -5,17 +5,16 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use nodeproof_protocol::Bytes;
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::tpm::{Attested, TpmOffer};
+use nodeproof_protocol::{Bytes, Claim};
 use nodeproof_tpm::{AttestationKey, Boot, Endorsement};
 
-use crate::claimed::running;
-use crate::endorsement::Endorser;
-use crate::stock::StockRules;
-use crate::tpm::{check_quote, untrusted};
+use crate::join::endorsement::Endorser;
+use crate::join::tpm::{check_quote, untrusted};
+use crate::kops::StockRules;
+use crate::policy::placement::running;
 use crate::{Check, Policy, Presence, Prior, Refusal, TpmRules, Voucher, window};
-use nodeproof_protocol::Claim;
 
 /// Holds the inputs on which a past join was decided.
 pub struct Past {

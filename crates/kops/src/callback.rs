@@ -8,7 +8,7 @@ use std::time::Duration;
 use hyper::http::uri::PathAndQuery;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use nodeproof_decision::Refusal;
-use nodeproof_decision::stock::StockCallback;
+use nodeproof_decision::kops::StockCallback;
 use nodeproof_protocol::{ClusterName, printable};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{

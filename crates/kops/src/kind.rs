@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use nodeproof_clouds::aws;
 use nodeproof_decision::{Instance, Usage};
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{DnsName, NodeName};
+use nodeproof_providers::aws;
 use serde::{Deserialize, Serialize};
 
 const HOUR: u64 = 3600;

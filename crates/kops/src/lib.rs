@@ -1,5 +1,5 @@
 //! Implements the bootstrap protocol of kOps's nodeup: its tokens, messages, certificates and
-//! callback. `nodeproof_decision::stock` decides which machines are served.
+//! callback. `nodeproof_decision::kops` decides which machines are served.
 
 pub mod callback;
 pub mod controller;

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_clouds::aws::StsSignature;
-use nodeproof_clouds::stock::{Statement, StockEvidence};
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::{Bytes, Fingerprint};
+use nodeproof_providers::aws::StsSignature;
+use nodeproof_providers::kops::{Statement, StockEvidence};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

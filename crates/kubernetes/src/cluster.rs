@@ -195,3 +195,14 @@ impl From<Error> for nodeproof_decision::Refusal {
         }
     }
 }
+
+impl From<Error> for nodeproof_system::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NotAllowed(_) | Error::Rejected { status: 400..429, .. } => {
+                Self::Failed(error.to_string())
+            }
+            _ => Self::Temporary(error.to_string()),
+        }
+    }
+}

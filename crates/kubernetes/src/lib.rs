@@ -9,6 +9,7 @@ mod cache;
 mod cluster;
 mod credential;
 mod deny_list;
+pub mod kops;
 pub mod ledger;
 pub mod manifests;
 pub mod nodes;
@@ -17,7 +18,6 @@ pub mod probe;
 pub mod review;
 pub mod services;
 pub mod signing;
-pub mod stock;
 mod tokens;
 
 pub use cache::Cache;

@@ -4,11 +4,12 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::Error;
+use nodeproof_config::Config;
+use nodeproof_config::yaml::Source;
+use nodeproof_inventory::{files, format};
+use nodeproof_system::Error;
+
 use crate::commands::audit::reconcile::api_log::Uses;
-use crate::config::Config;
-use crate::inventory::{files, format};
-use crate::yaml::Source;
 
 static CONFIG: LazyLock<Config> = LazyLock::new(|| {
     let text = "{cluster: c, api: {servers: 198.18.0.1}, groups: [{name: workers}, {name: gpus}]}";
@@ -23,7 +24,14 @@ pub fn config(bytes: &[u8]) {
 pub fn inventory(bytes: &[u8]) {
     for name in ["file", "file.yaml"] {
         let source = files::decode(Path::new(name), bytes);
-        check(format::parse(&source, &CONFIG.inventory, &mut files::Files::default()), name);
+        check(
+            format::parse(
+                &source,
+                &nodeproof_inventory::Rules::new(&CONFIG),
+                &mut files::Files::default(),
+            ),
+            name,
+        );
     }
 }
 

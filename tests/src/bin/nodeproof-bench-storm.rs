@@ -236,7 +236,7 @@ fn cryptography() -> Duration {
 /// Of the ledger's smallest object, 64 at once, with no verifier running.
 fn bare_writes(world: &Gated, count: u32) -> Duration {
     let _visit = world.site.host.visit();
-    let _ = nodeproof_agent::trust::crypto_provider().install_default();
+    let _ = nodeproof_system::tls::crypto_provider().install_default();
     Runtime::new().unwrap().block_on(async {
         let cluster =
             Cluster::connect(Some(&world.cluster.path("verifier.conf")), None).await.unwrap();

@@ -1,6 +1,6 @@
 //! Against moto, which checks every signature and permission.
 
-use nodeproof_clouds::aws::evidence::Signer;
+use nodeproof_evidence::aws::Signer;
 use nodeproof_protocol::Evidence;
 use nodeproof_tests::lab::{ACCOUNT, Credentials, Imds, Lab, Moto, Openssl, REGION};
 use nodeproof_tests::{Caller, Host, Run, Site, reason_of};

@@ -1,9 +1,9 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use nodeproof_agent::trust::crypto_provider;
 use nodeproof_protocol::message::Hello;
 use nodeproof_protocol::{AwsEvidence, Evidence};
+use nodeproof_system::tls::crypto_provider;
 use nodeproof_tests::{Caller, Run, reason_of};
 use rustls::crypto::CryptoProvider;
 use rustls::{NamedGroup, SupportedProtocolVersion};

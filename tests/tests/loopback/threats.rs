@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use nodeproof_agent::keys::PrivateKey;
-use nodeproof_agent::trust::crypto_provider;
 use nodeproof_protocol::Evidence;
 use nodeproof_protocol::message::Node;
+use nodeproof_system::tls::crypto_provider;
 use nodeproof_tests::{Caller, Host, Machine, Run, reason_of};
 use rustls::HandshakeKind;
 use rustls::pki_types::pem::PemObject;

@@ -1,7 +1,6 @@
 //! Tests that a Node that existed before its record can be adopted only with its kubelet's key.
 
-use nodeproof_decision::stock::StockPin;
-use nodeproof_decision::*;
+use nodeproof_decision::{StockPin, *};
 use nodeproof_protocol::message::{Adoption, Finish};
 use nodeproof_protocol::{Bytes, Fingerprint};
 use rcgen::{

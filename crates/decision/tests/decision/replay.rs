@@ -1,7 +1,7 @@
 //! Tests replaying a past join under a policy, as far as the join got.
 
+use nodeproof_decision::kops::StockRules;
 use nodeproof_decision::replay::{Past, PastQuote, PastTpm, Unpassed};
-use nodeproof_decision::stock::StockRules;
 use nodeproof_decision::*;
 
 use crate::chip::*;

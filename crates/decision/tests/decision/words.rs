@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nodeproof_decision::stock::StockProof;
+use nodeproof_decision::kops::StockProof;
 use nodeproof_decision::*;
 use serde_json::json;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 use ipnet::IpNet;
-use nodeproof_audit::answers::{Filter, Outcome, Serial, When};
+use nodeproof_audit::query::{Filter, Outcome, Serial, When};
 use nodeproof_audit::{Event, Head};
 
 use super::{ConfigFile, example, note};
@@ -189,10 +189,10 @@ pub enum Format {
 }
 
 impl Wanted {
-    pub fn filter(self) -> Result<Filter, crate::Error> {
+    pub fn filter(self) -> Result<Filter, nodeproof_system::Error> {
         let (since, until) = (self.since.map(|when| when.start), self.until.map(|when| when.end));
         if let Some((since, until)) = since.zip(until).filter(|(since, until)| since >= until) {
-            return Err(crate::Error::Usage(format!(
+            return Err(nodeproof_system::Error::Usage(format!(
                 "--since is {since:.0} and --until is {until:.0}; swap them"
             )));
         }

@@ -8,9 +8,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
+use nodeproof_config::API_PORT;
 use nodeproof_protocol::{ClusterName, DnsName, Fingerprint, GroupName, JOIN_PORT, parse_endpoint};
-
-use crate::config::API_PORT;
 
 const EXIT_CODES: &str = "Exit codes: 0 done; 1 refused, or a check failed; 2 the command line, the \
                           config or a file that it names must change, also if `check` finds that; \

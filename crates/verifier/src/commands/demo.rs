@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use nodeproof_agent::keys::PrivateKey;
 use nodeproof_agent::{Agent, Held, Joined, Listen, Machine, Settings, Status, attempt};
+use nodeproof_config::NODE_PORTS;
 use nodeproof_protocol::message::Refused;
 use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_server::listeners::Server;
+use nodeproof_system::Error;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::init::{self, Folder};
 use super::{Report, audit, shell_word};
-use crate::Error;
 use crate::cli::{self, Init};
-use crate::config::NODE_PORTS;
-use crate::server::Server;
 
 const CLUSTER: &str = "demo";
 const NODE: &str = "worker-1";

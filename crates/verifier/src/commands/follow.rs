@@ -7,20 +7,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nodeproof_config::Config;
 use nodeproof_decision::DenyList;
 use nodeproof_kubernetes::api_servers::ApiServer;
-
 use nodeproof_revoker::{List, Probe};
+use nodeproof_server::deny_list::{DenyLists, Force};
+use nodeproof_server::enforcement;
+use nodeproof_server::enforcement::credential::Credential;
+use nodeproof_server::enforcement::protection::closed_for;
+use nodeproof_system::{Error, LastError};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::serve::{start_log, stop_signal};
-use crate::config::Config;
-use crate::deny_list::{DenyLists, Force};
-use crate::gate::credential::Credential;
-use crate::gate::protection::closed_for;
-use crate::last_error::LastError;
-use crate::{Error, gate};
 
 /// Polling catches what the watch does not show, such as a command that could not reach the
 /// cluster.
@@ -40,7 +39,7 @@ pub async fn run(path: &Path, api_server: SocketAddr, json: bool) -> Result<(), 
     start_log(&config, json);
     let (stop, credential) = (stop_signal()?, Credential::of(&config));
     credential.create_file();
-    let cluster = gate::connect(&config).await?;
+    let cluster = enforcement::connect(&config).await?;
     let cluster = cluster.ok_or_else(|| Error::file(path, "add a `kubernetes` section first"))?;
     let follower = Follower {
         deny_lists: DenyLists::new(&config, Some(&cluster)),
@@ -109,7 +108,7 @@ impl Follower {
     }
 
     fn write(&self, input: &List) -> Result<(), Error> {
-        nodeproof_audit::write_whole(&self.file, input.to_string().as_bytes(), 0o644, true)
+        nodeproof_system::files::write_whole(&self.file, input.to_string().as_bytes(), 0o644, true)
             .map_err(|cause| Error::file(&self.file, cause))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 
-use nix::unistd::{User, getuid};
 use nodeproof_decision::{Loopback, check_dialable};
 
 /// Returns the address at which nodes most likely reach this host. It works without a default
@@ -18,17 +17,6 @@ fn best<'a>(addresses: impl Iterator<Item = (&'a str, IpAddr)>, routes: &str) ->
         |name| routes.lines().any(|line| line.split_whitespace().take(2).eq([name, "00000000"]));
     let usable = addresses.filter(|(_, ip)| check_dialable(*ip, Loopback::Refused).is_ok());
     usable.min_by_key(|(name, ip)| (!has_default_route(*name), ip.is_ipv6())).map(|(_, ip)| ip)
-}
-
-/// Returns the user who runs this command. The sudo user comes from the environment and is not
-/// verified.
-pub fn user() -> String {
-    let uid = getuid();
-    let name = User::from_uid(uid).ok().flatten().map_or(format!("uid {uid}"), |user| user.name);
-    match std::env::var("SUDO_USER") {
-        Ok(caller) => format!("{name} (SUDO_USER={})", nodeproof_protocol::printable(&caller)),
-        Err(_) => name,
-    }
 }
 
 #[cfg(test)]

@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
+use nodeproof_config::Config;
+use nodeproof_config::yaml::Source;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::manifests::Installation;
 use nodeproof_protocol::printable;
+use nodeproof_server::enforcement::{self, installation};
+use nodeproof_system::Error;
 use serde_json::{Value, json};
 
 use super::Report;
-use crate::config::Config;
-use crate::gate::installation;
-use crate::yaml::Source;
-use crate::{Error, gate};
 
 const AUTHORIZATION_FILES: [&str; 2] = ["authorization.yaml", "webhook.conf"];
 
@@ -29,7 +29,7 @@ pub async fn run(
     if rbac_only {
         return print(installation(&config, settings, None).rbac_objects());
     }
-    let join_ca = gate::join_ca(&config).await?;
+    let join_ca = enforcement::join_ca(&config).await?;
     let installation = installation(&config, settings, Some(&join_ca));
     let Some(dir) = authorization_dir else { return print(installation.objects()) };
     let dir = std::path::absolute(dir).map_err(|cause| Error::file(dir, cause))?;
@@ -132,7 +132,7 @@ fn write_authorization(installation: &Installation, dir: &Path) -> Result<Report
     // The kubeconfig is written first, because the API server reloads the authorization config
     // whenever it changes, and then reads the kubeconfig that it names.
     for (path, content) in [(&kubeconfig, second), (&configuration, first)] {
-        nodeproof_audit::write_whole(path, yaml(&content)?.as_bytes(), 0o644, true)
+        nodeproof_system::files::write_whole(path, yaml(&content)?.as_bytes(), 0o644, true)
             .map_err(|cause| Error::file(path, cause))?;
     }
     let text = format!(

@@ -5,10 +5,10 @@ use std::{fs, io};
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use nodeproof_system::Error;
 use serde_json::json;
 
 use super::Report;
-use crate::Error;
 
 pub fn run(dir: &Path) -> Result<Report, Error> {
     for command in [

@@ -16,9 +16,9 @@ mod userdata;
 
 use std::io::Write;
 
+use nodeproof_system::Error;
 use serde_json::{Value, json};
 
-use crate::Error;
 use crate::cli::{Cli, Command, Ledger};
 
 pub(crate) struct Report {
@@ -30,7 +30,7 @@ pub(crate) struct Report {
 
 pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
     // Every HTTP client uses the process's default crypto provider, which may already be installed.
-    let _ = nodeproof_agent::trust::crypto_provider().install_default();
+    let _ = nodeproof_system::tls::crypto_provider().install_default();
     let report = match command {
         Command::Serve { config, listen, no_publish } => {
             return serve::run(&config.path, listen, !no_publish, json).await;

@@ -4,15 +4,16 @@ use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::Path;
 
+use nodeproof_config::{Config, LogFormat, LogLevel};
+use nodeproof_server::listeners::Server;
+use nodeproof_system::Error;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::config::{Config, LogFormat, LogLevel};
-use crate::server::Server;
-use crate::{Error, VERSION};
+use crate::VERSION;
 
 pub const NO_KUBERNETES_ACCESS: &str = "this verifier does not read the cluster, so it cannot see \
     a Service whose externalIPs divert a callback; add a `kubernetes` section, or enable \

@@ -61,7 +61,7 @@ impl Challenge {
         address: IpAddr,
         roots: Arc<RootCertStore>,
     ) -> (JoinSet<()>, Arc<Mutex<Option<Heard>>>) {
-        let crypto = Arc::new(nodeproof_agent::trust::crypto_provider());
+        let crypto = Arc::new(nodeproof_system::tls::crypto_provider());
         let callers =
             WebPkiClientVerifier::builder_with_provider(roots, crypto.clone()).build().unwrap();
         let (chain, key) = (

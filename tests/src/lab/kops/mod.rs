@@ -73,7 +73,7 @@ impl Controller {
             PrivateKeyDer::from_pem_file(self.0.path("kops-controller.key")),
         );
         let config =
-            ServerConfig::builder_with_provider(nodeproof_agent::trust::crypto_provider().into())
+            ServerConfig::builder_with_provider(nodeproof_system::tls::crypto_provider().into())
                 .with_safe_default_protocol_versions();
         config
             .unwrap()
@@ -133,7 +133,7 @@ impl KopsCluster {
         self.try_init(config, flags).ok();
         let Gated { site, cluster, .. } = &mut self.gated;
         let ca = CertificateDer::from_pem_file(site.path("join-ca.crt")).unwrap();
-        site.pin = nodeproof_agent::trust::pin_of(&ca).unwrap();
+        site.pin = nodeproof_system::tls::pin_of(&ca).unwrap();
         site.edit(
             "nodeproof.yaml",
             "\"mode\":",

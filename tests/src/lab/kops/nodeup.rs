@@ -136,7 +136,7 @@ impl Nodeup {
                 (TcpSocket::new_v4()?, format!("kops-controller.internal.{CLUSTER}"));
             self.address.map_or(Ok(()), |own| socket.bind((own, 0).into()))?;
             let tls = ClientConfig::builder_with_provider(
-                nodeproof_agent::trust::crypto_provider().into(),
+                nodeproof_system::tls::crypto_provider().into(),
             )
             .with_safe_default_protocol_versions()?;
             let tls = TlsConnector::from(Arc::new(

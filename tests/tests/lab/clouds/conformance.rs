@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use jiff::SignedDuration;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nodeproof_clouds::metadata::Metadata;
+use nodeproof_evidence::metadata::Metadata;
 use nodeproof_tests::{Run, wait_until};
 
 use super::*;
@@ -29,7 +29,7 @@ macro_rules! conform {
 
         #[test]
         fn every_cloud_of_the_registry_is_here() {
-            for host in nodeproof_clouds::registry::HOSTS {
+            for host in nodeproof_evidence::HOSTS {
                 assert!([$($vendor.traits().provider),*].contains(&host.name()), "{}", host.name());
             }
         }
@@ -287,7 +287,7 @@ fn evidence_of_another_session_or_instance_is_refused_before_any_call(vendor: Ar
     for vm in [&victim, &sibling, &foreigner] {
         scene.launch(vm.clone());
     }
-    let host = nodeproof_clouds::evidence::named(vendor.traits().provider).unwrap();
+    let host = nodeproof_evidence::named(vendor.traits().provider).unwrap();
     let refusal = |of: &Vm, is_of_this_session: bool| {
         run(async {
             let mut caller = Caller::hello(&scene.site, &scene.claim(&victim)).await;

@@ -2,13 +2,13 @@
 
 use jiff::Timestamp;
 use nodeproof_audit::Record;
-use nodeproof_audit::answers::explain::{self, Life};
-use nodeproof_audit::answers::{Filter, Finding};
+use nodeproof_audit::query::explain::{self, Life};
+use nodeproof_audit::query::{Filter, Finding};
 use nodeproof_protocol::printable;
+use nodeproof_system::Error;
 use serde_json::{Value, json};
 
 use super::Log;
-use crate::Error;
 use crate::commands::Report;
 
 pub fn run(log: &Log, typed: &str) -> Result<Report, Error> {

@@ -4,14 +4,15 @@
 use std::path::Path;
 
 use nodeproof_audit::{Checkpoint, Event, PublicKey, Signer};
+use nodeproof_config::Config;
+use nodeproof_ledger::{Stored, Swap};
 use nodeproof_protocol::printable;
+use nodeproof_server::audit::Admin;
+use nodeproof_server::enforcement;
+use nodeproof_system::Error;
 use serde_json::json;
 
 use crate::commands::Report;
-use crate::config::Config;
-use crate::ledger::{self, Stored, Swap};
-use crate::trail::Admin;
-use crate::{Error, gate};
 
 #[derive(Default)]
 pub struct Known {
@@ -29,9 +30,12 @@ impl Known {
     pub async fn of(config: &Config) -> Result<Self, Error> {
         let public = Signer::public_path(&config.paths.audit_key);
         let checkpoints: Result<_, Error> = async {
-            let cluster =
-                if config.has_ledger_in_cluster() { gate::connect(config).await? } else { None };
-            Ok(ledger::open(config, cluster.as_ref())?.checkpoints().await?)
+            let cluster = if config.has_ledger_in_cluster() {
+                enforcement::connect(config).await?
+            } else {
+                None
+            };
+            Ok(nodeproof_ledger::open(config, cluster.as_ref())?.checkpoints().await?)
         }
         .await;
         Ok(Self {
@@ -76,8 +80,8 @@ pub async fn print(path: &Path) -> Result<Report, Error> {
 
 pub async fn retire(path: &Path, chain: &str, note: Option<String>) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(path)?;
-    let cluster = gate::connect(&config).await?;
-    let ledger = ledger::open(&config, cluster.as_ref())?;
+    let cluster = enforcement::connect(&config).await?;
+    let ledger = nodeproof_ledger::open(&config, cluster.as_ref())?;
     let chains: Vec<_> =
         ledger.checkpoints().await?.into_iter().map(|one| one.head.chain).collect();
     let unknown = || {

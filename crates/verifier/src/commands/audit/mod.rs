@@ -14,16 +14,17 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use nodeproof_audit::answers::{Filter, Format};
+use nodeproof_audit::query::{Filter, Format};
 use nodeproof_audit::{Cursor, Folder, PublicKey, Record, Sources, Store};
+use nodeproof_config::{Config, audit};
 use nodeproof_protocol::printable;
+use nodeproof_server::export::archive::Archive;
+use nodeproof_system::Error;
 use tokio::task::block_in_place;
 
 use super::Report;
-use crate::Error;
-use crate::cli::audit::{self as cli, Audit};
-use crate::config::{Config, audit};
-use crate::trail::archive::Archive;
+use crate::cli::audit as cli;
+use crate::cli::audit::Audit;
 
 /// The locations of a log, with the config and keys needed to verify it.
 pub struct Log {

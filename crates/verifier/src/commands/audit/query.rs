@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 use nodeproof_audit::Cursor;
-use nodeproof_audit::answers::{Filter, Format, Rows};
+use nodeproof_audit::query::{Filter, Format, Rows};
 use nodeproof_protocol::ReasonCode;
+use nodeproof_system::Error;
 
 use super::{Log, progress, tell};
-use crate::Error;
 
 const POLL: Duration = Duration::from_millis(250);
 /// This error stops the query when stdout is closed, as by `head`. It is not reported as a failure.

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use jiff::Timestamp;
-use nodeproof_audit::answers::Filter;
-use nodeproof_audit::answers::replay::{Replay, Replayed, Verdict};
+use nodeproof_audit::query::Filter;
+use nodeproof_audit::query::replay::{Replay, Replayed, Verdict};
+use nodeproof_config::Config;
 use nodeproof_protocol::printable;
+use nodeproof_system::Error;
 use serde::Serialize;
 use serde_json::json;
 
 use super::Log;
-use crate::Error;
 use crate::commands::Report;
-use crate::config::Config;
 
 const MAX_LISTED: usize = 10_000;
 

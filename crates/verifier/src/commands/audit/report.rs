@@ -4,12 +4,12 @@ use std::io::Write;
 use std::path::Path;
 
 use jiff::Timestamp;
-use nodeproof_audit::answers::Filter;
-use nodeproof_audit::answers::report::{self, Integrity};
+use nodeproof_audit::query::Filter;
+use nodeproof_audit::query::report::{self, Integrity};
+use nodeproof_system::Error;
 use serde_json::json;
 
 use super::{Log, verify};
-use crate::Error;
 use crate::commands::Report;
 
 /// Writes the report even for a damaged log, with a warning at the top. Returns `None` if the page

@@ -3,13 +3,13 @@
 
 use nodeproof_audit::{ChainReport, Checkpoint, Head, Trust};
 use nodeproof_protocol::printable;
+use nodeproof_system::Error;
 use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::heads::{Heads, Kept, Place};
 use super::keys::Known;
 use super::{Log, progress};
-use crate::Error;
 use crate::commands::Report;
 
 struct Checked {

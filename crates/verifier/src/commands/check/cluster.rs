@@ -4,20 +4,20 @@
 use std::path::Path;
 
 use jiff::Timestamp;
+use nodeproof_config::Config;
 use nodeproof_decision::{Diversion, Unadopted, Usage};
 use nodeproof_kubernetes::manifests::{
     APPROVAL_POLICY, HOST_PORT_POLICY, Installation, SERVICE_POLICY, VERIFIER_GROUP,
 };
 use nodeproof_kubernetes::probe::{Installed, Intrusion};
 use nodeproof_kubernetes::{Cluster, Error as ApiError};
+use nodeproof_ledger::Ledger;
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::printable;
+use nodeproof_server::enforcement::credential::Credential;
+use nodeproof_system::Error;
 
 use super::Checks;
-use crate::Error;
-use crate::config::Config;
-use crate::gate::credential::Credential;
-use crate::ledger::Ledger;
 
 const APPLY: &str = "apply `nodeproof manifests`";
 /// From this release on, the API server tells webhooks which certificate a caller used.

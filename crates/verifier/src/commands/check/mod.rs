@@ -1,31 +1,30 @@
 //! `check` tests everything that `serve` will need, and reports every result.
 
+mod audit;
 mod cluster;
 mod protection;
 mod storage;
-mod trail;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
+use nodeproof_config::{Config, KOPS_PORTS, KeyPlace, Method};
 use nodeproof_decision::{Loopback, Pin, Record, TpmNeed};
+use nodeproof_inventory::{Machines, Renames};
 use nodeproof_kubernetes::Cluster;
+use nodeproof_pki::{Authorities, Authority};
 use nodeproof_protocol::Claim;
+use nodeproof_server::kops::{self, Kops};
+use nodeproof_server::providers::Providers;
+use nodeproof_server::{departures, enforcement};
+use nodeproof_system::Error;
 use serde::Serialize;
 use serde_json::json;
 
 use self::cluster::Probe;
 use super::serve::NO_KUBERNETES_ACCESS;
 use super::{Report, table};
-use crate::config::{Config, KOPS_PORTS, KeyPlace, Method};
-
-use crate::inventory::{Machines, Renames};
-use crate::kops::{self, Kops};
-use crate::pki::{Authorities, Authority};
-use crate::providers::Providers;
-
-use crate::{Error, departures, gate, inventory, ledger};
 
 const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(90 * 24);
 
@@ -57,22 +56,25 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     {
         checks.warn("config", &format!("in group {}, a new machine passes the boot policy by showing no TPM; set `tpm: required`", group.name));
     }
-    let machines = paths.inventory.as_ref().map(|path| inventory::read(path, &config.inventory));
+    let machines = paths
+        .inventory
+        .as_ref()
+        .map(|path| nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(&config)));
     if let Some(read) = &machines {
         checks.add("inventory", read.as_ref().map(ToString::to_string).map_err(Error::clone));
         for machines in read.iter() {
             machines.notes.iter().for_each(|note| checks.warn("inventory", note));
-            for problem in machines.problems().take(inventory::PROBLEMS_SHOWN) {
+            for problem in machines.problems().take(nodeproof_inventory::PROBLEMS_SHOWN) {
                 checks.add("inventory", Err(problem.clone()));
             }
             if let Some(more @ 1..) =
-                machines.problems().len().checked_sub(inventory::PROBLEMS_SHOWN)
+                machines.problems().len().checked_sub(nodeproof_inventory::PROBLEMS_SHOWN)
             {
                 checks.fail("inventory", format!("{more} more machines cannot join"));
             }
         }
     }
-    let cluster = gate::connect(&config).await?;
+    let cluster = enforcement::connect(&config).await?;
     let authorities = Authorities::load(&config, cluster.as_ref()).await;
     let join_ca = authorities.as_ref().ok().map(|authorities| authorities.join.clone());
     let pins = join_ca.as_ref().map(|ca| ca.pins()).unwrap_or_default();
@@ -99,7 +101,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         );
     }
 
-    let ledger = ledger::open(&config, cluster.as_ref());
+    let ledger = nodeproof_ledger::open(&config, cluster.as_ref());
     let opened = ledger.as_ref().ok().cloned();
     let stored = checks.ledger(&config, ledger).await;
     checks.renewals(&config, &stored);
@@ -111,7 +113,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     match config.kubernetes.as_ref().zip(cluster.as_ref()) {
         None => checks.warn("Kubernetes", NO_KUBERNETES_ACCESS),
         Some((settings, cluster)) => {
-            let installation = gate::installation(&config, settings, join_ca.as_deref());
+            let installation = enforcement::installation(&config, settings, join_ca.as_deref());
             let probe = Probe {
                 config: &config,
                 cluster,
@@ -190,7 +192,7 @@ impl Checks {
                     .filter_map(|record| record.pin.as_ref().filter(|pin| has(record, pin)))
                     .map(|pin| pin.name.as_str()),
             );
-            (!names.is_empty()).then(|| inventory::some(&names))
+            (!names.is_empty()).then(|| nodeproof_inventory::some(&names))
         };
         if let Some(held) = names(&|record, _| record.missing_since.is_some()) {
             self.fail("nodes", format!("{held}: {}", departures::HELD));

@@ -1,13 +1,13 @@
 //! The part of `check` that publishes a new deny list and sees which API servers enforce it.
 
+use nodeproof_config::Config;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::manifests::Installation;
+use nodeproof_server::deny_list::{DenyLists, Force, Updated};
+use nodeproof_server::enforcement::protection::{Tried, enforcement, try_all};
+use nodeproof_system::Error;
 
 use super::Checks;
-use crate::Error;
-use crate::config::Config;
-use crate::deny_list::{DenyLists, Force, Updated};
-use crate::gate::protection::{Tried, enforcement, try_all};
 
 const NAME: &str = "revocation";
 

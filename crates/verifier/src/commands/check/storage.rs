@@ -4,14 +4,14 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
+use nodeproof_config::Config;
 use nodeproof_decision::Record;
+use nodeproof_ledger::{Ledger, Listing};
 use nodeproof_protocol::{Claim, random};
+use nodeproof_server::restore::OwnLog;
+use nodeproof_system::Error;
 
 use super::Checks;
-use crate::Error;
-use crate::config::Config;
-use crate::ledger::{Ledger, Listing};
-use crate::restore::OwnLog;
 
 /// A first join writes less than this.
 const TRIAL_BYTES: usize = 64 * 1024;

@@ -4,17 +4,17 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use nodeproof_config::yaml::Source;
+use nodeproof_config::{Config, Place};
 use nodeproof_kops::Kind;
 use nodeproof_kops::controller::Controller;
+use nodeproof_server::kops::Pki;
+use nodeproof_system::Error;
 use serde_json::{Map, Value, json};
 
 use super::{PUBLIC, SECRET, advertised, new_ca, write_all};
-use crate::Error;
 use crate::cli::Init;
 use crate::commands::{Report, shell_word};
-use crate::config::{Config, Place};
-use crate::kops::Pki;
-use crate::yaml::Source;
 
 /// The verifier listens for agents on this port, because kops-controller already uses the usual
 /// one.

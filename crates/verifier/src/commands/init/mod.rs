@@ -10,15 +10,15 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nodeproof_audit::Sources;
+use nodeproof_config::yaml::Source;
+use nodeproof_config::{CaFiles, Config, Paths};
+use nodeproof_pki::Authority;
 use nodeproof_protocol::{ApiEndpoint, Fingerprint};
+use nodeproof_system::Error;
 use serde_json::json;
 
 use super::{Report, host, shell_word};
 use crate::cli::Init;
-use crate::config::{CaFiles, Config, Paths};
-use crate::pki::{self, Authority};
-use crate::yaml::Source;
-use crate::{Error, ledger};
 
 const SECRET: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
@@ -123,9 +123,9 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
     }
     write_all(&options.dir, &files)?;
     if config.has_ledger_in_cluster() {
-        ledger::create_audit_folder(paths)?;
+        nodeproof_ledger::create_audit_folder(paths)?;
     } else {
-        ledger::create(paths)?;
+        nodeproof_ledger::create(paths)?;
     }
     let pins = Authority::load(&paths.join_ca)?.pins();
     Ok(Folder { config, config_path, inventory_path, pins })
@@ -135,7 +135,8 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
 /// would drop every registration and revocation.
 fn check_state_is_new(paths: &Paths, has_state_dir: bool) -> Result<(), Error> {
     let has_log = Sources::folder(&paths.audit).chains().is_ok_and(|chains| !chains.is_empty());
-    let files = [paths.ledger.clone(), ledger::retired_path(paths), paths.audit_key.clone()];
+    let files =
+        [paths.ledger.clone(), nodeproof_ledger::retired_path(paths), paths.audit_key.clone()];
     let Some(found) = files.iter().find(|file| file.exists()).or(has_log.then_some(&paths.audit))
     else {
         return Ok(());
@@ -173,7 +174,8 @@ fn advertised(options: &Init) -> Result<Vec<SocketAddr>, Error> {
 }
 
 fn new_ca(name: &str) -> Result<(String, Vec<u8>), Error> {
-    let (certificate, key) = pki::generate(name).map_err(|e| Error::Temporary(e.to_string()))?;
+    let (certificate, key) =
+        nodeproof_pki::generate(name).map_err(|e| Error::Temporary(e.to_string()))?;
     Ok((certificate, key.into()))
 }
 

@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
+use nodeproof_config::API_PORT;
 use nodeproof_protocol::{ApiEndpoint, CALLBACK_PORT, JOIN_PORT};
 use serde_json::json;
 
 use crate::cli::Init;
-use crate::config::API_PORT;
 
 /// The text ends with `nodes:`, so that a script can append entries to it.
 pub const INVENTORY: &str = "\

@@ -5,6 +5,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use nodeproof_audit::{Checkpoint, Event, PublicKey, SignedChain, Signer, Sources};
+use nodeproof_config::Config;
+use nodeproof_ledger::cluster::InCluster;
+use nodeproof_ledger::file::{self, Snapshot};
+use nodeproof_ledger::write::Records;
+use nodeproof_ledger::{Ledger, Swap};
+use nodeproof_server::audit::Admin;
+use nodeproof_server::deny_list::{DenyLists, Force};
+use nodeproof_server::enforcement;
+use nodeproof_server::restore::{Applied, History};
+use nodeproof_system::Error;
 use serde_json::json;
 use tokio::task::block_in_place;
 
@@ -12,15 +22,6 @@ use super::keep_verifier_out;
 use crate::cli::{self, Restore};
 use crate::commands::Report;
 use crate::commands::audit::{Log, progress};
-use crate::config::Config;
-use crate::deny_list::{DenyLists, Force};
-use crate::ledger::cluster::InCluster;
-use crate::ledger::file::{self, Snapshot};
-use crate::ledger::write::Records;
-use crate::ledger::{self, Ledger, Swap};
-use crate::restore::{Applied, History};
-use crate::trail::Admin;
-use crate::{Error, gate};
 
 pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(config)?;
@@ -30,8 +31,9 @@ pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
             "this exists, and a backup overwrites nothing. Give --out a new file",
         ));
     }
-    let cluster = if config.has_ledger_in_cluster() { gate::connect(&config).await? } else { None };
-    let snapshot = Snapshot::of(&*ledger::open(&config, cluster.as_ref())?).await?;
+    let cluster =
+        if config.has_ledger_in_cluster() { enforcement::connect(&config).await? } else { None };
+    let snapshot = Snapshot::of(&*nodeproof_ledger::open(&config, cluster.as_ref())?).await?;
     // The checkpoints of an incomplete backup would wrongly claim that it covers the whole audit
     // log.
     if let Some(damage) = snapshot.unreadable.first() {
@@ -48,8 +50,9 @@ pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
 pub async fn restore(options: Restore) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(&options.config.path)?;
     let (paths, name) = (&config.paths, &config.policy.cluster);
-    let cluster = if config.has_ledger_in_cluster() { gate::connect(&config).await? } else { None };
-    ledger::create_audit_folder(paths)?;
+    let cluster =
+        if config.has_ledger_in_cluster() { enforcement::connect(&config).await? } else { None };
+    nodeproof_ledger::create_audit_folder(paths)?;
     let backup = match &options.from {
         Some(path) => Snapshot::read(path, &paths.audit).await?,
         None => Snapshot::default(),
@@ -61,11 +64,11 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
             Some(Arc::new(InCluster::new(cluster, name).under_construction()))
         }
         None if file::is_lost(&paths.ledger) => {
-            ledger::check_not_migrated(paths)?;
+            nodeproof_ledger::check_not_migrated(paths)?;
             _no_verifier = Some(keep_verifier_out(paths)?);
             None
         }
-        None => Some(ledger::open_embedded(paths)?),
+        None => Some(nodeproof_ledger::open_embedded(paths)?),
     };
     let found = match &present {
         Some(ledger) => Snapshot::of(&**ledger).await?,
@@ -101,7 +104,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
             if let Some(kept) = rebuilt.replace(&paths.ledger).await? {
                 lines.push(format!("The damaged ledger is kept as {}.", kept.display()));
             }
-            (ledger::open_embedded(paths)?, rebuilt.records.len())
+            (nodeproof_ledger::open_embedded(paths)?, rebuilt.records.len())
         }
     };
     drop_damaged_heads(&config, &*ledger).await?;
@@ -127,7 +130,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
     let json =
         json!({ "records": records, "restored": changed, "gaps": gaps, "audit_id": audit_id });
     let verdict = match listing.unreadable.first() {
-        Some(ledger::Error::DamagedObject { object, .. }) => Err(Error::Failed(format!(
+        Some(nodeproof_ledger::Error::DamagedObject { object, .. }) => Err(Error::Failed(format!(
             "nothing is known of the damaged {object}. Give a backup that has it, or delete it as docs/recovery.md says"
         ))),
         Some(other) => Err(Error::Failed(other.to_string())),
@@ -191,7 +194,8 @@ async fn read_history(
 /// Deletes damaged checkpoints. The writer of each chain stores its checkpoint again.
 async fn drop_damaged_heads(config: &Config, ledger: &dyn Ledger) -> Result<(), Error> {
     for chain in Sources::folder(&config.paths.audit).chains()?.into_keys() {
-        if let Err(ledger::Error::DamagedObject { revision, .. }) = ledger.checkpoint(&chain).await
+        if let Err(nodeproof_ledger::Error::DamagedObject { revision, .. }) =
+            ledger.checkpoint(&chain).await
         {
             ledger.swap(vec![Swap::Checkpoint { chain, from: revision, to: None }]).await?;
         }

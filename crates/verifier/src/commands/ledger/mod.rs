@@ -12,11 +12,12 @@ use serde_json::json;
 
 pub use self::backup::{backup, restore};
 use super::Report;
-use crate::config::{Config, Paths};
-use crate::ledger::cluster::{Contents, InCluster};
-use crate::ledger::{self, Ledger};
-use crate::trail::Admin;
-use crate::{Error, gate};
+use nodeproof_config::{Config, Paths};
+use nodeproof_ledger::Ledger;
+use nodeproof_ledger::cluster::{Contents, InCluster};
+use nodeproof_server::audit::Admin;
+use nodeproof_server::enforcement;
+use nodeproof_system::Error;
 
 pub async fn create(path: &Path) -> Result<Report, Error> {
     let config = Config::load_without_tpm_files(path)?;
@@ -27,16 +28,16 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
         if is_new {
             admin.record(Event::LedgerCreated).await?;
         }
-        ledger::create(paths)?;
+        nodeproof_ledger::create(paths)?;
         if is_new {
-            admin.keep_head(&*ledger::open_embedded(paths)?).await?;
+            admin.keep_head(&*nodeproof_ledger::open_embedded(paths)?).await?;
         }
         let path = paths.ledger.to_string_lossy();
         return Ok(Report::done(format!("The ledger is at {path}."), json!({ "ledger": path })));
     };
     if !in_cluster.is_sealed().await? {
         if paths.ledger.exists()
-            && !contents(&*ledger::open_embedded(paths)?).await?.records.is_empty()
+            && !contents(&*nodeproof_ledger::open_embedded(paths)?).await?.records.is_empty()
         {
             let problem = "its registrations and revocations would be lost. Run `nodeproof ledger migrate`, or move it away";
             return Err(Error::file(&paths.ledger, problem));
@@ -61,7 +62,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
         Error::file(path, "set `kubernetes.ledger: cluster` and apply `nodeproof manifests` first")
     };
     let (in_cluster, cluster) = in_cluster(&config).await?.ok_or_else(no_target)?;
-    let retired = ledger::retired_path(paths);
+    let retired = nodeproof_ledger::retired_path(paths);
     if !paths.ledger.exists() && retired.exists() && in_cluster.is_sealed().await? {
         return Ok(Report::done(
             "The ledger is in the cluster already.".into(),
@@ -70,7 +71,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
     }
     let _no_verifier = keep_verifier_out(paths)?;
     let admin = Admin { config: &config, cluster: Some(&cluster), ledger: None };
-    let embedded = ledger::open_embedded(paths)?;
+    let embedded = nodeproof_ledger::open_embedded(paths)?;
     let whole = contents(&*embedded).await?;
     if !in_cluster.is_sealed().await? {
         in_cluster.fill(&whole).await?;
@@ -109,7 +110,8 @@ fn keep_verifier_out(paths: &Paths) -> Result<File, Error> {
 }
 
 async fn in_cluster(config: &Config) -> Result<Option<(InCluster, Cluster)>, Error> {
-    let cluster = if config.has_ledger_in_cluster() { gate::connect(config).await? } else { None };
+    let cluster =
+        if config.has_ledger_in_cluster() { enforcement::connect(config).await? } else { None };
     Ok(cluster.map(|cluster| (InCluster::new(&cluster, &config.policy.cluster), cluster)))
 }
 

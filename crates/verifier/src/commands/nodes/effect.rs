@@ -2,12 +2,12 @@
 
 use nodeproof_decision::Record;
 use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_server::deny_list::Updated;
+use nodeproof_server::enforcement::protection::{self, Enforcement, retried};
+use nodeproof_system::Error;
 use serde::Serialize;
 
 use super::Site;
-use crate::Error;
-use crate::deny_list::Updated;
-use crate::gate::protection::{self, Enforcement, retried};
 
 /// Where the deny list is in force.
 #[derive(Default, Serialize)]

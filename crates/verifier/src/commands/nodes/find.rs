@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use nodeproof_clouds::stock::StockEvidence;
+use nodeproof_config::Config;
 use nodeproof_decision::Record;
+use nodeproof_inventory::Renames;
+use nodeproof_ledger::Listing;
 use nodeproof_protocol::{Claim, NodeName, printable};
+use nodeproof_providers::kops::StockEvidence;
+use nodeproof_system::Error;
 
 use super::Site;
-use crate::Error;
 use crate::cli::Order;
-use crate::config::Config;
-use crate::inventory::Renames;
-use crate::ledger::Listing;
 
 /// Returns each selected instance once. If any cannot be found, the command fails before it changes
 /// anything.

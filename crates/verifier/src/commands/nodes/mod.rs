@@ -1,8 +1,8 @@
 //! `nodes`: the operator's changes to the ledger.
 
+mod action;
 mod effect;
 mod find;
-mod order;
 mod outcome;
 mod publish;
 mod view;
@@ -10,18 +10,19 @@ mod view;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
+use nodeproof_config::Config;
 use nodeproof_decision::Action;
+use nodeproof_inventory::Machines;
 use nodeproof_kubernetes::Cluster;
+use nodeproof_ledger::Ledger;
 use nodeproof_protocol::Claim;
+use nodeproof_server::audit::Admin;
+use nodeproof_server::enforcement;
+use nodeproof_system::Error;
 
 use self::view::View;
 use super::Report;
 use crate::cli::{ConfigFile, Nodes};
-use crate::config::Config;
-use crate::inventory::{self, Machines};
-use crate::ledger::{self, Ledger};
-use crate::trail::Admin;
-use crate::{Error, gate};
 
 /// The config, and the ledger, cluster and inventory that it names.
 struct Site {
@@ -47,25 +48,28 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
             publish::run(&Site::open(&config).await?, !no_publish).await
         }
         Nodes::Enroll { order, endorsement_key } => {
-            order::run(Action::Enroll(endorsement_key), order).await
+            action::run(Action::Enroll(endorsement_key), order).await
         }
         Nodes::Forget { order, enrolled_key } => {
-            order::run(Action::Forget { enrolled_key }, order).await
+            action::run(Action::Forget { enrolled_key }, order).await
         }
-        Nodes::Reinstate(order) => order::run(Action::Reinstate, order).await,
-        Nodes::Remove(order) => order::run(Action::Remove, order).await,
-        Nodes::Revoke { order, evict } => order::run(Action::Revoke { evict }, order).await,
+        Nodes::Reinstate(order) => action::run(Action::Reinstate, order).await,
+        Nodes::Remove(order) => action::run(Action::Remove, order).await,
+        Nodes::Revoke { order, evict } => action::run(Action::Revoke { evict }, order).await,
     }
 }
 
 impl Site {
     async fn open(file: &ConfigFile) -> Result<Self, Error> {
         let config = Config::load_without_tpm_files(&file.path)?;
-        let cluster = match gate::connect(&config).await {
+        let cluster = match enforcement::connect(&config).await {
             Err(error) if config.has_ledger_in_cluster() => return Err(error),
             result => result.map_err(|error| error.to_string()),
         };
-        let ledger = ledger::open_briefly(&config, cluster.as_ref().ok().and_then(Option::as_ref))?;
+        let ledger = nodeproof_ledger::open_briefly(
+            &config,
+            cluster.as_ref().ok().and_then(Option::as_ref),
+        )?;
         Ok(Self { config, ledger, cluster, inventory: OnceLock::new() })
     }
 
@@ -73,7 +77,7 @@ impl Site {
         let path = self.config.paths.inventory.as_ref();
         let read = || {
             path.map_or(Ok(Machines::default()), |path| {
-                inventory::read(path, &self.config.inventory)
+                nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(&self.config))
             })
         };
         self.inventory.get_or_init(read).as_ref().map_err(Error::clone)

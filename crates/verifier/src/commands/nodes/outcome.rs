@@ -1,11 +1,11 @@
 //! The messages that describe the outcome of an admin action.
 
 use jiff::Timestamp;
+use nodeproof_config::Config;
 use nodeproof_decision::{Action, Record};
 use nodeproof_protocol::Claim;
 
 use super::view;
-use crate::config::Config;
 
 /// Describes the outcome, including what the action does not do where an operator might expect it
 /// to.

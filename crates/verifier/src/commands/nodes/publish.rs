@@ -1,11 +1,11 @@
 //! `nodes publish` runs one pass of the label controller, which `serve` runs continuously.
 
+use nodeproof_server::enforcement::labels::Plan;
+use nodeproof_system::Error;
 use serde_json::{Map, json};
 
 use super::Site;
-use crate::Error;
 use crate::commands::Report;
-use crate::gate::publisher::Plan;
 
 pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
     let cluster = site.cluster("publishing")?;

@@ -5,14 +5,14 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 use nodeproof_decision::{Record, Removal, RemovalCause, Token, Usage};
+use nodeproof_ledger::Listing;
 use nodeproof_protocol::{Claim, NodeName, printable};
+use nodeproof_system::Error;
 use serde::Serialize;
 use serde_json::json;
 
 use super::Site;
-use crate::Error;
 use crate::commands::{Report, table};
-use crate::ledger::Listing;
 
 #[derive(Serialize)]
 pub struct View {

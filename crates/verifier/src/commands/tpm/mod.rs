@@ -7,13 +7,13 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use nodeproof_protocol::printable;
+use nodeproof_system::Error;
 use nodeproof_tpm::eventlog::Event;
 use nodeproof_tpm::{Boot, EventLog, Hash, Pcrs, Quote, Quoted, tools};
 use serde_json::{Value, json};
 
 use super::{Report, table};
 use crate::cli::tpm::{Tpm, Verify};
-use crate::{Error, config};
 
 pub async fn run(command: Tpm) -> Result<Report, Error> {
     match command {
@@ -66,7 +66,7 @@ fn verify(files: &Verify) -> Result<Report, Error> {
     let nonce = files.nonce.as_deref().unwrap_or_default();
     let nonce = hex::decode(nonce.trim_start_matches("0x"))
         .map_err(|_| Error::Usage("give --nonce in hex".into()))?;
-    let policy = files.policy.as_deref().map(config::tpm::policy).transpose()?;
+    let policy = files.policy.as_deref().map(nodeproof_config::tpm::policy).transpose()?;
     let (message, signature) = (read(&files.message)?, read(&files.signature)?);
     let log_bytes = files.eventlog.as_deref().map(read).transpose()?;
     let log = log_bytes.as_deref().map(EventLog::parse).transpose().map_err(failed)?;
@@ -113,7 +113,7 @@ fn check_explained(log: &EventLog, quoted: &Quoted) -> Result<(), Error> {
 }
 
 fn endorsement(path: &Path, roots: Option<&Path>, allows_expired: bool) -> Result<Report, Error> {
-    let chain = config::tpm::certificates(path).unwrap_or_default();
+    let chain = nodeproof_config::tpm::certificates(path).unwrap_or_default();
     let key = match chain.first() {
         Some(certificate) => nodeproof_tpm::certified_key(certificate),
         None => tools::key(&read(path)?),
@@ -125,7 +125,7 @@ fn endorsement(path: &Path, roots: Option<&Path>, allows_expired: bool) -> Resul
     if let Some(roots) = roots {
         let (certificate, intermediates) =
             chain.split_first().ok_or_else(|| Error::file(path, "--roots needs a certificate"))?;
-        config::tpm::roots(roots, allows_expired)?
+        nodeproof_config::tpm::roots(roots, allows_expired)?
             .check(&key, certificate, &intermediates.concat(), Timestamp::now())
             .map_err(failed)?;
         text += "; it chains to a root";

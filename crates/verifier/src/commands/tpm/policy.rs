@@ -4,17 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use nodeproof_audit::answers::Filter;
+use nodeproof_audit::query::Filter;
 use nodeproof_audit::{Attachment, Record};
 use nodeproof_protocol::printable;
+use nodeproof_system::Error;
 use nodeproof_tpm::{Boot, EventLog, Hash, Learned, Sha256};
 use serde_json::json;
 
 use super::{every_pcr, failed, read};
+use crate::cli;
 use crate::cli::tpm::Policy;
 use crate::commands::audit::Log;
 use crate::commands::{Report, table};
-use crate::{Error, cli, config};
 
 /// PCR values, and the event log that came with them.
 type Booted = (BTreeMap<u8, Sha256>, Vec<u8>);
@@ -86,7 +87,7 @@ fn booted(log: &Log, join: &Record) -> Result<Booted, Error> {
 }
 
 fn try_on_all(file: &Path, log: &Log, group: Option<&str>) -> Result<Report, Error> {
-    let policy = config::tpm::policy(file)?;
+    let policy = nodeproof_config::tpm::policy(file)?;
     let (mut rows, mut nodes) = (vec![["NODE", "GROUP", "RESULT"].map(String::from)], Vec::new());
     let all = latest_joins(log, Filter::default())?;
     for (node, join) in

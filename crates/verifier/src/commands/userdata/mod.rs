@@ -4,16 +4,17 @@ mod formats;
 
 use std::path::Path;
 
-use nodeproof_clouds::stock::StockEvidence;
+use nodeproof_config::{Config, Method};
 use nodeproof_decision::{Group, TpmNeed};
 use nodeproof_protocol::Fingerprint;
+use nodeproof_providers::kops::StockEvidence;
+use nodeproof_server::enforcement;
+use nodeproof_system::Error;
 use serde_json::json;
 use url::Url;
 
 use super::Report;
 use crate::cli::userdata::{Format, Userdata};
-use crate::config::{Config, Method};
-use crate::{Error, gate};
 
 /// The agent is installed in `/opt` because `/usr` is read-only on Flatcar and Fedora CoreOS.
 const AGENT: &str = "/opt/bin/nodeproof-agent";
@@ -105,7 +106,7 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
     let servers = Vec::from_iter(verifiers.iter().map(ToString::to_string)).join(",");
     let cluster = &config.policy.cluster;
     let mut flags = vec![format!("--server {servers} --cluster {cluster} --provider {provider}")];
-    let pins = gate::join_ca(config).await?.pins();
+    let pins = enforcement::join_ca(config).await?.pins();
     flags.extend(pins.iter().map(|pin| format!("--ca-hash {pin}")));
     flags.extend(options.label.iter().map(|(key, value)| format!("--label {key}={value}")));
     flags.extend(options.metadata_endpoint.map(|at| format!("--metadata-endpoint {at}")));

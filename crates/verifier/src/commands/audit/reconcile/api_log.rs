@@ -8,9 +8,8 @@ use std::path::{Path, PathBuf};
 use nodeproof_decision::Rollout;
 use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::message::Node;
+use nodeproof_system::Error;
 use serde::Deserialize;
-
-use crate::Error;
 
 /// Kubernetes 1.32 and later identify a client certificate under this key in the user's `extra`.
 const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";

@@ -8,21 +8,22 @@ use std::path::PathBuf;
 
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use nodeproof_audit::answers::Filter;
+use nodeproof_audit::query::Filter;
 use nodeproof_audit::{IssuedCertificate, Record};
+use nodeproof_config::Config;
 use nodeproof_decision::Presence;
 use nodeproof_kubernetes::Cluster;
+use nodeproof_ledger::Ledger;
 use nodeproof_protocol::{Claim, NodeName, printable};
+use nodeproof_server::enforcement;
+use nodeproof_server::providers::Providers;
+use nodeproof_system::Error;
 use serde::Serialize;
 use serde_json::json;
 
 use self::api_log::Uses;
 use super::Log;
 use crate::commands::{Report, table};
-use crate::config::Config;
-use crate::ledger::{self, Ledger};
-use crate::providers::Providers;
-use crate::{Error, gate, inventory};
 
 const LOOK_UPS_AT_ONCE: usize = 200;
 
@@ -55,8 +56,9 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
         .config
         .as_ref()
         .ok_or_else(|| Error::Usage("give --config, to reach the cluster and the cloud".into()))?;
-    let cluster = gate::connect(config).await?;
-    let (ledger, mut outcome) = (ledger::open(config, cluster.as_ref())?, Outcome::default());
+    let cluster = enforcement::connect(config).await?;
+    let (ledger, mut outcome) =
+        (nodeproof_ledger::open(config, cluster.as_ref())?, Outcome::default());
     // The credentials and Nodes are read before the audit log, so that the log already has the
     // record for each of them.
     let mut uses = Uses::read(api_logs, &config.policy.rollout)?;
@@ -186,19 +188,20 @@ impl Outcome {
             .paths
             .inventory
             .as_deref()
-            .map(|path| inventory::read(path, &config.inventory))
+            .map(|path| nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(&config)))
             .transpose()?;
         let records = ledger.records().await?;
         let renames = machines
             .as_ref()
-            .map(|machines| inventory::Renames::new(machines, &records, Timestamp::now()))
+            .map(|machines| nodeproof_inventory::Renames::new(machines, &records, Timestamp::now()))
             .unwrap_or_default();
         let providers = Providers::new(config, None, cluster).await?;
         let look_up = async |instance: &str| {
             let claim: Claim = instance
                 .parse()
                 .map_err(|invalid: nodeproof_protocol::Invalid| invalid.to_string())?;
-            if let Some(machines) = machines.as_ref().filter(|_| claim.scope() == inventory::SCOPE)
+            if let Some(machines) =
+                machines.as_ref().filter(|_| claim.scope() == nodeproof_config::inventory::SCOPE)
             {
                 let is_listed =
                     claim.id().parse().is_ok_and(|name| machines.has(renames.listed_as(&name)));

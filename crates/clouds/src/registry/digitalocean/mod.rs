@@ -1,8 +1,0 @@
-//! DigitalOcean. `docs/clouds/digitalocean.md` describes the claim's format and what a join proves.
-
-#[cfg(feature = "evidence")]
-pub mod evidence;
-#[cfg(feature = "lookup")]
-pub mod lookup;
-
-const NAME: &str = "digitalocean";

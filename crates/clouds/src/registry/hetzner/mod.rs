@@ -1,8 +1,0 @@
-//! Hetzner Cloud. `docs/clouds/hetzner.md` describes the claim's format and what a join proves.
-
-#[cfg(feature = "evidence")]
-pub mod evidence;
-#[cfg(feature = "lookup")]
-pub mod lookup;
-
-const NAME: &str = "hetzner";

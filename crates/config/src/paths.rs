@@ -1,0 +1,144 @@
+//! The paths of all files that the config refers to. One path may not serve two purposes.
+
+use std::path::{Component, Path, PathBuf};
+
+use nodeproof_audit::Signer;
+use nodeproof_system::Error;
+
+use crate::file::{File, Group};
+use crate::yaml::{PathOr, Source, Spanned};
+
+pub struct Paths {
+    pub join_ca: CaFiles,
+    pub cluster_ca: CaFiles,
+    /// This is set only if a group takes its machines from the inventory.
+    pub inventory: Option<PathBuf>,
+    pub ledger: PathBuf,
+    /// This directory holds the state files that have no config key of their own.
+    pub state: PathBuf,
+    /// This is the audit log's directory.
+    pub audit: PathBuf,
+    pub audit_key: PathBuf,
+}
+
+pub struct CaFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Paths {
+    pub(super) fn new(source: &Source, file: &File) -> Result<Self, Error> {
+        let mut taken = Taken { source, paths: vec![("the config", real(&source.path))] };
+        let state = file.state_dir.clone().unwrap_or_default();
+        let has_inventory = file.groups.value.iter().any(Group::is_of_inventory);
+        if let (Some(unused), false) = (&file.inventory, has_inventory) {
+            let problem = "no group uses the inventory. Add a group with only a name, or remove \
+                           this key";
+            return Err(source.error(unused, problem));
+        }
+        let inventory = || taken.take("inventory", &file.inventory, "inventory.yaml".into());
+        let inventory = has_inventory.then(inventory).transpose()?;
+        let (folder, key) = match &file.audit {
+            Some(Spanned { value: PathOr::Section(audit), .. }) => {
+                (audit.dir.clone(), audit.key.clone())
+            }
+            Some(Spanned { value: PathOr::Path(path), referenced, defined }) => {
+                (Some(Spanned::new(path.clone(), *referenced, *defined)), None)
+            }
+            None => (None, None),
+        };
+        let ledger =
+            source.resolve(file.ledger.as_ref().map_or("ledger.db".as_ref(), |given| &given.value));
+        let paths = Self {
+            state: match &file.state_dir {
+                Some(folder) => source.resolve(folder),
+                None => ledger.parent().unwrap_or(&ledger).into(),
+            },
+            inventory,
+            join_ca: taken.take_ca(
+                "join_ca",
+                [&file.join_ca.cert, &file.join_ca.key],
+                "join-ca",
+            )?,
+            cluster_ca: taken.take_ca(
+                "cluster_ca",
+                [&file.cluster_ca.cert, &file.cluster_ca.key],
+                "cluster-ca",
+            )?,
+            ledger: taken.take("ledger", &file.ledger, state.join("ledger.db"))?,
+            audit: taken.take("audit", &folder, state.join("audit"))?,
+            audit_key: taken.take("audit.key", &key, state.join("audit.key"))?,
+        };
+        taken.take(
+            "the audit log's public key",
+            &None,
+            real(&Signer::public_path(&paths.audit_key)),
+        )?;
+        // Access to the audit log must not also give access to its signing key.
+        match key
+            .as_ref()
+            .or(folder.as_ref())
+            .filter(|_| real(&paths.audit_key).starts_with(real(&paths.audit)))
+        {
+            Some(at) => {
+                Err(source.error(at, "audit.key is inside the log's folder. Keep the two apart"))
+            }
+            None => Ok(paths),
+        }
+    }
+}
+
+struct Taken<'a> {
+    source: &'a Source,
+    paths: Vec<(&'static str, PathBuf)>,
+}
+
+impl Taken<'_> {
+    /// One PEM file may hold both the certificate and the key of one CA.
+    fn take_ca(
+        &mut self,
+        purpose: &'static str,
+        [cert, key]: [&Option<Spanned<PathBuf>>; 2],
+        stem: &str,
+    ) -> Result<CaFiles, Error> {
+        Ok(CaFiles {
+            cert: self.take(purpose, cert, format!("{stem}.crt").into())?,
+            key: self.take(purpose, key, format!("{stem}.key").into())?,
+        })
+    }
+
+    fn take(
+        &mut self,
+        purpose: &'static str,
+        given: &Option<Spanned<PathBuf>>,
+        default: PathBuf,
+    ) -> Result<PathBuf, Error> {
+        let path = self.source.resolve(given.as_ref().map_or(&default, |given| &given.value));
+        let real = real(&path);
+        let clash = self.paths.iter().find(|(other, taken)| *other != purpose && *taken == real);
+        if let Some((other, _)) = clash {
+            let problem =
+                format!("{other} and {purpose} are both {}. Give each its own", path.display());
+            return Err(match given {
+                Some(at) => self.source.error(at, problem),
+                None => Error::file(&self.source.path, problem),
+            });
+        }
+        self.paths.push((purpose, real));
+        Ok(path)
+    }
+}
+
+/// Resolves symlinks and `..`, even if the last components of the path do not exist yet.
+fn real(path: &Path) -> PathBuf {
+    let mut real = std::env::current_dir().unwrap_or_default();
+    for part in path.components() {
+        match part {
+            Component::ParentDir => drop(real.pop()),
+            Component::CurDir => {}
+            part => real.push(part),
+        }
+        real = real.canonicalize().unwrap_or(real);
+    }
+    real
+}

@@ -1,0 +1,155 @@
+//! Decides which nodes' requests are allowed, and what a Node object may say about itself.
+//!
+//! A node name that has an owner in the ledger is managed: only the certificates on that machine's
+//! allow list work for it. A name with no owner belongs to a node that is not adopted yet.
+
+use nodeproof_protocol::message::Node;
+use nodeproof_protocol::{Fingerprint, NodeName};
+
+use crate::csr::{has_address, has_name};
+use crate::{
+    Denial, Holder, NamePattern, Pin, Policy, RemovalCause, Rollout, Taint, Unadopted, Usage,
+};
+
+/// Describes the sender of a request, as the API server authenticated it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Requester {
+    pub user: String,
+    pub groups: Vec<String>,
+    /// This is the fingerprint of the client certificate, if the requester used one.
+    pub certificate: Option<Fingerprint>,
+    /// The API server names no credential at all, as when another user impersonates this one.
+    pub is_impersonated: bool,
+}
+
+/// Describes what a write does to the Node fields that nodeproof verifies.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeChange {
+    pub name: NodeName,
+    pub is_new: bool,
+    /// This is present if the write sets the provider ID.
+    pub provider_id: Option<String>,
+    /// These are only the addresses that the write adds, so an adopted Node may keep those that it
+    /// had.
+    pub addresses: Vec<String>,
+    /// These are all the taints that the Node has after the write.
+    pub taints: Vec<Taint>,
+}
+
+impl Requester {
+    /// Returns the part of the user name after `system:node:`, which need not be a valid node name.
+    pub fn node(&self) -> Option<&str> {
+        self.user.strip_prefix(Node::USER_PREFIX)
+    }
+
+    pub(crate) fn is_in(&self, group: &str) -> bool {
+        self.groups.iter().any(|own| own == group)
+    }
+}
+
+impl Policy {
+    /// Returns this policy with `name` added to the control plane. It is for a host that matches no
+    /// pattern but is seen to run an API server.
+    #[must_use]
+    pub fn with_control_plane(&self, name: &NodeName) -> Self {
+        let mut policy = self.clone();
+        policy.rollout.control_plane.push(NamePattern::Exact(name.clone()));
+        policy
+    }
+
+    /// `Ok` means "no opinion": the Node authorizer still decides. `holder` is the owner of the
+    /// requester's node name.
+    pub fn authorize(&self, requester: &Requester, holder: Option<&Holder>) -> Result<(), Denial> {
+        let Some(name) = requester.node().filter(|name| !self.rollout.is_control_plane(name))
+        else {
+            return Ok(());
+        };
+        match (holder, self.rollout.unadopted) {
+            (Some(holder), _)
+                if requester.is_impersonated && !self.rollout.requires_certificate =>
+            {
+                holder.pin_on(name).map(drop)
+            }
+            (Some(holder), _) => holder.pin_on(name).and_then(|_| holder.check_lists(requester)),
+            (None, Unadopted::Allow) => Ok(()),
+            (None, Unadopted::Deny) => Err(Denial::NotAdmitted),
+        }
+    }
+
+    /// `holder` is the owner of the Node's name. If `fresh` is given, it is used instead of what
+    /// the latest join found out.
+    pub fn check_node(
+        &self,
+        requester: &Requester,
+        change: &NodeChange,
+        holder: Option<&Holder>,
+        fresh: Option<&Node>,
+    ) -> Result<(), Denial> {
+        let (rollout, name) = (&self.rollout, change.name.as_str());
+        if requester.is_in(Rollout::BREAK_GLASS_GROUP)
+            || rollout.trusted_users.contains(&requester.user)
+        {
+            return Ok(());
+        }
+        if requester.node().is_some_and(|own| own != name) {
+            return Err(Denial::OtherName { asked: change.name.clone() });
+        }
+        if rollout.is_control_plane(name) {
+            return Ok(());
+        }
+        let Some(holder) = holder else {
+            let passes = !change.is_new && rollout.unadopted == Unadopted::Allow;
+            return if passes { Ok(()) } else { Err(Denial::NotAdmitted) };
+        };
+        let pin = holder.pin_on(name)?;
+        if requester.node().is_some() {
+            holder.check_lists(requester)?;
+        }
+        let lacks = |taint: &&Taint| change.is_new && !change.taints.contains(taint);
+        if let Some(taint) = self.taints_for(pin).iter().find(lacks) {
+            return Err(Denial::MissingTaint { key: taint.key.clone() });
+        }
+        change.check_within(&fresh.cloned().unwrap_or_else(|| pin.node()))
+    }
+}
+
+impl Holder {
+    /// Returns the machine's registration, if the machine is admitted under `name` now.
+    pub fn pin_on(&self, name: &str) -> Result<&Pin, Denial> {
+        if let Some(revocation) = &self.record.revocation {
+            return Err(Denial::Revoked { at: revocation.at });
+        }
+        match self.record.removal.map(|removal| (removal.cause, removal.at)) {
+            Some((RemovalCause::Operator, at)) => return Err(Denial::Removed { at }),
+            Some((RemovalCause::Unlisted, _)) => return Err(Denial::Unlisted),
+            None => {}
+        }
+        self.record.pin.as_ref().filter(|pin| pin.name.as_str() == name).ok_or(Denial::NotAdmitted)
+    }
+
+    /// Checks that the requester's certificate is on the allow list. A deny list by name would also
+    /// hit a replacement machine, and one by certificate would miss certificates that were issued
+    /// without nodeproof's approval.
+    pub(crate) fn check_lists(&self, requester: &Requester) -> Result<(), Denial> {
+        let is_listed = requester.certificate.is_some_and(|c| self.record.lists(Usage::Client, c));
+        if is_listed { Ok(()) } else { Err(Denial::UnknownCredential) }
+    }
+}
+
+impl NodeChange {
+    fn check_within(&self, node: &Node) -> Result<(), Denial> {
+        let verified = node.provider_id.as_ref().map(|id| id.as_str());
+        if let Some(id) = self.provider_id.as_deref().filter(|id| Some(*id) != verified) {
+            return Err(Denial::UnverifiedProviderId { id: id.into() });
+        }
+        // The API server dials an address entry's text, whatever the entry's type, so the type is
+        // ignored.
+        let is_verified = |text: &&String| match text.parse() {
+            Ok(address) => has_address(node, address),
+            Err(_) => has_name(node, text),
+        };
+        let unverified = self.addresses.iter().find(|text| !is_verified(text));
+        unverified
+            .map_or(Ok(()), |address| Err(Denial::UnverifiedAddress { address: address.clone() }))
+    }
+}

@@ -1,0 +1,236 @@
+//! Stage 4: the join has passed every check.
+
+use jiff::Timestamp;
+use nodeproof_protocol::message::{Finish, Node};
+use nodeproof_protocol::{Claim, Fingerprint, Keys, LabelKey, Labels};
+
+use super::claimed::Subject;
+use crate::csr::Csr;
+use crate::record::ownership::Title;
+use crate::{
+    Certificate, Circumstances, LabelRules, Pin, Profile, Record, Refusal, Token, Usage, Vouched,
+};
+
+pub struct Admitted {
+    subject: Subject,
+    finish: Finish,
+    record: Record,
+    title: Title,
+    adopted: Option<Certificate>,
+    tpm: Option<Vouched>,
+    has_new_key: bool,
+    profile: Profile,
+    refused_labels: Vec<LabelKey>,
+    join_by: Option<Timestamp>,
+    at: Timestamp,
+}
+
+impl Admitted {
+    pub(crate) fn new(
+        mut subject: Subject,
+        finish: Finish,
+        title: Title,
+        adopted: Option<Certificate>,
+        tpm: Option<Vouched>,
+        Circumstances { record, agent_version, kubelet_lifetime, now, .. }: Circumstances,
+    ) -> Self {
+        let (asked_labels, refused): (Labels, Labels) =
+            finish.labels.clone().into_iter().partition(|(k, v)| subject.label_rules.allows(k, v));
+        for (key, value) in &refused {
+            subject.findings.push(format!("its group does not allow the label {key}={value}"));
+        }
+        let trial = tpm.as_ref().and_then(|tpm| tpm.pin.trial_failure.as_ref());
+        subject
+            .findings
+            .extend(trial.map(|why| format!("the trial policy would refuse it: {why}")));
+        let has_new_key = record
+            .pin
+            .as_ref()
+            .is_some_and(|pin| pin.identity_key != subject.keys.identity.fingerprint());
+        // A new identity key withdraws the earlier certificates, because they are on the machine's
+        // old disk, which anyone may have now.
+        let record = if has_new_key { record.decertified() } else { record };
+
+        // The deadline applies only if the agent is known to join again, because an older agent
+        // that does not would lose its node. With a TPM, every agent joins again.
+        let is_bound = finish.rejoins
+            || tpm.is_some()
+            || record.pin.as_ref().is_some_and(|pin| pin.join_by.is_some());
+        let join_by = kubelet_lifetime.filter(|_| is_bound).map(|lifetime| now + lifetime);
+
+        let Node { provider_id, dns_names, addresses, .. } = subject.node.clone();
+        let verified_labels = LabelRules::verified(
+            &subject.instance,
+            &subject.node.group,
+            subject.voucher.attestation(tpm.as_ref().map(|tpm| tpm.pin.trust)),
+        );
+        let profile = Profile {
+            provider_id,
+            dns_names,
+            addresses,
+            verified_labels,
+            asked_labels,
+            agent_version,
+        };
+        let refused_labels = refused.into_keys().collect();
+        Self {
+            subject,
+            finish,
+            record,
+            title,
+            adopted,
+            tpm,
+            has_new_key,
+            profile,
+            refused_labels,
+            join_by,
+            at: now,
+        }
+    }
+
+    pub fn claim(&self) -> &Claim {
+        &self.subject.instance.id
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.subject.node
+    }
+
+    pub fn keys(&self) -> &Keys {
+        &self.subject.keys
+    }
+
+    pub fn at(&self) -> Timestamp {
+        self.at
+    }
+
+    pub fn is_first_join(&self) -> bool {
+        self.record.pin.is_none()
+    }
+
+    /// Returns whether the identity key differs from the registered one. That is allowed if the TPM
+    /// attests to the machine after a reimage, or if the kubelet's key does so when a kOps node
+    /// moves to the agent.
+    pub fn has_new_key(&self) -> bool {
+        self.has_new_key
+    }
+
+    pub fn tpm(&self) -> Option<&Vouched> {
+        self.tpm.as_ref()
+    }
+
+    /// Returns whether the TPM quoted different PCR values than at the previous join.
+    pub fn has_boot_changed(&self) -> bool {
+        let (before, now) = (self.record.tpm(), self.tpm.as_ref().map(Vouched::pin));
+        matches!((before.and_then(|tpm| tpm.boot), now.and_then(|tpm| tpm.boot)), (Some(a), Some(b)) if a != b)
+    }
+
+    /// Returns the machine whose name this one takes over. An existing Node of that name belongs to
+    /// that machine.
+    pub fn replaces(&self) -> Option<&Claim> {
+        self.title.passes_from().map(|holder| &holder.instance)
+    }
+
+    /// Returns the running kubelet's certificate, if this join adopts it.
+    pub fn adopted(&self) -> Option<&Certificate> {
+        self.adopted.as_ref()
+    }
+
+    /// Returns whether the certificate that the kubelet holds now is on the allow list after this
+    /// join.
+    pub fn keeps_certificate(&self) -> bool {
+        self.kept().is_some()
+    }
+
+    /// Returns whether the kubelet keeps its certificate. A token would then stay unused and could
+    /// be stolen.
+    pub fn needs_no_token(&self) -> bool {
+        self.finish.has_kubelet && self.keeps_certificate()
+    }
+
+    /// Returns when the certificates that the kubelet requests expire, unless the machine joins
+    /// again.
+    pub fn join_by(&self) -> Option<Timestamp> {
+        self.join_by
+    }
+
+    /// Returns the earlier client certificate that the kubelet continues to use.
+    pub fn kept(&self) -> Option<Fingerprint> {
+        let shown = Fingerprint::of(&self.finish.adoption.as_ref()?.certificates.first()?.0);
+        (self.adopted.is_some() || self.record.lists(Usage::Client, shown)).then_some(shown)
+    }
+
+    /// Returns the token that this join invalidates.
+    pub fn earlier_token(&self) -> Option<&Token> {
+        self.record.token.as_ref()
+    }
+
+    /// Returns the labels that the node asked for and may have.
+    pub fn asked_labels(&self) -> &Labels {
+        &self.profile.asked_labels
+    }
+
+    pub fn refused_labels(&self) -> &[LabelKey] {
+        &self.refused_labels
+    }
+
+    /// Returns warnings for the operator, none of which refuses the join.
+    pub fn findings(&self) -> &[String] {
+        &self.subject.findings
+    }
+
+    /// Returns the caller's own certificate request in DER, checked for a signer that copies the
+    /// subject and names from it.
+    pub fn request(&self, usage: Usage) -> Result<&[u8], Refusal> {
+        let der = match usage {
+            Usage::Client => &self.finish.client_csr.0,
+            Usage::Serving => &self.finish.serving_csr.0,
+        };
+        let check = || {
+            let asked = Csr::parse(der)?.asked(usage)?;
+            asked.check_within(self.node()).map_err(|denial| format!("is wrong: {denial}"))
+        };
+        check().map_err(|problem| Refusal::BadCsr { which: usage.as_str(), problem })?;
+        Ok(der)
+    }
+
+    /// Adds certificates that were signed after the join's ledger write to the allow list. Returns
+    /// `None` if the machine has since lost this registration, or was revoked or removed.
+    pub fn listing_later(&self, record: Record, issued: &[Certificate]) -> Option<Record> {
+        let key = record.pin_on(&self.node().name)?.identity_key;
+        (key == self.keys().identity.fingerprint() && !record.is_revoked_or_removed())
+            .then(|| record.listing(issued, self.at))
+    }
+
+    /// Returns the record that the ledger must hold before `issued` or `token` leaves the verifier.
+    pub fn next_record(&self, issued: &[Certificate], token: Option<Token>) -> Record {
+        let pin = Pin {
+            identity_key: self.keys().identity.fingerprint(),
+            name: self.node().name.clone(),
+            group: self.node().group.clone(),
+            address: self.node().node_ips[0],
+            joined_at: self.record.pin.as_ref().map_or(self.at, |pin| pin.joined_at),
+            renewed_at: self.at,
+            profile: self.profile.clone(),
+            tpm: self.tpm.as_ref().map(|tpm| tpm.pin.clone()),
+            stock: None,
+            join_by: self.join_by,
+        };
+        let mut record = Record {
+            token,
+            listed_as: self.subject.instance.listed_as(),
+            ..self.record.clone().joining()
+        };
+        // Where kubelets renew by themselves, a thief may have renewed a stolen copy. A join
+        // therefore withdraws the client certificates that the kubelet is not using.
+        if self.join_by.is_some() {
+            record = record.keeping(self.kept(), self.at);
+        }
+        record.labelled.extend(self.subject.label_rules.labels_for(&pin).into_keys());
+        record.pin = Some(pin);
+        if let Title::Passes(holder) = &self.title {
+            record.certified_until = record.certified_until.max(holder.record.last_expiry());
+        }
+        record.listing(self.adopted.as_slice(), self.at).listing(issued, self.at)
+    }
+}

@@ -1,0 +1,104 @@
+//! Stage 1: the caller signed this session's binding. It could still be anyone.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeproof_protocol::callback::Challenge;
+use nodeproof_protocol::message::Node;
+use nodeproof_protocol::{Binding, Claim, GroupName, Keys, NodeName, Session};
+
+use crate::policy::placement::{Placed, running};
+use crate::{
+    Attestation, Instance, LabelRules, Located, Pin, Policy, Presence, Refusal, TpmRules, Voucher,
+};
+
+pub struct Claimed {
+    session: Session,
+    keys: Keys,
+    binding: Binding,
+}
+
+/// Holds the data that is passed on to the later stages.
+pub(crate) struct Subject {
+    pub instance: Instance,
+    pub voucher: Voucher,
+    /// This is the group that the record had when the node's name and group were chosen.
+    pub pinned_group: Option<GroupName>,
+    pub join_window: Option<Duration>,
+    pub label_rules: LabelRules,
+    pub tpm_rules: Arc<TpmRules>,
+    pub keys: Keys,
+    pub binding: Binding,
+    pub node: Node,
+    pub findings: Vec<String>,
+}
+
+impl Claimed {
+    pub fn check(
+        session: Session,
+        keys: Keys,
+        signature: &[u8],
+        policy: &Policy,
+    ) -> Result<Self, Refusal> {
+        policy.check_cluster(&session.cluster)?;
+        policy.check_scope(&session.claim)?;
+        let binding = session.bind(&keys);
+        if !keys.identity.signed(binding.as_bytes(), signature) {
+            return Err(Refusal::BadSignature);
+        }
+        Ok(Self { session, keys, binding })
+    }
+
+    pub fn claim(&self) -> &Claim {
+        &self.session.claim
+    }
+
+    /// Replaces the claimed inventory name with `name`. An inventory knows a machine by several
+    /// names, and the ledger by one. The caller gains nothing by this: it has no evidence to give,
+    /// so it could have claimed `name` itself.
+    #[must_use]
+    pub fn listed_as(mut self, name: NodeName) -> Self {
+        if let Claim::Inventory { name: claimed } = &mut self.session.claim {
+            *claimed = name;
+        }
+        self
+    }
+
+    /// Returns the binding that the evidence must carry.
+    pub fn binding(&self) -> Binding {
+        self.binding
+    }
+
+    /// Works out, from the provider's answers alone, who the claimed machine is and where it must
+    /// answer. `pin` is the machine's registration in the ledger.
+    pub fn locate(
+        self,
+        attestation: Attestation,
+        presence: Presence,
+        pin: Option<&Pin>,
+        policy: &Policy,
+    ) -> Result<Located, Refusal> {
+        let Attestation { instance: attested, voucher } = attestation;
+        if attested != *self.claim() {
+            return Err(Refusal::EvidenceOfAnother { attested });
+        }
+        let instance = running(presence, self.claim())?;
+        let pinned = pin.map(|pin| (&pin.name, &pin.group));
+        let Placed { group, node, findings } = policy.place(&instance, &voucher, pinned)?;
+        let target = policy.target(&node)?;
+        let challenge = Challenge::fresh(&self.session.exporter);
+        let subject = Subject {
+            join_window: group.join_window(&instance),
+            instance,
+            voucher,
+            pinned_group: pin.map(|pin| pin.group.clone()),
+            label_rules: group.labels.clone(),
+            tpm_rules: group.tpm.clone(),
+            keys: self.keys,
+            binding: self.binding,
+            node,
+            findings,
+        };
+        Ok(Located { subject, target, challenge })
+    }
+}

@@ -1,0 +1,45 @@
+//! Refuses a first join by a machine that the ledger knows under another inventory name.
+
+use jiff::Timestamp;
+use nodeproof_protocol::Claim;
+
+use crate::{Answered, Holder, Record, Refusal};
+
+impl Answered {
+    /// Returns what the caller has in common with another entry's record, in words.
+    pub fn resembles(&self, other: &Record, now: Timestamp) -> Option<&'static str> {
+        let known = other.identifiers().filter(|_| other.binds())?;
+        let address = other.reserved_address(now);
+        if known.identity_key == Some(self.subject.keys.identity.fingerprint())
+            && (other.pin.is_some() || other.is_ordered_out())
+        {
+            Some("identity key")
+        } else if address.is_some_and(|at| self.subject.instance.primary_addresses.contains(&at)) {
+            Some("address")
+        } else {
+            // A shared TPM counts only if the other machine is revoked or removed. Otherwise a TPM
+            // can be taken over in the same way as a name.
+            let is_same_tpm =
+                known.endorsement_key.is_some() && known.endorsement_key == self.offered_tpm;
+            (is_same_tpm && other.is_ordered_out()).then_some("TPM")
+        }
+    }
+
+    /// Refuses a first join by a machine that the ledger knows under another entry's name.
+    pub(crate) fn check_is_new(&self, others: &[Holder], now: Timestamp) -> Result<(), Refusal> {
+        let is_other = |other: &&Holder| other.instance != *self.claim();
+        let found = others
+            .iter()
+            .filter(is_other)
+            .find_map(|other| Some((other, self.resembles(&other.record, now)?)));
+        let Some((Holder { instance, record }, by)) = found else { return Ok(()) };
+        let cause =
+            record.check_orders(instance).err().unwrap_or_else(|| conflict(instance, record));
+        Err(Refusal::SameMachine { instance: instance.clone(), by, cause: cause.into() })
+    }
+}
+
+fn conflict(instance: &Claim, record: &Record) -> Refusal {
+    let since = record.pin.as_ref().map(|pin| pin.joined_at).or(record.enrolled_at);
+    Refusal::IdentityConflict { instance: instance.clone(), since: since.unwrap_or_default() }
+}

@@ -1,0 +1,188 @@
+//! The agent's side of AWS: it reads credentials from IMDSv2 and signs GetCallerIdentity with them.
+
+pub mod request;
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
+use aws_sigv4::sign::v4;
+use hyper::{Method, StatusCode};
+use jiff::Timestamp;
+use nodeproof_protocol::{AwsEvidence, Binding, Claim, StsTarget};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::from_base64;
+use crate::metadata::{Error, LINK_LOCAL, fetch};
+
+/// EC2 serves metadata at these addresses. The IPv6 address works only if it is enabled for the
+/// instance.
+pub const ENDPOINTS: [SocketAddr; 2] = [
+    LINK_LOCAL,
+    SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)), 80),
+];
+
+const TOKEN: &str = "/latest/api/token";
+const DOCUMENT: &str = "/latest/dynamic/instance-identity/document";
+const SIGNED_DOCUMENT: &str = "/latest/dynamic/instance-identity/rsa2048";
+const LIFECYCLE: &str = "/latest/meta-data/autoscaling/target-lifecycle-state";
+const ROLES: &str = "/latest/meta-data/iam/security-credentials/";
+const INSTANCE_CREDENTIALS: &str =
+    "/latest/meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
+
+/// Selects which of the instance's credentials sign the evidence.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Signer {
+    /// The instance identity role, which every instance has.
+    #[default]
+    Instance,
+    /// The role in the instance profile.
+    Role,
+}
+
+/// A session with the metadata service. It is not `Debug`: the token is a secret.
+pub struct Imds {
+    endpoint: SocketAddr,
+    token: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Credentials {
+    access_key_id: String,
+    secret_access_key: String,
+    token: String,
+}
+
+/// The fields of the instance identity document that make a claim.
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct IdentityDocument {
+    account_id: nodeproof_protocol::AwsAccount,
+    region: nodeproof_protocol::AwsRegion,
+    instance_id: nodeproof_protocol::AwsInstanceId,
+}
+
+impl From<IdentityDocument> for Claim {
+    fn from(IdentityDocument { account_id, region, instance_id }: IdentityDocument) -> Self {
+        Self::Aws { account: account_id, region, instance_id }
+    }
+}
+
+impl Imds {
+    /// Uses the first of `endpoints` that answers.
+    pub async fn connect(endpoints: &[SocketAddr]) -> Result<Self, Error> {
+        let mut silent = Vec::new();
+        for &endpoint in endpoints {
+            let lifetime = ("x-aws-ec2-metadata-token-ttl-seconds", "300");
+            match fetch(endpoint, Method::PUT, TOKEN, &[lifetime]).await {
+                Ok((StatusCode::OK, token)) => return Ok(Self { endpoint, token }),
+                Ok((status, _)) => {
+                    let hint = "; check that the instance's metadata endpoint is enabled";
+                    return Err(Error::Status { status, path: TOKEN.into(), hint });
+                }
+                Err(Error::Unreachable(cause)) => silent.push(cause),
+                Err(other) => return Err(other),
+            }
+        }
+        Err(Error::Unreachable(silent.join("; ")))
+    }
+
+    pub async fn claim(&self) -> Result<Claim, Error> {
+        Ok(self.json::<IdentityDocument>(DOCUMENT, "").await?.into())
+    }
+
+    /// Returns whether auto scaling started this instance only to prepare it for a warm pool.
+    pub async fn is_parked(&self) -> Result<bool, Error> {
+        Ok(self.optional(LIFECYCLE).await?.is_some_and(|state| state.starts_with("Warmed:")))
+    }
+
+    /// `date` comes from the verifier, so that the evidence does not depend on this machine's
+    /// clock.
+    pub async fn evidence(
+        &self,
+        signer: Signer,
+        target: &StsTarget,
+        binding: Binding,
+        date: Timestamp,
+    ) -> Result<AwsEvidence, Error> {
+        let credentials = self.credentials(signer).await?;
+        let signature = signature(&credentials, target, binding, date)
+            .ok_or_else(|| Error::Malformed { path: "the credentials".into() })?;
+        let document =
+            self.optional(SIGNED_DOCUMENT).await?.map(|text| from_base64(&text, SIGNED_DOCUMENT));
+        Ok(AwsEvidence {
+            access_key_id: credentials.access_key_id,
+            session_token: credentials.token,
+            signature,
+            document: document.transpose()?,
+        })
+    }
+
+    async fn credentials(&self, signer: Signer) -> Result<Credentials, Error> {
+        match signer {
+            Signer::Instance => {
+                self.json(INSTANCE_CREDENTIALS, "; credentials can be late in a boot").await
+            }
+            Signer::Role => {
+                let hint = "; the instance's role may be late, or missing";
+                let role = self.required(ROLES, hint).await?;
+                self.json(&format!("{ROLES}{}", role.trim()), hint).await
+            }
+        }
+    }
+
+    async fn json<T: DeserializeOwned>(&self, path: &str, hint: &'static str) -> Result<T, Error> {
+        serde_json::from_str(&self.required(path, hint).await?)
+            .map_err(|_| Error::Malformed { path: path.into() })
+    }
+
+    async fn required(&self, path: &str, hint: &'static str) -> Result<String, Error> {
+        let missing = || Error::Status { status: StatusCode::NOT_FOUND, path: path.into(), hint };
+        self.optional(path).await?.ok_or_else(missing)
+    }
+
+    async fn optional(&self, path: &str) -> Result<Option<String>, Error> {
+        let token = ("x-aws-ec2-metadata-token", self.token.as_str());
+        match fetch(self.endpoint, Method::GET, path, &[token]).await? {
+            (StatusCode::OK, body) => Ok(Some(body)),
+            (StatusCode::NOT_FOUND, _) => Ok(None),
+            (status, _) => Err(Error::Status { status, path: path.into(), hint: "" }),
+        }
+    }
+}
+
+fn signature(
+    credentials: &Credentials,
+    target: &StsTarget,
+    binding: Binding,
+    date: Timestamp,
+) -> Option<String> {
+    let Credentials { access_key_id, secret_access_key, token } = credentials;
+    let token = Some(token.clone());
+    let identity = aws_credential_types::Credentials::new(
+        access_key_id,
+        secret_access_key,
+        token,
+        None,
+        "imds",
+    )
+    .into();
+    let parameters = v4::SigningParams::builder()
+        .identity(&identity)
+        .region(target.signing_region.as_str())
+        .name("sts")
+        .time(date.into())
+        .settings(SigningSettings::default())
+        .build()
+        .ok()?;
+    let headers = request::headers(target, binding);
+    let signable = SignableRequest::new(
+        "POST",
+        format!("https://{}/", target.host),
+        headers.iter().map(|(name, value)| (*name, value.as_str())),
+        SignableBody::Bytes(request::BODY.as_bytes()),
+    );
+    Some(sign(signable.ok()?, &parameters.into()).ok()?.signature().to_owned())
+}

@@ -1,0 +1,38 @@
+//! Reads inventories: nodeproof's own YAML, CSV exports, and Ansible's files.
+//!
+//! [`read`] loads one once. [`Source`] follows its files as they change, and [`Renames`] matches its
+//! entries to the ledger's records.
+
+mod ansible;
+mod builder;
+mod csv;
+pub mod files;
+pub mod format;
+mod listings;
+mod machines;
+mod native;
+mod renames;
+mod row;
+mod source;
+#[cfg(test)]
+mod tests;
+mod writers;
+
+use std::path::Path;
+
+use nodeproof_system::Error;
+
+pub use self::builder::Rules;
+use self::files::Files;
+pub use self::listings::Listings;
+pub use self::machines::Machines;
+pub use self::renames::Renames;
+pub use self::row::some;
+pub use self::source::Source;
+
+/// The log and `check` report at most this many unusable entries.
+pub const PROBLEMS_SHOWN: usize = 20;
+
+pub fn read(path: &Path, rules: &Rules) -> Result<Machines, Error> {
+    format::read(path, rules, &mut Files::default())
+}

@@ -1,0 +1,94 @@
+//! Watches the inventory's files, and loads a change only once its writer has finished.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeproof_system::Error;
+use tokio::time::{Instant, sleep};
+
+use crate::files::Files;
+use crate::writers::Writers;
+use crate::{Machines, Rules, format};
+
+/// A change is read only after this delay, so that a program that writes several files can finish.
+const SETTLE: Duration = Duration::from_millis(100);
+/// A file that no longer ends with a line break is loaded only after this delay, because its writer
+/// may still append the rest.
+const UNTERMINATED: Duration = Duration::from_secs(10);
+
+pub struct Source {
+    path: PathBuf,
+    rules: Arc<Rules>,
+    /// These are the files that were last loaded, whether or not they were valid.
+    pub files: Files,
+    /// This is a newer read of the files, which is held back until their writer has finished.
+    pending: Option<Reading>,
+    writers: Writers,
+    checked_at: Instant,
+}
+
+struct Reading {
+    files: Files,
+    machines: Result<Machines, Error>,
+    since: Instant,
+    is_reported: bool,
+}
+
+impl Source {
+    pub fn open(path: &Path, rules: &Rules) -> Result<(Self, Machines), Error> {
+        let (mut files, mut writers) = (Files::default(), Writers::new());
+        let machines = format::read(path, rules, &mut files)?;
+        writers.watch(path, &files);
+        let (path, rules) = (path.into(), Arc::new(rules.clone()));
+        Ok((
+            Self { path, rules, files, pending: None, writers, checked_at: Instant::now() },
+            machines,
+        ))
+    }
+
+    /// Returns the new inventory if the files have changed. Callers that asked before the latest
+    /// check began share that check and get `None`.
+    pub async fn change(&mut self, asked_at: Instant) -> Option<Result<Machines, Error>> {
+        if self.checked_at > asked_at {
+            return None;
+        }
+        let checked_at = Instant::now();
+        self.writers.poll();
+        if self.pending.as_ref().map_or(&self.files, |pending| &pending.files).has_changed() {
+            self.pending =
+                self.read().await.filter(|reading| !reading.files.is_same_as(&self.files));
+        }
+        self.checked_at = checked_at;
+        let pending = self.pending.as_mut()?;
+        if let Some(path) = self.writers.still_writing(&pending.files) {
+            if !std::mem::replace(&mut pending.is_reported, true) {
+                tracing::info!(
+                    "waiting until the program that writes {} closes it",
+                    path.display()
+                );
+            }
+            return None;
+        }
+        let is_cut =
+            pending.files.unterminated.iter().any(|path| !self.files.unterminated.contains(path));
+        if pending.files.has_changed() || is_cut && pending.since.elapsed() < UNTERMINATED {
+            return None;
+        }
+        let Reading { files, machines, .. } = self.pending.take()?;
+        self.files = files;
+        Some(machines)
+    }
+
+    async fn read(&mut self) -> Option<Reading> {
+        sleep(SETTLE).await;
+        let (path, rules) = (self.path.clone(), self.rules.clone());
+        let read = move || {
+            let mut files = Files::default();
+            (format::read(&path, &rules, &mut files), files)
+        };
+        let (machines, files) = tokio::task::spawn_blocking(read).await.ok()?;
+        self.writers.watch(&self.path, &files);
+        Some(Reading { files, machines, since: Instant::now(), is_reported: false })
+    }
+}

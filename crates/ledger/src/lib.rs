@@ -1,0 +1,280 @@
+//! The ledger records which key each instance joined with, and which instance owns each name. It
+//! also keeps the head of each audit chain.
+//!
+//! The trait asks only for compare-and-swap on one object at a time, so that a store with no
+//! transactions can implement it. [`plan`] orders the swaps so that every prefix is safe.
+
+pub mod cluster;
+pub mod file;
+pub mod plan;
+pub mod reserve;
+mod sqlite;
+#[cfg(test)]
+mod tests;
+pub mod write;
+
+use std::collections::HashMap;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use nodeproof_audit::Checkpoint;
+use nodeproof_config::{Config, Paths};
+use nodeproof_decision::{Holder, Record, Refusal};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::{Claim, Fingerprint, NodeName};
+use tokio::sync::Notify;
+
+use self::cluster::InCluster;
+use self::plan::Lock;
+use self::sqlite::{Sharing, Sqlite};
+
+#[async_trait]
+pub trait Ledger: Send + Sync {
+    /// Returns an empty record for an instance that the ledger has never seen.
+    async fn record(&self, instance: &Claim) -> Result<Stored<Record>, Error>;
+
+    async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error>;
+
+    /// Returns the instance that owns an endorsement key.
+    async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error>;
+
+    async fn listing(&self) -> Result<Listing, Error>;
+    /// Answers from a live watch, if there is one. The answer may be stale, so no change may rest
+    /// on it alone.
+    async fn recent_listing(&self) -> Result<Listing, Error> {
+        self.listing().await
+    }
+    /// Returns the records that can be read.
+    async fn records(&self) -> Result<Vec<(Claim, Record)>, Error> {
+        Ok(self.listing().await?.records)
+    }
+    /// Returns the owner of each name and each TPM, skipping locks that cannot be read.
+    async fn locks(&self) -> Result<HashMap<Lock, Claim>, Error>;
+    /// Returns a number that changes whenever the store may have been restored while this process
+    /// runs.
+    async fn epoch(&self) -> Result<u64, Error>;
+
+    /// Returns when a ledger that replicas share was created. Earlier audit records do not apply to it.
+    async fn created_at(&self) -> Result<Option<Timestamp>, Error> {
+        Ok(None)
+    }
+    /// Of one audit chain.
+    async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error>;
+
+    async fn checkpoints(&self) -> Result<Vec<Checkpoint>, Error>;
+
+    /// Makes the swaps durable, in order. After an error, any prefix of them may have been made.
+    async fn swap(&self, swaps: Vec<Swap>) -> Result<(), Error>;
+
+    /// Returns the owner against whose record a name's requests are checked, or `None` if the name
+    /// is not managed.
+    async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
+        let Some(instance) = self.holder(name).await?.value else { return Ok(None) };
+        Ok(Some(Holder { record: self.record(&instance).await?.value, instance }))
+    }
+
+    /// Starts to keep a copy for `cached`, if this store is read over the network.
+    fn watch(&self, _changed: Arc<Notify>) {}
+
+    /// Returns whether a live watch shows no record for the instance. This saves a read for a
+    /// caller who has proven nothing yet. No verdict may rest on it.
+    fn seems_to_lack(&self, _instance: &Claim) -> bool {
+        false
+    }
+
+    fn cached(&self, _name: &NodeName) -> Option<Cached> {
+        None
+    }
+}
+
+#[derive(Default)]
+pub struct Listing {
+    pub records: Vec<(Claim, Record)>,
+    /// There is one error for each record that cannot be read. Only that record's machine is
+    /// affected.
+    pub unreadable: Vec<Error>,
+}
+
+impl FromIterator<Result<(Claim, Record), Error>> for Listing {
+    fn from_iter<I: IntoIterator<Item = Result<(Claim, Record), Error>>>(all: I) -> Self {
+        let mut listing = Self::default();
+        for one in all {
+            match one {
+                Ok(record) => listing.records.push(record),
+                Err(error) => listing.unreadable.push(error),
+            }
+        }
+        listing.records.sort_by(|(a, _), (b, _)| a.cmp(b));
+        listing
+    }
+}
+
+/// Holds the owner of a name, as a watch last saw it.
+pub struct Cached {
+    pub holder: Option<Arc<Holder>>,
+    /// This is false while the watch is down, in which case `holder` may be stale.
+    pub is_live: bool,
+}
+
+/// Holds the owner of a name or a TPM with its record, and the revisions at which the lock and the
+/// record were read.
+#[derive(Default)]
+pub struct Holding {
+    pub holder: Option<Stored<Holder>>,
+    revision: Revision,
+}
+
+impl dyn Ledger + '_ {
+    pub async fn holding(&self, name: &NodeName) -> Result<Holding, Error> {
+        self.with_record(self.holder(name).await?).await
+    }
+
+    pub async fn lock_holding(&self, lock: &Lock) -> Result<Holding, Error> {
+        self.with_record(lock.holder(self).await?).await
+    }
+
+    async fn with_record(
+        &self,
+        Stored { value, revision }: Stored<Option<Claim>>,
+    ) -> Result<Holding, Error> {
+        let Some(instance) = value else { return Ok(Holding { holder: None, revision }) };
+        let stored = self.record(&instance).await?;
+        let holder =
+            Stored { value: Holder { instance, record: stored.value }, revision: stored.revision };
+        Ok(Holding { holder: Some(holder), revision })
+    }
+}
+
+impl Holding {
+    pub fn holder(&self) -> Option<&Holder> {
+        self.holder.as_ref().map(|stored| &stored.value)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Stored<T> {
+    pub value: T,
+    pub revision: Revision,
+}
+
+/// A revision never repeats for one object. The default value stands for an object that does not
+/// exist.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Revision(Option<String>);
+
+/// Describes a compare-and-swap of one object. If `to` is `None`, the object is deleted.
+#[derive(Debug, Clone)]
+pub enum Swap {
+    Record { instance: Claim, from: Revision, to: Option<Box<Record>> },
+    Name { name: NodeName, from: Revision, to: Option<Claim> },
+    Tpm { key: Fingerprint, from: Revision, to: Option<Claim> },
+    Checkpoint { chain: String, from: Revision, to: Option<Box<Checkpoint>> },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the ledger changed meanwhile")]
+    Conflict,
+    #[error("ledger: {0}")]
+    Failed(String),
+    /// One object cannot be read. A swap from `revision` replaces it.
+    #[error("ledger: the {object} is damaged; run `nodeproof ledger restore`")]
+    DamagedObject { object: String, instance: Option<Claim>, revision: Revision },
+    #[error("ledger: the {0} has another format version; use a newer release")]
+    NewerObject(String),
+    #[error("ledger: it is damaged ({0}); run `nodeproof ledger restore`")]
+    DamagedFile(String),
+}
+
+/// Opens the ledger, and never creates one. After a wrong path, a missing volume or a skipped
+/// migration, an empty ledger would silently drop every registration and every revocation.
+pub fn open(
+    config: &Config,
+    cluster: Option<&Cluster>,
+) -> Result<Arc<dyn Ledger>, nodeproof_system::Error> {
+    open_as(config, cluster, Sharing::Always)
+}
+
+/// Opens the ledger for a short command, which must work on a full disk too.
+pub fn open_briefly(
+    config: &Config,
+    cluster: Option<&Cluster>,
+) -> Result<Arc<dyn Ledger>, nodeproof_system::Error> {
+    open_as(config, cluster, Sharing::UnlessDiskIsFull)
+}
+
+pub fn open_embedded(paths: &Paths) -> Result<Arc<dyn Ledger>, nodeproof_system::Error> {
+    open_file(paths, Sharing::Always)
+}
+
+fn open_as(
+    config: &Config,
+    cluster: Option<&Cluster>,
+    sharing: Sharing,
+) -> Result<Arc<dyn Ledger>, nodeproof_system::Error> {
+    match cluster.filter(|_| config.has_ledger_in_cluster()) {
+        Some(cluster) => Ok(Arc::new(InCluster::new(cluster, &config.policy.cluster))),
+        None => open_file(&config.paths, sharing),
+    }
+}
+
+fn open_file(paths: &Paths, sharing: Sharing) -> Result<Arc<dyn Ledger>, nodeproof_system::Error> {
+    check_not_migrated(paths)?;
+    if !paths.ledger.metadata().is_ok_and(|file| file.len() > 0) {
+        let problem = "the ledger is missing, or this user cannot reach it. Run `nodeproof ledger \
+                       restore`; or, to start with no registrations, `nodeproof ledger create`";
+        return Err(nodeproof_system::Error::file(&paths.ledger, problem));
+    }
+    let opened = Sqlite::open(&paths.ledger, sharing);
+    Ok(Arc::new(opened.map_err(|error| nodeproof_system::Error::file(&paths.ledger, error))?))
+}
+
+pub fn check_not_migrated(paths: &Paths) -> Result<(), nodeproof_system::Error> {
+    if !paths.ledger.exists() && retired_path(paths).exists() {
+        let problem =
+            "this ledger has been moved into the cluster; set `kubernetes.ledger: cluster`";
+        return Err(nodeproof_system::Error::file(&paths.ledger, problem));
+    }
+    Ok(())
+}
+
+/// Returns where the embedded ledger is kept once it has been migrated.
+pub fn retired_path(paths: &Paths) -> PathBuf {
+    paths.ledger.with_added_extension("migrated")
+}
+
+/// Creates an empty embedded ledger and the audit log's directory, unless they exist.
+pub fn create(paths: &Paths) -> Result<(), nodeproof_system::Error> {
+    create_audit_folder(paths)?;
+    Sqlite::create(&paths.ledger)
+        .map_err(|error| nodeproof_system::Error::file(&paths.ledger, error))?;
+    reserve::fill(&paths.ledger);
+    Ok(())
+}
+
+pub fn create_audit_folder(paths: &Paths) -> Result<(), nodeproof_system::Error> {
+    let folder = DirBuilder::new().recursive(true).mode(0o750).create(&paths.audit);
+    folder.map_err(|cause| nodeproof_system::Error::file(&paths.audit, cause))
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Conflict => Self::LostRace,
+            Error::Failed(_)
+            | Error::DamagedObject { .. }
+            | Error::NewerObject(_)
+            | Error::DamagedFile(_) => Self::Unavailable(error.to_string()),
+        }
+    }
+}
+
+impl From<Error> for nodeproof_system::Error {
+    fn from(error: Error) -> Self {
+        Self::Temporary(error.to_string())
+    }
+}

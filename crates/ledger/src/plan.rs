@@ -1,0 +1,157 @@
+//! Orders the swaps of a change. Wherever the sequence is interrupted, no two instances are
+//! registered with the same name or TPM: a registration is dropped before its locks are released,
+//! and the locks are taken before a registration is written.
+
+use nodeproof_decision::{Holder, Record};
+use nodeproof_protocol::{Claim, Fingerprint, NodeName};
+
+use crate::{Error, Holding, Ledger, Revision, Stored, Swap};
+
+/// An edit is tried this often, so that a node that renews in a loop cannot by luck keep its
+/// revocation from being written.
+pub const TRIES: usize = 100;
+
+/// Replaces one instance's record. `from` is the revision that the decision was based on.
+pub struct Change {
+    pub instance: Claim,
+    pub from: Revision,
+    pub to: Record,
+}
+
+/// A lock covers something that only one instance may be registered with.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Lock {
+    Name(NodeName),
+    Tpm(Fingerprint),
+}
+
+/// Plans the swaps that take each lock and register the instance. Each lock's `Holding` must be the
+/// one on which the join was decided.
+pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
+    let locks: Vec<_> = wanted.iter().map(|(lock, _)| lock.clone()).collect();
+    let (mut rivals, mut takes) = (Vec::new(), Vec::new());
+    for (lock, Holding { holder, revision }) in wanted {
+        match holder {
+            Some(rival) if rival.value.instance != change.instance && !rivals.contains(&rival) => {
+                rivals.push(rival)
+            }
+            // The lock need not be rewritten. A rival must change this record before it takes the
+            // lock, so the swap of the record is enough to stop it.
+            Some(own)
+                if own.value.instance == change.instance
+                    && own.revision == change.from
+                    && lock.is_in(&own.value.record) =>
+            {
+                continue;
+            }
+            _ => {}
+        }
+        // The lock is written even if this instance has it already, because the new revision stops
+        // a rival's takeover.
+        takes.push(lock.swap(revision, Some(change.instance.clone())));
+    }
+    // A rival's record is written even if it has no registration yet, because the new revision
+    // stops any join of the rival that is under way.
+    let unpin = |Stored { value: Holder { instance, record }, revision }| {
+        let to =
+            if locks.iter().any(|lock| lock.is_in(&record)) { record.unpinned() } else { record };
+        Change { instance, from: revision, to }.into()
+    };
+    rivals.into_iter().map(unpin).chain(takes).chain([change.into()]).collect()
+}
+
+/// Plans a change that creates no registration. The name's lock follows the record: it is released
+/// when the record drops the name, and taken when the record has a former name that nobody owns. An
+/// empty record is deleted.
+pub async fn amend(
+    ledger: &dyn Ledger,
+    change: Change,
+    before: &Record,
+) -> Result<Vec<Swap>, Error> {
+    let Change { instance, from, to } = change;
+    let mut name_swap = None;
+    if let Some(name) = to.name().or(before.name()).filter(|_| to.pin.is_none()) {
+        let Stored { value: holder, revision } = ledger.holder(name).await?;
+        let wanted = to.name().map(|_| instance.clone());
+        if holder != wanted && holder.is_none_or(|holder| holder == instance) {
+            name_swap = Some(Swap::Name { name: name.clone(), from: revision, to: wanted });
+        }
+    }
+    let mut tpm_swap = None;
+    if let Some(key) = before.tpm().filter(|_| to.pin.is_none()).map(|tpm| tpm.endorsement_key) {
+        let Stored { value: holder, revision } = ledger.tpm_holder(key).await?;
+        tpm_swap =
+            (holder.as_ref() == Some(&instance)).then(|| Lock::Tpm(key).swap(revision, None));
+    }
+    let to = (to != Record::default()).then(|| to.into());
+    Ok([Swap::Record { instance, from, to }].into_iter().chain(name_swap).chain(tpm_swap).collect())
+}
+
+/// Takes a lock from an owner that is not registered with it, and gives it to `heir`. The owner's
+/// record is first rewritten unchanged, because its new revision stops a join that has only just
+/// taken the lock.
+pub fn release(
+    lock: Lock,
+    Holding { holder, revision }: Holding,
+    heir: Option<Claim>,
+) -> Vec<Swap> {
+    let touch = |Stored { value: Holder { instance, record }, revision }| {
+        Change { instance, from: revision, to: record }.into()
+    };
+    holder.map(touch).into_iter().chain([lock.swap(revision, heir)]).collect()
+}
+
+/// Applies `edit` to the current record, and retries if another writer changed the record
+/// meanwhile. Returns the new record, or `None` if `edit` declined.
+pub async fn edit(
+    ledger: &dyn Ledger,
+    instance: &Claim,
+    edit: impl Fn(Record) -> Option<Record>,
+) -> Result<Option<Record>, Error> {
+    for _ in 0..TRIES {
+        let Stored { value: before, revision } = ledger.record(instance).await?;
+        let Some(after) = edit(before.clone()) else { return Ok(None) };
+        let change = Change { instance: instance.clone(), from: revision, to: after.clone() };
+        match ledger.swap(amend(ledger, change, &before).await?).await {
+            Err(Error::Conflict) => {}
+            result => return result.map(|()| Some(after)),
+        }
+    }
+    Err(Error::Conflict)
+}
+
+impl Lock {
+    /// Returns whether the record is registered with this name or TPM.
+    pub fn is_in(&self, record: &Record) -> bool {
+        match self {
+            Self::Name(name) => record.pin_on(name).is_some(),
+            Self::Tpm(key) => record.tpm().is_some_and(|tpm| tpm.endorsement_key == *key),
+        }
+    }
+
+    /// Returns the locks that a record's registration needs.
+    pub fn of(record: &Record) -> impl Iterator<Item = Self> + use<> {
+        let name = record.pin.as_ref().map(|pin| Self::Name(pin.name.clone()));
+        name.into_iter().chain(record.tpm().map(|tpm| Self::Tpm(tpm.endorsement_key)))
+    }
+
+    pub async fn holder(&self, ledger: &dyn Ledger) -> Result<Stored<Option<Claim>>, Error> {
+        match self {
+            Self::Name(name) => ledger.holder(name).await,
+            Self::Tpm(key) => ledger.tpm_holder(*key).await,
+        }
+    }
+
+    pub(super) fn swap(self, from: Revision, to: Option<Claim>) -> Swap {
+        match self {
+            Self::Name(name) => Swap::Name { name, from, to },
+            Self::Tpm(key) => Swap::Tpm { key, from, to },
+        }
+    }
+}
+
+impl From<Change> for Swap {
+    fn from(Change { instance, from, to }: Change) -> Self {
+        Self::Record { instance, from, to: Some(to.into()) }
+    }
+}

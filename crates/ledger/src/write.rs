@@ -1,0 +1,79 @@
+//! Writes many records and their locks, with the same swaps that a join or a command makes. It is
+//! therefore safe while verifiers run, and can be repeated after an interruption.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, stream};
+use nodeproof_decision::Record;
+use nodeproof_protocol::Claim;
+
+use crate::plan::{self, Change, Lock};
+use crate::{Error, Holding, Ledger, Stored};
+
+const AT_ONCE: usize = 16;
+
+pub type Records = BTreeMap<Claim, Record>;
+
+/// Changes the ledger's records from `before` to `after`, and returns how many it changed. A record
+/// that another process has changed meanwhile is left alone, and gives [`Error::Conflict`].
+pub async fn all(ledger: &dyn Ledger, before: &Records, after: &Records) -> Result<usize, Error> {
+    let (locks, none) = (ledger.locks().await?, Record::default());
+    let is_due = |(instance, record): &(&Claim, &Record)| {
+        before.get(instance).unwrap_or(&none) != *record
+            || Lock::of(record).any(|lock| locks.get(&lock) != Some(instance))
+    };
+    let (pinned, unpinned): (Vec<_>, Vec<_>) =
+        after.iter().filter(is_due).partition(|(_, record)| record.pin.is_some());
+    let mut results = Vec::new();
+    // Registrations are dropped before other instances take their names.
+    for step in [unpinned, pinned] {
+        let writes = Vec::from_iter(
+            step.into_iter().map(|(instance, to)| one(ledger, before, instance, to)),
+        );
+        results.extend(stream::iter(writes).buffer_unordered(AT_ONCE).collect::<Vec<_>>().await);
+    }
+    results.into_iter().try_fold(0, |count, result| result.map(|()| count + 1))
+}
+
+async fn one(
+    ledger: &dyn Ledger,
+    before: &Records,
+    instance: &Claim,
+    to: &Record,
+) -> Result<(), Error> {
+    let is_unchanged =
+        |instance, now: &Record| *now == before.get(instance).cloned().unwrap_or_default();
+    let Stored { value: found, revision } = match ledger.record(instance).await {
+        Err(Error::DamagedObject { revision, .. }) => Stored { value: Record::default(), revision },
+        read => read?,
+    };
+    if !is_unchanged(instance, &found) {
+        return Err(Error::Conflict);
+    }
+    let change = Change { instance: instance.clone(), from: revision, to: to.clone() };
+    if to.pin.is_none() {
+        return ledger.swap(plan::amend(ledger, change, &found).await?).await;
+    }
+    let mut wanted = Vec::new();
+    for lock in Lock::of(to) {
+        let holding = holding(ledger, &lock, instance).await?;
+        let rival = holding.holder().filter(|holder| lock.is_in(&holder.record));
+        if rival.is_some_and(|rival| before.get(&rival.instance) != Some(&rival.record)) {
+            return Err(Error::Conflict);
+        }
+        wanted.push((lock, holding));
+    }
+    ledger.swap(plan::join(change, wanted)).await
+}
+
+/// Reads a lock and its owner's record. A lock that is damaged, or that belongs to `own`, is
+/// returned with no owner, because there is no rival's record to check.
+async fn holding(ledger: &dyn Ledger, lock: &Lock, own: &Claim) -> Result<Holding, Error> {
+    match lock.holder(ledger).await {
+        Err(Error::DamagedObject { revision, .. }) => Ok(Holding { holder: None, revision }),
+        Ok(Stored { value, revision }) if value.as_ref() == Some(own) => {
+            Ok(Holding { holder: None, revision })
+        }
+        stored => ledger.with_record(stored?).await,
+    }
+}

@@ -1,0 +1,141 @@
+//! Loads the two CAs. The join CA signs only verifiers' certificates, and the cluster CA only
+//! kubelets'.
+
+mod authority;
+mod issuer_name;
+mod key;
+mod kms;
+mod pkcs11;
+mod tls;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use nodeproof_config::certificates::{certificates_in, read_certificates};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::Fingerprint;
+use nodeproof_system::tls::pin_of;
+use rustls::pki_types::CertificateDer;
+
+pub use self::authority::{Authority, generate, serial};
+use self::key::CaKey;
+pub use self::tls::{Renewing, server_config, server_crypto};
+use nodeproof_config::{Config, KeyPlace, Method};
+use nodeproof_system::Error;
+
+pub struct Authorities {
+    pub join: Arc<Authority>,
+    pub cluster: ClusterCa,
+}
+
+pub struct ClusterCa {
+    pub bundle: Vec<CertificateDer<'static>>,
+    pub expires_at: Timestamp,
+    /// This is set only if the verifier signs certificates itself.
+    pub signer: Option<Authority>,
+}
+
+impl Authorities {
+    pub async fn load(config: &Config, cluster: Option<&Cluster>) -> Result<Self, Error> {
+        let (access, join) = (cluster, join_ca(config, cluster).await?);
+        let cluster = cluster_ca(config, access).await?;
+        access.map_or(Ok(()), |access| cluster.check_is_that_of(access))?;
+        // Nodes have a CA pin for every certificate in the join CA's file. If one of those CAs also
+        // signed for kubelets, a node's serving certificate could pass for a verifier's.
+        if join.pins().iter().any(|pin| pins_of(&cluster.bundle).contains(pin)) {
+            let problem = "the join CA shares a key with the cluster's CA, so a node could pose as the \
+                           verifier. Use a join CA of its own, such as `nodeproof init` makes";
+            return Err(Error::Usage(problem.into()));
+        }
+        let name = config.policy.cluster.verifier_name();
+        if !join.may_certify(&name) {
+            return Err(Error::Usage(format!(
+                "the join CA's name constraints forbid {name}, so no agent would trust a verifier. Use a \
+                 join CA of its own, such as `nodeproof init` makes"
+            )));
+        }
+        Ok(Self { join: join.into(), cluster })
+    }
+}
+
+impl ClusterCa {
+    /// Checks that the bundle includes one of the kubeconfig's CAs. Nodes verify the API server
+    /// against this bundle, so a wrong bundle would break each node at its next renewal.
+    fn check_is_that_of(&self, cluster: &Cluster) -> Result<(), Error> {
+        let known: Vec<_> = cluster.ca().iter().filter_map(|der| pin_of(der)).collect();
+        if known.is_empty() || pins_of(&self.bundle).iter().any(|pin| known.contains(pin)) {
+            return Ok(());
+        }
+        let problem = "cluster_ca.cert has none of the CAs in the kubeconfig, so nodes could not check \
+                       the API server. Use the cluster's own CA, or add that one to the file";
+        Err(Error::Usage(problem.into()))
+    }
+}
+
+pub async fn join_ca(config: &Config, cluster: Option<&Cluster>) -> Result<Authority, Error> {
+    let secret = config.kubernetes.as_ref().and_then(|kubernetes| kubernetes.join_ca_secret());
+    let Some(((namespace, name), cluster)) = secret.zip(cluster) else {
+        return Authority::load(&config.paths.join_ca);
+    };
+    let origin = format!("the Secret {namespace}/{name}");
+    let (certificates, key) = cluster.tls_secret(&namespace, &name).await?.ok_or_else(|| {
+        Error::Usage(format!(
+            "{origin} is missing, or lacks tls.crt or tls.key. Run: kubectl -n {namespace} create \
+             secret tls {name} --cert join-ca.crt --key join-ca.key"
+        ))
+    })?;
+    let origin = Path::new(&origin);
+    Authority::new(origin, certificates_in(origin, &certificates)?, CaKey::from_pem(origin, &key)?)
+}
+
+async fn cluster_ca(config: &Config, cluster: Option<&Cluster>) -> Result<ClusterCa, Error> {
+    let files = &config.paths.cluster_ca;
+    let bundle = match cluster.filter(|_| config.issuing.takes_ca_from_kubeconfig) {
+        Some(cluster) => cluster.ca().iter().cloned().map(CertificateDer::from).collect(),
+        None => read_certificates(&files.cert)?,
+    };
+    let Method::Direct(place) = &config.issuing.method else {
+        let expiry = |der: &CertificateDer| {
+            Some(x509_parser::parse_x509_certificate(der).ok()?.1.validity.not_after.timestamp())
+        };
+        let expires_at =
+            bundle.iter().filter_map(expiry).max().and_then(|at| Timestamp::from_second(at).ok());
+        let unknown = || {
+            Error::Usage("no certificate of the cluster's CA is known; set cluster_ca.cert".into())
+        };
+        return Ok(ClusterCa { expires_at: expires_at.ok_or_else(unknown)?, bundle, signer: None });
+    };
+    let key = match place {
+        KeyPlace::File => CaKey::load(&files.key)?,
+        KeyPlace::Pkcs11(place) => CaKey::remote(pkcs11::Token::open(place)?, &bundle)?,
+        KeyPlace::AwsKms { key, region, endpoint } => {
+            CaKey::remote(kms::open(key, region, endpoint.as_ref()).await?, &bundle)?
+        }
+    };
+    let signer = Authority::new(&files.cert, bundle.clone(), key)?;
+    Ok(ClusterCa { bundle, expires_at: signer.expires_at, signer: Some(signer) })
+}
+
+/// Returns one CA pin for each distinct key in the bundle.
+fn pins_of(bundle: &[CertificateDer]) -> Vec<Fingerprint> {
+    let mut pins = Vec::new();
+    for pin in bundle.iter().filter_map(|der| pin_of(der)) {
+        if !pins.contains(&pin) {
+            pins.push(pin);
+        }
+    }
+    pins
+}
+
+/// Generates a P-256 key. rcgen's default is P-384, which is many times slower to sign with.
+fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
+pub fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a CertificateDer<'static>>) -> String {
+    let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    let encode =
+        |der: &CertificateDer| pem::encode_config(&pem::Pem::new("CERTIFICATE", &**der), style);
+    certificates.into_iter().map(encode).collect()
+}

@@ -1,0 +1,26 @@
+//! The verifier's half of each cloud: it verifies a machine's evidence, and asks the cloud's API
+//! about the machine. `nodeproof-evidence` has the agent's half.
+
+mod alibaba;
+pub mod aws;
+mod azure;
+mod batch;
+mod digitalocean;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+mod gce;
+mod hetzner;
+pub mod kops;
+mod linode;
+pub mod lookup;
+mod openstack;
+mod pkcs7;
+mod provider;
+#[cfg(test)]
+mod recorded;
+pub mod registry;
+mod scaleway;
+
+pub use batch::{Batcher, CallError, Listing, Page};
+pub use provider::{Caller, Provider, Standing, error_chain};

@@ -1,0 +1,197 @@
+//! Combines the config entries that serve one scope into one [`Provider`].
+//!
+//! A scope has several entries if a machine does not know its account, as at Hetzner, or its
+//! region, as in OpenStack. The machine's ID is unique across those entries, so a lookup asks each
+//! of them.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use jiff::Timestamp;
+use nodeproof_decision::{Attestation, Claimed, Presence, Refusal, Voucher};
+use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint};
+
+use super::sweep::Sweeper;
+use super::{Kind, Problem, Server, Settings};
+use crate::kops::{StockEvidence, of_another_provider};
+use crate::{CallError, Caller, Provider, Standing};
+
+/// Kubernetes supports 5,000 nodes, so that many lookups may share one coalesced list call.
+const LARGEST_CLUSTER: usize = 5000;
+
+#[derive(Clone)]
+pub struct Configured {
+    pub name: String,
+    pub kind: &'static Kind,
+    /// The scope has the format of [`Claim::scope`].
+    pub scope: String,
+    /// The networks have the format of an instance's `network` fact.
+    pub networks: Vec<String>,
+    sweeper: Arc<Sweeper>,
+}
+
+impl Configured {
+    pub fn new(name: &str, kind: &'static Kind, settings: &Settings) -> Result<Self, Problem> {
+        let account = (kind.open)(settings)?;
+        let scope = account.id().map_or(kind.name.into(), |id| format!("{}/{id}", kind.name));
+        let networks = account.networks().to_vec();
+        Ok(Self { name: name.into(), kind, scope, networks, sweeper: Sweeper::new(account) })
+    }
+
+    /// Returns whether the claim has this cloud's format, and is in a list scope that this entry
+    /// covers.
+    pub fn could_know(&self, instance: &CloudInstance) -> bool {
+        instance.scope() == self.scope && self.sweeper.account.place(instance).is_some()
+    }
+}
+
+pub struct Accounts(pub Vec<Configured>);
+
+impl Accounts {
+    /// Returns the entries that could know the machine.
+    fn of<'a>(
+        &'a self,
+        claim: &'a Claim,
+    ) -> impl Iterator<Item = (&'a Configured, &'a CloudInstance)> {
+        self.0.iter().filter_map(move |entry| match claim {
+            Claim::Cloud { instance } => entry.could_know(instance).then_some((entry, instance)),
+            Claim::Inventory { .. } | Claim::Aws { .. } => None,
+        })
+    }
+
+    /// Asks every entry that could know the machine. An error in one account fails the lookup only
+    /// if no other account knows the machine.
+    async fn ask_each<'a, F>(
+        &'a self,
+        claim: &'a Claim,
+        ask: impl Fn(&'a Configured, &'a CloudInstance) -> F,
+    ) -> Result<Presence, Refusal>
+    where
+        F: Future<Output = Result<Option<Server>, CallError>>,
+    {
+        let mut answers = FuturesUnordered::new();
+        for (entry, instance) in self.of(claim) {
+            let answer = ask(entry, instance);
+            answers.push(async move { (entry, instance, answer.await) });
+        }
+        // If no config entry covers the machine any more, the cloud was not asked, so the machine
+        // must not be reported as not found.
+        if answers.is_empty() {
+            return Err(Refusal::UnknownScope { scope: claim.to_string() });
+        }
+        let mut so_far = Ok(Presence::NotListed);
+        while let Some((entry, instance, answer)) = answers.next().await {
+            match answer.map(|found| found.filter(|server| server.id == *instance)) {
+                Ok(Some(server)) if server.is_in(&entry.networks) => {
+                    return Ok(server.presence(&entry.name));
+                }
+                // Another entry for the same account may include the server's network, so the
+                // search goes on.
+                Ok(Some(server)) => so_far = Ok(server.presence(&entry.name)),
+                Err(error) if so_far == Ok(Presence::NotListed) => so_far = Err(error.into()),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        so_far
+    }
+}
+
+#[async_trait]
+impl Provider for Accounts {
+    async fn attest(
+        &self,
+        claimed: &Claimed,
+        evidence: &Evidence,
+        _: Timestamp,
+        caller: Caller,
+    ) -> Result<Attestation, Refusal> {
+        let (claim, elsewhere) =
+            (claimed.claim(), || Refusal::UnknownScope { scope: claimed.claim().to_string() });
+        let (Configured { kind, sweeper, .. }, instance) =
+            self.of(claim).next().ok_or_else(elsewhere)?;
+        let Evidence::Cloud(evidence) = evidence else {
+            return Err(of_another_provider());
+        };
+        if !kind.has_evidence {
+            return Ok(Attestation { instance: claim.clone(), voucher: Voucher::Nobody });
+        }
+        let attested = Claim::Cloud {
+            instance: sweeper.account.attest(instance, evidence, claimed.binding(), caller).await?,
+        };
+        // The `decision` crate compares the two as well, but only after a lookup has used up quota.
+        if attested != *claim {
+            return Err(Refusal::EvidenceOfAnother { attested });
+        }
+        Ok(Attestation { instance: attested, voucher: Voucher::Document })
+    }
+
+    async fn attest_stock(
+        &self,
+        evidence: &StockEvidence,
+        body: Fingerprint,
+        source: IpAddr,
+    ) -> Result<Attestation, Refusal> {
+        let Configured { kind, scope, sweeper, .. } = &self.0[0];
+        let (instance, voucher) = match evidence {
+            StockEvidence::Id { id, .. } if !kind.has_evidence => {
+                let parts: Vec<_> = scope
+                    .split('/')
+                    .chain(sweeper.account.usual_place())
+                    .chain([id.as_str()])
+                    .collect();
+                (
+                    CloudInstance::of(&parts)
+                        .ok_or_else(|| Refusal::BadEvidence("the token has no ID".into()))?,
+                    Voucher::Nobody,
+                )
+            }
+            _ => {
+                sweeper
+                    .account
+                    .attest_stock(evidence, body, Caller { standing: Standing::Stranger, source })
+                    .await?
+            }
+        };
+        match self.0.iter().any(|entry| entry.could_know(&instance)) {
+            true => Ok(Attestation { instance: Claim::Cloud { instance }, voucher }),
+            false => Err(Refusal::UnknownScope { scope: instance.to_string() }),
+        }
+    }
+
+    async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
+        self.ask_each(claim, |entry, instance| entry.sweeper.look_up(instance)).await
+    }
+
+    fn look_ups_at_once(&self) -> usize {
+        LARGEST_CLUSTER
+    }
+
+    async fn look_up_alone(&self, claim: &Claim) -> Result<Presence, Refusal> {
+        self.ask_each(claim, |entry, instance| entry.sweeper.account.get(instance)).await
+    }
+
+    fn keeps_names_apart(&self, one: &Claim, other: &Claim) -> bool {
+        match (&self.of(one).collect::<Vec<_>>()[..], &self.of(other).collect::<Vec<_>>()[..]) {
+            ([(entry, one)], [(same, other)]) => {
+                entry.name == same.name && entry.sweeper.account.keeps_names_apart(one, other)
+            }
+            _ => false,
+        }
+    }
+
+    async fn endorsement_key(&self, claim: &Claim, kind: &str) -> Result<Option<Vec<u8>>, Refusal> {
+        let Some((entry, instance)) = self.of(claim).next() else { return Ok(None) };
+        entry.sweeper.account.endorsement_key(instance, kind).await
+    }
+
+    async fn check(&self) -> Result<String, String> {
+        for Configured { name, sweeper, .. } in &self.0 {
+            sweeper.account.check().await.map_err(|error| format!("{name}: {error}"))?;
+        }
+        let names: Vec<_> = self.0.iter().map(|entry| entry.name.as_str()).collect();
+        Ok(format!("the verifier may read the instances of {}", names.join(", ")))
+    }
+}

@@ -1,0 +1,152 @@
+//! Rate and concurrency limiters, which hold calls to a fixed limit whatever the load.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+pub struct Pacer {
+    interval: Duration,
+    /// A burst may get this far ahead of the steady rate.
+    lead: Duration,
+    next: Mutex<Instant>,
+}
+
+/// The wait for a permit would have been longer than the caller's timeout.
+#[derive(Debug)]
+pub struct Busy;
+
+impl Pacer {
+    pub fn per_second(calls: u32) -> Self {
+        Self::new(Duration::from_secs(1) / calls.max(1), 1)
+    }
+
+    /// Creates a token bucket that holds `burst` permits and gains one in each `interval`.
+    pub fn new(interval: Duration, burst: u32) -> Self {
+        Self {
+            interval,
+            lead: interval * burst.saturating_sub(1),
+            next: Mutex::new(Instant::now()),
+        }
+    }
+
+    /// Waits for a permit. A caller that is refused uses up no permit, so no backlog builds.
+    pub async fn turn(&self, patience: Duration) -> Result<(), Busy> {
+        self.turns(1, patience).await
+    }
+
+    /// Waits once, and uses up `count` permits.
+    pub async fn turns(&self, count: u32, patience: Duration) -> Result<(), Busy> {
+        let wait = self.reserve_many(count, patience)?;
+        if !wait.is_zero() {
+            sleep(wait).await;
+        }
+        Ok(())
+    }
+
+    pub fn try_turn(&self) -> Result<(), Busy> {
+        self.reserve(Duration::ZERO).map(drop)
+    }
+
+    /// Returns whether a caller would have to wait.
+    pub fn is_spent(&self) -> bool {
+        self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead)
+    }
+
+    fn is_half_spent(&self) -> bool {
+        self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead / 2)
+    }
+
+    /// Reserves a permit, and returns how long the caller must wait before using it.
+    pub fn reserve(&self, patience: Duration) -> Result<Duration, Busy> {
+        self.reserve_many(1, patience)
+    }
+
+    fn reserve_many(&self, count: u32, patience: Duration) -> Result<Duration, Busy> {
+        let (mut next, now) = (self.next.lock().map_err(|_| Busy)?, Instant::now());
+        let steady = now.max(*next);
+        let wait = (steady - now).saturating_sub(self.lead);
+        if wait > patience {
+            return Err(Busy);
+        }
+        *next = steady + self.interval * count;
+        Ok(wait)
+    }
+}
+
+/// A token bucket for each key. The number of buckets is bounded, and beyond that bound new keys
+/// share one bucket.
+pub struct Pacers<K> {
+    interval: Duration,
+    burst: u32,
+    each: Mutex<HashMap<K, Arc<Pacer>>>,
+    overflow: Arc<Pacer>,
+    /// Evicting buckets reads all of them, so evictions are rate limited against a flood of new
+    /// keys.
+    sweeps: Pacer,
+}
+
+impl<K: Hash + Eq> Pacers<K> {
+    const MOST: usize = 20_000;
+
+    pub fn new(interval: Duration, burst: u32) -> Self {
+        let (overflow, sweeps) = (Pacer::new(interval, burst).into(), Pacer::per_second(1));
+        Self { interval, burst, each: Mutex::default(), overflow, sweeps }
+    }
+
+    pub fn of(&self, key: K) -> Arc<Pacer> {
+        let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
+        if each.len() >= Self::MOST && self.sweeps.try_turn().is_ok() {
+            // Only buckets that are at least half full are evicted, so that a caller cannot reset a
+            // drained bucket by flooding the map with new keys.
+            each.retain(|_, pacer| pacer.is_half_spent());
+        }
+        if each.len() >= Self::MOST && !each.contains_key(&key) {
+            return self.overflow.clone();
+        }
+        each.entry(key).or_insert_with(|| Pacer::new(self.interval, self.burst).into()).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_gets_its_ceiling_and_leaves_no_backlog() {
+        let (pacer, start) = (Arc::new(Pacer::per_second(10)), Instant::now());
+        let mut callers = tokio::task::JoinSet::new();
+        for _ in 0..1000 {
+            let pacer = pacer.clone();
+            callers.spawn(async move { pacer.turn(Duration::from_secs(2)).await.is_ok() });
+        }
+        assert_eq!(callers.join_all().await.into_iter().filter(|passed| *passed).count(), 21);
+        assert_eq!(start.elapsed(), Duration::from_secs(2));
+        assert!(pacer.turn(Duration::from_millis(100)).await.is_ok());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_is_free_once_and_is_not_saved_up_past_its_size() {
+        let pacer = Pacer::new(Duration::from_secs(1), 5);
+        for (rest, expected) in [(0, 5), (0, 0), (2, 2), (3600, 5)] {
+            tokio::time::sleep(Duration::from_secs(rest)).await;
+            let mut passed = 0;
+            for _ in 0..100 {
+                passed += usize::from(pacer.turn(Duration::ZERO).await.is_ok());
+            }
+            assert_eq!(passed, expected);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_of_keys_takes_bounded_room_and_refills_nobody_s_bucket() {
+        let pacers = Pacers::new(Duration::from_secs(60), 4);
+        while pacers.of(0).try_turn().is_ok() {}
+        let passed = (1..100_000).filter(|key| pacers.of(*key).try_turn().is_ok()).count();
+        assert!(passed < 2 * Pacers::<u32>::MOST + 4 && pacers.of(0).is_spent());
+        sleep(Duration::from_secs(1)).await;
+        assert!(pacers.of(100_000).try_turn().is_ok());
+    }
+}

@@ -1,0 +1,296 @@
+//! This module decides which refusals get their own audit record. The rest are counted in one
+//! summary record per period.
+//!
+//! Each budget is a token bucket that allows a burst and refills slowly, so a long flood writes
+//! little. The budgets are separate, so that a flood of one kind cannot hide refusals of a more
+//! important kind. A caller is proven once it has answered the callback. The first row that applies
+//! decides:
+//!
+//! | Refusal | Budget |
+//! |---|---|
+//! | The hour's first for a machine and reason, if proven or from the machine's address | None |
+//! | The hour's first for a known machine and reason, from elsewhere | `known`, while it lasts |
+//! | Any other refusal of a proven caller | That machine's |
+//! | Any other refusal | Its source's, and `all` |
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::Hash;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use nodeproof_audit::{Attempt, Event};
+use nodeproof_protocol::AuditId;
+use nodeproof_ratelimit::Source;
+
+pub const PERIOD: Duration = Duration::from_secs(60);
+const PERIODS_AN_HOUR: u32 = 60;
+
+/// A waiting agent retries about 10 times in its first minute, so this burst covers a dozen agents
+/// behind one NAT.
+const PER_CALLER: Rate = Rate { burst: 120, refill: 2 };
+const FOR_ALL: Rate = Rate { burst: 2000, refill: 10 };
+/// This burst is twice the size of the largest cluster, in case all nodes connect through one load
+/// balancer.
+const FOR_KNOWN_MACHINES: Rate = Rate { burst: 10_000, refill: 30 };
+/// A summary names at most this many sources and this many machines.
+const NAMED: usize = 100;
+
+#[derive(Clone, Copy)]
+struct Rate {
+    burst: u32,
+    /// This many tokens are added in each period.
+    refill: u32,
+}
+
+/// A token bucket for each key, stored as the number of tokens used. A full bucket takes no memory.
+struct Budgets<K>(Rate, HashMap<K, u32>);
+
+pub struct Junk {
+    /// While the disk is low, only proven callers get their own records.
+    pub is_disk_low: bool,
+    all: Budgets<()>,
+    known: Budgets<()>,
+    sources: Budgets<Source>,
+    machines: Budgets<String>,
+    /// This holds the refusals recorded this hour: the machine, the reason, and whether the request
+    /// came from the machine itself.
+    seen: HashSet<(String, &'static str, bool)>,
+    periods: u32,
+    tally: Tally,
+}
+
+/// The counts of the refusals that got no record of their own in one period.
+pub struct Tally {
+    /// The ID is chosen in advance, so that a caller can be given the ID of the summary that will
+    /// count it.
+    pub id: AuditId,
+    since: Timestamp,
+    by_reason: BTreeMap<&'static str, u64>,
+    by_source: BTreeMap<IpAddr, u64>,
+    by_instance: BTreeMap<String, u64>,
+}
+
+impl Junk {
+    pub fn new(now: Timestamp) -> Self {
+        Self {
+            is_disk_low: false,
+            all: Budgets(FOR_ALL, HashMap::new()),
+            known: Budgets(FOR_KNOWN_MACHINES, HashMap::new()),
+            sources: Budgets(PER_CALLER, HashMap::new()),
+            machines: Budgets(PER_CALLER, HashMap::new()),
+            seen: HashSet::new(),
+            periods: 0,
+            tally: Tally::new(now),
+        }
+    }
+
+    /// Returns `None` if the refusal gets its own record. Otherwise, counts it and returns the
+    /// summary's ID.
+    pub fn charge(&mut self, attempt: &Attempt, reason: &'static str) -> Option<AuditId> {
+        (!self.has_room(attempt, reason)).then(|| self.count(attempt, reason))
+    }
+
+    /// Counts a refusal in the summary. This is also used when the refusal's own record could not
+    /// be written.
+    pub fn count(&mut self, attempt: &Attempt, reason: &'static str) -> AuditId {
+        let Tally { id, by_reason, by_source, by_instance, .. } = &mut self.tally;
+        add(by_reason, reason, 1);
+        add(by_source, attempt.source.ip(), 1);
+        known_machine(attempt)
+            .into_iter()
+            .for_each(|instance| add(by_instance, instance.clone(), 1));
+        id.clone()
+    }
+
+    /// Refills the budgets, and returns the counts of the period that ended.
+    pub fn end_period(&mut self, now: Timestamp) -> Tally {
+        self.all.refill();
+        self.known.refill();
+        self.sources.refill();
+        self.machines.refill();
+        self.periods = (self.periods + 1) % PERIODS_AN_HOUR;
+        if self.periods == 0 {
+            self.seen = HashSet::new();
+        }
+        std::mem::replace(&mut self.tally, Tally::new(now))
+    }
+
+    /// Adds the counts of a summary that could not be written to the current period.
+    pub fn carry_over(&mut self, Tally { since, by_reason, by_source, by_instance, .. }: Tally) {
+        self.tally.since = since;
+        by_reason.into_iter().for_each(|(key, count)| add(&mut self.tally.by_reason, key, count));
+        by_source.into_iter().for_each(|(key, count)| add(&mut self.tally.by_source, key, count));
+        by_instance
+            .into_iter()
+            .for_each(|(key, count)| add(&mut self.tally.by_instance, key, count));
+    }
+
+    fn has_room(&mut self, attempt: &Attempt, reason: &'static str) -> bool {
+        let source = attempt.source.ip();
+        if self.is_disk_low && !attempt.proven {
+            return false;
+        }
+        if let Some(instance) = known_machine(attempt) {
+            let is_its_own = attempt.proven
+                || attempt.cloud.as_ref().is_some_and(|cloud| cloud.addresses.contains(&source));
+            let kind = (instance.clone(), reason, is_its_own);
+            if !self.seen.contains(&kind) && (is_its_own || self.known.take(())) {
+                return self.seen.insert(kind);
+            }
+            if attempt.proven {
+                return !self.is_disk_low && self.machines.take(instance.clone());
+            }
+        }
+        self.all.has_any(&()) && self.sources.take(source.into()) && self.all.take(())
+    }
+}
+
+fn known_machine(attempt: &Attempt) -> Option<&String> {
+    attempt.instance.as_ref().filter(|_| attempt.proven || attempt.is_of_a_known_machine())
+}
+
+fn add<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K, count: u64) {
+    if counts.len() < NAMED || counts.contains_key(&key) {
+        *counts.entry(key).or_default() += count;
+    }
+}
+
+impl<K: Hash + Eq> Budgets<K> {
+    fn has_any(&self, key: &K) -> bool {
+        self.1.get(key).is_none_or(|used| *used < self.0.burst)
+    }
+
+    fn take(&mut self, key: K) -> bool {
+        let has_any = self.has_any(&key);
+        *self.1.entry(key).or_default() += u32::from(has_any);
+        has_any
+    }
+
+    fn refill(&mut self) {
+        self.1.retain(|_, used| {
+            *used = used.saturating_sub(self.0.refill);
+            *used > 0
+        });
+    }
+}
+
+impl Tally {
+    fn new(since: Timestamp) -> Self {
+        let (by_reason, by_source, by_instance) = Default::default();
+        Self { id: AuditId::fresh(), since, by_reason, by_source, by_instance }
+    }
+
+    /// Returns the summary event, or `None` if nothing was counted.
+    pub fn summary(&self) -> Option<Event> {
+        let count = self.by_reason.values().sum();
+        (count > 0).then(|| Event::Summary {
+            since: self.since,
+            count,
+            by_reason: self.by_reason.clone(),
+            by_source: self.by_source.clone(),
+            by_instance: self.by_instance.clone(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use nodeproof_audit::Cloud;
+
+    use super::*;
+
+    const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+    fn address(n: u32) -> IpAddr {
+        Ipv4Addr::from(0xc612_0000 + n).into()
+    }
+
+    fn stranger(source: u32) -> Attempt {
+        Attempt {
+            instance: Some("inventory/nobody".into()),
+            ..Attempt::from_source((address(source), 1).into())
+        }
+    }
+
+    /// Returns an attempt that claims the machine at `address(machine)`.
+    fn claiming(machine: u32, source: u32) -> Attempt {
+        let cloud = Cloud { addresses: vec![address(machine)], ..Cloud::default() };
+        Attempt {
+            instance: Some(format!("inventory/n{machine}")),
+            cloud: Some(cloud.into()),
+            ..stranger(source)
+        }
+    }
+
+    fn recorded(junk: &mut Junk, attempts: impl IntoIterator<Item = Attempt>) -> usize {
+        attempts.into_iter().filter(|attempt| junk.charge(attempt, "no_group").is_none()).count()
+    }
+
+    #[test]
+    fn one_loud_source_does_not_use_up_the_others_records() {
+        let mut junk = Junk::new(NOW);
+        assert_eq!(recorded(&mut junk, vec![stranger(1); 5000]), 120);
+        assert_eq!(recorded(&mut junk, [stranger(2)]), 1);
+    }
+
+    #[test]
+    fn a_flood_from_many_sources_is_counted_and_writes_little_once_it_lasts() {
+        let mut junk = Junk::new(NOW);
+        let told: Vec<_> =
+            (0..10_000).filter_map(|n| junk.charge(&stranger(n), "no_group")).collect();
+        assert_eq!(junk.sources.1.len(), 2000);
+
+        let tally = junk.end_period(NOW);
+        let Some(Event::Summary { count, by_source, .. }) = tally.summary() else {
+            panic!("no summary")
+        };
+        assert_eq!((count, by_source.len()), (8000, 100));
+        assert_eq!(told, vec![tally.id; 8000]);
+        assert_eq!(recorded(&mut junk, (0..10_000).map(stranger)), 10);
+    }
+
+    #[test]
+    fn no_flood_buries_a_refusal_that_is_about_a_real_machine() {
+        let mut junk = Junk::new(NOW);
+        recorded(&mut junk, (0..10_000).map(stranger));
+        assert_eq!(recorded(&mut junk, vec![claiming(1, 9); 5]), 1);
+
+        assert_eq!(recorded(&mut junk, (2..20_000).map(|n| claiming(n, 0))), 9999);
+        assert_eq!(recorded(&mut junk, vec![claiming(1, 1); 5]), 1);
+        (0..60).for_each(|_| drop(junk.end_period(NOW)));
+        recorded(&mut junk, (0..10_000).map(stranger));
+        assert_eq!(recorded(&mut junk, [claiming(1, 1)]), 1, "and again after an hour");
+    }
+
+    #[test]
+    fn a_proven_machine_that_is_refused_in_a_loop_is_summarised_too() {
+        let mut junk = Junk::new(NOW);
+        assert_eq!(recorded(&mut junk, vec![Attempt { proven: true, ..claiming(1, 1) }; 500]), 121);
+        let Some(Event::Summary { by_instance, .. }) = junk.end_period(NOW).summary() else {
+            panic!("no summary")
+        };
+        assert_eq!(by_instance["inventory/n1"], 379);
+    }
+
+    #[test]
+    fn the_last_of_the_disk_is_for_the_proven() {
+        let mut junk = Junk { is_disk_low: true, ..Junk::new(NOW) };
+        assert_eq!(recorded(&mut junk, [stranger(1), claiming(1, 1), claiming(1, 2)]), 0);
+        assert_eq!(recorded(&mut junk, vec![Attempt { proven: true, ..claiming(1, 1) }; 5]), 1);
+    }
+
+    #[test]
+    fn a_quiet_period_has_no_summary_and_one_that_was_not_written_keeps_its_count() {
+        let mut junk = Junk::new(NOW);
+        recorded(&mut junk, [stranger(1)]);
+        assert!(junk.end_period(NOW).summary().is_none());
+        junk.count(&stranger(1), "unavailable");
+        let lost = junk.end_period(NOW);
+        junk.count(&stranger(1), "unavailable");
+        junk.carry_over(lost);
+        assert!(matches!(junk.end_period(NOW).summary(), Some(Event::Summary { count: 2, .. })));
+    }
+}

@@ -1,0 +1,275 @@
+//! These are the audit log's background tasks in `serve`. Each task has its own loop, so a slow or
+//! failing task does not delay the others.
+
+pub mod archive;
+mod retention_clock;
+pub mod sinks;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{OptionFuture, join_all};
+use jiff::Timestamp;
+use nodeproof_audit::{Checkpoint, Home, Role};
+use nodeproof_config::{Config, audit};
+use nodeproof_ledger::Ledger;
+use nodeproof_system::Error;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use self::archive::{Archive, Uploader};
+use self::retention_clock::RetentionClock;
+use self::sinks::{Sink, Webhook};
+use crate::audit::{Journal, Writer, attachments, blocking, heads};
+use crate::restore::Recovery;
+
+/// The head is saved in the ledger within this time after a record is written.
+const PERIOD: Duration = Duration::from_secs(5);
+const SINK_PERIOD: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
+/// These two timeouts apply at shutdown. Unfinished work is done at the next start.
+const LAST_CALL: Duration = Duration::from_secs(3);
+const LAST_UPLOAD: Duration = Duration::from_secs(15);
+
+pub struct Upkeep {
+    settings: audit::Audit,
+    home: Home,
+    journal: Arc<Journal>,
+    ledger: Arc<dyn Ledger>,
+    recovery: Arc<Recovery>,
+    /// This is present only if the config sets a retention period.
+    clock: Option<Mutex<RetentionClock>>,
+    chains: [Kept; 2],
+    uploader: Option<Mutex<Uploader>>,
+    sinks: Vec<Sink>,
+}
+
+struct Kept {
+    name: String,
+    writer: Writer,
+    /// The archive has this many of the chain's records.
+    archived: AtomicU64,
+    in_ledger: Mutex<Option<Checkpoint>>,
+    in_archive: Mutex<Option<(Checkpoint, Instant)>>,
+}
+
+impl Upkeep {
+    /// Call this before the first record is written, because a new sink starts at the current end
+    /// of the log. It makes no network requests.
+    pub async fn new(
+        config: &Config,
+        journal: Arc<Journal>,
+        ledger: Arc<dyn Ledger>,
+        recovery: Arc<Recovery>,
+    ) -> Result<Self, Error> {
+        let (settings, home) = (config.audit.clone(), journal.home.clone());
+        let for_commands = Home {
+            stamp: nodeproof_audit::Stamp { policy: None, ..home.stamp.clone() },
+            ..home.clone()
+        };
+        let writers = [
+            (Role::Verifier, Writer::Live(journal.log.clone())),
+            (Role::Admin, Writer::Admin(for_commands)),
+        ];
+        let chains = writers.map(|(role, writer)| Kept {
+            name: home.chain(role),
+            writer,
+            archived: 0.into(),
+            in_ledger: None.into(),
+            in_archive: None.into(),
+        });
+        let archive = OptionFuture::from(settings.archive.as_ref().map(Archive::connect))
+            .await
+            .transpose()?;
+        let mut sinks = Vec::new();
+        if settings.stdout {
+            sinks.push(Sink::stdout(&home.folder)?);
+        }
+        if let Some(webhook) = &settings.webhook {
+            sinks
+                .push(Sink::webhook(&home.folder, Webhook::new(webhook, &config.policy.cluster)?)?);
+        }
+        let uploader = archive.map(|archive| Uploader::new(archive).into());
+        // The host's clock may already be wrong at startup, so the retention clock starts from the
+        // previous run's last record.
+        let first =
+            home.end(&home.chain(Role::Verifier))?.map_or_else(Timestamp::now, |(_, time)| time);
+        let open =
+            |_| RetentionClock::open(config.paths.state.join("retention.json"), first).into();
+        let clock = settings.retention.map(open);
+        Ok(Self { settings, home, journal, ledger, recovery, clock, chains, uploader, sinks })
+    }
+
+    pub async fn run(&self, until: &CancellationToken) {
+        let period = PERIOD.min(self.settings.segment_age);
+        let archive = self
+            .uploader
+            .as_ref()
+            .map(|uploader| self.repeat("archive", period, || self.archive(uploader, false)));
+        let sinks = self
+            .sinks
+            .iter()
+            .map(|sink| self.repeat(sink.name(), SINK_PERIOD, || sink.deliver(&self.journal.log)));
+        let retention =
+            self.settings.retention.zip(self.clock.as_ref()).map(|(retention, clock)| {
+                self.repeat("retention", period, move || self.prune(retention, clock))
+            });
+        let all = async {
+            tokio::join!(
+                self.repeat("rotation", period, || self.rotate(self.settings.segment_age)),
+                self.repeat("ledger", period, || self.keep_heads()),
+                OptionFuture::from(retention),
+                OptionFuture::from(archive),
+                join_all(sinks),
+            )
+        };
+        until.run_until_cancelled(all).await;
+    }
+
+    /// Runs the tasks one last time at shutdown. Call this after the last record is written.
+    pub async fn finish(&self) {
+        let archive = async |uploader| {
+            let closed = self.rotate(Duration::ZERO).await;
+            self.archive(uploader, true).await.and(closed)
+        };
+        let elsewhere = async {
+            if let Some(uploader) = &self.uploader {
+                last("archive", LAST_UPLOAD, archive(uploader)).await;
+            }
+            last("ledger", LAST_CALL, self.keep_heads()).await;
+        };
+        let sinks = self
+            .sinks
+            .iter()
+            .map(|sink| last(sink.name(), LAST_CALL, sink.deliver(&self.journal.log)));
+        tokio::join!(elsewhere, join_all(sinks));
+    }
+
+    async fn repeat<F: Future<Output = Result<(), Error>>>(
+        &self,
+        job: &'static str,
+        period: Duration,
+        round: impl Fn() -> F,
+    ) {
+        let (mut pause, mut failure) = (period, None);
+        loop {
+            let now = round().await.err().map(|error| error.to_string());
+            self.journal.metrics.audit_job(job, now.is_none());
+            match (&failure, &now) {
+                (_, Some(cause)) if failure != now => {
+                    tracing::warn!("audit {job}: {cause}; trying again")
+                }
+                (Some(_), None) => tracing::info!("audit {job}: caught up"),
+                _ => {}
+            }
+            pause = if now.is_some() { (pause * 2).min(LONGEST_PAUSE) } else { period };
+            failure = now;
+            sleep(pause).await;
+        }
+    }
+
+    /// Returns the chains that exist. The admin chain exists only once a command has written to it.
+    fn begun(&self) -> Result<Vec<&Kept>, Error> {
+        let has_commands = !self.home.segments(&self.chains[1].name)?.is_empty();
+        Ok(self.chains.iter().take(1 + usize::from(has_commands)).collect())
+    }
+
+    async fn keep_heads(&self) -> Result<(), Error> {
+        self.recovery.catch_up().await?;
+        for Kept { writer, archived, in_ledger, .. } in self.begun()? {
+            let mut known = in_ledger.lock().await;
+            *known = Some(
+                heads::keep(writer, &*self.ledger, archived.load(Ordering::Relaxed), known.clone())
+                    .await?,
+            );
+        }
+        Ok(())
+    }
+
+    async fn rotate(&self, age: Duration) -> Result<(), Error> {
+        let now = Timestamp::now();
+        for Kept { writer, .. } in self.begun()? {
+            let is_due = move |since| age.is_zero() || since <= now - age;
+            writer
+                .with(move |chain| {
+                    if chain.open_since()?.is_some_and(is_due) {
+                        chain.close_segment()
+                    } else {
+                        Ok(())
+                    }
+                })
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn prune(&self, retention: Duration, clock: &Mutex<RetentionClock>) -> Result<(), Error> {
+        let now = clock.lock().await.read(Timestamp::now(), Instant::now().into_std());
+        // The heads are saved first. Otherwise the ledger would seem to be missing the changes in
+        // the removed records.
+        if let Err(error) = self.keep_heads().await
+            && !self.journal.is_disk_full()
+        {
+            return Err(error);
+        }
+        for Kept { name, writer, archived, .. } in self.begun()? {
+            let archived = self.uploader.as_ref().map(|_| archived.load(Ordering::Relaxed));
+            let (home, name, writer) = (self.home.clone(), name.clone(), writer.clone());
+            let work = blocking(move || {
+                let record = |event| writer.blocking_with(|chain| chain.record(event));
+                let removed = home.prune(&name, (now, retention), archived, record)?;
+                if removed > 0 && matches!(writer, Writer::Live(_)) {
+                    attachments::prune(&home, &name, now - retention)
+                } else {
+                    Ok(())
+                }
+            });
+            work.await?;
+        }
+        Ok(())
+    }
+
+    async fn archive(&self, uploader: &Mutex<Uploader>, is_last: bool) -> Result<(), Error> {
+        let (mut uploader, open) =
+            (uploader.lock().await, self.chains.each_ref().map(|kept| kept.name.as_str()));
+        uploader.upload_closed(&self.home.folder, &open).await?;
+        for Kept { name, writer, archived, in_archive, .. } in self.begun()? {
+            let segments = self.home.segments(name)?;
+            if let Some(last) =
+                segments.iter().take_while(|segment| uploader.has(segment)).last().cloned()
+            {
+                let home = self.home.clone();
+                let end = blocking(move || Ok(home.last_record(&last)?)).await?;
+                archived.fetch_max(end.map_or(0, |(head, _)| head.seq), Ordering::Relaxed);
+            }
+            let (count, mut sent) = (archived.load(Ordering::Relaxed), in_archive.lock().await);
+            let head = writer.with(|chain| Ok(chain.head().clone())).await?;
+            let kept = match &*sent {
+                None => uploader.checkpoint(name).await?,
+                Some((old, at))
+                    if old.archived < count
+                        || old.head != head && (is_last || at.elapsed() >= CHECKPOINT_PERIOD) =>
+                {
+                    Some(old.clone())
+                }
+                Some(_) => continue,
+            };
+            let new = heads::successor(writer, kept.as_ref(), sent.is_some(), count).await?;
+            uploader.upload_checkpoint(&new).await?;
+            *sent = Some((new, Instant::now()));
+        }
+        uploader.check_no_clash()
+    }
+}
+
+async fn last(job: &str, patience: Duration, work: impl Future<Output = Result<(), Error>>) {
+    let result = timeout(patience, work).await;
+    if let Err(error) =
+        result.unwrap_or_else(|_| Err(Error::Temporary(format!("timed out after {patience:?}"))))
+    {
+        tracing::warn!("audit {job}: {error}; the next start will catch up");
+    }
+}

@@ -1,0 +1,241 @@
+//! The three methods of issuing a kubelet's credentials. Every name in the credentials comes from
+//! an `Admitted`.
+//!
+//! Issuing has two steps, with the ledger's compare-and-swap between them. What `prepare` creates
+//! stays in this process, so a join that loses the race gets nothing. Only `complete` calls
+//! Kubernetes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use nodeproof_audit::Receipt;
+use nodeproof_config::{Config, Method, Validity};
+use nodeproof_decision::{Admitted, Certificate, Refusal, SHORTEST_LIFETIME, Token, Usage};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_pki::{Authorities, Authority, ClusterCa, to_pem};
+use nodeproof_protocol::message::{Grant, Node};
+use nodeproof_protocol::{BootstrapToken, Fingerprint, PublicKey};
+use rcgen::{
+    CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, PublicKeyData, SanType,
+    SignatureAlgorithm,
+};
+use rustls::pki_types::CertificateDer;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// controller-manager signs about 20 requests a second. With more in flight, they would all time
+/// out together.
+const REQUESTS_AT_ONCE: usize = 32;
+const QUEUE_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Issuer {
+    way: Way,
+    validity: Validity,
+    serving_lifetime: Option<Duration>,
+    pub cluster_ca: Vec<CertificateDer<'static>>,
+    join_ca_pins: Vec<Fingerprint>,
+}
+
+enum Way {
+    Direct(Box<Authority>),
+    Csr(Cluster, Arc<Semaphore>),
+    Token(Cluster, Duration),
+}
+
+/// Credentials that have not left this process. Turning them into a `Grant` takes an audit receipt.
+#[derive(Default)]
+pub struct Credentials {
+    client_pem: Option<String>,
+    serving_pem: Option<String>,
+    token: Option<(BootstrapToken, Timestamp)>,
+    /// The details of the certificates that the ledger and the audit log store.
+    pub certificates: Vec<Certificate>,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl Issuer {
+    pub fn new(config: &Config, authorities: Authorities, cluster: Option<&Cluster>) -> Self {
+        let ClusterCa { bundle, signer, .. } = authorities.cluster;
+        let way = match (&config.issuing.method, signer, cluster.cloned()) {
+            (Method::Direct(_), Some(signer), _) => Way::Direct(signer.into()),
+            (Method::Csr, _, Some(cluster)) => {
+                Way::Csr(cluster, Semaphore::new(REQUESTS_AT_ONCE).into())
+            }
+            (Method::Token { lifetime }, _, Some(cluster)) => Way::Token(cluster, *lifetime),
+            _ => unreachable!("a valid config has a key or a cluster for its issuer"),
+        };
+        let (validity, serving_lifetime) = (
+            config.validity,
+            config.issuing.join_gives_serving.then_some(config.issuing.serving_lifetime),
+        );
+        Self {
+            way,
+            validity,
+            serving_lifetime,
+            cluster_ca: bundle,
+            join_ca_pins: authorities.join.pins(),
+        }
+    }
+
+    /// Returns whether Kubernetes does the signing. In that case the certificates can be read from
+    /// the cluster even if the verifier's reply is never sent.
+    pub fn signs_through_kubernetes(&self) -> bool {
+        matches!(self.way, Way::Csr(..))
+    }
+
+    /// Returns the lifetime of a client certificate.
+    pub fn lifetime(&self) -> Duration {
+        self.validity.lifetime
+    }
+
+    /// Returns the lifetime of a client certificate if kubelets request their own, and otherwise
+    /// `None`.
+    pub fn kubelet_lifetime(&self) -> Option<Duration> {
+        matches!(self.way, Way::Token(..)).then(|| self.validity.lifetime.max(SHORTEST_LIFETIME))
+    }
+
+    pub async fn prepare(&self, admitted: &Admitted) -> Result<Credentials, Refusal> {
+        let mut credentials = Credentials::default();
+        match &self.way {
+            Way::Direct(ca) => {
+                for (usage, lifetime) in self.wanted() {
+                    let der = sign(ca, admitted, usage, Validity { lifetime, ..self.validity });
+                    let der =
+                        der.map_err(|cause| Refusal::Unavailable(format!("cannot sign: {cause}")))?;
+                    if usage == Usage::Serving && !ca.is_within_constraints(&der) {
+                        let node = &admitted.node().name;
+                        tracing::warn!(%node, "its serving certificate is outside the cluster CA's name constraints, so no client will verify it");
+                    }
+                    credentials.add(usage, &der, &ca.intermediates)?;
+                }
+            }
+            Way::Csr(_, room) => {
+                self.wanted().try_for_each(|(usage, _)| admitted.request(usage).map(drop))?;
+                let turn = tokio::time::timeout(QUEUE_PATIENCE, room.clone().acquire_owned()).await;
+                let busy =
+                    |_| Refusal::RateLimited("too many joins wait for Kubernetes' signer".into());
+                credentials._turn = turn.map_err(busy)?.ok();
+            }
+            Way::Token(..) if admitted.needs_no_token() => {}
+            Way::Token(_, lifetime) => {
+                credentials.token = Some((BootstrapToken::fresh(), admitted.at() + *lifetime))
+            }
+        }
+        Ok(credentials)
+    }
+
+    pub async fn complete(
+        &self,
+        admitted: &Admitted,
+        credentials: &mut Credentials,
+    ) -> Result<(), Refusal> {
+        match (&self.way, &credentials.token) {
+            (Way::Csr(cluster, _), _) => {
+                for (usage, lifetime) in self.wanted() {
+                    credentials.add(
+                        usage,
+                        &cluster.sign(admitted, usage, lifetime).await?.into(),
+                        &[],
+                    )?;
+                }
+            }
+            (Way::Token(cluster, _), Some((token, until))) => {
+                if let Some(earlier) = admitted.earlier_token() {
+                    cluster.delete_token(&earlier.id).await?;
+                }
+                cluster.create_token(admitted, token, *until).await?;
+            }
+            (Way::Direct(_) | Way::Token(..), _) => {}
+        }
+        Ok(())
+    }
+
+    pub fn grant(&self, admitted: &Admitted, credentials: Credentials, receipt: &Receipt) -> Grant {
+        let (bootstrap_token, token_expiry) = credentials.token.unzip();
+        let client_expiry = credentials.certificates.first().map(|client| client.expires_at);
+        Grant {
+            client_certificate: credentials.client_pem,
+            bootstrap_token,
+            serving_certificate: credentials.serving_pem,
+            cluster_ca: to_pem(&self.cluster_ca),
+            join_ca_pins: self.join_ca_pins.clone(),
+            refused_labels: admitted.refused_labels().to_vec(),
+            adopted: admitted.keeps_certificate(),
+            attested: admitted.tpm().is_some(),
+            rejoin_by: admitted.join_by(),
+            external_cloud_provider: false,
+            issued_at: admitted.at(),
+            expires_at: client_expiry
+                .or(token_expiry)
+                .or(admitted.join_by())
+                .unwrap_or(admitted.at()),
+            audit_id: receipt.id().clone(),
+        }
+    }
+
+    /// Returns the certificates to issue, with the client certificate first.
+    fn wanted(&self) -> impl Iterator<Item = (Usage, Duration)> {
+        let serving = self.serving_lifetime.map(|lifetime| (Usage::Serving, lifetime));
+        [(Usage::Client, self.validity.lifetime)].into_iter().chain(serving)
+    }
+}
+
+impl Credentials {
+    pub fn token(&self) -> Option<Token> {
+        self.token
+            .as_ref()
+            .map(|(token, until)| Token { id: token.id().into(), expires_at: *until })
+    }
+
+    fn add(
+        &mut self,
+        usage: Usage,
+        der: &CertificateDer<'static>,
+        intermediates: &[CertificateDer<'static>],
+    ) -> Result<(), Refusal> {
+        let unreadable =
+            || Refusal::Unavailable("the signer gave a certificate that cannot be read".into());
+        self.certificates.push(Certificate::from_der(usage, der).ok_or_else(unreadable)?);
+        let pem = if usage == Usage::Client { &mut self.client_pem } else { &mut self.serving_pem };
+        *pem = Some(to_pem([der].into_iter().chain(intermediates)));
+        Ok(())
+    }
+}
+
+fn sign(
+    ca: &Authority,
+    admitted: &Admitted,
+    usage: Usage,
+    validity: Validity,
+) -> Result<CertificateDer<'static>, String> {
+    let (node, keys) = (admitted.node(), admitted.keys());
+    let (key, purpose, names) = match usage {
+        Usage::Client => (&keys.client, ExtendedKeyUsagePurpose::ClientAuth, Vec::new()),
+        Usage::Serving => (&keys.serving, ExtendedKeyUsagePurpose::ServerAuth, names_of(node)?),
+    };
+    let mut parameters = CertificateParams::default();
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::OrganizationName, Node::KUBERNETES_GROUP);
+    parameters.distinguished_name.push(DnType::CommonName, node.kubernetes_user());
+    parameters.extended_key_usages = vec![purpose];
+    parameters.subject_alt_names = names;
+    ca.sign(parameters, &P256(key), validity, admitted.at())
+}
+
+fn names_of(node: &Node) -> Result<Vec<SanType>, String> {
+    let names = node.dns_names.iter().map(|name| name.as_str().try_into().map(SanType::DnsName));
+    let addresses = node.addresses.iter().map(|address| Ok(SanType::IpAddress(*address)));
+    names.chain(addresses).collect::<Result<_, _>>().map_err(|error| error.to_string())
+}
+
+struct P256<'a>(&'a PublicKey);
+
+impl PublicKeyData for P256<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.0.point()
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}

@@ -1,0 +1,199 @@
+//! Limits on the work that one caller can cause. `docs/limits.md` lists these and all other limits.
+//!
+//! What an unauthenticated caller claims never counts against a machine's limits. Otherwise anyone
+//! could lock that machine out.
+
+pub mod permit;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use nodeproof_decision::{CallbackTarget, Refusal};
+use nodeproof_protocol::Claim;
+use nodeproof_providers::{Caller, Standing};
+use nodeproof_ratelimit::{Pacer, Pacers, Slots, Source};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+use crate::limits::permit::Turn;
+
+/// One source may open a burst of connections twice the size of the largest cluster, since all
+/// nodes may be behind one address. The rate after that is more than a verifier can serve.
+const CONNECTIONS_AT_ONCE: u32 = 10_000;
+const CONNECTIONS_A_SECOND: u32 = 1000;
+/// Each "try again later" reply costs a TLS handshake. Above this rate, a connection that is over a
+/// limit is closed with no reply.
+const APOLOGIES_A_SECOND: u32 = 100;
+/// An agent runs one join at a time.
+const CALLBACKS_PER_CALLER: usize = 2;
+const CALLBACKS_PER_LANE: usize = 4;
+const CALLBACK_PATIENCE: Duration = Duration::from_secs(5);
+/// Joins that have answered the callback cannot be evicted, and may send a TPM event log. Without
+/// this limit, one machine could take every connection permit.
+const PROVEN_PER_MACHINE: usize = 8;
+/// This many joins in their last step are enough to share each disk sync and to keep a remote
+/// signer busy. More would only use memory.
+const FINISHING: usize = 256;
+/// With the ledger in the cluster, each join in its last step uses a connection to the API server,
+/// which the webhooks and the rest of the cluster also need.
+const FINISHING_THROUGH_THE_API: usize = 64;
+/// Anyone may request `/readyz`, and each request reads the ledger.
+const PROBES: usize = 4;
+/// Each renewal costs an audit record and two certificates. A healthy node renews twice in a
+/// certificate's lifetime.
+const RENEWALS_AT_ONCE: u32 = 300;
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Limits {
+    connections: Pacers<Source>,
+    apologies: Pacer,
+    callers: Slots<(IpAddr, Lane, Source)>,
+    lanes: Slots<(IpAddr, Lane)>,
+    /// The flag marks the caller that has the machine's identity key, which gets a separate limit.
+    proven: Slots<(Claim, bool)>,
+    finishing: Semaphore,
+    probes: Semaphore,
+    renewals: Pacers<Claim>,
+}
+
+/// The priority level of a callback. Each target address has a separate limit for each level, so
+/// that unknown callers who fill theirs cannot lock the machine out.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Lane {
+    HoldsItsKey,
+    AtItsAddress,
+    Stranger,
+}
+
+impl Limits {
+    pub fn new(has_ledger_in_cluster: bool) -> Self {
+        let second = Duration::from_secs(1);
+        let finishing = if has_ledger_in_cluster { FINISHING_THROUGH_THE_API } else { FINISHING };
+        Self {
+            connections: Pacers::new(second / CONNECTIONS_A_SECOND, CONNECTIONS_AT_ONCE),
+            apologies: Pacer::new(second / APOLOGIES_A_SECOND, APOLOGIES_A_SECOND),
+            callers: Slots::new(CALLBACKS_PER_CALLER),
+            lanes: Slots::new(CALLBACKS_PER_LANE),
+            proven: Slots::new(PROVEN_PER_MACHINE),
+            finishing: Semaphore::new(finishing),
+            probes: Semaphore::new(PROBES),
+            renewals: Pacers::new(RENEWAL_INTERVAL, RENEWALS_AT_ONCE),
+        }
+    }
+
+    pub fn may_connect(&self, source: IpAddr) -> bool {
+        self.connections.of(source.into()).try_turn().is_ok()
+    }
+
+    pub fn may_apologise(&self) -> bool {
+        self.apologies.try_turn().is_ok()
+    }
+
+    /// Waits for the permits to make a callback. Hold them until the callback ends.
+    pub async fn callback(
+        &self,
+        target: CallbackTarget,
+        caller: Caller,
+    ) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
+        self.callback_to(target.address().ip(), caller).await
+    }
+
+    async fn callback_to(
+        &self,
+        target: IpAddr,
+        Caller { standing, source }: Caller,
+    ) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
+        let lane = match standing {
+            Standing::Holder => Lane::HoldsItsKey,
+            Standing::Known | Standing::Stranger if source == target => Lane::AtItsAddress,
+            Standing::Known | Standing::Stranger => Lane::Stranger,
+        };
+        let both = async {
+            [
+                self.callers.take((target, lane, source.into())).await,
+                self.lanes.take((target, lane)).await,
+            ]
+        };
+        let busy =
+            |_| Refusal::RateLimited(format!("too many callbacks to {target} are under way"));
+        timeout(CALLBACK_PATIENCE, both).await.map_err(busy)
+    }
+
+    /// Waits for a permit for a caller that has answered its callback. Hold it until the join ends.
+    pub async fn proven(
+        &self,
+        instance: &Claim,
+        standing: Standing,
+    ) -> Result<OwnedSemaphorePermit, Refusal> {
+        let place = self.proven.take((instance.clone(), standing == Standing::Holder));
+        let busy = |_| Refusal::RateLimited(format!("too many joins of {instance} are under way"));
+        timeout(CALLBACK_PATIENCE, place).await.map_err(busy)
+    }
+
+    /// Waits for a permit to run a join's last step. Hold it until that step ends.
+    pub async fn finishing(&self) -> Result<Turn<'_>, Refusal> {
+        Turn::take(&self.finishing).await
+    }
+
+    pub async fn probe(&self) -> Option<SemaphorePermit<'_>> {
+        self.probes.acquire().await.ok()
+    }
+
+    /// Applies the renewal rate limit. Call this only for a join that has passed every check.
+    pub fn check_renewal(&self, instance: &Claim) -> Result<(), Refusal> {
+        let busy = |_| Refusal::RateLimited(format!("{instance} renews in a loop"));
+        self.renewals.of(instance.clone()).try_turn().map_err(busy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(last: u8) -> IpAddr {
+        [198, 18, 0, last].into()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn callbacks_to_one_target_are_bounded_and_no_caller_takes_the_machine_s_own() {
+        let (limits, mut held) = (Limits::new(true), Vec::new());
+        let mut granted = async |standing, source, tries| {
+            let before = held.len();
+            for _ in 0..tries {
+                held.extend(
+                    limits
+                        .callback_to(address(1), Caller { standing, source: address(source) })
+                        .await,
+                );
+            }
+            held.len() - before
+        };
+        assert_eq!(granted(Standing::Known, 7, 9).await, 2, "one stranger leaves room for another");
+        assert_eq!(granted(Standing::Known, 8, 9).await + granted(Standing::Known, 9, 9).await, 2);
+        assert_eq!(granted(Standing::Known, 1, 9).await, 2, "at the machine's address");
+        assert_eq!(granted(Standing::Holder, 1, 1).await, 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn proven_callers_are_bounded_for_each_machine_and_for_the_ledger() {
+        for (is_in_cluster, most) in [(true, 64), (false, 256)] {
+            let (limits, claim) = (Limits::new(is_in_cluster), "inventory/a".parse().unwrap());
+            let (mut proven, mut finishing) = (Vec::new(), Vec::new());
+            for _ in 0..300 {
+                proven.extend(limits.proven(&claim, Standing::Known).await);
+                finishing.extend(limits.finishing().await);
+            }
+            assert_eq!((proven.len(), finishing.len()), (8, most));
+            assert!(limits.proven(&claim, Standing::Holder).await.is_ok());
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_source_and_a_machine_each_have_a_budget_of_their_own() {
+        let (limits, claim) =
+            (Limits::new(true), |name: &str| format!("inventory/{name}").parse().unwrap());
+        assert_eq!((0..20_000).filter(|_| limits.may_connect(address(1))).count(), 10_000);
+        assert_eq!((0..1000).filter(|_| limits.check_renewal(&claim("a")).is_ok()).count(), 300);
+        assert!(limits.may_connect(address(2)) && limits.check_renewal(&claim("b")).is_ok());
+    }
+}

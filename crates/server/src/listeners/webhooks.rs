@@ -1,0 +1,123 @@
+//! The webhook port, which the API server calls. It parses each review, passes it to `Gate`, and
+//! returns the verdict.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::StatusCode;
+use axum::http::header::CONNECTION;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
+use http_body_util::BodyExt;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use nodeproof_kubernetes::review::{AUTHORIZE, MUTATE_NODE, MUTATE_REQUEST, VALIDATE_NODE};
+use nodeproof_ratelimit::Seat;
+use serde_json::Value;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use super::Shared;
+use super::connection::READ_TIMEOUT;
+use crate::enforcement::Gate;
+
+/// A review can hold two objects of the largest size that the API server accepts.
+const MAX_BODY_BYTES: usize = 8 << 20;
+/// The access review of a kubelet's request is under 1 KiB.
+const MAX_ACCESS_BYTES: usize = 64 * 1024;
+/// This is longer than Go's idle timeout of 90 seconds, so that a connection is never closed just
+/// as a new request is sent on it.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Webhooks {
+    pub settings: nodeproof_config::Webhooks,
+    tls: TlsAcceptor,
+    routes: Router,
+}
+
+impl Webhooks {
+    pub fn new(settings: nodeproof_config::Webhooks, tls: TlsAcceptor, gate: Arc<Gate>) -> Self {
+        type G = State<Arc<Gate>>;
+        let routes = Router::new()
+            .route(AUTHORIZE, post(authorize))
+            .route(
+                VALIDATE_NODE,
+                post(async |gate: G, Json(review)| reply(gate.validate_node(review).await)),
+            )
+            .route(
+                MUTATE_NODE,
+                post(async |gate: G, Json(review)| reply(gate.mutate_node(review).await)),
+            )
+            .route(
+                MUTATE_REQUEST,
+                post(async |gate: G, Json(review)| reply(gate.mutate_request(review).await)),
+            )
+            .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+            .layer(middleware::from_fn(in_time))
+            .with_state(gate);
+        Self { settings, tls, routes }
+    }
+}
+
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
+    let Some(Webhooks { settings, tls, routes }) = &shared.webhooks else { return };
+    if !settings.admits(source.ip()) {
+        return shared.verifier.journal.metrics.webhook_stranger();
+    }
+    seat.lost.run_until_cancelled(converse(&shared, tls, routes, tcp)).await;
+}
+
+async fn converse(shared: &Shared, tls: &TlsAcceptor, routes: &Router, tcp: TcpStream) {
+    let _ = tcp.set_nodelay(true);
+    let Some(Ok(Ok(tls))) =
+        shared.draining.run_until_cancelled(timeout(READ_TIMEOUT, tls.accept(tcp))).await
+    else {
+        return;
+    };
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    let mut connection = std::pin::pin!(
+        http.serve_connection(TokioIo::new(tls), TowerToHyperService::new(routes.clone()))
+    );
+    if shared.draining.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
+    }
+}
+
+/// Limits the total time to read a review and answer it. No API server waits longer than this.
+async fn in_time(request: Request, next: Next) -> Response {
+    let late = |_| (StatusCode::REQUEST_TIMEOUT, [(CONNECTION, "close")]).into_response();
+    timeout(READ_TIMEOUT, next.run(request)).await.unwrap_or_else(late)
+}
+
+/// A caller controls the size of its access review through its selectors. An HTTP error would leave
+/// the outcome to the failure policy, so a review that is too large or unreadable is denied.
+async fn authorize(State(gate): State<Arc<Gate>>, mut body: Body) -> Response {
+    let mut kept = Vec::new();
+    while let Some(Ok(frame)) = body.frame().await {
+        if let Some(data) = frame.data_ref().filter(|_| kept.len() <= MAX_ACCESS_BYTES) {
+            kept.extend_from_slice(data);
+        }
+    }
+    match serde_json::from_slice(&kept).ok().filter(|_| kept.len() <= MAX_ACCESS_BYTES) {
+        Some(review) => reply(gate.authorize(review).await),
+        None => Json(gate.unreadable()).into_response(),
+    }
+}
+
+fn reply(result: Result<Value, nodeproof_ledger::Error>) -> Response {
+    match result {
+        Ok(review) => Json(review).into_response(),
+        Err(error) => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("nodeproof: {error}")).into_response()
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Implements `Provider` for the inventory. Each lookup first checks whether the files have
+//! changed, so its result is as current as a cloud API's would be.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use nodeproof_audit::Event;
+use nodeproof_decision::{
+    Answered, Attestation, Claimed, Holder, Instance, Presence, Record, Refusal, Voucher,
+};
+use nodeproof_inventory::{Listings, Machines, PROBLEMS_SHOWN, Renames, Rules, Source};
+use nodeproof_ledger::{Ledger, Listing};
+use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName};
+use nodeproof_providers::{Caller, Provider};
+use nodeproof_system::Error;
+use tokio::sync::{Mutex, MutexGuard};
+use tokio::time::Instant;
+
+use crate::audit::Journal;
+
+/// A machine counts as removed only this long after the files were read, because a file that is
+/// being written may briefly lack machines.
+const BEFORE_REMOVING: Duration = Duration::from_secs(10);
+
+/// A join whose lookup ran just before the inventory changed finishes within this time.
+const LONGEST_JOIN: Duration = Duration::from_secs(90);
+
+pub struct Inventory {
+    journal: Arc<Journal>,
+    ledger: Arc<dyn Ledger>,
+    loaded: Mutex<Loaded>,
+}
+
+struct Loaded {
+    source: Source,
+    /// These machines come from the last files that were valid.
+    machines: Machines,
+    /// This is `None` from each change of `machines` until the ledger has been read again.
+    renames: Option<Arc<Renames>>,
+    /// `changed_at` is when the last valid files replaced the previous ones, and `read_at` is when
+    /// they were read.
+    changed_at: Timestamp,
+    read_at: Instant,
+    listings: Listings,
+    /// This records when each machine was removed from the inventory, since this process started.
+    left_at: HashMap<NodeName, Timestamp>,
+}
+
+impl Inventory {
+    pub fn open(
+        path: &Path,
+        rules: &Rules,
+        state: &Path,
+        journal: Arc<Journal>,
+        ledger: Arc<dyn Ledger>,
+    ) -> Result<Self, Error> {
+        let (source, machines) = Source::open(path, rules)?;
+        let mut loaded = Loaded {
+            changed_at: source.files.changed_at().unwrap_or_else(Timestamp::now),
+            source,
+            machines: Machines::default(),
+            renames: None,
+            left_at: HashMap::new(),
+            read_at: Instant::now(),
+            listings: Listings::open(state.join("listed.json")),
+        };
+        loaded.take(machines, &journal);
+        Ok(Self { journal, ledger, loaded: loaded.into() })
+    }
+
+    pub async fn hash(&self) -> Fingerprint {
+        self.loaded.lock().await.source.files.hash()
+    }
+
+    /// Loads the files if they have changed. Invalid files are reported once and change nothing.
+    pub async fn refresh(&self) {
+        drop(self.refreshed().await);
+    }
+
+    /// Takes in orders and joins, which can change whose entry is whose.
+    pub async fn follow(&self, listing: &Listing) {
+        let mut loaded = self.loaded.lock().await;
+        // After the files have changed, `records` may be too old, so the ledger is read again.
+        if loaded.renames.is_some() {
+            loaded.renames =
+                Some(Renames::of_ledger(&loaded.machines, listing, Timestamp::now()).into());
+        } else {
+            let _is_tried_again = self.renames(&mut loaded).await;
+        }
+    }
+
+    /// Returns the records under other names that may belong to this machine, which is joining for
+    /// the first time.
+    pub async fn resembling(&self, answered: &Answered) -> Result<Vec<Holder>, Refusal> {
+        let Claim::Inventory { name } = answered.claim() else { return Ok(Vec::new()) };
+        let (renames, now) =
+            (self.renames(&mut *self.loaded.lock().await).await?, Timestamp::now());
+        if let Some(damage) = &renames.damaged_stray {
+            return Err(damage.clone().into());
+        }
+        let strays = renames.strays_for(renames.listed_as(name));
+        let alike = strays.filter(|(_, record)| answered.resembles(record, now).is_some());
+        let mut others = Vec::new();
+        for instance in
+            Vec::from_iter(alike.map(|(name, _)| Claim::Inventory { name: name.clone() }))
+        {
+            others.push(Holder { record: self.ledger.record(&instance).await?.value, instance });
+        }
+        Ok(others)
+    }
+
+    /// Returns whether the machine is in the inventory, or `None` if that is not certain. It is not
+    /// certain if the files were read too recently, or if they are older than the record's last
+    /// join or removal, since another replica may then have newer files.
+    pub async fn is_listed(&self, name: &NodeName, record: &Record) -> Option<bool> {
+        let loaded = self.loaded.lock().await;
+        if loaded.machines.has(loaded.renames.as_ref()?.listed_as(name)) {
+            let left_at = record.removal.map(|removal| removal.at).or(record.missing_since);
+            return (Some(loaded.changed_at) > left_at).then_some(true);
+        }
+        let left_at = loaded.left_at.get(record.listed_as.as_ref().unwrap_or(name));
+        let last_join = left_at.map(|at| *at + LONGEST_JOIN);
+        let is_newer =
+            last_join.max(Some(loaded.changed_at)) > Some(record.pin.as_ref()?.renewed_at);
+        (is_newer && loaded.read_at.elapsed() >= BEFORE_REMOVING).then_some(false)
+    }
+
+    async fn refreshed(&self) -> MutexGuard<'_, Loaded> {
+        let asked_at = Instant::now();
+        let mut loaded = self.loaded.lock().await;
+        let event = match loaded.source.change(asked_at).await {
+            None => return loaded,
+            Some(Ok(machines)) => {
+                let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
+                // The file's own timestamp is not used, because a symlink may have been pointed at
+                // an older file.
+                loaded.changed_at = Timestamp::now();
+                loaded.take(machines, &self.journal);
+                tracing::info!(nodes, "reloaded the inventory");
+                Event::InventoryLoaded { nodes, changes }
+            }
+            Some(Err(error)) => {
+                tracing::error!("keeping the last good inventory: {error}");
+                self.journal.metrics.inventory_rejected();
+                Event::InventoryRejected { detail: error.to_string() }
+            }
+        };
+        self.journal.note(event).await;
+        loaded
+    }
+
+    async fn renames(&self, loaded: &mut Loaded) -> Result<Arc<Renames>, Refusal> {
+        if let Some(renames) = &loaded.renames {
+            return Ok(renames.clone());
+        }
+        let renames =
+            Renames::of_ledger(&loaded.machines, &self.ledger.listing().await?, Timestamp::now());
+        Ok(loaded.renames.insert(renames.into()).clone())
+    }
+}
+
+impl Loaded {
+    fn take(&mut self, machines: Machines, journal: &Journal) {
+        let gone = self.machines.addresses().filter(|(name, _)| !machines.has(name));
+        self.left_at.extend(gone.map(|(name, _)| (name.clone(), self.changed_at)));
+        self.listings.follow(&machines, Timestamp::now());
+        journal.metrics.inventory_loaded(machines.len());
+        for problem in machines.problems().take(PROBLEMS_SHOWN) {
+            tracing::error!("a machine cannot join or renew: {problem}");
+            journal.metrics.inventory_rejected();
+        }
+        (self.machines, self.renames, self.read_at) = (machines, None, Instant::now());
+    }
+}
+
+#[async_trait]
+impl Provider for Inventory {
+    async fn listed_name(
+        &self,
+        claim: &Claim,
+        addresses: &[IpAddr],
+    ) -> Result<Option<NodeName>, Refusal> {
+        let Claim::Inventory { name } = claim else { return Ok(None) };
+        let mut loaded = self.refreshed().await;
+        let entry = loaded.machines.find(name).or_else(|| loaded.machines.find_unnamed(addresses));
+        let Some(entry) = entry else { return Ok(None) };
+        // The cached match is checked against the ledger, because an admin action may just have
+        // declared that this entry is a different machine.
+        if let Some(Holder { instance, record }) = self.renames(&mut loaded).await?.matched(&entry)
+        {
+            let (fresh, now) = (self.ledger.record(&instance).await?.value, Timestamp::now());
+            if !fresh.binds() || fresh.reserved_address(now) != record.reserved_address(now) {
+                loaded.renames = None;
+            }
+        }
+        Ok(Some(self.renames(&mut loaded).await?.known_as(&entry).clone()))
+    }
+
+    async fn attest(
+        &self,
+        claimed: &Claimed,
+        evidence: &Evidence,
+        _: Timestamp,
+        _: Caller,
+    ) -> Result<Attestation, Refusal> {
+        match evidence {
+            Evidence::Inventory => {
+                Ok(Attestation { instance: claimed.claim().clone(), voucher: Voucher::Nobody })
+            }
+            Evidence::Aws(_) | Evidence::Cloud(_) => {
+                Err(nodeproof_providers::kops::of_another_provider())
+            }
+        }
+    }
+
+    async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
+        let Claim::Inventory { name } = claim else { return Ok(Presence::NotListed) };
+        let mut loaded = self.refreshed().await;
+        let renames = self.renames(&mut loaded).await?;
+        let (machines, entry) = (&loaded.machines, renames.listed_as(name));
+        match (machines.describe(entry, claim), machines.problem_of(entry)) {
+            (Some(machine), _) => Ok(Presence::Found(
+                Instance { started: loaded.listings.since(entry), ..machine }.into(),
+            )),
+            (None, Some(problem)) => {
+                Err(Refusal::Missing(format!("entry that can be used: {problem}")))
+            }
+            (None, None) if machines.has(entry) => Err(Refusal::Missing("address".into())),
+            (None, None) => Ok(Presence::NotListed),
+        }
+    }
+
+    async fn check(&self) -> Result<String, String> {
+        Ok(format!("{} machines", self.loaded.lock().await.machines.len()))
+    }
+}

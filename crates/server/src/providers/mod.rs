@@ -1,0 +1,89 @@
+//! The provider registry, which has one provider for each scope that a group names.
+
+mod inventory;
+mod kops_hosts;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use nodeproof_config::Config;
+use nodeproof_decision::{Presence, Refusal};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_protocol::Claim;
+use nodeproof_providers::Provider;
+use nodeproof_providers::aws::Scope;
+use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::lookup::Accounts;
+use nodeproof_ratelimit::SharedCheck;
+use nodeproof_system::Error;
+
+pub use self::inventory::Inventory;
+pub use self::kops_hosts::Hosts;
+
+pub struct Providers(BTreeMap<String, (Arc<dyn Provider>, SharedCheck)>);
+
+impl Providers {
+    /// Creates the providers without calling any cloud, so that a cloud outage cannot keep the
+    /// verifier from starting.
+    pub async fn new(
+        config: &Config,
+        inventory: Option<Arc<Inventory>>,
+        cluster: Option<&Cluster>,
+    ) -> Result<Self, Error> {
+        let mut providers = BTreeMap::<_, Arc<dyn Provider>>::new();
+        if let Some(inventory) = inventory {
+            providers.insert(nodeproof_config::inventory::SCOPE.to_owned(), inventory);
+        }
+        for scope in &config.aws {
+            providers.insert(Claim::aws_scope(&scope.account, &scope.region), aws(scope).await?);
+        }
+        for cloud in &config.clouds {
+            let alike = config.clouds.iter().filter(|other| other.scope == cloud.scope);
+            providers.insert(cloud.scope.clone(), Arc::new(Accounts(alike.cloned().collect())));
+        }
+        if let Some(cluster) = cluster.filter(|_| config.has_kops_hosts()) {
+            providers.insert(StockEvidence::HOSTS.into(), Arc::new(Hosts::new(cluster.clone())));
+        }
+        let entry = |(scope, provider)| (scope, (provider, SharedCheck::default()));
+        Ok(Self(providers.into_iter().map(entry).collect()))
+    }
+
+    pub fn of(&self, claim: &Claim) -> Result<&dyn Provider, Refusal> {
+        let scope = claim.scope();
+        self.in_scope(&scope).ok_or(Refusal::UnknownScope { scope })
+    }
+
+    pub async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
+        self.of(claim)?.look_up(claim).await
+    }
+
+    pub fn in_scope(&self, scope: &str) -> Option<&dyn Provider> {
+        self.0.get(scope).map(|(provider, _)| provider.as_ref())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &dyn Provider)> {
+        self.0.iter().map(|(scope, (provider, _))| (scope.as_str(), provider.as_ref()))
+    }
+
+    /// Returns whether the verifier's credentials would find this machine if it existed. With
+    /// credentials for the wrong account, every machine looks deleted. The check costs API calls,
+    /// so callers share its result.
+    pub async fn could_see(&self, claim: &Claim) -> bool {
+        let Some((provider, shared)) = self.0.get(&claim.scope()) else { return false };
+        shared.passes(async { provider.check().await.is_ok() }).await
+    }
+}
+
+#[cfg(feature = "aws")]
+async fn aws(scope: &Scope) -> Result<Arc<dyn Provider>, Error> {
+    let mut scope = scope.clone();
+    let sdk = nodeproof_aws::Sdk::new(&mut scope).await;
+    Ok(Arc::new(nodeproof_providers::aws::Aws::new(scope, sdk).map_err(Error::Usage)?))
+}
+
+#[cfg(not(feature = "aws"))]
+async fn aws(_: &Scope) -> Result<Arc<dyn Provider>, Error> {
+    let problem = "the config has an AWS group, but this build has no AWS support. Build nodeproof \
+                   with `--features aws`";
+    Err(Error::Usage(problem.into()))
+}

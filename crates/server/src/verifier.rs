@@ -1,0 +1,281 @@
+//! The state that all joins share, and the background tasks that maintain it.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use jiff::Timestamp;
+use nodeproof_audit::Event;
+use nodeproof_config::Config;
+use nodeproof_decision::{Absences, CallbackTarget, Diversion, Policy, Record, Refusal};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_ledger::{Holding, Ledger, Stored};
+use nodeproof_pki::Authorities;
+use nodeproof_protocol::message::ControlPlane;
+use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_system::Error;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::audit::{Journal, SUMMARY_PERIOD, blocking};
+use crate::deny_list::DenyLists;
+use crate::enforcement::Gate;
+use crate::export::Upkeep;
+use crate::issuer::Issuer;
+use crate::limits::Limits;
+use crate::outages::Outages;
+use crate::providers::{Inventory, Providers};
+use crate::restore::Recovery;
+use crate::{callback, departures, gc};
+
+const TICK: Duration = Duration::from_secs(1);
+const READINESS_POLL: Duration = Duration::from_secs(5);
+const RESERVE_POLL: Duration = Duration::from_secs(5);
+
+pub struct Verifier {
+    pub policy: Policy,
+    control_plane: ControlPlane,
+    port: u16,
+    pub callback_timeout: Duration,
+    pub providers: Arc<Providers>,
+    pub ledger: Arc<dyn Ledger>,
+    pub issuer: Issuer,
+    pub journal: Arc<Journal>,
+    pub limits: Limits,
+    pub absences: Mutex<Absences>,
+    pub deny_lists: Arc<DenyLists>,
+    pub outages: Outages,
+    /// `None` unless the config has a `kubernetes` section.
+    pub gate: Option<Arc<Gate>>,
+    trail: Upkeep,
+    recovery: Arc<Recovery>,
+    /// The path of an embedded ledger.
+    embedded: Option<PathBuf>,
+    pub inventory: Option<Arc<Inventory>>,
+    collect_every: Duration,
+    /// The earlier of the expiry times of the join CA and the cluster CA.
+    ca_expires_at: Timestamp,
+}
+
+impl Verifier {
+    /// `port` is the port that the join listener is bound to.
+    pub async fn start(
+        config: &Config,
+        port: u16,
+        authorities: Authorities,
+        cluster: Option<Cluster>,
+    ) -> Result<Self, Error> {
+        let embedded = (!config.has_ledger_in_cluster()).then(|| config.paths.ledger.clone());
+        if let Some(path) = embedded.as_ref().filter(|path| path.exists()) {
+            nodeproof_ledger::reserve::fill(path);
+        }
+        let ledger = nodeproof_ledger::open(config, cluster.as_ref())?;
+        let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref()));
+        let journal = Arc::new(Journal::open(config)?);
+        journal.reserve();
+        let recovery = Arc::new(Recovery::new(config, ledger.clone(), journal.clone()));
+        let trail = Upkeep::new(config, journal.clone(), ledger.clone(), recovery.clone()).await?;
+        // A ledger in the cluster catches up at its first use instead, because the API server may
+        // still be down.
+        if embedded.is_some() {
+            recovery.catch_up().await?;
+            deny_lists.restore_orders(&*ledger).await?;
+        }
+        let open = |path| {
+            Inventory::open(
+                path,
+                &nodeproof_inventory::Rules::new(&config),
+                &config.paths.state,
+                journal.clone(),
+                ledger.clone(),
+            )
+            .map(Arc::new)
+        };
+        let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
+        let providers =
+            Arc::new(Providers::new(config, inventory.clone(), cluster.as_ref()).await?);
+
+        journal.metrics.ca_expires("join", authorities.join.expires_at);
+        journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);
+        let listed = OptionFuture::from(inventory.as_deref().map(Inventory::hash)).await;
+        let started = journal.note(Event::Started { config: config.hash, inventory: listed }).await;
+        started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
+        let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
+        let join_ca = authorities.join.clone();
+        let issuer = Issuer::new(config, authorities, cluster.as_ref());
+        let open = |access| {
+            Gate::open(
+                config,
+                access,
+                &join_ca,
+                ledger.clone(),
+                deny_lists.clone(),
+                providers.clone(),
+                journal.clone(),
+            )
+        };
+        Ok(Self {
+            gate: config.kubernetes.as_ref().zip(cluster).map(open).map(Arc::new),
+            policy: config.policy.clone(),
+            control_plane: config.control_plane(port),
+            port,
+            callback_timeout: config.callback_timeout,
+            providers,
+            ledger,
+            issuer,
+            journal,
+            limits: Limits::new(config.has_ledger_in_cluster()),
+            absences: Mutex::default(),
+            deny_lists,
+            outages: Outages::open(&config.paths),
+            trail,
+            recovery,
+            embedded,
+            inventory,
+            collect_every: config.collect_every,
+            ca_expires_at,
+        })
+    }
+
+    /// Checks for problems that would stop every join. The error text is safe for anyone to read.
+    /// Clouds are not checked: a cloud outage affects all replicas alike, and agents should still
+    /// reach a replica that reports it.
+    pub async fn check_ready(&self) -> Result<(), &'static str> {
+        self.journal.check_ready()?;
+        let any_name = "readyz".parse().expect("this is a node name");
+        let _turn = self.limits.probe().await;
+        self.ledger.holder(&any_name).await.map_err(|_| "the ledger cannot be read")?;
+        self.recovery
+            .catch_up()
+            .await
+            .map_err(|_| "the ledger cannot be checked against the audit log")?;
+        let is_ledger_live = self.ledger.cached(&any_name).is_none_or(|cached| cached.is_live);
+        if !is_ledger_live || self.gate.as_ref().is_some_and(|gate| !gate.is_live()) {
+            return Err("the cluster cannot be watched");
+        }
+        if Timestamp::now() >= self.ca_expires_at {
+            return Err("a CA has expired");
+        }
+        Ok(())
+    }
+
+    /// Reads a machine's record and the owner of its name, including any changes that a restore
+    /// from backup has rolled back.
+    pub async fn read_for_join(
+        &self,
+        instance: &Claim,
+        name: &NodeName,
+    ) -> Result<(Stored<Record>, Holding), Refusal> {
+        let read =
+            || async { tokio::try_join!(self.ledger.record(instance), self.ledger.holding(name)) };
+        let read = self.recovery.read(read).await;
+        let (mut record, holding) =
+            read.map_err(|error| Refusal::Unavailable(error.to_string()))?;
+        // A revocation or removal may be only in another replica's audit log, but the deny list has
+        // it too.
+        record.value = self.deny_lists.latest().repaired(instance, record.value);
+        Ok((record, holding))
+    }
+
+    /// Returns how many verifiers serve this cluster, counted by control-plane hosts or by
+    /// advertised addresses.
+    fn replicas(&self) -> usize {
+        let Some(gate) = self.gate.as_ref().filter(|_| self.embedded.is_none()) else { return 1 };
+        let advertised = self
+            .control_plane
+            .verifiers
+            .iter()
+            .filter(|at| at.is_ipv4() == self.control_plane.verifiers[0].is_ipv4());
+        gate.replicas(self.port).len().max(advertised.count()).max(1)
+    }
+
+    /// Returns the addresses of the control plane that are sent to agents.
+    pub fn control_plane(&self) -> ControlPlane {
+        let mut told = self.control_plane.clone();
+        // If the config advertises no verifiers, no replicas are added, so that agents first try
+        // the addresses that they were given.
+        let replicas = self
+            .gate
+            .iter()
+            .flat_map(|gate| gate.replicas(self.port))
+            .filter(|_| !self.control_plane.verifiers.is_empty());
+        told.verifiers.extend(replicas.filter(|at| !self.control_plane.verifiers.contains(at)));
+        told
+    }
+
+    /// Returns the Service port conflicts that could intercept a callback. A verifier with no
+    /// access to the cluster can detect only the conflicts on its own host.
+    pub async fn diversions(&self, target: CallbackTarget) -> Result<Vec<Diversion>, Refusal> {
+        let mut found = match &self.gate {
+            Some(gate) => gate.diversions().await?,
+            None => Vec::new(),
+        };
+        found.extend(callback::diversion_by_ipvs(target)?);
+        Ok(found)
+    }
+
+    pub async fn keep_up(&self, until: &CancellationToken) {
+        let work = until.run_until_cancelled(async {
+            tokio::join!(
+                gc::run(self, self.collect_every),
+                departures::run(self),
+                self.deny_lists.run(&*self.ledger),
+                self.note_readiness(),
+                self.recovery.run(),
+                self.keep_reserves()
+            )
+        });
+        let gate = OptionFuture::from(self.gate.as_ref().map(|gate| gate.run(until)));
+        tokio::join!(self.tick(until), work, gate, self.trail.run(until));
+    }
+
+    async fn keep_reserves(&self) {
+        loop {
+            tokio::time::sleep(RESERVE_POLL).await;
+            let (journal, embedded) = (self.journal.clone(), self.embedded.clone());
+            let fill = move || {
+                journal.reserve();
+                if let Some(path) = embedded {
+                    nodeproof_ledger::reserve::fill(&path);
+                }
+                Ok(())
+            };
+            let _nothing_to_report = blocking(fill).await;
+        }
+    }
+
+    async fn note_readiness(&self) {
+        loop {
+            if self.check_ready().await.is_ok() {
+                self.outages.ready(Timestamp::now());
+            }
+            tokio::time::sleep(READINESS_POLL).await;
+        }
+    }
+
+    async fn tick(&self, until: &CancellationToken) {
+        let mut summarised = Instant::now();
+        while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
+            self.journal.tick().await;
+            let replicas = self.replicas();
+            self.providers.iter().for_each(|(_, provider)| provider.share_with(replicas));
+            if let Some(inventory) = &self.inventory {
+                inventory.refresh().await;
+            }
+            if summarised.elapsed() >= SUMMARY_PERIOD {
+                summarised = Instant::now();
+                self.journal.summarise().await;
+            }
+        }
+    }
+
+    /// Call this after the last join has ended.
+    pub async fn stop(&self) {
+        self.outages.save();
+        self.journal.summarise().await;
+        self.journal.note(Event::Stopped).await;
+        self.trail.finish().await;
+        tracing::info!(audit_head = %self.journal.head(), "stopped");
+    }
+}
