@@ -71,7 +71,7 @@ impl Sample {
                 };
                 let detail =
                     format!("{} answered, but not for this session", attempt.callback.unwrap());
-                Event::Refused { attempt, reason: "callback_mismatch", detail }
+                Event::Refused { attempt, reason: "callback_mismatch".into(), detail }
             }
             2..55 => self.refused(node, "instance_not_found", "the provider does not list it"),
             55..80 => self.refused(node, "cloud_unavailable", "ec2:DescribeInstances: timed out"),
@@ -85,10 +85,10 @@ impl Sample {
         }
     }
 
-    pub fn refused(&mut self, node: u32, reason: &'static str, detail: &str) -> Event {
+    pub fn refused(&mut self, node: u32, reason: &str, detail: &str) -> Event {
         Event::Refused {
             attempt: self.attempt(node, reason == "identity_conflict"),
-            reason,
+            reason: reason.into(),
             detail: detail.into(),
         }
     }
@@ -207,21 +207,21 @@ impl Sample {
             user: own(),
             node: node(),
             instance: Some(own()),
-            usage: "client",
+            usage: "client".into(),
         };
         let (hash, edits) = (self.hash(), || [(own(), Some(own())), ("gone".into(), None)].into());
         let denied = Denied {
-            gate: "request",
+            gate: "request".into(),
             user: own(),
             credential: Some(hash),
             node: Some(node()),
-            reason: "unknown_credential",
+            reason: "unknown_credential".into(),
             detail: own(),
             enforced: true,
         };
-        let operator = |action| Event::Operator {
+        let operator = |action: &str| Event::Operator {
             address: None,
-            action,
+            action: action.into(),
             by: by(),
             instance: own(),
             node: None,
@@ -241,18 +241,18 @@ impl Sample {
             self.refused(3, "callback_mismatch", text),
             Event::Refused {
                 attempt: Attempt::from_source("[fd00::1]:1".parse().unwrap()),
-                reason: "bad_request",
+                reason: "bad_request".into(),
                 detail: own(),
             },
             Event::Abandoned { attempt: attempt.clone() },
             Event::Configured {
-                attempt: Attempt { kops: Some("evidence_alone"), ..attempt.clone() },
+                attempt: Attempt { kops: Some("evidence_alone".into()), ..attempt.clone() },
             },
             Event::Rebooted { attempt },
             Event::Summary {
                 since: self.now,
                 count: 7,
-                by_reason: [("no_group", 7)].into(),
+                by_reason: [("no_group".into(), 7)].into(),
                 by_source: [([198, 18, 0, 9].into(), 7)].into(),
                 by_instance: [(own(), 1)].into(),
             },
@@ -260,7 +260,7 @@ impl Sample {
             Event::Issued { signing: signing(), certificate: self.certificate("client") },
             Event::Denied { denied, count: 2 },
             Event::ListingChanged {
-                action: "removed",
+                action: "removed".into(),
                 instance: "inventory/worker-1".into(),
                 node: "worker-1".parse().ok(),
             },

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, Resettable};
 use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
-use nodeproof_evidence::aws::{self, Signer};
+use nodeproof_evidence::aws::Signer;
 use nodeproof_evidence::{HOSTS, named};
 use nodeproof_protocol::message::Finish;
 use nodeproof_protocol::{
@@ -192,7 +192,7 @@ fn all_or_none(flag: Arg) -> Arg {
 }
 
 fn providers() -> PossibleValuesParser {
-    ["auto", "inventory", "aws"].into_iter().chain(HOSTS.iter().map(|host| host.name())).into()
+    ["auto", "inventory"].into_iter().chain(HOSTS.iter().map(|host| host.name())).into()
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -296,29 +296,25 @@ impl Join {
             (_, Some(host), None) => {
                 let given =
                     Some(self.metadata_endpoint.as_slice()).filter(|given| !given.is_empty());
-                Ok(Machine::Cloud {
-                    cloud: provider.into(),
-                    metadata: given.unwrap_or(host.endpoints()).into(),
+                let metadata = given.unwrap_or(host.endpoints()).into();
+                let is_disabled = std::env::var("AWS_EC2_METADATA_DISABLED")
+                    .is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+                if provider == "aws" && is_disabled && given.is_none() {
+                    return Err(usage(
+                        "AWS_EC2_METADATA_DISABLED is set; unset it, or give --metadata-endpoint",
+                    ));
+                }
+                let signer = match self.aws_credentials {
+                    Credentials::Instance => Signer::Instance,
+                    Credentials::Role => Signer::Role,
+                };
+                Ok(match provider {
+                    "aws" => Machine::Aws { metadata, signer },
+                    cloud => Machine::Cloud { cloud: cloud.into(), metadata },
                 })
             }
-            (_, None, None) => self.aws(),
+            (unknown, None, None) => Err(usage(&format!("this agent does not know {unknown}"))),
         }
-    }
-
-    fn aws(&self) -> Result<Machine, Error> {
-        let signer = match self.aws_credentials {
-            Credentials::Instance => Signer::Instance,
-            Credentials::Role => Signer::Role,
-        };
-        if !self.metadata_endpoint.is_empty() {
-            return Ok(Machine::Aws { metadata: self.metadata_endpoint.clone(), signer });
-        }
-        if std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|v| v.eq_ignore_ascii_case("true"))
-        {
-            let message = "AWS_EC2_METADATA_DISABLED is set; unset it, or give --metadata-endpoint";
-            return Err(Error::Usage(message.into()));
-        }
-        Ok(Machine::Aws { metadata: aws::ENDPOINTS.into(), signer })
     }
 }
 

@@ -277,9 +277,8 @@ impl Agent<'_> {
     /// Reserves the callback port of the latest join, unless `held` already reserves that port.
     pub fn reserve_port(&self, held: &mut Option<Reservation>) -> Result<(), Error> {
         let State { settings, callback_port, .. } = self.saved()?;
-        if held.as_ref().map(|held| held.port) != callback_port {
-            *held =
-                callback_port.map(|port| Reservation::new(&settings.listen, port)).transpose()?;
+        if held.as_ref().map(|held| held.port) != Some(callback_port) {
+            *held = Some(Reservation::new(&settings.listen, callback_port)?);
         }
         Ok(())
     }
@@ -390,8 +389,7 @@ impl Agent<'_> {
         // stored its certificate yet.
         let query = saved.query(&self.root).map(|query| StatusQuery { token_id: None, ..query });
         let Welcome { control_plane, callback_port, status, .. } = self.greet(saved, query).await?;
-        let state = State { control_plane, callback_port: Some(callback_port), ..saved.clone() }
-            .following(saved);
+        let state = State { control_plane, callback_port, ..saved.clone() }.following(saved);
         if state.api_url() != saved.api_url() {
             (self.say)(&format!(
                 "the API is now at {}; restart the kubelet to use it",

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use nodeproof_evidence::Host;
-use nodeproof_evidence::aws::{Imds, Signer};
+use nodeproof_evidence::aws::{self, Signer};
 use nodeproof_evidence::metadata::Metadata;
+use nodeproof_evidence::{Host, Request};
 use nodeproof_protocol::message::Welcome;
 use nodeproof_protocol::{Binding, Claim, Evidence, NodeName};
 use serde::{Deserialize, Serialize};
@@ -30,38 +30,44 @@ pub enum Machine {
 
 impl Machine {
     pub async fn claim(&self) -> Result<Claim, Error> {
-        match self {
-            Self::Inventory { name } => Ok(Claim::Inventory { name: name.clone() }),
-            Self::Aws { metadata, .. } => Ok(Imds::connect(metadata).await?.claim().await?),
-            Self::Cloud { cloud, metadata } => Ok(Claim::Cloud {
-                instance: host(cloud)?.claim(&Metadata(metadata.clone())).await?,
-            }),
+        match self.provider()? {
+            Provider::Inventory(name) => Ok(Claim::Inventory { name: name.clone() }),
+            Provider::Cloud(host, metadata) => Ok(host.claim(&metadata).await?.into()),
         }
     }
 
-    /// Returns whether the machine is in a warm pool: it was started only to be prepared, and
-    /// should not join yet.
+    /// Returns whether the machine was started only to be prepared, and must not join yet.
     pub(crate) async fn is_parked(&self) -> Result<bool, Error> {
-        match self {
-            Self::Inventory { .. } | Self::Cloud { .. } => Ok(false),
-            Self::Aws { metadata, .. } => Ok(Imds::connect(metadata).await?.is_parked().await?),
+        match self.provider()? {
+            Provider::Inventory(_) => Ok(false),
+            Provider::Cloud(host, metadata) => Ok(host.is_parked(&metadata).await?),
         }
     }
 
     pub async fn evidence(&self, welcome: &Welcome, binding: Binding) -> Result<Evidence, Error> {
-        match self {
-            Self::Inventory { .. } => Ok(Evidence::Inventory),
-            Self::Aws { metadata, signer } => {
-                let no_host = || Error::NotYet("the verifier named no STS host".into());
-                let sts = welcome.sts.as_ref().ok_or_else(no_host)?;
-                let imds = Imds::connect(metadata).await?;
-                Ok(Evidence::Aws(imds.evidence(*signer, sts, binding, welcome.time).await?))
-            }
-            Self::Cloud { cloud, metadata } => Ok(Evidence::Cloud(
-                host(cloud)?.evidence(&Metadata(metadata.clone()), binding).await?,
-            )),
+        let request = Request { binding, time: welcome.time, sts: welcome.sts.clone() };
+        match self.provider()? {
+            Provider::Inventory(_) => Ok(Evidence::Inventory),
+            Provider::Cloud(host, metadata) => Ok(host.evidence(&metadata, &request).await?),
         }
     }
+
+    fn provider(&self) -> Result<Provider<'_>, Error> {
+        let (host, metadata): (&dyn Host, _) = match self {
+            Self::Inventory { name } => return Ok(Provider::Inventory(name)),
+            Self::Aws { metadata, signer: Signer::Instance } => {
+                (&aws::Host(Signer::Instance), metadata)
+            }
+            Self::Aws { metadata, signer: Signer::Role } => (&aws::Host(Signer::Role), metadata),
+            Self::Cloud { cloud, metadata } => (host(cloud)?, metadata),
+        };
+        Ok(Provider::Cloud(host, Metadata(metadata.clone())))
+    }
+}
+
+enum Provider<'a> {
+    Inventory(&'a NodeName),
+    Cloud(&'static dyn Host, Metadata),
 }
 
 fn host(cloud: &str) -> Result<&'static dyn Host, Error> {
@@ -73,20 +79,7 @@ fn host(cloud: &str) -> Result<&'static dyn Host, Error> {
 /// Detects the provider from firmware strings, without probing the network. `read` returns the
 /// content of the file at a path.
 pub fn detect_provider(read: impl Fn(&str) -> Option<String>) -> &'static str {
-    if on_ec2(&read) {
-        "aws"
-    } else {
-        nodeproof_evidence::detect(read).map_or("inventory", Host::name)
-    }
-}
-
-fn on_ec2(read: impl Fn(&str) -> Option<String>) -> bool {
-    let is_nitro = read("/sys/class/dmi/id/sys_vendor").is_some_and(|v| v.trim() == "Amazon EC2");
-    // One UUID in 4,096 starts with "ec2" by chance, so Xen's BIOS version must also contain
-    // "amazon".
-    let is_xen = read("/sys/class/dmi/id/bios_version").is_some_and(|v| v.contains("amazon"))
-        && read("/sys/hypervisor/uuid").is_some_and(|id| id.to_lowercase().starts_with("ec2"));
-    is_nitro || is_xen
+    nodeproof_evidence::detect(read).map_or("inventory", Host::name)
 }
 
 #[cfg(test)]
@@ -96,7 +89,9 @@ mod tests {
     #[test]
     fn ec2_is_told_from_its_firmware() {
         let with = |files: &[(&str, &str)]| {
-            on_ec2(|path| files.iter().find(|f| path.ends_with(f.0)).map(|f| f.1.to_owned()))
+            detect_provider(|path| {
+                files.iter().find(|f| path.ends_with(f.0)).map(|f| f.1.to_owned())
+            }) == "aws"
         };
         assert!(with(&[("sys_vendor", "Amazon EC2\n")]));
         assert!(with(&[("bios_version", "4.11.amazon\n"), ("uuid", "EC2E1916-9099\n")]));

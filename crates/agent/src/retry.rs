@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use nodeproof_protocol::message::Refused;
+use nodeproof_system::Backoff;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::Error;
@@ -17,7 +18,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 pub struct Retry<'a> {
     /// Without a deadline, each step is tried once.
     deadline: Option<Instant>,
-    pause: Duration,
+    backoff: Backoff,
+    /// The longest `Retry-After` that a verifier has sent since the last wait.
+    retry_after: Duration,
     say: &'a (dyn Fn(&str) + Sync),
     /// Holds the latest reason for waiting, for each verifier address.
     reasons: Vec<String>,
@@ -46,7 +49,8 @@ impl<'a> Retry<'a> {
         let deadline = (!timeout.is_zero()).then(|| Instant::now() + timeout.min(YEAR));
         Self {
             deadline,
-            pause: FIRST_PAUSE,
+            backoff: Backoff::with_jitter(FIRST_PAUSE, LONGEST_PAUSE),
+            retry_after: Duration::ZERO,
             say,
             reasons: Vec::new(),
             latest_refusal: None,
@@ -104,10 +108,7 @@ impl<'a> Retry<'a> {
                 self.reasons.resize(servers.len(), String::new());
                 self.reasons[index] = error.to_string();
                 let asked = error.refusal().and_then(|refused| refused.retry_after).unwrap_or(0);
-                // The requested delay is doubled, because the jitter shortens a pause by up to
-                // half.
-                self.pause =
-                    self.pause.max(Duration::from_secs(2 * u64::from(asked)).min(LONGEST_PAUSE));
+                self.retry_after = self.retry_after.max(Duration::from_secs(asked.into()));
                 self.latest_refusal = error.refusal().cloned().or(self.latest_refusal.take());
             }
             self.wait().await?;
@@ -121,9 +122,9 @@ impl<'a> Retry<'a> {
         for reason in &self.reasons {
             (self.say)(&format!("waiting: {reason}"));
         }
-        // The jitter keeps machines that booted together from retrying together.
-        let pause = self.pause.mul_f64(0.5 + fastrand::f64() / 2.0);
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        // Machines that were given the same Retry-After must not all come back at that moment.
+        let asked = std::mem::take(&mut self.retry_after).mul_f64(1.0 + fastrand::f64());
+        let pause = self.backoff.next_delay().max(asked.min(LONGEST_PAUSE));
         self.within(sleep(pause), || None).await
     }
 

@@ -18,15 +18,12 @@ pub struct Settings {
     pub pins: Vec<Fingerprint>,
     pub machine: Machine,
     pub listen: Listen,
-    #[serde(default)]
     pub kubelet: Kubelet,
-    #[serde(default)]
     pub tpm: Option<TpmSettings>,
 }
 
 /// Describes how the kubelet gets its credentials, and which labels its Node should have.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Kubelet {
     pub labels: Labels,
     /// This is the path of the agent's binary, if the kubeconfig should run it as an exec plugin

@@ -61,8 +61,8 @@ impl State {
     pub fn check_may_replace(&self, earlier: &Self) -> Result<(), Error> {
         // This machine's clock may have a constant offset, so the time is also tried with the
         // offset that was seen at the earlier join.
-        let offset = earlier.received_at.map(|at| earlier.grant.issued_at.duration_since(at));
-        let times = [Timestamp::now(), Timestamp::now() + offset.unwrap_or_default()];
+        let offset = earlier.grant.issued_at.duration_since(earlier.received_at);
+        let times = [Timestamp::now(), Timestamp::now() + offset];
         let is_valid_at = |state: &Self, now: Timestamp| {
             state.validity().is_some_and(|(from, until)| from <= now + SKEW && now < until)
         };

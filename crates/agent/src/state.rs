@@ -36,20 +36,15 @@ pub(crate) struct State {
     /// This time and the next two use this machine's clock, so that a machine whose clock runs
     /// ahead does not renew in a loop.
     pub renew_at: Timestamp,
-    #[serde(default)]
-    pub received_at: Option<Timestamp>,
+    pub received_at: Timestamp,
     /// Records when a renewal last changed the CA bundle, which a running kubelet does not reload.
-    #[serde(default)]
     pub ca_changed_at: Option<Timestamp>,
-    #[serde(default)]
-    pub callback_port: Option<u16>,
+    pub callback_port: u16,
     /// Identifies the certificate that the kubelet had when it was given a token to replace that
     /// certificate.
-    #[serde(default)]
     pub superseded: Option<Fingerprint>,
     /// This is true if an attested machine started a join, at boot for example, and did not finish
     /// it. Renewal is then due immediately.
-    #[serde(default)]
     pub owes_attestation: bool,
     /// Identifies the identity key that the verifier has registered, which may be a key in the TPM.
     #[serde(default)]
@@ -113,9 +108,9 @@ impl State {
             client_key: client_key.pem(),
             serving_key: serving_key.pem(),
             renew_at: now + life.mul_f64(0.45 + fastrand::f64() / 10.0),
-            received_at: Some(now),
+            received_at: now,
             ca_changed_at,
-            callback_port: Some(callback_port),
+            callback_port,
             superseded: None,
             owes_attestation: false,
         };
@@ -165,7 +160,7 @@ impl State {
     pub fn rejoin_at(&self) -> Option<Timestamp> {
         let time = self.grant.rejoin_by?.duration_since(self.grant.issued_at);
         let jitter = f64::from(self.identity_key.as_bytes()[0]) / 255.0;
-        Some(self.received_at? + time.mul_f64(0.08 + jitter / 50.0))
+        Some(self.received_at + time.mul_f64(0.08 + jitter / 50.0))
     }
 
     pub fn load(root: &Path) -> Result<Option<Self>, Error> {
@@ -226,14 +221,14 @@ impl State {
     /// Returns when the certificate or token from the latest join expires, by this machine's clock.
     pub fn expires_at(&self) -> Timestamp {
         let Grant { issued_at, expires_at, .. } = self.grant;
-        self.received_at.map_or(expires_at, |at| at + expires_at.duration_since(issued_at))
+        self.received_at + expires_at.duration_since(issued_at)
     }
 
     /// Returns whether `time` has passed. Also returns true if the clock was set back, because the
     /// remaining lifetime is then unknown.
     fn is_past(&self, time: Timestamp) -> bool {
         let now = Timestamp::now();
-        now >= time || self.received_at.is_some_and(|at| now + CLOCK_SLACK < at)
+        now >= time || now + CLOCK_SLACK < self.received_at
     }
 
     /// Returns whether the machine should join again now. A kubelet can renew its own certificate
@@ -250,9 +245,9 @@ impl State {
             return self.is_expired(root);
         };
         let halfway = self
-            .received_at
-            .filter(|_| self.grant.attested)
-            .map(|since| since + until.duration_since(since) / 2);
+            .grant
+            .attested
+            .then(|| self.received_at + until.duration_since(self.received_at) / 2);
         self.rejoin_at().or(halfway).is_some_and(|time| self.is_past(time))
     }
 

@@ -8,11 +8,12 @@ use std::time::Instant;
 use nodeproof_decision::{Check, Prior, Trust};
 use nodeproof_protocol::tpm::Attested;
 use nodeproof_protocol::{AgentVersion, Bytes, Fingerprint, GroupName, NodeName};
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Cloud;
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Attempt {
     pub source: SocketAddr,
     pub step: Step,
@@ -36,13 +37,13 @@ pub struct Attempt {
     /// For a request to the kOps listener, this is `unproven` or names what tied the caller to the
     /// machine.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub kops: Option<&'static str>,
+    pub kops: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cloud: Option<Box<Cloud>>,
     /// This is what the ledger held for the machine before this join.
-    #[serde(skip_serializing_if = "Prior::is_empty")]
+    #[serde(default, skip_serializing_if = "Prior::is_empty")]
     pub ledger: Prior,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub offers_tpm: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tpm: Option<Box<TpmEvidence>>,
@@ -50,7 +51,7 @@ pub struct Attempt {
 }
 
 /// The step of a join that was started last.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     Hello,
@@ -87,6 +88,7 @@ pub struct TpmEvidence {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub boot_changed: bool,
     /// The PCR values come from the SHA-256 bank and are in hex.
+    #[serde(deserialize_with = "numbered")]
     pub pcrs: BTreeMap<u8, String>,
     /// The event log is stored as an attachment under this hash.
     pub event_log: Fingerprint,
@@ -130,7 +132,25 @@ impl Attempt {
     }
 }
 
+impl Step {
+    pub(crate) fn of(check: Check) -> Self {
+        match check {
+            Check::Cluster => Self::Hello,
+            Check::Signature | Check::Evidence => Self::Evidence,
+            Check::LookUp | Check::Group => Self::LookUp,
+            Check::Callback | Check::TpmKeys => Self::Callback,
+            _ => Self::Finish,
+        }
+    }
+}
+
 impl Checks {
+    /// Forgets `check` and the checks after it, which are about to be tried again.
+    pub(crate) fn rewind_to(&mut self, check: Check) {
+        self.running = None;
+        self.passed.retain(|passed, _| *passed < check);
+    }
+
     /// Starts timing `check`, and marks the previous check as passed.
     pub fn begin(&mut self, check: Check) {
         self.pass();
@@ -152,4 +172,10 @@ impl Checks {
 
 fn took((check, began): (Check, Instant)) -> (Check, u64) {
     (check, began.elapsed().as_micros() as u64)
+}
+
+/// Reads a map whose keys are numbers. Inside a tagged enum, serde sees JSON's keys only as strings.
+fn numbered<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<u8, String>, D::Error> {
+    let entry = |(key, value): (String, _)| Ok((key.parse().map_err(D::Error::custom)?, value));
+    BTreeMap::deserialize(deserializer)?.into_iter().map(entry).collect()
 }

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use nodeproof_decision::Certificate;
-use nodeproof_protocol::{Fingerprint, Labels, NodeName};
+use nodeproof_decision::{Certificate, SigningRequest};
+use nodeproof_protocol::{Claim, Fingerprint, Labels, NodeName};
 use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, Head};
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
     /// A join passed every check. Next, the machine is registered in the ledger or Kubernetes signs
@@ -22,7 +22,7 @@ pub enum Event {
         attempt: Attempt,
         first_join: bool,
         /// The machine's registered TPM attests a different identity key than before.
-        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         new_identity_key: bool,
         /// This node takes over the name of this instance, whose Node object is removed.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -40,7 +40,7 @@ pub enum Event {
         /// This is the public part of the bootstrap token.
         #[serde(skip_serializing_if = "Option::is_none")]
         token_id: Option<String>,
-        #[serde(skip_serializing_if = "Vec::is_empty")]
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
         findings: Vec<String>,
         /// This is absent for a kOps node.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,7 +60,7 @@ pub enum Event {
     Refused {
         #[serde(flatten)]
         attempt: Attempt,
-        reason: &'static str,
+        reason: String,
         detail: String,
     },
     /// The caller disconnected or timed out during the join.
@@ -73,7 +73,7 @@ pub enum Event {
     Summary {
         since: Timestamp,
         count: u64,
-        by_reason: BTreeMap<&'static str, u64>,
+        by_reason: BTreeMap<String, u64>,
         /// Only the first sources seen are included, so these counts may add up to less than
         /// `count`.
         by_source: BTreeMap<IpAddr, u64>,
@@ -104,7 +104,7 @@ pub enum Event {
         labels: BTreeMap<String, Option<String>>,
         annotations: BTreeMap<String, Option<String>>,
         /// The taints are in kubectl's syntax.
-        #[serde(skip_serializing_if = "Vec::is_empty")]
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
         taints: Vec<String>,
         /// This is present if a command makes the change.
         #[serde(flatten)]
@@ -121,7 +121,7 @@ pub enum Event {
     /// updated.
     ListingChanged {
         /// The action is `removed`, `held` or `returned`.
-        action: &'static str,
+        action: String,
         instance: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         node: Option<NodeName>,
@@ -142,7 +142,7 @@ pub enum Event {
         /// The restore changed this many ledger records.
         records: usize,
         /// These parts of the log were missing, and the operator chose to restore without them.
-        #[serde(skip_serializing_if = "Vec::is_empty")]
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
         gaps: Vec<String>,
     },
     /// A chain is about to be retired, so that damage to it no longer fails verification.
@@ -155,7 +155,7 @@ pub enum Event {
     },
     /// An operator ran an admin action with a `nodes` command.
     Operator {
-        action: &'static str,
+        action: String,
         #[serde(flatten)]
         by: Operator,
         instance: String,
@@ -208,6 +208,10 @@ pub enum Event {
     Resumed {
         failure: String,
     },
+    /// A later release wrote this event. It is never written.
+    #[serde(skip)]
+    #[default]
+    Unknown,
 }
 
 impl Event {
@@ -261,7 +265,7 @@ pub struct Pinned {
 }
 
 /// The person who ran a command.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Operator {
     pub user: String,
     /// The API server authenticates the command's kubeconfig as this user.
@@ -270,7 +274,7 @@ pub struct Operator {
 }
 
 /// A CertificateSigningRequest.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Signing {
     pub request: String,
     pub user: String,
@@ -278,19 +282,19 @@ pub struct Signing {
     /// This is absent for a control plane node, and for a node that has not been adopted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance: Option<String>,
-    pub usage: &'static str,
+    pub usage: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Denied {
     /// This says what was denied: `request`, `node` or `certificate`.
-    pub gate: &'static str,
+    pub gate: String,
     pub user: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub credential: Option<Fingerprint>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<NodeName>,
-    pub reason: &'static str,
+    pub reason: String,
     pub detail: String,
     /// This is false in `mode: audit`, and for a certificate that another approver had already
     /// approved.
@@ -305,9 +309,37 @@ pub struct IssuedCertificate {
     pub expires_at: Timestamp,
 }
 
+impl Signing {
+    pub fn new(
+        name: &str,
+        request: &SigningRequest,
+        node: &NodeName,
+        instance: Option<&Claim>,
+    ) -> Self {
+        Self {
+            request: name.into(),
+            user: request.requester.user.clone(),
+            node: node.clone(),
+            instance: instance.map(ToString::to_string),
+            usage: request.usage.as_str().into(),
+        }
+    }
+}
+
 impl From<&Certificate> for IssuedCertificate {
     fn from(certificate: &Certificate) -> Self {
         let Certificate { usage, serial, fingerprint, expires_at, .. } = certificate.clone();
         Self { usage: usage.as_str().into(), serial, fingerprint, expires_at }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_names_are_those_of_the_variants() {
+        let error = serde_json::from_str::<Event>(r#"{"event":"?"}"#).unwrap_err().to_string();
+        assert_eq!(Vec::from_iter(error.split('`').skip(3).step_by(2)), Event::NAMES);
     }
 }

@@ -1,10 +1,10 @@
 //! The audit log is a series of JSON lines. Each record is signed and contains the hash of the
 //! previous record.
 //!
-//! Each writer has its own chain, stored in numbered files. [`Log::append`] returns a [`Receipt`]
+//! Each writer has its own chain, stored in numbered files. [`Log::record`] returns a [`Receipt`]
 //! only once the record is on disk. [`Sources`] reads chains back from directories and archives,
 //! and [`Sources::verify`] finds the first record that was edited, removed, moved or forged.
-//! [`answers`] builds queries, reports and exports from those records. `docs/audit.md` describes
+//! [`query`] builds queries, reports and exports from those records. `docs/audit.md` describes
 //! the format and what it can prove.
 
 mod attachment;
@@ -21,10 +21,12 @@ mod key;
 mod line;
 mod log;
 mod read;
+mod receipt;
 mod record;
 mod retention;
 mod segment;
 mod sources;
+mod stage;
 mod verify;
 
 pub use attachment::{Attachment, Terms};
@@ -38,9 +40,11 @@ pub use event::{Denied, Event, IssuedCertificate, Operator, Pinned, Signing};
 
 pub use key::{PublicKey, Signer};
 pub use line::{FORMAT_VERSION, Head, Stamp, ascii};
-pub use log::{Failure, Log, Receipt};
+pub use log::{Failure, Log};
 pub use read::{Cursor, Sieve};
+pub use receipt::{Audited, CsrApproval, JoinIntent, JoinResult, Receipt};
 pub use record::Record;
 pub use segment::SegmentName;
 pub use sources::{Folder, Listed, Progress, Segment, Sources, Store};
+pub use stage::{Lookup, Stage};
 pub use verify::{ChainReport, Expected, Trust};

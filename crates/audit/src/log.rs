@@ -12,10 +12,6 @@ use crate::{Chain, Event, Head};
 /// Once this many records are queued, further callers wait. That provides back-pressure.
 const QUEUE: usize = 1024;
 
-/// Proof that a record is on disk.
-#[derive(Debug)]
-pub struct Receipt(AuditId);
-
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{cause}")]
 pub struct Failure {
@@ -46,12 +42,6 @@ struct Status {
     failure: Option<Failure>,
 }
 
-impl Receipt {
-    pub fn id(&self) -> &AuditId {
-        &self.0
-    }
-}
-
 impl Log {
     pub fn start(chain: Chain) -> Self {
         let (queue, jobs) = mpsc::channel(QUEUE);
@@ -62,13 +52,14 @@ impl Log {
         Self { queue, shared }
     }
 
-    pub async fn append(&self, id: AuditId, event: Event) -> Result<Receipt, Failure> {
+    /// Returns once the record is on disk.
+    pub async fn append(&self, id: AuditId, event: Event) -> Result<AuditId, Failure> {
         let ended =
             || Failure { cause: "the audit log's writer has ended".into(), is_disk_full: false };
         let (done, result) = oneshot::channel();
         self.queue.send(Job { record: (id.clone(), event), done }).await.map_err(|_| ended())?;
         result.await.map_err(|_| ended())??;
-        Ok(Receipt(id))
+        Ok(id)
     }
 
     /// Runs `work` with the chain locked. This blocks, and no record is written until `work`

@@ -112,7 +112,10 @@ impl Folder {
     fn read(&self, cursor: &mut Cursor, sieve: &Sieve, at_most: usize) -> Vec<String> {
         let mut details = Vec::new();
         let take = |line: &[u8]| {
-            details.push(Record::parse(line).unwrap().detail);
+            let Event::InventoryRejected { detail } = Record::parse(line).unwrap().event else {
+                panic!("another event")
+            };
+            details.push(detail);
             if details.len() < at_most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         Sources::folder(&self.home.folder).read(cursor, sieve, &drop, take).unwrap();
@@ -367,8 +370,8 @@ async fn every_receipt_is_for_a_record_in_the_file() {
     for _ in 0..200 {
         let (log, file) = (log.clone(), folder.file(1));
         writers.spawn(async move {
-            let receipt = log.append(AuditId::fresh(), Event::Stopped).await.unwrap();
-            assert!(fs::read_to_string(file).unwrap().contains(receipt.id().as_str()));
+            let id = log.append(AuditId::fresh(), Event::Stopped).await.unwrap();
+            assert!(fs::read_to_string(file).unwrap().contains(id.as_str()));
         });
     }
     writers.join_all().await;
@@ -487,9 +490,7 @@ fn an_event_of_any_size_gives_a_record_that_verifies() {
     assert_eq!(folder.verify(&[]), (4, None));
     for line in &folder.lines(1)[1..] {
         let record = Record::parse(line.as_bytes()).unwrap();
-        assert!(
-            line.contains("\"truncated\":true") && record.detail.len() + record.changes.len() > 100
-        );
+        assert!(line.contains("\"truncated\":true") && record.headline().len() > 200);
     }
 }
 
@@ -498,7 +499,7 @@ fn only_records_that_the_key_signed_are_handed_over_and_each_gap_is_named() {
     let read = |change: &dyn Fn(&mut Vec<String>), after| {
         let folder = Folder::with_files(1, 5);
         let mut lines = folder.lines(1);
-        let event = Record::parse(lines[0].as_bytes()).unwrap().event;
+        let event = Record::parse(lines[0].as_bytes()).unwrap().name;
         change(&mut lines);
         fs::write(folder.file(1), lines.concat()).unwrap();
         let (name, key, mut taken) = (&folder.head.chain, &folder.home.signer.public(), Vec::new());

@@ -111,7 +111,7 @@ impl Webhook {
             Address::Url(url) => Ok(url.clone()),
             Address::InFile(path) => {
                 let text =
-                    std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))?;
+                    nodeproof_system::text::read(path).map_err(|cause| Error::file(path, cause))?;
                 webhook_url(&text, self.allows_http).map_err(|problem| Error::file(path, problem))
             }
         }
@@ -119,8 +119,7 @@ impl Webhook {
 }
 
 fn webhook_url(text: &str, allows_http: bool) -> Result<Url, &'static str> {
-    let url = Url::parse(text.trim_start_matches('\u{feff}').trim())
-        .map_err(|_| "write a URL like https://HOST/PATH")?;
+    let url = Url::parse(text.trim()).map_err(|_| "write a URL like https://HOST/PATH")?;
     match url.scheme() {
         "https" => Ok(url),
         "http" if allows_http => Ok(url),

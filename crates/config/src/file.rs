@@ -16,6 +16,7 @@ use crate::{LogFormat, LogLevel};
 type Optional<T> = Option<Spanned<T>>;
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct File {
     /// The version of this file's format
@@ -87,6 +88,7 @@ pub struct File {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Api {
     /// The addresses of the API servers. The port defaults to 6443
@@ -99,6 +101,7 @@ pub struct Api {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct JoinCa {
     /// The CA's certificate file, [in PEM](configuration.md#ca-files)
@@ -113,6 +116,7 @@ pub struct JoinCa {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct ClusterCa {
     /// The CA's certificate file, [in PEM](configuration.md#ca-files)
@@ -128,6 +132,7 @@ pub struct ClusterCa {
 }
 
 #[derive(Deserialize, Clone)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Pkcs11 {
     /// The path of the vendor's PKCS#11 library
@@ -141,6 +146,7 @@ pub struct Pkcs11 {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct AwsKms {
     /// The key's ID, ARN or alias
@@ -156,6 +162,7 @@ pub struct AwsKms {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Audit {
     /// The audit log's directory
@@ -189,6 +196,7 @@ pub struct Audit {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct AuditWebhook {
     /// The webhook's URL. Set either this or `url_file`
@@ -206,6 +214,7 @@ pub struct AuditWebhook {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Archive {
     /// The archive's location, as `s3://BUCKET/PATH`. All replicas use the same location
@@ -232,6 +241,7 @@ pub struct Archive {
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum LockMode {
     Governance,
@@ -240,6 +250,7 @@ pub enum LockMode {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Collection {
     /// How often garbage collection runs; at most 1d. EC2 reports a terminated instance for about
@@ -249,6 +260,7 @@ pub struct Collection {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Kubernetes {
     /// A kubeconfig file, whose current context is used. `KUBECONFIG` is never read
@@ -283,6 +295,7 @@ pub struct Kubernetes {
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     Enforce,
@@ -290,6 +303,7 @@ pub enum Mode {
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum LedgerPlace {
     Embedded,
@@ -297,6 +311,7 @@ pub enum LedgerPlace {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Webhooks {
     /// The address on which the webhooks are served
@@ -319,6 +334,7 @@ pub struct Webhooks {
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum WhenDown {
     NoOpinion,
@@ -326,6 +342,7 @@ pub enum WhenDown {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Callback {
     /// The port on which agents are called back. It must be outside the nodePort range. A port
@@ -344,6 +361,7 @@ pub struct Callback {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Certificates {
     /// The lifetime of kubelets' client certificates and of the verifier's own certificate. It is
@@ -369,6 +387,7 @@ pub struct Certificates {
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Issuer {
     Direct,
@@ -377,6 +396,7 @@ pub enum Issuer {
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Serving {
     Kubelet,
@@ -384,6 +404,7 @@ pub enum Serving {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Log {
     /// The log format. `serve --json` also selects JSON
@@ -395,6 +416,7 @@ pub struct Log {
 }
 
 #[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Monitoring {
     /// The address on which health checks and metrics are served, in plain HTTP. The port defaults
@@ -403,6 +425,7 @@ pub struct Monitoring {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Group {
     /// The group's name, which is also the value of a trusted label on its Nodes
@@ -467,6 +490,7 @@ pub struct Group {
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum CloudProvider {
     External,
@@ -483,6 +507,7 @@ impl Group {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Endorsement {
     /// The accepted ways to verify a TPM's endorsement key
@@ -503,6 +528,7 @@ pub struct Endorsement {
 /// A `policy` key with no value is an error, so that a template variable that was left empty cannot
 /// turn the policy off.
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Boot {
     /// The file of the boot policy to enforce
@@ -521,6 +547,7 @@ pub struct Boot {
 /// A condition with no value is an error, so that a template variable that was left empty cannot
 /// let more instances into the group.
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct AwsGroup {
     /// The 12-digit account ID
@@ -563,6 +590,7 @@ pub struct AwsGroup {
 }
 
 #[derive(Deserialize, Clone, Copy)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum AwsNodeName {
     InstanceId,
@@ -571,6 +599,7 @@ pub enum AwsNodeName {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct AwsScope {
     /// The 12-digit account ID
@@ -611,6 +640,7 @@ pub struct AwsScope {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Kops {
     /// The address on which to listen for nodeup. kOps itself uses ports 3986 to 4006

@@ -42,8 +42,8 @@ impl Paths {
             Some(Spanned { value: PathOr::Section(audit), .. }) => {
                 (audit.dir.clone(), audit.key.clone())
             }
-            Some(Spanned { value: PathOr::Path(path), referenced, defined }) => {
-                (Some(Spanned::new(path.clone(), *referenced, *defined)), None)
+            Some(Spanned { value: PathOr::Path(path), line }) => {
+                (Some(Spanned { value: path.clone(), line: *line }), None)
             }
             None => (None, None),
         };

@@ -49,11 +49,33 @@ pub enum State {
     Other(String),
 }
 
-/// Holds what a provider concluded from the evidence.
+/// A provider's finding that some evidence is that of one instance.
+///
+/// Verifying evidence takes I/O and a cloud's own formats, so `nodeproof-providers` does it.
+/// `clippy.toml` forbids [`Attestation::verified`] in every other crate.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Attestation {
-    pub instance: Claim,
-    pub voucher: Voucher,
+    instance: Claim,
+    voucher: Voucher,
+}
+
+impl Attestation {
+    pub fn verified(instance: Claim, voucher: Voucher) -> Self {
+        Self { instance, voucher }
+    }
+
+    /// Stands for a provider that has no evidence. Only a group that expects none accepts it.
+    pub fn without_evidence(instance: Claim) -> Self {
+        Self { instance, voucher: Voucher::Nobody }
+    }
+
+    pub fn instance(&self) -> &Claim {
+        &self.instance
+    }
+
+    pub fn voucher(&self) -> &Voucher {
+        &self.voucher
+    }
 }
 
 /// Names the kind of evidence that a machine presented.
@@ -77,6 +99,8 @@ pub enum Voucher {
 impl Instance {
     /// This fact holds the name of the instance's role.
     pub const ROLE: &str = "role";
+    /// This fact holds the name that the machine has in its cloud or its inventory.
+    pub const NAME: &str = "name";
     /// This fact holds the hash of the TPM endorsement key that the operator put in the inventory.
     pub const ENDORSEMENT_KEY: &str = "endorsement_key";
     /// This fact holds the name of the machine's inventory entry, if that is no longer the name in

@@ -1,37 +1,37 @@
-//! Decides which machines may join. Every check is in this crate, which does no I/O and reads no
-//! clock.
+//! Who may join, and what a node may do afterwards. This crate does no I/O and reads no clock.
 //!
-//! A join passes through four stages, and the only way to build each is to pass its check:
+//! A join passes through these stages, and the only way to build each is to pass its checks:
 //!
 //! | Stage | Made by | Shows that |
 //! |---|---|---|
-//! | [`Claimed`] | [`Claimed::check`] | the caller holds its identity key, in this TLS session |
-//! | [`Located`] | [`Claimed::locate`] | the evidence matches, and the machine runs and is in a group |
+//! | [`Claimed`] | [`Claimed::check`] | the caller has its identity key, in this TLS session |
+//! | [`Located`] | [`Claimed::locate`] | the evidence fits, and the machine runs and is in a group |
 //! | [`Answered`] | [`Located::check_answer`] | the caller answers at the machine's primary address |
-//! | [`Admitted`] | [`Answered::admit`] | the caller holds the keys to certify, any TPM is verified, and the ledger agrees |
+//! | [`Challenged`] | [`Answered::challenge_tpm`] | the keys of any TPM are fit for attesting |
+//! | [`Requested`] | [`Challenged::check_requests`] | the caller has the keys to certify |
+//! | [`Admitted`] | [`Requested::admit`] | any TPM attests, and the ledger agrees |
 //!
-//! An issuer takes an [`Admitted`], so nothing is signed for a join that skipped a stage.
+//! [`replay`] puts a past join through the same checks, and ends in no stage. A kOps node passes
+//! through the weaker stages of [`kops`] instead.
 //!
-//! [`replay`] runs a past join through the same checks, but builds no stage.
+//! The rest of the verifier asks this crate what to do, and performs the answer:
 //!
-//! A kOps node passes through the weaker stages of [`stock`] instead.
-//!
-//! After the join, a node's requests to Kubernetes are checked against the [`Holder`], which is the
-//! machine that owns the node name in the ledger:
-//!
-//! | The node asks to | Checked by |
+//! | Question | Answered by |
 //! |---|---|
-//! | make any request | [`Policy::authorize`] |
-//! | create or change its Node | [`Policy::check_node`] |
-//! | have a certificate signed | [`Policy::judge_signing`], which alone makes an [`Approval`] |
-//!
-//! API servers apply the [`DenyList`] by themselves, so a denied machine stays denied while no
-//! verifier runs.
+//! | May a node make this request? | [`Policy::authorize`] |
+//! | May a Node object be created or changed so? | [`Policy::check_node`] |
+//! | What becomes of a kubelet's signing request? | [`Approver`], which alone leads to an [`Approval`] |
+//! | Which labels, taints and cordon does a Node need? | [`NodePlan`], [`ClusterRules::cordon_action`] |
+//! | Is a node name managed? | [`Holder::manages_name`] |
+//! | May a name or a TPM be taken over? | [`Policy::rival`], [`Absences`] |
+//! | May a record or a lock be dropped? | [`gc`] |
+//! | Who is denied while no verifier runs? | [`DenyList`] |
 
 mod check;
 mod cluster;
 mod csr;
 mod denial;
+pub mod gc;
 mod instance;
 mod join;
 pub mod kops;
@@ -40,31 +40,39 @@ mod record;
 mod refusal;
 pub mod replay;
 mod taint;
+mod takeover;
 mod target;
 mod window;
 
 pub use check::{Check, Observer};
+pub use cluster::approver::{Approver, CsrAction, CsrFact, CsrFacts};
 pub use cluster::deny_list::{DenyList, Exclusion, Order};
+pub use cluster::node::{ANNOTATION_PREFIX, CORDONED, Edits, REVIEWED, Registered, TaintEdits};
+pub use cluster::node_plan::{CordonAction, Marks, NodePlan, RecordEdit};
 pub use cluster::requests::{NodeChange, Requester};
+pub use cluster::rules::ClusterRules;
 pub use cluster::signing::{
     Approval, Entitled, Judged, SHORTEST_LIFETIME, SigningRequest, Verdict,
 };
 pub use denial::Denial;
 pub use instance::{Attestation, Instance, Presence, State, Voucher};
 pub use join::admitted::Admitted;
-pub use join::answered::{Answered, Circumstances};
+pub use join::answered::{Answered, Challenged};
 pub use join::claimed::Claimed;
+pub use join::context::{Circumstances, TpmCircumstances};
 pub use join::located::Located;
-pub use join::tpm::{TpmCircumstances, Vouched};
+pub use join::requested::{Admission, Requested};
+pub use join::tpm::VerifiedQuote;
 pub use policy::exemptions::{NamePattern, Rollout, Unadopted};
 pub use policy::labels::LabelRules;
 pub use policy::tpm::{TpmNeed, TpmRules};
 pub use policy::{Condition, Family, Group, Membership, Policy};
-pub use record::absence::{Absences, Gone};
+pub use record::absence::{Absence, Absences, Gone, Suspected};
 pub use record::admin_action::{Action, Command};
 pub use record::departure::{Departure, Sighting, departures};
 pub use record::identifiers::Identifiers;
 pub use record::kops::StockPin;
+pub use record::ownership::Lock;
 pub use record::prior::{Prior, PriorTpm};
 pub use record::tpm::{TpmPin, Trust};
 pub use record::{
@@ -73,5 +81,6 @@ pub use record::{
 };
 pub use refusal::{Refusal, TpmFault};
 pub use taint::{Effect, Taint};
+pub use takeover::Rival;
 pub use target::{CallbackTarget, Diversion, Loopback, check_dialable};
 pub use window::Outage;

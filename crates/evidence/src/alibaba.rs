@@ -4,11 +4,11 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use async_trait::async_trait;
-use nodeproof_protocol::{Binding, Bytes, CloudEvidence, CloudInstance};
+use nodeproof_protocol::{Bytes, CloudEvidence, CloudInstance, Evidence};
 use serde::Deserialize;
 
-use crate::from_base64;
 use crate::metadata::{Error, Metadata};
+use crate::{Request, from_base64};
 
 pub const NAME: &str = "alibaba";
 pub const METADATA: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)), 80);
@@ -69,12 +69,12 @@ impl crate::Host for Host {
     async fn evidence(
         &self,
         metadata: &Metadata,
-        binding: Binding,
-    ) -> Result<CloudEvidence, Error> {
+        &Request { binding, .. }: &Request,
+    ) -> Result<Evidence, Error> {
         let path = format!("/latest/dynamic/instance-identity/pkcs7?audience={}", binding.hex());
-        Ok(CloudEvidence {
+        Ok(Evidence::Cloud(CloudEvidence {
             signed: Some(from_base64(&read_metadata(metadata, &path).await?, &path)?),
             document: Some(Bytes(read_metadata(metadata, DOCUMENT).await?.into())),
-        })
+        }))
     }
 }

@@ -4,11 +4,11 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance};
+use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Evidence};
 use serde::Deserialize;
 
-use crate::from_base64;
 use crate::metadata::{Error, Metadata};
+use crate::{Request, from_base64};
 
 pub const NAME: &str = "azure";
 pub const METADATA_HEADER: &[(&str, &str)] = &[("metadata", "true")];
@@ -97,8 +97,8 @@ impl crate::Host for Host {
     async fn evidence(
         &self,
         metadata: &Metadata,
-        binding: Binding,
-    ) -> Result<CloudEvidence, Error> {
+        &Request { binding, .. }: &Request,
+    ) -> Result<Evidence, Error> {
         let nonce = nonce(binding);
         let path = format!("/metadata/attested/document?{VERSION}&nonce={nonce}");
         for _ in 0..TRIES {
@@ -107,7 +107,7 @@ impl crate::Host for Host {
                 &path,
             )?;
             if signed.0.windows(nonce.len()).any(|window| window == nonce.as_bytes()) {
-                return Ok(CloudEvidence { signed: Some(signed), document: None });
+                return Ok(Evidence::Cloud(CloudEvidence { signed: Some(signed), document: None }));
             }
             tokio::time::sleep(BETWEEN_TRIES).await;
         }

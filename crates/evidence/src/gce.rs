@@ -4,10 +4,10 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use async_trait::async_trait;
-use nodeproof_protocol::{Binding, Bytes, CloudEvidence, CloudInstance};
+use nodeproof_protocol::{Bytes, CloudEvidence, CloudInstance, Evidence};
 
-use crate::instance;
 use crate::metadata::{Error, LINK_LOCAL, Metadata};
+use crate::{Request, instance};
 
 pub const NAME: &str = "gce";
 pub const METADATA_FLAVOR: &[(&str, &str)] = &[("metadata-flavor", "Google")];
@@ -46,8 +46,8 @@ impl crate::Host for Host {
     async fn evidence(
         &self,
         metadata: &Metadata,
-        binding: Binding,
-    ) -> Result<CloudEvidence, Error> {
+        &Request { binding, .. }: &Request,
+    ) -> Result<Evidence, Error> {
         let path = format!(
             "/computeMetadata/v1/instance/service-accounts/default/identity?format=full&audience={}",
             binding.hex()
@@ -56,6 +56,9 @@ impl crate::Host for Host {
         let token = token.map_err(|error| {
             error.if_missing("; give the VM a service account, which needs no role")
         })?;
-        Ok(CloudEvidence { signed: Some(Bytes(token.trim().into())), document: None })
+        Ok(Evidence::Cloud(CloudEvidence {
+            signed: Some(Bytes(token.trim().into())),
+            document: None,
+        }))
     }
 }

@@ -15,12 +15,14 @@ pub mod scaleway;
 use std::net::SocketAddr;
 
 use async_trait::async_trait;
-use nodeproof_protocol::{Binding, Bytes, CloudEvidence, CloudInstance};
+use jiff::Timestamp;
+use nodeproof_protocol::{Binding, Bytes, CloudEvidence, CloudInstance, Evidence, StsTarget};
 
 use crate::metadata::{Error, LINK_LOCAL, Metadata};
 
 /// OpenStack is last, because other clouds are built on it and their firmware may say so.
 pub const HOSTS: &[&dyn Host] = &[
+    &aws::Host(aws::Signer::Instance),
     &alibaba::Host,
     &azure::Host,
     &digitalocean::Host,
@@ -46,9 +48,27 @@ pub trait Host: Sync {
 
     async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error>;
 
-    async fn evidence(&self, _: &Metadata, _: Binding) -> Result<CloudEvidence, Error> {
-        Ok(CloudEvidence::default())
+    async fn evidence(&self, _: &Metadata, _: &Request) -> Result<Evidence, Error> {
+        Ok(Evidence::Cloud(CloudEvidence::default()))
     }
+
+    /// Returns whether the machine was started only to be prepared, and must not join yet.
+    async fn is_parked(&self, _: &Metadata) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    /// Returns whether the firmware is this cloud's. `read` returns the file at a path.
+    fn is_detected(&self, read: &dyn Fn(&str) -> Option<String>) -> bool {
+        self.firmware().iter().any(|(field, value)| firmware_says(read, field, value))
+    }
+}
+
+/// What the evidence must be made for.
+pub struct Request {
+    pub binding: Binding,
+    /// The verifier's time, so that the evidence does not depend on this machine's clock.
+    pub time: Timestamp,
+    pub sts: Option<StsTarget>,
 }
 
 pub fn named(name: &str) -> Option<&'static dyn Host> {
@@ -58,12 +78,13 @@ pub fn named(name: &str) -> Option<&'static dyn Host> {
 /// Detects the cloud from the firmware, without probing the network. `read` returns the content of
 /// a file.
 pub fn detect(read: impl Fn(&str) -> Option<String>) -> Option<&'static dyn Host> {
-    let says = |(field, value): &(&str, &str)| {
-        read(&format!("/sys/class/dmi/id/{field}")).is_some_and(|text| {
-            value.strip_suffix('*').map_or(text.trim() == *value, |start| text.starts_with(start))
-        })
-    };
-    HOSTS.iter().copied().find(|host| host.firmware().iter().any(says))
+    HOSTS.iter().copied().find(|host| host.is_detected(&read))
+}
+
+fn firmware_says(read: &dyn Fn(&str) -> Option<String>, field: &str, value: &str) -> bool {
+    read(&format!("/sys/class/dmi/id/{field}")).is_some_and(|text| {
+        value.strip_suffix('*').map_or(text.trim() == value, |start| text.starts_with(start))
+    })
 }
 
 /// Builds an instance from `parts`. An error names `path`, the metadata path that the parts came

@@ -38,6 +38,8 @@ pub enum Error {
     // The message never includes the content, which may be a secret.
     #[error("the metadata service sent something unexpected for {path}")]
     Malformed { path: String },
+    #[error("the verifier named no STS host")]
+    NoStsHost,
 }
 
 impl Error {

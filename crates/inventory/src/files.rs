@@ -132,6 +132,6 @@ impl Stamp {
 /// in a legacy encoding does no harm, and a name in such an encoding is rejected later with its
 /// line number.
 pub fn decode(path: &Path, bytes: &[u8]) -> Source {
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let text = nodeproof_system::text::decode(bytes);
     Source::new(path, text.replace("\r\n", "\n").replace('\r', "\n"))
 }

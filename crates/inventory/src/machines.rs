@@ -88,6 +88,10 @@ impl Machines {
         self.listed.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = (&NodeName, &[IpAddr])> {
         self.listed.iter().map(|(name, machine)| (name, &machine.addresses[..]))
     }

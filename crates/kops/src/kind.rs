@@ -12,6 +12,7 @@ const HOUR: u64 = 3600;
 pub const BACKDATE: Duration = Duration::from_secs(48 * HOUR);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
     Kubelet,

@@ -9,34 +9,34 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kube::Api;
-use kube::api::{
-    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams,
-    Preconditions,
-};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams, Preconditions};
+use kube::{Api, Resource};
 use nodeproof_audit::Checkpoint;
 use nodeproof_decision::{Holder, Record};
 use nodeproof_protocol::{AuditId, Claim, ClusterName, Fingerprint, NodeName};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use crate::cluster::{call, find, list};
+use crate::crds::{self, Header};
 use crate::{Cache, Cluster, Error};
 
 pub(crate) const GROUP: &str = "nodeproof.io";
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: i64 = 1;
 
 /// Converts a ledger value to and from the spec of one kind of object.
 pub trait Entry: Clone + PartialEq + Send + Sync + 'static {
-    const KIND: &str;
-    const PLURAL: &str;
+    type Object: Resource<DynamicType = ()>;
+    type Spec: Serialize + DeserializeOwned;
 
-    fn to_spec(&self) -> Value;
-    fn from_spec(spec: Value) -> Option<Self>;
+    fn to_spec(&self, header: Header) -> Self::Spec;
+    fn from_spec(spec: Self::Spec) -> Option<Self>;
 }
 
 /// A `NodeName` object records the instance that owns a node name.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Lock {
+pub struct NameLock {
     pub instance: Claim,
     /// This is true if the name was not managed when the instance took it.
     pub is_first: bool,
@@ -51,6 +51,7 @@ pub struct TpmLock(pub Claim);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Seal(pub ClusterName);
 
+/// Objects are fetched untyped and parsed one by one, so that one damaged object fails no list.
 pub struct Objects<E> {
     api: Api<DynamicObject>,
     entry: PhantomData<E>,
@@ -107,11 +108,10 @@ impl<E: Entry> Objects<E> {
                 .preconditions(Preconditions { resource_version, uid: None });
             return call(self.api.delete(name, &only)).await.map(drop);
         };
-        let mut spec = to.to_spec();
-        spec["formatVersion"] = FORMAT_VERSION.into();
         // A write that changes nothing keeps the resourceVersion, so a concurrent writer would see
         // no conflict. A fresh ID makes every write a change.
-        spec["write"] = AuditId::fresh().as_str().into();
+        let write = AuditId::fresh().to_string();
+        let spec = to.to_spec(Header { format_version: FORMAT_VERSION, write });
         let mut object = DynamicObject::new(name, &resource::<E>()).data(json!({ "spec": spec }));
         object.metadata.resource_version = resource_version;
         match from {
@@ -124,7 +124,7 @@ impl<E: Entry> Objects<E> {
 
     pub fn watch(&self, changed: impl Fn() + Send + Sync + 'static) -> Cache<Cached<E>> {
         let project = |object| Some(read(object).map(|(entry, _)| Arc::new(entry)));
-        Cache::watch(E::PLURAL, self.api.clone(), project, move |_| changed())
+        Cache::watch(&E::Object::plural(&()), self.api.clone(), project, move |_| changed())
     }
 }
 
@@ -143,17 +143,21 @@ pub fn identity_name(instance: &Claim) -> String {
 }
 
 fn resource<E: Entry>() -> ApiResource {
-    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, "v1", E::KIND), E::PLURAL)
+    ApiResource::erase::<E::Object>(&())
 }
 
 fn read<E: Entry>(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Read<E> {
     let (spec, version) = (data["spec"].take(), metadata.resource_version.unwrap_or_default());
-    let format = spec["formatVersion"].as_u64();
+    let format = spec["formatVersion"].as_i64();
     let instance = spec["instance"].as_str().and_then(|text| text.parse().ok()).map(Box::new);
-    match E::from_spec(spec).filter(|_| format == Some(FORMAT_VERSION)) {
+    match serde_json::from_value(spec)
+        .ok()
+        .and_then(E::from_spec)
+        .filter(|_| format == Some(FORMAT_VERSION))
+    {
         Some(entry) => Ok((entry, version)),
         None => Err(Unreadable {
-            object: format!("{} {}", E::KIND, metadata.name.unwrap_or_default()),
+            object: format!("{} {}", E::Object::kind(&()), metadata.name.unwrap_or_default()),
             instance,
             version,
             is_newer: format > Some(FORMAT_VERSION),
@@ -162,10 +166,10 @@ fn read<E: Entry>(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Re
 }
 
 impl Entry for Holder {
-    const KIND: &str = "NodeIdentity";
-    const PLURAL: &str = "nodeidentities";
+    type Object = crds::NodeIdentity;
+    type Spec = crds::NodeIdentitySpec;
 
-    fn to_spec(&self) -> Value {
+    fn to_spec(&self, header: Header) -> Self::Spec {
         let Self { instance, record } = self;
         let state = match record {
             Record { revocation: Some(_), .. } => "revoked",
@@ -175,55 +179,60 @@ impl Entry for Holder {
             Record { enrolled_at: Some(_), .. } => "enrolled",
             Record { .. } => "not_joined",
         };
-        let node = record.name().map_or("", NodeName::as_str);
-        json!({ "instance": instance.to_string(), "node": node, "state": state, "record": record })
+        let node = record.name().map(ToString::to_string).unwrap_or_default();
+        Self::Spec {
+            header,
+            instance: instance.to_string(),
+            node,
+            state: state.into(),
+            record: json!(record),
+        }
     }
 
-    fn from_spec(mut spec: Value) -> Option<Self> {
-        let record = serde_json::from_value(spec["record"].take()).ok()?;
-        Some(Self { instance: spec["instance"].as_str()?.parse().ok()?, record })
-    }
-}
-
-impl Entry for Lock {
-    const KIND: &str = "NodeName";
-    const PLURAL: &str = "nodenames";
-
-    fn to_spec(&self) -> Value {
-        json!({ "instance": self.instance.to_string(), "first": self.is_first })
-    }
-
-    fn from_spec(spec: Value) -> Option<Self> {
+    fn from_spec(spec: Self::Spec) -> Option<Self> {
         Some(Self {
-            instance: spec["instance"].as_str()?.parse().ok()?,
-            is_first: spec["first"] == true,
+            instance: spec.instance.parse().ok()?,
+            record: serde_json::from_value(spec.record).ok()?,
         })
     }
 }
 
-impl Entry for TpmLock {
-    const KIND: &str = "EndorsementKey";
-    const PLURAL: &str = "endorsementkeys";
+impl Entry for NameLock {
+    type Object = crds::NodeName;
+    type Spec = crds::NodeNameSpec;
 
-    fn to_spec(&self) -> Value {
-        json!({ "instance": self.0.to_string() })
+    fn to_spec(&self, header: Header) -> Self::Spec {
+        Self::Spec { header, instance: self.instance.to_string(), first: self.is_first }
     }
 
-    fn from_spec(spec: Value) -> Option<Self> {
-        spec["instance"].as_str()?.parse().ok().map(Self)
+    fn from_spec(spec: Self::Spec) -> Option<Self> {
+        Some(Self { instance: spec.instance.parse().ok()?, is_first: spec.first })
+    }
+}
+
+impl Entry for TpmLock {
+    type Object = crds::EndorsementKey;
+    type Spec = crds::EndorsementKeySpec;
+
+    fn to_spec(&self, header: Header) -> Self::Spec {
+        Self::Spec { header, instance: self.0.to_string() }
+    }
+
+    fn from_spec(spec: Self::Spec) -> Option<Self> {
+        spec.instance.parse().ok().map(Self)
     }
 }
 
 impl Entry for Checkpoint {
-    const KIND: &str = "AuditHead";
-    const PLURAL: &str = "auditheads";
+    type Object = crds::AuditHead;
+    type Spec = crds::AuditHeadSpec;
 
-    fn to_spec(&self) -> Value {
-        json!({ "checkpoint": self })
+    fn to_spec(&self, header: Header) -> Self::Spec {
+        Self::Spec { header, checkpoint: json!(self) }
     }
 
-    fn from_spec(mut spec: Value) -> Option<Self> {
-        serde_json::from_value(spec["checkpoint"].take()).ok()
+    fn from_spec(spec: Self::Spec) -> Option<Self> {
+        serde_json::from_value(spec.checkpoint).ok()
     }
 }
 
@@ -232,33 +241,14 @@ impl Seal {
 }
 
 impl Entry for Seal {
-    const KIND: &str = "NodeLedger";
-    const PLURAL: &str = "nodeledgers";
+    type Object = crds::NodeLedger;
+    type Spec = crds::NodeLedgerSpec;
 
-    fn to_spec(&self) -> Value {
-        json!({ "cluster": self.0 })
+    fn to_spec(&self, header: Header) -> Self::Spec {
+        Self::Spec { header, cluster: self.0.to_string() }
     }
 
-    fn from_spec(spec: Value) -> Option<Self> {
-        spec["cluster"].as_str()?.parse().ok().map(Self)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_instance_has_an_object_name_of_its_own() {
-        let name = |instance: &str| identity_name(&instance.parse().unwrap());
-        assert_eq!(name("inventory/worker-1"), "worker-1.inventory");
-        let on_aws = name("aws/111122223333/eu-west-1/i-0000000a");
-        assert_eq!(on_aws, "i-0000000a.eu-west-1.111122223333.aws");
-        assert_ne!(name(&format!("inventory/{on_aws}")), on_aws);
-        assert_eq!(name("hetzner/7"), "7.hetzner");
-        assert_ne!(name("azure/s/b.a/c/7"), name("azure/s/a/c.b/7"));
-
-        let [a, b] = ["a", "b"].map(|last| name(&format!("inventory/{}{last}", "x".repeat(252))));
-        assert!(a != b && a.parse::<NodeName>().is_ok());
+    fn from_spec(spec: Self::Spec) -> Option<Self> {
+        spec.cluster.parse().ok().map(Self)
     }
 }

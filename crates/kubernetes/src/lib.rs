@@ -7,6 +7,8 @@
 pub mod api_servers;
 mod cache;
 mod cluster;
+mod controller;
+mod crds;
 mod credential;
 mod deny_list;
 pub mod kops;
@@ -19,6 +21,9 @@ pub mod review;
 pub mod services;
 pub mod signing;
 mod tokens;
+mod watch;
 
 pub use cache::Cache;
 pub use cluster::{Cluster, Error};
+pub use controller::Requeue;
+pub use watch::WatchStatus;

@@ -3,14 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use nodeproof_decision::{NamePattern, Rollout, SigningRequest};
+use nodeproof_decision::{NamePattern, REVIEWED, Rollout, SigningRequest};
 use nodeproof_protocol::{Bytes, CALLBACK_PORT, Fingerprint};
 use serde_json::{Value, json};
 
-use crate::deny_list;
 use crate::permissions::{ADMISSION, CERTIFICATES, Needs, Permission, may, named, within};
-use crate::review::{self, Access, REVIEWED};
+use crate::review::{self, Access};
 use crate::signing::{CLIENT_SIGNER, SERVING_SIGNER};
+use crate::{crds, deny_list};
 
 /// The user in a verifier's kubeconfig belongs to this group.
 pub const VERIFIER_GROUP: &str = "nodeproof:verifiers";
@@ -55,8 +55,7 @@ impl Installation {
     /// Returns the objects that restrict nobody but the verifier: CRDs, accounts, roles, and the
     /// policies that limit those roles.
     pub fn rbac_objects(&self) -> Vec<Value> {
-        let definitions =
-            if self.needs.ledger { parse(include_str!("../crds.yaml")) } else { Vec::new() };
+        let definitions = if self.needs.ledger { crds::definitions() } else { Vec::new() };
         // The ConfigMap has no data, so that applying it again keeps the deny list. The verifier
         // does not create the ConfigMap itself, because RBAC cannot limit `create` to one name.
         let metadata = json!({ "name": deny_list::NAME, "namespace": deny_list::NAMESPACE });

@@ -1,6 +1,5 @@
 //! Reads, labels, taints, cordons and deletes Node objects, and records Events about them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -11,53 +10,12 @@ use kube::api::{
     Preconditions,
 };
 use kube::{Api, Resource};
-use nodeproof_decision::Taint;
+use nodeproof_decision::{ANNOTATION_PREFIX, CORDONED, Edits, Registered, Taint, TaintEdits};
 use nodeproof_protocol::NodeName;
 use serde_json::{Value, json};
 
 use crate::cluster::{call, find, list};
-use crate::review::REVIEWED;
 use crate::{Cache, Cluster, Error};
-
-pub const ANNOTATION_PREFIX: &str = "nodeproof.io/";
-/// This annotation marks a Node that nodeproof cordoned, so that nodeproof never uncordons a Node
-/// that someone else cordoned.
-const CORDONED: &str = "nodeproof.io/cordoned";
-
-/// Holds the metadata of an existing Node object.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Registered {
-    pub name: NodeName,
-    pub uid: String,
-    pub created_at: Timestamp,
-    pub finalizers: Vec<String>,
-    pub labels: BTreeMap<String, String>,
-    /// Only the annotations that start with `ANNOTATION_PREFIX` are kept.
-    pub annotations: BTreeMap<String, String>,
-}
-
-/// Maps each key to the value to set, or to `None` to remove the key.
-pub type Edits = BTreeMap<String, Option<String>>;
-
-/// Lists the taints to add to a Node and to remove from it.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct TaintEdits {
-    pub add: Vec<Taint>,
-    pub remove: Vec<Taint>,
-}
-
-impl Registered {
-    /// Returns the taints that the webhook added when the Node was created, or `None` if the
-    /// webhook did not see the Node.
-    pub fn first_taints(&self) -> Option<Vec<Taint>> {
-        let given = self.annotations.get(REVIEWED)?;
-        Some(given.split(',').filter_map(|text| text.parse().ok()).collect())
-    }
-
-    pub fn is_cordoned_by_us(&self) -> bool {
-        self.annotations.contains_key(CORDONED)
-    }
-}
 
 impl Cluster {
     pub async fn node(&self, name: &NodeName) -> Result<Option<Registered>, Error> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::certificates::v1::CertificateSigningRequestSpec;
-use nodeproof_decision::{NodeChange, Requester, SigningRequest, Taint};
+use nodeproof_decision::{NodeChange, REVIEWED, Requester, SigningRequest, Taint};
 use nodeproof_protocol::{Bytes, ProviderId};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,10 +14,6 @@ pub const AUTHORIZE: &str = "/v1/authorize";
 pub const VALIDATE_NODE: &str = "/v1/nodes/validate";
 pub const MUTATE_NODE: &str = "/v1/nodes/mutate";
 pub const MUTATE_REQUEST: &str = "/v1/requests/mutate";
-
-/// The mutating webhook sets this annotation on a new Node, with the taints that it added as the
-/// value. An admission policy refuses a new Node without the annotation.
-pub const REVIEWED: &str = "nodeproof.io/reviewed";
 
 type Extra = BTreeMap<String, Vec<String>>;
 

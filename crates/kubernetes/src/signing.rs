@@ -1,10 +1,10 @@
-//! Handles CertificateSigningRequests for the two kubelet signers. Approving a request needs a
-//! value from `nodeproof-decision` as proof: an `Approval` for a kubelet's request, or an
-//! `Admitted` for the verifier's own request.
+//! CertificateSigningRequests for the two kubelet signers. Approving one takes the audit log's
+//! receipt for that decision.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{
@@ -12,13 +12,15 @@ use k8s_openapi::api::certificates::v1::{
 };
 use kube::Api;
 use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
-use nodeproof_decision::{Admitted, Approval, Denial, Refusal, Requester, SigningRequest, Usage};
+use kube::runtime::wait::await_condition;
+use nodeproof_audit::{CsrApproval, JoinIntent, Receipt};
+use nodeproof_decision::{Denial, Refusal, Requester, SigningRequest, Usage};
 use nodeproof_protocol::Bytes;
 use serde_json::json;
 
-use crate::cluster::{call, find};
+use crate::cluster::{call, chain, find};
 use crate::review::requester;
-use crate::{Cache, Cluster, Error};
+use crate::{Cluster, Error, Requeue, WatchStatus, controller};
 
 pub(crate) const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub(crate) const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
@@ -48,22 +50,29 @@ pub enum Stage {
 }
 
 impl Cluster {
-    pub fn watch_requests(&self, changed: impl Fn() + Send + Sync + 'static) -> Cache<Arc<Csr>> {
-        let project = |object: CertificateSigningRequest| {
-            let is_own = object
+    /// Calls `reconcile` for each request that the verifier did not make itself, and again whenever
+    /// it changes. This never returns.
+    pub async fn reconcile_requests<F>(&self, status: &WatchStatus, reconcile: impl Fn(Csr) -> F)
+    where
+        F: Future<Output = Result<(), Requeue>> + Send + 'static,
+    {
+        let reconcile = |object: Arc<CertificateSigningRequest>| {
+            let has_label = object
                 .metadata
                 .labels
                 .as_ref()
                 .is_some_and(|labels| labels.contains_key(OWN_LABEL));
-            read(object)
-                .filter(|csr| !(is_own && is_verifier(&csr.request.requester)))
-                .map(Arc::new)
+            let csr = read(Arc::unwrap_or_clone(object));
+            let work = csr
+                .filter(|csr| !(has_label && is_verifier(&csr.request.requester)))
+                .map(&reconcile);
+            async { OptionFuture::from(work).await.unwrap_or(Ok(())) }
         };
-        Cache::watch("signing requests", self.requests(), project, move |_| changed())
+        controller::run("signing requests", self.requests(), status, reconcile).await;
     }
 
-    pub async fn approve(&self, csr: &Csr, approval: Approval) -> Result<(), Error> {
-        if approval.uid() != csr.request.uid {
+    pub async fn approve(&self, csr: &Csr, receipt: Receipt<CsrApproval<'_>>) -> Result<(), Error> {
+        if *receipt.decision().approval.request() != csr.request {
             return Err(Error::Conflict);
         }
         self.decide(csr, "Approved", "NodeproofApproved", "approved by nodeproof").await
@@ -78,10 +87,11 @@ impl Cluster {
     /// recorded before this call.
     pub async fn sign(
         &self,
-        admitted: &Admitted,
+        receipt: &Receipt<JoinIntent<'_>>,
         usage: Usage,
         lifetime: Duration,
     ) -> Result<Vec<u8>, Refusal> {
+        let admitted = receipt.decision().admitted;
         let object = CertificateSigningRequest {
             metadata: ObjectMeta {
                 generate_name: Some("nodeproof-".into()),
@@ -115,18 +125,16 @@ impl Cluster {
     }
 
     async fn wait_for_signer(&self, csr: &Csr) -> Result<Vec<u8>, Error> {
-        let mut pause = Duration::from_millis(10);
-        loop {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(500));
-            let now = read(call(self.requests().get(&csr.name)).await?);
-            match now.filter(|now| now.request == csr.request).ok_or(Error::Conflict)?.stage {
-                Stage::Pending | Stage::Approved => {}
-                Stage::Signed(der) => return Ok(der),
-                Stage::Closed(why) => {
-                    return Err(Error::Failed(format!("the signer refused: {why}")));
-                }
-            }
+        let stage = |object: Option<&CertificateSigningRequest>| {
+            Some(read(object?.clone()).filter(|now| now.request == csr.request)?.stage)
+        };
+        let is_settled =
+            |object: Option<&_>| !matches!(stage(object), Some(Stage::Pending | Stage::Approved));
+        let settled = await_condition(self.requests(), &csr.name, is_settled).await;
+        match stage(settled.map_err(|error| Error::Failed(chain(&error)))?.as_ref()) {
+            Some(Stage::Signed(der)) => Ok(der),
+            Some(Stage::Closed(why)) => Err(Error::Failed(format!("the signer refused: {why}"))),
+            _ => Err(Error::Conflict),
         }
     }
 
@@ -169,7 +177,9 @@ fn read(
     let conditions = status.conditions.unwrap_or_default();
     let condition =
         |kind: &str| conditions.iter().find(|is| is.type_ == kind && is.status == "True");
-    let certificate = status.certificate.and_then(|pem| first_certificate(&pem.0));
+    let certificate = status
+        .certificate
+        .and_then(|pem| nodeproof_protocol::pem::certificates(&pem.0).ok()?.into_iter().next());
     let stage =
         match (condition("Denied").or(condition("Failed")), condition("Approved"), certificate) {
             (Some(closed), ..) => Stage::Closed(closed.message.clone().unwrap_or_default()),
@@ -215,13 +225,6 @@ fn only_request(pem: &[u8]) -> Option<Vec<u8>> {
     let text = std::str::from_utf8(pem).ok()?.trim_ascii_end();
     let body = text.strip_prefix("-----BEGIN CERTIFICATE REQUEST-----")?;
     from_base64(body.strip_suffix("-----END CERTIFICATE REQUEST-----")?)
-}
-
-/// Parses leniently, because the API server has already checked that `pem` contains PEM
-/// certificates.
-fn first_certificate(pem: &[u8]) -> Option<Vec<u8>> {
-    let (_, body) = std::str::from_utf8(pem).ok()?.split_once("-----BEGIN CERTIFICATE-----")?;
-    from_base64(body.split_once("-----END")?.0)
 }
 
 fn from_base64(lines: &str) -> Option<Vec<u8>> {

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
-use nodeproof_decision::{Admitted, SigningRequest};
+use nodeproof_audit::{JoinResult, Receipt};
+use nodeproof_decision::SigningRequest;
 use nodeproof_protocol::BootstrapToken;
 
 use crate::cluster::{call, find, list};
@@ -16,12 +17,15 @@ const TYPE: &str = "bootstrap.kubernetes.io/token";
 impl Cluster {
     pub async fn create_token(
         &self,
-        admitted: &Admitted,
+        receipt: &Receipt<JoinResult<'_>>,
         token: &BootstrapToken,
         until: Timestamp,
     ) -> Result<(), Error> {
         let data = [
-            ("description", format!("nodeproof: for {} alone", admitted.node().name)),
+            (
+                "description",
+                format!("nodeproof: for {} alone", receipt.decision().admitted.node().name),
+            ),
             ("token-id", token.id().into()),
             ("token-secret", token.secret().into()),
             ("expiration", format!("{until:.0}")),

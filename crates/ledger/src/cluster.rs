@@ -8,21 +8,21 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use nodeproof_audit::Checkpoint;
-use nodeproof_decision::{Holder, Record};
+use nodeproof_decision::{Holder, Lock, Record};
 use nodeproof_kubernetes::ledger::{
-    Entry, Lock, Objects, Read, Seal, TpmLock, Unreadable, identity_name,
+    Entry, NameLock, Objects, Read, Seal, TpmLock, Unreadable, identity_name,
 };
 use nodeproof_kubernetes::{Cache, Cluster, ledger as objects};
 use nodeproof_protocol::{Claim, ClusterName, Fingerprint, NodeName};
 use tokio::sync::Notify;
 
-use crate::{Cached, Error, Ledger, Listing, Revision, Stored, Swap, plan};
+use crate::{Cached, Error, Ledger, Listing, Revision, Stored, Swap};
 
 const WRITES_AT_ONCE: usize = 16;
 
 pub struct InCluster {
     identities: Objects<Holder>,
-    names: Objects<Lock>,
+    names: Objects<NameLock>,
     tpms: Objects<TpmLock>,
     checkpoints: Objects<Checkpoint>,
     seals: Objects<Seal>,
@@ -33,7 +33,7 @@ pub struct InCluster {
 
 struct Copy {
     identities: Cache<objects::Cached<Holder>>,
-    names: Cache<objects::Cached<Lock>>,
+    names: Cache<objects::Cached<NameLock>>,
 }
 
 /// Holds all the records and locks of a ledger.
@@ -115,7 +115,7 @@ impl InCluster {
             names
                 .iter()
                 .map(|(name, holder)| {
-                    (name.to_string(), Lock { instance: holder.clone(), is_first: false })
+                    (name.to_string(), NameLock { instance: holder.clone(), is_first: false })
                 })
                 .collect(),
         )
@@ -150,7 +150,7 @@ impl Ledger for InCluster {
                 Ok(Stored { value: held.record, revision: Revision(Some(version)) })
             }
             Some((_, version)) => {
-                let object = format!("{} {name}", Holder::KIND);
+                let object = format!("NodeIdentity {name}");
                 Err(Error::DamagedObject {
                     object,
                     instance: Some(instance.clone()),
@@ -190,13 +190,13 @@ impl Ledger for InCluster {
         Ok(copy.identities.values().into_iter().map(record).collect())
     }
 
-    async fn locks(&self) -> Result<HashMap<plan::Lock, Claim>, Error> {
+    async fn locks(&self) -> Result<HashMap<Lock, Claim>, Error> {
         self.check_sealed().await?;
-        let name = |(name, read): (String, Read<Lock>)| {
-            Some((plan::Lock::Name(name.parse().ok()?), read.ok()?.0.instance))
+        let name = |(name, read): (String, Read<NameLock>)| {
+            Some((Lock::Name(name.parse().ok()?), read.ok()?.0.instance))
         };
         let tpm = |(hex, read): (String, Read<TpmLock>)| {
-            Some((plan::Lock::Tpm(Fingerprint::from_hex(hex.as_bytes())?), read.ok()?.0.0))
+            Some((Lock::Tpm(Fingerprint::from_hex(hex.as_bytes())?), read.ok()?.0.0))
         };
         let names = self.names.list().await?.into_iter().filter_map(name);
         Ok(names.chain(self.tpms.list().await?.into_iter().filter_map(tpm)).collect())
@@ -244,7 +244,7 @@ impl Ledger for InCluster {
                             Err(Error::DamagedObject { .. }) => false,
                             governor => governor?.is_none(),
                         };
-                    let to = to.map(|instance| Lock { instance, is_first });
+                    let to = to.map(|instance| NameLock { instance, is_first });
                     self.names.swap(name.as_str(), from.as_deref(), to.as_ref()).await?;
                 }
             }
@@ -258,7 +258,8 @@ impl Ledger for InCluster {
             return Ok(None);
         };
         let record = self.record(&lock.instance).await?.value;
-        Ok(governs(&lock, &record).then_some(Holder { instance: lock.instance, record }))
+        let owner = Holder { instance: lock.instance, record };
+        Ok(owner.manages_name(lock.is_first).then_some(owner))
     }
 
     fn watch(&self, changed: Arc<Notify>) {
@@ -285,19 +286,13 @@ impl Ledger for InCluster {
         let Some(lock) = names.get(name.as_str()) else {
             return Some(Cached { holder: None, is_live });
         };
-        let lock @ Lock { instance, .. } = &*lock.ok()?;
+        let lock @ NameLock { instance, .. } = &*lock.ok()?;
         let holder = match identities.get(&identity_name(instance)) {
             Some(held) => held.ok().filter(|held| held.instance == *instance)?,
             None => Holder { instance: instance.clone(), record: Record::default() }.into(),
         };
-        Some(Cached { holder: governs(lock, &holder.record).then_some(holder), is_live })
+        Some(Cached { holder: holder.manages_name(lock.is_first).then_some(holder), is_live })
     }
-}
-
-/// Returns whether the lock makes its name managed. An adoption that was interrupted between
-/// writing the lock and writing the record must not get the running kubelet denied.
-fn governs(lock: &Lock, record: &Record) -> bool {
-    !lock.is_first || record.name().is_some() || record.revocation.is_some()
 }
 
 /// Fails if any object cannot be read.

@@ -23,13 +23,12 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Checkpoint;
 use nodeproof_config::{Config, Paths};
-use nodeproof_decision::{Holder, Record, Refusal};
+use nodeproof_decision::{Holder, Lock, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use tokio::sync::Notify;
 
 use self::cluster::InCluster;
-use self::plan::Lock;
 use self::sqlite::{Sharing, Sqlite};
 
 #[async_trait]
@@ -74,7 +73,9 @@ pub trait Ledger: Send + Sync {
     /// is not managed.
     async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
         let Some(instance) = self.holder(name).await?.value else { return Ok(None) };
-        Ok(Some(Holder { record: self.record(&instance).await?.value, instance }))
+        let owner = Holder { record: self.record(&instance).await?.value, instance };
+        // A store with transactions never has a lock without its record.
+        Ok(owner.manages_name(false).then_some(owner))
     }
 
     /// Starts to keep a copy for `cached`, if this store is read over the network.
@@ -134,7 +135,14 @@ impl dyn Ledger + '_ {
     }
 
     pub async fn lock_holding(&self, lock: &Lock) -> Result<Holding, Error> {
-        self.with_record(lock.holder(self).await?).await
+        self.with_record(self.owner_of(lock).await?).await
+    }
+
+    async fn owner_of(&self, lock: &Lock) -> Result<Stored<Option<Claim>>, Error> {
+        match lock {
+            Lock::Name(name) => self.holder(name).await,
+            Lock::Tpm(key) => self.tpm_holder(*key).await,
+        }
     }
 
     async fn with_record(

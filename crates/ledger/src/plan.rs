@@ -2,8 +2,8 @@
 //! registered with the same name or TPM: a registration is dropped before its locks are released,
 //! and the locks are taken before a registration is written.
 
-use nodeproof_decision::{Holder, Record};
-use nodeproof_protocol::{Claim, Fingerprint, NodeName};
+use nodeproof_decision::{Holder, Lock, Record};
+use nodeproof_protocol::Claim;
 
 use crate::{Error, Holding, Ledger, Revision, Stored, Swap};
 
@@ -16,13 +16,6 @@ pub struct Change {
     pub instance: Claim,
     pub from: Revision,
     pub to: Record,
-}
-
-/// A lock covers something that only one instance may be registered with.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Lock {
-    Name(NodeName),
-    Tpm(Fingerprint),
 }
 
 /// Plans the swaps that take each lock and register the instance. Each lock's `Holding` must be the
@@ -48,7 +41,7 @@ pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
         }
         // The lock is written even if this instance has it already, because the new revision stops
         // a rival's takeover.
-        takes.push(lock.swap(revision, Some(change.instance.clone())));
+        takes.push(swap_lock(lock, revision, Some(change.instance.clone())));
     }
     // A rival's record is written even if it has no registration yet, because the new revision
     // stops any join of the rival that is under way.
@@ -81,7 +74,7 @@ pub async fn amend(
     if let Some(key) = before.tpm().filter(|_| to.pin.is_none()).map(|tpm| tpm.endorsement_key) {
         let Stored { value: holder, revision } = ledger.tpm_holder(key).await?;
         tpm_swap =
-            (holder.as_ref() == Some(&instance)).then(|| Lock::Tpm(key).swap(revision, None));
+            (holder.as_ref() == Some(&instance)).then(|| swap_lock(Lock::Tpm(key), revision, None));
     }
     let to = (to != Record::default()).then(|| to.into());
     Ok([Swap::Record { instance, from, to }].into_iter().chain(name_swap).chain(tpm_swap).collect())
@@ -98,7 +91,7 @@ pub fn release(
     let touch = |Stored { value: Holder { instance, record }, revision }| {
         Change { instance, from: revision, to: record }.into()
     };
-    holder.map(touch).into_iter().chain([lock.swap(revision, heir)]).collect()
+    holder.map(touch).into_iter().chain([swap_lock(lock, revision, heir)]).collect()
 }
 
 /// Applies `edit` to the current record, and retries if another writer changed the record
@@ -120,34 +113,23 @@ pub async fn edit(
     Err(Error::Conflict)
 }
 
-impl Lock {
-    /// Returns whether the record is registered with this name or TPM.
-    pub fn is_in(&self, record: &Record) -> bool {
-        match self {
-            Self::Name(name) => record.pin_on(name).is_some(),
-            Self::Tpm(key) => record.tpm().is_some_and(|tpm| tpm.endorsement_key == *key),
-        }
+/// Returns the swap that gives a lock to `to`, or frees it.
+pub(crate) fn swap_lock(lock: Lock, from: Revision, to: Option<Claim>) -> Swap {
+    match lock {
+        Lock::Name(name) => Swap::Name { name, from, to },
+        Lock::Tpm(key) => Swap::Tpm { key, from, to },
     }
+}
 
-    /// Returns the locks that a record's registration needs.
-    pub fn of(record: &Record) -> impl Iterator<Item = Self> + use<> {
-        let name = record.pin.as_ref().map(|pin| Self::Name(pin.name.clone()));
-        name.into_iter().chain(record.tpm().map(|tpm| Self::Tpm(tpm.endorsement_key)))
-    }
-
-    pub async fn holder(&self, ledger: &dyn Ledger) -> Result<Stored<Option<Claim>>, Error> {
-        match self {
-            Self::Name(name) => ledger.holder(name).await,
-            Self::Tpm(key) => ledger.tpm_holder(*key).await,
-        }
-    }
-
-    pub(super) fn swap(self, from: Revision, to: Option<Claim>) -> Swap {
-        match self {
-            Self::Name(name) => Swap::Name { name, from, to },
-            Self::Tpm(key) => Swap::Tpm { key, from, to },
-        }
-    }
+/// Plans [`amend`] for the owner of a lock, from the revision at which that was read.
+pub async fn amend_owner(
+    ledger: &dyn Ledger,
+    owner: &Holding,
+    to: Record,
+) -> Result<Vec<Swap>, Error> {
+    let Stored { value: Holder { instance, record }, revision } =
+        owner.holder.as_ref().ok_or(Error::Conflict)?;
+    amend(ledger, Change { instance: instance.clone(), from: revision.clone(), to }, record).await
 }
 
 impl From<Change> for Swap {

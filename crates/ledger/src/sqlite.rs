@@ -11,14 +11,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use nodeproof_audit::Checkpoint;
-use nodeproof_decision::Record;
+use nodeproof_decision::{Lock, Record};
 use nodeproof_protocol::{Claim, Fingerprint, NodeName, printable};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Row, TransactionBehavior};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::plan::Lock;
 use crate::{Error, Ledger, Listing, Revision, Stored, Swap, reserve};
 
 const FORMAT_VERSION: i32 = 1;

@@ -2,12 +2,12 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Pin, Revocation, TpmPin, Trust};
+use nodeproof_decision::{Lock, Pin, Revocation, TpmPin, Trust};
 use nodeproof_protocol::Fingerprint;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::plan::{Change, Lock};
+use crate::plan::Change;
 use crate::*;
 
 fn claim(n: u8) -> Claim {

@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, stream};
-use nodeproof_decision::Record;
+use nodeproof_decision::{Lock, Record};
 use nodeproof_protocol::Claim;
 
-use crate::plan::{self, Change, Lock};
+use crate::plan::{self, Change};
 use crate::{Error, Holding, Ledger, Stored};
 
 const AT_ONCE: usize = 16;
@@ -18,12 +18,19 @@ pub type Records = BTreeMap<Claim, Record>;
 /// that another process has changed meanwhile is left alone, and gives [`Error::Conflict`].
 pub async fn all(ledger: &dyn Ledger, before: &Records, after: &Records) -> Result<usize, Error> {
     let (locks, none) = (ledger.locks().await?, Record::default());
+    let lacks_lock = |instance: &Claim, record: &Record| {
+        Lock::of(record).any(|lock| locks.get(&lock) != Some(instance))
+    };
     let is_due = |(instance, record): &(&Claim, &Record)| {
-        before.get(instance).unwrap_or(&none) != *record
-            || Lock::of(record).any(|lock| locks.get(&lock) != Some(instance))
+        before.get(instance).unwrap_or(&none) != *record || lacks_lock(instance, record)
     };
     let (pinned, unpinned): (Vec<_>, Vec<_>) =
         after.iter().filter(is_due).partition(|(_, record)| record.pin.is_some());
+    let is_changed = |(instance, record): &&(&Claim, &Record)| {
+        !before.get(instance).unwrap_or(&none).has_same_effect_as(record)
+            || lacks_lock(instance, record)
+    };
+    let changed = pinned.iter().chain(&unpinned).filter(is_changed).count();
     let mut results = Vec::new();
     // Registrations are dropped before other instances take their names.
     for step in [unpinned, pinned] {
@@ -32,7 +39,7 @@ pub async fn all(ledger: &dyn Ledger, before: &Records, after: &Records) -> Resu
         );
         results.extend(stream::iter(writes).buffer_unordered(AT_ONCE).collect::<Vec<_>>().await);
     }
-    results.into_iter().try_fold(0, |count, result| result.map(|()| count + 1))
+    results.into_iter().try_fold(changed, |changed, result| result.map(|()| changed))
 }
 
 async fn one(
@@ -69,7 +76,7 @@ async fn one(
 /// Reads a lock and its owner's record. A lock that is damaged, or that belongs to `own`, is
 /// returned with no owner, because there is no rival's record to check.
 async fn holding(ledger: &dyn Ledger, lock: &Lock, own: &Claim) -> Result<Holding, Error> {
-    match lock.holder(ledger).await {
+    match ledger.owner_of(lock).await {
         Err(Error::DamagedObject { revision, .. }) => Ok(Holding { holder: None, revision }),
         Ok(Stored { value, revision }) if value.as_ref() == Some(own) => {
             Ok(Holding { holder: None, revision })

@@ -5,6 +5,7 @@ mod authority;
 mod issuer_name;
 mod key;
 mod kms;
+pub mod kops;
 mod pkcs11;
 mod tls;
 

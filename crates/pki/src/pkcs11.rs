@@ -33,9 +33,9 @@ struct State {
 
 impl Token {
     pub fn open(place: &Pkcs11) -> Result<Self, Error> {
-        let pin = std::fs::read_to_string(&place.pin_file)
+        let pin = nodeproof_system::text::read(&place.pin_file)
             .map_err(|cause| Error::file(&place.pin_file, cause))?;
-        let pin = pin.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        let pin = pin.trim_end_matches(['\r', '\n']);
         let load = || {
             let module = Module::new(&place.module)?;
             module

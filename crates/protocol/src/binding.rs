@@ -25,7 +25,7 @@ impl From<[u8; 32]> for Exporter {
 
 /// The public keys of one join.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Keys {
     /// The machine's long-lived key, which its registration in the ledger records.
     pub identity: PublicKey,

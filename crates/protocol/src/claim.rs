@@ -9,21 +9,79 @@ use serde::{Deserialize, Serialize};
 use crate::text::{checked_string, is_lower_hex, is_word};
 use crate::{Bytes, CloudEvidence, CloudInstance, Invalid, NodeName};
 
-/// One machine, scoped so that IDs from different providers, accounts and regions never collide.
+/// Names one machine. IDs from different providers, accounts and regions never collide.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(tag = "provider", rename_all = "snake_case")]
+#[serde(into = "WireClaim", try_from = "WireClaim")]
 pub enum Claim {
+    Inventory { name: NodeName },
+    Cloud { instance: CloudInstance },
+}
+
+/// Names one machine. IDs from different providers, accounts and regions never collide.
+#[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Claim"))]
+#[serde(tag = "provider", rename_all = "snake_case")]
+pub(crate) enum WireClaim {
     Inventory { name: NodeName },
     Aws { account: AwsAccount, region: AwsRegion, instance_id: AwsInstanceId },
     Cloud { instance: CloudInstance },
+}
+
+impl From<Claim> for WireClaim {
+    fn from(claim: Claim) -> Self {
+        match claim {
+            Claim::Inventory { name } => Self::Inventory { name },
+            Claim::Cloud { instance } => match aws_parts(instance.as_str()) {
+                Some((account, region, instance_id)) => Self::Aws { account, region, instance_id },
+                None => Self::Cloud { instance },
+            },
+        }
+    }
+}
+
+impl TryFrom<WireClaim> for Claim {
+    type Error = &'static str;
+
+    fn try_from(claim: WireClaim) -> Result<Self, Self::Error> {
+        match claim {
+            WireClaim::Inventory { name } => Ok(Self::Inventory { name }),
+            WireClaim::Aws { account, region, instance_id } => {
+                Ok(CloudInstance::aws(&account, &region, &instance_id).into())
+            }
+            WireClaim::Cloud { instance } if instance.cloud() == "aws" => {
+                Err("an EC2 instance has the provider aws")
+            }
+            WireClaim::Cloud { instance } => Ok(instance.into()),
+        }
+    }
+}
+
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for Claim {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        WireClaim::schema_name()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        WireClaim::json_schema(generator)
+    }
+}
+
+impl From<CloudInstance> for Claim {
+    fn from(instance: CloudInstance) -> Self {
+        Self::Cloud { instance }
+    }
+}
+
+pub(crate) fn aws_parts(text: &str) -> Option<(AwsAccount, AwsRegion, AwsInstanceId)> {
+    let ["aws", account, region, id] = text.split('/').collect::<Vec<_>>()[..] else { return None };
+    Some((account.parse().ok()?, region.parse().ok()?, id.parse().ok()?))
 }
 
 impl Claim {
     pub fn provider(&self) -> &str {
         match self {
             Self::Inventory { .. } => "inventory",
-            Self::Aws { .. } => "aws",
             Self::Cloud { instance } => instance.cloud(),
         }
     }
@@ -33,7 +91,6 @@ impl Claim {
     pub fn scope(&self) -> String {
         match self {
             Self::Inventory { .. } => self.provider().to_owned(),
-            Self::Aws { account, region, .. } => Self::aws_scope(account, region),
             Self::Cloud { instance } => instance.scope().to_owned(),
         }
     }
@@ -46,7 +103,6 @@ impl Claim {
     pub fn id(&self) -> &str {
         match self {
             Self::Inventory { name } => name.as_str(),
-            Self::Aws { instance_id, .. } => instance_id.as_str(),
             Self::Cloud { instance } => instance.id(),
         }
     }
@@ -57,9 +113,7 @@ impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cloud { instance } => f.write_str(instance.as_str()),
-            Self::Inventory { .. } | Self::Aws { .. } => {
-                write!(f, "{}/{}", self.scope(), self.id())
-            }
+            Self::Inventory { .. } => write!(f, "{}/{}", self.scope(), self.id()),
         }
     }
 }
@@ -70,11 +124,9 @@ impl FromStr for Claim {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.split('/').collect::<Vec<_>>()[..] {
             ["inventory", name] => Ok(Self::Inventory { name: name.parse()? }),
-            ["aws", account, region, id] => Ok(Self::Aws {
-                account: account.parse()?,
-                region: region.parse()?,
-                instance_id: id.parse()?,
-            }),
+            ["aws", account, region, id] => {
+                Ok(CloudInstance::aws(&account.parse()?, &region.parse()?, &id.parse()?).into())
+            }
             _ => Ok(Self::Cloud { instance: text.parse()? }),
         }
     }
@@ -82,7 +134,7 @@ impl FromStr for Claim {
 
 /// The proof of identity that a provider gives to a machine. The inventory gives none.
 #[derive(Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "provider", rename_all = "snake_case")]
 pub enum Evidence {
     Inventory,
@@ -92,7 +144,7 @@ pub enum Evidence {
 
 /// The signature of a GetCallerIdentity request. The verifier builds the request itself.
 #[derive(Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct AwsEvidence {
     pub access_key_id: String,
     pub session_token: String,
@@ -125,7 +177,7 @@ impl fmt::Debug for AwsEvidence {
 /// The host and region for which the agent signs the GetCallerIdentity request. The signature
 /// covers both, so the agent must use the verifier's values.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct StsTarget {
     /// The value of the `Host` header.
     pub host: String,

@@ -1,12 +1,13 @@
-//! Defines the claim and the evidence of every cloud except AWS. All these clouds share one format,
-//! so that adding a cloud changes no message.
+//! How a cloud instance is named, and the evidence of every cloud but AWS. The shape is the same for
+//! all clouds, so that a new one changes no message.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Bytes;
+use crate::claim::aws_parts;
 use crate::text::{checked_string, is_word};
+use crate::{AwsAccount, AwsInstanceId, AwsRegion, Bytes};
 
 checked_string!(
     /// An instance, written `CLOUD/ID` or `CLOUD/ACCOUNT/.../ID`, where the middle parts locate the
@@ -16,18 +17,24 @@ checked_string!(
     "write inventory/NAME, aws/ACCOUNT/REGION/INSTANCE-ID, or the form on its cloud's page, with \
      only letters, digits, '-', '_', '.' and ':' in each part",
     |text| {
+        if aws_parts(text).is_some() {
+            return Some(text.to_owned());
+        }
         let text = text.to_ascii_lowercase();
         let parts: Vec<_> = text.splitn(8, '/').collect();
         // The name of an Azure resource group can have up to 90 characters.
         let is_part = |part: &&str| is_word(part, 1..=90, "-_.:") && !part.starts_with(['-', '.']);
-        // These providers have their own `Claim` variants, and one machine must not have two
-        // claims.
+        // These have a stricter form, and one machine must not have two claims.
         let has_own_claim = matches!(parts[0], "inventory" | "aws");
         ((2..8).contains(&parts.len()) && parts.iter().all(is_part) && !has_own_claim).then_some(text)
     }
 );
 
 impl CloudInstance {
+    pub fn aws(account: &AwsAccount, region: &AwsRegion, id: &AwsInstanceId) -> Self {
+        Self(format!("aws/{account}/{region}/{id}"))
+    }
+
     /// Joins the parts. Returns `None` if one is invalid or contains a `/`, which would make it two
     /// parts.
     pub fn of(parts: &[&str]) -> Option<Self> {
@@ -42,9 +49,11 @@ impl CloudInstance {
         self.0.split('/').next().unwrap_or_default()
     }
 
-    /// Returns the cloud, followed by the account if the claim has one.
+    /// Returns the cloud, and the account if the claim has one. AWS has an API for each region, so
+    /// its scope includes that too.
     pub fn scope(&self) -> &str {
-        self.0.match_indices('/').nth(1).map_or(self.cloud(), |(end, _)| &self.0[..end])
+        let slashes = if self.cloud() == "aws" { 2 } else { 1 };
+        self.0.match_indices('/').nth(slashes).map_or(self.cloud(), |(end, _)| &self.0[..end])
     }
 
     pub fn id(&self) -> &str {
@@ -55,7 +64,7 @@ impl CloudInstance {
 /// The metadata service's evidence, unmodified. Both fields are absent for a cloud that signs
 /// nothing.
 #[derive(Default, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct CloudEvidence {
     /// A JWT or a PKCS#7 that carries the binding.
     #[serde(default, skip_serializing_if = "Option::is_none")]

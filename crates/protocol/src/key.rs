@@ -14,7 +14,7 @@ use crate::Invalid;
 /// An ECDSA P-256 public key: the base64 of its SubjectPublicKeyInfo.
 // Only one key type and size is accepted, so a caller cannot make verification expensive.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "Bytes")]
 pub struct PublicKey(Bytes);
 
@@ -128,7 +128,7 @@ impl fmt::Debug for Fingerprint {
 
 /// Bytes, in standard base64 with padding.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String", into = "String")]
 pub struct Bytes(pub Vec<u8>);
 

@@ -30,7 +30,7 @@ pub const REPLY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(45
 
 /// Opens a join or, with no claim, only asks for the control plane's addresses.
 #[derive(Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Hello {
     pub cluster: ClusterName,
     pub agent_version: AgentVersion,
@@ -53,16 +53,16 @@ impl Hello {
 
 /// Identifies the credentials that a machine got at its latest join.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct StatusQuery {
     pub node: NodeName,
     /// The hash of the machine's identity key. Only the machine and those who can read the ledger
     /// or the audit log know this hash, so nobody else can ask about the machine's certificates.
-    #[cfg_attr(test, schemars(with = "String"))]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub identity_key: Fingerprint,
     /// The hash of the kubelet's client certificate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(test, schemars(with = "Option<String>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub certificate: Option<Fingerprint>,
     /// The ID (the public part) of the bootstrap token, if the kubelet has not used the token yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,7 +71,7 @@ pub struct StatusQuery {
 
 /// The answer to a [`StatusQuery`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct NodeStatus {
     /// Explains why the machine's kubelet is denied, and how to fix that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -87,7 +87,7 @@ impl Request for Hello {
 
 /// Public facts that the agent needs before it makes its claim.
 #[derive(Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Welcome {
     /// The protocol version.
     pub version: u32,
@@ -106,7 +106,7 @@ pub struct Welcome {
 
 /// The current addresses of the control plane.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct ControlPlane {
     pub verifiers: Vec<SocketAddr>,
     pub api_servers: Vec<SocketAddr>,
@@ -116,13 +116,13 @@ pub struct ControlPlane {
     /// The cluster's own API endpoint. If present, the kubeconfig uses it instead of `api_name` and
     /// `api_servers`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(test, schemars(with = "Option<String>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub api_endpoint: Option<ApiEndpoint>,
 }
 
 /// Proves the claim. The verifier calls back before it replies.
 #[derive(Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Proof {
     pub keys: Keys,
     pub evidence: Evidence,
@@ -139,7 +139,7 @@ impl Request for Proof {
 
 /// The reply to a proof, which is sent once the agent has answered the callback.
 #[derive(Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Recognised {
     #[serde(flatten)]
     pub node: Node,
@@ -151,7 +151,7 @@ pub struct Recognised {
 
 /// The machine's identity, according to the cloud or the inventory.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Node {
     pub name: NodeName,
     pub group: GroupName,
@@ -178,7 +178,7 @@ impl Node {
 
 /// Asks for the certificates. Each PKCS#10 request, in DER, proves that the caller holds the key.
 #[derive(Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Finish {
     pub client_csr: Bytes,
     pub serving_csr: Bytes,
@@ -206,7 +206,7 @@ impl Finish {
 
 /// Shows that the caller holds the key of a kubelet that joined in some other way.
 #[derive(Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Adoption {
     /// The kubelet's client certificate and then its intermediates, in DER.
     pub certificates: Vec<Bytes>,
@@ -224,7 +224,7 @@ impl Request for Finish {
 /// The kubelet's credentials: a client certificate or a bootstrap token. A kubelet that keeps its
 /// existing certificate gets neither. Certificates are in PEM, each followed by its intermediates.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Grant {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client_certificate: Option<String>,
@@ -239,7 +239,7 @@ pub struct Grant {
     /// The CA pin of every certificate in the join CA's file. Nodes learn of a CA rotation this
     /// way.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[cfg_attr(test, schemars(with = "Vec<String>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub join_ca_pins: Vec<Fingerprint>,
     /// The keys of the labels that the agent requested but that are not allowed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -266,7 +266,7 @@ pub struct Grant {
 
 /// The body of every reply that is not a 200. The verifier then closes the connection.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Refused {
     /// A stable reason code. Later releases may add codes, so clients should act on `retry`.
     pub reason: String,

@@ -13,7 +13,7 @@ const SECRET_LEN: usize = 16;
 /// A Kubernetes bootstrap token, written `ID.SECRET`. The ID has 6 lower-case letters or digits,
 /// and the secret has 16.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String")]
 pub struct BootstrapToken(String);
 

@@ -7,7 +7,7 @@ use crate::Bytes;
 
 /// The keys of the caller's TPM.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct TpmOffer {
     /// A TPMT_PUBLIC.
     pub endorsement_key: Bytes,
@@ -24,7 +24,7 @@ pub struct TpmOffer {
 
 /// The inputs for TPM2_ActivateCredential and TPM2_Quote.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct TpmChallenge {
     pub credential: Bytes,
     pub seed: Bytes,
@@ -33,7 +33,7 @@ pub struct TpmChallenge {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct TpmProof {
     /// The secret that TPM2_ActivateCredential recovered from the challenge. The caller gets one
     /// attempt, on this connection only.
@@ -50,7 +50,7 @@ pub struct TpmProof {
 
 /// A statement that the attestation key has signed, with the binding as its qualifying data.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Attested {
     /// A TPMS_ATTEST.
     pub message: Bytes,
@@ -59,7 +59,7 @@ pub struct Attested {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct CertifiedKey {
     /// A TPMT_PUBLIC.
     pub public: Bytes,

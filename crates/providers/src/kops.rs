@@ -1,13 +1,17 @@
 //! The evidence that kOps's nodeup sends. Signed evidence is bound to the hash of one request's
 //! body, and not to a session.
 
-use nodeproof_decision::Refusal;
-use ring::signature::{UnparsedPublicKey, VerificationAlgorithm};
+use nodeproof_decision::{Attestation, Refusal, Voucher};
+use nodeproof_protocol::CloudInstance;
+use ring::signature::{
+    ECDSA_P256_SHA256_ASN1, ECDSA_P384_SHA256_ASN1, UnparsedPublicKey, VerificationAlgorithm,
+};
 use rustls_pki_types::SubjectPublicKeyInfoDer;
 use rustls_pki_types::pem::PemObject;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 
 use crate::aws::StsSignature;
+use crate::provider::Verified;
 
 /// This type has no `Debug`, because some of the evidence could be replayed if it were logged.
 pub enum StockEvidence {
@@ -57,6 +61,19 @@ impl StockEvidence {
 }
 
 impl Statement {
+    /// Verifies the statement of a kOps Host, whose object has `key`.
+    pub fn verify_host(&self, instance: CloudInstance, key: &str) -> Result<Attestation, Refusal> {
+        let curves = [&ECDSA_P256_SHA256_ASN1, &ECDSA_P384_SHA256_ASN1];
+        if instance.id() != self.instance.to_ascii_lowercase()
+            || !curves.into_iter().any(|curve| self.is_signed_by(key, curve))
+        {
+            return Err(Refusal::BadEvidence(format!(
+                "the token is not signed by the key of {instance}"
+            )));
+        }
+        Ok(Verified { instance, voucher: Voucher::MachineKey }.into())
+    }
+
     /// `key` is a SubjectPublicKeyInfo in PEM.
     pub fn is_signed_by(&self, key: &str, algorithm: &'static dyn VerificationAlgorithm) -> bool {
         let Ok(der) = SubjectPublicKeyInfoDer::from_pem_slice(key.as_bytes()) else { return false };

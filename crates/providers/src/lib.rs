@@ -4,8 +4,8 @@
 mod alibaba;
 pub mod aws;
 mod azure;
-mod batch;
 mod digitalocean;
+mod error;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -22,5 +22,5 @@ mod recorded;
 pub mod registry;
 mod scaleway;
 
-pub use batch::{Batcher, CallError, Listing, Page};
+pub use error::CallError;
 pub use provider::{Caller, Provider, Standing, error_chain};

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Claimed, Presence, Refusal};
-use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName, StsTarget};
+use nodeproof_decision::{Attestation, Claimed, Presence, Record, Refusal, Voucher};
+use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint, NodeName, StsTarget};
 
 use crate::kops::{StockEvidence, of_another_provider};
 
@@ -108,4 +108,37 @@ pub enum Standing {
 pub fn error_chain(error: &dyn std::error::Error) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+/// The instance that some evidence has been verified to belong to. Only this crate makes one.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Verified {
+    pub instance: CloudInstance,
+    pub voucher: Voucher,
+}
+
+impl Verified {
+    pub fn by_document(instance: CloudInstance) -> Self {
+        Self { instance, voucher: Voucher::Document }
+    }
+}
+
+impl From<Verified> for Attestation {
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "this is the one place where evidence is accepted"
+    )]
+    fn from(Verified { instance, voucher }: Verified) -> Self {
+        Self::verified(instance.into(), voucher)
+    }
+}
+
+impl Standing {
+    pub fn of(record: &Record, identity_key: Fingerprint) -> Self {
+        match &record.pin {
+            Some(pin) if pin.identity_key == identity_key => Self::Holder,
+            Some(_) => Self::Known,
+            None => Self::Stranger,
+        }
+    }
 }

@@ -55,6 +55,18 @@ impl Pacer {
         self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead)
     }
 
+    /// Gives back a token that was not used.
+    pub fn refund(&self) {
+        let mut next = self.next.lock().unwrap_or_else(PoisonError::into_inner);
+        *next = next.checked_sub(self.interval).unwrap_or(*next);
+    }
+
+    /// Waits until a token is free, and does not take it.
+    pub async fn ready(&self) {
+        let next = *self.next.lock().unwrap_or_else(PoisonError::into_inner);
+        sleep(next.saturating_duration_since(Instant::now() + self.lead)).await;
+    }
+
     fn is_half_spent(&self) -> bool {
         self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead / 2)
     }

@@ -22,6 +22,11 @@ impl<K: Hash + Eq> Slots<K> {
         self.of(key).acquire_owned().await.expect("nothing closes it")
     }
 
+    /// Returns `None` if all of the key's permits are in use.
+    pub fn try_take(&self, key: K) -> Option<OwnedSemaphorePermit> {
+        self.of(key).try_acquire_owned().ok()
+    }
+
     fn of(&self, key: K) -> Arc<Semaphore> {
         let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
         if each.len() == each.capacity() {

@@ -9,13 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use jiff::Timestamp;
 use nodeproof_config::Config;
 use nodeproof_decision::{DenyList, Record, Rollout};
 use nodeproof_kubernetes::{Cluster, Error as ApiError};
 use nodeproof_ledger::{Ledger, Listing, plan};
 use nodeproof_protocol::{Claim, NodeName};
-use nodeproof_system::{Error, LastError, state_file};
+use nodeproof_system::{Clock, Error, LastError, state_file};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -30,6 +29,7 @@ pub struct DenyLists {
     cluster: Option<Cluster>,
     rollout: Rollout,
     enforces: bool,
+    clock: Clock,
     latest: Mutex<Arc<DenyList>>,
     /// This lock lets joins that wait for the same change share one read of the ledger.
     syncing: tokio::sync::Mutex<()>,
@@ -52,7 +52,7 @@ pub enum Force {
 }
 
 impl DenyLists {
-    pub fn new(config: &Config, cluster: Option<&Cluster>) -> Self {
+    pub fn new(config: &Config, cluster: Option<&Cluster>, clock: Clock) -> Self {
         let file = config.paths.state.join("deny-list.json");
         Self {
             latest: Mutex::new(Arc::new(state_file::read(&file))),
@@ -62,6 +62,7 @@ impl DenyLists {
             enforces: config.kubernetes.as_ref().is_some_and(|gate| gate.enforces),
             syncing: tokio::sync::Mutex::default(),
             changed: Notify::new(),
+            clock,
         }
     }
 
@@ -121,12 +122,12 @@ impl DenyLists {
     /// The ledger's watch cache may lag, so it is used only to decide whether an uncached read is
     /// needed.
     async fn refresh(&self, ledger: &dyn Ledger) -> Result<(), Error> {
-        let is_due = self.cluster.is_some() && self.latest().age(Timestamp::now()) >= HEARTBEAT;
+        let is_due = self.cluster.is_some() && self.latest().age(self.clock.now()) >= HEARTBEAT;
         let mut updated = self.merge(Force::Nothing).await?;
         let (known, listing) = (&updated.list, ledger.recent_listing().await?);
         if !lost(known, &listing.records).is_empty() || self.derived(known, &listing) != *known {
             updated = self.sync(ledger, Force::Nothing).await?;
-        } else if is_due && known.age(Timestamp::now()) >= HEARTBEAT {
+        } else if is_due && known.age(self.clock.now()) >= HEARTBEAT {
             updated = self.merge(Force::Serial).await?;
         }
         updated.unpublished.map_or(Ok(()), |error| Err(error.into()))
@@ -151,7 +152,7 @@ impl DenyLists {
             let is_behind = shared.is_some_and(|shared| shared != known);
             let mut unpublished = read.err();
             if list != known || is_behind || force != Force::Nothing {
-                list = list.following(&known, force == Force::Disconnect, Timestamp::now());
+                list = list.following(&known, force == Force::Disconnect, self.clock.now());
                 if let Some((cluster, version)) = self.cluster.as_ref().zip(version) {
                     match cluster.swap_deny_list(&version, &list).await {
                         Err(ApiError::Conflict) => continue,
@@ -169,7 +170,7 @@ impl DenyLists {
     }
 
     fn derived(&self, known: &DenyList, Listing { records, unreadable }: &Listing) -> DenyList {
-        let list = known.derived(records, &self.rollout, self.enforces, Timestamp::now());
+        let list = known.derived(records, &self.rollout, self.enforces, self.clock.now());
         if unreadable.is_empty() { list } else { list.keeping_unexplained(known, records) }
     }
 

@@ -4,7 +4,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_decision::{Departure, Record, Refusal, Sighting, departures};
 use nodeproof_ledger::{Listing, plan};
@@ -51,7 +50,7 @@ pub async fn apply(
     verifier: &Verifier,
     seen: Vec<(Claim, Record, Option<bool>)>,
 ) -> Result<(), Refusal> {
-    let (Some(gate), now) = (&verifier.gate, Timestamp::now()) else { return Ok(()) };
+    let (Some(gate), now) = (&verifier.gate, verifier.clock.now()) else { return Ok(()) };
     let sighting = |(instance, record, is_listed): (Claim, Record, _)| Sighting {
         has_node: record.name().is_some_and(|name| gate.may_have_node(name)),
         instance,
@@ -67,7 +66,8 @@ pub async fn apply(
             continue;
         }
         let (action, node) = (departure.as_str(), seen.name().cloned());
-        let event = Event::ListingChanged { action, instance: instance.to_string(), node };
+        let event =
+            Event::ListingChanged { action: action.into(), instance: instance.to_string(), node };
         verifier.journal.record(event).await?;
         plan::edit(&*verifier.ledger, instance, change).await?;
         tracing::warn!(%instance, action, "the provider's report of this machine has changed");

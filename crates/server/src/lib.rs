@@ -4,18 +4,21 @@
 //! and performs the actions that come back.
 
 pub mod audit;
+mod background;
 mod callback;
+mod commit;
 pub mod deny_list;
 pub mod departures;
 pub mod enforcement;
 pub mod export;
 mod gc;
-mod issuer;
+
 mod join;
 pub mod kops;
 mod limits;
 pub mod listeners;
 mod metrics;
+mod nodeup;
 mod outages;
 pub mod providers;
 pub mod restore;

@@ -8,28 +8,30 @@ use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 
 use crate::verifier::Verifier;
 
-impl Verifier {
-    /// Returns `None` if the ledger cannot be read. Each node asks every minute, so a healthy
-    /// status is served from the watch cache.
-    pub async fn status_of(&self, query: &StatusQuery) -> Option<NodeStatus> {
-        if let Some(cached) = self.ledger.cached(&query.node).filter(|cached| cached.is_live) {
-            let status = self.status_by(query, cached.holder).await;
-            if status == NodeStatus::default() {
-                return Some(status);
-            }
+/// Returns `None` if the ledger cannot be read. Each node asks every minute, so a healthy
+/// status is served from the watch cache.
+pub async fn of(verifier: &Verifier, query: &StatusQuery) -> Option<NodeStatus> {
+    if let Some(cached) = verifier.ledger.cached(&query.node).filter(|cached| cached.is_live) {
+        let status = status_by(verifier, query, cached.holder).await;
+        if status == NodeStatus::default() {
+            return Some(status);
         }
-        let turn = self.limits.probe().await;
-        let holder = self.ledger.governor(&query.node).await.ok()?;
-        drop(turn);
-        Some(self.status_by(query, holder.map(Arc::new)).await)
     }
+    let turn = verifier.limits.probe().await;
+    let holder = verifier.ledger.governor(&query.node).await.ok()?;
+    drop(turn);
+    Some(status_by(verifier, query, holder.map(Arc::new)).await)
+}
 
-    async fn status_by(&self, query: &StatusQuery, holder: Option<Arc<Holder>>) -> NodeStatus {
-        let presence = match holder.as_ref().map(|holder| &holder.instance) {
-            Some(instance @ Claim::Inventory { .. }) => self.providers.look_up(instance).await.ok(),
-            _ => None,
-        };
-        let kubelets_renew = self.issuer.kubelet_lifetime().is_some();
-        self.policy.status_of(query, holder.as_deref(), presence, kubelets_renew)
-    }
+async fn status_by(
+    verifier: &Verifier,
+    query: &StatusQuery,
+    holder: Option<Arc<Holder>>,
+) -> NodeStatus {
+    let presence = match holder.as_ref().map(|holder| &holder.instance) {
+        Some(instance @ Claim::Inventory { .. }) => verifier.providers.look_up(instance).await.ok(),
+        _ => None,
+    };
+    let kubelets_renew = verifier.committer.issuer.kubelet_lifetime().is_some();
+    verifier.policy.status_of(query, holder.as_deref(), presence, kubelets_renew)
 }

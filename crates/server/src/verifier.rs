@@ -1,7 +1,7 @@
 //! The state that all joins share, and the background tasks that maintain it.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
@@ -14,24 +14,20 @@ use nodeproof_ledger::{Holding, Ledger, Stored};
 use nodeproof_pki::Authorities;
 use nodeproof_protocol::message::ControlPlane;
 use nodeproof_protocol::{Claim, NodeName};
-use nodeproof_system::Error;
+use nodeproof_providers::Caller;
+use nodeproof_system::{Clock, Error};
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
-use crate::audit::{Journal, SUMMARY_PERIOD, blocking};
+use crate::audit::Journal;
+use crate::callback;
+use crate::commit::{Committer, Issuer};
 use crate::deny_list::DenyLists;
 use crate::enforcement::Gate;
 use crate::export::Upkeep;
-use crate::issuer::Issuer;
 use crate::limits::Limits;
 use crate::outages::Outages;
 use crate::providers::{Inventory, Providers};
 use crate::restore::Recovery;
-use crate::{callback, departures, gc};
-
-const TICK: Duration = Duration::from_secs(1);
-const READINESS_POLL: Duration = Duration::from_secs(5);
-const RESERVE_POLL: Duration = Duration::from_secs(5);
 
 pub struct Verifier {
     pub policy: Policy,
@@ -40,20 +36,21 @@ pub struct Verifier {
     pub callback_timeout: Duration,
     pub providers: Arc<Providers>,
     pub ledger: Arc<dyn Ledger>,
-    pub issuer: Issuer,
+    pub committer: Arc<Committer>,
+    pub clock: Clock,
     pub journal: Arc<Journal>,
     pub limits: Limits,
-    pub absences: Mutex<Absences>,
+    absences: Mutex<Absences>,
     pub deny_lists: Arc<DenyLists>,
     pub outages: Outages,
     /// `None` unless the config has a `kubernetes` section.
     pub gate: Option<Arc<Gate>>,
-    trail: Upkeep,
-    recovery: Arc<Recovery>,
+    pub trail: Upkeep,
+    pub recovery: Arc<Recovery>,
     /// The path of an embedded ledger.
-    embedded: Option<PathBuf>,
+    pub embedded: Option<PathBuf>,
     pub inventory: Option<Arc<Inventory>>,
-    collect_every: Duration,
+    pub collect_every: Duration,
     /// The earlier of the expiry times of the join CA and the cluster CA.
     ca_expires_at: Timestamp,
 }
@@ -65,17 +62,19 @@ impl Verifier {
         port: u16,
         authorities: Authorities,
         cluster: Option<Cluster>,
+        clock: Clock,
     ) -> Result<Self, Error> {
         let embedded = (!config.has_ledger_in_cluster()).then(|| config.paths.ledger.clone());
         if let Some(path) = embedded.as_ref().filter(|path| path.exists()) {
             nodeproof_ledger::reserve::fill(path);
         }
         let ledger = nodeproof_ledger::open(config, cluster.as_ref())?;
-        let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref()));
-        let journal = Arc::new(Journal::open(config)?);
+        let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref(), clock));
+        let journal = Arc::new(Journal::open(config, clock)?);
         journal.reserve();
-        let recovery = Arc::new(Recovery::new(config, ledger.clone(), journal.clone()));
-        let trail = Upkeep::new(config, journal.clone(), ledger.clone(), recovery.clone()).await?;
+        let recovery = Arc::new(Recovery::new(config, ledger.clone(), journal.clone(), clock));
+        let trail =
+            Upkeep::new(config, journal.clone(), ledger.clone(), recovery.clone(), clock).await?;
         // A ledger in the cluster catches up at its first use instead, because the API server may
         // still be down.
         if embedded.is_some() {
@@ -85,10 +84,11 @@ impl Verifier {
         let open = |path| {
             Inventory::open(
                 path,
-                &nodeproof_inventory::Rules::new(&config),
+                &nodeproof_inventory::Rules::new(config),
                 &config.paths.state,
                 journal.clone(),
                 ledger.clone(),
+                clock,
             )
             .map(Arc::new)
         };
@@ -103,17 +103,15 @@ impl Verifier {
         started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
         let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
         let join_ca = authorities.join.clone();
-        let issuer = Issuer::new(config, authorities, cluster.as_ref());
+        let committer = Arc::new(Committer {
+            issuer: Issuer::new(config, authorities, cluster.as_ref()),
+            ledger: ledger.clone(),
+            journal: journal.clone(),
+            deny_lists: deny_lists.clone(),
+            cluster: cluster.clone(),
+        });
         let open = |access| {
-            Gate::open(
-                config,
-                access,
-                &join_ca,
-                ledger.clone(),
-                deny_lists.clone(),
-                providers.clone(),
-                journal.clone(),
-            )
+            Gate::open(config, access, &join_ca, committer.clone(), providers.clone(), clock)
         };
         Ok(Self {
             gate: config.kubernetes.as_ref().zip(cluster).map(open).map(Arc::new),
@@ -123,7 +121,8 @@ impl Verifier {
             callback_timeout: config.callback_timeout,
             providers,
             ledger,
-            issuer,
+            committer,
+            clock,
             journal,
             limits: Limits::new(config.has_ledger_in_cluster()),
             absences: Mutex::default(),
@@ -154,7 +153,7 @@ impl Verifier {
         if !is_ledger_live || self.gate.as_ref().is_some_and(|gate| !gate.is_live()) {
             return Err("the cluster cannot be watched");
         }
-        if Timestamp::now() >= self.ca_expires_at {
+        if self.clock.now() >= self.ca_expires_at {
             return Err("a CA has expired");
         }
         Ok(())
@@ -180,7 +179,7 @@ impl Verifier {
 
     /// Returns how many verifiers serve this cluster, counted by control-plane hosts or by
     /// advertised addresses.
-    fn replicas(&self) -> usize {
+    pub fn replicas(&self) -> usize {
         let Some(gate) = self.gate.as_ref().filter(|_| self.embedded.is_none()) else { return 1 };
         let advertised = self
             .control_plane
@@ -188,6 +187,34 @@ impl Verifier {
             .iter()
             .filter(|at| at.is_ipv4() == self.control_plane.verifiers[0].is_ipv4());
         gate.replicas(self.port).len().max(advertised.count()).max(1)
+    }
+
+    /// Runs `dial` within the callback limits. Returns its answer, and the Services that may have
+    /// taken the target's port meanwhile.
+    pub async fn call_back<T>(
+        &self,
+        target: CallbackTarget,
+        caller: Caller,
+        dial: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<(T, Vec<Diversion>), Refusal> {
+        let permits = self.limits.callback(target, caller).await?;
+        target.check_clear(&self.diversions(target).await?)?;
+        let answer = dial.await?;
+        drop(permits);
+        Ok((answer, self.diversions(target).await?))
+    }
+
+    /// Notes a join that has been committed.
+    pub fn joined(&self, is_first_join: bool, began: Instant) {
+        self.journal.metrics.joined(is_first_join, began.elapsed());
+        if let Some(gate) = &self.gate {
+            gate.record_changed();
+        }
+    }
+
+    /// Takeovers and garbage collection share what they have seen of missing instances.
+    pub fn absences(&self) -> MutexGuard<'_, Absences> {
+        self.absences.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns the addresses of the control plane that are sent to agents.
@@ -206,76 +233,12 @@ impl Verifier {
 
     /// Returns the Service port conflicts that could intercept a callback. A verifier with no
     /// access to the cluster can detect only the conflicts on its own host.
-    pub async fn diversions(&self, target: CallbackTarget) -> Result<Vec<Diversion>, Refusal> {
+    async fn diversions(&self, target: CallbackTarget) -> Result<Vec<Diversion>, Refusal> {
         let mut found = match &self.gate {
             Some(gate) => gate.diversions().await?,
             None => Vec::new(),
         };
         found.extend(callback::diversion_by_ipvs(target)?);
         Ok(found)
-    }
-
-    pub async fn keep_up(&self, until: &CancellationToken) {
-        let work = until.run_until_cancelled(async {
-            tokio::join!(
-                gc::run(self, self.collect_every),
-                departures::run(self),
-                self.deny_lists.run(&*self.ledger),
-                self.note_readiness(),
-                self.recovery.run(),
-                self.keep_reserves()
-            )
-        });
-        let gate = OptionFuture::from(self.gate.as_ref().map(|gate| gate.run(until)));
-        tokio::join!(self.tick(until), work, gate, self.trail.run(until));
-    }
-
-    async fn keep_reserves(&self) {
-        loop {
-            tokio::time::sleep(RESERVE_POLL).await;
-            let (journal, embedded) = (self.journal.clone(), self.embedded.clone());
-            let fill = move || {
-                journal.reserve();
-                if let Some(path) = embedded {
-                    nodeproof_ledger::reserve::fill(&path);
-                }
-                Ok(())
-            };
-            let _nothing_to_report = blocking(fill).await;
-        }
-    }
-
-    async fn note_readiness(&self) {
-        loop {
-            if self.check_ready().await.is_ok() {
-                self.outages.ready(Timestamp::now());
-            }
-            tokio::time::sleep(READINESS_POLL).await;
-        }
-    }
-
-    async fn tick(&self, until: &CancellationToken) {
-        let mut summarised = Instant::now();
-        while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
-            self.journal.tick().await;
-            let replicas = self.replicas();
-            self.providers.iter().for_each(|(_, provider)| provider.share_with(replicas));
-            if let Some(inventory) = &self.inventory {
-                inventory.refresh().await;
-            }
-            if summarised.elapsed() >= SUMMARY_PERIOD {
-                summarised = Instant::now();
-                self.journal.summarise().await;
-            }
-        }
-    }
-
-    /// Call this after the last join has ended.
-    pub async fn stop(&self) {
-        self.outages.save();
-        self.journal.summarise().await;
-        self.journal.note(Event::Stopped).await;
-        self.trail.finish().await;
-        tracing::info!(audit_head = %self.journal.head(), "stopped");
     }
 }

@@ -8,7 +8,7 @@ use clap::{Parser, ValueEnum};
 use nix::sys::resource::{Resource, getrlimit};
 use nodeproof_agent::keys::PrivateKey;
 use nodeproof_kubernetes::Cluster;
-use nodeproof_kubernetes::ledger::{Lock, Objects};
+use nodeproof_kubernetes::ledger::{NameLock, Objects};
 use nodeproof_tests::bench::{self, cpu_time, latency, memory};
 use nodeproof_tests::lab::fleet::{Fleet, Member, Outcome, check_invariants};
 use nodeproof_tests::lab::flood::Flood;
@@ -242,8 +242,8 @@ fn bare_writes(world: &Gated, count: u32) -> Duration {
             Cluster::connect(Some(&world.cluster.path("verifier.conf")), None).await.unwrap();
         let write = |first: u32| {
             let (names, lock) = (
-                Objects::<Lock>::new(&cluster),
-                Lock { instance: "inventory/bare".parse().unwrap(), is_first: true },
+                Objects::<NameLock>::new(&cluster),
+                NameLock { instance: "inventory/bare".parse().unwrap(), is_first: true },
             );
             async move {
                 for n in (first..count).step_by(64) {

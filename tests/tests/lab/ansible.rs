@@ -114,7 +114,7 @@ fn as_the_verifier_reads(site: &Site, path: &Path) -> Value {
 #[test]
 fn each_host_has_the_group_the_address_and_the_tpm_that_ansible_gives_it() {
     let site = Site::init(&Lab::new().host("198.18.0.5"), "");
-    site.edit("nodeproof.yaml", "inventory: inventory.yaml", "inventory: current");
+    site.edit("nodeproof.yaml", "\ngroups:", "\ninventory: current\ngroups:");
     site.configure("  - name: c\n  - name: a\n  - name: all\n");
     site.write("current", "nodes: []\n");
     let _verifier = site.serve();

@@ -368,7 +368,7 @@ fn reconciling_finds_a_machine_that_is_gone_and_a_credential_that_was_never_issu
         "audit reconcile --api-audit-log {}",
         worker.path(Machine::KUBECONFIG).display()
     ))
-    .fails(2, "line 1 is no event");
+    .fails(2, "line 1 is not an event");
 }
 
 #[test]

@@ -2,9 +2,7 @@
 
 use nodeproof_protocol::message::{Finish, Grant, Hello, Proof, Recognised, Refused, Welcome};
 use nodeproof_tests::{Host, Run, Site, Subnet, fixtures};
-use serde_json::{Value, from_value, to_value};
-
-use crate::World;
+use serde_json::{from_value, to_value};
 
 /// Its addresses are in the files. No `Subnet` has them.
 fn host(last: u8) -> Host {
@@ -70,28 +68,6 @@ fn no_field_of_a_message_is_lost_or_changed() {
         };
         fixtures::assert_kept(&sent, &read);
     }
-}
-
-#[test]
-fn an_agent_s_state_with_only_the_required_fields_renews() {
-    let World { worker, .. } = &World::start();
-    worker.join().ok();
-    let path = "var/lib/nodeproof/state.json";
-    let mut state: Value = serde_json::from_str(&worker.read(path)).unwrap();
-    for (parent, field) in [
-        ("", "received_at"),
-        ("", "ca_changed_at"),
-        ("", "callback_port"),
-        ("", "superseded"),
-        ("/settings", "kubelet"),
-        ("/grant", "join_ca_pins"),
-    ] {
-        state.pointer_mut(parent).unwrap().as_object_mut().unwrap().remove(field).unwrap();
-    }
-    std::fs::write(worker.path(path), state.to_string()).unwrap();
-    worker.agent("status").run().ok();
-    assert!(!worker.join().ok().contains("Joined"));
-    worker.renew().ok();
 }
 
 #[test]

@@ -11,7 +11,7 @@ fn a_wiped_disk_is_told_the_command_that_lets_it_back_in() {
     worker.wipe();
     let said = worker.join_patiently().run().fails(1, "identity_conflict");
     assert!(said.contains("`kubectl delete node` is not enough") && !said.contains("waiting"));
-    assert!(said.contains(site.refusal("identity_conflict", "pinned")["id"].as_str().unwrap()));
+    assert!(said.contains(site.refusal("identity_conflict", "registered")["id"].as_str().unwrap()));
 
     let command = said.split("On the verifier: nodeproof ").nth(1).unwrap();
     site.run(command.split(" --config").next().unwrap()).ok();

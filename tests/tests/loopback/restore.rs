@@ -63,7 +63,13 @@ fn assert_nothing_is_undone(site: &Site, [revoked, forgotten, enrolled, late]: [
 /// A restore takes an order's date from its record, which is written a moment apart.
 fn without_dates_of_orders(mut nodes: Value) -> Value {
     for node in nodes.as_array_mut().unwrap() {
-        for path in ["/enrolled_at", "/reinstated_at", "/revocation/at"] {
+        for path in [
+            "/enrolled_at",
+            "/reinstated_at",
+            "/revocation/at",
+            "/forgotten_at",
+            "/enrolled_key_at",
+        ] {
             node.pointer_mut(path).into_iter().for_each(|date| *date = date.is_null().into());
         }
     }

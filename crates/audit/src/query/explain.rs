@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use jiff::Timestamp;
+use nodeproof_decision::Action;
 use nodeproof_protocol::printable;
 use serde::Serialize;
 
 use super::Finding;
 use super::words::{clause, counts, list};
-use crate::{Cloud, Record};
+use crate::{Attempt, Checks, Cloud, Event, Record};
 
 /// A node's history shows this many of its latest entries. Earlier records are only counted.
 const MAX_EPISODES: usize = 100;
@@ -50,14 +51,22 @@ pub struct Episode {
 pub fn record(record: &Record, earlier: Option<&Record>) -> String {
     let (mut page, Record { id, time, replica, version, chain, seq, .. }) =
         (Page::default(), record);
-    page.say(format!("{time:.0}  {}{}", record.event, clause(" ", record.subject())));
+    page.say(format!("{time:.0}  {}{}", record.name, clause(" ", record.subject())));
     page.say(format!("  {}", record.headline()));
     if let Some(finding) = Finding::of(record) {
         page.section("Finding", [format!("{}. {}", finding.title(), finding.advice())]);
     }
-    page.section("Who asked", caller(record));
-    page.section("What the provider said", record.cloud.iter().flat_map(|cloud| provider(cloud)));
-    page.section("Checks", checks(record));
+    page.section("Who asked", record.attempt().into_iter().flat_map(caller));
+    if let Event::Summary { by_source, by_instance, .. } = &record.event {
+        let totals = [("From", counts(by_source)), ("As", counts(by_instance))];
+        let totals = totals.into_iter().filter(|(_, all)| !all.is_empty());
+        page.section("Who asked", totals.map(|(lead, all)| format!("{lead} {all}.")));
+    }
+    page.section("What the provider said", record.cloud().into_iter().flat_map(provider));
+    page.section(
+        "Checks",
+        record.attempt().into_iter().flat_map(|attempt| checks(&attempt.checks)),
+    );
     page.section("TPM", tpm(record, earlier));
     let certificates = record.all_certificates().map(|one| {
         format!(
@@ -67,9 +76,11 @@ pub fn record(record: &Record, earlier: Option<&Record>) -> String {
     });
     page.section(
         "Credentials",
-        certificates.chain(record.token_id.iter().map(|id| format!("the bootstrap token {id}"))),
+        certificates.chain(record.token_id().map(|id| format!("the bootstrap token {id}"))),
     );
-    page.section("Notes", record.findings.iter().cloned());
+    if let Event::Joined { findings, .. } = &record.event {
+        page.section("Notes", findings.iter().cloned());
+    }
     page.section("Fix", record.fix());
     let writer = format!("{id}, number {seq} of {chain}, by nodeproof {version} on {replica}");
     page.section(
@@ -79,24 +90,16 @@ pub fn record(record: &Record, earlier: Option<&Record>) -> String {
     page.0.join("\n")
 }
 
-fn caller(record: &Record) -> Vec<String> {
-    let Some(source) = record.source else {
-        let totals = [("From ", counts(&record.by_source)), ("As ", counts(&record.by_instance))];
-        return totals
-            .into_iter()
-            .filter(|(_, all)| !all.is_empty())
-            .map(|(lead, all)| format!("{lead}{all}."))
-            .collect();
-    };
-    let claim = record
+fn caller(attempt: &Attempt) -> Vec<String> {
+    let claim = attempt
         .instance
         .as_ref()
         .map_or("made no claim".into(), |instance| format!("claimed to be {instance}"));
-    let by = match &record.kops {
+    let by = match &attempt.kops {
         Some(_) => ", through kOps's protocol".into(),
-        None => clause(", with agent ", record.agent_version.as_ref()),
+        None => clause(", with agent ", attempt.agent_version.as_ref()),
     };
-    let proof = match (record.callback, record.proven, record.kops.as_deref()) {
+    let proof = match (attempt.callback, attempt.proven, attempt.kops.as_deref()) {
         (Some(at), true, _) => format!("It proved that by answering at {at}."),
         (Some(at), false, _) => format!(
             "That is not proven: the callback went to {at}, and this caller did not answer there."
@@ -107,11 +110,11 @@ fn caller(record: &Record) -> Vec<String> {
         (None, _, Some("evidence_alone")) => "Only its evidence ties it to that machine.".into(),
         (None, ..) => "That is not proven: it did not get as far as the callback.".into(),
     };
-    let evidence = record
+    let evidence = attempt
         .evidence
         .iter()
         .map(|evidence| format!("Its evidence from the provider: {evidence}."));
-    [format!("A caller at {} {claim}{by}.", source.ip())]
+    [format!("A caller at {} {claim}{by}.", attempt.source.ip())]
         .into_iter()
         .chain(evidence)
         .chain([proof])
@@ -128,7 +131,7 @@ fn provider(cloud: &Cloud) -> Vec<String> {
     [format!("The machine is {}{started}{place}.", cloud.state)].into_iter().chain(facts).collect()
 }
 
-fn checks(Record { checks, .. }: &Record) -> impl Iterator<Item = String> {
+fn checks(checks: &Checks) -> impl Iterator<Item = String> {
     let all = checks
         .passed
         .iter()
@@ -140,7 +143,7 @@ fn checks(Record { checks, .. }: &Record) -> impl Iterator<Item = String> {
 }
 
 fn tpm(record: &Record, earlier: Option<&Record>) -> Vec<String> {
-    let Some(tpm) = &record.tpm else { return Vec::new() };
+    let Some(tpm) = record.tpm() else { return Vec::new() };
     let trust = clause(", trusted as: ", tpm.trust.map(|trust| trust.as_str()));
     let changed = earlier.and_then(|earlier| changed_pcrs(earlier, record));
     let own = [
@@ -153,8 +156,7 @@ fn tpm(record: &Record, earlier: Option<&Record>) -> Vec<String> {
 }
 
 fn changed_pcrs(earlier: &Record, later: &Record) -> Option<String> {
-    let (before, after): (&BTreeMap<_, _>, _) =
-        (&earlier.tpm.as_ref()?.pcrs, &later.tpm.as_ref()?.pcrs);
+    let (before, after): (&BTreeMap<_, _>, _) = (&earlier.tpm()?.pcrs, &later.tpm()?.pcrs);
     let changed = after.iter().filter(|(index, value)| before.get(index) != Some(value));
     Some(list(changed.map(|(index, _)| index))).filter(|pcrs| !pcrs.is_empty())
 }
@@ -165,27 +167,30 @@ impl Life {
         let (finding, time) = (Finding::of(&record), record.time);
         // Routine records are skipped. Otherwise each join would appear twice, and consecutive
         // renewals could not be merged.
-        let is_routine = matches!(record.event.as_str(), "admitted" | "approved" | "published");
-        if is_routine && finding.is_none() && record.replaces.is_none() && record.labels.is_empty()
-        {
+        let is_routine = match &record.event {
+            Event::Admitted { replaces, .. } => replaces.is_none() && finding.is_none(),
+            Event::Published { labels, .. } => labels.is_empty(),
+            Event::Approved(_) => true,
+            _ => false,
+        };
+        if is_routine {
             return;
         }
-        let from = clause(", from ", record.source.map(|source| source.ip()));
+        let from = clause(", from ", record.source().map(|source| source.ip()));
         let boot = clause(
             "; changed PCRs: ",
             self.last_join.as_ref().and_then(|last| changed_pcrs(last, &record)),
         );
         let what = format!("{}{from}{boot}", record.headline());
         let likeness = record
-            .reason
-            .as_ref()
-            .map_or(what.clone(), |reason| format!("{} {reason}{from}", record.event));
+            .reason()
+            .map_or(what.clone(), |reason| format!("{} {reason}{from}", record.name));
         let mut episode = Episode {
             time,
             last_time: time,
             count: 1,
             id: record.id.clone(),
-            event: record.event.clone(),
+            event: record.name.clone(),
             what,
             finding,
             likeness,
@@ -203,15 +208,17 @@ impl Life {
             .filter(|one| ["client", "kubelet"].contains(&one.usage.as_str()));
         self.certified_until = self.certified_until.max(client.map(|one| one.expires_at).max());
         let is_revoked =
-            self.ended_by.as_ref().is_some_and(|ended| ended.action.starts_with("revoke"));
-        match (record.event.as_str(), record.action.as_str()) {
-            ("joined", _) => {
+            matches!(self.ended_by.as_ref().and_then(Record::action), Some(Action::Revoke { .. }));
+        match (&record.event, record.action()) {
+            (Event::Joined { .. }, _) => {
                 (self.last_join, self.last_refusal, self.ended_by) = (Some(record), None, None)
             }
-            ("refused", _) => self.last_refusal = Some(record),
-            ("operator", "reinstate") if is_revoked => self.ended_by = None,
-            ("operator", "enroll" | "reinstate") => {}
-            ("operator" | "collected", _) if !is_revoked => self.ended_by = Some(record),
+            (Event::Refused { .. }, _) => self.last_refusal = Some(record),
+            (_, Some(Action::Reinstate)) if is_revoked => self.ended_by = None,
+            (_, Some(Action::Enroll(_) | Action::Reinstate)) => {}
+            (Event::Operator { .. } | Event::Collected { .. }, _) if !is_revoked => {
+                self.ended_by = Some(record)
+            }
             _ => {}
         }
     }
@@ -227,7 +234,7 @@ impl Life {
                 "It last {} at {:.0}{}.",
                 join.headline(),
                 join.time,
-                clause(", as ", join.instance.as_ref())
+                clause(", as ", join.instance())
             )
         });
         let certified = self.certified_until.map(|until| {
@@ -244,14 +251,14 @@ impl Life {
     /// Returns the fix for the last refusal, unless the node has joined since.
     pub fn fix(&self) -> Option<String> {
         let refusal = self.last_refusal.as_ref()?;
-        let whose = if refusal.proven {
+        let whose = if refusal.attempt()?.proven {
             "The machine"
         } else {
             "A caller that did not prove to be this machine"
         };
         Some(format!(
             "{whose} was last refused with {}. Fix: {}",
-            refusal.reason.as_ref()?,
+            refusal.reason()?,
             refusal.fix()?
         ))
     }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::Invalid;
 
 use super::Finding;
-use crate::{Record, Sieve};
+use crate::{Event, Record, Sieve};
 
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
@@ -81,20 +81,24 @@ impl Filter {
     /// which alone checks the time range and `events`.
     pub fn matches(&self, record: &Record) -> bool {
         let is_instance = |typed: &str| {
+            let summarised = match &record.event {
+                Event::Summary { by_instance, .. } => {
+                    Vec::from_iter(by_instance.keys().map(String::as_str))
+                }
+                _ => Vec::new(),
+            };
             let mut named =
-                record.instance.iter().chain(&record.replaces).chain(record.by_instance.keys());
+                record.instance().into_iter().chain(record.replaces()).chain(summarised);
             named.any(|own| own == typed || own.rsplit('/').next() == Some(typed))
         };
         let is_node = |name: &str| {
             record.subject() == Some(name)
-                || record.changes.contains_key(name)
-                || record.user.as_deref().and_then(|user| user.strip_prefix("system:node:"))
-                    == Some(name)
+                || matches!(&record.event, Event::InventoryLoaded { changes, .. } if changes.keys().any(|own| own.as_str() == name))
+                || record.user().and_then(|user| user.strip_prefix("system:node:")) == Some(name)
                 || is_instance(name)
         };
         let has_reason = |reason: &str| {
-            record.reason.as_deref() == Some(reason)
-                || record.by_reason.contains_key(reason)
+            record.reasons().contains_key(reason)
                 || Finding::named(reason).is_some_and(|kind| Finding::of(record) == Some(kind))
         };
         self.id.as_ref().is_none_or(|id| record.id.starts_with(id))
@@ -102,14 +106,15 @@ impl Filter {
             && self.instance.as_deref().is_none_or(is_instance)
             && self
                 .address
-                .is_none_or(|net| addresses(record).any(|address| net.contains(&address)))
+                .is_none_or(|net| addresses(record).iter().any(|address| net.contains(address)))
             && self.serial.as_ref().is_none_or(|serial| serial.is_in(record))
             && self.reason.as_deref().is_none_or(has_reason)
             && self.user.as_ref().is_none_or(|user| {
-                record.user.iter().chain(&record.kubernetes_user).any(|own| own.contains(user))
+                let in_kubernetes = record.operator().and_then(|by| by.kubernetes_user.as_deref());
+                record.user().into_iter().chain(in_kubernetes).any(|own| own.contains(user))
             })
-            && self.outcome.is_none_or(|outcome| outcome.events().contains(&record.event.as_str()))
-            && (self.group.is_none() || self.group == record.group)
+            && self.outcome.is_none_or(|outcome| outcome.events().contains(&record.name.as_str()))
+            && (self.group.is_none() || self.group.as_deref() == record.group())
             && self
                 .replica
                 .as_ref()
@@ -118,11 +123,15 @@ impl Filter {
     }
 }
 
-fn addresses(record: &Record) -> impl Iterator<Item = IpAddr> {
+fn addresses(record: &Record) -> Vec<IpAddr> {
+    if let Event::Summary { by_source, .. } = &record.event {
+        return by_source.keys().copied().collect();
+    }
+    let Some(attempt) = record.attempt() else { return Vec::new() };
     let of_machine =
-        record.cloud.iter().flat_map(|cloud| cloud.addresses.iter().chain(&cloud.other_addresses));
-    let of_call = record.source.iter().chain(&record.callback).map(|address| address.ip());
-    of_call.chain(of_machine.chain(record.by_source.keys()).copied())
+        attempt.cloud.iter().flat_map(|cloud| cloud.addresses.iter().chain(&cloud.other_addresses));
+    let of_call = [attempt.source].into_iter().chain(attempt.callback).map(|address| address.ip());
+    of_call.chain(of_machine.copied()).collect()
 }
 
 impl Outcome {
@@ -154,7 +163,11 @@ impl Serial {
     fn is_in(&self, record: &Record) -> bool {
         let of_certificates =
             record.all_certificates().flat_map(|one| [one.serial.clone(), one.fingerprint.hex()]);
-        let mut all = of_certificates.chain(record.credential.map(|hash| hash.hex()));
+        let denied = match &record.event {
+            Event::Denied { denied, .. } => denied.credential,
+            _ => None,
+        };
+        let mut all = of_certificates.chain(denied.map(|hash| hash.hex()));
         all.any(|digits| digits.trim_start_matches('0') == self.0)
     }
 }

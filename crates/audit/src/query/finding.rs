@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Record;
+use crate::{Attempt, Event, Record};
 
 /// The variants are ordered by severity, most severe first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,37 +36,41 @@ impl Finding {
     ];
 
     pub fn of(record: &Record) -> Option<Self> {
-        let is_from_the_machine =
-            record.source.zip(record.cloud.as_ref()).is_some_and(|(source, cloud)| {
-                cloud.addresses.contains(&source.ip())
-                    || cloud.other_addresses.contains(&source.ip())
-            });
-        Some(match (record.event.as_str(), record.reason.as_deref().unwrap_or_default()) {
-            ("head_mismatch", _) => Self::LogTampering,
-            ("torn_line", _) if !record.by_a_crash => Self::LogTampering,
-            ("refused", "identity_conflict") => Self::IdentityConflict,
-            ("refused", "callback_unreachable") if !is_from_the_machine => Self::Impersonation,
-            (
-                "refused",
-                "callback_mismatch"
-                | "callback_intercepted"
-                | "evidence_invalid"
-                | "tpm_untrusted"
-                | "tpm_taken",
-            )
-            | ("denied", "unknown_credential" | "unknown_token" | "wrong_requester") => {
-                Self::Impersonation
+        Some(match &record.event {
+            Event::HeadMismatch { .. } | Event::TornLine { by_a_crash: false, .. } => {
+                Self::LogTampering
             }
-            ("refused", "tpm_required") if record.ledger.tpm.is_some() => Self::Impersonation,
-            ("refused" | "denied", "revoked" | "removed") => Self::RevokedMachine,
-            ("refused", "tpm_policy") => Self::BootRefused,
-            ("joined", _) if record.tpm.as_ref().is_some_and(|tpm| tpm.boot_changed) => {
-                Self::BootChanged
-            }
-            ("admitted", _) if record.new_identity_key && record.adopts.is_none() => Self::Reimaged,
-            ("chain_retired" | "ledger_created", _) => Self::StateDropped,
-            ("ledger_restored", _) if !record.gaps.is_empty() => Self::StateDropped,
-            ("summary", _) => Self::Flood,
+            Event::Refused { attempt, reason, .. } => Self::of_refusal(attempt, reason)?,
+            Event::Denied { denied, .. } => match denied.reason.as_str() {
+                "unknown_credential" | "unknown_token" | "wrong_requester" => Self::Impersonation,
+                "revoked" | "removed" => Self::RevokedMachine,
+                _ => return None,
+            },
+            Event::Joined { .. } if record.tpm()?.boot_changed => Self::BootChanged,
+            Event::Admitted { new_identity_key: true, adopts: None, .. } => Self::Reimaged,
+            Event::ChainRetired { .. } | Event::LedgerCreated(_) => Self::StateDropped,
+            Event::LedgerRestored { gaps, .. } if !gaps.is_empty() => Self::StateDropped,
+            Event::Summary { .. } => Self::Flood,
+            _ => return None,
+        })
+    }
+
+    fn of_refusal(attempt: &Attempt, reason: &str) -> Option<Self> {
+        let source = attempt.source.ip();
+        let is_from_the_machine = attempt.cloud.as_ref().is_some_and(|cloud| {
+            cloud.addresses.contains(&source) || cloud.other_addresses.contains(&source)
+        });
+        Some(match reason {
+            "identity_conflict" => Self::IdentityConflict,
+            "callback_unreachable" if !is_from_the_machine => Self::Impersonation,
+            "callback_mismatch"
+            | "callback_intercepted"
+            | "evidence_invalid"
+            | "tpm_untrusted"
+            | "tpm_taken" => Self::Impersonation,
+            "tpm_required" if attempt.ledger.tpm.is_some() => Self::Impersonation,
+            "revoked" | "removed" => Self::RevokedMachine,
+            "tpm_policy" => Self::BootRefused,
             _ => return None,
         })
     }

@@ -1,10 +1,11 @@
 //! This module converts records to events of the Open Cybersecurity Schema Framework (OCSF).
 //! `docs/audit.md` describes the mapping.
 
+use nodeproof_decision::Action;
 use serde_json::{Value, json};
 
 use super::Finding;
-use crate::Record;
+use crate::{Denied, Event, Record};
 
 pub const VERSION: &str = "1.6.0";
 
@@ -24,8 +25,8 @@ pub fn events(record: &Record, line: &[u8]) -> impl Iterator<Item = Value> {
 }
 
 fn activity(record: &Record) -> Value {
-    let node = json!({ "name": record.subject().unwrap_or("unknown"), "uid": record.instance });
-    let actor = record.user.as_ref().map(|name| json!({ "user": { "name": name } }));
+    let node = json!({ "name": record.subject().unwrap_or("unknown"), "uid": record.instance() });
+    let actor = record.user().map(|name| json!({ "user": { "name": name } }));
     let account =
         |activity| base(record, ACCOUNT_CHANGE, activity, json!({ "user": node, "actor": actor }));
     let entity = |activity, name: &str| {
@@ -37,36 +38,47 @@ fn activity(record: &Record) -> Value {
         )
     };
     let lifecycle = |activity| base(record, LIFECYCLE, activity, json!({ "app": product(record) }));
-    match (record.event.as_str(), record.action.as_str()) {
-        ("joined" | "refused" | "abandoned" | "summary", _) => {
-            authentication(record, (1, "Logon"), node)
+    match (&record.event, record.action()) {
+        (
+            Event::Joined { .. }
+            | Event::Refused { .. }
+            | Event::Abandoned { .. }
+            | Event::Summary { .. },
+            _,
+        ) => authentication(record, (1, "Logon"), node),
+        (Event::Admitted { .. } | Event::Approved(_), _) => {
+            authentication(record, (6, "Preauth"), node)
         }
-        ("admitted" | "approved", _) => authentication(record, (6, "Preauth"), node),
-        ("issued", _) => authentication(record, (3, "Authentication Ticket"), node),
-        ("denied" | "configured" | "rebooted", _) => {
-            authentication(record, (OTHER, &record.event), node)
+        (Event::Issued { .. }, _) => authentication(record, (3, "Authentication Ticket"), node),
+        (Event::Denied { .. } | Event::Configured { .. } | Event::Rebooted { .. }, _) => {
+            authentication(record, (OTHER, &record.name), node)
         }
-        ("operator", "enroll") => account((1, "Create")),
-        ("operator", "reinstate") => account((2, "Enable")),
-        ("operator", "revoke" | "revoke_and_evict") => account((5, "Disable")),
-        ("operator", "forget" | "forget_with_enrolled_key" | "remove") | ("collected", _) => {
+        (_, Some(Action::Enroll(_))) => account((1, "Create")),
+        (_, Some(Action::Reinstate)) => account((2, "Enable")),
+        (_, Some(Action::Revoke { .. })) => account((5, "Disable")),
+        (_, Some(Action::Forget { .. } | Action::Remove)) | (Event::Collected { .. }, _) => {
             account((6, "Delete"))
         }
-        ("published", _) => entity((3, "Update"), record.subject().unwrap_or_default()),
-        ("inventory_loaded", _) => entity((3, "Update"), "inventory"),
-        ("ledger_created", _) => entity((1, "Create"), "ledger"),
-        ("ledger_restored", _) => entity((3, "Update"), "ledger"),
-        ("migrated", _) => entity((5, "Move"), "ledger"),
-        ("started", _) => lifecycle((3, "Start")),
-        ("stopped", _) => lifecycle((4, "Stop")),
-        (event, _) => base(record, BASE, (OTHER, event), json!({})),
+        (Event::Published { node, .. }, _) => entity((3, "Update"), node.as_str()),
+        (Event::InventoryLoaded { .. }, _) => entity((3, "Update"), "inventory"),
+        (Event::LedgerCreated(_), _) => entity((1, "Create"), "ledger"),
+        (Event::LedgerRestored { .. }, _) => entity((3, "Update"), "ledger"),
+        (Event::Migrated { .. }, _) => entity((5, "Move"), "ledger"),
+        (Event::Started { .. }, _) => lifecycle((3, "Start")),
+        (Event::Stopped, _) => lifecycle((4, "Stop")),
+        _ => base(record, BASE, (OTHER, &record.name), json!({})),
     }
 }
 
 fn authentication(record: &Record, activity: (u64, &str), mut user: Value) -> Value {
-    let has_failed =
-        matches!(record.event.as_str(), "refused" | "abandoned" | "summary" | "denied");
-    if let Some(name) = &record.user {
+    let (has_failed, detail, count) = match &record.event {
+        Event::Refused { detail, .. } => (true, Some(detail), 1),
+        Event::Denied { denied: Denied { detail, .. }, count } => (true, Some(detail), *count),
+        Event::Summary { count, .. } => (true, None, *count),
+        Event::Abandoned { .. } => (true, None, 1),
+        _ => (false, None, 1),
+    };
+    if let Some(name) = record.user() {
         user["name"] = json!(name);
     }
     let certificate = record.all_certificates().next().map(|one| {
@@ -80,13 +92,13 @@ fn authentication(record: &Record, activity: (u64, &str), mut user: Value) -> Va
     let fields = json!({
         "user": user,
         "service": { "name": "nodeproof" },
-        "src_endpoint": record.source.map(|source| json!({ "ip": source.ip(), "port": source.port() })),
+        "src_endpoint": record.source().map(|source| json!({ "ip": source.ip(), "port": source.port() })),
         "status_id": if has_failed { 2 } else { 1 },
         "status": if has_failed { "Failure" } else { "Success" },
-        "status_code": record.reason,
-        "status_detail": Some(&record.detail).filter(|detail| !detail.is_empty()),
+        "status_code": record.reason(),
+        "status_detail": detail,
         "severity_id": if has_failed { 2 } else { 1 },
-        "count": Some(record.count).filter(|count| *count > 1),
+        "count": Some(count).filter(|count| *count > 1),
         "certificate": certificate,
     });
     base(record, AUTHENTICATION, activity, fields)
@@ -97,7 +109,7 @@ fn detection(record: &Record, finding: Finding) -> Value {
         "severity_id": if finding.is_grave() { 4 } else { 2 },
         "finding_info": { "uid": record.id, "title": finding.title(), "types": [finding], "desc": record.headline() },
         "remediation": { "desc": finding.advice() },
-        "resources": record.subject().map(|name| json!([{ "name": name, "uid": record.instance }])),
+        "resources": record.subject().map(|name| json!([{ "name": name, "uid": record.instance() }])),
     });
     let mut event = base(record, DETECTION, (1, "Create"), fields);
     event["metadata"]["uid"] = json!(format!("{}-finding", record.id));
@@ -125,7 +137,7 @@ fn base(
             "product": product(record),
             "uid": record.id,
             "correlation_uid": record.id,
-            "event_code": record.event,
+            "event_code": record.name,
             "log_name": record.chain,
             "log_provider": record.replica,
             "sequence": record.seq,

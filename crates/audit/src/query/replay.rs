@@ -10,7 +10,7 @@ use nodeproof_protocol::tpm::TpmOffer;
 use nodeproof_protocol::{Bytes, Claim, Fingerprint};
 use serde::Serialize;
 
-use crate::{Attachment, Error, Record, Sources, Terms, TpmEvidence};
+use crate::{Attachment, Attempt, Error, Event, Record, Sources, Terms, TpmEvidence};
 
 /// These refusals are transient and unrelated to the policy, whichever check they occurred in.
 const PASSING_TROUBLE: [&str; 3] = ["unavailable", "cloud_unavailable", "rate_limited"];
@@ -62,22 +62,29 @@ impl<'a> Replay<'a> {
     /// Evaluates a join again. Returns `None` if it was refused by a check that replay does not
     /// repeat.
     pub fn judge(&mut self, record: &Record) -> Result<Option<Replayed>, Error> {
-        let text = |field: &Option<String>| field.clone().unwrap_or_default();
-        let ended_at = record.checks.failure();
-        let was = match record.reason.clone() {
-            None => Verdict::Joined { node: text(&record.node), group: text(&record.group) },
-            Some(reason) if PASSING_TROUBLE.contains(&reason.as_str()) => return Ok(None),
-            Some(_) if record.instance.is_none() => return Ok(None),
+        let (attempt, refusal) = match &record.event {
+            Event::Joined { attempt, .. } => (attempt, None),
+            Event::Refused { attempt, reason, detail } => {
+                (attempt, Some((reason.clone(), detail.clone())))
+            }
+            _ => return Ok(None),
+        };
+        let text = |field: Option<&str>| field.unwrap_or_default().to_owned();
+        let ended_at = attempt.checks.failure();
+        let was = match refusal {
+            None => Verdict::Joined { node: text(record.node()), group: text(record.group()) },
+            Some((reason, _)) if PASSING_TROUBLE.contains(&reason.as_str()) => return Ok(None),
+            Some(_) if attempt.instance.is_none() => return Ok(None),
             // The ledger, not the policy, says whether a kOps node has already joined.
-            Some(reason) if reason == "identity_conflict" => return Ok(None),
-            Some(reason)
+            Some((reason, _)) if reason == "identity_conflict" => return Ok(None),
+            Some((reason, _))
                 if reason != "no_group" && !ended_at.is_some_and(Check::is_of_the_policy) =>
             {
                 return Ok(None);
             }
-            Some(reason) => Verdict::Refused { reason, detail: record.detail.clone() },
+            Some((reason, detail)) => Verdict::Refused { reason, detail },
         };
-        let would_be = match self.judge_again(record, ended_at)? {
+        let would_be = match self.judge_again(record, attempt)? {
             Ok((node, group)) if ended_at.is_none() => Verdict::Joined { node, group },
             Ok((node, group)) => Verdict::GetsFurther { node, group },
             Err(Unpassed::Refused(refusal)) => {
@@ -92,21 +99,21 @@ impl<'a> Replay<'a> {
     fn judge_again(
         &mut self,
         record: &Record,
-        ended_at: Option<Check>,
+        attempt: &Attempt,
     ) -> Result<Result<(String, String), Unpassed>, Error> {
         let undecided = |why: &str| Ok(Err(Unpassed::Undecided(why.into())));
         let then = self.terms_of(record)?;
         let Some(terms) = self.proposed.clone().or(then.clone()) else {
             return undecided("the policy in force at the time is not stored, or was changed");
         };
-        let claim = record.instance.as_ref().and_then(|text| text.parse::<Claim>().ok());
+        let claim = attempt.instance.as_ref().and_then(|text| text.parse::<Claim>().ok());
         let Some(claim) = claim else { return undecided("the record has no claim") };
         let cluster =
             then.as_ref().map_or(Ok(()), |then| terms.policy.check_cluster(&then.policy.cluster));
         if let Err(refusal) = cluster.and_then(|()| terms.policy.check_scope(&claim)) {
             return Ok(Err(refusal.into()));
         }
-        let Some(cloud) = &record.cloud else {
+        let Some(cloud) = &attempt.cloud else {
             return undecided("the provider was not asked about it");
         };
         let is_gone =
@@ -119,17 +126,17 @@ impl<'a> Replay<'a> {
             presence: cloud.presence(&claim, &terms.policy, then.as_ref().map(|then| &then.policy)),
             claim,
             voucher: cloud.voucher.clone().unwrap_or(Voucher::Nobody),
-            prior: record.ledger.clone(),
-            stock_caller: record.source.filter(|_| record.kops.is_some()).map(|source| source.ip()),
-            tpm: match &record.tpm {
+            prior: attempt.ledger.clone(),
+            stock_caller: attempt.kops.is_some().then(|| attempt.source.ip()),
+            tpm: match &attempt.tpm {
                 Some(tpm) => self.quote(tpm)?,
-                None if record.offers_tpm => {
+                None if attempt.offers_tpm => {
                     PastTpm::Unknown("it offered a TPM, which was not asked for a quote".into())
                 }
                 None => PastTpm::None,
             },
-            is_adopted: record.checks.passed.contains_key(&Check::Adoption),
-            ended_at,
+            is_adopted: attempt.checks.passed.contains_key(&Check::Adoption),
+            ended_at: attempt.checks.failure(),
             at: record.time,
         };
         Ok(terms

@@ -65,12 +65,9 @@ impl<W: Write> Rows<W> {
                 if is_first {
                     table_row(out, ["TIME", "ID", "EVENT", "NODE", "SOURCE", "WHAT"])?;
                 }
-                let source = record.source.map_or("-".into(), |source| source.ip().to_string());
+                let source = record.source().map_or("-".into(), |source| source.ip().to_string());
                 let (time, node) = (format!("{:.0}", record.time), record.subject().unwrap_or("-"));
-                table_row(
-                    out,
-                    [&time, &record.id, &record.event, node, &source, &record.headline()],
-                )
+                table_row(out, [&time, &record.id, &record.name, node, &source, &record.headline()])
             }
             Format::Json => write!(out, "{}\n{}", if is_first { "" } else { "," }, json()),
             Format::JsonLines => writeln!(out, "{}", json()),
@@ -106,20 +103,20 @@ fn table_row(out: &mut impl Write, cells: [&str; 6]) -> io::Result<()> {
 }
 
 fn cells(record: &Record) -> [String; COLUMNS.len()] {
-    let text = |field: &Option<String>| clause("", field.as_ref());
+    let text = |field: Option<&str>| clause("", field);
     [
         record.time.to_string(),
         record.id.clone(),
-        record.event.clone(),
-        text(&record.node),
-        text(&record.instance),
-        text(&record.group),
-        clause("", record.source.map(|source| source.ip())),
-        clause("", record.source.map(|_| record.proven)),
-        text(&record.reason),
+        record.name.clone(),
+        text(record.node()),
+        text(record.instance()),
+        text(record.group()),
+        clause("", record.source().map(|source| source.ip())),
+        clause("", record.attempt().map(|attempt| attempt.proven)),
+        text(record.reason()),
         clause("", Finding::of(record).map(Finding::title)),
         record.headline(),
-        text(&record.user),
+        text(record.user()),
         record.all_certificates().map(|one| one.serial.as_str()).collect::<Vec<_>>().join(" "),
         clause("", record.all_certificates().map(|one| one.expires_at).min()),
         record.replica.clone(),

@@ -2,101 +2,123 @@
 //! safe to print.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
+use nodeproof_decision::Departure;
 use nodeproof_protocol::ReasonCode;
+use serde_json::json;
 
 use super::Finding;
-use crate::Record;
+use crate::{Denied, Event, Operator, Record, Signing};
 
 impl Record {
+    /// Every event has an arm here, so a new one does not compile until it can be read.
     pub fn headline(&self) -> String {
-        let Self { detail, count, .. } = self;
-        let text = |field: &Option<String>| field.clone().unwrap_or_default();
-        let (reason, user, operator) = (text(&self.reason), text(&self.user), self.operator());
-        match self.event.as_str() {
-            "admitted" if self.new_identity_key => {
+        match &self.event {
+            Event::Admitted { new_identity_key: true, .. } => {
                 "passed every check, with a new identity key".into()
             }
-            "admitted" => format!(
+            Event::Admitted { replaces, .. } => format!(
                 "passed every check{}",
-                clause(", and takes the name of ", self.replaces.as_ref())
+                clause(", and takes the name of ", replaces.as_ref())
             ),
-            "joined" => {
-                let verb = if self.first_join { "joined" } else { "renewed" };
-                format!("{verb} in group {} (proof: {})", text(&self.group), self.attestation())
-            }
-            "configured" => "was given its kOps config".into(),
-            "rebooted" => "asked through kOps's protocol, and was told that it has joined".into(),
-            "refused" => format!("{reason}: {detail}"),
-            "abandoned" => format!("the caller left at the step {}", self.step),
-            "summary" => {
-                format!("{count} more, not recorded individually: {}", counts(&self.by_reason))
-            }
-            "approved" => {
-                format!("the request of {user} for a {} certificate was approved", self.usage)
-            }
-            "issued" => format!("Kubernetes signed a {} certificate for {user}", self.usage),
-            "denied" => {
-                let verb = if self.enforced { "was" } else { "would have been" };
-                let times = if *count > 1 { format!(" {count} times") } else { String::new() };
-                format!("{reason}: a {} of {user} {verb} denied{times}: {detail}", self.gate)
-            }
-            "published" if self.labels.is_empty() => {
-                "its Node's annotations or taints were updated".into()
-            }
-            "published" => format!("its Node's labels were changed: {}", list(self.labels.keys())),
-            "collected" => "its registration was deleted, as the instance is gone".into(),
-            "listing_changed" => match self.action.as_str() {
-                "removed" => "was removed, as its provider no longer reports it".into(),
-                "held" => {
-                    "went missing from its provider with many others, so its removal is held".into()
-                }
-                _ => "is reported by its provider again".into(),
-            },
-            "operator" => format!("{} by {operator}", self.action),
-            "migrated" => {
-                format!("{} records were moved into the cluster by {operator}", self.records)
-            }
-            "ledger_created" => format!("an empty ledger was made by {operator}"),
-            "ledger_restored" => {
-                let by = if self.user.is_some() { &operator } else { "the verifier" };
-                format!("{} records of the ledger were restored by {by}", self.records)
-            }
-            "chain_retired" => {
-                format!("the chain{} was retired by {operator}", clause(" ", self.head.as_ref()))
-            }
-            "started" => format!("nodeproof {} started on {}", self.version, self.replica),
-            "stopped" => format!("nodeproof stopped on {}", self.replica),
-            "inventory_loaded" => {
-                let changes =
-                    list(self.changes.iter().map(|(name, change)| format!("{name} {change}")));
+            Event::Joined { attempt, first_join, .. } => {
+                let verb = if *first_join { "joined" } else { "renewed" };
                 format!(
-                    "the inventory was reloaded, with {} machines{}",
-                    self.nodes,
-                    clause(": ", Some(changes).filter(|all| !all.is_empty()))
+                    "{verb}{} (proof: {})",
+                    clause(" in group ", self.group()),
+                    attempt.attestation()
                 )
             }
-            "inventory_rejected" => format!("a changed inventory was rejected: {detail}"),
-            "torn_line" if self.by_a_crash => "a crash had left part of a line".into(),
-            "torn_line" => "the file ended in bytes that no crash could have left".into(),
-            "resumed" => format!("the log can be written again, after: {}", self.failure),
-            "pruned" => format!(
-                "retention removed the records{}",
-                clause(" up to ", self.through.as_ref().map(|head| head.seq))
+            Event::Configured { .. } => "was given its kOps config".into(),
+            Event::Rebooted { .. } => {
+                "asked through kOps's protocol, and was told that it has joined".into()
+            }
+            Event::Refused { reason, detail, .. } => format!("{reason}: {detail}"),
+            Event::Abandoned { attempt } => format!(
+                "the caller left at the step {}",
+                json!(attempt.step).as_str().unwrap_or_default()
             ),
-            "head_mismatch" => format!(
-                "the chain does not continue from the saved head{}",
-                clause(" ", self.head.as_ref())
-            ),
-            _ => "an event of a later release".into(),
+            Event::Summary { count, by_reason, .. } => {
+                format!("{count} more, not recorded individually: {}", counts(by_reason))
+            }
+            Event::Approved(Signing { user, usage, .. }) => {
+                format!("the request of {user} for a {usage} certificate was approved")
+            }
+            Event::Issued { signing: Signing { user, usage, .. }, .. } => {
+                format!("Kubernetes signed a {usage} certificate for {user}")
+            }
+            Event::Denied {
+                denied: Denied { gate, user, reason, detail, enforced, .. },
+                count,
+            } => {
+                let verb = if *enforced { "was" } else { "would have been" };
+                let times = if *count > 1 { format!(" {count} times") } else { String::new() };
+                format!("{reason}: a {gate} of {user} {verb} denied{times}: {detail}")
+            }
+            Event::Published { labels, .. } if labels.is_empty() => {
+                "its Node's annotations or taints were updated".into()
+            }
+            Event::Published { labels, .. } => {
+                format!("its Node's labels were changed: {}", list(labels.keys()))
+            }
+            Event::Collected { .. } => {
+                "its registration was deleted, as the instance is gone".into()
+            }
+            Event::ListingChanged { action, .. } => match Departure::named(action) {
+                Some(Departure::Removed) => {
+                    "was removed, as its provider no longer reports it".into()
+                }
+                Some(Departure::Held) => {
+                    "went missing from its provider with many others, so its removal is held".into()
+                }
+                Some(Departure::Returned) | None => "is reported by its provider again".into(),
+            },
+            Event::Operator { action, by, note, .. } => {
+                format!("{action} by {by}{}", clause(": ", note.as_ref()))
+            }
+            Event::Migrated { by, records } => {
+                format!("{records} records were moved into the cluster by {by}")
+            }
+            Event::LedgerCreated(by) => format!("an empty ledger was made by {by}"),
+            Event::LedgerRestored { by, records, .. } => {
+                let by = by.as_ref().map_or("the verifier".into(), ToString::to_string);
+                format!("{records} records of the ledger were restored by {by}")
+            }
+            Event::ChainRetired { by, head, note } => {
+                format!("the chain {head} was retired by {by}{}", clause(": ", note.as_ref()))
+            }
+            Event::Started { .. } => {
+                format!("nodeproof {} started on {}", self.version, self.replica)
+            }
+            Event::Stopped => format!("nodeproof stopped on {}", self.replica),
+            Event::InventoryLoaded { nodes, changes } => {
+                let changes = list(changes.iter().map(|(name, change)| format!("{name} {change}")));
+                let changes = clause(": ", Some(changes).filter(|all| !all.is_empty()));
+                format!("the inventory was reloaded, with {nodes} machines{changes}")
+            }
+            Event::InventoryRejected { detail } => {
+                format!("a changed inventory was rejected: {detail}")
+            }
+            Event::TornLine { by_a_crash: true, .. } => "a crash had left part of a line".into(),
+            Event::TornLine { .. } => {
+                "the file ended in bytes that no crash could have left".into()
+            }
+            Event::Resumed { failure } => format!("the log can be written again, after: {failure}"),
+            Event::Pruned { through, .. } => {
+                format!("retention removed the records up to {}", through.seq)
+            }
+            Event::HeadMismatch { head } => {
+                format!("the chain does not continue from the saved head {head}")
+            }
+            Event::Unknown => "an event of a later release".into(),
         }
     }
 
     /// Returns the fix for a refused join. A denial needs none, because its `detail` includes the
     /// fix.
     pub fn fix(&self) -> Option<String> {
-        let reason = self.reason.as_deref().filter(|_| self.event == "refused")?;
+        let Event::Refused { reason, .. } = &self.event else { return None };
         let code = ReasonCode::ALL.iter().find(|code| code.as_str() == reason)?;
         let verb = match code {
             ReasonCode::IdentityConflict => Some("forget"),
@@ -106,7 +128,7 @@ impl Record {
         };
         // The instance is validated first, because people will paste the command into a shell.
         let instance =
-            self.instance.as_ref().and_then(|text| text.parse::<nodeproof_protocol::Claim>().ok());
+            self.instance().and_then(|text| text.parse::<nodeproof_protocol::Claim>().ok());
         let command = verb
             .zip(instance)
             .map(|(verb, instance)| format!("nodeproof nodes {verb} {instance} --config FILE"));
@@ -117,14 +139,11 @@ impl Record {
         };
         Some(format!("{caveat}{}{}", code.advice(), clause(" If you trust the machine: ", command)))
     }
+}
 
-    fn operator(&self) -> String {
-        let in_kubernetes = clause(", in Kubernetes ", self.kubernetes_user.as_ref());
-        format!(
-            "{}{in_kubernetes}{}",
-            self.user.as_deref().unwrap_or_default(),
-            clause(": ", self.note.as_ref())
-        )
+impl Display for Operator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.user, clause(", in Kubernetes ", self.kubernetes_user.as_ref()))
     }
 }
 

@@ -1,6 +1,6 @@
 mod clouds;
 mod kops;
-mod reference;
+pub(crate) mod reference;
 
 use nodeproof_decision::{Membership, Voucher};
 
@@ -271,7 +271,7 @@ fn tpm_settings_that_would_do_nothing_are_refused() {
     );
     for (line, words) in [
         ("endorsement: {trust: [cloud]}", "reports no endorsement keys"),
-        ("endorsement: {trust: [manufacturer]}", "needs roots"),
+        ("endorsement: {trust: [manufacturer]}", "or neither"),
         ("endorsement: {roots: roots.pem}", "or neither"),
         ("endorsement: {trust: [manufacturer], roots: roots.pem}", "/srv/np/roots.pem"),
         ("boot: {policy: }", ""),

@@ -1,12 +1,12 @@
-//! Generates the config reference and the JSON Schema from the source of `file.rs`. Run with
+//! Generates the JSON Schema and the config reference from the types in `file.rs`. Run with
 //! `UPDATE_PROTO=1` to rewrite them.
 
-use nodeproof_decision::{Family, TpmNeed, Trust, Unadopted};
-use serde::de::DeserializeOwned;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
-use syn::{Expr, Field, GenericArgument, Item, Lit, Meta, PathArguments, Type};
 
-use crate::{LogFormat, LogLevel, file};
+use crate::file::File;
 
 const INTRODUCTION: &str = "\
 # Config reference
@@ -15,137 +15,83 @@ Every key of [`nodeproof.yaml`](configuration.md). This page and
 [the JSON Schema](../proto/config.schema.json) are generated from `crates/config/src/file.rs`.
 ";
 
-struct Generator {
-    source: syn::File,
-    page: String,
+#[derive(JsonSchema)]
+#[schemars(untagged)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub enum OneOrMany {
+    One(String),
+    Many(Vec<String>),
 }
 
-impl Generator {
-    /// Returns the schema of the struct `name`. Appends the struct's table to the page, followed by
-    /// the tables of its nested sections.
-    fn section(&mut self, name: &str, path: &str) -> Option<Value> {
-        let fields = self.source.items.iter().find_map(|item| match item {
-            Item::Struct(found) if found.ident == name => {
-                Some(Vec::from_iter(found.fields.clone()))
-            }
-            _ => None,
-        })?;
-        let heading = if path.is_empty() { "The top".into() } else { format!("`{path}`") };
-        self.page += &format!("\n## {heading}\n\n| Key | Default | Meaning |\n|---|---|---|\n");
-        let (table_end, mut table) = (self.page.len(), String::new());
-        let mut schema = json!({ "type": "object", "additionalProperties": false, "required": [] });
-        for field in &fields {
-            let key = field.ident.as_ref().unwrap().to_string().replace("r#", "");
-            let mut shape = self.shape(&field.ty, format!("{path}.{key}").trim_start_matches('.'));
-            let comment = comment(field);
-            assert!(!comment.is_empty(), "{name}.{key} has no comment");
-            let (meaning, mut default) = comment.split_once(" Default: ").unwrap_or((&comment, ""));
-            let is_optional = ["Option", "Optional"].contains(&&*parts(&field.ty).0)
-                || field.attrs.iter().any(|attribute| attribute.path().is_ident("serde"));
-            if is_optional {
-                shape = json!({ "anyOf": [shape, { "type": "null" }] });
-            } else {
-                default = "required";
-                schema["required"].as_array_mut().unwrap().push(json!(key));
-            }
-            table += &format!("| `{key}` | {default} | {meaning}{} |\n", choices(&shape));
-            shape["description"] = json!(comment);
-            schema["properties"][&key] = shape;
-        }
-        self.page.insert_str(table_end, &table);
-        Some(schema)
+/// Widens a schema to what the YAML parser accepts.
+fn as_in_yaml(schema: &mut Schema) {
+    // An unquoted account ID or tag is a number in YAML, and the parser reads it as text.
+    let types = schema.get("type").map(|one| one.as_array().cloned().unwrap_or(vec![one.clone()]));
+    if let Some(mut types) = types.filter(|types| {
+        types.contains(&json!("string")) && schema.get("enum").or(schema.get("const")).is_none()
+    }) {
+        types.extend([json!("number"), json!("boolean")]);
+        schema.insert("type".into(), types.into());
     }
-
-    fn shape(&mut self, of: &Type, path: &str) -> Value {
-        // YAML treats an unquoted account ID or tag as a number. The parser reads it as the text
-        // that was written, so the schema must allow it.
-        let text = json!({ "type": ["string", "number", "boolean"] });
-        let texts = json!({ "anyOf": [text, { "type": "array", "items": text }] });
-        let map = |values: Value| json!({ "type": "object", "additionalProperties": values });
-        let (name, inner) = parts(of);
-        let mut inner = || self.shape(inner.unwrap(), path);
-        match &*name {
-            "Option" | "Optional" | "Spanned" => inner(),
-            "Vec" => json!({ "type": "array", "items": inner() }),
-            "BTreeMap" | "Entries" => map(inner()),
-            "PathOr" => json!({ "anyOf": [{ "type": "string" }, inner()] }),
-            "Texts" => texts,
-            "Wanted" => json!({ "anyOf": [texts, map(text)] }),
-            "bool" => json!({ "type": "boolean" }),
-            "u16" | "u32" => json!({ "type": "integer", "minimum": 0 }),
-            "String" | "ApiEndpoint" | "PathBuf" | "AwsAccount" | "AwsRegion" | "ClusterName"
-            | "DnsName" | "GroupName" | "LabelValue" => text,
-            name => self.section(name, path).unwrap_or_else(|| json!({ "enum": variants(name) })),
+    // An optional section may be empty, as when all its lines are commented out.
+    let required = schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+    for (key, property) in
+        schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten()
+    {
+        if property["type"].is_string() && !required.contains(&json!(key)) {
+            property["type"] = json!([property["type"], "null"]);
         }
     }
 }
 
-/// Returns a type's name and its last type parameter.
-fn parts(of: &Type) -> (String, Option<&Type>) {
-    let Type::Path(named) = of else { panic!("a field's type has a name") };
-    let last = named.path.segments.last().unwrap();
-    let PathArguments::AngleBracketed(list) = &last.arguments else {
-        return (last.ident.to_string(), None);
+/// Returns the schema and every schema that describes its alternatives or its items.
+fn forms(schema: &Value) -> Vec<&Value> {
+    let alternatives = ["anyOf", "oneOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
+    [schema].into_iter().chain(alternatives.chain(schema.get("items")).flat_map(forms)).collect()
+}
+
+/// Returns the table of the section at `path`, followed by the tables of the sections in it.
+fn tables(schema: &Value, path: &str) -> String {
+    let Some(section) = forms(schema).into_iter().find(|form| form["properties"].is_object())
+    else {
+        return String::new();
     };
-    let Some(GenericArgument::Type(inner)) = list.args.last() else { panic!("{}", last.ident) };
-    (last.ident.to_string(), Some(inner))
-}
-
-fn comment(field: &Field) -> String {
-    let lines = field.attrs.iter().filter_map(|attribute| match &attribute.meta {
-        Meta::NameValue(syn::MetaNameValue { value: Expr::Lit(line), .. }) => match &line.lit {
-            Lit::Str(text) => Some(text.value()),
-            _ => None,
-        },
-        _ => None,
-    });
-    lines.collect::<String>().trim().into()
-}
-
-/// Returns an enum's variants, taken from the error that serde gives for an unknown variant.
-fn variants(name: &str) -> Vec<String> {
-    fn of<T: DeserializeOwned>() -> Vec<String> {
-        let message = serde_json::from_str::<T>("\"?\"").err().unwrap().to_string();
-        message.split('`').skip(3).step_by(2).map(String::from).collect()
+    let heading = if path.is_empty() { "The top".into() } else { format!("`{path}`") };
+    let mut table = format!("\n## {heading}\n\n| Key | Default | Meaning |\n|---|---|---|\n");
+    let mut nested = String::new();
+    for (key, property) in section["properties"].as_object().unwrap() {
+        let path = format!("{path}.{key}");
+        let comment = property["description"]
+            .as_str()
+            .unwrap_or_else(|| panic!("{path} has no comment"))
+            .replace('\n', " ");
+        let (meaning, default) = comment.split_once(" Default: ").unwrap_or((&comment, ""));
+        let is_required =
+            section["required"].as_array().is_some_and(|keys| keys.contains(&json!(key)));
+        let default = if is_required { "required" } else { default };
+        table += &format!("| `{key}` | {default} | {meaning}{} |\n", choices(property));
+        nested += &tables(property, path.trim_start_matches('.'));
     }
-    match name {
-        "AwsNodeName" => of::<file::AwsNodeName>(),
-        "CloudProvider" => of::<file::CloudProvider>(),
-        "Family" => of::<Family>(),
-        "Issuer" => of::<file::Issuer>(),
-        "Kind" => of::<nodeproof_kops::Kind>(),
-        "LedgerPlace" => of::<file::LedgerPlace>(),
-        "LockMode" => of::<file::LockMode>(),
-        "LogFormat" => of::<LogFormat>(),
-        "LogLevel" => of::<LogLevel>(),
-        "Mode" => of::<file::Mode>(),
-        "Serving" => of::<file::Serving>(),
-        "TpmNeed" => of::<TpmNeed>(),
-        "Trust" => of::<Trust>(),
-        "Unadopted" => of::<Unadopted>(),
-        "WhenDown" => of::<file::WhenDown>(),
-        _ => panic!("say here what shape {name} has"),
-    }
+    table + &nested
 }
 
-fn choices(shape: &Value) -> String {
-    let places = ["/enum", "/items/enum", "/anyOf/0/enum", "/anyOf/0/items/enum"];
-    let listed = places.iter().find_map(|place| shape.pointer(place)?.as_array());
-    let quoted = |value: &Value| format!("`{}`", value.as_str().unwrap());
-    listed.map_or(String::new(), |values| {
-        format!(". Values: {}", Vec::from_iter(values.iter().map(quoted)).join(", "))
-    })
+fn choices(property: &Value) -> String {
+    let values = forms(property)
+        .into_iter()
+        .flat_map(|form| form["enum"].as_array().into_iter().flatten().chain(form.get("const")));
+    let quoted = Vec::from_iter(values.filter_map(Value::as_str).map(|value| format!("`{value}`")));
+    if quoted.is_empty() { String::new() } else { format!(". Values: {}", quoted.join(", ")) }
 }
 
 #[test]
 fn the_reference_and_the_schema_are_those_of_the_code() {
-    let source = syn::parse_file(include_str!("../file.rs")).unwrap();
-    let mut generator = Generator { source, page: INTRODUCTION.into() };
-    let mut schema = generator.section("File", "").unwrap();
-    schema["$schema"] = json!("https://json-schema.org/draft/2020-12/schema");
+    let settings =
+        SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
+    let generator = settings.with_transform(RecursiveTransform(as_in_yaml)).into_generator();
+    let mut schema = generator.into_root_schema_for::<File>().to_value();
     schema["title"] = json!("nodeproof.yaml");
     for (path, generated) in [
-        ("docs/config-reference.md", generator.page),
+        ("docs/config-reference.md", INTRODUCTION.to_owned() + &tables(&schema, "")),
         ("proto/config.schema.json", format!("{schema:#}\n")),
     ] {
         let path = format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"));

@@ -12,9 +12,9 @@ use nodeproof_protocol::printable;
 use serde::de::DeserializeOwned;
 use serde_saphyr::Options;
 
-pub use serde_saphyr::Spanned;
-
-pub use self::shapes::{Entries, PathOr, Texts, Wanted, or_empty, present, present_or_empty};
+pub use self::shapes::{
+    Entries, PathOr, Spanned, Texts, Wanted, or_empty, present, present_or_empty,
+};
 use nodeproof_system::Error;
 
 pub struct Source {
@@ -40,9 +40,8 @@ pub fn read_at_most(path: &Path, most: u64) -> Result<Option<Vec<u8>>, Error> {
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let too_large = || Error::file(path, "this is over the limit of 8 MiB; check the path");
-        let text = String::from_utf8(read_at_most(path, MAX_CONFIG_BYTES)?.ok_or_else(too_large)?)
-            .map_err(|_| Error::file(path, "this is not UTF-8 text; save it as UTF-8"))?;
-        Ok(Self::new(path, text))
+        let bytes = read_at_most(path, MAX_CONFIG_BYTES)?.ok_or_else(too_large)?;
+        Ok(Self::new(path, nodeproof_system::text::decode(&bytes).into()))
     }
 
     pub fn new(path: &Path, text: String) -> Self {
@@ -138,5 +137,5 @@ impl Source {
 }
 
 pub fn line_of<T>(value: &Spanned<T>) -> u64 {
-    value.referenced.line()
+    value.line
 }

@@ -8,7 +8,25 @@ use std::path::PathBuf;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::Spanned;
+/// A value with the number of its line, for error messages.
+#[derive(Debug, Clone)]
+#[cfg_attr(
+    test,
+    derive(schemars::JsonSchema),
+    schemars(with = "T", bound = "T: schemars::JsonSchema")
+)]
+pub struct Spanned<T> {
+    pub value: T,
+    pub line: u64,
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Spanned<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let serde_saphyr::Spanned { value, referenced, .. } =
+            Deserialize::deserialize(deserializer)?;
+        Ok(Self { value, line: referenced.line() })
+    }
+}
 
 /// Distinguishes a key with no value from a missing key, which `Option` alone does not.
 pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
@@ -34,6 +52,11 @@ pub fn present_or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default
 
 /// One string or a list of strings. An unquoted `[::1]`, which YAML parses as a list, therefore
 /// works as an address.
+#[cfg_attr(
+    test,
+    derive(schemars::JsonSchema),
+    schemars(with = "crate::tests::reference::OneOrMany")
+)]
 pub struct Texts(pub Vec<String>);
 
 impl<'de> Deserialize<'de> for Texts {
@@ -73,6 +96,7 @@ impl<'de> Visitor<'de> for TextsVisitor {
 }
 
 /// A section that may also be written as just a path.
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(untagged))]
 pub enum PathOr<T> {
     Path(PathBuf),
     Section(T),
@@ -104,8 +128,9 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for PathOrVisitor<T> {
 
 /// The values that a group's `match` requires of one fact. Only the cloud's module knows which form
 /// is valid for that fact.
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(untagged))]
 pub enum Wanted {
-    Texts(Vec<String>),
+    Texts(#[cfg_attr(test, schemars(with = "Texts"))] Vec<String>),
     Pairs(BTreeMap<String, Option<String>>),
 }
 
@@ -148,6 +173,11 @@ impl<'de> Visitor<'de> for WantedVisitor {
 }
 
 /// A mapping whose keys the user chooses. It keeps their order and line numbers.
+#[cfg_attr(
+    test,
+    derive(schemars::JsonSchema),
+    schemars(with = "BTreeMap<String, V>", bound = "V: schemars::JsonSchema")
+)]
 pub struct Entries<V>(pub Vec<(Spanned<String>, V)>);
 
 impl<V> Default for Entries<V> {

@@ -1,6 +1,10 @@
 //! What a node may ask of Kubernetes after it has joined.
 
+pub(crate) mod approver;
 pub(crate) mod deny_list;
+pub(crate) mod node;
+pub(crate) mod node_plan;
 pub(crate) mod requests;
+pub(crate) mod rules;
 pub(crate) mod signing;
 pub(crate) mod status;

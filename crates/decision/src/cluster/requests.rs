@@ -3,6 +3,8 @@
 //! A node name that has an owner in the ledger is managed: only the certificates on that machine's
 //! allow list work for it. A name with no owner belongs to a node that is not adopted yet.
 
+use std::borrow::Cow;
+
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Fingerprint, NodeName};
 
@@ -48,12 +50,18 @@ impl Requester {
 }
 
 impl Policy {
-    /// Returns this policy with `name` added to the control plane. It is for a host that matches no
-    /// pattern but is seen to run an API server.
-    #[must_use]
-    pub fn with_control_plane(&self, name: &NodeName) -> Self {
-        let mut policy = self.clone();
-        policy.rollout.control_plane.push(NamePattern::Exact(name.clone()));
+    /// Returns the policy for one node name. A host that runs an API server is a control plane node
+    /// whatever its name, unless a machine has joined under that name.
+    pub fn for_node(
+        &self,
+        name: &NodeName,
+        owner: Option<&Holder>,
+        runs_api_server: bool,
+    ) -> Cow<'_, Self> {
+        let mut policy = Cow::Borrowed(self);
+        if runs_api_server && owner.is_none() {
+            policy.to_mut().rollout.control_plane.push(NamePattern::Exact(name.clone()));
+        }
         policy
     }
 

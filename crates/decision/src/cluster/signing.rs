@@ -67,7 +67,9 @@ pub struct Entitled {
 
 /// Proves that one request may be approved.
 pub struct Approval {
-    uid: String,
+    request: Box<SigningRequest>,
+    node: NodeName,
+    instance: Option<Claim>,
     next_record: Option<Box<Record>>,
 }
 
@@ -129,7 +131,14 @@ impl Policy {
             None => return Err(Denial::NotANode),
         }
 
-        let outside = || Verdict::Outside(Approval { uid: request.uid.clone(), next_record: None });
+        let outside = || {
+            Verdict::Outside(Approval {
+                request: request.clone().into(),
+                node: asked.name.clone(),
+                instance: None,
+                next_record: None,
+            })
+        };
         if self.rollout.is_control_plane(name) {
             // A new control-plane host may use any token except a worker's, once the host is seen
             // to run an API server.
@@ -232,13 +241,27 @@ impl Entitled {
             record.token.take_if(|_| request.token_id().is_some());
             record.into()
         });
-        Ok(Approval { uid: request.uid, next_record })
+        Ok(Approval {
+            request: request.into(),
+            node: asked.name,
+            instance: Some(holder.instance),
+            next_record,
+        })
     }
 }
 
 impl Approval {
-    pub fn uid(&self) -> &str {
-        &self.uid
+    pub fn request(&self) -> &SigningRequest {
+        &self.request
+    }
+
+    pub fn node(&self) -> &NodeName {
+        &self.node
+    }
+
+    /// Returns `None` for a node that is not managed.
+    pub fn instance(&self) -> Option<&Claim> {
+        self.instance.as_ref()
     }
 
     /// Returns the record that the ledger must hold before the request is approved, or `None` if it

@@ -1,14 +1,15 @@
-//! Stage 4: the join has passed every check.
+//! Stage 5: the join has passed every check.
 
 use jiff::Timestamp;
 use nodeproof_protocol::message::{Finish, Node};
 use nodeproof_protocol::{Claim, Fingerprint, Keys, LabelKey, Labels};
 
+use super::checks::Proofs;
 use super::claimed::Subject;
 use crate::csr::Csr;
 use crate::record::ownership::Title;
 use crate::{
-    Certificate, Circumstances, LabelRules, Pin, Profile, Record, Refusal, Token, Usage, Vouched,
+    Certificate, Circumstances, LabelRules, Pin, Profile, Record, Refusal, Token, TpmPin, Usage,
 };
 
 pub struct Admitted {
@@ -17,7 +18,7 @@ pub struct Admitted {
     record: Record,
     title: Title,
     adopted: Option<Certificate>,
-    tpm: Option<Vouched>,
+    tpm: Option<TpmPin>,
     has_new_key: bool,
     profile: Profile,
     refused_labels: Vec<LabelKey>,
@@ -26,20 +27,19 @@ pub struct Admitted {
 }
 
 impl Admitted {
-    pub(crate) fn new(
+    pub(super) fn new(
         mut subject: Subject,
         finish: Finish,
-        title: Title,
-        adopted: Option<Certificate>,
-        tpm: Option<Vouched>,
         Circumstances { record, agent_version, kubelet_lifetime, now, .. }: Circumstances,
+        (.., boot, title, adopted, _): Proofs,
     ) -> Self {
+        let (tpm, adopted) = (boot.into_tpm(), adopted.into_certificate());
         let (asked_labels, refused): (Labels, Labels) =
             finish.labels.clone().into_iter().partition(|(k, v)| subject.label_rules.allows(k, v));
         for (key, value) in &refused {
             subject.findings.push(format!("its group does not allow the label {key}={value}"));
         }
-        let trial = tpm.as_ref().and_then(|tpm| tpm.pin.trial_failure.as_ref());
+        let trial = tpm.as_ref().and_then(|tpm| tpm.trial_failure.as_ref());
         subject
             .findings
             .extend(trial.map(|why| format!("the trial policy would refuse it: {why}")));
@@ -62,7 +62,7 @@ impl Admitted {
         let verified_labels = LabelRules::verified(
             &subject.instance,
             &subject.node.group,
-            subject.voucher.attestation(tpm.as_ref().map(|tpm| tpm.pin.trust)),
+            subject.voucher.attestation(tpm.as_ref().map(|tpm| tpm.trust)),
         );
         let profile = Profile {
             provider_id,
@@ -104,6 +104,11 @@ impl Admitted {
         self.at
     }
 
+    /// Returns whether a cloud controller manager initializes its Node.
+    pub fn has_controller_manager(&self) -> bool {
+        self.subject.has_controller_manager
+    }
+
     pub fn is_first_join(&self) -> bool {
         self.record.pin.is_none()
     }
@@ -115,13 +120,13 @@ impl Admitted {
         self.has_new_key
     }
 
-    pub fn tpm(&self) -> Option<&Vouched> {
+    pub fn tpm(&self) -> Option<&TpmPin> {
         self.tpm.as_ref()
     }
 
     /// Returns whether the TPM quoted different PCR values than at the previous join.
     pub fn has_boot_changed(&self) -> bool {
-        let (before, now) = (self.record.tpm(), self.tpm.as_ref().map(Vouched::pin));
+        let (before, now) = (self.record.tpm(), self.tpm.as_ref());
         matches!((before.and_then(|tpm| tpm.boot), now.and_then(|tpm| tpm.boot)), (Some(a), Some(b)) if a != b)
     }
 
@@ -212,7 +217,7 @@ impl Admitted {
             joined_at: self.record.pin.as_ref().map_or(self.at, |pin| pin.joined_at),
             renewed_at: self.at,
             profile: self.profile.clone(),
-            tpm: self.tpm.as_ref().map(|tpm| tpm.pin.clone()),
+            tpm: self.tpm.clone(),
             stock: None,
             join_by: self.join_by,
         };
@@ -228,7 +233,7 @@ impl Admitted {
         }
         record.labelled.extend(self.subject.label_rules.labels_for(&pin).into_keys());
         record.pin = Some(pin);
-        if let Title::Passes(holder) = &self.title {
+        if let Some(holder) = self.title.passes_from() {
             record.certified_until = record.certified_until.max(holder.record.last_expiry());
         }
         record.listing(self.adopted.as_slice(), self.at).listing(issued, self.at)

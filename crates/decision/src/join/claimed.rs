@@ -26,6 +26,7 @@ pub(crate) struct Subject {
     pub pinned_group: Option<GroupName>,
     pub join_window: Option<Duration>,
     pub label_rules: LabelRules,
+    pub has_controller_manager: bool,
     pub tpm_rules: Arc<TpmRules>,
     pub keys: Keys,
     pub binding: Binding,
@@ -78,10 +79,10 @@ impl Claimed {
         pin: Option<&Pin>,
         policy: &Policy,
     ) -> Result<Located, Refusal> {
-        let Attestation { instance: attested, voucher } = attestation;
-        if attested != *self.claim() {
-            return Err(Refusal::EvidenceOfAnother { attested });
+        if attestation.instance() != self.claim() {
+            return Err(Refusal::EvidenceOfAnother { attested: attestation.instance().clone() });
         }
+        let voucher = attestation.voucher().clone();
         let instance = running(presence, self.claim())?;
         let pinned = pin.map(|pin| (&pin.name, &pin.group));
         let Placed { group, node, findings } = policy.place(&instance, &voucher, pinned)?;
@@ -93,6 +94,7 @@ impl Claimed {
             voucher,
             pinned_group: pin.map(|pin| pin.group.clone()),
             label_rules: group.labels.clone(),
+            has_controller_manager: group.has_controller_manager,
             tpm_rules: group.tpm.clone(),
             keys: self.keys,
             binding: self.binding,

@@ -39,6 +39,6 @@ impl Located {
         if !self.challenge.is_answered_by(answer) {
             return Err(Refusal::CallbackMismatch { dialed: self.target.address() });
         }
-        Ok(Answered { subject: self.subject, challenged: None, offered_tpm: None })
+        Ok(Answered::new(self.subject))
     }
 }

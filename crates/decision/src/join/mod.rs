@@ -1,10 +1,13 @@
 //! The stages of an agent's join, in the order of the table in the crate's documentation.
 
 pub(crate) mod admitted;
-pub(crate) mod adoption;
+mod adoption;
 pub(crate) mod answered;
+mod checks;
 pub(crate) mod claimed;
+pub(crate) mod context;
 pub(crate) mod endorsement;
 pub(crate) mod located;
-pub(crate) mod recognition;
+mod recognition;
+pub(crate) mod requested;
 pub(crate) mod tpm;

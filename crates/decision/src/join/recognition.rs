@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 use nodeproof_protocol::Claim;
 
-use crate::{Answered, Holder, Record, Refusal};
+use crate::{Holder, Record, Refusal, Requested};
 
-impl Answered {
+impl Requested {
     /// Returns what the caller has in common with another entry's record, in words.
     pub fn resembles(&self, other: &Record, now: Timestamp) -> Option<&'static str> {
         let known = other.identifiers().filter(|_| other.binds())?;

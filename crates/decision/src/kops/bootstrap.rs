@@ -11,7 +11,7 @@ use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Claim, Fingerprint, random};
 
 use super::Proven;
-use crate::record::ownership::Title;
+use crate::record::ownership::{NotRevoked, Title};
 use crate::{
     Certificate, Gone, Holder, LabelRules, Membership, Outage, Pin, Profile, Record, Refusal,
     StockPin, window,
@@ -43,6 +43,7 @@ pub struct Bootstrap<'a> {
     proven: &'a Proven,
     record: Record,
     title: Title,
+    _not_revoked: NotRevoked,
     /// This is the registration for the keys to certify. It is absent if the request has no keys.
     pin: Option<Pin>,
     is_repeat: bool,
@@ -58,15 +59,20 @@ impl Proven {
         found: StockCircumstances,
     ) -> Result<Bootstrap<'_>, Refusal> {
         let StockCircumstances { record, holder, gone, node, outages, now } = found;
-        record.check_orders(&self.instance.id)?;
+        let _not_revoked = record.check_orders(&self.instance.id)?;
         if record.pin.as_ref().is_some_and(|pin| {
             !pin.agrees_with(&self.node, self.pinned_group.as_ref()) || pin.stock.is_none()
         }) {
             return Err(Refusal::LostRace);
         }
-        let title =
-            Title::of(&self.instance.id, &self.node.name, &record, holder.as_ref(), gone.as_ref())?;
-        let node = node.filter(|_| !matches!(title, Title::Passes(_)));
+        let title = Title::check(
+            &self.instance.id,
+            &self.node.name,
+            &record,
+            holder.as_ref(),
+            gone.as_ref(),
+        )?;
+        let node = node.filter(|_| title.passes_from().is_none());
         let repeated = record.pin.as_ref().filter(|pin| Some(pin.identity_key) == keys);
         let (is_repeat, is_reboot, pin) = match repeated {
             Some(pin) => (true, false, Some(pin.clone())),
@@ -84,7 +90,7 @@ impl Proven {
                 }
             },
         };
-        Ok(Bootstrap { proven: self, record, title, pin, is_repeat, is_reboot })
+        Ok(Bootstrap { proven: self, record, title, _not_revoked, pin, is_repeat, is_reboot })
     }
 
     /// Checks that the machine needs credentials, and returns the opening time of the window in

@@ -74,7 +74,7 @@ impl Policy {
         record: &Record,
         source: IpAddr,
     ) -> Result<Reach, Refusal> {
-        let Attestation { instance: claim, voucher } = attestation;
+        let (claim, voucher) = (attestation.instance(), attestation.voucher());
         let mut instance = running(presence, claim)?;
         // This comes before the group check, because nodeup still runs at each boot of a node that
         // has moved to the agent, and must be told to stop.

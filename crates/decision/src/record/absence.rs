@@ -30,12 +30,6 @@ pub struct Gone {
 }
 
 impl Gone {
-    /// Counts a machine as gone after one "not found", without the usual wait. Use this when a
-    /// cloud that never gives one name to two machines has given this machine's name to another.
-    pub fn replaced(claim: Claim, presence: &Presence) -> Option<Self> {
-        (*presence == Presence::NotListed).then_some(Self { claim, is_certain: false })
-    }
-
     pub fn instance(&self) -> &Claim {
         &self.claim
     }
@@ -59,31 +53,63 @@ struct Run {
     last: Timestamp,
 }
 
+/// What the lookups of one instance show so far.
+#[derive(Debug)]
+pub enum Absence {
+    /// The provider reports the instance, whether running or stopped.
+    Present,
+    /// The instance has not been found, but not yet for long enough.
+    Counting,
+    Suspected(Suspected),
+    Gone(Gone),
+}
+
+/// An instance that list calls do not find. That is not proof yet: a list can skip an instance, and
+/// credentials for another account find none at all.
+#[derive(Debug)]
+pub struct Suspected(pub(crate) Claim);
+
+impl Suspected {
+    pub fn instance(&self) -> &Claim {
+        &self.0
+    }
+
+    /// `direct` is the result of a call for this instance alone, and `sees_account` says whether
+    /// the verifier's credentials have just been shown to be for the right account.
+    pub fn confirm(self, direct: &Presence, sees_account: bool) -> Option<Gone> {
+        (*direct == Presence::NotListed && sees_account)
+            .then_some(Gone { claim: self.0, is_certain: false })
+    }
+}
+
 impl Absences {
-    /// Records a fresh lookup of a machine, and returns proof if the machine is now gone.
-    pub fn judge(&mut self, holder: Claim, presence: &Presence, now: Timestamp) -> Option<Gone> {
+    /// Takes in a fresh lookup of an instance.
+    pub fn judge(&mut self, instance: &Claim, presence: &Presence, now: Timestamp) -> Absence {
         let is_unbroken = |run: &Run| now.duration_since(run.last) <= LONGEST_GAP;
-        // Old runs are dropped only when the map would grow. Otherwise a pass over a fleet would
-        // take quadratic time.
+        // Old runs are dropped only when the map would grow, or a pass over a fleet would take
+        // quadratic time.
         if self.0.len() == self.0.capacity() {
             self.0.retain(|_, run| is_unbroken(run));
         }
-        let gone = match presence {
-            Presence::Terminated => true,
-            // An instance that is stopped still exists.
+        match presence {
+            Presence::Terminated => {
+                Absence::Gone(Gone { claim: instance.clone(), is_certain: true })
+            }
             Presence::Found(_) => {
-                self.0.remove(&holder);
-                false
+                self.0.remove(instance);
+                Absence::Present
             }
             Presence::NotListed => {
-                let run = self.0.entry(holder.clone()).or_insert(Run { first: now, last: now });
+                let run = self.0.entry(instance.clone()).or_insert(Run { first: now, last: now });
                 if !is_unbroken(run) {
                     run.first = now;
                 }
                 run.last = now;
-                now.duration_since(run.first) >= SILENCE
+                match now.duration_since(run.first) >= SILENCE {
+                    true => Absence::Suspected(Suspected(instance.clone())),
+                    false => Absence::Counting,
+                }
             }
-        };
-        gone.then(|| Gone { claim: holder, is_certain: *presence == Presence::Terminated })
+        }
     }
 }

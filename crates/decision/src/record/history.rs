@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::{Claim, Fingerprint, LabelKey, NodeName};
 
-use crate::{Action, Certificate, Command, Departure, Pin, Record};
+use crate::{Action, Certificate, Command, Departure, Lock, Pin, Record};
 
 /// Describes one change to one machine's record.
 #[derive(Debug, Clone)]
@@ -50,13 +50,7 @@ pub struct Records {
     records: BTreeMap<Claim, Record>,
     /// Maps each name and TPM to the instance that last registered with it. That registration may
     /// have been dropped since.
-    owners: HashMap<Exclusive, Claim>,
-}
-
-#[derive(PartialEq, Eq, Hash)]
-enum Exclusive {
-    Name(NodeName),
-    Tpm(Fingerprint),
+    owners: HashMap<Lock, Claim>,
 }
 
 impl Records {
@@ -97,7 +91,7 @@ impl Records {
     /// Unregisters any other machine that has this registration's name or TPM. Returns false, and
     /// changes nothing, if one of them joined later.
     fn take_over(&mut self, instance: &Claim, pin: &Pin) -> bool {
-        let rival = |wanted: Exclusive| {
+        let rival = |wanted: Lock| {
             let owner = self.owners.get(&wanted).filter(|owner| *owner != instance)?;
             let theirs = self.records.get(owner)?.pin.as_ref()?;
             exclusives(theirs).any(|own| own == wanted).then(|| (owner.clone(), theirs.renewed_at))
@@ -114,9 +108,9 @@ impl Records {
     }
 }
 
-fn exclusives(pin: &Pin) -> impl Iterator<Item = Exclusive> {
-    let tpm = pin.tpm.as_ref().map(|tpm| Exclusive::Tpm(tpm.endorsement_key));
-    [Exclusive::Name(pin.name.clone())].into_iter().chain(tpm)
+fn exclusives(pin: &Pin) -> impl Iterator<Item = Lock> {
+    let tpm = pin.tpm.as_ref().map(|tpm| Lock::Tpm(tpm.endorsement_key));
+    [Lock::Name(pin.name.clone())].into_iter().chain(tpm)
 }
 
 fn ordered(
@@ -153,6 +147,13 @@ fn ordered(
 }
 
 impl Record {
+    /// Compares two records, apart from the dates that serve only to order a replay. The first release
+    /// stored none, and a command takes them a moment before it writes its audit record.
+    pub fn has_same_effect_as(&self, other: &Self) -> bool {
+        let Self { forgotten_at, enrolled_key_at, .. } = *other;
+        Self { forgotten_at, enrolled_key_at, ..self.clone() } == *other
+    }
+
     /// Returns the latest of the dates at which the record says it was changed.
     fn changed_at(&self) -> Option<Timestamp> {
         let dates = [

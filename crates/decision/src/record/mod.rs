@@ -111,7 +111,6 @@ pub struct Pin {
     pub address: IpAddr,
     pub joined_at: Timestamp,
     pub renewed_at: Timestamp,
-    #[serde(default)]
     pub profile: Profile,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tpm: Option<TpmPin>,

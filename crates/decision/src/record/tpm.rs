@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 /// Says why an endorsement key is trusted to be this machine's. Only `Listed` and `Cloud` tie the
 /// key to the machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Trust {
     Listed,

@@ -73,7 +73,7 @@ fn a_pin_made_under_another_name_during_the_join_is_a_retry() {
     racing.identity = joined.identity;
     racing.set("name", "node-b");
     let found = Circumstances { record: joined.record, ..racing.circumstances() };
-    let result = racing.answer().unwrap().admit(racing.finish(), found, &mut drop);
+    let result = racing.admit_in(racing.finish(), found);
     assert_eq!(refusal(result), Refusal::LostRace);
 }
 
@@ -105,13 +105,13 @@ fn hand_overs(look_ups: &[(i64, &Presence)]) -> Vec<bool> {
     let mut absences = Absences::default();
     let step = |(seconds, presence): &(i64, &Presence)| {
         world.wait(*seconds);
-        let (holder, gone) =
-            (Some(world.holder_as(OTHER)), absences.judge(claim(OTHER), presence, world.now));
-        match world.answer().unwrap().admit(
-            world.finish(),
-            Circumstances { holder, gone, ..world.circumstances() },
-            &mut drop,
-        ) {
+        let (holder, gone) = (
+            Some(world.holder_as(OTHER)),
+            confirmed(absences.judge(&claim(OTHER), presence, world.now)),
+        );
+        match world
+            .admit_in(world.finish(), Circumstances { holder, gone, ..world.circumstances() })
+        {
             Ok(admitted) => admitted.replaces() == Some(&claim(OTHER)),
             Err(refusal) => {
                 assert_eq!(refusal.code(), ReasonCode::NameTaken);
@@ -143,12 +143,8 @@ fn a_name_that_another_instance_holds_is_refused() {
     world.holder = Some(world.holder_as("inventory/node-a"));
     assert_eq!(refusal(world.join()).code(), ReasonCode::NameTaken);
 
-    let gone = Absences::default().judge(claim(OTHER), &Presence::Terminated, world.now);
-    let result = world.answer().unwrap().admit(
-        world.finish(),
-        Circumstances { gone, ..world.circumstances() },
-        &mut drop,
-    );
+    let gone = Some(terminated(OTHER));
+    let result = world.admit_in(world.finish(), Circumstances { gone, ..world.circumstances() });
     assert_eq!(refusal(result).code(), ReasonCode::NameTaken, "some other instance is gone");
 }
 
@@ -250,14 +246,17 @@ fn a_record_is_collected_on_the_cloud_s_word_or_after_silence_and_expiry() {
     let mut world = World::new();
     let record =
         Record { certified_until: None, ..world.holder_as(ME).record.revoked(world.revocation()) };
-    let terminated =
-        Absences::default().judge(claim(ME), &Presence::Terminated, world.now).unwrap();
+    let terminated = terminated(ME);
     let left = terminated.collect(&record, world.now).unwrap();
     assert!(left.is_certified(world.now) && left.pin.is_none() && left.revocation.is_some());
 
     let mut absences = Absences::default();
     let silent = [0, 60, 120].map(|s| {
-        absences.judge(claim(ME), &Presence::NotListed, world.now + SignedDuration::from_secs(s))
+        confirmed(absences.judge(
+            &claim(ME),
+            &Presence::NotListed,
+            world.now + SignedDuration::from_secs(s),
+        ))
     });
     let [None, None, Some(silent)] = silent else { panic!("{silent:?}") };
     assert_eq!(silent.collect(&record, world.now), None);

@@ -61,7 +61,7 @@ fn nothing_else_does() {
         (proof(&world, parameters(SUBJECT, &[]), &ca()), "not a client certificate of this"),
         (
             with(|p| p.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth]),
-            "no client certificate",
+            "not a client certificate",
         ),
         (with(|p| p.not_after = rcgen::date_time_ymd(2030, 6, 1)), "expired"),
         (named("O=system:nodes/CN=system:node:node-b"), "not that Node's"),

@@ -181,10 +181,23 @@ impl Attesting {
         self.world.record = self.join().unwrap().next_record(&[self.world.certificate(1)], None);
     }
 
-    pub fn challenged(&self) -> (Answered, Option<TpmChallenge>) {
-        let mut answered = self.world.answer().unwrap();
-        let challenge = answered.challenge(Some(self.chip.offer()), &self.world.record).unwrap();
+    pub fn challenged(&self) -> (Challenged, Option<TpmChallenge>) {
+        let answered = self
+            .world
+            .answer()
+            .unwrap()
+            .challenge_tpm(self.chip.offer(), &self.world.record)
+            .unwrap();
+        let challenge = answered.tpm_challenge().cloned();
         (answered, challenge)
+    }
+
+    pub fn key_to_look_up(&self) -> Option<String> {
+        self.challenged()
+            .0
+            .check_requests(self.world.finish())
+            .unwrap()
+            .key_to_look_up(&self.world.record)
     }
 
     pub fn join(&self) -> Result<Admitted, Refusal> {
@@ -193,7 +206,7 @@ impl Attesting {
 
     pub fn join_with(&self, edit: fn(&mut TpmProof)) -> Result<Admitted, Refusal> {
         let ((answered, challenge), Self { world, chip, .. }) = (self.challenged(), self);
-        let binding = answered.binding();
+        let binding = world.session.bind(&world.keys());
         let mut tpm = challenge.map(|challenge| TpmProof {
             secret: chip.activate(&challenge),
             quote: chip.quote(binding.as_bytes()),
@@ -202,15 +215,14 @@ impl Attesting {
             identity: self.certifies.as_ref().map(|key| chip.certify(key, binding.as_bytes())),
         });
         tpm.iter_mut().for_each(edit);
-        let gone =
-            self.gone.and_then(|gone| Gone::replaced(gone.parse().unwrap(), &Presence::NotListed));
+        let gone = self.gone.map(crate::world::terminated);
         let said =
             TpmCircumstances { reported: self.reported.clone(), holder: self.holder.clone(), gone };
         let found = Circumstances { tpm: said, ..world.circumstances() };
-        answered.admit(Finish { tpm, ..world.finish() }, found, &mut drop)
+        answered.check_requests(Finish { tpm, ..world.finish() })?.admit(found, &mut drop).result
     }
 
     pub fn trust(&self) -> Trust {
-        self.join().unwrap().tpm().unwrap().pin().trust
+        self.join().unwrap().tpm().unwrap().trust
     }
 }

@@ -22,7 +22,7 @@ struct Stock {
 impl Stock {
     fn new() -> Self {
         let mut world = World::new();
-        world.attestation.voucher = Voucher::Role("nodes".into());
+        world.show(Voucher::Role("nodes".into()));
         Self { world, node: None }
     }
 
@@ -100,7 +100,7 @@ fn a_stock_node_must_run_in_a_group_open_to_kops_with_a_listed_role_and_no_need_
         Refusal::NotRunning { .. }
     ));
     assert!(matches!(
-        refused(|world| world.attestation.voucher = Voucher::Role("admin".into())),
+        refused(|world| world.show(Voucher::Role("admin".into()))),
         Refusal::EvidenceNotAccepted { .. }
     ));
     for needs_one in [
@@ -117,7 +117,7 @@ fn a_stock_node_must_run_in_a_group_open_to_kops_with_a_listed_role_and_no_need_
 #[test]
 fn a_stock_callback_needs_the_hash_of_the_request_s_secret_and_this_challenge() {
     let mut stock = Stock::new();
-    stock.world.attestation.voucher = Voucher::Nobody;
+    stock.world.show(Voucher::Nobody);
     let answered = |secret: &[u8]| {
         let Ok(Reach::Callback(callback)) = stock.reach() else { panic!("no callback") };
         assert_eq!(callback.target().address().to_string(), "198.18.0.11:3987");
@@ -260,7 +260,7 @@ fn on_openstack_the_caller_must_be_at_a_primary_address() {
         "openstack/0123456789abcdef0123456789abcdef/one/00000000-0000-4000-8000-00000000000a",
     );
     stock.world.policy.groups[1].scope = id.scope();
-    stock.world.attestation = Attestation { instance: id.clone(), voucher: Voucher::Nobody };
+    stock.world.attestation = Attestation::without_evidence(id.clone());
     (stock.world.instance.id, stock.world.instance.other_addresses) = (id, vec![SOURCE]);
     assert!(matches!(refusal(stock.reach()), Refusal::OtherSource { .. }));
     stock.world.instance.primary_addresses = vec![SOURCE];
@@ -275,7 +275,7 @@ fn the_caller_s_address_stands_in_only_for_a_listed_host_with_a_key_and_is_never
         if is_listed {
             stock.world.policy.groups[1].membership = Membership::Listed;
         }
-        stock.world.attestation.voucher = voucher;
+        stock.world.show(voucher);
         stock.world.instance.primary_addresses.truncate(has_address.into());
         stock.world.instance.other_addresses.clear();
         stock.reach().map(|reach| (reach.node().node_ips[0], reach.node().addresses.clone()))

@@ -25,7 +25,7 @@ fn the_node_is_described_by_the_provider_alone() {
 #[test]
 fn one_instances_evidence_does_not_prove_another() {
     let mut world = World::new();
-    world.attestation.instance = claim(OTHER);
+    world.attestation = attestation(OTHER, Voucher::Instance);
     assert_eq!(refusal(world.locate()), Refusal::EvidenceOfAnother { attested: claim(OTHER) });
 }
 
@@ -90,7 +90,7 @@ fn weaker_evidence_counts_only_where_the_group_names_it() {
     let role = |name: &str| Voucher::Role(name.into());
     let mut world = World::new();
     let try_with = |world: &mut World, voucher| {
-        world.attestation.voucher = voucher;
+        world.attestation = attestation(ME, voucher);
         world.locate().map(drop).map_err(|refusal| refusal.code())
     };
     assert_eq!(try_with(&mut world, Voucher::Nobody), Err(ReasonCode::EvidenceInvalid));

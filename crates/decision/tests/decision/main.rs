@@ -2,21 +2,25 @@
 
 mod admit;
 mod adopt;
+mod approver;
 mod chip;
 mod claim;
 mod deny_list;
 mod departure;
 mod gate;
+mod gc;
 mod history;
 mod kops;
 mod labels;
 mod lineage;
 mod locate;
+mod node_plan;
 mod recognition;
 mod record;
 mod replay;
 mod signing;
 mod status;
+mod takeover;
 mod tpm;
 mod window;
 mod words;

@@ -14,7 +14,7 @@ fn join_beside(
     world.holder = None;
     let others = vec![Holder { instance: claim(OTHER), record: change(&world, earlier) }];
     let found = Circumstances { others, ..world.circumstances() };
-    match world.answer().unwrap().admit(world.finish(), found, &mut drop) {
+    match world.admit_in(world.finish(), found) {
         Ok(_) => Ok(()),
         Err(Refusal::SameMachine { by, cause, .. }) => Err((by, cause.code())),
         Err(other) => panic!("{other}"),
@@ -62,8 +62,5 @@ fn a_join_that_was_placed_before_its_machine_was_pinned_to_another_group_must_st
 
     let found = Circumstances { record, ..world.circumstances() };
 
-    assert_eq!(
-        refusal(world.answer().unwrap().admit(world.finish(), found, &mut drop)),
-        Refusal::LostRace
-    );
+    assert_eq!(refusal(world.admit_in(world.finish(), found)), Refusal::LostRace);
 }

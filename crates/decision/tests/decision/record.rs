@@ -61,7 +61,7 @@ fn an_enrolled_key_outlasts_the_pin_and_the_name_and_goes_with_the_machine() {
         }
     );
 
-    let gone = Absences::default().judge(claim(ME), &Presence::Terminated, world.now).unwrap();
+    let gone = terminated(ME);
     assert_eq!(gone.collect(&before, world.now).unwrap().enrolled_key, None);
 }
 

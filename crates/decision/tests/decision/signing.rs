@@ -15,7 +15,7 @@ fn request(requester: Requester, usage: Usage, parameters: CertificateParams) ->
     SigningRequest { uid: "uid-1".into(), requester, usage, der, purposes, lifetime: Some(WEEK) }
 }
 
-fn token(id: &str, group: &str) -> Requester {
+pub fn token(id: &str, group: &str) -> Requester {
     Requester {
         user: format!("system:bootstrap:{id}"),
         groups: vec![group.into()],
@@ -23,7 +23,7 @@ fn token(id: &str, group: &str) -> Requester {
     }
 }
 
-fn joined() -> World {
+pub fn joined() -> World {
     let mut world = World::new();
     let mut holder = world.holder_as(ME);
     holder.record.token =
@@ -57,7 +57,7 @@ impl World {
             .map_or_else(|denial| denial.code(), |approval| approval.map_or("left", |_| "approved"))
     }
 
-    fn client(&self, requester: Requester, name: &str) -> SigningRequest {
+    pub fn client(&self, requester: Requester, name: &str) -> SigningRequest {
         request(
             requester,
             Usage::Client,
@@ -65,7 +65,7 @@ impl World {
         )
     }
 
-    fn serving(&self, names: &[&str]) -> SigningRequest {
+    pub fn serving(&self, names: &[&str]) -> SigningRequest {
         request(self.kubelet("node-a", 1), Usage::Serving, parameters(SUBJECT, names))
     }
 }
@@ -95,7 +95,7 @@ fn a_request_that_is_not_exactly_a_kubelet_s_is_denied() {
         request(world.kubelet("node-a", 1), Usage::Serving, changed)
     };
     let good = client(parameters(SUBJECT, &[]));
-    assert_eq!(world.judge(&good).unwrap().unwrap().uid(), good.uid);
+    assert_eq!(world.verdict(&good), "approved");
     assert_eq!(good.node().unwrap().as_str(), "node-a");
     let mut unsigned = good.clone();
     *unsigned.der.last_mut().unwrap() ^= 1;

@@ -44,7 +44,10 @@ fn a_tpm_is_needed_by_the_group_by_a_listing_or_by_an_earlier_join() {
     without(&machine, "its group requires");
     machine.rules().need = TpmNeed::Optional;
     assert!(machine.world.join().unwrap().tpm().is_none());
-    assert_eq!(machine.challenged().0.endorsement_key(), Some(machine.chip.fingerprint()));
+    assert_eq!(
+        machine.challenged().0.check_requests(machine.world.finish()).unwrap().endorsement_key(),
+        Some(machine.chip.fingerprint())
+    );
     machine.rules().need = TpmNeed::Off;
     assert!(machine.join().unwrap().tpm().is_none());
     machine.world.record.enrolled_key = Some(machine.chip.fingerprint());
@@ -67,14 +70,14 @@ fn a_key_that_a_listing_contradicts_falls_through_to_no_weaker_way() {
     assert_untrusted(&machine, "in the inventory");
     machine.world.set(Instance::ENDORSEMENT_KEY, &own.to_string());
     assert_eq!(machine.trust(), Listed);
-    assert_eq!(machine.challenged().0.key_to_look_up(&machine.world.record), None);
+    assert_eq!(machine.key_to_look_up(), None);
     machine.world.record.enrolled_key = Some(other);
     assert_untrusted(&machine, "by `nodes enroll`");
 }
 
 #[test]
 fn the_cloud_is_asked_until_it_has_vouched_and_its_word_counts_only_where_it_is_trusted() {
-    let asks = |machine: &Attesting| machine.challenged().0.key_to_look_up(&machine.world.record);
+    let asks = |machine: &Attesting| machine.key_to_look_up();
     let mut machine = Attesting::joined();
     machine.reported = Some(Chip::new(1).subject_public_key_info());
     assert_eq!((asks(&machine), machine.trust()), (None, FirstUse));
@@ -119,7 +122,7 @@ fn a_group_may_want_the_identity_key_in_the_tpm() {
     machine.certifies = Some(new_key());
     assert_untrusted(&machine, "is not the identity key");
     machine.certifies = KeyPair::from_pem(&machine.world.identity.serialize_pem()).ok();
-    assert!(machine.join().unwrap().tpm().unwrap().pin().holds_identity);
+    assert!(machine.join().unwrap().tpm().unwrap().holds_identity);
 }
 
 #[test]

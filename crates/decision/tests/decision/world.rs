@@ -38,6 +38,25 @@ pub fn claim(text: &str) -> Claim {
     text.parse().unwrap()
 }
 
+#[expect(clippy::disallowed_methods, reason = "the tests stand in for a provider")]
+pub fn attestation(instance: &str, voucher: Voucher) -> Attestation {
+    Attestation::verified(claim(instance), voucher)
+}
+
+/// Confirms a suspicion, as a provider does when the instance has really been deleted.
+pub fn confirmed(absence: Absence) -> Option<Gone> {
+    match absence {
+        Absence::Gone(gone) => Some(gone),
+        Absence::Suspected(suspected) => suspected.confirm(&Presence::NotListed, true),
+        Absence::Present | Absence::Counting => None,
+    }
+}
+
+pub fn terminated(instance: &str) -> Gone {
+    confirmed(Absences::default().judge(&claim(instance), &Presence::Terminated, Timestamp::MIN))
+        .unwrap()
+}
+
 pub fn new_key() -> KeyPair {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }
@@ -96,7 +115,7 @@ impl World {
             identity: new_key(),
             client: new_key(),
             serving: new_key(),
-            attestation: Attestation { instance: claim(ME), voucher: Voucher::Instance },
+            attestation: attestation(ME, Voucher::Instance),
             instance: Instance {
                 id: claim(ME),
                 state: State::Running,
@@ -133,6 +152,11 @@ impl World {
 
     pub fn set(&mut self, fact: &str, value: &str) {
         self.instance.facts.insert(fact.into(), value.into());
+    }
+
+    /// Changes the kind of evidence that the caller shows.
+    pub fn show(&mut self, voucher: Voucher) {
+        self.attestation = attestation(&self.attestation.instance().to_string(), voucher);
     }
 
     pub fn wait(&mut self, seconds: i64) {
@@ -196,14 +220,18 @@ impl World {
             is_registered: self.is_registered,
             cluster_ca: &self.cluster_ca,
             agent_version: "1.2.3".parse().ok(),
-            outages: &self.outages,
+            outages: self.outages.clone(),
             kubelet_lifetime: self.kubelets_renew.then_some(WEEK),
             now: self.now,
         }
     }
 
     pub fn admit(&self, finish: Finish) -> Result<Admitted, Refusal> {
-        self.answer()?.admit(finish, self.circumstances(), &mut drop)
+        self.admit_in(finish, self.circumstances())
+    }
+
+    pub fn admit_in(&self, finish: Finish, context: Circumstances) -> Result<Admitted, Refusal> {
+        self.answer()?.without_tpm().check_requests(finish)?.admit(context, &mut drop).result
     }
 
     pub fn join(&self) -> Result<Admitted, Refusal> {
@@ -235,6 +263,18 @@ impl World {
             groups: vec!["system:nodes".into()],
             certificate: Some(self.certificate(certificate).fingerprint),
             is_impersonated: false,
+        }
+    }
+
+    pub fn rules(&self) -> ClusterRules {
+        ClusterRules {
+            enforces: true,
+            has_webhooks: true,
+            kubelets_renew: self.kubelets_renew,
+            client_lifetime: WEEK,
+            serving_lifetime: WEEK,
+            api_host: Some("api.prod".into()),
+            started_at: self.now,
         }
     }
 

@@ -4,20 +4,21 @@ pub mod request;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+use async_trait::async_trait;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4;
 use hyper::{Method, StatusCode};
 use jiff::Timestamp;
-use nodeproof_protocol::{AwsEvidence, Binding, Claim, StsTarget};
+use nodeproof_protocol::{AwsEvidence, Binding, CloudInstance, Evidence, StsTarget};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::from_base64;
-use crate::metadata::{Error, LINK_LOCAL, fetch};
+use crate::metadata::{Error, LINK_LOCAL, Metadata, fetch};
+use crate::{Request, from_base64};
 
 /// EC2 serves metadata at these addresses. The IPv6 address works only if it is enabled for the
 /// instance.
-pub const ENDPOINTS: [SocketAddr; 2] = [
+const ENDPOINTS: [SocketAddr; 2] = [
     LINK_LOCAL,
     SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)), 80),
 ];
@@ -42,7 +43,7 @@ pub enum Signer {
 }
 
 /// A session with the metadata service. It is not `Debug`: the token is a secret.
-pub struct Imds {
+struct Imds {
     endpoint: SocketAddr,
     token: String,
 }
@@ -64,15 +65,57 @@ pub struct IdentityDocument {
     instance_id: nodeproof_protocol::AwsInstanceId,
 }
 
-impl From<IdentityDocument> for Claim {
+impl From<IdentityDocument> for CloudInstance {
     fn from(IdentityDocument { account_id, region, instance_id }: IdentityDocument) -> Self {
-        Self::Aws { account: account_id, region, instance_id }
+        Self::aws(&account_id, &region, &instance_id)
+    }
+}
+
+/// EC2, with the credentials that sign its evidence.
+pub struct Host(pub Signer);
+
+#[async_trait]
+impl crate::Host for Host {
+    fn name(&self) -> &'static str {
+        "aws"
+    }
+
+    fn firmware(&self) -> &'static [(&'static str, &'static str)] {
+        &[("sys_vendor", "Amazon EC2")]
+    }
+
+    fn is_detected(&self, read: &dyn Fn(&str) -> Option<String>) -> bool {
+        // One UUID in 4,096 starts with "ec2" by chance, so Xen's BIOS must say "amazon" too.
+        let is_xen = read("/sys/class/dmi/id/bios_version")
+            .is_some_and(|text| text.contains("amazon"))
+            && read("/sys/hypervisor/uuid").is_some_and(|id| id.to_lowercase().starts_with("ec2"));
+        is_xen
+            || self.firmware().iter().any(|(field, value)| crate::firmware_says(read, field, value))
+    }
+
+    fn endpoints(&self) -> &'static [SocketAddr] {
+        &ENDPOINTS
+    }
+
+    async fn claim(&self, metadata: &Metadata) -> Result<CloudInstance, Error> {
+        Ok(Imds::connect(&metadata.0).await?.json::<IdentityDocument>(DOCUMENT, "").await?.into())
+    }
+
+    async fn evidence(&self, metadata: &Metadata, request: &Request) -> Result<Evidence, Error> {
+        let sts = request.sts.as_ref().ok_or(Error::NoStsHost)?;
+        let imds = Imds::connect(&metadata.0).await?;
+        imds.evidence(self.0, sts, request.binding, request.time).await.map(Evidence::Aws)
+    }
+
+    async fn is_parked(&self, metadata: &Metadata) -> Result<bool, Error> {
+        let state = Imds::connect(&metadata.0).await?.optional(LIFECYCLE).await?;
+        Ok(state.is_some_and(|state| state.starts_with("Warmed:")))
     }
 }
 
 impl Imds {
     /// Uses the first of `endpoints` that answers.
-    pub async fn connect(endpoints: &[SocketAddr]) -> Result<Self, Error> {
+    async fn connect(endpoints: &[SocketAddr]) -> Result<Self, Error> {
         let mut silent = Vec::new();
         for &endpoint in endpoints {
             let lifetime = ("x-aws-ec2-metadata-token-ttl-seconds", "300");
@@ -89,18 +132,9 @@ impl Imds {
         Err(Error::Unreachable(silent.join("; ")))
     }
 
-    pub async fn claim(&self) -> Result<Claim, Error> {
-        Ok(self.json::<IdentityDocument>(DOCUMENT, "").await?.into())
-    }
-
-    /// Returns whether auto scaling started this instance only to prepare it for a warm pool.
-    pub async fn is_parked(&self) -> Result<bool, Error> {
-        Ok(self.optional(LIFECYCLE).await?.is_some_and(|state| state.starts_with("Warmed:")))
-    }
-
     /// `date` comes from the verifier, so that the evidence does not depend on this machine's
     /// clock.
-    pub async fn evidence(
+    async fn evidence(
         &self,
         signer: Signer,
         target: &StsTarget,

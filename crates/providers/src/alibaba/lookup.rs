@@ -2,18 +2,19 @@
 
 use async_trait::async_trait;
 use nodeproof_decision::Refusal;
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance};
+use nodeproof_protocol::{CloudEvidence, CloudInstance, Evidence};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::credentials::{Credentials, STS_VERSION};
 use super::{NAME, document};
+use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, all_pages, fact,
-    is_name, is_number, signed, zoneless_time,
+    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, Shown, all_pages,
+    fact, is_name, is_number, signed, zoneless_time,
 };
 use crate::pkcs7::rsa_key;
-use crate::{CallError, Caller};
+use crate::provider::Verified;
 
 pub const KIND: Kind = Kind {
     name: NAME,
@@ -87,14 +88,18 @@ impl Account for Region {
 
     async fn attest(
         &self,
-        _: &CloudInstance,
-        evidence: &CloudEvidence,
-        binding: Binding,
-        _: Caller,
-    ) -> Result<CloudInstance, Refusal> {
-        let detached = evidence.document.as_ref().map(|bytes| bytes.0.as_slice());
+        Shown { evidence, binding, .. }: Shown<'_>,
+    ) -> Result<Verified, Refusal> {
+        let detached = match evidence {
+            Evidence::Cloud(CloudEvidence { document: Some(bytes), .. }) => {
+                Some(bytes.0.as_slice())
+            }
+            _ => None,
+        };
         let attested = document::verify(signed(evidence)?, detached, &binding.hex(), &self.keys);
-        attested.map_err(|problem| Refusal::BadEvidence(format!("the identity document {problem}")))
+        attested
+            .map(Verified::by_document)
+            .map_err(|problem| Refusal::BadEvidence(format!("the identity document {problem}")))
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
@@ -126,8 +131,8 @@ impl Account for Region {
         })
     }
 
-    fn ids_per_list(&self) -> usize {
-        100
+    fn ids_per_list(&self) -> Option<usize> {
+        Some(100)
     }
 
     /// Asks STS for the account and makes a dry run, because ECS does not report an instance's

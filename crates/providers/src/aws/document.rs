@@ -5,7 +5,7 @@
 //! instance's metadata. It never replaces the STS check.
 
 use nodeproof_evidence::aws::IdentityDocument;
-use nodeproof_protocol::Claim;
+use nodeproof_protocol::CloudInstance;
 
 use crate::pkcs7::{Hash, Mismatch, Signed, rsa_key};
 
@@ -22,7 +22,7 @@ impl RegionKeys {
 
     /// Returns the instance that AWS signed the document for. The error says what is wrong with the
     /// document.
-    pub(super) fn verify(&self, pkcs7: &[u8]) -> Result<Claim, &'static str> {
+    pub(super) fn verify(&self, pkcs7: &[u8]) -> Result<CloudInstance, &'static str> {
         let signed = Signed::parse(pkcs7)?;
         let content = signed.content.as_ref().ok_or("has no content")?;
         signed.verify(content, &self.0, Hash::Sha256).map_err(|mismatch| match mismatch {
@@ -30,7 +30,7 @@ impl RegionKeys {
             Mismatch::Content => "was changed after it was signed",
         })?;
         let document = serde_json::from_slice::<IdentityDocument>(content);
-        document.map(Claim::from).map_err(|_| "names no instance")
+        document.map(CloudInstance::from).map_err(|_| "names no instance")
     }
 }
 

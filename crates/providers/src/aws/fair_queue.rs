@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use nodeproof_decision::Refusal;
-use nodeproof_protocol::Claim;
+use nodeproof_protocol::CloudInstance;
 use nodeproof_ratelimit::{Pacer, Pacers, Slots, Source};
 use tokio::time::{Instant, timeout};
 
@@ -26,10 +26,10 @@ const FAILURES_FORGIVEN: u32 = 20;
 pub enum Asker {
     /// The caller has this machine's registered identity key, so no pod at the same address can use
     /// up its permits.
-    Holder(Claim),
+    Holder(CloudInstance),
     /// The caller is known by its source address, and by the machine whose signed identity document
     /// it showed, if any.
-    At(Source, Option<Claim>),
+    At(Source, Option<CloudInstance>),
 }
 
 pub struct Lanes {
@@ -42,7 +42,7 @@ pub struct Lanes {
 }
 
 impl Asker {
-    pub fn new(caller: Caller, claim: &Claim, has_document: bool) -> Self {
+    pub fn new(caller: Caller, claim: &CloudInstance, has_document: bool) -> Self {
         match caller.standing {
             Standing::Holder => Self::Holder(claim.clone()),
             Standing::Known | Standing::Stranger => {

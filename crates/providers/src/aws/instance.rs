@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use jiff::Timestamp;
-use nodeproof_decision::{Instance, Presence, State};
-use nodeproof_protocol::Claim;
+use nodeproof_decision::Instance;
+use nodeproof_protocol::CloudInstance;
 
 use super::Arn;
 use crate::CallError;
+use crate::lookup::Server;
 
 /// The result of asking IAM for the role in an instance profile.
 pub(super) type Role = Result<Option<String>, CallError>;
@@ -72,30 +73,24 @@ impl Ec2Instance {
             .name_of("instance-profile")
     }
 
-    pub(super) fn presence(&self, id: Claim, role: &Role) -> Presence {
-        let state = match self.state.as_str() {
-            "terminated" => return Presence::Terminated,
-            "running" => State::Running,
-            other => State::Other(other.to_owned()),
-        };
+    pub(super) fn describe(&self, id: CloudInstance, role: &Role) -> Server {
         let mut facts = self.facts(role.as_ref().ok().and_then(Option::as_deref));
-        if let (Some(IpAddr::V4(address)), Claim::Aws { region, .. }) =
-            (self.primary_addresses().first(), &id)
+        if let (Some(IpAddr::V4(address)), [_, _, region, _]) =
+            (self.primary_addresses().first(), &id.parts()[..])
         {
-            let domain = if region.as_str() == "us-east-1" {
-                "ec2".into()
-            } else {
-                format!("{region}.compute")
-            };
+            let domain =
+                if *region == "us-east-1" { "ec2".into() } else { format!("{region}.compute") };
             facts.insert(
                 fact::IP_NAME.into(),
                 format!("ip-{}.{domain}.internal", address.to_string().replace('.', "-")),
             );
         }
         let names = [&self.private_dns_name, &self.public_dns_name];
-        Presence::Found(Box::new(Instance {
+        Server {
             id,
-            state,
+            state: self.state.clone(),
+            is_running: self.state == "running",
+            is_deleted: self.state == "terminated",
             started: self.launch_time,
             // The first interface can never be detached, so its attach time is the first launch.
             // That time is not used in an auto scaling group, whose warm pool may keep an instance
@@ -104,10 +99,10 @@ impl Ec2Instance {
                 .first_interface()
                 .and_then(|nic| nic.attached_at)
                 .filter(|_| !facts.contains_key(fact::AUTO_SCALING_GROUP)),
-            primary_addresses: self.primary_addresses(),
-            other_addresses: self.public_address.into_iter().collect(),
+            private: self.primary_addresses(),
+            public: self.public_address.into_iter().collect(),
             dns_names: names.into_iter().filter(|name| !name.is_empty()).cloned().collect(),
-            provider_id: Some(format!("aws:///{}/{}", self.zone, self.id)),
+            provider_id: format!("aws:///{}/{}", self.zone, self.id),
             facts,
             unknown_facts: role
                 .as_ref()
@@ -115,7 +110,7 @@ impl Ec2Instance {
                 .map(|cause| (fact::ROLE.into(), cause.to_string()))
                 .into_iter()
                 .collect(),
-        }))
+        }
     }
 
     /// Finds the first interface by its index, since EC2 lists interfaces in no fixed order.

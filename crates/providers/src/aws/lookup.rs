@@ -2,20 +2,19 @@
 //! identity document offline, then STS, and EC2 only for a caller that STS has identified.
 
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Claimed, Presence, Refusal};
+use nodeproof_decision::Refusal;
 use nodeproof_protocol::{
-    AwsAccount, AwsEvidence, AwsRegion, Claim, Evidence, Fingerprint, StsTarget,
+    AwsAccount, AwsEvidence, AwsRegion, Claim, CloudInstance, Evidence, Fingerprint, StsTarget,
 };
 use nodeproof_ratelimit::Pacer;
+use nodeproof_system::Backoff;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout};
 use url::Url;
 
 use super::fair_queue::{Asker, Lanes};
@@ -23,7 +22,9 @@ use super::instance::Role;
 use super::sts::Sts;
 use super::{Ec2Instance, RegionKeys, StsEndpoint};
 use crate::kops::{StockEvidence, of_another_provider};
-use crate::{Batcher, CallError, Caller, Listing, Page, Provider};
+use crate::lookup::{Account, Accounts, Page, Server, Shown, Throttle};
+use crate::provider::Verified;
+use crate::{CallError, Caller};
 
 /// This is long enough for every node of the largest cluster to get a permit.
 const STS_PATIENCE: Duration = Duration::from_secs(10);
@@ -31,6 +32,14 @@ const STS_PATIENCE: Duration = Duration::from_secs(10);
 const SHORT_PATIENCE: Duration = Duration::from_secs(5);
 /// This is well below the timeout of a whole lookup, so that a slow IAM never fails a batch.
 const IAM_PATIENCE: Duration = Duration::from_secs(4);
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+/// EC2 takes at most 200 filter values.
+const IDS_PER_CALL: usize = 200;
+/// EC2 may cut its list into pages before it filters, so most pages can be empty. With pages of
+/// 1,000, this many cover an account of 50,000 instances.
+const EMPTY_PAGES: usize = 50;
 
 #[derive(Debug, Clone)]
 pub struct Scope {
@@ -84,53 +93,45 @@ pub struct Ec2Page {
     pub next: Option<String>,
 }
 
-pub struct Aws {
-    lister: Lister,
-    batcher: Batcher,
+struct Region {
+    scope: Scope,
+    ec2: Arc<dyn Ec2>,
     sts: Sts,
     lanes: Lanes,
+    describes: Pacer,
+    throttle: Throttle,
     endorsement_keys: Pacer,
 }
 
-impl Aws {
-    pub fn new(scope: Scope, ec2: impl Ec2) -> Result<Self, String> {
-        let lister = Lister { scope: Arc::new(scope), ec2: Arc::new(ec2) };
-        Ok(Self {
-            batcher: Batcher::start(lister.clone(), lister.scope.ec2_calls_per_second),
-            endorsement_keys: Pacer::per_second(lister.scope.ec2_calls_per_second),
-            lanes: Lanes::new(lister.scope.sts_calls_per_second),
-            lister,
-            sts: Sts::new()?,
-        })
-    }
-}
-
 #[async_trait]
-impl Provider for Aws {
+impl Account for Region {
+    /// A group's own condition names the VPC.
+    fn networks(&self) -> &[String] {
+        &[]
+    }
+
+    fn place(&self, _: &CloudInstance) -> Option<String> {
+        Some(String::new())
+    }
+
     fn sts_target(&self) -> Option<StsTarget> {
-        Some(self.lister.scope.sts.target())
+        Some(self.scope.sts.target())
     }
 
     async fn attest(
         &self,
-        claimed: &Claimed,
-        evidence: &Evidence,
-        dated: Timestamp,
-        caller: Caller,
-    ) -> Result<Attestation, Refusal> {
-        let scope = &self.lister.scope;
-        let evidence = scope.check_offline(claimed.claim(), evidence)?;
-        let asker = Asker::new(caller, claimed.claim(), scope.document_keys.is_some());
+        Shown { claimed, evidence, binding, dated, caller }: Shown<'_>,
+    ) -> Result<Verified, Refusal> {
+        let evidence = self.scope.check_offline(claimed, evidence)?;
+        let asker = Asker::new(caller, claimed, self.scope.document_keys.is_some());
         let call = async {
-            // The future is boxed to save memory: thousands of joins wait for a permit, and few
-            // have one.
-            let signed =
-                Box::pin(self.sts.who_signed(scope, evidence, claimed.binding(), dated)).await?;
-            // The `decision` crate compares the two as well, but only after a lookup has used up
-            // quota.
-            match signed.instance == *claimed.claim() {
-                true => Ok(signed),
-                false => Err(Refusal::EvidenceOfAnother { attested: signed.instance }),
+            // The future is boxed to save memory: thousands of joins wait for a permit.
+            let signer =
+                Box::pin(self.sts.who_signed(&self.scope, evidence, binding, dated)).await?;
+            // The comparison is made here, so that the queue counts a mismatch against the caller.
+            match signer.instance == *claimed {
+                true => Ok(signer),
+                false => Err(Refusal::EvidenceOfAnother { attested: signer.instance.into() }),
             }
         };
         self.lanes.call(asker, STS_PATIENCE, call).await
@@ -140,23 +141,53 @@ impl Provider for Aws {
         &self,
         evidence: &StockEvidence,
         body: Fingerprint,
-        source: IpAddr,
-    ) -> Result<Attestation, Refusal> {
+        caller: Caller,
+    ) -> Result<Verified, Refusal> {
         let StockEvidence::Sts(signature) = evidence else { return Err(of_another_provider()) };
-        let call = self.sts.who_signed_for_kops(&self.lister.scope, signature, body);
-        self.lanes.call(Asker::At(source.into(), None), SHORT_PATIENCE, call).await
+        let call = self.sts.who_signed_for_kops(&self.scope, signature, body);
+        self.lanes.call(Asker::At(caller.source.into(), None), SHORT_PATIENCE, call).await
     }
 
     fn share_with(&self, replicas: usize) {
         self.lanes.replicas.store(replicas, Ordering::Relaxed);
     }
 
-    async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        self.batcher.look_up(claim.id()).await
+    fn ids_per_list(&self) -> Option<usize> {
+        Some(IDS_PER_CALL)
+    }
+
+    async fn ready(&self) {
+        sleep_until(self.throttle.until()).await;
+        self.describes.ready().await;
+    }
+
+    async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
+        let Page { servers, .. } = self.list(std::slice::from_ref(instance), None).await?;
+        Ok(servers.into_iter().find(|server| server.id == *instance))
+    }
+
+    /// Returns all pages or an error, since half a list would make live instances look deleted.
+    async fn list(&self, wanted: &[CloudInstance], _: Option<&str>) -> Result<Page, CallError> {
+        let ids = Vec::from_iter(wanted.iter().map(|instance| instance.id().to_owned()));
+        let (mut instances, mut token) = (Vec::new(), None);
+        for _ in 0..ids.len() + EMPTY_PAGES {
+            let page = self.describe(&ids, token).await?;
+            instances.extend(page.instances);
+            token = page.next;
+            if token.is_none() || ids.iter().all(|id| instances.iter().any(|found| found.id == *id))
+            {
+                return Ok(Page { servers: self.servers(&instances).await, next: None });
+            }
+        }
+        Err(CallError::Failed("the cloud's list has no last page".into()))
     }
 
     /// EC2 cannot return endorsement keys in batches, so these calls have their own rate limiter.
-    async fn endorsement_key(&self, claim: &Claim, kind: &str) -> Result<Option<Vec<u8>>, Refusal> {
+    async fn endorsement_key(
+        &self,
+        instance: &CloudInstance,
+        kind: &str,
+    ) -> Result<Option<Vec<u8>>, Refusal> {
         let key_type = match kind {
             "rsa-2048" => kind,
             "p384" => "ecc-sec-p384",
@@ -170,86 +201,81 @@ impl Provider for Aws {
         };
         let busy = |_| Refusal::RateLimited("too many joins wait for their endorsement key".into());
         self.endorsement_keys.turn(SHORT_PATIENCE).await.map_err(busy)?;
-        Ok(self.lister.ec2.endorsement_key(claim.id(), key_type).await?)
+        Ok(self.ec2.endorsement_key(instance.id(), key_type).await?)
     }
 
-    async fn check(&self) -> Result<String, String> {
-        let Lister { scope, ec2 } = &self.lister;
-        self.sts.reach(&scope.sts).await.map_err(|cause| format!("STS: {cause}"))?;
-        let own = ec2.own_account().await.map_err(|error| error.to_string())?;
+    async fn check(&self) -> Result<(), CallError> {
+        let Self { scope, ec2, .. } = self;
+        self.sts
+            .reach(&scope.sts)
+            .await
+            .map_err(|cause| CallError::Failed(format!("STS: {cause}")))?;
+        let own = ec2.own_account().await?;
         if own != scope.account.as_str() {
-            return Err(format!(
+            return Err(CallError::Failed(format!(
                 "the verifier's credentials are for account {own}; set assume_role"
-            ));
+            )));
         }
-        ec2.describe(&["i-00000000".into()], None).await.map_err(|error| error.to_string())?;
+        ec2.describe(&["i-00000000".into()], None).await?;
         if scope.needs_roles {
-            ec2.role_of("nodeproof-check").await.map_err(|error| error.to_string())?;
+            ec2.role_of("nodeproof-check").await?;
         }
-        if scope.needs_endorsement_keys {
-            match ec2.endorsement_key("i-00000000", "rsa-2048").await {
-                Err(error) if !error.to_string().contains("InvalidInstanceID") => {
-                    return Err(error.to_string());
-                }
-                // AWS does not say whether it checks the ID or the permission first.
-                _ => return Ok("STS answers, and the verifier may describe instances. Only a join with a TPM tries ec2:GetInstanceTpmEkPub".into()),
-}
+        if scope.needs_endorsement_keys
+            && let Err(error) = ec2.endorsement_key("i-00000000", "rsa-2048").await
+            && !error.to_string().contains("InvalidInstanceID")
+        {
+            return Err(error);
         }
-        Ok("STS answers, and the verifier may describe instances".into())
+        Ok(())
+    }
+
+    fn checked(&self) -> Option<&'static str> {
+        Some(match self.scope.needs_endorsement_keys {
+            // AWS does not say whether it checks the ID or the permission first.
+            true => {
+                "STS answers, and the verifier may describe instances. Only a join with a TPM tries ec2:GetInstanceTpmEkPub"
+            }
+            false => "STS answers, and the verifier may describe instances",
+        })
     }
 }
 
-impl Scope {
-    fn check_offline<'a>(
-        &self,
-        claim: &Claim,
-        evidence: &'a Evidence,
-    ) -> Result<&'a AwsEvidence, Refusal> {
-        let evidence = match evidence {
-            Evidence::Aws(evidence) if evidence.is_well_formed() => evidence,
-            _ => return Err(Refusal::BadEvidence("the evidence is not a SigV4 signature".into())),
-        };
-        let Some(keys) = &self.document_keys else { return Ok(evidence) };
-        let document = evidence.document.as_ref().ok_or("is missing");
-        let attested = document.and_then(|pkcs7| keys.verify(&pkcs7.0)).map_err(|problem| {
-            Refusal::BadEvidence(format!("the identity document for {} {problem}", self.region))
-        })?;
-        if attested != *claim {
-            return Err(Refusal::EvidenceOfAnother { attested });
-        }
-        Ok(evidence)
+impl Region {
+    fn new(scope: Scope, ec2: impl Ec2) -> Result<Self, String> {
+        let interval = Duration::from_secs(1) / scope.ec2_calls_per_second;
+        Ok(Self {
+            ec2: Arc::new(ec2),
+            sts: Sts::new()?,
+            lanes: Lanes::new(scope.sts_calls_per_second),
+            describes: Pacer::per_second(scope.ec2_calls_per_second),
+            throttle: Throttle::new(Backoff::new(2 * interval, LONGEST_BACKOFF)),
+            endorsement_keys: Pacer::per_second(scope.ec2_calls_per_second),
+            scope,
+        })
     }
-}
 
-#[derive(Clone)]
-struct Lister {
-    scope: Arc<Scope>,
-    ec2: Arc<dyn Ec2>,
-}
+    async fn describe(&self, ids: &[String], token: Option<String>) -> Result<Ec2Page, CallError> {
+        let used_up = |_| CallError::Throttled("its ec2_calls_per_second are used up".into());
+        self.describes.turn(CALL_TIMEOUT).await.map_err(used_up)?;
+        let late =
+            |_| Err(CallError::Failed(format!("EC2 did not answer within {CALL_TIMEOUT:?}")));
+        let page = timeout(CALL_TIMEOUT, self.ec2.describe(ids, token)).await.unwrap_or_else(late);
+        match &page {
+            Err(CallError::Throttled(cause)) => self.throttle.throttled(cause, None),
+            _ => self.throttle.passed(),
+        }
+        page
+    }
 
-#[async_trait]
-impl Listing for Lister {
-    /// EC2 takes at most 200 filter values.
-    const IDS_PER_CALL: usize = 200;
-
-    async fn page(&self, ids: &[String], token: Option<String>) -> Result<Page, CallError> {
-        let Ec2Page { instances, next } = self.ec2.describe(ids, token).await?;
-
-        let roles = self.roles(&instances).await;
-        let found = instances.iter().filter_map(|instance| {
-            let claim = Claim::Aws {
-                account: self.scope.account.clone(),
-                region: self.scope.region.clone(),
-                instance_id: instance.id.parse().ok()?,
-            };
+    async fn servers(&self, instances: &[Ec2Instance]) -> Vec<Server> {
+        let roles = self.roles(instances).await;
+        let server = |instance: &Ec2Instance| {
             let role = instance.profile().and_then(|profile| roles.get(profile));
-            Some((instance.id.clone(), instance.presence(claim, role.unwrap_or(&Ok(None)))))
-        });
-        Ok(Page { found: found.collect(), next })
+            Some(instance.describe(self.scope.instance(&instance.id)?, role.unwrap_or(&Ok(None))))
+        };
+        instances.iter().filter_map(server).collect()
     }
-}
 
-impl Lister {
     /// Asks IAM for the role of each instance profile, since EC2 reports only the profile. A fleet
     /// has few profiles, so the calls all run at once.
     async fn roles(&self, instances: &[Ec2Instance]) -> HashMap<String, Role> {
@@ -269,110 +295,37 @@ impl Lister {
     }
 }
 
-#[cfg(test)]
-pub(super) mod tests {
-    use nodeproof_protocol::Bytes;
-
-    use super::*;
-    use crate::aws::document::tests::{DOCUMENT, keys};
-
-    pub fn scope() -> Scope {
-        let region: AwsRegion = "eu-west-1".parse().unwrap();
-        Scope {
-            account: "123456789012".parse().unwrap(),
-            partition: "aws".into(),
-            sts: StsEndpoint {
-                url: "http://[::1]:1".parse().unwrap(),
-                signing_region: region.clone(),
-            },
-            region,
-            document_keys: Some(keys()),
-            needs_roles: true,
-            needs_endorsement_keys: false,
-            ec2_calls_per_second: 10,
-            sts_calls_per_second: 500,
-            access: Access::default(),
-        }
+impl Scope {
+    /// Returns the provider for this account and region.
+    pub fn provider(self, ec2: impl Ec2) -> Result<Accounts, String> {
+        Ok(Accounts::of_one(Claim::aws_scope(&self.account, &self.region), Region::new(self, ec2)?))
     }
 
-    fn evidence(key: &str, document: Option<&[u8]>) -> Evidence {
-        Evidence::Aws(AwsEvidence {
-            access_key_id: key.into(),
-            session_token: "token".into(),
-            signature: "0".repeat(64),
-            document: document.map(|bytes| Bytes(bytes.to_vec())),
-        })
+    /// Returns `None` if `id` is not an EC2 instance ID.
+    pub fn instance(&self, id: &str) -> Option<CloudInstance> {
+        Some(CloudInstance::aws(&self.account, &self.region, &id.parse().ok()?))
     }
 
-    #[test]
-    fn junk_is_refused_offline_where_the_region_has_a_certificate() {
-        const KEY: &str = "ASIA0123456789ABCDEF";
-        let check = |scope: &Scope, id: &str, evidence: Evidence| {
-            let claim = format!("aws/123456789012/eu-west-1/{id}").parse().unwrap();
-            scope.check_offline(&claim, &evidence).err().map(|refusal| refusal.to_string())
+    fn check_offline<'a>(
+        &self,
+        claim: &CloudInstance,
+        evidence: &'a Evidence,
+    ) -> Result<&'a AwsEvidence, Refusal> {
+        let evidence = match evidence {
+            Evidence::Aws(evidence) if evidence.is_well_formed() => evidence,
+            _ => return Err(Refusal::BadEvidence("the evidence is not a SigV4 signature".into())),
         };
-        let refusal = |id, evidence| check(&scope(), id, evidence).unwrap();
-
-        assert_eq!(check(&scope(), "i-0000000a", evidence(KEY, Some(DOCUMENT))), None);
-        assert!(refusal("i-0000000b", evidence(KEY, Some(DOCUMENT))).contains("i-0000000a"));
-        assert!(refusal("i-0000000a", evidence(KEY, None)).contains("for eu-west-1 is missing"));
-        assert!(refusal("i-0000000a", evidence("a, b", Some(DOCUMENT))).contains("SigV4"));
-        assert!(refusal("i-0000000a", Evidence::Inventory).contains("SigV4"));
-
-        let no_certificate = Scope { document_keys: None, ..scope() };
-        assert_eq!(check(&no_certificate, "i-0000000b", evidence(KEY, None)), None);
-    }
-
-    struct TroubledIam;
-
-    #[async_trait]
-    impl Ec2 for TroubledIam {
-        async fn endorsement_key(&self, _: &str, _: &str) -> Result<Option<Vec<u8>>, CallError> {
-            Ok(None)
+        let Some(keys) = &self.document_keys else { return Ok(evidence) };
+        let document = evidence.document.as_ref().ok_or("is missing");
+        let attested = document.and_then(|pkcs7| keys.verify(&pkcs7.0)).map_err(|problem| {
+            Refusal::BadEvidence(format!("the identity document for {} {problem}", self.region))
+        })?;
+        if attested != *claim {
+            return Err(Refusal::EvidenceOfAnother { attested: attested.into() });
         }
-
-        async fn describe(&self, _: &[String], _: Option<String>) -> Result<Ec2Page, CallError> {
-            let instance = |id: &str, profile: &str| Ec2Instance {
-                id: id.into(),
-                owner: "123456789012".into(),
-                profile_arn: format!("arn:aws:iam::123456789012:instance-profile/nodes/{profile}"),
-                ..Default::default()
-            };
-            let instances = ["denied", "web", "silent", "mute", "dumb"].iter().zip('a'..);
-            let instances =
-                instances.map(|(profile, n)| instance(&format!("i-0000000{n}"), profile));
-            Ok(Ec2Page { instances: instances.collect(), next: None })
-        }
-
-        async fn role_of(&self, profile: &str) -> Role {
-            match profile {
-                "web" => Ok(Some("worker".into())),
-                "denied" => Err(CallError::Failed("no".into())),
-                _ => std::future::pending().await,
-            }
-        }
-
-        async fn own_account(&self) -> Result<String, CallError> {
-            unreachable!()
-        }
-    }
-
-    #[expect(deprecated, reason = "the verifier installs this one")]
-    fn aws(scope: Scope) -> Aws {
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        Aws::new(scope, TroubledIam).unwrap()
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn trouble_with_iam_leaves_only_the_roles_of_those_profiles_unknown() {
-        let aws = aws(scope());
-        let look_up = async |id| {
-            let claim = format!("aws/123456789012/eu-west-1/{id}").parse().unwrap();
-            let Ok(Presence::Found(instance)) = aws.look_up(&claim).await else { panic!("{id}") };
-            (instance.facts.get("role").cloned(), instance.unknown_facts.contains_key("role"))
-        };
-        assert_eq!(look_up("i-0000000a").await, (None, true));
-        assert_eq!(look_up("i-0000000b").await, (Some("worker".into()), false));
-        assert_eq!(look_up("i-0000000c").await, (None, true));
+        Ok(evidence)
     }
 }
+
+#[cfg(test)]
+pub(super) mod tests;

@@ -16,7 +16,7 @@ pub use self::{
     document::RegionKeys,
     instance::{Ec2Instance, Interface, fact},
     kops::StsSignature,
-    lookup::{Access, Aws, Ec2, Ec2Page, Scope},
+    lookup::{Access, Ec2, Ec2Page, Scope},
     s3::{Object, ObjectLock, Retention, S3, Version},
     sts::StsEndpoint,
 };

@@ -6,11 +6,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Refusal, Voucher};
+use nodeproof_decision::{Refusal, Voucher};
 use nodeproof_evidence::aws::request;
-use nodeproof_protocol::{
-    AwsEvidence, AwsRegion, Binding, Claim, Fingerprint, StsTarget, printable,
-};
+use nodeproof_protocol::{AwsEvidence, AwsRegion, Binding, Fingerprint, StsTarget, printable};
 use quick_xml::events::Event;
 use reqwest::StatusCode;
 use serde::Deserialize;
@@ -19,6 +17,7 @@ use url::{Position, Url};
 
 use super::{Arn, Scope, StsSignature};
 use crate::error_chain;
+use crate::provider::Verified;
 
 const SIGNED_HEADERS: &str =
     "content-type;host;x-amz-date;x-amz-security-token;x-nodeproof-binding";
@@ -55,7 +54,7 @@ impl Sts {
         evidence: &AwsEvidence,
         binding: Binding,
         date: Timestamp,
-    ) -> Result<Attestation, Refusal> {
+    ) -> Result<Verified, Refusal> {
         let target = scope.sts.target();
         let authorization = format!(
             "AWS4-HMAC-SHA256 Credential={}/{}/{}/sts/aws4_request, \
@@ -82,7 +81,7 @@ impl Sts {
         scope: &Scope,
         signature: &StsSignature,
         body: Fingerprint,
-    ) -> Result<Attestation, Refusal> {
+    ) -> Result<Verified, Refusal> {
         let (status, reply) =
             send(signature.request(&self.0, &scope.sts.url, body)).await.map_err(unavailable)?;
         read_reply(scope, status, &reply)
@@ -137,7 +136,7 @@ struct ErrorDetail {
     message: String,
 }
 
-pub fn read_reply(scope: &Scope, status: StatusCode, body: &str) -> Result<Attestation, Refusal> {
+pub fn read_reply(scope: &Scope, status: StatusCode, body: &str) -> Result<Verified, Refusal> {
     if status != StatusCode::OK {
         return Err(read_error(status, body));
     }
@@ -152,23 +151,19 @@ pub fn read_reply(scope: &Scope, status: StatusCode, body: &str) -> Result<Attes
     })
 }
 
-fn attestation(scope: &Scope, caller: &Caller) -> Option<Attestation> {
+fn attestation(scope: &Scope, caller: &Caller) -> Option<Verified> {
     let arn = Arn::parse(&caller.arn)?;
     let ours = arn.partition == scope.partition
         && matches!(arn.service, "sts" | "iam")
         && arn.account == scope.account.as_str()
         && caller.account == arn.account;
     let (role, session) = arn.resource.strip_prefix("assumed-role/")?.split_once('/')?;
-    let instance = Claim::Aws {
-        account: scope.account.clone(),
-        region: scope.region.clone(),
-        instance_id: session.parse().ok()?,
-    };
+    let instance = scope.instance(session)?;
     let voucher = match role {
         INSTANCE_ROLE => Voucher::Instance,
         role => Voucher::Role(role.to_owned()),
     };
-    ours.then_some(Attestation { instance, voucher })
+    ours.then_some(Verified { instance, voucher })
 }
 
 /// Converts an STS error into a refusal. Only the error's code is passed on, because STS's message
@@ -239,7 +234,7 @@ mod tests {
         )
     }
 
-    fn read(status: u16, body: &str) -> Result<Attestation, Refusal> {
+    fn read(status: u16, body: &str) -> Result<Verified, Refusal> {
         read_reply(&scope(), StatusCode::from_u16(status).unwrap(), body)
     }
 
@@ -251,7 +246,7 @@ mod tests {
             (INSTANCE.replace("aws:ec2-instance", "worker"), Voucher::Role("worker".into())),
         ] {
             let instance = "aws/123456789012/eu-west-1/i-0000000a".parse().unwrap();
-            assert_eq!(read(200, &reply(&arn)), Ok(Attestation { instance, voucher }));
+            assert_eq!(read(200, &reply(&arn)), Ok(Verified { instance, voucher }));
         }
     }
 

@@ -2,15 +2,24 @@
 //! managed identity of the verifier's own VM.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use azure_core::credentials::{AccessToken, TokenCredential};
+use azure_core::http::{ClientMethodOptions, ClientOptions, RetryOptions};
+use azure_identity::{
+    ClientAssertion, ClientAssertionCredential, ClientAssertionCredentialOptions,
+    ClientSecretCredential, ClientSecretCredentialOptions, ManagedIdentityCredential,
+    ManagedIdentityCredentialOptions, UserAssignedId,
+};
 use nodeproof_evidence::metadata::{LINK_LOCAL, Metadata};
+use nodeproof_protocol::printable;
 use reqwest::{Client, RequestBuilder};
 
-use super::METADATA_HEADER;
+use super::transport::Transport;
 use crate::CallError;
-use crate::lookup::{Access, Issued, Problem, Secret, Settings, oauth, read_secret, variable};
+use crate::lookup::{Access, Problem, Secret, Settings, read_secret, time_until, variable};
 
 /// One of Azure's clouds.
 pub struct Environment {
@@ -72,21 +81,57 @@ impl Credentials {
         })
     }
 
-    async fn of_vm(&self) -> Result<(Secret, Duration), CallError> {
-        let resource = format!("{}/", self.resource);
-        let pairs = [("api-version", "2018-02-01"), ("resource", &resource)]
-            .into_iter()
-            .chain(self.client.as_deref().map(|id| ("client_id", id)));
-        let query =
-            url::form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        let token = self
-            .metadata
-            .json::<Issued>(&format!("/metadata/identity/oauth2/token?{query}"), METADATA_HEADER)
-            .await;
-        token.map(Into::into).map_err(|cause| {
-            CallError::Failed(format!(
-                "no client secret and no federated token, and for a managed identity {cause}"
-            ))
+    /// The credential is made anew for each sign-in, so that a rotated file is read again.
+    fn credential(&self, http: &Client) -> Result<(Arc<dyn TokenCredential>, String), CallError> {
+        let transport = Transport {
+            http: http.clone(),
+            login: self.login.clone(),
+            metadata: Metadata(self.metadata.0.clone()),
+        };
+        let client_options = ClientOptions {
+            transport: Some(azure_core::http::Transport::new(Arc::new(transport))),
+            retry: RetryOptions::none(),
+            // The transport picks the host. With none given, the library would parse the variable.
+            cloud: Some(Arc::default()),
+            ..ClientOptions::default()
+        };
+        let ids = || {
+            let missing = "set tenant_id and client_id, or AZURE_TENANT_ID and AZURE_CLIENT_ID";
+            self.tenant.clone().zip(self.client.clone()).ok_or(CallError::Failed(missing.into()))
+        };
+        let secret = self.secret_file.as_deref().map(read_secret).transpose()?;
+        let secret = secret.or_else(|| variable("AZURE_CLIENT_SECRET"));
+        let scope = format!("{}/.default", self.resource);
+        Ok(match (secret, variable("AZURE_FEDERATED_TOKEN_FILE")) {
+            (Some(secret), _) => {
+                let (tenant, client) = ids()?;
+                let options = Some(ClientSecretCredentialOptions { client_options });
+                (
+                    ClientSecretCredential::new(&tenant, client, secret.into(), options)
+                        .map_err(failed)?,
+                    scope,
+                )
+            }
+            (None, Some(file)) => {
+                let (tenant, client) = ids()?;
+                let token = FederatedToken(read_secret(file.as_ref())?.into());
+                let options = Some(ClientAssertionCredentialOptions { client_options });
+                (
+                    ClientAssertionCredential::new(tenant, client, token, options)
+                        .map_err(failed)?,
+                    scope,
+                )
+            }
+            (None, None) => {
+                let user_assigned_id = self.client.clone().map(UserAssignedId::ClientId);
+                let options =
+                    Some(ManagedIdentityCredentialOptions { user_assigned_id, client_options });
+                // The metadata service documents this resource with a slash at its end.
+                (
+                    ManagedIdentityCredential::new(options).map_err(failed)?,
+                    format!("{}//.default", self.resource),
+                )
+            }
         })
     }
 }
@@ -96,38 +141,28 @@ impl Access for Credentials {
     type Grant = Secret;
 
     async fn sign_in(&self, http: &Client) -> Result<(Secret, Duration), CallError> {
-        let secret = self
-            .secret_file
-            .as_deref()
-            .map(read_secret)
-            .transpose()?
-            .or_else(|| variable("AZURE_CLIENT_SECRET"));
-        let proof = match (secret, variable("AZURE_FEDERATED_TOKEN_FILE")) {
-            (Some(secret), _) => vec![("client_secret", secret)],
-            (None, Some(file)) => vec![
-                ("client_assertion", read_secret(file.as_ref())?),
-                (
-                    "client_assertion_type",
-                    "urn:ietf:params:oauth:client-assertion-type:jwt-bearer".into(),
-                ),
-            ],
-            (None, None) => return self.of_vm().await,
-        };
-        let missing = || {
-            CallError::Failed(
-                "set tenant_id and client_id, or AZURE_TENANT_ID and AZURE_CLIENT_ID".into(),
-            )
-        };
-        let (tenant, client) =
-            self.tenant.as_ref().zip(self.client.as_ref()).ok_or_else(missing)?;
-        let scope = format!("{}/.default", self.resource);
-        let mut fields =
-            vec![("grant_type", "client_credentials"), ("client_id", client), ("scope", &scope)];
-        fields.extend(proof.iter().map(|(key, value)| (*key, value.as_str())));
-        oauth(http, &format!("{}/{tenant}/oauth2/v2.0/token", self.login), &fields).await
+        let (credential, scope) = self.credential(http)?;
+        let AccessToken { token, expires_on } =
+            credential.get_token(&[&scope], None).await.map_err(failed)?;
+        let expiry = jiff::Timestamp::from_second(expires_on.unix_timestamp()).unwrap_or_default();
+        Ok((Secret(token.secret().into()), time_until(expiry)))
     }
 
     fn authorize(&self, token: &Secret, request: RequestBuilder) -> RequestBuilder {
         request.bearer_auth(&token.0)
     }
+}
+
+#[derive(Debug)]
+struct FederatedToken(azure_core::credentials::Secret);
+
+#[async_trait]
+impl ClientAssertion for FederatedToken {
+    async fn secret(&self, _: Option<ClientMethodOptions<'_>>) -> azure_core::Result<String> {
+        Ok(self.0.secret().into())
+    }
+}
+
+fn failed(error: azure_core::Error) -> CallError {
+    CallError::Failed(printable(&error.to_string().replace('\n', " ")))
 }

@@ -8,8 +8,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use nodeproof_decision::{Refusal, Voucher};
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
+use nodeproof_decision::Refusal;
+use nodeproof_protocol::{CloudInstance, Fingerprint};
 use nodeproof_ratelimit::Pacers;
 use rustls_pki_types::UnixTime;
 use serde::Deserialize;
@@ -23,9 +23,10 @@ use super::vm::{Nic, PublicIp, Status, Vm};
 use super::{NAME, nonce};
 use crate::kops::{StockEvidence, of_another_provider};
 use crate::lookup::{
-    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, all_pages, is_name,
-    is_uuid, signed,
+    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, Shown, all_pages,
+    is_name, is_uuid, signed,
 };
+use crate::provider::Verified;
 use crate::{CallError, Caller, Standing};
 
 pub const KIND: Kind = Kind {
@@ -128,11 +129,8 @@ impl Account for Subscription {
 
     async fn attest(
         &self,
-        claimed: &CloudInstance,
-        evidence: &CloudEvidence,
-        binding: Binding,
-        caller: Caller,
-    ) -> Result<CloudInstance, Refusal> {
+        Shown { claimed, caller, evidence, binding, .. }: Shown<'_>,
+    ) -> Result<Verified, Refusal> {
         let attested = self
             .signers
             .verify(
@@ -149,6 +147,7 @@ impl Account for Subscription {
         parts.push(&attested.vm_id);
         parts[1] = &attested.subscription_id;
         CloudInstance::of(&parts)
+            .map(Verified::by_document)
             .ok_or_else(|| Refusal::BadEvidence("the attested document names no VM".into()))
     }
 
@@ -157,7 +156,7 @@ impl Account for Subscription {
         evidence: &StockEvidence,
         body: Fingerprint,
         caller: Caller,
-    ) -> Result<(CloudInstance, Voucher), Refusal> {
+    ) -> Result<Verified, Refusal> {
         let StockEvidence::Attested { resource, pkcs7 } = evidence else {
             return Err(of_another_provider());
         };
@@ -173,7 +172,7 @@ impl Account for Subscription {
                 "the token's resource is not a VM in the document's subscription".into(),
             )
         };
-        Ok((instance.ok_or_else(wrong)?, Voucher::Document))
+        instance.map(Verified::by_document).ok_or_else(wrong)
     }
 
     /// Only a resource's own name is unique. A computer name can repeat.

@@ -4,6 +4,7 @@ mod credentials;
 mod document;
 pub mod lookup;
 mod repository;
+mod transport;
 mod vm;
 
 use nodeproof_evidence::azure::{METADATA_HEADER, NAME, instance, nonce};

@@ -4,18 +4,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use nodeproof_evidence::metadata::{LINK_LOCAL, Metadata};
+use nodeproof_protocol::printable;
+use reqsign_core::ProvideCredential;
+use reqsign_google::{
+    AuthorizedUserCredentialProvider, OAuth2Credentials, ServiceAccount,
+    ServiceAccountTokenCredentialProvider, StaticCredentialProvider,
+};
 use reqwest::{Client, RequestBuilder, StatusCode};
-use rustls_pki_types::PrivatePkcs8KeyDer;
-use rustls_pki_types::pem::PemObject;
 use serde::Deserialize;
-use serde_json::json;
 
 use super::METADATA_FLAVOR;
 use crate::CallError;
 use crate::lookup::{
-    Access, Issued, Problem, Reply, Secret, Settings, home, oauth, read_secret, variable,
+    Access, Problem, Reply, Secret, Settings, home, read_secret, time_until, variable,
 };
 
 const SCOPE: &str = "https://www.googleapis.com/auth/compute.readonly";
@@ -26,21 +28,28 @@ pub struct Credentials {
     metadata: Metadata,
 }
 
+/// `reqsign` reads the rest of the file, but ignores its `token_uri`.
+#[derive(Deserialize)]
+struct File {
+    token_uri: Option<String>,
+    #[serde(flatten)]
+    kind: Kind,
+}
+
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum File {
-    ServiceAccount {
-        client_email: String,
-        private_key_id: Option<String>,
-        private_key: Secret,
-        token_uri: Option<String>,
-    },
-    AuthorizedUser {
-        client_id: String,
-        client_secret: Secret,
-        refresh_token: Secret,
-        token_uri: Option<String>,
-    },
+enum Kind {
+    ServiceAccount(ServiceAccount),
+    AuthorizedUser(OAuth2Credentials),
+    ExternalAccount {},
+    ImpersonatedServiceAccount {},
+}
+
+/// What the metadata service gives.
+#[derive(Deserialize)]
+struct Issued {
+    access_token: Secret,
+    expires_in: u64,
 }
 
 impl Credentials {
@@ -73,11 +82,13 @@ impl Access for Credentials {
                 METADATA_FLAVOR,
             )
             .await;
-        token.map(Into::into).map_err(|cause| {
-            CallError::Failed(format!(
-                "no credentials_file and no GOOGLE_APPLICATION_CREDENTIALS, and {cause}"
-            ))
-        })
+        token.map(|token| (token.access_token, Duration::from_secs(token.expires_in))).map_err(
+            |cause| {
+                CallError::Failed(format!(
+                    "no credentials_file and no GOOGLE_APPLICATION_CREDENTIALS, and {cause}"
+                ))
+            },
+        )
     }
 
     fn authorize(&self, token: &Secret, request: RequestBuilder) -> RequestBuilder {
@@ -92,45 +103,33 @@ impl Access for Credentials {
 }
 
 async fn with_file(http: &Client, path: &Path) -> Result<(Secret, Duration), CallError> {
-    let unusable = || {
-        CallError::Failed(format!(
-            "{} is not a service_account's key or an authorized_user's file",
-            path.display()
-        ))
+    let failed =
+        |cause: &str| CallError::Failed(format!("{}: {}", path.display(), printable(cause)));
+    let (text, context) = (read_secret(path)?, super::host::context(http));
+    // serde's message is left out, because it may quote a key.
+    let File { token_uri, kind } =
+        serde_json::from_str(&text).map_err(|_| failed("this is not a Google credentials file"))?;
+    let url = token_uri.as_deref().unwrap_or(TOKEN_URL);
+    let credential = async {
+        match kind {
+            Kind::ServiceAccount(account) => {
+                let provider =
+                    ServiceAccountTokenCredentialProvider::new(account).with_scope(SCOPE);
+                provider.with_token_uri(url)?.provide_credential(&context).await
+            }
+            Kind::AuthorizedUser(user) => {
+                let provider = AuthorizedUserCredentialProvider::new(user);
+                provider.with_token_uri(url)?.provide_credential(&context).await
+            }
+            Kind::ExternalAccount {} | Kind::ImpersonatedServiceAccount {} => {
+                StaticCredentialProvider::new(text).provide_credential(&context).await
+            }
+        }
     };
-    match serde_json::from_str(&read_secret(path)?).map_err(|_| unusable())? {
-        File::AuthorizedUser { client_id, client_secret, refresh_token, token_uri } => {
-            let fields = [
-                ("grant_type", "refresh_token"),
-                ("client_id", &client_id),
-                ("client_secret", &client_secret.0),
-                ("refresh_token", &refresh_token.0),
-            ];
-            oauth(http, token_uri.as_deref().unwrap_or(TOKEN_URL), &fields).await
-        }
-        File::ServiceAccount { client_email, private_key_id, private_key, token_uri } => {
-            let (url, now) =
-                (token_uri.as_deref().unwrap_or(TOKEN_URL), jiff::Timestamp::now().as_second());
-            let claims = json!({ "iss": client_email, "scope": SCOPE, "aud": url, "iat": now, "exp": now + 600 });
-            let key = PrivatePkcs8KeyDer::from_pem_slice(private_key.0.as_bytes())
-                .map_err(|_| unusable())?;
-            let mut header = Header::new(Algorithm::RS256);
-            header.kid = private_key_id;
-            let assertion = jsonwebtoken::encode(
-                &header,
-                &claims,
-                &EncodingKey::from_rsa_der(key.secret_pkcs8_der()),
-            )
-            .map_err(|_| unusable())?;
-            oauth(
-                http,
-                url,
-                &[
-                    ("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"),
-                    ("assertion", &assertion),
-                ],
-            )
-            .await
-        }
-    }
+    let credential = credential.await.map_err(|error| failed(&error.to_string()))?;
+    let token = credential
+        .and_then(|credential| credential.token)
+        .ok_or_else(|| failed("no token came"))?;
+    let expiry = token.expires_at.and_then(|at| jiff::Timestamp::from_second(at.as_second()).ok());
+    Ok((Secret(token.access_token), expiry.map_or(Duration::from_secs(60), time_until)))
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use async_trait::async_trait;
 use nodeproof_decision::{Refusal, Voucher};
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
+use nodeproof_protocol::{CloudInstance, Fingerprint};
 use rustls_pki_types::SubjectPublicKeyInfoDer;
 use rustls_pki_types::pem::PemObject;
 use serde::Deserialize;
@@ -17,9 +17,10 @@ use super::instance::Instance;
 use super::{NAME, rs256};
 use crate::kops::{StockEvidence, of_another_provider};
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, all_pages, is_name,
-    is_number, last_part, signed,
+    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, Shown, all_pages,
+    is_name, is_number, last_part, signed,
 };
+use crate::provider::Verified;
 use crate::{CallError, Caller};
 
 const GROUP: &str = "instance_group";
@@ -96,12 +97,12 @@ impl Account for Project {
 
     async fn attest(
         &self,
-        _: &CloudInstance,
-        evidence: &CloudEvidence,
-        binding: Binding,
-        _: Caller,
-    ) -> Result<CloudInstance, Refusal> {
-        self.keys.verify(&self.api.http, signed(evidence)?, binding).await
+        Shown { evidence, binding, .. }: Shown<'_>,
+    ) -> Result<Verified, Refusal> {
+        self.keys
+            .verify(&self.api.http, signed(evidence)?, binding)
+            .await
+            .map(Verified::by_document)
     }
 
     /// nodeup sends an instance name. The name is resolved to an ID and the key is fetched by that
@@ -111,7 +112,7 @@ impl Account for Project {
         evidence: &StockEvidence,
         _: Fingerprint,
         _: Caller,
-    ) -> Result<(CloudInstance, Voucher), Refusal> {
+    ) -> Result<Verified, Refusal> {
         let StockEvidence::GceTpm { project, zone, signed } = evidence else {
             return Err(of_another_provider());
         };
@@ -135,7 +136,7 @@ impl Account for Project {
                 "the token is not signed by the TPM of {instance}"
             )));
         }
-        Ok((instance, Voucher::MachineKey))
+        Ok(Verified { instance, voucher: Voucher::MachineKey })
     }
 
     /// Instance names are unique within a zone.

@@ -12,11 +12,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
 use nodeproof_decision::{Attestation, Claimed, Presence, Refusal, Voucher};
-use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint};
+use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint, StsTarget};
 
-use super::sweep::Sweeper;
-use super::{Kind, Problem, Server, Settings};
-use crate::kops::{StockEvidence, of_another_provider};
+use super::coalescer::Sweeper;
+use super::{Account, Kind, Problem, Server, Settings, Shown};
+use crate::kops::StockEvidence;
+use crate::provider::Verified;
 use crate::{CallError, Caller, Provider, Standing};
 
 /// Kubernetes supports 5,000 nodes, so that many lookups may share one coalesced list call.
@@ -30,7 +31,7 @@ pub struct Configured {
     pub scope: String,
     /// The networks have the format of an instance's `network` fact.
     pub networks: Vec<String>,
-    sweeper: Arc<Sweeper>,
+    entry: Entry,
 }
 
 impl Configured {
@@ -38,27 +39,55 @@ impl Configured {
         let account = (kind.open)(settings)?;
         let scope = account.id().map_or(kind.name.into(), |id| format!("{}/{id}", kind.name));
         let networks = account.networks().to_vec();
-        Ok(Self { name: name.into(), kind, scope, networks, sweeper: Sweeper::new(account) })
+        let entry = Entry {
+            name: name.into(),
+            scope: scope.clone(),
+            has_evidence: kind.has_evidence,
+            sweeper: Sweeper::new(account),
+        };
+        Ok(Self { name: name.into(), kind, scope, networks, entry })
     }
 
     /// Returns whether the claim has this cloud's format, and is in a list scope that this entry
     /// covers.
     pub fn could_know(&self, instance: &CloudInstance) -> bool {
+        self.entry.could_know(instance)
+    }
+}
+
+impl Entry {
+    fn could_know(&self, instance: &CloudInstance) -> bool {
         instance.scope() == self.scope && self.sweeper.account.place(instance).is_some()
     }
 }
 
-pub struct Accounts(pub Vec<Configured>);
+pub struct Accounts(Vec<Entry>);
+
+/// An account, under the name that the config has for it. AWS accounts have no name.
+#[derive(Clone)]
+struct Entry {
+    name: String,
+    scope: String,
+    has_evidence: bool,
+    sweeper: Arc<Sweeper>,
+}
 
 impl Accounts {
+    /// Takes the config's entries that have one scope.
+    pub fn new<'a>(entries: impl IntoIterator<Item = &'a Configured>) -> Self {
+        Self(entries.into_iter().map(|configured| configured.entry.clone()).collect())
+    }
+
+    pub(crate) fn of_one(scope: String, account: impl Account) -> Self {
+        let sweeper = Sweeper::new(Box::new(account));
+        Self(vec![Entry { name: String::new(), scope, has_evidence: true, sweeper }])
+    }
+
     /// Returns the entries that could know the machine.
-    fn of<'a>(
-        &'a self,
-        claim: &'a Claim,
-    ) -> impl Iterator<Item = (&'a Configured, &'a CloudInstance)> {
+    fn of<'a>(&'a self, claim: &'a Claim) -> impl Iterator<Item = (&'a Entry, &'a CloudInstance)> {
         self.0.iter().filter_map(move |entry| match claim {
             Claim::Cloud { instance } => entry.could_know(instance).then_some((entry, instance)),
-            Claim::Inventory { .. } | Claim::Aws { .. } => None,
+            Claim::Inventory { .. } => None,
         })
     }
 
@@ -67,7 +96,7 @@ impl Accounts {
     async fn ask_each<'a, F>(
         &'a self,
         claim: &'a Claim,
-        ask: impl Fn(&'a Configured, &'a CloudInstance) -> F,
+        ask: impl Fn(&'a Entry, &'a CloudInstance) -> F,
     ) -> Result<Presence, Refusal>
     where
         F: Future<Output = Result<Option<Server>, CallError>>,
@@ -85,7 +114,7 @@ impl Accounts {
         let mut so_far = Ok(Presence::NotListed);
         while let Some((entry, instance, answer)) = answers.next().await {
             match answer.map(|found| found.filter(|server| server.id == *instance)) {
-                Ok(Some(server)) if server.is_in(&entry.networks) => {
+                Ok(Some(server)) if server.is_in(entry.sweeper.account.networks()) => {
                     return Ok(server.presence(&entry.name));
                 }
                 // Another entry for the same account may include the server's network, so the
@@ -101,31 +130,27 @@ impl Accounts {
 
 #[async_trait]
 impl Provider for Accounts {
+    fn sts_target(&self) -> Option<StsTarget> {
+        self.0[0].sweeper.account.sts_target()
+    }
+
     async fn attest(
         &self,
         claimed: &Claimed,
         evidence: &Evidence,
-        _: Timestamp,
+        dated: Timestamp,
         caller: Caller,
     ) -> Result<Attestation, Refusal> {
-        let (claim, elsewhere) =
-            (claimed.claim(), || Refusal::UnknownScope { scope: claimed.claim().to_string() });
-        let (Configured { kind, sweeper, .. }, instance) =
-            self.of(claim).next().ok_or_else(elsewhere)?;
-        let Evidence::Cloud(evidence) = evidence else {
-            return Err(of_another_provider());
-        };
-        if !kind.has_evidence {
-            return Ok(Attestation { instance: claim.clone(), voucher: Voucher::Nobody });
+        let unknown = || Refusal::UnknownScope { scope: claimed.claim().to_string() };
+        let (entry, instance) = self.of(claimed.claim()).next().ok_or_else(unknown)?;
+        let shown =
+            Shown { claimed: instance, evidence, binding: claimed.binding(), dated, caller };
+        let verified = entry.sweeper.account.attest(shown).await?;
+        // `decision` compares the two as well, but only after a lookup has used up quota.
+        if verified.instance != *instance {
+            return Err(Refusal::EvidenceOfAnother { attested: verified.instance.into() });
         }
-        let attested = Claim::Cloud {
-            instance: sweeper.account.attest(instance, evidence, claimed.binding(), caller).await?,
-        };
-        // The `decision` crate compares the two as well, but only after a lookup has used up quota.
-        if attested != *claim {
-            return Err(Refusal::EvidenceOfAnother { attested });
-        }
-        Ok(Attestation { instance: attested, voucher: Voucher::Document })
+        Ok(verified.into())
     }
 
     async fn attest_stock(
@@ -134,31 +159,29 @@ impl Provider for Accounts {
         body: Fingerprint,
         source: IpAddr,
     ) -> Result<Attestation, Refusal> {
-        let Configured { kind, scope, sweeper, .. } = &self.0[0];
-        let (instance, voucher) = match evidence {
-            StockEvidence::Id { id, .. } if !kind.has_evidence => {
-                let parts: Vec<_> = scope
-                    .split('/')
-                    .chain(sweeper.account.usual_place())
-                    .chain([id.as_str()])
-                    .collect();
-                (
-                    CloudInstance::of(&parts)
-                        .ok_or_else(|| Refusal::BadEvidence("the token has no ID".into()))?,
-                    Voucher::Nobody,
-                )
+        let Entry { scope, has_evidence, sweeper, .. } = &self.0[0];
+        let verified = match evidence {
+            StockEvidence::Id { id, .. } if !has_evidence => {
+                let parts =
+                    scope.split('/').chain(sweeper.account.usual_place()).chain([id.as_str()]);
+                let instance = CloudInstance::of(&Vec::from_iter(parts));
+                let instance =
+                    instance.ok_or_else(|| Refusal::BadEvidence("the token has no ID".into()))?;
+                Verified { instance, voucher: Voucher::Nobody }
             }
             _ => {
-                sweeper
-                    .account
-                    .attest_stock(evidence, body, Caller { standing: Standing::Stranger, source })
-                    .await?
+                let caller = Caller { standing: Standing::Stranger, source };
+                sweeper.account.attest_stock(evidence, body, caller).await?
             }
         };
-        match self.0.iter().any(|entry| entry.could_know(&instance)) {
-            true => Ok(Attestation { instance: Claim::Cloud { instance }, voucher }),
-            false => Err(Refusal::UnknownScope { scope: instance.to_string() }),
+        match self.0.iter().any(|entry| entry.could_know(&verified.instance)) {
+            true => Ok(verified.into()),
+            false => Err(Refusal::UnknownScope { scope: verified.instance.to_string() }),
         }
+    }
+
+    fn share_with(&self, replicas: usize) {
+        self.0.iter().for_each(|entry| entry.sweeper.account.share_with(replicas));
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
@@ -166,11 +189,11 @@ impl Provider for Accounts {
     }
 
     fn look_ups_at_once(&self) -> usize {
-        LARGEST_CLUSTER
+        self.0[0].sweeper.account.ids_per_list().unwrap_or(LARGEST_CLUSTER)
     }
 
     async fn look_up_alone(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        self.ask_each(claim, |entry, instance| entry.sweeper.account.get(instance)).await
+        self.ask_each(claim, |entry, instance| entry.sweeper.look_up_alone(instance)).await
     }
 
     fn keeps_names_apart(&self, one: &Claim, other: &Claim) -> bool {
@@ -188,8 +211,15 @@ impl Provider for Accounts {
     }
 
     async fn check(&self) -> Result<String, String> {
-        for Configured { name, sweeper, .. } in &self.0 {
-            sweeper.account.check().await.map_err(|error| format!("{name}: {error}"))?;
+        for Entry { name, sweeper, .. } in &self.0 {
+            let named = |error: CallError| match name.as_str() {
+                "" => error.to_string(),
+                name => format!("{name}: {error}"),
+            };
+            sweeper.account.check().await.map_err(named)?;
+        }
+        if let Some(checked) = self.0[0].sweeper.account.checked() {
+            return Ok(checked.into());
         }
         let names: Vec<_> = self.0.iter().map(|entry| entry.name.as_str()).collect();
         Ok(format!("the verifier may read the instances of {}", names.join(", ")))

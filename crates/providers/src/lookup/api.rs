@@ -1,26 +1,22 @@
 //! Every call to a cloud's API goes through [`Api::call`]. It keeps to a fixed rate limit whatever
 //! the load, backs off while the cloud throttles, and renews credentials before they expire.
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use nodeproof_ratelimit::Pacer;
+use nodeproof_system::Backoff;
 use reqwest::{Certificate, Client, Method, RequestBuilder, StatusCode};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, timeout};
 
-use super::{Problem, Reply, Settings};
+use super::{Problem, Reply, Settings, Throttle};
 use crate::{CallError, error_chain};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A call waits at most this long for a permit from the rate limiter.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// If the cloud asks for a pause up to this long, the call waits. A longer pause is reported to the
-/// agent as throttling.
-const SHORT_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(32);
-/// Pauses are capped, so that one absurd `Retry-After` header does not cause an outage.
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// Sign-ins are at least this far apart, so that a flood of requests cannot get the verifier's
 /// cloud user locked out.
 const SIGN_IN_PAUSE: Duration = Duration::from_secs(2);
@@ -56,7 +52,7 @@ pub(crate) struct Api<A: Access> {
     access: A,
     pacer: Pacer,
     held: tokio::sync::Mutex<Held<A::Grant>>,
-    throttle: Mutex<Throttle>,
+    throttle: Throttle,
 }
 
 struct Held<G> {
@@ -64,12 +60,6 @@ struct Held<G> {
     grant: Result<(G, Instant), CallError>,
     signed_in: Instant,
     renew_at: Instant,
-}
-
-struct Throttle {
-    until: Instant,
-    backoff: Duration,
-    cause: String,
 }
 
 impl<A: Access> Api<A> {
@@ -88,7 +78,7 @@ impl<A: Access> Api<A> {
             access,
             pacer: Pacer::new(Duration::from_secs(60) / per_minute, burst),
             held: Held { grant: nothing, signed_in: now, renew_at: now }.into(),
-            throttle: Throttle { until: now, backoff: Duration::ZERO, cause: String::new() }.into(),
+            throttle: Throttle::new(Backoff::new(Duration::from_secs(1), LONGEST_BACKOFF)),
         })
     }
 
@@ -159,40 +149,18 @@ impl<A: Access> Api<A> {
     }
 
     async fn turn(&self, patience: Duration) -> Result<(), CallError> {
-        self.sit_out_throttling().await?;
+        self.throttle.sit_out_throttling().await?;
         let spent = |_| CallError::Throttled("its calls_per_minute are used up".into());
         self.pacer.turn(patience).await.map_err(spent)?;
-        self.sit_out_throttling().await
-    }
-
-    async fn sit_out_throttling(&self) -> Result<(), CallError> {
-        let until = self.throttle().until;
-        match until.saturating_duration_since(Instant::now()) {
-            Duration::ZERO => Ok(()),
-            left if left <= SHORT_PAUSE => {
-                sleep_until(until).await;
-                Ok(())
-            }
-            left => {
-                Err(CallError::Throttled(format!("{}; {left:.0?} to wait", self.throttle().cause)))
-            }
-        }
+        self.throttle.sit_out_throttling().await
     }
 
     fn note_throttling(&self, reply: &Reply) -> Result<(), CallError> {
-        let mut throttle = self.throttle();
         if !A::is_throttled(reply) {
-            throttle.backoff = Duration::ZERO;
+            self.throttle.passed();
             return Ok(());
         }
-        // Calls that were in flight together double the backoff only once.
-        if Instant::now() >= throttle.until {
-            throttle.backoff =
-                (throttle.backoff * 2).clamp(Duration::from_secs(1), LONGEST_BACKOFF);
-        }
-        let pause = reply.retry_after().unwrap_or_default().clamp(throttle.backoff, LONGEST_PAUSE);
-        throttle.until = throttle.until.max(Instant::now() + pause);
-        throttle.cause = reply.failure();
+        self.throttle.throttled(&reply.failure(), reply.retry_after());
         Err(CallError::Throttled(reply.failure()))
     }
 
@@ -202,10 +170,6 @@ impl<A: Access> Api<A> {
         let mut held = self.held.lock().await;
         held.renew_at = held.renew_at.min(held.signed_in + SIGN_IN_PAUSE);
         Instant::now() >= held.renew_at
-    }
-
-    fn throttle(&self) -> MutexGuard<'_, Throttle> {
-        self.throttle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

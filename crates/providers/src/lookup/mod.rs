@@ -2,20 +2,24 @@
 //! clouds share.
 //!
 //! A cloud's module describes its API. Rate limiting, renewing credentials and backoff are in
-//! `api`. Coalescing the calls of concurrent joins is in `sweep`.
+//! `api`. Coalescing the calls of concurrent joins is in `coalescer`.
 
 mod accounts;
 mod api;
+mod coalescer;
 mod pages;
 mod reply;
 mod server;
 mod settings;
-mod sweep;
+mod throttle;
 mod token;
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use nodeproof_decision::{Refusal, Voucher};
-use nodeproof_protocol::{Binding, CloudEvidence, CloudInstance, Fingerprint};
+use nodeproof_protocol::{Binding, CloudInstance, Evidence, Fingerprint, StsTarget};
+
+use crate::provider::Verified;
 
 pub use self::accounts::{Accounts, Configured};
 pub(crate) use self::api::{Access, Api, Budget, Http};
@@ -25,9 +29,8 @@ pub(crate) use self::server::Server;
 pub use self::server::fact;
 pub use self::settings::{Problem, Settings};
 pub(crate) use self::settings::{is_name, is_number, is_uuid};
-pub(crate) use self::token::{
-    Issued, Secret, StaticToken, form, home, oauth, read_secret, time_until, variable,
-};
+pub(crate) use self::throttle::Throttle;
+pub(crate) use self::token::{Secret, StaticToken, form, home, read_secret, time_until, variable};
 use crate::kops::{StockEvidence, of_another_provider};
 use crate::{CallError, Caller};
 
@@ -74,16 +77,16 @@ pub(crate) trait Account: Send + Sync + 'static {
     /// scope that the config does not name. Such a claim is passed to no other method.
     fn place(&self, instance: &CloudInstance) -> Option<String>;
 
-    /// Checks that the cloud signed the evidence and that it carries the binding. Returns the
-    /// instance that the evidence belongs to.
-    async fn attest(
-        &self,
-        _: &CloudInstance,
-        _: &CloudEvidence,
-        _: Binding,
-        _: Caller,
-    ) -> Result<CloudInstance, Refusal> {
-        Err(Refusal::BadEvidence("this cloud signs nothing".into()))
+    /// Returns what the agent must know before it makes its evidence.
+    fn sts_target(&self) -> Option<StsTarget> {
+        None
+    }
+
+    /// Finds out whose evidence this is, and that it was made for this join. The default is for a
+    /// cloud that signs nothing.
+    async fn attest(&self, shown: Shown<'_>) -> Result<Verified, Refusal> {
+        let Evidence::Cloud(_) = shown.evidence else { return Err(of_another_provider()) };
+        Ok(Verified { instance: shown.claimed.clone(), voucher: Voucher::Nobody })
     }
 
     /// Works like `attest`, for kOps's nodeup. `body` is the hash of nodeup's request.
@@ -92,7 +95,7 @@ pub(crate) trait Account: Send + Sync + 'static {
         _: &StockEvidence,
         _body: Fingerprint,
         _: Caller,
-    ) -> Result<(CloudInstance, Voucher), Refusal> {
+    ) -> Result<Verified, Refusal> {
         Err(of_another_provider())
     }
 
@@ -120,9 +123,22 @@ pub(crate) trait Account: Send + Sync + 'static {
         None
     }
 
-    /// Returns how many IDs one list call takes, for a cloud that filters its list by ID.
-    fn ids_per_list(&self) -> usize {
-        usize::MAX
+    /// For a cloud whose list call filters by ID, returns how many IDs one call takes. Such a call
+    /// cannot skip an instance and costs no more than a single read, so it serves every lookup.
+    /// `list` must then follow the pages itself.
+    fn ids_per_list(&self) -> Option<usize> {
+        None
+    }
+
+    /// Waits until a call could be made at once, so that the call serves as many joins as possible.
+    async fn ready(&self) {}
+
+    /// Is told how many verifiers share the account's quotas, this one included.
+    fn share_with(&self, _replicas: usize) {}
+
+    /// Describes what a successful `check` has tried, if that is more than reading instances.
+    fn checked(&self) -> Option<&'static str> {
+        None
     }
 
     async fn endorsement_key(
@@ -138,6 +154,16 @@ pub(crate) trait Account: Send + Sync + 'static {
     async fn check(&self) -> Result<(), CallError>;
 }
 
+/// The evidence of one join, with what it is verified against.
+pub(crate) struct Shown<'a> {
+    pub claimed: &'a CloudInstance,
+    pub evidence: &'a Evidence,
+    pub binding: Binding,
+    /// The time that the verifier gave in its reply to `hello`.
+    pub dated: Timestamp,
+    pub caller: Caller,
+}
+
 pub(crate) struct Page {
     pub servers: Vec<Server>,
     pub next: Option<String>,
@@ -148,7 +174,8 @@ pub(crate) fn numbered(instance: &CloudInstance) -> Option<String> {
     matches!(instance.parts()[..], [_, id] if is_number(id)).then(String::new)
 }
 
-pub(crate) fn signed(evidence: &CloudEvidence) -> Result<&[u8], Refusal> {
+pub(crate) fn signed(evidence: &Evidence) -> Result<&[u8], Refusal> {
+    let Evidence::Cloud(evidence) = evidence else { return Err(of_another_provider()) };
     let signed = evidence.signed.as_ref().map(|bytes| bytes.0.as_slice());
     signed.ok_or_else(|| Refusal::BadEvidence("the cloud's signed document is missing".into()))
 }

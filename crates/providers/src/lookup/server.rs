@@ -18,7 +18,7 @@ pub mod fact {
     pub const TYPE: &str = Instance::TYPE;
     /// A node can be named after one of these facts. The cloud controller manager expects the
     /// first.
-    pub const NAMES: [&str; 3] = ["name", "instance_id", "address"];
+    pub const NAMES: [&str; 3] = [Instance::NAME, "instance_id", "address"];
     /// Each word of a `Shape::Words` fact is stored as a fact with this value.
     pub const SET: &str = "set";
 
@@ -32,17 +32,17 @@ pub mod fact {
 pub(crate) struct Server {
     /// The ID comes from the cloud's reply, never from the claim.
     pub id: CloudInstance,
-    state: String,
-    is_running: bool,
+    pub state: String,
+    pub is_running: bool,
     pub is_deleted: bool,
     pub started: Option<Timestamp>,
     /// This is the time of the first start, on clouds where `started` is that of the latest.
     pub launched: Option<Timestamp>,
-    dns_names: Vec<String>,
-    provider_id: String,
-    private: Vec<IpAddr>,
-    public: Vec<IpAddr>,
-    facts: BTreeMap<String, String>,
+    pub dns_names: Vec<String>,
+    pub provider_id: String,
+    pub private: Vec<IpAddr>,
+    pub public: Vec<IpAddr>,
+    pub facts: BTreeMap<String, String>,
     pub unknown_facts: BTreeMap<String, String>,
 }
 

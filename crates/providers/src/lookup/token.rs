@@ -6,9 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use reqwest::{Client, RequestBuilder};
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::{Access, Problem, Reply, Settings};
+use super::{Access, Problem, Settings};
 use crate::CallError;
 
 /// A secret string. It implements neither `Debug` nor `Display`, so that it is not logged by
@@ -59,29 +58,6 @@ impl Access for StaticToken {
     }
 }
 
-/// A token response from an OAuth 2 endpoint, or from a metadata service that acts as one.
-#[derive(Deserialize)]
-pub(crate) struct Issued {
-    access_token: Secret,
-    /// Azure's metadata service sends this number as a string.
-    expires_in: Value,
-}
-
-impl From<Issued> for (Secret, Duration) {
-    fn from(Issued { access_token, expires_in }: Issued) -> Self {
-        let seconds = expires_in.as_u64().or_else(|| expires_in.as_str()?.parse().ok());
-        (access_token, Duration::from_secs(seconds.unwrap_or(60)))
-    }
-}
-
-pub(crate) async fn oauth(
-    http: &Client,
-    url: &str,
-    fields: &[(&str, &str)],
-) -> Result<(Secret, Duration), CallError> {
-    Ok(Reply::to(form(http.post(url), fields)).await?.json::<Issued>()?.into())
-}
-
 pub(crate) fn form(request: RequestBuilder, fields: &[(&str, &str)]) -> RequestBuilder {
     let body = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
     request.header("content-type", "application/x-www-form-urlencoded").body(body)
@@ -89,8 +65,8 @@ pub(crate) fn form(request: RequestBuilder, fields: &[(&str, &str)]) -> RequestB
 
 pub(crate) fn read_secret(path: &Path) -> Result<String, CallError> {
     let failed = |cause: &str| CallError::Failed(format!("{}: {cause}", path.display()));
-    let text = std::fs::read_to_string(path).map_err(|cause| failed(&cause.to_string()))?;
-    let text = text.trim_start_matches('\u{feff}').trim();
+    let text = nodeproof_system::text::read(path).map_err(|cause| failed(&cause.to_string()))?;
+    let text = text.trim();
     if text.is_empty() { Err(failed("the file is empty")) } else { Ok(text.into()) }
 }
 

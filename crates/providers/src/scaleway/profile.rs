@@ -21,7 +21,8 @@ pub fn secret_key() -> Option<String> {
         .or_else(in_xdg)
         .map(PathBuf::from)
         .or_else(|| home(".config/scw/config.yaml"))?;
-    let mut top: Profile = serde_saphyr::from_str(&std::fs::read_to_string(path).ok()?).ok()?;
+    let mut top: Profile =
+        serde_saphyr::from_str(&nodeproof_system::text::read(&path).ok()?).ok()?;
     match variable("SCW_PROFILE").or(top.active_profile).filter(|name| name != "default") {
         Some(name) => top.profiles.remove(&name)?.secret_key.or(top.secret_key),
         None => top.secret_key,

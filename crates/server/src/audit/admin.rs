@@ -3,13 +3,12 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use nodeproof_audit::{Chain, Event, Head, Operator};
 use nodeproof_config::Config;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::Ledger;
 use nodeproof_protocol::AuditId;
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 use tokio::time::timeout;
 
 use super::{Writer, heads, home};
@@ -47,7 +46,7 @@ impl Admin<'_> {
         let record = (id.clone(), event(by));
         let append = move |chain: &mut Chain| {
             let before = chain.head().clone();
-            chain.append(&[record], Timestamp::now()).map(|()| before)
+            chain.append(&[record], Clock::System.now()).map(|()| before)
         };
         let before = writer.with(append).await?;
         let changed = change.await;

@@ -1,42 +1,36 @@
 //! This module stores the attachments that records refer to by hash. A kernel command line can
 //! contain a secret, so only the verifier's user can read these files, and no record quotes them.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attachment, Home};
 use nodeproof_protocol::Fingerprint;
+use nodeproof_ratelimit::Pacers;
 use nodeproof_system::Error;
 use nodeproof_system::files::write_whole;
 
 /// This quota applies to each owner and kind of attachment. A machine's event log normally changes
 /// only with its software, but a malicious machine could send a new one at each renewal, and a full
 /// disk stops every join.
-const NEW_FILES_A_DAY: u8 = 8;
+const NEW_FILES_A_DAY: u32 = 8;
 
 #[derive(Clone)]
 pub struct Attachments {
     folder: PathBuf,
-    stored: Arc<Mutex<Stored>>,
-}
-
-type Share = (Attachment, String);
-
-/// The number of files that each owner has stored on one day.
-#[derive(Default)]
-struct Stored {
-    day: i64,
-    counts: HashMap<Share, u8>,
+    quotas: Arc<Pacers<(Attachment, String)>>,
 }
 
 impl Attachments {
     pub fn beside(audit: &Path) -> Self {
-        Self { folder: audit.into(), stored: Arc::default() }
+        Self {
+            folder: audit.into(),
+            quotas: Pacers::new(Duration::from_hours(24) / NEW_FILES_A_DAY, NEW_FILES_A_DAY).into(),
+        }
     }
 
     /// Stores the file durably and returns true, or returns false if `owner` has used up its quota.
@@ -47,24 +41,18 @@ impl Attachments {
         owner: &str,
         now: Timestamp,
     ) -> io::Result<bool> {
-        let (path, share) =
-            (self.folder.join(kind.path(Fingerprint::of(bytes))), (kind, owner.into()));
+        let path = self.folder.join(kind.path(Fingerprint::of(bytes)));
         // The modification time records the file's latest use, which `prune` relies on.
         if File::open(&path).and_then(|file| file.set_modified(now.into())).is_ok() {
             return Ok(true);
         }
-        if !self.stored().charge(share.clone(), now) {
+        let quota = self.quotas.of((kind, owner.into()));
+        if quota.try_turn().is_err() {
             return Ok(false);
         }
         // A failed write is refunded. Otherwise failures would use up the quota, and the next join
         // would be admitted without its file being stored.
-        write_whole(&path, bytes, 0o600, true)
-            .map(|()| true)
-            .inspect_err(|_| self.stored().refund(&share))
-    }
-
-    fn stored(&self) -> MutexGuard<'_, Stored> {
-        self.stored.lock().unwrap_or_else(PoisonError::into_inner)
+        write_whole(&path, bytes, 0o600, true).map(|()| true).inspect_err(|_| quota.refund())
     }
 }
 
@@ -95,31 +83,12 @@ pub fn prune(home: &Home, chain: &str, cutoff: Timestamp) -> Result<(), Error> {
     Ok(())
 }
 
-impl Stored {
-    fn charge(&mut self, share: Share, now: Timestamp) -> bool {
-        let day = now.as_second() / 86_400;
-        if day != self.day {
-            *self = Self { day, ..Self::default() };
-        }
-        let count = self.counts.entry(share).or_default();
-        let has_room = *count < NEW_FILES_A_DAY;
-        *count += u8::from(has_room);
-        has_room
-    }
-
-    fn refund(&mut self, share: &Share) {
-        if let Some(count) = self.counts.get_mut(share) {
-            *count = count.saturating_sub(1);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn one_instance_stores_only_its_share_of_a_day() {
+    #[tokio::test(start_paused = true)]
+    async fn one_instance_stores_only_its_share_of_a_day() {
         let folder = tempfile::tempdir().unwrap();
         let logs = Attachments::beside(folder.path());
         let keep = |log: u16, instance, day: i64| {
@@ -133,7 +102,9 @@ mod tests {
         };
         assert_eq!((0..300).filter(|log| keep(*log, "a", 1)).count(), 8);
         assert_eq!(logs.folder.join("eventlogs").read_dir().unwrap().count(), 8);
-        assert!(keep(0, "a", 1) && keep(300, "b", 1) && keep(301, "a", 2));
+        assert!(keep(0, "a", 1) && keep(300, "b", 1));
+        tokio::time::advance(Duration::from_hours(24)).await;
+        assert_eq!((301..400).filter(|log| keep(*log, "a", 2)).count(), 8);
     }
 
     #[test]

@@ -1,21 +1,11 @@
 //! This module converts the TPM data from a join into the form that the audit log stores.
 
 use nodeproof_audit::{Attachment, TpmEvidence};
-use nodeproof_decision::{Admitted, Refusal, TpmFault};
-use nodeproof_protocol::tpm::{TpmOffer, TpmProof};
-use nodeproof_protocol::{Binding, Bytes, Claim, Fingerprint};
+use nodeproof_decision::{Admitted, Refusal, TpmFault, VerifiedQuote};
+use nodeproof_protocol::{Bytes, Claim, Fingerprint};
 use nodeproof_tpm::QUOTED_PCRS;
 
 use super::Journal;
-
-pub struct Shown {
-    pub offer: TpmOffer,
-    pub proof: TpmProof,
-    pub endorsement_key: Fingerprint,
-    pub asked_the_cloud: bool,
-    pub reported: Option<Vec<u8>>,
-    pub binding: Binding,
-}
 
 impl Journal {
     /// Builds the record's TPM evidence and stores its attachments. Call this only for a quote that
@@ -23,18 +13,17 @@ impl Journal {
     /// refusal.
     pub async fn tpm_evidence(
         &self,
-        Shown { mut offer, proof, endorsement_key, asked_the_cloud, reported, binding }: Shown,
+        quote: VerifiedQuote,
         instance: &Claim,
         outcome: &Result<Admitted, Refusal>,
-    ) -> Result<Box<TpmEvidence>, Refusal> {
-        let (admitted, attestation_key) = (
-            outcome.as_ref().ok(),
-            std::mem::replace(&mut offer.attestation_key, Bytes(Vec::new())),
-        );
-        let (endorsement, pin) = (
-            serde_json::to_vec(&offer).expect("an offer is plain data"),
-            admitted.and_then(Admitted::tpm).map(|tpm| tpm.pin()),
-        );
+    ) -> Result<TpmEvidence, Refusal> {
+        let endorsement_key = quote.endorsement_key();
+        let VerifiedQuote { mut offer, proof, asked_the_cloud, reported, binding, .. } = quote;
+        // The attestation key is new for each join, and the rest of the offer is stored once.
+        let attestation_key = std::mem::replace(&mut offer.attestation_key, Bytes(Vec::new()));
+        let endorsement = serde_json::to_vec(&offer).expect("an offer is plain data");
+        let admitted = outcome.as_ref().ok();
+        let pin = admitted.and_then(Admitted::tpm);
         let evidence = TpmEvidence {
             endorsement_key,
             trust: pin.map(|pin| pin.trust),
@@ -68,7 +57,7 @@ impl Journal {
         };
         match stored.await {
             Err(failure) if admitted.is_some() => Err(failure),
-            _ => Ok(evidence.into()),
+            _ => Ok(evidence),
         }
     }
 }

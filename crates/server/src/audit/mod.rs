@@ -16,7 +16,6 @@ use nodeproof_audit::{Chain, Home, Log, Role, Signer, Stamp};
 use nodeproof_protocol::Fingerprint;
 
 pub use self::admin::Admin;
-pub use self::evidence::Shown;
 pub use self::sampling::PERIOD as SUMMARY_PERIOD;
 pub use self::writer::Journal;
 

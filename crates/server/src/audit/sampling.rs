@@ -13,7 +13,7 @@
 //! | Any other refusal of a proven caller | That machine's |
 //! | Any other refusal | Its source's, and `all` |
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -21,38 +21,43 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Event};
 use nodeproof_protocol::AuditId;
-use nodeproof_ratelimit::Source;
+use nodeproof_ratelimit::{Pacer, Pacers, Source};
 
 pub const PERIOD: Duration = Duration::from_secs(60);
 const PERIODS_AN_HOUR: u32 = 60;
 
 /// A waiting agent retries about 10 times in its first minute, so this burst covers a dozen agents
 /// behind one NAT.
-const PER_CALLER: Rate = Rate { burst: 120, refill: 2 };
-const FOR_ALL: Rate = Rate { burst: 2000, refill: 10 };
+const PER_CALLER: Budget = Budget { burst: 120, per_period: 2 };
+const FOR_ALL: Budget = Budget { burst: 2000, per_period: 10 };
 /// This burst is twice the size of the largest cluster, in case all nodes connect through one load
 /// balancer.
-const FOR_KNOWN_MACHINES: Rate = Rate { burst: 10_000, refill: 30 };
+const FOR_KNOWN_MACHINES: Budget = Budget { burst: 10_000, per_period: 30 };
 /// A summary names at most this many sources and this many machines.
 const NAMED: usize = 100;
 
-#[derive(Clone, Copy)]
-struct Rate {
+struct Budget {
     burst: u32,
-    /// This many tokens are added in each period.
-    refill: u32,
+    per_period: u32,
 }
 
-/// A token bucket for each key, stored as the number of tokens used. A full bucket takes no memory.
-struct Budgets<K>(Rate, HashMap<K, u32>);
+impl Budget {
+    fn shared(&self) -> Pacer {
+        Pacer::new(PERIOD / self.per_period, self.burst)
+    }
+
+    fn for_each<K: Hash + Eq>(&self) -> Pacers<K> {
+        Pacers::new(PERIOD / self.per_period, self.burst)
+    }
+}
 
 pub struct Junk {
     /// While the disk is low, only proven callers get their own records.
     pub is_disk_low: bool,
-    all: Budgets<()>,
-    known: Budgets<()>,
-    sources: Budgets<Source>,
-    machines: Budgets<String>,
+    all: Pacer,
+    known: Pacer,
+    sources: Pacers<Source>,
+    machines: Pacers<String>,
     /// This holds the refusals recorded this hour: the machine, the reason, and whether the request
     /// came from the machine itself.
     seen: HashSet<(String, &'static str, bool)>,
@@ -75,10 +80,10 @@ impl Junk {
     pub fn new(now: Timestamp) -> Self {
         Self {
             is_disk_low: false,
-            all: Budgets(FOR_ALL, HashMap::new()),
-            known: Budgets(FOR_KNOWN_MACHINES, HashMap::new()),
-            sources: Budgets(PER_CALLER, HashMap::new()),
-            machines: Budgets(PER_CALLER, HashMap::new()),
+            all: FOR_ALL.shared(),
+            known: FOR_KNOWN_MACHINES.shared(),
+            sources: PER_CALLER.for_each(),
+            machines: PER_CALLER.for_each(),
             seen: HashSet::new(),
             periods: 0,
             tally: Tally::new(now),
@@ -97,18 +102,14 @@ impl Junk {
         let Tally { id, by_reason, by_source, by_instance, .. } = &mut self.tally;
         add(by_reason, reason, 1);
         add(by_source, attempt.source.ip(), 1);
-        known_machine(attempt)
-            .into_iter()
-            .for_each(|instance| add(by_instance, instance.clone(), 1));
+        if let Some(instance) = known_machine(attempt) {
+            add(by_instance, instance.clone(), 1);
+        }
         id.clone()
     }
 
-    /// Refills the budgets, and returns the counts of the period that ended.
+    /// Returns the counts of the period that has ended.
     pub fn end_period(&mut self, now: Timestamp) -> Tally {
-        self.all.refill();
-        self.known.refill();
-        self.sources.refill();
-        self.machines.refill();
         self.periods = (self.periods + 1) % PERIODS_AN_HOUR;
         if self.periods == 0 {
             self.seen = HashSet::new();
@@ -135,14 +136,16 @@ impl Junk {
             let is_its_own = attempt.proven
                 || attempt.cloud.as_ref().is_some_and(|cloud| cloud.addresses.contains(&source));
             let kind = (instance.clone(), reason, is_its_own);
-            if !self.seen.contains(&kind) && (is_its_own || self.known.take(())) {
+            if !self.seen.contains(&kind) && (is_its_own || self.known.try_turn().is_ok()) {
                 return self.seen.insert(kind);
             }
             if attempt.proven {
-                return !self.is_disk_low && self.machines.take(instance.clone());
+                return !self.is_disk_low && self.machines.of(instance.clone()).try_turn().is_ok();
             }
         }
-        self.all.has_any(&()) && self.sources.take(source.into()) && self.all.take(())
+        !self.all.is_spent()
+            && self.sources.of(source.into()).try_turn().is_ok()
+            && self.all.try_turn().is_ok()
     }
 }
 
@@ -153,25 +156,6 @@ fn known_machine(attempt: &Attempt) -> Option<&String> {
 fn add<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K, count: u64) {
     if counts.len() < NAMED || counts.contains_key(&key) {
         *counts.entry(key).or_default() += count;
-    }
-}
-
-impl<K: Hash + Eq> Budgets<K> {
-    fn has_any(&self, key: &K) -> bool {
-        self.1.get(key).is_none_or(|used| *used < self.0.burst)
-    }
-
-    fn take(&mut self, key: K) -> bool {
-        let has_any = self.has_any(&key);
-        *self.1.entry(key).or_default() += u32::from(has_any);
-        has_any
-    }
-
-    fn refill(&mut self) {
-        self.1.retain(|_, used| {
-            *used = used.saturating_sub(self.0.refill);
-            *used > 0
-        });
     }
 }
 
@@ -187,7 +171,11 @@ impl Tally {
         (count > 0).then(|| Event::Summary {
             since: self.since,
             count,
-            by_reason: self.by_reason.clone(),
+            by_reason: self
+                .by_reason
+                .iter()
+                .map(|(reason, count)| ((*reason).into(), *count))
+                .collect(),
             by_source: self.by_source.clone(),
             by_instance: self.by_instance.clone(),
         })
@@ -229,19 +217,18 @@ mod tests {
         attempts.into_iter().filter(|attempt| junk.charge(attempt, "no_group").is_none()).count()
     }
 
-    #[test]
-    fn one_loud_source_does_not_use_up_the_others_records() {
+    #[tokio::test(start_paused = true)]
+    async fn one_loud_source_does_not_use_up_the_others_records() {
         let mut junk = Junk::new(NOW);
         assert_eq!(recorded(&mut junk, vec![stranger(1); 5000]), 120);
         assert_eq!(recorded(&mut junk, [stranger(2)]), 1);
     }
 
-    #[test]
-    fn a_flood_from_many_sources_is_counted_and_writes_little_once_it_lasts() {
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_from_many_sources_is_counted_and_writes_little_once_it_lasts() {
         let mut junk = Junk::new(NOW);
         let told: Vec<_> =
             (0..10_000).filter_map(|n| junk.charge(&stranger(n), "no_group")).collect();
-        assert_eq!(junk.sources.1.len(), 2000);
 
         let tally = junk.end_period(NOW);
         let Some(Event::Summary { count, by_source, .. }) = tally.summary() else {
@@ -249,11 +236,12 @@ mod tests {
         };
         assert_eq!((count, by_source.len()), (8000, 100));
         assert_eq!(told, vec![tally.id; 8000]);
+        tokio::time::advance(PERIOD).await;
         assert_eq!(recorded(&mut junk, (0..10_000).map(stranger)), 10);
     }
 
-    #[test]
-    fn no_flood_buries_a_refusal_that_is_about_a_real_machine() {
+    #[tokio::test(start_paused = true)]
+    async fn no_flood_buries_a_refusal_that_is_about_a_real_machine() {
         let mut junk = Junk::new(NOW);
         recorded(&mut junk, (0..10_000).map(stranger));
         assert_eq!(recorded(&mut junk, vec![claiming(1, 9); 5]), 1);
@@ -265,8 +253,8 @@ mod tests {
         assert_eq!(recorded(&mut junk, [claiming(1, 1)]), 1, "and again after an hour");
     }
 
-    #[test]
-    fn a_proven_machine_that_is_refused_in_a_loop_is_summarised_too() {
+    #[tokio::test(start_paused = true)]
+    async fn a_proven_machine_that_is_refused_in_a_loop_is_summarised_too() {
         let mut junk = Junk::new(NOW);
         assert_eq!(recorded(&mut junk, vec![Attempt { proven: true, ..claiming(1, 1) }; 500]), 121);
         let Some(Event::Summary { by_instance, .. }) = junk.end_period(NOW).summary() else {
@@ -275,15 +263,15 @@ mod tests {
         assert_eq!(by_instance["inventory/n1"], 379);
     }
 
-    #[test]
-    fn the_last_of_the_disk_is_for_the_proven() {
+    #[tokio::test(start_paused = true)]
+    async fn the_last_of_the_disk_is_for_the_proven() {
         let mut junk = Junk { is_disk_low: true, ..Junk::new(NOW) };
         assert_eq!(recorded(&mut junk, [stranger(1), claiming(1, 1), claiming(1, 2)]), 0);
         assert_eq!(recorded(&mut junk, vec![Attempt { proven: true, ..claiming(1, 1) }; 5]), 1);
     }
 
-    #[test]
-    fn a_quiet_period_has_no_summary_and_one_that_was_not_written_keeps_its_count() {
+    #[tokio::test(start_paused = true)]
+    async fn a_quiet_period_has_no_summary_and_one_that_was_not_written_keeps_its_count() {
         let mut junk = Junk::new(NOW);
         recorded(&mut junk, [stranger(1)]);
         assert!(junk.end_period(NOW).summary().is_none());

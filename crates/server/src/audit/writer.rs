@@ -3,18 +3,16 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use jiff::Timestamp;
 use nix::sys::statvfs::statvfs;
-use nodeproof_audit::{Attachment, Attempt, Chain, Event, Head, Home, Log, Pinned, Receipt, Role};
+use nodeproof_audit::{Attachment, Attempt, Audited, Chain, Event, Head, Home, Log, Receipt, Role};
 use nodeproof_config::Config;
-use nodeproof_decision::{Admitted, Refusal};
+use nodeproof_decision::Refusal;
 use nodeproof_protocol::{AuditId, Fingerprint, printable};
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 
 use super::attachments::Attachments;
 use super::sampling::Junk;
 use super::{blocking, home};
-use crate::issuer::Credentials;
 use crate::metrics::Metrics;
 
 /// The disk is low when its free space is below both this and a tenth of its size. Unauthenticated
@@ -27,14 +25,15 @@ pub struct Journal {
     attachments: Attachments,
     junk: Mutex<Junk>,
     pub metrics: Metrics,
+    clock: Clock,
 }
 
 impl Journal {
     /// Stores the policy as an attachment first, because every record contains its hash.
-    pub fn open(config: &Config) -> Result<Self, Error> {
+    pub fn open(config: &Config, clock: Clock) -> Result<Self, Error> {
         let terms = config.terms().to_json();
-        let journal = Self::at(home(config, Some(Fingerprint::of(&terms)))?)?;
-        let kept = journal.attachments.keep(Attachment::Policy, &terms, "", Timestamp::now());
+        let journal = Self::at(home(config, Some(Fingerprint::of(&terms)))?, clock)?;
+        let kept = journal.attachments.keep(Attachment::Policy, &terms, "", clock.now());
         kept.map_err(|cause| nodeproof_audit::Error::Io {
             path: config.paths.audit.clone(),
             cause,
@@ -42,11 +41,12 @@ impl Journal {
         Ok(journal)
     }
 
-    pub fn at(home: Home) -> Result<Self, Error> {
+    fn at(home: Home, clock: Clock) -> Result<Self, Error> {
         Ok(Self {
             log: Log::start(Chain::open(&home, Role::Verifier)?),
             attachments: Attachments::beside(&home.folder),
-            junk: Junk::new(Timestamp::now()).into(),
+            junk: Junk::new(clock.now()).into(),
+            clock,
             metrics: Metrics::default(),
             home,
         })
@@ -78,53 +78,18 @@ impl Journal {
         let _short_stops_nothing = self.home.reserve();
     }
 
-    /// Writes a record for an action that must not happen unrecorded. The caller must stop if this
-    /// fails.
-    pub async fn record(&self, event: Event) -> Result<Receipt, Refusal> {
+    /// Records a change that must not happen without its record.
+    pub async fn record(&self, event: Event) -> Result<AuditId, Refusal> {
         let appended = self.log.append(AuditId::fresh(), event).await;
         appended.map_err(|failure| Refusal::Unavailable(failure.to_string()))
     }
 
-    pub async fn admitted(&self, attempt: &Attempt, admitted: &Admitted) -> Result<(), Refusal> {
-        let event = Event::Admitted {
-            // The quote is omitted because it is large and the `joined` record has it.
-            attempt: Attempt { tpm: None, ..attempt.clone() },
-            first_join: admitted.is_first_join(),
-            new_identity_key: admitted.has_new_key(),
-            replaces: admitted.replaces().map(ToString::to_string),
-            adopts: admitted.adopted().map(Into::into),
-        };
-        self.record(event).await.map(drop)
-    }
-
-    pub async fn joined(
+    /// Only `commit` has a use for the receipt.
+    pub(crate) async fn record_decision<D: Audited>(
         &self,
-        attempt: &Attempt,
-        admitted: &Admitted,
-        credentials: &Credentials,
-    ) -> Result<Receipt, Refusal> {
-        let (node, first_join) = (&admitted.node().name, admitted.is_first_join());
-        let event = Event::Joined {
-            attempt: attempt.clone(),
-            first_join,
-            certificates: credentials.certificates.iter().map(Into::into).collect(),
-            token_id: credentials.token().map(|token| token.id),
-            findings: admitted.findings().to_vec(),
-            pinned: Some(Pinned {
-                at: admitted.at(),
-                join_by: admitted.join_by(),
-                keeps: admitted.kept(),
-                adopted: admitted.adopted().map(Into::into),
-                labels: admitted.asked_labels().clone(),
-            }),
-        };
-        let receipt = self.record(event).await?;
-        let (instance, audit_id) = (admitted.claim(), receipt.id());
-        tracing::info!(%node, %instance, first_join, %audit_id, "joined");
-        for finding in admitted.findings() {
-            tracing::warn!(%node, %audit_id, "{}", printable(finding));
-        }
-        Ok(receipt)
+        decision: D,
+    ) -> Result<Receipt<D>, Refusal> {
+        self.log.record(decision).await.map_err(|failure| Refusal::Unavailable(failure.to_string()))
     }
 
     /// Records a refusal. Returns the ID of its record, or of the summary that will count it, or
@@ -134,7 +99,7 @@ impl Journal {
         self.metrics.refused(refusal.code());
         let event = |mut attempt: Attempt| {
             attempt.checks.fail();
-            Event::Refused { attempt, reason, detail: detail.clone() }
+            Event::Refused { attempt, reason: reason.into(), detail: detail.clone() }
         };
         let id = match self.note_within_budget(attempt, reason, event).await {
             Ok(id) => id,
@@ -173,7 +138,7 @@ impl Journal {
     /// Refills the budgets for refusal records, and writes a summary of the refusals that got no
     /// record.
     pub async fn summarise(&self) {
-        let tally = self.junk().end_period(Timestamp::now());
+        let tally = self.junk().end_period(self.clock.now());
         let Some(summary) = tally.summary() else { return };
         match self.write(tally.id.clone(), summary).await {
             Some(audit_id) => {
@@ -204,8 +169,9 @@ impl Journal {
         owner: String,
     ) -> Result<(), Refusal> {
         let (attachments, folder) = (self.attachments.clone(), kind.folder());
+        let now = self.clock.now();
         let keep = move || {
-            let is_kept = attachments.keep(kind, &bytes, &owner, Timestamp::now());
+            let is_kept = attachments.keep(kind, &bytes, &owner, now);
             if !is_kept.map_err(|cause| Error::Temporary(cause.to_string()))? {
                 tracing::warn!(
                     instance = owner,
@@ -238,7 +204,7 @@ impl Journal {
     async fn write(&self, id: AuditId, event: Event) -> Option<AuditId> {
         let written = self.log.append(id, event).await;
         let written = written.inspect_err(|failure| tracing::error!("a record is lost: {failure}"));
-        written.ok().map(|receipt| receipt.id().clone())
+        written.ok()
     }
 
     /// Returns the bytes that are available to this user, and the disk's total size.

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use nodeproof_config::Config;
 use nodeproof_decision::{Certificate, Usage};
 use nodeproof_kubernetes::Cluster;
+use nodeproof_system::Clock;
 use nodeproof_system::files::write_whole;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -52,7 +53,7 @@ impl Credential {
     }
 
     /// Keeps renewing the token, and calls `renewed` with each new expiry time.
-    pub async fn keep(&self, cluster: &Cluster, renewed: impl Fn(Timestamp)) {
+    pub async fn keep(&self, cluster: &Cluster, clock: Clock, renewed: impl Fn(Timestamp)) {
         let Some(namespace) = self.namespace.as_ref().filter(|_| self.end(cluster).is_some())
         else {
             return;
@@ -60,7 +61,7 @@ impl Credential {
         let mut is_failing = false;
         loop {
             self.end(cluster).into_iter().for_each(&renewed);
-            let result = self.renew(cluster, namespace).await;
+            let result = self.renew(cluster, namespace, clock).await;
             if let (Err(problem), false) = (&result, is_failing) {
                 tracing::warn!("cannot renew the verifier's own token: {problem}");
             }
@@ -71,11 +72,16 @@ impl Credential {
     }
 
     /// Returns how long to wait until the next renewal.
-    async fn renew(&self, cluster: &Cluster, namespace: &str) -> Result<Duration, String> {
+    async fn renew(
+        &self,
+        cluster: &Cluster,
+        namespace: &str,
+        clock: Clock,
+    ) -> Result<Duration, String> {
         let (token, end) = cluster.own_token(namespace).await.map_err(|error| error.to_string())?;
         write_whole(&self.file, token.as_bytes(), 0o600, true)
             .map_err(|cause| format!("{}: {cause}", self.file.display()))?;
-        let life = Duration::try_from(end.duration_since(Timestamp::now())).unwrap_or_default();
+        let life = Duration::try_from(end.duration_since(clock.now())).unwrap_or_default();
         Ok((life / 3).clamp(RETRY_AFTER, RENEW_EVERY))
     }
 

@@ -36,7 +36,7 @@ struct State {
     seen: HashMap<Denied, u64>,
     kinds_by_user: HashMap<String, usize>,
     unwritten: Vec<(Denied, u64)>,
-    warned: std::collections::HashSet<(NodeName, &'static str)>,
+    warned: std::collections::HashSet<(NodeName, String)>,
     unsent: Vec<Warning>,
 }
 
@@ -83,9 +83,9 @@ impl Reports {
     }
 
     /// Queues a warning Event, at most once a minute for each node and reason.
-    pub fn warn(&self, node: &NodeName, kind: &'static str, reason: &'static str, message: String) {
+    pub fn warn(&self, node: &NodeName, kind: &'static str, reason: &str, message: String) {
         let mut state = self.state();
-        if state.unsent.len() < EVENTS && state.warned.insert((node.clone(), reason)) {
+        if state.unsent.len() < EVENTS && state.warned.insert((node.clone(), reason.into())) {
             state.unsent.push(Warning { node: node.clone(), kind, message });
             self.to_send.notify_one();
         }
@@ -144,11 +144,11 @@ mod tests {
     fn denied(user: &str, detail: usize) -> Denied {
         let (user, detail, node) = (user.into(), detail.to_string(), "n".parse().ok());
         Denied {
-            gate: "request",
+            gate: "request".into(),
             user,
             credential: None,
             node,
-            reason: "revoked",
+            reason: "revoked".into(),
             detail,
             enforced: true,
         }

@@ -6,36 +6,37 @@ pub mod credential;
 mod denials;
 pub mod labels;
 pub mod protection;
-mod second_looks;
+
 mod webhooks;
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
-use jiff::Timestamp;
 use nodeproof_config::{Config, Kubernetes, Method};
-use nodeproof_decision::{Denial, Diversion, Holder, Policy, Refusal, SHORTEST_LIFETIME, Usage};
+use nodeproof_decision::{ClusterRules, Diversion, Holder, Policy, Refusal, Registered};
 use nodeproof_kubernetes::manifests::{Installation, Webhooks};
-use nodeproof_kubernetes::nodes::Registered;
 use nodeproof_kubernetes::permissions::Needs;
 use nodeproof_kubernetes::services::Services;
-use nodeproof_kubernetes::signing::Csr;
-use nodeproof_kubernetes::{Cache, Cluster};
+use nodeproof_kubernetes::{Cache, Cluster, WatchStatus};
 use nodeproof_ledger::Ledger;
 use nodeproof_pki::Authority;
 use nodeproof_protocol::NodeName;
-use nodeproof_system::Error;
-use tokio::sync::Notify;
+use nodeproof_ratelimit::Slots;
+use nodeproof_system::{Clock, Error};
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use self::credential::Credential;
 use self::denials::Reports;
-use self::second_looks::SecondLooks;
 use crate::audit::Journal;
+use crate::commit::Committer;
 use crate::deny_list::DenyLists;
 use crate::providers::Providers;
+
+/// A kubelet that starts opens about ten watches at once.
+const UNCACHED_READS_PER_NODE: usize = 16;
+const UNCACHED_READS: usize = 128;
 
 pub struct Gate {
     pub cluster: Cluster,
@@ -45,26 +46,23 @@ pub struct Gate {
     installation: Installation,
     credential: Credential,
     api_servers: Vec<SocketAddr>,
-    /// The host of `api.endpoint`.
-    api_host: Option<String>,
     /// The API servers that were behind the `kubernetes` Service at the last check.
     in_service: Mutex<Vec<SocketAddr>>,
-    started_at: Timestamp,
-    client_lifetime: Duration,
-    serving_lifetime: Duration,
-    gives_tokens: bool,
-    second_looks: SecondLooks,
+    rules: ClusterRules,
+    clock: Clock,
+    uncached_reads: Semaphore,
+    uncached_reads_by_node: Slots<NodeName>,
+    committer: Arc<Committer>,
     ledger: Arc<dyn Ledger>,
     deny_lists: Arc<DenyLists>,
     providers: Arc<Providers>,
     journal: Arc<Journal>,
     services: Services,
     nodes: Cache<Arc<Registered>>,
-    requests: Cache<Arc<Csr>>,
+    requests: WatchStatus,
     api_server_hosts: Cache<NodeName>,
     /// This is notified when a Node or a record changes.
     relabel: Arc<Notify>,
-    requested: Arc<Notify>,
 }
 
 /// Returns `None` if the config has no `kubernetes` section.
@@ -114,49 +112,52 @@ pub fn installation(
 }
 
 impl Gate {
-    /// Starts the watches without waiting for them to sync.
-    pub fn open(
+    /// Starts the watches, and waits for none of them.
+    pub(crate) fn open(
         config: &Config,
         (settings, cluster): (&Kubernetes, Cluster),
         join_ca: &Authority,
-        ledger: Arc<dyn Ledger>,
-        deny_lists: Arc<DenyLists>,
+        committer: Arc<Committer>,
         providers: Arc<Providers>,
-        journal: Arc<Journal>,
+        clock: Clock,
     ) -> Self {
-        let (relabel, requested) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
-        let tell = |changed: &Arc<Notify>| {
-            let changed = changed.clone();
-            move || changed.notify_one()
+        let relabel = Arc::new(Notify::new());
+        let on_node_change = relabel.clone();
+        committer.ledger.watch(relabel.clone());
+        let api_host =
+            config.api_endpoint.as_ref().and_then(|endpoint| endpoint.as_str().rsplit_once(':'));
+        let rules = ClusterRules {
+            enforces: settings.enforces,
+            has_webhooks: settings.webhooks.is_some(),
+            kubelets_renew: matches!(config.issuing.method, Method::Token { .. }),
+            client_lifetime: config.validity.lifetime,
+            serving_lifetime: config.issuing.serving_lifetime,
+            api_host: api_host.map(|(host, _)| host.trim_matches(['[', ']']).into()),
+            started_at: clock.now(),
         };
-        ledger.watch(relabel.clone());
         Self {
             services: cluster.watch_services(config.policy.callback_port),
-            nodes: cluster.watch_nodes(tell(&relabel)),
-            requests: cluster.watch_requests(tell(&requested)),
+            nodes: cluster.watch_nodes(move || on_node_change.notify_one()),
+            requests: WatchStatus::default(),
             api_server_hosts: cluster.watch_api_server_hosts(),
             reports: Reports::default(),
             installation: installation(config, settings, Some(join_ca)),
             credential: Credential::of(config),
             api_servers: config.api_servers.clone(),
-            api_host: config.api_endpoint.as_ref().and_then(|at| {
-                Some(at.as_str().rsplit_once(':')?.0.trim_matches(['[', ']']).into())
-            }),
-            started_at: Timestamp::now(),
             in_service: Mutex::default(),
-            deny_lists,
             settings: settings.clone(),
             policy: config.policy.clone(),
-            client_lifetime: config.validity.lifetime,
-            serving_lifetime: config.issuing.serving_lifetime,
-            gives_tokens: matches!(config.issuing.method, Method::Token { .. }),
-            second_looks: SecondLooks::default(),
+            uncached_reads: Semaphore::new(UNCACHED_READS),
+            uncached_reads_by_node: Slots::new(UNCACHED_READS_PER_NODE),
+            ledger: committer.ledger.clone(),
+            deny_lists: committer.deny_lists.clone(),
+            journal: committer.journal.clone(),
+            rules,
+            clock,
             cluster,
-            ledger,
+            committer,
             providers,
-            journal,
             relabel,
-            requested,
         }
     }
 
@@ -167,8 +168,10 @@ impl Gate {
                 approver::run(self),
                 labels::run(self),
                 protection::monitor(self),
-                self.credential
-                    .keep(&self.cluster, |end| self.journal.metrics.ca_expires("kubeconfig", end)),
+                self.credential.keep(&self.cluster, self.clock, |end| self
+                    .journal
+                    .metrics
+                    .ca_expires("kubeconfig", end)),
                 self.reports.send_events(&self.cluster)
             )
         };
@@ -186,26 +189,12 @@ impl Gate {
         Ok(self.services.diversions().await?)
     }
 
-    /// Returns the policy for a node name. A host that runs an API server counts as a control-plane
-    /// node whatever its name, unless a machine has joined under that name.
-    fn policy_for(&self, name: &NodeName, holder: Option<&Holder>) -> Cow<'_, Policy> {
-        match holder.is_none() && self.api_server_hosts.values().contains(name) {
-            true => Cow::Owned(self.policy.with_control_plane(name)),
-            false => Cow::Borrowed(&self.policy),
-        }
+    fn policy_for(&self, name: &NodeName, owner: Option<&Holder>) -> Cow<'_, Policy> {
+        self.policy.for_node(name, owner, owner.is_none() && self.is_api_server_host(name))
     }
 
-    fn enforces(&self, denial: &Denial) -> bool {
-        self.settings.enforces || denial.is_ordered()
-    }
-
-    /// Returns the lifetime of a certificate that a kubelet requests.
-    fn lifetime(&self, usage: Usage) -> Duration {
-        SHORTEST_LIFETIME.max(if usage == Usage::Client {
-            self.client_lifetime
-        } else {
-            self.serving_lifetime
-        })
+    fn is_api_server_host(&self, name: &NodeName) -> bool {
+        self.api_server_hosts.values().contains(name)
     }
 
     /// Returns the addresses where replicas may run, one on each control-plane host. This lets

@@ -5,13 +5,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use nodeproof_audit::Denied;
 use nodeproof_decision::{Denial, Holder, NodeChange, Presence, Requester};
 use nodeproof_kubernetes::review::{Access, Admission, Csr, Node};
 use nodeproof_ledger::Cached;
 use nodeproof_protocol::{Claim, NodeName, printable};
 use serde_json::Value;
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
 use tokio::time::{sleep, timeout};
 
 use super::Gate;
@@ -48,7 +48,7 @@ impl Gate {
         self.journal.metrics.reviewed("request", verdict.is_ok());
         let denied = verdict.err().and_then(|denial| {
             let message = self.report("request", &requester, name, holder.is_some(), &denial);
-            self.enforces(&denial).then_some(message)
+            self.rules.applies(&denial).then_some(message)
         });
         Ok(Access::reply(denied))
     }
@@ -83,7 +83,7 @@ impl Gate {
                 &denial,
             ),
         };
-        Ok(match (self.enforces(&denial), exists) {
+        Ok(match (self.rules.applies(&denial), exists) {
             (true, true) => review.already_exists(message),
             (true, false) => review.deny(message),
             (false, _) => review.allow(Some(message)),
@@ -117,9 +117,9 @@ impl Gate {
             None => None,
         };
         let Some(Holder { record, .. }) = holder else { return Ok(review.allow(None)) };
-        let configured = self.lifetime(request.usage);
+        let configured = self.rules.lifetime(request.usage);
         let longest = record.pin.map_or(configured, |pin| {
-            pin.longest_life(request.usage, configured, Timestamp::now())
+            pin.longest_life(request.usage, configured, self.clock.now())
         });
         let is_too_long = request.lifetime.is_none_or(|life| life > longest);
         Ok(if is_too_long { review.limit(longest) } else { review.allow(None) })
@@ -183,7 +183,7 @@ impl Gate {
                 no => denied = Some((holder, no)),
             }
         }
-        let turn = self.second_looks.turn(name);
+        let turn = self.uncached_read_permits(name);
         if let Some(no) = denied.take_if(|_| turn.is_none()) {
             return Ok(no);
         }
@@ -215,8 +215,20 @@ impl Gate {
         is_held: bool,
         denial: &Denial,
     ) -> String {
-        self.report_as(gate, requester, node, is_held, denial, self.enforces(denial));
+        self.report_as(gate, requester, node, is_held, denial, self.rules.applies(denial));
         message(denial)
+    }
+
+    /// Uncached reads are bounded, so that a flood of denied requests is no flood of reads. They are
+    /// bounded for each node too, so that one node's flood denies no other.
+    fn uncached_read_permits(
+        &self,
+        name: &NodeName,
+    ) -> Option<(OwnedSemaphorePermit, SemaphorePermit<'_>)> {
+        Some((
+            self.uncached_reads_by_node.try_take(name.clone())?,
+            self.uncached_reads.try_acquire().ok()?,
+        ))
     }
 
     pub(super) fn report_as(
@@ -232,8 +244,18 @@ impl Gate {
             is_held || node.as_ref().is_some_and(|name| self.nodes.get(name.as_str()).is_some());
         let (user, credential) = (printable(&requester.user), requester.certificate);
         let (reason, detail) = (denial.code(), printable(&denial.to_string()));
-        self.reports
-            .denied(Denied { gate, user, credential, node, reason, detail, enforced }, is_known);
+        self.reports.denied(
+            Denied {
+                gate: gate.into(),
+                user,
+                credential,
+                node,
+                reason: reason.into(),
+                detail,
+                enforced,
+            },
+            is_known,
+        );
     }
 }
 

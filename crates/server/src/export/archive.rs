@@ -82,7 +82,7 @@ impl Archive {
     /// preserves the earlier versions. So someone with the audit key could otherwise replace the
     /// whole history unnoticed.
     pub fn hidden_files(&self) -> Result<Vec<String>, Error> {
-        let (path, kept_since) = (&self.settings.path, Timestamp::now() - self.settings.keep_for);
+        let (path, kept_since) = (&self.settings.path, bucket_time() - self.settings.keep_for);
         let look = async {
             let (mut by_name, mut hidden) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
             let versions = self
@@ -331,9 +331,14 @@ impl Uploader {
     async fn put(&self, name: &str, bytes: &[u8]) -> Result<(), Error> {
         let Archive { settings, s3, .. } = &self.archive;
         let lock =
-            self.mode.map(|mode| Retention { mode, until: Timestamp::now() + settings.keep_for });
+            self.mode.map(|mode| Retention { mode, until: bucket_time() + settings.keep_for });
         s3.put(&format!("{}{name}", settings.path), bytes, lock).await.map_err(failed)
     }
+}
+
+#[expect(clippy::disallowed_methods, reason = "S3 compares these times with its own clock")]
+fn bucket_time() -> Timestamp {
+    Timestamp::now()
 }
 
 async fn local(top: &Path, folder: String) -> Result<Vec<Listed>, Error> {

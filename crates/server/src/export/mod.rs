@@ -10,11 +10,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
-use jiff::Timestamp;
 use nodeproof_audit::{Checkpoint, Home, Role};
 use nodeproof_config::{Config, audit};
 use nodeproof_ledger::Ledger;
-use nodeproof_system::Error;
+use nodeproof_system::{Backoff, Clock, Error};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -27,6 +26,8 @@ use crate::restore::Recovery;
 
 /// The head is saved in the ledger within this time after a record is written.
 const PERIOD: Duration = Duration::from_secs(5);
+/// A command saves its own head within this time after writing its record.
+const COMMAND_TIME: Duration = Duration::from_secs(2);
 const SINK_PERIOD: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
@@ -41,7 +42,8 @@ pub struct Upkeep {
     ledger: Arc<dyn Ledger>,
     recovery: Arc<Recovery>,
     /// This is present only if the config sets a retention period.
-    clock: Option<Mutex<RetentionClock>>,
+    retention_clock: Option<Mutex<RetentionClock>>,
+    clock: Clock,
     chains: [Kept; 2],
     uploader: Option<Mutex<Uploader>>,
     sinks: Vec<Sink>,
@@ -64,6 +66,7 @@ impl Upkeep {
         journal: Arc<Journal>,
         ledger: Arc<dyn Ledger>,
         recovery: Arc<Recovery>,
+        clock: Clock,
     ) -> Result<Self, Error> {
         let (settings, home) = (config.audit.clone(), journal.home.clone());
         let for_commands = Home {
@@ -95,12 +98,22 @@ impl Upkeep {
         let uploader = archive.map(|archive| Uploader::new(archive).into());
         // The host's clock may already be wrong at startup, so the retention clock starts from the
         // previous run's last record.
-        let first =
-            home.end(&home.chain(Role::Verifier))?.map_or_else(Timestamp::now, |(_, time)| time);
+        let first = home.end(&home.chain(Role::Verifier))?.map_or(clock.now(), |(_, time)| time);
         let open =
             |_| RetentionClock::open(config.paths.state.join("retention.json"), first).into();
-        let clock = settings.retention.map(open);
-        Ok(Self { settings, home, journal, ledger, recovery, clock, chains, uploader, sinks })
+        let retention_clock = settings.retention.map(open);
+        Ok(Self {
+            settings,
+            home,
+            journal,
+            ledger,
+            recovery,
+            retention_clock,
+            clock,
+            chains,
+            uploader,
+            sinks,
+        })
     }
 
     pub async fn run(&self, until: &CancellationToken) {
@@ -114,7 +127,7 @@ impl Upkeep {
             .iter()
             .map(|sink| self.repeat(sink.name(), SINK_PERIOD, || sink.deliver(&self.journal.log)));
         let retention =
-            self.settings.retention.zip(self.clock.as_ref()).map(|(retention, clock)| {
+            self.settings.retention.zip(self.retention_clock.as_ref()).map(|(retention, clock)| {
                 self.repeat("retention", period, move || self.prune(retention, clock))
             });
         let all = async {
@@ -154,7 +167,7 @@ impl Upkeep {
         period: Duration,
         round: impl Fn() -> F,
     ) {
-        let (mut pause, mut failure) = (period, None);
+        let (mut backoff, mut failure) = (Backoff::new(2 * period, LONGEST_PAUSE), None);
         loop {
             let now = round().await.err().map(|error| error.to_string());
             self.journal.metrics.audit_job(job, now.is_none());
@@ -165,9 +178,13 @@ impl Upkeep {
                 (Some(_), None) => tracing::info!("audit {job}: caught up"),
                 _ => {}
             }
-            pause = if now.is_some() { (pause * 2).min(LONGEST_PAUSE) } else { period };
             failure = now;
-            sleep(pause).await;
+            if failure.is_some() {
+                backoff.wait().await
+            } else {
+                backoff.reset();
+                sleep(period).await
+            }
         }
     }
 
@@ -181,6 +198,9 @@ impl Upkeep {
         self.recovery.catch_up().await?;
         for Kept { writer, archived, in_ledger, .. } in self.begun()? {
             let mut known = in_ledger.lock().await;
+            if self.ledger_is_behind(writer, known.as_ref()).await? {
+                self.recovery.apply_log().await?;
+            }
             *known = Some(
                 heads::keep(writer, &*self.ledger, archived.load(Ordering::Relaxed), known.clone())
                     .await?,
@@ -189,8 +209,34 @@ impl Upkeep {
         Ok(())
     }
 
+    /// A watch can show a restore late. To save a head before then would hide what the restore undid,
+    /// so the stored head is looked at too.
+    async fn ledger_is_behind(
+        &self,
+        writer: &Writer,
+        saved: Option<&Checkpoint>,
+    ) -> Result<bool, Error> {
+        let head = writer.with(|chain| Ok(chain.head().clone())).await?;
+        if saved.is_some_and(|saved| saved.head == head) {
+            return Ok(false);
+        }
+        let is_before = async |seq| {
+            let stored = self.ledger.checkpoint(&head.chain).await?.value;
+            Ok::<_, Error>(stored.map_or(0, |stored| stored.head.seq) < seq)
+        };
+        match (writer, saved) {
+            (Writer::Live(_), None) => Ok(false),
+            (Writer::Live(_), Some(saved)) => is_before(saved.head.seq).await,
+            (Writer::Admin(_), _) if !is_before(head.seq).await? => Ok(false),
+            (Writer::Admin(_), _) => {
+                sleep(COMMAND_TIME).await;
+                is_before(head.seq).await
+            }
+        }
+    }
+
     async fn rotate(&self, age: Duration) -> Result<(), Error> {
-        let now = Timestamp::now();
+        let now = self.clock.now();
         for Kept { writer, .. } in self.begun()? {
             let is_due = move |since| age.is_zero() || since <= now - age;
             writer
@@ -207,7 +253,7 @@ impl Upkeep {
     }
 
     async fn prune(&self, retention: Duration, clock: &Mutex<RetentionClock>) -> Result<(), Error> {
-        let now = clock.lock().await.read(Timestamp::now(), Instant::now().into_std());
+        let now = clock.lock().await.read(self.clock.now(), Instant::now().into_std());
         // The heads are saved first. Otherwise the ledger would seem to be missing the changes in
         // the removed records.
         if let Err(error) = self.keep_heads().await

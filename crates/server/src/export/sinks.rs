@@ -149,8 +149,8 @@ impl Webhook {
         let request =
             self.http.post(self.settings.url()?).header("content-type", "application/json");
         let Some(path) = &self.settings.token_file else { return Ok(request) };
-        let token = std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))?;
-        Ok(request.bearer_auth(token.trim_start_matches('\u{feff}').trim()))
+        let token = nodeproof_system::text::read(path).map_err(|cause| Error::file(path, cause))?;
+        Ok(request.bearer_auth(token.trim()))
     }
 
     async fn send(&self, lines: &[Vec<u8>]) -> Result<(), Error> {

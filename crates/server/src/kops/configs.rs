@@ -10,6 +10,7 @@ use nodeproof_config::{Config, Kops, Place};
 use nodeproof_decision::Refusal;
 use nodeproof_decision::kops::Proven;
 use nodeproof_kops::{NodeConfig, PATH, Reply, instance_group};
+use nodeproof_pki::kops::Pki;
 use nodeproof_protocol::{Bytes, NodeName, printable};
 use nodeproof_providers::aws::S3;
 use nodeproof_providers::error_chain;
@@ -19,8 +20,6 @@ use reqwest::{Certificate, Client, StatusCode};
 use serde::Deserialize;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
-
-use super::Pki;
 
 /// Requests in a join storm share a read for this long. A stale result is harmless, because nodeup
 /// rejects a config that it does not expect and asks again.
@@ -77,7 +76,7 @@ impl Configs {
 
     /// Returns the node's config. `token` and `body` come from the caller's request, which has
     /// passed every check.
-    pub(super) async fn of(
+    pub async fn of(
         &self,
         proven: &Proven,
         token: &str,

@@ -25,13 +25,14 @@ pub async fn expiring(
     records: &[(Claim, Record)],
     cluster: Option<&Cluster>,
     lifetime: Duration,
+    now: Timestamp,
 ) -> Vec<(NodeName, String)> {
     let nodes = match cluster {
         Some(cluster) => cluster.nodes().await.unwrap_or_default(),
         None => Vec::new(),
     };
     let workers = nodes.into_iter().filter(|node| !node.labels.contains_key(CONTROL_PLANE));
-    warnings(records, workers.map(|node| (node.name, node.created_at)), lifetime, Timestamp::now())
+    warnings(records, workers.map(|node| (node.name, node.created_at)), lifetime, now)
 }
 
 /// A Node from before the switch to nodeproof has no record, so its expiry is estimated from its
@@ -70,7 +71,15 @@ pub async fn warn_of_expiry(verifier: &Verifier) {
     loop {
         // Without the ledger, every Node would appear to be from before the switch to nodeproof.
         let found = match verifier.ledger.records().await {
-            Ok(records) => expiring(&records, cluster, verifier.issuer.lifetime()).await,
+            Ok(records) => {
+                expiring(
+                    &records,
+                    cluster,
+                    verifier.committer.issuer.lifetime(),
+                    verifier.clock.now(),
+                )
+                .await
+            }
             Err(error) => {
                 tracing::warn!("the ledger: {error}");
                 Vec::new()
@@ -78,9 +87,9 @@ pub async fn warn_of_expiry(verifier: &Verifier) {
         };
         for (name, warning) in found {
             tracing::warn!("{warning}");
-            verifier.gate.iter().for_each(|gate| {
-                gate.reports.warn(&name, "NodeproofExpiring", "expiring", warning.clone())
-            });
+            if let Some(gate) = &verifier.gate {
+                gate.reports.warn(&name, "NodeproofExpiring", "expiring", warning);
+            }
         }
         tokio::time::sleep(BETWEEN_WARNINGS).await;
     }

@@ -1,11 +1,9 @@
 //! Serves kOps nodes. `call` follows one request from start to end; as in a join, it fetches facts
 //! for `decision` and acts on the result.
 
-mod call;
 mod configs;
 
 mod expiry;
-mod pki;
 
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
@@ -16,12 +14,11 @@ use nodeproof_kops::controller::Controller;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_system::tls::crypto_provider;
 
-pub use self::call::Call;
 use self::configs::Configs;
 pub use self::expiry::{expiring, warn_of_expiry};
-pub use self::pki::Pki;
 use nodeproof_config::Config;
 use nodeproof_config::yaml::Source;
+use nodeproof_pki::kops::Pki;
 use nodeproof_system::Error;
 use nodeproof_system::LastError;
 
@@ -34,7 +31,7 @@ pub struct Kops {
     pub settings: nodeproof_config::Kops,
     served: RwLock<Arc<Served>>,
     pub configs: Configs,
-    dialer: Dialer,
+    pub dialer: Dialer,
 }
 
 /// The settings that `kops update cluster` can extend: the nodes' roles, and the kinds of

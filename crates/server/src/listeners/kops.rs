@@ -26,8 +26,8 @@ use tokio_util::sync::CancellationToken;
 use super::Shared;
 use super::api::read_body;
 use super::connection::{READ_TIMEOUT, speak_http};
-use crate::kops::Call;
 use crate::metrics::Opening;
+use crate::nodeup::Call;
 
 /// Azure's token, the largest, is about 5 KiB.
 const MAX_HEAD_BYTES: usize = 24 * 1024;

@@ -18,18 +18,18 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nodeproof_config::Config;
 use nodeproof_pki::Authorities;
 use nodeproof_ratelimit::{Room, Seat};
-use nodeproof_system::Error;
 use nodeproof_system::socket::listen;
+use nodeproof_system::{Clock, Error};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::webhooks::Webhooks;
-use crate::enforcement;
 use crate::kops::{Kops, warn_of_expiry};
 use crate::metrics::Opening;
 use crate::verifier::Verifier;
+use crate::{background, enforcement};
 
 /// Joins in progress get this long after SIGTERM. Those that need longer are told to retry.
 const GRACE: Duration = Duration::from_secs(5);
@@ -68,7 +68,7 @@ struct Shared {
 }
 
 impl Server {
-    pub async fn start(config: &Config) -> Result<Self, Error> {
+    pub async fn start(config: &Config, clock: Clock) -> Result<Self, Error> {
         enforcement::credential::Credential::of(config).create_file();
         let cluster = enforcement::connect(config).await?;
         let authorities = loop {
@@ -100,7 +100,7 @@ impl Server {
             .map(|(listener, _)| listener);
         let (joins, address) = bind(config.listen)?;
         let monitoring = config.monitoring.map(bind).transpose()?.map(|(listener, _)| listener);
-        let verifier = Verifier::start(config, address.port(), authorities, cluster).await?;
+        let verifier = Verifier::start(config, address.port(), authorities, cluster, clock).await?;
         let hooks = hooks.zip(hook_tls).zip(verifier.gate.clone());
         let shared = Shared {
             webhooks: hooks
@@ -159,16 +159,26 @@ impl Server {
             let _ = tokio::time::timeout(GRACE, tasks.wait()).await;
             stopping.cancel();
         };
+        // In a task of its own, so that a pass over a fleet does not delay the accept loops.
+        let tasks_in_background = tokio::spawn({
+            let (verifier, stopping) = (verifier.clone(), stopping.clone());
+            async move { background::run(&verifier, &stopping).await }
+        });
+        let tasks_in_background = async {
+            tasks_in_background
+                .await
+                .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        };
         tokio::join!(
             serve_joins,
             serve_stock,
             serve_monitoring,
             serve_webhooks,
-            verifier.keep_up(stopping),
+            tasks_in_background,
             shut_down
         );
         tasks.wait().await;
-        verifier.stop().await;
+        background::stop(verifier).await;
     }
 }
 

@@ -11,13 +11,13 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_decision::{
-    Answered, Attestation, Claimed, Holder, Instance, Presence, Record, Refusal, Voucher,
+    Attestation, Claimed, Holder, Instance, Presence, Record, Refusal, Requested,
 };
 use nodeproof_inventory::{Listings, Machines, PROBLEMS_SHOWN, Renames, Rules, Source};
 use nodeproof_ledger::{Ledger, Listing};
 use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName};
 use nodeproof_providers::{Caller, Provider};
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
@@ -34,6 +34,7 @@ pub struct Inventory {
     journal: Arc<Journal>,
     ledger: Arc<dyn Ledger>,
     loaded: Mutex<Loaded>,
+    clock: Clock,
 }
 
 struct Loaded {
@@ -58,10 +59,11 @@ impl Inventory {
         state: &Path,
         journal: Arc<Journal>,
         ledger: Arc<dyn Ledger>,
+        clock: Clock,
     ) -> Result<Self, Error> {
         let (source, machines) = Source::open(path, rules)?;
         let mut loaded = Loaded {
-            changed_at: source.files.changed_at().unwrap_or_else(Timestamp::now),
+            changed_at: source.files.changed_at().unwrap_or(clock.now()),
             source,
             machines: Machines::default(),
             renames: None,
@@ -69,8 +71,8 @@ impl Inventory {
             read_at: Instant::now(),
             listings: Listings::open(state.join("listed.json")),
         };
-        loaded.take(machines, &journal);
-        Ok(Self { journal, ledger, loaded: loaded.into() })
+        loaded.take(machines, &journal, clock.now());
+        Ok(Self { journal, ledger, loaded: loaded.into(), clock })
     }
 
     pub async fn hash(&self) -> Fingerprint {
@@ -88,7 +90,7 @@ impl Inventory {
         // After the files have changed, `records` may be too old, so the ledger is read again.
         if loaded.renames.is_some() {
             loaded.renames =
-                Some(Renames::of_ledger(&loaded.machines, listing, Timestamp::now()).into());
+                Some(Renames::of_ledger(&loaded.machines, listing, self.clock.now()).into());
         } else {
             let _is_tried_again = self.renames(&mut loaded).await;
         }
@@ -96,15 +98,15 @@ impl Inventory {
 
     /// Returns the records under other names that may belong to this machine, which is joining for
     /// the first time.
-    pub async fn resembling(&self, answered: &Answered) -> Result<Vec<Holder>, Refusal> {
-        let Claim::Inventory { name } = answered.claim() else { return Ok(Vec::new()) };
+    pub async fn resembling(&self, requested: &Requested) -> Result<Vec<Holder>, Refusal> {
+        let Claim::Inventory { name } = requested.claim() else { return Ok(Vec::new()) };
         let (renames, now) =
-            (self.renames(&mut *self.loaded.lock().await).await?, Timestamp::now());
+            (self.renames(&mut *self.loaded.lock().await).await?, self.clock.now());
         if let Some(damage) = &renames.damaged_stray {
             return Err(damage.clone().into());
         }
         let strays = renames.strays_for(renames.listed_as(name));
-        let alike = strays.filter(|(_, record)| answered.resembles(record, now).is_some());
+        let alike = strays.filter(|(_, record)| requested.resembles(record, now).is_some());
         let mut others = Vec::new();
         for instance in
             Vec::from_iter(alike.map(|(name, _)| Claim::Inventory { name: name.clone() }))
@@ -139,8 +141,8 @@ impl Inventory {
                 let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
                 // The file's own timestamp is not used, because a symlink may have been pointed at
                 // an older file.
-                loaded.changed_at = Timestamp::now();
-                loaded.take(machines, &self.journal);
+                loaded.changed_at = self.clock.now();
+                loaded.take(machines, &self.journal, self.clock.now());
                 tracing::info!(nodes, "reloaded the inventory");
                 Event::InventoryLoaded { nodes, changes }
             }
@@ -159,16 +161,16 @@ impl Inventory {
             return Ok(renames.clone());
         }
         let renames =
-            Renames::of_ledger(&loaded.machines, &self.ledger.listing().await?, Timestamp::now());
+            Renames::of_ledger(&loaded.machines, &self.ledger.listing().await?, self.clock.now());
         Ok(loaded.renames.insert(renames.into()).clone())
     }
 }
 
 impl Loaded {
-    fn take(&mut self, machines: Machines, journal: &Journal) {
+    fn take(&mut self, machines: Machines, journal: &Journal, now: Timestamp) {
         let gone = self.machines.addresses().filter(|(name, _)| !machines.has(name));
         self.left_at.extend(gone.map(|(name, _)| (name.clone(), self.changed_at)));
-        self.listings.follow(&machines, Timestamp::now());
+        self.listings.follow(&machines, now);
         journal.metrics.inventory_loaded(machines.len());
         for problem in machines.problems().take(PROBLEMS_SHOWN) {
             tracing::error!("a machine cannot join or renew: {problem}");
@@ -193,7 +195,7 @@ impl Provider for Inventory {
         // declared that this entry is a different machine.
         if let Some(Holder { instance, record }) = self.renames(&mut loaded).await?.matched(&entry)
         {
-            let (fresh, now) = (self.ledger.record(&instance).await?.value, Timestamp::now());
+            let (fresh, now) = (self.ledger.record(&instance).await?.value, self.clock.now());
             if !fresh.binds() || fresh.reserved_address(now) != record.reserved_address(now) {
                 loaded.renames = None;
             }
@@ -209,9 +211,7 @@ impl Provider for Inventory {
         _: Caller,
     ) -> Result<Attestation, Refusal> {
         match evidence {
-            Evidence::Inventory => {
-                Ok(Attestation { instance: claimed.claim().clone(), voucher: Voucher::Nobody })
-            }
+            Evidence::Inventory => Ok(Attestation::without_evidence(claimed.claim().clone())),
             Evidence::Aws(_) | Evidence::Cloud(_) => {
                 Err(nodeproof_providers::kops::of_another_provider())
             }

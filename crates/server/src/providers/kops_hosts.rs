@@ -5,13 +5,12 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Claimed, Instance, Presence, Refusal, State, Voucher};
+use nodeproof_decision::{Attestation, Claimed, Instance, Presence, Refusal, State};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::kops::Host;
 use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint};
 use nodeproof_providers::kops::{StockEvidence, of_another_provider};
 use nodeproof_providers::{Caller, Provider};
-use ring::signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P384_SHA256_ASN1};
 use tokio::sync::Semaphore;
 
 /// Any caller can name a Host, so this limits the load that a flood can put on the API server.
@@ -53,23 +52,11 @@ impl Provider for Hosts {
     ) -> Result<Attestation, Refusal> {
         let StockEvidence::Host(signed) = evidence else { return Err(of_another_provider()) };
         let instance = CloudInstance::of(&[StockEvidence::HOSTS, &signed.instance]);
-        let claim = Claim::Cloud {
-            instance: instance
-                .ok_or_else(|| Refusal::BadEvidence("the token names no Host".into()))?,
-        };
-        let host = self
-            .get(&claim)
-            .await?
-            .ok_or_else(|| Refusal::NotListed { instance: claim.clone() })?;
-        if ![&ECDSA_P256_SHA256_ASN1, &ECDSA_P384_SHA256_ASN1]
-            .into_iter()
-            .any(|curve| signed.is_signed_by(&host.public_key, curve))
-        {
-            return Err(Refusal::BadEvidence(format!(
-                "the token is not signed by the key of {claim}"
-            )));
-        }
-        Ok(Attestation { instance: claim, voucher: Voucher::MachineKey })
+        let instance =
+            instance.ok_or_else(|| Refusal::BadEvidence("the token names no Host".into()))?;
+        let claim = Claim::from(instance.clone());
+        let host = self.get(&claim).await?.ok_or(Refusal::NotListed { instance: claim })?;
+        signed.verify_host(instance, &host.public_key)
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {

@@ -39,13 +39,17 @@ impl Providers {
         }
         for cloud in &config.clouds {
             let alike = config.clouds.iter().filter(|other| other.scope == cloud.scope);
-            providers.insert(cloud.scope.clone(), Arc::new(Accounts(alike.cloned().collect())));
+            providers.insert(cloud.scope.clone(), Arc::new(Accounts::new(alike)));
         }
         if let Some(cluster) = cluster.filter(|_| config.has_kops_hosts()) {
             providers.insert(StockEvidence::HOSTS.into(), Arc::new(Hosts::new(cluster.clone())));
         }
+        Ok(Self::of_scopes(providers))
+    }
+
+    pub(crate) fn of_scopes(providers: BTreeMap<String, Arc<dyn Provider>>) -> Self {
         let entry = |(scope, provider)| (scope, (provider, SharedCheck::default()));
-        Ok(Self(providers.into_iter().map(entry).collect()))
+        Self(providers.into_iter().map(entry).collect())
     }
 
     pub fn of(&self, claim: &Claim) -> Result<&dyn Provider, Refusal> {
@@ -78,7 +82,7 @@ impl Providers {
 async fn aws(scope: &Scope) -> Result<Arc<dyn Provider>, Error> {
     let mut scope = scope.clone();
     let sdk = nodeproof_aws::Sdk::new(&mut scope).await;
-    Ok(Arc::new(nodeproof_providers::aws::Aws::new(scope, sdk).map_err(Error::Usage)?))
+    Ok(Arc::new(scope.provider(sdk).map_err(Error::Usage)?))
 }
 
 #[cfg(not(feature = "aws"))]

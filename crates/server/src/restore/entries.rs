@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_audit::{IssuedCertificate, Record};
+use nodeproof_audit::{Event, IssuedCertificate, Record, TpmEvidence};
 use nodeproof_decision::history::{Change, Entry, Join};
 use nodeproof_decision::{
-    Action, Certificate, Command, Departure, LabelRules, Pin, Policy, Presence, Profile, Refusal,
-    StockPin, TpmPin, Usage,
+    Certificate, Command, Departure, LabelRules, Pin, Policy, Presence, Profile, Refusal, StockPin,
+    TpmPin, Usage,
 };
 use nodeproof_kops::Kind;
-use nodeproof_protocol::{Claim, DnsName, Fingerprint, NodeName, random};
+use nodeproof_protocol::{Claim, DnsName, Fingerprint, random};
 
 pub const EVENTS: &[&str] =
     &["joined", "issued", "refused", "collected", "listing_changed", "operator"];
@@ -24,23 +24,28 @@ pub fn of(
     policy: &Policy,
     has_cluster: bool,
 ) -> Option<Entry> {
-    let instance = record.instance.as_ref()?.parse().ok()?;
-    // The join's own time is preferred, because a join is logged after its ledger write, and so
-    // perhaps after an admin action that came later.
-    let at = date.or(record.pinned.as_ref().map(|pinned| pinned.at)).unwrap_or(record.time);
-    let change = match record.event.as_str() {
-        "joined" => Change::Joined(join(record, &instance, at, policy)?.into()),
-        "issued" => Change::Issued(certificate(record.certificate.as_ref()?)?),
-        "refused" if record.proven && record.reason.as_ref()?.starts_with("tpm_") => {
-            record.detail.ends_with(Refusal::DECERTIFIED).then_some(Change::Decertified)?
+    let instance = record.instance()?.parse().ok()?;
+    // A join is recorded after its swap, and so perhaps after an admin action that came later.
+    let judged_at = match &record.event {
+        Event::Joined { pinned: Some(pinned), .. } => pinned.at,
+        _ => record.time,
+    };
+    let at = date.unwrap_or(judged_at);
+    let change = match &record.event {
+        Event::Joined { .. } => Change::Joined(join(&record.event, &instance, at, policy)?.into()),
+        Event::Issued { certificate: issued, .. } => Change::Issued(certificate(issued)?),
+        Event::Refused { attempt, reason, detail }
+            if attempt.proven && reason.starts_with("tpm_") =>
+        {
+            detail.ends_with(Refusal::DECERTIFIED).then_some(Change::Decertified)?
         }
-        "collected" => Change::Collected,
-        "listing_changed" => Change::Departed(Departure::named(&record.action)?),
-        "operator" => Change::Ordered(Command {
-            action: Action::named(&record.action, record.endorsement_key)?,
-            by: record.user.clone()?,
-            note: record.note.clone(),
-            address: record.address,
+        Event::Collected { .. } => Change::Collected,
+        Event::ListingChanged { action, .. } => Change::Departed(Departure::named(action)?),
+        Event::Operator { by, note, address, .. } => Change::Ordered(Command {
+            action: record.action()?,
+            by: by.user.clone(),
+            note: note.clone(),
+            address: *address,
             has_cluster,
         }),
         _ => return None,
@@ -48,45 +53,45 @@ pub fn of(
     Some(Entry { at, instance, change })
 }
 
-fn join(record: &Record, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<Join> {
-    let Presence::Found(instance) = record.cloud.as_ref()?.presence(claim, policy, None) else {
+fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<Join> {
+    let Event::Joined { attempt, certificates, token_id, pinned, .. } = event else { return None };
+    let Presence::Found(instance) = attempt.cloud.as_ref()?.presence(claim, policy, None) else {
         return None;
     };
-    let (name, group): (NodeName, _) =
-        (record.node.as_ref()?.parse().ok()?, record.group.as_ref()?.parse().ok()?);
+    let (name, group) = (attempt.node.clone()?, attempt.group.clone()?);
     let mut dns_names = vec![DnsName::from(name.clone())];
     for reported in instance.dns_names.iter().filter_map(|name| name.parse().ok()) {
         if !dns_names.contains(&reported) && !policy.is_api_name(&reported) {
             dns_names.push(reported);
         }
     }
-    let pinned = record.pinned.as_ref();
+    let pinned = pinned.as_ref();
     let profile = Profile {
         provider_id: instance.provider_id.as_ref().and_then(|id| id.parse().ok()),
         dns_names,
         addresses: [&instance.primary_addresses[..], &instance.other_addresses].concat(),
-        verified_labels: LabelRules::verified(&instance, &group, record.attestation()),
+        verified_labels: LabelRules::verified(&instance, &group, attempt.attestation()),
         asked_labels: pinned.map(|pinned| pinned.labels.clone()).unwrap_or_default(),
-        agent_version: record.agent_version.as_ref().and_then(|version| version.parse().ok()),
+        agent_version: attempt.agent_version.clone(),
     };
-    let stock = record.kops.as_ref().map(|_| StockPin {
+    let stock = attempt.kops.as_ref().map(|_| StockPin {
         started: instance.started,
         opened: at,
         seed: Fingerprint::of(&random::<32>()),
         has_registered: false,
     });
-    let called = record.callback.map(|target| target.ip());
+    let called = attempt.callback.map(|target| target.ip());
     let pin = Pin {
-        identity_key: record.identity_key?,
+        identity_key: attempt.identity_key?,
         name,
         group,
         address: called
             .or(instance.primary_addresses.first().copied())
-            .unwrap_or(record.source?.ip()),
+            .unwrap_or(attempt.source.ip()),
         joined_at: at,
         renewed_at: at,
         profile,
-        tpm: tpm(record),
+        tpm: attempt.tpm.as_deref().and_then(tpm),
         stock,
         join_by: pinned.and_then(|pinned| pinned.join_by),
     };
@@ -95,18 +100,13 @@ fn join(record: &Record, claim: &Claim, at: Timestamp, policy: &Policy) -> Optio
         labelled: policy.labels_for(&pin).into_keys().collect(),
         pin,
         listed_as: instance.listed_as(),
-        certificates: adopted
-            .into_iter()
-            .chain(&record.certificates)
-            .filter_map(certificate)
-            .collect(),
-        token_id: record.token_id.clone(),
+        certificates: adopted.into_iter().chain(certificates).filter_map(certificate).collect(),
+        token_id: token_id.clone(),
         keeps: pinned.and_then(|pinned| pinned.keeps),
     })
 }
 
-fn tpm(record: &Record) -> Option<TpmPin> {
-    let tpm = record.tpm.as_ref()?;
+fn tpm(tpm: &TpmEvidence) -> Option<TpmPin> {
     let values = hex::decode(String::from_iter(tpm.pcrs.values().cloned())).ok();
     Some(TpmPin {
         endorsement_key: tpm.endorsement_key,

@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use nodeproof_audit::{Gap, Progress, SignedChain};
 use nodeproof_decision::Policy;
 use nodeproof_decision::history::{self, Entry};
+use nodeproof_system::Clock;
 
 pub use self::recovery::{OwnLog, Recovery};
 use nodeproof_config::Config;
@@ -29,6 +30,7 @@ const TRIES: usize = 10;
 pub struct History {
     policy: Policy,
     has_cluster: bool,
+    clock: Clock,
     /// The entries are sorted by date, and then by the order in which they were read.
     entries: BTreeMap<(Timestamp, usize), Entry>,
     /// Each text describes audit records that were missing or damaged.
@@ -43,9 +45,9 @@ pub struct Applied {
 }
 
 impl History {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, clock: Clock) -> Self {
         let (policy, has_cluster) = (config.policy.clone(), config.kubernetes.is_some());
-        Self { policy, has_cluster, entries: BTreeMap::new(), gaps: Vec::new() }
+        Self { policy, has_cluster, clock, entries: BTreeMap::new(), gaps: Vec::new() }
     }
 
     /// Adds a chain's changes that come after `skipped`. A gap is reported only if it comes after
@@ -57,7 +59,7 @@ impl History {
         applied: Applied,
         progress: Progress,
     ) -> Result<(), Error> {
-        let (mut latest, now) = (Timestamp::MIN, Timestamp::now());
+        let (mut latest, now) = (Timestamp::MIN, self.clock.now());
         let gaps = chain.read(skipped.seq, entries::EVENTS, progress, |record| {
             // Whatever the clock did, a chain's records stay in their order.
             let ahead = if record.time > now + entries::CLOCK_SKEW { latest } else { record.time };
@@ -92,7 +94,7 @@ impl History {
         let before = Records::from_iter(ledger.records().await?);
         let after = self.applied_to([&before, &Records::new()]);
         let differs = |(instance, record): &(_, &_)| {
-            before.get(*instance).cloned().unwrap_or_default() != **record
+            !before.get(*instance).cloned().unwrap_or_default().has_same_effect_as(record)
         };
         Ok(after.iter().filter(differs).count())
     }

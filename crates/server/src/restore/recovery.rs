@@ -15,7 +15,7 @@ use nodeproof_audit::{Checkpoint, Event, PublicKey, Role, SignedChain, Signer, S
 use nodeproof_config::Config;
 use nodeproof_ledger::Ledger;
 use nodeproof_ledger::write::Records;
-use nodeproof_system::{Error, LastError};
+use nodeproof_system::{Clock, Error, LastError};
 use tokio::sync::Mutex;
 
 use super::{Applied, History};
@@ -45,9 +45,14 @@ pub struct OwnLog {
 }
 
 impl Recovery {
-    pub fn new(config: &Config, ledger: Arc<dyn Ledger>, journal: Arc<Journal>) -> Self {
+    pub fn new(
+        config: &Config,
+        ledger: Arc<dyn Ledger>,
+        journal: Arc<Journal>,
+        clock: Clock,
+    ) -> Self {
         Self {
-            log: OwnLog::of(config),
+            log: OwnLog::of(config, clock),
             ledger,
             journal,
             epoch: NEVER.into(),
@@ -70,6 +75,12 @@ impl Recovery {
             self.catch_up().await?;
         }
         Err(nodeproof_ledger::Error::Conflict.into())
+    }
+
+    /// Catches up although the ledger itself has shown no sign of a restore.
+    pub async fn apply_log(&self) -> Result<(), Error> {
+        self.epoch.store(NEVER, Ordering::Release);
+        self.catch_up().await
     }
 
     /// Does nothing unless the ledger may have been restored since the last call.
@@ -107,12 +118,12 @@ impl Recovery {
 }
 
 impl OwnLog {
-    pub fn of(config: &Config) -> Self {
+    pub fn of(config: &Config, clock: Clock) -> Self {
         Self {
             folder: config.paths.audit.clone(),
             public_keys: Signer::public_path(&config.paths.audit_key),
 
-            empty: History::new(config),
+            empty: History::new(config, clock),
         }
     }
 
@@ -150,10 +161,11 @@ impl OwnLog {
         let chains = Vec::from_iter(files.iter().filter_map(|(name, files)| {
             Some(SignedChain { name, files, key: keys.iter().find(|key| key.owns(name))? })
         }));
-        let made_at = made_at(&chains, heads)?.max(created_at);
+        let now = history.clock.now();
+        let made_at = made_at(&chains, heads, now)?.max(created_at);
         // A verifier catches up with every chain before it stores its own head.
         let served = heads.values().filter(|head| Role::Verifier.writes(&head.head.chain));
-        let served = served.map(|head| head.time).filter(|at| *at <= Timestamp::now()).max();
+        let served = served.map(|head| head.time).filter(|at| *at <= now).max();
         for chain in &chains {
             let head = heads.get(chain.name);
             let has_its_head_kept = head.is_some() && Some(chain.key) == keys.last();
@@ -173,14 +185,15 @@ impl OwnLog {
 fn made_at(
     chains: &[SignedChain],
     heads: &BTreeMap<String, Checkpoint>,
+    now: Timestamp,
 ) -> Result<Option<Timestamp>, Error> {
     let mut latest = None;
     for chain in chains.iter().filter(|chain| Role::Admin.writes(chain.name)) {
         let known = heads.get(chain.name).map_or(0, |head| head.head.seq);
         chain.read(0, &["ledger_created", "ledger_restored"], &|_| {}, |record| {
-            let is_this_ledger =
-                record.seq <= known || heads.is_empty() && record.event == "ledger_created";
-            if is_this_ledger && record.time <= Timestamp::now() {
+            let is_this_ledger = record.seq <= known
+                || heads.is_empty() && matches!(record.event, Event::LedgerCreated(_));
+            if is_this_ledger && record.time <= now {
                 latest = latest.max(Some(record.time));
             }
         })?;

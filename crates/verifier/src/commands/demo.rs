@@ -10,7 +10,7 @@ use nodeproof_config::NODE_PORTS;
 use nodeproof_protocol::message::Refused;
 use nodeproof_protocol::{Claim, NodeName};
 use nodeproof_server::listeners::Server;
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -28,7 +28,7 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
     let dir = std::path::absolute(keep_in.as_deref().unwrap_or(scratch.path())).map_err(failed)?;
     let Folder { mut config, config_path, pins, .. } = set_up(&dir)?;
     config.listen.set_port(0);
-    let server = Server::start(&config).await?;
+    let server = Server::start(&config, Clock::System).await?;
     let (verifier, port) = (server.address, config.policy.callback_port);
 
     let name: NodeName = NODE.parse().map_err(failed)?;

@@ -15,7 +15,7 @@ use nodeproof_server::deny_list::{DenyLists, Force};
 use nodeproof_server::enforcement;
 use nodeproof_server::enforcement::credential::Credential;
 use nodeproof_server::enforcement::protection::closed_for;
-use nodeproof_system::{Error, LastError};
+use nodeproof_system::{Clock, Error, LastError};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -42,7 +42,7 @@ pub async fn run(path: &Path, api_server: SocketAddr, json: bool) -> Result<(), 
     let cluster = enforcement::connect(&config).await?;
     let cluster = cluster.ok_or_else(|| Error::file(path, "add a `kubernetes` section first"))?;
     let follower = Follower {
-        deny_lists: DenyLists::new(&config, Some(&cluster)),
+        deny_lists: DenyLists::new(&config, Some(&cluster), Clock::System),
         api_server: cluster.api_server(api_server)?,
         file: config.paths.state.join("revoked"),
     };
@@ -50,7 +50,9 @@ pub async fn run(path: &Path, api_server: SocketAddr, json: bool) -> Result<(), 
     let tell = changed.clone();
     let _watch = cluster.watch_deny_list(move || tell.notify_one());
     tracing::info!(file = %follower.file.display(), "following the deny list");
-    let work = async { tokio::join!(follower.run(&changed), credential.keep(&cluster, |_| {})) };
+    let work = async {
+        tokio::join!(follower.run(&changed), credential.keep(&cluster, Clock::System, |_| {}))
+    };
     tokio::select! {
         _ = work => Ok(()),
         () = stop => Ok(()),

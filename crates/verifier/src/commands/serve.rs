@@ -6,7 +6,7 @@ use std::path::Path;
 
 use nodeproof_config::{Config, LogFormat, LogLevel};
 use nodeproof_server::listeners::Server;
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -33,7 +33,7 @@ pub async fn run(
     let mut stop = std::pin::pin!(stop_signal()?);
     let server = tokio::select! {
         biased;
-        started = Server::start(&config) => started?,
+        started = Server::start(&config, Clock::System) => started?,
         () = &mut stop => return Ok(()),
     };
     match &config.kubernetes {

@@ -221,7 +221,7 @@ impl Vendor for Azure {
         };
         Some(match is_known {
             true => Answer::json(
-                json!({ "token_type": "Bearer", "access_token": world.open_session(), "expires_in": life }),
+                json!({ "token_type": "Bearer", "access_token": world.open_session(), "expires_in": life, "expires_on": (jiff::Timestamp::now() + world.session_life).as_second().to_string(), "resource": "https://management.azure.com/" }),
             ),
             false => Answer::json(
                 json!({ "error": "invalid_client", "error_description": "AADSTS7000222" }),

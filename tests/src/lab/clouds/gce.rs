@@ -110,6 +110,9 @@ impl Vendor for Gce {
             ("/computeMetadata/v1/instance/service-accounts/default/token", _) => {
                 call.header("metadata-flavor") == "Google"
             }
+            ("/token", "urn:ietf:params:oauth:grant-type:token-exchange") => {
+                call.form("subject_token") == world.secret
+            }
             ("/token", "refresh_token") => {
                 call.form("refresh_token") == world.secret && call.form("client_secret") == "cs"
             }

@@ -57,6 +57,11 @@ impl Call {
     }
 
     pub fn form(&self, key: &str) -> String {
+        // Google's token endpoint takes its fields as JSON too.
+        if self.header("content-type") == "application/json" {
+            let fields: serde_json::Value = serde_json::from_str(&self.body).unwrap_or_default();
+            return fields[key].as_str().unwrap_or_default().into();
+        }
         let is_form = self.method == Method::POST
             && self.header("content-type") == "application/x-www-form-urlencoded";
         values(&self.body, key).pop().filter(|_| is_form).unwrap_or_default()

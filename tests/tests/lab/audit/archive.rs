@@ -58,7 +58,7 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
     assert_eq!(site.run("audit query --json --since 1h").json(), all);
     for (command, words) in [
         ("explain worker-1", "revoke by"),
-        ("replay", "their day: 1. Would change: 0. Not known: 0."),
+        ("replay", "in force at the time: 1. Would change: 0. Not known: 0."),
         ("export", "\"class_uid\":3002"),
         ("report --out -", "\"is_intact\":true"),
     ] {

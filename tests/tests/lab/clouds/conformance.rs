@@ -29,7 +29,8 @@ macro_rules! conform {
 
         #[test]
         fn every_cloud_of_the_registry_is_here() {
-            for host in nodeproof_evidence::HOSTS {
+            // AWS is tested against moto, in `aws.rs`.
+            for host in nodeproof_evidence::HOSTS.iter().filter(|host| host.name() != "aws") {
                 assert!([$($vendor.traits().provider),*].contains(&host.name()), "{}", host.name());
             }
         }
@@ -293,9 +294,18 @@ fn evidence_of_another_session_or_instance_is_refused_before_any_call(vendor: Ar
             let mut caller = Caller::hello(&scene.site, &scene.claim(&victim)).await;
             let other = Caller::hello(&scene.site, &scene.claim(&victim)).await;
             let binding = if is_of_this_session { caller.binding() } else { other.binding() };
-            let evidence =
-                host.evidence(&Metadata(vec![scene.cloud.metadata_of(of)]), binding).await.unwrap();
-            reason_of(caller.claim(&Host::here(victim.address), Evidence::Cloud(evidence)).await)
+            let evidence = host
+                .evidence(
+                    &Metadata(vec![scene.cloud.metadata_of(of)]),
+                    &nodeproof_evidence::Request {
+                        binding,
+                        time: jiff::Timestamp::now(),
+                        sts: None,
+                    },
+                )
+                .await
+                .unwrap();
+            reason_of(caller.claim(&Host::here(victim.address), evidence).await)
         })
     };
     assert_eq!(

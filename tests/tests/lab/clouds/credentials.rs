@@ -59,11 +59,23 @@ fn a_token_comes_from_the_variable_that_the_cloud_s_tools_read() {
 #[test]
 fn gce_takes_a_key_gcloud_s_file_or_the_vm_s_own_account() {
     let user = json!({ "type": "authorized_user", "client_id": "1", "client_secret": "cs", "refresh_token": "s3cret-1", "token_uri": "URL/token" }).to_string();
+    let token = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&token, "s3cret-1\n").unwrap();
+    let federation = json!({
+        "type": "external_account", "token_url": "URL/token", "credential_source": { "file": token.path() },
+        "audience": "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/p/providers/k",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+    }).to_string();
     assert_each_way_works(
         Arc::new(Gce::default()),
         &[
             (&[("GOOGLE_APPLICATION_CREDENTIALS", "@user.json")], "user.json", &user),
             (&[], ".config/gcloud/application_default_credentials.json", &user),
+            (
+                &[("GOOGLE_APPLICATION_CREDENTIALS", "@federation.json")],
+                "federation.json",
+                &federation,
+            ),
             (&[], "x", ""),
         ],
     );
@@ -71,7 +83,7 @@ fn gce_takes_a_key_gcloud_s_file_or_the_vm_s_own_account() {
     // A file that is named and unusable is no reason to become the VM.
     let scene = Scene::new(Arc::new(Gce::default()));
     scene.site.write("credentials", r#"{"type": "external_account", "audience": "s3cret"}"#);
-    assert!(!scene.site.run("check").fails(1, "is not a service_account's key").contains("s3cret"));
+    assert!(!scene.site.run("check").fails(1, "credentials: ").contains("s3cret"));
 }
 
 #[test]

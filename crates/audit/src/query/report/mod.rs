@@ -9,13 +9,14 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::IpAddr;
 
 use jiff::{SignedDuration, Timestamp};
+use nodeproof_decision::Action;
 use nodeproof_protocol::{Bytes, Fingerprint, printable};
 use serde::Serialize;
 use serde_json::json;
 
 use self::timeline::Timeline;
 use super::Finding;
-use crate::{Record, ascii};
+use crate::{Event, Record, ascii};
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
@@ -96,27 +97,20 @@ impl Report {
     /// Adds a record. Records must be added in time order.
     pub fn add(&mut self, record: Record) {
         self.records += 1;
-        let is_refusal = matches!(record.event.as_str(), "refused" | "denied");
-        let own =
-            record.reason.iter().filter(|_| is_refusal).map(|reason| (reason, record.count.max(1)));
-        let summarised = record.by_reason.iter().map(|(reason, count)| (reason, *count));
         let mut refusals = 0u64;
-        for (reason, count) in own
-            .chain(summarised)
-            .filter(|(reason, _)| !["abandoned", "rebooted"].contains(&reason.as_str()))
+        for (reason, count) in record
+            .reasons()
+            .into_iter()
+            .filter(|(reason, _)| !["abandoned", "rebooted"].contains(reason))
         {
             let total = self.reasons.entry(printable(reason)).or_default();
             (*total, refusals) = (total.saturating_add(count), refusals.saturating_add(count));
         }
-        let has_joined = record.event == "joined";
-        self.timeline.add(
-            record.time,
-            [
-                (has_joined && record.first_join).into(),
-                (has_joined && !record.first_join).into(),
-                refusals,
-            ],
-        );
+        let counts = match record.event {
+            Event::Joined { first_join, .. } => [first_join.into(), (!first_join).into(), 0],
+            _ => [0, 0, refusals],
+        };
+        self.timeline.add(record.time, counts);
         if let Some(finding) = Finding::of(&record) {
             self.add_finding(finding, &record);
         }
@@ -130,7 +124,7 @@ impl Report {
     fn add_finding(&mut self, kind: Finding, record: &Record) {
         *self.finding_totals.entry(kind).or_default() += 1;
         let (alike, time) = (self.findings.entry(kind).or_default(), record.time.as_second());
-        let node = printable(record.subject().or(record.user.as_deref()).unwrap_or_default());
+        let node = printable(record.subject().or(record.user()).unwrap_or_default());
         let new = || Found {
             kind,
             node: node.clone(),
@@ -142,12 +136,15 @@ impl Report {
             what: String::new(),
         };
         let found = alike
-            .entry((node.clone(), record.reason.clone().unwrap_or_default()))
+            .entry((node.clone(), record.reason().unwrap_or_default().into()))
             .or_insert_with(new);
         (found.count, found.last) = (found.count + 1, time);
         (found.id, found.what) = (printable(&record.id), printable(&record.headline()));
-        for source in record.source.map(|source| source.ip()).iter().chain(record.by_source.keys())
-        {
+        let sources = match &record.event {
+            Event::Summary { by_source, .. } => by_source.keys().copied().collect(),
+            _ => Vec::from_iter(record.source().map(|source| source.ip())),
+        };
+        for source in &sources {
             if found.sources.len() < MAX_SOURCES && !found.sources.contains(source) {
                 found.sources.push(*source);
             }
@@ -160,50 +157,54 @@ impl Report {
     }
 
     fn follow_node(&mut self, record: &Record) {
-        let Some(instance) = &record.instance else { return };
+        let Some(instance) = record.instance() else { return };
         let client = record
             .all_certificates()
             .find(|one| ["client", "kubelet"].contains(&one.usage.as_str()));
         let (time, expires) =
             (record.time.as_second(), client.map(|one| one.expires_at.as_second()));
-        let text = |field: &Option<String>| printable(field.as_deref().unwrap_or_default());
-        match (record.event.as_str(), record.action.as_str(), self.nodes.get_mut(instance)) {
-            ("joined", ..)
+        let text = |field: Option<&str>| printable(field.unwrap_or_default());
+        match (&record.event, record.action(), self.nodes.get_mut(instance)) {
+            (Event::Joined { .. }, ..)
                 if expires.is_some_and(|at| at < self.now.as_second() - LINGER.as_secs()) =>
             {
                 drop(self.nodes.remove(instance))
             }
-            ("joined", _, before) => {
+            (Event::Joined { attempt, .. }, _, before) => {
                 let (issued, expires) = match (expires, before) {
                     (None, Some(before)) => (before.issued, before.expires),
                     _ => (time, expires),
                 };
                 let node = Node {
-                    node: text(&record.node),
+                    node: text(record.node()),
                     instance: printable(instance),
-                    group: text(&record.group),
-                    proof: record.attestation(),
-                    agent: record
-                        .kops
-                        .as_ref()
-                        .map_or_else(|| text(&record.agent_version), |_| "kOps nodeup".into()),
+                    group: text(record.group()),
+                    proof: attempt.attestation(),
+                    agent: match attempt.kops {
+                        Some(_) => "kOps nodeup".into(),
+                        None => {
+                            text(attempt.agent_version.as_ref().map(|version| version.as_str()))
+                        }
+                    },
                     renewed: time,
                     issued,
                     expires,
                     is_revoked: false,
                 };
-                self.nodes.insert(instance.clone(), node);
+                self.nodes.insert(instance.into(), node);
             }
-            ("issued", _, Some(node)) if expires.is_some() => {
+            (Event::Issued { .. }, _, Some(node)) if expires.is_some() => {
                 (node.issued, node.expires) = (time, expires)
             }
-            ("operator", "revoke" | "revoke_and_evict", Some(node)) => node.is_revoked = true,
-            ("operator", "reinstate", Some(node)) => node.is_revoked = false,
-            ("operator", "forget" | "forget_with_enrolled_key" | "remove", _)
-            | ("collected", ..) => drop(self.nodes.remove(instance)),
+            (_, Some(Action::Revoke { .. }), Some(node)) => node.is_revoked = true,
+            (_, Some(Action::Reinstate), Some(node)) => node.is_revoked = false,
+            (_, Some(Action::Forget { .. } | Action::Remove), _)
+            | (Event::Collected { .. }, ..) => drop(self.nodes.remove(instance)),
             _ => {}
         }
-        record.replaces.iter().for_each(|old| drop(self.nodes.remove(old)));
+        if let Some(previous) = record.replaces() {
+            self.nodes.remove(previous);
+        }
     }
 
     pub fn records(&self) -> u64 {
@@ -236,8 +237,8 @@ impl Report {
             json!({ "kind": kind, "title": kind.title(), "advice": kind.advice(), "is_grave": kind.is_grave(), "total": total })
         });
         let recent = self.recent.iter().rev().map(|record| {
-            let source = record.source.map(|source| source.ip().to_string()).unwrap_or_default();
-            let [id, event, node, what] = [&record.id, &record.event, record.subject().unwrap_or_default(), &record.headline()].map(printable);
+            let source = record.source().map(|source| source.ip().to_string()).unwrap_or_default();
+            let [id, event, node, what] = [&record.id, &record.name, record.subject().unwrap_or_default(), &record.headline()].map(printable);
             json!({ "time": record.time.as_second(), "id": id, "event": event, "node": node, "source": source, "what": what })
         });
         let data = json!({

@@ -46,7 +46,7 @@ fn told(aws: &Recorded, case: &str) -> Vec<Value> {
     let all = items(&reply["Reservations"])
         .flat_map(|one| items(&one["Instances"]).map(|found| instance(found, &one["OwnerId"])));
     let claim = |one: &Ec2Instance| format!("aws/{}/us-east-1/{}", one.owner, one.id).parse();
-    all.map(|one| summary(one.presence(claim(&one).unwrap(), &Ok(None)))).collect()
+    all.map(|one| summary(one.describe(claim(&one).unwrap(), &Ok(None)).presence(""))).collect()
 }
 
 #[test]

@@ -49,14 +49,15 @@ fn of_record(log: &Log, id: &str) -> Result<Option<Report>, Error> {
         }
     })?;
     let Some((record, whole)) = found else { return Ok(None) };
-    let earlier = record.tpm.as_ref().map(|_| join_before(log, &record)).transpose()?.flatten();
+    let earlier = record.tpm().map(|_| join_before(log, &record)).transpose()?.flatten();
     let story = explain::record(&record, earlier.as_ref());
     let json = json!({ "record": whole, "summary": record.headline(), "finding": Finding::of(&record), "fix": record.fix(), "story": story });
     Ok(Some(Report::done(story, json)))
 }
 
 fn join_before(log: &Log, record: &Record) -> Result<Option<Record>, Error> {
-    let (instance, events, mut last) = (record.instance.clone(), vec!["joined".into()], None);
+    let (instance, events, mut last) =
+        (record.instance().map(String::from), vec!["joined".into()], None);
     log.each(
         &Filter { instance, events, until: Some(record.time), ..Filter::default() },
         |record, _| {

@@ -43,7 +43,7 @@ pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Rep
         filter.events = Replay::EVENTS.iter().map(ToString::to_string).collect();
     }
     log.each(&filter, |record, _| {
-        let is_a_join = Replay::EVENTS.contains(&record.event.as_str());
+        let is_a_join = Replay::EVENTS.contains(&record.name.as_str());
         let Some(verdicts) = is_a_join.then(|| replay.judge(&record)).transpose()?.flatten() else {
             others += u64::from(is_a_join);
             return Ok(());

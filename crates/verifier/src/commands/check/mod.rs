@@ -254,7 +254,7 @@ impl Checks {
                 ),
             );
         }
-        kops::expiring(records, cluster, config.validity.lifetime)
+        kops::expiring(records, cluster, config.validity.lifetime, Timestamp::now())
             .await
             .iter()
             .for_each(|(_, warning)| self.warn("kOps", warning));

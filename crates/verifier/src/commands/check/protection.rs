@@ -5,7 +5,7 @@ use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::manifests::Installation;
 use nodeproof_server::deny_list::{DenyLists, Force, Updated};
 use nodeproof_server::enforcement::protection::{Tried, enforcement, try_all};
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 
 use super::Checks;
 
@@ -18,13 +18,14 @@ impl Checks {
         cluster: &Cluster,
         installation: &Installation,
     ) {
-        let list = match DenyLists::new(config, Some(cluster)).merge(Force::Serial).await {
-            Ok(Updated { list, unpublished: None }) => list,
-            Ok(Updated { unpublished: Some(error), .. }) => {
-                return self.add(NAME, Err(error.into()));
-            }
-            Err(error) => return self.add(NAME, Err(error)),
-        };
+        let list =
+            match DenyLists::new(config, Some(cluster), Clock::System).merge(Force::Serial).await {
+                Ok(Updated { list, unpublished: None }) => list,
+                Ok(Updated { unpublished: Some(error), .. }) => {
+                    return self.add(NAME, Err(error.into()));
+                }
+                Err(error) => return self.add(NAME, Err(error)),
+            };
         let all = enforcement(cluster, &config.api_servers, &list).await;
         for found in &all {
             match &found.error {

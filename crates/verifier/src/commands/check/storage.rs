@@ -9,7 +9,7 @@ use nodeproof_decision::Record;
 use nodeproof_ledger::{Ledger, Listing};
 use nodeproof_protocol::{Claim, random};
 use nodeproof_server::restore::OwnLog;
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 
 use super::Checks;
 
@@ -38,7 +38,7 @@ impl Checks {
             self.add("ledger", Ok(format!("records: {}", records.len())));
         }
         unreadable.iter().for_each(|damage| self.fail("ledger", damage.to_string()));
-        let history = OwnLog::of(config).past_the_heads_in(&*ledger).await;
+        let history = OwnLog::of(config, Clock::System).past_the_heads_in(&*ledger).await;
         match async { history?.pending_in(&*ledger).await }.await {
             Ok(0) => {}
             Ok(count) => {

@@ -8,7 +8,7 @@ use nodeproof_config::yaml::Source;
 use nodeproof_config::{Config, Place};
 use nodeproof_kops::Kind;
 use nodeproof_kops::controller::Controller;
-use nodeproof_server::kops::Pki;
+use nodeproof_pki::kops::Pki;
 use nodeproof_system::Error;
 use serde_json::{Map, Value, json};
 

@@ -14,7 +14,7 @@ use nodeproof_server::audit::Admin;
 use nodeproof_server::deny_list::{DenyLists, Force};
 use nodeproof_server::enforcement;
 use nodeproof_server::restore::{Applied, History};
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 use serde_json::json;
 use tokio::task::block_in_place;
 
@@ -110,7 +110,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
     drop_damaged_heads(&config, &*ledger).await?;
     // The deny list also has the revocations and removals that could not be written to the audit
     // log.
-    let deny_lists = DenyLists::new(&config, cluster.as_ref());
+    let deny_lists = DenyLists::new(&config, cluster.as_ref(), Clock::System);
     deny_lists.sync(&*ledger, Force::Nothing).await?;
     let (admin, gaps) =
         (Admin { config: &config, cluster: cluster.as_ref(), ledger: None }, history.gaps);
@@ -161,7 +161,8 @@ async fn read_history(
         keys.extend(PublicKey::read_all(path)?);
     }
     let bar = progress("reading", std::slice::from_ref(&sources))?;
-    let (chains, mut history) = (block_in_place(|| sources.chains())?, History::new(config));
+    let (chains, mut history) =
+        (block_in_place(|| sources.chains())?, History::new(config, Clock::System));
     let is_retired =
         |chain: &str| known.iter().any(|one| one.is_retired && one.head.chain == chain);
     for (name, files) in &chains {

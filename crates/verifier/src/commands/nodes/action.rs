@@ -9,7 +9,7 @@ use nodeproof_ledger::Stored;
 use nodeproof_ledger::plan::{self, Change};
 use nodeproof_protocol::{AuditId, Claim, NodeName};
 use nodeproof_server::deny_list::{DenyLists, Force};
-use nodeproof_system::Error;
+use nodeproof_system::{Clock, Error};
 use serde_json::{Value, json};
 
 use super::effect::Effect;
@@ -39,7 +39,7 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
         return Err(Error::Usage("a TPM serves one machine; name only that".into()));
     }
     let site = Site::open(&order.config).await?;
-    let deny_lists = DenyLists::new(&site.config, site.reachable());
+    let deny_lists = DenyLists::new(&site.config, site.reachable(), Clock::System);
     let mut cases = Vec::new();
     for instance in find::instances(&order, &site).await? {
         cases.push(Case::open(&site, action, &order.note, instance, &deny_lists).await?);
@@ -240,7 +240,7 @@ impl<'a> Case<'a> {
 
     fn event(&self, by: Operator) -> Event {
         Event::Operator {
-            action: self.action.name(),
+            action: self.action.name().into(),
             by,
             instance: self.instance.to_string(),
             node: self.before.pin.as_ref().map(|pin| pin.name.clone()),

@@ -123,10 +123,7 @@ async fn known_as(claim: Claim, site: &Site) -> Result<Claim, Error> {
 
 fn not_joined(name: &NodeName, site: &Site) -> Result<Vec<Claim>, Error> {
     let config = &site.config;
-    let on_aws = config.aws.iter().filter_map(|scope| {
-        let (account, region) = (scope.account.clone(), scope.region.clone());
-        Some(Claim::Aws { account, region, instance_id: name.as_str().parse().ok()? })
-    });
+    let on_aws = config.aws.iter().filter_map(|scope| Some(scope.instance(name.as_str())?.into()));
     let mut found: Vec<_> = on_aws.collect();
     found.extend(site.inventory()?.find(name).map(|name| Claim::Inventory { name }));
     Ok(found)
@@ -142,7 +139,7 @@ fn check_possible(claim: &Claim, config: &Config) -> Result<(), Error> {
         .map_err(|refusal| Error::Failed(format!("{refusal}; {hint}")))?;
     match claim {
         Claim::Cloud { instance }
-            if instance.cloud() != StockEvidence::HOSTS
+            if ![StockEvidence::HOSTS, "aws"].contains(&instance.cloud())
                 && !config.clouds.iter().any(|cloud| cloud.could_know(instance)) =>
         {
             Err(Error::Failed(format!("no instance in the config's clouds can be {claim}; {hint}")))

@@ -1,6 +1,7 @@
 //! `nodes publish` runs one pass of the label controller, which `serve` runs continuously.
 
-use nodeproof_server::enforcement::labels::Plan;
+use nodeproof_decision::NodePlan;
+use nodeproof_server::enforcement::labels;
 use nodeproof_system::Error;
 use serde_json::{Map, json};
 
@@ -13,7 +14,7 @@ pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
     for node in cluster.nodes().await? {
         let holding = site.ledger.holding(&node.name).await?;
         let Some(plan) =
-            holding.holder().and_then(|holder| Plan::new(&site.config.policy, &node, holder))
+            holding.holder().and_then(|holder| NodePlan::new(&site.config.policy, &node, holder))
         else {
             continue;
         };
@@ -21,8 +22,8 @@ pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
             continue;
         }
         if publishes {
-            site.admin().record(|by| plan.event(Some(by))).await?;
-            plan.carry_out(cluster, &*site.ledger)
+            site.admin().record(|by| labels::event(&plan, Some(by))).await?;
+            labels::carry_out(&plan, cluster, &*site.ledger)
                 .await
                 .map_err(|cause| Error::Temporary(format!("{}: {cause}", node.name)))?;
         }

@@ -57,8 +57,8 @@ fn of_node(log: &Log, typed: &str, even_refused: bool) -> Result<Booted, Error> 
     let latest =
         latest_joins(log, Filter { node: Some(Filter::name(typed)), ..Filter::default() })?
             .pop_first();
-    match latest.filter(|(_, join)| join.tpm.is_some()) {
-        Some((node, join)) if join.reason.is_some() && !even_refused => Err(failed(format!(
+    match latest.filter(|(_, join)| join.tpm().is_some()) {
+        Some((node, join)) if join.reason().is_some() && !even_refused => Err(failed(format!(
             "the latest boot of {node} was refused. If you know it to be good, add --refused"
         ))),
         Some((_, join)) => booted(log, &join),
@@ -70,7 +70,7 @@ fn of_node(log: &Log, typed: &str, even_refused: bool) -> Result<Booted, Error> 
 }
 
 fn booted(log: &Log, join: &Record) -> Result<Booted, Error> {
-    let tpm = join.tpm.as_ref().ok_or_else(|| failed("it joined with no TPM"))?;
+    let tpm = join.tpm().ok_or_else(|| failed("it joined with no TPM"))?;
     let value = |(index, digits): (&u8, &String)| {
         Some((*index, Sha256(hex::decode(digits).ok()?.try_into().ok()?)))
     };
@@ -90,20 +90,18 @@ fn try_on_all(file: &Path, log: &Log, group: Option<&str>) -> Result<Report, Err
     let policy = nodeproof_config::tpm::policy(file)?;
     let (mut rows, mut nodes) = (vec![["NODE", "GROUP", "RESULT"].map(String::from)], Vec::new());
     let all = latest_joins(log, Filter::default())?;
-    for (node, join) in
-        all.iter().filter(|(_, join)| group.is_none() || group == join.group.as_deref())
-    {
-        let is_refused = join.reason.is_some();
+    for (node, join) in all.iter().filter(|(_, join)| group.is_none() || group == join.group()) {
+        let is_refused = join.reason().is_some();
         let verdict = booted(log, join)
             .and_then(|(pcrs, log)| policy.check(&Boot::recorded(pcrs, &log)).map_err(failed));
         let failure = verdict.err().map(|why| why.to_string());
         let passes = if is_refused { "passes, with the boot that was refused" } else { "passes" };
         rows.push([
             node.clone(),
-            printable(join.group.as_deref().unwrap_or_default()),
+            printable(join.group().unwrap_or_default()),
             failure.as_deref().map_or(passes.into(), printable),
         ]);
-        nodes.push(json!({ "node": join.node, "group": join.group, "failure": failure, "was_refused": is_refused }));
+        nodes.push(json!({ "node": join.node(), "group": join.group(), "failure": failure, "was_refused": is_refused }));
     }
     let verdict = match nodes.iter().filter(|node| !node["failure"].is_null()).count() {
         _ if nodes.is_empty() => {
@@ -121,7 +119,7 @@ fn latest_joins(log: &Log, filter: Filter) -> Result<BTreeMap<String, Record>, E
     log.each(
         &Filter { events: vec!["joined".into(), "refused".into()], ..filter },
         |record, _| {
-            if record.reason.as_deref().is_none_or(|reason| reason == "tpm_policy") {
+            if record.reason().is_none_or(|reason| reason == "tpm_policy") {
                 latest.insert(printable(record.subject().unwrap_or_default()), record);
             }
             Ok(())

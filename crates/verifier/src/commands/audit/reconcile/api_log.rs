@@ -80,7 +80,8 @@ impl Uses {
             if lines.read_until(b'\n', &mut line).map_err(|cause| Error::file(path, cause))? == 0 {
                 break;
             }
-            let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            let text = nodeproof_system::text::decode(&line);
+            let json = text.trim().as_bytes();
             match serde_json::from_slice(json) {
                 Ok(event) => self.add(event, rollout),
                 // The API server may still be writing the last line.

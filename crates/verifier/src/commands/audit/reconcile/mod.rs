@@ -9,9 +9,9 @@ use std::path::PathBuf;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use nodeproof_audit::query::Filter;
-use nodeproof_audit::{IssuedCertificate, Record};
+use nodeproof_audit::{Event, IssuedCertificate, Record};
 use nodeproof_config::Config;
-use nodeproof_decision::Presence;
+use nodeproof_decision::{Action, Presence};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::Ledger;
 use nodeproof_protocol::{Claim, NodeName, printable};
@@ -68,7 +68,7 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
     let events = ["admitted", "joined", "issued", "operator", "collected"].map(String::from).into();
     log.each(&Filter { events, ..Filter::default() }, |record, _| {
         record.all_certificates().for_each(|one| uses.explain(one.fingerprint));
-        record.token_id.iter().for_each(|id| uses.explain_token(id));
+        record.token_id().into_iter().for_each(|id| uses.explain_token(id));
         told.add(record, now);
         Ok(())
     })?;
@@ -99,18 +99,16 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
 
 impl Told {
     fn add(&mut self, record: Record, now: Timestamp) {
-        let Some((name, instance)) = record.node.clone().zip(record.instance.clone()) else {
+        let Some((name, instance)) = record.node().zip(record.instance()) else {
             return;
         };
-        let has_joined = record.event == "joined";
-        if has_joined
-            || record.event == "collected"
-            || record.action.starts_with("forget")
-            || record.action == "remove"
-        {
-            self.admitted.insert(name.clone(), has_joined);
+        let has_joined = matches!(record.event, Event::Joined { .. });
+        let has_left = matches!(record.event, Event::Collected { .. })
+            || matches!(record.action(), Some(Action::Forget { .. } | Action::Remove));
+        if has_joined || has_left {
+            self.admitted.insert(name.into(), has_joined);
         }
-        record.all_certificates().for_each(|one| self.add_certificate(&instance, &name, one, now));
+        record.all_certificates().for_each(|one| self.add_certificate(instance, name, one, now));
     }
 
     fn add_certificate(
@@ -188,7 +186,7 @@ impl Outcome {
             .paths
             .inventory
             .as_deref()
-            .map(|path| nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(&config)))
+            .map(|path| nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(config)))
             .transpose()?;
         let records = ledger.records().await?;
         let renames = machines

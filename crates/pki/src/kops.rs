@@ -6,20 +6,16 @@ use std::time::Duration;
 
 use nodeproof_config::yaml::Source;
 use nodeproof_config::{CaFiles, Kops, Validity};
-use nodeproof_decision::kops::Bootstrap;
-use nodeproof_decision::{Certificate, Refusal, Usage};
-use nodeproof_kops::{BACKDATE, Kind, certified_names, lifetime};
-use nodeproof_pki::{Authority, Renewing};
-use nodeproof_protocol::{Fingerprint, printable};
+use nodeproof_decision::Refusal;
+use nodeproof_kops::{BACKDATE, Kind};
+use nodeproof_protocol::printable;
 use nodeproof_system::Error;
-use rcgen::{
-    CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, KeyUsagePurpose,
-    SanType, SubjectPublicKeyInfo,
-};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::NoServerSessionStorage;
+
+use crate::{Authority, Renewing};
 
 const CALLER: Validity = Validity { lifetime: Duration::from_secs(3600), backdate: BACKDATE };
 
@@ -32,12 +28,6 @@ pub struct Pki {
     kinds: Vec<Kind>,
     /// The CAs by name, each with its keypair ID.
     authorities: BTreeMap<&'static str, (Arc<Authority>, String)>,
-}
-
-pub struct Issued {
-    pub kind: Kind,
-    pub pem: String,
-    pub certificate: Certificate,
 }
 
 impl Pki {
@@ -95,49 +85,9 @@ impl Pki {
         }
     }
 
-    /// With an RSA CA, which kOps uses, the same keys and seed produce an identical certificate.
-    pub fn sign(&self, bootstrap: &Bootstrap, kind: Kind, key: &[u8]) -> Result<Issued, Refusal> {
-        let failed = |cause: &dyn ToString| {
-            Refusal::Unavailable(format!("cannot sign {}: {}", kind.name(), cause.to_string()))
-        };
-        let ((at, seed), proven) =
-            (bootstrap.issue().ok_or_else(|| failed(&"no keys were judged"))?, bootstrap.proven());
-        let (mut parameters, (organization, common_name)) =
-            (CertificateParams::default(), kind.subject(proven.node()));
-        parameters.distinguished_name = DistinguishedName::new();
-        organization
-            .into_iter()
-            .for_each(|name| parameters.distinguished_name.push(DnType::OrganizationName, name));
-        parameters.distinguished_name.push(DnType::CommonName, common_name);
-        let hash = Fingerprint::of(format!("{seed} {}", kind.name()).as_bytes());
-        parameters.serial_number =
-            Some(nodeproof_pki::serial(std::array::from_fn(|at| hash.as_bytes()[at])));
-        if kind.usage() == Usage::Serving {
-            let names = certified_names(proven.instance(), proven.node());
-            let names =
-                names.iter().filter_map(|name| name.as_str().try_into().ok()).map(SanType::DnsName);
-            parameters.subject_alt_names = names
-                .chain(proven.node().addresses.iter().copied().map(SanType::IpAddress))
-                .collect();
-            parameters.key_usages = vec![KeyUsagePurpose::KeyEncipherment];
-            parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        } else {
-            parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        }
-        let key = SubjectPublicKeyInfo::from_der(key).map_err(|_| {
-            Refusal::BadRequest(format!(
-                "failed to issue {:?}: the key's kind is unknown",
-                kind.name()
-            ))
-        })?;
-        let validity = Validity { lifetime: lifetime(&proven.node().name), backdate: BACKDATE };
-        let der = self.authorities[kind.ca()]
-            .0
-            .sign(parameters, &key, validity, at)
-            .map_err(|cause| failed(&cause))?;
-        let certificate = Certificate::from_der(kind.usage(), &der)
-            .ok_or_else(|| failed(&"it cannot be read"))?;
-        Ok(Issued { kind, pem: nodeproof_pki::to_pem([&der]), certificate })
+    /// Returns the CA that signs this kind, which `check_wanted` has accepted.
+    pub fn authority(&self, kind: Kind) -> &Authority {
+        &self.authorities[kind.ca()].0
     }
 }
 
@@ -145,7 +95,7 @@ fn server_config(files: &CaFiles) -> Result<Arc<ServerConfig>, Error> {
     let chain = nodeproof_config::certificates::read_certificates(&files.cert)?;
     let key =
         PrivateKeyDer::from_pem_file(&files.key).map_err(|cause| Error::file(&files.key, cause))?;
-    let config = ServerConfig::builder_with_provider(nodeproof_pki::server_crypto())
+    let config = ServerConfig::builder_with_provider(crate::server_crypto())
         .with_safe_default_protocol_versions();
     let mut config = config
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))

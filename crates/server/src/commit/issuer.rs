@@ -1,15 +1,13 @@
-//! The three methods of issuing a kubelet's credentials. Every name in the credentials comes from
-//! an `Admitted`.
+//! The three ways to a kubelet's credentials. Every name in them comes from an `Admitted`.
 //!
-//! Issuing has two steps, with the ledger's compare-and-swap between them. What `prepare` creates
-//! stays in this process, so a join that loses the race gets nothing. Only `complete` calls
-//! Kubernetes.
+//! What `prepare` makes stays in this process, so a join that loses the ledger's swap gets nothing.
+//! Each later step takes a receipt from the audit log.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_audit::Receipt;
+use nodeproof_audit::{JoinIntent, JoinResult, Receipt};
 use nodeproof_config::{Config, Method, Validity};
 use nodeproof_decision::{Admitted, Certificate, Refusal, SHORTEST_LIFETIME, Token, Usage};
 use nodeproof_kubernetes::Cluster;
@@ -44,12 +42,12 @@ enum Way {
 
 /// Credentials that have not left this process. Turning them into a `Grant` takes an audit receipt.
 #[derive(Default)]
-pub struct Credentials {
+pub(super) struct Credentials {
     client_pem: Option<String>,
     serving_pem: Option<String>,
     token: Option<(BootstrapToken, Timestamp)>,
     /// The details of the certificates that the ledger and the audit log store.
-    pub certificates: Vec<Certificate>,
+    certificates: Vec<Certificate>,
     _turn: Option<OwnedSemaphorePermit>,
 }
 
@@ -79,7 +77,7 @@ impl Issuer {
 
     /// Returns whether Kubernetes does the signing. In that case the certificates can be read from
     /// the cluster even if the verifier's reply is never sent.
-    pub fn signs_through_kubernetes(&self) -> bool {
+    pub(super) fn signs_through_kubernetes(&self) -> bool {
         matches!(self.way, Way::Csr(..))
     }
 
@@ -94,7 +92,7 @@ impl Issuer {
         matches!(self.way, Way::Token(..)).then(|| self.validity.lifetime.max(SHORTEST_LIFETIME))
     }
 
-    pub async fn prepare(&self, admitted: &Admitted) -> Result<Credentials, Refusal> {
+    pub(super) async fn prepare(&self, admitted: &Admitted) -> Result<Credentials, Refusal> {
         let mut credentials = Credentials::default();
         match &self.way {
             Way::Direct(ca) => {
@@ -124,36 +122,39 @@ impl Issuer {
         Ok(credentials)
     }
 
-    pub async fn complete(
+    /// Does nothing unless Kubernetes is the signer.
+    pub(super) async fn sign_through_kubernetes(
         &self,
-        admitted: &Admitted,
+        receipt: Receipt<JoinIntent<'_>>,
         credentials: &mut Credentials,
     ) -> Result<(), Refusal> {
-        match (&self.way, &credentials.token) {
-            (Way::Csr(cluster, _), _) => {
-                for (usage, lifetime) in self.wanted() {
-                    credentials.add(
-                        usage,
-                        &cluster.sign(admitted, usage, lifetime).await?.into(),
-                        &[],
-                    )?;
-                }
+        if let Way::Csr(cluster, _) = &self.way {
+            for (usage, lifetime) in self.wanted() {
+                credentials.add(
+                    usage,
+                    &cluster.sign(&receipt, usage, lifetime).await?.into(),
+                    &[],
+                )?;
             }
-            (Way::Token(cluster, _), Some((token, until))) => {
-                if let Some(earlier) = admitted.earlier_token() {
-                    cluster.delete_token(&earlier.id).await?;
-                }
-                cluster.create_token(admitted, token, *until).await?;
-            }
-            (Way::Direct(_) | Way::Token(..), _) => {}
         }
         Ok(())
     }
 
-    pub fn grant(&self, admitted: &Admitted, credentials: Credentials, receipt: &Receipt) -> Grant {
+    pub(super) async fn grant(
+        &self,
+        receipt: Receipt<JoinResult<'_>>,
+        credentials: Credentials,
+    ) -> Result<Grant, Refusal> {
+        let admitted = receipt.decision().admitted;
+        if let (Way::Token(cluster, _), Some((token, until))) = (&self.way, &credentials.token) {
+            if let Some(earlier) = admitted.earlier_token() {
+                cluster.delete_token(&earlier.id).await?;
+            }
+            cluster.create_token(&receipt, token, *until).await?;
+        }
         let (bootstrap_token, token_expiry) = credentials.token.unzip();
         let client_expiry = credentials.certificates.first().map(|client| client.expires_at);
-        Grant {
+        Ok(Grant {
             client_certificate: credentials.client_pem,
             bootstrap_token,
             serving_certificate: credentials.serving_pem,
@@ -163,14 +164,14 @@ impl Issuer {
             adopted: admitted.keeps_certificate(),
             attested: admitted.tpm().is_some(),
             rejoin_by: admitted.join_by(),
-            external_cloud_provider: false,
+            external_cloud_provider: admitted.has_controller_manager(),
             issued_at: admitted.at(),
             expires_at: client_expiry
                 .or(token_expiry)
                 .or(admitted.join_by())
                 .unwrap_or(admitted.at()),
             audit_id: receipt.id().clone(),
-        }
+        })
     }
 
     /// Returns the certificates to issue, with the client certificate first.
@@ -181,6 +182,10 @@ impl Issuer {
 }
 
 impl Credentials {
+    pub fn certificates(&self) -> &[Certificate] {
+        &self.certificates
+    }
+
     pub fn token(&self) -> Option<Token> {
         self.token
             .as_ref()

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use nodeproof_protocol::CloudInstance;
-use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::pages::{MAX_PAGES, endless};
 use super::{Account, Server};
@@ -28,11 +28,17 @@ const FEW: usize = 3;
 /// Once a request has waited this long, single calls are not keeping up.
 const BACKLOG: Duration = Duration::from_secs(3);
 
+/// A call by ID for this many instances shows a storm. The next call then waits up to `FILL_TIME`
+/// for more, so that a storm takes few calls.
+const STORM: usize = 20;
+const FILL_TIME: Duration = Duration::from_millis(500);
+
 type Answer = Result<Option<Server>, CallError>;
 
 pub(super) struct Sweeper {
     pub account: Box<dyn Account>,
     state: Mutex<State>,
+    arrived: Notify,
 }
 
 #[derive(Default)]
@@ -42,6 +48,7 @@ struct State {
     /// This is the sequence number of the latest request.
     latest: u64,
     is_served: bool,
+    fills_until: Option<Instant>,
     /// This records how many pages each list scope had when it was last read, if that was more than
     /// `FEW`.
     pages: HashMap<String, usize>,
@@ -57,7 +64,7 @@ struct Request {
 
 impl Sweeper {
     pub fn new(account: Box<dyn Account>) -> Arc<Self> {
-        Arc::new(Self { account, state: Mutex::default() })
+        Arc::new(Self { account, state: Mutex::default(), arrived: Notify::new() })
     }
 
     pub async fn look_up(self: &Arc<Self>, instance: &CloudInstance) -> Answer {
@@ -77,12 +84,21 @@ impl Sweeper {
                 instance: instance.clone(),
                 reply,
             });
+            self.arrived.notify_one();
             if !std::mem::replace(&mut state.is_served, true) {
                 tokio::spawn(self.clone().serve_through_panics());
             }
         }
         let late = || Err(CallError::Throttled(format!("the lookup timed out after {PATIENCE:?}")));
         timeout(PATIENCE, answer).await.ok().and_then(Result::ok).unwrap_or_else(late)
+    }
+
+    /// Looks up an instance by a call that cannot skip it.
+    pub async fn look_up_alone(self: &Arc<Self>, instance: &CloudInstance) -> Answer {
+        match self.account.ids_per_list() {
+            Some(_) => self.look_up(instance).await,
+            None => self.account.get(instance).await,
+        }
     }
 
     /// Restarts `serve` after a panic, so that one unexpected reply does not end all lookups. The
@@ -95,6 +111,11 @@ impl Sweeper {
 
     async fn serve(self: Arc<Self>) {
         while let Some((place, most_by_id)) = self.next_place() {
+            self.account.ready().await;
+            if let Some(most) = self.account.ids_per_list() {
+                self.list_by_id(&place, most).await;
+                continue;
+            }
             let (wanted, as_of) = self.wanted(&place);
             let single_reads = self.account.single_reads();
             if wanted.len() > most_by_id && single_reads.is_none() {
@@ -108,6 +129,21 @@ impl Sweeper {
                 )
                 .await;
             }
+        }
+    }
+
+    async fn list_by_id(&self, place: &str, most: usize) {
+        let fills_until = self.state().fills_until.unwrap_or_else(Instant::now);
+        while Instant::now() < fills_until && self.state().waiting.len() < most {
+            let _is_checked_again = timeout_at(fills_until, self.arrived.notified()).await;
+        }
+        let (wanted, as_of) = self.wanted(place);
+        if wanted.len() >= STORM {
+            self.state().fills_until = Some(Instant::now() + FILL_TIME);
+        }
+        // An empty filter would list the whole account.
+        if !wanted.is_empty() {
+            self.sweep(place, wanted, as_of).await;
         }
     }
 
@@ -171,7 +207,7 @@ impl Sweeper {
             .filter(|request| request.place == place && seen.insert(&request.instance));
         (
             wanted
-                .take(self.account.ids_per_list())
+                .take(self.account.ids_per_list().unwrap_or(usize::MAX))
                 .map(|request| request.instance.clone())
                 .collect(),
             state.latest,

@@ -1,0 +1,248 @@
+//! The last checks of a join. Each returns a proof whose field is private to this module, so no
+//! other code can make one.
+
+use nodeproof_protocol::Fingerprint;
+use nodeproof_protocol::message::Finish;
+use nodeproof_protocol::tpm::TpmProof;
+
+use super::adoption;
+use super::claimed::Subject;
+use super::tpm::OpenChallenge;
+use crate::record::ownership::{NotRevoked, Title};
+use crate::{
+    Certificate, Check, Circumstances, Holder, Observer, Refusal, Requested, TpmPin, Usage,
+    VerifiedQuote, window,
+};
+
+/// Every proof that an `Admitted` needs.
+pub(super) type Proofs =
+    (NotRevoked, RecordAgrees, IdentityMatches, TpmUnshared, BootAllowed, Title, Adopted, InWindow);
+
+/// The record is the one that the machine was located with, and no other record is this machine's.
+pub(super) struct RecordAgrees(());
+/// The machine has shown a TPM that is trusted to be its own, or it needs none.
+pub(super) struct TpmTrusted<'q>(Option<(TpmPin, &'q VerifiedQuote)>);
+/// The caller has the registered identity key, or may register a new one.
+pub(super) struct IdentityMatches(());
+/// No other machine is registered with this TPM.
+pub(super) struct TpmUnshared(());
+/// What the machine booted meets its group's boot policy, if there is one.
+pub(super) struct BootAllowed(Option<TpmPin>);
+/// The caller has the running kubelet's key, if it needs that.
+pub(super) struct Adopted(Option<Certificate>);
+/// The join window is open, or does not apply.
+pub(super) struct InWindow(());
+
+impl BootAllowed {
+    pub fn into_tpm(self) -> Option<TpmPin> {
+        self.0
+    }
+}
+
+impl Adopted {
+    pub fn into_certificate(self) -> Option<Certificate> {
+        self.0
+    }
+}
+
+pub(super) struct Checks<'a> {
+    requested: &'a Requested,
+    subject: &'a Subject,
+    finish: &'a Finish,
+    context: &'a Circumstances<'a>,
+    begin: Observer<'a>,
+}
+
+impl<'a> Checks<'a> {
+    pub fn new(
+        requested: &'a Requested,
+        finish: &'a Finish,
+        context: &'a Circumstances,
+        begin: Observer<'a>,
+    ) -> Self {
+        Self { requested, subject: &requested.subject, finish, context, begin }
+    }
+
+    pub fn not_revoked(&mut self) -> Result<NotRevoked, Refusal> {
+        (self.begin)(Check::Revocation);
+        self.context.record.check_orders(self.requested.claim())
+    }
+
+    pub fn record_agrees(&self) -> Result<RecordAgrees, Refusal> {
+        let Subject { node, pinned_group, .. } = self.subject;
+        match &self.context.record.pin {
+            Some(pin) if pin.agrees_with(node, pinned_group.as_ref()) => {}
+            Some(_) => return Err(Refusal::LostRace),
+            None => self.requested.check_is_new(&self.context.others, self.context.now)?,
+        }
+        Ok(RecordAgrees(()))
+    }
+
+    pub fn tpm_quote(
+        &mut self,
+        answer: Option<(OpenChallenge, TpmProof)>,
+    ) -> Result<Option<VerifiedQuote>, Refusal> {
+        let Some((challenge, proof)) = answer else { return Ok(None) };
+        (self.begin)(Check::TpmQuote);
+        let quote = challenge.check_answer(proof, self.subject, self.context);
+        quote.map(Some).map_err(|refusal| self.with_consequence(refusal, None))
+    }
+
+    pub fn tpm_trust<'q>(
+        &mut self,
+        quote: Option<&'q VerifiedQuote>,
+    ) -> Result<TpmTrusted<'q>, Refusal> {
+        let endorser = self.subject.endorser(&self.context.record);
+        let trusted = match quote {
+            Some(quote) => {
+                (self.begin)(Check::TpmTrust);
+                quote.check_trust(&endorser, self.context.now).map(|tpm| Some((tpm, quote)))
+            }
+            // A join that needs no TPM has no such check in its audit record.
+            None => endorser
+                .check_needs_none()
+                .inspect_err(|_| (self.begin)(Check::TpmTrust))
+                .map(|()| None),
+        };
+        trusted.map(TpmTrusted).map_err(|refusal| self.with_consequence(refusal, None))
+    }
+
+    pub fn identity_key(
+        &mut self,
+        TpmTrusted(tpm): &TpmTrusted,
+    ) -> Result<IdentityMatches, Refusal> {
+        (self.begin)(Check::IdentityKey);
+        match &self.context.record.pin {
+            // A kOps node has no identity key, so the adoption check identifies it.
+            Some(pin)
+                if pin.stock.is_none()
+                    && !self.is_registered_machine(tpm.as_ref().map(|(tpm, _)| tpm)) =>
+            {
+                Err(Refusal::IdentityConflict {
+                    instance: self.requested.claim().clone(),
+                    since: pin.joined_at,
+                })
+            }
+            _ => Ok(IdentityMatches(())),
+        }
+    }
+
+    /// One endorsement key serves one instance, or one clean machine could attest for a fleet.
+    pub fn tpm_unshared(&mut self, TpmTrusted(tpm): &TpmTrusted) -> Result<TpmUnshared, Refusal> {
+        let Some((TpmPin { endorsement_key: key, .. }, _)) = *tpm else {
+            return Ok(TpmUnshared(()));
+        };
+        (self.begin)(Check::TpmUnshared);
+        let gone = self.context.tpm.gone.as_ref().map(|gone| gone.instance());
+        let is_rival = |owner: &&Holder| {
+            owner.instance != *self.requested.claim()
+                && owner.record.tpm().is_some_and(|tpm| tpm.endorsement_key == key)
+                && gone != Some(&owner.instance)
+        };
+        match self.context.tpm.holder.as_ref().filter(is_rival) {
+            Some(rival) => Err(Refusal::TpmTaken { key, holder: rival.instance.clone() }),
+            None => Ok(TpmUnshared(())),
+        }
+    }
+
+    pub fn boot(&mut self, TpmTrusted(tpm): TpmTrusted) -> Result<BootAllowed, Refusal> {
+        let Some((tpm, quote)) = tpm else { return Ok(BootAllowed(None)) };
+        (self.begin)(Check::Boot);
+        let (rules, boot) = (&self.subject.tpm_rules, quote.boot());
+        rules.check_boot(&boot).map_err(|refusal| self.with_consequence(refusal, Some(&tpm)))?;
+        let trial = rules.trial_policy.as_ref().and_then(|policy| policy.check(&boot).err());
+        Ok(BootAllowed(Some(TpmPin { trial_failure: trial.map(|why| why.to_string()), ..tpm })))
+    }
+
+    pub fn name(&mut self) -> Result<Title, Refusal> {
+        (self.begin)(Check::Name);
+        let Circumstances { record, holder, gone, .. } = self.context;
+        Title::check(
+            self.requested.claim(),
+            &self.subject.node.name,
+            record,
+            holder.as_ref(),
+            gone.as_ref(),
+        )
+    }
+
+    /// Without this check, any process on the host of a Node that joined without nodeproof could
+    /// become that Node.
+    pub fn adoption(&mut self, name: &Title) -> Result<Adopted, Refusal> {
+        let record = &self.context.record;
+        let is_kops_node = record.pin.as_ref().is_some_and(|pin| pin.stock.is_some());
+        if !(is_kops_node || name.is_free() && self.context.is_registered) {
+            return Ok(Adopted(self.certificate_missing_from_record()));
+        }
+        (self.begin)(Check::Adoption);
+        let shown = self.kubelet_certificate()?;
+        // Another instance may have had this name, and kOps's certificates are long-lived.
+        if is_kops_node && !record.lists(shown.usage, shown.fingerprint) {
+            let why = "its kubelet's certificate is not one that this instance was given".into();
+            return Err(Refusal::AdoptionRequired { name: self.subject.node.name.clone(), why });
+        }
+        Ok(Adopted(Some(shown)))
+    }
+
+    /// An adoption needs no window: the kubelet's key is better proof than joining early.
+    pub fn join_window(&mut self, Adopted(adopted): &Adopted) -> Result<InWindow, Refusal> {
+        let Circumstances { record, outages, now, .. } = self.context;
+        if let (None, None, Some(length)) = (&record.pin, adopted, self.subject.join_window) {
+            (self.begin)(Check::JoinWindow);
+            window::check(&self.subject.instance, record.enrolled_at, length, outages, *now)?;
+        }
+        Ok(InWindow(()))
+    }
+
+    fn has_registered_key(&self) -> bool {
+        let registered = self.context.record.pin.as_ref().map(|pin| pin.identity_key);
+        registered == Some(self.subject.keys.identity.fingerprint())
+    }
+
+    /// Any process that can open the TPM can have it attest, so a new identity key also needs a
+    /// reboot since the last join. At a boot, the agent runs before any pod.
+    fn is_registered_machine(&self, tpm: Option<&TpmPin>) -> bool {
+        let tpms = tpm.zip(self.context.record.tpm());
+        self.has_registered_key()
+            || tpms.is_some_and(|(now, before)| now.reset_count > before.reset_count)
+    }
+
+    /// Only the machine's own failure costs it its certificates. Otherwise any pod could take its
+    /// node out of the cluster.
+    fn with_consequence(&self, mut refusal: Refusal, tpm: Option<&TpmPin>) -> Refusal {
+        if let Refusal::Tpm { drops_certificates, .. } = &mut refusal {
+            *drops_certificates =
+                self.subject.tpm_rules.drops_certificates && self.is_registered_machine(tpm);
+        }
+        refusal
+    }
+
+    fn kubelet_certificate(&self) -> Result<Certificate, Refusal> {
+        let Subject { node, binding, .. } = self.subject;
+        let checked = match &self.finish.adoption {
+            Some(proof) => adoption::check(
+                proof,
+                *binding,
+                &node.name,
+                self.context.cluster_ca,
+                self.context.now,
+            ),
+            None => Err("the agent found no kubelet key".into()),
+        };
+        checked.map_err(|why| Refusal::AdoptionRequired { name: node.name.clone(), why })
+    }
+
+    /// A registered machine's kubelet may have a certificate that the ledger missed, or lost in a
+    /// restore.
+    fn certificate_missing_from_record(&self) -> Option<Certificate> {
+        let record = &self.context.record;
+        let shown = Fingerprint::of(&self.finish.adoption.as_ref()?.certificates.first()?.0);
+        if !self.has_registered_key()
+            || record.lists(Usage::Client, shown)
+            || record.has_dropped(shown)
+        {
+            return None;
+        }
+        self.kubelet_certificate().ok()
+    }
+}

@@ -1,0 +1,161 @@
+//! The custom resources that hold the ledger. `deploy/crds.yaml` is generated from these types.
+
+#![expect(clippy::duplicated_attributes, reason = "each printer column names its type")]
+
+use kube::{CustomResource, CustomResourceExt};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// The fields that every object of the ledger has.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Header {
+    pub format_version: i64,
+    /// This ID is new at each write, so that each write changes the resourceVersion.
+    #[serde(default)]
+    pub write: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "nodeproof.io",
+    version = "v1",
+    kind = "NodeIdentity",
+    plural = "nodeidentities",
+    shortname = "nid",
+    doc = "What nodeproof knows of one machine. Change it with `nodeproof nodes`.",
+    selectable = ".spec.node",
+    selectable = ".spec.state",
+    printcolumn(name = "Node", type_ = "string", json_path = ".spec.node"),
+    printcolumn(name = "State", type_ = "string", json_path = ".spec.state"),
+    printcolumn(name = "Group", type_ = "string", json_path = ".spec.record.pin.group"),
+    printcolumn(name = "Address", type_ = "string", json_path = ".spec.record.pin.address"),
+    printcolumn(
+        name = "Certified until",
+        type_ = "string",
+        json_path = ".spec.record.certified_until"
+    ),
+    printcolumn(name = "Renewed", type_ = "date", json_path = ".spec.record.pin.renewed_at"),
+    printcolumn(name = "TPM", type_ = "string", json_path = ".spec.record.pin.tpm.trust"),
+    printcolumn(
+        name = "Agent",
+        type_ = "string",
+        json_path = ".spec.record.pin.profile.agent_version",
+        priority = 1
+    ),
+    printcolumn(name = "Instance", type_ = "string", json_path = ".spec.instance", priority = 1)
+)]
+pub struct NodeIdentitySpec {
+    #[serde(flatten)]
+    pub header: Header,
+    pub instance: String,
+    /// The node name, copied from the record.
+    #[serde(default)]
+    pub node: String,
+    /// The machine's state, derived from the record.
+    #[serde(default)]
+    pub state: String,
+    #[schemars(schema_with = "any_object")]
+    pub record: Value,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "nodeproof.io",
+    version = "v1",
+    kind = "NodeName",
+    doc = "The lock on one node name, and the machine that owns it.",
+    printcolumn(name = "Instance", type_ = "string", json_path = ".spec.instance"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+pub struct NodeNameSpec {
+    #[serde(flatten)]
+    pub header: Header,
+    pub instance: String,
+    /// The name had no owner before. The lock then has no effect until the instance has a record.
+    #[serde(default)]
+    pub first: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "nodeproof.io",
+    version = "v1",
+    kind = "EndorsementKey",
+    doc = "The lock on one TPM, named after the hash of its key, and the machine that owns it.",
+    printcolumn(name = "Instance", type_ = "string", json_path = ".spec.instance"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+pub struct EndorsementKeySpec {
+    #[serde(flatten)]
+    pub header: Header,
+    pub instance: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "nodeproof.io",
+    version = "v1",
+    kind = "AuditHead",
+    doc = "The last checkpoint of one chain of the audit log, and the key that signs the chain.",
+    printcolumn(name = "Replica", type_ = "string", json_path = ".spec.checkpoint.replica"),
+    printcolumn(name = "Signed", type_ = "date", json_path = ".spec.checkpoint.time"),
+    printcolumn(name = "Head", type_ = "string", json_path = ".spec.checkpoint.head")
+)]
+pub struct AuditHeadSpec {
+    #[serde(flatten)]
+    pub header: Header,
+    #[schemars(schema_with = "any_object")]
+    pub checkpoint: Value,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "nodeproof.io",
+    version = "v1",
+    kind = "NodeLedger",
+    doc = "Marks the ledger in this cluster as complete. No verifier uses a ledger without it."
+)]
+pub struct NodeLedgerSpec {
+    #[serde(flatten)]
+    pub header: Header,
+    pub cluster: String,
+}
+
+/// The API server would prune a field that a newer release adds, if the schema listed the fields.
+fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true })
+}
+
+pub(crate) fn definitions() -> Vec<Value> {
+    let all = [
+        NodeIdentity::crd(),
+        NodeName::crd(),
+        EndorsementKey::crd(),
+        AuditHead::crd(),
+        NodeLedger::crd(),
+    ];
+    all.iter().map(|definition| json!(definition)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HEADING: &str = "\
+# The ledger in the cluster. Deleting these definitions deletes every registration and revocation.
+# This file is generated from crates/kubernetes/src/crds.rs.
+";
+
+    #[test]
+    fn the_published_definitions_are_those_of_the_code() {
+        let documents = definitions().into_iter().map(|crd| serde_saphyr::to_string(&crd).unwrap());
+        let generated = HEADING.to_owned() + &Vec::from_iter(documents).join("---\n");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml");
+        if std::env::var_os("UPDATE_PROTO").is_some() {
+            std::fs::write(path, &generated).unwrap();
+        }
+        assert!(std::fs::read_to_string(path).unwrap() == generated, "{path} is out of date");
+    }
+}

@@ -1,0 +1,82 @@
+//! The verifier's background tasks, and its last steps when it stops.
+
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use nodeproof_audit::Event;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::audit::{SUMMARY_PERIOD, blocking};
+use crate::verifier::Verifier;
+use crate::{departures, gc};
+
+const TICK: Duration = Duration::from_secs(1);
+
+const READINESS_POLL: Duration = Duration::from_secs(5);
+
+const RESERVE_POLL: Duration = Duration::from_secs(5);
+
+pub async fn run(verifier: &Verifier, until: &CancellationToken) {
+    let work = until.run_until_cancelled(async {
+        tokio::join!(
+            gc::run(verifier, verifier.collect_every),
+            departures::run(verifier),
+            verifier.deny_lists.run(&*verifier.ledger),
+            note_readiness(verifier),
+            verifier.recovery.run(),
+            keep_reserves(verifier)
+        )
+    });
+    let gate = OptionFuture::from(verifier.gate.as_ref().map(|gate| gate.run(until)));
+    tokio::join!(tick(verifier, until), work, gate, verifier.trail.run(until));
+}
+
+async fn keep_reserves(verifier: &Verifier) {
+    loop {
+        tokio::time::sleep(RESERVE_POLL).await;
+        let (journal, embedded) = (verifier.journal.clone(), verifier.embedded.clone());
+        let fill = move || {
+            journal.reserve();
+            if let Some(path) = embedded {
+                nodeproof_ledger::reserve::fill(&path);
+            }
+            Ok(())
+        };
+        let _nothing_to_report = blocking(fill).await;
+    }
+}
+
+async fn note_readiness(verifier: &Verifier) {
+    loop {
+        if verifier.check_ready().await.is_ok() {
+            verifier.outages.ready(verifier.clock.now());
+        }
+        tokio::time::sleep(READINESS_POLL).await;
+    }
+}
+
+async fn tick(verifier: &Verifier, until: &CancellationToken) {
+    let mut summarised = Instant::now();
+    while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
+        verifier.journal.tick().await;
+        let replicas = verifier.replicas();
+        verifier.providers.iter().for_each(|(_, provider)| provider.share_with(replicas));
+        if let Some(inventory) = &verifier.inventory {
+            inventory.refresh().await;
+        }
+        if summarised.elapsed() >= SUMMARY_PERIOD {
+            summarised = Instant::now();
+            verifier.journal.summarise().await;
+        }
+    }
+}
+
+/// Call this after the last join has ended.
+pub async fn stop(verifier: &Verifier) {
+    verifier.outages.save();
+    verifier.journal.summarise().await;
+    verifier.journal.note(Event::Stopped).await;
+    verifier.trail.finish().await;
+    tracing::info!(audit_head = %verifier.journal.head(), "stopped");
+}

@@ -1,0 +1,58 @@
+//! Commits the approval of a kubelet's own signing request.
+
+use nodeproof_audit::{CsrApproval, Receipt};
+use nodeproof_decision::{Approval, Refusal};
+use nodeproof_kubernetes::Cluster;
+use nodeproof_kubernetes::signing::Csr;
+use nodeproof_ledger::{Holding, Swap, plan};
+
+use super::{Committer, Decision};
+
+struct Approve<'a> {
+    cluster: &'a Cluster,
+    csr: &'a Csr,
+    approval: &'a Approval,
+    owner: &'a Holding,
+}
+
+impl Committer {
+    /// `owner` is the owner of the node's name, at the revision that `approval` was decided on.
+    pub async fn csr_approval(
+        &self,
+        cluster: &Cluster,
+        csr: &Csr,
+        approval: Approval,
+        owner: &Holding,
+    ) -> Result<(), Refusal> {
+        self.commit(Approve { cluster, csr, approval: &approval, owner }).await
+    }
+}
+
+impl<'a> Decision for Approve<'a> {
+    type Intent = CsrApproval<'a>;
+    type Record = CsrApproval<'a>;
+    type Released = ();
+
+    /// The swap spends a token once, and cannot undo a revocation that came meanwhile.
+    async fn swaps(&mut self, committer: &Committer) -> Result<Vec<Swap>, Refusal> {
+        let Some(record) = self.approval.next_record() else { return Ok(Vec::new()) };
+        Ok(plan::amend_owner(&*committer.ledger, self.owner, record.clone()).await?)
+    }
+
+    async fn record(
+        &mut self,
+        _: &Committer,
+        _: Option<Receipt<CsrApproval<'a>>>,
+    ) -> Result<CsrApproval<'a>, Refusal> {
+        Ok(CsrApproval { name: &self.csr.name, approval: self.approval })
+    }
+
+    async fn release(
+        self,
+        committer: &Committer,
+        receipt: Receipt<CsrApproval<'a>>,
+    ) -> Result<(), Refusal> {
+        committer.journal.metrics.reviewed("certificate", true);
+        Ok(self.cluster.approve(self.csr, receipt).await?)
+    }
+}

@@ -1,0 +1,293 @@
+//! One join, from top to bottom: hello, claim, finish.
+//!
+//! Each request takes the stage that the one before it left, and puts the next stage in its place
+//! only if it passes. So after a refusal, or a request out of order, no later step can run.
+//! `Attempt::run` derives the audit record from the stages as they pass.
+
+mod context;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use nodeproof_audit::{Attempt, Lookup};
+use nodeproof_decision::{
+    Admission, Admitted, Challenged, Check, Claimed, Located, Record, Refusal, Requested,
+};
+use nodeproof_ledger::plan;
+use nodeproof_protocol::message::{
+    Finish, Grant, Hello, MAX_ATTESTING_BYTES, MAX_REQUEST_BYTES, Proof, Recognised, Refused,
+    Welcome,
+};
+use nodeproof_protocol::tpm::TpmOffer;
+use nodeproof_protocol::{AuditId, Exporter, NodeName, Session};
+use nodeproof_providers::{Caller, Standing};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+
+use crate::commit::Basis;
+use crate::limits::permit::Turn;
+use crate::verifier::Verifier;
+use crate::{callback, status};
+
+/// A commit cannot be interrupted, so it begins only with this much time left.
+const ISSUING: Duration = Duration::from_secs(15);
+
+pub struct Join {
+    verifier: Arc<Verifier>,
+    began: Instant,
+    attempt: Attempt,
+    /// The claimed machine's Node, if it has one. A refusal is reported as an Event on it.
+    known_as: Option<NodeName>,
+    /// The caller's source address and those that it says it has. They only select an entry.
+    addresses: Vec<IpAddr>,
+    stage: Stage,
+}
+
+#[derive(Default)]
+enum Stage {
+    Connected(Exporter),
+    Greeted(Session, Timestamp),
+    Challenged(Box<Challenged>, OwnedSemaphorePermit),
+    #[default]
+    Over,
+}
+
+impl Join {
+    pub fn new(verifier: Arc<Verifier>, source: SocketAddr, exporter: Exporter) -> Self {
+        Self {
+            verifier,
+            began: Instant::now(),
+            attempt: Attempt::from_source(source),
+            known_as: None,
+            addresses: vec![source.ip()],
+            stage: Stage::Connected(exporter),
+        }
+    }
+
+    pub async fn hello(&mut self, hello: Hello) -> Result<Welcome, Refusal> {
+        let Stage::Connected(exporter) = std::mem::take(&mut self.stage) else {
+            return Err(out_of_order());
+        };
+        let verifier @ Verifier { policy, providers, clock, .. } = &*self.verifier;
+        self.attempt.add(&hello);
+        let Hello { cluster, claim, status_of, addresses, .. } = hello;
+        self.addresses.extend(addresses.into_iter().take(Hello::MAX_ADDRESSES));
+
+        let find_provider = async {
+            policy.check_cluster(&cluster)?;
+            Ok(((), claim.as_ref().map(|claim| providers.of(claim)).transpose()?))
+        };
+        let ((), provider) = self.attempt.run(Check::Cluster, find_provider).await?;
+
+        let time = clock.now();
+        if let Some(claim) = claim {
+            self.stage = Stage::Greeted(Session { cluster, claim, exporter }, time);
+        }
+        Ok(Welcome {
+            version: nodeproof_protocol::VERSION,
+            time,
+            callback_port: policy.callback_port,
+            control_plane: verifier.control_plane(),
+            sts: provider.and_then(|provider| provider.sts_target()),
+            status: match status_of {
+                Some(query) => Box::pin(status::of(verifier, &query)).await,
+                None => None,
+            },
+        })
+    }
+
+    /// This changes nothing outside the join, so it may be dropped at any point.
+    pub async fn claim(&mut self, proof: Proof) -> Result<Recognised, Refusal> {
+        let Stage::Greeted(session, dated) = std::mem::take(&mut self.stage) else {
+            return Err(out_of_order());
+        };
+        let verifier = Arc::clone(&self.verifier);
+        let Verifier { policy, providers, ledger, .. } = &*verifier;
+        let attempt = &mut self.attempt;
+        attempt.add(&proof);
+        let Proof { keys, evidence, signature, tpm } = proof;
+        let identity_key = keys.identity.fingerprint();
+
+        // The caller has the key that it names, in this TLS session.
+        let check = async { Claimed::check(session, keys, &signature.0, policy) };
+        let mut claimed = attempt.run(Check::Signature, check).await?;
+        let provider = providers.of(claimed.claim())?;
+        if let Some(name) = provider.listed_name(claimed.claim(), &self.addresses).await? {
+            claimed = claimed.listed_as(name);
+            attempt.add(&claimed);
+        }
+
+        // This read only picks the caller's rate limits and keeps a node's name and group. The
+        // last checks read the record again.
+        let record = match ledger.seems_to_lack(claimed.claim()) {
+            true => Record::default(),
+            false => ledger.record(claimed.claim()).await?.value,
+        };
+        attempt.add(&record);
+        self.known_as = record.pin.as_ref().map(|pin| pin.name.clone());
+        let caller =
+            Caller { standing: Standing::of(&record, identity_key), source: attempt.source.ip() };
+
+        // The provider says whose evidence this is, and where that machine is.
+        let attestation = attempt
+            .run(Check::Evidence, provider.attest(&claimed, &evidence, dated, caller))
+            .await?;
+        let look_up = async {
+            Ok(Lookup { presence: provider.look_up(claimed.claim()).await?, attestation, policy })
+        };
+        let Lookup { attestation, presence, .. } = attempt.run(Check::LookUp, look_up).await?;
+
+        // The rest is boxed, so that the thousands that wait for the cloud in a storm stay small.
+        Box::pin(async {
+            let locate =
+                async { claimed.locate(attestation, presence, record.pin.as_ref(), policy) };
+            let located = self.attempt.run(Check::Group, locate).await?;
+            self.challenge(located, &record, caller, tpm).await
+        })
+        .await
+    }
+
+    /// Challenges whoever is at the address that the provider gave, and then the caller's TPM.
+    async fn challenge(
+        &mut self,
+        located: Located,
+        record: &Record,
+        caller: Caller,
+        tpm: Option<TpmOffer>,
+    ) -> Result<Recognised, Refusal> {
+        let (verifier, attempt) = (&*self.verifier, &mut self.attempt);
+
+        let call_back = async {
+            let target = located.callback_target();
+            let dial = callback::dial(target, located.challenge(), verifier.callback_timeout);
+            let (answer, port_conflicts) = verifier.call_back(target, caller, dial).await?;
+            located.check_answer(&answer, &port_conflicts)
+        };
+        let answered = attempt.run(Check::Callback, call_back).await?;
+        let permit = verifier.limits.proven(answered.claim(), caller.standing).await?;
+
+        let challenged = match tpm {
+            Some(offer) => {
+                attempt.add(&offer);
+                attempt.run(Check::TpmKeys, async { answered.challenge_tpm(offer, record) }).await?
+            }
+            None => answered.without_tpm(),
+        };
+        let reply = Recognised {
+            tpm: challenged.tpm_challenge().cloned(),
+            node: challenged.node().clone(),
+        };
+        self.stage = Stage::Challenged(challenged.into(), permit);
+        Ok(reply)
+    }
+
+    /// This must run to its end. If it were dropped halfway, an outcome would have no record.
+    pub async fn finish(&mut self, finish: Finish, deadline: Instant) -> Result<Grant, Refusal> {
+        let Stage::Challenged(challenged, _permit) = std::mem::take(&mut self.stage) else {
+            return Err(out_of_order());
+        };
+        let (verifier, deadline) = (Arc::clone(&self.verifier), deadline - ISSUING);
+
+        let check = async { challenged.check_requests(finish) };
+        let requested = Box::new(Box::pin(self.attempt.run(Check::Requests, check)).await?);
+        let mut permit = by(deadline, verifier.limits.finishing()).await?;
+
+        // The rest is boxed, so that the joins that wait for a permit stay small.
+        Box::pin(async {
+            let (admitted, basis) = by(deadline, self.admit(*requested, &mut permit)).await?;
+            let is_first_join = admitted.is_first_join();
+            if !is_first_join {
+                verifier.limits.check_renewal(admitted.claim())?;
+            }
+            let grant = verifier.committer.agent_join(&self.attempt, admitted, basis).await?;
+            verifier.joined(is_first_join, self.began);
+            Ok(grant)
+        })
+        .await
+    }
+
+    /// Reads the ledger and the cluster afresh, and runs the last checks.
+    async fn admit(
+        &mut self,
+        requested: Requested,
+        permit: &mut Turn<'_>,
+    ) -> Result<(Admitted, Basis), Refusal> {
+        let verifier @ Verifier { journal, ledger, .. } = &*self.verifier;
+        let (instance, agent_version) =
+            (requested.claim().clone(), self.attempt.agent_version.clone());
+        let (context, basis) = context::read(verifier, &requested, agent_version, permit).await?;
+        if let Some(node) = &basis.node {
+            self.known_as = Some(node.name.clone());
+        }
+        let registration = context.record.pin.clone();
+
+        let Admission { result, quote } = self.attempt.admit(requested, context);
+
+        if let Some(quote) = quote {
+            self.attempt.add(&journal.tpm_evidence(quote, &instance, &result).await?);
+        }
+        if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &result {
+            // The certificates of a join that has passed meanwhile stay.
+            let drop = |record: Record| (record.pin == registration).then(|| record.decertified());
+            plan::edit(&**ledger, &instance, drop).await?;
+        }
+        Ok((result?, basis))
+    }
+
+    /// Only a caller that has answered the callback may send an event log.
+    pub fn max_request_bytes(&self) -> usize {
+        match &self.stage {
+            Stage::Challenged(challenged, _) if challenged.tpm_challenge().is_some() => {
+                MAX_ATTESTING_BYTES
+            }
+            _ => MAX_REQUEST_BYTES,
+        }
+    }
+
+    /// Records a refusal, and returns the part of it that the caller may see.
+    pub async fn refuse(&mut self, refusal: &Refusal) -> Refused {
+        self.stage = Stage::Over;
+        let (code, audit_id) =
+            (refusal.code(), self.verifier.journal.refused(&self.attempt, refusal).await);
+        if let Some((gate, node)) = self.verifier.gate.as_ref().zip(self.known_as.as_ref()) {
+            let who =
+                if self.attempt.proven { "a caller on this machine" } else { "an unproven caller" };
+            let id = audit_id.as_ref().map_or("none", AuditId::as_str);
+            let message =
+                format!("refused a join by {who}: {code} (audit ID {id}). {}", code.advice());
+            gate.reports.warn(node, "NodeproofRefused", code.as_str(), message);
+        }
+        Refused {
+            reason: code.to_string(),
+            retry: refusal.is_retryable(),
+            message: refusal.message(),
+            audit_id,
+            retry_after: code.retry_after(),
+        }
+    }
+
+    /// Handles the end of the connection. A join that was neither granted nor refused still gets an
+    /// audit record.
+    pub async fn close(&mut self) {
+        if let Stage::Greeted(..) | Stage::Challenged(..) = std::mem::take(&mut self.stage) {
+            self.verifier.journal.abandoned(&self.attempt).await;
+        }
+    }
+}
+
+/// Runs `step` under an overall deadline. Each wait inside a step has its own timeout, but together
+/// they could exceed the agent's timeout.
+pub async fn by<T>(
+    deadline: Instant,
+    step: impl Future<Output = Result<T, Refusal>>,
+) -> Result<T, Refusal> {
+    let late = |_| Refusal::RateLimited("this step of the join timed out while it waited".into());
+    tokio::time::timeout_at(deadline, step).await.map_err(late)?
+}
+
+fn out_of_order() -> Refusal {
+    let rule = "send hello with a claim, then claim, then finish: each once, on one connection";
+    Refusal::BadRequest(rule.into())
+}
