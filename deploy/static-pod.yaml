@@ -1,5 +1,5 @@
 # The verifier as a static pod, in /etc/kubernetes/manifests. It needs no API server to start.
-# Make its folders first, as docs/install.md says, and give them to user 65532.
+# Make its directories first, as docs/install.md says, and give them to user 65532.
 apiVersion: v1
 kind: Pod
 metadata:

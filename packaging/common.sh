@@ -1,4 +1,4 @@
-# What the scripts in this folder share.
+# What the scripts in this directory share.
 # shellcheck shell=bash
 
 fail() {
@@ -24,7 +24,7 @@ package_of() {
   { dpkg-query -S "*/${1#/}" "$1" "${1#/usr}" 2>/dev/null || true; } | awk -F '[:,]' '!/^diversion/ && !found++ { print $1 }'
 }
 
-# Usage: copy_licence PACKAGE FOLDER
+# Usage: copy_licence PACKAGE DIR
 copy_licence() {
   [[ ! -f /usr/share/doc/$1/copyright ]] || install -D -m 644 "/usr/share/doc/$1/copyright" "$2/$1"
 }

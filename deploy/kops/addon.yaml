@@ -36,7 +36,7 @@ spec:
       dnsPolicy: Default
       securityContext:
         fsGroup: 10011
-        # SELinux would deny it the host's folders.
+        # SELinux would deny it the host's directories.
         seLinuxOptions: {type: spc_t, level: s0}
       affinity:
         nodeAffinity:

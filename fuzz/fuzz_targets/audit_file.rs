@@ -9,7 +9,7 @@ use nodeproof_audit::query::{Serial, When};
 use nodeproof_audit::{Checkpoint, Head, SegmentName, Sources, Trust};
 use tempfile::TempDir;
 
-static FOLDER: LazyLock<TempDir> = LazyLock::new(|| TempDir::new().unwrap());
+static DIRECTORY: LazyLock<TempDir> = LazyLock::new(|| TempDir::new().unwrap());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(text) = str::from_utf8(bytes) {
@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let when = When::parse(text, Timestamp::constant(1_800_000_000, 0));
         assert!(when.is_none_or(|when| when.start <= when.end));
     }
-    std::fs::write(FOLDER.path().join("verifier.0-000001.jsonl"), bytes).unwrap();
-    let reports = Sources::folder(FOLDER.path()).verify(&Trust::default(), &|_| {}).unwrap();
+    std::fs::write(DIRECTORY.path().join("verifier.0-000001.jsonl"), bytes).unwrap();
+    let reports = Sources::directory(DIRECTORY.path()).verify(&Trust::default(), &|_| {}).unwrap();
     assert!(reports.iter().all(|report| report.damage.is_some() || report.events.is_empty()));
 });

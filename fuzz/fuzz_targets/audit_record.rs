@@ -4,7 +4,7 @@
 
 use jiff::Timestamp;
 use nodeproof_audit::Record;
-use nodeproof_audit::query::explain::{self, Life};
+use nodeproof_audit::query::explain::{self, NodeHistory};
 use nodeproof_audit::query::report::{Integrity, Report};
 use nodeproof_audit::query::{Format, Rows};
 
@@ -15,7 +15,7 @@ fn assert_harmless(text: &str) {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut life, mut report) = (Life::default(), Report::new(NOW));
+    let (mut life, mut report) = (NodeHistory::default(), Report::new(NOW));
     for line in bytes.split(|byte| *byte == b'\n') {
         let Some(record) = Record::parse(line) else { continue };
         for format in [Format::Table, Format::JsonLines, Format::Csv, Format::Ocsf] {
@@ -27,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         life.add(record.clone());
         report.add(record);
     }
-    assert_harmless(&life.tell("node", NOW));
+    assert_harmless(&life.render("node", NOW));
     let marks = |report: &Report| {
         let integrity = Integrity { is_intact: None, lines: Vec::new() };
         report.to_html("", &integrity).matches('<').count()

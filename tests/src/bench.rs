@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{SysconfVar, sysconf};
 use nodeproof_agent::keys::PrivateKey;
-use nodeproof_agent::{Held, Listen, Settings, attempt};
+use nodeproof_agent::{AttemptInputs, Listen, Settings, attempt};
 use nodeproof_protocol::Claim;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -36,9 +36,14 @@ pub async fn join(site: &Site, nodes: Range<u32>, at_once: usize) -> Vec<Duratio
         let turn = room.clone().acquire_owned().await;
         joins.spawn(async move {
             let start = Instant::now();
-            attempt(settings.servers[0], &settings, &claim, Held::only(&PrivateKey::generate()))
-                .await
-                .unwrap();
+            attempt(
+                settings.servers[0],
+                &settings,
+                &claim,
+                AttemptInputs::only(&PrivateKey::generate()),
+            )
+            .await
+            .unwrap();
             drop(turn);
             start.elapsed()
         });

@@ -16,9 +16,9 @@ pub fn json(file: &str) -> Value {
 }
 
 /// Git keeps no modes, and some of these are keys.
-pub fn copy(folder: &str, to: &Path) {
-    Command::new("cp").arg("-r").arg(path(folder).join(".")).arg(to).run().ok();
-    Command::new("chmod").words("-R go=").arg(to).run().ok();
+pub fn copy(directory: &str, to: &Path) {
+    Command::new("cp").arg("-r").arg(path(directory).join(".")).arg(to).run().assert_success();
+    Command::new("chmod").words("-R go=").arg(to).run().assert_success();
 }
 
 /// A later release may add fields.

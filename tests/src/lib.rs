@@ -19,5 +19,5 @@ mod site;
 pub use caller::{Caller, reason_of};
 pub use host::{Host, Subnet};
 pub use machine::Machine;
-pub use process::{Daemon, Ran, Run, binary, wait_until};
+pub use process::{Daemon, Finished, Run, binary, wait_until};
 pub use site::{CLUSTER, Site};

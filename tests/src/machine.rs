@@ -8,7 +8,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{CLUSTER, Host, Ran, Run, Site, binary};
+use crate::{CLUSTER, Finished, Host, Run, Site, binary};
 
 pub struct Machine {
     root: TempDir,
@@ -49,16 +49,16 @@ impl Machine {
     }
 
     /// Keeps trying, as at boot.
-    pub fn join_patiently(&self) -> Command {
+    pub fn join_with_retries(&self) -> Command {
         self.agent(&format!("join {} --timeout 100s", self.join_flags()))
     }
 
     /// One try.
-    pub fn join(&self) -> Ran {
+    pub fn join(&self) -> Finished {
         self.agent(&format!("join {} --timeout 0", self.join_flags())).run()
     }
 
-    pub fn renew(&self) -> Ran {
+    pub fn renew(&self) -> Finished {
         self.agent("renew --force --timeout 0").run()
     }
 
@@ -79,7 +79,12 @@ impl Machine {
     }
 
     pub fn clone_disk_from(&self, other: &Self) {
-        Command::new("cp").arg("-a").arg(other.path(".")).arg(self.root.path()).run().ok();
+        Command::new("cp")
+            .arg("-a")
+            .arg(other.path("."))
+            .arg(self.root.path())
+            .run()
+            .assert_success();
     }
 
     /// Every file, with its mode and its inode, which a rewrite changes.

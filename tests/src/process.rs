@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
 /// Only a failing test ever waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// One of the workspace's binaries, from the build that this program belongs to.
 pub fn binary(name: &str) -> PathBuf {
@@ -20,22 +20,22 @@ pub fn binary(name: &str) -> PathBuf {
 
 #[track_caller]
 pub fn wait_until(what: &str, done: impl FnMut() -> bool) {
-    assert!(poll(PATIENCE, done), "gave up waiting until {what}");
+    assert!(poll(TIMEOUT, done), "gave up waiting until {what}");
 }
 
-fn poll(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
+fn poll(time_limit: Duration, mut done: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
-    while start.elapsed() < patience {
+    while start.elapsed() < time_limit {
         if done() {
             return true;
         }
-        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(5), PATIENCE / 200));
+        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(5), TIMEOUT / 200));
     }
     false
 }
 
 #[derive(Debug)]
-pub struct Ran {
+pub struct Finished {
     /// `None` if a signal ended it.
     pub code: Option<i32>,
     pub stdout: String,
@@ -45,7 +45,7 @@ pub struct Ran {
 pub trait Run {
     /// Adds arguments that hold no blanks.
     fn words(&mut self, words: &str) -> &mut Self;
-    fn run(&mut self) -> Ran;
+    fn run(&mut self) -> Finished;
     fn start(&mut self) -> Daemon;
 }
 
@@ -54,10 +54,10 @@ impl Run for Command {
         self.args(words.split_whitespace())
     }
 
-    fn run(&mut self) -> Ran {
+    fn run(&mut self) -> Finished {
         let output = self.output().unwrap_or_else(|cause| panic!("{self:?}: {cause}"));
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ran {
+        Finished {
             code: output.status.code(),
             stdout: text(&output.stdout),
             stderr: text(&output.stderr),
@@ -74,16 +74,16 @@ impl Run for Command {
     }
 }
 
-impl Ran {
+impl Finished {
     #[track_caller]
-    pub fn ok(self) -> String {
+    pub fn assert_success(self) -> String {
         assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
         self.stdout
     }
 
     #[track_caller]
     pub fn json(self) -> serde_json::Value {
-        serde_json::from_str(&self.ok()).unwrap()
+        serde_json::from_str(&self.assert_success()).unwrap()
     }
 
     /// Returns all that was printed.
@@ -128,13 +128,17 @@ impl Daemon {
     }
 
     #[track_caller]
-    pub fn wait(mut self) -> Ran {
+    pub fn wait(mut self) -> Finished {
         wait_until("the program has ended", || self.has_ended());
-        Ran { code: self.child.wait().unwrap().code(), stdout: self.log(), stderr: String::new() }
+        Finished {
+            code: self.child.wait().unwrap().code(),
+            stdout: self.log(),
+            stderr: String::new(),
+        }
     }
 
     #[track_caller]
-    pub fn stop(mut self) -> Ran {
+    pub fn stop(mut self) -> Finished {
         self.signal(Signal::SIGTERM);
         self.wait()
     }

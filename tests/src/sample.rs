@@ -5,7 +5,7 @@ use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_audit::*;
-use nodeproof_decision::{Check, Prior, Trust, Voucher};
+use nodeproof_decision::{Check, EvidenceKind, Prior, Trust};
 use nodeproof_protocol::tpm::Attested;
 use nodeproof_protocol::{AuditId, Bytes, Fingerprint};
 
@@ -18,12 +18,12 @@ pub struct Sample {
     pub now: Timestamp,
 }
 
-/// The key goes beside `folder`.
-pub fn home(folder: &Path, replica: &str) -> Home {
-    Home {
-        folder: folder.into(),
-        signer: Signer::open(&folder.with_extension("key")).unwrap().into(),
-        stamp: Stamp {
+/// The key goes beside `directory`.
+pub fn home(directory: &Path, replica: &str) -> LogDir {
+    LogDir {
+        directory: directory.into(),
+        signer: Signer::open(&directory.with_extension("key")).unwrap().into(),
+        stamp: WriterInfo {
             replica: replica.into(),
             version: "0.1.0",
             policy: Some(Fingerprint::of(b"policy")),
@@ -42,7 +42,7 @@ impl Sample {
     }
 
     /// Over the last two weeks. Nine in ten are joins.
-    pub fn write(&mut self, home: &Home, records: u32) {
+    pub fn write(&mut self, home: &LogDir, records: u32) {
         let (mut chain, end, at_once) =
             (Chain::open(home, Role::Verifier).unwrap(), Timestamp::now(), records.div_ceil(2000));
         for first in (0..records).step_by(at_once as usize) {
@@ -132,7 +132,7 @@ impl Sample {
         ];
         let cloud = Cloud {
             state: "running".into(),
-            voucher: Some(Voucher::Instance),
+            evidence_kind: Some(EvidenceKind::Instance),
             started: Timestamp::from_second(1_790_000_000).ok(),
             addresses: vec![address],
             provider_id: Some(format!("aws:///eu-west-1a/{name}")),

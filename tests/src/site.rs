@@ -1,4 +1,4 @@
-//! A verifier's folder, as `init` makes it, and the operator's commands on it.
+//! A verifier's directory, as `init` makes it, and the operator's commands on it.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -9,7 +9,7 @@ use nodeproof_protocol::{Fingerprint, JOIN_PORT};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Daemon, Host, Machine, Ran, Run, binary, wait_until};
+use crate::{Daemon, Finished, Host, Machine, Run, binary, wait_until};
 
 /// To kOps, this ending means gossip. Here it must mean nothing.
 pub const CLUSTER: &str = "lab.k8s.local";
@@ -143,12 +143,12 @@ impl Site {
         command
     }
 
-    pub fn run(&self, words: &str) -> Ran {
+    pub fn run(&self, words: &str) -> Finished {
         self.command(words).run()
     }
 
     /// A command that takes no config.
-    pub fn offline(&self, words: &str) -> Ran {
+    pub fn offline(&self, words: &str) -> Finished {
         self.host.command(binary("nodeproof")).words(words).run()
     }
 
@@ -167,16 +167,16 @@ impl Site {
             .collect()
     }
 
-    /// Those whose names start so, in order, each from the site's folder.
+    /// Those whose names start so, in order, each from the site's directory.
     pub fn log_files(&self, start: &str) -> Vec<String> {
-        let folder = if self.path("state/audit").exists() { "state/audit" } else { "audit" };
+        let directory = if self.path("state/audit").exists() { "state/audit" } else { "audit" };
         let names = self
-            .path(folder)
+            .path(directory)
             .read_dir()
             .unwrap()
             .map(|file| file.unwrap().file_name().into_string().unwrap());
         let names = names.filter(|name| name.starts_with(start) && name.ends_with(".jsonl"));
-        let mut files: Vec<_> = names.map(|name| format!("{folder}/{name}")).collect();
+        let mut files: Vec<_> = names.map(|name| format!("{directory}/{name}")).collect();
         files.sort();
         files
     }

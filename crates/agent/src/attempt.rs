@@ -25,7 +25,7 @@ pub struct Joined {
 
 /// Holds the keys that a machine proves its identity with, and the options of one attempt.
 #[derive(Clone, Copy)]
-pub struct Held<'a> {
+pub struct AttemptInputs<'a> {
     /// This key is the identity key, unless the TPM holds an identity key.
     pub identity: &'a PrivateKey,
     pub kubelet_key: Option<&'a KubeletKey>,
@@ -38,7 +38,7 @@ pub struct Held<'a> {
     pub on_step: &'a (dyn Fn(&'static str) + Sync),
 }
 
-impl<'a> Held<'a> {
+impl<'a> AttemptInputs<'a> {
     pub fn only(identity: &'a PrivateKey) -> Self {
         Self {
             identity,
@@ -65,7 +65,7 @@ pub async fn attempt(
     server: SocketAddr,
     settings: &Settings,
     claim: &Claim,
-    held: Held<'_>,
+    held: AttemptInputs<'_>,
 ) -> Result<Joined, Error> {
     let mut connection = Connection::open(server, settings).await?;
     (held.on_step)("waiting for the reply to hello");
@@ -102,7 +102,7 @@ pub(crate) async fn prove(
     welcome: &Welcome,
     settings: &Settings,
     claim: &Claim,
-    Held { identity, tpm, on_step, .. }: Held<'_>,
+    AttemptInputs { identity, tpm, on_step, .. }: AttemptInputs<'_>,
 ) -> Result<Proven, Error> {
     let (client_key, serving_key) = (PrivateKey::generate(), PrivateKey::generate());
     let (signer, in_tpm) = tpm.and_then(|tpm| Some((tpm, tpm.identity()?))).unzip();

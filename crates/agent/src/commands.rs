@@ -14,10 +14,10 @@ use crate::retry::Retry;
 use crate::state::{State, Store};
 use crate::status::DAMAGED;
 use crate::tpm::{self, OpenTpm, Tpm};
-use crate::{Error, Held, KubeletKey, Settings, Status, attempt, hosts, kubelet};
+use crate::{AttemptInputs, Error, KubeletKey, Settings, Status, attempt, hosts, kubelet};
 
 /// At boot, a node that already has valid credentials tries to attest for at most this long.
-const ATTESTING_PATIENCE: Duration = Duration::from_secs(30);
+const ATTESTATION_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) const LOCKING: &str = "locking the agent's state";
 const ASKING_METADATA: &str = "asking the metadata service which machine this is";
 const ADDRESS_POLL: Duration = Duration::from_secs(1);
@@ -91,11 +91,11 @@ impl Agent<'_> {
         let (mut servers, mut trusting) = (settings.servers.clone(), settings.clone());
         if let Some(saved) = saved {
             let is_good = saved.claim == claim
-                && saved.settings.is_same_proof(&settings)
+                && saved.settings.gives_same_join(&settings)
                 && saved.is_good_for_a_boot(&self.root)
                 && saved.has_identity(&self.root)?
                 && !self.is_token_spent(&saved).await;
-            let state = self.under(&settings, saved);
+            let state = self.with_settings(&settings, saved);
             if is_good && state.place.change(&self.root).is_some() {
                 let request =
                     Request { is_renewal: false, ..Request::again(&state, claim.clone()) };
@@ -115,7 +115,7 @@ impl Agent<'_> {
                     () = is_back => {}
                 }
             }
-            if is_good && (state.grant.attested || state.is_unsound()) {
+            if is_good && (state.grant.attested || state.is_unusable()) {
                 return self.join_at_boot(&store, state).await;
             }
             if is_good {
@@ -128,7 +128,7 @@ impl Agent<'_> {
             (servers, trusting) = (state.verifiers(), state.trusting());
         }
 
-        while retry.until_ok(ASKING_METADATA, || settings.machine.is_parked()).await? {
+        while retry.until_ok(ASKING_METADATA, || settings.machine.is_in_warm_pool()).await? {
             (self.say)(
                 "waiting: this instance is in a warm pool; it joins once it is put in service",
             );
@@ -145,7 +145,7 @@ impl Agent<'_> {
 
     /// Returns the saved state with its settings replaced by `settings`. CA pins that were dropped
     /// from the flags are no longer trusted, even if a verifier announced them.
-    pub(crate) fn under(&self, settings: &Settings, mut saved: State) -> State {
+    pub(crate) fn with_settings(&self, settings: &Settings, mut saved: State) -> State {
         for pin in saved.settings.pins.iter().filter(|pin| !settings.pins.contains(pin)) {
             (self.say)(&format!("this command lacks the pin {pin}, which is no longer trusted"));
             saved.grant.join_ca_pins.retain(|announced| announced != pin);
@@ -156,13 +156,13 @@ impl Agent<'_> {
     /// Joins again at boot, but keeps the saved credentials after a retryable error, because a
     /// verifier outage must not stop a node from booting. Renewal is then due immediately.
     async fn join_at_boot(&self, store: &Store, saved: State) -> Result<(Outcome, Status), Error> {
-        let mut retry = Retry::new(self.timeout.min(ATTESTING_PATIENCE), self.say);
+        let mut retry = Retry::new(self.timeout.min(ATTESTATION_TIMEOUT), self.say);
         match self.obtain(store, Request::again(&saved, saved.claim.clone()), &mut retry).await {
             Ok(state) => {
                 check_kubeadm(&state).map(|()| (Outcome::Renewed, state.status(&self.root)))
             }
-            Err(error) if error.can_mend() => {
-                let lack = if saved.is_unsound() {
+            Err(error) if error.is_retryable() => {
+                let lack = if saved.is_unusable() {
                     "its saved credentials are not replaced"
                 } else {
                     "this boot is not attested"
@@ -198,16 +198,16 @@ impl Agent<'_> {
 
         if force || saved.is_due(&self.root) || !saved.has_identity(&self.root)? {
             let renewed = self.join_again(&store, &saved, &mut retry).await;
-            if renewed.as_ref().is_err_and(Error::can_mend) {
+            if renewed.as_ref().is_err_and(Error::is_retryable) {
                 // Refresh the addresses anyway, so that a delayed renewal does not also leave the
                 // node with old ones. The state is read again because the failed attempt may have
                 // set `owes_attestation`.
-                let _ = self.follow(&store, &self.saved()?).await;
+                let _ = self.refresh_control_plane(&store, &self.saved()?).await;
             }
             return renewed;
         }
 
-        let followed = self.follow(&store, &saved).await;
+        let followed = self.refresh_control_plane(&store, &saved).await;
         let restored = restored?;
         let (outcome, state, answer) = match followed {
             Ok((state, Some(NodeStatus { rejoin: true, .. }))) => {
@@ -225,7 +225,7 @@ impl Agent<'_> {
                 (Outcome::OutOfTouch, saved, None)
             }
         };
-        let status = state.status(&self.root).told(answer);
+        let status = state.status(&self.root).with_verifier_status(answer);
         status.denial.iter().for_each(|why| (self.say)(&format!("its kubelet is denied: {why}")));
         Ok((outcome, status))
     }
@@ -249,7 +249,7 @@ impl Agent<'_> {
             .await
             .ok()
             .and_then(|welcome| welcome.status);
-        Ok(Some(state.status(&self.root).told(answer)))
+        Ok(Some(state.status(&self.root).with_verifier_status(answer)))
     }
 
     /// Asks a verifier whether the saved bootstrap token is no longer usable. The machine cannot
@@ -303,7 +303,7 @@ impl Agent<'_> {
         let tpm =
             retry.until_ok("opening the TPM", async || self.tpm_for(&settings, &identity)).await?;
         let step = retry.step.clone();
-        let held = Held {
+        let held = AttemptInputs {
             identity: &identity,
             on_step: &|doing| step.set(doing),
             kubelet_key: kubelet_key.as_ref(),
@@ -380,7 +380,7 @@ impl Agent<'_> {
 
     /// Asks each verifier once for the control plane's current addresses and this node's status,
     /// and saves the addresses.
-    async fn follow(
+    async fn refresh_control_plane(
         &self,
         store: &Store,
         saved: &State,
@@ -389,7 +389,8 @@ impl Agent<'_> {
         // stored its certificate yet.
         let query = saved.query(&self.root).map(|query| StatusQuery { token_id: None, ..query });
         let Welcome { control_plane, callback_port, status, .. } = self.greet(saved, query).await?;
-        let state = State { control_plane, callback_port, ..saved.clone() }.following(saved);
+        let state =
+            State { control_plane, callback_port, ..saved.clone() }.with_changes_since(saved);
         if state.api_url() != saved.api_url() {
             (self.say)(&format!(
                 "the API is now at {}; restart the kubelet to use it",

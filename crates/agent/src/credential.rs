@@ -11,18 +11,18 @@ use crate::state::State;
 use crate::{Agent, Error};
 
 /// This timeout is well below the 40 seconds that a Node's lease lasts.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 /// A hardware TPM can take many seconds to create its keys.
-const PATIENCE_WITH_A_TPM: Duration = Duration::from_secs(25);
+const TIMEOUT_WITH_A_TPM: Duration = Duration::from_secs(25);
 /// A kubelet cannot work without a valid certificate, so it may as well wait longer.
-const PATIENCE_WHEN_EXPIRED: Duration = Duration::from_secs(60);
+const TIMEOUT_WHEN_EXPIRED: Duration = Duration::from_secs(60);
 /// The kubelet caches the credential for at most this long, so that it soon picks up a certificate
 /// that another process renewed.
-const LONGEST_REST: SignedDuration = SignedDuration::from_mins(5);
-const REST_AFTER_FAILURE: SignedDuration = SignedDuration::from_mins(1);
+const MAX_CACHE_TIME: SignedDuration = SignedDuration::from_mins(5);
+const CACHE_TIME_AFTER_FAILURE: SignedDuration = SignedDuration::from_mins(1);
 /// Kubernetes truncates the expiry to whole seconds, and runs the plugin again at once if that time
 /// has passed.
-const SHORTEST_REST: SignedDuration = SignedDuration::from_secs(2);
+const MIN_CACHE_TIME: SignedDuration = SignedDuration::from_secs(2);
 
 impl Agent<'_> {
     /// Returns an ExecCredential. A failed renewal is an error only if the certificate has expired
@@ -48,7 +48,7 @@ impl Agent<'_> {
 
         let now = Timestamp::now();
         let rest = if state.is_due(&self.root) {
-            (state.expires_at().duration_since(now) / 4).min(REST_AFTER_FAILURE)
+            (state.expires_at().duration_since(now) / 4).min(CACHE_TIME_AFTER_FAILURE)
         } else {
             state.renew_at.duration_since(now)
         };
@@ -58,24 +58,24 @@ impl Agent<'_> {
             "status": {
                 "clientCertificateData": certificate,
                 "clientKeyData": state.client_key,
-                "expirationTimestamp": format!("{:.0}", now + rest.clamp(SHORTEST_REST, LONGEST_REST)),
+                "expirationTimestamp": format!("{:.0}", now + rest.clamp(MIN_CACHE_TIME, MAX_CACHE_TIME)),
             },
         }))
     }
 
     async fn renew_in_time(&self, state: &State) -> Result<(), Error> {
-        let (timeout, patience) = match state.is_expired(&self.root) {
-            true => (PATIENCE_WHEN_EXPIRED / 2, PATIENCE_WHEN_EXPIRED),
-            false if state.settings.tpm.is_some() => (Duration::ZERO, PATIENCE_WITH_A_TPM),
-            false => (Duration::ZERO, PATIENCE),
+        let (timeout, time_limit) = match state.is_expired(&self.root) {
+            true => (TIMEOUT_WHEN_EXPIRED / 2, TIMEOUT_WHEN_EXPIRED),
+            false if state.settings.tpm.is_some() => (Duration::ZERO, TIMEOUT_WITH_A_TPM),
+            false => (Duration::ZERO, TIMEOUT),
         };
         let agent = Agent { root: self.root.clone(), timeout, ..*self };
         let late = |_| {
             Error::NotYet(format!(
-                "none of the verifiers {:?} finished in {patience:?}",
+                "none of the verifiers {:?} finished in {time_limit:?}",
                 state.verifiers()
             ))
         };
-        tokio::time::timeout(patience, agent.renew(false)).await.map_err(late)?.map(drop)
+        tokio::time::timeout(time_limit, agent.renew(false)).await.map_err(late)?.map(drop)
     }
 }

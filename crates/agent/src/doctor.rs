@@ -16,13 +16,13 @@ use crate::connection::Connection;
 use crate::keys::PrivateKey;
 use crate::responder::Responder;
 use crate::state::{State, Store, saved_identity};
-use crate::{Agent, Error, Held, Retry, Settings, files, hosts};
+use crate::{Agent, AttemptInputs, Error, Retry, Settings, files, hosts};
 
 /// The limit is far more than a round trip, and less than controller-manager backdates certificates
 /// by.
 const MAX_SKEW: SignedDuration = SignedDuration::from_mins(1);
 /// `doctor` waits this long for the lock, so that the resident agent can finish a round.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const BUSY: &str = "a join is under way, and logs what it waits for: journalctl -u nodeproof-join. \
                     To try each step here, stop it first";
 
@@ -74,13 +74,14 @@ impl Agent<'_> {
         }
         // The lock is held to the end, because a concurrent join would share the callback port and
         // could receive this run's callback.
-        let mut retry = Retry::new(LOCK_PATIENCE, &|_| {});
+        let mut retry = Retry::new(LOCK_TIMEOUT, &|_| {});
         let store = retry.until_ok(LOCKING, async || Store::lock_if_present(&self.root)).await;
-        let busy = |error: Error| if error.can_mend() { Error::NotYet(BUSY.into()) } else { error };
+        let busy =
+            |error: Error| if error.is_retryable() { Error::NotYet(BUSY.into()) } else { error };
         let _store = store.map_err(busy)?;
 
         let claim = found.note("machine", settings.machine.claim().await, Claim::to_string);
-        if claim.is_some() && settings.machine.is_parked().await.unwrap_or_default() {
+        if claim.is_some() && settings.machine.is_in_warm_pool().await.unwrap_or_default() {
             found.add(Verdict::Warn, "machine", "it is in a warm pool, so `join` will wait".into());
         }
         let saved_key = claim
@@ -90,8 +91,8 @@ impl Agent<'_> {
         let tpm = self.tpm_for(settings, &identity).transpose();
         let tpm = tpm.and_then(|tpm| found.note("tpm", tpm, |_| "its keys are loaded".into()));
 
-        let held = Held { tpm: tpm.as_deref(), ..Held::only(&identity) };
-        let trusting = saved.map(|saved| self.under(settings, saved).trusting());
+        let held = AttemptInputs { tpm: tpm.as_deref(), ..AttemptInputs::only(&identity) };
+        let trusting = saved.map(|saved| self.with_settings(settings, saved).trusting());
         for &server in &settings.servers {
             found
                 .visit(
@@ -119,7 +120,7 @@ impl Agent<'_> {
     }
 
     fn disk(&self) -> Result<Option<State>, Error> {
-        files::check_writable(&Store::folder(&self.root))?;
+        files::check_writable(&Store::directory(&self.root))?;
         State::load(&self.root)
     }
 
@@ -138,7 +139,7 @@ impl Agent<'_> {
             found.add(Verdict::Fail, "identity", problem);
             return None;
         }
-        let key = saved_identity(&Store::folder(&self.root), &settings.cluster, claim);
+        let key = saved_identity(&Store::directory(&self.root), &settings.cluster, claim);
         found.note("identity", key.transpose()?, |key| key.public().fingerprint().to_string())
     }
 }
@@ -154,7 +155,7 @@ impl Diagnosis {
         server: SocketAddr,
         settings: &Settings,
         claim: Option<&Claim>,
-        held: Held<'_>,
+        held: AttemptInputs<'_>,
     ) {
         let greeted = async {
             let mut connection = Connection::open(server, settings).await?;

@@ -55,7 +55,7 @@ impl Error {
         }
     }
 
-    pub fn can_mend(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         self.exit_code() == 3
     }
 

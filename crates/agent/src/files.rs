@@ -84,8 +84,8 @@ fn replace_with(
     content: &[u8],
     finish: impl Fn(&File) -> io::Result<()>,
 ) -> io::Result<()> {
-    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    create_folder(folder, 0o755)?;
+    let directory = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    create_directory(directory, 0o755)?;
     // The temporary file has a fixed name, so that the next run removes what a killed run left
     // behind.
     let draft = with_suffix(path, ".nodeproof-new");
@@ -96,7 +96,7 @@ fn replace_with(
         finish(&file)?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
-        File::open(folder)?.sync_all()
+        File::open(directory)?.sync_all()
     };
     write().inspect_err(|_| drop(fs::remove_file(&draft)))
 }
@@ -119,9 +119,9 @@ pub fn link(path: &Path, target: &Path) -> Result<(), Error> {
 }
 
 /// Creates the missing directories and syncs them to disk. Only the last directory gets `mode`.
-pub fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
+pub fn create_directory(path: &Path, mode: u32) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
-    create_folder(parent, 0o755)?;
+    create_directory(parent, 0o755)?;
     DirBuilder::new().recursive(true).mode(mode).create(path)?;
     File::open(parent)?.sync_all()
 }

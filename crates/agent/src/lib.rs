@@ -31,7 +31,7 @@ pub mod tpm;
 pub mod trust;
 
 pub use adoption::KubeletKey;
-pub use attempt::{Held, Joined, attempt};
+pub use attempt::{AttemptInputs, Joined, attempt};
 pub use commands::{Agent, Outcome};
 pub use error::Error;
 pub use machine::{Machine, detect_provider};

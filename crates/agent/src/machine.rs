@@ -37,10 +37,10 @@ impl Machine {
     }
 
     /// Returns whether the machine was started only to be prepared, and must not join yet.
-    pub(crate) async fn is_parked(&self) -> Result<bool, Error> {
+    pub(crate) async fn is_in_warm_pool(&self) -> Result<bool, Error> {
         match self.provider()? {
             Provider::Inventory(_) => Ok(false),
-            Provider::Cloud(host, metadata) => Ok(host.is_parked(&metadata).await?),
+            Provider::Cloud(host, metadata) => Ok(host.is_in_warm_pool(&metadata).await?),
         }
     }
 

@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::tss::describe as describe_tpm;
 
 /// The resident agent pauses for at most this long after a round that reached no verifier.
-const PAUSE_WHEN_OUT_OF_TOUCH: Duration = Duration::from_secs(15);
+const PAUSE_WHEN_UNREACHABLE: Duration = Duration::from_secs(15);
 
 #[cfg(feature = "tpm")]
 const OPEN_TPM: Option<OpenTpm> = Some(tss::open);
@@ -122,18 +122,18 @@ async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Res
             }
             let pause = match agent.renew(false).await {
                 Ok((Outcome::Unchanged, _)) => interval,
-                Ok((Outcome::OutOfTouch, _)) => interval.min(PAUSE_WHEN_OUT_OF_TOUCH),
+                Ok((Outcome::OutOfTouch, _)) => interval.min(PAUSE_WHEN_UNREACHABLE),
                 Ok(done) => {
                     report(done, json);
                     interval
                 }
-                Err(error @ Error::Refused { .. }) if !error.can_mend() => return Err(error),
+                Err(error @ Error::Refused { .. }) if !error.is_retryable() => return Err(error),
                 Err(error @ Error::Usage(_)) => return Err(error),
                 // The CA pin worked before, so even an untrusted server at a verifier's address is
                 // treated as an outage.
                 Err(error) => {
                     say(&format!("this round failed: {error}"));
-                    interval.min(PAUSE_WHEN_OUT_OF_TOUCH)
+                    interval.min(PAUSE_WHEN_UNREACHABLE)
                 }
             };
             rest(pause).await;

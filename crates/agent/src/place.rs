@@ -12,12 +12,12 @@ const FIRMWARE_ID: &str = "sys/class/dmi/id/product_uuid";
 /// Records the machine's firmware UUID and address at the time of the join. A field is `None` if
 /// the machine did not have that value.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct HostIdentity {
     firmware_id: Option<String>,
     address: Option<IpAddr>,
 }
 
-impl Place {
+impl HostIdentity {
     pub fn of(root: &Path, node: &Node) -> Self {
         Self {
             firmware_id: firmware_id(root),

@@ -70,7 +70,7 @@ impl<'a> Retry<'a> {
     {
         loop {
             match self.within(step(), || Some(format!("--timeout ran out while {doing}"))).await? {
-                Err(error) if error.can_mend() => self.reasons = vec![error.to_string()],
+                Err(error) if error.is_retryable() => self.reasons = vec![error.to_string()],
                 done => {
                     self.reasons.clear();
                     return done;
@@ -102,7 +102,7 @@ impl<'a> Retry<'a> {
                 };
                 let is_untrusted = matches!(error, Error::Untrusted { .. });
                 untrusted += usize::from(is_untrusted);
-                if untrusted == servers.len() || !(is_untrusted || error.can_mend()) {
+                if untrusted == servers.len() || !(is_untrusted || error.is_retryable()) {
                     return Err(error);
                 }
                 self.reasons.resize(servers.len(), String::new());

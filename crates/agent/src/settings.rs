@@ -58,7 +58,7 @@ impl Settings {
 
     /// Returns whether a join with `other` would have the same result as a join with these
     /// settings.
-    pub(crate) fn is_same_proof(&self, other: &Self) -> bool {
+    pub(crate) fn gives_same_join(&self, other: &Self) -> bool {
         (&self.machine, &self.listen) == (&other.machine, &other.listen)
             && self.kubelet.labels == other.kubelet.labels
             && self.tpm == other.tpm

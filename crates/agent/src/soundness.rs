@@ -52,7 +52,7 @@ impl State {
     }
 
     /// Returns whether the saved credentials are unusable, so that the machine must join again.
-    pub fn is_unsound(&self) -> bool {
+    pub fn is_unusable(&self) -> bool {
         self.is_damaged() || self.not_valid_until() > Some(Timestamp::now() + FAR_AHEAD)
     }
 

@@ -12,11 +12,11 @@ use nodeproof_protocol::{Claim, ClusterName, Fingerprint};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::PrivateKey;
-use crate::place::Place;
+use crate::place::HostIdentity;
 use crate::{Error, Joined, Settings, files, kubelet};
 
 const FORMAT_VERSION: u32 = 1;
-const FOLDER: &str = "var/lib/nodeproof";
+const DIRECTORY: &str = "var/lib/nodeproof";
 const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(1);
 
 /// Holds the result of the latest join. It does not implement `Debug` because it contains the
@@ -50,7 +50,7 @@ pub(crate) struct State {
     #[serde(default)]
     pub shown_key: Option<Fingerprint>,
     #[serde(default)]
-    pub place: Place,
+    pub place: HostIdentity,
     /// The kubelet was given these API URLs earlier, so they may still be in a kubeconfig that it
     /// wrote.
     #[serde(default)]
@@ -96,7 +96,7 @@ impl State {
             version: FORMAT_VERSION,
             checksum: None,
             shown_key: Some(shown_key),
-            place: Place::of(root, &node),
+            place: HostIdentity::of(root, &node),
             former_api_urls: BTreeSet::new(),
             flags_changed_at: None,
             settings,
@@ -116,14 +116,14 @@ impl State {
         };
         state.checksum = Some(state.checksum_of_credentials());
         match earlier {
-            Some(earlier) => state.following(earlier),
+            Some(earlier) => state.with_changes_since(earlier),
             None => state,
         }
     }
 
     /// Records the changes since `earlier` that a running kubelet has not picked up yet.
     #[must_use]
-    pub fn following(mut self, earlier: &Self) -> Self {
+    pub fn with_changes_since(mut self, earlier: &Self) -> Self {
         let has_changed =
             self.api_url() != earlier.api_url() || kubelet::flags(&self) != kubelet::flags(earlier);
         self.flags_changed_at = has_changed.then(Timestamp::now).or(earlier.flags_changed_at);
@@ -168,7 +168,7 @@ impl State {
         struct Version {
             version: u32,
         }
-        let path = root.join(FOLDER).join("state.json");
+        let path = root.join(DIRECTORY).join("state.json");
         let Some(bytes) = files::read(&path)? else { return Ok(None) };
         let problem = match serde_json::from_slice(&bytes) {
             Ok(Version { version }) if version > FORMAT_VERSION => {
@@ -235,7 +235,7 @@ impl State {
     /// only while its machine keeps joining. A verifier of an earlier release sets no deadline for
     /// that, so a machine with a TPM then joins again halfway to the certificate's expiry.
     pub fn is_due(&self, root: &Path) -> bool {
-        if self.owes_attestation || self.is_unsound() {
+        if self.owes_attestation || self.is_unusable() {
             return true;
         }
         if !self.kubelet_renews() {
@@ -261,7 +261,7 @@ impl State {
     /// Returns whether the identity key of the latest join is still on disk. Without that key the
     /// next renewal would be refused, and after `nodes forget` another caller could register first.
     pub fn has_identity(&self, root: &Path) -> Result<bool, Error> {
-        let key = saved_identity(&Store::folder(root), &self.settings.cluster, &self.claim)?;
+        let key = saved_identity(&Store::directory(root), &self.settings.cluster, &self.claim)?;
         Ok(key.is_some_and(|key| key.public().fingerprint() == self.identity_key))
     }
 
@@ -280,63 +280,63 @@ impl State {
 
 /// Holds the lock that lets one process at a time write the state and the kubelet's files.
 pub(crate) struct Store {
-    folder: PathBuf,
+    directory: PathBuf,
     _lock: File,
 }
 
 impl Store {
-    pub fn folder(root: &Path) -> PathBuf {
-        root.join(FOLDER)
+    pub fn directory(root: &Path) -> PathBuf {
+        root.join(DIRECTORY)
     }
 
     /// Takes the lock only if the state directory exists, and never creates the directory.
     pub fn lock_if_present(root: &Path) -> Result<Option<Self>, Error> {
-        Self::folder(root).is_dir().then(|| Self::lock(root)).transpose()
+        Self::directory(root).is_dir().then(|| Self::lock(root)).transpose()
     }
 
     pub fn lock(root: &Path) -> Result<Self, Error> {
-        let folder = Self::folder(root);
-        files::create_folder(&folder, 0o700).map_err(Error::file(&folder))?;
-        let lock = File::open(&folder).map_err(Error::file(&folder))?;
+        let directory = Self::directory(root);
+        files::create_directory(&directory, 0o700).map_err(Error::file(&directory))?;
+        let lock = File::open(&directory).map_err(Error::file(&directory))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { folder, _lock: lock }),
+            Ok(()) => Ok(Self { directory, _lock: lock }),
             Err(TryLockError::WouldBlock) => {
                 Err(Error::NotYet("another nodeproof-agent is running".into()))
             }
-            Err(TryLockError::Error(cause)) => Err(Error::file(&folder)(cause)),
+            Err(TryLockError::Error(cause)) => Err(Error::file(&directory)(cause)),
         }
     }
 
     pub fn save(&self, state: &State) -> Result<bool, Error> {
         let json = serde_json::to_vec_pretty(state).expect("the state is a JSON object");
-        files::ensure(&self.folder.join("state.json"), &json, files::SECRET)
+        files::ensure(&self.directory.join("state.json"), &json, files::SECRET)
     }
 
     /// Removes the state file but keeps the identity keys, so that the machine can join again with
     /// the same identity.
     pub fn remove_state(&self) -> Result<(), Error> {
-        files::remove(&self.folder.join("state.json")).map(drop)
+        files::remove(&self.directory.join("state.json")).map(drop)
     }
 
     /// Loads or creates the identity key. There is one key per cluster and instance, so each
     /// machine made from a joined machine's disk image gets a new key, and a mistyped flag never
     /// overwrites the real key.
     pub fn identity(&self, cluster: &ClusterName, claim: &Claim) -> Result<PrivateKey, Error> {
-        if let Some(saved) = saved_identity(&self.folder, cluster, claim)? {
+        if let Some(saved) = saved_identity(&self.directory, cluster, claim)? {
             return Ok(saved);
         }
-        let (key, path) = (PrivateKey::generate(), identity_path(&self.folder, cluster, claim));
+        let (key, path) = (PrivateKey::generate(), identity_path(&self.directory, cluster, claim));
         files::ensure(&path, key.pem().as_bytes(), files::SECRET)?;
         Ok(key)
     }
 }
 
 pub(crate) fn saved_identity(
-    folder: &Path,
+    directory: &Path,
     cluster: &ClusterName,
     claim: &Claim,
 ) -> Result<Option<PrivateKey>, Error> {
-    let path = identity_path(folder, cluster, claim);
+    let path = identity_path(directory, cluster, claim);
     let Some(pem) = files::read(&path)? else { return Ok(None) };
     PrivateKey::from_pem(&String::from_utf8_lossy(&pem)).map(Some).ok_or_else(|| {
         Error::Usage(format!(
@@ -347,7 +347,7 @@ pub(crate) fn saved_identity(
     })
 }
 
-fn identity_path(folder: &Path, cluster: &ClusterName, claim: &Claim) -> PathBuf {
+fn identity_path(directory: &Path, cluster: &ClusterName, claim: &Claim) -> PathBuf {
     let owner = Fingerprint::of(format!("{cluster} {claim}").as_bytes()).hex();
-    folder.join(format!("identity-{}.key", &owner[..16]))
+    directory.join(format!("identity-{}.key", &owner[..16]))
 }

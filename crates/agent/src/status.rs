@@ -63,7 +63,7 @@ impl Status {
     }
 
     #[must_use]
-    pub(crate) fn told(self, answer: Option<NodeStatus>) -> Self {
+    pub(crate) fn with_verifier_status(self, answer: Option<NodeStatus>) -> Self {
         let admitted = answer.as_ref().map(|answer| answer.problem.is_none());
         Self {
             admitted,

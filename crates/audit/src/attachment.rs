@@ -5,7 +5,7 @@
 use std::io::Read;
 
 use nodeproof_decision::Policy;
-use nodeproof_decision::kops::StockRules;
+use nodeproof_decision::kops::KopsRules;
 use nodeproof_protocol::Fingerprint;
 use serde::{Deserialize, Serialize};
 
@@ -21,22 +21,22 @@ pub enum Attachment {
     EventLog,
     /// This is an agent's `TpmOffer` without the attestation key.
     Endorsement,
-    /// This is a serialized [`Terms`].
+    /// This is a serialized [`PolicySnapshot`].
     Policy,
 }
 
 /// A snapshot of every setting that decides who may join. The serialized form is a stored format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Terms {
+pub struct PolicySnapshot {
     v: u32,
     pub policy: Policy,
-    pub kops: StockRules,
+    pub kops: KopsRules,
 }
 
 impl Attachment {
     pub const ALL: [Self; 3] = [Self::EventLog, Self::Endorsement, Self::Policy];
 
-    pub fn folder(self) -> &'static str {
+    pub fn directory(self) -> &'static str {
         match self {
             Self::EventLog => "eventlogs",
             Self::Endorsement => "endorsements",
@@ -54,12 +54,12 @@ impl Attachment {
     /// Returns the attachment's path, relative to the log's directory.
     pub fn path(self, hash: Fingerprint) -> String {
         let extension = if self == Self::EventLog { "bin" } else { "json" };
-        format!("{}/{}.{extension}", self.folder(), hash.hex())
+        format!("{}/{}.{extension}", self.directory(), hash.hex())
     }
 }
 
-impl Terms {
-    pub fn new(policy: Policy, kops: StockRules) -> Self {
+impl PolicySnapshot {
+    pub fn new(policy: Policy, kops: KopsRules) -> Self {
         Self { v: 1, policy, kops }
     }
 

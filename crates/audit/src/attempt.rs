@@ -127,8 +127,9 @@ impl Attempt {
     }
 
     /// Returns whether the provider or the ledger knows the claimed machine.
-    pub fn is_of_a_known_machine(&self) -> bool {
-        !self.ledger.is_empty() || self.cloud.as_ref().is_some_and(|cloud| cloud.is_listed())
+    pub fn claims_known_machine(&self) -> bool {
+        !self.ledger.is_empty()
+            || self.cloud.as_ref().is_some_and(|cloud| cloud.is_known_to_provider())
     }
 }
 

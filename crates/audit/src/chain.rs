@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use nodeproof_protocol::AuditId;
-use nodeproof_system::files::{make_folder, open_or_create, preallocate};
+use nodeproof_system::files::{make_directory, open_or_create, preallocate};
 
 use crate::line::{Header, Line, is_torn};
 use crate::segment::{Lines, Tail};
-use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, Stamp};
+use crate::{Checkpoint, Damage, Error, Event, Head, SegmentName, Signer, WriterInfo};
 
 /// This is enough to recognise a partly written line, and stays small even if every byte needs
 /// escaping.
@@ -23,14 +23,14 @@ const TORN_BYTES_KEPT: usize = 16 * 1024;
 /// disk is full.
 const RESERVED_FOR_COMMANDS: i64 = 256 * 1024;
 /// Each command holds the lock for only one write, so a longer wait means that a command is stuck.
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The location, key and settings with which one state directory's chains are written.
 #[derive(Clone)]
-pub struct Home {
-    pub folder: PathBuf,
+pub struct LogDir {
+    pub directory: PathBuf,
     pub signer: Arc<Signer>,
-    pub stamp: Stamp,
+    pub stamp: WriterInfo,
     /// A file that has reached this size is closed before the next write.
     pub segment_bytes: u64,
 }
@@ -45,7 +45,7 @@ pub enum Role {
 
 /// A `Chain` holds the chain's lock, so it is the only writer until it is dropped.
 pub struct Chain {
-    home: Home,
+    home: LogDir,
     _lock: File,
     /// New records are appended to this file.
     segment: SegmentName,
@@ -73,19 +73,19 @@ impl Role {
     }
 
     /// Locks the directory against other writers of this role until the returned file is closed.
-    pub fn lock(self, folder: &Path) -> Result<File, Error> {
-        let path = folder.join(format!(".{}.lock", self.as_str()));
+    pub fn lock(self, directory: &Path) -> Result<File, Error> {
+        let path = directory.join(format!(".{}.lock", self.as_str()));
         // The mode is 0600 because anyone who can read the file could hold the lock.
-        let file = make_folder(folder).and_then(|()| open_or_create(&path, 0o600));
-        let (file, start) = (file.map_err(Error::at(folder))?, Instant::now());
+        let file = make_directory(directory).and_then(|()| open_or_create(&path, 0o600));
+        let (file, start) = (file.map_err(Error::at(directory))?, Instant::now());
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
                 Err(TryLockError::Error(cause)) => return Err(Error::at(&path)(cause)),
                 Err(TryLockError::WouldBlock) if self == Self::Verifier => {
-                    return Err(Error::InUse { path: folder.into() });
+                    return Err(Error::InUse { path: directory.into() });
                 }
-                Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_PATIENCE => {
+                Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_TIMEOUT => {
                     return Err(Error::Busy { path });
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
@@ -94,7 +94,7 @@ impl Role {
     }
 }
 
-impl Home {
+impl LogDir {
     pub fn chain(&self, role: Role) -> String {
         format!("{}.{}", role.as_str(), self.signer.public().id())
     }
@@ -102,8 +102,8 @@ impl Home {
     /// Returns the chain's files, oldest first.
     pub fn segments(&self, chain: &str) -> Result<Vec<SegmentName>, Error> {
         let mut found = Vec::new();
-        for entry in self.folder.read_dir().map_err(Error::at(&self.folder))? {
-            let name = entry.map_err(Error::at(&self.folder))?.file_name();
+        for entry in self.directory.read_dir().map_err(Error::at(&self.directory))? {
+            let name = entry.map_err(Error::at(&self.directory))?.file_name();
             found.extend(name.to_str().and_then(SegmentName::parse).filter(|s| s.chain == chain));
         }
         found.sort();
@@ -111,12 +111,12 @@ impl Home {
     }
 
     pub(crate) fn path(&self, segment: &SegmentName) -> PathBuf {
-        self.folder.join(segment.to_string())
+        self.directory.join(segment.to_string())
     }
 
     /// Reserves disk space for the records that commands write, if the disk has any left.
     pub fn reserve(&self) -> Result<(), Error> {
-        let _lock = Role::Admin.lock(&self.folder)?;
+        let _lock = Role::Admin.lock(&self.directory)?;
         let last = self.segments(&self.chain(Role::Admin))?.pop();
         let path = last.map_or_else(|| self.spare(), |last| self.path(&last));
         let file = open_or_create(&path, 0o640).map_err(Error::at(&path))?;
@@ -125,7 +125,7 @@ impl Home {
 
     /// This empty file holds the reserved space until commands have begun their chain.
     fn spare(&self) -> PathBuf {
-        self.folder.join(".admin.spare")
+        self.directory.join(".admin.spare")
     }
 
     /// Returns the head and time of a file's last record. The record must carry our own signature,
@@ -155,7 +155,7 @@ impl Home {
 
     /// Returns whether the chain that ends at `end` passes through `earlier`. If the file that held
     /// `earlier` has been removed, the answer is true.
-    pub fn leads(&self, earlier: &Head, end: &Head) -> Result<bool, Error> {
+    pub fn passes_through(&self, earlier: &Head, end: &Head) -> Result<bool, Error> {
         if earlier.seq >= end.seq {
             return Ok(earlier == end);
         }
@@ -195,8 +195,8 @@ impl Home {
 }
 
 impl Chain {
-    pub fn open(home: &Home, role: Role) -> Result<Self, Error> {
-        let (_lock, name) = (role.lock(&home.folder)?, home.chain(role));
+    pub fn open(home: &LogDir, role: Role) -> Result<Self, Error> {
+        let (_lock, name) = (role.lock(&home.directory)?, home.chain(role));
         let (head, time) = home.end(&name)?.unzip();
         let head = head.unwrap_or_else(|| Head::start(&name));
 
@@ -236,7 +236,9 @@ impl Chain {
                 (&self.home.stamp, &self.home.signer),
             );
         }
-        self.settle().and_then(|()| self.write(&lines)).map_err(Error::at(&self.path()))?;
+        self.prepare_for_write()
+            .and_then(|()| self.write(&lines))
+            .map_err(Error::at(&self.path()))?;
         (self.head, self.time, self.len) = (head, Some(now), self.len + lines.len() as u64);
         Ok(())
     }
@@ -244,7 +246,7 @@ impl Chain {
     /// Starts a new file, unless the current file is empty.
     pub fn close_segment(&mut self) -> Result<(), Error> {
         if self.len > 0 {
-            self.settle().map_err(Error::at(&self.path()))?;
+            self.prepare_for_write().map_err(Error::at(&self.path()))?;
             let next = SegmentName { number: self.segment.number + 1, ..self.segment.clone() };
             let path = self.home.path(&next);
             let file = open_or_create(&path, 0o640).map_err(Error::at(&path))?;
@@ -277,7 +279,7 @@ impl Chain {
     }
 
     pub fn descends_from(&self, earlier: &Head) -> Result<bool, Error> {
-        self.home.leads(earlier, &self.head)
+        self.home.passes_through(earlier, &self.head)
     }
 
     fn path(&self) -> PathBuf {
@@ -287,7 +289,7 @@ impl Chain {
     /// Checks that nothing else has changed the file, and truncates any unacknowledged bytes.
     /// Without the check, a write to a deleted, replaced or truncated file would succeed and the
     /// record would be lost.
-    fn settle(&mut self) -> io::Result<()> {
+    fn prepare_for_write(&mut self) -> io::Result<()> {
         let (ours, named) = (self.file.metadata()?, self.path().metadata()?);
         let same_file = (ours.dev(), ours.ino()) == (named.dev(), named.ino());
         if !same_file || ours.len() < self.len || ours.len() > self.len && !self.dirty {

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Head, Home, PublicKey};
+use crate::{Head, LogDir, PublicKey};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -26,13 +26,13 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// An archive stores checkpoints in this directory. They are separate from the chains' files
     /// because each checkpoint has many object versions.
-    pub const FOLDER: &str = "checkpoints/";
+    pub const DIRECTORY: &str = "checkpoints/";
 
     pub fn path(chain: &str) -> String {
-        format!("{}{chain}.json", Self::FOLDER)
+        format!("{}{chain}.json", Self::DIRECTORY)
     }
 
-    pub(crate) fn new(head: Head, archived: u64, Home { signer, stamp, .. }: &Home) -> Self {
+    pub(crate) fn new(head: Head, archived: u64, LogDir { signer, stamp, .. }: &LogDir) -> Self {
         let (replica, time, key) = (stamp.replica.clone(), Timestamp::now(), signer.public());
         let unsigned = Self {
             v: 1,

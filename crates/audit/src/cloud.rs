@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Condition, Instance, Policy, Presence, State, Voucher};
+use nodeproof_decision::{Condition, EvidenceKind, Instance, LookupResult, Policy, State};
 use nodeproof_protocol::{Claim, Fingerprint};
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +25,8 @@ pub struct Cloud {
     pub state: String,
     /// This is the kind of evidence that the caller presented.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub voucher: Option<Voucher>,
+    #[serde(rename = "voucher")]
+    pub evidence_kind: Option<EvidenceKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,16 +52,16 @@ pub struct Cloud {
 }
 
 impl Cloud {
-    pub fn new(presence: &Presence, voucher: &Voucher, policy: &Policy) -> Self {
+    pub fn new(lookup: &LookupResult, evidence_kind: &EvidenceKind, policy: &Policy) -> Self {
         let bare = |state: &str| Self {
             state: state.into(),
-            voucher: Some(voucher.clone()),
+            evidence_kind: Some(evidence_kind.clone()),
             ..Self::default()
         };
-        let instance = match presence {
-            Presence::Found(instance) => instance,
-            Presence::Terminated => return bare(GONE),
-            Presence::NotListed => return bare(NOT_LISTED),
+        let instance = match lookup {
+            LookupResult::Found(instance) => instance,
+            LookupResult::Terminated => return bare(GONE),
+            LookupResult::NotListed => return bare(NOT_LISTED),
         };
         let scope = instance.id.scope();
         let (shown, hidden): (Vec<_>, Vec<_>) = instance
@@ -89,17 +90,17 @@ impl Cloud {
         }
     }
 
-    pub fn is_listed(&self) -> bool {
+    pub fn is_known_to_provider(&self) -> bool {
         self.state != NOT_LISTED
     }
 
     /// Rebuilds the provider's answer, with the facts that the policy `wanted` has conditions on.
     /// `then` is the policy at the time of the join. It matters because some facts cost an extra
     /// API call, and were looked up only if that policy used them.
-    pub fn presence(&self, id: &Claim, wanted: &Policy, then: Option<&Policy>) -> Presence {
+    pub fn lookup(&self, id: &Claim, wanted: &Policy, then: Option<&Policy>) -> LookupResult {
         let state = match self.state.as_str() {
-            NOT_LISTED => return Presence::NotListed,
-            GONE => return Presence::Terminated,
+            NOT_LISTED => return LookupResult::NotListed,
+            GONE => return LookupResult::Terminated,
             RUNNING => State::Running,
             word => State::Other(word.into()),
         };
@@ -121,7 +122,7 @@ impl Cloud {
                 unknown.push(fact.clone());
             }
         }
-        Presence::Found(Box::new(Instance {
+        LookupResult::Found(Box::new(Instance {
             id: id.clone(),
             state,
             started: self.started,

@@ -9,7 +9,7 @@ use serde::Serialize;
 pub enum Error {
     #[error("audit log {}: {cause}", path.display())]
     Io { path: PathBuf, cause: io::Error },
-    #[error("another process is writing {}; each verifier needs its own state folder", path.display())]
+    #[error("another process is writing {}; each verifier needs its own state directory", path.display())]
     InUse { path: PathBuf },
     #[error(
         "the last record of {} {damage}. Keep the file as evidence, and move the audit key away: \
@@ -87,9 +87,9 @@ impl Error {
 
 impl From<Error> for nodeproof_system::Error {
     fn from(error: Error) -> Self {
-        let can_mend =
+        let is_retryable =
             error.is_disk_full() || matches!(error, Error::Archive(_) | Error::Busy { .. });
         let text = nodeproof_protocol::printable(&error.to_string());
-        if can_mend { Self::Temporary(text) } else { Self::Usage(text) }
+        if is_retryable { Self::Temporary(text) } else { Self::Usage(text) }
     }
 }

@@ -44,7 +44,7 @@ pub enum Event {
         findings: Vec<String>,
         /// This is absent for a kOps node.
         #[serde(skip_serializing_if = "Option::is_none")]
-        pinned: Option<Pinned>,
+        pinned: Option<RegistrationDetails>,
     },
     /// A kOps node was given its group's config, including any image pull secret.
     Configured {
@@ -248,7 +248,7 @@ impl Event {
 /// The parts of a join's registration that the rest of the audit record does not contain. A restore
 /// of the ledger needs them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Pinned {
+pub struct RegistrationDetails {
     /// The verifier decided on the join at this time.
     pub at: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -29,22 +29,22 @@ mod sources;
 mod stage;
 mod verify;
 
-pub use attachment::{Attachment, Terms};
+pub use attachment::{Attachment, PolicySnapshot};
 pub use attempt::{Attempt, Checks, Step, TpmEvidence};
 pub use authentic::{Gap, SignedChain};
-pub use chain::{Chain, Home, Role};
+pub use chain::{Chain, LogDir, Role};
 pub use checkpoint::Checkpoint;
 pub use cloud::Cloud;
 pub use error::{Damage, Error};
-pub use event::{Denied, Event, IssuedCertificate, Operator, Pinned, Signing};
+pub use event::{Denied, Event, IssuedCertificate, Operator, RegistrationDetails, Signing};
 
 pub use key::{PublicKey, Signer};
-pub use line::{FORMAT_VERSION, Head, Stamp, ascii};
+pub use line::{FORMAT_VERSION, Head, WriterInfo, ascii};
 pub use log::{Failure, Log};
-pub use read::{Cursor, Sieve};
+pub use read::{Cursor, Prefilter};
 pub use receipt::{Audited, CsrApproval, JoinIntent, JoinResult, Receipt};
 pub use record::Record;
 pub use segment::SegmentName;
-pub use sources::{Folder, Listed, Progress, Segment, Sources, Store};
+pub use sources::{Directory, FileInfo, Progress, Segment, Sources, Store};
 pub use stage::{Lookup, Stage};
 pub use verify::{ChainReport, Expected, Trust};

@@ -36,7 +36,7 @@ pub struct Head {
 
 /// The fields in every record that identify its writer.
 #[derive(Debug, Clone, Serialize)]
-pub struct Stamp {
+pub struct WriterInfo {
     pub replica: String,
     pub version: &'static str,
     /// This is the hash of the policy in force. Records that commands write have none.
@@ -54,7 +54,7 @@ struct Written<'a, E> {
     #[serde(flatten)]
     event: &'a E,
     #[serde(flatten)]
-    stamp: &'a Stamp,
+    stamp: &'a WriterInfo,
     /// Only a file's first record has the previous record's time. It shows how old the earlier
     /// files were, even after they are removed.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -100,7 +100,7 @@ impl Head {
         out: &mut Vec<u8>,
         (id, event): &(AuditId, Event),
         (time, prev_time): (Timestamp, Option<Timestamp>),
-        (stamp, signer): (&Stamp, &Signer),
+        (stamp, signer): (&WriterInfo, &Signer),
     ) {
         self.seq += 1;
         let (chain, seq, prev) = (self.chain.as_str(), self.seq, self.hash);
@@ -213,7 +213,7 @@ fn last_field<'a>(bytes: &'a [u8], key: &[u8], length: usize) -> Option<(&'a [u8
 
 fn diagnose(line: &[u8]) -> Damage {
     #[derive(Deserialize)]
-    struct Marks {
+    struct NodeEdits {
         v: u32,
         sig: Option<serde::de::IgnoredAny>,
     }
@@ -221,9 +221,9 @@ fn diagnose(line: &[u8]) -> Damage {
         return Damage::Reencoded;
     }
     match serde_json::from_slice(line) {
-        Ok(Marks { v: FORMAT_VERSION, sig: Some(_) }) => Damage::Edited,
-        Ok(Marks { v: FORMAT_VERSION, sig: None }) => Damage::Unsigned,
-        Ok(Marks { v: version, .. }) => Damage::UnknownVersion { version },
+        Ok(NodeEdits { v: FORMAT_VERSION, sig: Some(_) }) => Damage::Edited,
+        Ok(NodeEdits { v: FORMAT_VERSION, sig: None }) => Damage::Unsigned,
+        Ok(NodeEdits { v: version, .. }) => Damage::UnknownVersion { version },
         Err(_) => Damage::NotARecord,
     }
 }

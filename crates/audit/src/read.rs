@@ -27,7 +27,7 @@ struct Position {
 /// A cheap filter that runs on a line before its JSON is parsed. It may pass lines that the full
 /// filter rejects, but never rejects a line that the full filter matches.
 #[derive(Default, Clone)]
-pub struct Sieve {
+pub struct Prefilter {
     /// A line must contain all of these strings.
     texts: Vec<Finder<'static>>,
     /// An empty list matches every event.
@@ -49,13 +49,13 @@ struct Stream<'a> {
     unreadable: u64,
 }
 
-impl Sieve {
+impl Prefilter {
     pub fn of_events(events: &[&str]) -> Self {
         Self { events: events.iter().map(ToString::to_string).collect(), ..Self::default() }
     }
 
     #[must_use]
-    pub fn holding(mut self, text: &str) -> Self {
+    pub fn containing(mut self, text: &str) -> Self {
         self.texts.push(Finder::new(text).into_owned());
         self
     }
@@ -77,7 +77,7 @@ impl Sources {
     pub fn read(
         &self,
         cursor: &mut Cursor,
-        sieve: &Sieve,
+        prefilter: &Prefilter,
         progress: Progress,
         mut take: impl FnMut(&[u8]) -> ControlFlow<()>,
     ) -> Result<u64, Error> {
@@ -90,7 +90,7 @@ impl Sources {
 
         let mut earliest = BinaryHeap::new();
         for (index, stream) in streams.iter_mut().enumerate() {
-            earliest.extend(stream.next(sieve, progress)?.map(|time| Reverse((time, index))));
+            earliest.extend(stream.next(prefilter, progress)?.map(|time| Reverse((time, index))));
         }
         while let Some(Reverse((_, index))) = earliest.pop() {
             let stream = &mut streams[index];
@@ -99,7 +99,7 @@ impl Sources {
             if take(line).is_break() {
                 break;
             }
-            earliest.extend(stream.next(sieve, progress)?.map(|time| Reverse((time, index))));
+            earliest.extend(stream.next(prefilter, progress)?.map(|time| Reverse((time, index))));
         }
         Ok(streams.iter().map(|stream| stream.unreadable).sum())
     }
@@ -119,11 +119,15 @@ impl Sources {
 
 impl Stream<'_> {
     /// Advances to the next line that passes `sieve`, and returns its time.
-    fn next(&mut self, sieve: &Sieve, progress: Progress) -> Result<Option<Timestamp>, Error> {
+    fn next(
+        &mut self,
+        prefilter: &Prefilter,
+        progress: Progress,
+    ) -> Result<Option<Timestamp>, Error> {
         loop {
             let Some((file, lines)) = &mut self.open else {
                 let Some(file) = self.files.next() else { return Ok(None) };
-                self.enter(file, sieve, progress)?;
+                self.enter(file, prefilter, progress)?;
                 continue;
             };
             let has_line = lines.advance().map_err(|cause| file.error(cause))?;
@@ -136,14 +140,14 @@ impl Stream<'_> {
             }
             match Header::parse(line) {
                 Some(header)
-                    if sieve.durable.as_ref().is_some_and(|head| {
+                    if prefilter.durable.as_ref().is_some_and(|head| {
                         head.chain == header.chain && head.seq < header.seq
                     }) =>
                 {
                     return Ok(None);
                 }
                 Some(header) => {
-                    if let Some(time) = sieve.passes(&header, line) {
+                    if let Some(time) = prefilter.passes(&header, line) {
                         return Ok(Some(time));
                     }
                 }
@@ -154,13 +158,18 @@ impl Stream<'_> {
     }
 
     /// Opens a file, unless it was already read or is older than the requested time range.
-    fn enter(&mut self, file: Segment, sieve: &Sieve, progress: Progress) -> Result<(), Error> {
+    fn enter(
+        &mut self,
+        file: Segment,
+        prefilter: &Prefilter,
+        progress: Progress,
+    ) -> Result<(), Error> {
         let Segment { number, listed, .. } = &file;
         if *number > self.position.segment {
             *self.position = Position { segment: *number, offset: 0 };
         }
         let is_too_old =
-            listed.stored_at.zip(sieve.since).is_some_and(|(stored, since)| stored < since);
+            listed.stored_at.zip(prefilter.since).is_some_and(|(stored, since)| stored < since);
         if *number < self.position.segment || self.position.offset == listed.size || is_too_old {
             progress(listed.size);
             return Ok(());

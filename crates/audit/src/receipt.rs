@@ -6,7 +6,7 @@
 use nodeproof_decision::{Admitted, Approval, Certificate};
 use nodeproof_protocol::AuditId;
 
-use crate::{Attempt, Event, Failure, Log, Pinned, Signing};
+use crate::{Attempt, Event, Failure, Log, RegistrationDetails, Signing};
 
 /// A decision that determines its audit record.
 pub trait Audited {
@@ -81,7 +81,7 @@ impl Audited for JoinResult<'_> {
             certificates: self.certificates.iter().map(Into::into).collect(),
             token_id: self.token_id.clone(),
             findings: admitted.findings().to_vec(),
-            pinned: Some(Pinned {
+            pinned: Some(RegistrationDetails {
                 at: admitted.at(),
                 join_by: admitted.join_by(),
                 keeps: admitted.kept(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Action, Voucher};
+use nodeproof_decision::{Action, EvidenceKind};
 use nodeproof_protocol::{Fingerprint, NodeName};
 use serde::Deserialize;
 
@@ -188,7 +188,7 @@ impl Attempt {
             return "kops";
         }
         let trust = self.tpm.as_ref().and_then(|tpm| tpm.trust);
-        let voucher = self.cloud.as_ref().and_then(|cloud| cloud.voucher.as_ref());
-        voucher.unwrap_or(&Voucher::Nobody).attestation(trust)
+        let evidence_kind = self.cloud.as_ref().and_then(|cloud| cloud.evidence_kind.as_ref());
+        evidence_kind.unwrap_or(&EvidenceKind::Nobody).attestation(trust)
     }
 }

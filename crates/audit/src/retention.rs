@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{Error, Event, Home};
+use crate::{Error, Event, LogDir};
 
 /// A file dated this far in the future was written with a wrong clock. It is removed when a later
 /// file expires.
 const FUTURE: Duration = Duration::from_secs(86_400);
 
-impl Home {
+impl LogDir {
     /// Removes the closed files whose records are all older than `retention`, and returns their
     /// count. If there is an archive, only files within the first `archived` records are removed.
     /// `record` must append to `chain`.

@@ -21,14 +21,14 @@ pub trait Store: Send + Sync {
     /// Returns the file's path or URL, for use in messages.
     fn locate(&self, name: &str) -> String;
 
-    /// Lists the files directly in `folder`, which must be empty or end in a slash.
-    fn list(&self, folder: &str) -> Result<Vec<Listed>, Error>;
+    /// Lists the files directly in `directory`, which must be empty or end in a slash.
+    fn list(&self, directory: &str) -> Result<Vec<FileInfo>, Error>;
 
     fn open(&self, name: &str) -> Result<Option<File>, Error>;
 }
 
 #[derive(Debug, Clone)]
-pub struct Listed {
+pub struct FileInfo {
     pub name: String,
     pub size: u64,
     /// The store sets this time itself, so that no writer can fake it; otherwise it is `None`. No
@@ -37,8 +37,8 @@ pub struct Listed {
 }
 
 /// A directory on this host, or one file in it.
-pub struct Folder {
-    folder: PathBuf,
+pub struct Directory {
+    directory: PathBuf,
     only: Option<String>,
 }
 
@@ -48,44 +48,44 @@ pub struct Sources(pub Vec<Arc<dyn Store>>);
 #[derive(Clone)]
 pub struct Segment {
     pub number: u64,
-    pub listed: Listed,
+    pub listed: FileInfo,
     store: Arc<dyn Store>,
     /// These other copies of the file are only compared with it. Records are not read from them.
-    pub(crate) twins: Vec<Segment>,
+    pub(crate) other_copies: Vec<Segment>,
 }
 
-impl Folder {
+impl Directory {
     pub fn at(path: &Path) -> Self {
         let only = path.file_name().filter(|_| path.is_file());
         match only.zip(path.parent()) {
-            Some((name, folder)) => {
-                Self { folder: folder.into(), only: Some(name.to_string_lossy().into()) }
+            Some((name, directory)) => {
+                Self { directory: directory.into(), only: Some(name.to_string_lossy().into()) }
             }
-            None => Self { folder: path.into(), only: None },
+            None => Self { directory: path.into(), only: None },
         }
     }
 }
 
-impl Store for Folder {
+impl Store for Directory {
     fn locate(&self, name: &str) -> String {
-        self.folder.join(name).display().to_string()
+        self.directory.join(name).display().to_string()
     }
 
-    fn list(&self, folder: &str) -> Result<Vec<Listed>, Error> {
-        let (is_top, folder) = (folder.is_empty(), self.folder.join(folder));
+    fn list(&self, directory: &str) -> Result<Vec<FileInfo>, Error> {
+        let (is_top, directory) = (directory.is_empty(), self.directory.join(directory));
         let names = match &self.only {
             Some(name) if is_top => Ok(vec![name.clone()]),
-            _ if !is_top && !folder.is_dir() => Ok(Vec::new()),
-            _ => folder.read_dir().and_then(|entries| {
+            _ if !is_top && !directory.is_dir() => Ok(Vec::new()),
+            _ => directory.read_dir().and_then(|entries| {
                 entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
             }),
         };
         let mut listed = Vec::new();
-        for name in names.map_err(Error::at(&folder))? {
-            let path = folder.join(&name);
+        for name in names.map_err(Error::at(&directory))? {
+            let path = directory.join(&name);
             match path.metadata() {
                 Ok(file) if file.is_file() => {
-                    listed.push(Listed { name, size: file.len(), stored_at: None })
+                    listed.push(FileInfo { name, size: file.len(), stored_at: None })
                 }
                 Err(cause) if cause.kind() != ErrorKind::NotFound => {
                     return Err(Error::at(&path)(cause));
@@ -97,7 +97,7 @@ impl Store for Folder {
     }
 
     fn open(&self, name: &str) -> Result<Option<File>, Error> {
-        let path = self.folder.join(name);
+        let path = self.directory.join(name);
         match File::open(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
             opened => opened.map(Some).map_err(Error::at(&path)),
@@ -106,8 +106,8 @@ impl Store for Folder {
 }
 
 impl Sources {
-    pub fn folder(path: &Path) -> Self {
-        Self(vec![Arc::new(Folder::at(path))])
+    pub fn directory(path: &Path) -> Self {
+        Self(vec![Arc::new(Directory::at(path))])
     }
 
     /// Returns each chain's files in order. Among copies of one file, it prefers a copy that has
@@ -121,7 +121,7 @@ impl Sources {
                 .filter(|file| file.name.ends_with(SegmentName::EXTENSION))
             {
                 let segment =
-                    Segment { number: 0, listed, store: store.clone(), twins: Vec::new() };
+                    Segment { number: 0, listed, store: store.clone(), other_copies: Vec::new() };
                 let own_name = SegmentName::parse(&segment.listed.name);
                 let name = own_name.clone().map_or_else(|| segment.name_by_content(), Ok)?;
                 let segment = Segment { number: name.number, ..segment };
@@ -132,17 +132,16 @@ impl Sources {
         for (name, mut copies) in found {
             copies.sort_by_key(|(has_own_name, copy)| Reverse((*has_own_name, copy.listed.size)));
             let mut copies = copies.into_iter().map(|(_, copy)| copy);
-            chains
-                .entry(name.chain)
-                .or_default()
-                .extend(copies.next().map(|best| Segment { twins: copies.collect(), ..best }));
+            chains.entry(name.chain).or_default().extend(
+                copies.next().map(|best| Segment { other_copies: copies.collect(), ..best }),
+            );
         }
         Ok(chains)
     }
 
     /// Returns the files that seem to belong to a chain but cannot be read, for example because
     /// gzip or logrotate renamed them.
-    pub fn strays(&self) -> Result<Vec<String>, Error> {
+    pub fn unreadable_files(&self) -> Result<Vec<String>, Error> {
         let mut places = Vec::new();
         for store in &self.0 {
             let is_stray = |name: &str| {
@@ -171,8 +170,8 @@ impl Sources {
     pub fn checkpoints(&self) -> Result<Vec<(String, Option<Checkpoint>)>, Error> {
         let mut found = Vec::new();
         for store in &self.0 {
-            for Listed { name, .. } in store.list(Checkpoint::FOLDER)? {
-                let name = format!("{}{name}", Checkpoint::FOLDER);
+            for FileInfo { name, .. } in store.list(Checkpoint::DIRECTORY)? {
+                let name = format!("{}{name}", Checkpoint::DIRECTORY);
                 let read = store.open(&name)?.map(|file| serde_json::from_reader(file.take(4096)));
                 found.push((store.locate(&name), read.and_then(Result::ok)));
             }

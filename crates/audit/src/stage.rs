@@ -1,9 +1,9 @@
 //! Derives a join's audit record from the stages that the join passes through.
 
-use nodeproof_decision::kops::{Bootstrap, Proven, Reach, StockProof};
+use nodeproof_decision::kops::{Bootstrap, KopsCheck, KopsProof, Proven};
 use nodeproof_decision::{
-    Admission, Answered, Attestation, Challenged, Check, Circumstances, Claimed, Located, Policy,
-    Presence, Prior, Record, Refusal, Requested,
+    Admission, Answered, Attestation, Challenged, Check, Claimed, JoinContext, Located,
+    LookupResult, Policy, Prior, Record, Refusal, Requested,
 };
 use nodeproof_protocol::message::{Hello, Node, Proof};
 use nodeproof_protocol::tpm::TpmOffer;
@@ -18,7 +18,7 @@ pub trait Stage {
 /// What a provider has said of the caller and of its machine.
 pub struct Lookup<'a> {
     pub attestation: Attestation,
-    pub presence: Presence,
+    pub lookup: LookupResult,
     /// The policy decides which of the machine's tags the record shows.
     pub policy: &'a Policy,
 }
@@ -41,7 +41,7 @@ impl Attempt {
     }
 
     /// Runs and times the last checks of a join.
-    pub fn admit(&mut self, requested: Requested, context: Circumstances) -> Admission {
+    pub fn admit(&mut self, requested: Requested, context: JoinContext) -> Admission {
         self.ledger = Prior { outages: context.outages.clone(), ..(&context.record).into() };
         let admission = requested.admit(context, &mut |check| self.checks.begin(check));
         match admission.result {
@@ -97,13 +97,13 @@ impl Stage for Record {
 impl Stage for Attestation {
     fn describe(&self, attempt: &mut Attempt) {
         attempt.instance = Some(self.instance().to_string());
-        attempt.evidence = Some(self.voucher().to_string());
+        attempt.evidence = Some(self.evidence_kind().to_string());
     }
 }
 
 impl Stage for Lookup<'_> {
     fn describe(&self, attempt: &mut Attempt) {
-        let cloud = Cloud::new(&self.presence, self.attestation.voucher(), self.policy);
+        let cloud = Cloud::new(&self.lookup, self.attestation.evidence_kind(), self.policy);
         attempt.cloud = Some(cloud.into());
     }
 }
@@ -140,7 +140,7 @@ impl Stage for TpmEvidence {
     }
 }
 
-impl Stage for Reach {
+impl Stage for KopsCheck {
     fn describe(&self, attempt: &mut Attempt) {
         attempt.add(self.node());
         match self {
@@ -153,6 +153,6 @@ impl Stage for Reach {
 impl Stage for Proven {
     fn describe(&self, attempt: &mut Attempt) {
         attempt.kops = Some(self.by().as_str().into());
-        attempt.proven = self.by() == StockProof::Callback;
+        attempt.proven = self.by() == KopsProof::Callback;
     }
 }

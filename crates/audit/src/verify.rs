@@ -68,7 +68,7 @@ struct Run {
     damage: Option<Damage>,
     /// This is the first line that itself reports earlier damage, or that differs in another copy
     /// of the file. The hash chain is still valid at that line.
-    confession: Option<(u64, Damage)>,
+    recorded_damage: Option<(u64, Damage)>,
     is_torn: bool,
 }
 
@@ -123,14 +123,14 @@ fn in_parallel<T: Sync, R: Send>(
     work: impl Fn(&T) -> Result<R, Error> + Sync,
 ) -> Result<Vec<R>, Error> {
     let next = AtomicUsize::new(0);
-    let take_turns = || {
+    let acquire_permits = || {
         let turns = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         let results = turns.map_while(|at| Some(work(items.get(at)?).map(|done| (at, done))));
         results.collect::<Result<Vec<_>, _>>()
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let shares: Result<Vec<_>, _> = std::thread::scope(|scope| {
-        let running: Vec<_> = (0..threads).map(|_| scope.spawn(take_turns)).collect();
+        let running: Vec<_> = (0..threads).map(|_| scope.spawn(acquire_permits)).collect();
         running
             .into_iter()
             .map(|thread| thread.join().expect("checking a file does not panic"))
@@ -159,10 +159,10 @@ fn check_file(
     let is_signed =
         run.lines == 0 || Line::parse(&last).and_then(|line| check_signature(&line)).is_ok();
     let mut run = if is_signed { run } else { Run::read(chain, file, &heads, check_signature)?.0 };
-    for twin in file.twins.iter().filter(|_| run.damage.is_none()).collect::<Vec<_>>() {
+    for twin in file.other_copies.iter().filter(|_| run.damage.is_none()).collect::<Vec<_>>() {
         let differs = first_difference(file, twin)?
             .map(|line| (line, Damage::CopiesDiffer { copy: twin.place() }));
-        run.confession = run.confession.or(differs);
+        run.recorded_damage = run.recorded_damage.or(differs);
     }
     Ok(run)
 }
@@ -247,7 +247,7 @@ impl Run {
             Ok(Note::HeadMismatch { head }) => Damage::Lost { head: head.seq },
             Err(_) => Damage::NotARecord,
         };
-        self.confession.get_or_insert((self.lines, confessed));
+        self.recorded_damage.get_or_insert((self.lines, confessed));
     }
 }
 
@@ -289,15 +289,17 @@ impl ChainReport {
             };
             missing_start = damage.map(|damage| (place, 1, damage));
         }
-        let confession = runs.iter().find_map(|(file, run)| {
-            run.confession.clone().map(|(line, damage)| (file.place(), line, damage))
+        let recorded_damage = runs.iter().find_map(|(file, run)| {
+            run.recorded_damage.clone().map(|(line, damage)| (file.place(), line, damage))
         });
 
         report.damage = report.follow(runs).and_then(|()| report.check_reaches(trust)).err();
         // Other damage is reported first, because it can hide the `pruned` record that would
         // explain the missing start.
         let comes_first = report.damage.is_none() || is_first_file && missing_start.is_some();
-        if let Some((file, line, damage)) = missing_start.or(confession).filter(|_| comes_first) {
+        if let Some((file, line, damage)) =
+            missing_start.or(recorded_damage).filter(|_| comes_first)
+        {
             (report.file, report.line, report.damage) = (file, line, Some(damage));
         }
         report

@@ -3,7 +3,7 @@
 
 use nodeproof_decision::Condition;
 use nodeproof_protocol::{GroupName, printable};
-use nodeproof_providers::lookup::{Configured, Kind, Settings, Shape, fact};
+use nodeproof_providers::lookup::{Configured, FactKind, Kind, Settings, fact};
 use nodeproof_providers::registry::KINDS;
 use nodeproof_system::Error;
 
@@ -13,8 +13,11 @@ use crate::yaml::{Entries, Source, Spanned, Texts, Wanted};
 type Entry = Entries<Spanned<Texts>>;
 
 /// Every cloud has these facts in addition to its own.
-const COMMON: [(&str, Shape); 3] =
-    [(fact::NETWORK, Shape::Broad), (fact::ZONE, Shape::Broad), (fact::TYPE, Shape::Broad)];
+const COMMON: [(&str, FactKind); 3] = [
+    (fact::NETWORK, FactKind::Broad),
+    (fact::ZONE, FactKind::Broad),
+    (fact::TYPE, FactKind::Broad),
+];
 
 pub fn entries(source: &Source, file: &File) -> Result<Vec<Configured>, Error> {
     for name in file.groups.value.iter().filter_map(|group| group.cloud.as_ref()) {
@@ -40,7 +43,7 @@ fn configure(
         .map_err(|_| source.error(name, "name a cloud with letters, digits, '-', '_' and '.'"))?;
     let line_of =
         |key: &str| entry.0.iter().map(|(key, _)| key).find(|own| own.value == key).unwrap_or(name);
-    let mut settings = Settings { folder: source.resolve("".as_ref()), ..Settings::default() };
+    let mut settings = Settings { directory: source.resolve("".as_ref()), ..Settings::default() };
     for (key, texts) in &entry.0 {
         let values: Vec<_> = texts.value.0.iter().map(|text| text.trim().to_owned()).collect();
         if values.is_empty() || values.contains(&String::new()) {
@@ -101,7 +104,7 @@ pub fn conditions(
 }
 
 fn matched(source: &Source, group: &Group, kind: &Kind) -> Result<Vec<Condition>, Error> {
-    let names = |facts: &[(&str, Shape)]| {
+    let names = |facts: &[(&str, FactKind)]| {
         facts.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
     };
     let (facts, mut conditions, mut is_narrow) =
@@ -116,10 +119,10 @@ fn matched(source: &Source, group: &Group, kind: &Kind) -> Result<Vec<Condition>
         let (name, shape) =
             *facts.iter().find(|(name, _)| *name == key.value).ok_or_else(unknown)?;
         conditions.extend(
-            of_one_fact(name, shape, wanted)
+            conditions_for_fact(name, shape, wanted)
                 .map_err(|form| source.error(key, format!("{name} takes {form}")))?,
         );
-        is_narrow |= shape != Shape::Broad;
+        is_narrow |= shape != FactKind::Broad;
     }
     if !is_narrow && !group.every_instance_in_network.as_ref().is_some_and(|every| every.value) {
         let problem = format!(
@@ -134,26 +137,30 @@ fn matched(source: &Source, group: &Group, kind: &Kind) -> Result<Vec<Condition>
 
 /// Returns the conditions on one fact, or a description of the expected form. An empty value is an
 /// error, so that an empty template variable cannot let more instances into the group.
-fn of_one_fact(name: &str, shape: Shape, wanted: &Wanted) -> Result<Vec<Condition>, &'static str> {
-    let among = |key: &str, value: &str| Condition {
-        fact: fact::among(name, key),
+fn conditions_for_fact(
+    name: &str,
+    shape: FactKind,
+    wanted: &Wanted,
+) -> Result<Vec<Condition>, &'static str> {
+    let member_name = |key: &str, value: &str| Condition {
+        fact: fact::member_name(name, key),
         any_of: vec![value.into()],
     };
     let are_whole = |texts: &[String]| {
         !texts.is_empty() && texts.iter().all(|text| !text.is_empty() && !text.contains('*'))
     };
     match (shape, wanted) {
-        (Shape::Pairs, Wanted::Pairs(pairs)) if !pairs.is_empty() => {
-            let pairs = pairs.iter().map(|(key, value)| Some(among(key, value.as_ref()?)));
+        (FactKind::Pairs, Wanted::Pairs(pairs)) if !pairs.is_empty() => {
+            let pairs = pairs.iter().map(|(key, value)| Some(member_name(key, value.as_ref()?)));
             pairs.collect::<Option<_>>().ok_or("a value for each key; write an empty one as \"\"")
         }
-        (Shape::Pairs, _) => Err("`KEY: VALUE` pairs"),
-        (Shape::Words, Wanted::Texts(words)) if are_whole(words) => {
-            Ok(words.iter().map(|word| among(word, fact::SET)).collect())
+        (FactKind::Pairs, _) => Err("`KEY: VALUE` pairs"),
+        (FactKind::Words, Wanted::Texts(words)) if are_whole(words) => {
+            Ok(words.iter().map(|word| member_name(word, fact::SET)).collect())
         }
         (_, Wanted::Texts(texts)) if are_whole(texts) => {
             let cased = |text: &String| {
-                if shape == Shape::AnyCase { text.to_lowercase() } else { text.clone() }
+                if shape == FactKind::AnyCase { text.to_lowercase() } else { text.clone() }
             };
             Ok(vec![Condition { fact: name.into(), any_of: texts.iter().map(cased).collect() }])
         }

@@ -497,11 +497,11 @@ pub enum CloudProvider {
 }
 
 impl Group {
-    pub fn is_of_inventory(&self) -> bool {
-        self.aws.is_none() && self.cloud.is_none() && !self.is_of_hosts()
+    pub fn uses_inventory(&self) -> bool {
+        self.aws.is_none() && self.cloud.is_none() && !self.uses_kops_hosts()
     }
 
-    pub fn is_of_hosts(&self) -> bool {
+    pub fn uses_kops_hosts(&self) -> bool {
         self.kops_hosts.as_ref().is_some_and(|is| is.value)
     }
 }

@@ -1,9 +1,11 @@
 //! Converts the config's groups into the conditions that the `decision` crate matches.
 
-use nodeproof_decision::{Condition, Family, Group, LabelRules, Membership, TpmRules, Voucher};
+use nodeproof_decision::{
+    Condition, EvidenceKind, Family, Group, LabelRules, Membership, TpmRules,
+};
 use nodeproof_protocol::{Claim, GroupName};
 use nodeproof_providers::aws::{Arn, Scope, fact};
-use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_providers::lookup::{self, Configured};
 use nodeproof_system::Error;
 
@@ -48,12 +50,12 @@ pub fn groups(
             (Some(aws), _) => aws_group(source, group, aws, scopes, labels, tpm),
             (None, Some(cloud)) => cloud_group(source, group, cloud, labels, tpm),
             // The group accepts no kind of evidence, because only the kOps listener serves a Host.
-            (None, None) if group.is_of_hosts() => {
+            (None, None) if group.uses_kops_hosts() => {
                 let listed = inventory_group(source, group, labels, tpm)?;
                 Ok(Group {
-                    scope: StockEvidence::HOSTS.into(),
+                    scope: KopsEvidence::HOSTS.into(),
                     conditions: Vec::new(),
-                    vouchers: Vec::new(),
+                    evidence_kinds: Vec::new(),
                     listing_window: None,
                     ..listed
                 })
@@ -101,7 +103,7 @@ fn check_keys_apply(source: &Source, group: &file::Group) -> Result<(), Error> {
         ),
         (
             group.default.as_ref().map(line_of),
-            !group.is_of_inventory(),
+            !group.uses_inventory(),
             "only an inventory group can be the default",
         ),
     ];
@@ -122,7 +124,11 @@ fn cloud_group(
         name: group.name.value.clone(),
         scope: cloud.scope.clone(),
         conditions: clouds::conditions(source, group, cloud)?,
-        vouchers: vec![if cloud.kind.has_evidence { Voucher::Document } else { Voucher::Nobody }],
+        evidence_kinds: vec![if cloud.kind.has_evidence {
+            EvidenceKind::Document
+        } else {
+            EvidenceKind::Nobody
+        }],
         membership: matched(source, group)?,
         name_from: name_from(source, group, lookup::fact::NAMES)?,
         families: families(source, group)?,
@@ -155,7 +161,7 @@ fn inventory_group(
     labels: LabelRules,
     tpm: TpmRules,
 ) -> Result<Group, Error> {
-    if let Some(window) = group.join_window.as_ref().filter(|_| group.is_of_hosts()) {
+    if let Some(window) = group.join_window.as_ref().filter(|_| group.uses_kops_hosts()) {
         return Err(
             source.error(window, "a Host has a key of its own, and so no join_window. Remove it")
         );
@@ -168,7 +174,7 @@ fn inventory_group(
             fact: inventory::GROUP.into(),
             any_of: vec![name.to_string()],
         }],
-        vouchers: vec![Voucher::Nobody],
+        evidence_kinds: vec![EvidenceKind::Nobody],
         membership: Membership::Listed,
         name_from: name_from(source, group, inventory::NAMES)?,
         families: families(source, group)?,
@@ -200,7 +206,7 @@ fn aws_group(
         return Err(source.error(&group.name, problem));
     }
 
-    let mut vouchers = vec![Voucher::Instance];
+    let mut evidence_kinds = vec![EvidenceKind::Instance];
     if let Some(accept) = aws.accept_role_credentials.as_ref().filter(|accept| accept.value) {
         let roles = narrowing.iter().find(|condition| condition.fact == fact::ROLE);
         let roles = roles.ok_or_else(|| {
@@ -209,7 +215,7 @@ fn aws_group(
                 "accept_role_credentials needs `role`, which names the role to accept",
             )
         })?;
-        vouchers.extend(roles.any_of.iter().cloned().map(Voucher::Role));
+        evidence_kinds.extend(roles.any_of.iter().cloned().map(EvidenceKind::Role));
     }
 
     let account = Condition { fact: fact::ACCOUNT.into(), any_of: vec![aws.account.to_string()] };
@@ -218,7 +224,7 @@ fn aws_group(
         name: group.name.value.clone(),
         scope: Claim::aws_scope(&aws.account, &aws.region),
         conditions: [account, vpc].into_iter().chain(narrowing).collect(),
-        vouchers,
+        evidence_kinds,
         membership: matched(source, group)?,
         name_from: match aws.node_name {
             None | Some(AwsNodeName::InstanceId) => fact::INSTANCE_ID.into(),
@@ -299,7 +305,7 @@ fn iam_name(kind: &str, text: &str, scope: &Scope) -> Result<String, String> {
 
 fn families(source: &Source, group: &file::Group) -> Result<Vec<Family>, Error> {
     let Some(families) = &group.ip_families else { return Ok(Vec::new()) };
-    if !Family::fit_one_node(&families.value) {
+    if !Family::are_valid_for_node(&families.value) {
         return Err(source.error(families, "ip_families takes ipv4, ipv6 or each of them once"));
     }
     Ok(families.value.clone())

@@ -20,12 +20,12 @@ pub struct Issuing {
 }
 
 pub enum Method {
-    Direct(KeyPlace),
+    Direct(KeyLocation),
     Csr,
     Token { lifetime: Duration },
 }
 
-pub enum KeyPlace {
+pub enum KeyLocation {
     File,
     Pkcs11(Pkcs11),
     AwsKms { key: String, region: AwsRegion, endpoint: Option<Url> },
@@ -112,11 +112,11 @@ fn method(source: &Source, file: &File) -> Result<Method, Error> {
     })
 }
 
-fn key_place(source: &Source, ca: &file::ClusterCa) -> Result<KeyPlace, Error> {
+fn key_place(source: &Source, ca: &file::ClusterCa) -> Result<KeyLocation, Error> {
     let several = "cluster_ca takes one of key, pkcs11 and aws_kms";
     match (&ca.key, &ca.pkcs11, &ca.aws_kms) {
-        (_, None, None) => Ok(KeyPlace::File),
-        (None, Some(Spanned { value: typed, .. }), None) => Ok(KeyPlace::Pkcs11(Pkcs11 {
+        (_, None, None) => Ok(KeyLocation::File),
+        (None, Some(Spanned { value: typed, .. }), None) => Ok(KeyLocation::Pkcs11(Pkcs11 {
             // The path is never a bare file name, which the dynamic loader would look for on its
             // own search path.
             module: std::path::Path::new(".").join(source.resolve(&typed.module)),
@@ -129,7 +129,7 @@ fn key_place(source: &Source, ca: &file::ClusterCa) -> Result<KeyPlace, Error> {
                     .map_err(|problem| source.error(text, problem))
             };
             let endpoint = kms.endpoint.as_ref().map(parse).transpose()?;
-            Ok(KeyPlace::AwsKms { key: kms.key.clone(), region: kms.region.clone(), endpoint })
+            Ok(KeyLocation::AwsKms { key: kms.key.clone(), region: kms.region.clone(), endpoint })
         }
         (_, _, Some(at)) => Err(source.error(at, several)),
         (_, Some(at), _) => Err(source.error(at, several)),

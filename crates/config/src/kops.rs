@@ -6,11 +6,11 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use nodeproof_decision::kops::StockRules;
+use nodeproof_decision::kops::KopsRules;
 use nodeproof_decision::{Policy, TpmNeed};
 use nodeproof_kops::Kind;
 use nodeproof_protocol::CALLBACK_PORT;
-use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_system::Error;
 
 use crate::file::{self, File};
@@ -27,7 +27,7 @@ pub const MONITORING_PORT: u16 = 3981;
 pub struct Kops {
     pub listen: SocketAddr,
     pub pki: PathBuf,
-    pub rules: StockRules,
+    pub rules: KopsRules,
     /// This maps each provider to its scope. A nodeup token does not name an account, so a provider
     /// can have only one scope.
     pub scopes: BTreeMap<String, String>,
@@ -42,7 +42,7 @@ pub struct Kops {
 
 #[derive(Clone)]
 pub enum Place {
-    Folder(PathBuf),
+    Directory(PathBuf),
     /// The path has the form `BUCKET/PREFIX`.
     S3(String),
 }
@@ -62,7 +62,7 @@ impl Kops {
             })
         };
         if let Some(unserved) =
-            file.groups.value.iter().find(|group| group.is_of_hosts() && !is_served(group))
+            file.groups.value.iter().find(|group| group.uses_kops_hosts() && !is_served(group))
         {
             return Err(
                 source.error(&unserved.name, "a group with kops_hosts must be in kops.groups")
@@ -94,7 +94,7 @@ impl Kops {
             scopes.contains_key("aws") != roles.is_empty(),
             "set kops.roles to the nodes' IAM roles if a group is on AWS, and otherwise remove it",
         )?;
-        let has_hosts = scopes.contains_key(StockEvidence::HOSTS);
+        let has_hosts = scopes.contains_key(KopsEvidence::HOSTS);
         check(
             !(has_hosts && hooks.is_some() && kubernetes.enforces),
             "a Host's addresses cannot be verified, so the webhooks would deny its Node. Use `mode: audit`, or no webhooks",
@@ -116,7 +116,7 @@ impl Kops {
         // answers only one callback per request, or must itself be the caller.
         let can_pass_on = scopes
             .keys()
-            .all(|provider| ["aws", "gce", StockEvidence::HOSTS].contains(&provider.as_str()));
+            .all(|provider| ["aws", "gce", KopsEvidence::HOSTS].contains(&provider.as_str()));
         check(
             state.is_some() || controller.is_some() && can_pass_on,
             "set kops.state: on this cloud, or with no kops.controller, nodes' configs come from there",
@@ -128,7 +128,7 @@ impl Kops {
         Ok(Some(Self {
             listen,
             pki: source.resolve(&typed.pki),
-            rules: StockRules { groups, roles },
+            rules: KopsRules { groups, roles },
             scopes,
             kinds: typed.certificates.clone(),
             state,
@@ -171,7 +171,7 @@ fn groups(source: &Source, typed: &file::Kops, policy: &Policy) -> Result<Served
 
 fn place(source: &Source, typed: &Option<Spanned<String>>) -> Result<Option<Place>, Error> {
     let read = |typed: &Spanned<String>| {
-        let problem = "write a folder, or s3://BUCKET/PATH with only letters, digits, '-', '_' and '.'. Copy any other store to a folder";
+        let problem = "write a directory, or s3://BUCKET/PATH with only letters, digits, '-', '_' and '.'. Copy any other store to a directory";
         Place::parse(&typed.value, source).ok_or_else(|| source.error(typed, problem))
     };
     typed.as_ref().map(read).transpose()
@@ -185,9 +185,9 @@ impl Place {
                 .chars()
                 .all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
                 .then(|| Self::S3(path.into())),
-            Some(("file", path)) => Some(Self::Folder(path.into())),
+            Some(("file", path)) => Some(Self::Directory(path.into())),
             Some(_) => None,
-            None => Some(Self::Folder(source.resolve(text.as_ref()))),
+            None => Some(Self::Directory(source.resolve(text.as_ref()))),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use ipnet::IpNet;
-use nodeproof_decision::Rollout;
+use nodeproof_decision::Exemptions;
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::parse_ip;
 use nodeproof_system::Error;
@@ -136,8 +136,11 @@ impl Webhooks {
     }
 }
 
-pub(super) fn rollout(source: &Source, typed: Option<&file::Kubernetes>) -> Result<Rollout, Error> {
-    let Some(typed) = typed else { return Ok(Rollout::default()) };
+pub(super) fn exemptions(
+    source: &Source,
+    typed: Option<&file::Kubernetes>,
+) -> Result<Exemptions, Error> {
+    let Some(typed) = typed else { return Ok(Exemptions::default()) };
     let control_plane =
         typed.control_plane_nodes.as_ref().map(|texts| source.each(texts, str::parse));
     let user = |text: &str| match text {
@@ -150,7 +153,7 @@ pub(super) fn rollout(source: &Source, typed: Option<&file::Kubernetes>) -> Resu
         _ => Ok(text.to_owned()),
     };
     let trusted_users = typed.trusted_users.as_ref().map(|texts| source.each(texts, user));
-    Ok(Rollout {
+    Ok(Exemptions {
         control_plane: control_plane.transpose()?.unwrap_or_default(),
         unadopted: typed.unadopted_nodes.unwrap_or_default(),
         trusted_users: trusted_users.transpose()?.unwrap_or_default(),

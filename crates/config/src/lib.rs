@@ -22,19 +22,19 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
-use nodeproof_audit::Terms;
+use nodeproof_audit::PolicySnapshot;
 use nodeproof_decision::{Loopback, Policy, Trust, check_dialable};
 use nodeproof_protocol::message::ControlPlane;
 use nodeproof_protocol::{
     ApiEndpoint, CALLBACK_PORT, Claim, DnsName, Fingerprint, GroupName, JOIN_PORT, parse_endpoint,
 };
 use nodeproof_providers::aws::Scope;
-use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_providers::lookup::Configured;
 use serde::Deserialize;
 
 pub use self::file::{LockMode, Pkcs11};
-pub use self::issuing::{Issuing, KeyPlace, Method};
+pub use self::issuing::{Issuing, KeyLocation, Method};
 pub use self::kops::{Kops, Place, TAKEN_PORTS as KOPS_PORTS};
 pub use self::kubernetes::{Kubernetes, Webhooks};
 pub use self::paths::{CaFiles, Paths};
@@ -66,7 +66,7 @@ pub struct Config {
     pub callback_timeout: Duration,
     pub validity: Validity,
     pub issuing: Issuing,
-    pub collect_every: Duration,
+    pub gc_interval: Duration,
     pub kubernetes: Option<Kubernetes>,
     pub kops: Option<Kops>,
     pub log_format: LogFormat,
@@ -136,7 +136,7 @@ impl Config {
             },
             api_name: api_name(source, &file.api)?,
             groups: groups::groups(source, &file, &aws, &clouds, files)?,
-            rollout: kubernetes::rollout(source, file.kubernetes.as_ref())?,
+            exemptions: kubernetes::exemptions(source, file.kubernetes.as_ref())?,
         };
         for scope in &mut aws {
             let name = Claim::aws_scope(&scope.account, &scope.region);
@@ -193,7 +193,7 @@ impl Config {
             .unwrap_or(SECOND * 5),
             issuing: Issuing::new(source, &file, validity)?,
             validity,
-            collect_every: time("collection.interval", &file.collection.interval, SECOND..=DAY)?
+            gc_interval: time("collection.interval", &file.collection.interval, SECOND..=DAY)?
                 .unwrap_or(MINUTE * 10),
             kubernetes,
             log_format: file.log.format.unwrap_or(LogFormat::Text),
@@ -206,13 +206,13 @@ impl Config {
         })
     }
 
-    pub fn terms(&self) -> Terms {
+    pub fn terms(&self) -> PolicySnapshot {
         let kops = self.kops.as_ref().map(|kops| kops.rules.clone());
-        Terms::new(self.policy.clone(), kops.unwrap_or_default())
+        PolicySnapshot::new(self.policy.clone(), kops.unwrap_or_default())
     }
 
     pub fn has_kops_hosts(&self) -> bool {
-        self.kops.as_ref().is_some_and(|kops| kops.scopes.contains_key(StockEvidence::HOSTS))
+        self.kops.as_ref().is_some_and(|kops| kops.scopes.contains_key(KopsEvidence::HOSTS))
     }
 
     pub fn has_ledger_in_cluster(&self) -> bool {

@@ -28,9 +28,9 @@ pub struct CaFiles {
 
 impl Paths {
     pub(super) fn new(source: &Source, file: &File) -> Result<Self, Error> {
-        let mut taken = Taken { source, paths: vec![("the config", real(&source.path))] };
+        let mut taken = UsedPaths { source, paths: vec![("the config", real(&source.path))] };
         let state = file.state_dir.clone().unwrap_or_default();
-        let has_inventory = file.groups.value.iter().any(Group::is_of_inventory);
+        let has_inventory = file.groups.value.iter().any(Group::uses_inventory);
         if let (Some(unused), false) = (&file.inventory, has_inventory) {
             let problem = "no group uses the inventory. Add a group with only a name, or remove \
                            this key";
@@ -38,7 +38,7 @@ impl Paths {
         }
         let inventory = || taken.take("inventory", &file.inventory, "inventory.yaml".into());
         let inventory = has_inventory.then(inventory).transpose()?;
-        let (folder, key) = match &file.audit {
+        let (directory, key) = match &file.audit {
             Some(Spanned { value: PathOr::Section(audit), .. }) => {
                 (audit.dir.clone(), audit.key.clone())
             }
@@ -51,7 +51,7 @@ impl Paths {
             source.resolve(file.ledger.as_ref().map_or("ledger.db".as_ref(), |given| &given.value));
         let paths = Self {
             state: match &file.state_dir {
-                Some(folder) => source.resolve(folder),
+                Some(directory) => source.resolve(directory),
                 None => ledger.parent().unwrap_or(&ledger).into(),
             },
             inventory,
@@ -66,7 +66,7 @@ impl Paths {
                 "cluster-ca",
             )?,
             ledger: taken.take("ledger", &file.ledger, state.join("ledger.db"))?,
-            audit: taken.take("audit", &folder, state.join("audit"))?,
+            audit: taken.take("audit", &directory, state.join("audit"))?,
             audit_key: taken.take("audit.key", &key, state.join("audit.key"))?,
         };
         taken.take(
@@ -77,23 +77,23 @@ impl Paths {
         // Access to the audit log must not also give access to its signing key.
         match key
             .as_ref()
-            .or(folder.as_ref())
+            .or(directory.as_ref())
             .filter(|_| real(&paths.audit_key).starts_with(real(&paths.audit)))
         {
             Some(at) => {
-                Err(source.error(at, "audit.key is inside the log's folder. Keep the two apart"))
+                Err(source.error(at, "audit.key is inside the log's directory. Keep the two apart"))
             }
             None => Ok(paths),
         }
     }
 }
 
-struct Taken<'a> {
+struct UsedPaths<'a> {
     source: &'a Source,
     paths: Vec<(&'static str, PathBuf)>,
 }
 
-impl Taken<'_> {
+impl UsedPaths<'_> {
     /// One PEM file may hold both the certificate and the key of one CA.
     fn take_ca(
         &mut self,

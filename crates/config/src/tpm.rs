@@ -19,7 +19,7 @@ pub(super) enum Files {
 pub(super) fn rules(
     source: &Source,
     group: &Group,
-    has_gate: bool,
+    has_enforcer: bool,
     cloud_has_keys: bool,
     files: Files,
 ) -> Result<TpmRules, Error> {
@@ -62,7 +62,7 @@ pub(super) fn rules(
         {
             return Err(source.error(at, "`boot` is empty. Give it a policy, or remove it"));
         }
-        if rules.drops_certificates && !has_gate {
+        if rules.drops_certificates && !has_enforcer {
             return Err(
                 source.error(at, "drop_certificates has no effect without a `kubernetes` section")
             );

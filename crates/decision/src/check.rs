@@ -61,7 +61,7 @@ impl Check {
     }
 
     /// Returns whether a change to the config's groups can make a failed check pass.
-    pub fn is_of_the_policy(self) -> bool {
+    pub fn depends_on_policy(self) -> bool {
         matches!(self, Self::Group | Self::TpmTrust | Self::Boot | Self::JoinWindow)
     }
 }

@@ -70,7 +70,7 @@ pub enum Denial {
 impl Denial {
     /// Returns whether an admin action caused the denial. Such a denial is enforced in
     /// `mode: audit` too.
-    pub fn is_ordered(&self) -> bool {
+    pub fn is_from_admin_action(&self) -> bool {
         matches!(self, Self::Revoked { .. } | Self::Removed { .. })
     }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use nodeproof_protocol::Claim;
 
-use crate::{Absence, Gone, Holder, Lock, Policy, Record};
+use crate::{Absence, Gone, Lock, Owner, Policy, Record};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RecordAction {
@@ -48,7 +48,7 @@ pub fn record_action(
         !matches!(instance, Claim::Inventory { .. }) && policy.is_account_known(instance, record);
     if has_lapsed || *record == Record::default() {
         RecordAction::Lapse
-    } else if is_in_cloud && (record.pin.is_some() || record.enrolled_at.is_some()) {
+    } else if is_in_cloud && (record.registration.is_some() || record.enrolled_at.is_some()) {
         RecordAction::LookUp
     } else {
         RecordAction::Keep
@@ -77,7 +77,7 @@ pub fn instance_action(
 /// unless no Node is known to have the lock's name.
 pub fn lock_action(
     lock: &Lock,
-    owner: Option<&Holder>,
+    owner: Option<&Owner>,
     records: &[(Claim, Record)],
     has_node: bool,
     now: Timestamp,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// A lookup has one of these results. "Not found" is distinct from "terminated", because a cloud
 /// whose API lags also finds nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Presence {
+pub enum LookupResult {
     Found(Box<Instance>),
     Terminated,
     NotListed,
@@ -56,32 +56,32 @@ pub enum State {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Attestation {
     instance: Claim,
-    voucher: Voucher,
+    evidence_kind: EvidenceKind,
 }
 
 impl Attestation {
-    pub fn verified(instance: Claim, voucher: Voucher) -> Self {
-        Self { instance, voucher }
+    pub fn verified(instance: Claim, evidence_kind: EvidenceKind) -> Self {
+        Self { instance, evidence_kind }
     }
 
     /// Stands for a provider that has no evidence. Only a group that expects none accepts it.
     pub fn without_evidence(instance: Claim) -> Self {
-        Self { instance, voucher: Voucher::Nobody }
+        Self { instance, evidence_kind: EvidenceKind::Nobody }
     }
 
     pub fn instance(&self) -> &Claim {
         &self.instance
     }
 
-    pub fn voucher(&self) -> &Voucher {
-        &self.voucher
+    pub fn evidence_kind(&self) -> &EvidenceKind {
+        &self.evidence_kind
     }
 }
 
 /// Names the kind of evidence that a machine presented.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Voucher {
+pub enum EvidenceKind {
     /// The provider has no evidence, so the callback is the whole proof.
     Nobody,
     /// The evidence is credentials that the cloud gives to that instance alone.
@@ -121,7 +121,7 @@ impl Instance {
     }
 }
 
-impl fmt::Display for Voucher {
+impl fmt::Display for EvidenceKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Nobody => f.write_str("none"),

@@ -22,8 +22,8 @@
 //! | May a Node object be created or changed so? | [`Policy::check_node`] |
 //! | What becomes of a kubelet's signing request? | [`Approver`], which alone leads to an [`Approval`] |
 //! | Which labels, taints and cordon does a Node need? | [`NodePlan`], [`ClusterRules::cordon_action`] |
-//! | Is a node name managed? | [`Holder::manages_name`] |
-//! | May a name or a TPM be taken over? | [`Policy::rival`], [`Absences`] |
+//! | Is a node name managed? | [`Owner::manages_name`] |
+//! | May a name or a TPM be taken over? | [`Policy::rival`], [`AbsenceTracker`] |
 //! | May a record or a lock be dropped? | [`gc`] |
 //! | Who is denied while no verifier runs? | [`DenyList`] |
 
@@ -46,41 +46,41 @@ mod window;
 
 pub use check::{Check, Observer};
 pub use cluster::approver::{Approver, CsrAction, CsrFact, CsrFacts};
-pub use cluster::deny_list::{DenyList, Exclusion, Order};
-pub use cluster::node::{ANNOTATION_PREFIX, CORDONED, Edits, REVIEWED, Registered, TaintEdits};
-pub use cluster::node_plan::{CordonAction, Marks, NodePlan, RecordEdit};
+pub use cluster::deny_list::{AdminAction, DenyList, Exclusion};
+pub use cluster::node::{ANNOTATION_PREFIX, CORDONED, Edits, NodeMetadata, REVIEWED, TaintEdits};
+pub use cluster::node_plan::{CordonAction, NodeEdits, NodePlan, RecordEdit};
 pub use cluster::requests::{NodeChange, Requester};
 pub use cluster::rules::ClusterRules;
 pub use cluster::signing::{
-    Approval, Entitled, Judged, SHORTEST_LIFETIME, SigningRequest, Verdict,
+    Approval, Entitled, SHORTEST_LIFETIME, SigningContext, SigningRequest, Verdict,
 };
 pub use denial::Denial;
-pub use instance::{Attestation, Instance, Presence, State, Voucher};
+pub use instance::{Attestation, EvidenceKind, Instance, LookupResult, State};
 pub use join::admitted::Admitted;
 pub use join::answered::{Answered, Challenged};
 pub use join::claimed::Claimed;
-pub use join::context::{Circumstances, TpmCircumstances};
+pub use join::context::{JoinContext, TpmContext};
 pub use join::located::Located;
 pub use join::requested::{Admission, Requested};
 pub use join::tpm::VerifiedQuote;
-pub use policy::exemptions::{NamePattern, Rollout, Unadopted};
+pub use policy::exemptions::{Exemptions, NamePattern, Unadopted};
 pub use policy::labels::LabelRules;
 pub use policy::tpm::{TpmNeed, TpmRules};
 pub use policy::{Condition, Family, Group, Membership, Policy};
-pub use record::absence::{Absence, Absences, Gone, Suspected};
+pub use record::absence::{Absence, AbsenceTracker, Gone, Suspected};
 pub use record::admin_action::{Action, Command};
 pub use record::departure::{Departure, Sighting, departures};
 pub use record::identifiers::Identifiers;
-pub use record::kops::StockPin;
+pub use record::kops::KopsRegistration;
 pub use record::ownership::Lock;
 pub use record::prior::{Prior, PriorTpm};
-pub use record::tpm::{TpmPin, Trust};
+pub use record::tpm::{TpmRegistration, Trust};
 pub use record::{
-    Certificate, Holder, Pin, Profile, Record, Removal, RemovalCause, Renewal, Revocation, Tainted,
-    Token, Usage, history,
+    Certificate, Owner, Profile, Record, Registration, Removal, RemovalCause, Renewal, Revocation,
+    Tainted, Token, Usage, history,
 };
 pub use refusal::{Refusal, TpmFault};
 pub use taint::{Effect, Taint};
 pub use takeover::Rival;
-pub use target::{CallbackTarget, Diversion, Loopback, check_dialable};
+pub use target::{CallbackTarget, Loopback, PortConflict, check_dialable};
 pub use window::Outage;

@@ -9,7 +9,7 @@ use nodeproof_protocol::{
     Claim, ClusterName, DnsName, Fingerprint, GroupName, Invalid, NodeName, ReasonCode,
 };
 
-use crate::Voucher;
+use crate::EvidenceKind;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -32,8 +32,8 @@ pub enum Refusal {
     UnknownCredentials(String),
     #[error("the evidence is that of {attested}")]
     EvidenceOfAnother { attested: Claim },
-    #[error("group {group} does not accept this evidence from this machine: {voucher}")]
-    EvidenceNotAccepted { group: GroupName, voucher: Voucher },
+    #[error("group {group} does not accept this evidence from this machine: {evidence_kind}")]
+    EvidenceNotAccepted { group: GroupName, evidence_kind: EvidenceKind },
 
     #[error("the provider does not list {instance}")]
     NotListed { instance: Claim },
@@ -75,17 +75,17 @@ pub enum Refusal {
 
     #[error("{why}{}", if *drops_certificates { Refusal::DECERTIFIED } else { "" })]
     Tpm { fault: TpmFault, why: String, drops_certificates: bool },
-    #[error("the endorsement key {key} is owned by {holder}, which is not known to be gone")]
-    TpmTaken { key: Fingerprint, holder: Claim },
+    #[error("the endorsement key {key} is owned by {owner}, which is not known to be gone")]
+    TpmTaken { key: Fingerprint, owner: Claim },
 
     #[error("the join window of {instance} opened at {opened:.0} and has closed")]
     WindowClosed { instance: Claim, opened: Timestamp },
     #[error("another identity key has been registered for {instance} since {since:.0}")]
     IdentityConflict { instance: Claim, since: Timestamp },
-    #[error("the name {name} is owned by {holder}, which is not known to be gone")]
-    NameTaken { name: NodeName, holder: Claim },
-    #[error("the Node {name} of {holder} is being deleted, and a finalizer still holds it")]
-    NodeLingers { name: NodeName, holder: Claim },
+    #[error("the name {name} is owned by {owner}, which is not known to be gone")]
+    NameTaken { name: NodeName, owner: Claim },
+    #[error("the Node {name} of {owner} is being deleted, and a finalizer still holds it")]
+    NodeLingers { name: NodeName, owner: Claim },
     #[error("a Node {name} exists that nodeproof did not admit, and {why}")]
     AdoptionRequired { name: NodeName, why: String },
     #[error("{instance} has credentials: {why}. If it has lost them, run `nodeproof nodes forget`")]
@@ -173,7 +173,7 @@ impl Refusal {
     }
 
     pub fn is_retryable(&self) -> bool {
-        self.code().can_mend() || matches!(self, Self::UnknownCredentials(_))
+        self.code().is_retryable() || matches!(self, Self::UnknownCredentials(_))
     }
 
     /// Returns the message for the caller: the reason code's advice, and at most what the caller

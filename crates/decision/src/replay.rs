@@ -12,18 +12,18 @@ use nodeproof_tpm::{AttestationKey, Boot, Endorsement};
 
 use crate::join::endorsement::Endorser;
 use crate::join::tpm::{check_quote, untrusted};
-use crate::kops::StockRules;
+use crate::kops::KopsRules;
 use crate::policy::placement::running;
-use crate::{Check, Policy, Presence, Prior, Refusal, TpmRules, Voucher, window};
+use crate::{Check, EvidenceKind, LookupResult, Policy, Prior, Refusal, TpmRules, window};
 
 /// Holds the inputs on which a past join was decided.
 pub struct Past {
     pub claim: Claim,
-    pub presence: Presence,
-    pub voucher: Voucher,
+    pub lookup: LookupResult,
+    pub evidence_kind: EvidenceKind,
     pub prior: Prior,
     /// This is the caller's address, if the caller was kOps's nodeup.
-    pub stock_caller: Option<IpAddr>,
+    pub kops_caller: Option<IpAddr>,
     pub tpm: PastTpm,
     pub is_adopted: bool,
     /// This is the check that failed, if any. No later check ran.
@@ -52,7 +52,7 @@ pub struct PastQuote {
 }
 
 #[derive(Debug)]
-pub enum Unpassed {
+pub enum ReplayError {
     Refused(Refusal),
     /// The policy needs information that the audit record does not have.
     Undecided(String),
@@ -60,23 +60,23 @@ pub enum Unpassed {
 
 impl Policy {
     /// Runs the checks that depend on a policy, as far as the join got.
-    pub fn replay(&self, stock: &StockRules, past: Past) -> Result<Node, Unpassed> {
-        let Past { claim, presence, voucher, prior, at, .. } = &past;
+    pub fn replay(&self, kops: &KopsRules, past: Past) -> Result<Node, ReplayError> {
+        let Past { claim, lookup, evidence_kind, prior, at, .. } = &past;
         let reached = |check| past.ended_at.is_none_or(|last| check <= last);
         self.check_scope(claim)?;
-        let mut instance = running(presence.clone(), claim)?;
-        if let Some(source) = past.stock_caller {
-            return Ok(self.place_stock(stock, &mut instance, voucher, prior, source)?.0.node);
+        let mut instance = running(lookup.clone(), claim)?;
+        if let Some(source) = past.kops_caller {
+            return Ok(self.place_kops(kops, &mut instance, evidence_kind, prior, source)?.0.node);
         }
         let placed =
-            self.place(&instance, voucher, prior.name.as_ref().zip(prior.group.as_ref()))?;
+            self.place(&instance, evidence_kind, prior.name.as_ref().zip(prior.group.as_ref()))?;
         self.target(&placed.node)?;
         let rules = &*placed.group.tpm;
         let endorser = Endorser { rules, instance: &instance, prior: prior.clone() };
         if reached(Check::TpmTrust) && endorser.wants_a_tpm() {
             match &past.tpm {
                 PastTpm::None => endorser.check_needs_none()?,
-                PastTpm::Unknown(why) => return Err(Unpassed::Undecided(why.clone())),
+                PastTpm::Unknown(why) => return Err(ReplayError::Undecided(why.clone())),
                 PastTpm::Quoted(tpm) => tpm.check(&endorser, rules, *at, reached(Check::Boot))?,
             }
         }
@@ -98,26 +98,26 @@ impl PastQuote {
         rules: &TpmRules,
         at: Timestamp,
         judges_boot: bool,
-    ) -> Result<(), Unpassed> {
+    ) -> Result<(), ReplayError> {
         let endorsement = Endorsement::parse(&self.offer.endorsement_key.0).map_err(untrusted)?;
         let key = AttestationKey::parse(&self.offer.attestation_key.0, &endorsement);
         let quoted = check_quote(&key.map_err(untrusted)?, &self.quote, &self.nonce, &self.pcrs)?;
         if endorser.asks_the_cloud() && !self.asked_the_cloud {
-            return Err(Unpassed::Undecided(
+            return Err(ReplayError::Undecided(
                 "the cloud was not asked for its endorsement key".into(),
             ));
         }
         let reported = self.reported.as_deref();
         endorser.trust(&self.offer, &endorsement, self.holds_identity, reported, at)?;
         if judges_boot && rules.policy.is_some() {
-            let log = self.event_log.as_ref().map_err(|why| Unpassed::Undecided(why.clone()))?;
+            let log = self.event_log.as_ref().map_err(|why| ReplayError::Undecided(why.clone()))?;
             rules.check_boot(&Boot::quoted(&quoted, log))?;
         }
         Ok(())
     }
 }
 
-impl From<Refusal> for Unpassed {
+impl From<Refusal> for ReplayError {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::CloudUnavailable(why) => Self::Undecided(why),

@@ -3,7 +3,7 @@
 use nodeproof_protocol::Claim;
 use nodeproof_protocol::message::Node;
 
-use crate::{Absence, Holder, Instance, Lock, Policy, Record, Suspected};
+use crate::{Absence, Instance, Lock, Owner, Policy, Record, Suspected};
 
 /// Another instance that is registered with a lock which a joining machine needs. Its provider is
 /// asked whether it still exists.
@@ -21,9 +21,9 @@ impl Policy {
         own: &Claim,
         node: &Node,
         lock: &Lock,
-        owner: Option<&Holder>,
+        owner: Option<&Owner>,
     ) -> Option<Rival> {
-        let Holder { instance, record } = owner?;
+        let Owner { instance, record } = owner?;
         let is_rival =
             instance != own && lock.is_in(record) && self.is_account_known(instance, record);
         let name_from = self.group(&node.group).map(|group| group.name_from.as_str());
@@ -35,7 +35,10 @@ impl Policy {
     /// entry found it. To the other entries the machine looks deleted.
     pub(crate) fn is_account_known(&self, instance: &Claim, record: &Record) -> bool {
         matches!(instance.provider(), "inventory" | "aws")
-            || record.pin.as_ref().is_none_or(|pin| self.group(&pin.group).is_some())
+            || record
+                .registration
+                .as_ref()
+                .is_none_or(|registration| self.group(&registration.group).is_some())
     }
 }
 

@@ -21,7 +21,7 @@ pub enum Loopback {
 /// Describes a port whose traffic goes to a Service on every host that runs kube-proxy. It may
 /// conflict with the callback port.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Diversion {
+pub struct PortConflict {
     /// The Service is written as `NAMESPACE/NAME`.
     pub service: String,
     /// This is `None` for a nodePort, which applies to every node's address.
@@ -50,14 +50,14 @@ impl CallbackTarget {
     }
 
     /// Refuses a target whose traffic would go to a Service.
-    pub fn check_clear(self, diversions: &[Diversion]) -> Result<(), Refusal> {
-        let takes = |diversion: &&Diversion| {
-            diversion.port == self.0.port()
-                && diversion
+    pub fn check_no_port_conflict(self, port_conflicts: &[PortConflict]) -> Result<(), Refusal> {
+        let takes = |port_conflict: &&PortConflict| {
+            port_conflict.port == self.0.port()
+                && port_conflict
                     .address
                     .is_none_or(|at| at.to_canonical() == self.0.ip().to_canonical())
         };
-        diversions.iter().find(takes).map_or(Ok(()), |Diversion { service, .. }| {
+        port_conflicts.iter().find(takes).map_or(Ok(()), |PortConflict { service, .. }| {
             Err(Refusal::CallbackIntercepted { dialed: self.0, service: service.clone() })
         })
     }

@@ -54,7 +54,7 @@ impl crate::Host for Host {
         );
         let token = metadata.get(&path, METADATA_FLAVOR).await;
         let token = token.map_err(|error| {
-            error.if_missing("; give the VM a service account, which needs no role")
+            error.with_not_found_hint("; give the VM a service account, which needs no role")
         })?;
         Ok(Evidence::Cloud(CloudEvidence {
             signed: Some(Bytes(token.trim().into())),

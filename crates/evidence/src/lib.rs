@@ -53,7 +53,7 @@ pub trait Host: Sync {
     }
 
     /// Returns whether the machine was started only to be prepared, and must not join yet.
-    async fn is_parked(&self, _: &Metadata) -> Result<bool, Error> {
+    async fn is_in_warm_pool(&self, _: &Metadata) -> Result<bool, Error> {
         Ok(false)
     }
 

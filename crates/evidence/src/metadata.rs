@@ -48,7 +48,7 @@ impl Error {
     }
 
     /// Adds a hint to a 404 error that explains what it means for this path.
-    pub fn if_missing(self, hint: &'static str) -> Self {
+    pub fn with_not_found_hint(self, hint: &'static str) -> Self {
         match self {
             Self::Status { status: status @ StatusCode::NOT_FOUND, path, .. } => {
                 Self::Status { status, path, hint }

@@ -81,7 +81,7 @@ impl<'a> Builder<'a> {
         let (name, line) = (self.take_name(&row.name)?, &row.name.line);
         let addresses = self.take_addresses(&row.addresses)?;
         let families = Vec::from_iter(addresses.iter().copied().map(Family::of));
-        if !Family::fit_one_node(&families) {
+        if !Family::are_valid_for_node(&families) {
             let problem = format!(
                 "{name} needs one address, or one of each family. Others go in extra_addresses"
             );

@@ -14,7 +14,7 @@ use crate::row::{Cell, Line, Row, short, some};
 pub const NO_HEADER: &str = "no line near the top has both a `name` and an `address` heading. Add \
                              such a line, with commas, semicolons or tabs between the headings";
 /// At most this many lines of titles and notes may come before the headings.
-const MOST_LINES_ABOVE: usize = 20;
+const MAX_LINES_BEFORE_HEADER: usize = 20;
 /// A spreadsheet has at most 16,384 columns, and an export of NetBox's about 50.
 const MAX_HEADER_BYTES: usize = 256 * 1024;
 /// Excel's limit for a cell is 32,767 characters.
@@ -75,7 +75,7 @@ pub struct Header {
 impl Header {
     pub fn find(text: &str) -> Option<Self> {
         let starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
-        let starts = starts.take(MOST_LINES_ABOVE + 1).zip(1..);
+        let starts = starts.take(MAX_LINES_BEFORE_HEADER + 1).zip(1..);
         let is_heading = |rest: &str| !rest.starts_with('\n') && !is_comment(rest);
         let lines = starts.filter(|(start, _)| is_heading(&text[*start..]));
         let mut tries =

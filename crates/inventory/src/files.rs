@@ -18,7 +18,7 @@ const MAX_PATHS: usize = 200_000;
 
 /// The files and directories that one read of the inventory looked at, with their metadata.
 pub struct Files {
-    seen: BTreeMap<PathBuf, Option<Stamp>>,
+    seen: BTreeMap<PathBuf, Option<FileVersion>>,
     /// These files end in a letter or digit, so they may be only partly written.
     pub unterminated: Vec<PathBuf>,
     bytes: u64,
@@ -28,7 +28,7 @@ pub struct Files {
 /// The metadata that shows whether a file has changed. It is read through symlinks, so the symlink
 /// swap that updates a ConfigMap volume is noticed.
 #[derive(Clone, Copy, PartialEq)]
-struct Stamp {
+struct FileVersion {
     inode: (u64, u64),
     length: u64,
     changed: (i64, i64),
@@ -61,21 +61,23 @@ impl Files {
     }
 
     /// Returns a directory's entry names in sorted order, or `None` if there is no such directory.
-    pub fn list(&mut self, folder: &Path) -> Result<Option<Vec<String>>, Error> {
-        if !self.note(folder)?.is_some_and(|found| found.is_dir()) {
+    pub fn list(&mut self, directory: &Path) -> Result<Option<Vec<String>>, Error> {
+        if !self.note(directory)?.is_some_and(|found| found.is_dir()) {
             return Ok(None);
         }
         let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        let names = folder
+        let names = directory
             .read_dir()
             .and_then(|all| all.take(MAX_PATHS).map(|entry| entry.map(name)).collect());
-        let mut names: Vec<_> = names.map_err(|cause| Error::file(folder, cause))?;
+        let mut names: Vec<_> = names.map_err(|cause| Error::file(directory, cause))?;
         names.sort();
         Ok(Some(names))
     }
 
     pub fn has_changed(&self) -> bool {
-        self.seen.iter().any(|(path, stamp)| path.metadata().ok().as_ref().map(Stamp::of) != *stamp)
+        self.seen
+            .iter()
+            .any(|(path, stamp)| path.metadata().ok().as_ref().map(FileVersion::of) != *stamp)
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {
@@ -105,7 +107,7 @@ impl Files {
             ));
         }
         let found = path.metadata();
-        self.seen.entry(path.into()).or_insert(found.as_ref().ok().map(Stamp::of));
+        self.seen.entry(path.into()).or_insert(found.as_ref().ok().map(FileVersion::of));
         match found {
             Ok(found) => Ok(Some(found)),
             Err(cause) if cause.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
@@ -118,7 +120,7 @@ impl Files {
     }
 }
 
-impl Stamp {
+impl FileVersion {
     fn of(file: &Metadata) -> Self {
         Self {
             inode: (file.dev(), file.ino()),

@@ -31,9 +31,9 @@ struct Reader<'a> {
 pub fn read(path: &Path, rules: &Rules, files: &mut Files) -> Result<Machines, Error> {
     let Some(names) = files.list(path)? else { return parse(&files.read(path)?, rules, files) };
     let mut reader = Reader::new(rules);
-    reader.folder(path, names, files, 0)?;
+    reader.directory(path, names, files, 0)?;
     if !reader.has_content {
-        return Err(Error::file(path, "this folder has no inventory file"));
+        return Err(Error::file(path, "this directory has no inventory file"));
     }
     reader.finish(path, files)
 }
@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
         Self { builder: Builder::new(rules), hosts: Hosts::default(), has_content: false }
     }
 
-    fn folder(
+    fn directory(
         &mut self,
         path: &Path,
         names: Vec<String>,
@@ -61,7 +61,7 @@ impl<'a> Reader<'a> {
         depth: usize,
     ) -> Result<(), Error> {
         if depth > MAX_DEPTH {
-            return Err(Error::file(path, "this is over the limit of 16 nested folders"));
+            return Err(Error::file(path, "this is over the limit of 16 nested directories"));
         }
         let is_ignored = |name: &str| {
             name.starts_with('.')
@@ -70,7 +70,7 @@ impl<'a> Reader<'a> {
         };
         for path in names.iter().filter(|name| !is_ignored(name)).map(|name| path.join(name)) {
             match files.list(&path)? {
-                Some(names) => self.folder(&path, names, files, depth + 1)?,
+                Some(names) => self.directory(&path, names, files, depth + 1)?,
                 None => self.file(&files.read(&path)?)?,
             }
         }

@@ -24,7 +24,7 @@ use nodeproof_system::Error;
 
 pub use self::builder::Rules;
 use self::files::Files;
-pub use self::listings::Listings;
+pub use self::listings::FirstSeenTimes;
 pub use self::machines::Machines;
 pub use self::renames::Renames;
 pub use self::row::some;

@@ -12,18 +12,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::Machines;
 
-pub struct Listings {
+pub struct FirstSeenTimes {
     file: PathBuf,
-    all: BTreeMap<NodeName, Listing>,
+    all: BTreeMap<NodeName, FirstSeen>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Listing {
+struct FirstSeen {
     addresses: Vec<IpAddr>,
     since: Timestamp,
 }
 
-impl Listings {
+impl FirstSeenTimes {
     pub fn open(file: PathBuf) -> Self {
         Self { all: state_file::read(&file), file }
     }
@@ -31,7 +31,7 @@ impl Listings {
     pub fn follow(&mut self, machines: &Machines, now: Timestamp) {
         let listing = |(name, addresses): (&NodeName, &[IpAddr])| {
             let known = self.all.get(name).filter(|known| known.addresses == addresses).cloned();
-            (name.clone(), known.unwrap_or(Listing { addresses: addresses.into(), since: now }))
+            (name.clone(), known.unwrap_or(FirstSeen { addresses: addresses.into(), since: now }))
         };
         let mut all: BTreeMap<_, _> = machines.addresses().map(listing).collect();
         // An entry that is temporarily unusable keeps its time, so that fixing the entry does not

@@ -5,14 +5,14 @@
 use std::collections::{HashMap, HashSet};
 
 use jiff::Timestamp;
-use nodeproof_decision::{Holder, Record};
+use nodeproof_decision::{Owner, Record};
 use nodeproof_ledger::Listing;
 use nodeproof_protocol::{Claim, NodeName};
 
 use crate::Machines;
 
 /// Finds a record's inventory entry, given the record and its name in the ledger.
-type Way<'a> = &'a dyn Fn(&NodeName, &Record) -> Option<NodeName>;
+type Matcher<'a> = &'a dyn Fn(&NodeName, &Record) -> Option<NodeName>;
 
 #[derive(Default)]
 pub struct Renames {
@@ -21,7 +21,7 @@ pub struct Renames {
     /// This maps a name in the ledger to the entry's name.
     listed_as: HashMap<NodeName, NodeName>,
     /// These records have no inventory entry under their own name, or are revoked or removed.
-    strays: HashMap<NodeName, Record>,
+    orphans: HashMap<NodeName, Record>,
     /// A damaged record that has no entry of its own name may belong to any renamed entry.
     pub damaged_stray: Option<nodeproof_ledger::Error>,
 }
@@ -30,15 +30,15 @@ impl Renames {
     pub fn new(machines: &Machines, records: &[(Claim, Record)], now: Timestamp) -> Self {
         let binding =
             Vec::from_iter(records.iter().filter_map(|(instance, record)| match instance {
-                Claim::Inventory { name } if record.binds() => Some((name, record)),
+                Claim::Inventory { name } if record.has_restrictions() => Some((name, record)),
                 _ => None,
             }));
         let has_own_record = HashSet::<_>::from_iter(binding.iter().map(|(name, _)| *name));
         let mut unlisted = Vec::from_iter(binding.iter().filter(|(name, _)| !machines.has(name)));
         // If two records match one entry, a revoked or removed record wins.
-        unlisted.sort_by_key(|(name, record)| (!record.is_ordered_out(), *name));
+        unlisted.sort_by_key(|(name, record)| (!record.is_denied_by_operator(), *name));
         // The most reliable way to match comes first.
-        let ways: [Way; 4] = [
+        let ways: [Matcher; 4] = [
             &|_, record| record.listed_as.clone().filter(|entry| machines.has(entry)),
             &|_, record| machines.with_tpm(record.identifiers()?.endorsement_key?).cloned(),
             &|_, record| machines.at(record.reserved_address(now)?).cloned(),
@@ -62,11 +62,13 @@ impl Renames {
             let at_address = record.reserved_address(now).and_then(|at| machines.at(at));
             at_address.is_some_and(|entry| entry != name)
         };
-        let strays = binding.iter().filter(|(name, record)| {
-            record.is_ordered_out() || !machines.has(name) || is_under_another_name(name, record)
+        let orphans = binding.iter().filter(|(name, record)| {
+            record.is_denied_by_operator()
+                || !machines.has(name)
+                || is_under_another_name(name, record)
         });
         Self {
-            strays: strays.map(|(name, record)| ((*name).clone(), (*record).clone())).collect(),
+            orphans: orphans.map(|(name, record)| ((*name).clone(), (*record).clone())).collect(),
             ..renames
         }
     }
@@ -93,19 +95,20 @@ impl Renames {
     }
 
     /// Returns the record that an entry was matched to, as it was at the time of the match.
-    pub fn matched(&self, entry: &NodeName) -> Option<Holder> {
+    pub fn matched(&self, entry: &NodeName) -> Option<Owner> {
         let name = self.known_as.get(entry)?;
-        Some(Holder {
+        Some(Owner {
             instance: Claim::Inventory { name: name.clone() },
-            record: self.strays.get(name)?.clone(),
+            record: self.orphans.get(name)?.clone(),
         })
     }
 
     /// Returns the records to compare with a machine that joins as `entry` for the first time. The
     /// machine must not match any of them.
-    pub fn strays_for(&self, entry: &NodeName) -> impl Iterator<Item = (&NodeName, &Record)> {
-        self.strays.iter().filter(move |(name, record)| {
-            record.is_ordered_out() || self.listed_as.get(*name).is_none_or(|own| own == entry)
+    pub fn orphans_for(&self, entry: &NodeName) -> impl Iterator<Item = (&NodeName, &Record)> {
+        self.orphans.iter().filter(move |(name, record)| {
+            record.is_denied_by_operator()
+                || self.listed_as.get(*name).is_none_or(|own| own == entry)
         })
     }
 
@@ -113,7 +116,7 @@ impl Renames {
     /// the entry's name.
     pub fn unconfirmed(&self) -> Vec<(&NodeName, &NodeName)> {
         let is_new = |(name, entry): &(&NodeName, &NodeName)| {
-            self.strays[*name].listed_as.as_ref() != Some(entry)
+            self.orphans[*name].listed_as.as_ref() != Some(entry)
         };
         let mut all = Vec::from_iter(self.listed_as.iter().filter(is_new));
         all.sort();

@@ -12,10 +12,10 @@ use crate::writers::Writers;
 use crate::{Machines, Rules, format};
 
 /// A change is read only after this delay, so that a program that writes several files can finish.
-const SETTLE: Duration = Duration::from_millis(100);
+const SETTLE_DELAY: Duration = Duration::from_millis(100);
 /// A file that no longer ends with a line break is loaded only after this delay, because its writer
 /// may still append the rest.
-const UNTERMINATED: Duration = Duration::from_secs(10);
+const UNTERMINATED_FILE_DELAY: Duration = Duration::from_secs(10);
 
 pub struct Source {
     path: PathBuf,
@@ -72,7 +72,9 @@ impl Source {
         }
         let is_cut =
             pending.files.unterminated.iter().any(|path| !self.files.unterminated.contains(path));
-        if pending.files.has_changed() || is_cut && pending.since.elapsed() < UNTERMINATED {
+        if pending.files.has_changed()
+            || is_cut && pending.since.elapsed() < UNTERMINATED_FILE_DELAY
+        {
             return None;
         }
         let Reading { files, machines, .. } = self.pending.take()?;
@@ -81,7 +83,7 @@ impl Source {
     }
 
     async fn read(&mut self) -> Option<Reading> {
-        sleep(SETTLE).await;
+        sleep(SETTLE_DELAY).await;
         let (path, rules) = (self.path.clone(), self.rules.clone());
         let read = move || {
             let mut files = Files::default();

@@ -34,13 +34,13 @@ impl Writers {
     /// another directory.
     pub fn watch(&mut self, main: &Path, files: &Files) {
         let Some(inotify) = &self.inotify else { return };
-        let folder = |path: PathBuf| {
+        let directory = |path: PathBuf| {
             if path.is_dir() { Some(path) } else { path.parent().map(Path::to_owned) }
         };
-        let folders = files.paths().filter_map(|path| folder(path.canonicalize().ok()?));
+        let directories = files.paths().filter_map(|path| directory(path.canonicalize().ok()?));
         let events =
             Flags::IN_MODIFY | Flags::IN_CLOSE_WRITE | Flags::IN_MOVED_TO | Flags::IN_DELETE;
-        for path in BTreeSet::from_iter(folders.chain(main.canonicalize())) {
+        for path in BTreeSet::from_iter(directories.chain(main.canonicalize())) {
             self.watched.extend(inotify.add_watch(&path, events).map(|watch| (watch, path)));
         }
     }

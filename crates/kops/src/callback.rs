@@ -8,7 +8,7 @@ use std::time::Duration;
 use hyper::http::uri::PathAndQuery;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use nodeproof_decision::Refusal;
-use nodeproof_decision::kops::StockCallback;
+use nodeproof_decision::kops::KopsCallback;
 use nodeproof_protocol::{ClusterName, printable};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{
@@ -57,13 +57,13 @@ impl Dialer {
     /// Calls nodeup and returns its answer, which the caller must still check.
     pub async fn dial(
         &self,
-        callback: &StockCallback,
+        callback: &KopsCallback,
         challenge: &Challenge,
         own: Arc<CertifiedKey>,
     ) -> Result<Vec<u8>, Refusal> {
         let dialed = callback.target().address();
         match tokio::time::timeout(self.timeout, self.call(callback, challenge, own)).await {
-            Ok(answer) => answer.map_err(|cause| match is_another_certificate(&*cause) {
+            Ok(answer) => answer.map_err(|cause| match is_certificate_mismatch(&*cause) {
                 true => Refusal::CallbackMismatch { dialed },
                 false => Refusal::CallbackFailed { dialed, cause: printable(&cause.to_string()) },
             }),
@@ -73,11 +73,11 @@ impl Dialer {
 
     async fn call(
         &self,
-        callback: &StockCallback,
+        callback: &KopsCallback,
         challenge: &Challenge,
         own: Arc<CertifiedKey>,
     ) -> Result<Vec<u8>, Box<dyn Error + Send + Sync>> {
-        let expected = Exactly(
+        let expected = ExactCertificateVerifier(
             CertificateDer::from_pem_slice(&challenge.ca.0)?,
             self.crypto.signature_verification_algorithms,
         );
@@ -125,7 +125,7 @@ impl Dialer {
 
 /// Returns whether the peer showed an unexpected certificate. In that case another machine's nodeup
 /// has answered, so the cause is not a firewall.
-fn is_another_certificate(cause: &(dyn Error + 'static)) -> bool {
+fn is_certificate_mismatch(cause: &(dyn Error + 'static)) -> bool {
     let inner = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
     matches!(
         inner.and_then(|inner| inner.downcast_ref()),
@@ -136,9 +136,9 @@ fn is_another_certificate(cause: &(dyn Error + 'static)) -> bool {
 /// Accepts only the exact certificate that came in the request. The caller made that certificate,
 /// so its dates and names prove nothing and are not checked.
 #[derive(Debug)]
-struct Exactly(CertificateDer<'static>, WebPkiSupportedAlgorithms);
+struct ExactCertificateVerifier(CertificateDer<'static>, WebPkiSupportedAlgorithms);
 
-impl ServerCertVerifier for Exactly {
+impl ServerCertVerifier for ExactCertificateVerifier {
     fn verify_server_cert(
         &self,
         shown: &CertificateDer,

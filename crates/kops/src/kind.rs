@@ -55,7 +55,7 @@ impl Kind {
 
     /// Returns whether the certificate identifies a single node. The other kinds name a user that
     /// all nodes share, so an allow list cannot tell the nodes apart.
-    pub fn is_the_node_s(self) -> bool {
+    pub fn is_node_specific(self) -> bool {
         matches!(self, Self::Kubelet | Self::KubeletServer)
     }
 }

@@ -8,7 +8,7 @@ mod message;
 mod token;
 
 pub use kind::{BACKDATE, Kind, certified_names, instance_group, lifetime};
-pub use message::{Challenge, MAX_REQUEST_BYTES, NodeConfig, Reply, Request, Wanted};
+pub use message::{Challenge, MAX_REQUEST_BYTES, NodeConfig, Reply, Request, RequestKind};
 pub use token::parse_token;
 
 pub const PATH: &str = "/bootstrap";

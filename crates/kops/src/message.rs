@@ -15,14 +15,14 @@ pub const MAX_REQUEST_BYTES: usize = 32 * 1024;
 const API_VERSION: &str = "bootstrap.kops.k8s.io/v1alpha1";
 
 pub struct Request {
-    pub wanted: Wanted,
+    pub wanted: RequestKind,
     pub challenge: Option<Challenge>,
     /// The hash of the request body, which a signed token must match.
     pub hash: Fingerprint,
 }
 
 /// What nodeup asks for. It makes one call for its config and another for its certificates.
-pub enum Wanted {
+pub enum RequestKind {
     Config,
     Certificates {
         /// Each key is a SubjectPublicKeyInfo. Nothing proves that the caller holds the private
@@ -101,10 +101,11 @@ impl Request {
         let keys: BTreeMap<_, _> =
             body.certs.into_iter().flatten().map(read).collect::<Result<_, _>>()?;
         let wanted = match (body.include_node_config, keys.is_empty()) {
-            (true, true) => Wanted::Config,
-            (false, false) => {
-                Wanted::Certificates { keys, keypair_ids: body.keypair_ids.unwrap_or_default() }
-            }
+            (true, true) => RequestKind::Config,
+            (false, false) => RequestKind::Certificates {
+                keys,
+                keypair_ids: body.keypair_ids.unwrap_or_default(),
+            },
             _ => return Err(bad("ask for the config or for certificates, as nodeup does")),
         };
         Ok(Self { wanted, challenge: body.challenge, hash: Fingerprint::of(bytes) })
@@ -113,8 +114,8 @@ impl Request {
     /// Returns the keys that nodeup wants certificates for.
     pub fn keys(&self) -> impl Iterator<Item = (Kind, &[u8])> {
         let keys = match &self.wanted {
-            Wanted::Certificates { keys, .. } => Some(keys),
-            Wanted::Config => None,
+            RequestKind::Certificates { keys, .. } => Some(keys),
+            RequestKind::Config => None,
         };
         keys.into_iter().flatten().map(|(kind, key)| (*kind, key.as_slice()))
     }

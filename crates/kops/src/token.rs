@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::{Bytes, Fingerprint};
 use nodeproof_providers::aws::StsSignature;
-use nodeproof_providers::kops::{Statement, StockEvidence};
+use nodeproof_providers::kops::{KopsEvidence, Statement};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -27,7 +27,7 @@ pub fn parse_token(
     body: Fingerprint,
     now: Timestamp,
     max_skew: Duration,
-) -> Result<StockEvidence, Refusal> {
+) -> Result<KopsEvidence, Refusal> {
     let bad = |problem: &str| Refusal::BadEvidence(format!("the token {problem}"));
     let (prefix, payload) = header.split_once(' ').ok_or_else(|| bad("is missing"))?;
     let evidence = match prefix {
@@ -35,12 +35,12 @@ pub fn parse_token(
             .and_then(|headers| {
                 StsSignature::from_headers(|name| Some(headers.get(name)?[0].clone()))
             })
-            .map(StockEvidence::Sts),
+            .map(KopsEvidence::Sts),
         "x-aws-sts-v2" => decode(payload)
             .and_then(|Presigned { url }| StsSignature::from_url(&url))
-            .map(StockEvidence::Sts),
+            .map(KopsEvidence::Sts),
         "x-azure-id" => payload.split_once(' ').and_then(|(resource, document)| {
-            Some(StockEvidence::Attested {
+            Some(KopsEvidence::Attested {
                 resource: resource.into(),
                 pkcs7: Bytes::try_from(document.to_owned()).ok()?.0,
             })
@@ -48,14 +48,15 @@ pub fn parse_token(
         "x-pki-tpm" | "x-gce-tpm" => {
             let Envelope { data: Bytes(data), signature: Bytes(signature) } =
                 decode(payload).ok_or_else(|| bad("is malformed"))?;
-            let said: Said = serde_json::from_slice(&data).map_err(|_| bad("is malformed"))?;
+            let said: TokenClaims =
+                serde_json::from_slice(&data).map_err(|_| bad("is malformed"))?;
             said.check(body, now, max_skew).map_err(bad)?;
             let signed = Statement { instance: said.instance, data, signature };
             Some(match prefix {
                 "x-gce-tpm" => {
-                    StockEvidence::GceTpm { project: said.project, zone: said.zone, signed }
+                    KopsEvidence::GceTpm { project: said.project, zone: said.zone, signed }
                 }
-                _ => StockEvidence::Host(signed),
+                _ => KopsEvidence::Host(signed),
             })
         }
         _ => {
@@ -63,7 +64,7 @@ pub fn parse_token(
                 .into_iter()
                 .find(|(own, _)| *own == prefix)
                 .ok_or_else(|| bad("is of an unknown kind"))?;
-            Some(StockEvidence::Id { cloud, id: payload.into() })
+            Some(KopsEvidence::Id { cloud, id: payload.into() })
         }
     };
     evidence.ok_or_else(|| bad("is malformed"))
@@ -87,7 +88,7 @@ struct Envelope {
 /// The claims in a signed token. The token's `keyID` is never read, because only the provider may
 /// say which key belongs to the machine.
 #[derive(Deserialize)]
-struct Said {
+struct TokenClaims {
     instance: String,
     audience: String,
     #[serde(rename = "requestHash")]
@@ -99,7 +100,7 @@ struct Said {
     zone: String,
 }
 
-impl Said {
+impl TokenClaims {
     fn check(
         &self,
         body: Fingerprint,
@@ -126,7 +127,7 @@ mod tests {
 
     use super::*;
 
-    fn parse(header: &str) -> Result<StockEvidence, String> {
+    fn parse(header: &str) -> Result<KopsEvidence, String> {
         let now = Timestamp::from_second(1000).unwrap();
         parse_token(header, Fingerprint::of(b"body"), now, Duration::from_secs(300))
             .map_err(|refusal| refusal.to_string())
@@ -158,8 +159,8 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn junk_is_refused_and_never_repeated(prefix in "x-(aws-sts|aws-sts-v2|pki-tpm|gce-tpm|azure-id|other)", junk in "[ -~]{0,40}") {
-            let encoded = String::from(Bytes(format!("s3cret{junk}").into()));
+        fn junk_is_refused_and_never_repeated(prefix in "x-(aws-sts|aws-sts-v2|pki-tpm|gce-tpm|azure-id|other)", sampler in "[ -~]{0,40}") {
+            let encoded = String::from(Bytes(format!("s3cret{sampler}").into()));
             let refusal = parse(&format!("{prefix} {encoded}")).err().unwrap();
             prop_assert!(!refusal.contains(&encoded[..8]));
         }

@@ -14,7 +14,7 @@ use kube::Api;
 use kube::api::ListParams;
 use kube::runtime::watcher;
 use nodeproof_protocol::NodeName;
-use nodeproof_revoker::{DEAD_END, Probe};
+use nodeproof_revoker::{Probe, UNREACHABLE_URL};
 
 use crate::cluster::{find, list};
 
@@ -92,12 +92,12 @@ impl ApiServer {
     /// describes, and the API server has loaded the result.
     pub async fn has(&self, probe: Probe) -> Result<bool, Error> {
         let status = self.review(&probe.user()).await?;
-        let is_ours = status.evaluation_error.is_some_and(|error| error.contains(DEAD_END));
+        let is_ours = status.evaluation_error.is_some_and(|error| error.contains(UNREACHABLE_URL));
         Ok(status.denied == Some(true) && is_ours)
     }
 
     /// Returns the serial of the deny list that this API server uses to refuse writes.
-    pub async fn list_for_writes(&self) -> Result<Option<u64>, Error> {
+    pub async fn deny_list_serial(&self) -> Result<Option<u64>, Error> {
         self.0.deny_list_in_force().await
     }
 

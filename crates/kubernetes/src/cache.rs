@@ -68,8 +68,8 @@ impl<V: Clone + PartialEq + Send + Sync + 'static> Cache<V> {
     }
 
     /// Returns whether the cache is live or becomes live within the given timeout.
-    pub async fn becomes_live(&self, patience: Duration) -> bool {
-        tokio::time::timeout(patience, self.shared.status.becomes_live()).await.is_ok()
+    pub async fn becomes_live(&self, time_limit: Duration) -> bool {
+        tokio::time::timeout(time_limit, self.shared.status.becomes_live()).await.is_ok()
     }
 
     /// Returns the last value that was seen, even if the cache is not live.

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams, Preconditions};
 use kube::{Api, Resource};
 use nodeproof_audit::Checkpoint;
-use nodeproof_decision::{Holder, Record};
+use nodeproof_decision::{Owner, Record};
 use nodeproof_protocol::{AuditId, Claim, ClusterName, Fingerprint, NodeName};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -49,7 +49,7 @@ pub struct TpmLock(pub Claim);
 
 /// The `NodeLedger` object records the cluster that the ledger was created for.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Seal(pub ClusterName);
+pub struct LedgerMarker(pub ClusterName);
 
 /// Objects are fetched untyped and parsed one by one, so that one damaged object fails no list.
 pub struct Objects<E> {
@@ -165,7 +165,7 @@ fn read<E: Entry>(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Re
     }
 }
 
-impl Entry for Holder {
+impl Entry for Owner {
     type Object = crds::NodeIdentity;
     type Spec = crds::NodeIdentitySpec;
 
@@ -175,7 +175,7 @@ impl Entry for Holder {
             Record { revocation: Some(_), .. } => "revoked",
             Record { removal: Some(_), .. } => "removed",
             Record { missing_since: Some(_), .. } => "missing",
-            Record { pin: Some(_), .. } => "joined",
+            Record { registration: Some(_), .. } => "joined",
             Record { enrolled_at: Some(_), .. } => "enrolled",
             Record { .. } => "not_joined",
         };
@@ -236,11 +236,11 @@ impl Entry for Checkpoint {
     }
 }
 
-impl Seal {
+impl LedgerMarker {
     pub const NAME: &str = "ledger";
 }
 
-impl Entry for Seal {
+impl Entry for LedgerMarker {
     type Object = crds::NodeLedger;
     type Spec = crds::NodeLedgerSpec;
 

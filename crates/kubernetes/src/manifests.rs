@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use nodeproof_decision::{NamePattern, REVIEWED, Rollout, SigningRequest};
+use nodeproof_decision::{Exemptions, NamePattern, REVIEWED, SigningRequest};
 use nodeproof_protocol::{Bytes, CALLBACK_PORT, Fingerprint};
 use serde_json::{Value, json};
 
@@ -19,7 +19,8 @@ pub const SERVICE_POLICY: &str = "nodeproof-services";
 pub const APPROVAL_POLICY: &str = "nodeproof-approvals";
 /// These policies deny requests only in enforce mode. The others always deny, because they block
 /// only what would break joins or what an admin action has denied.
-const FOLLOW_THE_MODE: [&str; 3] = [APPROVAL_POLICY, "nodeproof-node-fields", REGISTRATION_POLICY];
+const ENFORCE_MODE_POLICIES: [&str; 3] =
+    [APPROVAL_POLICY, "nodeproof-node-fields", REGISTRATION_POLICY];
 const REGISTRATION_POLICY: &str = "nodeproof-registration";
 pub(crate) const NAME: &str = "nodeproof";
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -30,7 +31,7 @@ pub struct Installation {
     pub namespace: String,
     pub callback_port: u16,
     pub enforces: bool,
-    pub rollout: Rollout,
+    pub exemptions: Exemptions,
     pub webhooks: Option<Webhooks>,
 }
 
@@ -60,12 +61,12 @@ impl Installation {
         // does not create the ConfigMap itself, because RBAC cannot limit `create` to one name.
         let metadata = json!({ "name": deny_list::NAME, "namespace": deny_list::NAMESPACE });
         let deny_list = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata });
-        labelled([definitions, vec![deny_list], self.own_limits(), self.rbac()].concat())
+        labelled([definitions, vec![deny_list], self.token_policy(), self.rbac()].concat())
     }
 
     /// Returns the policy that limits the verifier to its own bootstrap tokens, because RBAC cannot
     /// limit a permission to one type of Secret.
-    pub(crate) fn own_limits(&self) -> Vec<Value> {
+    pub(crate) fn token_policy(&self) -> Vec<Value> {
         if self.needs.tokens {
             self.fill_in(include_str!("../token-policy.yaml"))
         } else {
@@ -95,7 +96,7 @@ impl Installation {
         ];
         objects.extend(grant(
             "nodeproof-break-glass",
-            &json!([group(Rollout::BREAK_GLASS_GROUP)]),
+            &json!([group(Exemptions::BREAK_GLASS_GROUP)]),
             break_glass.concat(),
         ));
         if self.needs.tokens {
@@ -123,14 +124,14 @@ impl Installation {
         objects.extend(self.webhooks.iter().flat_map(|_| self.registration_policy()));
         for object in &mut objects {
             let is_of = |names: &[&str], field: &Value| names.iter().any(|name| field == name);
-            if !self.enforces && is_of(&FOLLOW_THE_MODE, &object["spec"]["policyName"]) {
+            if !self.enforces && is_of(&ENFORCE_MODE_POLICIES, &object["spec"]["policyName"]) {
                 object["spec"]["validationActions"] = json!(["Warn", "Audit"]);
             }
             if object["metadata"]["name"] == APPROVAL_POLICY
                 && object["spec"]["variables"].is_array()
             {
                 object["spec"]["variables"][0]["expression"] =
-                    json!(self.rollout.trusted_users).to_string().into();
+                    json!(self.exemptions.trusted_users).to_string().into();
             }
         }
         objects
@@ -145,7 +146,7 @@ impl Installation {
             "failurePolicy": "Fail",
             "paramKind": { "apiVersion": format!("{ADMISSION}/v1"), "kind": "MutatingWebhookConfiguration" },
             "matchConstraints": { "resourceRules": [rule("", &["nodes"], &["CREATE"])] },
-            "matchConditions": [{ "name": "gated", "expression": self.is_gated() }],
+            "matchConditions": [{ "name": "gated", "expression": self.enforcement_condition() }],
             "validations": [{
                 "expression": is_reviewed(),
                 "message": "no nodeproof verifier has answered, so no new Node can register now",
@@ -194,7 +195,7 @@ impl Installation {
                 "matchConditions": conditions,
             })
         };
-        let gated = json!({ "name": "gated", "expression": self.is_gated() });
+        let gated = json!({ "name": "gated", "expression": self.enforcement_condition() });
         // Heartbeats change neither the provider ID nor the addresses, so they never wait for a
         // verifier.
         let changes = json!({
@@ -246,9 +247,10 @@ impl Installation {
 
     /// Returns a CEL expression that is false for the exemptions of `Policy::check_node`, so that
     /// the API server can apply them without a verifier.
-    fn is_gated(&self) -> String {
+    fn enforcement_condition(&self) -> String {
         let (user, name) = ("request.userInfo.username", "object.metadata.?name.orValue('')");
-        let (group, trusted) = (Rollout::BREAK_GLASS_GROUP, json!(self.rollout.trusted_users));
+        let (group, trusted) =
+            (Exemptions::BREAK_GLASS_GROUP, json!(self.exemptions.trusted_users));
         let control_plane = self.is_control_plane(name, "");
         format!(
             "!('{group}' in request.userInfo.groups) && !({user} in {trusted}) && \
@@ -259,7 +261,7 @@ impl Installation {
     /// Returns a CEL expression that matches control-plane names. Node names contain no characters
     /// that need escaping in CEL.
     fn is_control_plane(&self, value: &str, prefix: &str) -> String {
-        let tests = self.rollout.control_plane.iter().map(|pattern| match pattern {
+        let tests = self.exemptions.control_plane.iter().map(|pattern| match pattern {
             NamePattern::Exact(name) => format!("{value} == '{prefix}{name}'"),
             NamePattern::Prefix(start) => format!("{value}.startsWith('{prefix}{start}')"),
         });

@@ -10,7 +10,7 @@ use kube::api::{
     Preconditions,
 };
 use kube::{Api, Resource};
-use nodeproof_decision::{ANNOTATION_PREFIX, CORDONED, Edits, Registered, Taint, TaintEdits};
+use nodeproof_decision::{ANNOTATION_PREFIX, CORDONED, Edits, NodeMetadata, Taint, TaintEdits};
 use nodeproof_protocol::NodeName;
 use serde_json::{Value, json};
 
@@ -18,11 +18,11 @@ use crate::cluster::{call, find, list};
 use crate::{Cache, Cluster, Error};
 
 impl Cluster {
-    pub async fn node(&self, name: &NodeName) -> Result<Option<Registered>, Error> {
+    pub async fn node(&self, name: &NodeName) -> Result<Option<NodeMetadata>, Error> {
         Ok(find(self.metadata::<Node>().get(name.as_str())).await?.and_then(registered))
     }
 
-    pub async fn nodes(&self) -> Result<Vec<Registered>, Error> {
+    pub async fn nodes(&self) -> Result<Vec<NodeMetadata>, Error> {
         Ok(list(&self.metadata(), ListParams::default())
             .await?
             .into_iter()
@@ -33,7 +33,7 @@ impl Cluster {
     pub fn watch_nodes(
         &self,
         changed: impl Fn() + Send + Sync + 'static,
-    ) -> Cache<Arc<Registered>> {
+    ) -> Cache<Arc<NodeMetadata>> {
         Cache::watch(
             "Nodes",
             self.metadata(),
@@ -46,7 +46,7 @@ impl Cluster {
     /// changes no other key, and does not apply to a later Node with the same name.
     pub async fn edit_node(
         &self,
-        node: &Registered,
+        node: &NodeMetadata,
         labels: &Edits,
         annotations: &Edits,
         taints: &TaintEdits,
@@ -79,7 +79,7 @@ impl Cluster {
     }
 
     /// Uncordons the Node only if nodeproof cordoned it.
-    pub async fn uncordon(&self, node: &Registered) -> Result<(), Error> {
+    pub async fn uncordon(&self, node: &NodeMetadata) -> Result<(), Error> {
         if !node.is_cordoned_by_us() {
             return Ok(());
         }
@@ -113,7 +113,7 @@ impl Cluster {
     }
 
     /// Deletes the Node and returns whether it is gone, because a finalizer can delay the deletion.
-    pub async fn delete_node(&self, node: &Registered) -> Result<bool, Error> {
+    pub async fn delete_node(&self, node: &NodeMetadata) -> Result<bool, Error> {
         let nodes = Api::<Node>::all(self.client.clone());
         find(nodes.delete(node.name.as_str(), &only(&node.uid))).await?;
         Ok(self.node(&node.name).await?.is_none_or(|found| found.uid != node.uid))
@@ -136,7 +136,7 @@ impl Cluster {
     }
 
     /// Records a Warning Event, which appears in `kubectl describe node`.
-    pub async fn warn_about(
+    pub async fn record_warning(
         &self,
         node: &NodeName,
         reason: &str,
@@ -175,13 +175,13 @@ impl Cluster {
     }
 }
 
-fn registered(PartialObjectMeta { metadata, .. }: PartialObjectMeta<Node>) -> Option<Registered> {
+fn registered(PartialObjectMeta { metadata, .. }: PartialObjectMeta<Node>) -> Option<NodeMetadata> {
     let mut annotations = metadata.annotations.unwrap_or_default();
     annotations.retain(|key, _| key.starts_with(ANNOTATION_PREFIX));
     let (name, labels) = (metadata.name?.parse().ok()?, metadata.labels.unwrap_or_default());
     let created_at = metadata.creation_timestamp.map(|time| time.0).unwrap_or_default();
     let finalizers = metadata.finalizers.unwrap_or_default();
-    Some(Registered { name, uid: metadata.uid?, created_at, finalizers, labels, annotations })
+    Some(NodeMetadata { name, uid: metadata.uid?, created_at, finalizers, labels, annotations })
 }
 
 pub(crate) fn read_taint(taint: &Value) -> Option<Taint> {

@@ -26,12 +26,12 @@ const PROBE: &str = "nodeproof-check";
 pub enum Installed {
     Missing,
     Different,
-    AsPrinted,
+    UpToDate,
 }
 
 /// Describes a write that would let something other than the agent use the callback port.
 #[derive(Debug, Clone, Copy)]
-pub enum Intrusion {
+pub enum PortConflictProbe {
     HostPort,
     ExternalIp,
 }
@@ -111,7 +111,7 @@ impl Cluster {
     ) -> Result<Vec<(String, String, Installed)>, Error> {
         let mut found = Vec::new();
         for wanted in [
-            installation.own_limits(),
+            installation.token_policy(),
             installation.policies(),
             installation.webhook_configurations(),
         ]
@@ -127,7 +127,7 @@ impl Cluster {
                         .iter()
                         .all(|part| has(&object.data[part], &wanted[part])) =>
                 {
-                    Installed::AsPrinted
+                    Installed::UpToDate
                 }
                 Some(_) => Installed::Different,
             };
@@ -160,16 +160,20 @@ impl Cluster {
     }
 
     /// Tries the write as a dry run. `Ok` means that the cluster would have accepted it.
-    pub async fn try_intrusion(&self, intrusion: Intrusion, port: u16) -> Result<(), Error> {
+    pub async fn try_port_conflict(
+        &self,
+        intrusion: PortConflictProbe,
+        port: u16,
+    ) -> Result<(), Error> {
         let (kind, spec) = match intrusion {
-            Intrusion::HostPort => {
+            PortConflictProbe::HostPort => {
                 let ports = json!([{ "containerPort": port, "hostPort": port }]);
                 (
                     "Pod",
                     json!({ "containers": [{ "name": PROBE, "image": PROBE, "ports": ports }] }),
                 )
             }
-            Intrusion::ExternalIp => {
+            PortConflictProbe::ExternalIp => {
                 ("Service", json!({ "ports": [{ "port": port }], "externalIPs": ["198.18.0.1"] }))
             }
         };

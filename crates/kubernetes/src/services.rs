@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Service;
 use kube::Api;
-use nodeproof_decision::Diversion;
+use nodeproof_decision::PortConflict;
 
 use crate::cache::key;
 use crate::cluster::list;
@@ -17,35 +17,35 @@ use crate::{Cache, Cluster, Error};
 const LINGER: Duration = Duration::from_secs(20);
 /// A join waits this long for the watch to load, so that it is not refused just after the verifier
 /// starts.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Services {
-    cache: Cache<Vec<Diversion>>,
-    ended: Arc<Mutex<Vec<(Instant, Diversion)>>>,
+    cache: Cache<Vec<PortConflict>>,
+    ended: Arc<Mutex<Vec<(Instant, PortConflict)>>>,
 }
 
 impl Cluster {
     pub fn watch_services(&self, port: u16) -> Services {
-        let ended = Arc::new(Mutex::new(Vec::<(Instant, Diversion)>::new()));
+        let ended = Arc::new(Mutex::new(Vec::<(Instant, PortConflict)>::new()));
         let remember = {
             let ended = ended.clone();
-            move |old: Option<&Vec<Diversion>>| {
+            move |old: Option<&Vec<PortConflict>>| {
                 let mut ended = ended.lock().unwrap_or_else(PoisonError::into_inner);
                 ended.retain(|(at, _)| at.elapsed() < LINGER);
                 ended.extend(old.into_iter().flatten().map(|old| (Instant::now(), old.clone())));
             }
         };
         let project =
-            move |service| Some(diversions(&service, port)).filter(|found| !found.is_empty());
+            move |service| Some(port_conflicts(&service, port)).filter(|found| !found.is_empty());
         Services {
             cache: Cache::watch("Services", Api::all(self.client.clone()), project, remember),
             ended,
         }
     }
 
-    pub async fn diversions(&self, port: u16) -> Result<Vec<Diversion>, Error> {
+    pub async fn port_conflicts(&self, port: u16) -> Result<Vec<PortConflict>, Error> {
         let services = list(&Api::all(self.client.clone()), Default::default()).await?;
-        Ok(services.iter().flat_map(|service| diversions(service, port)).collect())
+        Ok(services.iter().flat_map(|service| port_conflicts(service, port)).collect())
     }
 }
 
@@ -55,8 +55,8 @@ impl Services {
     }
 
     /// Returns the Service port conflicts that exist now or ended within `LINGER`.
-    pub async fn diversions(&self) -> Result<Vec<Diversion>, Error> {
-        if !self.cache.becomes_live(PATIENCE).await {
+    pub async fn port_conflicts(&self) -> Result<Vec<PortConflict>, Error> {
+        if !self.cache.becomes_live(TIMEOUT).await {
             return Err(Error::Failed(
                 "Services cannot be watched, so no callback can be trusted".into(),
             ));
@@ -70,11 +70,11 @@ impl Services {
     }
 }
 
-fn diversions(service: &Service, port: u16) -> Vec<Diversion> {
+fn port_conflicts(service: &Service, port: u16) -> Vec<PortConflict> {
     let Some(spec) = &service.spec else { return Vec::new() };
     let tcp =
         || spec.ports.iter().flatten().filter(|p| p.protocol.as_deref().is_none_or(|p| p == "TCP"));
-    let diversion = |address| Diversion { service: key(service), address, port };
+    let port_conflict = |address| PortConflict { service: key(service), address, port };
 
     let mut found = Vec::new();
     if tcp()
@@ -82,7 +82,7 @@ fn diversions(service: &Service, port: u16) -> Vec<Diversion> {
         .chain([spec.health_check_node_port])
         .any(|p| p == Some(port.into()))
     {
-        found.push(diversion(None));
+        found.push(port_conflict(None));
     }
     if tcp().any(|p| p.port == i32::from(port)) {
         let balancer = service.status.as_ref().and_then(|status| status.load_balancer.as_ref());
@@ -91,7 +91,7 @@ fn diversions(service: &Service, port: u16) -> Vec<Diversion> {
             spec.external_ips.iter().flatten().chain(ingress.filter_map(|at| at.ip.as_ref()));
         // Kubernetes also accepts forms such as 198.018.0.11. An address that cannot be parsed is
         // treated as matching every address.
-        found.extend(addresses.map(|text| diversion(text.parse().ok())));
+        found.extend(addresses.map(|text| port_conflict(text.parse().ok())));
     }
     found
 }
@@ -104,7 +104,7 @@ mod tests {
 
     fn taken(spec: Value, ingress: Value) -> Vec<String> {
         let service = json!({ "metadata": {}, "spec": spec, "status": { "loadBalancer": { "ingress": ingress } } });
-        let found = diversions(&serde_json::from_value(service).unwrap(), 3987);
+        let found = port_conflicts(&serde_json::from_value(service).unwrap(), 3987);
         found.iter().map(|d| d.address.map_or("all".into(), |ip| ip.to_string())).collect()
     }
 

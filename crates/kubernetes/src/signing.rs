@@ -26,7 +26,7 @@ pub(crate) const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kube
 pub(crate) const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 /// This label marks the requests that the verifier creates.
 const OWN_LABEL: &str = "nodeproof.io/join";
-const SIGNER_PATIENCE: Duration = Duration::from_secs(10);
+const SIGNER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Describes a CertificateSigningRequest, whether it came from a kubelet, a bootstrap token or
 /// anyone else.
@@ -114,7 +114,7 @@ impl Cluster {
             self.decide(&csr, "Approved", "NodeproofJoin", &format!("{} joined", admitted.claim()))
                 .await?;
             let late = "the request was approved, but not signed; give controller-manager --cluster-signing-key-file";
-            let waited = tokio::time::timeout(SIGNER_PATIENCE, self.wait_for_signer(&csr)).await;
+            let waited = tokio::time::timeout(SIGNER_TIMEOUT, self.wait_for_signer(&csr)).await;
             waited.map_err(|_| Error::Failed(late.into()))?
         };
         let signed = signed.await;

@@ -8,9 +8,9 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use nodeproof_audit::Checkpoint;
-use nodeproof_decision::{Holder, Lock, Record};
+use nodeproof_decision::{Lock, Owner, Record};
 use nodeproof_kubernetes::ledger::{
-    Entry, NameLock, Objects, Read, Seal, TpmLock, Unreadable, identity_name,
+    Entry, LedgerMarker, NameLock, Objects, Read, TpmLock, Unreadable, identity_name,
 };
 use nodeproof_kubernetes::{Cache, Cluster, ledger as objects};
 use nodeproof_protocol::{Claim, ClusterName, Fingerprint, NodeName};
@@ -21,18 +21,18 @@ use crate::{Cached, Error, Ledger, Listing, Revision, Stored, Swap};
 const WRITES_AT_ONCE: usize = 16;
 
 pub struct InCluster {
-    identities: Objects<Holder>,
+    identities: Objects<Owner>,
     names: Objects<NameLock>,
     tpms: Objects<TpmLock>,
     checkpoints: Objects<Checkpoint>,
-    seals: Objects<Seal>,
-    seal: Seal,
+    seals: Objects<LedgerMarker>,
+    seal: LedgerMarker,
     is_sealed: AtomicBool,
     copy: OnceLock<Copy>,
 }
 
 struct Copy {
-    identities: Cache<objects::Cached<Holder>>,
+    identities: Cache<objects::Cached<Owner>>,
     names: Cache<objects::Cached<NameLock>>,
 }
 
@@ -53,7 +53,7 @@ impl InCluster {
             tpms: Objects::new(cluster),
             checkpoints: Objects::new(cluster),
             seals: Objects::new(cluster),
-            seal: Seal(name.clone()),
+            seal: LedgerMarker(name.clone()),
             is_sealed: false.into(),
             copy: OnceLock::new(),
         }
@@ -67,12 +67,12 @@ impl InCluster {
     /// Returns whether the ledger is marked as complete, and so may be in use.
     pub async fn is_sealed(&self) -> Result<bool, Error> {
         if !self.is_sealed.load(Ordering::Relaxed) {
-            match self.seals.get(Seal::NAME).await?.transpose()? {
+            match self.seals.get(LedgerMarker::NAME).await?.transpose()? {
                 None => return Ok(false),
                 Some((seal, _)) if seal == self.seal => {
                     self.is_sealed.store(true, Ordering::Relaxed)
                 }
-                Some((Seal(other), _)) => {
+                Some((LedgerMarker(other), _)) => {
                     return Err(Error::Failed(format!(
                         "the one in this cluster is for {other}; check the kubeconfig"
                     )));
@@ -87,7 +87,7 @@ impl InCluster {
         if self.is_sealed().await? {
             return Ok(());
         }
-        Ok(self.seals.swap(Seal::NAME, None, Some(&self.seal)).await?)
+        Ok(self.seals.swap(LedgerMarker::NAME, None, Some(&self.seal)).await?)
     }
 
     pub async fn contents(&self) -> Result<Contents, Error> {
@@ -102,11 +102,11 @@ impl InCluster {
     /// before the ledger is marked as complete.
     pub async fn fill(&self, Contents { records, names, tpms }: &Contents) -> Result<(), Error> {
         let identity = |(instance, record): (&Claim, &Record)| {
-            (identity_name(instance), Holder { instance: instance.clone(), record: record.clone() })
+            (identity_name(instance), Owner { instance: instance.clone(), record: record.clone() })
         };
         replace_all(
             &self.tpms,
-            tpms.iter().map(|(key, holder)| (key.clone(), TpmLock(holder.clone()))).collect(),
+            tpms.iter().map(|(key, owner)| (key.clone(), TpmLock(owner.clone()))).collect(),
         )
         .await?;
         replace_all(&self.identities, records.iter().map(identity).collect()).await?;
@@ -114,8 +114,8 @@ impl InCluster {
             &self.names,
             names
                 .iter()
-                .map(|(name, holder)| {
-                    (name.to_string(), NameLock { instance: holder.clone(), is_first: false })
+                .map(|(name, owner)| {
+                    (name.to_string(), NameLock { instance: owner.clone(), is_first: false })
                 })
                 .collect(),
         )
@@ -160,13 +160,13 @@ impl Ledger for InCluster {
         }
     }
 
-    async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
+    async fn owner(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
         self.check_sealed().await?;
         let (lock, version) = self.names.get(name.as_str()).await?.transpose()?.unzip();
         Ok(Stored { value: lock.map(|lock| lock.instance), revision: Revision(version) })
     }
 
-    async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error> {
+    async fn tpm_owner(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error> {
         self.check_sealed().await?;
         let (lock, version) = self.tpms.get(&key.hex()).await?.transpose()?.unzip();
         Ok(Stored { value: lock.map(|lock| lock.0), revision: Revision(version) })
@@ -175,7 +175,7 @@ impl Ledger for InCluster {
     async fn listing(&self) -> Result<Listing, Error> {
         self.check_sealed().await?;
         let record =
-            |(_, read): (_, Read<Holder>)| Ok(read.map(|(held, _)| (held.instance, held.record))?);
+            |(_, read): (_, Read<Owner>)| Ok(read.map(|(held, _)| (held.instance, held.record))?);
         Ok(self.identities.list().await?.into_iter().map(record).collect())
     }
 
@@ -184,7 +184,7 @@ impl Ledger for InCluster {
         let Some(copy) = self.copy.get().filter(|copy| copy.identities.is_live()) else {
             return self.listing().await;
         };
-        let record = |held: objects::Cached<Holder>| {
+        let record = |held: objects::Cached<Owner>| {
             Ok(held.map(|held| (held.instance.clone(), held.record.clone()))?)
         };
         Ok(copy.identities.values().into_iter().map(record).collect())
@@ -207,7 +207,7 @@ impl Ledger for InCluster {
     }
 
     async fn created_at(&self) -> Result<Option<Timestamp>, Error> {
-        Ok(self.seals.created_at(Seal::NAME).await?)
+        Ok(self.seals.created_at(LedgerMarker::NAME).await?)
     }
 
     async fn checkpoint(&self, chain: &str) -> Result<Stored<Option<Checkpoint>>, Error> {
@@ -227,7 +227,7 @@ impl Ledger for InCluster {
             match swap {
                 Swap::Record { instance, from: Revision(from), to } => {
                     let name = identity_name(&instance);
-                    let to = to.map(|record| Holder { instance, record: *record });
+                    let to = to.map(|record| Owner { instance, record: *record });
                     self.identities.swap(&name, from.as_deref(), to.as_ref()).await?;
                 }
                 Swap::Tpm { key, from: Revision(from), to } => {
@@ -240,9 +240,9 @@ impl Ledger for InCluster {
                     // A lock also counts as the first if the name is still not managed because
                     // earlier attempts were interrupted.
                     let is_first = from.is_none()
-                        || match self.governor(&name).await {
+                        || match self.managed_owner(&name).await {
                             Err(Error::DamagedObject { .. }) => false,
-                            governor => governor?.is_none(),
+                            managed_owner => managed_owner?.is_none(),
                         };
                     let to = to.map(|instance| NameLock { instance, is_first });
                     self.names.swap(name.as_str(), from.as_deref(), to.as_ref()).await?;
@@ -252,13 +252,13 @@ impl Ledger for InCluster {
         Ok(())
     }
 
-    async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
+    async fn managed_owner(&self, name: &NodeName) -> Result<Option<Owner>, Error> {
         self.check_sealed().await?;
         let Some((lock, _)) = self.names.get(name.as_str()).await?.transpose()? else {
             return Ok(None);
         };
         let record = self.record(&lock.instance).await?.value;
-        let owner = Holder { instance: lock.instance, record };
+        let owner = Owner { instance: lock.instance, record };
         Ok(owner.manages_name(lock.is_first).then_some(owner))
     }
 
@@ -284,14 +284,14 @@ impl Ledger for InCluster {
             self.copy.get().filter(|_| self.is_sealed.load(Ordering::Relaxed))?;
         let is_live = identities.is_live() && names.is_live();
         let Some(lock) = names.get(name.as_str()) else {
-            return Some(Cached { holder: None, is_live });
+            return Some(Cached { owner: None, is_live });
         };
         let lock @ NameLock { instance, .. } = &*lock.ok()?;
-        let holder = match identities.get(&identity_name(instance)) {
+        let owner = match identities.get(&identity_name(instance)) {
             Some(held) => held.ok().filter(|held| held.instance == *instance)?,
-            None => Holder { instance: instance.clone(), record: Record::default() }.into(),
+            None => Owner { instance: instance.clone(), record: Record::default() }.into(),
         };
-        Some(Cached { holder: holder.manages_name(lock.is_first).then_some(holder), is_live })
+        Some(Cached { owner: owner.manages_name(lock.is_first).then_some(owner), is_live })
     }
 }
 

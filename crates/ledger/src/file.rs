@@ -38,9 +38,9 @@ impl Snapshot {
     /// Copies the file into `scratch` and reads the copy, because SQLite writes to any file that it
     /// opens.
     pub async fn read(path: &Path, scratch: &Path) -> Result<Self, nodeproof_system::Error> {
-        let folder = tempfile::tempdir_in(scratch)
+        let directory = tempfile::tempdir_in(scratch)
             .map_err(|cause| nodeproof_system::Error::file(scratch, cause))?;
-        let copy = folder.path().join("ledger.db");
+        let copy = directory.path().join("ledger.db");
         let read = async {
             let copied =
                 |from: &Path, to: &Path| fs::read(from).and_then(|bytes| fs::write(to, bytes));
@@ -62,9 +62,9 @@ impl Snapshot {
 
     /// Writes a new file atomically.
     pub async fn write(&self, path: &Path) -> Result<(), nodeproof_system::Error> {
-        let folder =
+        let directory =
             std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
-        let draft = tempfile::tempdir_in(folder.unwrap_or_default());
+        let draft = tempfile::tempdir_in(directory.unwrap_or_default());
         let draft = draft.map_err(|cause| nodeproof_system::Error::file(path, cause.kind()))?;
         let file = draft.path().join("ledger.db");
         let ledger = Sqlite::create(&file)?;

@@ -23,7 +23,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Checkpoint;
 use nodeproof_config::{Config, Paths};
-use nodeproof_decision::{Holder, Lock, Record, Refusal};
+use nodeproof_decision::{Lock, Owner, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use tokio::sync::Notify;
@@ -36,10 +36,10 @@ pub trait Ledger: Send + Sync {
     /// Returns an empty record for an instance that the ledger has never seen.
     async fn record(&self, instance: &Claim) -> Result<Stored<Record>, Error>;
 
-    async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error>;
+    async fn owner(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error>;
 
     /// Returns the instance that owns an endorsement key.
-    async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error>;
+    async fn tpm_owner(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error>;
 
     async fn listing(&self) -> Result<Listing, Error>;
     /// Answers from a live watch, if there is one. The answer may be stale, so no change may rest
@@ -71,9 +71,9 @@ pub trait Ledger: Send + Sync {
 
     /// Returns the owner against whose record a name's requests are checked, or `None` if the name
     /// is not managed.
-    async fn governor(&self, name: &NodeName) -> Result<Option<Holder>, Error> {
-        let Some(instance) = self.holder(name).await?.value else { return Ok(None) };
-        let owner = Holder { record: self.record(&instance).await?.value, instance };
+    async fn managed_owner(&self, name: &NodeName) -> Result<Option<Owner>, Error> {
+        let Some(instance) = self.owner(name).await?.value else { return Ok(None) };
+        let owner = Owner { record: self.record(&instance).await?.value, instance };
         // A store with transactions never has a lock without its record.
         Ok(owner.manages_name(false).then_some(owner))
     }
@@ -116,7 +116,7 @@ impl FromIterator<Result<(Claim, Record), Error>> for Listing {
 
 /// Holds the owner of a name, as a watch last saw it.
 pub struct Cached {
-    pub holder: Option<Arc<Holder>>,
+    pub owner: Option<Arc<Owner>>,
     /// This is false while the watch is down, in which case `holder` may be stale.
     pub is_live: bool,
 }
@@ -124,42 +124,42 @@ pub struct Cached {
 /// Holds the owner of a name or a TPM with its record, and the revisions at which the lock and the
 /// record were read.
 #[derive(Default)]
-pub struct Holding {
-    pub holder: Option<Stored<Holder>>,
+pub struct LockState {
+    pub owner: Option<Stored<Owner>>,
     revision: Revision,
 }
 
 impl dyn Ledger + '_ {
-    pub async fn holding(&self, name: &NodeName) -> Result<Holding, Error> {
-        self.with_record(self.holder(name).await?).await
+    pub async fn lock_state(&self, name: &NodeName) -> Result<LockState, Error> {
+        self.with_record(self.owner(name).await?).await
     }
 
-    pub async fn lock_holding(&self, lock: &Lock) -> Result<Holding, Error> {
+    pub async fn lock_owner_at_revision(&self, lock: &Lock) -> Result<LockState, Error> {
         self.with_record(self.owner_of(lock).await?).await
     }
 
     async fn owner_of(&self, lock: &Lock) -> Result<Stored<Option<Claim>>, Error> {
         match lock {
-            Lock::Name(name) => self.holder(name).await,
-            Lock::Tpm(key) => self.tpm_holder(*key).await,
+            Lock::Name(name) => self.owner(name).await,
+            Lock::Tpm(key) => self.tpm_owner(*key).await,
         }
     }
 
     async fn with_record(
         &self,
         Stored { value, revision }: Stored<Option<Claim>>,
-    ) -> Result<Holding, Error> {
-        let Some(instance) = value else { return Ok(Holding { holder: None, revision }) };
+    ) -> Result<LockState, Error> {
+        let Some(instance) = value else { return Ok(LockState { owner: None, revision }) };
         let stored = self.record(&instance).await?;
-        let holder =
-            Stored { value: Holder { instance, record: stored.value }, revision: stored.revision };
-        Ok(Holding { holder: Some(holder), revision })
+        let owner =
+            Stored { value: Owner { instance, record: stored.value }, revision: stored.revision };
+        Ok(LockState { owner: Some(owner), revision })
     }
 }
 
-impl Holding {
-    pub fn holder(&self) -> Option<&Holder> {
-        self.holder.as_ref().map(|stored| &stored.value)
+impl LockState {
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner.as_ref().map(|stored| &stored.value)
     }
 }
 
@@ -257,16 +257,16 @@ pub fn retired_path(paths: &Paths) -> PathBuf {
 
 /// Creates an empty embedded ledger and the audit log's directory, unless they exist.
 pub fn create(paths: &Paths) -> Result<(), nodeproof_system::Error> {
-    create_audit_folder(paths)?;
+    create_audit_directory(paths)?;
     Sqlite::create(&paths.ledger)
         .map_err(|error| nodeproof_system::Error::file(&paths.ledger, error))?;
     reserve::fill(&paths.ledger);
     Ok(())
 }
 
-pub fn create_audit_folder(paths: &Paths) -> Result<(), nodeproof_system::Error> {
-    let folder = DirBuilder::new().recursive(true).mode(0o750).create(&paths.audit);
-    folder.map_err(|cause| nodeproof_system::Error::file(&paths.audit, cause))
+pub fn create_audit_directory(paths: &Paths) -> Result<(), nodeproof_system::Error> {
+    let directory = DirBuilder::new().recursive(true).mode(0o750).create(&paths.audit);
+    directory.map_err(|cause| nodeproof_system::Error::file(&paths.audit, cause))
 }
 
 impl From<Error> for Refusal {

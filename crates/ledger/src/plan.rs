@@ -2,10 +2,10 @@
 //! registered with the same name or TPM: a registration is dropped before its locks are released,
 //! and the locks are taken before a registration is written.
 
-use nodeproof_decision::{Holder, Lock, Record};
+use nodeproof_decision::{Lock, Owner, Record};
 use nodeproof_protocol::Claim;
 
-use crate::{Error, Holding, Ledger, Revision, Stored, Swap};
+use crate::{Error, Ledger, LockState, Revision, Stored, Swap};
 
 /// An edit is tried this often, so that a node that renews in a loop cannot by luck keep its
 /// revocation from being written.
@@ -18,13 +18,13 @@ pub struct Change {
     pub to: Record,
 }
 
-/// Plans the swaps that take each lock and register the instance. Each lock's `Holding` must be the
+/// Plans the swaps that take each lock and register the instance. Each lock's `LockState` must be the
 /// one on which the join was decided.
-pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
+pub fn join(change: Change, wanted: Vec<(Lock, LockState)>) -> Vec<Swap> {
     let locks: Vec<_> = wanted.iter().map(|(lock, _)| lock.clone()).collect();
     let (mut rivals, mut takes) = (Vec::new(), Vec::new());
-    for (lock, Holding { holder, revision }) in wanted {
-        match holder {
+    for (lock, LockState { owner, revision }) in wanted {
+        match owner {
             Some(rival) if rival.value.instance != change.instance && !rivals.contains(&rival) => {
                 rivals.push(rival)
             }
@@ -45,9 +45,12 @@ pub fn join(change: Change, wanted: Vec<(Lock, Holding)>) -> Vec<Swap> {
     }
     // A rival's record is written even if it has no registration yet, because the new revision
     // stops any join of the rival that is under way.
-    let unpin = |Stored { value: Holder { instance, record }, revision }| {
-        let to =
-            if locks.iter().any(|lock| lock.is_in(&record)) { record.unpinned() } else { record };
+    let unpin = |Stored { value: Owner { instance, record }, revision }| {
+        let to = if locks.iter().any(|lock| lock.is_in(&record)) {
+            record.unregistered()
+        } else {
+            record
+        };
         Change { instance, from: revision, to }.into()
     };
     rivals.into_iter().map(unpin).chain(takes).chain([change.into()]).collect()
@@ -63,18 +66,20 @@ pub async fn amend(
 ) -> Result<Vec<Swap>, Error> {
     let Change { instance, from, to } = change;
     let mut name_swap = None;
-    if let Some(name) = to.name().or(before.name()).filter(|_| to.pin.is_none()) {
-        let Stored { value: holder, revision } = ledger.holder(name).await?;
+    if let Some(name) = to.name().or(before.name()).filter(|_| to.registration.is_none()) {
+        let Stored { value: owner, revision } = ledger.owner(name).await?;
         let wanted = to.name().map(|_| instance.clone());
-        if holder != wanted && holder.is_none_or(|holder| holder == instance) {
+        if owner != wanted && owner.is_none_or(|owner| owner == instance) {
             name_swap = Some(Swap::Name { name: name.clone(), from: revision, to: wanted });
         }
     }
     let mut tpm_swap = None;
-    if let Some(key) = before.tpm().filter(|_| to.pin.is_none()).map(|tpm| tpm.endorsement_key) {
-        let Stored { value: holder, revision } = ledger.tpm_holder(key).await?;
+    if let Some(key) =
+        before.tpm().filter(|_| to.registration.is_none()).map(|tpm| tpm.endorsement_key)
+    {
+        let Stored { value: owner, revision } = ledger.tpm_owner(key).await?;
         tpm_swap =
-            (holder.as_ref() == Some(&instance)).then(|| swap_lock(Lock::Tpm(key), revision, None));
+            (owner.as_ref() == Some(&instance)).then(|| swap_lock(Lock::Tpm(key), revision, None));
     }
     let to = (to != Record::default()).then(|| to.into());
     Ok([Swap::Record { instance, from, to }].into_iter().chain(name_swap).chain(tpm_swap).collect())
@@ -85,13 +90,13 @@ pub async fn amend(
 /// taken the lock.
 pub fn release(
     lock: Lock,
-    Holding { holder, revision }: Holding,
+    LockState { owner, revision }: LockState,
     heir: Option<Claim>,
 ) -> Vec<Swap> {
-    let touch = |Stored { value: Holder { instance, record }, revision }| {
+    let touch = |Stored { value: Owner { instance, record }, revision }| {
         Change { instance, from: revision, to: record }.into()
     };
-    holder.map(touch).into_iter().chain([swap_lock(lock, revision, heir)]).collect()
+    owner.map(touch).into_iter().chain([swap_lock(lock, revision, heir)]).collect()
 }
 
 /// Applies `edit` to the current record, and retries if another writer changed the record
@@ -124,11 +129,11 @@ pub(crate) fn swap_lock(lock: Lock, from: Revision, to: Option<Claim>) -> Swap {
 /// Plans [`amend`] for the owner of a lock, from the revision at which that was read.
 pub async fn amend_owner(
     ledger: &dyn Ledger,
-    owner: &Holding,
+    owner: &LockState,
     to: Record,
 ) -> Result<Vec<Swap>, Error> {
-    let Stored { value: Holder { instance, record }, revision } =
-        owner.holder.as_ref().ok_or(Error::Conflict)?;
+    let Stored { value: Owner { instance, record }, revision } =
+        owner.owner.as_ref().ok_or(Error::Conflict)?;
     amend(ledger, Change { instance: instance.clone(), from: revision.clone(), to }, record).await
 }
 

@@ -59,9 +59,9 @@ mod tests {
 
     #[test]
     fn it_is_never_written_through_a_link() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let [ledger, wal, victim] =
-            ["ledger.db", "wal", "victim"].map(|name| folder.path().join(name));
+            ["ledger.db", "wal", "victim"].map(|name| directory.path().join(name));
         fs::write(&ledger, "").unwrap();
         std::os::unix::fs::symlink(&victim, path(&ledger)).unwrap();
         fill(&ledger);

@@ -78,8 +78,8 @@ impl Sqlite {
     /// Creates the file first, if there is none, so that it gets mode 0600 instead of SQLite's
     /// default.
     pub fn create(path: &Path) -> Result<Self, Error> {
-        if let Some(folder) = path.parent() {
-            DirBuilder::new().recursive(true).mode(0o750).create(folder).map_err(failed)?;
+        if let Some(directory) = path.parent() {
+            DirBuilder::new().recursive(true).mode(0o750).create(directory).map_err(failed)?;
         }
         if !path.exists() {
             OpenOptions::new().append(true).create(true).mode(0o600).open(path).map_err(failed)?;
@@ -101,7 +101,7 @@ impl Sqlite {
             }
             first => (Arc::new(first?.into()), Arc::new(connect(path, "NORMAL")?.into())),
         };
-        check_whole(&lock(&writer), path)?;
+        check_intact(&lock(&writer), path)?;
         // The WAL exists from a connection's first read on.
         schema_version(&lock(&reader))?;
         let files = Arc::new(Files::at(path)?);
@@ -158,11 +158,11 @@ impl Ledger for Sqlite {
         self.get(INSTANCE, instance.to_string()).await
     }
 
-    async fn holder(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
+    async fn owner(&self, name: &NodeName) -> Result<Stored<Option<Claim>>, Error> {
         self.get(NAME, name.to_string()).await
     }
 
-    async fn tpm_holder(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error> {
+    async fn tpm_owner(&self, key: Fingerprint) -> Result<Stored<Option<Claim>>, Error> {
         self.get(TPM, key.to_string()).await
     }
 
@@ -173,9 +173,9 @@ impl Ledger for Sqlite {
     async fn locks(&self) -> Result<HashMap<Lock, Claim>, Error> {
         let names = self.all(NAME).await?.into_iter().flatten();
         let tpms = self.all(TPM).await?.into_iter().flatten();
-        let names = names.map(|(name, holder)| (Lock::Name(name), holder));
-        let all = names.chain(tpms.map(|(key, holder)| (Lock::Tpm(key), holder)));
-        Ok(all.filter_map(|(lock, holder): (_, Option<Claim>)| Some((lock, holder?))).collect())
+        let names = names.map(|(name, owner)| (Lock::Name(name), owner));
+        let all = names.chain(tpms.map(|(key, owner)| (Lock::Tpm(key), owner)));
+        Ok(all.filter_map(|(lock, owner): (_, Option<Claim>)| Some((lock, owner?))).collect())
     }
 
     /// SQLite raises the schema's version when it restores a backup into an open database.
@@ -282,7 +282,7 @@ fn initialise(connection: &mut Connection) -> rusqlite::Result<()> {
 }
 
 /// Refuses a file that is not an intact ledger of this format, and leaves that file unchanged.
-fn check_whole(db: &Connection, path: &Path) -> Result<(), Error> {
+fn check_intact(db: &Connection, path: &Path) -> Result<(), Error> {
     let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
     let is_cut = path.metadata().map_err(failed)?.len() % pragma("page_size")? as u64 != 0;
     match (pragma("application_id")?, pragma("user_version")?) {

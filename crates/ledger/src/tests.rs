@@ -2,7 +2,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Lock, Pin, Revocation, TpmPin, Trust};
+use nodeproof_decision::{Lock, Registration, Revocation, TpmRegistration, Trust};
 use nodeproof_protocol::Fingerprint;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -15,7 +15,7 @@ fn claim(n: u8) -> Claim {
 }
 
 pub fn pinned(name: &NodeName) -> Record {
-    let pin = Pin {
+    let registration = Registration {
         identity_key: Fingerprint::of(b"key"),
         name: name.clone(),
         group: "workers".parse().unwrap(),
@@ -24,18 +24,19 @@ pub fn pinned(name: &NodeName) -> Record {
         renewed_at: Timestamp::UNIX_EPOCH,
         profile: Default::default(),
         tpm: None,
-        stock: None,
+        kops: None,
         join_by: None,
     };
-    Record { pin: Some(pin), ..Record::default() }
+    Record { registration: Some(registration), ..Record::default() }
 }
 
 /// Returns the swaps of a join that takes `name` from whoever owns it.
 async fn plan_join(ledger: &(dyn Ledger + 'static), instance: u8, name: &str) -> Vec<Swap> {
     let stored = ledger.record(&claim(instance)).await.unwrap();
-    let name = stored.value.pin.map_or(name.parse().unwrap(), |pin| pin.name);
+    let name =
+        stored.value.registration.map_or(name.parse().unwrap(), |registration| registration.name);
     let change = Change { instance: claim(instance), from: stored.revision, to: pinned(&name) };
-    plan::join(change, vec![(Lock::Name(name.clone()), ledger.holding(&name).await.unwrap())])
+    plan::join(change, vec![(Lock::Name(name.clone()), ledger.lock_state(&name).await.unwrap())])
 }
 
 async fn plan_edit(ledger: &Sqlite, instance: u8, edit: fn(Record) -> Record) -> Vec<Swap> {
@@ -76,7 +77,7 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
     let plan = async |instance, name: &str| {
         let (name, tpm) = (
             name.parse().unwrap(),
-            TpmPin {
+            TpmRegistration {
                 endorsement_key: key,
                 trust: Trust::FirstUse,
                 reset_count: 1,
@@ -86,10 +87,10 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
             },
         );
         let mut to = pinned(&name);
-        to.pin.as_mut().unwrap().tpm = Some(tpm);
+        to.registration.as_mut().unwrap().tpm = Some(tpm);
         let locks = vec![
-            (Lock::Name(name.clone()), ledger.holding(&name).await.unwrap()),
-            (Lock::Tpm(key), ledger.lock_holding(&Lock::Tpm(key)).await.unwrap()),
+            (Lock::Name(name.clone()), ledger.lock_state(&name).await.unwrap()),
+            (Lock::Tpm(key), ledger.lock_owner_at_revision(&Lock::Tpm(key)).await.unwrap()),
         ];
         plan::join(Change { instance: claim(instance), from: Revision::default(), to }, locks)
     };
@@ -105,7 +106,7 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
             .await
             .unwrap()
             .into_iter()
-            .filter(|(_, record)| record.pin.is_some())
+            .filter(|(_, record)| record.registration.is_some())
             .collect();
         assert_eq!((pinned.len(), &pinned[0].0), (1, &claim(instance)));
     }
@@ -130,19 +131,19 @@ async fn a_hand_over_drops_the_old_pin_and_keeps_its_revocation() {
     ledger.swap(plan_join(&ledger, 2, "n").await).await.unwrap();
     assert_eq!(
         ledger.record(&claim(1)).await.unwrap().value,
-        revoke(pinned(&"n".parse().unwrap())).unpinned()
+        revoke(pinned(&"n".parse().unwrap())).unregistered()
     );
-    assert_eq!(ledger.holder(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
+    assert_eq!(ledger.owner(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
 
     ledger.swap(plan_edit(&ledger, 1, |old| old.reinstated(Timestamp::MAX)).await).await.unwrap();
-    ledger.swap(plan_edit(&ledger, 2, Record::unpinned).await).await.unwrap();
-    assert_eq!(ledger.holder(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
+    ledger.swap(plan_edit(&ledger, 2, Record::unregistered).await).await.unwrap();
+    assert_eq!(ledger.owner(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
 
     ledger.swap(plan_edit(&ledger, 2, lapse).await).await.unwrap();
     assert!(
         matches!(&ledger.records().await.unwrap()[..], [(_, reinstated)] if reinstated.is_blank())
     );
-    assert_eq!(ledger.holder(&"n".parse().unwrap()).await.unwrap().value, None);
+    assert_eq!(ledger.owner(&"n".parse().unwrap()).await.unwrap().value, None);
 }
 
 #[tokio::test]
@@ -160,11 +161,12 @@ async fn an_object_that_was_deleted_and_made_again_is_not_the_one_that_was_read(
 async fn a_record_with_only_the_required_fields_is_read_whole() {
     let (dir, ledger) = fresh();
     let (key, epoch) = (Fingerprint::of(b"key"), Timestamp::UNIX_EPOCH);
-    let pin = format!(
+    let registration = format!(
         r#"{{"identity_key":"{key}","name":"n","group":"workers","address":"198.18.0.11","joined_at":"{epoch}","renewed_at":"{epoch}"}}"#
     );
-    let record =
-        format!(r#"{{"pin":{pin},"certificates":[],"enrolled_at":null,"revocation":null}}"#);
+    let record = format!(
+        r#"{{"pin":{registration},"certificates":[],"enrolled_at":null,"revocation":null}}"#
+    );
     let db = rusqlite::Connection::open(dir.path().join("ledger.db")).unwrap();
     let insert = "INSERT INTO objects VALUES ('instance', ?1, 1, ?2), ('name', 'n', 2, 'null')";
     db.execute(insert, (claim(1).to_string(), record)).unwrap();
@@ -214,15 +216,15 @@ proptest! {
             for (what, who, name) in steps {
                 let plan = &mut plans[who as usize];
                 match what {
-                    0 => *plan = plan_edit(&ledger, who, Record::unpinned).await,
+                    0 => *plan = plan_edit(&ledger, who, Record::unregistered).await,
                     8 => *plan = plan_edit(&ledger, who, lapse).await,
                     _ if what == 1 || plan.is_empty() => *plan = plan_join(&ledger, who, &format!("n{name}")).await,
                     _ if ledger.swap(vec![plan.remove(0)]).await.is_err() => plan.clear(),
                     _ => {}
                 }
                 let mut names = HashSet::new();
-                for pin in ledger.records().await.unwrap().into_iter().filter_map(|(_, record)| record.pin) {
-                    assert!(names.insert(pin.name));
+                for registration in ledger.records().await.unwrap().into_iter().filter_map(|(_, record)| record.registration) {
+                    assert!(names.insert(registration.name));
                 }
             }
         });

@@ -8,7 +8,7 @@ use nodeproof_decision::{Lock, Record};
 use nodeproof_protocol::Claim;
 
 use crate::plan::{self, Change};
-use crate::{Error, Holding, Ledger, Stored};
+use crate::{Error, Ledger, LockState, Stored};
 
 const AT_ONCE: usize = 16;
 
@@ -25,7 +25,7 @@ pub async fn all(ledger: &dyn Ledger, before: &Records, after: &Records) -> Resu
         before.get(instance).unwrap_or(&none) != *record || lacks_lock(instance, record)
     };
     let (pinned, unpinned): (Vec<_>, Vec<_>) =
-        after.iter().filter(is_due).partition(|(_, record)| record.pin.is_some());
+        after.iter().filter(is_due).partition(|(_, record)| record.registration.is_some());
     let is_changed = |(instance, record): &&(&Claim, &Record)| {
         !before.get(instance).unwrap_or(&none).has_same_effect_as(record)
             || lacks_lock(instance, record)
@@ -58,28 +58,28 @@ async fn one(
         return Err(Error::Conflict);
     }
     let change = Change { instance: instance.clone(), from: revision, to: to.clone() };
-    if to.pin.is_none() {
+    if to.registration.is_none() {
         return ledger.swap(plan::amend(ledger, change, &found).await?).await;
     }
     let mut wanted = Vec::new();
     for lock in Lock::of(to) {
-        let holding = holding(ledger, &lock, instance).await?;
-        let rival = holding.holder().filter(|holder| lock.is_in(&holder.record));
+        let lock_state = lock_state(ledger, &lock, instance).await?;
+        let rival = lock_state.owner().filter(|owner| lock.is_in(&owner.record));
         if rival.is_some_and(|rival| before.get(&rival.instance) != Some(&rival.record)) {
             return Err(Error::Conflict);
         }
-        wanted.push((lock, holding));
+        wanted.push((lock, lock_state));
     }
     ledger.swap(plan::join(change, wanted)).await
 }
 
 /// Reads a lock and its owner's record. A lock that is damaged, or that belongs to `own`, is
 /// returned with no owner, because there is no rival's record to check.
-async fn holding(ledger: &dyn Ledger, lock: &Lock, own: &Claim) -> Result<Holding, Error> {
+async fn lock_state(ledger: &dyn Ledger, lock: &Lock, own: &Claim) -> Result<LockState, Error> {
     match ledger.owner_of(lock).await {
-        Err(Error::DamagedObject { revision, .. }) => Ok(Holding { holder: None, revision }),
+        Err(Error::DamagedObject { revision, .. }) => Ok(LockState { owner: None, revision }),
         Ok(Stored { value, revision }) if value.as_ref() == Some(own) => {
-            Ok(Holding { holder: None, revision })
+            Ok(LockState { owner: None, revision })
         }
         stored => ledger.with_record(stored?).await,
     }

@@ -15,7 +15,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::NoServerSessionStorage;
 
-use crate::{Authority, Renewing};
+use crate::{Authority, RenewingCertificate};
 
 const CALLER: Validity = Validity { lifetime: Duration::from_secs(3600), backdate: BACKDATE };
 
@@ -24,7 +24,7 @@ pub struct Pki {
     pub tls: Arc<ServerConfig>,
     /// The client certificate for callbacks. It is reused, whereas kOps generates an RSA key for
     /// each callback.
-    pub caller: Renewing,
+    pub caller: RenewingCertificate,
     kinds: Vec<Kind>,
     /// The CAs by name, each with its keypair ID.
     authorities: BTreeMap<&'static str, (Arc<Authority>, String)>,
@@ -45,8 +45,9 @@ impl Pki {
                 .ok_or_else(|| Error::file(&ids_file, format!("{name} is missing")))?;
             authorities.insert(name, (Arc::new(Authority::load(&files(name))?), id.clone()));
         }
-        let caller = Renewing::client(authorities[Kind::CLUSTER_CA].0.clone(), caller, CALLER)
-            .map_err(Error::Usage)?;
+        let caller =
+            RenewingCertificate::client(authorities[Kind::CLUSTER_CA].0.clone(), caller, CALLER)
+                .map_err(Error::Usage)?;
         Ok(Self {
             tls: server_config(&files("kops-controller"))?,
             caller,
@@ -113,9 +114,10 @@ mod tests {
 
     #[test]
     fn a_caller_cannot_pick_a_dear_key_exchange() {
-        let (folder, made) =
+        let (directory, made) =
             (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed([]).unwrap());
-        let files = CaFiles { cert: folder.path().join("crt"), key: folder.path().join("key") };
+        let files =
+            CaFiles { cert: directory.path().join("crt"), key: directory.path().join("key") };
         std::fs::write(&files.cert, made.cert.pem()).unwrap();
         std::fs::write(&files.key, made.signing_key.serialize_pem()).unwrap();
         let config = server_config(&files).unwrap();

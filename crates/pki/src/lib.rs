@@ -21,8 +21,8 @@ use rustls::pki_types::CertificateDer;
 
 pub use self::authority::{Authority, generate, serial};
 use self::key::CaKey;
-pub use self::tls::{Renewing, server_config, server_crypto};
-use nodeproof_config::{Config, KeyPlace, Method};
+pub use self::tls::{RenewingCertificate, server_config, server_crypto};
+use nodeproof_config::{Config, KeyLocation, Method};
 use nodeproof_system::Error;
 
 pub struct Authorities {
@@ -41,7 +41,7 @@ impl Authorities {
     pub async fn load(config: &Config, cluster: Option<&Cluster>) -> Result<Self, Error> {
         let (access, join) = (cluster, join_ca(config, cluster).await?);
         let cluster = cluster_ca(config, access).await?;
-        access.map_or(Ok(()), |access| cluster.check_is_that_of(access))?;
+        access.map_or(Ok(()), |access| cluster.check_matches_kubeconfig(access))?;
         // Nodes have a CA pin for every certificate in the join CA's file. If one of those CAs also
         // signed for kubelets, a node's serving certificate could pass for a verifier's.
         if join.pins().iter().any(|pin| pins_of(&cluster.bundle).contains(pin)) {
@@ -63,7 +63,7 @@ impl Authorities {
 impl ClusterCa {
     /// Checks that the bundle includes one of the kubeconfig's CAs. Nodes verify the API server
     /// against this bundle, so a wrong bundle would break each node at its next renewal.
-    fn check_is_that_of(&self, cluster: &Cluster) -> Result<(), Error> {
+    fn check_matches_kubeconfig(&self, cluster: &Cluster) -> Result<(), Error> {
         let known: Vec<_> = cluster.ca().iter().filter_map(|der| pin_of(der)).collect();
         if known.is_empty() || pins_of(&self.bundle).iter().any(|pin| known.contains(pin)) {
             return Ok(());
@@ -108,9 +108,9 @@ async fn cluster_ca(config: &Config, cluster: Option<&Cluster>) -> Result<Cluste
         return Ok(ClusterCa { expires_at: expires_at.ok_or_else(unknown)?, bundle, signer: None });
     };
     let key = match place {
-        KeyPlace::File => CaKey::load(&files.key)?,
-        KeyPlace::Pkcs11(place) => CaKey::remote(pkcs11::Token::open(place)?, &bundle)?,
-        KeyPlace::AwsKms { key, region, endpoint } => {
+        KeyLocation::File => CaKey::load(&files.key)?,
+        KeyLocation::Pkcs11(place) => CaKey::remote(pkcs11::Token::open(place)?, &bundle)?,
+        KeyLocation::AwsKms { key, region, endpoint } => {
             CaKey::remote(kms::open(key, region, endpoint.as_ref()).await?, &bundle)?
         }
     };

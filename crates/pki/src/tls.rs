@@ -23,7 +23,7 @@ pub fn server_config(
     name: String,
     validity: Validity,
 ) -> Result<Arc<ServerConfig>, String> {
-    let own = Renewing::server(join_ca, name, validity)?;
+    let own = RenewingCertificate::server(join_ca, name, validity)?;
     let mut config = ServerConfig::builder_with_provider(server_crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(|error| error.to_string())?
@@ -44,12 +44,12 @@ pub fn server_crypto() -> Arc<CryptoProvider> {
 
 /// A certificate that is renewed on use rather than on a timer, so a clock jump or a suspended host
 /// does no harm.
-pub struct Renewing {
-    recipe: Recipe,
+pub struct RenewingCertificate {
+    recipe: CertificateTemplate,
     current: Mutex<Current>,
 }
 
-struct Recipe {
+struct CertificateTemplate {
     ca: Arc<Authority>,
     parameters: CertificateParams,
     validity: Validity,
@@ -62,17 +62,17 @@ struct Current {
     fresh: Range<Timestamp>,
 }
 
-impl ResolvesServerCert for Renewing {
+impl ResolvesServerCert for RenewingCertificate {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         self.current()
     }
 }
 
-impl Renewing {
+impl RenewingCertificate {
     fn server(ca: Arc<Authority>, name: String, validity: Validity) -> Result<Self, String> {
         let parameters = CertificateParams::new([name]).map_err(|error| error.to_string())?;
         Self::new(
-            Recipe { ca, parameters, validity },
+            CertificateTemplate { ca, parameters, validity },
             "nodeproof verifier",
             ExtendedKeyUsagePurpose::ServerAuth,
         )
@@ -84,14 +84,14 @@ impl Renewing {
         validity: Validity,
     ) -> Result<Self, String> {
         Self::new(
-            Recipe { ca, parameters: CertificateParams::default(), validity },
+            CertificateTemplate { ca, parameters: CertificateParams::default(), validity },
             common_name,
             ExtendedKeyUsagePurpose::ClientAuth,
         )
     }
 
     fn new(
-        mut recipe: Recipe,
+        mut recipe: CertificateTemplate,
         common_name: &str,
         purpose: ExtendedKeyUsagePurpose,
     ) -> Result<Self, String> {
@@ -116,7 +116,7 @@ impl Renewing {
     }
 }
 
-impl Recipe {
+impl CertificateTemplate {
     fn make(&self, now: Timestamp) -> Result<Current, Box<dyn std::error::Error>> {
         let key = new_key()?;
         let signed = self.ca.sign(self.parameters.clone(), &key, self.validity, now)?;
@@ -130,7 +130,7 @@ impl Recipe {
     }
 }
 
-impl fmt::Debug for Renewing {
+impl fmt::Debug for RenewingCertificate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RenewingCertificate").finish_non_exhaustive()
     }

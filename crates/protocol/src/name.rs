@@ -27,7 +27,7 @@ checked_string!(
     ClusterName,
     "cluster name",
     "use 1 to 253 letters, digits, '-', '_' and '.', starting with a letter or digit",
-    |text| (is_word(text, 1..=253, "-_.") && starts_plainly(text)).then(|| text.to_owned())
+    |text| (is_word(text, 1..=253, "-_.") && starts_alphanumeric(text)).then(|| text.to_owned())
 );
 
 checked_string!(
@@ -35,7 +35,7 @@ checked_string!(
     GroupName,
     "group name",
     "use 1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit",
-    |text| (is_word(text, 1..=63, "-_.") && starts_plainly(text)).then(|| text.to_owned())
+    |text| (is_word(text, 1..=63, "-_.") && starts_alphanumeric(text)).then(|| text.to_owned())
 );
 
 checked_string!(
@@ -86,13 +86,13 @@ impl AuditId {
 /// Applies Kubernetes' "DNS subdomain" rule, and returns the name in lower case.
 fn dns_name(text: &str) -> Option<String> {
     let is_label = |label: &str| {
-        is_word(label, 1..=253, "-") && starts_plainly(label) && !label.ends_with('-')
+        is_word(label, 1..=253, "-") && starts_alphanumeric(label) && !label.ends_with('-')
     };
     (text.len() <= 253 && text.split('.').all(is_label)).then(|| text.to_ascii_lowercase())
 }
 
 /// A leading '-' would make the name a flag in the commands that we print.
-fn starts_plainly(text: &str) -> bool {
+fn starts_alphanumeric(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
 }
 

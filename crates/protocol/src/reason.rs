@@ -18,7 +18,7 @@ macro_rules! reason_codes {
             }
 
             /// Returns whether the same request may succeed later.
-            pub fn can_mend(self) -> bool {
+            pub fn is_retryable(self) -> bool {
                 match self { $(Self::$variant => $kind),* }
             }
 
@@ -126,7 +126,7 @@ mod tests {
     #[test]
     fn only_what_cannot_mend_is_final() {
         let last: Vec<_> =
-            ReasonCode::ALL.iter().filter(|c| !c.can_mend()).map(|c| c.as_str()).collect();
+            ReasonCode::ALL.iter().filter(|c| !c.is_retryable()).map(|c| c.as_str()).collect();
         let expected = [
             "bad_request",
             "wrong_cluster",

@@ -1,7 +1,7 @@
 //! The evidence that kOps's nodeup sends. Signed evidence is bound to the hash of one request's
 //! body, and not to a session.
 
-use nodeproof_decision::{Attestation, Refusal, Voucher};
+use nodeproof_decision::{Attestation, EvidenceKind, Refusal};
 use nodeproof_protocol::CloudInstance;
 use ring::signature::{
     ECDSA_P256_SHA256_ASN1, ECDSA_P384_SHA256_ASN1, UnparsedPublicKey, VerificationAlgorithm,
@@ -14,7 +14,7 @@ use crate::aws::StsSignature;
 use crate::provider::Verified;
 
 /// This type has no `Debug`, because some of the evidence could be replayed if it were logged.
-pub enum StockEvidence {
+pub enum KopsEvidence {
     /// An unsigned instance ID from the metadata service.
     Id {
         cloud: &'static str,
@@ -43,7 +43,7 @@ pub struct Statement {
     pub signature: Vec<u8>,
 }
 
-impl StockEvidence {
+impl KopsEvidence {
     /// The claim of a kOps Host starts with this provider name.
     pub const HOSTS: &str = "kops-host";
 
@@ -71,7 +71,7 @@ impl Statement {
                 "the token is not signed by the key of {instance}"
             )));
         }
-        Ok(Verified { instance, voucher: Voucher::MachineKey }.into())
+        Ok(Verified { instance, evidence_kind: EvidenceKind::MachineKey }.into())
     }
 
     /// `key` is a SubjectPublicKeyInfo in PEM.
@@ -85,6 +85,6 @@ impl Statement {
     }
 }
 
-pub fn of_another_provider() -> Refusal {
+pub fn wrong_provider_refusal() -> Refusal {
     Refusal::BadEvidence("it is for another provider".into())
 }

@@ -23,4 +23,4 @@ pub mod registry;
 mod scaleway;
 
 pub use error::CallError;
-pub use provider::{Caller, Provider, Standing, error_chain};
+pub use provider::{Caller, CallerClass, Provider, error_chain};

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Claimed, Presence, Record, Refusal, Voucher};
+use nodeproof_decision::{Attestation, Claimed, EvidenceKind, LookupResult, Record, Refusal};
 use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint, NodeName, StsTarget};
 
-use crate::kops::{StockEvidence, of_another_provider};
+use crate::kops::{KopsEvidence, wrong_provider_refusal};
 
 /// A provider serves one [`Claim::scope`].
 #[async_trait]
@@ -20,7 +20,7 @@ pub trait Provider: Send + Sync {
 
     /// Returns the name under which the ledger knows an inventory machine, which may have several
     /// names. The addresses find a machine that the inventory has only by its address.
-    async fn listed_name(
+    async fn inventory_name(
         &self,
         _: &Claim,
         _addresses: &[IpAddr],
@@ -40,34 +40,34 @@ pub trait Provider: Send + Sync {
 
     /// Works like `attest`, for kOps's nodeup, which makes no claim. `body` is the hash of nodeup's
     /// request.
-    async fn attest_stock(
+    async fn attest_kops(
         &self,
-        _: &StockEvidence,
+        _: &KopsEvidence,
         _body: Fingerprint,
         _source: IpAddr,
     ) -> Result<Attestation, Refusal> {
-        Err(of_another_provider())
+        Err(wrong_provider_refusal())
     }
 
     /// Looks up the instance. The answer is never older than this call.
-    async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal>;
+    async fn look_up(&self, claim: &Claim) -> Result<LookupResult, Refusal>;
 
     /// Sets how many verifier replicas now share the cloud's quotas, including this one.
-    fn share_with(&self, _replicas: usize) {}
+    fn set_replica_count(&self, _replicas: usize) {}
 
     /// Returns the number of concurrent lookups that this provider serves best.
-    fn look_ups_at_once(&self) -> usize {
+    fn lookup_concurrency(&self) -> usize {
         200
     }
 
     /// Works like `look_up`, with a call for this machine alone. A paginated list cannot skip the
     /// machine, and a coalesced list call cannot delay the answer.
-    async fn look_up_alone(&self, claim: &Claim) -> Result<Presence, Refusal> {
+    async fn look_up_directly(&self, claim: &Claim) -> Result<LookupResult, Refusal> {
         self.look_up(claim).await
     }
 
     /// Returns whether the cloud would refuse to give both machines the same name.
-    fn keeps_names_apart(&self, _: &Claim, _: &Claim) -> bool {
+    fn enforces_unique_names(&self, _: &Claim, _: &Claim) -> bool {
         false
     }
 
@@ -89,16 +89,16 @@ pub trait Provider: Send + Sync {
 /// limits, and proves nothing.
 #[derive(Debug, Clone, Copy)]
 pub struct Caller {
-    pub standing: Standing,
+    pub class: CallerClass,
     pub source: IpAddr,
 }
 
 /// The caller class, which depends on whether the ledger knows the claimed machine. It selects a
 /// priority level for STS calls, keys and callbacks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum CallerClass {
     /// The ledger knows the machine, and the caller has signed with its registered identity key.
-    Holder,
+    Owner,
     Known,
     Stranger,
 }
@@ -114,12 +114,12 @@ pub fn error_chain(error: &dyn std::error::Error) -> String {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Verified {
     pub instance: CloudInstance,
-    pub voucher: Voucher,
+    pub evidence_kind: EvidenceKind,
 }
 
 impl Verified {
     pub fn by_document(instance: CloudInstance) -> Self {
-        Self { instance, voucher: Voucher::Document }
+        Self { instance, evidence_kind: EvidenceKind::Document }
     }
 }
 
@@ -128,15 +128,15 @@ impl From<Verified> for Attestation {
         clippy::disallowed_methods,
         reason = "this is the one place where evidence is accepted"
     )]
-    fn from(Verified { instance, voucher }: Verified) -> Self {
-        Self::verified(instance.into(), voucher)
+    fn from(Verified { instance, evidence_kind }: Verified) -> Self {
+        Self::verified(instance.into(), evidence_kind)
     }
 }
 
-impl Standing {
+impl CallerClass {
     pub fn of(record: &Record, identity_key: Fingerprint) -> Self {
-        match &record.pin {
-            Some(pin) if pin.identity_key == identity_key => Self::Holder,
+        match &record.registration {
+            Some(registration) if registration.identity_key == identity_key => Self::Owner,
             Some(_) => Self::Known,
             None => Self::Stranger,
         }

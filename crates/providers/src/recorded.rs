@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use nodeproof_decision::{Presence, State};
+use nodeproof_decision::{LookupResult, State};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -39,12 +39,12 @@ impl Recorded {
 
 /// Returns everything that the `decision` crate learns about a server, so that a test can compare
 /// it in one assertion.
-pub fn told(server: Option<Server>) -> Value {
-    summary(server.expect("the server has no claim").presence("own"))
+pub fn summary_of_server(server: Option<Server>) -> Value {
+    summary(server.expect("the server has no claim").lookup("own"))
 }
 
-pub fn summary(presence: Presence) -> Value {
-    let Presence::Found(found) = presence else { return format!("{presence:?}").into() };
+pub fn summary(lookup: LookupResult) -> Value {
+    let LookupResult::Found(found) = lookup else { return format!("{lookup:?}").into() };
     assert!(found.unknown_facts.is_empty());
     json!({
         "id": found.id.to_string(),

@@ -15,12 +15,12 @@ use crate::Source;
 
 /// Above the limit, up to this many connections are accepted only to be told to retry, and as many
 /// again may still be closing after their eviction.
-const MAX_STANDING: usize = 256;
+const MAX_OVER_LIMIT: usize = 256;
 
-pub struct Room {
-    seats: usize,
+pub struct ConnectionLimiter {
+    permits: usize,
     /// A connection that has sent no claim within this time counts as stalled.
-    patience: Duration,
+    time_limit: Duration,
     state: Mutex<State>,
 }
 
@@ -28,56 +28,60 @@ pub struct Room {
 struct State {
     /// The number of open connections, including those over the limit.
     present: usize,
-    seated: BTreeSet<u64>,
+    with_permit: BTreeSet<u64>,
     /// Connection numbers increase, so the lowest number is the oldest connection.
     next: u64,
     unproven: HashMap<Source, BTreeMap<u64, CancellationToken>>,
     by_share: BTreeSet<(usize, Source)>,
     /// The connections that have not sent a claim yet.
-    silent: BTreeMap<u64, (Source, Instant)>,
+    idle: BTreeMap<u64, (Source, Instant)>,
 }
 
 /// A connection permit, which is released when it is dropped.
-pub struct Seat {
-    room: Arc<Room>,
+pub struct ConnectionPermit {
+    limiter: Arc<ConnectionLimiter>,
     number: u64,
     source: Source,
     /// Whether the connection is over the limit, in which case the caller is only told to retry
     /// later.
-    pub is_standing: bool,
+    pub is_over_capacity: bool,
     /// This is cancelled when the connection is evicted, and also when the verifier stops.
     pub lost: CancellationToken,
 }
 
-impl Room {
-    pub fn new(seats: usize, patience: Duration) -> Arc<Self> {
-        Arc::new(Self { seats, patience, state: Mutex::default() })
+impl ConnectionLimiter {
+    pub fn new(permits: usize, time_limit: Duration) -> Arc<Self> {
+        Arc::new(Self { permits, time_limit, state: Mutex::default() })
     }
 
     /// Returns `None` if the allowance above the limit is used up too; the caller then closes the
     /// connection.
-    pub fn enter(self: &Arc<Self>, source: Source, stopping: &CancellationToken) -> Option<Seat> {
-        let (mut state, spare) = (self.state(), MAX_STANDING.min(self.seats / 4));
-        if state.present >= self.seats + 2 * spare {
+    pub fn enter(
+        self: &Arc<Self>,
+        source: Source,
+        stopping: &CancellationToken,
+    ) -> Option<ConnectionPermit> {
+        let (mut state, spare) = (self.state(), MAX_OVER_LIMIT.min(self.permits / 4));
+        if state.present >= self.permits + 2 * spare {
             return None;
         }
         // Eviction comes first, so that a source that fills the allowance above the limit cannot
         // keep others from getting a permit.
-        if state.seated.len() >= self.seats {
-            state.make_room_for(source, self.patience);
+        if state.with_permit.len() >= self.permits {
+            state.evict_for(source, self.time_limit);
         }
-        let is_standing = state.seated.len() >= self.seats;
-        if is_standing && state.present >= self.seats + spare {
+        let is_over_capacity = state.with_permit.len() >= self.permits;
+        if is_over_capacity && state.present >= self.permits + spare {
             return None;
         }
         (state.present, state.next) = (state.present + 1, state.next + 1);
         let (number, lost) = (state.next, stopping.child_token());
-        if !is_standing {
-            state.seated.insert(number);
-            state.silent.insert(number, (source, Instant::now()));
+        if !is_over_capacity {
+            state.with_permit.insert(number);
+            state.idle.insert(number, (source, Instant::now()));
             state.change_share(source, |share| share.insert(number, lost.clone()));
         }
-        Some(Seat { room: self.clone(), number, source, is_standing, lost })
+        Some(ConnectionPermit { limiter: self.clone(), number, source, is_over_capacity, lost })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -86,25 +90,29 @@ impl Room {
 }
 
 impl State {
-    fn make_room_for(&mut self, newcomer: Source, patience: Duration) {
+    fn evict_for(&mut self, newcomer: Source, time_limit: Duration) {
         let own = self.unproven.get(&newcomer).map_or(0, BTreeMap::len);
         let greedy = self.by_share.last().filter(|(share, _)| *share > own + 1);
         let greedy = greedy.and_then(|(_, source)| {
             Some((*self.unproven.get(source)?.first_key_value()?.0, *source))
         });
         let stalled =
-            self.silent.first_key_value().filter(|(_, (_, since))| since.elapsed() >= patience);
+            self.idle.first_key_value().filter(|(_, (_, since))| since.elapsed() >= time_limit);
         if let Some((number, source)) =
             greedy.or(stalled.map(|(number, (source, _))| (*number, *source)))
         {
-            self.seated.remove(&number);
-            self.settle(number, source).inspect(CancellationToken::cancel);
+            self.with_permit.remove(&number);
+            self.remove_eviction_candidate(number, source).inspect(CancellationToken::cancel);
         }
     }
 
     /// Removes a connection from the candidates for eviction.
-    fn settle(&mut self, number: u64, source: Source) -> Option<CancellationToken> {
-        self.silent.remove(&number);
+    fn remove_eviction_candidate(
+        &mut self,
+        number: u64,
+        source: Source,
+    ) -> Option<CancellationToken> {
+        self.idle.remove(&number);
         self.change_share(source, |share| share.remove(&number))
     }
 
@@ -124,23 +132,23 @@ impl State {
     }
 }
 
-impl Seat {
+impl ConnectionPermit {
     /// Marks the connection as waiting for the verifier, so that it no longer counts as stalled.
-    pub fn has_asked(&self) {
-        self.room.state().silent.remove(&self.number);
+    pub fn mark_active(&self) {
+        self.limiter.state().idle.remove(&self.number);
     }
 
     /// Protects an authenticated caller's connection from eviction.
     pub fn keep(&self) {
-        self.room.state().settle(self.number, self.source);
+        self.limiter.state().remove_eviction_candidate(self.number, self.source);
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        let mut state = self.room.state();
-        state.settle(self.number, self.source);
-        state.seated.remove(&self.number);
+        let mut state = self.limiter.state();
+        state.remove_eviction_candidate(self.number, self.source);
+        state.with_permit.remove(&self.number);
         state.present -= 1;
     }
 }
@@ -153,52 +161,52 @@ mod tests {
 
     const STALLED: Duration = Duration::from_secs(3);
 
-    fn enter(room: &Arc<Room>, source: u8) -> Option<Seat> {
-        room.enter(IpAddr::from([198, 18, 0, source]).into(), &CancellationToken::new())
+    fn enter(limiter: &Arc<ConnectionLimiter>, source: u8) -> Option<ConnectionPermit> {
+        limiter.enter(IpAddr::from([198, 18, 0, source]).into(), &CancellationToken::new())
     }
 
-    fn lost(seats: &[Seat]) -> Vec<usize> {
-        (0..seats.len()).filter(|at| seats[*at].lost.is_cancelled()).collect()
+    fn lost(permits: &[ConnectionPermit]) -> Vec<usize> {
+        (0..permits.len()).filter(|at| permits[*at].lost.is_cancelled()).collect()
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_newcomer_takes_the_oldest_unproven_seat_of_whoever_has_most() {
-        let room = Room::new(8, STALLED);
-        let seats: Vec<_> =
-            [1, 2, 2, 2, 2, 2, 2, 2].map(|source| enter(&room, source).unwrap()).into();
-        seats.iter().for_each(Seat::has_asked);
-        seats[1].keep();
+        let limiter = ConnectionLimiter::new(8, STALLED);
+        let permits: Vec<_> =
+            [1, 2, 2, 2, 2, 2, 2, 2].map(|source| enter(&limiter, source).unwrap()).into();
+        permits.iter().for_each(ConnectionPermit::mark_active);
+        permits[1].keep();
         tokio::time::advance(STALLED).await;
-        assert!(enter(&room, 2).unwrap().is_standing && lost(&seats).is_empty());
-        assert!(!enter(&room, 3).unwrap().is_standing);
-        assert_eq!(lost(&seats), [2]);
+        assert!(enter(&limiter, 2).unwrap().is_over_capacity && lost(&permits).is_empty());
+        assert!(!enter(&limiter, 3).unwrap().is_over_capacity);
+        assert_eq!(lost(&permits), [2]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_source_that_fills_the_standing_room_too_keeps_nobody_out() {
-        let room = Room::new(8, STALLED);
-        let held: Vec<_> = (0..100).filter_map(|_| enter(&room, 1)).collect();
-        assert!(held.len() == 10 && !enter(&room, 2).unwrap().is_standing);
+        let limiter = ConnectionLimiter::new(8, STALLED);
+        let held: Vec<_> = (0..100).filter_map(|_| enter(&limiter, 1)).collect();
+        assert!(held.len() == 10 && !enter(&limiter, 2).unwrap().is_over_capacity);
     }
 
     #[tokio::test(start_paused = true)]
     async fn among_equals_only_a_stalled_connection_loses_its_seat() {
-        let room = Room::new(4, STALLED);
-        let seats: Vec<_> = (1..=4).map(|source| enter(&room, source).unwrap()).collect();
-        seats[0].has_asked();
-        assert!(enter(&room, 9).unwrap().is_standing);
+        let limiter = ConnectionLimiter::new(4, STALLED);
+        let permits: Vec<_> = (1..=4).map(|source| enter(&limiter, source).unwrap()).collect();
+        permits[0].mark_active();
+        assert!(enter(&limiter, 9).unwrap().is_over_capacity);
         tokio::time::advance(STALLED).await;
-        assert!(!enter(&room, 9).unwrap().is_standing);
-        assert_eq!(lost(&seats), [1]);
+        assert!(!enter(&limiter, 9).unwrap().is_over_capacity);
+        assert_eq!(lost(&permits), [1]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_number_of_connections_has_an_end_and_an_empty_room_holds_nothing() {
-        let room = Room::new(8, STALLED);
-        let seats: Vec<_> = (0..100).filter_map(|n| enter(&room, n / 8)).collect();
-        assert_eq!(seats.len(), 12);
-        drop(seats);
-        let State { present, seated, unproven, by_share, silent, .. } = &*room.state();
-        assert_eq!(present + seated.len() + unproven.len() + by_share.len() + silent.len(), 0);
+        let limiter = ConnectionLimiter::new(8, STALLED);
+        let permits: Vec<_> = (0..100).filter_map(|n| enter(&limiter, n / 8)).collect();
+        assert_eq!(permits.len(), 12);
+        drop(permits);
+        let State { present, with_permit, unproven, by_share, idle, .. } = &*limiter.state();
+        assert_eq!(present + with_permit.len() + unproven.len() + by_share.len() + idle.len(), 0);
     }
 }

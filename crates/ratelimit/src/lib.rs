@@ -6,8 +6,8 @@ mod semaphore;
 mod shared_check;
 mod source;
 
-pub use connections::{Room, Seat};
-pub use rate::{Busy, Pacer, Pacers};
-pub use semaphore::Slots;
+pub use connections::{ConnectionLimiter, ConnectionPermit};
+pub use rate::{Busy, KeyedRateLimiter, RateLimiter};
+pub use semaphore::KeyedSemaphore;
 pub use shared_check::SharedCheck;
 pub use source::Source;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-pub struct Pacer {
+pub struct RateLimiter {
     interval: Duration,
     /// A burst may get this far ahead of the steady rate.
     lead: Duration,
@@ -18,7 +18,7 @@ pub struct Pacer {
 #[derive(Debug)]
 pub struct Busy;
 
-impl Pacer {
+impl RateLimiter {
     pub fn per_second(calls: u32) -> Self {
         Self::new(Duration::from_secs(1) / calls.max(1), 1)
     }
@@ -33,25 +33,25 @@ impl Pacer {
     }
 
     /// Waits for a permit. A caller that is refused uses up no permit, so no backlog builds.
-    pub async fn turn(&self, patience: Duration) -> Result<(), Busy> {
-        self.turns(1, patience).await
+    pub async fn acquire(&self, time_limit: Duration) -> Result<(), Busy> {
+        self.turns(1, time_limit).await
     }
 
     /// Waits once, and uses up `count` permits.
-    pub async fn turns(&self, count: u32, patience: Duration) -> Result<(), Busy> {
-        let wait = self.reserve_many(count, patience)?;
+    pub async fn turns(&self, count: u32, time_limit: Duration) -> Result<(), Busy> {
+        let wait = self.reserve_many(count, time_limit)?;
         if !wait.is_zero() {
             sleep(wait).await;
         }
         Ok(())
     }
 
-    pub fn try_turn(&self) -> Result<(), Busy> {
+    pub fn try_acquire(&self) -> Result<(), Busy> {
         self.reserve(Duration::ZERO).map(drop)
     }
 
     /// Returns whether a caller would have to wait.
-    pub fn is_spent(&self) -> bool {
+    pub fn is_exhausted(&self) -> bool {
         self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead)
     }
 
@@ -67,20 +67,20 @@ impl Pacer {
         sleep(next.saturating_duration_since(Instant::now() + self.lead)).await;
     }
 
-    fn is_half_spent(&self) -> bool {
+    fn is_half_exhausted(&self) -> bool {
         self.next.lock().is_ok_and(|next| *next > Instant::now() + self.lead / 2)
     }
 
     /// Reserves a permit, and returns how long the caller must wait before using it.
-    pub fn reserve(&self, patience: Duration) -> Result<Duration, Busy> {
-        self.reserve_many(1, patience)
+    pub fn reserve(&self, time_limit: Duration) -> Result<Duration, Busy> {
+        self.reserve_many(1, time_limit)
     }
 
-    fn reserve_many(&self, count: u32, patience: Duration) -> Result<Duration, Busy> {
+    fn reserve_many(&self, count: u32, time_limit: Duration) -> Result<Duration, Busy> {
         let (mut next, now) = (self.next.lock().map_err(|_| Busy)?, Instant::now());
         let steady = now.max(*next);
         let wait = (steady - now).saturating_sub(self.lead);
-        if wait > patience {
+        if wait > time_limit {
             return Err(Busy);
         }
         *next = steady + self.interval * count;
@@ -90,35 +90,38 @@ impl Pacer {
 
 /// A token bucket for each key. The number of buckets is bounded, and beyond that bound new keys
 /// share one bucket.
-pub struct Pacers<K> {
+pub struct KeyedRateLimiter<K> {
     interval: Duration,
     burst: u32,
-    each: Mutex<HashMap<K, Arc<Pacer>>>,
-    overflow: Arc<Pacer>,
+    each: Mutex<HashMap<K, Arc<RateLimiter>>>,
+    overflow: Arc<RateLimiter>,
     /// Evicting buckets reads all of them, so evictions are rate limited against a flood of new
     /// keys.
-    sweeps: Pacer,
+    coalescers: RateLimiter,
 }
 
-impl<K: Hash + Eq> Pacers<K> {
-    const MOST: usize = 20_000;
+impl<K: Hash + Eq> KeyedRateLimiter<K> {
+    const MAX_KEYS: usize = 20_000;
 
     pub fn new(interval: Duration, burst: u32) -> Self {
-        let (overflow, sweeps) = (Pacer::new(interval, burst).into(), Pacer::per_second(1));
-        Self { interval, burst, each: Mutex::default(), overflow, sweeps }
+        let (overflow, coalescers) =
+            (RateLimiter::new(interval, burst).into(), RateLimiter::per_second(1));
+        Self { interval, burst, each: Mutex::default(), overflow, coalescers }
     }
 
-    pub fn of(&self, key: K) -> Arc<Pacer> {
+    pub fn of(&self, key: K) -> Arc<RateLimiter> {
         let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
-        if each.len() >= Self::MOST && self.sweeps.try_turn().is_ok() {
+        if each.len() >= Self::MAX_KEYS && self.coalescers.try_acquire().is_ok() {
             // Only buckets that are at least half full are evicted, so that a caller cannot reset a
             // drained bucket by flooding the map with new keys.
-            each.retain(|_, pacer| pacer.is_half_spent());
+            each.retain(|_, limiter| limiter.is_half_exhausted());
         }
-        if each.len() >= Self::MOST && !each.contains_key(&key) {
+        if each.len() >= Self::MAX_KEYS && !each.contains_key(&key) {
             return self.overflow.clone();
         }
-        each.entry(key).or_insert_with(|| Pacer::new(self.interval, self.burst).into()).clone()
+        each.entry(key)
+            .or_insert_with(|| RateLimiter::new(self.interval, self.burst).into())
+            .clone()
     }
 }
 
@@ -128,25 +131,25 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_gets_its_ceiling_and_leaves_no_backlog() {
-        let (pacer, start) = (Arc::new(Pacer::per_second(10)), Instant::now());
+        let (limiter, start) = (Arc::new(RateLimiter::per_second(10)), Instant::now());
         let mut callers = tokio::task::JoinSet::new();
         for _ in 0..1000 {
-            let pacer = pacer.clone();
-            callers.spawn(async move { pacer.turn(Duration::from_secs(2)).await.is_ok() });
+            let limiter = limiter.clone();
+            callers.spawn(async move { limiter.acquire(Duration::from_secs(2)).await.is_ok() });
         }
         assert_eq!(callers.join_all().await.into_iter().filter(|passed| *passed).count(), 21);
         assert_eq!(start.elapsed(), Duration::from_secs(2));
-        assert!(pacer.turn(Duration::from_millis(100)).await.is_ok());
+        assert!(limiter.acquire(Duration::from_millis(100)).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_is_free_once_and_is_not_saved_up_past_its_size() {
-        let pacer = Pacer::new(Duration::from_secs(1), 5);
+        let limiter = RateLimiter::new(Duration::from_secs(1), 5);
         for (rest, expected) in [(0, 5), (0, 0), (2, 2), (3600, 5)] {
             tokio::time::sleep(Duration::from_secs(rest)).await;
             let mut passed = 0;
             for _ in 0..100 {
-                passed += usize::from(pacer.turn(Duration::ZERO).await.is_ok());
+                passed += usize::from(limiter.acquire(Duration::ZERO).await.is_ok());
             }
             assert_eq!(passed, expected);
         }
@@ -154,11 +157,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_of_keys_takes_bounded_room_and_refills_nobody_s_bucket() {
-        let pacers = Pacers::new(Duration::from_secs(60), 4);
-        while pacers.of(0).try_turn().is_ok() {}
-        let passed = (1..100_000).filter(|key| pacers.of(*key).try_turn().is_ok()).count();
-        assert!(passed < 2 * Pacers::<u32>::MOST + 4 && pacers.of(0).is_spent());
+        let limiters = KeyedRateLimiter::new(Duration::from_secs(60), 4);
+        while limiters.of(0).try_acquire().is_ok() {}
+        let passed = (1..100_000).filter(|key| limiters.of(*key).try_acquire().is_ok()).count();
+        assert!(
+            passed < 2 * KeyedRateLimiter::<u32>::MAX_KEYS + 4 && limiters.of(0).is_exhausted()
+        );
         sleep(Duration::from_secs(1)).await;
-        assert!(pacers.of(100_000).try_turn().is_ok());
+        assert!(limiters.of(100_000).try_acquire().is_ok());
     }
 }

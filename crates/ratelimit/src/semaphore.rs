@@ -8,12 +8,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// A first-come, first-served semaphore for each key. A key whose permits nobody holds takes no
 /// memory.
-pub struct Slots<K> {
+pub struct KeyedSemaphore<K> {
     at_once: usize,
     each: Mutex<HashMap<K, Weak<Semaphore>>>,
 }
 
-impl<K: Hash + Eq> Slots<K> {
+impl<K: Hash + Eq> KeyedSemaphore<K> {
     pub fn new(at_once: usize) -> Self {
         Self { at_once, each: Mutex::default() }
     }
@@ -49,7 +49,7 @@ mod tests {
 
     #[tokio::test]
     async fn slots_that_are_not_held_take_no_room() {
-        let slots = Slots::new(1);
+        let slots = KeyedSemaphore::new(1);
         let _held = slots.take(0).await;
         for key in 1..10_000 {
             drop(slots.take(key).await);

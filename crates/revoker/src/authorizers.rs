@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::List;
 
 /// Nothing can listen on port 0, so no local process can answer "allowed" here.
-pub const DEAD_END: &str = "https://127.0.0.1:0/nodeproof-revoked";
+pub const UNREACHABLE_URL: &str = "https://127.0.0.1:0/nodeproof-revoked";
 pub const CONFIG_FILE: &str = "authorization.yaml";
 const KUBECONFIG_FILE: &str = "revoked.conf";
 const PREFIX: &str = "nodeproof-revoked";
@@ -55,7 +55,7 @@ pub fn write(dir: &Path, list: &List, closed: Option<u64>) -> io::Result<()> {
         serde_saphyr::from_str(&fs::read_to_string(&config)?).map_err(io::Error::other)?;
     let after = with_list(before.clone(), list, closed, &kubeconfig)?;
     if after != before || !kubeconfig.exists() {
-        replace(&kubeconfig, &dead_end())?;
+        replace(&kubeconfig, &unreachable_kubeconfig())?;
         replace(&config, &after)?;
     }
     Ok(())
@@ -127,11 +127,11 @@ fn lists(items: impl Iterator<Item = String>) -> Vec<String> {
     bodies.into_iter().map(|body| format!("[{body}]")).collect()
 }
 
-fn dead_end() -> Value {
+fn unreachable_kubeconfig() -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{ "name": PREFIX, "cluster": { "server": DEAD_END } }],
+        "clusters": [{ "name": PREFIX, "cluster": { "server": UNREACHABLE_URL } }],
         "users": [{ "name": PREFIX, "user": {} }],
         "contexts": [{ "name": PREFIX, "context": { "cluster": PREFIX, "user": PREFIX } }],
         "current-context": PREFIX,

@@ -10,5 +10,5 @@ pub mod cli;
 mod list;
 pub mod sockets;
 
-pub use authorizers::{DEAD_END, Probe};
+pub use authorizers::{Probe, UNREACHABLE_URL};
 pub use list::List;

@@ -13,7 +13,7 @@ use nodeproof_revoker::{List, authorizers, sockets};
 const POLL: Duration = Duration::from_millis(200);
 /// The revoker pauses this long after closing connections, so that no input can keep the API
 /// server's clients from ever finishing a request.
-const AFTER_CLOSING: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_CLOSING: Duration = Duration::from_secs(1);
 /// This file holds the last `disconnect` value that was carried out, so that a restart does not
 /// close connections again.
 const CLOSED_FILE: &str = "revoked.closed";
@@ -68,7 +68,7 @@ fn apply(Cli { list: path, authorization_dir: dir, port }: &Cli) -> Result<(), S
         log(&format!("closed {count} connections to port {port}"));
         let written = write(Some(list.disconnect));
         let remembered = std::fs::write(&memory, list.disconnect.to_string());
-        sleep(AFTER_CLOSING);
+        sleep(PAUSE_AFTER_CLOSING);
         written.and(remembered.map_err(|cause| format!("{}: {cause}", memory.display())))?;
     }
     Ok(())

@@ -25,7 +25,7 @@ const LISTENING: u32 = 1 << 10;
 pub fn close_all(port: u16) -> io::Result<usize> {
     let (mut kernel, mut closed) = (open()?, 0);
     for (family, id) in find(&mut kernel, CONNECTED, port)? {
-        let destroyed = if_found(ask(&mut kernel, DESTROY, family, CONNECTED, &id))?;
+        let destroyed = if_found(send_diag_request(&mut kernel, DESTROY, family, CONNECTED, &id))?;
         closed += usize::from(destroyed.is_some());
     }
     Ok(closed)
@@ -37,14 +37,15 @@ pub fn is_listened_on(port: u16) -> io::Result<bool> {
 
 /// Fails on a kernel that was built without `CONFIG_INET_DIAG_DESTROY`. It closes nothing.
 pub fn check_kernel() -> io::Result<()> {
-    if_found(ask(&mut open()?, DESTROY, libc::AF_INET, CONNECTED, &[0; ID_BYTES])).map(drop)
+    if_found(send_diag_request(&mut open()?, DESTROY, libc::AF_INET, CONNECTED, &[0; ID_BYTES]))
+        .map(drop)
 }
 
 /// Returns the address family and the ID of each socket on the local port.
 fn find(kernel: &mut Socket, states: u32, port: u16) -> io::Result<Vec<(i32, Vec<u8>)>> {
     let mut found = Vec::new();
     for family in [libc::AF_INET, libc::AF_INET6] {
-        let ids = ask(kernel, DUMP, family, states, &[0; ID_BYTES]);
+        let ids = send_diag_request(kernel, DUMP, family, states, &[0; ID_BYTES]);
         // A host may have no IPv6.
         let ids = if family == libc::AF_INET6 { if_found(ids)?.unwrap_or_default() } else { ids? };
         found.extend(
@@ -66,7 +67,7 @@ fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 /// Sends one `inet_diag_req_v2`, and returns the IDs in the replies.
-fn ask(
+fn send_diag_request(
     kernel: &mut Socket,
     kind: u16,
     family: i32,

@@ -20,7 +20,7 @@ const RESERVE_POLL: Duration = Duration::from_secs(5);
 pub async fn run(verifier: &Verifier, until: &CancellationToken) {
     let work = until.run_until_cancelled(async {
         tokio::join!(
-            gc::run(verifier, verifier.collect_every),
+            gc::run(verifier, verifier.gc_interval),
             departures::run(verifier),
             verifier.deny_lists.run(&*verifier.ledger),
             note_readiness(verifier),
@@ -28,16 +28,17 @@ pub async fn run(verifier: &Verifier, until: &CancellationToken) {
             keep_reserves(verifier)
         )
     });
-    let gate = OptionFuture::from(verifier.gate.as_ref().map(|gate| gate.run(until)));
-    tokio::join!(tick(verifier, until), work, gate, verifier.trail.run(until));
+    let enforcer =
+        OptionFuture::from(verifier.enforcer.as_ref().map(|enforcer| enforcer.run(until)));
+    tokio::join!(tick(verifier, until), work, enforcer, verifier.trail.run(until));
 }
 
 async fn keep_reserves(verifier: &Verifier) {
     loop {
         tokio::time::sleep(RESERVE_POLL).await;
-        let (journal, embedded) = (verifier.journal.clone(), verifier.embedded.clone());
+        let (audit_writer, embedded) = (verifier.audit_writer.clone(), verifier.embedded.clone());
         let fill = move || {
-            journal.reserve();
+            audit_writer.reserve();
             if let Some(path) = embedded {
                 nodeproof_ledger::reserve::fill(&path);
             }
@@ -59,15 +60,15 @@ async fn note_readiness(verifier: &Verifier) {
 async fn tick(verifier: &Verifier, until: &CancellationToken) {
     let mut summarised = Instant::now();
     while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
-        verifier.journal.tick().await;
+        verifier.audit_writer.tick().await;
         let replicas = verifier.replicas();
-        verifier.providers.iter().for_each(|(_, provider)| provider.share_with(replicas));
+        verifier.providers.iter().for_each(|(_, provider)| provider.set_replica_count(replicas));
         if let Some(inventory) = &verifier.inventory {
             inventory.refresh().await;
         }
         if summarised.elapsed() >= SUMMARY_PERIOD {
             summarised = Instant::now();
-            verifier.journal.summarise().await;
+            verifier.audit_writer.summarise().await;
         }
     }
 }
@@ -75,8 +76,8 @@ async fn tick(verifier: &Verifier, until: &CancellationToken) {
 /// Call this after the last join has ended.
 pub async fn stop(verifier: &Verifier) {
     verifier.outages.save();
-    verifier.journal.summarise().await;
-    verifier.journal.note(Event::Stopped).await;
+    verifier.audit_writer.summarise().await;
+    verifier.audit_writer.note(Event::Stopped).await;
     verifier.trail.finish().await;
-    tracing::info!(audit_head = %verifier.journal.head(), "stopped");
+    tracing::info!(audit_head = %verifier.audit_writer.head(), "stopped");
 }

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::net::UdpSocket;
 use std::time::Duration;
 
-use nodeproof_decision::{CallbackTarget, Diversion, Refusal};
+use nodeproof_decision::{CallbackTarget, PortConflict, Refusal};
 use nodeproof_protocol::callback::{ANSWER_LEN, AnswerFrame, ChallengeFrame};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 pub async fn dial(
     target: CallbackTarget,
     challenge: ChallengeFrame,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<AnswerFrame, Refusal> {
     let dialed = target.address();
     let exchange = async {
@@ -22,8 +22,8 @@ pub async fn dial(
         let mut answer = [0; ANSWER_LEN];
         stream.read_exact(&mut answer).await.map(|_| answer)
     };
-    let result = tokio::time::timeout(patience, exchange).await;
-    let result = result.map_err(|_| Refusal::CallbackTimedOut { dialed, waited: patience })?;
+    let result = tokio::time::timeout(time_limit, exchange).await;
+    let result = result.map_err(|_| Refusal::CallbackTimedOut { dialed, waited: time_limit })?;
     result.map_err(|cause| match cause.kind() {
         // Something accepted the connection, so a firewall is not the cause.
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
@@ -36,7 +36,7 @@ pub async fn dial(
 /// Detects a Service port conflict in kube-proxy's IPVS mode. In that mode every Service address is
 /// assigned to this host, for all ports, so a pod on the host network would receive the callback
 /// whichever port its Service names.
-pub fn diversion_by_ipvs(target: CallbackTarget) -> Result<Option<Diversion>, Refusal> {
+pub fn ipvs_port_conflict(target: CallbackTarget) -> Result<Option<PortConflict>, Refusal> {
     const INTERFACE: &str = "kube-ipvs0";
     let (address, port) = (target.address().ip(), target.address().port());
     // A bind is a cheap test for a local address, whereas the list below can have thousands of
@@ -48,5 +48,5 @@ pub fn diversion_by_ipvs(target: CallbackTarget) -> Result<Option<Diversion>, Re
         .map_err(|cause| Refusal::Unavailable(format!("cannot list the interfaces: {cause}")))?;
     let is_taken = own.iter().any(|own| own.name == INTERFACE && own.ip() == address);
     let service = format!("whose address is on {INTERFACE}");
-    Ok(is_taken.then_some(Diversion { service, address: Some(address), port }))
+    Ok(is_taken.then_some(PortConflict { service, address: Some(address), port }))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use nodeproof_config::Config;
-use nodeproof_decision::{DenyList, Record, Rollout};
+use nodeproof_decision::{DenyList, Exemptions, Record};
 use nodeproof_kubernetes::{Cluster, Error as ApiError};
 use nodeproof_ledger::{Ledger, Listing, plan};
 use nodeproof_protocol::{Claim, NodeName};
@@ -27,7 +27,7 @@ const TRIES: usize = 20;
 pub struct DenyLists {
     file: PathBuf,
     cluster: Option<Cluster>,
-    rollout: Rollout,
+    exemptions: Exemptions,
     enforces: bool,
     clock: Clock,
     latest: Mutex<Arc<DenyList>>,
@@ -58,8 +58,8 @@ impl DenyLists {
             latest: Mutex::new(Arc::new(state_file::read(&file))),
             file,
             cluster: cluster.cloned(),
-            rollout: config.policy.rollout.clone(),
-            enforces: config.kubernetes.as_ref().is_some_and(|gate| gate.enforces),
+            exemptions: config.policy.exemptions.clone(),
+            enforces: config.kubernetes.as_ref().is_some_and(|enforcer| enforcer.enforces),
             syncing: tokio::sync::Mutex::default(),
             changed: Notify::new(),
             clock,
@@ -90,7 +90,7 @@ impl DenyLists {
 
     /// Restores lost revocations and removals to the ledger from this host's copy of the list. It
     /// does not read the cluster's copy.
-    pub async fn restore_orders(&self, ledger: &dyn Ledger) -> Result<(), Error> {
+    pub async fn restore_admin_actions(&self, ledger: &dyn Ledger) -> Result<(), Error> {
         restore(&self.latest(), &ledger.records().await?, ledger).await.map(drop)
     }
 
@@ -170,7 +170,7 @@ impl DenyLists {
     }
 
     fn derived(&self, known: &DenyList, Listing { records, unreadable }: &Listing) -> DenyList {
-        let list = known.derived(records, &self.rollout, self.enforces, self.clock.now());
+        let list = known.derived(records, &self.exemptions, self.enforces, self.clock.now());
         if unreadable.is_empty() { list } else { list.keeping_unexplained(known, records) }
     }
 
@@ -181,13 +181,13 @@ impl DenyLists {
 
 /// Returns the instances whose records lack a revocation or removal that is still in force.
 fn lost(list: &DenyList, records: &[(Claim, Record)]) -> Vec<Claim> {
-    let mut ordered = list.ordered();
+    let mut denied_instances = list.denied_instances();
     for (instance, record) in records {
-        if ordered.contains(instance) && list.repair(instance, record).is_none() {
-            ordered.remove(instance);
+        if denied_instances.contains(instance) && list.repair(instance, record).is_none() {
+            denied_instances.remove(instance);
         }
     }
-    ordered.into_iter().collect()
+    denied_instances.into_iter().collect()
 }
 
 /// Writes lost revocations and removals back to the ledger. Returns whether any were lost.

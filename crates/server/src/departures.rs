@@ -29,7 +29,7 @@ pub async fn run(verifier: &Verifier) {
             tracing::error!(records = unreadable.len(), "{problem}");
         }
         let held = records.iter().filter(|(_, record)| record.missing_since.is_some());
-        verifier.journal.metrics.removals_held(held.count());
+        verifier.audit_writer.metrics.removals_held(held.count());
         let (Some(inventory), mut seen) = (&verifier.inventory, Vec::new()) else { continue };
         inventory.follow(&listing).await;
         for (instance, record) in listing.records {
@@ -50,9 +50,9 @@ pub async fn apply(
     verifier: &Verifier,
     seen: Vec<(Claim, Record, Option<bool>)>,
 ) -> Result<(), Refusal> {
-    let (Some(gate), now) = (&verifier.gate, verifier.clock.now()) else { return Ok(()) };
+    let (Some(enforcer), now) = (&verifier.enforcer, verifier.clock.now()) else { return Ok(()) };
     let sighting = |(instance, record, is_listed): (Claim, Record, _)| Sighting {
-        has_node: record.name().is_some_and(|name| gate.may_have_node(name)),
+        has_node: record.name().is_some_and(|name| enforcer.may_have_node(name)),
         instance,
         record,
         is_listed,
@@ -68,14 +68,19 @@ pub async fn apply(
         let (action, node) = (departure.as_str(), seen.name().cloned());
         let event =
             Event::ListingChanged { action: action.into(), instance: instance.to_string(), node };
-        verifier.journal.record(event).await?;
+        verifier.audit_writer.record(event).await?;
         plan::edit(&*verifier.ledger, instance, change).await?;
         tracing::warn!(%instance, action, "the provider's report of this machine has changed");
         if let (Departure::Held, Some(name)) = (departure, seen.name()) {
-            gate.reports.warn(name, "NodeproofRemovalHeld", "held", format!("machines are {HELD}"));
+            enforcer.reports.warn(
+                name,
+                "NodeproofRemovalHeld",
+                "held",
+                format!("machines are {HELD}"),
+            );
         }
         verifier.deny_lists.ledger_changed();
-        gate.record_changed();
+        enforcer.record_changed();
     }
     Ok(())
 }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_audit::{Attempt, Lookup};
-use nodeproof_decision::kops::{Bootstrap, Proven, Reach, StockCallback, StockCircumstances};
+use nodeproof_decision::kops::{Bootstrap, KopsCallback, KopsCheck, KopsContext, Proven};
 use nodeproof_decision::{Attestation, Check, Lock, Refusal};
-use nodeproof_kops::{Reply, Request, Wanted, parse_token};
+use nodeproof_kops::{Reply, Request, RequestKind, parse_token};
 use nodeproof_protocol::{AuditId, Claim, Fingerprint};
-use nodeproof_providers::{Caller, Provider, Standing};
+use nodeproof_providers::{Caller, CallerClass, Provider};
 use nodeproof_system::Backoff;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -40,7 +40,7 @@ impl<'a> Call<'a> {
     pub fn new(
         verifier: &'a Verifier,
         kops: &'a Kops,
-        unwanted: &'a CancellationToken,
+        cancellation: &'a CancellationToken,
         source: SocketAddr,
     ) -> Self {
         let (began, hold) = (Instant::now(), kops.settings.hold);
@@ -48,7 +48,7 @@ impl<'a> Call<'a> {
             verifier,
             kops,
             served: kops.served(),
-            deadline: Deadline { at: began + hold, hold, unwanted },
+            deadline: Deadline { at: began + hold, hold, cancellation },
             began,
             attempt: Attempt { kops: Some("unproven".into()), ..Attempt::from_source(source) },
             wants_certificates: false,
@@ -63,7 +63,7 @@ impl<'a> Call<'a> {
         on_proven: impl FnOnce(&Claim),
     ) -> Result<Reply, Refusal> {
         let request = Request::parse(body)?;
-        if let Wanted::Certificates { keys, keypair_ids } = &request.wanted {
+        if let RequestKind::Certificates { keys, keypair_ids } = &request.wanted {
             self.wants_certificates = true;
             keys.keys().try_for_each(|kind| self.served.pki.check_wanted(*kind, keypair_ids))?;
         }
@@ -80,8 +80,8 @@ impl<'a> Call<'a> {
         };
         // This is not retried, since nodeup answers each request's challenge once.
         let proven = match reach {
-            Reach::Proven(proven) => proven,
-            Reach::Callback(callback) => self.call_back(callback, &request).await?,
+            KopsCheck::Proven(proven) => proven,
+            KopsCheck::Callback(callback) => self.call_back(callback, &request).await?,
         };
         on_proven(&proven.instance().id);
 
@@ -96,11 +96,11 @@ impl<'a> Call<'a> {
 
     /// Records a refusal. Returns the ID of the audit record, and whether to delay the reply.
     pub async fn refuse(&self, refusal: &Refusal) -> (Option<AuditId>, bool) {
-        let (journal, is_first_call) = (&self.verifier.journal, !self.wants_certificates);
+        let (audit_writer, is_first_call) = (&self.verifier.audit_writer, !self.wants_certificates);
         if is_first_call && matches!(refusal, Refusal::AlreadyJoined { .. }) {
-            return (journal.rebooted(&self.attempt).await, false);
+            return (audit_writer.rebooted(&self.attempt).await, false);
         }
-        (journal.refused(&self.attempt, refusal).await, is_first_call)
+        (audit_writer.refused(&self.attempt, refusal).await, is_first_call)
     }
 
     async fn attest(
@@ -119,7 +119,7 @@ impl<'a> Call<'a> {
                     Refusal::UnknownScope { scope: format!("{scope} and in kops.groups") }
                 })?;
             Ok((
-                deadline.bound(provider.attest_stock(&evidence, request.hash, source)).await?,
+                deadline.bound(provider.attest_kops(&evidence, request.hash, source)).await?,
                 provider,
             ))
         };
@@ -136,28 +136,27 @@ impl<'a> Call<'a> {
         &mut self,
         provider: &dyn Provider,
         attestation: &Attestation,
-    ) -> Result<Reach, Refusal> {
+    ) -> Result<KopsCheck, Refusal> {
         let Verifier { policy, ledger, .. } = self.verifier;
         let (instance, source) = (attestation.instance(), self.source());
         let look_up = self.deadline.bound(async {
-            let presence = provider.look_up(instance).await?;
+            let lookup = provider.look_up(instance).await?;
             let record = ledger.record(instance).await?.value;
-            Ok((Lookup { attestation: attestation.clone(), presence, policy }, record))
+            Ok((Lookup { attestation: attestation.clone(), lookup, policy }, record))
         });
-        let (Lookup { presence, .. }, record) = self.attempt.run(Check::LookUp, look_up).await?;
+        let (Lookup { lookup, .. }, record) = self.attempt.run(Check::LookUp, look_up).await?;
         self.attempt.add(&record);
-        let locate = async {
-            policy.locate_stock(&self.served.rules, attestation, presence, &record, source)
-        };
+        let locate =
+            async { policy.locate_kops(&self.served.rules, attestation, lookup, &record, source) };
         self.attempt.run(Check::Group, locate).await
     }
 
     async fn call_back(
         &mut self,
-        callback: StockCallback,
+        callback: KopsCallback,
         request: &Request,
     ) -> Result<Proven, Refusal> {
-        let caller = Caller { standing: Standing::Stranger, source: self.source() };
+        let caller = Caller { class: CallerClass::Stranger, source: self.source() };
         let call_back = async {
             let challenge = request.challenge.as_ref().ok_or_else(|| {
                 Refusal::BadRequest("callback failed: the request has no challenge".into())
@@ -207,17 +206,17 @@ async fn judge<'p>(
     proven: &'p Proven,
     keys: Option<Fingerprint>,
 ) -> Result<(Bootstrap<'p>, Basis), Refusal> {
-    let gate = verifier.gate.as_ref().expect("a valid config with `kops` has `kubernetes`");
+    let enforcer = verifier.enforcer.as_ref().expect("a valid config with `kops` has `kubernetes`");
     let (instance, node) = (&proven.instance().id, proven.node());
     let (record, name) = verifier.read_for_join(instance, &node.name).await?;
-    let context = StockCircumstances {
+    let context = KopsContext {
         record: record.value,
         gone: takeover::owner_gone(verifier, instance, node, &Lock::Name(node.name.clone()), &name)
             .await?,
-        holder: name.holder().cloned(),
+        owner: name.owner().cloned(),
         // A Node that the watch does not show yet can have no pods.
-        node: match gate.may_have_node(&node.name) {
-            true => gate.cluster.seen_node(&node.name).await?,
+        node: match enforcer.may_have_node(&node.name) {
+            true => enforcer.cluster.seen_node(&node.name).await?,
             false => None,
         },
         outages: verifier.outages.ready(verifier.clock.now()),
@@ -226,7 +225,7 @@ async fn judge<'p>(
     let bootstrap = proven.judge(keys, context)?;
     verifier.limits.check_renewal(instance)?;
     let stale_node = match bootstrap.replaces() {
-        Some(_) => gate.cluster.node(&node.name).await?,
+        Some(_) => enforcer.cluster.node(&node.name).await?,
         None => None,
     };
     Ok((bootstrap, Basis { revision: record.revision, name, tpm: None, node: stale_node }))
@@ -237,7 +236,7 @@ async fn judge<'p>(
 struct Deadline<'a> {
     at: Instant,
     hold: Duration,
-    unwanted: &'a CancellationToken,
+    cancellation: &'a CancellationToken,
 }
 
 struct Retry<'a> {
@@ -250,7 +249,7 @@ struct Retry<'a> {
 impl<'a> Deadline<'a> {
     /// Bounds a step that changes nothing, and so may be dropped.
     async fn bound<T>(self, step: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
-        match self.unwanted.run_until_cancelled(timeout_at(self.at, step)).await {
+        match self.cancellation.run_until_cancelled(timeout_at(self.at, step)).await {
             Some(Ok(result)) => result,
             Some(Err(_)) => Err(Refusal::CloudUnavailable(format!("no answer in {:?}", self.hold))),
             None => Err(Refusal::Incomplete("the caller left, or the verifier is stopping".into())),
@@ -269,8 +268,8 @@ impl<'a> Deadline<'a> {
 impl Retry<'_> {
     /// Waits before the next try, or returns the refusal that ends the request.
     async fn after(&mut self, refusal: Refusal, attempt: &mut Attempt) -> Result<(), Refusal> {
-        let Deadline { at, unwanted, .. } = self.deadline;
-        if !refusal.code().can_mend() {
+        let Deadline { at, cancellation, .. } = self.deadline;
+        if !refusal.code().is_retryable() {
             return Err(refusal);
         }
         if let Some((earlier, its_attempt)) = self.earlier.take().filter(|_| Instant::now() >= at) {
@@ -279,7 +278,7 @@ impl Retry<'_> {
         }
         let delay = self.backoff.next_delay();
         if Instant::now() + delay >= at
-            || unwanted.run_until_cancelled(sleep(delay)).await.is_none()
+            || cancellation.run_until_cancelled(sleep(delay)).await.is_none()
         {
             return Err(refusal);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nodeproof_decision::Holder;
+use nodeproof_decision::Owner;
 use nodeproof_protocol::Claim;
 use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 
@@ -12,26 +12,26 @@ use crate::verifier::Verifier;
 /// status is served from the watch cache.
 pub async fn of(verifier: &Verifier, query: &StatusQuery) -> Option<NodeStatus> {
     if let Some(cached) = verifier.ledger.cached(&query.node).filter(|cached| cached.is_live) {
-        let status = status_by(verifier, query, cached.holder).await;
+        let status = status_by(verifier, query, cached.owner).await;
         if status == NodeStatus::default() {
             return Some(status);
         }
     }
-    let turn = verifier.limits.probe().await;
-    let holder = verifier.ledger.governor(&query.node).await.ok()?;
-    drop(turn);
-    Some(status_by(verifier, query, holder.map(Arc::new)).await)
+    let acquire = verifier.limits.probe().await;
+    let owner = verifier.ledger.managed_owner(&query.node).await.ok()?;
+    drop(acquire);
+    Some(status_by(verifier, query, owner.map(Arc::new)).await)
 }
 
 async fn status_by(
     verifier: &Verifier,
     query: &StatusQuery,
-    holder: Option<Arc<Holder>>,
+    owner: Option<Arc<Owner>>,
 ) -> NodeStatus {
-    let presence = match holder.as_ref().map(|holder| &holder.instance) {
+    let lookup = match owner.as_ref().map(|owner| &owner.instance) {
         Some(instance @ Claim::Inventory { .. }) => verifier.providers.look_up(instance).await.ok(),
         _ => None,
     };
     let kubelets_renew = verifier.committer.issuer.kubelet_lifetime().is_some();
-    verifier.policy.status_of(query, holder.as_deref(), presence, kubelets_renew)
+    verifier.policy.status_of(query, owner.as_deref(), lookup, kubelets_renew)
 }

@@ -8,9 +8,9 @@ use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_config::Config;
-use nodeproof_decision::{Absences, CallbackTarget, Diversion, Policy, Record, Refusal};
+use nodeproof_decision::{AbsenceTracker, CallbackTarget, Policy, PortConflict, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
-use nodeproof_ledger::{Holding, Ledger, Stored};
+use nodeproof_ledger::{Ledger, LockState, Stored};
 use nodeproof_pki::Authorities;
 use nodeproof_protocol::message::ControlPlane;
 use nodeproof_protocol::{Claim, NodeName};
@@ -18,12 +18,12 @@ use nodeproof_providers::Caller;
 use nodeproof_system::{Clock, Error};
 use tokio::time::Instant;
 
-use crate::audit::Journal;
+use crate::audit::AuditWriter;
 use crate::callback;
 use crate::commit::{Committer, Issuer};
 use crate::deny_list::DenyLists;
-use crate::enforcement::Gate;
-use crate::export::Upkeep;
+use crate::enforcement::Enforcer;
+use crate::export::AuditTasks;
 use crate::limits::Limits;
 use crate::outages::Outages;
 use crate::providers::{Inventory, Providers};
@@ -38,19 +38,19 @@ pub struct Verifier {
     pub ledger: Arc<dyn Ledger>,
     pub committer: Arc<Committer>,
     pub clock: Clock,
-    pub journal: Arc<Journal>,
+    pub audit_writer: Arc<AuditWriter>,
     pub limits: Limits,
-    absences: Mutex<Absences>,
+    absences: Mutex<AbsenceTracker>,
     pub deny_lists: Arc<DenyLists>,
     pub outages: Outages,
     /// `None` unless the config has a `kubernetes` section.
-    pub gate: Option<Arc<Gate>>,
-    pub trail: Upkeep,
+    pub enforcer: Option<Arc<Enforcer>>,
+    pub trail: AuditTasks,
     pub recovery: Arc<Recovery>,
     /// The path of an embedded ledger.
     pub embedded: Option<PathBuf>,
     pub inventory: Option<Arc<Inventory>>,
-    pub collect_every: Duration,
+    pub gc_interval: Duration,
     /// The earlier of the expiry times of the join CA and the cluster CA.
     ca_expires_at: Timestamp,
 }
@@ -70,23 +70,24 @@ impl Verifier {
         }
         let ledger = nodeproof_ledger::open(config, cluster.as_ref())?;
         let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref(), clock));
-        let journal = Arc::new(Journal::open(config, clock)?);
-        journal.reserve();
-        let recovery = Arc::new(Recovery::new(config, ledger.clone(), journal.clone(), clock));
+        let audit_writer = Arc::new(AuditWriter::open(config, clock)?);
+        audit_writer.reserve();
+        let recovery = Arc::new(Recovery::new(config, ledger.clone(), audit_writer.clone(), clock));
         let trail =
-            Upkeep::new(config, journal.clone(), ledger.clone(), recovery.clone(), clock).await?;
+            AuditTasks::new(config, audit_writer.clone(), ledger.clone(), recovery.clone(), clock)
+                .await?;
         // A ledger in the cluster catches up at its first use instead, because the API server may
         // still be down.
         if embedded.is_some() {
             recovery.catch_up().await?;
-            deny_lists.restore_orders(&*ledger).await?;
+            deny_lists.restore_admin_actions(&*ledger).await?;
         }
         let open = |path| {
             Inventory::open(
                 path,
                 &nodeproof_inventory::Rules::new(config),
                 &config.paths.state,
-                journal.clone(),
+                audit_writer.clone(),
                 ledger.clone(),
                 clock,
             )
@@ -96,25 +97,26 @@ impl Verifier {
         let providers =
             Arc::new(Providers::new(config, inventory.clone(), cluster.as_ref()).await?);
 
-        journal.metrics.ca_expires("join", authorities.join.expires_at);
-        journal.metrics.ca_expires("cluster", authorities.cluster.expires_at);
+        audit_writer.metrics.ca_expires("join", authorities.join.expires_at);
+        audit_writer.metrics.ca_expires("cluster", authorities.cluster.expires_at);
         let listed = OptionFuture::from(inventory.as_deref().map(Inventory::hash)).await;
-        let started = journal.note(Event::Started { config: config.hash, inventory: listed }).await;
+        let started =
+            audit_writer.note(Event::Started { config: config.hash, inventory: listed }).await;
         started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
         let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
         let join_ca = authorities.join.clone();
         let committer = Arc::new(Committer {
             issuer: Issuer::new(config, authorities, cluster.as_ref()),
             ledger: ledger.clone(),
-            journal: journal.clone(),
+            audit_writer: audit_writer.clone(),
             deny_lists: deny_lists.clone(),
             cluster: cluster.clone(),
         });
         let open = |access| {
-            Gate::open(config, access, &join_ca, committer.clone(), providers.clone(), clock)
+            Enforcer::open(config, access, &join_ca, committer.clone(), providers.clone(), clock)
         };
         Ok(Self {
-            gate: config.kubernetes.as_ref().zip(cluster).map(open).map(Arc::new),
+            enforcer: config.kubernetes.as_ref().zip(cluster).map(open).map(Arc::new),
             policy: config.policy.clone(),
             control_plane: config.control_plane(port),
             port,
@@ -123,7 +125,7 @@ impl Verifier {
             ledger,
             committer,
             clock,
-            journal,
+            audit_writer,
             limits: Limits::new(config.has_ledger_in_cluster()),
             absences: Mutex::default(),
             deny_lists,
@@ -132,7 +134,7 @@ impl Verifier {
             recovery,
             embedded,
             inventory,
-            collect_every: config.collect_every,
+            gc_interval: config.gc_interval,
             ca_expires_at,
         })
     }
@@ -141,16 +143,16 @@ impl Verifier {
     /// Clouds are not checked: a cloud outage affects all replicas alike, and agents should still
     /// reach a replica that reports it.
     pub async fn check_ready(&self) -> Result<(), &'static str> {
-        self.journal.check_ready()?;
+        self.audit_writer.check_ready()?;
         let any_name = "readyz".parse().expect("this is a node name");
-        let _turn = self.limits.probe().await;
-        self.ledger.holder(&any_name).await.map_err(|_| "the ledger cannot be read")?;
+        let _permit = self.limits.probe().await;
+        self.ledger.owner(&any_name).await.map_err(|_| "the ledger cannot be read")?;
         self.recovery
             .catch_up()
             .await
             .map_err(|_| "the ledger cannot be checked against the audit log")?;
         let is_ledger_live = self.ledger.cached(&any_name).is_none_or(|cached| cached.is_live);
-        if !is_ledger_live || self.gate.as_ref().is_some_and(|gate| !gate.is_live()) {
+        if !is_ledger_live || self.enforcer.as_ref().is_some_and(|enforcer| !enforcer.is_live()) {
             return Err("the cluster cannot be watched");
         }
         if self.clock.now() >= self.ca_expires_at {
@@ -165,28 +167,31 @@ impl Verifier {
         &self,
         instance: &Claim,
         name: &NodeName,
-    ) -> Result<(Stored<Record>, Holding), Refusal> {
-        let read =
-            || async { tokio::try_join!(self.ledger.record(instance), self.ledger.holding(name)) };
+    ) -> Result<(Stored<Record>, LockState), Refusal> {
+        let read = || async {
+            tokio::try_join!(self.ledger.record(instance), self.ledger.lock_state(name))
+        };
         let read = self.recovery.read(read).await;
-        let (mut record, holding) =
+        let (mut record, lock_state) =
             read.map_err(|error| Refusal::Unavailable(error.to_string()))?;
         // A revocation or removal may be only in another replica's audit log, but the deny list has
         // it too.
         record.value = self.deny_lists.latest().repaired(instance, record.value);
-        Ok((record, holding))
+        Ok((record, lock_state))
     }
 
     /// Returns how many verifiers serve this cluster, counted by control-plane hosts or by
     /// advertised addresses.
     pub fn replicas(&self) -> usize {
-        let Some(gate) = self.gate.as_ref().filter(|_| self.embedded.is_none()) else { return 1 };
+        let Some(enforcer) = self.enforcer.as_ref().filter(|_| self.embedded.is_none()) else {
+            return 1;
+        };
         let advertised = self
             .control_plane
             .verifiers
             .iter()
             .filter(|at| at.is_ipv4() == self.control_plane.verifiers[0].is_ipv4());
-        gate.replicas(self.port).len().max(advertised.count()).max(1)
+        enforcer.replicas(self.port).len().max(advertised.count()).max(1)
     }
 
     /// Runs `dial` within the callback limits. Returns its answer, and the Services that may have
@@ -196,24 +201,24 @@ impl Verifier {
         target: CallbackTarget,
         caller: Caller,
         dial: impl Future<Output = Result<T, Refusal>>,
-    ) -> Result<(T, Vec<Diversion>), Refusal> {
+    ) -> Result<(T, Vec<PortConflict>), Refusal> {
         let permits = self.limits.callback(target, caller).await?;
-        target.check_clear(&self.diversions(target).await?)?;
+        target.check_no_port_conflict(&self.port_conflicts(target).await?)?;
         let answer = dial.await?;
         drop(permits);
-        Ok((answer, self.diversions(target).await?))
+        Ok((answer, self.port_conflicts(target).await?))
     }
 
     /// Notes a join that has been committed.
     pub fn joined(&self, is_first_join: bool, began: Instant) {
-        self.journal.metrics.joined(is_first_join, began.elapsed());
-        if let Some(gate) = &self.gate {
-            gate.record_changed();
+        self.audit_writer.metrics.joined(is_first_join, began.elapsed());
+        if let Some(enforcer) = &self.enforcer {
+            enforcer.record_changed();
         }
     }
 
     /// Takeovers and garbage collection share what they have seen of missing instances.
-    pub fn absences(&self) -> MutexGuard<'_, Absences> {
+    pub fn absences(&self) -> MutexGuard<'_, AbsenceTracker> {
         self.absences.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -223,9 +228,9 @@ impl Verifier {
         // If the config advertises no verifiers, no replicas are added, so that agents first try
         // the addresses that they were given.
         let replicas = self
-            .gate
+            .enforcer
             .iter()
-            .flat_map(|gate| gate.replicas(self.port))
+            .flat_map(|enforcer| enforcer.replicas(self.port))
             .filter(|_| !self.control_plane.verifiers.is_empty());
         told.verifiers.extend(replicas.filter(|at| !self.control_plane.verifiers.contains(at)));
         told
@@ -233,12 +238,12 @@ impl Verifier {
 
     /// Returns the Service port conflicts that could intercept a callback. A verifier with no
     /// access to the cluster can detect only the conflicts on its own host.
-    async fn diversions(&self, target: CallbackTarget) -> Result<Vec<Diversion>, Refusal> {
-        let mut found = match &self.gate {
-            Some(gate) => gate.diversions().await?,
+    async fn port_conflicts(&self, target: CallbackTarget) -> Result<Vec<PortConflict>, Refusal> {
+        let mut found = match &self.enforcer {
+            Some(enforcer) => enforcer.port_conflicts().await?,
             None => Vec::new(),
         };
-        found.extend(callback::diversion_by_ipvs(target)?);
+        found.extend(callback::ipvs_port_conflict(target)?);
         Ok(found)
     }
 }

@@ -9,10 +9,10 @@ use std::path::Path;
 use nix::fcntl::{FallocateFlags, OFlag, fallocate};
 use tempfile::NamedTempFile;
 
-pub fn make_folder(folder: &Path) -> io::Result<()> {
-    if !folder.is_dir() {
-        DirBuilder::new().recursive(true).mode(0o750).create(folder)?;
-        File::open(parent(folder))?.sync_all()?;
+pub fn make_directory(directory: &Path) -> io::Result<()> {
+    if !directory.is_dir() {
+        DirBuilder::new().recursive(true).mode(0o750).create(directory)?;
+        File::open(parent(directory))?.sync_all()?;
     }
     Ok(())
 }
@@ -23,7 +23,7 @@ pub fn open_or_create(path: &Path, mode: u32) -> io::Result<File> {
     let mut options = no_links();
     options.write(true).mode(mode);
     let file = match options.clone().create_new(true).open(path) {
-        Ok(new) => hand_over(new, path),
+        Ok(new) => chown_to_dir_owner(new, path),
         Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => options.open(path)?,
         Err(cause) => return Err(cause),
     };
@@ -49,20 +49,20 @@ pub fn preallocate(file: &File, bytes: i64) -> io::Result<()> {
 /// Writes a file atomically. If the file exists and `replaces` is false, this fails with
 /// `AlreadyExists`.
 pub fn write_whole(path: &Path, bytes: &[u8], mode: u32, replaces: bool) -> io::Result<()> {
-    make_folder(parent(path))?;
+    make_directory(parent(path))?;
     let mut draft = NamedTempFile::new_in(parent(path))?;
     draft.write_all(bytes)?;
     draft.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
-    hand_over(draft.as_file().try_clone()?, path).sync_all()?;
+    chown_to_dir_owner(draft.as_file().try_clone()?, path).sync_all()?;
     if replaces { draft.persist(path) } else { draft.persist_noclobber(path) }?;
     File::open(parent(path))?.sync_all()
 }
 
 /// Gives the file to the directory's owner, so that a command run under sudo does not lock the
 /// verifier out.
-fn hand_over(file: File, path: &Path) -> File {
-    if let Ok(folder) = parent(path).metadata() {
-        let _only_root_may = fchown(&file, Some(folder.uid()), Some(folder.gid()));
+fn chown_to_dir_owner(file: File, path: &Path) -> File {
+    if let Ok(directory) = parent(path).metadata() {
+        let _only_root_may = fchown(&file, Some(directory.uid()), Some(directory.gid()));
     }
     file
 }

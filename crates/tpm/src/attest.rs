@@ -72,7 +72,7 @@ impl AttestationKey {
         let (name, _qualified) = (body.sized()?, body.sized()?);
         body.finish()?;
         ensure!(name == public.name, "the TPM certified another key");
-        public.check_fit("identity key", &[SIGN], &[])?;
+        public.check_attributes("identity key", &[SIGN], &[])?;
         Ok(public.key)
     }
 
@@ -85,7 +85,7 @@ impl AttestationKey {
         );
         // For keys in other hierarchies the TPM obfuscates its reset count, and an obfuscated count
         // could be mistaken for a reboot.
-        let is_placed = self.places.iter().any(|place| place == attested.signer);
+        let is_placed = self.qualified_names.iter().any(|place| place == attested.signer);
         ensure!(is_placed, "the attestation key is not in the endorsement hierarchy");
         Ok(attested)
     }

@@ -9,7 +9,7 @@ use ring::hmac;
 use ring::rand::SystemRandom;
 use rsa::{Oaep, sha2};
 
-use crate::key::{Kind, for_rsa};
+use crate::key::{Kind, rsa_public_key};
 use crate::reader::sized;
 use crate::{AttestationKey, Endorsement, Hash, Result, ensure, error};
 
@@ -66,7 +66,7 @@ impl Endorsement {
             Kind::P384(point) => (&agreement::ECDH_P384, point),
             Kind::Rsa { modulus, exponent } => {
                 let (key, seed) =
-                    (for_rsa(modulus, *exponent)?, random::<64>()[..hash.size()].to_vec());
+                    (rsa_public_key(modulus, *exponent)?, random::<64>()[..hash.size()].to_vec());
                 let rng = &mut getrandom::SysRng;
                 let wrapped = match hash {
                     Hash::Sha256 => {

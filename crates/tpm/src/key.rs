@@ -95,7 +95,7 @@ impl Key {
     pub fn spki(&self) -> Result<Vec<u8>> {
         Ok(match &self.0 {
             Kind::Rsa { modulus, exponent } => {
-                let der = for_rsa(modulus, *exponent)?.to_public_key_der();
+                let der = rsa_public_key(modulus, *exponent)?.to_public_key_der();
                 der.map_err(|cause| error!("an RSA key cannot be encoded: {cause}"))?.into_vec()
             }
             Kind::P256(point) => [P256_HEADER, point].concat(),
@@ -152,8 +152,8 @@ impl Key {
                     .is_ok()
             }
             // This does not use ring, which supports only one salt length, while TPMs use several.
-            (Kind::Rsa { modulus, exponent }, RSAPSS, _) => {
-                for_rsa(modulus, *exponent).is_ok_and(|key| {
+            (Kind::Rsa { modulus, exponent }, RSAPSS, _) => rsa_public_key(modulus, *exponent)
+                .is_ok_and(|key| {
                     let digest = hash.of(&[message]);
                     match hash {
                         Hash::Sha256 => key
@@ -172,8 +172,7 @@ impl Key {
                             .is_ok(),
                         Hash::Sha1 | Hash::Sha512 => false,
                     }
-                })
-            }
+                }),
             _ => false,
         }
     }
@@ -197,7 +196,7 @@ impl Signature {
     }
 }
 
-pub(crate) fn for_rsa(modulus: &[u8], exponent: u32) -> Result<rsa::PublicKey> {
+pub(crate) fn rsa_public_key(modulus: &[u8], exponent: u32) -> Result<rsa::PublicKey> {
     rsa::PublicKey::new(
         BoxedUint::from_be_slice_vartime(modulus),
         BoxedUint::from(u64::from(exponent)),

@@ -52,7 +52,7 @@ pub struct AttestationKey {
     pub(crate) scheme: (u16, Hash),
     /// The key's two acceptable qualified names: as a primary key of the endorsement hierarchy, and
     /// as a child of the endorsement key.
-    pub(crate) places: [Vec<u8>; 2],
+    pub(crate) qualified_names: [Vec<u8>; 2],
 }
 
 impl Public {
@@ -83,7 +83,7 @@ impl Public {
         Ok(Self { key, name: name_hash.name(&[bytes]), name_hash, attributes, symmetric, scheme })
     }
 
-    pub(crate) fn check_fit(
+    pub(crate) fn check_attributes(
         &self,
         role: &str,
         has: &[Attribute],
@@ -107,7 +107,7 @@ impl Public {
 impl Endorsement {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let public = Public::parse(bytes)?;
-        public.check_fit("endorsement key", &[RESTRICTED, DECRYPT], &[SIGN])?;
+        public.check_attributes("endorsement key", &[RESTRICTED, DECRYPT], &[SIGN])?;
         let Some([AES, bits @ (128 | 256), CFB]) = public.symmetric else {
             return Err(error!("the endorsement key does not use AES-128 or AES-256 in CFB mode"));
         };
@@ -126,14 +126,14 @@ impl Endorsement {
 impl AttestationKey {
     pub fn parse(bytes: &[u8], endorsement: &Endorsement) -> Result<Self> {
         let public = Public::parse(bytes)?;
-        public.check_fit("attestation key", &[RESTRICTED, SIGN], &[DECRYPT])?;
+        public.check_attributes("attestation key", &[RESTRICTED, SIGN], &[DECRYPT])?;
         let scheme = public.scheme.filter(|(_, hash)| *hash != Hash::Sha1);
         let scheme =
             scheme.ok_or_else(|| error!("the attestation key must sign with SHA-256 or better"))?;
         let under_ek =
             public.qualified_under(&endorsement.public.qualified_under(&ENDORSEMENT_HIERARCHY));
         Ok(Self {
-            places: [public.qualified_under(&ENDORSEMENT_HIERARCHY), under_ek],
+            qualified_names: [public.qualified_under(&ENDORSEMENT_HIERARCHY), under_ek],
             scheme,
             public,
         })

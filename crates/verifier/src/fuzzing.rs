@@ -36,7 +36,7 @@ pub fn inventory(bytes: &[u8]) {
 }
 
 pub fn api_log(bytes: &[u8]) {
-    check(Uses::default().read_one("file".as_ref(), bytes, &CONFIG.policy.rollout), "file");
+    check(Uses::default().read_one("file".as_ref(), bytes, &CONFIG.policy.exemptions), "file");
 }
 
 fn check<T>(result: Result<T, Error>, file: &str) {

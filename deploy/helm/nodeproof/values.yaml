@@ -41,14 +41,14 @@ evict: true
 # Of the API server on the pod's own host, so that a boot needs no kube-proxy.
 apiPort: 6443
 
-# The folder that you have given the API servers, as docs/revocation.md says. With it, each pod also
+# The directory that you have given the API servers, as docs/revocation.md says. With it, each pod also
 # runs the follower and, as root, the revoker.
 authorizationDir: ""
 
 state:
   # The audit log and its key, on each host.
   hostPath: /var/lib/nodeproof-verifier
-  # Has an init container, as root, give that folder to user 65532. Without it, do that yourself.
+  # Has an init container, as root, give that directory to user 65532. Without it, do that yourself.
   chown: true
 
 probes:

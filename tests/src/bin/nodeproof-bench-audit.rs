@@ -32,7 +32,7 @@ fn main() {
     if !dir.join("audit").exists() {
         Sample::of_fleet(nodes).write(&sample::home(&dir.join("audit"), "control-1"), records);
     }
-    let bytes = nodeproof_audit::Sources::folder(&dir.join("audit")).size().unwrap();
+    let bytes = nodeproof_audit::Sources::directory(&dir.join("audit")).size().unwrap();
     println!("{records} records, {} MiB", bytes >> 20);
 
     let node = Sample::name(3);

@@ -50,7 +50,7 @@ fn main() {
         site.write("inventory.yaml", &text);
         let mut times = [(); 5].map(|()| {
             let start = Instant::now();
-            assert!(site.run("check").ok().contains(&format!("{hosts} in workers")));
+            assert!(site.run("check").assert_success().contains(&format!("{hosts} in workers")));
             start.elapsed()
         });
         times.sort();

@@ -27,10 +27,10 @@ fn main() {
     let (mut world, aws, key) = (KopsCluster::new(), FakeAws::start(), Key::rsa());
     world.init_on_aws(&aws, &HUB.to_string(), "");
     aws.state().is_limited = true;
-    let site = &world.gated.site;
+    let site = &world.enforced.site;
     if embedded {
         site.edit("nodeproof.yaml", "\"ledger\": \"cluster\"", "\"ledger\": \"embedded\"");
-        site.run("ledger create").ok();
+        site.run("ledger create").assert_success();
     }
     let nodeup = |n: u32| {
         let address = std::net::Ipv4Addr::from(0xc613_0000 + n);

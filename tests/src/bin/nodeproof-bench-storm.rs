@@ -12,7 +12,7 @@ use nodeproof_kubernetes::ledger::{NameLock, Objects};
 use nodeproof_tests::bench::{self, cpu_time, latency, memory};
 use nodeproof_tests::lab::fleet::{Fleet, Member, Outcome, check_invariants};
 use nodeproof_tests::lab::flood::Flood;
-use nodeproof_tests::lab::{FakeAws, Gated, Lab, Openssl};
+use nodeproof_tests::lab::{Enforced, FakeAws, Lab, Openssl};
 use nodeproof_tests::{Daemon, Run, Site, wait_until};
 use ring::agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral};
 use ring::rand::SystemRandom;
@@ -81,7 +81,8 @@ fn rsa(nodes: u32) {
         ssl.path("ca.key")
     ));
     let cpu = storm(&aws, &[&site], nodes).1;
-    let speed = Command::new("openssl").words("speed -mr -seconds 2 rsa2048").run().ok();
+    let speed =
+        Command::new("openssl").words("speed -mr -seconds 2 rsa2048").run().assert_success();
     let per_second: f64 = speed
         .lines()
         .find(|line| line.starts_with("+F2"))
@@ -99,7 +100,7 @@ fn rsa(nodes: u32) {
 }
 
 fn replicas(nodes: u32) {
-    let (mut world, aws) = (Gated::new("ledger: cluster,"), FakeAws::start());
+    let (mut world, aws) = (Enforced::new("ledger: cluster,"), FakeAws::start());
     as_in_production(&aws, &mut world.site);
     world.site.prepend("certificates: {serving: agent}");
     world.install();
@@ -142,7 +143,7 @@ fn flood(nodes: u32) {
         memory(&verifier, "VmHWM")
     );
     drop(flood);
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     assert_eq!(check_invariants(&[&site], &outcomes).len(), outcomes.len());
 }
 
@@ -179,7 +180,7 @@ fn storm(aws: &FakeAws, sites: &[&Site], nodes: u32) -> (Duration, Duration) {
     );
     println!("  {ec2} DescribeInstances, {sts} STS calls, {} throttled", aws.state().throttled);
     println!("  verifier CPU {each:.2?} a join, peak {}", memory(&verifiers[0], "VmHWM"));
-    verifiers.into_iter().for_each(|verifier| drop(verifier.stop().ok()));
+    verifiers.into_iter().for_each(|verifier| drop(verifier.stop().assert_success()));
     assert_eq!(check_invariants(sites, &outcomes).len(), nodes as usize);
     (took, each)
 }
@@ -234,7 +235,7 @@ fn cryptography() -> Duration {
 }
 
 /// Of the ledger's smallest object, 64 at once, with no verifier running.
-fn bare_writes(world: &Gated, count: u32) -> Duration {
+fn bare_writes(world: &Enforced, count: u32) -> Duration {
     let _visit = world.site.host.visit();
     let _ = nodeproof_system::tls::crypto_provider().install_default();
     Runtime::new().unwrap().block_on(async {

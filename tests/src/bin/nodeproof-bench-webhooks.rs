@@ -5,7 +5,7 @@ use std::time::Instant;
 use clap::Parser;
 use nodeproof_protocol::Fingerprint;
 use nodeproof_tests::bench;
-use nodeproof_tests::lab::{Gated, Webhook};
+use nodeproof_tests::lab::{Enforced, Webhook};
 use serde_json::{Value, json};
 
 /// Prints the time from a review's first byte to its reply's last. It needs root and the lab.
@@ -22,7 +22,7 @@ struct Options {
 fn main() {
     let Options { nodes, reviews } = Options::parse();
     bench::warn_if_debug();
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     world.install_rbac();
     world.site.edit("nodeproof.yaml", "allow_loopback: false", "allow_loopback: true");
     bench::list(&world.site, 0..nodes);
@@ -32,12 +32,12 @@ fn main() {
         let _visit = world.site.host.visit();
         tokio::runtime::Runtime::new().unwrap().block_on(bench::join(&world.site, 0..nodes, 32));
     }
-    verifier.stop().ok();
+    verifier.stop().assert_success();
 
     world.site.edit("nodeproof.yaml", "kubernetes: {", "kubernetes: {ledger: cluster,");
     world.install_rbac();
     let start = Instant::now();
-    world.site.run("ledger migrate").ok();
+    world.site.run("ledger migrate").assert_success();
     println!("{nodes} records migrated in {:.1?}", start.elapsed());
     world.install();
     let verifier = world.serve();

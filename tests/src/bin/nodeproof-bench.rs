@@ -35,7 +35,7 @@ async fn main() {
 
     let runs = machines.iter().map(|machine| {
         let start = Instant::now();
-        machine.join().ok();
+        machine.join().assert_success();
         start.elapsed()
     });
     println!("{agent_runs} agent runs, from start to files synced: {}", latency(runs.collect()));
@@ -45,7 +45,7 @@ async fn main() {
         timed.words("-f %M").arg(renewal.get_program()).args(renewal.get_args()).run().stderr;
     println!("the agent at its peak, by GNU time: {} KiB", peak.lines().last().unwrap());
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     bench::list(&site, 0..2 * joins);
     let verifier = site.serve();
     println!("idle verifier, {} more listed: {}", 2 * joins, memory(&verifier, "VmRSS"));
@@ -62,7 +62,7 @@ async fn main() {
     }
     println!("verifier at its peak: {}", memory(&verifier, "VmHWM"));
 
-    verifier.stop().ok();
-    site.run("audit verify").ok();
+    verifier.stop().assert_success();
+    site.run("audit verify").assert_success();
     assert_eq!(site.records("joined").len(), 2 * joins as usize + machines.len() + 1);
 }

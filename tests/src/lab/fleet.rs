@@ -51,7 +51,10 @@ impl Fleet {
     pub fn of(sites: &[&Site]) -> Self {
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-        Command::new("ip").words(&format!("route replace local {NETWORK} dev lo")).run().ok();
+        Command::new("ip")
+            .words(&format!("route replace local {NETWORK} dev lo"))
+            .run()
+            .assert_success();
         sites.iter().for_each(|site| site.host.ip(&format!("route replace {NETWORK} via {HUB}")));
         Self(
             Settings {
@@ -98,7 +101,7 @@ impl Fleet {
         {
             let result = self.try_join(&member, *server).await;
             let is_open = |error: &Error| {
-                error.can_mend()
+                error.is_retryable()
                     && error.refusal().is_none_or(|refused| refused.reason != "name_taken")
             };
             if !result.as_ref().is_err_and(is_open) || began.elapsed() > Duration::from_secs(400) {
@@ -196,10 +199,10 @@ impl Member {
 /// never two keys for one instance or two instances for one name. Returns the instances that got in.
 #[track_caller]
 pub fn check_invariants(sites: &[&Site], outcomes: &[Outcome]) -> BTreeSet<u32> {
-    sites.iter().for_each(|site| drop(site.run("audit verify").ok()));
+    sites.iter().for_each(|site| drop(site.run("audit verify").assert_success()));
     let joins: Vec<_> = sites.iter().flat_map(|site| site.records("joined")).collect();
     let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let (mut keys, mut holders) = (BTreeMap::new(), BTreeMap::new());
+    let (mut keys, mut owners) = (BTreeMap::new(), BTreeMap::new());
     for join in &joins {
         let [instance, key, name] =
             ["instance", "identity_key", "node"].map(|field| text(&join[field]));
@@ -209,7 +212,7 @@ pub fn check_invariants(sites: &[&Site], outcomes: &[Outcome]) -> BTreeSet<u32> 
             "two keys for {instance}"
         );
         assert_eq!(
-            *holders.entry(name.clone()).or_insert(instance.clone()),
+            *owners.entry(name.clone()).or_insert(instance.clone()),
             instance,
             "two instances for {name}"
         );

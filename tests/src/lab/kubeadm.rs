@@ -39,8 +39,12 @@ impl Kubeadm {
             "--data-dir etcd --unsafe-no-fsync --listen-client-urls http://198.18.0.2:2379 \
              --advertise-client-urls http://198.18.0.2:2379",
         );
-        let version =
-            Command::new("kubeadm").words("version -o short").run().ok().trim().to_owned();
+        let version = Command::new("kubeadm")
+            .words("version -o short")
+            .run()
+            .assert_success()
+            .trim()
+            .to_owned();
         make_image(&site, &version);
         Self {
             balancer: Balancer::start(&lab.host("198.18.0.3")),
@@ -79,7 +83,7 @@ impl Kubeadm {
         let programs = Command::new("sh")
             .args(["-c", "dirname $(realpath $(command -v kube-apiserver))"])
             .run()
-            .ok();
+            .assert_success();
         let mounts = json!({ "extraVolumes": [{ "name": "programs", "hostPath": programs.trim(), "mountPath": "/k8s", "readOnly": true }] });
         let config = [
             json!({
@@ -118,7 +122,7 @@ fn make_image(site: &Site, version: &str) {
           file=$(ldconfig -p | grep -om 1 "/.*/$name$") && install -D "$file" "image$file"
         done"#;
     let run = |script: &str| {
-        Command::new("bash").args(["-ec", script]).current_dir(site.path("")).run().ok()
+        Command::new("bash").args(["-ec", script]).current_dir(site.path("")).run().assert_success()
     };
     run(script);
     for program in COMPONENTS {

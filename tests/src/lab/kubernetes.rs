@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::Booted;
-use crate::{Daemon, Host, Ran, Run, wait_until};
+use crate::{Daemon, Finished, Host, Run, wait_until};
 
 /// In the API server's certificate, and in no DNS.
 pub const API_NAME: &str = "api.internal.lab.k8s.local";
@@ -37,7 +37,7 @@ impl Kubernetes {
         let mut cluster = Self { others: Vec::new(), api: None, etcd, dir, host: host.clone() };
         let (dir, address) = (cluster.dir.path().display().to_string(), host.address);
         // With a version given, kubeadm does not try to look one up.
-        let version = Command::new("kubeadm").words("version -o short").run().ok();
+        let version = Command::new("kubeadm").words("version -o short").run().assert_success();
         let config = format!(
             "\
 apiVersion: kubeadm.k8s.io/v1beta4
@@ -70,9 +70,9 @@ failSwapOn: false
             cluster
                 .command("kubeadm", &format!("init phase {phase} --config kubeadm.yaml"))
                 .run()
-                .ok();
+                .assert_success();
         }
-        cluster.command("openssl", "genrsa -out sa.key").run().ok();
+        cluster.command("openssl", "genrsa -out sa.key").run().assert_success();
         let own_ca = std::fs::read_to_string(format!("{dir}/ca.crt")).unwrap();
         std::fs::write(format!("{dir}/client-cas.crt"), own_ca + other_cas).unwrap();
 
@@ -116,12 +116,12 @@ failSwapOn: false
         self.api = None;
     }
 
-    /// Stops the control plane, runs a script in its folder, and starts it again.
+    /// Stops the control plane, runs a script in its directory, and starts it again.
     pub fn while_stopped(&mut self, script: &str) {
         self.crash_api();
         self.etcd.signal(Signal::SIGTERM);
         wait_until("etcd has ended", || self.etcd.has_ended());
-        self.command("sh", "-c").arg(script).run().ok();
+        self.command("sh", "-c").arg(script).run().assert_success();
         self.etcd = start_etcd(&self.host, self.dir.path());
         self.start_api();
     }
@@ -137,7 +137,7 @@ failSwapOn: false
     /// With kubeadm's bindings, under which it approves kubelets' certificates by itself.
     pub fn start_controllers(&mut self, flags: &str) {
         for phase in ["bootstrap-token --skip-token-print", "upload-config all"] {
-            self.kubeadm(&format!("init phase {phase} --config kubeadm.yaml")).ok();
+            self.kubeadm(&format!("init phase {phase} --config kubeadm.yaml")).assert_success();
         }
         let flags = format!(
             "--kubeconfig=controller-manager.conf --leader-elect=false --secure-port=0 \
@@ -160,7 +160,7 @@ failSwapOn: false
     pub fn start_proxy(&mut self) {
         let status =
             json!({ "addresses": [{ "type": "InternalIP", "address": self.host.address }] });
-        self.apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "control" }, "status": status })).ok();
+        self.apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "control" }, "status": status })).assert_success();
         let flags = "--kubeconfig=super-admin.conf --hostname-override=control --proxy-mode=iptables \
                      --iptables-localhost-nodeports=false --oom-score-adj=0 --conntrack-max-per-core=0 \
                      --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0";
@@ -179,7 +179,7 @@ failSwapOn: false
         std::fs::write(self.path(file), text).unwrap();
     }
 
-    pub fn kubeadm(&self, words: &str) -> Ran {
+    pub fn kubeadm(&self, words: &str) -> Finished {
         self.command("kubeadm", &format!("{words} --kubeconfig super-admin.conf")).run()
     }
 
@@ -190,7 +190,7 @@ failSwapOn: false
             &format!("kubeconfig user --client-name {user} --org {group} --config kubeadm.yaml"),
         )
         .run()
-        .ok()
+        .assert_success()
     }
 
     /// A file with a node's key and a certificate that nodeproof never saw.
@@ -199,7 +199,7 @@ failSwapOn: false
         let made = self.command("openssl", &format!(
             "req -x509 -newkey rsa:2048 -nodes -keyout - -subj /O=system:nodes/CN=system:node:{name} -CA ca.crt \
              -CAkey ca.key -days 365 -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=clientAuth"
-        )).run().ok();
+        )).run().assert_success();
         self.write(&file, &made);
         self.path(&file)
     }
@@ -212,13 +212,13 @@ failSwapOn: false
         )
     }
 
-    pub fn kubectl(&self, words: &str) -> Ran {
+    pub fn kubectl(&self, words: &str) -> Finished {
         self.command("kubectl", &format!("--kubeconfig super-admin.conf --cache-dir cache {words}"))
             .run()
     }
 
     /// With the key and certificates in one PEM file.
-    pub fn kubectl_as(&self, pem: &Path, words: &str) -> Ran {
+    pub fn kubectl_as(&self, pem: &Path, words: &str) -> Finished {
         self.kubectl_with(&Self::pem(pem), words).run()
     }
 
@@ -241,11 +241,11 @@ failSwapOn: false
             .unwrap_or_default()
     }
 
-    pub fn apply(&self, manifest: &impl ToString) -> Ran {
+    pub fn apply(&self, manifest: &impl ToString) -> Finished {
         with_file(manifest, |file| self.kubectl(&format!("apply --validate=false -f {file}")))
     }
 
-    pub fn create_with(&self, caller: &str, object: &Value) -> Ran {
+    pub fn create_with(&self, caller: &str, object: &Value) -> Finished {
         with_file(object, |file| {
             self.kubectl_with(caller, &format!("create --validate=false -o name -f {file}")).run()
         })
@@ -287,7 +287,7 @@ failSwapOn: false
             "spec": { "request": Bytes(pem.into()), "signerName": signer, "usages": ["digital signature", usage] },
         });
         Request {
-            name: self.create_with(caller, &object).ok().trim().into(),
+            name: self.create_with(caller, &object).assert_success().trim().into(),
             key: key.serialize_pem(),
         }
     }
@@ -331,7 +331,7 @@ failSwapOn: false
         node
     }
 
-    /// On its host, and in its folder.
+    /// On its host, and in its directory.
     pub fn command(&self, program: &str, words: &str) -> Command {
         let mut command = self.host.command(program);
         command.current_dir(self.dir.path()).words(words);
@@ -345,7 +345,10 @@ fn start_etcd(host: &Host, dir: &Path) -> Daemon {
     host.command("etcd").current_dir(dir).words(flags).start()
 }
 
-fn with_file(content: &impl ToString, run: impl FnOnce(std::path::Display) -> Ran) -> Ran {
+fn with_file(
+    content: &impl ToString,
+    run: impl FnOnce(std::path::Display) -> Finished,
+) -> Finished {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, content.to_string()).unwrap();
     run(file.path().display())

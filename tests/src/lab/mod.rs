@@ -5,10 +5,10 @@
 
 mod browser;
 pub mod clouds;
+mod enforced;
 mod fake_aws;
 pub mod fleet;
 pub mod flood;
-mod gated;
 mod imds;
 pub mod kops;
 mod kubeadm;
@@ -29,8 +29,8 @@ use std::process::Command;
 use nix::sched::{CloneFlags, setns, unshare};
 
 pub use self::browser::Browser;
+pub use self::enforced::Enforced;
 pub use self::fake_aws::{FakeAws, FakeInstance, Nic};
-pub use self::gated::Gated;
 pub use self::imds::{Credentials, Imds};
 pub use self::kubeadm::Kubeadm;
 pub use self::kubernetes::{API_NAME, Kubernetes, Request};
@@ -69,7 +69,7 @@ impl Lab {
             &format!("address add {HUB_IPV6}/64 dev hub nodad"),
             "link set hub up",
         ] {
-            Command::new("ip").words(line).run().ok();
+            Command::new("ip").words(line).run().assert_success();
         }
         Self { hosts: Cell::new(0) }
     }
@@ -88,7 +88,7 @@ impl Lab {
             (self.hosts.replace(self.hosts.get() + 1), host.namespace_path().unwrap());
         let cable =
             format!("link add port{port} master hub up type veth peer name eth0 netns {path}");
-        Command::new("ip").words(&cable).run().ok();
+        Command::new("ip").words(&cable).run().assert_success();
         host.ip("link set lo up");
         host.ip("link set eth0 up");
         for address in addresses {
@@ -104,12 +104,12 @@ impl Lab {
 impl Host {
     #[track_caller]
     pub fn ip(&self, words: &str) {
-        self.command("ip").words(words).run().ok();
+        self.command("ip").words(words).run().assert_success();
     }
 
     #[track_caller]
     pub fn nft(&self, script: &str) {
-        self.command("nft").arg(script).run().ok();
+        self.command("nft").arg(script).run().assert_success();
     }
 
     pub fn visit(&self) -> Visit {

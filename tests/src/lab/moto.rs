@@ -128,7 +128,7 @@ impl Moto {
         self.send(line, "s3", &format!("content-type: text/plain\r\n{header}"), body)
     }
 
-    /// It miscomputes the signature of a query that has a slash in it, as every list of a folder does.
+    /// It miscomputes the signature of a query that has a slash in it, as every list of a directory does.
     pub fn check_callers(&mut self, checks: bool) {
         self.checks_callers = checks;
         set_checks(checks);

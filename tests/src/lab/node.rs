@@ -89,17 +89,20 @@ impl Booted {
 
     pub fn restart_kubelet(&self) {
         let before = self.kubelet_starts();
-        self.command("sh -c").arg("kill $(cat /run/kubelet.pid)").run().ok();
+        self.command("sh -c").arg("kill $(cat /run/kubelet.pid)").run().assert_success();
         wait_until("the kubelet starts again", || self.kubelet_starts() > before);
     }
 
     /// Stops at the first command that fails. Returns all that was printed.
     #[track_caller]
     pub fn script(&self, script: &str) -> String {
-        self.command("bash -eo pipefail -c").arg(format!("exec 2>&1\n{script}")).run().ok()
+        self.command("bash -eo pipefail -c")
+            .arg(format!("exec 2>&1\n{script}"))
+            .run()
+            .assert_success()
     }
 
-    /// In the release's folder, with the environment of `docs/quickstart.md`.
+    /// In the release's directory, with the environment of `docs/quickstart.md`.
     #[track_caller]
     pub fn administer(&self, script: &str) -> String {
         let first = super::release::blocks("quickstart.md", "The control plane").remove(0);

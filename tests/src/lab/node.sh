@@ -59,16 +59,16 @@ outside() {
 }
 
 mount_disk() {
-  local folder
-  for folder in etc var opt usr; do
-    mkdir -p "$disk/$folder" "$disk/work/$folder"
-    mount -t overlay overlay -o "lowerdir=/$folder,upperdir=$disk/$folder,workdir=$disk/work/$folder" "/$folder"
+  local directory
+  for directory in etc var opt usr; do
+    mkdir -p "$disk/$directory" "$disk/work/$directory"
+    mount -t overlay overlay -o "lowerdir=/$directory,upperdir=$disk/$directory,workdir=$disk/work/$directory" "/$directory"
   done
   mount -t tmpfs tmpfs /run
-  # Plain folders, for an overlay cannot hold overlays. Binding also hides a host's own cluster.
-  for folder in var/lib/{kubelet,containerd,nodeproof} etc/{kubernetes,cni}; do
-    mkdir -p "$disk/plain/$folder" "/$folder"
-    mount --bind "$disk/plain/$folder" "/$folder"
+  # Plain directories, for an overlay cannot hold overlays. Binding also hides a host's own cluster.
+  for directory in var/lib/{kubelet,containerd,nodeproof} etc/{kubernetes,cni}; do
+    mkdir -p "$disk/plain/$directory" "/$directory"
+    mount --bind "$disk/plain/$directory" "/$directory"
   done
   rm -f /etc/resolv.conf /etc/hosts
   echo '127.0.0.1 localhost' >/etc/hosts
@@ -94,8 +94,8 @@ mount_cgroups() {
 
 # The kubelet insists on these values, and they are the whole host's.
 shield_sysctls() {
-  local folder setting
-  for folder in vm kernel fs; do mount --bind -o ro "/proc/sys/$folder" "/proc/sys/$folder"; done
+  local directory setting
+  for directory in vm kernel fs; do mount --bind -o ro "/proc/sys/$directory" "/proc/sys/$directory"; done
   for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1; do
     echo "${setting#*=}" >"/run/${setting//\//.}"
     mount --bind "/run/${setting//\//.}" "/proc/sys/${setting%=*}"
@@ -169,10 +169,10 @@ run_kubelet() {
 
 # None of the host's units, which would set up devices and sysctls, and kubeadm's for the kubelet.
 systemd() {
-  local folder target program
-  for folder in {usr/lib,etc}/systemd/system usr/lib/systemd/system-generators; do
-    mkdir -p "$disk/plain/$folder" "/$folder"
-    mount --bind "$disk/plain/$folder" "/$folder"
+  local directory target program
+  for directory in {usr/lib,etc}/systemd/system usr/lib/systemd/system-generators; do
+    mkdir -p "$disk/plain/$directory" "/$directory"
+    mount --bind "$disk/plain/$directory" "/$directory"
   done
   for program in kubelet kubeadm; do
     [[ -e /usr/local/bin/$program ]] || ln -s "$(command -v "$program")" /usr/local/bin

@@ -15,10 +15,10 @@ impl Default for Openssl {
 }
 
 impl Openssl {
-    /// File names are relative to a folder of its own.
+    /// File names are relative to a directory of its own.
     #[track_caller]
     pub fn run(&self, words: &str) -> String {
-        Command::new("openssl").current_dir(self.0.path()).words(words).run().ok()
+        Command::new("openssl").current_dir(self.0.path()).words(words).run().assert_success()
     }
 
     pub fn path(&self, file: &str) -> String {

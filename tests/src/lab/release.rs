@@ -9,9 +9,9 @@ use crate::{Run, binary};
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 static DIST: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = binary("nodeproof").with_file_name("lab-release");
-    let _ = std::fs::remove_dir_all(&folder);
-    let (programs, dist) = (folder.join("programs"), folder.join("dist"));
+    let directory = binary("nodeproof").with_file_name("lab-release");
+    let _ = std::fs::remove_dir_all(&directory);
+    let (programs, dist) = (directory.join("programs"), directory.join("dist"));
     let default = std::env::var("NODEPROOF_DEFAULT_AGENT").expect("run the lab with tests/run");
     for (built, name) in [
         (binary("nodeproof"), "nodeproof"),
@@ -19,9 +19,14 @@ static DIST: LazyLock<PathBuf> = LazyLock::new(|| {
         (binary("nodeproof-agent"), "nodeproof-agent-tpm"),
         (default.into(), "nodeproof-agent"),
     ] {
-        Command::new("install").arg("-Ds").arg(built).arg(programs.join(name)).run().ok();
+        Command::new("install")
+            .arg("-Ds")
+            .arg(built)
+            .arg(programs.join(name))
+            .run()
+            .assert_success();
     }
-    Command::new(source("packaging/pack")).arg(programs).arg(&dist).run().ok();
+    Command::new(source("packaging/pack")).arg(programs).arg(&dist).run().assert_success();
     dist
 });
 

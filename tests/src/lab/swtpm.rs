@@ -41,7 +41,7 @@ impl Swtpm {
         ));
         tpm.command(&format!("swtpm_setup --tpmstate {dir} --config setup.conf {setup}"))
             .run()
-            .ok();
+            .assert_success();
         tpm.boot(&Firmware { events: Vec::new() });
         tpm
     }
@@ -79,14 +79,14 @@ impl Swtpm {
     /// Runs `tpm2_WORDS`, and flushes what that leaves loaded.
     #[track_caller]
     pub fn tool(&self, words: &str) -> String {
-        let printed = self.command(&format!("tpm2_{words}")).run().ok();
+        let printed = self.command(&format!("tpm2_{words}")).run().assert_success();
         if !words.starts_with("getcap") {
-            self.command("tpm2_flushcontext -t").run().ok();
+            self.command("tpm2_flushcontext -t").run().assert_success();
         }
         printed
     }
 
-    /// In its folder, where tpm2-tools find it.
+    /// In its directory, where tpm2-tools find it.
     pub fn command(&self, words: &str) -> Command {
         let (program, words) = words.split_once(' ').unwrap();
         let mut command = self.host.command(program);

@@ -1,6 +1,6 @@
 //! What may be written to a Node, and who may take the callback port.
 
-use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Kubernetes};
+use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, Kubernetes};
 use nodeproof_tests::{Run, Site, wait_until};
 use serde_json::{Value, json};
 
@@ -30,7 +30,7 @@ fn service(name: &str, mut spec: Value) -> Value {
 
 #[test]
 fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresses() {
-    let mut world = Gated::new("ledger: cluster, trusted_users: [cloud-controller],");
+    let mut world = Enforced::new("ledger: cluster, trusted_users: [cloud-controller],");
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "");
     world.site.edit(
@@ -39,12 +39,12 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
         "webhooks: {listen: 0.0.0.0, address: 198.18.0.5}",
     );
     world.install();
-    let Gated { site, cluster, .. } = &world;
+    let Enforced { site, cluster, .. } = &world;
     let (host, metal, verifier) = (world.host(21), world.worker(1), world.serve());
     let instance = aws.launch(1, FakeInstance::at(host.address));
     let (id, ec2) = (&instance.instance_id, instance.machine(site, &host));
-    ec2.join().ok();
-    metal.join().ok();
+    ec2.join().assert_success();
+    metal.join().assert_success();
 
     let stranger = Kubernetes::pem(&cluster.certify_node("stranger"));
     cluster.create_with(&stranger, &node("stranger", "", "198.18.0.66")).fails(1, "not_admitted");
@@ -53,7 +53,7 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
         .create_with(&ec2.caller(), &node(id, "aws:///eu-west-1a/i-other", "198.18.0.21"))
         .fails(1, "unverified_provider_id");
     cluster.create_with(&ec2.caller(), &node(id, "", "198.18.0.5")).fails(1, "unverified_address");
-    cluster.create_with(&ec2.caller(), &node(id, "", "198.18.0.21")).ok();
+    cluster.create_with(&ec2.caller(), &node(id, "", "198.18.0.21")).assert_success();
     assert_eq!(
         cluster.get(&format!("node {id}"))["spec"]["providerID"],
         format!("aws:///eu-west-1a/{id}")
@@ -64,7 +64,7 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
     );
 
     // And later.
-    world.register(&metal).ok();
+    world.register(&metal).assert_success();
     world
         .kubectl_as(&metal, r#"patch node worker-1 -p {"spec":{"providerID":"aws:///a/i-1"}}"#)
         .fails(1, "unverified_provider_id");
@@ -72,13 +72,13 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
     cluster.kubectl(&add_address(cluster, "198.18.9.9")).fails(1, "unverified_address");
     world.wait_for_event("worker-1", "198.18.9.9");
     site.append("inventory.yaml", "    extra_addresses: [198.18.9.9]\n");
-    world.kubectl_as(&metal, &add_address(cluster, "198.18.9.9")).ok();
+    world.kubectl_as(&metal, &add_address(cluster, "198.18.9.9")).assert_success();
     cluster
         .kubectl(&format!(
             "--as cloud-controller --as-group system:masters {}",
             add_address(cluster, "198.18.9.1")
         ))
-        .ok();
+        .assert_success();
 
     // Only the API server may call the webhooks.
     metal
@@ -89,19 +89,19 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
         .fails(1, "no peer certificate");
 
     // With no verifier, heartbeats and the control plane go on, and no other Node is made.
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     world
         .kubectl_as(
             &metal,
             &edit_status(cluster, |status| status["nodeInfo"]["bootID"] = "new".into()),
         )
-        .ok();
+        .assert_success();
     cluster
         .create_with(
             &Kubernetes::pem(&cluster.certify_node("control-2")),
             &node("control-2", "x", "198.18.0.6"),
         )
-        .ok();
+        .assert_success();
     cluster
         .create_with(&stranger, &node("stranger", "", "198.18.0.66"))
         .fails(1, "no nodeproof verifier has answered");
@@ -115,42 +115,45 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
 
 #[test]
 fn a_callback_that_a_service_diverts_wins_without_the_gate_and_loses_with_it() {
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     world.cluster.start_controllers("");
     world.cluster.start_proxy();
     let (tenant, config) = (world.host(66), world.site.read("nodeproof.yaml"));
     let victim = world.worker(1);
     let impostor = world.site.claimant("worker-1", &tenant);
-    world.cluster.apply(&service("trap", json!({ "externalIPs": ["198.18.0.11"] }))).ok();
+    world
+        .cluster
+        .apply(&service("trap", json!({ "externalIPs": ["198.18.0.11"] })))
+        .assert_success();
     world.cluster.apply(&json!({
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
         "metadata": { "name": "trap", "labels": { "kubernetes.io/service-name": "trap" } },
         "ports": [{ "name": "", "port": 3987 }], "endpoints": [{ "addresses": ["198.18.0.66"] }],
-    })).ok();
+    })).assert_success();
 
     world.site.write("nodeproof.yaml", config.split_once('\n').unwrap().1);
     let verifier = world.site.serve();
-    impostor.join_patiently().run().ok();
-    world.kubectl_as(&impostor, "get services").ok();
-    verifier.stop().ok();
-    world.site.run("nodes forget worker-1").ok();
+    impostor.join_with_retries().run().assert_success();
+    world.kubectl_as(&impostor, "get services").assert_success();
+    verifier.stop().assert_success();
+    world.site.run("nodes forget worker-1").assert_success();
 
     // The Service was there first, so no policy stops it.
     world.site.write("nodeproof.yaml", &config);
     world.install();
-    let (Gated { site, cluster, .. }, _verifier) = (&world, world.serve());
+    let (Enforced { site, cluster, .. }, _verifier) = (&world, world.serve());
     impostor.renew().fails(3, "callback_intercepted");
     site.refusal("callback_intercepted", "default/trap");
     site.run("check").fails(1, "the Service default/trap takes it on 198.18.0.11");
-    cluster.kubectl("label service trap a=b").ok();
-    cluster.kubectl("delete service trap").ok();
+    cluster.kubectl("label service trap a=b").assert_success();
+    cluster.kubectl("delete service trap").assert_success();
     impostor.renew().fails(3, "callback_intercepted");
-    victim.join_patiently().run().ok();
+    victim.join_with_retries().run().assert_success();
 
     cluster
         .apply(&service("again", json!({ "externalIPs": ["198.18.0.12"] })))
         .fails(1, "nodeproof-services");
-    cluster.apply(&service("inner", json!({ "type": "LoadBalancer" }))).ok();
+    cluster.apply(&service("inner", json!({ "type": "LoadBalancer" }))).assert_success();
     cluster
         .kubectl(r#"patch service inner -p {"spec":{"externalIPs":["198.18.0.12"]}}"#)
         .fails(1, "nodeproof-services");
@@ -177,7 +180,7 @@ fn a_callback_that_a_service_diverts_wins_without_the_gate_and_loses_with_it() {
 
 #[test]
 fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
-    let mut world = Gated::new("ledger: cluster,");
+    let mut world = Enforced::new("ledger: cluster,");
     world.issue_by("token", "");
     world.cluster.start_controllers("");
     let admin =
@@ -194,7 +197,7 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
         assert!(report.contains(missing), "{report}");
     }
     world.install_rbac();
-    world.site.run("ledger create").ok();
+    world.site.run("ledger create").assert_success();
     let report =
         world.site.run(&admin).fails(1, "ValidatingWebhookConfiguration nodeproof is missing");
     assert!(report.contains("a dry run of a pod with that hostPort passes"), "{report}");
@@ -205,7 +208,7 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
         world.site.run("check").fails(1, "asks no verifier").contains("give --admin-kubeconfig")
     );
     let _verifier = world.serve();
-    assert!(world.site.run("check").ok().contains("asks a running verifier"));
+    assert!(world.site.run("check").assert_success().contains("asks a running verifier"));
     world.site.edit("nodeproof.yaml", "ledger: cluster,", "ledger: cluster, mode: audit,");
     world.site.run("check").fails(1, "in another mode");
     world.site.edit("nodeproof.yaml", " mode: audit,", "");
@@ -216,19 +219,22 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
         "authorization.yaml",
         "authorizers: [{name: nodeproof}, {type: AlwaysDeny, name: theirs}]",
     );
-    world.site.run(&write).ok();
+    world.site.run(&write).assert_success();
     let written = world.site.read("authorization.yaml");
     assert!(
         written.contains("theirs") && written.matches("name: nodeproof").count() == 1,
         "{written}"
     );
-    let report = world.site.run(&admin).ok();
+    let report = world.site.run(&admin).assert_success();
     assert_eq!(report.matches("is refused").count(), 2, "{report}");
     assert!(
         report.contains("20000-22767, which leaves out 3987") && !report.contains("not checked"),
         "{report}"
     );
-    assert_eq!(world.cluster.kubectl("get services,pods -o name").ok(), "service/kubernetes\n");
+    assert_eq!(
+        world.cluster.kubectl("get services,pods -o name").assert_success(),
+        "service/kubernetes\n"
+    );
 
     let narrow = r#"{"spec":{"matchResources":{"objectSelector":{"matchLabels":{"a":"b"}}}}}"#;
     world
@@ -236,7 +242,7 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
         .kubectl(&format!(
             "patch validatingadmissionpolicybinding nodeproof-approvals --type merge -p {narrow}"
         ))
-        .ok();
+        .assert_success();
     world.site.run("check").fails(1, "nodeproof-approvals is not what this config calls for");
 
     let config = world.site.read("nodeproof.yaml");
@@ -248,11 +254,11 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
     // A port that the config's own idea of the range leaves out.
     world.site.edit("nodeproof.yaml", "port: 3987", "port: 21000");
     world.site.run(&admin).fails(1, "20000-22767 holds callback.port 21000");
-    world.cluster.apply(&world.site.run("manifests").ok()).ok();
+    world.cluster.apply(&world.site.run("manifests").assert_success()).assert_success();
     let mut taken = service("taken", json!({ "type": "NodePort" }));
     taken["spec"]["ports"][0]["nodePort"] = 21000.into();
     wait_until("the policy has the new port", || {
-        world.cluster.kubectl("delete service taken --ignore-not-found").ok();
+        world.cluster.kubectl("delete service taken --ignore-not-found").assert_success();
         world.cluster.apply(&taken).stderr.contains("nodePort 21000 is where")
     });
 }

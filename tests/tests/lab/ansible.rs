@@ -122,17 +122,18 @@ fn each_host_has_the_group_the_address_and_the_tpm_that_ansible_gives_it() {
         .with_file_name("ansible-inventory");
 
     for seed in 0..10 {
-        let folder = site.path(&format!("seed-{seed}"));
+        let directory = site.path(&format!("seed-{seed}"));
         for (file, text) in Maker::make(seed) {
-            fs::create_dir_all(folder.join(&file).parent().unwrap()).unwrap();
-            fs::write(folder.join(file), text).unwrap();
+            fs::create_dir_all(directory.join(&file).parent().unwrap()).unwrap();
+            fs::write(directory.join(file), text).unwrap();
         }
         let mut ansible = site.host.command(&program);
         ansible
             .env("HOME", site.path(""))
             .env("LANG", "C.UTF-8")
             .env("ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED", "1");
-        let json = ansible.stdin(Stdio::null()).words("--list -i").arg(&folder).run().ok();
+        let json =
+            ansible.stdin(Stdio::null()).words("--list -i").arg(&directory).run().assert_success();
         let listed: Value = serde_json::from_str(&json).unwrap();
         let describe = |(host, vars): (&String, &Value)| {
             let group =
@@ -152,7 +153,7 @@ fn each_host_has_the_group_the_address_and_the_tpm_that_ansible_gives_it() {
         let expected =
             Value::from_iter(listed["_meta"]["hostvars"].as_object().unwrap().iter().map(describe));
 
-        assert_eq!(as_the_verifier_reads(&site, &folder), expected, "seed {seed}");
+        assert_eq!(as_the_verifier_reads(&site, &directory), expected, "seed {seed}");
         if seed < 3 {
             site.write(&format!("{seed}.json"), &json);
             assert_eq!(as_the_verifier_reads(&site, &site.path(&format!("{seed}.json"))), expected);

@@ -1,21 +1,21 @@
 //! Certificates that are asked of Kubernetes directly, on a cluster with kubeadm's bindings.
 
-use nodeproof_tests::lab::{Gated, Kubernetes};
+use nodeproof_tests::lab::{Enforced, Kubernetes};
 use nodeproof_tests::wait_until;
 use serde_json::{Value, json};
 
 #[test]
 fn a_node_gets_only_its_own_name_and_verified_addresses_for_no_longer_than_a_join_gives() {
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     world.install();
     world.cluster.start_controllers("");
-    let Gated { site, cluster, .. } = &world;
+    let Enforced { site, cluster, .. } = &world;
     let worker = world.worker(1);
     site.append("inventory.yaml", "    extra_addresses: [198.18.9.9]\n");
     let (other, verifier) = (world.worker(2), world.serve());
-    worker.join().ok();
-    other.join().ok();
-    world.register(&worker).ok();
+    worker.join().assert_success();
+    other.join().assert_success();
+    world.register(&worker).assert_success();
     let ask =
         |node, names: &[&str]| cluster.outcome(&cluster.request(&worker.caller(), node, names));
 
@@ -41,12 +41,12 @@ fn a_node_gets_only_its_own_name_and_verified_addresses_for_no_longer_than_a_joi
     assert_eq!(cluster.get(&elsewhere.name)["status"], json!({}), "another signer's is left alone");
 
     // One that was made while the verifier was down had no lifetime set, and one that it missed a revocation.
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let (unlimited, of_revoked) = (
         cluster.request(&worker.caller(), "worker-1", &["worker-1"]),
         cluster.request(&other.caller(), "worker-2", &[]),
     );
-    site.run("nodes revoke worker-2").ok();
+    site.run("nodes revoke worker-2").assert_success();
     let _verifier = world.serve();
     assert!(cluster.outcome(&unlimited).unwrap_err().contains("lifetime_too_long"));
     assert!(cluster.outcome(&of_revoked).unwrap_err().contains("revoked"));
@@ -54,7 +54,7 @@ fn a_node_gets_only_its_own_name_and_verified_addresses_for_no_longer_than_a_joi
 
 #[test]
 fn kubeadm_s_open_doors_are_reported_and_then_give_nothing() {
-    let mut world = Gated::new("unadopted_nodes: deny,");
+    let mut world = Enforced::new("unadopted_nodes: deny,");
     world.cluster.start_controllers("");
     world.install_rbac();
     let admin =
@@ -77,11 +77,14 @@ fn kubeadm_s_open_doors_are_reported_and_then_give_nothing() {
     );
     assert!(!report.contains(&token[7..]));
 
-    world.cluster.kubectl("delete csr --all").ok();
+    world.cluster.kubectl("delete csr --all").assert_success();
     world.install();
     // As `kubeadm upgrade` does, whatever was done to them.
-    world.cluster.kubectl("delete clusterrolebinding kubeadm:node-autoapprove-bootstrap").ok();
-    world.cluster.kubeadm("init phase bootstrap-token --config kubeadm.yaml").ok();
+    world
+        .cluster
+        .kubectl("delete clusterrolebinding kubeadm:node-autoapprove-bootstrap")
+        .assert_success();
+    world.cluster.kubeadm("init phase bootstrap-token --config kubeadm.yaml").assert_success();
     assert!(world.site.run(&admin).stdout.contains("the policy nodeproof-approvals closes 2"));
 
     // With no verifier to be first with a denial, controller-manager tries and is stopped.
@@ -107,22 +110,22 @@ fn kubeadm_s_open_doors_are_reported_and_then_give_nothing() {
 
 #[test]
 fn what_a_trusted_controller_manager_adds_is_certified_but_never_an_api_server_s_address() {
-    let mut world = Gated::new("trusted_users: [cloud-controller],");
+    let mut world = Enforced::new("trusted_users: [cloud-controller],");
     world.install();
     world.cluster.start_controllers("");
     let (cluster, worker, _verifier) = (&world.cluster, world.worker(1), world.serve());
-    worker.join().ok();
-    world.register(&worker).ok();
+    worker.join().assert_success();
+    world.register(&worker).assert_success();
     let addresses = ["198.18.7.7", "198.18.0.5"]
         .map(|address| json!({ "type": "ExternalIP", "address": address }));
     let patch = json!({ "status": { "addresses": addresses } });
-    cluster.kubectl(&format!("--as cloud-controller --as-group system:masters patch node worker-1 --subresource status --type merge -p {patch}")).ok();
+    cluster.kubectl(&format!("--as cloud-controller --as-group system:masters patch node worker-1 --subresource status --type merge -p {patch}")).assert_success();
     let ask = |name| cluster.outcome(&cluster.request(&worker.caller(), "worker-1", &[name]));
     ask("198.18.7.7").unwrap();
     assert!(ask("198.18.0.5").unwrap_err().contains("unverified_address"));
 
     let of_an_operator =
         cluster.request("--kubeconfig super-admin.conf", "tenant", &["tenant.example"]);
-    cluster.kubectl(&format!("certificate approve {}", of_an_operator.name)).ok();
+    cluster.kubectl(&format!("certificate approve {}", of_an_operator.name)).assert_success();
     cluster.outcome(&of_an_operator).unwrap();
 }

@@ -43,7 +43,7 @@ fn a_pod_with_the_node_s_credentials_and_a_secondary_address_is_refused() {
     assert!(record["source"].as_str().unwrap().starts_with("198.18.0.111:"));
     site.assert_nobody_joined();
 
-    node.join().ok();
+    node.join().assert_success();
     assert!(!node.certified_names().contains(&"198.18.0.111".into()));
     pod.join().fails(3, "callback_unreachable");
     // With hostNetwork it can answer the callback, but it comes second.
@@ -106,7 +106,7 @@ fn a_machine_in_the_account_must_meet_every_condition_of_a_group() {
         let host = lab.host(&format!("198.18.0.{last}"));
         moto.launch(&host, more).machine(&site, &host).join()
     };
-    join(&moto, 11, &both).ok();
+    join(&moto, 11, &both).assert_success();
     for (last, more, detail) in [(12, TAGGED, "wants role"), (13, PROFILE, "wants tag:team")] {
         let told = join(&moto, last, more).fails(3, "no_group");
         assert!(!told.contains("wants"), "the policy is for the log only");
@@ -128,7 +128,7 @@ fn a_stopped_or_terminated_instance_cannot_join_or_renew() {
     site.assert_nobody_joined();
 
     moto.ec2(&format!("StartInstances&InstanceId.1={id}"));
-    node.join().ok();
+    node.join().assert_success();
     assert_eq!(node.status()["node"]["name"], moto.describe(&instance, "privateDnsName"));
     moto.ec2(&format!("TerminateInstances&InstanceId.1={id}"));
     node.renew().fails(3, "instance_not_running");
@@ -142,17 +142,17 @@ fn a_role_s_credentials_count_only_where_a_group_says_so_and_may_be_late() {
     let mut node = instance.machine(&site, &host);
     node.claim += " --aws-credentials role";
 
-    let mut agent = node.join_patiently().start();
+    let mut agent = node.join_with_retries().start();
     agent.wait_for("role may be late, or missing");
     assert_eq!(site.records("refused").len(), 0);
     instance.set_role("worker", &moto.assume("worker", &instance.instance_id));
     agent.wait().fails(1, "evidence_invalid");
     site.refusal("evidence_invalid", "does not accept");
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "role: worker", "role: worker, accept_role_credentials: true");
     let _verifier = site.serve();
-    node.join().ok();
+    node.join().assert_success();
     // Whoever may assume a role picks the session's name.
     instance.set_role("other", &moto.assume("other", &instance.instance_id));
     node.renew().fails(1, "evidence_invalid");
@@ -161,7 +161,11 @@ fn a_role_s_credentials_count_only_where_a_group_says_so_and_may_be_late() {
 #[test]
 fn with_the_region_s_certificate_a_bad_document_is_refused_by_name() {
     let ((lab, moto, site), ssl) = (set_up("instance_profile: nodes"), Openssl::default());
-    assert!(site.run("check").ok().contains(&format!("{REGION} has no identity_certificate")));
+    assert!(
+        site.run("check")
+            .assert_success()
+            .contains(&format!("{REGION} has no identity_certificate"))
+    );
     ssl.region("ours");
     ssl.region("another");
     site.configure(&format!("    identity_certificate: {}\n", ssl.path("ours.crt")));
@@ -175,7 +179,7 @@ fn with_the_region_s_certificate_a_bad_document_is_refused_by_name() {
     node.join().fails(1, "evidence_invalid");
     site.refusal("evidence_invalid", &format!("document for {REGION} is not signed by"));
     instance.set(Imds::SIGNED_DOCUMENT, &ssl.sign_document("ours", &document));
-    node.join().ok();
+    node.join().assert_success();
 }
 
 #[test]
@@ -187,14 +191,14 @@ fn check_names_a_missing_permission_and_an_assumed_role_can_supply_it() {
     let host = lab.host("198.18.0.11");
     let (instance, verifier) = (moto.launch(&host, PROFILE), site.serve());
     instance.machine(&site, &host).join().fails(3, "cloud_unavailable");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
 
     site.configure(&format!("    assume_role: arn:aws:iam::{ACCOUNT}:role/other\n"));
     moto.allow("Role", "other", &PERMISSIONS[..1]);
     // moto words this refusal in a way that the SDK cannot read, so only the call is named.
     site.run("check").fails(1, "iam:GetInstanceProfile");
     moto.allow("Role", "other", &PERMISSIONS);
-    site.run("check").ok();
+    site.run("check").assert_success();
     let _verifier = site.serve();
-    instance.machine(&site, &host).join().ok();
+    instance.machine(&site, &host).join().assert_success();
 }

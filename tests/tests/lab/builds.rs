@@ -4,11 +4,11 @@ use std::path::Path;
 use std::process::Command;
 
 use nodeproof_tests::lab::{Lab, Swtpm};
-use nodeproof_tests::{Machine, Ran, Run, Site, binary};
+use nodeproof_tests::{Finished, Machine, Run, Site, binary};
 
 /// With the C library, and nothing else.
 fn bare_host(root: &Path) {
-    let linked = Command::new("ldd").arg(binary("nodeproof-agent")).run().ok();
+    let linked = Command::new("ldd").arg(binary("nodeproof-agent")).run().assert_success();
     let is_libc = |word: &&str| {
         word.starts_with('/')
             && ["/libc.so", "/libm.so", "/ld-"].iter().any(|name| word.contains(name))
@@ -18,12 +18,12 @@ fn bare_host(root: &Path) {
         .args(linked.split_whitespace().filter(is_libc))
         .arg(root)
         .run()
-        .ok();
+        .assert_success();
     std::fs::create_dir(root.join("proc")).unwrap();
 }
 
 /// The loader reads /proc to find out where `$ORIGIN` is.
-fn join_in(machine: &Machine, agent: &str, flags: &str) -> Ran {
+fn join_in(machine: &Machine, agent: &str, flags: &str) -> Finished {
     let root = machine.path("").display().to_string();
     let words = format!(
         "--mount-proc={root}proc --pid --fork chroot {root} {agent} join {} --timeout 0 {flags}",
@@ -45,7 +45,7 @@ fn the_tpm_build_s_tarball_attests_and_the_default_build_names_it() {
     let default = std::env::var("NODEPROOF_DEFAULT_AGENT").expect("run the lab with tests/run");
     std::fs::copy(default, worker.path("default")).unwrap();
     join_in(&worker, "/default", "--tpm").fails(2, "nodeproof-agent-tpm");
-    join_in(&worker, "/default", "").ok();
+    join_in(&worker, "/default", "").assert_success();
 
     let pack = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/tpm-agent");
     Command::new(pack)
@@ -53,20 +53,20 @@ fn the_tpm_build_s_tarball_attests_and_the_default_build_names_it() {
         .arg(site.path("agent.tar.gz"))
         .arg("swtpm")
         .run()
-        .ok();
+        .assert_success();
     Command::new("tar")
         .arg("-C")
         .arg(worker.path(""))
         .arg("-xf")
         .arg(site.path("agent.tar.gz"))
         .run()
-        .ok();
+        .assert_success();
     assert!(worker.path("nodeproof-agent-tpm/lib/libtss2-tcti-device.so.0").exists());
     join_in(
         &worker,
         "/nodeproof-agent-tpm/bin/nodeproof-agent-tpm",
         &format!("--tpm {}", tpm.device()),
     )
-    .ok();
+    .assert_success();
     assert_eq!(site.records("joined")[1]["tpm"]["trust"], "first_use");
 }

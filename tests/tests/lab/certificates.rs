@@ -1,9 +1,9 @@
 //! CAs as other programs make them. OpenSSL is the judge.
 
 use nodeproof_tests::lab::Lab;
-use nodeproof_tests::{Machine, Ran, Run, Site};
+use nodeproof_tests::{Finished, Machine, Run, Site};
 
-fn openssl(site: &Site, words: &str) -> Ran {
+fn openssl(site: &Site, words: &str) -> Finished {
     site.host.command("openssl").current_dir(site.path("")).words(words).run()
 }
 
@@ -13,7 +13,7 @@ fn new_ca(site: &Site, name: &str, flags: &str) {
         site,
         &format!("req -x509 -nodes -days 900 -keyout {name}.key -out {name}.crt {usage} {flags}"),
     )
-    .ok();
+    .assert_success();
 }
 
 fn on(curve: &str) -> String {
@@ -43,12 +43,12 @@ fn a_ca_of_active_directory_or_of_talos_signs_what_openssl_verifies() {
         std::fs::write(site.path("cluster-ca.crt"), utf16).unwrap();
         let (worker, _verifier) = (site.list("worker-1", &lab.host("198.18.0.11")), site.serve());
 
-        worker.join().ok();
+        worker.join().assert_success();
 
         let [ca, client, serving] =
             ["etc/kubernetes/pki/ca.crt", Machine::CLIENT, Machine::SERVING]
                 .map(|file| worker.path(file).display().to_string());
-        openssl(&site, &format!("verify -CAfile {ca} {client} {serving}")).ok();
+        openssl(&site, &format!("verify -CAfile {ca} {client} {serving}")).assert_success();
     }
 }
 
@@ -61,12 +61,12 @@ fn a_name_outside_a_ca_s_constraints_is_reported() {
         on("P-256")
     );
     new_ca(&site, "cluster-ca", &constrained);
-    assert!(site.run("check").ok().contains("it has name constraints"));
+    assert!(site.run("check").assert_success().contains("it has name constraints"));
     let verifier = site.serve();
 
-    site.list("a.corp.example", &lab.host("198.18.0.11")).join().ok();
+    site.list("a.corp.example", &lab.host("198.18.0.11")).join().assert_success();
     assert!(!verifier.log().contains("name constraints"));
-    site.list("b", &lab.host("198.18.0.12")).join().ok();
+    site.list("b", &lab.host("198.18.0.12")).join().assert_success();
     assert!(verifier.log().contains("outside the cluster CA's name constraints"));
 
     new_ca(&site, "join-ca", &constrained);
@@ -81,7 +81,7 @@ fn an_endorsement_certificate_chains_on_every_curve_and_hash_that_makers_use() {
         &site,
         &format!("req -new -nodes {} -keyout ek.key -subj /CN=ek -out ek.csr", on("P-256")),
     )
-    .ok();
+    .assert_success();
     let judge = |roots| {
         site.offline(&format!(
             "tpm endorsement {} --roots {}",
@@ -100,14 +100,16 @@ fn an_endorsement_certificate_chains_on_every_curve_and_hash_that_makers_use() {
         for name in ["maker", "impostor"] {
             new_ca(&site, name, &format!("{} -{hash} -subj /CN=Maker", on(curve)));
         }
-        openssl(&site, &format!("x509 -req -in ek.csr -days 900 -{hash} -CA maker.crt -CAkey maker.key -extfile ek.ext -out ek.crt")).ok();
+        openssl(&site, &format!("x509 -req -in ek.csr -days 900 -{hash} -CA maker.crt -CAkey maker.key -extfile ek.ext -out ek.crt")).assert_success();
         site.write(
             "glued.pem",
             &(site.read("impostor.crt").trim_end().to_owned() + &site.read("maker.crt")),
         );
-        openssl(&site, "x509 -in maker.crt -outform der -out maker.der").ok();
+        openssl(&site, "x509 -in maker.crt -outform der -out maker.der").assert_success();
 
-        ["glued.pem", "maker.der"].into_iter().for_each(|roots| drop(judge(roots).ok()));
+        ["glued.pem", "maker.der"]
+            .into_iter()
+            .for_each(|roots| drop(judge(roots).assert_success()));
         judge("impostor.crt").fails(1, "is wrong");
     }
 }

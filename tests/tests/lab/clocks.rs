@@ -6,7 +6,8 @@ use nodeproof_tests::{Daemon, Machine, Run, Site, wait_until};
 /// Its clock is off by what the file `offset` says, at any moment.
 fn serve_with_clock(site: &Site, offset: &str) -> Daemon {
     site.write("offset", offset);
-    let library = site.host.command("faketime").words("-f +0 printenv LD_PRELOAD").run().ok();
+    let library =
+        site.host.command("faketime").words("-f +0 printenv LD_PRELOAD").run().assert_success();
     let mut command = site.command("serve");
     command.env("LD_PRELOAD", library.trim()).env("FAKETIME_TIMESTAMP_FILE", site.path("offset"));
     let mut verifier =
@@ -21,8 +22,8 @@ fn a_clock_that_is_a_year_ahead_removes_no_record_also_across_a_restart() {
     let site = Site::init(&lab.host("198.18.0.5"), "");
     site.configure("audit: {retention: 90d, segment_age: 1s}\n");
     let (worker, verifier) = (site.list("worker-1", &lab.host("198.18.0.11")), site.serve());
-    worker.join().ok();
-    verifier.stop().ok();
+    worker.join().assert_success();
+    verifier.stop().assert_success();
 
     for _ in 0..2 {
         let (verifier, files) =
@@ -33,11 +34,11 @@ fn a_clock_that_is_a_year_ahead_removes_no_record_also_across_a_restart() {
             std::thread::sleep(std::time::Duration::from_millis(1200));
             site.log_files("verifier").len() >= files + 3
         });
-        verifier.stop().ok();
+        verifier.stop().assert_success();
     }
 
     assert_eq!((site.records("joined").len(), site.records("pruned").len()), (1, 0));
-    site.run("audit verify").ok();
+    site.run("audit verify").assert_success();
 }
 
 #[test]
@@ -48,16 +49,16 @@ fn a_certificate_that_is_not_valid_yet_replaces_no_good_one_and_is_not_called_he
         [1, 2].map(|n| site.list(&format!("worker-{n}"), &lab.host(&format!("198.18.0.1{n}"))));
     site.configure_workers("join_window: 30d");
     let _verifier = serve_with_clock(&site, "+0");
-    worker.join().ok();
+    worker.join().assert_success();
     let good = worker.read(Machine::CLIENT);
 
     site.write("offset", "+2d");
     worker.renew().fails(3, "so the kubelet keeps its own. Check the verifier's clock");
     assert_eq!(worker.read(Machine::CLIENT), good);
-    new.join().ok();
+    new.join().assert_success();
     new.agent("status").run().fails(1, "its certificate is not valid until");
 
     site.write("offset", "+0");
-    assert!(new.agent("renew").run().ok().contains("Renewed"));
-    new.agent("status").run().ok();
+    assert!(new.agent("renew").run().assert_success().contains("Renewed"));
+    new.agent("status").run().assert_success();
 }

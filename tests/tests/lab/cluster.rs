@@ -11,7 +11,7 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
     cluster.start_controllers("");
     let (moto, mut site) = (Moto::start(), Site::init(&control, &cluster.take_over_flags()));
     moto.serve_site(&mut site, &["ec2:DescribeInstances"], &format!("image: {}", Moto::IMAGE));
-    site.run("check").ok();
+    site.run("check").assert_success();
 
     // The first dials the API by address, the second by a name that only its hosts file has.
     let (verifier, metal) = (site.serve(), site.list("worker-1", &lab.host("198.18.0.11")));
@@ -19,7 +19,7 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
     let node = cluster.wait_for_node("worker-1", &mut metal_on);
     assert_eq!(node["status"]["addresses"][0]["address"], "198.18.0.11");
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "\napi:\n", &format!("\napi:\n  name: {API_NAME}\n"));
     let (_verifier, host) = (site.serve(), lab.host("198.18.0.12"));
     let instance = moto.launch(&host, "");
@@ -33,20 +33,26 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
     // As for `kubectl logs`, the API server dials each kubelet by IP and checks its certificate.
     for name in ["worker-1", id] {
         assert_eq!(
-            cluster.kubectl(&format!("get --raw /api/v1/nodes/{name}/proxy/healthz")).ok(),
+            cluster
+                .kubectl(&format!("get --raw /api/v1/nodes/{name}/proxy/healthz"))
+                .assert_success(),
             "ok"
         );
     }
 
     let pem = metal.path(&format!("plain/{}", Machine::CLIENT));
-    cluster.kubectl("create secret generic prize").ok();
-    cluster.kubectl_as(&pem, "label node worker-1 mine=yes").ok();
+    cluster.kubectl("create secret generic prize").assert_success();
+    cluster.kubectl_as(&pem, "label node worker-1 mine=yes").assert_success();
     cluster.kubectl_as(&pem, "get secret prize").fails(1, "no relationship found");
     cluster.kubectl_as(&pem, &format!("get node {id}")).fails(1, "Forbidden");
     cluster
         .kubectl_as(&pem, "label node worker-1 node-restriction.kubernetes.io/x=y")
         .fails(1, "is not allowed to modify labels");
-    assert_eq!(cluster.kubectl("get csr -o name").ok(), "", "nothing went around the verifier");
+    assert_eq!(
+        cluster.kubectl("get csr -o name").assert_success(),
+        "",
+        "nothing went around the verifier"
+    );
 
     // Dialled by IP, a kubelet takes up a renewed serving certificate only when it starts again.
     let presents_the_file = || {
@@ -55,12 +61,12 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
         shown.stdout.contains(&metal.read(&format!("plain/{}", Machine::SERVING)))
     };
     assert!(presents_the_file());
-    metal_on.agent("renew --force").run().ok();
-    cluster.kubectl_as(&pem, "get node worker-1").ok();
+    metal_on.agent("renew --force").run().assert_success();
+    cluster.kubectl_as(&pem, "get node worker-1").assert_success();
     assert!(!presents_the_file());
 
     drop(metal_on);
-    cluster.kubectl("delete node worker-1").ok();
+    cluster.kubectl("delete node worker-1").assert_success();
     let mut metal_on = metal.boot();
     cluster.wait_for_node("worker-1", &mut metal_on);
     assert!(presents_the_file());
@@ -112,7 +118,7 @@ fn every_form_of_ca_gives_certificates_that_the_api_server_and_openssl_take() {
             &format!("--cluster-ca-cert {certificates} --cluster-ca-key {key}"),
         );
         let (worker, _verifier) = (site.list("worker-1", &host), site.serve());
-        worker.join().ok();
+        worker.join().assert_success();
 
         let who = cluster.kubectl_as(&worker.path(Machine::CLIENT), "auth whoami -o json").json();
         assert_eq!(who["status"]["userInfo"]["username"], "system:node:worker-1", "{bundle}");
@@ -146,7 +152,7 @@ fn a_join_ca_that_is_a_chain_can_be_pinned_at_either_end() {
         let mut worker = site.list(name, &lab.host(address));
         let hash = &ssl.run("dgst -sha256 -r public")[..64];
         worker.trust = format!("--cluster lab.k8s.local --ca-hash sha256:{hash}");
-        worker.join().ok();
+        worker.join().assert_success();
     }
 }
 

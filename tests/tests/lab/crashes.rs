@@ -21,7 +21,7 @@ pub fn traced(host: &Host, flags: &str, command: &Command) -> Command {
 /// A verifier for which something happens at the sync of `joined`, after `started` and `admitted`.
 fn verifier_with_fault(site: &Site, fault: &str) -> Daemon {
     // The file is named after the key, which the first start makes.
-    site.serve().stop().ok();
+    site.serve().stop().assert_success();
     let log = site.path(&site.log_file());
     let flags =
         format!("-D -P {} -e trace=fdatasync -e inject=fdatasync:{fault}:when=3", log.display());
@@ -41,7 +41,7 @@ fn set_up() -> (Site, Machine) {
 fn an_agent_that_is_killed_at_any_point_finishes_the_same_join_at_its_next_run() {
     let (site, mut worker) = set_up();
     let _verifier = site.serve();
-    worker.join().ok();
+    worker.join().assert_success();
     let whole: Vec<_> = worker.files().into_iter().map(|(file, (mode, _))| (file, mode)).collect();
 
     // Between them, these calls bound every change to the disk and every message.
@@ -49,13 +49,13 @@ fn an_agent_that_is_killed_at_any_point_finishes_the_same_join_at_its_next_run()
         let mut kills = 0;
         loop {
             assert!(kills < 100, "no end of {call}");
-            site.run("nodes forget worker-1").ok();
+            site.run("nodes forget worker-1").assert_success();
             worker.wipe();
             let flags = format!(
                 "-o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={}",
                 kills + 1
             );
-            if traced(&worker.host, &flags, &worker.join_patiently()).run().code == Some(0) {
+            if traced(&worker.host, &flags, &worker.join_with_retries()).run().code == Some(0) {
                 break;
             }
             kills += 1;
@@ -68,7 +68,7 @@ fn an_agent_that_is_killed_at_any_point_finishes_the_same_join_at_its_next_run()
                 "{left:?}"
             );
 
-            worker.join_patiently().run().ok();
+            worker.join_with_retries().run().assert_success();
             let files: Vec<_> =
                 worker.files().into_iter().map(|(file, (mode, _))| (file, mode)).collect();
             assert_eq!(files, whole, "after {call} {kills}");
@@ -87,7 +87,7 @@ fn a_verifier_that_restarts_in_mid_join_ends_in_a_join() {
         let instance = aws.launch(1, FakeInstance::at(host.address));
         aws.state().stalled = true;
         let (mut verifier, node) = (site.serve(), instance.machine(&site, &host));
-        let agent = node.join_patiently().start();
+        let agent = node.join_with_retries().start();
         wait_until("the join is at its look-up", || aws.state().sts_calls == 1);
         verifier.signal(signal);
         verifier.wait();
@@ -97,8 +97,8 @@ fn a_verifier_that_restarts_in_mid_join_ends_in_a_join() {
 
         aws.state().stalled = false;
         let _verifier = site.serve();
-        assert!(agent.wait().ok().contains("Joined"));
-        site.run("audit verify").ok();
+        assert!(agent.wait().assert_success().contains("Joined"));
+        site.run("audit verify").assert_success();
     }
 }
 
@@ -106,15 +106,15 @@ fn a_verifier_that_restarts_in_mid_join_ends_in_a_join() {
 fn a_verifier_that_dies_between_the_ledger_and_the_reply_ends_in_the_same_join() {
     let (site, worker) = set_up();
     let (verifier, agent) =
-        (verifier_with_fault(&site, "signal=KILL"), worker.join_patiently().start());
+        (verifier_with_fault(&site, "signal=KILL"), worker.join_with_retries().start());
     assert_eq!(verifier.wait().code, None);
     assert_eq!(site.run("nodes show worker-1 --json").json()["state"], "joined");
     assert!(!worker.path(Machine::CLIENT).exists(), "no credential before its record is synced");
 
     let _verifier = site.serve();
-    assert!(agent.wait().ok().contains("lost in mid-join"));
+    assert!(agent.wait().assert_success().contains("lost in mid-join"));
     assert_eq!(site.records("admitted").len(), 1, "the pin has its record");
-    site.run("audit verify").ok();
+    site.run("audit verify").assert_success();
 }
 
 #[test]
@@ -123,8 +123,8 @@ fn a_record_that_cannot_be_synced_gives_no_credential() {
     let _verifier = verifier_with_fault(&site, "error=ENOSPC");
     worker.join().fails(3, "unavailable");
     assert!(!worker.path(Machine::CLIENT).exists() && site.records("joined").is_empty());
-    worker.join_patiently().run().ok();
-    site.run("audit verify").ok();
+    worker.join_with_retries().run().assert_success();
+    site.run("audit verify").assert_success();
 }
 
 #[test]
@@ -135,13 +135,13 @@ fn the_agent_starts_no_program_resolves_no_name_and_dials_only_what_it_was_given
     aws.serve_site(&mut site, "");
     let (instance, _verifier) = (aws.launch(1, FakeInstance::at(host.address)), site.serve());
     let node = instance.machine(&site, &host);
-    let mut agent = traced(&host, "-e trace=execve,connect,openat", &node.join_patiently());
+    let mut agent = traced(&host, "-e trace=execve,connect,openat", &node.join_with_retries());
     let ran = agent
         .env("HTTPS_PROXY", "http://198.18.0.99")
         .env("http_proxy", "http://198.18.0.99")
         .run();
     let trace = ran.stderr.clone();
-    ran.ok();
+    ran.assert_success();
 
     assert_eq!(trace.matches("execve(").count(), 1);
     for file in ["resolv.conf", "nsswitch", "\"/etc/hosts", "/etc/ssl"] {
@@ -159,12 +159,16 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
     let (site, worker) = set_up();
     // A mount namespace for this thread, so that the small disk goes with it.
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
-    Command::new("mount").words("--make-rprivate /").run().ok();
-    Command::new("mount").words("-m -t tmpfs -o size=4m small").arg(site.path("state")).run().ok();
+    Command::new("mount").words("--make-rprivate /").run().assert_success();
+    Command::new("mount")
+        .words("-m -t tmpfs -o size=4m small")
+        .arg(site.path("state"))
+        .run()
+        .assert_success();
     site.configure("state_dir: state\n");
-    site.run("ledger create").ok();
+    site.run("ledger create").assert_success();
     let verifier = site.serve();
-    worker.join().ok();
+    worker.join().assert_success();
 
     let fill = |name| std::fs::write(site.path(name), vec![1; 4 << 20]).unwrap_err();
     fill("state/junk");
@@ -172,12 +176,12 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
     assert_eq!(site.readiness(), "the audit log cannot be written: its disk is full");
     site.run("check").fails(1, "its disk is full");
     // Another process takes each block as soon as it is free.
-    let (mut junk, is_done) = (
+    let (mut sampler, is_done) = (
         File::options().append(true).open(site.path("state/junk")).unwrap(),
         AtomicBool::new(false),
     );
     let revoke = |n| {
-        site.run(&format!("nodes revoke inventory/worker-{n}")).ok();
+        site.run(&format!("nodes revoke inventory/worker-{n}")).assert_success();
         assert_eq!(
             site.run(&format!("nodes show inventory/worker-{n} --json")).json()["state"],
             "revoked"
@@ -187,15 +191,15 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
         scope.spawn(|| {
             let start = Instant::now();
             while !is_done.load(Ordering::Relaxed) && start.elapsed().as_secs() < 60 {
-                let _ = junk.write_all(&[1; 4096]);
+                let _ = sampler.write_all(&[1; 4096]);
             }
         });
         (1..=10).for_each(revoke);
-        verifier.stop().ok();
+        verifier.stop().assert_success();
         (11..=20).for_each(revoke);
         is_done.store(true, Ordering::Relaxed);
     });
     assert_eq!(site.records("operator").len(), 20);
-    drop(junk);
-    Command::new("umount").arg(site.path("state")).run().ok();
+    drop(sampler);
+    Command::new("umount").arg(site.path("state")).run().assert_success();
 }

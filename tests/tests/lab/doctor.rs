@@ -1,16 +1,16 @@
 //! `nodeproof-agent doctor`, with one thing broken at a time.
 
 use nodeproof_tests::lab::{FakeAws, FakeInstance, Imds, Lab, Swtpm};
-use nodeproof_tests::{Machine, Ran, Run, Site};
+use nodeproof_tests::{Finished, Machine, Run, Site};
 use serde_json::Value;
 
-fn doctor(machine: &Machine) -> Ran {
+fn doctor(machine: &Machine) -> Finished {
     machine.agent(&format!("doctor --json {}", machine.join_flags())).run()
 }
 
 /// That check is the only one that is not in order.
 #[track_caller]
-fn assert_finds(ran: Ran, status: &str, name: &str, words: &str) {
+fn assert_finds(ran: Finished, status: &str, name: &str, words: &str) {
     assert_eq!(ran.code, Some((status == "fail").into()), "{ran:?}");
     let report: Value = serde_json::from_str(&ran.stdout).unwrap();
     let checks = report["checks"].as_array().unwrap().iter();
@@ -33,7 +33,7 @@ fn it_names_each_thing_that_would_stop_a_join_and_changes_nothing() {
         worker.agent(&format!("doctor {part}")).run().fails(2, "required arguments");
     }
     let _verifier = site.serve();
-    assert!(doctor(&worker).ok().contains("as worker-1 in group workers"));
+    assert!(doctor(&worker).assert_success().contains("as worker-1 in group workers"));
 
     let trust = worker.trust.clone();
     worker.trust = trust.replace(&site.pin.hex(), &"0".repeat(64));
@@ -66,10 +66,10 @@ fn it_names_each_thing_that_would_stop_a_join_and_changes_nothing() {
     assert_eq!(worker.path("").read_dir().unwrap().count(), 0);
     site.assert_nobody_joined();
 
-    worker.join().ok();
+    worker.join().assert_success();
     let (files, _resident) = (worker.files(), worker.agent("renew --resident").start());
-    assert!(doctor(&worker).ok().contains("it has joined as worker-1"));
-    assert!(worker.agent("doctor").run().ok().contains("as worker-1 in group workers"));
+    assert!(doctor(&worker).assert_success().contains("it has joined as worker-1"));
+    assert!(worker.agent("doctor").run().assert_success().contains("as worker-1 in group workers"));
     assert_eq!((worker.files(), site.records("joined").len()), (files.clone(), 1));
     let key = files.keys().find(|file| file.contains("identity-")).unwrap();
     std::fs::write(worker.path(key), "junk").unwrap();
@@ -85,7 +85,7 @@ fn it_takes_no_callback_from_a_join_that_waits() {
     let lab = Lab::new();
     let site = Site::init(&lab.host("198.18.0.5"), "");
     let worker = site.list("worker-1", &lab.host("198.18.0.11"));
-    let mut join = worker.join_patiently().start();
+    let mut join = worker.join_with_retries().start();
     join.wait_for("is `nodeproof serve` running there?");
     doctor(&worker).fails(3, "journalctl -u nodeproof-join");
 }
@@ -104,7 +104,7 @@ fn it_tries_the_metadata_service_and_the_tpm() {
 
     let tpm = Swtpm::new(&host, 2321, Swtpm::BLANK);
     node.claim += &format!(" --tpm {}", tpm.device());
-    assert!(doctor(&node).ok().contains("it met the challenge"));
+    assert!(doctor(&node).assert_success().contains("it met the challenge"));
     drop(instance);
     assert_finds(doctor(&node), "fail", "machine", "no metadata service answers");
     drop(tpm);

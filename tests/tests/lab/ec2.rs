@@ -44,7 +44,7 @@ fn list(texts: &str) -> Vec<String> {
 fn an_instance_that_ec2_learns_of_bit_by_bit_ends_in_a_join() {
     let World { aws, site, instance, node, .. } = &World::new(BY_DNS_NAME);
     let whole = aws.state().instances.remove(&instance.instance_id).unwrap();
-    let (_verifier, mut agent) = (site.serve(), node.join_patiently().start());
+    let (_verifier, mut agent) = (site.serve(), node.join_with_retries().start());
     let report = |so_far| drop(aws.state().instances.insert(instance.instance_id.clone(), so_far));
 
     agent.wait_for("instance_not_found");
@@ -54,17 +54,17 @@ fn an_instance_that_ec2_learns_of_bit_by_bit_ends_in_a_join() {
     agent.wait_for("instance_incomplete");
     site.assert_nobody_joined();
     report(whole);
-    assert!(agent.wait().ok().contains("as ip-198-18-0-11.eu-west-1.compute.internal"));
+    assert!(agent.wait().assert_success().contains("as ip-198-18-0-11.eu-west-1.compute.internal"));
 }
 
 #[test]
 fn throttling_ends_in_a_join_with_one_call_for_each_try() {
     let World { aws, site, node, .. } = &World::new("");
     aws.state().throttling = true;
-    let (_verifier, agent) = (site.serve(), node.join_patiently().start());
+    let (_verifier, agent) = (site.serve(), node.join_with_retries().start());
     wait_until("it was throttled twice", || site.records("refused").len() >= 2);
     aws.state().throttling = false;
-    assert!(agent.wait().ok().contains("rate_limited"));
+    assert!(agent.wait().assert_success().contains("rate_limited"));
     assert_eq!(aws.state().batches.len(), site.records("refused").len() + 1);
 }
 
@@ -84,9 +84,9 @@ fn only_device_0_s_primary_address_is_called_in_whatever_order_ec2_lists_them() 
     for _ in 0..8 {
         pods.join().fails(3, "callback_unreachable");
     }
-    node.join().ok();
+    node.join().assert_success();
     for _ in 0..8 {
-        node.renew().ok();
+        node.renew().assert_success();
     }
     assert_eq!(node.certified_names()[2..], ["198.18.0.11"]);
 }
@@ -99,7 +99,7 @@ fn an_ipv6_only_instance_joins_an_ipv6_only_verifier() {
     node.join().fails(3, "instance_incomplete");
 
     aws.edit(instance, |instance| instance.interfaces[0].primary_ipv6 = Some("fd00::11".into()));
-    node.join().ok();
+    node.join().assert_success();
     assert_eq!(site.records("joined")[0]["callback"], "[fd00::11]:3987");
     assert!(node.read(Machine::KUBECONFIG).contains("https://[fd00::5]:6443"));
     assert!(site.join_command.contains("--server '[fd00::5]:3988'"));
@@ -111,7 +111,7 @@ fn a_dual_stack_node_gets_both_addresses_in_its_group_s_order() {
     aws.edit(instance, |instance| instance.interfaces[0].ipv6 = list("fd00::11"));
     site.configure_ec2_group("ip_families: [ipv6, ipv4]");
     let _verifier = site.serve();
-    node.join().ok();
+    node.join().assert_success();
     assert_eq!(site.records("joined")[0]["callback"], "[fd00::11]:3987");
     assert!(node.read(Machine::ENVIRONMENT).contains("--node-ip=fd00::11,198.18.0.11 "));
     assert_eq!(node.certified_names()[2..], ["198.18.0.11", "fd00::11"]);
@@ -131,9 +131,9 @@ fn a_node_keeps_its_name_from_a_custom_domain_when_that_changes() {
     let World { aws, site, instance, node, .. } = &World::new(BY_DNS_NAME);
     aws.edit(instance, |instance| instance.private_dns_name = "ip-198-18-0-11.Corp.Example".into());
     let _verifier = site.serve();
-    node.join().ok();
+    node.join().assert_success();
     aws.edit(instance, |instance| instance.private_dns_name = "ip-198-18-0-11.ec2.internal".into());
-    node.renew().ok();
+    node.renew().assert_success();
     assert_eq!(node.status()["node"]["name"], "ip-198-18-0-11.corp.example");
     assert!(site.records("joined")[1]["findings"][0].as_str().unwrap().contains("ec2.internal"));
 }
@@ -142,7 +142,7 @@ fn a_node_keeps_its_name_from_a_custom_domain_when_that_changes() {
 fn a_reused_address_s_name_passes_on_only_when_the_old_instance_is_gone() {
     let World { aws, site, host, instance: old, node, .. } = &World::new(BY_DNS_NAME);
     let verifier = site.serve();
-    node.join().ok();
+    node.join().assert_success();
     let new = aws.launch(2, FakeInstance::at(host.address));
     let successor = new.machine(site, host);
     for state in ["stopped", "shutting-down"] {
@@ -155,7 +155,7 @@ fn a_reused_address_s_name_passes_on_only_when_the_old_instance_is_gone() {
     aws.state()
         .instances
         .insert(old.instance_id.clone(), FakeInstance { state: "terminated", ..unlisted });
-    successor.join().ok();
+    successor.join().assert_success();
     assert_eq!(site.records("admitted")[1]["replaces"], old.claim());
     assert!(verifier.log().contains("kubectl delete node ip-198-18-0-11."));
     let nodes = site.run("nodes list --json").json();
@@ -166,7 +166,7 @@ fn a_reused_address_s_name_passes_on_only_when_the_old_instance_is_gone() {
 fn a_cloud_instance_cannot_take_an_inventory_machine_s_name() {
     let World { lab, aws, site, instance, node, .. } = &World::new(BY_DNS_NAME);
     let (metal, _verifier) = (site.list("worker-1", &lab.host("198.18.0.12")), site.serve());
-    metal.join().ok();
+    metal.join().assert_success();
     aws.edit(instance, |instance| instance.private_dns_name = "worker-1".into());
     node.join().fails(3, "name_taken");
 }
@@ -178,9 +178,9 @@ fn an_old_instance_that_never_joined_needs_an_operator_and_then_renews_alone() {
     let _verifier = site.serve();
     node.join().fails(3, &format!("nodeproof nodes enroll {}", instance.claim()));
     site.refusal("window_closed", "has closed");
-    site.run(&format!("nodes enroll {}", instance.instance_id)).ok();
-    node.join().ok();
-    node.renew().ok();
+    site.run(&format!("nodes enroll {}", instance.instance_id)).assert_success();
+    node.join().assert_success();
+    node.renew().assert_success();
 }
 
 #[test]
@@ -193,7 +193,7 @@ fn a_stop_and_a_start_open_the_window_again_only_in_an_auto_scaling_group() {
     aws.edit(instance, |instance| instance.is_in_a_group = false);
     node.join().fails(3, "window_closed");
     aws.edit(instance, |instance| instance.is_in_a_group = true);
-    node.join().ok();
+    node.join().assert_success();
 }
 
 #[test]
@@ -207,7 +207,7 @@ fn an_instance_in_a_warm_pool_waits_until_it_is_in_service() {
     });
     site.assert_nobody_joined();
     instance.set(Imds::LIFECYCLE, "InService");
-    assert!(agent.wait().ok().contains("Joined"));
+    assert!(agent.wait().assert_success().contains("Joined"));
 }
 
 #[test]
@@ -215,7 +215,7 @@ fn an_instance_s_public_name_and_address_are_certified_too() {
     let World { aws, site, instance, node, .. } = &World::new("");
     aws.edit(instance, |instance| instance.public = ("ec2.example", "198.18.7.7"));
     let _verifier = site.serve();
-    node.join().ok();
+    node.join().assert_success();
     let names = node.certified_names();
     assert!(list("ec2.example 198.18.7.7").iter().all(|name| names.contains(name)), "{names:?}");
 }
@@ -225,7 +225,7 @@ async fn the_agent_is_told_the_sts_host_and_region_that_the_verifier_uses() {
     let World { aws, site, instance, node, .. } = &World::new("");
     site.configure("    sts_signing_region: us-east-1\n");
     let _verifier = site.serve();
-    node.join().ok();
+    node.join().assert_success();
     let told = Caller::hello(site, &instance.claim()).await.welcome.sts.unwrap();
     assert_eq!(told.signing_region.as_str(), "us-east-1");
     assert_eq!(aws.state().signed_for, (told.host, "us-east-1".into()));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 use nodeproof_tests::lab::fleet::{Fleet, Member, Outcome, check_invariants};
-use nodeproof_tests::lab::{FakeAws, Gated, Lab};
+use nodeproof_tests::lab::{Enforced, FakeAws, Lab};
 use nodeproof_tests::{Daemon, Machine, Run, Site};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
@@ -159,7 +159,7 @@ fn a_cloud_that_throttles_stalls_or_leaves_instances_out_hands_no_name_over() {
 
 #[test]
 fn a_lost_replica_and_an_api_server_or_etcd_that_is_down_or_slow_lose_nothing() {
-    let (mut world, aws) = (Gated::new("ledger: cluster,"), FakeAws::start());
+    let (mut world, aws) = (Enforced::new("ledger: cluster,"), FakeAws::start());
     aws.serve_site(&mut world.site, BY_DNS_NAME);
     world.install();
     let second = world.site.replica_with_keys(&world.host(6));
@@ -211,7 +211,7 @@ fn an_agent_whose_disk_fails_at_any_call_says_so_and_finishes_the_same_join_late
         ("/^mkdir", "ENOSPC", "No space"),
     ] {
         let fails = |at: &u32| {
-            site.run("nodes forget worker-1").ok();
+            site.run("nodes forget worker-1").assert_success();
             worker.wipe();
             let flags =
                 format!("-o /dev/null -e trace={call} -e inject={call}:error={error}:when={at}+");
@@ -226,7 +226,7 @@ fn an_agent_whose_disk_fails_at_any_call_says_so_and_finishes_the_same_join_late
                 "{call} {at}: {}",
                 ran.stderr
             );
-            worker.join().ok();
+            worker.join().assert_success();
             ran.code != Some(0)
         };
         assert!((1..100).take_while(fails).count() > 1, "{call}");
@@ -239,8 +239,10 @@ fn an_agent_on_a_disk_that_is_really_full_or_read_only_pins_no_key_that_it_could
     let (site, worker, _verifier) = one_agent();
     // For this thread, so that the small disk goes with it.
     unshare(CloneFlags::CLONE_NEWNS).unwrap();
-    Command::new("mount").words("--make-rprivate /").run().ok();
-    let mount = |words: &str| Command::new("mount").words(words).arg(worker.path("")).run().ok();
+    Command::new("mount").words("--make-rprivate /").run().assert_success();
+    let mount = |words: &str| {
+        Command::new("mount").words(words).arg(worker.path("")).run().assert_success()
+    };
     mount("-t tmpfs -o size=1m,ro small");
     worker.join().fails(2, "Read-only file system");
     mount("-o remount,rw");
@@ -248,8 +250,8 @@ fn an_agent_on_a_disk_that_is_really_full_or_read_only_pins_no_key_that_it_could
     worker.join().fails(3, "No space left");
     site.assert_nobody_joined();
     std::fs::remove_file(worker.path("junk")).unwrap();
-    worker.join().ok();
-    Command::new("umount").arg(worker.path("")).run().ok();
+    worker.join().assert_success();
+    Command::new("umount").arg(worker.path("")).run().assert_success();
 }
 
 #[test]
@@ -258,7 +260,7 @@ fn a_node_whose_clock_is_off_joins_or_is_told_of_its_clock() {
     for (offset, joins) in
         [("-30m", true), ("+9h", true), ("-9h", false), ("-50y", false), ("+3y", false)]
     {
-        site.run("nodes forget worker-1").ok();
+        site.run("nodes forget worker-1").assert_success();
         worker.wipe();
         let join = worker.agent(&format!("join {} --timeout 0", worker.join_flags()));
         let mut late = worker.host.command("faketime");
@@ -268,10 +270,10 @@ fn a_node_whose_clock_is_off_joins_or_is_told_of_its_clock() {
             .args(join.get_args().skip(1))
             .run();
         if joins {
-            ran.ok()
+            ran.assert_success()
         } else {
             ran.fails(3, "check this machine's clock")
         };
-        worker.join().ok();
+        worker.join().assert_success();
     }
 }

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use nodeproof_protocol::Bytes;
-use nodeproof_tests::lab::{Gated, Kubernetes, Lab, Moto, Openssl, REGION};
+use nodeproof_tests::lab::{Enforced, Kubernetes, Lab, Moto, Openssl, REGION};
 use nodeproof_tests::{Host, Machine, Run, Site, wait_until};
 use serde_json::json;
 
@@ -39,7 +39,7 @@ fn a_ca_key_in_a_pkcs11_token_signs() {
             .env("SOFTHSM2_CONF", ssl.path("softhsm.conf"))
             .words(words)
             .run()
-            .ok()
+            .assert_success()
     };
     hsm("--init-token --free --label cluster --so-pin 0000 --pin s3cret-pin");
     let kinds = [
@@ -74,9 +74,9 @@ fn a_ca_key_in_a_pkcs11_token_signs() {
     for (name, _) in kinds {
         let site = site(name, "cluster", "s3cret-pin\r\n", &bundle);
         let (worker, verifier) = (site.list("worker-1", &host), site.serve());
-        worker.join().ok();
+        worker.join().assert_success();
         assert_is_worker_1(&cluster, &worker);
-        assert!(!verifier.stop().ok().contains("s3cret"));
+        assert!(!verifier.stop().assert_success().contains("s3cret"));
     }
     site("p256", "cluster", "wrong", &bundle).run("check").fails(2, "refused the PIN");
     site("p256", "other", "s3cret-pin", &bundle).run("check").fails(2, "no token has the label");
@@ -125,8 +125,8 @@ fn a_ca_key_in_aws_kms_signs_for_as_long_as_it_is_allowed_and_is_the_ca_s() {
         point_alias_at(id);
         site.write("cluster-ca.crt", certificate);
         let _verifier = site.serve();
-        worker.join().ok();
-        worker.renew().ok();
+        worker.join().assert_success();
+        worker.renew().assert_success();
         assert_is_worker_1(&cluster, &worker);
 
         moto.kms("DeleteAlias", &json!({ "AliasName": "alias/ca" }));
@@ -143,7 +143,7 @@ fn a_ca_key_in_aws_kms_signs_for_as_long_as_it_is_allowed_and_is_the_ca_s() {
 
 #[test]
 fn with_the_csr_api_the_verifier_holds_no_ca_key() {
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     world.issue_by("csr", "serving: agent, serving_lifetime: 2h, lifetime: 1h");
     world.install();
     let (worker, _verifier) = (world.worker(1), world.serve());
@@ -155,8 +155,8 @@ fn with_the_csr_api_the_verifier_holds_no_ca_key() {
     let mut booted = world.site.claimant("worker-2", &world.worker(2).host);
     booted.claim += " --exec-plugin";
     world.cluster.wait_for_node("worker-2", &mut booted.boot());
-    worker.join_patiently().run().ok();
-    world.register(&worker).ok();
+    worker.join_with_retries().run().assert_success();
+    world.register(&worker).assert_success();
     assert_eq!(worker.certified_names(), ["worker-1", "198.18.0.11"]);
     assert_eq!(worker.read("etc/kubernetes/pki/ca.crt"), world.cluster.read("ca.crt"));
     let status = worker.status();
@@ -165,25 +165,25 @@ fn with_the_csr_api_the_verifier_holds_no_ca_key() {
 
     // A renewal too is on record before Kubernetes signs for it.
     let before = world.site.records("admitted").len();
-    worker.renew().ok();
+    worker.renew().assert_success();
     assert_eq!(world.site.records("admitted").len(), before + 1);
-    world.kubectl_as(&worker, "get node worker-1").ok();
+    world.kubectl_as(&worker, "get node worker-1").assert_success();
 }
 
 #[test]
 fn a_token_gets_its_own_node_s_certificate_once_and_is_then_deleted() {
-    let mut world = Gated::new("ledger: cluster,");
+    let mut world = Enforced::new("ledger: cluster,");
     world.issue_by("token", "");
     world.install();
     world.cluster.start_controllers("");
-    let Gated { site, cluster, .. } = &world;
+    let Enforced { site, cluster, .. } = &world;
     let (worker, other, _verifier) = (world.worker(1), world.worker(2), world.serve());
-    other.join().ok();
-    assert!(worker.join().ok().contains("works once"));
+    other.join().assert_success();
+    assert!(worker.join().assert_success().contains("works once"));
     let earlier = token_in(&worker.read(BOOTSTRAP));
-    worker.join().ok();
+    worker.join().assert_success();
     assert_eq!(token_in(&worker.read(BOOTSTRAP)), earlier, "a repeated join asks for nothing");
-    worker.renew().ok();
+    worker.renew().assert_success();
     let token = token_in(&worker.read(BOOTSTRAP));
     let (caller, secret) = (format!("--token {token}"), |token: &str| {
         format!("-n kube-system get secret bootstrap-token-{}", &token[..6])
@@ -202,7 +202,7 @@ fn a_token_gets_its_own_node_s_certificate_once_and_is_then_deleted() {
     let both = [(); 2].map(|()| cluster.request(&caller, "worker-1", &[]));
     let issued: Vec<_> = both.iter().filter_map(|request| cluster.outcome(request).ok()).collect();
     assert_eq!(issued.len(), 1);
-    cluster.kubectl_as(&issued[0], "get services").ok();
+    cluster.kubectl_as(&issued[0], "get services").assert_success();
     wait_until("the token is deleted", || {
         cluster.kubectl(&secret(&token)).stderr.contains("NotFound")
     });
@@ -220,20 +220,20 @@ fn a_token_gets_its_own_node_s_certificate_once_and_is_then_deleted() {
 
 #[test]
 fn a_kubelet_bootstraps_with_its_token_and_gets_another_after_its_certificate_has_expired() {
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     world.issue_by("token", "token_lifetime: 30s");
     world.install();
     world.cluster.start_controllers("--cluster-signing-duration=60s");
     let (worker, _verifier) = (world.worker(1), world.serve());
     let mut booted = worker.boot();
     world.cluster.wait_for_node("worker-1", &mut booted);
-    assert!(booted.agent("renew").run().ok().contains("up to date"));
+    assert!(booted.agent("renew").run().assert_success().contains("up to date"));
     assert!(!worker.on_disk(BOOTSTRAP).exists(), "a spent token is removed");
     let status = booted.agent("status --json").run().json()["status"].take();
     assert_eq!(status["renewed_by_kubelet"], true);
     drop(booted);
 
-    world.cluster.kubectl("delete node worker-1").ok();
+    world.cluster.kubectl("delete node worker-1").assert_success();
     let all_expired = || world.site.run("nodes show worker-1 --json").json()["state"] == "expired";
     wait_until("its certificates have expired", all_expired);
     world.cluster.wait_for_node("worker-1", &mut worker.boot());
@@ -242,30 +242,30 @@ fn a_kubelet_bootstraps_with_its_token_and_gets_another_after_its_certificate_ha
 
 #[test]
 fn kubeadm_joins_with_a_pinned_ca_and_upgrades_the_node_later() {
-    let mut world = Gated::new("ledger: cluster, unadopted_nodes: deny,");
+    let mut world = Enforced::new("ledger: cluster, unadopted_nodes: deny,");
     world.issue_by("token", "");
     world.install();
     world.cluster.start_controllers("");
     let (mut worker, _verifier) = (world.worker(1), world.serve());
     worker.claim += " --kubeadm";
-    worker.join().ok();
+    worker.join().assert_success();
     let config = worker.read("etc/kubernetes/nodeproof-kubeadm.yaml");
     assert!(!config.to_lowercase().contains("unsafe"), "{config}");
     let ca = String::from(Bytes(world.cluster.read("ca.crt").into()));
     assert!(worker.read("etc/kubernetes/nodeproof-discovery.conf").contains(&ca));
-    world.site.run("nodes forget worker-1").ok();
+    world.site.run("nodes forget worker-1").assert_success();
 
     let mut booted = worker.boot();
     booted.wait_for("lab: kubeadm joined");
     world.cluster.wait_for_node("worker-1", &mut booted);
-    world.cluster.apply(&Kubernetes::pod("hello", "worker-1")).ok();
+    world.cluster.apply(&Kubernetes::pod("hello", "worker-1")).assert_success();
     wait_until("the API server gets a pod's log by IP", || {
         world.cluster.kubectl("logs hello").stdout == "hello\n"
     });
 
-    booted.command("kubeadm upgrade node").run().ok();
+    booted.command("kubeadm upgrade node").run().assert_success();
     drop(booted);
-    world.cluster.kubectl("delete node worker-1").ok();
+    world.cluster.kubectl("delete node worker-1").assert_success();
     world.cluster.wait_for_node("worker-1", &mut worker.boot());
     assert_eq!(world.site.records("joined").len(), 2, "a reboot is no new join");
 }

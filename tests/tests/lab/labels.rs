@@ -1,6 +1,6 @@
 //! Trusted labels, taints, annotations and Events.
 
-use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated};
+use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance};
 use nodeproof_tests::{Run, wait_until};
 use serde_json::{Value, json};
 
@@ -8,7 +8,7 @@ const TRUSTED: &str = "node-restriction.kubernetes.io";
 
 #[test]
 fn a_node_registers_with_its_group_s_taints_and_gets_its_labels_beside_its_own() {
-    let mut world = Gated::new("ledger: cluster,");
+    let mut world = Enforced::new("ledger: cluster,");
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "");
     for line in [
@@ -20,7 +20,7 @@ fn a_node_registers_with_its_group_s_taints_and_gets_its_labels_beside_its_own()
     }
     world.install();
     world.cluster.start_controllers("");
-    let (Gated { site, cluster, .. }, host, _verifier) = (&world, world.host(21), world.serve());
+    let (Enforced { site, cluster, .. }, host, _verifier) = (&world, world.host(21), world.serve());
     let instance = aws.launch(1, FakeInstance::at(host.address));
     let (id, mut worker) = (&instance.instance_id, instance.machine(site, &host));
     worker.claim +=
@@ -72,33 +72,35 @@ fn a_node_registers_with_its_group_s_taints_and_gets_its_labels_beside_its_own()
 
 #[test]
 fn stale_labels_of_nodeproof_go_and_nobody_else_s() {
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     world.site.configure_workers("labels: {old: a, kept: a}");
     world.install();
-    let Gated { site, cluster, .. } = &world;
+    let Enforced { site, cluster, .. } = &world;
     let (worker, verifier) = (world.worker(1), world.serve());
-    worker.join().ok();
-    world.register(&worker).ok();
+    worker.join().assert_success();
+    world.register(&worker).assert_success();
     let metadata = || cluster.get("node worker-1")["metadata"].take();
     let label = |name: &str| metadata()["labels"][format!("{TRUSTED}/{name}")].take();
     wait_until("it has its labels", || label("old") == "a");
-    cluster.kubectl(&format!("label node worker-1 {TRUSTED}/theirs=a")).ok();
+    cluster.kubectl(&format!("label node worker-1 {TRUSTED}/theirs=a")).assert_success();
 
     world
         .kubectl_as(&worker, &format!("label node worker-1 --overwrite {TRUSTED}/group=admin"))
         .fails(1, "not allowed");
     world
         .kubectl_as(&worker, "annotate node worker-1 --overwrite nodeproof.io/agent-version=9.9")
-        .ok();
+        .assert_success();
     wait_until("the true version is back", || {
         metadata()["annotations"]["nodeproof.io/agent-version"] == env!("CARGO_PKG_VERSION")
     });
 
     site.claimant("worker-1", &world.host(66)).join().fails(3, "callback_unreachable");
     world.wait_for_event("worker-1", "refused a join by an unproven caller: callback_unreachable");
-    assert!(cluster.kubectl("describe node worker-1").ok().contains("NodeproofRefused"));
+    assert!(
+        cluster.kubectl("describe node worker-1").assert_success().contains("NodeproofRefused")
+    );
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "old: a", "new: b");
     let mut verifier = site.command("serve --no-publish").start();
     verifier.wait_for(&format!("would publish: {TRUSTED}/new=b, {TRUSTED}/old-"));
@@ -106,16 +108,20 @@ fn stale_labels_of_nodeproof_go_and_nobody_else_s() {
     assert_eq!(site.run("nodes publish --no-publish --json").json()["changes"], changes);
     assert_eq!([label("old"), label("new")], [json!("a"), Value::Null]);
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let verifier = world.serve();
     wait_until("the labels have changed", || label("old").is_null());
     assert_eq!(["new", "kept", "theirs"].map(label), ["b", "a", "a"]);
     site.wait_for_record("published", json!({ "labels": changes["worker-1"]["labels"] }));
-    wait_until("the key is free", || !site.run("nodes show worker-1 --json").ok().contains("/old"));
+    wait_until("the key is free", || {
+        !site.run("nodes show worker-1 --json").assert_success().contains("/old")
+    });
 
     // From now on that key is whoever's sets it.
-    verifier.stop().ok();
-    cluster.kubectl(&format!("label node worker-1 {TRUSTED}/old=theirs {TRUSTED}/kept-")).ok();
-    assert!(site.run("nodes publish").ok().contains("Nodes changed: 1"));
+    verifier.stop().assert_success();
+    cluster
+        .kubectl(&format!("label node worker-1 {TRUSTED}/old=theirs {TRUSTED}/kept-"))
+        .assert_success();
+    assert!(site.run("nodes publish").assert_success().contains("Nodes changed: 1"));
     assert_eq!(["old", "kept"].map(label), ["theirs", "a"]);
 }

@@ -38,7 +38,7 @@ impl World {
         let count = members.len();
         let outcomes = self.runtime.block_on(self.fleet.storm(members, at_once, Duration::ZERO));
         drop(flood);
-        self.verifier.stop().ok();
+        self.verifier.stop().assert_success();
         assert_eq!(check_invariants(&[&self.site], &outcomes).len(), count);
         outcomes.iter().map(|outcome| outcome.tries).max().unwrap()
     }
@@ -102,7 +102,7 @@ fn callers_who_keep_claiming_a_booting_node_do_not_keep_it_out() {
     let world = World::new(4096);
     let node = world.launch(1).remove(0);
     // Until it has booted, each callback hangs for its whole time.
-    let firewall = |rule: &str| std::process::Command::new("nft").arg(rule).run().ok();
+    let firewall = |rule: &str| std::process::Command::new("nft").arg(rule).run().assert_success();
     firewall(
         "add table ip boot { chain in { type filter hook input priority 0; tcp dport 3987 drop; }; }",
     );
@@ -123,7 +123,7 @@ fn a_verifier_that_runs_out_of_files_serves_again_once_it_has_some() {
         std::process::Command::new("prlimit")
             .words(&format!("--pid {} --nofile={files}:", world.verifier.id()))
             .run()
-            .ok()
+            .assert_success()
     };
     let members = world.launch(20);
     // From too few to accept a connection, through too few for the cloud and the callback.
@@ -139,7 +139,7 @@ fn a_verifier_that_runs_out_of_files_serves_again_once_it_has_some() {
             .await
         };
         if let Ok(Err(error)) = world.runtime.block_on(attempt) {
-            assert!(error.can_mend(), "{error}");
+            assert!(error.is_retryable(), "{error}");
         }
     }
     limit(4096);
@@ -189,8 +189,13 @@ fn health_checks_use_none_of_their_source_s_budget() {
     let world = World::new(4096);
     let node = world.launch(1).remove(0);
     let counted = |outcome: &str| {
-        let metrics =
-            world.site.host.command("curl").words("-sk https://127.0.0.1:3988/metrics").run().ok();
+        let metrics = world
+            .site
+            .host
+            .command("curl")
+            .words("-sk https://127.0.0.1:3988/metrics")
+            .run()
+            .assert_success();
         let start = format!("nodeproof_connections_total{{outcome=\"{outcome}\"}} ");
         metrics.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok()).unwrap_or(0)
     };

@@ -30,14 +30,14 @@ impl Model {
 
     fn finish(&mut self, machine: usize, key: usize) -> &'static str {
         let Machine { name, pinned, is_revoked, .. } = self.0[machine];
-        let holder = (0..self.0.len()).find(|other| {
+        let owner = (0..self.0.len()).find(|other| {
             *other != machine && self.0[*other].name == name && self.0[*other].pinned.is_some()
         });
-        match (pinned, holder) {
+        match (pinned, owner) {
             _ if is_revoked => return "revoked",
             (Some(pinned), _) if pinned != key => return "identity_conflict",
-            (_, Some(holder)) if self.0[holder].state != "terminated" => return "name_taken",
-            (_, Some(holder)) => self.0[holder].pinned = None,
+            (_, Some(owner)) if self.0[owner].state != "terminated" => return "name_taken",
+            (_, Some(owner)) => self.0[owner].pinned = None,
             (_, None) => {}
         }
         self.0[machine].pinned = Some(key);
@@ -126,7 +126,8 @@ async fn every_verdict_and_the_ledger_are_the_model_s() {
                     &mut model.0[machine],
                     ["revoke", "reinstate", "reinstate", "forget"][random.usize(..4)],
                 );
-                site.run(&format!("nodes {order} {}", machine.claimants[0].claim())).ok();
+                site.run(&format!("nodes {order} {}", machine.claimants[0].claim()))
+                    .assert_success();
                 match order {
                     "forget" => machine.pinned = None,
                     _ => machine.is_revoked = order == "revoke",
@@ -162,5 +163,5 @@ async fn every_verdict_and_the_ledger_are_the_model_s() {
         site.records("admitted").iter().any(|record| record["replaces"].is_string()),
         "no name passed on"
     );
-    site.run("audit replay").ok();
+    site.run("audit replay").assert_success();
 }

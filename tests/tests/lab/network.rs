@@ -7,7 +7,7 @@ use nodeproof_tests::{Run, Site};
 fn the_lab_has_no_route_out() {
     let host = Lab::new().host("198.18.0.11 fd00::11");
     for family in ["-4", "-6"] {
-        let routes = host.command("ip").words(&format!("{family} route")).run().ok();
+        let routes = host.command("ip").words(&format!("{family} route")).run().assert_success();
         let is_ours =
             |line: &str| ["198.18.", "fd00::", "fe80::"].iter().any(|ours| line.starts_with(ours));
         assert!(!routes.is_empty() && routes.lines().all(is_ours), "{routes}");
@@ -22,10 +22,10 @@ fn a_node_whose_only_address_is_on_lo_joins_with_no_default_route() {
     host.ip("address add 198.18.0.21/32 dev lo");
     host.ip("route add 198.18.0.0/16 dev eth0 src 198.18.0.21");
     let (mut worker, _verifier) = (site.list("worker-1", &host), site.serve());
-    worker.join().ok();
+    worker.join().assert_success();
 
     worker.claim += " --interface lo";
-    assert!(worker.join().ok().contains("Joined"));
+    assert!(worker.join().assert_success().contains("Joined"));
     worker.claim = worker.claim.replace("--interface lo", "--interface eth.*");
     worker.join().fails(3, "no interface that matches");
 }
@@ -42,8 +42,8 @@ fn every_spelling_of_an_ipv6_server_means_it() {
     {
         worker.servers = format!("{server} --address {address}");
         worker.wipe();
-        worker.join().ok();
-        site.run("nodes forget worker-1").ok();
+        worker.join().assert_success();
+        site.run("nodes forget worker-1").assert_success();
     }
 }
 
@@ -56,11 +56,11 @@ fn a_firewall_that_drops_the_callback_is_named_and_outwaited() {
     worker.host.nft(
         "table inet lab { chain c { type filter hook input priority 0; tcp dport 987 drop; }; }",
     );
-    let mut agent = worker.join_patiently().start();
+    let mut agent = worker.join_with_retries().start();
     agent.wait_for("Allow the callback port");
     site.refusal("callback_unreachable", "no answer from 198.18.0.11:987");
     worker.host.nft("flush ruleset");
-    agent.wait().ok();
+    agent.wait().assert_success();
 }
 
 #[test]
@@ -68,14 +68,18 @@ fn a_node_joins_through_a_load_balancer_that_hides_its_address() {
     let lab = Lab::new();
     let balancer = lab.host("198.18.0.100");
     let site = Site::init(&lab.host("198.18.0.5"), "--advertise 198.18.0.100");
-    balancer.command("sh").args(["-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"]).run().ok();
+    balancer
+        .command("sh")
+        .args(["-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"])
+        .run()
+        .assert_success();
     balancer.nft(
         "table ip lab { chain i { type nat hook prerouting priority -100; tcp dport 3988 dnat to 198.18.0.5; }; \
          chain o { type nat hook postrouting priority 100; masquerade; }; }",
     );
     let (mut worker, _verifier) = (site.list("worker-1", &lab.host("198.18.0.11")), site.serve());
     worker.servers = "198.18.0.100".into();
-    worker.join().ok();
+    worker.join().assert_success();
     assert!(site.records("joined")[0]["source"].as_str().unwrap().starts_with("198.18.0.100:"));
 }
 
@@ -96,5 +100,5 @@ fn an_address_that_ipvs_has_given_to_the_verifier_s_host_is_not_believed() {
     site.host.ip("address add 198.18.0.11/32 dev kube-ipvs0");
     site.claimant("worker-1", &site.host).join().fails(3, "callback_intercepted");
     site.host.ip("link delete kube-ipvs0");
-    victim.join_patiently().run().ok();
+    victim.join_with_retries().run().assert_success();
 }

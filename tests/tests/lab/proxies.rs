@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
 use nodeproof_tests::Run;
-use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, HUB};
+use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, HUB};
 
 type Environment = Vec<(&'static str, String)>;
 
@@ -30,7 +30,7 @@ pub fn proxy() -> (Environment, Arc<Mutex<Vec<String>>>) {
 
 #[test]
 fn sts_and_ec2_go_through_it_and_metadata_callbacks_and_the_api_server_do_not() {
-    let (mut world, aws) = (Gated::new("ledger: cluster,"), FakeAws::start());
+    let (mut world, aws) = (Enforced::new("ledger: cluster,"), FakeAws::start());
     aws.serve_site(&mut world.site, "");
     world.install();
     let (own, host) = (aws.launch(9, FakeInstance::at("198.18.0.5")), world.host(11));
@@ -43,7 +43,10 @@ fn sts_and_ec2_go_through_it_and_metadata_callbacks_and_the_api_server_do_not() 
     ]);
     let (instance, _verifier) = (aws.launch(1, FakeInstance::at(host.address)), world.serve());
     let node = instance.machine(&world.site, &host);
-    node.agent(&format!("join {} --timeout 0", node.join_flags())).envs(variables).run().ok();
+    node.agent(&format!("join {} --timeout 0", node.join_flags()))
+        .envs(variables)
+        .run()
+        .assert_success();
     let to_aws = format!("POST http://{HUB}:{}/ HTTP/1.1\r\n", aws.port());
     assert_eq!(*seen.lock().unwrap(), [to_aws.clone(), to_aws]);
 }

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_tests::lab::{Gated, Kubernetes, Openssl};
+use nodeproof_tests::lab::{Enforced, Kubernetes, Openssl};
 use nodeproof_tests::{Machine, Run, wait_until};
 
 /// The times at which a node's lease was renewed, from a watch that misses none.
@@ -23,11 +23,11 @@ fn logs_work(cluster: &Kubernetes, pod: &str) -> bool {
 
 #[test]
 fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_ip() {
-    let mut world = Gated::new("ledger: cluster, unadopted_nodes: deny,");
+    let mut world = Enforced::new("ledger: cluster, unadopted_nodes: deny,");
     world.site.prepend("certificates: {lifetime: 25s}");
     world.install();
     world.cluster.start_controllers("--cluster-signing-duration=60s");
-    let Gated { site, cluster, .. } = &world;
+    let Enforced { site, cluster, .. } = &world;
     let (mut by_plugin, by_file, _verifier) = (world.worker(1), world.worker(2), world.serve());
     by_plugin.claim += " --exec-plugin";
     let mut booted = [by_plugin.boot(), by_file.boot()];
@@ -37,7 +37,7 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
         booted.wait_for("lab: the kubelet starts");
         resident.get_or_insert_with(|| booted.agent("renew --resident --interval 1s").start());
         cluster.wait_for_node(name, booted);
-        cluster.apply(&Kubernetes::pod(name, name)).ok();
+        cluster.apply(&Kubernetes::pod(name, name)).assert_success();
         wait_until("its logs work", || logs_work(cluster, name));
         let watch = format!(
             "get --raw /apis/coordination.k8s.io/v1/leases?watch=1&resourceVersion=0&fieldSelector=metadata.name={name}"
@@ -64,7 +64,7 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
             .current_dir(cluster.path(""))
             .words("verify -CAfile ca.crt now.crt")
             .run()
-            .ok();
+            .assert_success();
         assert!(logs_work(cluster, name));
 
         // Every ten seconds is due, so twenty would be one that was dropped.
@@ -86,20 +86,20 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
     // Between renewals, nothing else can take the resident agent's port.
     let _visit = by_file.host.visit();
     assert!(TcpListener::bind("198.18.0.12:3987").is_err());
-    resident.unwrap().stop().ok();
+    resident.unwrap().stop().assert_success();
     assert!(TcpListener::bind("198.18.0.12:3987").is_ok());
 }
 
 #[test]
 fn a_node_that_was_off_past_its_certificate_s_end_comes_back_by_itself() {
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     world.site.prepend("certificates: {lifetime: 20s}");
     world.install();
     world.cluster.start_controllers("");
     let (mut worker, _verifier) = (world.worker(1), world.serve());
     worker.claim += " --exec-plugin";
     world.cluster.wait_for_node("worker-1", &mut worker.boot());
-    world.cluster.kubectl("delete node worker-1").ok();
+    world.cluster.kubectl("delete node worker-1").assert_success();
     wait_until("its certificate has expired", || {
         world.site.run("nodes show worker-1 --json").json()["state"] == "expired"
     });
@@ -108,7 +108,7 @@ fn a_node_that_was_off_past_its_certificate_s_end_comes_back_by_itself() {
 
 #[test]
 fn a_new_cluster_ca_reaches_a_node_by_renewal_and_its_kubelet_after_a_restart() {
-    let (mut world, ssl) = (Gated::new(""), Openssl::default());
+    let (mut world, ssl) = (Enforced::new(""), Openssl::default());
     world.site.prepend("certificates: {serving: agent}");
     world.install();
     world.cluster.start_controllers("");
@@ -131,13 +131,13 @@ fn a_new_cluster_ca_reaches_a_node_by_renewal_and_its_kubelet_after_a_restart() 
             &world.cluster.read(file).replace(&data(&world.cluster.read("ca.crt")), &data(&bundle)),
         );
     }
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     world.site.write("cluster-ca.crt", &bundle);
     world.site.write("cluster-ca.key", &ssl.read("ca.key"));
     let _verifier = world.serve();
 
     assert!(booted.agent("renew --force").run().stderr.contains("restart the kubelet"));
-    assert!(booted.agent("status").run().ok().contains("when the CA bundle changed"));
+    assert!(booted.agent("status").run().assert_success().contains("when the CA bundle changed"));
     assert_eq!(
         std::fs::read_to_string(worker.on_disk("etc/kubernetes/pki/ca.crt")).unwrap(),
         bundle

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 use nodeproof_tests::fixtures;
-use nodeproof_tests::lab::{ACCOUNT, FakeAws, FakeInstance, Gated};
+use nodeproof_tests::lab::{ACCOUNT, Enforced, FakeAws, FakeInstance};
 use nodeproof_tests::{Daemon, Machine, Run, Site, wait_until};
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ fn count(sites: [&Site; 2], event: &str) -> usize {
 #[test]
 fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name() {
     const ROUNDS: u8 = 6;
-    let mut world = Gated::new(IN_CLUSTER);
+    let mut world = Enforced::new(IN_CLUSTER);
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, BY_DNS_NAME);
     world.issue_by("csr", "");
@@ -37,7 +37,7 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
         cert.display(),
         key.display()
     );
-    world.cluster.kubectl(&create).ok();
+    world.cluster.kubectl(&create).assert_success();
     world.install();
     world.cluster.start_controllers("");
 
@@ -66,7 +66,7 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
         let won = race([&rivals[0].0, &rivals[1].0]);
         assert_ne!(won[0], won[1], "round {n}");
         // Whichever replica it joined through, the first one's webhook knows it.
-        world.register(&rivals[usize::from(won[1])].0).ok();
+        world.register(&rivals[usize::from(won[1])].0).assert_success();
     }
     assert_eq!(count([first, second], "joined"), 2 * usize::from(ROUNDS));
     assert_eq!(
@@ -75,8 +75,10 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
         "no loser's request was left to be signed"
     );
 
-    let table =
-        world.cluster.kubectl("get nodeidentities --field-selector spec.node=worker-1").ok();
+    let table = world
+        .cluster
+        .kubectl("get nodeidentities --field-selector spec.node=worker-1")
+        .assert_success();
     let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().collect();
     assert_eq!(row[..5], ["worker-1.inventory", "worker-1", "joined", "workers", "198.18.0.11"]);
     assert_eq!(second.run("nodes list --json").json(), first.run("nodes list --json").json());
@@ -84,17 +86,17 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
 
 #[test]
 fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_empty_one() {
-    let world = Gated::new("");
+    let world = Enforced::new("");
     let site = &world.site;
     world.install_rbac();
     let verifier = world.serve();
     let [joined, revoked, forgotten] = [1, 2, 3].map(|n| world.worker(n));
     for machine in [&joined, &revoked, &forgotten] {
-        machine.join().ok();
+        machine.join().assert_success();
     }
     for order in ["revoke worker-2 --note 'é\"", "forget worker-3", "revoke inventory/never-joined"]
     {
-        site.run(&format!("nodes {order}")).ok();
+        site.run(&format!("nodes {order}")).assert_success();
     }
     let (before, old_config) = (site.run("nodes list --json").json(), site.read("nodeproof.yaml"));
 
@@ -104,38 +106,38 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
     world.install_rbac();
     site.run("ledger migrate").fails(2, "stop it first");
     site.run("ledger create").fails(2, "would be lost");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let verifier = site.serve();
     revoked.renew().fails(3, "unavailable");
     site.refusal("unavailable", "nodeproof ledger migrate");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
 
     // What a run that was cut off may have left.
     let spec = json!({ "formatVersion": 1, "instance": "inventory/stray", "record": { "certificates": [] } });
     let stray = |name| json!({ "apiVersion": "nodeproof.io/v1", "kind": "NodeIdentity", "metadata": { "name": name }, "spec": spec });
-    world.cluster.apply(&stray("stray.inventory")).ok();
-    world.cluster.apply(&stray("worker-2.inventory")).ok();
+    world.cluster.apply(&stray("stray.inventory")).assert_success();
+    world.cluster.apply(&stray("worker-2.inventory")).assert_success();
     site.replica(&world.host(6)).run("ledger create").fails(2, "part of a ledger");
     assert_eq!(site.run("ledger migrate --json").json()["records"], 4);
-    assert!(site.run("ledger migrate").ok().contains("already"));
+    assert!(site.run("ledger migrate").assert_success().contains("already"));
     assert_eq!(site.run("nodes list --json").json(), before);
     assert_eq!(world.cluster.get("nodenames")["items"].as_array().unwrap().len(), 4);
 
     let verifier = world.serve();
-    joined.renew().ok();
+    joined.renew().assert_success();
     revoked.renew().fails(1, "revoked");
     site.claimant("worker-1", &joined.host).join().fails(1, "identity_conflict");
 
     // An object that cannot be read, or is not its instance's, is no empty record.
-    world.cluster.apply(&stray("worker-2.inventory")).ok();
+    world.cluster.apply(&stray("worker-2.inventory")).assert_success();
     revoked.renew().fails(3, "unavailable");
     world
         .cluster
         .kubectl(r#"patch nid worker-1.inventory --type merge -p {"spec":{"formatVersion":2}}"#)
-        .ok();
+        .assert_success();
     joined.renew().fails(3, "unavailable");
     site.refusal("unavailable", "newer release");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
 
     site.edit("nodeproof.yaml", "lab.k8s.local", "another");
     site.run("nodes list").fails(3, "is for lab.k8s.local");
@@ -145,7 +147,7 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
 
 #[test]
 fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
-    let mut world = Gated::new(IN_CLUSTER);
+    let mut world = Enforced::new(IN_CLUSTER);
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "");
     world.site.prepend("collection: {interval: 1s}\ncertificates: {lifetime: 25s}");
@@ -155,14 +157,14 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
         let host = world.host(100 + n);
         let instance = aws.launch(n.into(), FakeInstance::at(host.address));
         let machine = instance.machine(site, &host);
-        machine.join().ok();
+        machine.join().assert_success();
         (instance, machine)
     });
     let (inventory, unlisted) = (site.read("inventory.yaml"), world.worker(1));
-    unlisted.join().ok();
+    unlisted.join().assert_success();
     site.write("inventory.yaml", &inventory);
-    world.register(&terminated.1).ok();
-    site.run(&format!("nodes revoke {}", revoked.0.instance_id)).ok();
+    world.register(&terminated.1).assert_success();
+    site.run(&format!("nodes revoke {}", revoked.0.instance_id)).assert_success();
 
     aws.state().throttling = true;
     aws.edit(&terminated.0, |instance| instance.state = "terminated");
@@ -200,7 +202,7 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
     let calls = aws.state().batches.len();
     wait_until("rounds have passed", || aws.state().batches.len() >= calls + 3);
     assert_eq!(states().len(), 5, "a name is kept while its Node is there");
-    world.cluster.kubectl(&format!("delete node {}", terminated.0.instance_id)).ok();
+    world.cluster.kubectl(&format!("delete node {}", terminated.0.instance_id)).assert_success();
     wait_until("the record has gone with its last certificate", || states() == left);
     wait_until("its name has gone too", || {
         world.cluster.get("nodenames")["items"].as_array().unwrap().len() == 4
@@ -219,12 +221,12 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
 
 #[test]
 fn with_the_api_server_down_a_join_waits_and_then_succeeds() {
-    let mut world = Gated::new(IN_CLUSTER);
+    let mut world = Enforced::new(IN_CLUSTER);
     world.issue_by("token", "");
     world.install();
     let (first, second, verifier) = (world.worker(1), world.worker(2), world.serve());
     let waiting = |machine: &Machine| -> Daemon {
-        let mut agent = machine.join_patiently().start();
+        let mut agent = machine.join_with_retries().start();
         agent.wait_for("unavailable");
         assert!(!machine.path("etc").exists());
         agent
@@ -233,16 +235,16 @@ fn with_the_api_server_down_a_join_waits_and_then_succeeds() {
     world.cluster.signal_api(Signal::SIGSTOP);
     let agent = waiting(&first);
     world.cluster.signal_api(Signal::SIGCONT);
-    agent.wait().ok();
+    agent.wait().assert_success();
 
     // A verifier also starts before its API server, as in a cluster that comes up cold.
     world.cluster.crash_api();
     wait_until("the verifier knows", || world.site.readiness() != "ok");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let _verifier = world.site.serve();
     let agent = waiting(&second);
     world.cluster.start_api();
-    agent.wait().ok();
+    agent.wait().assert_success();
 
     assert_eq!(world.site.records("joined").len(), 2);
     for kind in ["nodeidentities", "nodenames", "secrets -n kube-system"] {
@@ -252,8 +254,8 @@ fn with_the_api_server_down_a_join_waits_and_then_succeeds() {
 
 #[test]
 fn a_ledger_that_version_1_left_in_the_cluster_opens_whole() {
-    let world = Gated::new("ledger: cluster,");
+    let world = Enforced::new("ledger: cluster,");
     world.install_rbac();
-    world.cluster.apply(&fixtures::json("cluster.json")).ok();
+    world.cluster.apply(&fixtures::json("cluster.json")).assert_success();
     fixtures::assert_ledger(&world.site);
 }

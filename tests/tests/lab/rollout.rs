@@ -1,6 +1,6 @@
 //! Bringing nodeproof to a live cluster, and taking it away again.
 
-use nodeproof_tests::lab::{Gated, Kubernetes};
+use nodeproof_tests::lab::{Enforced, Kubernetes};
 use nodeproof_tests::{Run, wait_until};
 use serde_json::{Value, json};
 
@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 const BREAK_GLASS: &str = "delete validatingadmissionpolicybinding/nodeproof-approvals \
                            validatingwebhookconfiguration/nodeproof mutatingwebhookconfiguration/nodeproof";
 
-fn states(world: &Gated) -> Vec<String> {
-    let table = world.site.run("nodes list").ok();
+fn states(world: &Enforced) -> Vec<String> {
+    let table = world.site.run("nodes list").assert_success();
     table
         .lines()
         .skip(1)
@@ -19,7 +19,7 @@ fn states(world: &Gated) -> Vec<String> {
 
 #[test]
 fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
-    let mut world = Gated::new("mode: audit, ledger: cluster,");
+    let mut world = Enforced::new("mode: audit, ledger: cluster,");
     world.install();
     world.cluster.start_controllers("");
     let (old, new, verifier) = (world.worker(1), world.worker(2), world.serve());
@@ -37,12 +37,12 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
     world
         .cluster
         .apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "control" } }))
-        .ok();
+        .assert_success();
     assert_eq!(states(&world), ["control control_plane", "worker-1 unadopted"]);
 
     // Joins are judged as ever. What controller-manager approves around them is not listed.
     world.site.claimant("worker-2", &world.host(66)).join().fails(3, "callback_unreachable");
-    new.join().ok();
+    new.join().assert_success();
     let renewed =
         world.cluster.outcome(&world.cluster.request(&new.caller(), "worker-2", &[])).unwrap();
     world.site.wait_for_record("denied", json!({ "node": "worker-2", "reason": "join_required" }));
@@ -52,7 +52,7 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
         .wait_for_record("denied", json!({ "reason": "unverified_address", "enforced": false }));
     assert_eq!(world.cluster.get(&left_alone.name)["status"], json!({}));
     let unlisted = world.cluster.certify_node("worker-2");
-    world.cluster.kubectl_as(&unlisted, "get services").ok();
+    world.cluster.kubectl_as(&unlisted, "get services").assert_success();
     world.site.wait_for_record(
         "denied",
         json!({ "gate": "request", "reason": "unknown_credential", "enforced": false }),
@@ -71,7 +71,7 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
     );
     assert_eq!(states(&world), ["worker-1 joined", "worker-2 joined", "control control_plane"]);
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     world.site.edit("nodeproof.yaml", "mode: audit,", "unadopted_nodes: deny,");
     world.install();
     let _verifier = world.serve();
@@ -99,7 +99,7 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
 
 #[test]
 fn a_control_plane_node_joins_with_a_token_of_its_own_kind() {
-    let mut world = Gated::new("unadopted_nodes: deny,");
+    let mut world = Enforced::new("unadopted_nodes: deny,");
     world.install();
     world.cluster.start_controllers("");
     let (host, _verifier) = (world.host(6), world.serve());
@@ -127,7 +127,7 @@ fn a_control_plane_node_joins_with_a_token_of_its_own_kind() {
 
 #[test]
 fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
-    let mut world = Gated::new("ledger: cluster,");
+    let mut world = Enforced::new("ledger: cluster,");
     world.site.prepend("certificates: {lifetime: 90s, backdate: 1h}");
     world.install();
     world.cluster.start_controllers("");
@@ -135,7 +135,7 @@ fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
     worker.claim += " --exec-plugin";
     let mut booted = worker.boot();
     world.cluster.wait_for_node("worker-1", &mut booted);
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let cluster = &world.cluster;
 
     // One request at a time.
@@ -146,14 +146,14 @@ fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
             "--as me --as-group nodeproof:break-glass certificate approve {}",
             request.name
         ))
-        .ok();
+        .assert_success();
     cluster.outcome(&request).unwrap();
     let spare = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "spare" } });
-    cluster.create_with("--kubeconfig super-admin.conf --as me --as-group nodeproof:break-glass --as-group system:masters", &spare).ok();
+    cluster.create_with("--kubeconfig super-admin.conf --as me --as-group nodeproof:break-glass --as-group system:masters", &spare).assert_success();
 
     // Or the whole gate: a released kubelet renews through Kubernetes, and new nodes join the old way.
-    cluster.kubectl(BREAK_GLASS).ok();
-    booted.agent("release").run().ok();
+    cluster.kubectl(BREAK_GLASS).assert_success();
+    booted.agent("release").run().assert_success();
     booted.agent("status").run().fails(1, "has not joined");
     booted.restart_kubelet();
     let pki = worker.on_disk("var/lib/kubelet/pki");
@@ -169,8 +169,13 @@ fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
                  mutatingwebhookconfigurations,clusterrolebindings,clusterroles,rolebindings,roles,serviceaccounts,configmaps,crds";
     cluster
         .kubectl(&format!("delete {kinds} --all-namespaces -l app.kubernetes.io/part-of=nodeproof"))
-        .ok();
-    assert!(!cluster.kubectl(&format!("get {kinds} --all-namespaces")).ok().contains("nodeproof"));
+        .assert_success();
+    assert!(
+        !cluster
+            .kubectl(&format!("get {kinds} --all-namespaces"))
+            .assert_success()
+            .contains("nodeproof")
+    );
     let fresh = world.site.claimant("worker-2", &world.host(12));
     cluster.wait_for_node("worker-2", &mut world.boot_the_old_way(&fresh, "worker-2", &token));
     let heartbeat = || cluster.get("lease -n kube-node-lease worker-1")["spec"]["renewTime"].take();

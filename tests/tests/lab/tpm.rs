@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nodeproof_protocol::Bytes;
 use nodeproof_tests::firmware::{self, Event, Firmware};
-use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Lab, Openssl, Swtpm};
+use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, Lab, Openssl, Swtpm};
 use nodeproof_tests::{Daemon, Host, Machine, Run, Site, wait_until};
 use nodeproof_tpm::tools;
 use serde_json::{Value, json};
@@ -47,9 +47,9 @@ impl World {
     /// Learns a policy from a join, and starts a verifier that enforces it.
     fn enforce(&self, more: &str) -> Daemon {
         let verifier = self.site.serve();
-        self.worker.join().ok();
-        verifier.stop().ok();
-        self.site.write("boot.yaml", &self.site.run("tpm policy learn worker-1").ok());
+        self.worker.join().assert_success();
+        verifier.stop().assert_success();
+        self.site.write("boot.yaml", &self.site.run("tpm policy learn worker-1").assert_success());
         self.site.configure_workers(&format!("boot: {{policy: boot.yaml, {more}}}"));
         self.site.serve()
     }
@@ -88,7 +88,7 @@ fn each_kind_of_endorsement_key_is_the_certified_one_from_its_handle_or_its_temp
         template("abcdef")
     );
     tpm.write("command", hex::decode(format!("8002{:08x}{body}", body.len() / 2 + 6)).unwrap());
-    tpm.command("tpm2_send -o reply command").run().ok();
+    tpm.command("tpm2_send -o reply command").run().assert_success();
     tpm.tool("readpublic -c 0x80000000 -f pem -o ek.pem");
     tpm.provision("0x1c0000b", &[0xab, 0xcd, 0xef]);
     tpm.provision("0x1c0000c", &hex::decode(template("")).unwrap());
@@ -111,13 +111,13 @@ fn each_kind_of_endorsement_key_is_the_certified_one_from_its_handle_or_its_temp
                 (&json!(kind), &json!("matches")),
                 "{from_template}"
             );
-            world.reinstalled(&format!("{} {flag}", tpm.flags())).join().ok();
+            world.reinstalled(&format!("{} {flag}", tpm.flags())).join().assert_success();
             let logged = latest_tpm(site);
             assert_eq!(
                 (&logged["endorsement_key"], &logged["trust"]),
                 (&key["endorsement_key"], &json!("manufacturer"))
             );
-            site.run("nodes forget worker-1").ok();
+            site.run("nodes forget worker-1").assert_success();
         }
         // The usual handle then holds some other key.
         tpm.tool("evictcontrol -c 0x81010001");
@@ -146,12 +146,16 @@ fn a_listed_key_is_the_only_one_that_its_machine_joins_with() {
     let (other, verifier) = (Swtpm::new(&worker.host, PORT + 10, Swtpm::BLANK), site.serve());
     let key = key_of(worker, tpm, "")["endorsement_key"].as_str().unwrap().to_owned();
     tpm.tool("createek -G rsa -c ek.ctx -u ek.pub");
-    assert!(site.offline(&format!("tpm endorsement {}", tpm.path("ek.pub"))).ok().contains(&key));
+    assert!(
+        site.offline(&format!("tpm endorsement {}", tpm.path("ek.pub")))
+            .assert_success()
+            .contains(&key)
+    );
     worker.join().fails(1, &format!("{key} is unknown"));
     world.reinstalled("").join().fails(1, "its group requires a TPM");
 
     // However little the group asks for.
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "tpm: required", &format!("tpm: optional\n    {FIRST_USE}"));
     let (inventory, _verifier) = (site.read("inventory.yaml"), site.serve());
     site.append("inventory.yaml", &format!("    endorsement_key: {key}\n"));
@@ -161,14 +165,16 @@ fn a_listed_key_is_the_only_one_that_its_machine_joins_with() {
             .join()
             .fails(1, &format!("not the one set for this machine {place}"));
         world.reinstalled("").join().fails(1, "tpm_required");
-        world.reinstalled(&tpm.flags()).join().ok();
+        world.reinstalled(&tpm.flags()).join().assert_success();
         assert_eq!(latest_tpm(site)["trust"], "listed");
         site.write("inventory.yaml", &inventory);
-        site.run(&format!("nodes enroll worker-1 --endorsement-key {key}")).ok();
-        assert!(site.run("nodes forget worker-1").ok().contains(&format!("{key} stays")));
+        site.run(&format!("nodes enroll worker-1 --endorsement-key {key}")).assert_success();
+        assert!(
+            site.run("nodes forget worker-1").assert_success().contains(&format!("{key} stays"))
+        );
     }
-    site.run("nodes forget worker-1 --enrolled-key").ok();
-    world.reinstalled("").join().ok();
+    site.run("nodes forget worker-1 --enrolled-key").assert_success();
+    world.reinstalled("").join().assert_success();
 }
 
 #[test]
@@ -194,14 +200,14 @@ fn the_cloud_s_word_on_a_key_is_asked_once_and_never_falls_through() {
     }
     with(other.flags()).join().fails(1, "the cloud reports another endorsement key");
     with(format!("{} --tpm-key p256", other.flags())).join().fails(1, "evidence_invalid");
-    assert!(site.run("check").ok().contains("may describe instances"));
+    assert!(site.run("check").assert_success().contains("may describe instances"));
 
     for flag in ["--tpm-key p384", ""] {
-        site.run(&format!("nodes forget {}", instance.claim())).ok();
+        site.run(&format!("nodes forget {}", instance.claim())).assert_success();
         let node = with(format!("{} {flag}", tpm.flags()));
-        node.join().ok();
+        node.join().assert_success();
         let known = std::mem::take(&mut aws.state().endorsement_keys);
-        node.renew().ok();
+        node.renew().assert_success();
         assert_eq!(latest_tpm(&site)["trust"], "cloud");
         aws.state().endorsement_keys = known;
     }
@@ -211,14 +217,14 @@ fn the_cloud_s_word_on_a_key_is_asked_once_and_never_falls_through() {
 fn a_pinned_tpm_serves_one_machine_never_drops_out_and_vouches_for_a_new_disk_after_a_reboot() {
     let mut world = World::new(Swtpm::BLANK, &[FIRST_USE]);
     let verifier = world.site.serve();
-    world.worker.join().ok();
+    world.worker.join().assert_success();
     world.site.append("inventory.yaml", "  - name: worker-2\n    address: 198.18.0.12\n");
     world.worker.host.ip("address add 198.18.0.12/16 dev eth0");
     let mut second = world.site.claimant("worker-2", &world.worker.host);
     second.claim += &format!(" {}", world.tpm.flags());
     second.join().fails(3, "tpm_taken");
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     world.site.edit(
         "nodeproof.yaml",
         &format!("    {FIRST_USE}\n    tpm: required"),
@@ -237,7 +243,7 @@ fn a_pinned_tpm_serves_one_machine_never_drops_out_and_vouches_for_a_new_disk_af
     let fresh = world.reinstalled(&world.tpm.flags());
     fresh.join().fails(1, "identity_conflict");
     world.tpm.boot(&Firmware::good());
-    fresh.join().ok();
+    fresh.join().assert_success();
     assert_eq!(world.site.records("admitted").pop().unwrap()["new_identity_key"], true);
     assert_eq!(
         world.record()["certificates"].as_array().unwrap().len(),
@@ -247,7 +253,7 @@ fn a_pinned_tpm_serves_one_machine_never_drops_out_and_vouches_for_a_new_disk_af
     world.worker.renew().fails(1, "identity_conflict");
 
     // Where the group has no use for a TPM and none is pinned, it is not asked.
-    second.join().ok();
+    second.join().assert_success();
     assert!(latest_tpm(&world.site).is_null());
 }
 
@@ -258,7 +264,7 @@ fn an_identity_key_in_the_tpm_is_on_no_disk() {
     let _verifier = world.site.serve();
     world.worker.join().fails(1, "--tpm-identity");
     world.worker.claim += " --tpm-identity";
-    world.worker.join().ok();
+    world.worker.join().assert_success();
     let pinned = world.record()["pin"]["identity_key"].take();
     let state: serde_json::Value =
         serde_json::from_str(&world.worker.read("var/lib/nodeproof/state.json")).unwrap();
@@ -280,7 +286,7 @@ fn an_identity_key_in_the_tpm_is_on_no_disk() {
         .join()
         .fails(1, "identity_conflict");
     world.tpm.boot(&Firmware::good());
-    world.worker.renew().ok();
+    world.worker.renew().assert_success();
     assert_eq!(world.record()["pin"]["identity_key"], pinned);
 }
 
@@ -360,7 +366,7 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
         good.with(|log| log.events.push(Event::of(0, firmware::NO_ACTION, vec![1; 500_000]))).log(),
     );
     for _ in 0..2 {
-        assert!(world.worker.join().ok().contains("Renewed"), "each boot attests");
+        assert!(world.worker.join().assert_success().contains("Renewed"), "each boot attests");
     }
     assert_eq!(
         world.site.path("audit/eventlogs").read_dir().unwrap().count(),
@@ -368,7 +374,7 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
         "the first join's, and its share since the restart"
     );
     assert!(!world.site.audit_text().contains("s3cret"));
-    world.site.run("audit verify").ok();
+    world.site.run("audit verify").assert_success();
 }
 
 #[test]
@@ -386,33 +392,38 @@ fn a_refused_boot_can_be_read_learned_and_let_in_by_the_next_renew() {
     site.run("check").fails(2, "no rule");
     site.run("tpm policy learn worker-1").fails(1, "add --refused");
     for command in ["nodes revoke worker-1", "nodes reinstate worker-1", "audit verify"] {
-        site.run(command).ok();
+        site.run(command).assert_success();
     }
-    site.write("boot.yaml", &site.run("tpm policy learn worker-1 --refused").ok());
-    assert!(site.run(&try_it).ok().contains("passes, with the boot that was refused"));
-    verifier.stop().ok();
+    site.write("boot.yaml", &site.run("tpm policy learn worker-1 --refused").assert_success());
+    assert!(site.run(&try_it).assert_success().contains("passes, with the boot that was refused"));
+    verifier.stop().assert_success();
     let _verifier = site.serve();
-    assert!(world.worker.agent("renew").run().ok().contains("Renewed"));
-    assert!(site.run("audit replay").ok().contains(": 3. Would change: 0. Not known: 0."));
+    assert!(world.worker.agent("renew").run().assert_success().contains("Renewed"));
+    assert!(
+        site.run("audit replay").assert_success().contains(": 3. Would change: 0. Not known: 0.")
+    );
 }
 
 #[test]
 fn the_log_shows_a_changed_boot_and_replays_its_quote_under_another_policy() {
     let mut world = World::new(Swtpm::BLANK, &[FIRST_USE]);
     let verifier = world.site.serve();
-    world.worker.join().ok();
-    world.site.write("boot.yaml", &world.site.run("tpm policy learn worker-1").ok());
+    world.worker.join().assert_success();
+    world.site.write("boot.yaml", &world.site.run("tpm policy learn worker-1").assert_success());
     for boot in [Firmware::good(), Firmware::booting("kernel 2", Firmware::COMMAND_LINE)] {
         world.tpm.boot(&boot);
-        world.worker.join().ok();
+        world.worker.join().assert_success();
     }
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let site = &world.site;
     let changed = site.run("audit query --findings --json").json();
     assert_eq!(changed, json!([site.records("joined")[2]]));
-    let story = site.run(&format!("audit explain {}", changed[0]["id"].as_str().unwrap())).ok();
+    let story =
+        site.run(&format!("audit explain {}", changed[0]["id"].as_str().unwrap())).assert_success();
     assert!(story.contains("these PCRs have changed: 4, 9."), "{story}");
-    assert!(site.run("audit replay").ok().contains(": 3. Would change: 0. Not known: 0."));
+    assert!(
+        site.run("audit replay").assert_success().contains(": 3. Would change: 0. Not known: 0.")
+    );
 
     let propose = |to: &str| {
         site.write("proposed.yaml", &site.read("nodeproof.yaml").replace(FIRST_USE, to));
@@ -449,18 +460,18 @@ fn a_boot_that_was_refused_for_a_forged_log_does_not_pass_a_trial_by_that_log() 
 #[test]
 fn a_trial_policy_shows_who_would_fail_and_refuses_nobody() {
     let mut world = World::new(Swtpm::BLANK, &[FIRST_USE]);
-    world.enforce("").stop().ok();
+    world.enforce("").stop().assert_success();
     world.site.edit("nodeproof.yaml", "{policy:", "{trial_policy:");
     let (site, try_it) =
         (&world.site, format!("tpm policy try {}", world.site.path("boot.yaml").display()));
-    assert!(site.run(&try_it).ok().contains("passes"));
+    assert!(site.run(&try_it).assert_success().contains("passes"));
 
     // A boot with no verifier goes on, and attests as soon as there is one.
     world.tpm.boot(&Firmware::booting("kernel 2", Firmware::COMMAND_LINE));
     assert!(world.worker.join().stderr.contains("not attested yet"));
     let _verifier = site.serve();
-    assert!(world.worker.agent("renew").run().ok().contains("Renewed"));
-    assert!(!world.worker.agent("renew").run().ok().contains("Renewed"));
+    assert!(world.worker.agent("renew").run().assert_success().contains("Renewed"));
+    assert!(!world.worker.agent("renew").run().assert_success().contains("Renewed"));
 
     assert!(
         site.records("joined")[1]["findings"][0]
@@ -468,7 +479,7 @@ fn a_trial_policy_shows_who_would_fail_and_refuses_nobody() {
             .unwrap()
             .contains("the trial policy would refuse it: in PCR 4")
     );
-    assert!(site.run("nodes show worker-1").ok().contains("Trial policy"));
+    assert!(site.run("nodes show worker-1").assert_success().contains("Trial policy"));
     site.run(&try_it).fails(1, "not among the policy's applications");
     site.run(&format!("{try_it} --group other")).fails(1, "no such join");
 
@@ -490,22 +501,25 @@ fn a_trial_policy_shows_who_would_fail_and_refuses_nobody() {
 
 #[test]
 fn a_node_that_boots_badly_loses_its_certificates_and_no_pod_can_bring_that_about() {
-    let mut world = Gated::new("ledger: cluster,");
+    let mut world = Enforced::new("ledger: cluster,");
     let mut worker = world.worker(1);
     let mut tpm = Swtpm::new(&worker.host, PORT, Swtpm::BLANK);
     tpm.boot(&Firmware::good());
     worker.claim += &format!(" {}", tpm.flags());
     world.site.write(
         "boot.yaml",
-        &world.site.offline(&format!("tpm policy learn --eventlog {}", tpm.path("eventlog"))).ok(),
+        &world
+            .site
+            .offline(&format!("tpm policy learn --eventlog {}", tpm.path("eventlog")))
+            .assert_success(),
     );
     for line in ["tpm: required", FIRST_USE, "boot: {policy: boot.yaml, drop_certificates: true}"] {
         world.site.configure_workers(line);
     }
     world.install();
-    let (Gated { site, cluster, .. }, _verifier) = (&world, world.serve());
-    worker.join().ok();
-    world.register(&worker).ok();
+    let (Enforced { site, cluster, .. }, _verifier) = (&world, world.serve());
+    worker.join().assert_success();
+    world.register(&worker).assert_success();
     let level = || {
         cluster.get("node worker-1")["metadata"]["labels"]["node-restriction.kubernetes.io/attestation"].take()
     };
@@ -530,10 +544,10 @@ fn a_node_that_boots_badly_loses_its_certificates_and_no_pod_can_bring_that_abou
         world.kubectl_as(&worker, "get services").stderr.contains("unknown_credential")
     });
     tpm.boot(&Firmware::good());
-    worker.join().ok();
-    world.kubectl_as(&worker, "get services").ok();
+    worker.join().assert_success();
+    world.kubectl_as(&worker, "get services").assert_success();
 
-    site.run("nodes forget worker-1").ok();
+    site.run("nodes forget worker-1").assert_success();
     assert_eq!(cluster.get("endorsementkeys")["items"], json!([]));
 }
 
@@ -547,7 +561,7 @@ fn a_tpm_that_cannot_serve_gets_its_own_message() {
         [(10, "", "TPM 1.2"), (20, "--tpm2 --pcr-banks sha1", "no active SHA-256 bank")]
     {
         let other = Swtpm::new(&worker.host, PORT + port, setup);
-        world.reinstalled(&other.flags()).join_patiently().run().fails(2, words);
+        world.reinstalled(&other.flags()).join_with_retries().run().fails(2, words);
     }
     world.reinstalled("--tpm --tpm-device /nonexistent").join().fails(3, "cannot open the TPM");
     world.reinstalled(&tpm.device()).join().fails(2, "need --tpm");
@@ -575,11 +589,11 @@ fn an_endorsement_password_works_and_a_wrong_one_counts_towards_no_lockout() {
         world.reinstalled(&format!("{} --tpm-password-file {}", tpm.flags(), tpm.path("password")));
     tpm.write("password", "wrong");
     for machine in [worker, &with_password, worker, &with_password] {
-        machine.join_patiently().run().fails(2, "--tpm-password-file");
+        machine.join_with_retries().run().fails(2, "--tpm-password-file");
     }
     assert_untouched(tpm);
     tpm.write("password", "s3cret\n");
-    with_password.join().ok();
+    with_password.join().assert_success();
     assert!(!with_password.read("var/lib/nodeproof/state.json").contains("s3cret"));
 }
 
@@ -588,16 +602,16 @@ fn a_thousand_joins_leave_nothing_in_the_tpm() {
     let mut world = World::new(Swtpm::CERTIFIED, &[FIRST_USE]);
     world.worker.claim += " --tpm-identity";
     let mut verifier = world.site.serve();
-    world.worker.join().ok();
+    world.worker.join().assert_success();
     for count in 1..1000 {
         // Before it takes the machine for one that renews in a loop.
         if count % 250 == 0 {
-            verifier.stop().ok();
+            verifier.stop().assert_success();
             verifier = world.site.serve();
         }
-        world.worker.renew().ok();
+        world.worker.renew().assert_success();
     }
-    world.site.run("nodes revoke worker-1").ok();
+    world.site.run("nodes revoke worker-1").assert_success();
     world.worker.renew().fails(1, "revoked");
     assert_untouched(&world.tpm);
     let nonces: std::collections::HashSet<_> = world
@@ -665,7 +679,7 @@ fn the_agent_outlasts_a_busy_tpm_and_pcrs_that_move_during_the_quote() {
             &world.tpm.flags().replace(&format!("port={PORT}"), &format!("port={}", PORT + 10)),
         )
         .join()
-        .ok();
+        .assert_success();
     assert_eq!(QUOTES.load(Ordering::Relaxed), 20);
     assert_untouched(&world.tpm);
 }

@@ -158,8 +158,8 @@ async fn every_scheme_that_tpm2_tools_quote_with_joins_and_verifies_offline() {
             "tpm verify --key {key} --message {message} --signature {signature} --pcrs {pcrs} --nonce {nonce} --eventlog {log}"
         );
         assert!(attempt.finish(Some(proof)).await.unwrap().attested, "{scheme}");
-        world.site.offline(&verify).ok();
-        world.site.run("nodes forget worker-1").ok();
+        world.site.offline(&verify).assert_success();
+        world.site.run("nodes forget worker-1").assert_success();
     }
     tpm.write("other", Firmware::booting("kernel 2", "/vmlinuz").log());
     let nonce = world.site.records("joined").pop().unwrap()["tpm"]["nonce"].take();

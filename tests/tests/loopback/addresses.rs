@@ -11,7 +11,7 @@ fn with_no_api_name_the_kubeconfig_has_an_address_and_hosts_is_left_alone() {
     let net = Subnet::fresh();
     let site = Site::init(&net.host(1), "--api-server fd00::1");
     let (worker, _verifier) = (site.list("worker-1", &net.host(11)), site.serve());
-    worker.join().ok();
+    worker.join().assert_success();
     assert!(worker.read(Machine::KUBECONFIG).contains("\"https://[fd00::1]:6443\""));
     assert!(!worker.path("etc/hosts").exists());
 }
@@ -23,15 +23,15 @@ fn the_hosts_block_comes_back_at_boot_with_no_verifier() {
     let (worker, verifier) = (site.list("worker-1", &net.host(11)), site.serve());
     fs::create_dir(worker.path("etc")).unwrap();
     fs::write(worker.path("etc/hosts"), THEIRS).unwrap();
-    worker.join().ok();
+    worker.join().assert_success();
     let joined = worker.read("etc/hosts");
     assert!(joined.starts_with(THEIRS), "{joined}");
     assert!(joined.contains("\n198.18.0.2 api.lab ") && joined.contains("\nfd00::3 api.lab "));
     assert!(worker.read(Machine::KUBECONFIG).contains("\"https://api.lab:6443\""));
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     fs::write(worker.path("etc/hosts"), THEIRS).unwrap();
-    worker.join().ok();
+    worker.join().assert_success();
     assert_eq!(worker.read("etc/hosts"), joined);
 }
 
@@ -41,10 +41,10 @@ fn a_resident_agent_follows_a_control_plane_that_is_replaced() {
     let (old, new) = (net.host(2).address, net.host(5).address);
     let site = Site::init(&net.host(2), "--api-name api.lab");
     let (worker, verifier) = (site.list("worker-1", &net.host(11)), site.serve());
-    worker.join().ok();
+    worker.join().assert_success();
     let resident = worker.agent("renew --resident --interval 100ms").start();
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit(
         "nodeproof.yaml",
         &format!("advertise: [\"{old}\"]"),
@@ -55,7 +55,7 @@ fn a_resident_agent_follows_a_control_plane_that_is_replaced() {
         worker.status()["verifiers"][1] == format!("{new}:3988")
     });
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit("nodeproof.yaml", &format!("[{old}, "), "[");
     site.edit("nodeproof.yaml", &format!("\"{old}:"), &format!("\"{new}:"));
     let _verifier = site.serve();
@@ -63,11 +63,11 @@ fn a_resident_agent_follows_a_control_plane_that_is_replaced() {
         worker.read("etc/hosts").contains(&format!("{new} api.lab"))
     });
     assert!(!worker.read("etc/hosts").contains(&format!("{old} ")));
-    resident.stop().ok();
+    resident.stop().assert_success();
 
     // At the next boot, user-data still names only the old verifier.
-    worker.join().ok();
-    worker.renew().ok();
+    worker.join().assert_success();
+    worker.renew().assert_success();
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn a_hosts_file_that_cannot_be_written_is_reported_and_stops_no_renewal() {
     let net = Subnet::fresh();
     let site = Site::init(&net.host(1), "--api-name api.lab");
     let (worker, _verifier) = (site.list("worker-1", &net.host(11)), site.serve());
-    worker.join().ok();
+    worker.join().assert_success();
     let first = worker.read(Machine::CLIENT);
     fs::remove_file(worker.path("etc/hosts")).unwrap();
     fs::create_dir(worker.path("etc/hosts")).unwrap();

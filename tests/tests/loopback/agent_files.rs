@@ -14,8 +14,8 @@ const STATE: &str = "var/lib/nodeproof/state.json";
 #[test]
 fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_mends_it() {
     let World { site, worker, verifier, .. } = World::start();
-    worker.join().ok();
-    verifier.stop().ok();
+    worker.join().assert_success();
+    verifier.stop().assert_success();
     let (good, files) = (worker.read(STATE), worker.files());
 
     for (field, has_checksum) in [
@@ -43,7 +43,7 @@ fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_mends_it()
 
         worker.agent("status").run().fails(1, "are damaged");
         worker.agent("renew --timeout 0").run().fails(3, "Connection refused");
-        worker.join().ok();
+        worker.join().assert_success();
 
         let kubelet_s = |all: std::collections::BTreeMap<String, _>| {
             Vec::from_iter(all.into_iter().filter(|(file, _)| file != STATE))
@@ -52,8 +52,8 @@ fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_mends_it()
     }
 
     let (_verifier, before) = (site.serve(), worker.read(Machine::CLIENT));
-    worker.agent("renew").run().ok();
-    worker.agent("status").run().ok();
+    worker.agent("renew").run().assert_success();
+    worker.agent("status").run().assert_success();
     assert_ne!(worker.read(Machine::CLIENT), before);
 }
 

@@ -45,7 +45,7 @@ async fn a_malformed_request_is_told_what_is_wrong_and_is_audited() {
     assert_reply(&site.send("\x01\x02 no HTTP\r\n\r\n").await, 400, "");
     assert_reply(&site.get("/v1/hello").await, 405, "allow: POST");
     assert_reply(&site.get("/v2/hello").await, 404, "no such route");
-    worker.join().ok();
+    worker.join().assert_success();
 }
 
 #[tokio::test]
@@ -101,7 +101,7 @@ async fn a_caller_that_stalls_at_any_point_is_dropped_and_holds_nobody_up() {
         tcp.read_to_end(&mut Vec::new()).await.unwrap()
     };
     let request = post(HELLO.as_bytes());
-    let joining = worker.join_patiently().start();
+    let joining = worker.join_with_retries().start();
     let stalls = async {
         tokio::join!(
             before_tls(b""),
@@ -114,7 +114,7 @@ async fn a_caller_that_stalls_at_any_point_is_dropped_and_holds_nobody_up() {
     let ended = tokio::time::timeout(std::time::Duration::from_secs(60), stalls).await;
     let (.., in_body) = ended.expect("a wait has no deadline");
     assert_reply(&in_body, 408, r#""reason":"request_incomplete","retry":true"#);
-    joining.wait().ok();
+    joining.wait().assert_success();
 }
 
 #[tokio::test]
@@ -131,10 +131,10 @@ async fn a_flood_of_damaged_requests_is_summarised_with_its_count() {
         told.push(reply.split("\"audit_id\":\"").nth(1).unwrap()[..24].to_owned());
     }
     // A proven caller is never junk, whatever its source has sent.
-    worker.join().ok();
+    worker.join().assert_success();
     worker.wipe();
     worker.join().fails(1, "identity_conflict");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
 
     site.refusal("identity_conflict", "");
     let (own, summaries) = (site.records("refused"), site.records("summary"));
@@ -159,7 +159,7 @@ async fn after_a_bad_request_in_mid_join_there_is_one_record() {
     };
     let mut caller = Caller::hello(&site, "inventory/worker-1").await;
     assert_eq!(reason_of(caller.claim(&worker.host, Evidence::Aws(aws)).await), "evidence_invalid");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     assert_eq!((site.records("refused").len(), site.records("abandoned").len()), (2, 0));
 }
 
@@ -218,7 +218,7 @@ fn a_config_is_read_up_to_its_limits_and_refused_past_them() {
     );
 
     site.write("nodeproof.yaml", &(config.clone() + &groups(10_000)));
-    site.run("check").ok();
+    site.run("check").assert_success();
     for (more, words) in [
         (groups(10_001), "10,000 groups"),
         (alias, "docs/limits.md"),

@@ -42,7 +42,7 @@ const BY_THE_VERIFIER: [&str; 2] = ["/grant/issued_at", "/grant/expires_at"];
 fn the_plugin_gives_one_certificate_until_renewal_is_due_whatever_the_clocks_say() {
     let World { site, worker, .. } = &World::start();
     worker.agent("credential").run().fails(2, "has not joined");
-    worker.join().ok();
+    worker.join().assert_success();
     let first = credential(worker);
     shift(worker, &BY_THE_VERIFIER, -6 * 24);
     assert_eq!(
@@ -53,7 +53,7 @@ fn the_plugin_gives_one_certificate_until_renewal_is_due_whatever_the_clocks_say
 
     shift(worker, &BY_THE_NODE, -4 * 24);
     let all: Vec<_> = (0..4).map(|_| worker.agent("credential").start()).collect();
-    all.into_iter().for_each(|plugin| drop(plugin.wait().ok()));
+    all.into_iter().for_each(|plugin| drop(plugin.wait().assert_success()));
     let second = credential(worker);
     assert_ne!(second, first);
     assert_eq!(site.records("joined").len(), 2, "those that ran at once renewed once");
@@ -65,9 +65,9 @@ fn the_plugin_gives_one_certificate_until_renewal_is_due_whatever_the_clocks_say
 #[test]
 fn with_no_renewal_the_plugin_gives_the_old_certificate_until_it_has_expired() {
     let World { site, worker, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let first = credential(worker);
-    site.run("nodes revoke worker-1").ok();
+    site.run("nodes revoke worker-1").assert_success();
     shift(worker, &BY_THE_NODE, -8 * 24);
     assert_eq!(credential(worker), first);
     shift(worker, &BY_THE_VERIFIER, -8 * 24);

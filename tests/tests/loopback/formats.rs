@@ -10,19 +10,20 @@ fn host(last: u8) -> Host {
 }
 
 #[test]
-fn a_verifier_s_folder_and_its_machines_carry_on() {
+fn a_verifier_s_directory_and_its_machines_carry_on() {
     let site = Site::empty(&host(1), 3988);
     fixtures::copy("verifier", &site.path(""));
     fixtures::assert_ledger(&site);
-    site.run("audit verify --complete").ok();
-    let count =
-        |words: &str| site.run(&format!("audit query --csv {words}")).ok().lines().count() - 1;
+    site.run("audit verify --complete").assert_success();
+    let count = |words: &str| {
+        site.run(&format!("audit query --csv {words}")).assert_success().lines().count() - 1
+    };
     assert_eq!(
         ["joined", "refused", "operator"].map(|kind| count(&format!("--event {kind}"))),
         [5, 1, 2]
     );
-    assert!(site.run("audit explain worker-2").ok().contains("lost in transit"));
-    assert!(site.run("tpm policy learn worker-4 --pcrs 7").ok().contains("pcrs"));
+    assert!(site.run("audit explain worker-2").assert_success().contains("lost in transit"));
+    assert!(site.run("tpm policy learn worker-4 --pcrs 7").assert_success().contains("pcrs"));
 
     let [pinned, attested] = [("worker-1", 11), ("worker-4", 14)].map(|(name, last)| {
         let machine = site.claimant(name, &host(last));
@@ -31,13 +32,13 @@ fn a_verifier_s_folder_and_its_machines_carry_on() {
     });
     assert!(attested.agent("status").run().stdout.contains("worker-4"));
     let verifier = site.serve();
-    pinned.renew().ok();
+    pinned.renew().assert_success();
     let mut stranger = site.claimant("worker-1", &pinned.host);
     stranger.trust =
         format!("--cluster lab.k8s.local --ca-cert {}", site.path("join-ca.crt").display());
     stranger.join().fails(1, "identity_conflict");
-    verifier.stop().ok();
-    site.run("audit verify --complete").ok();
+    verifier.stop().assert_success();
+    site.run("audit verify --complete").assert_success();
     assert_eq!(
         site.log_files("verifier").iter().filter(|file| file.ends_with("01.jsonl")).count(),
         1,
@@ -71,7 +72,7 @@ fn no_field_of_a_message_is_lost_or_changed() {
 }
 
 #[test]
-fn version_1_of_the_state_folder_s_files_is_read() {
+fn version_1_of_the_state_directory_s_files_is_read() {
     let net = Subnet::fresh();
     let site = Site::init(&net.host(1), "");
     let [late, revoked, removed, waiting] =
@@ -89,5 +90,5 @@ fn version_1_of_the_state_folder_s_files_is_read() {
     late.join().fails(3, "window_closed");
     revoked.join().fails(1, "revoked");
     removed.join().fails(3, "removed");
-    waiting.join().ok();
+    waiting.join().assert_success();
 }

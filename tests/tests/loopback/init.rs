@@ -5,9 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use nodeproof_tests::{Ran, Run, Site, Subnet, binary};
+use nodeproof_tests::{Finished, Run, Site, Subnet, binary};
 
-fn init(dir: &Path, flags: &str) -> Ran {
+fn init(dir: &Path, flags: &str) -> Finished {
     let mut command = Command::new(binary("nodeproof"));
     command.words(&format!("init --cluster c --allow-loopback {flags} --dir")).arg(dir).run()
 }
@@ -17,14 +17,14 @@ fn site() -> Site {
 }
 
 #[test]
-fn a_new_folder_passes_check_and_its_keys_are_private() {
+fn a_new_directory_passes_check_and_its_keys_are_private() {
     let site = site();
     assert_eq!(site.run("check --json").json()["ok"], true);
     for secret in ["join-ca.key", "cluster-ca.key", "ledger.db"] {
         assert_eq!(site.path(secret).metadata().unwrap().permissions().mode() & 0o777, 0o600);
     }
     fs::set_permissions(site.path("join-ca.key"), fs::Permissions::from_mode(0o644)).unwrap();
-    assert!(site.run("check").ok().contains("every user can open"));
+    assert!(site.run("check").assert_success().contains("every user can open"));
 }
 
 #[test]
@@ -61,7 +61,8 @@ fn a_key_in_the_certificate_s_file_stays_out_of_the_public_copy() {
     let old = site();
     old.write("both.pem", &(old.read("cluster-ca.key") + &old.read("cluster-ca.crt")));
     let both = old.path("both.pem").display().to_string();
-    init(&old.path("new"), &format!("--cluster-ca-cert {both} --cluster-ca-key {both}")).ok();
+    init(&old.path("new"), &format!("--cluster-ca-cert {both} --cluster-ca-key {both}"))
+        .assert_success();
     assert_eq!(old.read("new/cluster-ca.crt"), old.read("cluster-ca.crt"));
 }
 
@@ -85,7 +86,7 @@ fn check_and_serve_name_the_line_of_a_mistake() {
 }
 
 #[test]
-fn kubeadm_s_config_gets_the_flag_and_the_folder_once_and_loses_no_authorizer() {
+fn kubeadm_s_config_gets_the_flag_and_the_directory_once_and_loses_no_authorizer() {
     let site = Site::init(&Subnet::fresh().host(1), "");
     site.prepend("kubernetes: {webhooks: {}}");
     let dir = site.path("authorization").display().to_string();

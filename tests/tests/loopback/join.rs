@@ -21,14 +21,15 @@ fn the_command_that_init_prints_joins_as_it_stands() {
         worker.path("").display()
     );
     let path = binary("nodeproof-agent").parent().unwrap().to_owned();
-    let printed = worker.host.command("/bin/sh").env("PATH", path).arg("-c").arg(line).run().ok();
+    let printed =
+        worker.host.command("/bin/sh").env("PATH", path).arg("-c").arg(line).run().assert_success();
     assert!(printed.contains("Joined lab.k8s.local as worker-1"), "{printed}");
 }
 
 #[test]
 fn a_join_gets_two_certificates_that_the_audit_log_knows() {
     let World { site, worker, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let [record] = &site.records("joined")[..] else { panic!("not one record") };
     assert_eq!(record["id"], worker.status()["audit_id"]);
     assert_eq!(record["agent_version"], env!("CARGO_PKG_VERSION"));
@@ -59,7 +60,7 @@ fn a_join_gets_two_certificates_that_the_audit_log_knows() {
 #[test]
 fn every_file_with_a_key_is_for_its_owner_alone() {
     let World { worker, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let files = worker.files().into_iter();
     let secret = files.filter(|(file, _)| worker.read(file).contains("PRIVATE KEY"));
     assert_eq!(secret.map(|(_, (mode, _))| mode).collect::<Vec<_>>(), [0o600; 4]);
@@ -69,7 +70,7 @@ fn every_file_with_a_key_is_for_its_owner_alone() {
 fn the_kubelet_is_told_its_name_address_and_provider_id() {
     let World { worker, .. } =
         &World::with(|site| site.append("inventory.yaml", "    provider_id: metal://rack-2/7\n"));
-    worker.join().ok();
+    worker.join().assert_success();
     let address = worker.host.address;
     let flags =
         format!("--hostname-override=worker-1 --node-ip={address} --provider-id=metal://rack-2/7");
@@ -79,11 +80,11 @@ fn the_kubelet_is_told_its_name_address_and_provider_id() {
 #[test]
 fn a_reboot_asks_nothing_and_changes_nothing() {
     let World { verifier, site, worker, .. } = World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let before = worker.files();
-    assert!(worker.join().ok().contains("nothing to do"));
-    verifier.stop().ok();
-    assert!(worker.join().ok().contains("nothing to do"));
+    assert!(worker.join().assert_success().contains("nothing to do"));
+    verifier.stop().assert_success();
+    assert!(worker.join().assert_success().contains("nothing to do"));
     assert_eq!(worker.files(), before);
     assert_eq!((site.records("joined").len(), site.records("refused").len()), (1, 0));
 }
@@ -91,19 +92,19 @@ fn a_reboot_asks_nothing_and_changes_nothing() {
 #[test]
 fn the_same_key_is_the_same_join_after_a_lost_reply() {
     let World { site, worker, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     fs::remove_file(worker.path("var/lib/nodeproof/state.json")).unwrap();
-    assert!(worker.join().ok().contains("Joined"));
+    assert!(worker.join().assert_success().contains("Joined"));
     assert_eq!(site.records("joined")[1]["first_join"], false);
 }
 
 #[test]
 fn renew_waits_for_half_life_and_then_runs_every_check_again() {
     let World { site, worker, net, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let first = worker.read(Machine::CLIENT);
-    assert!(worker.agent("renew").run().ok().contains("nothing to do"));
-    worker.renew().ok();
+    assert!(worker.agent("renew").run().assert_success().contains("nothing to do"));
+    worker.renew().assert_success();
     assert_ne!(worker.read(Machine::CLIENT), first);
 
     let renewed = worker.files();
@@ -125,11 +126,11 @@ fn a_node_comes_back_after_its_certificate_and_the_verifier_s_have_expired() {
         let status: serde_json::Value = serde_json::from_str(&shown).unwrap();
         status["status"]["expires_at"].as_str().unwrap().parse::<Timestamp>().unwrap()
     };
-    worker.join_patiently().run().ok();
+    worker.join_with_retries().run().assert_success();
     let first = expiry();
     wait_until("both have expired", || Timestamp::now() > first + SignedDuration::from_secs(2));
     worker.agent("status").run().fails(1, "expired");
-    assert!(worker.agent("renew --timeout 60s").run().ok().contains("Renewed"));
+    assert!(worker.agent("renew --timeout 60s").run().assert_success().contains("Renewed"));
     assert!(expiry() > first);
 }
 
@@ -139,7 +140,7 @@ fn dead_and_foreign_servers_are_passed_over() {
     let foreign = Site::init(&net.host(3), "");
     let _foreign = foreign.serve();
     worker.servers = format!("{},{},{}", net.host(2).address, foreign.server, site.server);
-    worker.join().ok();
+    worker.join().assert_success();
     assert_eq!(site.records("joined").len(), 1);
     assert_eq!(foreign.records("refused").len(), 0);
 }
@@ -149,12 +150,12 @@ fn an_agent_that_boots_first_says_why_it_waits_and_then_joins() {
     let net = Subnet::fresh();
     let site = Site::init(&net.host(1), "");
     let worker = site.claimant("worker-1", &net.host(11));
-    let mut agent = worker.join_patiently().start();
+    let mut agent = worker.join_with_retries().start();
     agent.wait_for("Connection refused");
     let _verifier = site.serve();
     agent.wait_for("instance_not_found");
     site.list("worker-1", &worker.host);
-    assert!(agent.wait().ok().contains("Joined"));
+    assert!(agent.wait().assert_success().contains("Joined"));
 }
 
 #[test]
@@ -170,12 +171,12 @@ fn the_wrong_cluster_or_the_wrong_ca_ends_at_once() {
     let World { site, worker, .. } = &mut World::start();
     let by_file = |ca| format!("--cluster lab.k8s.local --ca-cert {}", site.path(ca).display());
     worker.trust = format!("--cluster other --ca-hash {}", site.pin);
-    worker.join_patiently().run().fails(1, "wrong_cluster");
+    worker.join_with_retries().run().fails(1, "wrong_cluster");
     worker.trust = by_file("cluster-ca.crt");
-    worker.join_patiently().run().fails(1, "not the cluster's CA");
+    worker.join_with_retries().run().fails(1, "not the cluster's CA");
     site.assert_nobody_joined();
     worker.trust = by_file("join-ca.crt");
-    worker.join().ok();
+    worker.join().assert_success();
 }
 
 #[test]
@@ -185,28 +186,28 @@ fn old_user_data_works_until_the_old_join_ca_is_retired() {
     let mut both_pins = site.list("worker-2", &net.host(12));
     both_pins.trust += &format!(" --ca-hash {}", next.pin);
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.append("join-ca.crt", &next.read("join-ca.crt"));
     let pins = &site.run("check --json").json()["ca_hashes"];
     assert_eq!(*pins, serde_json::json!([site.pin, next.pin]));
-    assert!(site.run("check").ok().contains(&format!("{} (announced", next.pin)));
+    assert!(site.run("check").assert_success().contains(&format!("{} (announced", next.pin)));
     let verifier = site.serve();
-    old_data.join().ok();
-    both_pins.join().ok();
+    old_data.join().assert_success();
+    both_pins.join().assert_success();
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.write("join-ca.key", &next.read("join-ca.key"));
     let _verifier = site.serve();
-    both_pins.renew().ok();
-    old_data.renew().ok();
+    both_pins.renew().assert_success();
+    old_data.renew().assert_success();
     let mut late = site.list("worker-3", &net.host(13));
     late.join().fails(1, "pinned join CA");
 
     // A pin that the command no longer gives is dropped, though a join had announced it.
     late.trust = both_pins.trust.clone();
-    late.join().ok();
+    late.join().assert_success();
     late.trust = old_data.trust.clone();
-    late.join().ok();
+    late.join().assert_success();
     late.renew().fails(1, "pinned join CA");
     both_pins.trust = format!("--cluster lab.k8s.local --ca-hash {}", next.pin);
     assert!(both_pins.join().stderr.contains(&format!("lacks the pin {}", site.pin)));
@@ -227,49 +228,49 @@ async fn a_clock_that_is_behind_still_trusts_both_new_cas_and_the_verifier() {
 #[test]
 fn a_lost_identity_key_shows_at_once_and_forget_then_pins_a_new_one() {
     let World { site, worker, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let key = worker.files().into_keys().find(|file| file.contains("identity-")).unwrap();
     fs::remove_file(worker.path(&key)).unwrap();
     worker.agent("renew").run().fails(1, "identity_conflict");
     worker.join().fails(1, "identity_conflict");
-    site.run("nodes forget worker-1").ok();
-    assert!(worker.join().ok().contains("Joined"));
+    site.run("nodes forget worker-1").assert_success();
+    assert!(worker.join().assert_success().contains("Joined"));
 }
 
 #[test]
 fn a_flag_that_would_break_renewal_is_tried_before_it_is_saved() {
     let World { worker, net, .. } = &mut World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     worker.host = net.host(12);
     worker.join().fails(3, "callback_unreachable");
-    worker.renew().ok();
+    worker.renew().assert_success();
 }
 
 #[test]
 fn status_fails_until_a_missing_file_is_restored() {
     let World { worker, .. } = &World::start();
-    worker.join().ok();
-    for restore in [worker.agent("renew"), worker.join_patiently()].iter_mut() {
+    worker.join().assert_success();
+    for restore in [worker.agent("renew"), worker.join_with_retries()].iter_mut() {
         fs::remove_file(worker.path(Machine::KUBECONFIG)).unwrap();
         worker.agent("status").run().fails(1, "kubelet.conf (run");
-        assert!(restore.run().ok().contains("brought its files up to date"));
-        worker.agent("status").run().ok();
+        assert!(restore.run().assert_success().contains("brought its files up to date"));
+        worker.agent("status").run().assert_success();
     }
 }
 
 #[test]
 fn status_fails_until_a_lost_identity_key_is_replaced() {
     let World { site, worker, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let key = worker.files().into_keys().find(|file| file.contains("identity-")).unwrap();
     fs::remove_file(worker.path(&key)).unwrap();
     let status = || worker.agent("status").run();
     status().fails(1, "nodes forget inventory/worker-1");
     worker.agent("renew").run().fails(1, "identity_conflict");
     status().fails(1, "the key that it joined with is gone");
-    site.run("nodes forget worker-1").ok();
-    worker.agent("renew").run().ok();
-    status().ok();
+    site.run("nodes forget worker-1").assert_success();
+    worker.agent("renew").run().assert_success();
+    status().assert_success();
 }
 
 #[test]

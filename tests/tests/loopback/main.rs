@@ -2,7 +2,8 @@
 
 mod addresses;
 mod agent_files;
-mod answers;
+mod audit_log;
+mod audit_queries;
 mod bad_input;
 mod credential;
 mod formats;
@@ -16,7 +17,6 @@ mod restore;
 mod serve;
 mod threats;
 mod tpm_files;
-mod trail;
 mod userdata;
 
 use nodeproof_tests::{Daemon, Machine, Site, Subnet};

@@ -8,23 +8,25 @@ use crate::World;
 fn a_renamed_node_keeps_its_name_its_key_and_its_record() {
     for new in ["worker-1.dc.example", "web-7"] {
         let World { site, worker, .. } = &World::start();
-        worker.join().ok();
+        worker.join().assert_success();
         site.edit("inventory.yaml", "name: worker-1\n", &format!("name: {new}\n"));
         assert!(
             site.run("check")
-                .ok()
+                .assert_success()
                 .contains(&format!("{new} is taken for the machine that was listed as worker-1"))
         );
 
         site.claimant(new, &worker.host).join().fails(1, "identity_conflict");
-        worker.renew().ok();
+        worker.renew().assert_success();
 
         assert_eq!(worker.status()["node"]["name"], "worker-1");
         let nodes = site.run("nodes list --json").json();
         assert_eq!((nodes.as_array().unwrap().len(), &nodes[0]["listed_as"]), (1, &new.into()));
-        assert!(!site.run("check").ok().contains("is taken for"));
+        assert!(!site.run("check").assert_success().contains("is taken for"));
         assert!(
-            site.run(&format!("nodes revoke {new}")).ok().contains("Revoked inventory/worker-1")
+            site.run(&format!("nodes revoke {new}"))
+                .assert_success()
+                .contains("Revoked inventory/worker-1")
         );
         worker.renew().fails(1, "revoked");
     }
@@ -33,9 +35,9 @@ fn a_renamed_node_keeps_its_name_its_key_and_its_record() {
 #[test]
 fn no_new_name_or_address_lifts_a_revocation() {
     let World { site, worker, net, .. } = &mut World::start();
-    worker.join().ok();
-    site.run("nodes revoke worker-1").ok();
-    site.run("nodes forget worker-1").ok();
+    worker.join().assert_success();
+    site.run("nodes revoke worker-1").assert_success();
+    site.run("nodes forget worker-1").assert_success();
 
     for name in ["worker-1.dc.example", "web-7"] {
         site.write(
@@ -59,7 +61,7 @@ fn no_new_name_or_address_lifts_a_revocation() {
 #[test]
 fn a_machine_that_was_revoked_before_it_joined_is_known_by_its_address() {
     let World { site, worker, .. } = &World::start();
-    site.run("nodes revoke worker-1").ok();
+    site.run("nodes revoke worker-1").assert_success();
     site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
 
     site.claimant("web-7", &worker.host).join().fails(1, "revoked");
@@ -68,7 +70,8 @@ fn a_machine_that_was_revoked_before_it_joined_is_known_by_its_address() {
 #[test]
 fn a_renamed_entry_keeps_the_tpm_that_was_enrolled_for_it() {
     let World { site, worker, .. } = &World::start();
-    site.run(&format!("nodes enroll worker-1 --endorsement-key sha256:{}", "ab".repeat(32))).ok();
+    site.run(&format!("nodes enroll worker-1 --endorsement-key sha256:{}", "ab".repeat(32)))
+        .assert_success();
     site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
 
     site.claimant("web-7", &worker.host).join().fails(1, "tpm_required");
@@ -78,14 +81,14 @@ fn a_renamed_entry_keeps_the_tpm_that_was_enrolled_for_it() {
 fn an_address_passes_to_a_new_machine_once_an_operator_has_let_go_of_the_old_one() {
     for order in ["forget", "remove"] {
         let World { site, worker, .. } = &World::start();
-        worker.join().ok();
+        worker.join().assert_success();
         site.edit("inventory.yaml", "name: worker-1\n", "name: worker-2\n");
         let successor = site.claimant("worker-2", &worker.host);
         successor.join().fails(1, "nodes forget inventory/worker-1");
 
-        site.run(&format!("nodes {order} worker-1")).ok();
+        site.run(&format!("nodes {order} worker-1")).assert_success();
 
-        successor.join().ok();
+        successor.join().assert_success();
         assert_eq!(site.records("joined")[1]["instance"], "inventory/worker-2");
         assert_eq!(successor.status()["node"]["name"], "worker-2");
     }
@@ -97,16 +100,16 @@ fn an_entry_with_no_name_is_found_by_the_agent_that_has_its_address() {
     site.write("inventory.yaml", &format!("[workers]\n{}\n", worker.host.address));
 
     site.claimant("stranger", &net.host(12)).join().fails(3, "instance_not_found");
-    worker.join().ok();
+    worker.join().assert_success();
 
-    worker.agent("renew --force").run().ok();
+    worker.agent("renew --force").run().assert_success();
     assert_eq!(worker.status()["node"]["name"], worker.host.address.to_string());
 }
 
 #[test]
 fn a_live_node_gets_no_new_key_by_a_rename_that_gives_its_old_name_to_another_machine() {
     let World { site, worker, net, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let (own, other) = (worker.host.address, net.host(12).address);
     site.write(
         "inventory.yaml",
@@ -120,8 +123,8 @@ fn a_live_node_gets_no_new_key_by_a_rename_that_gives_its_old_name_to_another_ma
 #[test]
 fn a_damaged_record_is_not_escaped_by_a_rename() {
     let World { site, worker, .. } = &World::start();
-    worker.join().ok();
-    site.run("nodes revoke worker-1").ok();
+    worker.join().assert_success();
+    site.run("nodes revoke worker-1").assert_success();
     crate::restore::sql(site, "UPDATE objects SET value = '{}' WHERE key = 'inventory/worker-1'");
     site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
     site.claimant("web-7", &worker.host).join().fails(3, "unavailable");

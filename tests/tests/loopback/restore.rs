@@ -24,27 +24,28 @@ impl Past {
         let World { site, worker, net, .. } = &world;
         let [mut forgotten, enrolled, late] =
             [2, 3, 4].map(|n| site.list(&format!("worker-{n}"), &net.host(10 + n)));
-        worker.join().ok();
-        forgotten.join().ok();
-        site.run(&format!("ledger backup --out {}", site.path("backup.db").display())).ok();
+        worker.join().assert_success();
+        forgotten.join().assert_success();
+        site.run(&format!("ledger backup --out {}", site.path("backup.db").display()))
+            .assert_success();
 
-        late.join().ok();
+        late.join().assert_success();
         for order in [
             "revoke worker-4",
             "reinstate worker-4",
             "revoke worker-1 --note stolen",
             "forget worker-2",
         ] {
-            site.run(&format!("nodes {order}")).ok();
+            site.run(&format!("nodes {order}")).assert_success();
         }
-        site.run(&format!("nodes enroll worker-3 --endorsement-key {TPM}")).ok();
+        site.run(&format!("nodes enroll worker-3 --endorsement-key {TPM}")).assert_success();
         forgotten.wipe();
         Self { world, forgotten, enrolled, late }
     }
 
     fn stop(self) -> (Site, [Machine; 4]) {
         let Self { world: World { site, worker, verifier, .. }, forgotten, enrolled, late } = self;
-        verifier.stop().ok();
+        verifier.stop().assert_success();
         // Only the log is left to tell.
         fs::remove_file(site.path("deny-list.json")).unwrap();
         (site, [worker, forgotten, enrolled, late])
@@ -55,13 +56,13 @@ fn assert_nothing_is_undone(site: &Site, [revoked, forgotten, enrolled, late]: [
     revoked.renew().fails(1, "revoked");
     enrolled.join().fails(1, "tpm_required");
     site.claimant("worker-4", &late.host).join().fails(1, "identity_conflict");
-    late.agent("status").run().ok();
-    forgotten.join().ok();
+    late.agent("status").run().assert_success();
+    forgotten.join().assert_success();
     assert_eq!(site.run("nodes show worker-1 --json").json()["revocation"]["note"], "stolen");
 }
 
 /// A restore takes an order's date from its record, which is written a moment apart.
-fn without_dates_of_orders(mut nodes: Value) -> Value {
+fn without_admin_action_dates(mut nodes: Value) -> Value {
     for node in nodes.as_array_mut().unwrap() {
         for path in [
             "/enrolled_at",
@@ -85,8 +86,8 @@ fn a_backup_that_is_copied_into_place_is_caught_up_at_the_start() {
     let (site, machines) = Past::make().stop();
     fs::copy(site.path("backup.db"), site.path("ledger.db")).unwrap();
     // A command in between must not make the ledger look current.
-    site.run("nodes revoke inventory/other").ok();
-    assert!(site.run("check").ok().contains("4 records are older than the audit log"));
+    site.run("nodes revoke inventory/other").assert_success();
+    assert!(site.run("check").assert_success().contains("4 records are older than the audit log"));
 
     let _verifier = site.serve();
 
@@ -107,7 +108,7 @@ fn a_backup_that_is_restored_under_a_running_verifier_undoes_nothing() {
 #[test]
 fn a_lost_ledger_comes_back_the_same_from_a_backup_or_from_the_log_alone() {
     let (site, machines) = Past::make().stop();
-    let nodes = || without_dates_of_orders(site.run("nodes list --json").json());
+    let nodes = || without_admin_action_dates(site.run("nodes list --json").json());
     let (before, whole) = (nodes(), fs::read(site.path("ledger.db")).unwrap());
 
     for from in [format!("--from {}", site.path("backup.db").display()), String::new()] {
@@ -119,7 +120,7 @@ fn a_lost_ledger_comes_back_the_same_from_a_backup_or_from_the_log_alone() {
         }
         assert!(
             site.run(&format!("ledger restore {from}"))
-                .ok()
+                .assert_success()
                 .contains("The damaged ledger is kept as")
         );
         assert_eq!(nodes(), before);
@@ -127,11 +128,11 @@ fn a_lost_ledger_comes_back_the_same_from_a_backup_or_from_the_log_alone() {
     }
 
     fs::remove_file(site.path("ledger.db")).unwrap();
-    site.run("ledger restore").ok();
+    site.run("ledger restore").assert_success();
     let verifier = site.serve();
     assert_nothing_is_undone(&site, machines.each_ref());
-    site.run("audit verify").ok();
-    verifier.stop().ok();
+    site.run("audit verify").assert_success();
+    verifier.stop().assert_success();
 }
 
 #[test]
@@ -161,7 +162,7 @@ fn the_first_release_s_log_is_enough_to_restore_its_ledger() {
     assert_eq!(site.run("ledger restore --json").json()["restored"], 0);
 
     fs::remove_file(site.path("ledger.db")).unwrap();
-    site.run("ledger restore").ok();
+    site.run("ledger restore").assert_success();
 
     assert_eq!(essentials(), before);
 }
@@ -176,9 +177,13 @@ fn a_log_that_was_edited_restores_nothing_unless_the_operator_accepts_the_gap() 
     site.run("serve")
         .fails(2, "the ledger is older than the audit log, in which records 4 to 4 of admin.");
     site.run("ledger restore").fails(1, "nothing was restored");
-    assert!(site.run("ledger restore --incomplete").ok().contains("It may lack admin actions"));
+    assert!(
+        site.run("ledger restore --incomplete")
+            .assert_success()
+            .contains("It may lack admin actions")
+    );
 
-    site.serve().stop().ok();
+    site.serve().stop().assert_success();
     let [revoked, edited] =
         ["worker-1", "worker-2"].map(|name| site.run(&format!("nodes show {name} --json")).json());
     assert_eq!((&revoked["state"], &edited["enrolled_at"]), (&"revoked".into(), &Value::Null));
@@ -192,9 +197,9 @@ fn a_log_that_was_edited_restores_nothing_unless_the_operator_accepts_the_gap() 
 fn a_ledger_that_an_operator_has_made_empty_stays_so() {
     let (site, _) = Past::make().stop();
     fs::remove_file(site.path("ledger.db")).unwrap();
-    site.run("ledger create").ok();
+    site.run("ledger create").assert_success();
 
-    (0..2).for_each(|_| drop(site.serve().stop().ok()));
+    (0..2).for_each(|_| drop(site.serve().stop().assert_success()));
 
     assert_eq!(site.run("nodes list --json").json(), serde_json::json!([]));
 }
@@ -203,7 +208,7 @@ fn a_ledger_that_an_operator_has_made_empty_stays_so() {
 fn a_backup_overwrites_nothing_and_one_that_is_cut_is_refused() {
     let World { site, .. } = &World::start();
     let path = site.path("backup.db").display().to_string();
-    site.run(&format!("ledger backup --out {path}")).ok();
+    site.run(&format!("ledger backup --out {path}")).assert_success();
     site.run(&format!("ledger backup --out {path}")).fails(2, "overwrites nothing");
 
     fs::write(&path, &fs::read(&path).unwrap()[..9000]).unwrap();
@@ -214,14 +219,14 @@ fn a_backup_overwrites_nothing_and_one_that_is_cut_is_refused() {
 #[test]
 fn a_verifier_whose_shared_memory_is_removed_issues_nothing_and_loses_no_order() {
     let World { site, worker, verifier, .. } = World::start();
-    worker.join().ok();
+    worker.join().assert_success();
 
     fs::remove_file(site.path("ledger.db-shm")).unwrap();
-    site.run("nodes revoke worker-1").ok();
+    site.run("nodes revoke worker-1").assert_success();
 
     worker.renew().fails(3, "unavailable");
     site.refusal("unavailable", "ledger.db-shm was moved or replaced");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     assert_eq!(site.run("nodes show worker-1 --json").json()["state"], "revoked");
 }
 
@@ -229,29 +234,29 @@ fn a_verifier_whose_shared_memory_is_removed_issues_nothing_and_loses_no_order()
 fn a_record_that_cannot_be_read_stops_only_its_own_machine_until_it_is_restored() {
     let World { site, worker, net, .. } = &World::start();
     let damaged = site.list("worker-2", &net.host(12));
-    [worker, &damaged].iter().for_each(|machine| drop(machine.join().ok()));
-    site.run("nodes revoke worker-2").ok();
+    [worker, &damaged].iter().for_each(|machine| drop(machine.join().assert_success()));
+    site.run("nodes revoke worker-2").assert_success();
 
     sql(site, "UPDATE objects SET value = '{}' WHERE key = 'inventory/worker-2'");
 
     let listed = site.run("nodes list").fails(1, "record inventory/worker-2 is damaged");
     assert!(listed.contains("worker-1  joined"));
     site.run("check").fails(1, "run `nodeproof ledger restore`");
-    worker.renew().ok();
+    worker.renew().assert_success();
     damaged.renew().fails(3, "unavailable");
-    site.run("nodes revoke worker-1").ok();
+    site.run("nodes revoke worker-1").assert_success();
     assert!(site.read("deny-list.json").contains(r#""worker-2":"revoked""#));
 
-    site.run("ledger restore").ok();
-    site.run("nodes reinstate worker-2").ok();
-    damaged.renew().ok();
+    site.run("ledger restore").assert_success();
+    site.run("nodes reinstate worker-2").assert_success();
+    damaged.renew().assert_success();
 }
 
 #[test]
 fn a_lock_that_no_record_needs_is_collected() {
     let World { site, worker, .. } =
         &World::with(|site| site.prepend("collection: {interval: 1s}"));
-    worker.join().ok();
+    worker.join().assert_success();
     let ledger = Connection::open(site.path("ledger.db")).unwrap();
     let names = || {
         ledger.query_row("SELECT group_concat(key) FROM objects WHERE kind = 'name'", [], |row| {
@@ -265,13 +270,13 @@ fn a_lock_that_no_record_needs_is_collected() {
     );
 
     wait_until("only the name that is in use is left", || names().unwrap() == "worker-1");
-    worker.renew().ok();
+    worker.renew().assert_success();
 }
 
 #[test]
-fn init_leaves_a_state_folder_that_is_in_use_alone() {
+fn init_leaves_a_state_directory_that_is_in_use_alone() {
     let World { site, verifier, .. } = World::start();
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     fs::rename(site.path("ledger.db"), site.path("elsewhere")).unwrap();
 
     let init = format!(

@@ -55,8 +55,8 @@ async fn every_route_of_the_openapi_document_answers_as_it_says() {
 #[test]
 fn the_metrics_count_what_happened_and_the_manual_lists_them() {
     let world = with_monitoring();
-    world.worker.join().ok();
-    world.worker.renew().ok();
+    world.worker.join().assert_success();
+    world.worker.renew().assert_success();
     world.site.claimant("worker-2", &world.net.host(12)).join().fails(3, "instance_not_found");
     for line in [
         r#"joins_total{kind="first"} 1"#,
@@ -108,24 +108,24 @@ fn idle_connections_keep_no_probe_from_the_monitoring_port() {
 #[test]
 fn check_warns_of_a_node_that_does_not_renew_and_of_a_ca_that_ends_soon() {
     let World { site, worker, .. } = &World::start();
-    worker.join().ok();
-    assert!(!site.run("check").ok().contains("renew"));
+    worker.join().assert_success();
+    assert!(!site.run("check").assert_success().contains("renew"));
     site.prepend("certificates: {lifetime: 30d}");
-    assert!(site.run("check").ok().contains("worker-1 has not renewed"));
+    assert!(site.run("check").assert_success().contains("worker-1 has not renewed"));
 
     let (mut ca, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
     ca.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     ca.not_after = (SystemTime::now() + Duration::from_secs(80 * 86_400)).into();
     site.write("join-ca.crt", &ca.self_signed(&key).unwrap().pem());
     site.write("join-ca.key", &key.serialize_pem());
-    assert!(site.run("check").ok().contains("which is soon; renew it"));
+    assert!(site.run("check").assert_success().contains("which is soon; renew it"));
 }
 
 #[test]
 fn a_node_that_has_lost_every_verifier_is_told_how_to_find_one() {
     let World { verifier, site: _site, worker, .. } = World::start();
-    worker.join().ok();
-    verifier.stop().ok();
+    worker.join().assert_success();
+    verifier.stop().assert_success();
     worker.agent("renew").run().fails(0, "with a current --server");
 }
 
@@ -133,8 +133,8 @@ fn a_node_that_has_lost_every_verifier_is_told_how_to_find_one() {
 fn the_json_log_is_one_object_a_line() {
     let World { verifier, site: _site, worker, .. } =
         World::with(|site| site.configure("log: {format: json}\n"));
-    worker.join().ok();
-    let log = verifier.stop().ok();
+    worker.join().assert_success();
+    let log = verifier.stop().assert_success();
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let joined = lines.iter().find(|line| line["message"] == "joined").unwrap();
     assert_eq!(joined["audit_id"], worker.status()["audit_id"]);
@@ -146,18 +146,18 @@ fn a_broken_inventory_keeps_the_last_good_one_and_says_so() {
     world.site.append("inventory.yaml", "  - name: worker-1\n    address: 198.18.0.1\n");
     world.verifier.wait_for("the name worker-1 is also on line");
     world.wait_for_metric("inventory_ok 0");
-    world.worker.join().ok();
+    world.worker.join().assert_success();
     let rejected = world.site.records("inventory_rejected");
     assert!(rejected.last().unwrap()["detail"].as_str().unwrap().contains("inventory.yaml:8:"));
 
     fs::remove_file(world.site.path("inventory.yaml")).unwrap();
-    world.worker.renew().ok();
+    world.worker.renew().assert_success();
 
     let second = world.net.host(12);
     let from_windows =
         format!("\u{feff}nodes:\r\n\r\n- name: WORKER-2  \r\n  address: {} \r\n", second.address);
     world.site.write("inventory.yaml", &from_windows);
-    world.site.claimant("Worker-2", &second).join().ok();
+    world.site.claimant("Worker-2", &second).join().assert_success();
     world.worker.renew().fails(3, "instance_not_found");
     world.wait_for_metric("inventory_ok 1");
 }
@@ -169,7 +169,7 @@ async fn a_join_that_is_given_up_is_recorded_with_who_and_how_far() {
     let mut proven = Caller::hello(&site, "inventory/worker-1").await;
     proven.claim(&worker.host, Evidence::Inventory).await.unwrap();
     drop(proven);
-    tokio::task::spawn_blocking(|| verifier.stop().ok()).await.unwrap();
+    tokio::task::spawn_blocking(|| verifier.stop().assert_success()).await.unwrap();
 
     let mut records = site.records("abandoned");
     records.sort_by_key(|record| record["instance"].to_string());
@@ -191,7 +191,7 @@ async fn sigterm_lets_a_join_under_way_finish_and_closes_the_log() {
     caller.finish(&node).await.unwrap();
 
     // The caller never hangs up, and cannot keep the verifier alive by that.
-    let log = world.verifier.wait().ok();
+    let log = world.verifier.wait().assert_success();
     let report = world.site.run("audit verify --json").json();
     assert_eq!(report["chains"][0]["events"]["stopped"], 1);
     assert!(log.contains(report["chains"][0]["head"].as_str().unwrap()), "{log}");
@@ -201,7 +201,7 @@ async fn sigterm_lets_a_join_under_way_finish_and_closes_the_log() {
 fn with_no_audit_log_nothing_is_issued_until_it_is_back() {
     let world = with_monitoring();
     let (site, log) = (&world.site, world.site.path(&world.site.log_file()));
-    world.worker.join().ok();
+    world.worker.join().assert_success();
     let ledger = site.run("nodes list --json").json();
     fs::rename(&log, site.path("away")).unwrap();
     let second = site.list("worker-2", &world.net.host(12));
@@ -213,32 +213,32 @@ fn with_no_audit_log_nothing_is_issued_until_it_is_back() {
 
     fs::rename(site.path("away"), &log).unwrap();
     wait_until("it is ready", || world.monitor("GET /readyz").starts_with("HTTP/1.1 200"));
-    second.join().ok();
+    second.join().assert_success();
     assert_eq!(site.records("resumed").len(), 1);
-    site.run("audit verify").ok();
+    site.run("audit verify").assert_success();
 }
 
 #[test]
 fn pins_outlive_a_crash_and_a_lost_ledger_stops_the_verifier() {
     let World { mut verifier, site, mut worker, .. } = World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     verifier.signal(Signal::SIGKILL);
     verifier.wait();
     site.append(&site.log_file(), "{\"v\":1,\"cha");
     let verifier = site.serve();
     worker.wipe();
     worker.join().fails(1, "identity_conflict");
-    assert!(site.run("audit verify").ok().contains("1 torn_line"));
+    assert!(site.run("audit verify").assert_success().contains("1 torn_line"));
 
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.configure("state_dir: not-mounted\n");
     for command in ["serve", "check", "nodes list"] {
         site.command(command).start().wait().fails(2, "the ledger is missing");
     }
-    site.run("ledger create").ok();
+    site.run("ledger create").assert_success();
     let _verifier = site.serve();
-    worker.join().ok();
-    site.run("ledger create").ok();
+    worker.join().assert_success();
+    site.run("ledger create").assert_success();
     assert_eq!(site.run("nodes show worker-1 --json").json()["state"], "joined");
 }
 
@@ -246,7 +246,7 @@ fn pins_outlive_a_crash_and_a_lost_ledger_stops_the_verifier() {
 fn a_ledger_that_is_replaced_under_the_verifier_stops_every_join() {
     for file in ["ledger.db", "ledger.db-wal"] {
         let world = with_monitoring();
-        world.worker.join().ok();
+        world.worker.join().assert_success();
         fs::copy(world.site.path(file), world.site.path("copy")).unwrap();
         fs::rename(world.site.path("copy"), world.site.path(file)).unwrap();
         world.worker.renew().fails(3, "unavailable");
@@ -257,12 +257,12 @@ fn a_ledger_that_is_replaced_under_the_verifier_stops_every_join() {
 #[test]
 fn after_a_clean_stop_the_ledger_is_one_file() {
     let World { verifier, site, worker, .. } = World::start();
-    worker.join().ok();
-    verifier.stop().ok();
+    worker.join().assert_success();
+    verifier.stop().assert_success();
     for _ in 0..20 {
-        site.serve().stop().ok();
+        site.serve().stop().assert_success();
         assert!(!site.path("ledger.db-wal").exists());
-        site.run("nodes revoke worker-1").ok();
+        site.run("nodes revoke worker-1").assert_success();
         assert!(!site.path("ledger.db-wal").exists());
     }
 }

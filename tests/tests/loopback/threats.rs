@@ -28,7 +28,7 @@ fn an_outsider_who_claims_a_node_s_name_gets_nothing_and_learns_nothing() {
     assert_eq!(site.refusal("callback_unreachable", &address)["proven"], false);
     site.assert_nobody_joined();
     assert!(!outsider.path(Machine::KUBECONFIG).exists());
-    worker.join().ok();
+    worker.join().assert_success();
 }
 
 #[tokio::test]
@@ -131,20 +131,20 @@ async fn of_two_processes_on_one_host_only_the_first_to_finish_joins() {
 #[test]
 fn a_cloned_identity_key_is_of_no_use_on_another_machine() {
     let World { site, worker, net, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let clone = site.claimant("worker-1", &net.host(66));
     clone.clone_disk_from(worker);
     std::fs::remove_file(clone.path("var/lib/nodeproof/state.json")).unwrap();
     clone.join().fails(3, "callback_unreachable");
     let pinned = &site.records("joined")[0]["identity_key"];
     assert_eq!(&site.refusal("callback_unreachable", "")["identity_key"], pinned);
-    worker.renew().ok();
+    worker.renew().assert_success();
 }
 
 #[test]
 fn an_image_made_from_a_joined_machine_joins_with_a_key_of_its_own() {
     let World { site, worker, net, .. } = &World::start();
-    worker.join().ok();
+    worker.join().assert_success();
     let copy = site.list("worker-2", &net.host(12));
     copy.clone_disk_from(worker);
     std::fs::remove_dir_all(copy.path("etc")).unwrap();
@@ -152,7 +152,7 @@ fn an_image_made_from_a_joined_machine_joins_with_a_key_of_its_own() {
         .run()
         .fails(3, "inventory/worker-3");
     assert!(!copy.path(Machine::KUBECONFIG).exists(), "the first machine's files were restored");
-    assert!(copy.join().ok().contains("as worker-2"));
+    assert!(copy.join().assert_success().contains("as worker-2"));
     let joined = site.records("joined");
     assert_ne!(joined[0]["identity_key"], joined[1]["identity_key"]);
 }
@@ -161,7 +161,7 @@ fn an_image_made_from_a_joined_machine_joins_with_a_key_of_its_own() {
 async fn a_node_with_the_verifier_s_very_name_cannot_pose_as_it() {
     let World { site, worker, net, .. } = &mut World::start();
     let rogue = site.list(&site.settings().cluster.verifier_name(), &net.host(66));
-    rogue.join().ok();
+    rogue.join().assert_success();
     let pems =
         rogue.read(Machine::SERVING) + &site.read("cluster-ca.crt") + &site.read("join-ca.crt");
     let chain = CertificateDer::pem_slice_iter(pems.as_bytes()).map(Result::unwrap).collect();
@@ -217,8 +217,8 @@ async fn no_session_is_ever_resumed() {
 #[test]
 fn an_insider_s_edit_cut_or_removal_of_the_log_shows() {
     let World { verifier, site, worker, .. } = World::start();
-    worker.join().ok();
-    verifier.stop().ok();
+    worker.join().assert_success();
+    verifier.stop().assert_success();
     let head = site.run("audit verify --json").json()["chains"][0]["head"].take();
     let (log, key) = (site.log_file(), site.path("audit.pub"));
     let offline =
@@ -229,11 +229,11 @@ fn an_insider_s_edit_cut_or_removal_of_the_log_shows() {
     site.edit(&log, "worker-1", "worker-9");
     site.offline(&offline).fails(1, "line 2 was edited");
     site.write(&log, whole.split_inclusive('\n').next().unwrap());
-    site.offline(&offline).ok();
+    site.offline(&offline).assert_success();
     site.offline(&with_head).fails(1, "line 2 is missing");
     site.run("audit verify").fails(1, "line 2 is missing");
     site.write(&log, &whole);
-    site.offline(&with_head).ok();
+    site.offline(&with_head).assert_success();
     std::fs::remove_dir_all(site.path("audit")).unwrap();
     site.run("audit verify").fails(1, "line 1 is missing");
 }

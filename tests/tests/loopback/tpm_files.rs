@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use nodeproof_tests::{Ran, Run, binary};
+use nodeproof_tests::{Finished, Run, binary};
 use nodeproof_tpm::certified_key;
 use serde_json::{Value, json};
 
@@ -46,7 +46,7 @@ impl Published {
         path.display().to_string()
     }
 
-    fn tpm(&self, words: &str) -> Ran {
+    fn tpm(&self, words: &str) -> Finished {
         Command::new(binary("nodeproof")).current_dir(&self.dir).arg("tpm").words(words).run()
     }
 }
@@ -61,7 +61,7 @@ fn every_log_gives_its_published_values() {
             continue;
         }
         assert_eq!(ran.json()["pcrs"], expected["pcrs"], "{file}");
-        assert!(files.tpm(&format!("eventlog {file}")).ok().is_ascii());
+        assert!(files.tpm(&format!("eventlog {file}")).assert_success().is_ascii());
     }
 }
 
@@ -108,8 +108,9 @@ fn every_ek_certificate_gives_its_key_s_hash() {
     {
         let key = certified_key(&files.der(file)).unwrap();
         let roots = files.write(files.der(expected["chain"][0].as_str().unwrap()));
-        let printed =
-            files.tpm(&format!("endorsement {file} --roots {roots} --allow-expired")).ok();
+        let printed = files
+            .tpm(&format!("endorsement {file} --roots {roots} --allow-expired"))
+            .assert_success();
         assert!(printed.contains(&key.fingerprint().unwrap().to_string()));
     }
 }
@@ -139,8 +140,9 @@ fn a_policy_that_is_learned_from_a_real_boot_reads_back_and_tells_that_boot_from
         ("sd-boot-fedora-37", false, true),
         ("lenovo-glinux", false, false),
     ] {
-        let policy =
-            files.tpm(&format!("policy learn --pcrs 0,2 --eventlog eventlogs/{name}.bin")).ok();
+        let policy = files
+            .tpm(&format!("policy learn --pcrs 0,2 --eventlog eventlogs/{name}.bin"))
+            .assert_success();
         let has = |key| policy.contains(&format!("\n{key}:"));
         assert_eq!(
             (has("secure_boot"), has("command_line")),

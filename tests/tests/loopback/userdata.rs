@@ -15,12 +15,16 @@ fn its_flags_make_a_join_and_it_holds_no_key() {
     assert!(text.contains(flags) && text.contains(&"ab".repeat(32)));
     assert!(!text.contains("BEGIN"));
     let own = format!("--node-name worker-1 --address {} --timeout 0", worker.host.address);
-    worker.agent(&format!("join {flags} {own}")).run().ok();
+    worker.agent(&format!("join {flags} {own}")).run().assert_success();
     assert!(worker.path(Machine::KUBECONFIG).exists());
 
     site.prepend("kubernetes: {}");
     site.configure_workers("allowed_labels: team=.*");
-    assert!(site.run(&format!("userdata {AGENT} --label team=a")).ok().contains(" --label team=a"));
+    assert!(
+        site.run(&format!("userdata {AGENT} --label team=a"))
+            .assert_success()
+            .contains(" --label team=a")
+    );
 }
 
 #[test]

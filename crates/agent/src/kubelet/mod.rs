@@ -49,7 +49,7 @@ pub fn install(root: &Path, state: &State) -> Result<bool, Error> {
         {
             changed |= files::remove(&root.join(CLIENT))?;
         }
-        changed |= hand_over(root, state)?;
+        changed |= enable_kubelet_rotation(root, state)?;
     }
     for (path, content) in foreign::edits(root, state) {
         files::rewrite(&path, &content).map_err(Error::file(&path))?;
@@ -69,7 +69,7 @@ pub fn install(root: &Path, state: &State) -> Result<bool, Error> {
 
 /// Prepares the files for a kubelet that rotates its own certificate.
 pub fn release(root: &Path, state: &State) -> Result<(), Error> {
-    hand_over(root, state)?;
+    enable_kubelet_rotation(root, state)?;
     let environment = text::environment(state, "--rotate-certificates=true");
     files::ensure(&root.join(ENVIRONMENT), environment.as_bytes(), PUBLIC).map(drop)
 }
@@ -182,7 +182,7 @@ fn contents(root: &Path, state: &State) -> Vec<(PathBuf, String, u32)> {
 
 /// Lets the kubelet rotate its client certificate. A kubelet does so only if the certificate file
 /// is a symlink and its kubeconfig refers to that file.
-fn hand_over(root: &Path, state: &State) -> Result<bool, Error> {
+fn enable_kubelet_rotation(root: &Path, state: &State) -> Result<bool, Error> {
     let current = root.join(CLIENT);
     let mut changed = false;
     if let Some(pem) = files::read(&current)?.filter(|_| !current.is_symlink()) {

@@ -8,7 +8,7 @@ use nodeproof_protocol::printable;
 use serde::Serialize;
 
 use super::Finding;
-use super::words::{clause, counts, list};
+use super::summary::{clause, counts, list};
 use crate::{Attempt, Checks, Cloud, Event, Record};
 
 /// A node's history shows this many of its latest entries. Earlier records are only counted.
@@ -20,8 +20,8 @@ struct Page(Vec<String>);
 
 /// A node's history, in which consecutive similar records are merged into one entry.
 #[derive(Default)]
-pub struct Life {
-    episodes: VecDeque<Episode>,
+pub struct NodeHistory {
+    episodes: VecDeque<HistoryEntry>,
     forgotten: u64,
     last_join: Option<Record>,
     /// A successful join clears this.
@@ -33,7 +33,7 @@ pub struct Life {
 }
 
 #[derive(Serialize)]
-pub struct Episode {
+pub struct HistoryEntry {
     time: Timestamp,
     last_time: Timestamp,
     count: u64,
@@ -51,8 +51,8 @@ pub struct Episode {
 pub fn record(record: &Record, earlier: Option<&Record>) -> String {
     let (mut page, Record { id, time, replica, version, chain, seq, .. }) =
         (Page::default(), record);
-    page.say(format!("{time:.0}  {}{}", record.name, clause(" ", record.subject())));
-    page.say(format!("  {}", record.headline()));
+    page.push_line(format!("{time:.0}  {}{}", record.name, clause(" ", record.subject())));
+    page.push_line(format!("  {}", record.headline()));
     if let Some(finding) = Finding::of(record) {
         page.section("Finding", [format!("{}. {}", finding.title(), finding.advice())]);
     }
@@ -122,7 +122,7 @@ fn caller(attempt: &Attempt) -> Vec<String> {
 }
 
 fn provider(cloud: &Cloud) -> Vec<String> {
-    if !cloud.is_listed() {
+    if !cloud.is_known_to_provider() {
         return vec!["The provider did not find that machine.".into()];
     }
     let started = clause(", started at ", cloud.started.map(|at| format!("{at:.0}")));
@@ -161,7 +161,7 @@ fn changed_pcrs(earlier: &Record, later: &Record) -> Option<String> {
     Some(list(changed.map(|(index, _)| index))).filter(|pcrs| !pcrs.is_empty())
 }
 
-impl Life {
+impl NodeHistory {
     /// Adds a record. Records must be added in time order.
     pub fn add(&mut self, record: Record) {
         let (finding, time) = (Finding::of(&record), record.time);
@@ -185,7 +185,7 @@ impl Life {
         let likeness = record
             .reason()
             .map_or(what.clone(), |reason| format!("{} {reason}{from}", record.name));
-        let mut episode = Episode {
+        let mut episode = HistoryEntry {
             time,
             last_time: time,
             count: 1,
@@ -223,7 +223,7 @@ impl Life {
         }
     }
 
-    pub fn episodes(&self) -> &VecDeque<Episode> {
+    pub fn episodes(&self) -> &VecDeque<HistoryEntry> {
         &self.episodes
     }
 
@@ -263,15 +263,15 @@ impl Life {
         ))
     }
 
-    pub fn tell(&self, name: &str, now: Timestamp) -> String {
+    pub fn render(&self, name: &str, now: Timestamp) -> String {
         let mut page = Page::default();
-        page.say(name.into());
-        page.say(format!("  {}", self.standing(now)));
+        page.push_line(name.into());
+        page.push_line(format!("  {}", self.standing(now)));
         let earlier = (self.forgotten > 0).then(|| {
             format!("({} earlier records: see `nodeproof audit query --node`)", self.forgotten)
         });
         let told = self.episodes.iter().map(
-            |Episode { time, last_time, count, id, what, finding, .. }| {
+            |HistoryEntry { time, last_time, count, id, what, finding, .. }| {
                 let times = if *count > 1 {
                     format!("; {count} times until {last_time:.0}")
                 } else {
@@ -290,7 +290,7 @@ impl Life {
 }
 
 impl Page {
-    fn say(&mut self, line: String) {
+    fn push_line(&mut self, line: String) {
         self.0.push(printable(&line));
     }
 
@@ -300,7 +300,7 @@ impl Page {
             if index == 0 {
                 self.0.extend([String::new(), title.into()]);
             }
-            self.say(format!("  {line}"));
+            self.push_line(format!("  {line}"));
         }
     }
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::Invalid;
 
 use super::Finding;
-use crate::{Event, Record, Sieve};
+use crate::{Event, Prefilter, Record};
 
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
@@ -53,12 +53,12 @@ impl Filter {
         typed.trim().trim_start_matches("system:node:").trim_start_matches("node/").to_lowercase()
     }
 
-    pub fn sieve(&self) -> Sieve {
-        let mut sieve = Sieve::of_events(self.outcome.map_or(&[], Outcome::events));
+    pub fn prefilter(&self) -> Prefilter {
+        let mut prefilter = Prefilter::of_events(self.outcome.map_or(&[], Outcome::events));
         if !self.events.is_empty() {
-            sieve.events.clone_from(&self.events);
+            prefilter.events.clone_from(&self.events);
         }
-        (sieve.since, sieve.until) = (self.since, self.until);
+        (prefilter.since, prefilter.until) = (self.since, self.until);
         let one_address = self.address.filter(|net| net.prefix_len() == net.max_prefix_len());
         let texts = [
             self.id.clone(),
@@ -74,7 +74,11 @@ impl Filter {
         // Other characters may be escaped in the JSON, so a search of the raw line could miss them.
         let is_plain =
             |text: &String| text.bytes().all(|byte| matches!(byte, b'#'..=b'[' | b']'..=b'~'));
-        texts.into_iter().flatten().filter(is_plain).fold(sieve, |sieve, text| sieve.holding(&text))
+        texts
+            .into_iter()
+            .flatten()
+            .filter(is_plain)
+            .fold(prefilter, |prefilter, text| prefilter.containing(&text))
     }
 
     /// Returns whether the record matches. The record must already have passed [`Self::sieve`],

@@ -11,8 +11,8 @@ pub mod ocsf;
 pub mod replay;
 pub mod report;
 mod rows;
+mod summary;
 mod when;
-mod words;
 
 pub use filter::{Filter, Outcome, Serial};
 pub use finding::Finding;

@@ -4,23 +4,23 @@ use std::collections::HashMap;
 use std::fmt;
 use std::rc::Rc;
 
-use nodeproof_decision::replay::{Past, PastQuote, PastTpm, Unpassed};
-use nodeproof_decision::{Check, Voucher};
+use nodeproof_decision::replay::{Past, PastQuote, PastTpm, ReplayError};
+use nodeproof_decision::{Check, EvidenceKind};
 use nodeproof_protocol::tpm::TpmOffer;
 use nodeproof_protocol::{Bytes, Claim, Fingerprint};
 use serde::Serialize;
 
-use crate::{Attachment, Attempt, Error, Event, Record, Sources, Terms, TpmEvidence};
+use crate::{Attachment, Attempt, Error, Event, PolicySnapshot, Record, Sources, TpmEvidence};
 
 /// These refusals are transient and unrelated to the policy, whichever check they occurred in.
-const PASSING_TROUBLE: [&str; 3] = ["unavailable", "cloud_unavailable", "rate_limited"];
+const TRANSIENT_REASONS: [&str; 3] = ["unavailable", "cloud_unavailable", "rate_limited"];
 
 pub struct Replay<'a> {
     sources: &'a Sources,
-    proposed: Option<Rc<Terms>>,
+    proposed: Option<Rc<PolicySnapshot>>,
     /// This caches by hash the policies that past joins ran under. `None` means that the policy is
     /// not stored.
-    of_the_day: HashMap<Fingerprint, Option<Rc<Terms>>>,
+    past_policies: HashMap<Fingerprint, Option<Rc<PolicySnapshot>>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -55,8 +55,8 @@ impl<'a> Replay<'a> {
     pub const EVENTS: &'static [&'static str] = &["joined", "refused"];
 
     /// If `proposed` is `None`, each join is evaluated against the policy in force at the time.
-    pub fn new(sources: &'a Sources, proposed: Option<Terms>) -> Self {
-        Self { sources, proposed: proposed.map(Rc::new), of_the_day: HashMap::new() }
+    pub fn new(sources: &'a Sources, proposed: Option<PolicySnapshot>) -> Self {
+        Self { sources, proposed: proposed.map(Rc::new), past_policies: HashMap::new() }
     }
 
     /// Evaluates a join again. Returns `None` if it was refused by a check that replay does not
@@ -73,12 +73,12 @@ impl<'a> Replay<'a> {
         let ended_at = attempt.checks.failure();
         let was = match refusal {
             None => Verdict::Joined { node: text(record.node()), group: text(record.group()) },
-            Some((reason, _)) if PASSING_TROUBLE.contains(&reason.as_str()) => return Ok(None),
+            Some((reason, _)) if TRANSIENT_REASONS.contains(&reason.as_str()) => return Ok(None),
             Some(_) if attempt.instance.is_none() => return Ok(None),
             // The ledger, not the policy, says whether a kOps node has already joined.
             Some((reason, _)) if reason == "identity_conflict" => return Ok(None),
             Some((reason, _))
-                if reason != "no_group" && !ended_at.is_some_and(Check::is_of_the_policy) =>
+                if reason != "no_group" && !ended_at.is_some_and(Check::depends_on_policy) =>
             {
                 return Ok(None);
             }
@@ -87,10 +87,10 @@ impl<'a> Replay<'a> {
         let would_be = match self.judge_again(record, attempt)? {
             Ok((node, group)) if ended_at.is_none() => Verdict::Joined { node, group },
             Ok((node, group)) => Verdict::GetsFurther { node, group },
-            Err(Unpassed::Refused(refusal)) => {
+            Err(ReplayError::Refused(refusal)) => {
                 Verdict::Refused { reason: refusal.code().to_string(), detail: refusal.to_string() }
             }
-            Err(Unpassed::Undecided(why)) => Verdict::Undecided { why },
+            Err(ReplayError::Undecided(why)) => Verdict::Undecided { why },
         };
         Ok(Some(Replayed { was, would_be }))
     }
@@ -100,8 +100,8 @@ impl<'a> Replay<'a> {
         &mut self,
         record: &Record,
         attempt: &Attempt,
-    ) -> Result<Result<(String, String), Unpassed>, Error> {
-        let undecided = |why: &str| Ok(Err(Unpassed::Undecided(why.into())));
+    ) -> Result<Result<(String, String), ReplayError>, Error> {
+        let undecided = |why: &str| Ok(Err(ReplayError::Undecided(why.into())));
         let then = self.terms_of(record)?;
         let Some(terms) = self.proposed.clone().or(then.clone()) else {
             return undecided("the policy in force at the time is not stored, or was changed");
@@ -123,11 +123,11 @@ impl<'a> Replay<'a> {
             return undecided("its group is gone, and its new group would depend on the inventory");
         }
         let past = Past {
-            presence: cloud.presence(&claim, &terms.policy, then.as_ref().map(|then| &then.policy)),
+            lookup: cloud.lookup(&claim, &terms.policy, then.as_ref().map(|then| &then.policy)),
             claim,
-            voucher: cloud.voucher.clone().unwrap_or(Voucher::Nobody),
+            evidence_kind: cloud.evidence_kind.clone().unwrap_or(EvidenceKind::Nobody),
             prior: attempt.ledger.clone(),
-            stock_caller: attempt.kops.is_some().then(|| attempt.source.ip()),
+            kops_caller: attempt.kops.is_some().then(|| attempt.source.ip()),
             tpm: match &attempt.tpm {
                 Some(tpm) => self.quote(tpm)?,
                 None if attempt.offers_tpm => {
@@ -145,14 +145,16 @@ impl<'a> Replay<'a> {
             .map(|node| (node.name.to_string(), node.group.to_string())))
     }
 
-    fn terms_of(&mut self, record: &Record) -> Result<Option<Rc<Terms>>, Error> {
+    fn terms_of(&mut self, record: &Record) -> Result<Option<Rc<PolicySnapshot>>, Error> {
         let Some(hash) = record.policy else { return Ok(None) };
-        if !self.of_the_day.contains_key(&hash) {
+        if !self.past_policies.contains_key(&hash) {
             let stored = self.sources.attachment(Attachment::Policy, hash)?;
-            self.of_the_day
-                .insert(hash, stored.and_then(|json| Terms::from_json(&json)).map(Rc::new));
+            self.past_policies.insert(
+                hash,
+                stored.and_then(|json| PolicySnapshot::from_json(&json)).map(Rc::new),
+            );
         }
-        Ok(self.of_the_day[&hash].clone())
+        Ok(self.past_policies[&hash].clone())
     }
 
     fn quote(&self, tpm: &TpmEvidence) -> Result<PastTpm, Error> {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use nodeproof_protocol::printable;
 
-use super::words::clause;
+use super::summary::clause;
 use super::{Finding, ocsf};
 use crate::{Record, ascii};
 
@@ -76,7 +76,7 @@ impl<W: Write> Rows<W> {
                     .terminator(csv::Terminator::CRLF)
                     .buffer_capacity(1024)
                     .from_writer(Vec::new());
-                row.write_record(cells(record).map(|cell| inert(&cell)))?;
+                row.write_record(cells(record).map(|cell| escape_formulas(&cell)))?;
                 out.write_all(&row.into_inner().map_err(|error| error.into_error())?)
             }
             Format::Ocsf => ocsf::events(record, line)
@@ -127,7 +127,7 @@ fn cells(record: &Record) -> [String; COLUMNS.len()] {
 
 /// Escapes a cell so that a spreadsheet does not run it as a formula. Some spreadsheets split cells
 /// on `;`, so the text after each `;` is escaped too.
-fn inert(cell: &str) -> String {
+fn escape_formulas(cell: &str) -> String {
     let defuse =
         |part: &str| match part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']) {
             true => format!("'{part}"),

@@ -21,8 +21,8 @@ fn a_cloud_s_group_matches_on_its_entry_and_network_before_anything_else() {
         ["cloud=prod", "network=4711", "labels:on=yes", "labels:v=1.10", "zone=a|b", "image=7"]
     );
     assert_eq!(
-        (&*group.scope, &group.vouchers[..], group.membership),
-        ("hetzner", &[Voucher::Nobody][..], Membership::Matched { join_window: HOUR })
+        (&*group.scope, &group.evidence_kinds[..], group.membership),
+        ("hetzner", &[EvidenceKind::Nobody][..], Membership::Matched { join_window: HOUR })
     );
 }
 
@@ -79,12 +79,12 @@ fn a_cloud_s_entry_is_checked_by_its_own_module_with_the_line() {
 
 #[test]
 fn each_cloud_s_page_has_every_key_and_fact_and_an_example_that_parses() {
-    let (root, folder) =
+    let (root, directory) =
         (concat!(env!("CARGO_MANIFEST_DIR"), "/../.."), tempfile::tempdir().unwrap());
     let certificate =
         std::fs::read(format!("{root}/crates/providers/fixtures/region.der")).unwrap();
     std::fs::write(
-        folder.path().join("alibaba.crt"),
+        directory.path().join("alibaba.crt"),
         pem::encode(&pem::Pem::new("CERTIFICATE", certificate)),
     )
     .unwrap();
@@ -94,7 +94,7 @@ fn each_cloud_s_page_has_every_key_and_fact_and_an_example_that_parses() {
             .iter()
             .for_each(|word| assert!(text.contains(&format!("`{word}`")), "{page} lacks {word}"));
         let example = text.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
-        Config::parse(&Source::new(&folder.path().join("c.yaml"), format!("{start}{example}")))
+        Config::parse(&Source::new(&directory.path().join("c.yaml"), format!("{start}{example}")))
             .unwrap();
     };
     check("clouds", "", Settings::KEYS.into());

@@ -2,7 +2,7 @@ mod clouds;
 mod kops;
 pub(crate) mod reference;
 
-use nodeproof_decision::{Membership, Voucher};
+use nodeproof_decision::{EvidenceKind, Membership};
 
 use crate::*;
 
@@ -121,7 +121,7 @@ fn a_group_never_matches_everything_by_accident() {
     let group = &meant.policy.groups[1];
     assert_eq!(group.scope, "aws/011122223333/eu-west-1");
     assert_eq!(group.membership, Membership::Matched { join_window: HOUR });
-    assert_eq!(group.vouchers, [Voucher::Instance]);
+    assert_eq!(group.evidence_kinds, [EvidenceKind::Instance]);
 }
 
 #[test]
@@ -129,7 +129,10 @@ fn a_role_matches_with_or_without_its_path_but_only_in_its_account() {
     for role in ["worker", "role/platform/worker", "arn:aws:iam::011122223333:role/platform/worker"]
     {
         let more = format!("{AWS_GROUP}      role: {role}\n      accept_role_credentials: true\n");
-        assert_eq!(with(&more).policy.groups[1].vouchers[1], Voucher::Role("worker".into()));
+        assert_eq!(
+            with(&more).policy.groups[1].evidence_kinds[1],
+            EvidenceKind::Role("worker".into())
+        );
     }
     for other in
         ["arn:aws:iam::999922223333:role/worker", "arn:aws-cn:iam::011122223333:role/worker"]

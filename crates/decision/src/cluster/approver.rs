@@ -9,8 +9,8 @@ use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::{Claim, NodeName};
 
 use crate::{
-    Approval, Certificate, ClusterRules, Denial, Holder, Judged, Policy, Presence, Record, Renewal,
-    SigningRequest, Usage, Verdict,
+    Approval, Certificate, ClusterRules, Denial, LookupResult, Owner, Policy, Record, Renewal,
+    SigningContext, SigningRequest, Usage, Verdict,
 };
 
 /// An API server renews its lease every ten seconds.
@@ -43,7 +43,7 @@ pub enum CsrFact {
 #[derive(Default)]
 pub struct CsrFacts {
     /// The owner of the name that the request is for.
-    pub owner: Option<Holder>,
+    pub owner: Option<Owner>,
     /// A watch shows an API server on a host of that name.
     pub is_api_server_host: bool,
     pub node_exists: Option<bool>,
@@ -51,7 +51,7 @@ pub struct CsrFacts {
     pub api_server_lease: Option<Option<Timestamp>>,
     pub node_addresses: Option<Vec<String>>,
     pub api_addresses: Option<Vec<IpAddr>>,
-    pub instance: Option<Presence>,
+    pub instance: Option<LookupResult>,
 }
 
 pub struct Approver<'a> {
@@ -75,7 +75,7 @@ impl Approver<'_> {
             Ok(Some(approval)) => CsrAction::Approve(approval),
             Ok(None) => CsrAction::Ignore,
             Err(Stop::Fetch(fact)) => CsrAction::Fetch(fact),
-            Err(Stop::Denied(denial)) if denial.can_mend() => CsrAction::RetryLater(denial),
+            Err(Stop::Denied(denial)) if denial.is_retryable() => CsrAction::RetryLater(denial),
             Err(Stop::Denied(denial)) if self.rules.applies(&denial) => CsrAction::Deny(denial),
             Err(Stop::Denied(denial)) => CsrAction::Report(denial),
         }
@@ -87,7 +87,8 @@ impl Approver<'_> {
         let (request, now) = (self.request, self.now);
         let record =
             self.facts.owner.as_ref().map(|owner| owner.record.clone()).unwrap_or_default();
-        if certificate.expires_at <= now || record.lists(certificate.usage, certificate.fingerprint)
+        if certificate.expires_at <= now
+            || record.allows_certificate(certificate.usage, certificate.fingerprint)
         {
             return CsrAction::Ignore;
         }
@@ -100,7 +101,10 @@ impl Approver<'_> {
         };
         // Kubernetes dates a request to the second.
         let is_later = |time: Timestamp| time.as_second() > created_at.as_second();
-        let has_joined_since = record.pin.as_ref().is_some_and(|pin| is_later(pin.renewed_at));
+        let has_joined_since = record
+            .registration
+            .as_ref()
+            .is_some_and(|registration| is_later(registration.renewed_at));
         if let Some(action) = allow(record) {
             return action;
         }
@@ -115,7 +119,7 @@ impl Approver<'_> {
                 approved.and_then(allow).unwrap_or(CsrAction::Ignore)
             }
             Err(Stop::Fetch(fact)) => CsrAction::Fetch(fact),
-            Err(Stop::Denied(denial)) if denial.can_mend() => CsrAction::RetryLater(denial),
+            Err(Stop::Denied(denial)) if denial.is_retryable() => CsrAction::RetryLater(denial),
             // What was true of the requester before this verifier started is no longer known.
             Err(Stop::Denied(_)) if is_later(self.rules.started_at) => CsrAction::Ignore,
             Err(Stop::Denied(denial)) => CsrAction::Report(denial),
@@ -125,9 +129,9 @@ impl Approver<'_> {
     /// Returns `None` for a request that is for others to approve.
     fn judge(&self, limits_lifetime: bool) -> Result<Option<Approval>, Stop> {
         let Self { rules, request, facts, now, .. } = *self;
-        let mut context = Judged {
-            holder: facts.owner.as_ref(),
-            is_registered: false,
+        let mut context = SigningContext {
+            owner: facts.owner.as_ref(),
+            has_node: false,
             node_addresses: &[],
             runs_api_server: false,
             longest: limits_lifetime.then(|| rules.lifetime(request.usage)),
@@ -136,23 +140,23 @@ impl Approver<'_> {
         };
         let Some(name) = request.node() else { return self.verdict(self.policy, &context) };
         if facts.owner.is_none() {
-            context.is_registered = facts.node_exists.ok_or(CsrFact::NodeExists(name.clone()))?;
+            context.has_node = facts.node_exists.ok_or(CsrFact::NodeExists(name.clone()))?;
         }
         if facts.owner.is_none() && request.token_id().is_some() {
             let lease = facts.api_server_lease.ok_or(CsrFact::ApiServerLease(name.clone()))?;
             context.runs_api_server = lease.is_some_and(|at| now.duration_since(at) < LEASE_AGE);
         }
         let is_api_server_host = context.runs_api_server || facts.is_api_server_host;
-        let policy = self.policy.for_node(&name, context.holder, is_api_server_host);
+        let policy = self.policy.for_node(&name, context.owner, is_api_server_host);
         let node_addresses = self.trusted_addresses(&policy, &name)?;
-        self.verdict(&policy, &Judged { node_addresses: &node_addresses, ..context })
+        self.verdict(&policy, &SigningContext { node_addresses: &node_addresses, ..context })
     }
 
-    fn verdict(&self, policy: &Policy, context: &Judged) -> Result<Option<Approval>, Stop> {
+    fn verdict(&self, policy: &Policy, context: &SigningContext) -> Result<Option<Approval>, Stop> {
         match policy.judge_signing(self.request, context)? {
             Verdict::LeaveAlone => Ok(None),
-            Verdict::Outside(approval) => Ok(Some(approval)),
-            Verdict::Governed(entitled) => {
+            Verdict::Unmanaged(approval) => Ok(Some(approval)),
+            Verdict::Managed(entitled) => {
                 let fact = CsrFact::Instance(entitled.instance().clone());
                 let instance = self.facts.instance.clone().ok_or(fact)?;
                 Ok(Some(entitled.confirm(instance, self.policy)?))
@@ -163,10 +167,10 @@ impl Approver<'_> {
     /// Returns the Node's addresses that no provider needs to confirm: a control plane host's own,
     /// and those that a trusted controller wrote while the webhook stops everybody else.
     fn trusted_addresses(&self, policy: &Policy, name: &NodeName) -> Result<Vec<String>, Stop> {
-        let is_control_plane = policy.rollout.is_control_plane(name.as_str());
+        let is_control_plane = policy.exemptions.is_control_plane(name.as_str());
         let has_trusted_writer = self.rules.enforces
             && self.rules.has_webhooks
-            && !policy.rollout.trusted_users.is_empty();
+            && !policy.exemptions.trusted_users.is_empty();
         if self.request.usage == Usage::Client || !(is_control_plane || has_trusted_writer) {
             return Ok(Vec::new());
         }

@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use serde::{Deserialize, Serialize};
 
-use crate::{Record, Revocation, Rollout};
+use crate::{Exemptions, Record, Revocation};
 
 /// At most this many names of terminated instances are denied, which keeps the list inside etcd's
 /// size limit for one object.
@@ -32,8 +32,8 @@ pub struct DenyList {
     /// maps to its expiry.
     pub certificates: BTreeMap<Fingerprint, Timestamp>,
     /// Revocations and removals are keyed by instance.
-    pub revocations: BTreeMap<String, Order>,
-    pub removals: BTreeMap<String, Order>,
+    pub revocations: BTreeMap<String, AdminAction>,
+    pub removals: BTreeMap<String, AdminAction>,
 }
 
 /// Says why a name is denied. The weakest reason comes first.
@@ -50,7 +50,7 @@ pub enum Exclusion {
 
 /// Describes the latest revocation or removal of one machine.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Order {
+pub struct AdminAction {
     pub at: Timestamp,
     /// This is false once the action has been lifted.
     pub stands: bool,
@@ -88,7 +88,7 @@ impl DenyList {
     }
 
     /// Returns the instances for which a revocation or removal is in effect.
-    pub fn ordered(&self) -> BTreeSet<Claim> {
+    pub fn denied_instances(&self) -> BTreeSet<Claim> {
         let standing = self.revocations.iter().chain(&self.removals).filter(|(_, by)| by.stands);
         standing.filter_map(|(instance, _)| instance.parse().ok()).collect()
     }
@@ -101,11 +101,12 @@ impl DenyList {
     /// Returns the record with its lost admin actions put back, or `None` if it has lost none.
     pub fn repair(&self, instance: &Claim, before: &Record) -> Option<Record> {
         let key = instance.to_string();
-        let lost = |orders: &BTreeMap<String, Order>, is_there: bool, lifted_at| {
+        let lost = |orders: &BTreeMap<String, AdminAction>, is_there: bool, lifted_at| {
             orders.get(&key).filter(|by| by.stands && !is_there && Some(by.at) > lifted_at).cloned()
         };
-        let named =
-            |record: Record, order: Order| order.node.into_iter().fold(record, Record::known_as);
+        let named = |record: Record, order: AdminAction| {
+            order.node.into_iter().fold(record, Record::known_as)
+        };
         let mut record = before.clone();
         if let Some(order) =
             lost(&self.revocations, record.revocation.is_some(), record.reinstated_at)
@@ -128,23 +129,23 @@ impl DenyList {
     pub fn derived(
         &self,
         records: &[(Claim, Record)],
-        rollout: &Rollout,
+        exemptions: &Exemptions,
         enforces: bool,
         now: Timestamp,
     ) -> Self {
         let mut next = Self { nodes: BTreeMap::new(), ..self.clone() };
         let (mut admitted, mut gone) = (BTreeSet::new(), Vec::new());
         for (instance, record) in records {
-            next.note_orders(instance, record);
+            next.note_admin_actions(instance, record);
             let Some(name) = record.name() else { continue };
-            match exclusion(instance, record, now).filter(|why| enforces || why.is_an_order()) {
-                Some(_) if rollout.is_control_plane(name.as_str()) => {}
+            match exclusion(instance, record, now).filter(|why| enforces || why.is_admin_action()) {
+                Some(_) if exemptions.is_control_plane(name.as_str()) => {}
                 Some(Exclusion::Gone) => gone.push((record.last_expiry(), name)),
                 Some(why) => {
                     let strongest = next.nodes.entry(name.clone()).or_insert(why);
                     *strongest = why.max(*strongest);
                 }
-                None => admitted.extend(record.pin.as_ref().map(|_| name)),
+                None => admitted.extend(record.registration.as_ref().map(|_| name)),
             }
         }
         gone.sort();
@@ -197,14 +198,16 @@ impl DenyList {
         std::time::Duration::from_millis(serial_at(now).abs_diff(self.serial))
     }
 
-    fn note_orders(&mut self, instance: &Claim, record: &Record) {
+    fn note_admin_actions(&mut self, instance: &Claim, record: &Record) {
         let revoked_at = record.revocation.as_ref().map(|revocation| revocation.at);
         for (orders, given_at, lifted_at) in [
             (&mut self.revocations, revoked_at, record.reinstated_at),
             (&mut self.removals, record.removed_at(), record.readmitted_at),
         ] {
-            let given = given_at.map(|at| Order { at, stands: true, node: record.name().cloned() });
-            let Some(order) = given.or(lifted_at.map(|at| Order { at, stands: false, node: None }))
+            let given =
+                given_at.map(|at| AdminAction { at, stands: true, node: record.name().cloned() });
+            let Some(order) =
+                given.or(lifted_at.map(|at| AdminAction { at, stands: false, node: None }))
             else {
                 continue;
             };
@@ -215,7 +218,7 @@ impl DenyList {
 }
 
 impl Exclusion {
-    fn is_an_order(self) -> bool {
+    fn is_admin_action(self) -> bool {
         self >= Self::Forgotten
     }
 }
@@ -230,8 +233,8 @@ fn exclusion(instance: &Claim, record: &Record, now: Timestamp) -> Option<Exclus
             Some(Exclusion::Unlisted)
         }
         _ if !record.is_certified(now) => None,
-        Record { pin: Some(_), removal: None, .. } => None,
-        Record { pin: None, enrolled_at: Some(_), .. } => Some(Exclusion::Forgotten),
+        Record { registration: Some(_), removal: None, .. } => None,
+        Record { registration: None, enrolled_at: Some(_), .. } => Some(Exclusion::Forgotten),
         Record { .. } => Some(Exclusion::Gone),
     }
 }

@@ -19,7 +19,7 @@ pub const REVIEWED: &str = "nodeproof.io/reviewed";
 
 /// Holds the metadata of an existing Node object.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Registered {
+pub struct NodeMetadata {
     pub name: NodeName,
     pub uid: String,
     pub created_at: Timestamp,
@@ -39,7 +39,7 @@ pub struct TaintEdits {
     pub remove: Vec<Taint>,
 }
 
-impl Registered {
+impl NodeMetadata {
     /// Returns the taints that the webhook added when the Node was created, or `None` if the
     /// webhook did not see the Node.
     pub fn first_taints(&self) -> Option<Vec<Taint>> {

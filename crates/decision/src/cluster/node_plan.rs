@@ -6,12 +6,12 @@ use nodeproof_protocol::{Claim, LabelKey};
 use serde::Serialize;
 
 use crate::{
-    ANNOTATION_PREFIX, ClusterRules, Denial, Edits, Holder, Pin, Policy, Record, Registered, Taint,
-    TaintEdits, Tainted,
+    ANNOTATION_PREFIX, ClusterRules, Denial, Edits, NodeMetadata, Owner, Policy, Record,
+    Registration, Taint, TaintEdits, Tainted,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Marks {
+pub struct NodeEdits {
     pub labels: Edits,
     pub annotations: Edits,
     /// The taint changes, in kubectl's syntax.
@@ -25,9 +25,9 @@ pub struct Marks {
 /// A label's key is so in the ledger from before the label is set until after it is removed. A crash
 /// then leaves no label behind, and a label that somebody else sets later is not taken for ours.
 pub struct NodePlan<'a> {
-    pub node: &'a Registered,
-    pub holder: &'a Holder,
-    pub edits: Marks,
+    pub node: &'a NodeMetadata,
+    pub owner: &'a Owner,
+    pub edits: NodeEdits,
     pub taints: TaintEdits,
     keys: BTreeSet<LabelKey>,
     /// What the record must say of taints afterwards, if it does not yet.
@@ -36,7 +36,7 @@ pub struct NodePlan<'a> {
 
 /// A change to the labels and taints that a record says its Node has.
 pub struct RecordEdit<'a> {
-    pin: &'a Option<Pin>,
+    registration: &'a Option<Registration>,
     labelled: BTreeSet<LabelKey>,
     tainted: Option<Tainted>,
 }
@@ -49,27 +49,28 @@ pub enum CordonAction {
 
 impl<'a> NodePlan<'a> {
     /// Returns `None` if no machine is admitted under the Node's name.
-    pub fn new(policy: &Policy, node: &'a Registered, holder: &'a Holder) -> Option<Self> {
-        let pin = holder.pin_on(node.name.as_str()).ok()?;
-        let Marks { mut labels, annotations, .. } = wanted(policy, &holder.instance, pin);
-        for ours in &holder.record.labelled {
+    pub fn new(policy: &Policy, node: &'a NodeMetadata, owner: &'a Owner) -> Option<Self> {
+        let registration = owner.registration_for(node.name.as_str()).ok()?;
+        let NodeEdits { mut labels, annotations, .. } =
+            wanted(policy, &owner.instance, registration);
+        for ours in &owner.record.labelled {
             labels.entry(ours.to_string()).or_insert(None);
         }
         let missing = |edits: Edits, from: &BTreeMap<String, String>| {
             edits.into_iter().filter(|(key, value)| from.get(key) != value.as_ref()).collect()
         };
-        let wanted = policy.taints_for(pin);
-        let given = given_taints(node, &holder.record, wanted);
+        let wanted = policy.taints_for(registration);
+        let given = given_taints(node, &owner.record, wanted);
         let lacking = |all: &[Taint], from: &[Taint]| {
             Vec::from_iter(all.iter().filter(|taint| !from.contains(taint)).cloned())
         };
         let taints = TaintEdits { add: lacking(wanted, &given), remove: lacking(&given, wanted) };
         let tainted = Tainted { node_uid: node.uid.clone(), taints: wanted.to_vec() };
         let is_known =
-            holder.record.tainted.as_ref().is_some_and(|known| {
+            owner.record.tainted.as_ref().is_some_and(|known| {
                 *known == tainted || known.taints.is_empty() && wanted.is_empty()
             });
-        let edits = Marks {
+        let edits = NodeEdits {
             taints: taints
                 .add
                 .iter()
@@ -82,15 +83,15 @@ impl<'a> NodePlan<'a> {
         Some(Self {
             edits,
             node,
-            holder,
+            owner,
             taints,
             tainted: (!is_known).then_some(tainted),
-            keys: policy.labels_for(pin).into_keys().collect(),
+            keys: policy.labels_for(registration).into_keys().collect(),
         })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.edits == Marks::default()
+        self.edits == NodeEdits::default()
     }
 
     /// Returns the changes in kubectl's syntax: `KEY=VALUE`, or `KEY-` to remove.
@@ -108,16 +109,20 @@ impl<'a> NodePlan<'a> {
     }
 
     pub fn record_before(&self) -> Option<RecordEdit<'a>> {
-        let Record { pin, labelled, .. } = &self.holder.record;
+        let Record { registration, labelled, .. } = &self.owner.record;
         let is_needed = !self.keys.is_subset(labelled);
-        is_needed.then(|| RecordEdit { pin, labelled: &self.keys | labelled, tainted: None })
+        is_needed.then(|| RecordEdit {
+            registration,
+            labelled: &self.keys | labelled,
+            tainted: None,
+        })
     }
 
     pub fn record_after(&self) -> Option<RecordEdit<'a>> {
-        let Record { pin, labelled, .. } = &self.holder.record;
+        let Record { registration, labelled, .. } = &self.owner.record;
         let is_needed = !labelled.is_subset(&self.keys) || self.tainted.is_some();
         is_needed.then(|| RecordEdit {
-            pin,
+            registration,
             labelled: self.keys.clone(),
             tainted: self.tainted.clone(),
         })
@@ -127,7 +132,7 @@ impl<'a> NodePlan<'a> {
 impl RecordEdit<'_> {
     /// Returns `None` if the machine has joined again since the plan was made.
     pub fn applied_to(&self, record: Record) -> Option<Record> {
-        (record.pin == *self.pin).then(|| Record {
+        (record.registration == *self.registration).then(|| Record {
             labelled: self.labelled.clone(),
             tainted: self.tainted.clone().or(record.tainted),
             ..record
@@ -137,11 +142,11 @@ impl RecordEdit<'_> {
 
 impl ClusterRules {
     /// A Node is cordoned while its machine is revoked or removed.
-    pub fn cordon_action(&self, node: &Registered, owner: &Holder) -> Option<CordonAction> {
+    pub fn cordon_action(&self, node: &NodeMetadata, owner: &Owner) -> Option<CordonAction> {
         let is_out = |denial: &Denial| {
-            (denial.is_ordered() || *denial == Denial::Unlisted) && self.applies(denial)
+            (denial.is_from_admin_action() || *denial == Denial::Unlisted) && self.applies(denial)
         };
-        match (owner.pin_on(node.name.as_str()), node.is_cordoned_by_us()) {
+        match (owner.registration_for(node.name.as_str()), node.is_cordoned_by_us()) {
             (Ok(_), true) => Some(CordonAction::Uncordon),
             (Err(denial), false) if is_out(&denial) => Some(CordonAction::Cordon),
             _ => None,
@@ -151,7 +156,7 @@ impl ClusterRules {
 
 /// Returns the group's taints that were already applied to this Node. The kubelet can edit the
 /// Node's annotation, so the annotation never causes a taint to be removed.
-fn given_taints(node: &Registered, record: &Record, wanted: &[Taint]) -> Vec<Taint> {
+fn given_taints(node: &NodeMetadata, record: &Record, wanted: &[Taint]) -> Vec<Taint> {
     match (&record.tainted, node.first_taints()) {
         (Some(known), _) if known.node_uid == node.uid => known.taints.clone(),
         (_, Some(first)) => first.into_iter().filter(|taint| wanted.contains(taint)).collect(),
@@ -161,16 +166,16 @@ fn given_taints(node: &Registered, record: &Record, wanted: &[Taint]) -> Vec<Tai
     }
 }
 
-fn wanted(policy: &Policy, instance: &Claim, pin: &Pin) -> Marks {
+fn wanted(policy: &Policy, instance: &Claim, registration: &Registration) -> NodeEdits {
     let labels = policy
-        .labels_for(pin)
+        .labels_for(registration)
         .into_iter()
         .map(|(key, value)| (key.to_string(), Some(value.to_string())));
     let annotations = [
         ("instance", Some(instance.to_string())),
-        ("agent-version", pin.profile.agent_version.as_ref().map(ToString::to_string)),
+        ("agent-version", registration.profile.agent_version.as_ref().map(ToString::to_string)),
     ];
     let annotations =
         annotations.map(|(name, value)| (format!("{ANNOTATION_PREFIX}{name}"), value));
-    Marks { labels: labels.collect(), annotations: annotations.into(), taints: Vec::new() }
+    NodeEdits { labels: labels.collect(), annotations: annotations.into(), taints: Vec::new() }
 }

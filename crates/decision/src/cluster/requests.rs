@@ -10,7 +10,8 @@ use nodeproof_protocol::{Fingerprint, NodeName};
 
 use crate::csr::{has_address, has_name};
 use crate::{
-    Denial, Holder, NamePattern, Pin, Policy, RemovalCause, Rollout, Taint, Unadopted, Usage,
+    Denial, Exemptions, NamePattern, Owner, Policy, Registration, RemovalCause, Taint, Unadopted,
+    Usage,
 };
 
 /// Describes the sender of a request, as the API server authenticated it.
@@ -55,30 +56,32 @@ impl Policy {
     pub fn for_node(
         &self,
         name: &NodeName,
-        owner: Option<&Holder>,
+        owner: Option<&Owner>,
         runs_api_server: bool,
     ) -> Cow<'_, Self> {
         let mut policy = Cow::Borrowed(self);
         if runs_api_server && owner.is_none() {
-            policy.to_mut().rollout.control_plane.push(NamePattern::Exact(name.clone()));
+            policy.to_mut().exemptions.control_plane.push(NamePattern::Exact(name.clone()));
         }
         policy
     }
 
     /// `Ok` means "no opinion": the Node authorizer still decides. `holder` is the owner of the
     /// requester's node name.
-    pub fn authorize(&self, requester: &Requester, holder: Option<&Holder>) -> Result<(), Denial> {
-        let Some(name) = requester.node().filter(|name| !self.rollout.is_control_plane(name))
+    pub fn authorize(&self, requester: &Requester, owner: Option<&Owner>) -> Result<(), Denial> {
+        let Some(name) = requester.node().filter(|name| !self.exemptions.is_control_plane(name))
         else {
             return Ok(());
         };
-        match (holder, self.rollout.unadopted) {
-            (Some(holder), _)
-                if requester.is_impersonated && !self.rollout.requires_certificate =>
+        match (owner, self.exemptions.unadopted) {
+            (Some(owner), _)
+                if requester.is_impersonated && !self.exemptions.requires_certificate =>
             {
-                holder.pin_on(name).map(drop)
+                owner.registration_for(name).map(drop)
             }
-            (Some(holder), _) => holder.pin_on(name).and_then(|_| holder.check_lists(requester)),
+            (Some(owner), _) => {
+                owner.registration_for(name).and_then(|_| owner.check_allow_list(requester))
+            }
             (None, Unadopted::Allow) => Ok(()),
             (None, Unadopted::Deny) => Err(Denial::NotAdmitted),
         }
@@ -90,40 +93,40 @@ impl Policy {
         &self,
         requester: &Requester,
         change: &NodeChange,
-        holder: Option<&Holder>,
+        owner: Option<&Owner>,
         fresh: Option<&Node>,
     ) -> Result<(), Denial> {
-        let (rollout, name) = (&self.rollout, change.name.as_str());
-        if requester.is_in(Rollout::BREAK_GLASS_GROUP)
-            || rollout.trusted_users.contains(&requester.user)
+        let (exemptions, name) = (&self.exemptions, change.name.as_str());
+        if requester.is_in(Exemptions::BREAK_GLASS_GROUP)
+            || exemptions.trusted_users.contains(&requester.user)
         {
             return Ok(());
         }
         if requester.node().is_some_and(|own| own != name) {
             return Err(Denial::OtherName { asked: change.name.clone() });
         }
-        if rollout.is_control_plane(name) {
+        if exemptions.is_control_plane(name) {
             return Ok(());
         }
-        let Some(holder) = holder else {
-            let passes = !change.is_new && rollout.unadopted == Unadopted::Allow;
+        let Some(owner) = owner else {
+            let passes = !change.is_new && exemptions.unadopted == Unadopted::Allow;
             return if passes { Ok(()) } else { Err(Denial::NotAdmitted) };
         };
-        let pin = holder.pin_on(name)?;
+        let registration = owner.registration_for(name)?;
         if requester.node().is_some() {
-            holder.check_lists(requester)?;
+            owner.check_allow_list(requester)?;
         }
         let lacks = |taint: &&Taint| change.is_new && !change.taints.contains(taint);
-        if let Some(taint) = self.taints_for(pin).iter().find(lacks) {
+        if let Some(taint) = self.taints_for(registration).iter().find(lacks) {
             return Err(Denial::MissingTaint { key: taint.key.clone() });
         }
-        change.check_within(&fresh.cloned().unwrap_or_else(|| pin.node()))
+        change.check_within(&fresh.cloned().unwrap_or_else(|| registration.node()))
     }
 }
 
-impl Holder {
+impl Owner {
     /// Returns the machine's registration, if the machine is admitted under `name` now.
-    pub fn pin_on(&self, name: &str) -> Result<&Pin, Denial> {
+    pub fn registration_for(&self, name: &str) -> Result<&Registration, Denial> {
         if let Some(revocation) = &self.record.revocation {
             return Err(Denial::Revoked { at: revocation.at });
         }
@@ -132,14 +135,19 @@ impl Holder {
             Some((RemovalCause::Unlisted, _)) => return Err(Denial::Unlisted),
             None => {}
         }
-        self.record.pin.as_ref().filter(|pin| pin.name.as_str() == name).ok_or(Denial::NotAdmitted)
+        self.record
+            .registration
+            .as_ref()
+            .filter(|registration| registration.name.as_str() == name)
+            .ok_or(Denial::NotAdmitted)
     }
 
     /// Checks that the requester's certificate is on the allow list. A deny list by name would also
     /// hit a replacement machine, and one by certificate would miss certificates that were issued
     /// without nodeproof's approval.
-    pub(crate) fn check_lists(&self, requester: &Requester) -> Result<(), Denial> {
-        let is_listed = requester.certificate.is_some_and(|c| self.record.lists(Usage::Client, c));
+    pub(crate) fn check_allow_list(&self, requester: &Requester) -> Result<(), Denial> {
+        let is_listed =
+            requester.certificate.is_some_and(|c| self.record.allows_certificate(Usage::Client, c));
         if is_listed { Ok(()) } else { Err(Denial::UnknownCredential) }
     }
 }

@@ -24,7 +24,7 @@ pub struct ClusterRules {
 impl ClusterRules {
     /// An operator's revocation or removal applies in `mode: audit` too.
     pub fn applies(&self, denial: &Denial) -> bool {
-        self.enforces || denial.is_ordered()
+        self.enforces || denial.is_from_admin_action()
     }
 
     /// Returns the lifetime of a certificate that a kubelet asks for.

@@ -8,7 +8,9 @@ use jiff::Timestamp;
 use nodeproof_protocol::{Claim, NodeName};
 
 use crate::csr::{Asked, Csr};
-use crate::{Denial, Holder, Pin, Policy, Presence, Record, Refusal, Requester, Unadopted, Usage};
+use crate::{
+    Denial, LookupResult, Owner, Policy, Record, Refusal, Registration, Requester, Unadopted, Usage,
+};
 
 const TOKEN_USER_PREFIX: &str = "system:bootstrap:";
 /// Kubernetes refuses a request for a shorter lifetime.
@@ -29,11 +31,11 @@ pub struct SigningRequest {
 }
 
 /// Holds the state against which a signing request is checked.
-pub struct Judged<'a> {
+pub struct SigningContext<'a> {
     /// This is the owner of the node name that the request is for.
-    pub holder: Option<&'a Holder>,
+    pub owner: Option<&'a Owner>,
     /// This is true if a Node object of that name exists.
-    pub is_registered: bool,
+    pub has_node: bool,
     /// These are that Node's addresses. They are given only where nobody but a trusted user can
     /// have written an unverified one.
     pub node_addresses: &'a [String],
@@ -54,15 +56,15 @@ pub enum Verdict {
     LeaveAlone,
     /// The request is from a node that is not managed: a control-plane node, or one that is not
     /// adopted yet.
-    Outside(Approval),
-    Governed(Box<Entitled>),
+    Unmanaged(Approval),
+    Managed(Box<Entitled>),
 }
 
 /// Shows that the requester is the machine that owns the name. The provider has not been asked yet.
 pub struct Entitled {
     request: SigningRequest,
     asked: Asked,
-    holder: Holder,
+    owner: Owner,
 }
 
 /// Proves that one request may be approved.
@@ -112,7 +114,7 @@ impl Policy {
     pub fn judge_signing(
         &self,
         request: &SigningRequest,
-        found: &Judged,
+        found: &SigningContext,
     ) -> Result<Verdict, Denial> {
         // Some operators use this signer for servers of their own, and approve those requests
         // themselves.
@@ -132,18 +134,17 @@ impl Policy {
         }
 
         let outside = || {
-            Verdict::Outside(Approval {
+            Verdict::Unmanaged(Approval {
                 request: request.clone().into(),
                 node: asked.name.clone(),
                 instance: None,
                 next_record: None,
             })
         };
-        if self.rollout.is_control_plane(name) {
+        if self.exemptions.is_control_plane(name) {
             // A new control-plane host may use any token except a worker's, once the host is seen
             // to run an API server.
-            let is_new_host =
-                found.runs_api_server && !found.is_registered && !request.has_own_token();
+            let is_new_host = found.runs_api_server && !found.has_node && !request.has_own_token();
             if by_token
                 && !is_new_host
                 && !requester.is_in(SigningRequest::CONTROL_PLANE_TOKEN_GROUP)
@@ -153,10 +154,10 @@ impl Policy {
             asked.check_each(|_| false, |_| false)?;
             return Ok(outside());
         }
-        let holder = match found.holder {
-            Some(holder) => holder,
+        let owner = match found.owner {
+            Some(owner) => owner,
             None if by_token => return Err(Denial::UnknownToken),
-            None if found.is_registered && self.rollout.unadopted == Unadopted::Allow => {
+            None if found.has_node && self.exemptions.unadopted == Unadopted::Allow => {
                 return Ok(if request.usage == Usage::Client {
                     outside()
                 } else {
@@ -166,41 +167,45 @@ impl Policy {
             None => return Err(Denial::NotAdmitted),
         };
 
-        let pin = holder.pin_on(name)?;
+        let registration = owner.registration_for(name)?;
         if by_token {
-            check_token(request, &holder.record, found.now)?;
+            check_token(request, &owner.record, found.now)?;
         } else {
-            holder.check_lists(requester)?;
+            owner.check_allow_list(requester)?;
         }
         if request.usage == Usage::Client && !by_token {
-            self.check_renewal(pin, found)?;
+            self.check_renewal(registration, found)?;
         }
         if let Some(longest) = found.longest {
-            let limit = pin.longest_life(request.usage, longest, found.now);
+            let limit = registration.longest_life(request.usage, longest, found.now);
             // The limit shrinks while the request waits, so some slack is allowed.
             let most = longest.min(limit + SHORTEST_LIFETIME);
             if request.lifetime.is_none_or(|life| life > most) {
                 return Err(Denial::TooLong { limit: limit.as_secs() });
             }
         }
-        Ok(Verdict::Governed(
-            Entitled { request: request.clone(), asked, holder: holder.clone() }.into(),
+        Ok(Verdict::Managed(
+            Entitled { request: request.clone(), asked, owner: owner.clone() }.into(),
         ))
     }
 
     /// Checks that the node may renew without a join. A request made with a stolen copy of a
     /// certificate looks just like the kubelet's, and only a join tells the two apart.
-    fn check_renewal(&self, pin: &Pin, found: &Judged) -> Result<(), Denial> {
-        match pin.join_by {
-            _ if !found.kubelets_renew || pin.stock.is_some() => Err(Denial::RenewsByJoin),
-            _ if self.lacks_its_tpm(pin) => Err(Denial::MustAttest),
+    fn check_renewal(
+        &self,
+        registration: &Registration,
+        found: &SigningContext,
+    ) -> Result<(), Denial> {
+        match registration.join_by {
+            _ if !found.kubelets_renew || registration.kops.is_some() => Err(Denial::RenewsByJoin),
+            _ if self.lacks_required_tpm(registration) => Err(Denial::MustAttest),
             Some(since) if since < found.now => Err(Denial::JoinOverdue { since }),
             _ => Ok(()),
         }
     }
 }
 
-impl Pin {
+impl Registration {
     /// Returns the longest lifetime allowed for a certificate that the kubelet requests now.
     pub fn longest_life(&self, usage: Usage, configured: Duration, now: Timestamp) -> Duration {
         let left = |end: Timestamp| end.duration_since(now).try_into().unwrap_or_default();
@@ -225,16 +230,16 @@ fn check_token(request: &SigningRequest, record: &Record, now: Timestamp) -> Res
 
 impl Entitled {
     pub fn instance(&self) -> &Claim {
-        &self.holder.instance
+        &self.owner.instance
     }
 
-    pub fn confirm(self, presence: Presence, policy: &Policy) -> Result<Approval, Denial> {
-        let Self { request, asked, holder } = self;
-        let pin = holder.pin_on(asked.name.as_str())?;
-        let node = policy.describe_again(&holder.instance, pin, presence);
+    pub fn confirm(self, lookup: LookupResult, policy: &Policy) -> Result<Approval, Denial> {
+        let Self { request, asked, owner } = self;
+        let registration = owner.registration_for(asked.name.as_str())?;
+        let node = policy.describe_again(&owner.instance, registration, lookup);
         asked.check_within(&node.map_err(Denial::NoLongerAdmissible)?)?;
 
-        let mut record = holder.record;
+        let mut record = owner.record;
         let next_record = (!record.approved.contains(&request.uid)).then(|| {
             record.approved.push(request.uid.clone());
             record.approved.drain(..record.approved.len().saturating_sub(MAX_OPEN_APPROVALS));
@@ -244,7 +249,7 @@ impl Entitled {
         Ok(Approval {
             request: request.into(),
             node: asked.name,
-            instance: Some(holder.instance),
+            instance: Some(owner.instance),
             next_record,
         })
     }
@@ -274,7 +279,7 @@ impl Approval {
 impl Denial {
     /// Returns whether the request should be checked again later. A denied request stays denied, so
     /// a cloud or an agent that lags must only delay it.
-    pub fn can_mend(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         matches!(
             self,
             Self::JoinOverdue { .. }

@@ -2,7 +2,7 @@
 
 use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 
-use crate::{Denial, Holder, Pin, Policy, Presence, TpmNeed, Unadopted, Usage};
+use crate::{Denial, LookupResult, Owner, Policy, Registration, TpmNeed, Unadopted, Usage};
 
 impl Policy {
     /// `holder` is the owner of the name in the query. `presence` is given if asking the provider
@@ -10,20 +10,20 @@ impl Policy {
     pub fn status_of(
         &self,
         query: &StatusQuery,
-        holder: Option<&Holder>,
-        presence: Option<Presence>,
+        owner: Option<&Owner>,
+        lookup: Option<LookupResult>,
         kubelets_renew: bool,
     ) -> NodeStatus {
         let denied =
             |denial: Denial, rejoin| NodeStatus { problem: Some(denial.to_string()), rejoin };
-        let Some(holder @ Holder { record, .. }) = holder else {
+        let Some(owner @ Owner { record, .. }) = owner else {
             // The ledger has lost the machine's record. A new join adopts its kubelet again.
             let status = denied(Denial::NotAdmitted, true);
-            let is_denied = self.rollout.unadopted == Unadopted::Deny;
+            let is_denied = self.exemptions.unadopted == Unadopted::Deny;
             return NodeStatus { problem: status.problem.filter(|_| is_denied), ..status };
         };
-        let pin = match holder.pin_on(query.node.as_str()) {
-            Ok(pin) if pin.identity_key == query.identity_key => pin,
+        let registration = match owner.registration_for(query.node.as_str()) {
+            Ok(registration) if registration.identity_key == query.identity_key => registration,
             Ok(_) => return denied(Denial::NotAdmitted, false),
             // A machine that was only forgotten must not join again by itself, or it would register
             // its old key while it is being reinstalled.
@@ -37,7 +37,7 @@ impl Policy {
         };
         let is_being_signed = !record.approved.is_empty();
         match (query.certificate, &query.token_id) {
-            (Some(held), _) if !record.lists(Usage::Client, held) => {
+            (Some(held), _) if !record.allows_certificate(Usage::Client, held) => {
                 return denied(Denial::UnknownCredential, true);
             }
             (None, Some(id))
@@ -47,19 +47,24 @@ impl Policy {
             }
             _ => {}
         }
-        if self.lacks_its_tpm(pin) {
+        if self.lacks_required_tpm(registration) {
             return denied(Denial::MustAttest, true);
         }
-        let now = presence.and_then(|seen| self.describe_again(&holder.instance, pin, seen).ok());
-        let has_moved =
-            now.is_some_and(|now| (&now.group, now.node_ips[0]) != (&pin.group, pin.address));
-        let is_unbounded = kubelets_renew && pin.join_by.is_none() && query.certificate.is_some();
+        let now =
+            lookup.and_then(|seen| self.describe_again(&owner.instance, registration, seen).ok());
+        let has_moved = now.is_some_and(|now| {
+            (&now.group, now.node_ips[0]) != (&registration.group, registration.address)
+        });
+        let is_unbounded =
+            kubelets_renew && registration.join_by.is_none() && query.certificate.is_some();
         NodeStatus { problem: None, rejoin: has_moved || is_unbounded }
     }
 
     /// Returns whether the machine joined without a TPM, and its group now requires one.
-    pub fn lacks_its_tpm(&self, pin: &Pin) -> bool {
-        pin.tpm.is_none()
-            && self.group(&pin.group).is_some_and(|group| group.tpm.need == TpmNeed::Required)
+    pub fn lacks_required_tpm(&self, registration: &Registration) -> bool {
+        registration.tpm.is_none()
+            && self
+                .group(&registration.group)
+                .is_some_and(|group| group.tpm.need == TpmNeed::Required)
     }
 }

@@ -7,18 +7,19 @@ use nodeproof_protocol::{Claim, Fingerprint, Keys, LabelKey, Labels};
 use super::checks::Proofs;
 use super::claimed::Subject;
 use crate::csr::Csr;
-use crate::record::ownership::Title;
+use crate::record::ownership::NameAvailable;
 use crate::{
-    Certificate, Circumstances, LabelRules, Pin, Profile, Record, Refusal, Token, TpmPin, Usage,
+    Certificate, JoinContext, LabelRules, Profile, Record, Refusal, Registration, Token,
+    TpmRegistration, Usage,
 };
 
 pub struct Admitted {
     subject: Subject,
     finish: Finish,
     record: Record,
-    title: Title,
+    title: NameAvailable,
     adopted: Option<Certificate>,
-    tpm: Option<TpmPin>,
+    tpm: Option<TpmRegistration>,
     has_new_key: bool,
     profile: Profile,
     refused_labels: Vec<LabelKey>,
@@ -30,7 +31,7 @@ impl Admitted {
     pub(super) fn new(
         mut subject: Subject,
         finish: Finish,
-        Circumstances { record, agent_version, kubelet_lifetime, now, .. }: Circumstances,
+        JoinContext { record, agent_version, kubelet_lifetime, now, .. }: JoinContext,
         (.., boot, title, adopted, _): Proofs,
     ) -> Self {
         let (tpm, adopted) = (boot.into_tpm(), adopted.into_certificate());
@@ -43,10 +44,9 @@ impl Admitted {
         subject
             .findings
             .extend(trial.map(|why| format!("the trial policy would refuse it: {why}")));
-        let has_new_key = record
-            .pin
-            .as_ref()
-            .is_some_and(|pin| pin.identity_key != subject.keys.identity.fingerprint());
+        let has_new_key = record.registration.as_ref().is_some_and(|registration| {
+            registration.identity_key != subject.keys.identity.fingerprint()
+        });
         // A new identity key withdraws the earlier certificates, because they are on the machine's
         // old disk, which anyone may have now.
         let record = if has_new_key { record.decertified() } else { record };
@@ -55,14 +55,17 @@ impl Admitted {
         // that does not would lose its node. With a TPM, every agent joins again.
         let is_bound = finish.rejoins
             || tpm.is_some()
-            || record.pin.as_ref().is_some_and(|pin| pin.join_by.is_some());
+            || record
+                .registration
+                .as_ref()
+                .is_some_and(|registration| registration.join_by.is_some());
         let join_by = kubelet_lifetime.filter(|_| is_bound).map(|lifetime| now + lifetime);
 
         let Node { provider_id, dns_names, addresses, .. } = subject.node.clone();
         let verified_labels = LabelRules::verified(
             &subject.instance,
             &subject.node.group,
-            subject.voucher.attestation(tpm.as_ref().map(|tpm| tpm.trust)),
+            subject.evidence_kind.attestation(tpm.as_ref().map(|tpm| tpm.trust)),
         );
         let profile = Profile {
             provider_id,
@@ -110,7 +113,7 @@ impl Admitted {
     }
 
     pub fn is_first_join(&self) -> bool {
-        self.record.pin.is_none()
+        self.record.registration.is_none()
     }
 
     /// Returns whether the identity key differs from the registered one. That is allowed if the TPM
@@ -120,7 +123,7 @@ impl Admitted {
         self.has_new_key
     }
 
-    pub fn tpm(&self) -> Option<&TpmPin> {
+    pub fn tpm(&self) -> Option<&TpmRegistration> {
         self.tpm.as_ref()
     }
 
@@ -133,7 +136,7 @@ impl Admitted {
     /// Returns the machine whose name this one takes over. An existing Node of that name belongs to
     /// that machine.
     pub fn replaces(&self) -> Option<&Claim> {
-        self.title.passes_from().map(|holder| &holder.instance)
+        self.title.previous_owner().map(|owner| &owner.instance)
     }
 
     /// Returns the running kubelet's certificate, if this join adopts it.
@@ -162,7 +165,8 @@ impl Admitted {
     /// Returns the earlier client certificate that the kubelet continues to use.
     pub fn kept(&self) -> Option<Fingerprint> {
         let shown = Fingerprint::of(&self.finish.adoption.as_ref()?.certificates.first()?.0);
-        (self.adopted.is_some() || self.record.lists(Usage::Client, shown)).then_some(shown)
+        (self.adopted.is_some() || self.record.allows_certificate(Usage::Client, shown))
+            .then_some(shown)
     }
 
     /// Returns the token that this join invalidates.
@@ -201,40 +205,48 @@ impl Admitted {
 
     /// Adds certificates that were signed after the join's ledger write to the allow list. Returns
     /// `None` if the machine has since lost this registration, or was revoked or removed.
-    pub fn listing_later(&self, record: Record, issued: &[Certificate]) -> Option<Record> {
-        let key = record.pin_on(&self.node().name)?.identity_key;
+    pub fn with_later_certificates(
+        &self,
+        record: Record,
+        issued: &[Certificate],
+    ) -> Option<Record> {
+        let key = record.registration_for(&self.node().name)?.identity_key;
         (key == self.keys().identity.fingerprint() && !record.is_revoked_or_removed())
             .then(|| record.listing(issued, self.at))
     }
 
     /// Returns the record that the ledger must hold before `issued` or `token` leaves the verifier.
     pub fn next_record(&self, issued: &[Certificate], token: Option<Token>) -> Record {
-        let pin = Pin {
+        let registration = Registration {
             identity_key: self.keys().identity.fingerprint(),
             name: self.node().name.clone(),
             group: self.node().group.clone(),
             address: self.node().node_ips[0],
-            joined_at: self.record.pin.as_ref().map_or(self.at, |pin| pin.joined_at),
+            joined_at: self
+                .record
+                .registration
+                .as_ref()
+                .map_or(self.at, |registration| registration.joined_at),
             renewed_at: self.at,
             profile: self.profile.clone(),
             tpm: self.tpm.clone(),
-            stock: None,
+            kops: None,
             join_by: self.join_by,
         };
         let mut record = Record {
             token,
             listed_as: self.subject.instance.listed_as(),
-            ..self.record.clone().joining()
+            ..self.record.clone().cleared_by_join()
         };
         // Where kubelets renew by themselves, a thief may have renewed a stolen copy. A join
         // therefore withdraws the client certificates that the kubelet is not using.
         if self.join_by.is_some() {
-            record = record.keeping(self.kept(), self.at);
+            record = record.keeping_only_held(self.kept(), self.at);
         }
-        record.labelled.extend(self.subject.label_rules.labels_for(&pin).into_keys());
-        record.pin = Some(pin);
-        if let Some(holder) = self.title.passes_from() {
-            record.certified_until = record.certified_until.max(holder.record.last_expiry());
+        record.labelled.extend(self.subject.label_rules.labels_for(&registration).into_keys());
+        record.registration = Some(registration);
+        if let Some(owner) = self.title.previous_owner() {
+            record.certified_until = record.certified_until.max(owner.record.last_expiry());
         }
         record.listing(self.adopted.as_slice(), self.at).listing(issued, self.at)
     }

@@ -8,33 +8,41 @@ use nodeproof_protocol::tpm::TpmProof;
 use super::adoption;
 use super::claimed::Subject;
 use super::tpm::OpenChallenge;
-use crate::record::ownership::{NotRevoked, Title};
+use crate::record::ownership::{NameAvailable, NotRevoked};
 use crate::{
-    Certificate, Check, Circumstances, Holder, Observer, Refusal, Requested, TpmPin, Usage,
+    Certificate, Check, JoinContext, Observer, Owner, Refusal, Requested, TpmRegistration, Usage,
     VerifiedQuote, window,
 };
 
 /// Every proof that an `Admitted` needs.
-pub(super) type Proofs =
-    (NotRevoked, RecordAgrees, IdentityMatches, TpmUnshared, BootAllowed, Title, Adopted, InWindow);
+pub(super) type Proofs = (
+    NotRevoked,
+    RecordAgrees,
+    IdentityMatches,
+    TpmUnshared,
+    BootAllowed,
+    NameAvailable,
+    Adopted,
+    InWindow,
+);
 
 /// The record is the one that the machine was located with, and no other record is this machine's.
 pub(super) struct RecordAgrees(());
 /// The machine has shown a TPM that is trusted to be its own, or it needs none.
-pub(super) struct TpmTrusted<'q>(Option<(TpmPin, &'q VerifiedQuote)>);
+pub(super) struct TpmTrusted<'q>(Option<(TpmRegistration, &'q VerifiedQuote)>);
 /// The caller has the registered identity key, or may register a new one.
 pub(super) struct IdentityMatches(());
 /// No other machine is registered with this TPM.
 pub(super) struct TpmUnshared(());
 /// What the machine booted meets its group's boot policy, if there is one.
-pub(super) struct BootAllowed(Option<TpmPin>);
+pub(super) struct BootAllowed(Option<TpmRegistration>);
 /// The caller has the running kubelet's key, if it needs that.
 pub(super) struct Adopted(Option<Certificate>);
 /// The join window is open, or does not apply.
 pub(super) struct InWindow(());
 
 impl BootAllowed {
-    pub fn into_tpm(self) -> Option<TpmPin> {
+    pub fn into_tpm(self) -> Option<TpmRegistration> {
         self.0
     }
 }
@@ -49,7 +57,7 @@ pub(super) struct Checks<'a> {
     requested: &'a Requested,
     subject: &'a Subject,
     finish: &'a Finish,
-    context: &'a Circumstances<'a>,
+    context: &'a JoinContext<'a>,
     begin: Observer<'a>,
 }
 
@@ -57,7 +65,7 @@ impl<'a> Checks<'a> {
     pub fn new(
         requested: &'a Requested,
         finish: &'a Finish,
-        context: &'a Circumstances,
+        context: &'a JoinContext,
         begin: Observer<'a>,
     ) -> Self {
         Self { requested, subject: &requested.subject, finish, context, begin }
@@ -65,13 +73,13 @@ impl<'a> Checks<'a> {
 
     pub fn not_revoked(&mut self) -> Result<NotRevoked, Refusal> {
         (self.begin)(Check::Revocation);
-        self.context.record.check_orders(self.requested.claim())
+        self.context.record.check_not_revoked_or_removed(self.requested.claim())
     }
 
     pub fn record_agrees(&self) -> Result<RecordAgrees, Refusal> {
-        let Subject { node, pinned_group, .. } = self.subject;
-        match &self.context.record.pin {
-            Some(pin) if pin.agrees_with(node, pinned_group.as_ref()) => {}
+        let Subject { node, registered_group, .. } = self.subject;
+        match &self.context.record.registration {
+            Some(registration) if registration.agrees_with(node, registered_group.as_ref()) => {}
             Some(_) => return Err(Refusal::LostRace),
             None => self.requested.check_is_new(&self.context.others, self.context.now)?,
         }
@@ -112,15 +120,15 @@ impl<'a> Checks<'a> {
         TpmTrusted(tpm): &TpmTrusted,
     ) -> Result<IdentityMatches, Refusal> {
         (self.begin)(Check::IdentityKey);
-        match &self.context.record.pin {
+        match &self.context.record.registration {
             // A kOps node has no identity key, so the adoption check identifies it.
-            Some(pin)
-                if pin.stock.is_none()
+            Some(registration)
+                if registration.kops.is_none()
                     && !self.is_registered_machine(tpm.as_ref().map(|(tpm, _)| tpm)) =>
             {
                 Err(Refusal::IdentityConflict {
                     instance: self.requested.claim().clone(),
-                    since: pin.joined_at,
+                    since: registration.joined_at,
                 })
             }
             _ => Ok(IdentityMatches(())),
@@ -129,18 +137,18 @@ impl<'a> Checks<'a> {
 
     /// One endorsement key serves one instance, or one clean machine could attest for a fleet.
     pub fn tpm_unshared(&mut self, TpmTrusted(tpm): &TpmTrusted) -> Result<TpmUnshared, Refusal> {
-        let Some((TpmPin { endorsement_key: key, .. }, _)) = *tpm else {
+        let Some((TpmRegistration { endorsement_key: key, .. }, _)) = *tpm else {
             return Ok(TpmUnshared(()));
         };
         (self.begin)(Check::TpmUnshared);
         let gone = self.context.tpm.gone.as_ref().map(|gone| gone.instance());
-        let is_rival = |owner: &&Holder| {
+        let is_rival = |owner: &&Owner| {
             owner.instance != *self.requested.claim()
                 && owner.record.tpm().is_some_and(|tpm| tpm.endorsement_key == key)
                 && gone != Some(&owner.instance)
         };
-        match self.context.tpm.holder.as_ref().filter(is_rival) {
-            Some(rival) => Err(Refusal::TpmTaken { key, holder: rival.instance.clone() }),
+        match self.context.tpm.owner.as_ref().filter(is_rival) {
+            Some(rival) => Err(Refusal::TpmTaken { key, owner: rival.instance.clone() }),
             None => Ok(TpmUnshared(())),
         }
     }
@@ -151,33 +159,37 @@ impl<'a> Checks<'a> {
         let (rules, boot) = (&self.subject.tpm_rules, quote.boot());
         rules.check_boot(&boot).map_err(|refusal| self.with_consequence(refusal, Some(&tpm)))?;
         let trial = rules.trial_policy.as_ref().and_then(|policy| policy.check(&boot).err());
-        Ok(BootAllowed(Some(TpmPin { trial_failure: trial.map(|why| why.to_string()), ..tpm })))
+        Ok(BootAllowed(Some(TpmRegistration {
+            trial_failure: trial.map(|why| why.to_string()),
+            ..tpm
+        })))
     }
 
-    pub fn name(&mut self) -> Result<Title, Refusal> {
+    pub fn name(&mut self) -> Result<NameAvailable, Refusal> {
         (self.begin)(Check::Name);
-        let Circumstances { record, holder, gone, .. } = self.context;
-        Title::check(
+        let JoinContext { record, owner, gone, .. } = self.context;
+        NameAvailable::check(
             self.requested.claim(),
             &self.subject.node.name,
             record,
-            holder.as_ref(),
+            owner.as_ref(),
             gone.as_ref(),
         )
     }
 
     /// Without this check, any process on the host of a Node that joined without nodeproof could
     /// become that Node.
-    pub fn adoption(&mut self, name: &Title) -> Result<Adopted, Refusal> {
+    pub fn adoption(&mut self, name: &NameAvailable) -> Result<Adopted, Refusal> {
         let record = &self.context.record;
-        let is_kops_node = record.pin.as_ref().is_some_and(|pin| pin.stock.is_some());
-        if !(is_kops_node || name.is_free() && self.context.is_registered) {
+        let is_kops_node =
+            record.registration.as_ref().is_some_and(|registration| registration.kops.is_some());
+        if !(is_kops_node || name.is_free() && self.context.has_node) {
             return Ok(Adopted(self.certificate_missing_from_record()));
         }
         (self.begin)(Check::Adoption);
         let shown = self.kubelet_certificate()?;
         // Another instance may have had this name, and kOps's certificates are long-lived.
-        if is_kops_node && !record.lists(shown.usage, shown.fingerprint) {
+        if is_kops_node && !record.allows_certificate(shown.usage, shown.fingerprint) {
             let why = "its kubelet's certificate is not one that this instance was given".into();
             return Err(Refusal::AdoptionRequired { name: self.subject.node.name.clone(), why });
         }
@@ -186,8 +198,10 @@ impl<'a> Checks<'a> {
 
     /// An adoption needs no window: the kubelet's key is better proof than joining early.
     pub fn join_window(&mut self, Adopted(adopted): &Adopted) -> Result<InWindow, Refusal> {
-        let Circumstances { record, outages, now, .. } = self.context;
-        if let (None, None, Some(length)) = (&record.pin, adopted, self.subject.join_window) {
+        let JoinContext { record, outages, now, .. } = self.context;
+        if let (None, None, Some(length)) =
+            (&record.registration, adopted, self.subject.join_window)
+        {
             (self.begin)(Check::JoinWindow);
             window::check(&self.subject.instance, record.enrolled_at, length, outages, *now)?;
         }
@@ -195,13 +209,14 @@ impl<'a> Checks<'a> {
     }
 
     fn has_registered_key(&self) -> bool {
-        let registered = self.context.record.pin.as_ref().map(|pin| pin.identity_key);
+        let registered =
+            self.context.record.registration.as_ref().map(|registration| registration.identity_key);
         registered == Some(self.subject.keys.identity.fingerprint())
     }
 
     /// Any process that can open the TPM can have it attest, so a new identity key also needs a
     /// reboot since the last join. At a boot, the agent runs before any pod.
-    fn is_registered_machine(&self, tpm: Option<&TpmPin>) -> bool {
+    fn is_registered_machine(&self, tpm: Option<&TpmRegistration>) -> bool {
         let tpms = tpm.zip(self.context.record.tpm());
         self.has_registered_key()
             || tpms.is_some_and(|(now, before)| now.reset_count > before.reset_count)
@@ -209,7 +224,7 @@ impl<'a> Checks<'a> {
 
     /// Only the machine's own failure costs it its certificates. Otherwise any pod could take its
     /// node out of the cluster.
-    fn with_consequence(&self, mut refusal: Refusal, tpm: Option<&TpmPin>) -> Refusal {
+    fn with_consequence(&self, mut refusal: Refusal, tpm: Option<&TpmRegistration>) -> Refusal {
         if let Refusal::Tpm { drops_certificates, .. } = &mut refusal {
             *drops_certificates =
                 self.subject.tpm_rules.drops_certificates && self.is_registered_machine(tpm);
@@ -238,7 +253,7 @@ impl<'a> Checks<'a> {
         let record = &self.context.record;
         let shown = Fingerprint::of(&self.finish.adoption.as_ref()?.certificates.first()?.0);
         if !self.has_registered_key()
-            || record.lists(Usage::Client, shown)
+            || record.allows_certificate(Usage::Client, shown)
             || record.has_dropped(shown)
         {
             return None;

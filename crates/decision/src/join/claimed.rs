@@ -9,7 +9,8 @@ use nodeproof_protocol::{Binding, Claim, GroupName, Keys, NodeName, Session};
 
 use crate::policy::placement::{Placed, running};
 use crate::{
-    Attestation, Instance, LabelRules, Located, Pin, Policy, Presence, Refusal, TpmRules, Voucher,
+    Attestation, EvidenceKind, Instance, LabelRules, Located, LookupResult, Policy, Refusal,
+    Registration, TpmRules,
 };
 
 pub struct Claimed {
@@ -21,9 +22,9 @@ pub struct Claimed {
 /// Holds the data that is passed on to the later stages.
 pub(crate) struct Subject {
     pub instance: Instance,
-    pub voucher: Voucher,
+    pub evidence_kind: EvidenceKind,
     /// This is the group that the record had when the node's name and group were chosen.
-    pub pinned_group: Option<GroupName>,
+    pub registered_group: Option<GroupName>,
     pub join_window: Option<Duration>,
     pub label_rules: LabelRules,
     pub has_controller_manager: bool,
@@ -75,24 +76,24 @@ impl Claimed {
     pub fn locate(
         self,
         attestation: Attestation,
-        presence: Presence,
-        pin: Option<&Pin>,
+        lookup: LookupResult,
+        registration: Option<&Registration>,
         policy: &Policy,
     ) -> Result<Located, Refusal> {
         if attestation.instance() != self.claim() {
             return Err(Refusal::EvidenceOfAnother { attested: attestation.instance().clone() });
         }
-        let voucher = attestation.voucher().clone();
-        let instance = running(presence, self.claim())?;
-        let pinned = pin.map(|pin| (&pin.name, &pin.group));
-        let Placed { group, node, findings } = policy.place(&instance, &voucher, pinned)?;
+        let evidence_kind = attestation.evidence_kind().clone();
+        let instance = running(lookup, self.claim())?;
+        let pinned = registration.map(|registration| (&registration.name, &registration.group));
+        let Placed { group, node, findings } = policy.place(&instance, &evidence_kind, pinned)?;
         let target = policy.target(&node)?;
         let challenge = Challenge::fresh(&self.session.exporter);
         let subject = Subject {
             join_window: group.join_window(&instance),
             instance,
-            voucher,
-            pinned_group: pin.map(|pin| pin.group.clone()),
+            evidence_kind,
+            registered_group: registration.map(|registration| registration.group.clone()),
             label_rules: group.labels.clone(),
             has_controller_manager: group.has_controller_manager,
             tpm_rules: group.tpm.clone(),

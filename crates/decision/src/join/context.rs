@@ -6,23 +6,23 @@ use jiff::Timestamp;
 use nodeproof_protocol::AgentVersion;
 use rustls_pki_types::CertificateDer;
 
-use crate::{Gone, Holder, Outage, Record};
+use crate::{Gone, Outage, Owner, Record};
 
 /// Holds the current state of the ledger and the cluster, against which a join is checked.
-pub struct Circumstances<'a> {
+pub struct JoinContext<'a> {
     /// This machine's record is empty if the ledger has never seen the machine.
     pub record: Record,
     /// This is the current owner of the node's name.
-    pub holder: Option<Holder>,
+    pub owner: Option<Owner>,
     /// This is set if the provider shows that the name's owner no longer exists.
     pub gone: Option<Gone>,
     /// These are other inventory machines that the caller might really be. Only a first join reads
     /// them.
-    pub others: Vec<Holder>,
+    pub others: Vec<Owner>,
     /// This is true if a Node object of that name exists. Only a first join reads it.
-    pub is_registered: bool,
+    pub has_node: bool,
     pub cluster_ca: &'a [CertificateDer<'a>],
-    pub tpm: TpmCircumstances,
+    pub tpm: TpmContext,
     pub agent_version: Option<AgentVersion>,
     pub outages: Vec<Outage>,
     /// This is the longest lifetime of a client certificate. It is set if kubelets renew their own.
@@ -32,10 +32,10 @@ pub struct Circumstances<'a> {
 
 /// Holds what the cloud and the ledger say about the endorsement key that was offered.
 #[derive(Default)]
-pub struct TpmCircumstances {
+pub struct TpmContext {
     /// The cloud reports this key for the instance, as a SubjectPublicKeyInfo.
     pub reported: Option<Vec<u8>>,
-    pub holder: Option<Holder>,
+    pub owner: Option<Owner>,
     /// This is set if the provider shows that the key's owner no longer exists.
     pub gone: Option<Gone>,
 }

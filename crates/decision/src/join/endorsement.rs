@@ -43,7 +43,7 @@ impl Endorser<'_> {
             let why = "its group wants the identity key in the TPM: add --tpm-identity";
             return Err(Refusal::tpm(TpmFault::Required, why));
         }
-        self.best_way(offer, endorsement, reported, now).map_err(untrusted)
+        self.strongest_trust(offer, endorsement, reported, now).map_err(untrusted)
     }
 
     fn why_required(&self) -> Option<&'static str> {
@@ -58,7 +58,7 @@ impl Endorser<'_> {
 
     /// The strongest source that knows a key decides. A key that the operator or the cloud
     /// contradicts never falls through to a weaker source.
-    fn best_way(
+    fn strongest_trust(
         &self,
         offer: &TpmOffer,
         endorsement: &Endorsement,

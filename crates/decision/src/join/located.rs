@@ -4,7 +4,7 @@ use nodeproof_protocol::callback::{AnswerFrame, Challenge, ChallengeFrame};
 use nodeproof_protocol::message::Node;
 
 use super::claimed::Subject;
-use crate::{Answered, CallbackTarget, Diversion, Refusal};
+use crate::{Answered, CallbackTarget, PortConflict, Refusal};
 
 pub struct Located {
     pub(crate) subject: Subject,
@@ -33,9 +33,9 @@ impl Located {
     pub fn check_answer(
         self,
         answer: &AnswerFrame,
-        diversions: &[Diversion],
+        port_conflicts: &[PortConflict],
     ) -> Result<Answered, Refusal> {
-        self.target.check_clear(diversions)?;
+        self.target.check_no_port_conflict(port_conflicts)?;
         if !self.challenge.is_answered_by(answer) {
             return Err(Refusal::CallbackMismatch { dialed: self.target.address() });
         }

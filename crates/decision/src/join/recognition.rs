@@ -3,15 +3,15 @@
 use jiff::Timestamp;
 use nodeproof_protocol::Claim;
 
-use crate::{Holder, Record, Refusal, Requested};
+use crate::{Owner, Record, Refusal, Requested};
 
 impl Requested {
     /// Returns what the caller has in common with another entry's record, in words.
     pub fn resembles(&self, other: &Record, now: Timestamp) -> Option<&'static str> {
-        let known = other.identifiers().filter(|_| other.binds())?;
+        let known = other.identifiers().filter(|_| other.has_restrictions())?;
         let address = other.reserved_address(now);
         if known.identity_key == Some(self.subject.keys.identity.fingerprint())
-            && (other.pin.is_some() || other.is_ordered_out())
+            && (other.registration.is_some() || other.is_denied_by_operator())
         {
             Some("identity key")
         } else if address.is_some_and(|at| self.subject.instance.primary_addresses.contains(&at)) {
@@ -21,25 +21,31 @@ impl Requested {
             // can be taken over in the same way as a name.
             let is_same_tpm =
                 known.endorsement_key.is_some() && known.endorsement_key == self.offered_tpm;
-            (is_same_tpm && other.is_ordered_out()).then_some("TPM")
+            (is_same_tpm && other.is_denied_by_operator()).then_some("TPM")
         }
     }
 
     /// Refuses a first join by a machine that the ledger knows under another entry's name.
-    pub(crate) fn check_is_new(&self, others: &[Holder], now: Timestamp) -> Result<(), Refusal> {
-        let is_other = |other: &&Holder| other.instance != *self.claim();
+    pub(crate) fn check_is_new(&self, others: &[Owner], now: Timestamp) -> Result<(), Refusal> {
+        let is_other = |other: &&Owner| other.instance != *self.claim();
         let found = others
             .iter()
             .filter(is_other)
             .find_map(|other| Some((other, self.resembles(&other.record, now)?)));
-        let Some((Holder { instance, record }, by)) = found else { return Ok(()) };
-        let cause =
-            record.check_orders(instance).err().unwrap_or_else(|| conflict(instance, record));
+        let Some((Owner { instance, record }, by)) = found else { return Ok(()) };
+        let cause = record
+            .check_not_revoked_or_removed(instance)
+            .err()
+            .unwrap_or_else(|| conflict(instance, record));
         Err(Refusal::SameMachine { instance: instance.clone(), by, cause: cause.into() })
     }
 }
 
 fn conflict(instance: &Claim, record: &Record) -> Refusal {
-    let since = record.pin.as_ref().map(|pin| pin.joined_at).or(record.enrolled_at);
+    let since = record
+        .registration
+        .as_ref()
+        .map(|registration| registration.joined_at)
+        .or(record.enrolled_at);
     Refusal::IdentityConflict { instance: instance.clone(), since: since.unwrap_or_default() }
 }

@@ -8,7 +8,7 @@ use super::checks::Checks;
 use super::claimed::Subject;
 use super::tpm::OpenChallenge;
 use crate::csr::Csr;
-use crate::{Admitted, Challenged, Circumstances, Observer, Record, Refusal, VerifiedQuote};
+use crate::{Admitted, Challenged, JoinContext, Observer, Record, Refusal, VerifiedQuote};
 
 pub struct Requested {
     pub(super) subject: Subject,
@@ -57,7 +57,7 @@ impl Requested {
     }
 
     /// `begin` is told of each check as it starts, so that the audit record can time it.
-    pub fn admit(self, context: Circumstances, begin: Observer) -> Admission {
+    pub fn admit(self, context: JoinContext, begin: Observer) -> Admission {
         let mut quote = None;
         let result = self.run_checks(context, &mut quote, begin);
         Admission { result, quote }
@@ -66,7 +66,7 @@ impl Requested {
     /// Each check returns a proof that only it can make, and an [`Admitted`] needs them all.
     fn run_checks(
         mut self,
-        context: Circumstances,
+        context: JoinContext,
         quote: &mut Option<VerifiedQuote>,
         begin: Observer,
     ) -> Result<Admitted, Refusal> {

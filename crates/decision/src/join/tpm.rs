@@ -8,7 +8,7 @@ use nodeproof_tpm::{AttestationKey, Boot, Endorsement, Hash, QUOTED_PCRS, Quote,
 
 use super::claimed::Subject;
 use super::endorsement::Endorser;
-use crate::{Circumstances, Record, Refusal, TpmFault, TpmPin};
+use crate::{JoinContext, Record, Refusal, TpmFault, TpmRegistration};
 
 /// A challenge that has been sent. Answering it uses it up.
 pub(super) struct OpenChallenge {
@@ -63,7 +63,7 @@ impl OpenChallenge {
         self,
         proof: TpmProof,
         subject: &Subject,
-        context: &Circumstances,
+        context: &JoinContext,
     ) -> Result<VerifiedQuote, Refusal> {
         let Self { endorsement, offer, key, secret, .. } = self;
         secret.check(&proof.secret.0).map_err(untrusted)?;
@@ -99,11 +99,11 @@ impl VerifiedQuote {
         &self,
         endorser: &Endorser,
         now: Timestamp,
-    ) -> Result<TpmPin, Refusal> {
+    ) -> Result<TpmRegistration, Refusal> {
         let holds_identity = self.proof.identity.is_some();
         let reported = self.reported.as_deref();
         let values = Vec::from_iter(self.proof.pcrs.iter().flat_map(|value| &value.0).copied());
-        Ok(TpmPin {
+        Ok(TpmRegistration {
             endorsement_key: self.endorsement_key(),
             trust: endorser.trust(&self.offer, &self.endorsement, holds_identity, reported, now)?,
             reset_count: self.quoted.reset_count(),

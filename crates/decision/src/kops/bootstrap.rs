@@ -11,10 +11,10 @@ use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Claim, Fingerprint, random};
 
 use super::Proven;
-use crate::record::ownership::{NotRevoked, Title};
+use crate::record::ownership::{NameAvailable, NotRevoked};
 use crate::{
-    Certificate, Gone, Holder, LabelRules, Membership, Outage, Pin, Profile, Record, Refusal,
-    StockPin, window,
+    Certificate, Gone, KopsRegistration, LabelRules, Membership, Outage, Owner, Profile, Record,
+    Refusal, Registration, window,
 };
 
 /// Holds the current state of a Node object.
@@ -27,10 +27,10 @@ pub struct SeenNode {
     pub provider_id: Option<String>,
 }
 
-pub struct StockCircumstances {
+pub struct KopsContext {
     pub record: Record,
     /// This is the current owner of the node's name.
-    pub holder: Option<Holder>,
+    pub owner: Option<Owner>,
     /// This is set if the provider shows that the name's owner no longer exists.
     pub gone: Option<Gone>,
     pub node: Option<SeenNode>,
@@ -42,10 +42,10 @@ pub struct StockCircumstances {
 pub struct Bootstrap<'a> {
     proven: &'a Proven,
     record: Record,
-    title: Title,
+    title: NameAvailable,
     _not_revoked: NotRevoked,
     /// This is the registration for the keys to certify. It is absent if the request has no keys.
-    pin: Option<Pin>,
+    registration: Option<Registration>,
     is_repeat: bool,
     is_reboot: bool,
 }
@@ -56,26 +56,30 @@ impl Proven {
     pub fn judge(
         &self,
         keys: Option<Fingerprint>,
-        found: StockCircumstances,
+        found: KopsContext,
     ) -> Result<Bootstrap<'_>, Refusal> {
-        let StockCircumstances { record, holder, gone, node, outages, now } = found;
-        let _not_revoked = record.check_orders(&self.instance.id)?;
-        if record.pin.as_ref().is_some_and(|pin| {
-            !pin.agrees_with(&self.node, self.pinned_group.as_ref()) || pin.stock.is_none()
+        let KopsContext { record, owner, gone, node, outages, now } = found;
+        let _not_revoked = record.check_not_revoked_or_removed(&self.instance.id)?;
+        if record.registration.as_ref().is_some_and(|registration| {
+            !registration.agrees_with(&self.node, self.registered_group.as_ref())
+                || registration.kops.is_none()
         }) {
             return Err(Refusal::LostRace);
         }
-        let title = Title::check(
+        let title = NameAvailable::check(
             &self.instance.id,
             &self.node.name,
             &record,
-            holder.as_ref(),
+            owner.as_ref(),
             gone.as_ref(),
         )?;
-        let node = node.filter(|_| title.passes_from().is_none());
-        let repeated = record.pin.as_ref().filter(|pin| Some(pin.identity_key) == keys);
-        let (is_repeat, is_reboot, pin) = match repeated {
-            Some(pin) => (true, false, Some(pin.clone())),
+        let node = node.filter(|_| title.previous_owner().is_none());
+        let repeated = record
+            .registration
+            .as_ref()
+            .filter(|registration| Some(registration.identity_key) == keys);
+        let (is_repeat, is_reboot, registration) = match repeated {
+            Some(registration) => (true, false, Some(registration.clone())),
             None => match self.check_need(&record, node.as_ref(), &outages, now) {
                 // A rebooting node still gets its config, because nodeup loads modules and mounts
                 // volumes only after it has that.
@@ -86,11 +90,19 @@ impl Proven {
                 }
                 opened => {
                     let opened = opened?;
-                    (false, false, keys.map(|keys| self.pin(keys, &record, opened, now)))
+                    (false, false, keys.map(|keys| self.registration(keys, &record, opened, now)))
                 }
             },
         };
-        Ok(Bootstrap { proven: self, record, title, _not_revoked, pin, is_repeat, is_reboot })
+        Ok(Bootstrap {
+            proven: self,
+            record,
+            title,
+            _not_revoked,
+            registration,
+            is_repeat,
+            is_reboot,
+        })
     }
 
     /// Checks that the machine needs credentials, and returns the opening time of the window in
@@ -113,16 +125,19 @@ impl Proven {
         // A kubelet that has reported since the start, using its old files, already has credentials
         // and pods.
         let is_running = node.is_some_and(|node| node.was_heard_since(started));
-        let pin = record.pin.as_ref().and_then(|pin| Some((pin, pin.stock.as_ref()?)));
-        let opened = match (pin, node) {
-            (Some((_, stock)), _) if stock.started < Some(started) && !is_running => started,
-            (Some((pin, _)), _) if pin.has_registered(node) => {
+        let registration = record
+            .registration
+            .as_ref()
+            .and_then(|registration| Some((registration, registration.kops.as_ref()?)));
+        let opened = match (registration, node) {
+            (Some((_, kops)), _) if kops.started < Some(started) && !is_running => started,
+            (Some((registration, _)), _) if registration.has_registered(node) => {
                 return Err(Refusal::AlreadyJoined {
                     instance,
                     why: "its kubelet has created its Node",
                 });
             }
-            (Some((_, stock)), _) => stock.opened,
+            (Some((_, kops)), _) => kops.opened,
             // kops-controller served this name before. The Node may belong to an earlier instance.
             (None, Some(node)) if node.is_of_another(&self.node) => {
                 return Err(Refusal::NodeInTheWay { name });
@@ -139,16 +154,25 @@ impl Proven {
         if is_open(opened) { Ok(opened) } else { Err(Refusal::WindowClosed { instance, opened }) }
     }
 
-    fn pin(&self, keys: Fingerprint, record: &Record, opened: Timestamp, now: Timestamp) -> Pin {
+    fn registration(
+        &self,
+        keys: Fingerprint,
+        record: &Record,
+        opened: Timestamp,
+        now: Timestamp,
+    ) -> Registration {
         let Node { name, group, node_ips, provider_id, dns_names, addresses } =
             (*self.node).clone();
         let verified_labels = LabelRules::verified(&self.instance, &self.node.group, "kops");
-        Pin {
+        Registration {
             identity_key: keys,
             name,
             group,
             address: node_ips[0],
-            joined_at: record.pin.as_ref().map_or(now, |pin| pin.joined_at),
+            joined_at: record
+                .registration
+                .as_ref()
+                .map_or(now, |registration| registration.joined_at),
             renewed_at: now,
             profile: Profile {
                 provider_id,
@@ -159,7 +183,7 @@ impl Proven {
             },
             tpm: None,
             join_by: None,
-            stock: Some(StockPin {
+            kops: Some(KopsRegistration {
                 started: self.instance.started,
                 seed: Fingerprint::of(&random::<32>()),
                 has_registered: false,
@@ -179,12 +203,12 @@ impl Bootstrap<'_> {
     }
 
     pub fn is_first_join(&self) -> bool {
-        self.record.pin.is_none()
+        self.record.registration.is_none()
     }
 
     /// Returns whether the registration is about to get different keys.
     pub fn has_new_keys(&self) -> bool {
-        self.pin.is_some() && !self.is_repeat
+        self.registration.is_some() && !self.is_repeat
     }
 
     /// Returns whether the machine is only rebooting. It then has credentials already, and gets its
@@ -195,7 +219,7 @@ impl Bootstrap<'_> {
 
     /// Returns the machine whose name this one takes over.
     pub fn replaces(&self) -> Option<&Claim> {
-        self.title.passes_from().map(|holder| &holder.instance)
+        self.title.previous_owner().map(|owner| &owner.instance)
     }
 
     pub fn findings(&self) -> Vec<String> {
@@ -210,39 +234,40 @@ impl Bootstrap<'_> {
     /// Returns the certificates' date and the seed of their serial numbers, if certificates were
     /// requested.
     pub fn issue(&self) -> Option<(Timestamp, Fingerprint)> {
-        let pin = self.pin.as_ref()?;
-        Some((pin.renewed_at, pin.stock.as_ref()?.seed))
+        let registration = self.registration.as_ref()?;
+        Some((registration.renewed_at, registration.kops.as_ref()?.seed))
     }
 
     /// Returns the record that the ledger must hold before `issued`, the kubelet's certificates,
     /// leave the verifier.
     pub fn next_record(&self, issued: &[Certificate], now: Timestamp) -> Record {
         let mut record = self.record.clone();
-        if let Some(pin) = self.pin.as_ref().filter(|_| !self.is_repeat) {
-            record.labelled.extend(self.proven.group.labels.labels_for(pin).into_keys());
-            record = Record { pin: Some(pin.clone()), ..record.joining() };
+        if let Some(registration) = self.registration.as_ref().filter(|_| !self.is_repeat) {
+            record.labelled.extend(self.proven.group.labels.labels_for(registration).into_keys());
+            record =
+                Record { registration: Some(registration.clone()), ..record.cleared_by_join() };
         }
         record.certified_until = record
             .certified_until
-            .max(self.title.passes_from().and_then(|holder| holder.record.last_expiry()));
+            .max(self.title.previous_owner().and_then(|owner| owner.record.last_expiry()));
         let new: Vec<_> = issued
             .iter()
-            .filter(|one| !record.lists(one.usage, one.fingerprint))
+            .filter(|one| !record.allows_certificate(one.usage, one.fingerprint))
             .cloned()
             .collect();
         record.listing(&new, now)
     }
 }
 
-impl Pin {
+impl Registration {
     /// Returns whether this registration is for a kOps node whose kubelet has not yet been seen to
     /// report.
-    pub fn awaits_its_node(&self) -> bool {
-        self.stock.as_ref().is_some_and(|stock| !stock.has_registered)
+    pub fn awaits_kubelet(&self) -> bool {
+        self.kops.as_ref().is_some_and(|kops| !kops.has_registered)
     }
 
     fn has_registered(&self, node: Option<&SeenNode>) -> bool {
-        !self.awaits_its_node() || node.is_some_and(|node| node.was_heard_since(self.renewed_at))
+        !self.awaits_kubelet() || node.is_some_and(|node| node.was_heard_since(self.renewed_at))
     }
 }
 
@@ -251,11 +276,10 @@ impl Record {
     /// not show that, or it is already recorded.
     #[must_use]
     pub fn registered(mut self, node: &SeenNode) -> Option<Self> {
-        let pin = self
-            .pin
-            .as_mut()
-            .filter(|pin| pin.awaits_its_node() && pin.has_registered(Some(node)))?;
-        pin.stock.as_mut()?.has_registered = true;
+        let registration = self.registration.as_mut().filter(|registration| {
+            registration.awaits_kubelet() && registration.has_registered(Some(node))
+        })?;
+        registration.kops.as_mut()?.has_registered = true;
         Some(self)
     }
 }

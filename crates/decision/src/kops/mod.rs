@@ -4,8 +4,8 @@
 //!
 //! | Stage | Made by | Shows that |
 //! |---|---|---|
-//! | [`Reach`] | [`Policy::locate_stock`] | the evidence matches, and the machine runs in a group that is open to kOps |
-//! | [`Proven`] | the same call, or [`StockCallback::check_answer`] | the caller has given all the proof that its cloud's nodeup can |
+//! | [`KopsCheck`] | [`Policy::locate_kops`] | the evidence matches, and the machine runs in a group that is open to kOps |
+//! | [`Proven`] | the same call, or [`KopsCallback::check_answer`] | the caller has given all the proof that its cloud's nodeup can |
 //! | [`Bootstrap`] | [`Proven::judge`] | the machine needs credentials, and did not join with the agent |
 
 mod bootstrap;
@@ -16,15 +16,15 @@ use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Fingerprint, GroupName, random};
 use serde::{Deserialize, Serialize};
 
-pub use self::bootstrap::{Bootstrap, SeenNode, StockCircumstances};
+pub use self::bootstrap::{Bootstrap, KopsContext, SeenNode};
 use crate::policy::placement::{Placed, describe, name, running};
 use crate::{
-    Attestation, CallbackTarget, Diversion, Group, Instance, Membership, Policy, Presence, Prior,
-    Record, Refusal, TpmFault, TpmNeed, Voucher,
+    Attestation, CallbackTarget, EvidenceKind, Group, Instance, LookupResult, Membership, Policy,
+    PortConflict, Prior, Record, Refusal, TpmFault, TpmNeed,
 };
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct StockRules {
+pub struct KopsRules {
     /// Only these groups are served, because a pod could use the kOps listener to skip the
     /// callback.
     pub groups: Vec<GroupName>,
@@ -32,13 +32,13 @@ pub struct StockRules {
     pub roles: Vec<String>,
 }
 
-pub enum Reach {
-    Callback(StockCallback),
+pub enum KopsCheck {
+    Callback(KopsCallback),
     Proven(Proven),
 }
 
 /// Holds a callback that nodeup has yet to answer, on a cloud where nodeup listens for one.
-pub struct StockCallback {
+pub struct KopsCallback {
     pending: Proven,
     target: CallbackTarget,
     random: [u8; 16],
@@ -48,15 +48,15 @@ pub struct Proven {
     instance: Box<Instance>,
     group: Box<Group>,
     /// This is the group that the record had when the node's name and group were chosen.
-    pinned_group: Option<GroupName>,
+    registered_group: Option<GroupName>,
     node: Box<Node>,
     findings: Vec<String>,
-    by: StockProof,
+    by: KopsProof,
 }
 
 /// Says what ties the caller to the machine, besides any evidence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum StockProof {
+pub enum KopsProof {
     Callback,
     /// The request came from the machine's address. Any pod whose traffic is masqueraded has that
     /// address too.
@@ -66,44 +66,45 @@ pub enum StockProof {
 }
 
 impl Policy {
-    pub fn locate_stock(
+    pub fn locate_kops(
         &self,
-        rules: &StockRules,
+        rules: &KopsRules,
         attestation: &Attestation,
-        presence: Presence,
+        lookup: LookupResult,
         record: &Record,
         source: IpAddr,
-    ) -> Result<Reach, Refusal> {
-        let (claim, voucher) = (attestation.instance(), attestation.voucher());
-        let mut instance = running(presence, claim)?;
+    ) -> Result<KopsCheck, Refusal> {
+        let (claim, evidence_kind) = (attestation.instance(), attestation.evidence_kind());
+        let mut instance = running(lookup, claim)?;
         // This comes before the group check, because nodeup still runs at each boot of a node that
         // has moved to the agent, and must be told to stop.
-        if record.pin.as_ref().is_some_and(|pin| pin.stock.is_none()) {
+        if record.registration.as_ref().is_some_and(|registration| registration.kops.is_none()) {
             return Err(Refusal::AlreadyJoined {
                 instance: claim.clone(),
                 why: "it joined with the agent",
             });
         }
         let (Placed { group, node, findings }, by) =
-            self.place_stock(rules, &mut instance, voucher, &record.into(), source)?;
+            self.place_kops(rules, &mut instance, evidence_kind, &record.into(), source)?;
         let (instance, group) = (instance.into(), group.clone().into());
-        let pinned_group = record.pin.as_ref().map(|pin| pin.group.clone());
-        let pending = Proven { instance, group, pinned_group, node: node.into(), findings, by };
-        if by != StockProof::Callback {
-            return Ok(Reach::Proven(pending));
+        let registered_group =
+            record.registration.as_ref().map(|registration| registration.group.clone());
+        let pending = Proven { instance, group, registered_group, node: node.into(), findings, by };
+        if by != KopsProof::Callback {
+            return Ok(KopsCheck::Proven(pending));
         }
         let target = self.target(&pending.node)?;
-        Ok(Reach::Callback(StockCallback { pending, target, random: random() }))
+        Ok(KopsCheck::Callback(KopsCallback { pending, target, random: random() }))
     }
 
-    pub(crate) fn place_stock(
+    pub(crate) fn place_kops(
         &self,
-        rules: &StockRules,
+        rules: &KopsRules,
         instance: &mut Instance,
-        voucher: &Voucher,
+        evidence_kind: &EvidenceKind,
         prior: &Prior,
         source: IpAddr,
-    ) -> Result<(Placed<'_>, StockProof), Refusal> {
+    ) -> Result<(Placed<'_>, KopsProof), Refusal> {
         let group = self.group_for(instance, prior.group.as_ref())?;
         if !rules.groups.contains(&group.name) {
             return Err(Refusal::NoGroup {
@@ -113,15 +114,17 @@ impl Policy {
         if group.tpm.need == TpmNeed::Required || prior.enrolled_key.is_some() {
             return Err(Refusal::tpm(TpmFault::Required, "nodeup gives no quote; use the agent"));
         }
-        let by = match voucher {
-            Voucher::Role(role) if rules.roles.contains(role) => StockProof::EvidenceAlone,
-            Voucher::MachineKey => StockProof::EvidenceAlone,
-            Voucher::Nobody if instance.id.provider() == "openstack" => StockProof::SourceAddress,
-            Voucher::Nobody | Voucher::Document => StockProof::Callback,
-            Voucher::Role(_) | Voucher::Instance => {
+        let by = match evidence_kind {
+            EvidenceKind::Role(role) if rules.roles.contains(role) => KopsProof::EvidenceAlone,
+            EvidenceKind::MachineKey => KopsProof::EvidenceAlone,
+            EvidenceKind::Nobody if instance.id.provider() == "openstack" => {
+                KopsProof::SourceAddress
+            }
+            EvidenceKind::Nobody | EvidenceKind::Document => KopsProof::Callback,
+            EvidenceKind::Role(_) | EvidenceKind::Instance => {
                 return Err(Refusal::EvidenceNotAccepted {
                     group: group.name.clone(),
-                    voucher: voucher.clone(),
+                    evidence_kind: evidence_kind.clone(),
                 });
             }
         };
@@ -129,7 +132,7 @@ impl Policy {
         // A Host object has no address. The caller's address is recorded for the operator, but not
         // put in a certificate.
         let is_unaddressed = group.membership == Membership::Listed
-            && by == StockProof::EvidenceAlone
+            && by == KopsProof::EvidenceAlone
             && instance.primary_addresses.is_empty();
         instance.primary_addresses.extend(is_unaddressed.then_some(source));
         let mut findings = Vec::new();
@@ -138,25 +141,25 @@ impl Policy {
         node.addresses.retain(|_| !is_unaddressed);
 
         let address = node.node_ips[0];
-        if by == StockProof::SourceAddress && !instance.primary_addresses.contains(&source) {
+        if by == KopsProof::SourceAddress && !instance.primary_addresses.contains(&source) {
             return Err(Refusal::OtherSource { caller: source, address });
         }
         Ok((Placed { group, node, findings }, by))
     }
 }
 
-impl Reach {
+impl KopsCheck {
     /// Returns the node for the audit log.
     pub fn node(&self) -> &Node {
         match self {
-            Self::Callback(StockCallback { pending: proven, .. }) | Self::Proven(proven) => {
+            Self::Callback(KopsCallback { pending: proven, .. }) | Self::Proven(proven) => {
                 &proven.node
             }
         }
     }
 }
 
-impl StockCallback {
+impl KopsCallback {
     pub fn target(&self) -> CallbackTarget {
         self.target
     }
@@ -171,9 +174,9 @@ impl StockCallback {
         self,
         secret: &[u8],
         answer: &[u8],
-        diversions: &[Diversion],
+        port_conflicts: &[PortConflict],
     ) -> Result<Proven, Refusal> {
-        self.target.check_clear(diversions)?;
+        self.target.check_no_port_conflict(port_conflicts)?;
         if Fingerprint::of(&[secret, &self.random].concat()).as_bytes() != answer {
             return Err(Refusal::CallbackMismatch { dialed: self.target.address() });
         }
@@ -190,12 +193,12 @@ impl Proven {
         &self.node
     }
 
-    pub fn by(&self) -> StockProof {
+    pub fn by(&self) -> KopsProof {
         self.by
     }
 }
 
-impl StockProof {
+impl KopsProof {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Callback => "callback",

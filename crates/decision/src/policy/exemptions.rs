@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// Says which nodes and users are exempt from enforcement.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Rollout {
+pub struct Exemptions {
     /// Control-plane nodes must be able to start without a verifier. No join is given one of their
     /// names.
     pub control_plane: Vec<NamePattern>,
@@ -37,7 +37,7 @@ pub enum NamePattern {
     Prefix(String),
 }
 
-impl Rollout {
+impl Exemptions {
     /// The admission webhooks and the approval policy never stop a member of this group.
     pub const BREAK_GLASS_GROUP: &str = "nodeproof:break-glass";
 

@@ -5,7 +5,7 @@ use regex_lite::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Instance, Pin, Policy, Taint, Trust, Voucher};
+use crate::{EvidenceKind, Instance, Policy, Registration, Taint, Trust};
 
 /// With one of these labels, a node would attract the control plane's pods and their secrets.
 const CONTROL_PLANE_ROLES: [&str; 2] =
@@ -33,19 +33,22 @@ pub struct LabelRules {
 impl Policy {
     /// Returns the labels under the current config, so that a config change does not wait for each
     /// node's renewal.
-    pub fn labels_for(&self, pin: &Pin) -> Labels {
+    pub fn labels_for(&self, registration: &Registration) -> Labels {
         let unknown = LabelRules::default();
-        self.group(&pin.group).map_or(&unknown, |group| &group.labels).labels_for(pin)
+        self.group(&registration.group)
+            .map_or(&unknown, |group| &group.labels)
+            .labels_for(registration)
     }
 
     /// Returns all the taints that a Node gets when the kubelet creates it.
-    pub fn first_taints_for(&self, pin: &Pin) -> Vec<Taint> {
-        let startup = self.group(&pin.group).map_or(&[][..], |group| &group.labels.startup_taints);
-        [self.taints_for(pin), startup].concat()
+    pub fn first_taints_for(&self, registration: &Registration) -> Vec<Taint> {
+        let startup =
+            self.group(&registration.group).map_or(&[][..], |group| &group.labels.startup_taints);
+        [self.taints_for(registration), startup].concat()
     }
 
-    pub fn taints_for(&self, pin: &Pin) -> &[Taint] {
-        self.group(&pin.group).map_or(&[], |group| &group.labels.taints)
+    pub fn taints_for(&self, registration: &Registration) -> &[Taint] {
+        self.group(&registration.group).map_or(&[], |group| &group.labels.taints)
     }
 }
 
@@ -66,7 +69,7 @@ impl LabelRules {
             && self.allowed.iter().any(|pattern| pattern.is_match(&label))
     }
 
-    pub(crate) fn labels_for(&self, Pin { profile, .. }: &Pin) -> Labels {
+    pub(crate) fn labels_for(&self, Registration { profile, .. }: &Registration) -> Labels {
         let asked = profile.asked_labels.iter().filter(|(key, value)| self.allows(key, value));
         let all = asked.chain(&self.set).chain(&profile.verified_labels);
         let hidden = LabelKey::trusted("zone").ok().filter(|_| self.hides_zone);
@@ -75,7 +78,7 @@ impl LabelRules {
     }
 }
 
-impl Voucher {
+impl EvidenceKind {
     /// Returns the value of the attestation label.
     pub fn attestation(&self, tpm: Option<Trust>) -> &'static str {
         match (tpm, self) {

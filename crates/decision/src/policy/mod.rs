@@ -15,7 +15,7 @@ use std::time::Duration;
 use nodeproof_protocol::{Claim, ClusterName, DnsName, GroupName};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Instance, LabelRules, Loopback, Refusal, Rollout, TpmRules, Voucher};
+use crate::{EvidenceKind, Exemptions, Instance, LabelRules, Loopback, Refusal, TpmRules};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Policy {
@@ -26,7 +26,8 @@ pub struct Policy {
     pub api_name: Option<DnsName>,
     /// The order matters: a new machine goes into the first group that matches.
     pub groups: Vec<Group>,
-    pub rollout: Rollout,
+    #[serde(rename = "rollout")]
+    pub exemptions: Exemptions,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -37,7 +38,8 @@ pub struct Group {
     /// A machine must meet all of these conditions.
     pub conditions: Vec<Condition>,
     /// The group accepts these kinds of evidence.
-    pub vouchers: Vec<Voucher>,
+    #[serde(rename = "vouchers")]
+    pub evidence_kinds: Vec<EvidenceKind>,
     pub membership: Membership,
     /// The node's name is taken from this fact.
     pub name_from: String,
@@ -174,14 +176,15 @@ impl Group {
         undecided.map_or(Ok(None), Err)
     }
 
-    pub(crate) fn accepts(&self, voucher: &Voucher, instance: &Instance) -> bool {
+    pub(crate) fn accepts(&self, evidence_kind: &EvidenceKind, instance: &Instance) -> bool {
         let has_role = |role: &str| instance.fact(Instance::ROLE) == Some(role);
-        self.vouchers.contains(voucher)
-            && match voucher {
-                Voucher::Role(role) => has_role(role),
-                Voucher::Nobody | Voucher::Instance | Voucher::Document | Voucher::MachineKey => {
-                    true
-                }
+        self.evidence_kinds.contains(evidence_kind)
+            && match evidence_kind {
+                EvidenceKind::Role(role) => has_role(role),
+                EvidenceKind::Nobody
+                | EvidenceKind::Instance
+                | EvidenceKind::Document
+                | EvidenceKind::MachineKey => true,
             }
     }
 }
@@ -192,7 +195,7 @@ impl Family {
     }
 
     /// Returns whether a node can have these families: either one of them, or both in any order.
-    pub fn fit_one_node(families: &[Self]) -> bool {
+    pub fn are_valid_for_node(families: &[Self]) -> bool {
         matches!(families, [_] | [Self::Ipv4, Self::Ipv6] | [Self::Ipv6, Self::Ipv4])
     }
 }

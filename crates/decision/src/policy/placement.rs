@@ -4,7 +4,8 @@ use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Claim, DnsName, GroupName, NodeName};
 
 use crate::{
-    CallbackTarget, Family, Group, Instance, Pin, Policy, Presence, Refusal, State, Voucher,
+    CallbackTarget, EvidenceKind, Family, Group, Instance, LookupResult, Policy, Refusal,
+    Registration, State,
 };
 
 /// Holds the group and node identity that a policy assigns to a machine.
@@ -18,17 +19,17 @@ impl Policy {
     pub(crate) fn place(
         &self,
         instance: &Instance,
-        voucher: &Voucher,
+        evidence_kind: &EvidenceKind,
         pinned: Option<(&NodeName, &GroupName)>,
     ) -> Result<Placed<'_>, Refusal> {
-        let (pinned_name, pinned_group) = pinned.unzip();
-        let group = self.group_for(instance, pinned_group)?;
-        if !group.accepts(voucher, instance) {
-            let (group, voucher) = (group.name.clone(), voucher.clone());
-            return Err(Refusal::EvidenceNotAccepted { group, voucher });
+        let (registered_name, registered_group) = pinned.unzip();
+        let group = self.group_for(instance, registered_group)?;
+        if !group.accepts(evidence_kind, instance) {
+            let (group, evidence_kind) = (group.name.clone(), evidence_kind.clone());
+            return Err(Refusal::EvidenceNotAccepted { group, evidence_kind });
         }
         let mut findings = Vec::new();
-        let name = name(instance, group, pinned_name, &mut findings)?;
+        let name = name(instance, group, registered_name, &mut findings)?;
         let node = describe(instance, group, name, self, &mut findings)?;
         Ok(Placed { group, node, findings })
     }
@@ -42,25 +43,25 @@ impl Policy {
     pub fn describe_again(
         &self,
         instance: &Claim,
-        pin: &Pin,
-        presence: Presence,
+        registration: &Registration,
+        lookup: LookupResult,
     ) -> Result<Node, Refusal> {
-        let instance = running(presence, instance)?;
-        let group = self.group_for(&instance, Some(&pin.group))?;
-        describe(&instance, group, pin.name.clone(), self, &mut Vec::new())
+        let instance = running(lookup, instance)?;
+        let group = self.group_for(&instance, Some(&registration.group))?;
+        describe(&instance, group, registration.name.clone(), self, &mut Vec::new())
     }
 }
 
-pub(crate) fn running(presence: Presence, claim: &Claim) -> Result<Instance, Refusal> {
-    match presence {
-        Presence::Found(instance) if instance.id == *claim => match instance.state {
+pub(crate) fn running(lookup: LookupResult, claim: &Claim) -> Result<Instance, Refusal> {
+    match lookup {
+        LookupResult::Found(instance) if instance.id == *claim => match instance.state {
             State::Running => Ok(*instance),
             State::Other(state) => Err(Refusal::NotRunning { state }),
         },
-        Presence::Found(_) | Presence::NotListed => {
+        LookupResult::Found(_) | LookupResult::NotListed => {
             Err(Refusal::NotListed { instance: claim.clone() })
         }
-        Presence::Terminated => Err(Refusal::NotRunning { state: "terminated".into() }),
+        LookupResult::Terminated => Err(Refusal::NotRunning { state: "terminated".into() }),
     }
 }
 
@@ -107,7 +108,7 @@ pub(crate) fn describe(
         group.families.iter().map(primary).collect::<Result<_, _>>()?
     };
 
-    if policy.rollout.is_control_plane(name.as_str()) {
+    if policy.exemptions.is_control_plane(name.as_str()) {
         return Err(Refusal::ControlPlaneName { name });
     }
     let own = DnsName::from(name.clone());

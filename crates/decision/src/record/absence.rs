@@ -10,11 +10,11 @@ use std::collections::HashMap;
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::Claim;
 
-use crate::{Presence, Record};
+use crate::{LookupResult, Record};
 
 /// An instance is gone once it has not been found for this long. That is far longer than EC2's
 /// usual lag, and well inside the agent's default timeout of ten minutes.
-const SILENCE: SignedDuration = SignedDuration::from_mins(2);
+const NOT_FOUND_PERIOD: SignedDuration = SignedDuration::from_mins(2);
 /// After a longer pause between two lookups the wait starts over, because the cloud may have
 /// reported the instance meanwhile. So it takes at least three "not found" replies to count as
 /// gone.
@@ -46,7 +46,7 @@ impl Gone {
 /// Tracks each instance's unbroken run of "not found" replies. Losing this state, as in a restart,
 /// only delays a takeover.
 #[derive(Default)]
-pub struct Absences(HashMap<Claim, Run>);
+pub struct AbsenceTracker(HashMap<Claim, Run>);
 
 struct Run {
     first: Timestamp,
@@ -76,36 +76,36 @@ impl Suspected {
 
     /// `direct` is the result of a call for this instance alone, and `sees_account` says whether
     /// the verifier's credentials have just been shown to be for the right account.
-    pub fn confirm(self, direct: &Presence, sees_account: bool) -> Option<Gone> {
-        (*direct == Presence::NotListed && sees_account)
+    pub fn confirm(self, direct: &LookupResult, sees_account: bool) -> Option<Gone> {
+        (*direct == LookupResult::NotListed && sees_account)
             .then_some(Gone { claim: self.0, is_certain: false })
     }
 }
 
-impl Absences {
+impl AbsenceTracker {
     /// Takes in a fresh lookup of an instance.
-    pub fn judge(&mut self, instance: &Claim, presence: &Presence, now: Timestamp) -> Absence {
+    pub fn judge(&mut self, instance: &Claim, lookup: &LookupResult, now: Timestamp) -> Absence {
         let is_unbroken = |run: &Run| now.duration_since(run.last) <= LONGEST_GAP;
         // Old runs are dropped only when the map would grow, or a pass over a fleet would take
         // quadratic time.
         if self.0.len() == self.0.capacity() {
             self.0.retain(|_, run| is_unbroken(run));
         }
-        match presence {
-            Presence::Terminated => {
+        match lookup {
+            LookupResult::Terminated => {
                 Absence::Gone(Gone { claim: instance.clone(), is_certain: true })
             }
-            Presence::Found(_) => {
+            LookupResult::Found(_) => {
                 self.0.remove(instance);
                 Absence::Present
             }
-            Presence::NotListed => {
+            LookupResult::NotListed => {
                 let run = self.0.entry(instance.clone()).or_insert(Run { first: now, last: now });
                 if !is_unbroken(run) {
                     run.first = now;
                 }
                 run.last = now;
-                match now.duration_since(run.first) >= SILENCE {
+                match now.duration_since(run.first) >= NOT_FOUND_PERIOD {
                     true => Absence::Suspected(Suspected(instance.clone())),
                     false => Absence::Counting,
                 }

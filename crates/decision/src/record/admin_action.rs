@@ -29,7 +29,7 @@ pub struct Command {
 }
 
 impl Action {
-    pub fn shuts_out(self) -> bool {
+    pub fn denies_machine(self) -> bool {
         matches!(self, Self::Revoke { .. } | Self::Remove)
     }
 
@@ -89,7 +89,7 @@ impl Command {
             Action::Forget { .. } => record.forgotten(now),
             Action::Reinstate => record.reinstated(now),
         };
-        if after.binds() && after.identifiers().is_none() {
+        if after.has_restrictions() && after.identifiers().is_none() {
             after.known_by = self.address.map(|address| Identifiers {
                 address,
                 identity_key: None,

@@ -35,15 +35,16 @@ pub enum Departure {
 }
 
 #[derive(Default)]
-struct Tally {
+struct RefusalCounts {
     staying: usize,
     leaving: usize,
 }
 
 /// Takes every record of one provider, and returns the changes to make.
 pub fn departures(all: &[Sighting], now: Timestamp) -> Vec<(&Sighting, Departure)> {
-    let mut groups = HashMap::<&GroupName, Tally>::new();
-    let pinned = all.iter().filter_map(|seen| Some((seen, &seen.record.pin.as_ref()?.group)));
+    let mut groups = HashMap::<&GroupName, RefusalCounts>::new();
+    let pinned =
+        all.iter().filter_map(|seen| Some((seen, &seen.record.registration.as_ref()?.group)));
     for (seen, group) in pinned.clone().filter(|(seen, _)| seen.has_node) {
         let tally = groups.entry(group).or_default();
         match (seen.is_listed, seen.record.removal) {
@@ -68,7 +69,7 @@ pub fn departures(all: &[Sighting], now: Timestamp) -> Vec<(&Sighting, Departure
     pinned.filter_map(change).collect()
 }
 
-impl Tally {
+impl RefusalCounts {
     fn is_too_many(&self) -> bool {
         self.staying == 0 || self.leaving > ((self.staying + self.leaving) / SHARE).max(1)
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::{Claim, Fingerprint, LabelKey, NodeName};
 
-use crate::{Action, Certificate, Command, Departure, Lock, Pin, Record};
+use crate::{Action, Certificate, Command, Departure, Lock, Record, Registration};
 
 /// Describes one change to one machine's record.
 #[derive(Debug, Clone)]
@@ -28,12 +28,12 @@ pub enum Change {
     /// The instance is gone.
     Collected,
     Departed(Departure),
-    Ordered(Command),
+    AdminAction(Command),
 }
 
 #[derive(Debug, Clone)]
 pub struct Join {
-    pub pin: Pin,
+    pub registration: Registration,
     pub listed_as: Option<NodeName>,
     /// The machine's Node may have been given these labels.
     pub labelled: Vec<LabelKey>,
@@ -59,22 +59,30 @@ impl Records {
         if self.records.get(&instance).is_some_and(|own| own.changed_at() >= record.changed_at()) {
             return;
         }
-        let is_outdated = record.pin.as_ref().is_some_and(|pin| !self.take_over(&instance, pin));
-        self.records.insert(instance, if is_outdated { record.unpinned() } else { record });
+        let is_outdated = record
+            .registration
+            .as_ref()
+            .is_some_and(|registration| !self.take_over(&instance, registration));
+        self.records.insert(instance, if is_outdated { record.unregistered() } else { record });
     }
 
     pub fn apply(&mut self, Entry { at, instance, change }: &Entry) {
         let record = self.records.get(instance).cloned().unwrap_or_default();
-        let has_joined_since = record.pin.as_ref().is_some_and(|pin| pin.renewed_at >= *at);
+        let has_joined_since =
+            record.registration.as_ref().is_some_and(|registration| registration.renewed_at >= *at);
         let next = match change {
-            Change::Ordered(command) => ordered(instance, record, command, *at, has_joined_since),
+            Change::AdminAction(command) => {
+                apply_admin_action(instance, record, command, *at, has_joined_since)
+            }
             _ if has_joined_since => return,
             Change::Joined(join) if record.is_past(join, *at) => return,
-            Change::Joined(join) if self.take_over(instance, &join.pin) => record.after(join, *at),
+            Change::Joined(join) if self.take_over(instance, &join.registration) => {
+                record.after(join, *at)
+            }
             Change::Joined(_) => return,
             Change::Collected if record.enrolled_at < Some(*at) => record.collected(),
             Change::Collected => return,
-            _ if record.pin.is_none() => return,
+            _ if record.registration.is_none() => return,
             Change::Issued(certificate) if record.has_had(certificate) => return,
             Change::Issued(certificate) => record.listing(std::slice::from_ref(certificate), *at),
             Change::Decertified => record.decertified(),
@@ -90,30 +98,30 @@ impl Records {
 
     /// Unregisters any other machine that has this registration's name or TPM. Returns false, and
     /// changes nothing, if one of them joined later.
-    fn take_over(&mut self, instance: &Claim, pin: &Pin) -> bool {
+    fn take_over(&mut self, instance: &Claim, registration: &Registration) -> bool {
         let rival = |wanted: Lock| {
             let owner = self.owners.get(&wanted).filter(|owner| *owner != instance)?;
-            let theirs = self.records.get(owner)?.pin.as_ref()?;
+            let theirs = self.records.get(owner)?.registration.as_ref()?;
             exclusives(theirs).any(|own| own == wanted).then(|| (owner.clone(), theirs.renewed_at))
         };
-        let rivals = Vec::from_iter(exclusives(pin).filter_map(rival));
-        if rivals.iter().any(|(_, renewed_at)| *renewed_at > pin.renewed_at) {
+        let rivals = Vec::from_iter(exclusives(registration).filter_map(rival));
+        if rivals.iter().any(|(_, renewed_at)| *renewed_at > registration.renewed_at) {
             return false;
         }
         for (rival, _) in rivals {
-            self.records.entry(rival).and_modify(|record| *record = record.clone().unpinned());
+            self.records.entry(rival).and_modify(|record| *record = record.clone().unregistered());
         }
-        self.owners.extend(exclusives(pin).map(|own| (own, instance.clone())));
+        self.owners.extend(exclusives(registration).map(|own| (own, instance.clone())));
         true
     }
 }
 
-fn exclusives(pin: &Pin) -> impl Iterator<Item = Lock> {
-    let tpm = pin.tpm.as_ref().map(|tpm| Lock::Tpm(tpm.endorsement_key));
-    [Lock::Name(pin.name.clone())].into_iter().chain(tpm)
+fn exclusives(registration: &Registration) -> impl Iterator<Item = Lock> {
+    let tpm = registration.tpm.as_ref().map(|tpm| Lock::Tpm(tpm.endorsement_key));
+    [Lock::Name(registration.name.clone())].into_iter().chain(tpm)
 }
 
-fn ordered(
+fn apply_admin_action(
     instance: &Claim,
     record: Record,
     command: &Command,
@@ -157,7 +165,7 @@ impl Record {
     /// Returns the latest of the dates at which the record says it was changed.
     fn changed_at(&self) -> Option<Timestamp> {
         let dates = [
-            self.pin.as_ref().map(|pin| pin.renewed_at),
+            self.registration.as_ref().map(|registration| registration.renewed_at),
             self.revocation.as_ref().map(|revocation| revocation.at),
             self.removal.map(|removal| removal.at),
             self.enrolled_at,
@@ -169,7 +177,7 @@ impl Record {
     }
 
     fn has_had(&self, Certificate { usage, fingerprint, .. }: &Certificate) -> bool {
-        self.lists(*usage, *fingerprint) || self.has_dropped(*fingerprint)
+        self.allows_certificate(*usage, *fingerprint) || self.has_dropped(*fingerprint)
     }
 
     /// Returns whether the record has this join already, or an operator has undone the join since.
@@ -187,13 +195,23 @@ impl Record {
     /// Applies a join to the record. The audit log lacks a token's expiry, so the token is dropped,
     /// and a node that has not used it yet joins again.
     fn after(self, join: &Join, at: Timestamp) -> Self {
-        let Join { pin, listed_as, labelled, certificates, keeps, .. } = join.clone();
-        let earlier = self.pin.clone();
-        let has_new_key = earlier.as_ref().is_some_and(|old| old.identity_key != pin.identity_key);
-        let record = if has_new_key && pin.stock.is_none() { self.decertified() } else { self };
-        let mut record = if pin.join_by.is_some() { record.keeping(keeps, at) } else { record };
+        let Join { registration, listed_as, labelled, certificates, keeps, .. } = join.clone();
+        let earlier = self.registration.clone();
+        let has_new_key =
+            earlier.as_ref().is_some_and(|old| old.identity_key != registration.identity_key);
+        let record =
+            if has_new_key && registration.kops.is_none() { self.decertified() } else { self };
+        let mut record = if registration.join_by.is_some() {
+            record.keeping_only_held(keeps, at)
+        } else {
+            record
+        };
         record.labelled.extend(labelled);
-        let pin = Some(Pin { joined_at: earlier.map_or(at, |old| old.joined_at), ..pin });
-        Self { pin, listed_as, token: None, ..record.joining() }.listing(&certificates, at)
+        let registration = Some(Registration {
+            joined_at: earlier.map_or(at, |old| old.joined_at),
+            ..registration
+        });
+        Self { registration, listed_as, token: None, ..record.cleared_by_join() }
+            .listing(&certificates, at)
     }
 }

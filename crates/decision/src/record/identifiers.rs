@@ -24,21 +24,21 @@ pub struct Identifiers {
 impl Record {
     /// Returns whether the record holds a restriction that the machine could evade under a new
     /// name.
-    pub fn binds(&self) -> bool {
-        self.pin.is_some() || self.is_ordered_out() || self.enrolled_key.is_some()
+    pub fn has_restrictions(&self) -> bool {
+        self.registration.is_some() || self.is_denied_by_operator() || self.enrolled_key.is_some()
     }
 
     /// Returns whether an operator has revoked or removed the machine.
-    pub fn is_ordered_out(&self) -> bool {
+    pub fn is_denied_by_operator(&self) -> bool {
         self.revocation.is_some() || self.removed_at().is_some()
     }
 
     pub fn identifiers(&self) -> Option<Identifiers> {
-        let Some(pin) = &self.pin else { return self.known_by };
-        let endorsement_key = pin.tpm.as_ref().map(|tpm| tpm.endorsement_key);
+        let Some(registration) = &self.registration else { return self.known_by };
+        let endorsement_key = registration.tpm.as_ref().map(|tpm| tpm.endorsement_key);
         Some(Identifiers {
-            address: pin.address,
-            identity_key: Some(pin.identity_key),
+            address: registration.address,
+            identity_key: Some(registration.identity_key),
             endorsement_key,
         })
     }
@@ -46,9 +46,10 @@ impl Record {
     /// Returns the address at which any machine is assumed to be this one. Addresses are reused, so
     /// the reservation ends when an operator removes the machine or its last certificate expires.
     pub fn reserved_address(&self, now: Timestamp) -> Option<IpAddr> {
-        let is_live = self.pin.is_some() && (self.is_certified(now) || self.token.is_some());
+        let is_live =
+            self.registration.is_some() && (self.is_certified(now) || self.token.is_some());
         let is_awaited =
-            self.enrolled_key.is_some() && self.pin.is_none() && self.removal.is_none();
+            self.enrolled_key.is_some() && self.registration.is_none() && self.removal.is_none();
         let is_reserved = self.revocation.is_some() || is_live || is_awaited;
         self.identifiers().filter(|_| is_reserved).map(|known| known.address)
     }

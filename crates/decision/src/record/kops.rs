@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Marks a registration as made by the kOps listener. The `identity_key` of such a registration is
 /// the hash of the keys that were last certified.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StockPin {
+pub struct KopsRegistration {
     /// This is the instance's start time, as the cloud reported it at the join.
     pub started: Option<Timestamp>,
     /// The window for getting certificates opened at this time. Asking again does not move it.

@@ -22,19 +22,20 @@ use nodeproof_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Identifiers, StockPin, Taint, TpmPin};
+use crate::{Identifiers, KopsRegistration, Taint, TpmRegistration};
 
 /// A record keeps at most this many certificates of each usage, so that a node that renews in a
 /// loop cannot grow it without end. An honest node has two valid client certificates.
 const MAX_CERTIFICATES: usize = 32;
 /// A kubelet that has just asked for a certificate may not have stored it yet.
-const STORING: SignedDuration = SignedDuration::from_mins(2);
+const TIME_TO_STORE: SignedDuration = SignedDuration::from_mins(2);
 /// A kubelet keeps connections that were made with its previous certificate for a while.
-const SWITCHING: SignedDuration = SignedDuration::from_mins(6);
+const TIME_TO_SWITCH: SignedDuration = SignedDuration::from_mins(6);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    pub pin: Option<Pin>,
+    #[serde(rename = "pin")]
+    pub registration: Option<Registration>,
     /// The allow list holds the certificates that were still valid when the latest was added,
     /// oldest first.
     pub certificates: Vec<Certificate>,
@@ -103,7 +104,7 @@ pub struct Record {
 
 /// A registration ties a machine to its identity key and node name. The first join creates it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pin {
+pub struct Registration {
     pub identity_key: Fingerprint,
     pub name: NodeName,
     pub group: GroupName,
@@ -113,9 +114,10 @@ pub struct Pin {
     pub renewed_at: Timestamp,
     pub profile: Profile,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tpm: Option<TpmPin>,
+    pub tpm: Option<TpmRegistration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stock: Option<StockPin>,
+    #[serde(rename = "stock")]
+    pub kops: Option<KopsRegistration>,
     /// No client certificate that the kubelet requests outlasts this time. It is absent where
     /// kubelets request none, and for an agent that has not declared that it will join again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -204,18 +206,21 @@ pub struct Revocation {
 
 /// The owner of a node name is the instance that the name belongs to in the ledger.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Holder {
+pub struct Owner {
     pub instance: Claim,
     pub record: Record,
 }
 
 impl Record {
     pub fn name(&self) -> Option<&NodeName> {
-        self.pin.as_ref().map(|pin| &pin.name).or(self.former_name.as_ref())
+        self.registration
+            .as_ref()
+            .map(|registration| &registration.name)
+            .or(self.former_name.as_ref())
     }
 
-    pub fn pin_on(&self, name: &NodeName) -> Option<&Pin> {
-        self.pin.as_ref().filter(|pin| pin.name == *name)
+    pub fn registration_for(&self, name: &NodeName) -> Option<&Registration> {
+        self.registration.as_ref().filter(|registration| registration.name == *name)
     }
 
     /// Returns whether the machine has this name, or may have unexpired certificates for it from an
@@ -224,8 +229,8 @@ impl Record {
         self.name() == Some(name) || self.dropped.iter().any(|dropped| dropped.expires_at > now)
     }
 
-    pub fn tpm(&self) -> Option<&TpmPin> {
-        self.pin.as_ref()?.tpm.as_ref()
+    pub fn tpm(&self) -> Option<&TpmRegistration> {
+        self.registration.as_ref()?.tpm.as_ref()
     }
 
     /// Returns whether a client certificate for the machine's name may still be valid.
@@ -238,7 +243,7 @@ impl Record {
         client.map(|listed| listed.expires_at).max().max(self.certified_until)
     }
 
-    pub fn lists(&self, usage: Usage, fingerprint: Fingerprint) -> bool {
+    pub fn allows_certificate(&self, usage: Usage, fingerprint: Fingerprint) -> bool {
         self.certificates.iter().any(|c| (c.usage, c.fingerprint) == (usage, fingerprint))
     }
 
@@ -288,34 +293,35 @@ impl Record {
     #[must_use]
     pub fn signed(mut self, uid: &str, issued: &Certificate, now: Timestamp) -> Option<Self> {
         self.approved.remove(self.approved.iter().position(|approved| approved == uid)?);
-        let is_orphan =
-            issued.renewal.is_some_and(|renewal| !self.lists(Usage::Client, renewal.of));
+        let is_orphan = issued
+            .renewal
+            .is_some_and(|renewal| !self.allows_certificate(Usage::Client, renewal.of));
         (!is_orphan).then(|| self.listing(std::slice::from_ref(issued), now))
     }
 
     /// Keeps only the client certificate that the machine holds, and those that its kubelet may be
     /// switching from or to. This cuts off certificates that were renewed from a stolen copy.
     #[must_use]
-    pub(crate) fn keeping(mut self, held: Option<Fingerprint>, now: Timestamp) -> Self {
+    pub(crate) fn keeping_only_held(mut self, held: Option<Fingerprint>, now: Timestamp) -> Self {
         let Some(held) = held else {
             self.certificates.retain(|listed| listed.usage != Usage::Client);
             return self;
         };
         let within = |time| move |renewal: &Renewal| now.duration_since(renewal.at) < time;
         let own = self.certificates.iter().find(|listed| listed.fingerprint == held);
-        let previous = own.and_then(|own| own.renewal).filter(within(SWITCHING));
+        let previous = own.and_then(|own| own.renewal).filter(within(TIME_TO_SWITCH));
         self.certificates.retain(|listed| {
             listed.usage != Usage::Client
                 || listed.fingerprint == held
                 || previous.is_some_and(|renewal| renewal.of == listed.fingerprint)
-                || listed.renewal.filter(within(STORING)).is_some_and(|next| next.of == held)
+                || listed.renewal.filter(within(TIME_TO_STORE)).is_some_and(|next| next.of == held)
         });
         self
     }
 
     /// Clears the fields that a successful join makes obsolete.
     #[must_use]
-    pub(crate) fn joining(self) -> Self {
+    pub(crate) fn cleared_by_join(self) -> Self {
         Self {
             enrolled_at: None,
             former_name: None,
@@ -323,7 +329,7 @@ impl Record {
             known_by: None,
             removal: None,
             missing_since: None,
-            tainted: self.tainted.or(self.pin.is_none().then(Tainted::default)),
+            tainted: self.tainted.or(self.registration.is_none().then(Tainted::default)),
             ..self
         }
     }
@@ -352,12 +358,12 @@ impl Record {
     /// Drops the registration (identity key and TPM), the token and the certificates. A revocation
     /// or an operator's removal stays in effect.
     #[must_use]
-    pub fn unpinned(self) -> Self {
+    pub fn unregistered(self) -> Self {
         Self {
             former_name: self.name().cloned(),
             known_by: self.identifiers(),
             removal: self.removed_at().and(self.removal),
-            pin: None,
+            registration: None,
             enrolled_at: None,
             missing_since: None,
             ..self.decertified()
@@ -367,13 +373,18 @@ impl Record {
     /// Drops everything that is of no use once the instance is gone.
     #[must_use]
     pub(crate) fn collected(self) -> Self {
-        Self { enrolled_key: None, enrolled_key_at: None, forgotten_at: None, ..self.unpinned() }
+        Self {
+            enrolled_key: None,
+            enrolled_key_at: None,
+            forgotten_at: None,
+            ..self.unregistered()
+        }
     }
 
     /// Drops a former name once there is nothing left to deny under it.
     #[must_use]
     pub fn lapsed(self, now: Timestamp) -> Self {
-        if self.is_certified(now) || self.pin.is_some() || self.is_revoked_or_removed() {
+        if self.is_certified(now) || self.registration.is_some() || self.is_revoked_or_removed() {
             return self;
         }
         let Self { enrolled_at, enrolled_key, reinstated_at, readmitted_at, .. } = self;
@@ -396,13 +407,13 @@ impl Record {
     #[must_use]
     pub fn removed(self, now: Timestamp) -> Self {
         let at = self.removed_at().unwrap_or(after(self.readmitted_at, now));
-        Self { removal: Some(Removal { at, cause: RemovalCause::Operator }), ..self.unpinned() }
+        Self { removal: Some(Removal { at, cause: RemovalCause::Operator }), ..self.unregistered() }
     }
 
     /// Lets the machine make a first join again, with a new key.
     #[must_use]
     pub fn forgotten(self, now: Timestamp) -> Self {
-        Self { forgotten_at: Some(now), ..self.unpinned().enrolled(now) }
+        Self { forgotten_at: Some(now), ..self.unregistered().enrolled(now) }
     }
 
     /// Revokes the machine. If it is already revoked, the earlier date and note are kept.
@@ -433,7 +444,7 @@ fn after(earlier: Option<Timestamp>, now: Timestamp) -> Timestamp {
     earlier.map_or(now, |earlier| now.max(earlier + SignedDuration::from_millis(1)))
 }
 
-impl Pin {
+impl Registration {
     /// Returns whether `node`, whose name and group were chosen from an earlier read of the record,
     /// is still consistent with this registration. `read` is the group that the record had then.
     pub(crate) fn agrees_with(&self, node: &Node, read: Option<&GroupName>) -> bool {

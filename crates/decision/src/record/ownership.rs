@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 
-use crate::{Gone, Holder, Record, Refusal};
+use crate::{Gone, Owner, Record, Refusal};
 
 /// Something that only one instance may be registered with.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -15,14 +15,15 @@ pub enum Lock {
 impl Lock {
     /// Returns the locks that a record is registered with.
     pub fn of(record: &Record) -> impl Iterator<Item = Self> + use<> {
-        let name = record.pin.as_ref().map(|pin| Self::Name(pin.name.clone()));
+        let name =
+            record.registration.as_ref().map(|registration| Self::Name(registration.name.clone()));
         name.into_iter().chain(record.tpm().map(|tpm| Self::Tpm(tpm.endorsement_key)))
     }
 
     /// Returns whether the record is registered with this lock.
     pub fn is_in(&self, record: &Record) -> bool {
         match self {
-            Self::Name(name) => record.pin_on(name).is_some(),
+            Self::Name(name) => record.registration_for(name).is_some(),
             Self::Tpm(key) => record.tpm().is_some_and(|tpm| tpm.endorsement_key == *key),
         }
     }
@@ -36,7 +37,7 @@ impl Lock {
     }
 }
 
-impl Holder {
+impl Owner {
     /// Returns whether nodeproof enforces this owner's record on its node name.
     ///
     /// `is_first` says that the name was not managed when this owner took it. A store with no
@@ -48,30 +49,30 @@ impl Holder {
 }
 
 /// Proof that no other machine has a better claim to the node's name.
-pub(crate) struct Title(Ownership);
+pub(crate) struct NameAvailable(Ownership);
 
 enum Ownership {
     Free,
     Own,
     /// The previous owner is gone, or an operator has forgotten it.
-    Takeover(Box<Holder>),
+    Takeover(Box<Owner>),
 }
 
-impl Title {
+impl NameAvailable {
     pub(crate) fn check(
         own: &Claim,
         name: &NodeName,
         record: &Record,
-        owner: Option<&Holder>,
+        owner: Option<&Owner>,
         gone: Option<&Gone>,
     ) -> Result<Self, Refusal> {
         match owner {
             Some(other) if other.instance != *own && other.record.name() == Some(name) => {
                 let is_gone = gone.is_some_and(|gone| *gone.instance() == other.instance);
-                if other.record.pin.is_some() && !is_gone {
+                if other.record.registration.is_some() && !is_gone {
                     return Err(Refusal::NameTaken {
                         name: name.clone(),
-                        holder: other.instance.clone(),
+                        owner: other.instance.clone(),
                     });
                 }
                 Ok(Self(Ownership::Takeover(other.clone().into())))
@@ -86,7 +87,7 @@ impl Title {
         matches!(self.0, Ownership::Free)
     }
 
-    pub(crate) fn passes_from(&self) -> Option<&Holder> {
+    pub(crate) fn previous_owner(&self) -> Option<&Owner> {
         match &self.0 {
             Ownership::Takeover(previous) => Some(previous),
             Ownership::Free | Ownership::Own => None,
@@ -98,7 +99,10 @@ impl Title {
 pub(crate) struct NotRevoked(());
 
 impl Record {
-    pub(crate) fn check_orders(&self, instance: &Claim) -> Result<NotRevoked, Refusal> {
+    pub(crate) fn check_not_revoked_or_removed(
+        &self,
+        instance: &Claim,
+    ) -> Result<NotRevoked, Refusal> {
         match (&self.revocation, self.removed_at()) {
             (Some(revocation), _) => Err(Refusal::Revoked { at: revocation.at }),
             (None, Some(at)) => Err(Refusal::Removed { instance: instance.clone(), at }),

@@ -39,7 +39,11 @@ impl Prior {
 
 impl From<&Record> for Prior {
     fn from(record: &Record) -> Self {
-        let (name, group) = record.pin.as_ref().map(|pin| (&pin.name, &pin.group)).unzip();
+        let (name, group) = record
+            .registration
+            .as_ref()
+            .map(|registration| (&registration.name, &registration.group))
+            .unzip();
         Self {
             name: name.cloned(),
             group: group.cloned(),

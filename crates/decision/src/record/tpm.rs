@@ -19,7 +19,7 @@ pub enum Trust {
 
 /// Holds what the ledger keeps about a machine's TPM.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TpmPin {
+pub struct TpmRegistration {
     pub endorsement_key: Fingerprint,
     pub trust: Trust,
     pub reset_count: u32,

@@ -14,11 +14,11 @@ fn the_same_key_is_the_same_join_however_late() {
     let mut world = World::joined();
     let joined_at = world.now;
     world.wait(365 * 86_400);
-    world.holder = Some(Holder { instance: claim(ME), record: world.record.clone() });
+    world.owner = Some(Owner { instance: claim(ME), record: world.record.clone() });
     let admitted = world.join().unwrap();
     assert!(!admitted.is_first_join());
-    let pin = admitted.next_record(&[], None).pin.unwrap();
-    assert_eq!((pin.joined_at, pin.renewed_at), (joined_at, world.now));
+    let registration = admitted.next_record(&[], None).registration.unwrap();
+    assert_eq!((registration.joined_at, registration.renewed_at), (joined_at, world.now));
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn only_reinstating_lifts_a_revocation() {
         revoked.clone(),
         revoked.clone().forgotten(world.now),
         revoked.clone().enrolled(world.now),
-        revoked.clone().unpinned(),
+        revoked.clone().unregistered(),
     ] {
         world.record = record;
         assert_eq!(refusal(world.join()), Refusal::Revoked { at: world.now });
@@ -72,7 +72,7 @@ fn a_pin_made_under_another_name_during_the_join_is_a_retry() {
     let mut racing = World { record: Record::default(), ..World::new() };
     racing.identity = joined.identity;
     racing.set("name", "node-b");
-    let found = Circumstances { record: joined.record, ..racing.circumstances() };
+    let found = JoinContext { record: joined.record, ..racing.join_context() };
     let result = racing.admit_in(racing.finish(), found);
     assert_eq!(refusal(result), Refusal::LostRace);
 }
@@ -100,18 +100,16 @@ fn each_request_must_be_signed_by_the_key_that_was_bound() {
 
 /// Returns whether the name can be taken over after each lookup of its owner. Each lookup is made
 /// the given number of seconds after the previous one.
-fn hand_overs(look_ups: &[(i64, &Presence)]) -> Vec<bool> {
+fn hand_overs(look_ups: &[(i64, &LookupResult)]) -> Vec<bool> {
     let mut world = World::new();
-    let mut absences = Absences::default();
-    let step = |(seconds, presence): &(i64, &Presence)| {
+    let mut absences = AbsenceTracker::default();
+    let step = |(seconds, lookup): &(i64, &LookupResult)| {
         world.wait(*seconds);
-        let (holder, gone) = (
-            Some(world.holder_as(OTHER)),
-            confirmed(absences.judge(&claim(OTHER), presence, world.now)),
+        let (owner, gone) = (
+            Some(world.owner_as(OTHER)),
+            confirmed(absences.judge(&claim(OTHER), lookup, world.now)),
         );
-        match world
-            .admit_in(world.finish(), Circumstances { holder, gone, ..world.circumstances() })
-        {
+        match world.admit_in(world.finish(), JoinContext { owner, gone, ..world.join_context() }) {
             Ok(admitted) => admitted.replaces() == Some(&claim(OTHER)),
             Err(refusal) => {
                 assert_eq!(refusal.code(), ReasonCode::NameTaken);
@@ -124,11 +122,11 @@ fn hand_overs(look_ups: &[(i64, &Presence)]) -> Vec<bool> {
 
 #[test]
 fn a_name_passes_on_only_when_its_holder_is_gone() {
-    let mut holder = World::new();
-    holder.instance.state = State::Other("stopped".into());
-    let (stopped, silent) = (&holder.presence(), &Presence::NotListed);
+    let mut owner = World::new();
+    owner.instance.state = State::Other("stopped".into());
+    let (stopped, silent) = (&owner.lookup(), &LookupResult::NotListed);
 
-    assert_eq!(hand_overs(&[(0, &Presence::Terminated)]), [true]);
+    assert_eq!(hand_overs(&[(0, &LookupResult::Terminated)]), [true]);
     assert_eq!(hand_overs(&[(60, stopped); 4]), [false; 4]);
     assert_eq!(hand_overs(&[(60, silent); 3]), [false, false, true]);
     assert_eq!(hand_overs(&[(1, silent); 5]), [false; 5], "too short a silence");
@@ -140,20 +138,20 @@ fn a_name_passes_on_only_when_its_holder_is_gone() {
 #[test]
 fn a_name_that_another_instance_holds_is_refused() {
     let mut world = World::new();
-    world.holder = Some(world.holder_as("inventory/node-a"));
+    world.owner = Some(world.owner_as("inventory/node-a"));
     assert_eq!(refusal(world.join()).code(), ReasonCode::NameTaken);
 
     let gone = Some(terminated(OTHER));
-    let result = world.admit_in(world.finish(), Circumstances { gone, ..world.circumstances() });
+    let result = world.admit_in(world.finish(), JoinContext { gone, ..world.join_context() });
     assert_eq!(refusal(result).code(), ReasonCode::NameTaken, "some other instance is gone");
 }
 
 #[test]
 fn a_forgotten_name_passes_on_with_its_node_and_the_end_of_its_certificates() {
     let mut world = World::new();
-    let old = world.holder_as(OTHER);
-    (world.holder, world.is_registered) =
-        (Some(Holder { record: old.record.forgotten(world.now), ..old }), true);
+    let old = world.owner_as(OTHER);
+    (world.owner, world.has_node) =
+        (Some(Owner { record: old.record.forgotten(world.now), ..old }), true);
     let admitted = world.join().unwrap();
     assert_eq!(admitted.replaces(), Some(&claim(OTHER)));
     let record = admitted.next_record(&[], None);
@@ -170,14 +168,14 @@ fn the_control_plane_s_names_are_reserved() {
 #[test]
 fn an_answer_from_where_a_service_could_have_given_it_is_refused() {
     let mut world = World::new();
-    for (address, port, is_diverted) in [
+    for (address, port, has_port_conflict) in [
         (Some("198.18.0.11"), 3987, true),
         (Some("::ffff:198.18.0.11"), 3987, true),
         (None, 3987, true),
         (Some("198.18.0.12"), 3987, false),
         (Some("198.18.0.11"), 80, false),
     ] {
-        world.diversions = vec![Diversion {
+        world.port_conflicts = vec![PortConflict {
             service: "a/b".into(),
             address: address.map(|a| a.parse().unwrap()),
             port,
@@ -185,7 +183,7 @@ fn an_answer_from_where_a_service_could_have_given_it_is_refused() {
         let code = world.answer().err().map(|refusal| refusal.code());
         assert_eq!(
             code,
-            is_diverted.then_some(ReasonCode::CallbackIntercepted),
+            has_port_conflict.then_some(ReasonCode::CallbackIntercepted),
             "{address:?} {port}"
         );
     }
@@ -214,14 +212,17 @@ fn a_request_that_kubernetes_will_copy_from_must_be_this_node_s() {
 fn certificates_that_were_signed_after_the_swap_are_listed_only_under_the_same_pin() {
     let world = World::joined();
     let (admitted, issued) = (world.join().unwrap(), [world.certificate(1)]);
-    assert_eq!(admitted.listing_later(world.record.clone(), &issued).unwrap().certificates, issued);
+    assert_eq!(
+        admitted.with_later_certificates(world.record.clone(), &issued).unwrap().certificates,
+        issued
+    );
     let record = || world.record.clone();
     for fallen in [
         record().forgotten(world.now),
         record().revoked(world.revocation()),
         World::joined().record,
     ] {
-        assert_eq!(admitted.listing_later(fallen, &issued), None);
+        assert_eq!(admitted.with_later_certificates(fallen, &issued), None);
     }
 }
 
@@ -245,16 +246,18 @@ fn the_record_holds_the_oldest_and_the_newest_certificates_that_are_alive() {
 fn a_record_is_collected_on_the_cloud_s_word_or_after_silence_and_expiry() {
     let mut world = World::new();
     let record =
-        Record { certified_until: None, ..world.holder_as(ME).record.revoked(world.revocation()) };
+        Record { certified_until: None, ..world.owner_as(ME).record.revoked(world.revocation()) };
     let terminated = terminated(ME);
     let left = terminated.collect(&record, world.now).unwrap();
-    assert!(left.is_certified(world.now) && left.pin.is_none() && left.revocation.is_some());
+    assert!(
+        left.is_certified(world.now) && left.registration.is_none() && left.revocation.is_some()
+    );
 
-    let mut absences = Absences::default();
+    let mut absences = AbsenceTracker::default();
     let silent = [0, 60, 120].map(|s| {
         confirmed(absences.judge(
             &claim(ME),
-            &Presence::NotListed,
+            &LookupResult::NotListed,
             world.now + SignedDuration::from_secs(s),
         ))
     });

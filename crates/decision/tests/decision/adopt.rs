@@ -1,6 +1,6 @@
 //! Tests that a Node that existed before its record can be adopted only with its kubelet's key.
 
-use nodeproof_decision::{StockPin, *};
+use nodeproof_decision::{KopsRegistration, *};
 use nodeproof_protocol::message::{Adoption, Finish};
 use nodeproof_protocol::{Bytes, Fingerprint};
 use rcgen::{
@@ -19,7 +19,7 @@ fn ca() -> CertifiedIssuer<'static, KeyPair> {
 /// Returns an instance that has been a Node for a year.
 fn live_node() -> (World, CertifiedIssuer<'static, KeyPair>) {
     let (mut world, ca) = (World::new(), ca());
-    (world.is_registered, world.cluster_ca) = (true, vec![ca.der().clone()]);
+    (world.has_node, world.cluster_ca) = (true, vec![ca.der().clone()]);
     world.wait(365 * 86_400);
     (world, ca)
 }
@@ -45,7 +45,7 @@ fn the_kubelet_s_key_adopts_its_node_however_old_and_its_certificate_stays_valid
     let admitted = join(&world, adoption).unwrap();
     assert!(admitted.keeps_certificate() && admitted.replaces().is_none());
     assert_eq!(admitted.adopted().unwrap().fingerprint, fingerprint);
-    assert!(admitted.next_record(&[], None).lists(Usage::Client, fingerprint));
+    assert!(admitted.next_record(&[], None).allows_certificate(Usage::Client, fingerprint));
 }
 
 #[test]
@@ -79,9 +79,9 @@ fn nothing_else_does() {
     // The kubelet's key is needed even if the window is open, or an interrupted join has taken the
     // name.
     world.record = Record::default().enrolled(world.now);
-    for holder in [None, Some(ME), Some(OTHER)] {
-        world.holder =
-            holder.map(|instance| Holder { instance: claim(instance), record: Record::default() });
+    for owner in [None, Some(ME), Some(OTHER)] {
+        world.owner =
+            owner.map(|instance| Owner { instance: claim(instance), record: Record::default() });
         assert!(matches!(refusal(world.join()), Refusal::AdoptionRequired { .. }));
     }
 }
@@ -89,7 +89,7 @@ fn nothing_else_does() {
 #[test]
 fn a_certificate_is_listed_only_by_an_adoption_that_was_needed() {
     let (mut world, ca) = live_node();
-    world.record = world.holder_as(ME).record.forgotten(world.now);
+    world.record = world.owner_as(ME).record.forgotten(world.now);
     let admitted = join(&world, proof(&world, parameters(SUBJECT, &[]), &ca)).unwrap();
     assert!(!admitted.keeps_certificate());
     assert_eq!(admitted.next_record(&[], None).certificates, []);
@@ -100,14 +100,14 @@ fn a_stock_kops_node_takes_an_identity_key_only_with_a_certificate_that_it_was_g
     let (mut world, ca) = live_node();
     let given = proof(&world, parameters(SUBJECT, &[]), &ca);
     let listed = Certificate::from_der(Usage::Client, &given.certificates[0].0).unwrap();
-    world.record = world.holder_as(ME).record.listing(&[listed], world.now);
-    world.record.pin.as_mut().unwrap().stock = Some(StockPin {
+    world.record = world.owner_as(ME).record.listing(&[listed], world.now);
+    world.record.registration.as_mut().unwrap().kops = Some(KopsRegistration {
         started: None,
         seed: Fingerprint::of(b"seed"),
         has_registered: true,
         opened: world.now,
     });
-    world.holder = Some(Holder { instance: claim(ME), record: world.record.clone() });
+    world.owner = Some(Owner { instance: claim(ME), record: world.record.clone() });
 
     let another = proof(&world, parameters(SUBJECT, &[]), &ca);
     for result in [world.join(), join(&world, another)] {
@@ -125,11 +125,11 @@ fn a_join_lists_a_certificate_that_the_ledger_missed_but_none_that_was_taken_awa
     };
     let listed = |world: &World, adoption: &Adoption| {
         let next = join(world, copy(adoption)).unwrap().next_record(&[], None);
-        next.lists(Usage::Client, Fingerprint::of(&adoption.certificates[0].0))
+        next.allows_certificate(Usage::Client, Fingerprint::of(&adoption.certificates[0].0))
     };
     let [first, missed] = [(); 2].map(|()| proof(&world, parameters(SUBJECT, &[]), &ca));
     world.record = join(&world, copy(&first)).unwrap().next_record(&[], None);
-    world.holder = Some(Holder { instance: claim(ME), record: world.record.clone() });
+    world.owner = Some(Owner { instance: claim(ME), record: world.record.clone() });
     assert!(listed(&world, &missed));
     world.record = world.record.decertified();
     assert!(!listed(&world, &first));

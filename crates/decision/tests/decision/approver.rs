@@ -10,7 +10,7 @@ use crate::world::*;
 struct Cluster {
     world: World,
     rules: ClusterRules,
-    presence: Presence,
+    lookup: LookupResult,
     lease: Option<Timestamp>,
     fetched: Vec<CsrFact>,
 }
@@ -18,18 +18,12 @@ struct Cluster {
 impl Cluster {
     fn new() -> Self {
         let world = joined();
-        Self {
-            rules: world.rules(),
-            presence: world.presence(),
-            lease: None,
-            fetched: vec![],
-            world,
-        }
+        Self { rules: world.rules(), lookup: world.lookup(), lease: None, fetched: vec![], world }
     }
 
     fn run(&mut self, request: &SigningRequest, ask: impl Fn(&Approver) -> CsrAction) -> CsrAction {
         let (world, rules) = (&self.world, &self.rules);
-        let mut facts = CsrFacts { owner: world.holder.clone(), ..CsrFacts::default() };
+        let mut facts = CsrFacts { owner: world.owner.clone(), ..CsrFacts::default() };
         self.fetched.clear();
         loop {
             let approver =
@@ -40,13 +34,13 @@ impl Cluster {
             };
             assert!(!self.fetched.contains(&fact), "{fact:?} is fetched twice");
             match fact {
-                CsrFact::NodeExists(_) => facts.node_exists = Some(world.is_registered),
+                CsrFact::NodeExists(_) => facts.node_exists = Some(world.has_node),
                 CsrFact::ApiServerLease(_) => facts.api_server_lease = Some(self.lease),
                 CsrFact::NodeAddresses(_) => {
                     facts.node_addresses = Some(world.node_addresses.clone())
                 }
                 CsrFact::ApiAddresses => facts.api_addresses = Some(vec![[198, 18, 0, 1].into()]),
-                CsrFact::Instance(_) => facts.instance = Some(self.presence.clone()),
+                CsrFact::Instance(_) => facts.instance = Some(self.lookup.clone()),
             }
             self.fetched.push(fact);
         }
@@ -68,7 +62,7 @@ impl Cluster {
     }
 
     fn record(&mut self) -> &mut Record {
-        &mut self.world.holder.as_mut().unwrap().record
+        &mut self.world.owner.as_mut().unwrap().record
     }
 }
 
@@ -105,7 +99,7 @@ fn audit_mode_reports_a_denial_but_still_denies_a_revoked_node() {
 #[test]
 fn a_cloud_that_lags_delays_a_request_and_does_not_deny_it() {
     let mut cluster = Cluster::new();
-    cluster.presence = Presence::NotListed;
+    cluster.lookup = LookupResult::NotListed;
     assert!(cluster.pending(&cluster.renewal(1)).starts_with("retry "));
 }
 
@@ -121,7 +115,7 @@ fn a_lifetime_is_required_only_where_the_webhook_sets_one() {
 #[test]
 fn only_a_fresh_lease_shows_that_a_name_is_a_control_plane_host() {
     let mut cluster = Cluster::new();
-    cluster.world.holder = None;
+    cluster.world.owner = None;
     let request = cluster.world.client(token("zzzzzz", "system:bootstrappers"), "cp-2");
     let without = cluster.pending(&request);
     assert!(without.starts_with("deny "), "{without}");
@@ -137,7 +131,7 @@ fn a_trusted_controller_s_addresses_count_but_never_the_api_server_s() {
     cluster.world.node_addresses = ["198.18.7.7", "198.18.0.1", "api.prod"].map(Into::into).into();
     let serving = |cluster: &mut Cluster, name| cluster.pending(&cluster.world.serving(&[name]));
     assert_ne!(serving(&mut cluster, "198.18.7.7"), "approve");
-    cluster.world.policy.rollout.trusted_users = vec!["cloud-controller".parse().unwrap()];
+    cluster.world.policy.exemptions.trusted_users = vec!["cloud-controller".parse().unwrap()];
     assert_eq!(serving(&mut cluster, "198.18.7.7"), "approve");
     assert_ne!(serving(&mut cluster, "198.18.0.1"), "approve");
     assert_ne!(serving(&mut cluster, "api.prod"), "approve");
@@ -152,7 +146,9 @@ fn a_certificate_that_was_approved_here_is_allowed_with_no_lookup() {
     let request = cluster.renewal(1);
     cluster.record().approved.push(request.uid.clone());
     let CsrAction::Allow(certificate, next) = cluster.signed(&request, 0) else { panic!() };
-    assert!(next.lists(Usage::Client, certificate.fingerprint) && next.approved.is_empty());
+    assert!(
+        next.allows_certificate(Usage::Client, certificate.fingerprint) && next.approved.is_empty()
+    );
     assert_eq!(certificate.renewal.unwrap().of, cluster.world.certificate(1).fingerprint);
     assert_eq!(cluster.fetched, []);
     *cluster.record() = *next;
@@ -169,6 +165,6 @@ fn a_certificate_that_another_approved_is_judged_first() {
     assert_eq!(describe(&cluster.signed(&good, 5)), "ignore");
     cluster.rules.started_at += SignedDuration::from_secs(5);
     assert_eq!(describe(&cluster.signed(&cluster.renewal(9), 0)), "ignore");
-    cluster.presence = Presence::NotListed;
+    cluster.lookup = LookupResult::NotListed;
     assert!(describe(&cluster.signed(&good, 0)).starts_with("retry "));
 }

@@ -37,7 +37,7 @@ pub struct Attesting {
     pub chip: Chip,
     pub certifies: Option<KeyPair>,
     pub reported: Option<Vec<u8>>,
-    pub holder: Option<Holder>,
+    pub owner: Option<Owner>,
     pub gone: Option<&'static str>,
 }
 
@@ -162,7 +162,7 @@ impl Attesting {
     pub fn trusting(trusts: &[Trust]) -> Self {
         let (world, chip) = (World::new(), Chip::new(0));
         let mut new =
-            Self { world, chip, certifies: None, reported: None, holder: None, gone: None };
+            Self { world, chip, certifies: None, reported: None, owner: None, gone: None };
         (new.rules().need, new.rules().trusts) = (TpmNeed::Required, trusts.into());
         new
     }
@@ -216,9 +216,8 @@ impl Attesting {
         });
         tpm.iter_mut().for_each(edit);
         let gone = self.gone.map(crate::world::terminated);
-        let said =
-            TpmCircumstances { reported: self.reported.clone(), holder: self.holder.clone(), gone };
-        let found = Circumstances { tpm: said, ..world.circumstances() };
+        let said = TpmContext { reported: self.reported.clone(), owner: self.owner.clone(), gone };
+        let found = JoinContext { tpm: said, ..world.join_context() };
         answered.check_requests(Finish { tpm, ..world.finish() })?.admit(found, &mut drop).result
     }
 

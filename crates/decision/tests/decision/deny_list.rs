@@ -16,27 +16,27 @@ fn next(
         records.iter().map(|(instance, record)| (claim(instance), (*record).clone())),
     );
     earlier
-        .derived(&records, &world.policy.rollout, enforces, world.now)
+        .derived(&records, &world.policy.exemptions, enforces, world.now)
         .following(earlier, false, world.now)
 }
 
 #[test]
 fn whoever_is_out_is_listed_and_in_audit_mode_only_by_an_order() {
     let world = World::new();
-    let (joined, now) = (world.holder_as(ME).record, world.now);
+    let (joined, now) = (world.owner_as(ME).record, world.now);
     let unlisted = Departure::Removed.applied_to(joined.clone(), now);
-    for (instance, record, why, is_an_order) in [
+    for (instance, record, why, is_admin_action) in [
         (ME, joined.clone(), None, false),
         (ME, Departure::Held.applied_to(joined.clone(), now), None, false),
         (ME, joined.clone().revoked(world.revocation()), Some(Exclusion::Revoked), true),
         (ME, joined.clone().removed(now), Some(Exclusion::Removed), true),
         (ME, joined.clone().forgotten(now), Some(Exclusion::Forgotten), true),
         ("inventory/a", unlisted, Some(Exclusion::Unlisted), false),
-        (ME, joined.clone().unpinned(), Some(Exclusion::Gone), false),
+        (ME, joined.clone().unregistered(), Some(Exclusion::Gone), false),
     ] {
         let list = |enforces| next(&world, &DenyList::default(), &[(instance, &record)], enforces);
         assert_eq!(list(true).nodes.into_values().next(), why);
-        assert_eq!(list(false).nodes.is_empty(), !is_an_order);
+        assert_eq!(list(false).nodes.is_empty(), !is_admin_action);
         assert_eq!(list(true).disconnect > 0, why > Some(Exclusion::Gone));
     }
 }
@@ -44,7 +44,7 @@ fn whoever_is_out_is_listed_and_in_audit_mode_only_by_an_order() {
 #[test]
 fn a_name_that_passes_on_gives_way_to_the_old_certificates_until_they_expire() {
     let mut world = World::new();
-    let old = world.holder_as(ME).record.revoked(world.revocation()).unpinned();
+    let old = world.owner_as(ME).record.revoked(world.revocation()).unregistered();
     let new = World::joined().record;
     let list = next(&world, &DenyList::default(), &[(ME, &old), (OTHER, &new)], true);
     assert!(
@@ -57,7 +57,7 @@ fn a_name_that_passes_on_gives_way_to_the_old_certificates_until_they_expire() {
 #[test]
 fn a_machine_that_left_the_inventory_stays_on_it_after_its_certificates_have_ended() {
     let mut world = World::new();
-    let record = Departure::Removed.applied_to(world.holder_as(ME).record, world.now);
+    let record = Departure::Removed.applied_to(world.owner_as(ME).record, world.now);
     world.wait(101);
     assert_eq!(
         next(&world, &DenyList::default(), &[("inventory/a", &record)], true).nodes.len(),
@@ -85,7 +85,7 @@ proptest! {
         is_rewritten_first: bool,
     ) {
         let mut world = World::new();
-        let mut history = vec![(world.holder_as(ME).record, DenyList::default())];
+        let mut history = vec![(world.owner_as(ME).record, DenyList::default())];
         for (step, seconds) in steps {
             world.wait(seconds);
             let (record, list) = history.last().unwrap().clone();

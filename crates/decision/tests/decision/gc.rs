@@ -12,7 +12,7 @@ fn name_lock() -> Lock {
 #[test]
 fn a_registered_cloud_instance_is_looked_up_and_an_inventory_machine_is_kept() {
     let world = World::new();
-    let record = world.holder_as(ME).record;
+    let record = world.owner_as(ME).record;
     let action =
         |instance| record_action(&world.policy, &claim(instance), &record, true, world.now);
     assert_eq!(action(ME), RecordAction::LookUp);
@@ -22,7 +22,7 @@ fn a_registered_cloud_instance_is_looked_up_and_an_inventory_machine_is_kept() {
 #[test]
 fn a_former_name_is_kept_until_its_certificates_and_its_node_are_gone() {
     let mut world = World::new();
-    let record = world.holder_as(ME).record.unpinned();
+    let record = world.owner_as(ME).record.unregistered();
     let action = |world: &World, record: &Record, has_node| {
         record_action(&world.policy, &claim(ME), record, has_node, world.now)
     };
@@ -36,12 +36,12 @@ fn a_former_name_is_kept_until_its_certificates_and_its_node_are_gone() {
 #[test]
 fn an_instance_that_is_only_not_found_keeps_its_record_until_its_certificates_expire() {
     let mut world = World::new();
-    let record = world.holder_as(ME).record;
+    let record = world.owner_as(ME).record;
     let not_found = |world: &mut World| {
-        let mut absences = Absences::default();
+        let mut absences = AbsenceTracker::default();
         let at = |seconds| world.now + jiff::SignedDuration::from_secs(seconds);
         let [.., last] =
-            [0, 60, 120].map(|s| absences.judge(&claim(ME), &Presence::NotListed, at(s)));
+            [0, 60, 120].map(|s| absences.judge(&claim(ME), &LookupResult::NotListed, at(s)));
         last
     };
     let is_deleted =
@@ -61,7 +61,7 @@ fn an_instance_that_is_only_not_found_keeps_its_record_until_its_certificates_ex
 fn a_lock_is_released_only_if_its_owner_does_not_need_it() {
     let world = World::new();
     let (owner, blank) =
-        (world.holder_as(ME), Holder { instance: claim(ME), record: Record::default() });
+        (world.owner_as(ME), Owner { instance: claim(ME), record: Record::default() });
     let action = |lock: &Lock, owner, records: &[_], has_node| {
         lock_action(lock, owner, records, has_node, world.now)
     };
@@ -69,7 +69,7 @@ fn a_lock_is_released_only_if_its_owner_does_not_need_it() {
     assert_eq!(action(&name_lock(), Some(&owner), &[], false), LockAction::Keep);
     assert_eq!(action(&name_lock(), Some(&blank), &[], true), LockAction::Keep);
     assert_eq!(action(&name_lock(), Some(&blank), &[], false), release(None));
-    let previous = [(claim(OTHER), owner.record.clone().unpinned())];
+    let previous = [(claim(OTHER), owner.record.clone().unregistered())];
     assert_eq!(action(&name_lock(), Some(&blank), &previous, true), release(Some(OTHER)));
     let tpm = Lock::Tpm(world.certificate(1).fingerprint);
     assert_eq!(action(&tpm, Some(&owner), &previous, true), release(None));

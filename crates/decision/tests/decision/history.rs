@@ -23,10 +23,15 @@ fn apply<'a>(ledger: &Ledger, history: impl IntoIterator<Item = &'a Entry>) -> L
 /// Returns the parts of the records that decide who may do what.
 fn essentials(ledger: &Ledger) -> Vec<String> {
     let describe = |(instance, record): (_, &Record)| {
-        let pin = record.pin.as_ref().map(|pin| (&pin.name, pin.identity_key));
+        let registration = record
+            .registration
+            .as_ref()
+            .map(|registration| (&registration.name, registration.identity_key));
         let orders =
             (record.revocation.is_some(), record.removed_at().is_some(), record.enrolled_key);
-        record.binds().then(|| format!("{instance} {pin:?} {orders:?} {:?}", record.certificates))
+        record
+            .has_restrictions()
+            .then(|| format!("{instance} {registration:?} {orders:?} {:?}", record.certificates))
     };
     ledger.iter().filter_map(describe).collect()
 }
@@ -46,17 +51,18 @@ fn history(steps: &[(u8, u8, bool)]) -> Vec<Entry> {
             3 => Action::Remove,
             4 => Action::Enroll(name.then_some(fresh)),
             5 => Action::Forget { enrolled_key: name },
-            _ if record.is_ordered_out() => continue,
+            _ if record.is_denied_by_operator() => continue,
             _ => {
-                let new = Pin {
+                let new = Registration {
                     identity_key: fresh,
                     name: if name { "a" } else { "b" }.parse().unwrap(),
-                    ..world.record.pin.clone().unwrap()
+                    ..world.record.registration.clone().unwrap()
                 };
-                let pin = Pin { renewed_at: at, ..record.pin.unwrap_or(new) };
+                let registration =
+                    Registration { renewed_at: at, ..record.registration.unwrap_or(new) };
                 let certificates = vec![Certificate { fingerprint: fresh, ..world.certificate(1) }];
                 let join = Join {
-                    pin,
+                    registration,
                     listed_as: None,
                     labelled: vec![],
                     certificates,
@@ -69,7 +75,7 @@ fn history(steps: &[(u8, u8, bool)]) -> Vec<Entry> {
         };
         let command =
             Command { action, by: "root".into(), note: None, address: None, has_cluster: false };
-        all.push(Entry { at, instance, change: Change::Ordered(command) });
+        all.push(Entry { at, instance, change: Change::AdminAction(command) });
     }
     all
 }
@@ -89,8 +95,8 @@ proptest! {
         let restored = apply(&old, &history[start.index(backup + 1)..]);
 
         prop_assert_eq!(essentials(&restored), essentials(&present));
-        let mut names = Vec::from_iter(restored.values().filter_map(|record| Some(&record.pin.as_ref()?.name)));
-        prop_assert!(names.len() < 3 && names.pop() != names.pop() || restored.values().all(|record| record.pin.is_none()));
+        let mut names = Vec::from_iter(restored.values().filter_map(|record| Some(&record.registration.as_ref()?.name)));
+        prop_assert!(names.len() < 3 && names.pop() != names.pop() || restored.values().all(|record| record.registration.is_none()));
     }
 }
 
@@ -103,7 +109,7 @@ fn a_join_that_is_recorded_after_a_revocation_does_not_lift_it() {
     assert!(
         apply(&Ledger::new(), &history)
             .values()
-            .all(|record| record.revocation.is_some() && record.pin.is_some())
+            .all(|record| record.revocation.is_some() && record.registration.is_some())
     );
 }
 
@@ -115,5 +121,5 @@ fn a_later_order_stands_when_an_earlier_one_comes_from_another_replica_s_log() {
 
     let join_then_forget = history(&[(9, 0, true), (5, 0, false)]);
     let ledger = apply(&Ledger::new(), join_then_forget.iter().rev());
-    assert_eq!(ledger.values().next().unwrap().pin, None);
+    assert_eq!(ledger.values().next().unwrap().registration, None);
 }

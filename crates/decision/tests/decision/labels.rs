@@ -23,7 +23,7 @@ fn published(world: &World, asked: &str) -> (Labels, Record) {
         .admit(Finish { labels: labels(asked), ..world.finish() })
         .unwrap()
         .next_record(&[], None);
-    (world.policy.labels_for(record.pin.as_ref().unwrap()), record)
+    (world.policy.labels_for(record.registration.as_ref().unwrap()), record)
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_node_gets_only_what_a_pattern_matches_whole_and_never_a_trusted_or_control_
 
     world.policy.groups[1].labels.allowed.clear();
     assert_eq!(
-        world.policy.labels_for(record.pin.as_ref().unwrap()),
+        world.policy.labels_for(record.registration.as_ref().unwrap()),
         labels(base),
         "by today's config"
     );
@@ -79,7 +79,7 @@ fn a_node_gets_its_group_s_taints_as_kubectl_writes_them() {
     let mut world = World::joined();
     let taints = ["a=b:NoSchedule", "a:PreferNoSchedule", "a:NoExecute"];
     world.policy.groups[1].labels.taints = taints.map(|text| text.parse().unwrap()).into();
-    let found = world.policy.taints_for(world.record.pin.as_ref().unwrap());
+    let found = world.policy.taints_for(world.record.registration.as_ref().unwrap());
     assert_eq!(
         Vec::from_iter(found.iter().map(|taint| (taint.value.as_str(), taint.effect))),
         [("b", Effect::NoSchedule), ("", Effect::PreferNoSchedule), ("", Effect::NoExecute)]

@@ -25,7 +25,7 @@ fn the_node_is_described_by_the_provider_alone() {
 #[test]
 fn one_instances_evidence_does_not_prove_another() {
     let mut world = World::new();
-    world.attestation = attestation(OTHER, Voucher::Instance);
+    world.attestation = attestation(OTHER, EvidenceKind::Instance);
     assert_eq!(refusal(world.locate()), Refusal::EvidenceOfAnother { attested: claim(OTHER) });
 }
 
@@ -39,9 +39,12 @@ fn an_answer_about_another_instance_is_no_answer() {
 #[test]
 fn only_a_running_instance_joins() {
     let mut world = World::new();
-    assert_eq!(refusal(world.locate_in(Presence::NotListed)).code(), ReasonCode::InstanceNotFound);
     assert_eq!(
-        refusal(world.locate_in(Presence::Terminated)).code(),
+        refusal(world.locate_in(LookupResult::NotListed)).code(),
+        ReasonCode::InstanceNotFound
+    );
+    assert_eq!(
+        refusal(world.locate_in(LookupResult::Terminated)).code(),
         ReasonCode::InstanceNotRunning
     );
     world.instance.state = State::Other("stopped".into());
@@ -87,16 +90,16 @@ fn a_node_follows_its_group_being_renamed_or_its_listing_being_changed() {
 
 #[test]
 fn weaker_evidence_counts_only_where_the_group_names_it() {
-    let role = |name: &str| Voucher::Role(name.into());
+    let role = |name: &str| EvidenceKind::Role(name.into());
     let mut world = World::new();
-    let try_with = |world: &mut World, voucher| {
-        world.attestation = attestation(ME, voucher);
+    let try_with = |world: &mut World, evidence_kind| {
+        world.attestation = attestation(ME, evidence_kind);
         world.locate().map(drop).map_err(|refusal| refusal.code())
     };
-    assert_eq!(try_with(&mut world, Voucher::Nobody), Err(ReasonCode::EvidenceInvalid));
+    assert_eq!(try_with(&mut world, EvidenceKind::Nobody), Err(ReasonCode::EvidenceInvalid));
     assert_eq!(try_with(&mut world, role("worker")), Err(ReasonCode::EvidenceInvalid));
 
-    world.policy.groups[1].vouchers.extend([role("worker"), role("gpu")]);
+    world.policy.groups[1].evidence_kinds.extend([role("worker"), role("gpu")]);
     assert_eq!(try_with(&mut world, role("worker")), Ok(()));
     // The group accepts this role, but the instance does not have it.
     assert_eq!(try_with(&mut world, role("gpu")), Err(ReasonCode::EvidenceInvalid));

@@ -4,8 +4,8 @@ use nodeproof_decision::*;
 
 use crate::world::*;
 
-fn node(world: &World) -> Registered {
-    Registered {
+fn node(world: &World) -> NodeMetadata {
+    NodeMetadata {
         name: "node-a".parse().unwrap(),
         uid: "uid-1".into(),
         created_at: world.now,
@@ -16,7 +16,7 @@ fn node(world: &World) -> Registered {
 }
 
 /// Performs the plan as the controller does, and returns the changes in kubectl's syntax.
-fn apply(world: &World, node: &mut Registered, owner: &mut Holder) -> Vec<String> {
+fn apply(world: &World, node: &mut NodeMetadata, owner: &mut Owner) -> Vec<String> {
     let plan = NodePlan::new(&world.policy, node, owner).unwrap();
     let (lines, edits) = (plan.lines(), plan.edits.clone());
     let steps = [plan.record_before(), plan.record_after()].into_iter().flatten();
@@ -38,7 +38,7 @@ fn apply(world: &World, node: &mut Registered, owner: &mut Holder) -> Vec<String
 #[test]
 fn a_label_is_set_once_and_only_our_own_is_removed() {
     let mut world = World::new();
-    let (mut node, mut owner) = (node(&world), world.holder_as(ME));
+    let (mut node, mut owner) = (node(&world), world.owner_as(ME));
     node.labels.insert("theirs".into(), "x".into());
     world.policy.groups[1].labels.set.insert("tier".parse().unwrap(), "gold".parse().unwrap());
     assert!(apply(&world, &mut node, &mut owner).contains(&"tier=gold".into()));
@@ -52,7 +52,7 @@ fn a_label_is_set_once_and_only_our_own_is_removed() {
 #[test]
 fn a_taint_is_given_once_to_each_node_object() {
     let mut world = World::new();
-    let (mut node, mut owner) = (node(&world), world.holder_as(ME));
+    let (mut node, mut owner) = (node(&world), world.owner_as(ME));
     apply(&world, &mut node, &mut owner);
     world.policy.groups[1].labels.taints = vec!["gpu=yes:NoSchedule".parse().unwrap()];
     assert_eq!(apply(&world, &mut node, &mut owner), ["gpu=yes:NoSchedule"]);
@@ -67,17 +67,16 @@ fn a_taint_is_given_once_to_each_node_object() {
 fn a_plan_does_not_edit_the_record_of_a_later_join() {
     let mut world = World::new();
     world.policy.groups[1].labels.set.insert("tier".parse().unwrap(), "gold".parse().unwrap());
-    let (node, owner) = (node(&world), world.holder_as(ME));
+    let (node, owner) = (node(&world), world.owner_as(ME));
     let edit = NodePlan::new(&world.policy, &node, &owner).unwrap().record_before().unwrap();
-    assert!(edit.applied_to(world.holder_as(ME).record).is_none());
+    assert!(edit.applied_to(world.owner_as(ME).record).is_none());
 }
 
 #[test]
 fn a_node_is_cordoned_while_its_machine_is_revoked_and_in_any_mode() {
     let world = World::new();
-    let (mut node, good) = (node(&world), world.holder_as(ME));
-    let revoked =
-        Holder { record: good.record.clone().revoked(world.revocation()), ..good.clone() };
+    let (mut node, good) = (node(&world), world.owner_as(ME));
+    let revoked = Owner { record: good.record.clone().revoked(world.revocation()), ..good.clone() };
     let rules = ClusterRules { enforces: false, ..world.rules() };
     assert!(NodePlan::new(&world.policy, &node, &revoked).is_none());
     assert_eq!(rules.cordon_action(&node, &good), None);
@@ -90,7 +89,7 @@ fn a_node_is_cordoned_while_its_machine_is_revoked_and_in_any_mode() {
 #[test]
 fn a_machine_that_its_provider_dropped_is_cordoned_only_when_enforcing() {
     let world = World::new();
-    let mut owner = world.holder_as(ME);
+    let mut owner = world.owner_as(ME);
     owner.record.removal = Some(Removal { at: world.now, cause: RemovalCause::Unlisted });
     let action =
         |enforces| ClusterRules { enforces, ..world.rules() }.cordon_action(&node(&world), &owner);

@@ -11,9 +11,9 @@ fn join_beside(
 ) -> Result<(), (&'static str, ReasonCode)> {
     let mut world = World::joined();
     let earlier = std::mem::take(&mut world.record).listing(&[world.certificate(1)], world.now);
-    world.holder = None;
-    let others = vec![Holder { instance: claim(OTHER), record: change(&world, earlier) }];
-    let found = Circumstances { others, ..world.circumstances() };
+    world.owner = None;
+    let others = vec![Owner { instance: claim(OTHER), record: change(&world, earlier) }];
+    let found = JoinContext { others, ..world.join_context() };
     match world.admit_in(world.finish(), found) {
         Ok(_) => Ok(()),
         Err(Refusal::SameMachine { by, cause, .. }) => Err((by, cause.code())),
@@ -22,12 +22,12 @@ fn join_beside(
 }
 
 fn with_another_key(mut record: Record) -> Record {
-    record.pin.as_mut().unwrap().identity_key = Fingerprint::of(b"another");
+    record.registration.as_mut().unwrap().identity_key = Fingerprint::of(b"another");
     record
 }
 
 fn elsewhere(mut record: Record) -> Record {
-    record.pin.as_mut().unwrap().address = [198, 18, 9, 9].into();
+    record.registration.as_mut().unwrap().address = [198, 18, 9, 9].into();
     record
 }
 
@@ -58,9 +58,9 @@ fn a_record_that_is_let_go_or_has_nothing_in_common_stops_nobody() {
 fn a_join_that_was_placed_before_its_machine_was_pinned_to_another_group_must_start_again() {
     let world = World::joined();
     let mut record = world.record.clone();
-    record.pin.as_mut().unwrap().group = "other".parse().unwrap();
+    record.registration.as_mut().unwrap().group = "other".parse().unwrap();
 
-    let found = Circumstances { record, ..world.circumstances() };
+    let found = JoinContext { record, ..world.join_context() };
 
     assert_eq!(refusal(world.admit_in(world.finish(), found)), Refusal::LostRace);
 }

@@ -15,7 +15,7 @@ fn full(world: &World) -> Record {
         certified_until: None,
         token: Some(token(world, "abcdef")),
         approved: vec!["uid-1".into()],
-        ..world.holder_as(ME).record
+        ..world.owner_as(ME).record
     }
 }
 
@@ -42,15 +42,15 @@ fn losing_its_certificates_costs_a_machine_every_way_to_more_but_a_join() {
 fn an_enrolled_key_outlasts_the_pin_and_the_name_and_goes_with_the_machine() {
     let mut world = World::new();
     let before = full(&world);
-    let unpinned = before.clone().unpinned();
+    let unregistered = before.clone().unregistered();
     assert!(!before.labelled.is_empty());
     assert_eq!(
-        (&unpinned.labelled, unpinned.enrolled_key),
+        (&unregistered.labelled, unregistered.enrolled_key),
         (&before.labelled, before.enrolled_key)
     );
 
     world.wait(100);
-    let lapsed = unpinned.reinstated(world.now);
+    let lapsed = unregistered.reinstated(world.now);
     assert!(lapsed.known_by.is_some(), "so that a new name does not drop the enrolled key");
     assert_eq!(
         Record { known_by: None, ..lapsed.clone() },

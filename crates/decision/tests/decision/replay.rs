@@ -1,7 +1,7 @@
 //! Tests replaying a past join under a policy, as far as the join got.
 
-use nodeproof_decision::kops::StockRules;
-use nodeproof_decision::replay::{Past, PastQuote, PastTpm, Unpassed};
+use nodeproof_decision::kops::KopsRules;
+use nodeproof_decision::replay::{Past, PastQuote, PastTpm, ReplayError};
 use nodeproof_decision::*;
 
 use crate::chip::*;
@@ -20,20 +20,20 @@ fn replay(Attesting { world, chip, .. }: &Attesting, edit: impl FnOnce(&mut Past
     };
     let mut past = Past {
         claim: claim(ME),
-        presence: world.presence(),
-        voucher: Voucher::Instance,
+        lookup: world.lookup(),
+        evidence_kind: EvidenceKind::Instance,
         prior: (&world.record).into(),
-        stock_caller: None,
+        kops_caller: None,
         tpm: PastTpm::Quoted(quote.into()),
         is_adopted: false,
         ended_at: None,
         at: world.now,
     };
     edit(&mut past);
-    match world.policy.replay(&StockRules::default(), past) {
+    match world.policy.replay(&KopsRules::default(), past) {
         Ok(node) => node.name.to_string(),
-        Err(Unpassed::Refused(refusal)) => refusal.code().to_string(),
-        Err(Unpassed::Undecided(why)) => format!("undecided: {why}"),
+        Err(ReplayError::Refused(refusal)) => refusal.code().to_string(),
+        Err(ReplayError::Undecided(why)) => format!("undecided: {why}"),
     }
 }
 

@@ -25,18 +25,18 @@ pub fn token(id: &str, group: &str) -> Requester {
 
 pub fn joined() -> World {
     let mut world = World::new();
-    let mut holder = world.holder_as(ME);
-    holder.record.token =
+    let mut owner = world.owner_as(ME);
+    owner.record.token =
         Some(Token { id: "abcdef".into(), expires_at: world.now + SignedDuration::from_secs(60) });
-    (world.holder, world.kubelets_renew) = (Some(holder), true);
+    (world.owner, world.kubelets_renew) = (Some(owner), true);
     world
 }
 
 impl World {
     fn judge(&self, request: &SigningRequest) -> Result<Option<Approval>, Denial> {
-        let found = Judged {
-            holder: self.holder.as_ref(),
-            is_registered: self.is_registered,
+        let found = SigningContext {
+            owner: self.owner.as_ref(),
+            has_node: self.has_node,
             longest: Some(WEEK),
             node_addresses: &self.node_addresses,
             runs_api_server: self.runs_api_server,
@@ -44,10 +44,8 @@ impl World {
             now: self.now,
         };
         match self.policy.judge_signing(request, &found)? {
-            Verdict::Governed(entitled) => {
-                entitled.confirm(self.presence(), &self.policy).map(Some)
-            }
-            Verdict::Outside(approval) => Ok(Some(approval)),
+            Verdict::Managed(entitled) => entitled.confirm(self.lookup(), &self.policy).map(Some),
+            Verdict::Unmanaged(approval) => Ok(Some(approval)),
             Verdict::LeaveAlone => Ok(None),
         }
     }
@@ -144,12 +142,12 @@ fn only_the_node_itself_asks_with_a_listed_certificate_while_it_would_be_admitte
 
     let own = world.client(world.kubelet("node-a", 1), "node-a");
     world.instance.primary_addresses.clear();
-    assert!(world.judge(&own).err().unwrap().can_mend(), "a cloud that lags");
+    assert!(world.judge(&own).err().unwrap().is_retryable(), "a cloud that lags");
     world.set("pool", "admin");
     assert_eq!(world.verdict(&own), "no_group");
     world.instance.state = State::Other("stopped".into());
-    assert!(!world.judge(&own).err().unwrap().can_mend());
-    world.holder.as_mut().unwrap().record.revocation = Some(world.revocation());
+    assert!(!world.judge(&own).err().unwrap().is_retryable());
+    world.owner.as_mut().unwrap().record.revocation = Some(world.revocation());
     assert_eq!(world.verdict(&own), "revoked");
 }
 
@@ -175,7 +173,7 @@ fn a_token_gets_one_client_certificate_for_its_own_node() {
     world.wait(-1);
 
     let spent = world.judge(&first).unwrap().unwrap().next_record().unwrap().clone();
-    world.holder.as_mut().unwrap().record = spent.clone();
+    world.owner.as_mut().unwrap().record = spent.clone();
     assert_eq!(
         world.verdict(&SigningRequest { uid: "uid-2".into(), ..first.clone() }),
         "unknown_token"
@@ -189,7 +187,8 @@ fn a_token_gets_one_client_certificate_for_its_own_node() {
     assert_eq!(spent.clone().signed("uid-2", &world.certificate(2), world.now), None);
     let listed = spent.signed("uid-1", &world.certificate(2), world.now).unwrap();
     assert!(
-        listed.approved.is_empty() && listed.lists(Usage::Client, world.certificate(2).fingerprint)
+        listed.approved.is_empty()
+            && listed.allows_certificate(Usage::Client, world.certificate(2).fingerprint)
     );
 }
 
@@ -198,7 +197,7 @@ fn outside_the_gate_a_node_renews_only_itself_and_only_one_kind_of_token_joins()
     let mut world = World::new();
     let own = world.client(world.kubelet("node-a", 1), "node-a");
     assert_eq!(world.verdict(&own), "not_admitted", "no Node");
-    world.is_registered = true;
+    world.has_node = true;
     assert_eq!(
         (world.verdict(&own), world.verdict(&world.serving(&["node-a"]))),
         ("approved", "left")
@@ -206,7 +205,7 @@ fn outside_the_gate_a_node_renews_only_itself_and_only_one_kind_of_token_joins()
     let control_token = || token("abcdef", SigningRequest::CONTROL_PLANE_TOKEN_GROUP);
     assert_eq!(world.verdict(&world.client(control_token(), "node-a")), "unknown_token");
 
-    world.policy.rollout.unadopted = Unadopted::Deny;
+    world.policy.exemptions.unadopted = Unadopted::Deny;
     assert_eq!(world.verdict(&own), "not_admitted");
     assert_eq!(
         world.verdict(&world.client(world.kubelet("control-1", 1), "control-1")),
@@ -228,7 +227,8 @@ fn a_kubelet_renews_its_client_certificate_only_with_tokens_and_while_its_machin
     assert_eq!(world.verdict(&world.serving(&["node-a"])), "approved");
 
     world.kubelets_renew = true;
-    world.holder.as_mut().unwrap().record.pin.as_mut().unwrap().join_by = Some(world.now + WEEK);
+    world.owner.as_mut().unwrap().record.registration.as_mut().unwrap().join_by =
+        Some(world.now + WEEK);
     assert_eq!(world.verdict(&own), "approved");
     world.wait(86_400);
     assert_eq!(world.verdict(&own), "lifetime_too_long");
@@ -236,7 +236,7 @@ fn a_kubelet_renews_its_client_certificate_only_with_tokens_and_while_its_machin
     assert_eq!(world.verdict(&shorter), "approved");
     world.wait(6 * 86_400 + 1);
     let denial = world.judge(&shorter).err().unwrap();
-    assert!(matches!(denial, Denial::JoinOverdue { .. }) && denial.can_mend());
+    assert!(matches!(denial, Denial::JoinOverdue { .. }) && denial.is_retryable());
 }
 
 #[test]
@@ -245,7 +245,7 @@ fn a_tpm_that_has_become_required_ends_the_renewals_of_a_node_with_none() {
     std::sync::Arc::get_mut(&mut world.policy.groups[1].tpm).unwrap().need = TpmNeed::Required;
     let own = world.client(world.kubelet("node-a", 1), "node-a");
     assert_eq!(world.judge(&own).err(), Some(Denial::MustAttest));
-    world.holder.as_mut().unwrap().record.pin.as_mut().unwrap().tpm =
+    world.owner.as_mut().unwrap().record.registration.as_mut().unwrap().tpm =
         Attesting::joined().world.record.tpm().cloned();
     assert_eq!(world.verdict(&own), "approved");
 }
@@ -276,7 +276,7 @@ fn a_new_control_plane_host_may_use_any_token_and_is_certified_for_its_node_s_ad
         world.verdict(&world.client(token("abcdef", SigningRequest::TOKEN_GROUP), "control-2")),
         "unknown_token"
     );
-    world.is_registered = true;
+    world.has_node = true;
     assert_eq!(world.verdict(&first), "unknown_token");
 
     let subject = "O=system:nodes/CN=system:node:control-2";

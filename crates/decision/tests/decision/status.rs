@@ -17,10 +17,9 @@ fn told(change: impl FnOnce(&mut World, &mut StatusQuery)) -> (bool, bool) {
         token_id: None,
     };
     change(&mut world, &mut query);
-    let holder = Holder { instance: claim(ME), record: world.record.clone() };
-    let holder = Some(&holder).filter(|_| world.record != Record::default());
-    let status =
-        world.policy.status_of(&query, holder, Some(world.presence()), world.kubelets_renew);
+    let owner = Owner { instance: claim(ME), record: world.record.clone() };
+    let owner = Some(&owner).filter(|_| world.record != Record::default());
+    let status = world.policy.status_of(&query, owner, Some(world.lookup()), world.kubelets_renew);
     (status.problem.is_some(), status.rejoin)
 }
 

@@ -107,8 +107,14 @@ fn a_manufacturer_vouches_by_a_certificate_for_that_key() {
     machine.chip.certificate = certificate(1);
     assert_untrusted(&machine, "for another key");
     machine.chip.certificate = certificate(0);
-    let labels =
-        machine.join().unwrap().next_record(&[], None).pin.unwrap().profile.verified_labels;
+    let labels = machine
+        .join()
+        .unwrap()
+        .next_record(&[], None)
+        .registration
+        .unwrap()
+        .profile
+        .verified_labels;
     assert!(labels.values().any(|value| value.as_str().contains("manufacturer")), "{labels:?}");
     machine.rules().trusts.clear();
     assert_untrusted(&machine, "is unknown");
@@ -143,18 +149,18 @@ fn a_new_identity_key_needs_a_reboot_and_ends_the_old_certificates() {
 fn one_tpm_serves_one_instance_until_that_is_gone() {
     let mut machine = Attesting::joined();
     let record = machine.world.record.clone();
-    machine.holder = Some(Holder { instance: claim(ME), record: record.clone() });
+    machine.owner = Some(Owner { instance: claim(ME), record: record.clone() });
     machine.join().unwrap();
-    machine.holder = Some(Holder { instance: claim(OTHER), record: record.clone() });
+    machine.owner = Some(Owner { instance: claim(OTHER), record: record.clone() });
     for gone in [None, Some(ME)] {
         machine.gone = gone;
-        let taken = Refusal::TpmTaken { key: machine.chip.fingerprint(), holder: claim(OTHER) };
+        let taken = Refusal::TpmTaken { key: machine.chip.fingerprint(), owner: claim(OTHER) };
         assert_eq!(refusal(machine.join()), taken);
     }
     machine.gone = Some(OTHER);
     machine.join().unwrap();
     machine.gone = None;
-    machine.holder = Some(Holder { instance: claim(OTHER), record: record.unpinned() });
+    machine.owner = Some(Owner { instance: claim(OTHER), record: record.unregistered() });
     machine.join().unwrap();
 }
 

@@ -23,14 +23,14 @@ pub struct World {
     pub attestation: Attestation,
     pub instance: Instance,
     pub record: Record,
-    pub holder: Option<Holder>,
-    pub is_registered: bool,
+    pub owner: Option<Owner>,
+    pub has_node: bool,
     pub kubelets_renew: bool,
     pub outages: Vec<Outage>,
     pub node_addresses: Vec<String>,
     pub runs_api_server: bool,
     pub cluster_ca: Vec<CertificateDer<'static>>,
-    pub diversions: Vec<Diversion>,
+    pub port_conflicts: Vec<PortConflict>,
     pub now: Timestamp,
 }
 
@@ -39,22 +39,26 @@ pub fn claim(text: &str) -> Claim {
 }
 
 #[expect(clippy::disallowed_methods, reason = "the tests stand in for a provider")]
-pub fn attestation(instance: &str, voucher: Voucher) -> Attestation {
-    Attestation::verified(claim(instance), voucher)
+pub fn attestation(instance: &str, evidence_kind: EvidenceKind) -> Attestation {
+    Attestation::verified(claim(instance), evidence_kind)
 }
 
 /// Confirms a suspicion, as a provider does when the instance has really been deleted.
 pub fn confirmed(absence: Absence) -> Option<Gone> {
     match absence {
         Absence::Gone(gone) => Some(gone),
-        Absence::Suspected(suspected) => suspected.confirm(&Presence::NotListed, true),
+        Absence::Suspected(suspected) => suspected.confirm(&LookupResult::NotListed, true),
         Absence::Present | Absence::Counting => None,
     }
 }
 
 pub fn terminated(instance: &str) -> Gone {
-    confirmed(Absences::default().judge(&claim(instance), &Presence::Terminated, Timestamp::MIN))
-        .unwrap()
+    confirmed(AbsenceTracker::default().judge(
+        &claim(instance),
+        &LookupResult::Terminated,
+        Timestamp::MIN,
+    ))
+    .unwrap()
 }
 
 pub fn new_key() -> KeyPair {
@@ -76,7 +80,7 @@ pub fn group(name: &str, pool: &str) -> Group {
         name: name.parse().unwrap(),
         scope: claim(ME).scope(),
         conditions: vec![condition("vpc", "vpc-1"), condition("pool", pool)],
-        vouchers: vec![Voucher::Instance],
+        evidence_kinds: vec![EvidenceKind::Instance],
         membership: Membership::Matched { join_window: Duration::from_secs(3600) },
         name_from: "name".into(),
         families: vec![],
@@ -102,9 +106,9 @@ impl World {
                 loopback: Loopback::Refused,
                 api_name: Some("api.prod".parse().unwrap()),
                 groups: vec![group("admin", "admin"), group("web", "web")],
-                rollout: Rollout {
+                exemptions: Exemptions {
                     control_plane: vec!["control-*".parse().unwrap()],
-                    ..Rollout::default()
+                    ..Exemptions::default()
                 },
             },
             session: Session {
@@ -115,7 +119,7 @@ impl World {
             identity: new_key(),
             client: new_key(),
             serving: new_key(),
-            attestation: attestation(ME, Voucher::Instance),
+            attestation: attestation(ME, EvidenceKind::Instance),
             instance: Instance {
                 id: claim(ME),
                 state: State::Running,
@@ -132,14 +136,14 @@ impl World {
                 unknown_facts: Default::default(),
             },
             record: Record::default(),
-            holder: None,
-            is_registered: false,
+            owner: None,
+            has_node: false,
             kubelets_renew: false,
             outages: vec![],
             node_addresses: vec![],
             runs_api_server: false,
             cluster_ca: vec![],
-            diversions: vec![],
+            port_conflicts: vec![],
             now,
         }
     }
@@ -155,8 +159,8 @@ impl World {
     }
 
     /// Changes the kind of evidence that the caller shows.
-    pub fn show(&mut self, voucher: Voucher) {
-        self.attestation = attestation(&self.attestation.instance().to_string(), voucher);
+    pub fn show(&mut self, evidence_kind: EvidenceKind) {
+        self.attestation = attestation(&self.attestation.instance().to_string(), evidence_kind);
     }
 
     pub fn wait(&mut self, seconds: i64) {
@@ -179,23 +183,28 @@ impl World {
         Claimed::check(self.session.clone(), self.keys(), signature, &self.policy)
     }
 
-    pub fn locate_in(&self, presence: Presence) -> Result<Located, Refusal> {
+    pub fn locate_in(&self, lookup: LookupResult) -> Result<Located, Refusal> {
         let claimed = self.claim_with(&self.signature())?;
-        claimed.locate(self.attestation.clone(), presence, self.record.pin.as_ref(), &self.policy)
+        claimed.locate(
+            self.attestation.clone(),
+            lookup,
+            self.record.registration.as_ref(),
+            &self.policy,
+        )
     }
 
-    pub fn presence(&self) -> Presence {
-        Presence::Found(Box::new(self.instance.clone()))
+    pub fn lookup(&self) -> LookupResult {
+        LookupResult::Found(Box::new(self.instance.clone()))
     }
 
     pub fn locate(&self) -> Result<Located, Refusal> {
-        self.locate_in(self.presence())
+        self.locate_in(self.lookup())
     }
 
     pub fn answer(&self) -> Result<Answered, Refusal> {
         let located = self.locate()?;
         let answer = callback::answer(&self.session.exporter, &located.challenge());
-        located.check_answer(&answer, &self.diversions)
+        located.check_answer(&answer, &self.port_conflicts)
     }
 
     pub fn finish(&self) -> Finish {
@@ -210,14 +219,14 @@ impl World {
         }
     }
 
-    pub fn circumstances(&self) -> Circumstances<'_> {
-        Circumstances {
+    pub fn join_context(&self) -> JoinContext<'_> {
+        JoinContext {
             record: self.record.clone(),
-            holder: self.holder.clone(),
+            owner: self.owner.clone(),
             gone: None,
             tpm: Default::default(),
             others: Vec::new(),
-            is_registered: self.is_registered,
+            has_node: self.has_node,
             cluster_ca: &self.cluster_ca,
             agent_version: "1.2.3".parse().ok(),
             outages: self.outages.clone(),
@@ -227,10 +236,10 @@ impl World {
     }
 
     pub fn admit(&self, finish: Finish) -> Result<Admitted, Refusal> {
-        self.admit_in(finish, self.circumstances())
+        self.admit_in(finish, self.join_context())
     }
 
-    pub fn admit_in(&self, finish: Finish, context: Circumstances) -> Result<Admitted, Refusal> {
+    pub fn admit_in(&self, finish: Finish, context: JoinContext) -> Result<Admitted, Refusal> {
         self.answer()?.without_tpm().check_requests(finish)?.admit(context, &mut drop).result
     }
 
@@ -250,8 +259,8 @@ impl World {
     }
 
     /// Returns `instance` as an owner that has joined as node-a with certificate 1.
-    pub fn holder_as(&self, instance: &str) -> Holder {
-        Holder {
+    pub fn owner_as(&self, instance: &str) -> Owner {
+        Owner {
             instance: claim(instance),
             record: World::new().join().unwrap().next_record(&[self.certificate(1)], None),
         }

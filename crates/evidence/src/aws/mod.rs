@@ -107,7 +107,7 @@ impl crate::Host for Host {
         imds.evidence(self.0, sts, request.binding, request.time).await.map(Evidence::Aws)
     }
 
-    async fn is_parked(&self, metadata: &Metadata) -> Result<bool, Error> {
+    async fn is_in_warm_pool(&self, metadata: &Metadata) -> Result<bool, Error> {
         let state = Imds::connect(&metadata.0).await?.optional(LIFECYCLE).await?;
         Ok(state.is_some_and(|state| state.starts_with("Warmed:")))
     }

@@ -22,7 +22,7 @@ use self::budget::Budget;
 use self::groups::{ALL, Groups, Id};
 use self::template::Scope;
 use self::value::Variables;
-use self::vars::{Folder, Loaded};
+use self::vars::{Directory, Loaded};
 use crate::builder::{Builder, GroupRules, MAX_MACHINES, Rules, TOO_MANY};
 use crate::files::Files;
 use crate::row::{Cell, Line, Row, short, some};
@@ -70,8 +70,8 @@ impl Hosts {
         }
         self.groups.finish();
         let (rules, budget) = (builder.rules, &self.budget);
-        let host_vars = Folder::open(base.join("host_vars"), files)?;
-        let group_vars = Folder::open(base.join("group_vars"), files)?;
+        let host_vars = Directory::open(base.join("host_vars"), files)?;
+        let group_vars = Directory::open(base.join("group_vars"), files)?;
         let (mut memberships, mut of_groups, mut unnamed) =
             (HashMap::new(), HashMap::new(), Vec::new());
         // Many inventories include Ansible's control machine as `localhost`, which is never a node

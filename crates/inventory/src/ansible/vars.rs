@@ -15,7 +15,7 @@ use crate::row::Line;
 /// Ansible reads the first file that exists with one of these endings.
 const ENDINGS: [&str; 4] = ["", ".yml", ".yaml", ".json"];
 
-pub struct Folder {
+pub struct Directory {
     path: PathBuf,
     names: HashSet<String>,
 }
@@ -28,7 +28,7 @@ pub struct Loaded {
     pub encrypted: Option<Line>,
 }
 
-impl Folder {
+impl Directory {
     pub fn open(path: PathBuf, files: &mut Files) -> Result<Self, Error> {
         Ok(Self { names: files.list(&path)?.into_iter().flatten().collect(), path })
     }
@@ -55,7 +55,7 @@ impl Loaded {
         depth: usize,
     ) -> Result<(), Error> {
         if depth > MAX_DEPTH {
-            return Err(Error::file(path, "this is over the limit of 16 nested folders"));
+            return Err(Error::file(path, "this is over the limit of 16 nested directories"));
         }
         if let Some(names) = files.list(path)? {
             for name in names.iter().filter(|name| !name.starts_with('.') && !name.ends_with('~')) {

@@ -85,7 +85,7 @@ fn a_variable_that_is_not_used_may_be_anything() {
 }
 
 #[test]
-fn kubespray_s_folder_is_read_with_the_groups_that_it_makes_as_it_runs() {
+fn kubespray_s_directory_is_read_with_the_groups_that_it_makes_as_it_runs() {
     let tpm = format!("endorsement_key: '{{{{ my_endorsement }}}}'\nmy_endorsement: {KEY}");
     let tree = [
         ("inv/10-hosts.ini", "node1 ip=198.18.0.1 ip6=fd00::1 access_ip6=fd00::2\n[kube-node]\n"),

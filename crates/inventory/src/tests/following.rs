@@ -50,7 +50,7 @@ async fn a_file_that_ends_in_the_middle_of_a_word_waits_for_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_change_to_a_file_of_variables_is_taken_in_also_if_the_folder_is_new() {
+async fn a_change_to_a_file_of_variables_is_taken_in_also_if_the_directory_is_new() {
     let (dir, _, mut source) = followed("[workers]\nw ip=198.18.0.1\n");
     assert_eq!(change(&mut source).await, None);
     fs::create_dir(dir.path().join("host_vars")).unwrap();

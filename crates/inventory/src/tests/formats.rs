@@ -125,7 +125,7 @@ fn an_export_loads_as_it_is() {
     let blank = parse("name,ip\nspare,\n").unwrap();
     assert!(
         blank.has(&"spare".parse().unwrap())
-            && blank.len() == 0
+            && blank.is_empty()
             && blank.notes[0].ends_with("cannot join: spare")
     );
     assert!(
@@ -139,7 +139,7 @@ fn an_export_loads_as_it_is() {
 fn the_shared_exports_are_read_whole() {
     let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
     if !shared.exists() {
-        return eprintln!("skipped: there is no shared folder");
+        return eprintln!("skipped: there is no shared directory");
     }
     for (file, rows) in [
         ("excel-hash-note", 3),

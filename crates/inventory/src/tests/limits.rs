@@ -46,10 +46,10 @@ fn no_message_repeats_a_huge_value() {
 }
 
 #[test]
-fn a_folder_that_holds_itself_is_refused() {
+fn a_directory_that_holds_itself_is_refused() {
     let dir = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(".", dir.path().join("loop")).unwrap();
     assert!(
-        read(dir.path(), &rules(GROUPS)).unwrap_err().to_string().contains("16 nested folders")
+        read(dir.path(), &rules(GROUPS)).unwrap_err().to_string().contains("16 nested directories")
     );
 }

@@ -74,7 +74,7 @@ fn the_worked_examples_are_what_this_code_computes() {
 fn the_manual_lists_every_reason_code() {
     let page = read("docs/reasons.md");
     for code in ReasonCode::ALL {
-        let retry = if code.can_mend() { "retry" } else { "final" };
+        let retry = if code.is_retryable() { "retry" } else { "final" };
         let entry = format!("\n## {code}\n\nStatus {}, {retry}. ", code.http_status());
         assert!(page.contains(&entry), "missing: {entry}");
     }

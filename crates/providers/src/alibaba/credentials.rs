@@ -43,17 +43,17 @@ impl Access for Credentials {
         let usual_file =
             || variable("CONFIG_FILE").map(PathBuf::from).or_else(|| home(".aliyun/config.json"));
         let keys = if let Some(file) = &self.file {
-            self.of_profile(file).await?
+            self.keys_from_profile(file).await?
         } else if let Some((id, secret)) =
             variable("ACCESS_KEY_ID").zip(variable("ACCESS_KEY_SECRET"))
         {
             Keys::fixed(id, secret, variable("SECURITY_TOKEN"))
         } else if let Some(token) = variable("OIDC_TOKEN_FILE") {
-            self.of_oidc(http, token.as_ref()).await?
+            self.keys_from_oidc(http, token.as_ref()).await?
         } else if let Some(file) = usual_file() {
-            self.of_profile(&file).await?
+            self.keys_from_profile(&file).await?
         } else {
-            self.of_role(variable("ECS_METADATA")).await?
+            self.keys_from_role(variable("ECS_METADATA")).await?
         };
         let life = keys.expiration.map_or(Duration::from_secs(60), time_until);
         Ok((keys, life))
@@ -75,7 +75,7 @@ impl Access for Credentials {
             || reply.has_error(|code| code.starts_with("Throttling"))
     }
 
-    fn is_turned_away(reply: &Reply) -> bool {
+    fn is_auth_failure(reply: &Reply) -> bool {
         reply.has_error(|code| {
             code.starts_with("InvalidSecurityToken") || code.starts_with("InvalidAccessKeyId")
         })
@@ -92,7 +92,7 @@ impl Credentials {
         })
     }
 
-    async fn of_oidc(&self, http: &Client, token_file: &Path) -> Result<Keys, CallError> {
+    async fn keys_from_oidc(&self, http: &Client, token_file: &Path) -> Result<Keys, CallError> {
         let needed = |name| {
             variable(name).ok_or_else(|| {
                 CallError::Failed(format!(
@@ -116,7 +116,7 @@ impl Credentials {
         Ok(Reply::to(form(http.post(url), &fields)).await?.json::<Assumed>()?.credentials)
     }
 
-    async fn of_profile(&self, path: &Path) -> Result<Keys, CallError> {
+    async fn keys_from_profile(&self, path: &Path) -> Result<Keys, CallError> {
         let failed = |problem: &str| CallError::Failed(format!("{}: {problem}", path.display()));
         let Config { current, profiles } = serde_json::from_str(&read_secret(path)?)
             .map_err(|_| failed("this is not a config of the aliyun command"))?;
@@ -132,12 +132,12 @@ impl Credentials {
                 profile.access_key_secret,
                 given(profile.sts_token),
             )),
-            "EcsRamRole" => self.of_role(given(profile.ram_role_name)).await,
+            "EcsRamRole" => self.keys_from_role(given(profile.ram_role_name)).await,
             _ => Err(failed("use a profile in mode AK, StsToken or EcsRamRole")),
         }
     }
 
-    async fn of_role(&self, role: Option<String>) -> Result<Keys, CallError> {
+    async fn keys_from_role(&self, role: Option<String>) -> Result<Keys, CallError> {
         let failed = |cause: &str| {
             CallError::Failed(format!(
                 "no credentials_file and no ALIBABA_CLOUD_ACCESS_KEY_ID, and {cause}"
@@ -156,7 +156,7 @@ impl Credentials {
             serde_json::from_str(&keys).map_err(|_| metadata::Error::malformed(ROLES))
         };
         read.await.map_err(|error| {
-            failed(&error.if_missing("; give the instance a RAM role").to_string())
+            failed(&error.with_not_found_hint("; give the instance a RAM role").to_string())
         })
     }
 }

@@ -10,8 +10,8 @@ use super::credentials::{Credentials, STS_VERSION};
 use super::{NAME, document};
 use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, Shown, all_pages,
-    fact, is_name, is_number, signed, zoneless_time,
+    Account, Api, Budget, FactKind, Kind, Page, PresentedTpm, Problem, Reply, Server, Settings,
+    all_pages, fact, is_name, is_number, parse_utc_time, signed,
 };
 use crate::pkcs7::rsa_key;
 use crate::provider::Verified;
@@ -28,7 +28,7 @@ pub const KIND: Kind = Kind {
         "sts_endpoint",
         "metadata_endpoint",
     ],
-    facts: &[("tags", Shape::Pairs), ("image", Shape::Narrow), ("vswitch", Shape::Narrow)],
+    facts: &[("tags", FactKind::Pairs), ("image", FactKind::Narrow), ("vswitch", FactKind::Narrow)],
     has_evidence: true,
     has_endorsement_keys: false,
     open,
@@ -88,7 +88,7 @@ impl Account for Region {
 
     async fn attest(
         &self,
-        Shown { evidence, binding, .. }: Shown<'_>,
+        PresentedTpm { evidence, binding, .. }: PresentedTpm<'_>,
     ) -> Result<Verified, Refusal> {
         let detached = match evidence {
             Evidence::Cloud(CloudEvidence { document: Some(bytes), .. }) => {
@@ -173,18 +173,18 @@ impl Region {
             format!("{}.{}", self.name, found.instance_id),
         );
         let mut server = Server::new(id, &name, name.clone(), &found.status, "Running");
-        server.started = zoneless_time(&found.start_time);
-        server.launched = found.creation_time.as_deref().and_then(zoneless_time);
+        server.started = parse_utc_time(&found.start_time);
+        server.launched = found.creation_time.as_deref().and_then(parse_utc_time);
         // Other interfaces, and the primary interface's other IPv4 addresses, may belong to pods.
         let nic = each(&found.network_interfaces, "NetworkInterface")
             .find(|nic| nic["Type"] == "Primary")
             .unwrap_or(&Value::Null);
         let ipv6 = each(&nic["Ipv6Sets"], "Ipv6Set").map(|set| &set["Ipv6Address"]);
-        server.attach(
+        server.set_network_addresses(
             &found.vpc_attributes.vpc_id,
             ipv6.chain([&nic["PrimaryIpAddress"]]).filter_map(Value::as_str),
         );
-        server.publish(
+        server.add_public_addresses(
             each(&found.public_ip_address, "IpAddress")
                 .chain([&found.eip_address["IpAddress"]])
                 .filter_map(Value::as_str),

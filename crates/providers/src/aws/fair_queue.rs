@@ -10,70 +10,71 @@ use std::time::Duration;
 
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::CloudInstance;
-use nodeproof_ratelimit::{Pacer, Pacers, Slots, Source};
+use nodeproof_ratelimit::{KeyedRateLimiter, KeyedSemaphore, RateLimiter, Source};
 use tokio::time::{Instant, timeout};
 
-use crate::{Caller, Standing};
+use crate::{Caller, CallerClass};
 
 /// The slow priority level and the burst each add a tenth of the configured rate.
 const TENTH: u32 = 10;
 /// A caller may fail this many times, and then once a second, before it is slowed down. An honest
 /// agent rarely fails.
-const FAILURES_FORGIVEN: u32 = 20;
+const FAILURE_BURST: u32 = 20;
 
 /// Identifies a caller, as far as callers can be told apart before STS has answered.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Asker {
+pub enum CallerKey {
     /// The caller has this machine's registered identity key, so no pod at the same address can use
     /// up its permits.
-    Holder(CloudInstance),
+    Owner(CloudInstance),
     /// The caller is known by its source address, and by the machine whose signed identity document
     /// it showed, if any.
     At(Source, Option<CloudInstance>),
 }
 
-pub struct Lanes {
-    open: Pacer,
-    slow: Pacer,
-    places: Slots<Asker>,
-    failures: Pacers<Asker>,
+pub struct FairQueue {
+    open: RateLimiter,
+    slow: RateLimiter,
+    places: KeyedSemaphore<CallerKey>,
+    failures: KeyedRateLimiter<CallerKey>,
     /// The quota applies to the whole account, so each call takes one permit for each replica.
     pub replicas: AtomicUsize,
 }
 
-impl Asker {
+impl CallerKey {
     pub fn new(caller: Caller, claim: &CloudInstance, has_document: bool) -> Self {
-        match caller.standing {
-            Standing::Holder => Self::Holder(claim.clone()),
-            Standing::Known | Standing::Stranger => {
+        match caller.class {
+            CallerClass::Owner => Self::Owner(claim.clone()),
+            CallerClass::Known | CallerClass::Stranger => {
                 Self::At(caller.source.into(), has_document.then(|| claim.clone()))
             }
         }
     }
 }
 
-impl Lanes {
+impl FairQueue {
     pub fn new(calls_per_second: u32) -> Self {
         let tenth = calls_per_second.div_ceil(TENTH);
         Self {
-            open: Pacer::new(Duration::from_secs(1) / calls_per_second, tenth),
-            slow: Pacer::per_second(tenth),
+            open: RateLimiter::new(Duration::from_secs(1) / calls_per_second, tenth),
+            slow: RateLimiter::per_second(tenth),
             replicas: 1.into(),
-            places: Slots::new(1),
-            failures: Pacers::new(Duration::from_secs(1), FAILURES_FORGIVEN),
+            places: KeyedSemaphore::new(1),
+            failures: KeyedRateLimiter::new(Duration::from_secs(1), FAILURE_BURST),
         }
     }
 
     pub async fn call<T>(
         &self,
-        asker: Asker,
-        patience: Duration,
+        caller_key: CallerKey,
+        time_limit: Duration,
         call: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         let busy = || Refusal::RateLimited("too many claims are waiting for STS".into());
-        let (deadline, failures) = (Instant::now() + patience, self.failures.of(asker.clone()));
-        let place = timeout(patience, self.places.take(asker)).await.map_err(|_| busy())?;
-        let lane = if failures.is_spent() { &self.slow } else { &self.open };
+        let (deadline, failures) =
+            (Instant::now() + time_limit, self.failures.of(caller_key.clone()));
+        let place = timeout(time_limit, self.places.take(caller_key)).await.map_err(|_| busy())?;
+        let lane = if failures.is_exhausted() { &self.slow } else { &self.open };
         let turns = self.replicas.load(Ordering::Relaxed);
         lane.turns(turns as u32, deadline.duration_since(Instant::now()))
             .await
@@ -89,7 +90,7 @@ impl Lanes {
         {
             // The failure bucket may go into debt, so that a flooding caller does not return to the
             // normal priority level between two failures.
-            let _ = failures.reserve(patience);
+            let _ = failures.reserve(time_limit);
         }
         result
     }
@@ -104,20 +105,24 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(10);
+    const TIMEOUT: Duration = Duration::from_secs(10);
 
-    fn at(n: u32) -> Asker {
-        Asker::At(IpAddr::from(Ipv4Addr::from(0xc612_0000 + n)).into(), None)
+    fn at(n: u32) -> CallerKey {
+        CallerKey::At(IpAddr::from(Ipv4Addr::from(0xc612_0000 + n)).into(), None)
     }
 
     /// Returns how long the caller waited for its call, or `None` if the call was never made.
-    async fn ask(lanes: Arc<Lanes>, asker: Asker, is_honest: bool) -> Option<Duration> {
+    async fn ask(
+        queue: Arc<FairQueue>,
+        caller_key: CallerKey,
+        is_honest: bool,
+    ) -> Option<Duration> {
         let (start, mut called) = (Instant::now(), None);
         let call = async {
             called = Some(start.elapsed());
             if is_honest { Ok(()) } else { Err(Refusal::BadEvidence(String::new())) }
         };
-        let _ = lanes.call(asker, PATIENCE, call).await;
+        let _ = queue.call(caller_key, TIMEOUT, call).await;
         called
     }
 
@@ -128,9 +133,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_whole_cluster_gets_through_from_one_address_or_from_many_and_no_more() {
         for sources in [1, 6000] {
-            let lanes = Arc::new(Lanes::new(500));
+            let queue = Arc::new(FairQueue::new(500));
             let count =
-                served((0..6000).map(|n| ask(lanes.clone(), at(n % sources), true)).collect())
+                served((0..6000).map(|n| ask(queue.clone(), at(n % sources), true)).collect())
                     .await;
             assert!((5000..=5051).contains(&count), "{count}");
         }
@@ -138,21 +143,21 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn three_replicas_together_call_no_more_often_than_one() {
-        let lanes = Arc::new(Lanes::new(500));
-        lanes.replicas.store(3, Ordering::Relaxed);
-        let count = served((0..6000).map(|n| ask(lanes.clone(), at(n), true)).collect()).await;
+        let queue = Arc::new(FairQueue::new(500));
+        queue.replicas.store(3, Ordering::Relaxed);
+        let count = served((0..6000).map(|n| ask(queue.clone(), at(n), true)).collect()).await;
         assert!((5000..=5053).contains(&(3 * count)), "{count}");
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_delays_no_other_caller_and_gets_the_slow_lane_once_it_fails() {
         for (is_honest, most) in [(true, 5051), (false, 560)] {
-            let lanes = Arc::new(Lanes::new(500));
-            let flood = (0..9000).map(|_| ask(lanes.clone(), at(0), is_honest)).collect();
+            let queue = Arc::new(FairQueue::new(500));
+            let flood = (0..9000).map(|_| ask(queue.clone(), at(0), is_honest)).collect();
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let pod = Caller { standing: Standing::Holder, source: [198, 18, 0, 0].into() };
-            for other in [at(1), Asker::new(pod, &"inventory/a".parse().unwrap(), false)] {
-                assert!(ask(lanes.clone(), other, true).await.unwrap() < Duration::from_millis(10));
+            let pod = Caller { class: CallerClass::Owner, source: [198, 18, 0, 0].into() };
+            for other in [at(1), CallerKey::new(pod, &"inventory/a".parse().unwrap(), false)] {
+                assert!(ask(queue.clone(), other, true).await.unwrap() < Duration::from_millis(10));
             }
             assert!(served(flood).await <= most);
         }

@@ -11,27 +11,27 @@ use nodeproof_decision::Refusal;
 use nodeproof_protocol::{
     AwsAccount, AwsEvidence, AwsRegion, Claim, CloudInstance, Evidence, Fingerprint, StsTarget,
 };
-use nodeproof_ratelimit::Pacer;
+use nodeproof_ratelimit::RateLimiter;
 use nodeproof_system::Backoff;
 use tokio::task::JoinSet;
 use tokio::time::{sleep_until, timeout};
 use url::Url;
 
-use super::fair_queue::{Asker, Lanes};
+use super::fair_queue::{CallerKey, FairQueue};
 use super::instance::Role;
 use super::sts::Sts;
 use super::{Ec2Instance, RegionKeys, StsEndpoint};
-use crate::kops::{StockEvidence, of_another_provider};
-use crate::lookup::{Account, Accounts, Page, Server, Shown, Throttle};
+use crate::kops::{KopsEvidence, wrong_provider_refusal};
+use crate::lookup::{Account, Accounts, Page, PresentedTpm, Server, Throttle};
 use crate::provider::Verified;
 use crate::{CallError, Caller};
 
 /// This is long enough for every node of the largest cluster to get a permit.
-const STS_PATIENCE: Duration = Duration::from_secs(10);
+const STS_TIMEOUT: Duration = Duration::from_secs(10);
 /// This timeout is shorter because nodeup waits only 15 s for its whole request.
-const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is well below the timeout of a whole lookup, so that a slow IAM never fails a batch.
-const IAM_PATIENCE: Duration = Duration::from_secs(4);
+const IAM_TIMEOUT: Duration = Duration::from_secs(4);
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
@@ -97,10 +97,10 @@ struct Region {
     scope: Scope,
     ec2: Arc<dyn Ec2>,
     sts: Sts,
-    lanes: Lanes,
-    describes: Pacer,
+    queue: FairQueue,
+    describes: RateLimiter,
     throttle: Throttle,
-    endorsement_keys: Pacer,
+    endorsement_keys: RateLimiter,
 }
 
 #[async_trait]
@@ -120,10 +120,10 @@ impl Account for Region {
 
     async fn attest(
         &self,
-        Shown { claimed, evidence, binding, dated, caller }: Shown<'_>,
+        PresentedTpm { claimed, evidence, binding, dated, caller }: PresentedTpm<'_>,
     ) -> Result<Verified, Refusal> {
         let evidence = self.scope.check_offline(claimed, evidence)?;
-        let asker = Asker::new(caller, claimed, self.scope.document_keys.is_some());
+        let caller_key = CallerKey::new(caller, claimed, self.scope.document_keys.is_some());
         let call = async {
             // The future is boxed to save memory: thousands of joins wait for a permit.
             let signer =
@@ -134,22 +134,22 @@ impl Account for Region {
                 false => Err(Refusal::EvidenceOfAnother { attested: signer.instance.into() }),
             }
         };
-        self.lanes.call(asker, STS_PATIENCE, call).await
+        self.queue.call(caller_key, STS_TIMEOUT, call).await
     }
 
-    async fn attest_stock(
+    async fn attest_kops(
         &self,
-        evidence: &StockEvidence,
+        evidence: &KopsEvidence,
         body: Fingerprint,
         caller: Caller,
     ) -> Result<Verified, Refusal> {
-        let StockEvidence::Sts(signature) = evidence else { return Err(of_another_provider()) };
+        let KopsEvidence::Sts(signature) = evidence else { return Err(wrong_provider_refusal()) };
         let call = self.sts.who_signed_for_kops(&self.scope, signature, body);
-        self.lanes.call(Asker::At(caller.source.into(), None), SHORT_PATIENCE, call).await
+        self.queue.call(CallerKey::At(caller.source.into(), None), SHORT_TIMEOUT, call).await
     }
 
-    fn share_with(&self, replicas: usize) {
-        self.lanes.replicas.store(replicas, Ordering::Relaxed);
+    fn set_replica_count(&self, replicas: usize) {
+        self.queue.replicas.store(replicas, Ordering::Relaxed);
     }
 
     fn ids_per_list(&self) -> Option<usize> {
@@ -200,7 +200,7 @@ impl Account for Region {
             }
         };
         let busy = |_| Refusal::RateLimited("too many joins wait for their endorsement key".into());
-        self.endorsement_keys.turn(SHORT_PATIENCE).await.map_err(busy)?;
+        self.endorsement_keys.acquire(SHORT_TIMEOUT).await.map_err(busy)?;
         Ok(self.ec2.endorsement_key(instance.id(), key_type).await?)
     }
 
@@ -246,17 +246,17 @@ impl Region {
         Ok(Self {
             ec2: Arc::new(ec2),
             sts: Sts::new()?,
-            lanes: Lanes::new(scope.sts_calls_per_second),
-            describes: Pacer::per_second(scope.ec2_calls_per_second),
+            queue: FairQueue::new(scope.sts_calls_per_second),
+            describes: RateLimiter::per_second(scope.ec2_calls_per_second),
             throttle: Throttle::new(Backoff::new(2 * interval, LONGEST_BACKOFF)),
-            endorsement_keys: Pacer::per_second(scope.ec2_calls_per_second),
+            endorsement_keys: RateLimiter::per_second(scope.ec2_calls_per_second),
             scope,
         })
     }
 
     async fn describe(&self, ids: &[String], token: Option<String>) -> Result<Ec2Page, CallError> {
         let used_up = |_| CallError::Throttled("its ec2_calls_per_second are used up".into());
-        self.describes.turn(CALL_TIMEOUT).await.map_err(used_up)?;
+        self.describes.acquire(CALL_TIMEOUT).await.map_err(used_up)?;
         let late =
             |_| Err(CallError::Failed(format!("EC2 did not answer within {CALL_TIMEOUT:?}")));
         let page = timeout(CALL_TIMEOUT, self.ec2.describe(ids, token)).await.unwrap_or_else(late);
@@ -285,9 +285,9 @@ impl Region {
             let (ec2, profile) = (self.ec2.clone(), profile.to_owned());
             async move {
                 let late = |_| {
-                    Err(CallError::Failed(format!("IAM did not answer within {IAM_PATIENCE:?}")))
+                    Err(CallError::Failed(format!("IAM did not answer within {IAM_TIMEOUT:?}")))
                 };
-                let role = timeout(IAM_PATIENCE, ec2.role_of(&profile)).await.unwrap_or_else(late);
+                let role = timeout(IAM_TIMEOUT, ec2.role_of(&profile)).await.unwrap_or_else(late);
                 (profile, role)
             }
         });

@@ -132,7 +132,7 @@ impl S3 {
 
     /// Returns this client with another timeout for each call.
     #[must_use]
-    pub fn patient(self, timeout: Duration) -> Self {
+    pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
@@ -180,17 +180,17 @@ impl S3 {
     /// Returns the objects directly in a directory, with names relative to it. `path` ends in a
     /// slash.
     pub async fn list(&self, path: &str) -> Result<Vec<Object>, CallError> {
-        let (bucket, folder) = path.split_once('/').unwrap_or((path, ""));
+        let (bucket, directory) = path.split_once('/').unwrap_or((path, ""));
         let (mut objects, mut token) = (Vec::new(), None::<String>);
         loop {
             let query = url::form_urlencoded::Serializer::new(String::new())
                 .extend_pairs(token.iter().map(|token| ("continuation-token", token)))
-                .extend_pairs([("delimiter", "/"), ("list-type", "2"), ("prefix", folder)])
+                .extend_pairs([("delimiter", "/"), ("list-type", "2"), ("prefix", directory)])
                 .finish();
             let reply = self.call(Method::GET, &format!("{bucket}?{query}"), &[], &[]).await?;
             let page: Page = read(&reply, "ListBucketResult", "s3:ListBucket")?;
             objects.extend(page.contents.into_iter().filter_map(|object| {
-                Some(Object { name: object.name.strip_prefix(folder)?.into(), ..object })
+                Some(Object { name: object.name.strip_prefix(directory)?.into(), ..object })
             }));
             match (page.is_truncated, page.next_continuation_token) {
                 (false, _) => return Ok(objects),
@@ -205,12 +205,12 @@ impl S3 {
     /// Works like `list`, but returns every version and no delete markers. The result is empty if
     /// the store does not implement versions.
     pub async fn versions(&self, path: &str) -> Result<Vec<Version>, CallError> {
-        let (bucket, folder) = path.split_once('/').unwrap_or((path, ""));
+        let (bucket, directory) = path.split_once('/').unwrap_or((path, ""));
         let (mut versions, mut markers) = (Vec::new(), Vec::new());
         loop {
             let query = url::form_urlencoded::Serializer::new(String::new())
                 .extend_pairs(&markers)
-                .extend_pairs([("delimiter", "/"), ("prefix", folder), ("versions", "")])
+                .extend_pairs([("delimiter", "/"), ("prefix", directory), ("versions", "")])
                 .finish();
             let reply = self.call(Method::GET, &format!("{bucket}?{query}"), &[], &[]).await?;
             if error_code(&reply).is_some_and(|code| code == "NotImplemented") {
@@ -222,7 +222,7 @@ impl S3 {
                 match entry {
                     Entry::Version(one) => versions.extend(
                         one.name
-                            .strip_prefix(folder)
+                            .strip_prefix(directory)
                             .map(|name| Version { name: name.into(), ..one.clone() }),
                     ),
                     Entry::IsTruncated(is) => is_truncated = is,

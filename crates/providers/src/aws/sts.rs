@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Refusal, Voucher};
+use nodeproof_decision::{EvidenceKind, Refusal};
 use nodeproof_evidence::aws::request;
 use nodeproof_protocol::{AwsEvidence, AwsRegion, Binding, Fingerprint, StsTarget, printable};
 use quick_xml::events::Event;
@@ -159,11 +159,11 @@ fn attestation(scope: &Scope, caller: &Caller) -> Option<Verified> {
         && caller.account == arn.account;
     let (role, session) = arn.resource.strip_prefix("assumed-role/")?.split_once('/')?;
     let instance = scope.instance(session)?;
-    let voucher = match role {
-        INSTANCE_ROLE => Voucher::Instance,
-        role => Voucher::Role(role.to_owned()),
+    let evidence_kind = match role {
+        INSTANCE_ROLE => EvidenceKind::Instance,
+        role => EvidenceKind::Role(role.to_owned()),
     };
-    ours.then_some(Verified { instance, voucher })
+    ours.then_some(Verified { instance, evidence_kind })
 }
 
 /// Converts an STS error into a refusal. Only the error's code is passed on, because STS's message
@@ -240,13 +240,13 @@ mod tests {
 
     #[test]
     fn an_instance_or_a_role_session_is_recognised() {
-        for (arn, voucher) in [
-            (INSTANCE.to_owned(), Voucher::Instance),
-            (INSTANCE.replace(":sts:", ":iam:"), Voucher::Instance),
-            (INSTANCE.replace("aws:ec2-instance", "worker"), Voucher::Role("worker".into())),
+        for (arn, evidence_kind) in [
+            (INSTANCE.to_owned(), EvidenceKind::Instance),
+            (INSTANCE.replace(":sts:", ":iam:"), EvidenceKind::Instance),
+            (INSTANCE.replace("aws:ec2-instance", "worker"), EvidenceKind::Role("worker".into())),
         ] {
             let instance = "aws/123456789012/eu-west-1/i-0000000a".parse().unwrap();
-            assert_eq!(read(200, &reply(&arn)), Ok(Verified { instance, voucher }));
+            assert_eq!(read(200, &reply(&arn)), Ok(Verified { instance, evidence_kind }));
         }
     }
 

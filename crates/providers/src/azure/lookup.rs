@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::{CloudInstance, Fingerprint};
-use nodeproof_ratelimit::Pacers;
+use nodeproof_ratelimit::KeyedRateLimiter;
 use rustls_pki_types::UnixTime;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -21,13 +21,13 @@ use super::credentials::{Credentials, Environment};
 use super::document::Signers;
 use super::vm::{Nic, PublicIp, Status, Vm};
 use super::{NAME, nonce};
-use crate::kops::{StockEvidence, of_another_provider};
+use crate::kops::{KopsEvidence, wrong_provider_refusal};
 use crate::lookup::{
-    Account, Api, Budget, Kind, Page, Problem, Reply, Server, Settings, Shape, Shown, all_pages,
-    is_name, is_uuid, signed,
+    Account, Api, Budget, FactKind, Kind, Page, PresentedTpm, Problem, Reply, Server, Settings,
+    all_pages, is_name, is_uuid, signed,
 };
 use crate::provider::Verified;
-use crate::{CallError, Caller, Standing};
+use crate::{CallError, Caller, CallerClass};
 
 pub const KIND: Kind = Kind {
     name: NAME,
@@ -46,9 +46,9 @@ pub const KIND: Kind = Kind {
         "metadata_endpoint",
     ],
     facts: &[
-        ("scale_set", Shape::AnyCase),
-        ("resource_group", Shape::AnyCase),
-        ("tags", Shape::Pairs),
+        ("scale_set", FactKind::AnyCase),
+        ("resource_group", FactKind::AnyCase),
+        ("tags", FactKind::Pairs),
     ],
     has_evidence: true,
     has_endorsement_keys: false,
@@ -64,12 +64,12 @@ const NETWORK: (&str, &str) = ("api-version", "2018-10-01");
 const WITH_STATE: (&str, &str) = ("$expand", "instanceView");
 /// Lists cannot be filtered, so in a large subscription a list call can outlast the joins that wait
 /// for it.
-const LIST_PATIENCE: Duration = Duration::from_secs(8);
+const LIST_TIMEOUT: Duration = Duration::from_secs(8);
 const AVOID_LISTS_FOR: Duration = Duration::from_secs(300);
 const GETS_AT_ONCE: usize = 12;
 /// The claims of a VM that is over its rate limit wait for the next multiple of this interval, and
 /// then share one lookup.
-const BEAT: Duration = Duration::from_secs(20);
+const OVER_LIMIT_INTERVAL: Duration = Duration::from_secs(20);
 
 struct Subscription {
     api: Api<Credentials>,
@@ -80,7 +80,7 @@ struct Subscription {
     signers: Signers,
     avoids_lists_until: Mutex<Instant>,
     /// Claims are rate limited by the VM ID in the attested document.
-    claims: Pacers<String>,
+    claims: KeyedRateLimiter<String>,
     opened: Instant,
 }
 
@@ -101,7 +101,7 @@ fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
         endpoint: settings.url_or("endpoint", environment.management)?,
         signers: Signers::new(settings, environment.signer)?,
         avoids_lists_until: Instant::now().into(),
-        claims: Pacers::new(Duration::from_secs(30), 12),
+        claims: KeyedRateLimiter::new(Duration::from_secs(30), 12),
         opened: Instant::now(),
     }))
 }
@@ -129,7 +129,7 @@ impl Account for Subscription {
 
     async fn attest(
         &self,
-        Shown { claimed, caller, evidence, binding, .. }: Shown<'_>,
+        PresentedTpm { claimed, caller, evidence, binding, .. }: PresentedTpm<'_>,
     ) -> Result<Verified, Refusal> {
         let attested = self
             .signers
@@ -141,7 +141,7 @@ impl Account for Subscription {
                 UnixTime::now(),
             )
             .await?;
-        self.pace(&attested.vm_id, caller.standing).await?;
+        self.pace(&attested.vm_id, caller.class).await?;
         let mut parts = claimed.parts();
         parts.pop();
         parts.push(&attested.vm_id);
@@ -151,20 +151,20 @@ impl Account for Subscription {
             .ok_or_else(|| Refusal::BadEvidence("the attested document names no VM".into()))
     }
 
-    async fn attest_stock(
+    async fn attest_kops(
         &self,
-        evidence: &StockEvidence,
+        evidence: &KopsEvidence,
         body: Fingerprint,
         caller: Caller,
     ) -> Result<Verified, Refusal> {
-        let StockEvidence::Attested { resource, pkcs7 } = evidence else {
-            return Err(of_another_provider());
+        let KopsEvidence::Attested { resource, pkcs7 } = evidence else {
+            return Err(wrong_provider_refusal());
         };
         let attested = self
             .signers
             .verify(&self.api.http, pkcs7, &body.hex()[..32], caller.source, UnixTime::now())
             .await?;
-        self.pace(&attested.vm_id, caller.standing).await?;
+        self.pace(&attested.vm_id, caller.class).await?;
         let instance = super::instance(resource, &attested.vm_id)
             .filter(|instance| instance.parts()[1].eq_ignore_ascii_case(&attested.subscription_id));
         let wrong = || {
@@ -176,7 +176,7 @@ impl Account for Subscription {
     }
 
     /// Only a resource's own name is unique. A computer name can repeat.
-    fn keeps_names_apart(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
+    fn enforces_unique_names(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
         one.as_str().strip_suffix(one.id()) == other.as_str().strip_suffix(other.id())
     }
 
@@ -184,7 +184,8 @@ impl Account for Subscription {
         let parts = instance.parts();
         let url =
             format!("{}/{}", self.place(instance).unwrap_or_default(), parts[parts.len() - 2]);
-        let vm: Option<Vm> = unless_gone(self.api.get(&url, &[COMPUTE, WITH_STATE]).await?)?;
+        let vm: Option<Vm> =
+            json_unless_not_found(self.api.get(&url, &[COMPUTE, WITH_STATE]).await?)?;
         let Some(vm) = vm.filter(|vm| vm.instance().as_ref() == Some(instance)) else {
             return Ok(None);
         };
@@ -194,13 +195,13 @@ impl Account for Subscription {
                 self.api
                     .get(&format!("{}{id}", self.endpoint), &[NETWORK])
                     .await?
-                    .json_if_there()?,
+                    .json_if_found()?,
             );
         }
         let mut public = Vec::new();
         for id in vm.public_ips(&nics) {
             let reply = self.api.get(&format!("{}{id}", self.endpoint), &[NETWORK]).await;
-            public.extend(unless_forbidden(reply.and_then(|reply| reply.json_if_there()))?);
+            public.extend(unless_forbidden(reply.and_then(|reply| reply.json_if_found()))?);
         }
         vm.describe(&nics, &public)
             .map(Some)
@@ -208,8 +209,8 @@ impl Account for Subscription {
     }
 
     async fn list(&self, wanted: &[CloudInstance], _: Option<&str>) -> Result<Page, CallError> {
-        let late = |_| Err(CallError::Failed(format!("the lists took over {LIST_PATIENCE:?}")));
-        let listed = timeout(LIST_PATIENCE, self.by_lists(wanted)).await.unwrap_or_else(late);
+        let late = |_| Err(CallError::Failed(format!("the lists took over {LIST_TIMEOUT:?}")));
+        let listed = timeout(LIST_TIMEOUT, self.by_lists(wanted)).await.unwrap_or_else(late);
         if let Err(CallError::Forbidden(_) | CallError::Failed(_)) = listed {
             *self.avoids_lists_until.lock().unwrap_or_else(PoisonError::into_inner) =
                 Instant::now() + AVOID_LISTS_FOR;
@@ -249,14 +250,14 @@ impl Subscription {
     /// chooses the name that is looked up. Azure gives one VM a bucket of only 36 reads, and a 429
     /// would pause every lookup. Over the limit, claims that the ledger knows wait and share a
     /// call, so that a pod cannot keep its node from renewing. Other claims are refused.
-    async fn pace(&self, vm_id: &str, standing: Standing) -> Result<(), Refusal> {
-        match (self.claims.of(vm_id.into()).turn(Duration::ZERO).await, standing) {
+    async fn pace(&self, vm_id: &str, class: CallerClass) -> Result<(), Refusal> {
+        match (self.claims.of(vm_id.into()).acquire(Duration::ZERO).await, class) {
             (Ok(()), _) => {}
-            (Err(_), Standing::Holder | Standing::Known) => {
-                let beats = self.opened.elapsed().as_secs() / BEAT.as_secs() + 1;
-                sleep_until(self.opened + BEAT * beats as u32).await;
+            (Err(_), CallerClass::Owner | CallerClass::Known) => {
+                let beats = self.opened.elapsed().as_secs() / OVER_LIMIT_INTERVAL.as_secs() + 1;
+                sleep_until(self.opened + OVER_LIMIT_INTERVAL * beats as u32).await;
             }
-            (Err(_), Standing::Stranger) => {
+            (Err(_), CallerClass::Stranger) => {
                 return Err(Refusal::RateLimited(format!(
                     "the VM {vm_id:?} has made too many claims"
                 )));
@@ -277,14 +278,15 @@ impl Subscription {
         let lists: BTreeSet<_> = vms
             .iter()
             .flat_map(Vm::candidate_nics)
-            .filter_map(|id| list_with(id, "networkInterfaces"))
+            .filter_map(|id| list_containing(id, "networkInterfaces"))
             .collect();
         let mut nics = Vec::new();
         for list in lists {
             nics.extend(self.all::<Nic>(&format!("{}{list}", self.endpoint), &[NETWORK]).await?);
         }
         let ids = vms.iter().flat_map(|vm| vm.public_ips(&nics));
-        let lists: BTreeSet<_> = ids.filter_map(|id| list_with(id, "publicipaddresses")).collect();
+        let lists: BTreeSet<_> =
+            ids.filter_map(|id| list_containing(id, "publicipaddresses")).collect();
         let mut public = Vec::new();
         for list in lists {
             public.extend(unless_forbidden(
@@ -334,7 +336,7 @@ impl Subscription {
             // A 404 on the first page means that the scale set or resource group is gone, and so
             // has no VMs. A 404 on a later page is an error, since that page may have had VMs.
             let list: Option<List<T>> =
-                if is_first { unless_gone(reply)? } else { Some(reply.json()?) };
+                if is_first { json_unless_not_found(reply)? } else { Some(reply.json()?) };
             Ok(list.map_or((Vec::new(), None), |list| {
                 (list.value, list.next_link.filter(|link| !link.is_empty()))
             }))
@@ -345,7 +347,7 @@ impl Subscription {
 
 /// Returns `None` only for the error codes of a missing resource. Resource Manager also answers 404
 /// for a subscription that it does not know, and so may a proxy.
-fn unless_gone<T: DeserializeOwned>(reply: Reply) -> Result<Option<T>, CallError> {
+fn json_unless_not_found<T: DeserializeOwned>(reply: Reply) -> Result<Option<T>, CallError> {
     const GONE: [&str; 4] =
         ["NotFound", "ResourceNotFound", "ParentResourceNotFound", "ResourceGroupNotFound"];
     let body = || serde_json::from_slice::<serde_json::Value>(&reply.body).unwrap_or_default();
@@ -364,7 +366,7 @@ fn unless_forbidden<T: Default>(read: Result<T, CallError>) -> Result<T, CallErr
 
 /// Returns the path of the list that contains this resource: the `kind` list of its uniform scale
 /// set, or the list of its resource group.
-fn list_with(id: &str, kind: &str) -> Option<String> {
+fn list_containing(id: &str, kind: &str) -> Option<String> {
     let id = id.to_lowercase();
     let set = id.rsplit_once("/virtualmachines/").map(|(set, _)| format!("{set}/{kind}"));
     set.or_else(|| Some(id.rsplit_once('/')?.0.into()))

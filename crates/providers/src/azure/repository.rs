@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use nodeproof_ratelimit::{Pacer, Pacers, Source};
+use nodeproof_ratelimit::{KeyedRateLimiter, RateLimiter, Source};
 use rustls_pki_types::CertificateDer;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
@@ -29,8 +29,8 @@ type File = (Instant, Arc<OnceCell<Fetched>>);
 pub struct Repository {
     url: String,
     files: Mutex<HashMap<String, File>>,
-    all: Pacer,
-    sources: Pacers<Source>,
+    all: RateLimiter,
+    sources: KeyedRateLimiter<Source>,
 }
 
 impl Repository {
@@ -41,14 +41,14 @@ impl Repository {
                 &format!("https://{}", PUBLISHED_AT.trim_end_matches('/')),
             )?,
             files: Mutex::default(),
-            all: Pacer::new(Duration::from_millis(500), 20),
-            sources: Pacers::new(Duration::from_secs(15), 4),
+            all: RateLimiter::new(Duration::from_millis(500), 20),
+            sources: KeyedRateLimiter::new(Duration::from_secs(15), 4),
         })
     }
 
     /// Creates a repository that has only these files. It has no URL, so it can fetch no others.
     #[cfg(test)]
-    pub fn holding<const N: usize>(files: [(&str, CertificateDer<'static>); N]) -> Self {
+    pub fn with_cached_files<const N: usize>(files: [(&str, CertificateDer<'static>); N]) -> Self {
         let held =
             |(file, der): (&str, _)| (file.into(), (Instant::now(), Arc::new(Ok(der).into())));
         let files = Mutex::new(files.map(held).into());
@@ -70,8 +70,8 @@ impl Repository {
         let fetch = async || {
             let spent =
                 |_| CallError::Throttled("too many certificates were fetched just now".into());
-            self.sources.of(source.into()).turn(Duration::ZERO).await.map_err(spent)?;
-            self.all.turn(Duration::ZERO).await.map_err(spent)?;
+            self.sources.of(source.into()).acquire(Duration::ZERO).await.map_err(spent)?;
+            self.all.acquire(Duration::ZERO).await.map_err(spent)?;
             Ok(self.fetch(http, &file).await)
         };
         cell.get_or_try_init(fetch).await.and_then(Clone::clone)

@@ -156,12 +156,12 @@ impl Vm {
         if let Some((network, addresses)) =
             self.primary_nic(nics).and_then(|nic| nic.properties.own_addresses())
         {
-            server.attach(&network, addresses);
+            server.set_network_addresses(&network, addresses);
         }
         let own = self
             .public_ips(nics)
             .filter_map(|id| public.iter().find(|ip| id.eq_ignore_ascii_case(&ip.id)));
-        server.publish(own.filter_map(|ip| ip.properties["ipAddress"].as_str()));
+        server.add_public_addresses(own.filter_map(|ip| ip.properties["ipAddress"].as_str()));
         let zone = self.zones.iter().flatten().next();
         server.set(
             fact::ZONE,

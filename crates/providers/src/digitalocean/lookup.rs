@@ -9,14 +9,14 @@ use serde_json::Value;
 use super::NAME;
 use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, StaticToken, fact,
-    is_uuid, next_page, numbered,
+    Account, Api, Budget, FactKind, Items, Kind, Page, Problem, Server, Settings, StaticToken,
+    fact, is_uuid, next_page, numeric_id_scope,
 };
 
 pub const KIND: Kind = Kind {
     name: NAME,
     keys: &["vpc", "token_file"],
-    facts: &[("tags", Shape::Words), ("image", Shape::Narrow)],
+    facts: &[("tags", FactKind::Words), ("image", FactKind::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
     open,
@@ -47,13 +47,13 @@ impl Account for Team {
     }
 
     fn place(&self, instance: &CloudInstance) -> Option<String> {
-        numbered(instance)
+        numeric_id_scope(instance)
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let reply =
             self.api.get(&format!("{}/v2/droplets/{}", self.endpoint, instance.id()), &[]).await?;
-        Ok(reply.json_if_there::<One>()?.and_then(|one| one.droplet.describe()))
+        Ok(reply.json_if_found::<One>()?.and_then(|one| one.droplet.describe()))
     }
 
     /// Droplets with GPUs have a list of their own, which is read after the ordinary list.
@@ -98,8 +98,8 @@ impl Droplet {
             all.filter(move |address| address.r#type == kind)
                 .map(|address| address.ip_address.as_str())
         };
-        server.attach(&self.vpc_uuid.unwrap_or_default(), of_type("private"));
-        server.publish(of_type("public"));
+        server.set_network_addresses(&self.vpc_uuid.unwrap_or_default(), of_type("private"));
+        server.add_public_addresses(of_type("public"));
         server.set(fact::ZONE, self.region["slug"].as_str().unwrap_or_default());
         server.set(fact::TYPE, self.size_slug);
         server.set("image", self.image["id"].as_u64().map(|id| id.to_string()).unwrap_or_default());

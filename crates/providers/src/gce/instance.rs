@@ -70,7 +70,7 @@ struct Item {
 
 impl Instance {
     /// A list call asks for only these fields. The other fields make up most of a reply's size.
-    pub const LISTED: &str = "kind,nextPageToken,items(id,name,zone,status,machineType,creationTimestamp,\
+    pub const LIST_FIELDS: &str = "kind,nextPageToken,items(id,name,zone,status,machineType,creationTimestamp,\
                               lastStartTimestamp,networkInterfaces,serviceAccounts,labels,metadata)";
 
     /// Returns the managed instance group that the instance's metadata names, as a path in its
@@ -106,13 +106,16 @@ impl Instance {
         // time is not used as its launch.
         server.launched = self.alleged_group().is_none().then_some(self.creation_timestamp);
         let configs = self.network_interfaces.iter().flat_map(|nic| &nic.access_configs);
-        server.publish(configs.filter_map(|config| config.nat_ip.as_deref()));
+        server.add_public_addresses(configs.filter_map(|config| config.nat_ip.as_deref()));
         // Other interfaces may be handed to pods.
         if let Some(nic) = self.network_interfaces.iter().find(|nic| nic.name == "nic0") {
             let external =
                 nic.ipv6_access_configs.first().and_then(|config| config.external_ipv6.as_ref());
             let own = nic.network_ip.iter().chain(nic.ipv6_address.as_ref().or(external));
-            server.attach(&nic.network_in(project).unwrap_or_default(), own.map(String::as_str));
+            server.set_network_addresses(
+                &nic.network_in(project).unwrap_or_default(),
+                own.map(String::as_str),
+            );
         }
         server.set(fact::ZONE, zone);
         server.set(fact::TYPE, last_part(&self.machine_type));

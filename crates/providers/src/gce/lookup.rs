@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use async_trait::async_trait;
-use nodeproof_decision::{Refusal, Voucher};
+use nodeproof_decision::{EvidenceKind, Refusal};
 use nodeproof_protocol::{CloudInstance, Fingerprint};
 use rustls_pki_types::SubjectPublicKeyInfoDer;
 use rustls_pki_types::pem::PemObject;
@@ -15,10 +15,10 @@ use super::credentials::Credentials;
 use super::identity::GoogleKeys;
 use super::instance::Instance;
 use super::{NAME, rs256};
-use crate::kops::{StockEvidence, of_another_provider};
+use crate::kops::{KopsEvidence, wrong_provider_refusal};
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, Shown, all_pages,
-    is_name, is_number, last_part, signed,
+    Account, Api, Budget, FactKind, Items, Kind, Page, PresentedTpm, Problem, Server, Settings,
+    all_pages, is_name, is_number, last_part, signed,
 };
 use crate::provider::Verified;
 use crate::{CallError, Caller};
@@ -29,10 +29,10 @@ pub const KIND: Kind = Kind {
     name: NAME,
     keys: &["project", "network", "credentials_file", "keys_endpoint", "metadata_endpoint"],
     facts: &[
-        (GROUP, Shape::Narrow),
-        ("service_account", Shape::Narrow),
-        ("labels", Shape::Pairs),
-        ("metadata", Shape::Pairs),
+        (GROUP, FactKind::Narrow),
+        ("service_account", FactKind::Narrow),
+        ("labels", FactKind::Pairs),
+        ("metadata", FactKind::Pairs),
     ],
     has_evidence: true,
     has_endorsement_keys: true,
@@ -97,7 +97,7 @@ impl Account for Project {
 
     async fn attest(
         &self,
-        Shown { evidence, binding, .. }: Shown<'_>,
+        PresentedTpm { evidence, binding, .. }: PresentedTpm<'_>,
     ) -> Result<Verified, Refusal> {
         self.keys
             .verify(&self.api.http, signed(evidence)?, binding)
@@ -107,14 +107,14 @@ impl Account for Project {
 
     /// nodeup sends an instance name. The name is resolved to an ID and the key is fetched by that
     /// ID, so that the signature is known to come from exactly that instance.
-    async fn attest_stock(
+    async fn attest_kops(
         &self,
-        evidence: &StockEvidence,
+        evidence: &KopsEvidence,
         _: Fingerprint,
         _: Caller,
     ) -> Result<Verified, Refusal> {
-        let StockEvidence::GceTpm { project, zone, signed } = evidence else {
-            return Err(of_another_provider());
+        let KopsEvidence::GceTpm { project, zone, signed } = evidence else {
+            return Err(wrong_provider_refusal());
         };
         let named = CloudInstance::of(&[NAME, project, zone, &signed.instance])
             .filter(|_| *project == self.id);
@@ -123,9 +123,9 @@ impl Account for Project {
         })?;
         let found: Option<Instance> = self
             .api
-            .get_for_one(&format!("{}/{}", self.beside(&named), named.id()))
+            .get_low_priority(&format!("{}/{}", self.zone_instances_url(&named), named.id()))
             .await?
-            .json_if_there()?;
+            .json_if_found()?;
         let found = found.and_then(|found| found.describe(&self.id)).map(|server| server.id);
         // This refusal is not retryable, because retries would multiply the calls that an unknown
         // caller causes.
@@ -136,20 +136,20 @@ impl Account for Project {
                 "the token is not signed by the TPM of {instance}"
             )));
         }
-        Ok(Verified { instance, voucher: Voucher::MachineKey })
+        Ok(Verified { instance, evidence_kind: EvidenceKind::MachineKey })
     }
 
     /// Instance names are unique within a zone.
-    fn keeps_names_apart(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
+    fn enforces_unique_names(&self, one: &CloudInstance, other: &CloudInstance) -> bool {
         self.place(one) == self.place(other)
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let found = self
             .api
-            .get(&format!("{}/{}", self.beside(instance), instance.id()), &[])
+            .get(&format!("{}/{}", self.zone_instances_url(instance), instance.id()), &[])
             .await?
-            .json_if_there()?;
+            .json_if_found()?;
         Ok(self.describe(Vec::from_iter(found)).await.pop())
     }
 
@@ -161,12 +161,12 @@ impl Account for Project {
         let query = [
             ("maxResults", "500"),
             ("orderBy", "creationTimestamp desc"),
-            ("fields", Instance::LISTED),
+            ("fields", Instance::LIST_FIELDS),
         ];
         let query: Vec<_> =
             query.into_iter().chain(cursor.map(|token| ("pageToken", token))).collect();
         let List { items: Items(mut found), next_page_token, .. } =
-            self.api.get(&self.beside(&wanted[0]), &query).await?.json()?;
+            self.api.get(&self.zone_instances_url(&wanted[0]), &query).await?.json()?;
         found.retain(|found| wanted.iter().any(|instance| instance.id() == found.id));
         Ok(Page { servers: self.describe(found).await, next: next_page_token })
     }
@@ -209,7 +209,7 @@ impl Account for Project {
 
 impl Project {
     /// Returns the URL of the instances in this instance's zone.
-    fn beside(&self, instance: &CloudInstance) -> String {
+    fn zone_instances_url(&self, instance: &CloudInstance) -> String {
         format!("{}/zones/{}/instances", self.url, instance.parts()[2])
     }
 
@@ -219,9 +219,12 @@ impl Project {
         instance: &CloudInstance,
         field: &str,
     ) -> Result<String, CallError> {
-        let url =
-            format!("{}/{}/getShieldedInstanceIdentity", self.beside(instance), instance.id());
-        let identity: Value = self.api.get_for_one(&url).await?.json()?;
+        let url = format!(
+            "{}/{}/getShieldedInstanceIdentity",
+            self.zone_instances_url(instance),
+            instance.id()
+        );
+        let identity: Value = self.api.get_low_priority(&url).await?.json()?;
         Ok(identity[field]["ekPub"].as_str().unwrap_or_default().into())
     }
 
@@ -258,7 +261,7 @@ impl Project {
         let page = |cursor: Option<String>| async move {
             let query = Vec::from_iter(cursor.as_deref().map(|token| ("pageToken", token)));
             let members: Members =
-                self.api.post(url, &query).await?.json_if_there()?.unwrap_or_default();
+                self.api.post(url, &query).await?.json_if_found()?.unwrap_or_default();
             Ok((members.managed_instances, members.next_page_token))
         };
         Ok(all_pages(page).await?.into_iter().filter_map(|member| member.id).collect())

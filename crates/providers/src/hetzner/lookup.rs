@@ -10,14 +10,14 @@ use serde::Deserialize;
 use super::NAME;
 use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, StaticToken, fact,
-    is_number, numbered,
+    Account, Api, Budget, FactKind, Items, Kind, Page, Problem, Server, Settings, StaticToken,
+    fact, is_number, numeric_id_scope,
 };
 
 pub const KIND: Kind = Kind {
     name: NAME,
     keys: &["network", "token_file"],
-    facts: &[("labels", Shape::Pairs), ("image", Shape::Narrow)],
+    facts: &[("labels", FactKind::Pairs), ("image", FactKind::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
     open,
@@ -47,18 +47,18 @@ impl Account for Project {
     }
 
     fn place(&self, instance: &CloudInstance) -> Option<String> {
-        numbered(instance)
+        numeric_id_scope(instance)
     }
 
     /// Server names are unique within a project.
-    fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
+    fn enforces_unique_names(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
         true
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let reply =
             self.api.get(&format!("{}/v1/servers/{}", self.endpoint, instance.id()), &[]).await?;
-        Ok(reply.json_if_there::<One>()?.and_then(|one| self.describe(one.server)))
+        Ok(reply.json_if_found::<One>()?.and_then(|one| self.describe(one.server)))
     }
 
     async fn list(&self, _: &[CloudInstance], cursor: Option<&str>) -> Result<Page, CallError> {
@@ -99,12 +99,12 @@ impl Project {
         let in_network =
             |name: &String| found.private_net.iter().find(|net| net.network.to_string() == *name);
         if let Some(net) = self.networks.iter().find_map(in_network) {
-            server.attach(&net.network.to_string(), net.ip.as_deref());
+            server.set_network_addresses(&net.network.to_string(), net.ip.as_deref());
         }
         let PublicNet { ipv4, ipv6 } = found.public_net;
         // The server has a /64, and the controller manager reports its first address.
         let ipv6 = ipv6.and_then(|net| Some(format!("{}::1", net.ip.strip_suffix("::/64")?)));
-        server.publish(ipv4.map(|net| net.ip).iter().chain(&ipv6).map(String::as_str));
+        server.add_public_addresses(ipv4.map(|net| net.ip).iter().chain(&ipv6).map(String::as_str));
         server.set(fact::ZONE, found.location.map(|location| location.name).unwrap_or_default());
         server.set(fact::TYPE, found.server_type.name);
         server.set("image", found.image.map(|image| image.id.to_string()).unwrap_or_default());

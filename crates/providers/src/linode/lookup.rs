@@ -9,14 +9,14 @@ use serde::de::DeserializeOwned;
 use super::NAME;
 use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, StaticToken,
-    all_pages, fact, is_number, numbered, zoneless_time,
+    Account, Api, Budget, FactKind, Items, Kind, Page, Problem, Server, Settings, StaticToken,
+    all_pages, fact, is_number, numeric_id_scope, parse_utc_time,
 };
 
 pub const KIND: Kind = Kind {
     name: NAME,
     keys: &["vpc", "token_file"],
-    facts: &[("tags", Shape::Words), ("image", Shape::Narrow)],
+    facts: &[("tags", FactKind::Words), ("image", FactKind::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
     open,
@@ -47,17 +47,17 @@ impl Account for Customer {
     }
 
     fn place(&self, instance: &CloudInstance) -> Option<String> {
-        numbered(instance)
+        numeric_id_scope(instance)
     }
 
     /// Instance labels are unique within an account.
-    fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
+    fn enforces_unique_names(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
         true
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let url = format!("{}/v4/linode/instances/{}", self.endpoint, instance.id());
-        let Some(linode) = self.api.get(&url, &[]).await?.json_if_there::<Linode>()? else {
+        let Some(linode) = self.api.get(&url, &[]).await?.json_if_found::<Linode>()? else {
             return Ok(None);
         };
         let Addresses { ipv4 } = self.api.get(&format!("{url}/ips"), &[]).await?.json()?;
@@ -122,7 +122,7 @@ impl Customer {
             &linode.status,
             "running",
         );
-        server.started = zoneless_time(&linode.created);
+        server.started = parse_utc_time(&linode.created);
         server.add_name(&linode.label);
         let own = |vpc: &String| {
             let is_own = |entry: &&VpcAddress| {
@@ -132,7 +132,7 @@ impl Customer {
         };
         if let Some(own) = self.vpcs.iter().find_map(own) {
             let active = own.iter().filter(|entry| entry.active);
-            server.attach(
+            server.set_network_addresses(
                 &own[0].vpc_id.to_string(),
                 active.filter_map(|entry| entry.address.as_deref()),
             );
@@ -140,7 +140,7 @@ impl Customer {
         // The list also has any private address in the network that a data centre's customers
         // share. Such an address is left out.
         let public = linode.ipv4.iter().filter(|address| !address.starts_with("192.168."));
-        server.publish(public.chain(&linode.ipv6).map(String::as_str));
+        server.add_public_addresses(public.chain(&linode.ipv6).map(String::as_str));
         server.set(fact::ZONE, linode.region);
         server.set(fact::TYPE, linode.r#type.unwrap_or_default());
         server.set("image", linode.image.unwrap_or_default());

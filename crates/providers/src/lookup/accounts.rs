@@ -11,14 +11,14 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Claimed, Presence, Refusal, Voucher};
+use nodeproof_decision::{Attestation, Claimed, EvidenceKind, LookupResult, Refusal};
 use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint, StsTarget};
 
-use super::coalescer::Sweeper;
-use super::{Account, Kind, Problem, Server, Settings, Shown};
-use crate::kops::StockEvidence;
+use super::coalescer::Coalescer;
+use super::{Account, Kind, PresentedTpm, Problem, Server, Settings};
+use crate::kops::KopsEvidence;
 use crate::provider::Verified;
-use crate::{CallError, Caller, Provider, Standing};
+use crate::{CallError, Caller, CallerClass, Provider};
 
 /// Kubernetes supports 5,000 nodes, so that many lookups may share one coalesced list call.
 const LARGEST_CLUSTER: usize = 5000;
@@ -43,21 +43,21 @@ impl Configured {
             name: name.into(),
             scope: scope.clone(),
             has_evidence: kind.has_evidence,
-            sweeper: Sweeper::new(account),
+            coalescer: Coalescer::new(account),
         };
         Ok(Self { name: name.into(), kind, scope, networks, entry })
     }
 
     /// Returns whether the claim has this cloud's format, and is in a list scope that this entry
     /// covers.
-    pub fn could_know(&self, instance: &CloudInstance) -> bool {
-        self.entry.could_know(instance)
+    pub fn covers_instance(&self, instance: &CloudInstance) -> bool {
+        self.entry.covers_instance(instance)
     }
 }
 
 impl Entry {
-    fn could_know(&self, instance: &CloudInstance) -> bool {
-        instance.scope() == self.scope && self.sweeper.account.place(instance).is_some()
+    fn covers_instance(&self, instance: &CloudInstance) -> bool {
+        instance.scope() == self.scope && self.coalescer.account.place(instance).is_some()
     }
 }
 
@@ -69,7 +69,7 @@ struct Entry {
     name: String,
     scope: String,
     has_evidence: bool,
-    sweeper: Arc<Sweeper>,
+    coalescer: Arc<Coalescer>,
 }
 
 impl Accounts {
@@ -79,14 +79,16 @@ impl Accounts {
     }
 
     pub(crate) fn of_one(scope: String, account: impl Account) -> Self {
-        let sweeper = Sweeper::new(Box::new(account));
-        Self(vec![Entry { name: String::new(), scope, has_evidence: true, sweeper }])
+        let coalescer = Coalescer::new(Box::new(account));
+        Self(vec![Entry { name: String::new(), scope, has_evidence: true, coalescer }])
     }
 
     /// Returns the entries that could know the machine.
     fn of<'a>(&'a self, claim: &'a Claim) -> impl Iterator<Item = (&'a Entry, &'a CloudInstance)> {
         self.0.iter().filter_map(move |entry| match claim {
-            Claim::Cloud { instance } => entry.could_know(instance).then_some((entry, instance)),
+            Claim::Cloud { instance } => {
+                entry.covers_instance(instance).then_some((entry, instance))
+            }
             Claim::Inventory { .. } => None,
         })
     }
@@ -97,7 +99,7 @@ impl Accounts {
         &'a self,
         claim: &'a Claim,
         ask: impl Fn(&'a Entry, &'a CloudInstance) -> F,
-    ) -> Result<Presence, Refusal>
+    ) -> Result<LookupResult, Refusal>
     where
         F: Future<Output = Result<Option<Server>, CallError>>,
     {
@@ -111,16 +113,16 @@ impl Accounts {
         if answers.is_empty() {
             return Err(Refusal::UnknownScope { scope: claim.to_string() });
         }
-        let mut so_far = Ok(Presence::NotListed);
+        let mut so_far = Ok(LookupResult::NotListed);
         while let Some((entry, instance, answer)) = answers.next().await {
             match answer.map(|found| found.filter(|server| server.id == *instance)) {
-                Ok(Some(server)) if server.is_in(entry.sweeper.account.networks()) => {
-                    return Ok(server.presence(&entry.name));
+                Ok(Some(server)) if server.is_in(entry.coalescer.account.networks()) => {
+                    return Ok(server.lookup(&entry.name));
                 }
                 // Another entry for the same account may include the server's network, so the
                 // search goes on.
-                Ok(Some(server)) => so_far = Ok(server.presence(&entry.name)),
-                Err(error) if so_far == Ok(Presence::NotListed) => so_far = Err(error.into()),
+                Ok(Some(server)) => so_far = Ok(server.lookup(&entry.name)),
+                Err(error) if so_far == Ok(LookupResult::NotListed) => so_far = Err(error.into()),
                 Ok(None) | Err(_) => {}
             }
         }
@@ -131,7 +133,7 @@ impl Accounts {
 #[async_trait]
 impl Provider for Accounts {
     fn sts_target(&self) -> Option<StsTarget> {
-        self.0[0].sweeper.account.sts_target()
+        self.0[0].coalescer.account.sts_target()
     }
 
     async fn attest(
@@ -144,8 +146,8 @@ impl Provider for Accounts {
         let unknown = || Refusal::UnknownScope { scope: claimed.claim().to_string() };
         let (entry, instance) = self.of(claimed.claim()).next().ok_or_else(unknown)?;
         let shown =
-            Shown { claimed: instance, evidence, binding: claimed.binding(), dated, caller };
-        let verified = entry.sweeper.account.attest(shown).await?;
+            PresentedTpm { claimed: instance, evidence, binding: claimed.binding(), dated, caller };
+        let verified = entry.coalescer.account.attest(shown).await?;
         // `decision` compares the two as well, but only after a lookup has used up quota.
         if verified.instance != *instance {
             return Err(Refusal::EvidenceOfAnother { attested: verified.instance.into() });
@@ -153,53 +155,55 @@ impl Provider for Accounts {
         Ok(verified.into())
     }
 
-    async fn attest_stock(
+    async fn attest_kops(
         &self,
-        evidence: &StockEvidence,
+        evidence: &KopsEvidence,
         body: Fingerprint,
         source: IpAddr,
     ) -> Result<Attestation, Refusal> {
-        let Entry { scope, has_evidence, sweeper, .. } = &self.0[0];
+        let Entry { scope, has_evidence, coalescer, .. } = &self.0[0];
         let verified = match evidence {
-            StockEvidence::Id { id, .. } if !has_evidence => {
-                let parts =
-                    scope.split('/').chain(sweeper.account.usual_place()).chain([id.as_str()]);
+            KopsEvidence::Id { id, .. } if !has_evidence => {
+                let parts = scope
+                    .split('/')
+                    .chain(coalescer.account.default_list_scope())
+                    .chain([id.as_str()]);
                 let instance = CloudInstance::of(&Vec::from_iter(parts));
                 let instance =
                     instance.ok_or_else(|| Refusal::BadEvidence("the token has no ID".into()))?;
-                Verified { instance, voucher: Voucher::Nobody }
+                Verified { instance, evidence_kind: EvidenceKind::Nobody }
             }
             _ => {
-                let caller = Caller { standing: Standing::Stranger, source };
-                sweeper.account.attest_stock(evidence, body, caller).await?
+                let caller = Caller { class: CallerClass::Stranger, source };
+                coalescer.account.attest_kops(evidence, body, caller).await?
             }
         };
-        match self.0.iter().any(|entry| entry.could_know(&verified.instance)) {
+        match self.0.iter().any(|entry| entry.covers_instance(&verified.instance)) {
             true => Ok(verified.into()),
             false => Err(Refusal::UnknownScope { scope: verified.instance.to_string() }),
         }
     }
 
-    fn share_with(&self, replicas: usize) {
-        self.0.iter().for_each(|entry| entry.sweeper.account.share_with(replicas));
+    fn set_replica_count(&self, replicas: usize) {
+        self.0.iter().for_each(|entry| entry.coalescer.account.set_replica_count(replicas));
     }
 
-    async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        self.ask_each(claim, |entry, instance| entry.sweeper.look_up(instance)).await
+    async fn look_up(&self, claim: &Claim) -> Result<LookupResult, Refusal> {
+        self.ask_each(claim, |entry, instance| entry.coalescer.look_up(instance)).await
     }
 
-    fn look_ups_at_once(&self) -> usize {
-        self.0[0].sweeper.account.ids_per_list().unwrap_or(LARGEST_CLUSTER)
+    fn lookup_concurrency(&self) -> usize {
+        self.0[0].coalescer.account.ids_per_list().unwrap_or(LARGEST_CLUSTER)
     }
 
-    async fn look_up_alone(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        self.ask_each(claim, |entry, instance| entry.sweeper.look_up_alone(instance)).await
+    async fn look_up_directly(&self, claim: &Claim) -> Result<LookupResult, Refusal> {
+        self.ask_each(claim, |entry, instance| entry.coalescer.look_up_directly(instance)).await
     }
 
-    fn keeps_names_apart(&self, one: &Claim, other: &Claim) -> bool {
+    fn enforces_unique_names(&self, one: &Claim, other: &Claim) -> bool {
         match (&self.of(one).collect::<Vec<_>>()[..], &self.of(other).collect::<Vec<_>>()[..]) {
             ([(entry, one)], [(same, other)]) => {
-                entry.name == same.name && entry.sweeper.account.keeps_names_apart(one, other)
+                entry.name == same.name && entry.coalescer.account.enforces_unique_names(one, other)
             }
             _ => false,
         }
@@ -207,18 +211,18 @@ impl Provider for Accounts {
 
     async fn endorsement_key(&self, claim: &Claim, kind: &str) -> Result<Option<Vec<u8>>, Refusal> {
         let Some((entry, instance)) = self.of(claim).next() else { return Ok(None) };
-        entry.sweeper.account.endorsement_key(instance, kind).await
+        entry.coalescer.account.endorsement_key(instance, kind).await
     }
 
     async fn check(&self) -> Result<String, String> {
-        for Entry { name, sweeper, .. } in &self.0 {
+        for Entry { name, coalescer, .. } in &self.0 {
             let named = |error: CallError| match name.as_str() {
                 "" => error.to_string(),
                 name => format!("{name}: {error}"),
             };
-            sweeper.account.check().await.map_err(named)?;
+            coalescer.account.check().await.map_err(named)?;
         }
-        if let Some(checked) = self.0[0].sweeper.account.checked() {
+        if let Some(checked) = self.0[0].coalescer.account.checked() {
             return Ok(checked.into());
         }
         let names: Vec<_> = self.0.iter().map(|entry| entry.name.as_str()).collect();

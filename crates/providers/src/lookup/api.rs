@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use nodeproof_ratelimit::Pacer;
+use nodeproof_ratelimit::RateLimiter;
 use nodeproof_system::Backoff;
 use reqwest::{Certificate, Client, Method, RequestBuilder, StatusCode};
 use tokio::time::{Instant, timeout};
@@ -15,7 +15,7 @@ use crate::{CallError, error_chain};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A call waits at most this long for a permit from the rate limiter.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(32);
 /// Sign-ins are at least this far apart, so that a flood of requests cannot get the verifier's
 /// cloud user locked out.
@@ -35,7 +35,7 @@ pub(crate) trait Access: Send + Sync {
         reply.status == StatusCode::TOO_MANY_REQUESTS
     }
 
-    fn is_turned_away(reply: &Reply) -> bool {
+    fn is_auth_failure(reply: &Reply) -> bool {
         reply.status == StatusCode::UNAUTHORIZED
     }
 }
@@ -50,7 +50,7 @@ pub(crate) struct Budget {
 pub(crate) struct Api<A: Access> {
     pub http: Http,
     access: A,
-    pacer: Pacer,
+    limiter: RateLimiter,
     held: tokio::sync::Mutex<Held<A::Grant>>,
     throttle: Throttle,
 }
@@ -76,24 +76,24 @@ impl<A: Access> Api<A> {
         Ok(Self {
             http: Http::new(settings)?,
             access,
-            pacer: Pacer::new(Duration::from_secs(60) / per_minute, burst),
+            limiter: RateLimiter::new(Duration::from_secs(60) / per_minute, burst),
             held: Held { grant: nothing, signed_in: now, renew_at: now }.into(),
             throttle: Throttle::new(Backoff::new(Duration::from_secs(1), LONGEST_BACKOFF)),
         })
     }
 
     pub async fn get(&self, url: &str, query: &[(&str, &str)]) -> Result<Reply, CallError> {
-        self.call(Method::GET, url, query, PATIENCE).await
+        self.call(Method::GET, url, query, TIMEOUT).await
     }
 
     pub async fn post(&self, url: &str, query: &[(&str, &str)]) -> Result<Reply, CallError> {
-        self.call(Method::POST, url, query, PATIENCE).await
+        self.call(Method::POST, url, query, TIMEOUT).await
     }
 
     /// Makes a call that serves only one join. Its wait for a permit has half the timeout, so such
     /// calls never crowd out the lookups that all joins share.
-    pub async fn get_for_one(&self, url: &str) -> Result<Reply, CallError> {
-        self.call(Method::GET, url, &[], PATIENCE / 2).await
+    pub async fn get_low_priority(&self, url: &str) -> Result<Reply, CallError> {
+        self.call(Method::GET, url, &[], TIMEOUT / 2).await
     }
 
     /// Returns the current grant, and signs in again after half of its lifetime. If that sign-in
@@ -126,7 +126,7 @@ impl<A: Access> Api<A> {
         method: Method,
         url: &str,
         query: &[(&str, &str)],
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Reply, CallError> {
         let mut url =
             url::Url::parse(url).map_err(|_| CallError::Failed(format!("{url:?} is not a URL")))?;
@@ -134,7 +134,7 @@ impl<A: Access> Api<A> {
             url.query_pairs_mut().extend_pairs(query);
         }
         let send = async || {
-            self.turn(patience).await?;
+            self.acquire(time_limit).await?;
             let mut request = self.http.client()?.request(method.clone(), url.clone());
             if method == Method::POST {
                 request = request.header("content-length", "0");
@@ -142,17 +142,17 @@ impl<A: Access> Api<A> {
             Reply::to(self.access.authorize(&self.grant().await?, request)).await
         };
         let mut reply = send().await?;
-        if A::is_turned_away(&reply) && self.drop_grant().await {
+        if A::is_auth_failure(&reply) && self.drop_grant().await {
             reply = send().await?;
         }
         self.note_throttling(&reply).map(|()| reply)
     }
 
-    async fn turn(&self, patience: Duration) -> Result<(), CallError> {
-        self.throttle.sit_out_throttling().await?;
+    async fn acquire(&self, time_limit: Duration) -> Result<(), CallError> {
+        self.throttle.wait_out_throttling().await?;
         let spent = |_| CallError::Throttled("its calls_per_minute are used up".into());
-        self.pacer.turn(patience).await.map_err(spent)?;
-        self.throttle.sit_out_throttling().await
+        self.limiter.acquire(time_limit).await.map_err(spent)?;
+        self.throttle.wait_out_throttling().await
     }
 
     fn note_throttling(&self, reply: &Reply) -> Result<(), CallError> {

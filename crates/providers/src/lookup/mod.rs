@@ -16,7 +16,7 @@ mod token;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use nodeproof_decision::{Refusal, Voucher};
+use nodeproof_decision::{EvidenceKind, Refusal};
 use nodeproof_protocol::{Binding, CloudInstance, Evidence, Fingerprint, StsTarget};
 
 use crate::provider::Verified;
@@ -24,14 +24,14 @@ use crate::provider::Verified;
 pub use self::accounts::{Accounts, Configured};
 pub(crate) use self::api::{Access, Api, Budget, Http};
 pub(crate) use self::pages::{all_pages, next_page};
-pub(crate) use self::reply::{Items, Reply, last_part, zoneless_time};
+pub(crate) use self::reply::{Items, Reply, last_part, parse_utc_time};
 pub(crate) use self::server::Server;
 pub use self::server::fact;
 pub use self::settings::{Problem, Settings};
 pub(crate) use self::settings::{is_name, is_number, is_uuid};
 pub(crate) use self::throttle::Throttle;
 pub(crate) use self::token::{Secret, StaticToken, form, home, read_secret, time_until, variable};
-use crate::kops::{StockEvidence, of_another_provider};
+use crate::kops::{KopsEvidence, wrong_provider_refusal};
 use crate::{CallError, Caller};
 
 /// Describes a cloud to the config parser.
@@ -40,14 +40,14 @@ pub struct Kind {
     /// The cloud accepts these config keys in addition to [`Settings::KEYS`].
     pub keys: &'static [&'static str],
     /// A group can match on these facts.
-    pub facts: &'static [(&'static str, Shape)],
+    pub facts: &'static [(&'static str, FactKind)],
     pub has_evidence: bool,
     pub has_endorsement_keys: bool,
     pub(crate) open: fn(&Settings) -> Result<Box<dyn Account>, Problem>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
+pub enum FactKind {
     /// The fact has one value, which selects some of the instances in a network.
     Narrow,
     /// The fact is like `Narrow`, but the cloud ignores case, so the value is in lower case.
@@ -84,24 +84,24 @@ pub(crate) trait Account: Send + Sync + 'static {
 
     /// Finds out whose evidence this is, and that it was made for this join. The default is for a
     /// cloud that signs nothing.
-    async fn attest(&self, shown: Shown<'_>) -> Result<Verified, Refusal> {
-        let Evidence::Cloud(_) = shown.evidence else { return Err(of_another_provider()) };
-        Ok(Verified { instance: shown.claimed.clone(), voucher: Voucher::Nobody })
+    async fn attest(&self, shown: PresentedTpm<'_>) -> Result<Verified, Refusal> {
+        let Evidence::Cloud(_) = shown.evidence else { return Err(wrong_provider_refusal()) };
+        Ok(Verified { instance: shown.claimed.clone(), evidence_kind: EvidenceKind::Nobody })
     }
 
     /// Works like `attest`, for kOps's nodeup. `body` is the hash of nodeup's request.
-    async fn attest_stock(
+    async fn attest_kops(
         &self,
-        _: &StockEvidence,
+        _: &KopsEvidence,
         _body: Fingerprint,
         _: Caller,
     ) -> Result<Verified, Refusal> {
-        Err(of_another_provider())
+        Err(wrong_provider_refusal())
     }
 
     /// Returns the part of a claim between the account and the ID, for a machine that sends only
     /// its ID.
-    fn usual_place(&self) -> Option<&str> {
+    fn default_list_scope(&self) -> Option<&str> {
         None
     }
 
@@ -114,7 +114,7 @@ pub(crate) trait Account: Send + Sync + 'static {
     -> Result<Page, CallError>;
 
     /// Returns whether the cloud would refuse to give both instances the same `name`.
-    fn keeps_names_apart(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
+    fn enforces_unique_names(&self, _: &CloudInstance, _: &CloudInstance) -> bool {
         false
     }
 
@@ -134,7 +134,7 @@ pub(crate) trait Account: Send + Sync + 'static {
     async fn ready(&self) {}
 
     /// Is told how many verifiers share the account's quotas, this one included.
-    fn share_with(&self, _replicas: usize) {}
+    fn set_replica_count(&self, _replicas: usize) {}
 
     /// Describes what a successful `check` has tried, if that is more than reading instances.
     fn checked(&self) -> Option<&'static str> {
@@ -155,7 +155,7 @@ pub(crate) trait Account: Send + Sync + 'static {
 }
 
 /// The evidence of one join, with what it is verified against.
-pub(crate) struct Shown<'a> {
+pub(crate) struct PresentedTpm<'a> {
     pub claimed: &'a CloudInstance,
     pub evidence: &'a Evidence,
     pub binding: Binding,
@@ -170,12 +170,12 @@ pub(crate) struct Page {
 }
 
 /// Returns the only list scope of a cloud whose claims are `CLOUD/NUMBER`.
-pub(crate) fn numbered(instance: &CloudInstance) -> Option<String> {
+pub(crate) fn numeric_id_scope(instance: &CloudInstance) -> Option<String> {
     matches!(instance.parts()[..], [_, id] if is_number(id)).then(String::new)
 }
 
 pub(crate) fn signed(evidence: &Evidence) -> Result<&[u8], Refusal> {
-    let Evidence::Cloud(evidence) = evidence else { return Err(of_another_provider()) };
+    let Evidence::Cloud(evidence) = evidence else { return Err(wrong_provider_refusal()) };
     let signed = evidence.signed.as_ref().map(|bytes| bytes.0.as_slice());
     signed.ok_or_else(|| Refusal::BadEvidence("the cloud's signed document is missing".into()))
 }

@@ -25,9 +25,9 @@ where
             return Ok(all);
         }
     }
-    Err(endless())
+    Err(too_many_pages())
 }
 
-pub(super) fn endless() -> CallError {
+pub(super) fn too_many_pages() -> CallError {
     CallError::Failed("the cloud's list has no last page".into())
 }

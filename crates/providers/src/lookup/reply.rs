@@ -68,8 +68,8 @@ impl Reply {
     }
 
     /// Returns `None` for the cloud's own 404. A 404 page from a proxy is an error.
-    pub fn json_if_there<T: DeserializeOwned>(&self) -> Result<Option<T>, CallError> {
-        if self.status == StatusCode::NOT_FOUND && !self.error_words().is_empty() {
+    pub fn json_if_found<T: DeserializeOwned>(&self) -> Result<Option<T>, CallError> {
+        if self.status == StatusCode::NOT_FOUND && !self.error_strings().is_empty() {
             return Ok(None);
         }
         self.json().map(Some)
@@ -84,7 +84,7 @@ impl Reply {
                 self.url
             ))
         };
-        self.json_if_there::<serde_json::Map<String, Value>>()?.map(drop).ok_or_else(missing)
+        self.json_if_found::<serde_json::Map<String, Value>>()?.map(drop).ok_or_else(missing)
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
@@ -92,7 +92,7 @@ impl Reply {
     }
 
     pub fn has_error(&self, is_it: impl Fn(&str) -> bool) -> bool {
-        !self.status.is_success() && self.error_words().iter().any(|word| is_it(word))
+        !self.status.is_success() && self.error_strings().iter().any(|word| is_it(word))
     }
 
     /// Reads the `Retry-After` header, which has either seconds or a date.
@@ -104,7 +104,7 @@ impl Reply {
     }
 
     pub fn failure(&self) -> String {
-        let words = self.error_words().join(": ");
+        let words = self.error_strings().join(": ");
         let hint = match self.status {
             StatusCode::UNAUTHORIZED => "; check the verifier's credentials",
             _ => "",
@@ -112,7 +112,7 @@ impl Reply {
         printable(&format!("{} answered {} ({words}){hint}", self.url, self.status))
     }
 
-    fn error_words(&self) -> Vec<String> {
+    fn error_strings(&self) -> Vec<String> {
         fn collect(key: &str, value: &Value, words: &mut Vec<String>) {
             match value {
                 Value::String(word) if ERROR_FIELDS.contains(&key) && !words.contains(word) => {
@@ -160,7 +160,7 @@ pub(crate) fn last_part(path: &str) -> &str {
 }
 
 /// Parses a UTC time that may lack its time zone and its seconds.
-pub(crate) fn zoneless_time(text: &str) -> Option<Timestamp> {
+pub(crate) fn parse_utc_time(text: &str) -> Option<Timestamp> {
     let civil = || text.parse::<jiff::civil::DateTime>().ok()?.to_zoned(TimeZone::UTC).ok();
     text.parse().ok().or_else(|| Some(civil()?.timestamp()))
 }
@@ -178,11 +178,11 @@ mod tests {
     #[test]
     fn only_the_cloud_s_own_404_means_absent() {
         assert_eq!(
-            reply(404, "", r#"{"errors":[{"reason":"Not found"}]}"#).json_if_there::<Value>(),
+            reply(404, "", r#"{"errors":[{"reason":"Not found"}]}"#).json_if_found::<Value>(),
             Ok(None)
         );
         for (status, body) in [(404, "<html>"), (404, "{}"), (403, r#"{"code":"no"}"#), (200, "")] {
-            assert!(reply(status, "", body).json_if_there::<Value>().is_err(), "{status} {body}");
+            assert!(reply(status, "", body).json_if_found::<Value>().is_err(), "{status} {body}");
         }
     }
 
@@ -222,7 +222,7 @@ mod tests {
             "2026-01-02T03:04:00.000000",
             "2026-01-01T20:04:00-07:00",
         ] {
-            assert_eq!(zoneless_time(text).unwrap().to_string(), "2026-01-02T03:04:00Z");
+            assert_eq!(parse_utc_time(text).unwrap().to_string(), "2026-01-02T03:04:00Z");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use nodeproof_decision::{Instance, Presence, State};
+use nodeproof_decision::{Instance, LookupResult, State};
 use nodeproof_protocol::{Claim, CloudInstance, DnsName};
 
 /// The facts that every cloud has.
@@ -23,7 +23,7 @@ pub mod fact {
     pub const SET: &str = "set";
 
     /// Returns the fact name for one key or word of a fact that has several.
-    pub fn among(fact: &str, key: &str) -> String {
+    pub fn member_name(fact: &str, key: &str) -> String {
         format!("{fact}:{key}")
     }
 }
@@ -79,16 +79,21 @@ impl Server {
     }
 
     pub fn set_pairs(&mut self, fact: &str, pairs: &BTreeMap<String, String>) {
-        self.facts.extend(pairs.iter().map(|(key, value)| (fact::among(fact, key), value.clone())));
+        self.facts
+            .extend(pairs.iter().map(|(key, value)| (fact::member_name(fact, key), value.clone())));
     }
 
     pub fn set_words(&mut self, fact: &str, words: &[String]) {
-        words.iter().for_each(|word| self.set(&fact::among(fact, word), fact::SET));
+        words.iter().for_each(|word| self.set(&fact::member_name(fact, word), fact::SET));
     }
 
     /// Sets the server's network, and its own `addresses` in that network. If an address family has
     /// several addresses, none of them is used, because any could belong to a pod.
-    pub fn attach<'a>(&mut self, network: &str, addresses: impl IntoIterator<Item = &'a str>) {
+    pub fn set_network_addresses<'a>(
+        &mut self,
+        network: &str,
+        addresses: impl IntoIterator<Item = &'a str>,
+    ) {
         let (v4, v6): (Vec<_>, Vec<_>) = parse(addresses).partition(IpAddr::is_ipv4);
         self.private = [v4, v6].into_iter().filter(|family| family.len() == 1).flatten().collect();
         self.set(fact::NETWORK, network);
@@ -96,7 +101,7 @@ impl Server {
     }
 
     /// Adds public addresses. They may appear in certificates, but never get a callback.
-    pub fn publish<'a>(&mut self, addresses: impl IntoIterator<Item = &'a str>) {
+    pub fn add_public_addresses<'a>(&mut self, addresses: impl IntoIterator<Item = &'a str>) {
         self.public.extend(parse(addresses));
     }
 
@@ -109,12 +114,12 @@ impl Server {
         self.facts.get(fact::NETWORK).is_some_and(|own| networks.contains(own))
     }
 
-    pub fn presence(mut self, cloud: &str) -> Presence {
+    pub fn lookup(mut self, cloud: &str) -> LookupResult {
         if self.is_deleted {
-            return Presence::Terminated;
+            return LookupResult::Terminated;
         }
         self.set(fact::CLOUD, cloud);
-        Presence::Found(Box::new(Instance {
+        LookupResult::Found(Box::new(Instance {
             id: Claim::Cloud { instance: self.id },
             state: if self.is_running { State::Running } else { State::Other(self.state) },
             started: self.started,
@@ -146,7 +151,7 @@ mod tests {
     fn several_addresses_of_a_family_give_it_no_primary_one() {
         let primaries = |addresses: &[&str]| {
             let mut server = Server::new("a/1".parse().unwrap(), "n", "a://1".into(), "on", "on");
-            server.attach("net", addresses.iter().copied());
+            server.set_network_addresses("net", addresses.iter().copied());
             server.private.iter().map(IpAddr::to_string).collect::<Vec<_>>()
         };
         assert_eq!(primaries(&["fd00::1/64", "", "198.18.0.1/22"]), ["198.18.0.1", "fd00::1"]);

@@ -14,7 +14,7 @@ pub struct Settings {
     /// Each key has one value or more, and none is empty.
     pub values: BTreeMap<String, Vec<String>>,
     /// Relative paths start from this directory.
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     /// These are the values that the entry's groups match on, by fact. Some facts cost an extra
     /// call, which is made only for these values.
     pub wanted: BTreeMap<String, Vec<String>>,
@@ -66,7 +66,7 @@ impl Settings {
     }
 
     pub(crate) fn path(&self, key: &'static str) -> Result<Option<PathBuf>, Problem> {
-        Ok(self.optional(key)?.map(|path| self.folder.join(path)))
+        Ok(self.optional(key)?.map(|path| self.directory.join(path)))
     }
 
     /// Reads the certificates in the file that `key` names. The result is empty if the key is not

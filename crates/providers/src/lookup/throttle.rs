@@ -30,7 +30,7 @@ impl Throttle {
         self.state().until
     }
 
-    pub async fn sit_out_throttling(&self) -> Result<(), CallError> {
+    pub async fn wait_out_throttling(&self) -> Result<(), CallError> {
         let until = self.until();
         match until.saturating_duration_since(Instant::now()) {
             Duration::ZERO => {}

@@ -17,14 +17,18 @@ use super::keystone::Keystone;
 use super::profile::Source;
 use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, all_pages, fact,
-    is_name, is_uuid, zoneless_time,
+    Account, Api, Budget, FactKind, Items, Kind, Page, Problem, Server, Settings, all_pages, fact,
+    is_name, is_uuid, parse_utc_time,
 };
 
 pub const KIND: Kind = Kind {
     name: NAME,
     keys: &["project", "network", "region", "clouds_file", "cloud", "regional_provider_id"],
-    facts: &[("metadata", Shape::Pairs), ("image", Shape::Narrow), ("user", Shape::Narrow)],
+    facts: &[
+        ("metadata", FactKind::Pairs),
+        ("image", FactKind::Narrow),
+        ("user", FactKind::Narrow),
+    ],
     has_evidence: false,
     has_endorsement_keys: false,
     open,
@@ -90,7 +94,7 @@ impl Account for Project {
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let url = format!("{}/servers/{}", self.api.grant().await?.nova, instance.id());
-        let found = self.api.get(&url, &[]).await?.json_if_there::<One>()?;
+        let found = self.api.get(&url, &[]).await?.json_if_found::<One>()?;
         Ok(self.describe(found.map(|one| one.server).into_iter().collect()).await?.pop())
     }
 
@@ -153,19 +157,19 @@ impl Described {
         );
         // SOFT_DELETED does not count as deleted, because it can be undone.
         server.is_deleted = self.status == "DELETED";
-        server.started = zoneless_time(self.launched_at.as_ref().unwrap_or(&self.created));
-        server.launched = zoneless_time(&self.created);
+        server.started = parse_utc_time(self.launched_at.as_ref().unwrap_or(&self.created));
+        server.launched = parse_utc_time(&self.created);
         let own = |network: &String| {
             Some((network.clone(), self.addresses_in(network, ports)))
                 .filter(|(_, own)| !own.is_empty())
         };
         if let Some((network, own)) = networks.iter().find_map(own) {
-            server.attach(&network, own.iter().copied());
+            server.set_network_addresses(&network, own.iter().copied());
             let beside = self
                 .addresses
                 .values()
                 .filter(|all| all.iter().any(|one| own.contains(&one.addr.as_str())));
-            server.publish(
+            server.add_public_addresses(
                 beside.flatten().filter(|one| one.kind == "floating").map(|one| one.addr.as_str()),
             );
         }

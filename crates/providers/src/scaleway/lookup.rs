@@ -9,14 +9,14 @@ use serde::Deserialize;
 use super::{NAME, profile};
 use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, Items, Kind, Page, Problem, Server, Settings, Shape, StaticToken,
+    Account, Api, Budget, FactKind, Items, Kind, Page, Problem, Server, Settings, StaticToken,
     all_pages, fact, is_name, is_uuid, next_page,
 };
 
 pub const KIND: Kind = Kind {
     name: NAME,
     keys: &["project", "zone", "private_network", "token_file"],
-    facts: &[("tags", Shape::Words), ("image", Shape::Narrow)],
+    facts: &[("tags", FactKind::Words), ("image", FactKind::Narrow)],
     has_evidence: false,
     has_endorsement_keys: false,
     open,
@@ -72,13 +72,13 @@ impl Account for Project {
         self.zones.iter().find(|own| *own == zone && is_uuid(id)).cloned()
     }
 
-    fn usual_place(&self) -> Option<&str> {
+    fn default_list_scope(&self) -> Option<&str> {
         Some(&self.zones[0])
     }
 
     async fn get(&self, instance: &CloudInstance) -> Result<Option<Server>, CallError> {
         let url = format!("{}/{}", self.servers_in(instance.parts()[2]), instance.id());
-        let found = self.api.get(&url, &[]).await?.json_if_there::<One>()?;
+        let found = self.api.get(&url, &[]).await?.json_if_found::<One>()?;
         Ok(self.describe(found.map(|one| one.server).into_iter().collect()).await?.pop())
     }
 
@@ -92,7 +92,7 @@ impl Account for Project {
         let reply = self.api.get(&self.servers_in(wanted[0].parts()[2]), &query).await?;
         let Items(mut servers) = reply.json::<List>()?.servers;
         let total = reply.header("x-total-count").and_then(|total| total.parse().ok());
-        let next = following(cursor, servers.len(), total);
+        let next = next_cursor(cursor, servers.len(), total);
         servers.retain(|server| wanted.iter().any(|instance| instance.id() == server.id));
         Ok(Page { servers: self.describe(servers).await?, next })
     }
@@ -142,7 +142,7 @@ impl Project {
         query.extend(nics.iter().map(|nic| ("resource_ids", nic.id.as_str())));
         let url = format!("{}/ipam/v1/regions/{}/ips", self.endpoint, self.region);
         let Ips { ips, total_count } = self.api.get(&url, &query).await?.json()?;
-        let next = following(cursor, ips.len(), Some(total_count));
+        let next = next_cursor(cursor, ips.len(), Some(total_count));
         Ok((ips, next))
     }
 
@@ -171,9 +171,11 @@ impl Project {
         if let Some(nic) = self.nic(found) {
             let own =
                 ips.iter().filter(|ip| ip.resource.as_ref().is_some_and(|of| of.id == nic.id));
-            server.attach(&nic.private_network_id, own.map(|ip| ip.address.as_str()));
+            server
+                .set_network_addresses(&nic.private_network_id, own.map(|ip| ip.address.as_str()));
         }
-        server.publish(found.public_ips.iter().flatten().map(|ip| ip.address.as_str()));
+        server
+            .add_public_addresses(found.public_ips.iter().flatten().map(|ip| ip.address.as_str()));
         server.set(fact::ZONE, zone);
         server.set(fact::TYPE, &found.commercial_type);
         server.set("image", found.image.as_ref().map_or("", |image| &image.id));
@@ -184,7 +186,7 @@ impl Project {
 
 /// Returns the next page's cursor. The cloud may send smaller pages than were asked for, so a list
 /// ends only at an empty page or when the total is reached.
-fn following(cursor: Option<&str>, count: usize, total: Option<usize>) -> Option<String> {
+fn next_cursor(cursor: Option<&str>, count: usize, total: Option<usize>) -> Option<String> {
     let page = cursor.and_then(|page| page.parse().ok()).unwrap_or(1_usize);
     (count > 0 && total.is_none_or(|total| page * count < total)).then(|| next_page(cursor))
 }

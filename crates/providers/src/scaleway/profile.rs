@@ -16,7 +16,8 @@ struct Profile {
 }
 
 pub fn secret_key() -> Option<String> {
-    let in_xdg = || variable("XDG_CONFIG_HOME").map(|folder| format!("{folder}/scw/config.yaml"));
+    let in_xdg =
+        || variable("XDG_CONFIG_HOME").map(|directory| format!("{directory}/scw/config.yaml"));
     let path = variable("SCW_CONFIG_PATH")
         .or_else(in_xdg)
         .map(PathBuf::from)

@@ -15,7 +15,7 @@ use super::{Writer, heads, home};
 
 /// This timeout applies to a command's optional steps: looking up the Kubernetes user and saving
 /// the head.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Admin<'a> {
     pub config: &'a Config,
@@ -37,7 +37,7 @@ impl Admin<'_> {
         event: impl FnOnce(Operator) -> Event,
         change: impl Future<Output = Result<(), nodeproof_ledger::Error>>,
     ) -> Result<(AuditId, Result<(), nodeproof_ledger::Error>), Error> {
-        let asked = async { timeout(PATIENCE, self.cluster?.whoami()).await.ok()?.ok() };
+        let asked = async { timeout(TIMEOUT, self.cluster?.whoami()).await.ok()?.ok() };
         let by = Operator {
             user: nodeproof_system::user::name(),
             kubernetes_user: asked.await.map(|who| who.user),
@@ -54,7 +54,7 @@ impl Admin<'_> {
         if let (Some(ledger), Ok(()) | Err(nodeproof_ledger::Error::Conflict)) =
             (self.ledger, &changed)
         {
-            let _ = timeout(PATIENCE, follow(&writer, ledger, &before)).await;
+            let _ = timeout(TIMEOUT, follow(&writer, ledger, &before)).await;
         }
         Ok((id, changed))
     }

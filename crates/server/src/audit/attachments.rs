@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
-use nodeproof_audit::{Attachment, Home};
+use nodeproof_audit::{Attachment, LogDir};
 use nodeproof_protocol::Fingerprint;
-use nodeproof_ratelimit::Pacers;
+use nodeproof_ratelimit::KeyedRateLimiter;
 use nodeproof_system::Error;
 use nodeproof_system::files::write_whole;
 
@@ -21,15 +21,19 @@ const NEW_FILES_A_DAY: u32 = 8;
 
 #[derive(Clone)]
 pub struct Attachments {
-    folder: PathBuf,
-    quotas: Arc<Pacers<(Attachment, String)>>,
+    directory: PathBuf,
+    quotas: Arc<KeyedRateLimiter<(Attachment, String)>>,
 }
 
 impl Attachments {
     pub fn beside(audit: &Path) -> Self {
         Self {
-            folder: audit.into(),
-            quotas: Pacers::new(Duration::from_hours(24) / NEW_FILES_A_DAY, NEW_FILES_A_DAY).into(),
+            directory: audit.into(),
+            quotas: KeyedRateLimiter::new(
+                Duration::from_hours(24) / NEW_FILES_A_DAY,
+                NEW_FILES_A_DAY,
+            )
+            .into(),
         }
     }
 
@@ -41,13 +45,13 @@ impl Attachments {
         owner: &str,
         now: Timestamp,
     ) -> io::Result<bool> {
-        let path = self.folder.join(kind.path(Fingerprint::of(bytes)));
+        let path = self.directory.join(kind.path(Fingerprint::of(bytes)));
         // The modification time records the file's latest use, which `prune` relies on.
         if File::open(&path).and_then(|file| file.set_modified(now.into())).is_ok() {
             return Ok(true);
         }
         let quota = self.quotas.of((kind, owner.into()));
-        if quota.try_turn().is_err() {
+        if quota.try_acquire().is_err() {
             return Ok(false);
         }
         // A failed write is refunded. Otherwise failures would use up the quota, and the next join
@@ -58,7 +62,7 @@ impl Attachments {
 
 /// Removes the TPM attachments that were last used before both `cutoff` and the oldest record of
 /// `chain`. Policies are kept, because there are few of them.
-pub fn prune(home: &Home, chain: &str, cutoff: Timestamp) -> Result<(), Error> {
+pub fn prune(home: &LogDir, chain: &str, cutoff: Timestamp) -> Result<(), Error> {
     /// The margin is needed because a file is stored before its record is written.
     const MARGIN: Duration = Duration::from_secs(3600);
     let segments = home.segments(chain)?;
@@ -67,7 +71,9 @@ pub fn prune(home: &Home, chain: &str, cutoff: Timestamp) -> Result<(), Error> {
         return Ok(());
     };
     for kind in [Attachment::EventLog, Attachment::Endorsement] {
-        for entry in home.folder.join(kind.folder()).read_dir().into_iter().flatten().flatten() {
+        for entry in
+            home.directory.join(kind.directory()).read_dir().into_iter().flatten().flatten()
+        {
             // The directory may be a symlink to another one, so files that are not attachments are
             // left alone.
             if kind.hash_of(&entry.file_name().to_string_lossy()).is_none() {
@@ -89,8 +95,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn one_instance_stores_only_its_share_of_a_day() {
-        let folder = tempfile::tempdir().unwrap();
-        let logs = Attachments::beside(folder.path());
+        let directory = tempfile::tempdir().unwrap();
+        let logs = Attachments::beside(directory.path());
         let keep = |log: u16, instance, day: i64| {
             logs.keep(
                 Attachment::EventLog,
@@ -101,7 +107,7 @@ mod tests {
             .unwrap()
         };
         assert_eq!((0..300).filter(|log| keep(*log, "a", 1)).count(), 8);
-        assert_eq!(logs.folder.join("eventlogs").read_dir().unwrap().count(), 8);
+        assert_eq!(logs.directory.join("eventlogs").read_dir().unwrap().count(), 8);
         assert!(keep(0, "a", 1) && keep(300, "b", 1));
         tokio::time::advance(Duration::from_hours(24)).await;
         assert_eq!((301..400).filter(|log| keep(*log, "a", 2)).count(), 8);
@@ -109,15 +115,15 @@ mod tests {
 
     #[test]
     fn a_write_that_fails_uses_up_no_share() {
-        let folder = tempfile::tempdir().unwrap();
-        let logs = Attachments::beside(folder.path());
-        std::fs::write(logs.folder.join("eventlogs"), "in the way").unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let logs = Attachments::beside(directory.path());
+        std::fs::write(logs.directory.join("eventlogs"), "in the way").unwrap();
         assert!(
             (0..20).all(|_| logs
                 .keep(Attachment::EventLog, b"log", "a", Timestamp::UNIX_EPOCH)
                 .is_err())
         );
-        std::fs::remove_file(logs.folder.join("eventlogs")).unwrap();
+        std::fs::remove_file(logs.directory.join("eventlogs")).unwrap();
         assert!(logs.keep(Attachment::EventLog, b"log", "a", Timestamp::UNIX_EPOCH).unwrap());
     }
 }

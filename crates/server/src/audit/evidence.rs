@@ -5,9 +5,9 @@ use nodeproof_decision::{Admitted, Refusal, TpmFault, VerifiedQuote};
 use nodeproof_protocol::{Bytes, Claim, Fingerprint};
 use nodeproof_tpm::QUOTED_PCRS;
 
-use super::Journal;
+use super::AuditWriter;
 
-impl Journal {
+impl AuditWriter {
     /// Builds the record's TPM evidence and stores its attachments. Call this only for a quote that
     /// was verified. A storage failure fails an admitted join, but does not replace an existing
     /// refusal.
@@ -23,11 +23,11 @@ impl Journal {
         let attestation_key = std::mem::replace(&mut offer.attestation_key, Bytes(Vec::new()));
         let endorsement = serde_json::to_vec(&offer).expect("an offer is plain data");
         let admitted = outcome.as_ref().ok();
-        let pin = admitted.and_then(Admitted::tpm);
+        let registration = admitted.and_then(Admitted::tpm);
         let evidence = TpmEvidence {
             endorsement_key,
-            trust: pin.map(|pin| pin.trust),
-            reset_count: pin.map(|pin| pin.reset_count),
+            trust: registration.map(|registration| registration.trust),
+            reset_count: registration.map(|registration| registration.reset_count),
             holds_identity: proof.identity.is_some(),
             boot_changed: admitted.is_some_and(Admitted::has_boot_changed),
             pcrs: QUOTED_PCRS
@@ -44,10 +44,10 @@ impl Journal {
         };
         // Any pod can present its own software TPM, which must not use up the machine's attachment
         // quota.
-        let is_the_machine_s =
+        let is_own_tpm =
             matches!(outcome, Ok(_) | Err(Refusal::Tpm { fault: TpmFault::Policy, .. }));
         let stored = async {
-            if !is_the_machine_s {
+            if !is_own_tpm {
                 return self
                     .attach(Attachment::Endorsement, endorsement, format!("a caller on {instance}"))
                     .await;

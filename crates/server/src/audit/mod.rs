@@ -1,6 +1,6 @@
 //! This module writes the verifier's audit log and copies it to the archive and the sinks.
 //!
-//! A join waits only for the audit writer, [`Journal`]. Everything else reads the files back in the
+//! A join waits only for the audit writer, [`AuditWriter`]. Everything else reads the files back in the
 //! background, so it cannot delay a join and catches up after an outage.
 
 mod admin;
@@ -12,12 +12,12 @@ mod writer;
 
 use std::sync::Arc;
 
-use nodeproof_audit::{Chain, Home, Log, Role, Signer, Stamp};
+use nodeproof_audit::{Chain, Log, LogDir, Role, Signer, WriterInfo};
 use nodeproof_protocol::Fingerprint;
 
 pub use self::admin::Admin;
 pub use self::sampling::PERIOD as SUMMARY_PERIOD;
-pub use self::writer::Journal;
+pub use self::writer::AuditWriter;
 
 use crate::VERSION;
 use nodeproof_config::Config;
@@ -28,18 +28,18 @@ use nodeproof_system::Error;
 pub(crate) enum Writer {
     Live(Log),
     /// The admin chain is opened and locked for each use, because commands share it.
-    Admin(Home),
+    Admin(LogDir),
 }
 
 /// Returns the settings for writing this replica's chains, and creates the audit key if it is
 /// missing.
-pub fn home(config: &Config, policy: Option<Fingerprint>) -> Result<Home, Error> {
+pub fn home(config: &Config, policy: Option<Fingerprint>) -> Result<LogDir, Error> {
     let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
     let replica = config.audit.replica.as_ref().map_or_else(host_name, ToString::to_string);
-    Ok(Home {
-        folder: config.paths.audit.clone(),
+    Ok(LogDir {
+        directory: config.paths.audit.clone(),
         signer: Arc::new(Signer::open(&config.paths.audit_key)?),
-        stamp: Stamp { replica, version: VERSION, policy },
+        stamp: WriterInfo { replica, version: VERSION, policy },
         segment_bytes: config.audit.segment_bytes,
     })
 }

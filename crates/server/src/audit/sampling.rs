@@ -21,7 +21,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Event};
 use nodeproof_protocol::AuditId;
-use nodeproof_ratelimit::{Pacer, Pacers, Source};
+use nodeproof_ratelimit::{KeyedRateLimiter, RateLimiter, Source};
 
 pub const PERIOD: Duration = Duration::from_secs(60);
 const PERIODS_AN_HOUR: u32 = 60;
@@ -34,7 +34,7 @@ const FOR_ALL: Budget = Budget { burst: 2000, per_period: 10 };
 /// balancer.
 const FOR_KNOWN_MACHINES: Budget = Budget { burst: 10_000, per_period: 30 };
 /// A summary names at most this many sources and this many machines.
-const NAMED: usize = 100;
+const MAX_SUMMARY_KEYS: usize = 100;
 
 struct Budget {
     burst: u32,
@@ -42,31 +42,31 @@ struct Budget {
 }
 
 impl Budget {
-    fn shared(&self) -> Pacer {
-        Pacer::new(PERIOD / self.per_period, self.burst)
+    fn shared(&self) -> RateLimiter {
+        RateLimiter::new(PERIOD / self.per_period, self.burst)
     }
 
-    fn for_each<K: Hash + Eq>(&self) -> Pacers<K> {
-        Pacers::new(PERIOD / self.per_period, self.burst)
+    fn for_each<K: Hash + Eq>(&self) -> KeyedRateLimiter<K> {
+        KeyedRateLimiter::new(PERIOD / self.per_period, self.burst)
     }
 }
 
-pub struct Junk {
+pub struct RefusalSampler {
     /// While the disk is low, only proven callers get their own records.
     pub is_disk_low: bool,
-    all: Pacer,
-    known: Pacer,
-    sources: Pacers<Source>,
-    machines: Pacers<String>,
+    all: RateLimiter,
+    known: RateLimiter,
+    sources: KeyedRateLimiter<Source>,
+    machines: KeyedRateLimiter<String>,
     /// This holds the refusals recorded this hour: the machine, the reason, and whether the request
     /// came from the machine itself.
     seen: HashSet<(String, &'static str, bool)>,
     periods: u32,
-    tally: Tally,
+    tally: RefusalCounts,
 }
 
 /// The counts of the refusals that got no record of their own in one period.
-pub struct Tally {
+pub struct RefusalCounts {
     /// The ID is chosen in advance, so that a caller can be given the ID of the summary that will
     /// count it.
     pub id: AuditId,
@@ -76,7 +76,7 @@ pub struct Tally {
     by_instance: BTreeMap<String, u64>,
 }
 
-impl Junk {
+impl RefusalSampler {
     pub fn new(now: Timestamp) -> Self {
         Self {
             is_disk_low: false,
@@ -86,20 +86,20 @@ impl Junk {
             machines: PER_CALLER.for_each(),
             seen: HashSet::new(),
             periods: 0,
-            tally: Tally::new(now),
+            tally: RefusalCounts::new(now),
         }
     }
 
     /// Returns `None` if the refusal gets its own record. Otherwise, counts it and returns the
     /// summary's ID.
     pub fn charge(&mut self, attempt: &Attempt, reason: &'static str) -> Option<AuditId> {
-        (!self.has_room(attempt, reason)).then(|| self.count(attempt, reason))
+        (!self.take_budget(attempt, reason)).then(|| self.count(attempt, reason))
     }
 
     /// Counts a refusal in the summary. This is also used when the refusal's own record could not
     /// be written.
     pub fn count(&mut self, attempt: &Attempt, reason: &'static str) -> AuditId {
-        let Tally { id, by_reason, by_source, by_instance, .. } = &mut self.tally;
+        let RefusalCounts { id, by_reason, by_source, by_instance, .. } = &mut self.tally;
         add(by_reason, reason, 1);
         add(by_source, attempt.source.ip(), 1);
         if let Some(instance) = known_machine(attempt) {
@@ -109,16 +109,19 @@ impl Junk {
     }
 
     /// Returns the counts of the period that has ended.
-    pub fn end_period(&mut self, now: Timestamp) -> Tally {
+    pub fn end_period(&mut self, now: Timestamp) -> RefusalCounts {
         self.periods = (self.periods + 1) % PERIODS_AN_HOUR;
         if self.periods == 0 {
             self.seen = HashSet::new();
         }
-        std::mem::replace(&mut self.tally, Tally::new(now))
+        std::mem::replace(&mut self.tally, RefusalCounts::new(now))
     }
 
     /// Adds the counts of a summary that could not be written to the current period.
-    pub fn carry_over(&mut self, Tally { since, by_reason, by_source, by_instance, .. }: Tally) {
+    pub fn carry_over(
+        &mut self,
+        RefusalCounts { since, by_reason, by_source, by_instance, .. }: RefusalCounts,
+    ) {
         self.tally.since = since;
         by_reason.into_iter().for_each(|(key, count)| add(&mut self.tally.by_reason, key, count));
         by_source.into_iter().for_each(|(key, count)| add(&mut self.tally.by_source, key, count));
@@ -127,7 +130,7 @@ impl Junk {
             .for_each(|(key, count)| add(&mut self.tally.by_instance, key, count));
     }
 
-    fn has_room(&mut self, attempt: &Attempt, reason: &'static str) -> bool {
+    fn take_budget(&mut self, attempt: &Attempt, reason: &'static str) -> bool {
         let source = attempt.source.ip();
         if self.is_disk_low && !attempt.proven {
             return false;
@@ -136,30 +139,31 @@ impl Junk {
             let is_its_own = attempt.proven
                 || attempt.cloud.as_ref().is_some_and(|cloud| cloud.addresses.contains(&source));
             let kind = (instance.clone(), reason, is_its_own);
-            if !self.seen.contains(&kind) && (is_its_own || self.known.try_turn().is_ok()) {
+            if !self.seen.contains(&kind) && (is_its_own || self.known.try_acquire().is_ok()) {
                 return self.seen.insert(kind);
             }
             if attempt.proven {
-                return !self.is_disk_low && self.machines.of(instance.clone()).try_turn().is_ok();
+                return !self.is_disk_low
+                    && self.machines.of(instance.clone()).try_acquire().is_ok();
             }
         }
-        !self.all.is_spent()
-            && self.sources.of(source.into()).try_turn().is_ok()
-            && self.all.try_turn().is_ok()
+        !self.all.is_exhausted()
+            && self.sources.of(source.into()).try_acquire().is_ok()
+            && self.all.try_acquire().is_ok()
     }
 }
 
 fn known_machine(attempt: &Attempt) -> Option<&String> {
-    attempt.instance.as_ref().filter(|_| attempt.proven || attempt.is_of_a_known_machine())
+    attempt.instance.as_ref().filter(|_| attempt.proven || attempt.claims_known_machine())
 }
 
 fn add<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K, count: u64) {
-    if counts.len() < NAMED || counts.contains_key(&key) {
+    if counts.len() < MAX_SUMMARY_KEYS || counts.contains_key(&key) {
         *counts.entry(key).or_default() += count;
     }
 }
 
-impl Tally {
+impl RefusalCounts {
     fn new(since: Timestamp) -> Self {
         let (by_reason, by_source, by_instance) = Default::default();
         Self { id: AuditId::fresh(), since, by_reason, by_source, by_instance }
@@ -213,51 +217,57 @@ mod tests {
         }
     }
 
-    fn recorded(junk: &mut Junk, attempts: impl IntoIterator<Item = Attempt>) -> usize {
-        attempts.into_iter().filter(|attempt| junk.charge(attempt, "no_group").is_none()).count()
+    fn recorded(
+        sampler: &mut RefusalSampler,
+        attempts: impl IntoIterator<Item = Attempt>,
+    ) -> usize {
+        attempts.into_iter().filter(|attempt| sampler.charge(attempt, "no_group").is_none()).count()
     }
 
     #[tokio::test(start_paused = true)]
     async fn one_loud_source_does_not_use_up_the_others_records() {
-        let mut junk = Junk::new(NOW);
-        assert_eq!(recorded(&mut junk, vec![stranger(1); 5000]), 120);
-        assert_eq!(recorded(&mut junk, [stranger(2)]), 1);
+        let mut sampler = RefusalSampler::new(NOW);
+        assert_eq!(recorded(&mut sampler, vec![stranger(1); 5000]), 120);
+        assert_eq!(recorded(&mut sampler, [stranger(2)]), 1);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_from_many_sources_is_counted_and_writes_little_once_it_lasts() {
-        let mut junk = Junk::new(NOW);
+        let mut sampler = RefusalSampler::new(NOW);
         let told: Vec<_> =
-            (0..10_000).filter_map(|n| junk.charge(&stranger(n), "no_group")).collect();
+            (0..10_000).filter_map(|n| sampler.charge(&stranger(n), "no_group")).collect();
 
-        let tally = junk.end_period(NOW);
+        let tally = sampler.end_period(NOW);
         let Some(Event::Summary { count, by_source, .. }) = tally.summary() else {
             panic!("no summary")
         };
         assert_eq!((count, by_source.len()), (8000, 100));
         assert_eq!(told, vec![tally.id; 8000]);
         tokio::time::advance(PERIOD).await;
-        assert_eq!(recorded(&mut junk, (0..10_000).map(stranger)), 10);
+        assert_eq!(recorded(&mut sampler, (0..10_000).map(stranger)), 10);
     }
 
     #[tokio::test(start_paused = true)]
     async fn no_flood_buries_a_refusal_that_is_about_a_real_machine() {
-        let mut junk = Junk::new(NOW);
-        recorded(&mut junk, (0..10_000).map(stranger));
-        assert_eq!(recorded(&mut junk, vec![claiming(1, 9); 5]), 1);
+        let mut sampler = RefusalSampler::new(NOW);
+        recorded(&mut sampler, (0..10_000).map(stranger));
+        assert_eq!(recorded(&mut sampler, vec![claiming(1, 9); 5]), 1);
 
-        assert_eq!(recorded(&mut junk, (2..20_000).map(|n| claiming(n, 0))), 9999);
-        assert_eq!(recorded(&mut junk, vec![claiming(1, 1); 5]), 1);
-        (0..60).for_each(|_| drop(junk.end_period(NOW)));
-        recorded(&mut junk, (0..10_000).map(stranger));
-        assert_eq!(recorded(&mut junk, [claiming(1, 1)]), 1, "and again after an hour");
+        assert_eq!(recorded(&mut sampler, (2..20_000).map(|n| claiming(n, 0))), 9999);
+        assert_eq!(recorded(&mut sampler, vec![claiming(1, 1); 5]), 1);
+        (0..60).for_each(|_| drop(sampler.end_period(NOW)));
+        recorded(&mut sampler, (0..10_000).map(stranger));
+        assert_eq!(recorded(&mut sampler, [claiming(1, 1)]), 1, "and again after an hour");
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_proven_machine_that_is_refused_in_a_loop_is_summarised_too() {
-        let mut junk = Junk::new(NOW);
-        assert_eq!(recorded(&mut junk, vec![Attempt { proven: true, ..claiming(1, 1) }; 500]), 121);
-        let Some(Event::Summary { by_instance, .. }) = junk.end_period(NOW).summary() else {
+        let mut sampler = RefusalSampler::new(NOW);
+        assert_eq!(
+            recorded(&mut sampler, vec![Attempt { proven: true, ..claiming(1, 1) }; 500]),
+            121
+        );
+        let Some(Event::Summary { by_instance, .. }) = sampler.end_period(NOW).summary() else {
             panic!("no summary")
         };
         assert_eq!(by_instance["inventory/n1"], 379);
@@ -265,20 +275,20 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_last_of_the_disk_is_for_the_proven() {
-        let mut junk = Junk { is_disk_low: true, ..Junk::new(NOW) };
-        assert_eq!(recorded(&mut junk, [stranger(1), claiming(1, 1), claiming(1, 2)]), 0);
-        assert_eq!(recorded(&mut junk, vec![Attempt { proven: true, ..claiming(1, 1) }; 5]), 1);
+        let mut sampler = RefusalSampler { is_disk_low: true, ..RefusalSampler::new(NOW) };
+        assert_eq!(recorded(&mut sampler, [stranger(1), claiming(1, 1), claiming(1, 2)]), 0);
+        assert_eq!(recorded(&mut sampler, vec![Attempt { proven: true, ..claiming(1, 1) }; 5]), 1);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_quiet_period_has_no_summary_and_one_that_was_not_written_keeps_its_count() {
-        let mut junk = Junk::new(NOW);
-        recorded(&mut junk, [stranger(1)]);
-        assert!(junk.end_period(NOW).summary().is_none());
-        junk.count(&stranger(1), "unavailable");
-        let lost = junk.end_period(NOW);
-        junk.count(&stranger(1), "unavailable");
-        junk.carry_over(lost);
-        assert!(matches!(junk.end_period(NOW).summary(), Some(Event::Summary { count: 2, .. })));
+        let mut sampler = RefusalSampler::new(NOW);
+        recorded(&mut sampler, [stranger(1)]);
+        assert!(sampler.end_period(NOW).summary().is_none());
+        sampler.count(&stranger(1), "unavailable");
+        let lost = sampler.end_period(NOW);
+        sampler.count(&stranger(1), "unavailable");
+        sampler.carry_over(lost);
+        assert!(matches!(sampler.end_period(NOW).summary(), Some(Event::Summary { count: 2, .. })));
     }
 }

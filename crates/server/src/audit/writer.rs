@@ -4,14 +4,16 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nix::sys::statvfs::statvfs;
-use nodeproof_audit::{Attachment, Attempt, Audited, Chain, Event, Head, Home, Log, Receipt, Role};
+use nodeproof_audit::{
+    Attachment, Attempt, Audited, Chain, Event, Head, Log, LogDir, Receipt, Role,
+};
 use nodeproof_config::Config;
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::{AuditId, Fingerprint, printable};
 use nodeproof_system::{Clock, Error};
 
 use super::attachments::Attachments;
-use super::sampling::Junk;
+use super::sampling::RefusalSampler;
 use super::{blocking, home};
 use crate::metrics::Metrics;
 
@@ -19,33 +21,33 @@ use crate::metrics::Metrics;
 /// refusals then get no records of their own, which leaves the space for joins.
 const LOW_DISK_BYTES: u64 = 1 << 30;
 
-pub struct Journal {
-    pub(crate) home: Home,
+pub struct AuditWriter {
+    pub(crate) home: LogDir,
     pub(crate) log: Log,
     attachments: Attachments,
-    junk: Mutex<Junk>,
+    sampler: Mutex<RefusalSampler>,
     pub metrics: Metrics,
     clock: Clock,
 }
 
-impl Journal {
+impl AuditWriter {
     /// Stores the policy as an attachment first, because every record contains its hash.
     pub fn open(config: &Config, clock: Clock) -> Result<Self, Error> {
         let terms = config.terms().to_json();
-        let journal = Self::at(home(config, Some(Fingerprint::of(&terms)))?, clock)?;
-        let kept = journal.attachments.keep(Attachment::Policy, &terms, "", clock.now());
+        let audit_writer = Self::at(home(config, Some(Fingerprint::of(&terms)))?, clock)?;
+        let kept = audit_writer.attachments.keep(Attachment::Policy, &terms, "", clock.now());
         kept.map_err(|cause| nodeproof_audit::Error::Io {
             path: config.paths.audit.clone(),
             cause,
         })?;
-        Ok(journal)
+        Ok(audit_writer)
     }
 
-    fn at(home: Home, clock: Clock) -> Result<Self, Error> {
+    fn at(home: LogDir, clock: Clock) -> Result<Self, Error> {
         Ok(Self {
             log: Log::start(Chain::open(&home, Role::Verifier)?),
-            attachments: Attachments::beside(&home.folder),
-            junk: Junk::new(clock.now()).into(),
+            attachments: Attachments::beside(&home.directory),
+            sampler: RefusalSampler::new(clock.now()).into(),
             clock,
             metrics: Metrics::default(),
             home,
@@ -70,7 +72,7 @@ impl Journal {
 
     pub fn is_disk_full(&self) -> bool {
         self.log.failure().is_some_and(|failure| failure.is_disk_full)
-            || self.room().is_some_and(|(free, _)| free == 0)
+            || self.disk_space().is_some_and(|(free, _)| free == 0)
     }
 
     /// Reserves disk space for the records that commands write, if the disk has any left.
@@ -138,21 +140,21 @@ impl Journal {
     /// Refills the budgets for refusal records, and writes a summary of the refusals that got no
     /// record.
     pub async fn summarise(&self) {
-        let tally = self.junk().end_period(self.clock.now());
+        let tally = self.sampler().end_period(self.clock.now());
         let Some(summary) = tally.summary() else { return };
         match self.write(tally.id.clone(), summary).await {
             Some(audit_id) => {
                 tracing::warn!(%audit_id, "some refusals were only counted; see the summary")
             }
-            None => self.junk().carry_over(tally),
+            None => self.sampler().carry_over(tally),
         }
     }
 
     /// Checks the free disk space, and retries the log after a failed write. The retry is needed
     /// because a verifier that is not ready may get no requests that would cause a write.
     pub async fn tick(&self) {
-        self.junk().is_disk_low =
-            self.room().is_some_and(|(free, all)| free < LOW_DISK_BYTES.min(all / 10));
+        self.sampler().is_disk_low =
+            self.disk_space().is_some_and(|(free, all)| free < LOW_DISK_BYTES.min(all / 10));
         if let Some(failure) = self.log.failure().map(|failure| failure.to_string())
             && self.log.append(AuditId::fresh(), Event::Resumed { failure }).await.is_ok()
         {
@@ -168,20 +170,20 @@ impl Journal {
         bytes: Vec<u8>,
         owner: String,
     ) -> Result<(), Refusal> {
-        let (attachments, folder) = (self.attachments.clone(), kind.folder());
+        let (attachments, directory) = (self.attachments.clone(), kind.directory());
         let now = self.clock.now();
         let keep = move || {
             let is_kept = attachments.keep(kind, &bytes, &owner, now);
             if !is_kept.map_err(|cause| Error::Temporary(cause.to_string()))? {
                 tracing::warn!(
                     instance = owner,
-                    "the machine has sent too many files today; this one is not stored in {folder}"
+                    "the machine has sent too many files today; this one is not stored in {directory}"
                 );
             }
             Ok(())
         };
         blocking(keep).await.map_err(|cause| {
-            Refusal::Unavailable(format!("cannot store a file in {folder}: {cause}"))
+            Refusal::Unavailable(format!("cannot store a file in {directory}: {cause}"))
         })
     }
 
@@ -193,10 +195,10 @@ impl Journal {
         reason: &'static str,
         event: impl FnOnce(Attempt) -> Event,
     ) -> Result<Option<AuditId>, AuditId> {
-        self.junk().charge(attempt, reason).map_or(Ok(()), Err)?;
+        self.sampler().charge(attempt, reason).map_or(Ok(()), Err)?;
         let id = self.note(event(attempt.clone())).await;
         if id.is_none() {
-            self.junk().count(attempt, reason);
+            self.sampler().count(attempt, reason);
         }
         Ok(id)
     }
@@ -208,8 +210,8 @@ impl Journal {
     }
 
     /// Returns the bytes that are available to this user, and the disk's total size.
-    fn room(&self) -> Option<(u64, u64)> {
-        let disk = statvfs(&self.home.folder).ok().filter(|disk| disk.blocks() > 0)?;
+    fn disk_space(&self) -> Option<(u64, u64)> {
+        let disk = statvfs(&self.home.directory).ok().filter(|disk| disk.blocks() > 0)?;
         let free = if nix::unistd::geteuid().is_root() {
             disk.blocks_free()
         } else {
@@ -218,7 +220,7 @@ impl Journal {
         Some((free * disk.fragment_size(), disk.blocks() * disk.fragment_size()))
     }
 
-    fn junk(&self) -> MutexGuard<'_, Junk> {
-        self.junk.lock().unwrap_or_else(PoisonError::into_inner)
+    fn sampler(&self) -> MutexGuard<'_, RefusalSampler> {
+        self.sampler.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -83,7 +83,8 @@ impl<'a> Decision for AgentJoin<'a> {
             tracing::warn!(%node, %audit_id, "{}", printable(finding));
         }
         if self.signs_through_kubernetes {
-            let allow = |record| admitted.listing_later(record, self.credentials.certificates());
+            let allow =
+                |record| admitted.with_later_certificates(record, self.credentials.certificates());
             plan::edit(&**ledger, instance, allow).await?.ok_or(Refusal::LostRace)?;
         }
         Box::pin(deny_lists.lift(node, &**ledger)).await;

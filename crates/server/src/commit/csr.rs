@@ -4,7 +4,7 @@ use nodeproof_audit::{CsrApproval, Receipt};
 use nodeproof_decision::{Approval, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::signing::Csr;
-use nodeproof_ledger::{Holding, Swap, plan};
+use nodeproof_ledger::{LockState, Swap, plan};
 
 use super::{Committer, Decision};
 
@@ -12,7 +12,7 @@ struct Approve<'a> {
     cluster: &'a Cluster,
     csr: &'a Csr,
     approval: &'a Approval,
-    owner: &'a Holding,
+    owner: &'a LockState,
 }
 
 impl Committer {
@@ -22,7 +22,7 @@ impl Committer {
         cluster: &Cluster,
         csr: &Csr,
         approval: Approval,
-        owner: &Holding,
+        owner: &LockState,
     ) -> Result<(), Refusal> {
         self.commit(Approve { cluster, csr, approval: &approval, owner }).await
     }
@@ -52,7 +52,7 @@ impl<'a> Decision for Approve<'a> {
         committer: &Committer,
         receipt: Receipt<CsrApproval<'a>>,
     ) -> Result<(), Refusal> {
-        committer.journal.metrics.reviewed("certificate", true);
+        committer.audit_writer.metrics.reviewed("certificate", true);
         Ok(self.cluster.approve(self.csr, receipt).await?)
     }
 }

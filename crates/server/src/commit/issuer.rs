@@ -24,17 +24,17 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// controller-manager signs about 20 requests a second. With more in flight, they would all time
 /// out together.
 const REQUESTS_AT_ONCE: usize = 32;
-const QUEUE_PATIENCE: Duration = Duration::from_secs(10);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Issuer {
-    way: Way,
+    way: Backend,
     validity: Validity,
     serving_lifetime: Option<Duration>,
     pub cluster_ca: Vec<CertificateDer<'static>>,
     join_ca_pins: Vec<Fingerprint>,
 }
 
-enum Way {
+enum Backend {
     Direct(Box<Authority>),
     Csr(Cluster, Arc<Semaphore>),
     Token(Cluster, Duration),
@@ -48,18 +48,18 @@ pub(super) struct Credentials {
     token: Option<(BootstrapToken, Timestamp)>,
     /// The details of the certificates that the ledger and the audit log store.
     certificates: Vec<Certificate>,
-    _turn: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Issuer {
     pub fn new(config: &Config, authorities: Authorities, cluster: Option<&Cluster>) -> Self {
         let ClusterCa { bundle, signer, .. } = authorities.cluster;
         let way = match (&config.issuing.method, signer, cluster.cloned()) {
-            (Method::Direct(_), Some(signer), _) => Way::Direct(signer.into()),
+            (Method::Direct(_), Some(signer), _) => Backend::Direct(signer.into()),
             (Method::Csr, _, Some(cluster)) => {
-                Way::Csr(cluster, Semaphore::new(REQUESTS_AT_ONCE).into())
+                Backend::Csr(cluster, Semaphore::new(REQUESTS_AT_ONCE).into())
             }
-            (Method::Token { lifetime }, _, Some(cluster)) => Way::Token(cluster, *lifetime),
+            (Method::Token { lifetime }, _, Some(cluster)) => Backend::Token(cluster, *lifetime),
             _ => unreachable!("a valid config has a key or a cluster for its issuer"),
         };
         let (validity, serving_lifetime) = (
@@ -78,7 +78,7 @@ impl Issuer {
     /// Returns whether Kubernetes does the signing. In that case the certificates can be read from
     /// the cluster even if the verifier's reply is never sent.
     pub(super) fn signs_through_kubernetes(&self) -> bool {
-        matches!(self.way, Way::Csr(..))
+        matches!(self.way, Backend::Csr(..))
     }
 
     /// Returns the lifetime of a client certificate.
@@ -89,13 +89,14 @@ impl Issuer {
     /// Returns the lifetime of a client certificate if kubelets request their own, and otherwise
     /// `None`.
     pub fn kubelet_lifetime(&self) -> Option<Duration> {
-        matches!(self.way, Way::Token(..)).then(|| self.validity.lifetime.max(SHORTEST_LIFETIME))
+        matches!(self.way, Backend::Token(..))
+            .then(|| self.validity.lifetime.max(SHORTEST_LIFETIME))
     }
 
     pub(super) async fn prepare(&self, admitted: &Admitted) -> Result<Credentials, Refusal> {
         let mut credentials = Credentials::default();
         match &self.way {
-            Way::Direct(ca) => {
+            Backend::Direct(ca) => {
                 for (usage, lifetime) in self.wanted() {
                     let der = sign(ca, admitted, usage, Validity { lifetime, ..self.validity });
                     let der =
@@ -107,15 +108,16 @@ impl Issuer {
                     credentials.add(usage, &der, &ca.intermediates)?;
                 }
             }
-            Way::Csr(_, room) => {
+            Backend::Csr(_, room) => {
                 self.wanted().try_for_each(|(usage, _)| admitted.request(usage).map(drop))?;
-                let turn = tokio::time::timeout(QUEUE_PATIENCE, room.clone().acquire_owned()).await;
+                let acquire =
+                    tokio::time::timeout(QUEUE_TIMEOUT, room.clone().acquire_owned()).await;
                 let busy =
                     |_| Refusal::RateLimited("too many joins wait for Kubernetes' signer".into());
-                credentials._turn = turn.map_err(busy)?.ok();
+                credentials._permit = acquire.map_err(busy)?.ok();
             }
-            Way::Token(..) if admitted.needs_no_token() => {}
-            Way::Token(_, lifetime) => {
+            Backend::Token(..) if admitted.needs_no_token() => {}
+            Backend::Token(_, lifetime) => {
                 credentials.token = Some((BootstrapToken::fresh(), admitted.at() + *lifetime))
             }
         }
@@ -128,7 +130,7 @@ impl Issuer {
         receipt: Receipt<JoinIntent<'_>>,
         credentials: &mut Credentials,
     ) -> Result<(), Refusal> {
-        if let Way::Csr(cluster, _) = &self.way {
+        if let Backend::Csr(cluster, _) = &self.way {
             for (usage, lifetime) in self.wanted() {
                 credentials.add(
                     usage,
@@ -146,7 +148,8 @@ impl Issuer {
         credentials: Credentials,
     ) -> Result<Grant, Refusal> {
         let admitted = receipt.decision().admitted;
-        if let (Way::Token(cluster, _), Some((token, until))) = (&self.way, &credentials.token) {
+        if let (Backend::Token(cluster, _), Some((token, until))) = (&self.way, &credentials.token)
+        {
             if let Some(earlier) = admitted.earlier_token() {
                 cluster.delete_token(&earlier.id).await?;
             }

@@ -113,8 +113,10 @@ impl<'a> Decision for Certify<'a> {
 
     async fn swaps(&mut self, committer: &Committer) -> Result<Vec<Swap>, Refusal> {
         let Joined { bootstrap, issued, .. } = self.join;
-        let own =
-            issued.iter().filter(|one| one.kind.is_the_node_s()).map(|one| one.certificate.clone());
+        let own = issued
+            .iter()
+            .filter(|one| one.kind.is_node_specific())
+            .map(|one| one.certificate.clone());
         let record = bootstrap.next_record(&Vec::from_iter(own), self.now);
         let (name, basis) =
             (&bootstrap.proven().node().name, self.basis.take().ok_or(Refusal::LostRace)?);

@@ -12,19 +12,19 @@ mod kops;
 use std::sync::Arc;
 
 use nodeproof_audit::{Audited, Receipt};
-use nodeproof_decision::{Lock, Record, Refusal, Registered};
+use nodeproof_decision::{Lock, NodeMetadata, Record, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::plan::{self, Change};
-use nodeproof_ledger::{Holding, Ledger, Revision, Swap};
+use nodeproof_ledger::{Ledger, LockState, Revision, Swap};
 use nodeproof_protocol::{Claim, NodeName};
 
 pub use self::issuer::Issuer;
-use crate::audit::Journal;
+use crate::audit::AuditWriter;
 use crate::deny_list::DenyLists;
 
 pub struct Committer {
     pub ledger: Arc<dyn Ledger>,
-    pub journal: Arc<Journal>,
+    pub audit_writer: Arc<AuditWriter>,
     pub deny_lists: Arc<DenyLists>,
     pub cluster: Option<Cluster>,
     pub issuer: Issuer,
@@ -33,10 +33,10 @@ pub struct Committer {
 /// What a join was decided on. Its commit fails if the ledger's part has changed since.
 pub struct Basis {
     pub revision: Revision,
-    pub name: Holding,
-    pub tpm: Option<(Lock, Holding)>,
+    pub name: LockState,
+    pub tpm: Option<(Lock, LockState)>,
     /// The Node object of that name. Only a join that may replace it reads it.
-    pub node: Option<Registered>,
+    pub node: Option<NodeMetadata>,
 }
 
 /// The parts of a commit that differ between kinds of decision.
@@ -72,10 +72,10 @@ impl Committer {
         // Step 1: record the intent. After a crash between steps 2 and 3, the retry of a first join
         // looks like a renewal, and only this record shows that it was not.
         let intent = match decision.intent() {
-            Some(intent) => Some(self.journal.record_decision(intent).await?),
+            Some(intent) => Some(self.audit_writer.record_decision(intent).await?),
             None => None,
         };
-        self.journal.check_writable()?;
+        self.audit_writer.check_writable()?;
 
         // Step 2: change the ledger by compare-and-swap. Of two rivals, only one gets past this.
         let swaps = decision.swaps(self).await?;
@@ -85,7 +85,7 @@ impl Committer {
 
         // Step 3: write the record to disk.
         let record = decision.record(self, intent).await?;
-        let receipt = self.journal.record_decision(record).await?;
+        let receipt = self.audit_writer.record_decision(record).await?;
 
         // Step 4: spend the receipt.
         decision.release(self, receipt).await
@@ -128,11 +128,11 @@ impl Committer {
         };
         let Some(stale) = &basis.node else { return Ok(()) };
         // A machine that was only forgotten may have joined again meanwhile.
-        if self.ledger.holding(name).await?.holder != basis.name.holder {
+        if self.ledger.lock_state(name).await?.owner != basis.name.owner {
             return Err(Refusal::LostRace);
         }
         if !cluster.delete_node(stale).await? {
-            return Err(Refusal::NodeLingers { name: name.clone(), holder: previous.clone() });
+            return Err(Refusal::NodeLingers { name: name.clone(), owner: previous.clone() });
         }
         tracing::info!("removed the Node {name} of {previous}");
         Ok(())

@@ -10,21 +10,24 @@ use nodeproof_decision::{
 };
 use nodeproof_kubernetes::Requeue;
 use nodeproof_kubernetes::signing::{Csr, Stage};
-use nodeproof_ledger::{Holding, plan};
+use nodeproof_ledger::{LockState, plan};
 use tokio::time::sleep;
 
-use super::Gate;
+use super::Enforcer;
 
 /// Replicas start at different moments, so that usually only one does the work and records it.
 const STAGGER: Duration = Duration::from_millis(250);
 /// The kubelet needs its token once more, to fetch the certificate.
 const TOKEN_GRACE: Duration = Duration::from_secs(5);
 
-pub async fn run(gate: &Arc<Gate>) {
-    gate.cluster.reconcile_requests(&gate.requests, |csr| reconcile(gate.clone(), csr)).await;
+pub async fn run(enforcer: &Arc<Enforcer>) {
+    enforcer
+        .cluster
+        .reconcile_requests(&enforcer.requests, |csr| reconcile(enforcer.clone(), csr))
+        .await;
 }
 
-async fn reconcile(gate: Arc<Gate>, csr: Csr) -> Result<(), Requeue> {
+async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
     let certificate = match &csr.stage {
         Stage::Pending => None,
         Stage::Signed(der) => match Certificate::from_der(csr.request.usage, der) {
@@ -33,10 +36,10 @@ async fn reconcile(gate: Arc<Gate>, csr: Csr) -> Result<(), Requeue> {
         },
         Stage::Approved | Stage::Closed(_) => return Ok(()),
     };
-    if gate.settings.holds_ledger {
+    if enforcer.settings.holds_ledger {
         sleep(STAGGER.mul_f64(fastrand::f64())).await;
     }
-    match decide(&gate, &csr, certificate.as_ref()).await {
+    match decide(&enforcer, &csr, certificate.as_ref()).await {
         Ok(()) => {}
         Err(Refusal::LostRace) => return Err(Requeue),
         Err(cause) => {
@@ -47,42 +50,46 @@ async fn reconcile(gate: Arc<Gate>, csr: Csr) -> Result<(), Requeue> {
     if let Some(id) =
         csr.request.token_id().filter(|_| certificate.is_some() && csr.request.has_own_token())
     {
-        tokio::spawn(delete_spent_token(gate, id.into()));
+        tokio::spawn(delete_spent_token(enforcer, id.into()));
     }
     Ok(())
 }
 
-async fn decide(gate: &Gate, csr: &Csr, signed: Option<&Certificate>) -> Result<(), Refusal> {
+async fn decide(
+    enforcer: &Enforcer,
+    csr: &Csr,
+    signed: Option<&Certificate>,
+) -> Result<(), Refusal> {
     let name = csr.request.node();
     let owner = match &name {
-        Some(name) => gate.ledger.holding(name).await?,
-        None => Holding::default(),
+        Some(name) => enforcer.ledger.lock_state(name).await?,
+        None => LockState::default(),
     };
     let mut facts = CsrFacts {
-        owner: owner.holder().cloned(),
-        is_api_server_host: name.as_ref().is_some_and(|name| gate.is_api_server_host(name)),
+        owner: owner.owner().cloned(),
+        is_api_server_host: name.as_ref().is_some_and(|name| enforcer.is_api_server_host(name)),
         ..CsrFacts::default()
     };
     let report = |denial: &Denial, is_enforced| {
         if signed.is_none() {
-            gate.journal.metrics.reviewed("certificate", false);
+            enforcer.audit_writer.metrics.reviewed("certificate", false);
         }
-        gate.report_as(
+        enforcer.report_as(
             "certificate",
             &csr.request.requester,
             name.clone(),
-            owner.holder.is_some(),
+            owner.owner.is_some(),
             denial,
             is_enforced,
         );
     };
     loop {
         let approver = Approver {
-            policy: &gate.policy,
-            rules: &gate.rules,
+            policy: &enforcer.policy,
+            rules: &enforcer.rules,
             request: &csr.request,
             facts: &facts,
-            now: gate.clock.now(),
+            now: enforcer.clock.now(),
         };
         let action = match signed {
             None => approver.on_pending(),
@@ -90,29 +97,29 @@ async fn decide(gate: &Gate, csr: &Csr, signed: Option<&Certificate>) -> Result<
         };
         match action {
             CsrAction::Fetch(fact) => {
-                fetch(gate, fact, &mut facts).await?;
+                fetch(enforcer, fact, &mut facts).await?;
                 continue;
             }
             CsrAction::Ignore => {}
             CsrAction::Approve(approval) => {
-                gate.committer.csr_approval(&gate.cluster, csr, approval, &owner).await?
+                enforcer.committer.csr_approval(&enforcer.cluster, csr, approval, &owner).await?
             }
             CsrAction::Deny(denial) => {
                 report(&denial, true);
-                gate.cluster.deny(csr, &denial).await?;
+                enforcer.cluster.deny(csr, &denial).await?;
             }
             CsrAction::Report(denial) => report(&denial, false),
             CsrAction::RetryLater(denial) => return Err(Refusal::Unavailable(denial.to_string())),
             CsrAction::Allow(certificate, record) => {
-                allow(gate, csr, &owner, &certificate, *record).await?
+                allow(enforcer, csr, &owner, &certificate, *record).await?
             }
         }
         return Ok(());
     }
 }
 
-async fn fetch(gate: &Gate, fact: CsrFact, facts: &mut CsrFacts) -> Result<(), Refusal> {
-    let cluster = &gate.cluster;
+async fn fetch(enforcer: &Enforcer, fact: CsrFact, facts: &mut CsrFacts) -> Result<(), Refusal> {
+    let cluster = &enforcer.cluster;
     match fact {
         CsrFact::NodeExists(name) => facts.node_exists = Some(cluster.node(&name).await?.is_some()),
         CsrFact::ApiServerLease(name) => {
@@ -124,11 +131,11 @@ async fn fetch(gate: &Gate, fact: CsrFact, facts: &mut CsrFacts) -> Result<(), R
         CsrFact::ApiAddresses => {
             let in_service = cluster.api_server_addresses().await?;
             facts.api_addresses = Some(
-                in_service.iter().chain(&gate.api_servers).map(|server| server.ip()).collect(),
+                in_service.iter().chain(&enforcer.api_servers).map(|server| server.ip()).collect(),
             );
         }
         CsrFact::Instance(instance) => {
-            facts.instance = Some(gate.providers.look_up(&instance).await?)
+            facts.instance = Some(enforcer.providers.look_up(&instance).await?)
         }
     }
     Ok(())
@@ -136,21 +143,24 @@ async fn fetch(gate: &Gate, fact: CsrFact, facts: &mut CsrFacts) -> Result<(), R
 
 /// Puts a certificate on its machine's allow list.
 async fn allow(
-    gate: &Gate,
+    enforcer: &Enforcer,
     csr: &Csr,
-    owner: &Holding,
+    owner: &LockState,
     certificate: &Certificate,
     record: Record,
 ) -> Result<(), Refusal> {
-    let (name, instance) = csr.request.node().zip(owner.holder()).ok_or(Refusal::LostRace)?;
+    let (name, instance) = csr.request.node().zip(owner.owner()).ok_or(Refusal::LostRace)?;
     let signing = Signing::new(&csr.name, &csr.request, &name, Some(&instance.instance));
-    gate.journal.record(Event::Issued { signing, certificate: certificate.into() }).await?;
-    Ok(gate.ledger.swap(plan::amend_owner(&*gate.ledger, owner, record).await?).await?)
+    enforcer
+        .audit_writer
+        .record(Event::Issued { signing, certificate: certificate.into() })
+        .await?;
+    Ok(enforcer.ledger.swap(plan::amend_owner(&*enforcer.ledger, owner, record).await?).await?)
 }
 
-async fn delete_spent_token(gate: Arc<Gate>, id: String) {
+async fn delete_spent_token(enforcer: Arc<Enforcer>, id: String) {
     sleep(TOKEN_GRACE).await;
-    if let Err(error) = gate.cluster.delete_token(&id).await {
+    if let Err(error) = enforcer.cluster.delete_token(&id).await {
         tracing::warn!("the spent token {id} stays until it expires: {error}");
     }
 }

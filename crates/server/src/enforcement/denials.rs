@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::audit::Journal;
+use crate::audit::AuditWriter;
 
 const PERIOD: Duration = Duration::from_secs(60);
 /// These limit the distinct denials in one period, for each user and in total. Above the limits,
@@ -91,7 +91,11 @@ impl Reports {
         }
     }
 
-    pub(super) async fn write_records(&self, journal: &Journal, until: &CancellationToken) {
+    pub(super) async fn write_records(
+        &self,
+        audit_writer: &AuditWriter,
+        until: &CancellationToken,
+    ) {
         let mut period_ends = Instant::now() + PERIOD;
         loop {
             let woken = tokio::time::timeout_at(period_ends, self.to_write.notified());
@@ -104,7 +108,7 @@ impl Reports {
             let write = |(denied, count): (Denied, u64)| {
                 let Denied { gate, user, reason, enforced, .. } = &denied;
                 tracing::warn!(gate, user, reason, enforced, count, "denied: {}", denied.detail);
-                journal.note(Event::Denied { denied, count })
+                audit_writer.note(Event::Denied { denied, count })
             };
             futures_util::future::join_all(unwritten.into_iter().map(write)).await;
             if is_last {
@@ -118,7 +122,7 @@ impl Reports {
             self.to_send.notified().await;
             let unsent = std::mem::take(&mut self.state().unsent);
             for Warning { node, kind, message } in unsent {
-                if let Err(error) = cluster.warn_about(&node, kind, &message).await {
+                if let Err(error) = cluster.record_warning(&node, kind, &message).await {
                     tracing::warn!(%node, "cannot create an Event: {error}");
                 }
             }

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use nodeproof_audit::{Event, Operator};
 use nodeproof_decision::{
-    CordonAction, Holder, Marks, NodePlan, Pin, RecordEdit, Refusal, Registered,
+    CordonAction, NodeEdits, NodeMetadata, NodePlan, Owner, RecordEdit, Refusal, Registration,
 };
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::{Ledger, plan};
 use nodeproof_protocol::NodeName;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Gate;
+use super::Enforcer;
 
 /// A periodic resync catches what no watch reports: a command's change to an embedded ledger, or a
 /// failed write.
@@ -23,13 +23,13 @@ const LONGEST_REST: Duration = Duration::from_secs(30);
 /// an annotation.
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(gate: &Gate) {
+pub(super) async fn run(enforcer: &Enforcer) {
     let mut shown = HashMap::new();
     loop {
-        let _ = timeout(LONGEST_REST, gate.relabel.notified()).await;
+        let _ = timeout(LONGEST_REST, enforcer.relabel.notified()).await;
         let began = Instant::now();
-        for node in gate.nodes.values().iter().filter(|_| gate.nodes.is_live()) {
-            if let Err(cause) = publish(gate, node, &mut shown).await {
+        for node in enforcer.nodes.values().iter().filter(|_| enforcer.nodes.is_live()) {
+            if let Err(cause) = publish(enforcer, node, &mut shown).await {
                 tracing::warn!(node = %node.name, "cannot update the Node yet: {cause}");
             }
         }
@@ -38,23 +38,26 @@ pub(super) async fn run(gate: &Gate) {
 }
 
 async fn publish(
-    gate: &Gate,
-    node: &Registered,
-    shown: &mut HashMap<NodeName, Marks>,
+    enforcer: &Enforcer,
+    node: &NodeMetadata,
+    shown: &mut HashMap<NodeName, NodeEdits>,
 ) -> Result<(), Refusal> {
-    let holder = match gate.ledger.cached(&node.name).filter(|cached| cached.is_live) {
-        Some(cached) => cached.holder,
-        None => gate.ledger.holding(&node.name).await?.holder.map(|stored| Arc::new(stored.value)),
+    let owner = match enforcer.ledger.cached(&node.name).filter(|cached| cached.is_live) {
+        Some(cached) => cached.owner,
+        None => {
+            enforcer.ledger.lock_state(&node.name).await?.owner.map(|stored| Arc::new(stored.value))
+        }
     };
-    if let Some(holder) = &holder {
-        note_registration(&gate.cluster, &*gate.ledger, holder).await?;
-        follow_cordon(gate, node, holder).await?;
+    if let Some(owner) = &owner {
+        note_registration(&enforcer.cluster, &*enforcer.ledger, owner).await?;
+        follow_cordon(enforcer, node, owner).await?;
     }
-    let Some(plan) = holder.as_deref().and_then(|holder| NodePlan::new(&gate.policy, node, holder))
+    let Some(plan) =
+        owner.as_deref().and_then(|owner| NodePlan::new(&enforcer.policy, node, owner))
     else {
         return Ok(());
     };
-    if !gate.settings.publishes {
+    if !enforcer.settings.publishes {
         if !plan.is_empty()
             && shown.insert(node.name.clone(), plan.edits.clone()).as_ref() != Some(&plan.edits)
         {
@@ -63,9 +66,9 @@ async fn publish(
         return Ok(());
     }
     if !plan.is_empty() {
-        gate.journal.record(event(&plan, None)).await?;
+        enforcer.audit_writer.record(event(&plan, None)).await?;
     }
-    match carry_out(&plan, &gate.cluster, &*gate.ledger).await {
+    match apply(&plan, &enforcer.cluster, &*enforcer.ledger).await {
         Err(Refusal::LostRace) => Ok(()),
         result => result,
     }
@@ -73,32 +76,36 @@ async fn publish(
 
 /// Cordons or uncordons the Node to match its record. Commands cordon immediately; this covers a
 /// command that failed to, and changes that no command made.
-async fn follow_cordon(gate: &Gate, node: &Registered, holder: &Holder) -> Result<(), Refusal> {
-    let Some(action) = gate.rules.cordon_action(node, holder) else { return Ok(()) };
+async fn follow_cordon(
+    enforcer: &Enforcer,
+    node: &NodeMetadata,
+    owner: &Owner,
+) -> Result<(), Refusal> {
+    let Some(action) = enforcer.rules.cordon_action(node, owner) else { return Ok(()) };
     // The watch of Nodes can be ahead of the ledger's, so the ledger itself must agree.
-    let fresh = gate.ledger.governor(&node.name).await?;
-    if fresh.and_then(|owner| gate.rules.cordon_action(node, &owner)) == Some(action) {
+    let fresh = enforcer.ledger.managed_owner(&node.name).await?;
+    if fresh.and_then(|owner| enforcer.rules.cordon_action(node, &owner)) == Some(action) {
         match action {
-            CordonAction::Cordon => drop(gate.cluster.cordon(&node.name).await?),
-            CordonAction::Uncordon => gate.cluster.uncordon(node).await?,
+            CordonAction::Cordon => drop(enforcer.cluster.cordon(&node.name).await?),
+            CordonAction::Uncordon => enforcer.cluster.uncordon(node).await?,
         }
     }
     Ok(())
 }
 
 pub fn event(plan: &NodePlan, by: Option<Operator>) -> Event {
-    let Marks { labels, annotations, taints } = plan.edits.clone();
+    let NodeEdits { labels, annotations, taints } = plan.edits.clone();
     Event::Published { node: plan.node.name.clone(), labels, annotations, taints, by }
 }
 
-pub async fn carry_out(
+pub async fn apply(
     plan: &NodePlan<'_>,
     cluster: &Cluster,
     ledger: &dyn Ledger,
 ) -> Result<(), Refusal> {
     let store = async |edit: RecordEdit<'_>| {
         let stored =
-            plan::edit(ledger, &plan.holder.instance, |record| edit.applied_to(record)).await?;
+            plan::edit(ledger, &plan.owner.instance, |record| edit.applied_to(record)).await?;
         stored.map(drop).ok_or(Refusal::LostRace)
     };
     if let Some(edit) = plan.record_before() {
@@ -120,14 +127,15 @@ pub async fn carry_out(
 async fn note_registration(
     cluster: &Cluster,
     ledger: &dyn Ledger,
-    holder: &Holder,
+    owner: &Owner,
 ) -> Result<(), Refusal> {
-    let Some(Pin { name, .. }) = holder.record.pin.as_ref().filter(|pin| pin.awaits_its_node())
+    let Some(Registration { name, .. }) =
+        owner.record.registration.as_ref().filter(|registration| registration.awaits_kubelet())
     else {
         return Ok(());
     };
     if let Some(node) = cluster.seen_node(name).await? {
-        plan::edit(ledger, &holder.instance, |record| record.registered(&node)).await?;
+        plan::edit(ledger, &owner.instance, |record| record.registered(&node)).await?;
     }
     Ok(())
 }

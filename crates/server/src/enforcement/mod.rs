@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nodeproof_config::{Config, Kubernetes, Method};
-use nodeproof_decision::{ClusterRules, Diversion, Holder, Policy, Refusal, Registered};
+use nodeproof_decision::{ClusterRules, NodeMetadata, Owner, Policy, PortConflict, Refusal};
 use nodeproof_kubernetes::manifests::{Installation, Webhooks};
 use nodeproof_kubernetes::permissions::Needs;
 use nodeproof_kubernetes::services::Services;
@@ -22,14 +22,14 @@ use nodeproof_kubernetes::{Cache, Cluster, WatchStatus};
 use nodeproof_ledger::Ledger;
 use nodeproof_pki::Authority;
 use nodeproof_protocol::NodeName;
-use nodeproof_ratelimit::Slots;
+use nodeproof_ratelimit::KeyedSemaphore;
 use nodeproof_system::{Clock, Error};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use self::credential::Credential;
 use self::denials::Reports;
-use crate::audit::Journal;
+use crate::audit::AuditWriter;
 use crate::commit::Committer;
 use crate::deny_list::DenyLists;
 use crate::providers::Providers;
@@ -38,7 +38,7 @@ use crate::providers::Providers;
 const UNCACHED_READS_PER_NODE: usize = 16;
 const UNCACHED_READS: usize = 128;
 
-pub struct Gate {
+pub struct Enforcer {
     pub cluster: Cluster,
     pub reports: Reports,
     settings: Kubernetes,
@@ -51,14 +51,14 @@ pub struct Gate {
     rules: ClusterRules,
     clock: Clock,
     uncached_reads: Semaphore,
-    uncached_reads_by_node: Slots<NodeName>,
+    uncached_reads_by_node: KeyedSemaphore<NodeName>,
     committer: Arc<Committer>,
     ledger: Arc<dyn Ledger>,
     deny_lists: Arc<DenyLists>,
     providers: Arc<Providers>,
-    journal: Arc<Journal>,
+    audit_writer: Arc<AuditWriter>,
     services: Services,
-    nodes: Cache<Arc<Registered>>,
+    nodes: Cache<Arc<NodeMetadata>>,
     requests: WatchStatus,
     api_server_hosts: Cache<NodeName>,
     /// This is notified when a Node or a record changes.
@@ -101,7 +101,7 @@ pub fn installation(
         namespace: settings.namespace.clone(),
         callback_port: config.policy.callback_port,
         enforces: settings.enforces,
-        rollout: config.policy.rollout.clone(),
+        exemptions: config.policy.exemptions.clone(),
         webhooks: webhooks.map(|(webhooks, ca)| Webhooks {
             url: format!("https://{}", webhooks.address),
             ca: ca.bundle_pem(),
@@ -111,7 +111,7 @@ pub fn installation(
     }
 }
 
-impl Gate {
+impl Enforcer {
     /// Starts the watches, and waits for none of them.
     pub(crate) fn open(
         config: &Config,
@@ -148,10 +148,10 @@ impl Gate {
             settings: settings.clone(),
             policy: config.policy.clone(),
             uncached_reads: Semaphore::new(UNCACHED_READS),
-            uncached_reads_by_node: Slots::new(UNCACHED_READS_PER_NODE),
+            uncached_reads_by_node: KeyedSemaphore::new(UNCACHED_READS_PER_NODE),
             ledger: committer.ledger.clone(),
             deny_lists: committer.deny_lists.clone(),
-            journal: committer.journal.clone(),
+            audit_writer: committer.audit_writer.clone(),
             rules,
             clock,
             cluster,
@@ -169,7 +169,7 @@ impl Gate {
                 labels::run(self),
                 protection::monitor(self),
                 self.credential.keep(&self.cluster, self.clock, |end| self
-                    .journal
+                    .audit_writer
                     .metrics
                     .ca_expires("kubeconfig", end)),
                 self.reports.send_events(&self.cluster)
@@ -177,7 +177,7 @@ impl Gate {
         };
         tokio::join!(
             until.run_until_cancelled(work),
-            self.reports.write_records(&self.journal, until)
+            self.reports.write_records(&self.audit_writer, until)
         );
     }
 
@@ -185,11 +185,11 @@ impl Gate {
         self.services.is_live() && self.nodes.is_live() && self.requests.is_live()
     }
 
-    pub async fn diversions(&self) -> Result<Vec<Diversion>, Refusal> {
-        Ok(self.services.diversions().await?)
+    pub async fn port_conflicts(&self) -> Result<Vec<PortConflict>, Refusal> {
+        Ok(self.services.port_conflicts().await?)
     }
 
-    fn policy_for(&self, name: &NodeName, owner: Option<&Holder>) -> Cow<'_, Policy> {
+    fn policy_for(&self, name: &NodeName, owner: Option<&Owner>) -> Cow<'_, Policy> {
         self.policy.for_node(name, owner, owner.is_none() && self.is_api_server_host(name))
     }
 

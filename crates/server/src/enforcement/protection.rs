@@ -16,7 +16,7 @@ use nodeproof_revoker::Probe;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Gate;
+use super::Enforcer;
 
 /// A deny list should be in force everywhere within five seconds, and this timeout leaves a margin.
 const TIMEOUT: Duration = Duration::from_secs(8);
@@ -45,7 +45,7 @@ pub struct Enforcement {
 }
 
 /// The result of probing one API server for one protection that the config requires.
-pub struct Tried {
+pub struct ProbeResult {
     pub protection: &'static str,
     pub address: SocketAddr,
     /// A description of what works, or of what is off and how to turn it on.
@@ -134,7 +134,7 @@ impl Enforcement {
     /// is worthwhile.
     async fn ask(&mut self, cluster: &Cluster, list: &DenyList) -> Result<bool, Error> {
         let server = cluster.api_server(self.address)?;
-        let for_writes = retried(|| server.list_for_writes()).await?;
+        let for_writes = retried(|| server.deny_list_serial()).await?;
         self.writes = for_writes >= Some(list.serial);
         self.reads = retried(|| server.has(Probe::List(list.serial))).await?;
         self.connections = retried(|| server.has(Probe::Closed(closed_for(list)))).await?;
@@ -145,11 +145,11 @@ impl Enforcement {
 }
 
 /// Probes one API server for every protection that `installation` requires.
-pub async fn try_all(
+pub async fn probe_all(
     cluster: &Cluster,
     installation: &Installation,
     found: &Enforcement,
-) -> Vec<Tried> {
+) -> Vec<ProbeResult> {
     let holds = |is_on: bool, works, fix: &str| match &found.error {
         None if is_on => Ok(works),
         None => Err(fix.to_owned()),
@@ -175,7 +175,7 @@ pub async fn try_all(
         ]);
     }
     all.into_iter()
-        .map(|(protection, result)| Tried { protection, address: found.address, result })
+        .map(|(protection, result)| ProbeResult { protection, address: found.address, result })
         .collect()
 }
 
@@ -200,18 +200,20 @@ async fn try_webhook(
 }
 
 /// Keeps the `nodeproof_protection_ok` metric up to date, and logs each new problem.
-pub(super) async fn monitor(gate: &Gate) {
-    let (Gate { cluster, installation, .. }, mut reported) = (gate, BTreeSet::new());
+pub(super) async fn monitor(enforcer: &Enforcer) {
+    let (Enforcer { cluster, installation, .. }, mut reported) = (enforcer, BTreeSet::new());
     loop {
         if let Ok(servers) = cluster.api_server_addresses().await {
-            *gate.in_service.lock().unwrap_or_else(PoisonError::into_inner) =
+            *enforcer.in_service.lock().unwrap_or_else(PoisonError::into_inner) =
                 servers.into_iter().collect();
         }
         let mut results = Vec::new();
-        for found in enforcement(cluster, &gate.api_servers, &gate.deny_lists.latest()).await {
+        for found in
+            enforcement(cluster, &enforcer.api_servers, &enforcer.deny_lists.latest()).await
+        {
             if !found.is_absent() {
-                for Tried { protection, address, result } in
-                    try_all(cluster, installation, &found).await
+                for ProbeResult { protection, address, result } in
+                    probe_all(cluster, installation, &found).await
                 {
                     results.push((
                         protection,
@@ -223,7 +225,7 @@ pub(super) async fn monitor(gate: &Gate) {
         let is_installed = cluster
             .installed(installation)
             .await
-            .is_ok_and(|all| all.iter().all(|(.., state)| *state == Installed::AsPrinted));
+            .is_ok_and(|all| all.iter().all(|(.., state)| *state == Installed::UpToDate));
         results.push((
             "admission",
             (!is_installed).then(|| {
@@ -233,7 +235,7 @@ pub(super) async fn monitor(gate: &Gate) {
         for (protection, _) in &results {
             let is_on =
                 results.iter().all(|(other, problem)| other != protection || problem.is_none());
-            gate.journal.metrics.protection(protection, is_on);
+            enforcer.audit_writer.metrics.protection(protection, is_on);
         }
         let problems = BTreeSet::from_iter(results.into_iter().filter_map(|(_, problem)| problem));
         problems.difference(&reported).for_each(|problem| tracing::warn!("{problem}"));

@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use nodeproof_audit::{Attachment, Checkpoint, Folder, Listed, SegmentName, Store};
+use nodeproof_audit::{Attachment, Checkpoint, Directory, FileInfo, SegmentName, Store};
 use nodeproof_config::{LockMode, audit};
 use nodeproof_protocol::Fingerprint;
 use nodeproof_providers::CallError;
@@ -31,7 +31,7 @@ pub struct Archive {
     pub settings: audit::Archive,
     s3: S3,
     runtime: Handle,
-    listing: Mutex<Option<(Instant, Vec<Listed>)>>,
+    listing: Mutex<Option<(Instant, Vec<FileInfo>)>>,
 }
 
 pub(super) struct Uploader {
@@ -49,7 +49,7 @@ impl Archive {
         let s3 = crate::s3::connect(settings.endpoint.clone(), settings.region.clone()).await?;
         Ok(Self {
             settings: settings.clone(),
-            s3: s3.patient(TIMEOUT),
+            s3: s3.with_timeout(TIMEOUT),
             runtime: Handle::current(),
             listing: None.into(),
         })
@@ -145,8 +145,8 @@ impl Archive {
         Ok((found, mode))
     }
 
-    async fn objects(&self, folder: &str) -> Result<Vec<Object>, Error> {
-        self.s3.list(&format!("{}{folder}", self.settings.path)).await.map_err(failed)
+    async fn objects(&self, directory: &str) -> Result<Vec<Object>, Error> {
+        self.s3.list(&format!("{}{directory}", self.settings.path)).await.map_err(failed)
     }
 
     fn attachments(&self) -> impl Iterator<Item = Attachment> + use<> {
@@ -162,24 +162,24 @@ impl Store for Archive {
         format!("s3://{}{name}", self.settings.path)
     }
 
-    fn list(&self, folder: &str) -> Result<Vec<Listed>, nodeproof_audit::Error> {
+    fn list(&self, directory: &str) -> Result<Vec<FileInfo>, nodeproof_audit::Error> {
         let fresh = || {
             // The extra hour allows for skew between S3's clock and the verifier's.
-            let listed = |Object { name, size, last_modified }| Listed {
+            let listed = |Object { name, size, last_modified }| FileInfo {
                 name,
                 size,
                 stored_at: Some(last_modified + Duration::from_secs(3600)),
             };
             Ok(self
                 .runtime
-                .block_on(self.objects(folder))
+                .block_on(self.objects(directory))
                 .map_err(unreadable)?
                 .into_iter()
                 .map(listed)
                 .collect())
         };
         match &mut *self.listing.lock().unwrap_or_else(PoisonError::into_inner) {
-            _ if !folder.is_empty() => fresh(),
+            _ if !directory.is_empty() => fresh(),
             Some((at, listed)) if at.elapsed() < LISTING_LIFE => Ok(listed.clone()),
             listing => Ok(listing.insert((Instant::now(), fresh()?)).1.clone()),
         }
@@ -216,11 +216,11 @@ impl Uploader {
 
     /// Uploads every file except the last of each `open` chain. Attachments go first, because the
     /// records refer to them.
-    pub async fn upload_closed(&mut self, folder: &Path, open: &[&str]) -> Result<(), Error> {
+    pub async fn upload_closed(&mut self, directory: &Path, open: &[&str]) -> Result<(), Error> {
         if self.stored.is_none() {
-            self.survey().await?;
+            self.list_bucket().await?;
         }
-        let mut files: Vec<_> = local(folder, String::new())
+        let mut files: Vec<_> = local(directory, String::new())
             .await?
             .into_iter()
             .filter_map(|file| Some((SegmentName::parse(&file.name)?, file.size)))
@@ -246,14 +246,16 @@ impl Uploader {
         self.clashes = clashes;
 
         for kind in self.archive.attachments().filter(|_| !due.is_empty()) {
-            let files = local(folder, format!("{}/", kind.folder())).await?;
+            let files = local(directory, format!("{}/", kind.directory())).await?;
             for hash in files.iter().filter_map(|file| kind.hash_of(&file.name)) {
-                self.upload_once(folder, kind.path(hash), |bytes| Fingerprint::of(bytes) == hash)
-                    .await?;
+                self.upload_once(directory, kind.path(hash), |bytes| {
+                    Fingerprint::of(bytes) == hash
+                })
+                .await?;
             }
         }
         for name in due {
-            self.upload_once(folder, name, |bytes| bytes.starts_with(br#"{"v":"#)).await?;
+            self.upload_once(directory, name, |bytes| bytes.starts_with(br#"{"v":"#)).await?;
         }
         Ok(())
     }
@@ -282,17 +284,19 @@ impl Uploader {
         self.put(&Checkpoint::path(&checkpoint.head.chain), &json).await
     }
 
-    async fn survey(&mut self) -> Result<(), Error> {
+    async fn list_bucket(&mut self) -> Result<(), Error> {
         let mut stored = HashMap::new();
-        for folder in self
+        for directory in self
             .archive
             .attachments()
-            .map(|kind| format!("{}/", kind.folder()))
+            .map(|kind| format!("{}/", kind.directory()))
             .chain([String::new()])
         {
-            let objects = self.archive.objects(&folder).await?;
+            let objects = self.archive.objects(&directory).await?;
             stored.extend(
-                objects.into_iter().map(|object| (format!("{folder}{}", object.name), object.size)),
+                objects
+                    .into_iter()
+                    .map(|object| (format!("{directory}{}", object.name), object.size)),
             );
         }
         (self.mode, self.stored) = (self.archive.lock().await?.1, Some(stored));
@@ -307,14 +311,14 @@ impl Uploader {
     /// contents fail `is_ours` is skipped and reported.
     async fn upload_once(
         &mut self,
-        folder: &Path,
+        directory: &Path,
         name: String,
         is_ours: impl Fn(&[u8]) -> bool,
     ) -> Result<(), Error> {
         if self.size_of(&name).is_some() {
             return Ok(());
         }
-        let (path, mut bytes) = (folder.join(&name), Vec::new());
+        let (path, mut bytes) = (directory.join(&name), Vec::new());
         let read = move || {
             no_links().open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes).map(|_| bytes)
         };
@@ -341,9 +345,9 @@ fn bucket_time() -> Timestamp {
     Timestamp::now()
 }
 
-async fn local(top: &Path, folder: String) -> Result<Vec<Listed>, Error> {
-    let top = Folder::at(top);
-    blocking(move || Ok(top.list(&folder)?)).await
+async fn local(top: &Path, directory: String) -> Result<Vec<FileInfo>, Error> {
+    let top = Directory::at(top);
+    blocking(move || Ok(top.list(&directory)?)).await
 }
 
 fn failed(cause: CallError) -> Error {
@@ -352,6 +356,6 @@ fn failed(cause: CallError) -> Error {
 
 fn unreadable(cause: impl std::fmt::Display) -> nodeproof_audit::Error {
     nodeproof_audit::Error::Archive(format!(
-        "the archive: {cause}. To do without it, give --log FOLDER"
+        "the archive: {cause}. To do without it, give --log DIR"
     ))
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
-use nodeproof_audit::{Checkpoint, Home, Role};
+use nodeproof_audit::{Checkpoint, LogDir, Role};
 use nodeproof_config::{Config, audit};
 use nodeproof_ledger::Ledger;
 use nodeproof_system::{Backoff, Clock, Error};
@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use self::archive::{Archive, Uploader};
 use self::retention_clock::RetentionClock;
 use self::sinks::{Sink, Webhook};
-use crate::audit::{Journal, Writer, attachments, blocking, heads};
+use crate::audit::{AuditWriter, Writer, attachments, blocking, heads};
 use crate::restore::Recovery;
 
 /// The head is saved in the ledger within this time after a record is written.
@@ -32,24 +32,24 @@ const SINK_PERIOD: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
 /// These two timeouts apply at shutdown. Unfinished work is done at the next start.
-const LAST_CALL: Duration = Duration::from_secs(3);
-const LAST_UPLOAD: Duration = Duration::from_secs(15);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
+const SHUTDOWN_UPLOAD_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub struct Upkeep {
+pub struct AuditTasks {
     settings: audit::Audit,
-    home: Home,
-    journal: Arc<Journal>,
+    home: LogDir,
+    audit_writer: Arc<AuditWriter>,
     ledger: Arc<dyn Ledger>,
     recovery: Arc<Recovery>,
     /// This is present only if the config sets a retention period.
     retention_clock: Option<Mutex<RetentionClock>>,
     clock: Clock,
-    chains: [Kept; 2],
+    chains: [ChainState; 2],
     uploader: Option<Mutex<Uploader>>,
     sinks: Vec<Sink>,
 }
 
-struct Kept {
+struct ChainState {
     name: String,
     writer: Writer,
     /// The archive has this many of the chain's records.
@@ -58,26 +58,26 @@ struct Kept {
     in_archive: Mutex<Option<(Checkpoint, Instant)>>,
 }
 
-impl Upkeep {
+impl AuditTasks {
     /// Call this before the first record is written, because a new sink starts at the current end
     /// of the log. It makes no network requests.
     pub async fn new(
         config: &Config,
-        journal: Arc<Journal>,
+        audit_writer: Arc<AuditWriter>,
         ledger: Arc<dyn Ledger>,
         recovery: Arc<Recovery>,
         clock: Clock,
     ) -> Result<Self, Error> {
-        let (settings, home) = (config.audit.clone(), journal.home.clone());
-        let for_commands = Home {
-            stamp: nodeproof_audit::Stamp { policy: None, ..home.stamp.clone() },
+        let (settings, home) = (config.audit.clone(), audit_writer.home.clone());
+        let for_commands = LogDir {
+            stamp: nodeproof_audit::WriterInfo { policy: None, ..home.stamp.clone() },
             ..home.clone()
         };
         let writers = [
-            (Role::Verifier, Writer::Live(journal.log.clone())),
+            (Role::Verifier, Writer::Live(audit_writer.log.clone())),
             (Role::Admin, Writer::Admin(for_commands)),
         ];
-        let chains = writers.map(|(role, writer)| Kept {
+        let chains = writers.map(|(role, writer)| ChainState {
             name: home.chain(role),
             writer,
             archived: 0.into(),
@@ -89,11 +89,13 @@ impl Upkeep {
             .transpose()?;
         let mut sinks = Vec::new();
         if settings.stdout {
-            sinks.push(Sink::stdout(&home.folder)?);
+            sinks.push(Sink::stdout(&home.directory)?);
         }
         if let Some(webhook) = &settings.webhook {
-            sinks
-                .push(Sink::webhook(&home.folder, Webhook::new(webhook, &config.policy.cluster)?)?);
+            sinks.push(Sink::webhook(
+                &home.directory,
+                Webhook::new(webhook, &config.policy.cluster)?,
+            )?);
         }
         let uploader = archive.map(|archive| Uploader::new(archive).into());
         // The host's clock may already be wrong at startup, so the retention clock starts from the
@@ -105,7 +107,7 @@ impl Upkeep {
         Ok(Self {
             settings,
             home,
-            journal,
+            audit_writer,
             ledger,
             recovery,
             retention_clock,
@@ -122,10 +124,9 @@ impl Upkeep {
             .uploader
             .as_ref()
             .map(|uploader| self.repeat("archive", period, || self.archive(uploader, false)));
-        let sinks = self
-            .sinks
-            .iter()
-            .map(|sink| self.repeat(sink.name(), SINK_PERIOD, || sink.deliver(&self.journal.log)));
+        let sinks = self.sinks.iter().map(|sink| {
+            self.repeat(sink.name(), SINK_PERIOD, || sink.deliver(&self.audit_writer.log))
+        });
         let retention =
             self.settings.retention.zip(self.retention_clock.as_ref()).map(|(retention, clock)| {
                 self.repeat("retention", period, move || self.prune(retention, clock))
@@ -150,14 +151,14 @@ impl Upkeep {
         };
         let elsewhere = async {
             if let Some(uploader) = &self.uploader {
-                last("archive", LAST_UPLOAD, archive(uploader)).await;
+                last("archive", SHUTDOWN_UPLOAD_TIMEOUT, archive(uploader)).await;
             }
-            last("ledger", LAST_CALL, self.keep_heads()).await;
+            last("ledger", SHUTDOWN_TIMEOUT, self.keep_heads()).await;
         };
         let sinks = self
             .sinks
             .iter()
-            .map(|sink| last(sink.name(), LAST_CALL, sink.deliver(&self.journal.log)));
+            .map(|sink| last(sink.name(), SHUTDOWN_TIMEOUT, sink.deliver(&self.audit_writer.log)));
         tokio::join!(elsewhere, join_all(sinks));
     }
 
@@ -170,7 +171,7 @@ impl Upkeep {
         let (mut backoff, mut failure) = (Backoff::new(2 * period, LONGEST_PAUSE), None);
         loop {
             let now = round().await.err().map(|error| error.to_string());
-            self.journal.metrics.audit_job(job, now.is_none());
+            self.audit_writer.metrics.audit_job(job, now.is_none());
             match (&failure, &now) {
                 (_, Some(cause)) if failure != now => {
                     tracing::warn!("audit {job}: {cause}; trying again")
@@ -189,14 +190,14 @@ impl Upkeep {
     }
 
     /// Returns the chains that exist. The admin chain exists only once a command has written to it.
-    fn begun(&self) -> Result<Vec<&Kept>, Error> {
+    fn existing_chains(&self) -> Result<Vec<&ChainState>, Error> {
         let has_commands = !self.home.segments(&self.chains[1].name)?.is_empty();
         Ok(self.chains.iter().take(1 + usize::from(has_commands)).collect())
     }
 
     async fn keep_heads(&self) -> Result<(), Error> {
         self.recovery.catch_up().await?;
-        for Kept { writer, archived, in_ledger, .. } in self.begun()? {
+        for ChainState { writer, archived, in_ledger, .. } in self.existing_chains()? {
             let mut known = in_ledger.lock().await;
             if self.ledger_is_behind(writer, known.as_ref()).await? {
                 self.recovery.apply_log().await?;
@@ -237,7 +238,7 @@ impl Upkeep {
 
     async fn rotate(&self, age: Duration) -> Result<(), Error> {
         let now = self.clock.now();
-        for Kept { writer, .. } in self.begun()? {
+        for ChainState { writer, .. } in self.existing_chains()? {
             let is_due = move |since| age.is_zero() || since <= now - age;
             writer
                 .with(move |chain| {
@@ -257,11 +258,11 @@ impl Upkeep {
         // The heads are saved first. Otherwise the ledger would seem to be missing the changes in
         // the removed records.
         if let Err(error) = self.keep_heads().await
-            && !self.journal.is_disk_full()
+            && !self.audit_writer.is_disk_full()
         {
             return Err(error);
         }
-        for Kept { name, writer, archived, .. } in self.begun()? {
+        for ChainState { name, writer, archived, .. } in self.existing_chains()? {
             let archived = self.uploader.as_ref().map(|_| archived.load(Ordering::Relaxed));
             let (home, name, writer) = (self.home.clone(), name.clone(), writer.clone());
             let work = blocking(move || {
@@ -281,8 +282,8 @@ impl Upkeep {
     async fn archive(&self, uploader: &Mutex<Uploader>, is_last: bool) -> Result<(), Error> {
         let (mut uploader, open) =
             (uploader.lock().await, self.chains.each_ref().map(|kept| kept.name.as_str()));
-        uploader.upload_closed(&self.home.folder, &open).await?;
-        for Kept { name, writer, archived, in_archive, .. } in self.begun()? {
+        uploader.upload_closed(&self.home.directory, &open).await?;
+        for ChainState { name, writer, archived, in_archive, .. } in self.existing_chains()? {
             let segments = self.home.segments(name)?;
             if let Some(last) =
                 segments.iter().take_while(|segment| uploader.has(segment)).last().cloned()
@@ -311,10 +312,10 @@ impl Upkeep {
     }
 }
 
-async fn last(job: &str, patience: Duration, work: impl Future<Output = Result<(), Error>>) {
-    let result = timeout(patience, work).await;
+async fn last(job: &str, time_limit: Duration, work: impl Future<Output = Result<(), Error>>) {
+    let result = timeout(time_limit, work).await;
     if let Err(error) =
-        result.unwrap_or_else(|_| Err(Error::Temporary(format!("timed out after {patience:?}"))))
+        result.unwrap_or_else(|_| Err(Error::Temporary(format!("timed out after {time_limit:?}"))))
     {
         tracing::warn!("audit {job}: {error}; the next start will catch up");
     }

@@ -45,8 +45,8 @@ mod tests {
 
     #[test]
     fn a_clock_that_jumps_moves_it_by_no_more_than_twice_the_time_that_passed() {
-        let folder = tempfile::tempdir().unwrap();
-        let (file, at) = (folder.path().join("clock"), |s| Timestamp::from_second(s).unwrap());
+        let directory = tempfile::tempdir().unwrap();
+        let (file, at) = (directory.path().join("clock"), |s| Timestamp::from_second(s).unwrap());
         let mut clock = RetentionClock::open(file.clone(), at(1000));
         let start = clock.read_at;
         let mut read =

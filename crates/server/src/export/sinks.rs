@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nodeproof_audit::query::Finding;
-use nodeproof_audit::{Cursor, Head, Log, Record, Sieve, Sources};
+use nodeproof_audit::{Cursor, Head, Log, Prefilter, Record, Sources};
 use nodeproof_config::audit;
 use nodeproof_protocol::{ClusterName, printable};
 use nodeproof_providers::error_chain;
@@ -40,18 +40,18 @@ pub struct Webhook {
 }
 
 impl Sink {
-    pub fn stdout(folder: &Path) -> Result<Self, Error> {
-        Self::open(folder, ".stdout.cursor", None)
+    pub fn stdout(directory: &Path) -> Result<Self, Error> {
+        Self::open(directory, ".stdout.cursor", None)
     }
 
-    pub fn webhook(folder: &Path, webhook: Webhook) -> Result<Self, Error> {
-        Self::open(folder, ".webhook.cursor", Some(webhook))
+    pub fn webhook(directory: &Path, webhook: Webhook) -> Result<Self, Error> {
+        Self::open(directory, ".webhook.cursor", Some(webhook))
     }
 
     /// A new sink starts at the end of the log. A sink whose cursor file is damaged starts again
     /// from the beginning.
-    fn open(folder: &Path, name: &str, webhook: Option<Webhook>) -> Result<Self, Error> {
-        let (sources, path) = (Sources::folder(folder), folder.join(name));
+    fn open(directory: &Path, name: &str, webhook: Option<Webhook>) -> Result<Self, Error> {
+        let (sources, path) = (Sources::directory(directory), directory.join(name));
         let cursor = match std::fs::read(&path) {
             Ok(json) => serde_json::from_slice::<(u32, Cursor)>(&json).unwrap_or_default().1,
             Err(_) => store(&path, sources.end()?)?,
@@ -88,12 +88,12 @@ impl Sink {
         durable: Head,
     ) -> Result<(Vec<Vec<u8>>, Cursor), Error> {
         let (sources, only_findings) = (self.sources.clone(), self.webhook.is_some());
-        let mut sieve = Sieve::of_events(if only_findings { Finding::EVENTS } else { &[] });
-        sieve.durable = Some(durable);
+        let mut prefilter = Prefilter::of_events(if only_findings { Finding::EVENTS } else { &[] });
+        prefilter.durable = Some(durable);
         let limit = if only_findings { FINDINGS_AT_ONCE } else { RECORDS_AT_ONCE };
         blocking(move || {
             let mut lines = Vec::new();
-            sources.read(&mut cursor, &sieve, &drop, |line| {
+            sources.read(&mut cursor, &prefilter, &drop, |line| {
                 if !only_findings || Record::parse(line).as_ref().and_then(Finding::of).is_some() {
                     lines.push(line.to_vec());
                 }

@@ -20,7 +20,7 @@ use crate::departures;
 use crate::verifier::Verifier;
 
 /// `Absences` counts a run of lookups as unbroken if they are this close together.
-const WHILE_SILENT: Duration = Duration::from_secs(30);
+const NOT_FOUND_POLL: Duration = Duration::from_secs(30);
 
 pub async fn run(verifier: &Verifier, interval: Duration) {
     let mut pause = interval;
@@ -29,7 +29,7 @@ pub async fn run(verifier: &Verifier, interval: Duration) {
         let round = collect(verifier).await;
         let round =
             round.inspect_err(|failure| tracing::warn!("garbage collection failed: {failure}"));
-        pause = if round == Ok(true) { interval.min(WHILE_SILENT) } else { interval };
+        pause = if round == Ok(true) { interval.min(NOT_FOUND_POLL) } else { interval };
     }
 }
 
@@ -70,10 +70,10 @@ async fn collect_locks(verifier: &Verifier, records: &[(Claim, Record)]) -> Resu
         if known.get(&owner).is_some_and(|record| lock.is_needed_by(record, now)) {
             continue;
         }
-        let owner = ledger.lock_holding(&lock).await?;
+        let owner = ledger.lock_owner_at_revision(&lock).await?;
         let has_node = matches!(&lock, Lock::Name(name) if may_have_node(verifier, Some(name)));
         if let LockAction::Release { heir } =
-            gc::lock_action(&lock, owner.holder(), records, has_node, now)
+            gc::lock_action(&lock, owner.owner(), records, has_node, now)
         {
             ledger.swap(plan::release(lock, owner, heir)).await?;
         }
@@ -87,12 +87,13 @@ async fn collect_instances(
     records: Vec<(Claim, Record)>,
 ) -> Result<bool, Refusal> {
     let look_up = |(instance, record): (Claim, Record)| async move {
-        let presence = provider.look_up(&instance).await.ok();
+        let lookup = provider.look_up(&instance).await.ok();
         let absence =
-            presence.map(|seen| verifier.absences().judge(&instance, &seen, verifier.clock.now()));
+            lookup.map(|seen| verifier.absences().judge(&instance, &seen, verifier.clock.now()));
         (instance, record, absence)
     };
-    let lookups = stream::iter(records).map(look_up).buffer_unordered(provider.look_ups_at_once());
+    let lookups =
+        stream::iter(records).map(look_up).buffer_unordered(provider.lookup_concurrency());
     let (mut retry_soon, mut kept, sees_account) = (false, Vec::new(), OnceCell::new());
     for (instance, record, absence) in lookups.collect::<Vec<_>>().await {
         let absence = match absence {
@@ -100,8 +101,11 @@ async fn collect_instances(
                 let sees_account =
                     *sees_account.get_or_init(|| verifier.providers.could_see(&instance)).await;
                 // With credentials for another account, a whole fleet would be asked for in vain.
-                let direct =
-                    if sees_account { provider.look_up_alone(&instance).await.ok() } else { None };
+                let direct = if sees_account {
+                    provider.look_up_directly(&instance).await.ok()
+                } else {
+                    None
+                };
                 direct
                     .and_then(|direct| suspected.confirm(&direct, sees_account))
                     .map(Absence::Gone)
@@ -109,7 +113,7 @@ async fn collect_instances(
             absence => absence,
         };
         match gc::instance_action(&record, absence, verifier.clock.now()) {
-            InstanceAction::Delete(gone) => drop_pin(verifier, &gone, &record).await?,
+            InstanceAction::Delete(gone) => delete_registration(verifier, &gone, &record).await?,
             InstanceAction::Keep { is_found, retry_soon: soon } => {
                 retry_soon |= soon;
                 kept.push((instance, record, is_found));
@@ -121,10 +125,18 @@ async fn collect_instances(
 }
 
 fn may_have_node(verifier: &Verifier, name: Option<&NodeName>) -> bool {
-    verifier.gate.as_ref().zip(name).is_some_and(|(gate, name)| gate.may_have_node(name))
+    verifier
+        .enforcer
+        .as_ref()
+        .zip(name)
+        .is_some_and(|(enforcer, name)| enforcer.may_have_node(name))
 }
 
-async fn drop_pin(verifier: &Verifier, gone: &Gone, seen: &Record) -> Result<(), Refusal> {
+async fn delete_registration(
+    verifier: &Verifier,
+    gone: &Gone,
+    seen: &Record,
+) -> Result<(), Refusal> {
     let (instance, now) = (gone.instance(), verifier.clock.now());
     // Only an unchanged record is deleted: a change since the lookup means that the machine is
     // alive.
@@ -133,7 +145,7 @@ async fn drop_pin(verifier: &Verifier, gone: &Gone, seen: &Record) -> Result<(),
         return Ok(());
     }
     verifier
-        .journal
+        .audit_writer
         .record(Event::Collected { instance: instance.to_string(), node: seen.name().cloned() })
         .await?;
     plan::edit(&*verifier.ledger, instance, collected).await?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_config::Config;
-use nodeproof_decision::{Attestation, Claimed, Presence};
+use nodeproof_decision::{Attestation, Claimed, LookupResult};
 use nodeproof_pki::Authorities;
 use nodeproof_protocol::Evidence;
 use nodeproof_providers::Caller;
@@ -17,7 +17,7 @@ use crate::providers::Providers;
 /// A cloud whose list calls find nothing.
 struct Empty {
     is_right_account: bool,
-    direct: Result<Presence, Refusal>,
+    direct: Result<LookupResult, Refusal>,
 }
 
 #[async_trait]
@@ -32,11 +32,11 @@ impl Provider for Empty {
         unreachable!()
     }
 
-    async fn look_up(&self, _: &Claim) -> Result<Presence, Refusal> {
-        Ok(Presence::NotListed)
+    async fn look_up(&self, _: &Claim) -> Result<LookupResult, Refusal> {
+        Ok(LookupResult::NotListed)
     }
 
-    async fn look_up_alone(&self, _: &Claim) -> Result<Presence, Refusal> {
+    async fn look_up_directly(&self, _: &Claim) -> Result<LookupResult, Refusal> {
         self.direct.clone()
     }
 
@@ -77,13 +77,13 @@ async fn survives(cloud: Empty) -> Vec<bool> {
 
 #[tokio::test]
 async fn an_instance_that_is_not_found_for_two_minutes_is_collected() {
-    let cloud = Empty { is_right_account: true, direct: Ok(Presence::NotListed) };
+    let cloud = Empty { is_right_account: true, direct: Ok(LookupResult::NotListed) };
     assert_eq!(survives(cloud).await, [true, true, true, false]);
 }
 
 #[tokio::test]
 async fn nothing_is_collected_with_another_account_s_credentials() {
-    let cloud = Empty { is_right_account: false, direct: Ok(Presence::NotListed) };
+    let cloud = Empty { is_right_account: false, direct: Ok(LookupResult::NotListed) };
     assert_eq!(survives(cloud).await, [true; 4]);
 }
 

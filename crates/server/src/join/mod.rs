@@ -22,17 +22,17 @@ use nodeproof_protocol::message::{
 };
 use nodeproof_protocol::tpm::TpmOffer;
 use nodeproof_protocol::{AuditId, Exporter, NodeName, Session};
-use nodeproof_providers::{Caller, Standing};
+use nodeproof_providers::{Caller, CallerClass};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use crate::commit::Basis;
-use crate::limits::permit::Turn;
+use crate::limits::permit::JoinPermit;
 use crate::verifier::Verifier;
 use crate::{callback, status};
 
 /// A commit cannot be interrupted, so it begins only with this much time left.
-const ISSUING: Duration = Duration::from_secs(15);
+const TIME_TO_ISSUE: Duration = Duration::from_secs(15);
 
 pub struct Join {
     verifier: Arc<Verifier>,
@@ -114,7 +114,7 @@ impl Join {
         let check = async { Claimed::check(session, keys, &signature.0, policy) };
         let mut claimed = attempt.run(Check::Signature, check).await?;
         let provider = providers.of(claimed.claim())?;
-        if let Some(name) = provider.listed_name(claimed.claim(), &self.addresses).await? {
+        if let Some(name) = provider.inventory_name(claimed.claim(), &self.addresses).await? {
             claimed = claimed.listed_as(name);
             attempt.add(&claimed);
         }
@@ -126,23 +126,23 @@ impl Join {
             false => ledger.record(claimed.claim()).await?.value,
         };
         attempt.add(&record);
-        self.known_as = record.pin.as_ref().map(|pin| pin.name.clone());
+        self.known_as = record.registration.as_ref().map(|registration| registration.name.clone());
         let caller =
-            Caller { standing: Standing::of(&record, identity_key), source: attempt.source.ip() };
+            Caller { class: CallerClass::of(&record, identity_key), source: attempt.source.ip() };
 
         // The provider says whose evidence this is, and where that machine is.
         let attestation = attempt
             .run(Check::Evidence, provider.attest(&claimed, &evidence, dated, caller))
             .await?;
         let look_up = async {
-            Ok(Lookup { presence: provider.look_up(claimed.claim()).await?, attestation, policy })
+            Ok(Lookup { lookup: provider.look_up(claimed.claim()).await?, attestation, policy })
         };
-        let Lookup { attestation, presence, .. } = attempt.run(Check::LookUp, look_up).await?;
+        let Lookup { attestation, lookup, .. } = attempt.run(Check::LookUp, look_up).await?;
 
         // The rest is boxed, so that the thousands that wait for the cloud in a storm stay small.
         Box::pin(async {
             let locate =
-                async { claimed.locate(attestation, presence, record.pin.as_ref(), policy) };
+                async { claimed.locate(attestation, lookup, record.registration.as_ref(), policy) };
             let located = self.attempt.run(Check::Group, locate).await?;
             self.challenge(located, &record, caller, tpm).await
         })
@@ -166,7 +166,7 @@ impl Join {
             located.check_answer(&answer, &port_conflicts)
         };
         let answered = attempt.run(Check::Callback, call_back).await?;
-        let permit = verifier.limits.proven(answered.claim(), caller.standing).await?;
+        let permit = verifier.limits.proven(answered.claim(), caller.class).await?;
 
         let challenged = match tpm {
             Some(offer) => {
@@ -188,7 +188,7 @@ impl Join {
         let Stage::Challenged(challenged, _permit) = std::mem::take(&mut self.stage) else {
             return Err(out_of_order());
         };
-        let (verifier, deadline) = (Arc::clone(&self.verifier), deadline - ISSUING);
+        let (verifier, deadline) = (Arc::clone(&self.verifier), deadline - TIME_TO_ISSUE);
 
         let check = async { challenged.check_requests(finish) };
         let requested = Box::new(Box::pin(self.attempt.run(Check::Requests, check)).await?);
@@ -212,25 +212,27 @@ impl Join {
     async fn admit(
         &mut self,
         requested: Requested,
-        permit: &mut Turn<'_>,
+        permit: &mut JoinPermit<'_>,
     ) -> Result<(Admitted, Basis), Refusal> {
-        let verifier @ Verifier { journal, ledger, .. } = &*self.verifier;
+        let verifier @ Verifier { audit_writer, ledger, .. } = &*self.verifier;
         let (instance, agent_version) =
             (requested.claim().clone(), self.attempt.agent_version.clone());
         let (context, basis) = context::read(verifier, &requested, agent_version, permit).await?;
         if let Some(node) = &basis.node {
             self.known_as = Some(node.name.clone());
         }
-        let registration = context.record.pin.clone();
+        let registration = context.record.registration.clone();
 
         let Admission { result, quote } = self.attempt.admit(requested, context);
 
         if let Some(quote) = quote {
-            self.attempt.add(&journal.tpm_evidence(quote, &instance, &result).await?);
+            self.attempt.add(&audit_writer.tpm_evidence(quote, &instance, &result).await?);
         }
         if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &result {
             // The certificates of a join that has passed meanwhile stay.
-            let drop = |record: Record| (record.pin == registration).then(|| record.decertified());
+            let drop = |record: Record| {
+                (record.registration == registration).then(|| record.decertified())
+            };
             plan::edit(&**ledger, &instance, drop).await?;
         }
         Ok((result?, basis))
@@ -250,14 +252,15 @@ impl Join {
     pub async fn refuse(&mut self, refusal: &Refusal) -> Refused {
         self.stage = Stage::Over;
         let (code, audit_id) =
-            (refusal.code(), self.verifier.journal.refused(&self.attempt, refusal).await);
-        if let Some((gate, node)) = self.verifier.gate.as_ref().zip(self.known_as.as_ref()) {
+            (refusal.code(), self.verifier.audit_writer.refused(&self.attempt, refusal).await);
+        if let Some((enforcer, node)) = self.verifier.enforcer.as_ref().zip(self.known_as.as_ref())
+        {
             let who =
                 if self.attempt.proven { "a caller on this machine" } else { "an unproven caller" };
             let id = audit_id.as_ref().map_or("none", AuditId::as_str);
             let message =
                 format!("refused a join by {who}: {code} (audit ID {id}). {}", code.advice());
-            gate.reports.warn(node, "NodeproofRefused", code.as_str(), message);
+            enforcer.reports.warn(node, "NodeproofRefused", code.as_str(), message);
         }
         Refused {
             reason: code.to_string(),
@@ -272,7 +275,7 @@ impl Join {
     /// audit record.
     pub async fn close(&mut self) {
         if let Stage::Greeted(..) | Stage::Challenged(..) = std::mem::take(&mut self.stage) {
-            self.verifier.journal.abandoned(&self.attempt).await;
+            self.verifier.audit_writer.abandoned(&self.attempt).await;
         }
     }
 }

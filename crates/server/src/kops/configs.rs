@@ -14,7 +14,7 @@ use nodeproof_pki::kops::Pki;
 use nodeproof_protocol::{Bytes, NodeName, printable};
 use nodeproof_providers::aws::S3;
 use nodeproof_providers::error_chain;
-use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_system::Error;
 use reqwest::{Certificate, Client, StatusCode};
 use serde::Deserialize;
@@ -102,7 +102,7 @@ impl Configs {
     /// Checks that the stores and kops-controller can be reached, for `nodeproof check`.
     pub async fn check(&self) -> Result<String, Refusal> {
         match &self.state {
-            Some(Place::Folder(base)) if !base.join("igconfig/node").is_dir() => {
+            Some(Place::Directory(base)) if !base.join("igconfig/node").is_dir() => {
                 let base = base.display();
                 return Err(Refusal::Unavailable(format!(
                     "kops.state: {base} has no igconfig/node; name a copy of kOps's configBase"
@@ -159,7 +159,7 @@ impl Configs {
         match (place, &self.s3) {
             (Place::S3(base), Some(s3)) => Ok(s3.get(&format!("{base}/{path}")).await?),
             (Place::S3(_), None) => unreachable!("there is a client if any place needs one"),
-            (Place::Folder(base), _) => match std::fs::read(base.join(path)) {
+            (Place::Directory(base), _) => match std::fs::read(base.join(path)) {
                 Ok(bytes) => Ok(Some(bytes)),
                 Err(cause) if cause.kind() == ErrorKind::NotFound && base.is_dir() => Ok(None),
                 Err(cause) => {
@@ -185,7 +185,7 @@ async fn ask_controller(
             .ok()
             .and_then(|reply| reply.config)
             .ok_or_else(|| controller_failed("it sent no config")),
-        (StatusCode::CONFLICT, _) if instance.provider() == StockEvidence::HOSTS => {
+        (StatusCode::CONFLICT, _) if instance.provider() == KopsEvidence::HOSTS => {
             Err(Refusal::AlreadyJoined {
                 instance: instance.clone(),
                 why: "kops-controller sees its Node as Ready",

@@ -16,7 +16,7 @@ use crate::verifier::Verifier;
 const NOTICE: SignedDuration = SignedDuration::from_hours(60 * 24);
 /// The shortest lifetime of a certificate that kops-controller issues.
 const SHORTEST_LIFE: SignedDuration = SignedDuration::from_hours(455 * 24);
-const CLOCKS: SignedDuration = SignedDuration::from_hours(1);
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_hours(1);
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(6 * 3600);
 
@@ -46,13 +46,13 @@ fn warnings(
     let mut ends: BTreeMap<_, _> =
         created.into_iter().map(|(name, at)| (name, Some(at + SHORTEST_LIFE))).collect();
     for (_, record) in records {
-        ends.extend(record.pin.iter().map(|pin| {
+        ends.extend(record.registration.iter().map(|registration| {
             // The agent renews only the kubelet's certificate. kube-proxy's certificate expires
             // together with the certificate that the agent adopted.
-            let is_from_nodeup = pin.stock.is_some()
-                || record.certified_until > Some(pin.renewed_at + lifetime + CLOCKS);
-            let is_stock = is_from_nodeup && !record.is_revoked_or_removed();
-            (pin.name.clone(), record.certified_until.filter(|_| is_stock))
+            let is_from_nodeup = registration.kops.is_some()
+                || record.certified_until > Some(registration.renewed_at + lifetime + CLOCK_SKEW);
+            let is_kops_node = is_from_nodeup && !record.is_revoked_or_removed();
+            (registration.name.clone(), record.certified_until.filter(|_| is_kops_node))
         }));
     }
     let soon = |(name, until): (NodeName, Option<Timestamp>)| {
@@ -67,7 +67,7 @@ fn warnings(
 }
 
 pub async fn warn_of_expiry(verifier: &Verifier) {
-    let cluster = verifier.gate.as_ref().map(|gate| &gate.cluster);
+    let cluster = verifier.enforcer.as_ref().map(|enforcer| &enforcer.cluster);
     loop {
         // Without the ledger, every Node would appear to be from before the switch to nodeproof.
         let found = match verifier.ledger.records().await {
@@ -87,8 +87,8 @@ pub async fn warn_of_expiry(verifier: &Verifier) {
         };
         for (name, warning) in found {
             tracing::warn!("{warning}");
-            if let Some(gate) = &verifier.gate {
-                gate.reports.warn(&name, "NodeproofExpiring", "expiring", warning);
+            if let Some(enforcer) = &verifier.enforcer {
+                enforcer.reports.warn(&name, "NodeproofExpiring", "expiring", warning);
             }
         }
         tokio::time::sleep(BETWEEN_WARNINGS).await;
@@ -97,14 +97,14 @@ pub async fn warn_of_expiry(verifier: &Verifier) {
 
 #[cfg(test)]
 mod tests {
-    use nodeproof_decision::StockPin;
+    use nodeproof_decision::KopsRegistration;
     use nodeproof_protocol::Fingerprint;
 
-    use nodeproof_decision::Pin;
+    use nodeproof_decision::Registration;
 
     use super::*;
     fn pinned(name: &NodeName) -> Record {
-        let pin = Pin {
+        let registration = Registration {
             identity_key: nodeproof_protocol::Fingerprint::of(b"key"),
             name: name.clone(),
             group: "workers".parse().unwrap(),
@@ -113,25 +113,25 @@ mod tests {
             renewed_at: Timestamp::UNIX_EPOCH,
             profile: Default::default(),
             tpm: None,
-            stock: None,
+            kops: None,
             join_by: None,
         };
-        Record { pin: Some(pin), ..Record::default() }
+        Record { registration: Some(registration), ..Record::default() }
     }
 
     const WEEK: Duration = Duration::from_secs(7 * 86_400);
 
     #[test]
     fn only_a_certificate_from_nodeup_is_warned_of_and_only_in_its_last_60_days() {
-        let count = |is_stock: bool, days: i64| {
+        let count = |is_kops_node: bool, days: i64| {
             let (mut record, now) = (pinned(&"a".parse().unwrap()), Timestamp::UNIX_EPOCH);
-            let pin = StockPin {
+            let registration = KopsRegistration {
                 started: None,
                 opened: now,
                 seed: Fingerprint::of(b""),
                 has_registered: true,
             };
-            record.pin.as_mut().unwrap().stock = is_stock.then_some(pin);
+            record.registration.as_mut().unwrap().kops = is_kops_node.then_some(registration);
             record.certified_until = Some(now + SignedDuration::from_hours(days * 24));
             let old_node = ("a".parse().unwrap(), now - SHORTEST_LIFE);
             warnings(&[("inventory/a".parse().unwrap(), record)], [old_node], WEEK, now).len()

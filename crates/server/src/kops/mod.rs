@@ -8,7 +8,7 @@ mod expiry;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
-use nodeproof_decision::kops::StockRules;
+use nodeproof_decision::kops::KopsRules;
 use nodeproof_kops::callback::Dialer;
 use nodeproof_kops::controller::Controller;
 use nodeproof_kubernetes::Cluster;
@@ -37,7 +37,7 @@ pub struct Kops {
 /// The settings that `kops update cluster` can extend: the nodes' roles, and the kinds of
 /// certificate.
 pub struct Served {
-    pub rules: StockRules,
+    pub rules: KopsRules,
     pub pki: Pki,
 }
 

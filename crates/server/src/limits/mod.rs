@@ -10,24 +10,24 @@ use std::time::Duration;
 
 use nodeproof_decision::{CallbackTarget, Refusal};
 use nodeproof_protocol::Claim;
-use nodeproof_providers::{Caller, Standing};
-use nodeproof_ratelimit::{Pacer, Pacers, Slots, Source};
+use nodeproof_providers::{Caller, CallerClass};
+use nodeproof_ratelimit::{KeyedRateLimiter, KeyedSemaphore, RateLimiter, Source};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use crate::limits::permit::Turn;
+use crate::limits::permit::JoinPermit;
 
 /// One source may open a burst of connections twice the size of the largest cluster, since all
 /// nodes may be behind one address. The rate after that is more than a verifier can serve.
 const CONNECTIONS_AT_ONCE: u32 = 10_000;
-const CONNECTIONS_A_SECOND: u32 = 1000;
+const CONNECTIONS_PER_SECOND: u32 = 1000;
 /// Each "try again later" reply costs a TLS handshake. Above this rate, a connection that is over a
 /// limit is closed with no reply.
-const APOLOGIES_A_SECOND: u32 = 100;
+const OVERLOAD_REPLIES_PER_SECOND: u32 = 100;
 /// An agent runs one join at a time.
 const CALLBACKS_PER_CALLER: usize = 2;
-const CALLBACKS_PER_LANE: usize = 4;
-const CALLBACK_PATIENCE: Duration = Duration::from_secs(5);
+const CALLBACKS_PER_PRIORITY_LEVEL: usize = 4;
+const CALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
 /// Joins that have answered the callback cannot be evicted, and may send a TPM event log. Without
 /// this limit, one machine could take every connection permit.
 const PROVEN_PER_MACHINE: usize = 8;
@@ -45,23 +45,23 @@ const RENEWALS_AT_ONCE: u32 = 300;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Limits {
-    connections: Pacers<Source>,
-    apologies: Pacer,
-    callers: Slots<(IpAddr, Lane, Source)>,
-    lanes: Slots<(IpAddr, Lane)>,
+    connections: KeyedRateLimiter<Source>,
+    overload_replies: RateLimiter,
+    callers: KeyedSemaphore<(IpAddr, PriorityLevel, Source)>,
+    priority_levels: KeyedSemaphore<(IpAddr, PriorityLevel)>,
     /// The flag marks the caller that has the machine's identity key, which gets a separate limit.
-    proven: Slots<(Claim, bool)>,
+    proven: KeyedSemaphore<(Claim, bool)>,
     finishing: Semaphore,
     probes: Semaphore,
-    renewals: Pacers<Claim>,
+    renewals: KeyedRateLimiter<Claim>,
 }
 
 /// The priority level of a callback. Each target address has a separate limit for each level, so
 /// that unknown callers who fill theirs cannot lock the machine out.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Lane {
-    HoldsItsKey,
-    AtItsAddress,
+enum PriorityLevel {
+    HasIdentityKey,
+    AtTargetAddress,
     Stranger,
 }
 
@@ -70,23 +70,29 @@ impl Limits {
         let second = Duration::from_secs(1);
         let finishing = if has_ledger_in_cluster { FINISHING_THROUGH_THE_API } else { FINISHING };
         Self {
-            connections: Pacers::new(second / CONNECTIONS_A_SECOND, CONNECTIONS_AT_ONCE),
-            apologies: Pacer::new(second / APOLOGIES_A_SECOND, APOLOGIES_A_SECOND),
-            callers: Slots::new(CALLBACKS_PER_CALLER),
-            lanes: Slots::new(CALLBACKS_PER_LANE),
-            proven: Slots::new(PROVEN_PER_MACHINE),
+            connections: KeyedRateLimiter::new(
+                second / CONNECTIONS_PER_SECOND,
+                CONNECTIONS_AT_ONCE,
+            ),
+            overload_replies: RateLimiter::new(
+                second / OVERLOAD_REPLIES_PER_SECOND,
+                OVERLOAD_REPLIES_PER_SECOND,
+            ),
+            callers: KeyedSemaphore::new(CALLBACKS_PER_CALLER),
+            priority_levels: KeyedSemaphore::new(CALLBACKS_PER_PRIORITY_LEVEL),
+            proven: KeyedSemaphore::new(PROVEN_PER_MACHINE),
             finishing: Semaphore::new(finishing),
             probes: Semaphore::new(PROBES),
-            renewals: Pacers::new(RENEWAL_INTERVAL, RENEWALS_AT_ONCE),
+            renewals: KeyedRateLimiter::new(RENEWAL_INTERVAL, RENEWALS_AT_ONCE),
         }
     }
 
     pub fn may_connect(&self, source: IpAddr) -> bool {
-        self.connections.of(source.into()).try_turn().is_ok()
+        self.connections.of(source.into()).try_acquire().is_ok()
     }
 
-    pub fn may_apologise(&self) -> bool {
-        self.apologies.try_turn().is_ok()
+    pub fn may_send_overload_reply(&self) -> bool {
+        self.overload_replies.try_acquire().is_ok()
     }
 
     /// Waits for the permits to make a callback. Hold them until the callback ends.
@@ -101,38 +107,40 @@ impl Limits {
     async fn callback_to(
         &self,
         target: IpAddr,
-        Caller { standing, source }: Caller,
+        Caller { class, source }: Caller,
     ) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
-        let lane = match standing {
-            Standing::Holder => Lane::HoldsItsKey,
-            Standing::Known | Standing::Stranger if source == target => Lane::AtItsAddress,
-            Standing::Known | Standing::Stranger => Lane::Stranger,
+        let lane = match class {
+            CallerClass::Owner => PriorityLevel::HasIdentityKey,
+            CallerClass::Known | CallerClass::Stranger if source == target => {
+                PriorityLevel::AtTargetAddress
+            }
+            CallerClass::Known | CallerClass::Stranger => PriorityLevel::Stranger,
         };
         let both = async {
             [
                 self.callers.take((target, lane, source.into())).await,
-                self.lanes.take((target, lane)).await,
+                self.priority_levels.take((target, lane)).await,
             ]
         };
         let busy =
             |_| Refusal::RateLimited(format!("too many callbacks to {target} are under way"));
-        timeout(CALLBACK_PATIENCE, both).await.map_err(busy)
+        timeout(CALLBACK_TIMEOUT, both).await.map_err(busy)
     }
 
     /// Waits for a permit for a caller that has answered its callback. Hold it until the join ends.
     pub async fn proven(
         &self,
         instance: &Claim,
-        standing: Standing,
+        class: CallerClass,
     ) -> Result<OwnedSemaphorePermit, Refusal> {
-        let place = self.proven.take((instance.clone(), standing == Standing::Holder));
+        let place = self.proven.take((instance.clone(), class == CallerClass::Owner));
         let busy = |_| Refusal::RateLimited(format!("too many joins of {instance} are under way"));
-        timeout(CALLBACK_PATIENCE, place).await.map_err(busy)
+        timeout(CALLBACK_TIMEOUT, place).await.map_err(busy)
     }
 
     /// Waits for a permit to run a join's last step. Hold it until that step ends.
-    pub async fn finishing(&self) -> Result<Turn<'_>, Refusal> {
-        Turn::take(&self.finishing).await
+    pub async fn finishing(&self) -> Result<JoinPermit<'_>, Refusal> {
+        JoinPermit::take(&self.finishing).await
     }
 
     pub async fn probe(&self) -> Option<SemaphorePermit<'_>> {
@@ -142,7 +150,7 @@ impl Limits {
     /// Applies the renewal rate limit. Call this only for a join that has passed every check.
     pub fn check_renewal(&self, instance: &Claim) -> Result<(), Refusal> {
         let busy = |_| Refusal::RateLimited(format!("{instance} renews in a loop"));
-        self.renewals.of(instance.clone()).try_turn().map_err(busy)
+        self.renewals.of(instance.clone()).try_acquire().map_err(busy)
     }
 }
 
@@ -157,21 +165,26 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn callbacks_to_one_target_are_bounded_and_no_caller_takes_the_machine_s_own() {
         let (limits, mut held) = (Limits::new(true), Vec::new());
-        let mut granted = async |standing, source, tries| {
+        let mut granted = async |class, source, tries| {
             let before = held.len();
             for _ in 0..tries {
                 held.extend(
-                    limits
-                        .callback_to(address(1), Caller { standing, source: address(source) })
-                        .await,
+                    limits.callback_to(address(1), Caller { class, source: address(source) }).await,
                 );
             }
             held.len() - before
         };
-        assert_eq!(granted(Standing::Known, 7, 9).await, 2, "one stranger leaves room for another");
-        assert_eq!(granted(Standing::Known, 8, 9).await + granted(Standing::Known, 9, 9).await, 2);
-        assert_eq!(granted(Standing::Known, 1, 9).await, 2, "at the machine's address");
-        assert_eq!(granted(Standing::Holder, 1, 1).await, 1);
+        assert_eq!(
+            granted(CallerClass::Known, 7, 9).await,
+            2,
+            "one stranger leaves room for another"
+        );
+        assert_eq!(
+            granted(CallerClass::Known, 8, 9).await + granted(CallerClass::Known, 9, 9).await,
+            2
+        );
+        assert_eq!(granted(CallerClass::Known, 1, 9).await, 2, "at the machine's address");
+        assert_eq!(granted(CallerClass::Owner, 1, 1).await, 1);
     }
 
     #[tokio::test(start_paused = true)]
@@ -180,11 +193,11 @@ mod tests {
             let (limits, claim) = (Limits::new(is_in_cluster), "inventory/a".parse().unwrap());
             let (mut proven, mut finishing) = (Vec::new(), Vec::new());
             for _ in 0..300 {
-                proven.extend(limits.proven(&claim, Standing::Known).await);
+                proven.extend(limits.proven(&claim, CallerClass::Known).await);
                 finishing.extend(limits.finishing().await);
             }
             assert_eq!((proven.len(), finishing.len()), (8, most));
-            assert!(limits.proven(&claim, Standing::Holder).await.is_ok());
+            assert!(limits.proven(&claim, CallerClass::Owner).await.is_ok());
         }
     }
 

@@ -8,24 +8,24 @@ use nodeproof_decision::Refusal;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct Turn<'a> {
-    turns: &'a Semaphore,
+pub struct JoinPermit<'a> {
+    permits: &'a Semaphore,
     permit: Option<SemaphorePermit<'a>>,
 }
 
-impl<'a> Turn<'a> {
-    pub async fn take(turns: &'a Semaphore) -> Result<Self, Refusal> {
-        match timeout(PATIENCE, turns.acquire()).await {
-            Ok(Ok(permit)) => Ok(Self { turns, permit: Some(permit) }),
+impl<'a> JoinPermit<'a> {
+    pub async fn take(permits: &'a Semaphore) -> Result<Self, Refusal> {
+        match timeout(TIMEOUT, permits.acquire()).await {
+            Ok(Ok(permit)) => Ok(Self { permits, permit: Some(permit) }),
             _ => Err(Refusal::RateLimited("too many joins are at their last step".into())),
         }
     }
 
     /// Releases the permit while `cloud` is pending, so that a slow cloud delays only the joins
     /// that need it.
-    pub async fn lent_during<T>(
+    pub async fn release_while<T>(
         &mut self,
         cloud: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
@@ -36,7 +36,7 @@ impl<'a> Turn<'a> {
         }
         drop(self.permit.take());
         let answer = cloud.await?;
-        *self = Self::take(self.turns).await?;
+        *self = Self::take(self.permits).await?;
         Ok(answer)
     }
 }
@@ -49,27 +49,29 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_turn_serves_another_while_the_cloud_is_asked_and_is_then_waited_for_again() {
-        let (turns, start) = (Semaphore::new(1), Instant::now());
-        let mut turn = Turn::take(&turns).await.unwrap();
+        let (permits, start) = (Semaphore::new(1), Instant::now());
+        let mut permit = JoinPermit::take(&permits).await.unwrap();
         let slow = async {
             let cloud = sleep(Duration::from_secs(1)).map(Ok);
-            turn.lent_during(cloud).await.unwrap();
+            permit.release_while(cloud).await.unwrap();
             start.elapsed().as_secs()
         };
         let other = async {
-            let (_turn, got) = (Turn::take(&turns).await.unwrap(), start.elapsed().as_secs());
+            let (_turn, got) =
+                (JoinPermit::take(&permits).await.unwrap(), start.elapsed().as_secs());
             sleep(Duration::from_secs(5)).await;
             got
         };
         assert_eq!(tokio::join!(slow, other), (5, 0));
-        assert!(Turn::take(&turns).await.is_err());
+        assert!(JoinPermit::take(&permits).await.is_err());
     }
 
     #[tokio::test(start_paused = true)]
     async fn one_with_nothing_to_ask_keeps_its_turn() {
-        let turns = Semaphore::new(1);
-        let mut turn = Turn::take(&turns).await.unwrap();
-        let (other, own) = tokio::join!(Turn::take(&turns), turn.lent_during(async { Ok(()) }));
+        let permits = Semaphore::new(1);
+        let mut permit = JoinPermit::take(&permits).await.unwrap();
+        let (other, own) =
+            tokio::join!(JoinPermit::take(&permits), permit.release_while(async { Ok(()) }));
         assert!(other.is_err() && own.is_ok());
     }
 }

@@ -15,7 +15,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::message::{Finish, Hello, Proof, REPLY_TIMEOUT, Request};
 use nodeproof_protocol::printable;
-use nodeproof_ratelimit::Seat;
+use nodeproof_ratelimit::ConnectionPermit;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
@@ -31,7 +31,7 @@ const REPLY_MARGIN: Duration = Duration::from_secs(5);
 pub struct Caller {
     pub shared: Arc<Shared>,
     pub join: Arc<Mutex<Join>>,
-    pub seat: Arc<Seat>,
+    pub permit: Arc<ConnectionPermit>,
     pub is_over_limit: bool,
 }
 
@@ -71,12 +71,12 @@ impl Step for Proof {
     async fn take(
         self,
         join: &mut Join,
-        Caller { seat, shared, .. }: &Caller,
+        Caller { permit, shared, .. }: &Caller,
         deadline: Instant,
     ) -> Result<Self::Reply, Refusal> {
-        seat.has_asked();
-        match seat.lost.run_until_cancelled(pin!(by(deadline, join.claim(self)))).await {
-            Some(ended) => ended.inspect(|_| seat.keep()),
+        permit.mark_active();
+        match permit.lost.run_until_cancelled(pin!(by(deadline, join.claim(self)))).await {
+            Some(ended) => ended.inspect(|_| permit.keep()),
             None if shared.stopping.is_cancelled() => {
                 Err(Refusal::Unavailable("the verifier is shutting down".into()))
             }

@@ -12,7 +12,7 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nodeproof_protocol::{EXPORTER_LABEL, Exporter};
-use nodeproof_ratelimit::Seat;
+use nodeproof_ratelimit::ConnectionPermit;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
@@ -32,16 +32,21 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
 /// This is the smallest buffer that hyper allows. A legitimate request head is under 200 bytes.
 pub const MAX_HEAD_BYTES: usize = 8192;
 /// This applies to each wait on a connection that is over a limit.
-const APOLOGY_TIMEOUT: Duration = Duration::from_secs(1);
+const OVERLOAD_REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(1);
 const LINGER_BYTES: u64 = 4 << 20;
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
-    let (seat, metrics) = (Arc::new(seat), &shared.verifier.journal.metrics);
+pub async fn serve(
+    shared: Arc<Shared>,
+    tcp: TcpStream,
+    source: SocketAddr,
+    permit: ConnectionPermit,
+) {
+    let (permit, metrics) = (Arc::new(permit), &shared.verifier.audit_writer.metrics);
     // The boxed futures are large and short-lived. Unboxed, they would use memory for the whole
     // life of each connection.
-    let opening = Box::pin(open(&shared, tcp, source, seat.is_standing));
-    let opening = seat.lost.run_until_cancelled(opening);
+    let opening = Box::pin(open(&shared, tcp, source, permit.is_over_capacity));
+    let opening = permit.lost.run_until_cancelled(opening);
     let Opened { mut tls, exporter, is_over_limit } =
         match shared.draining.run_until_cancelled(opening).await {
             Some(Some(Ok(opened))) => opened,
@@ -56,13 +61,13 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
     extensions.insert(Caller {
         shared: shared.clone(),
         join: join.clone(),
-        seat: seat.clone(),
+        permit: permit.clone(),
         is_over_limit,
     });
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: source.ip().is_loopback() });
-    let exchange = speak_http(&mut tls, shared.routes.clone(), extensions, MAX_HEAD_BYTES, &seat);
+    let exchange = speak_http(&mut tls, shared.routes.clone(), extensions, MAX_HEAD_BYTES, &permit);
     match is_over_limit {
-        true => drop(timeout(APOLOGY_TIMEOUT, exchange).await),
+        true => drop(timeout(OVERLOAD_REPLY_TIMEOUT, exchange).await),
         false => exchange.await,
     }
     // Taking the lock waits for any step that is still running.
@@ -71,7 +76,8 @@ pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat
     // Closing a socket with unread bytes sends a TCP reset, which can make the caller lose its
     // error message.
     let (mut unread, mut nowhere) = (tls.into_inner().0.take(LINGER_BYTES), tokio::io::sink());
-    seat.lost
+    permit
+        .lost
         .run_until_cancelled(timeout(LINGER, tokio::io::copy(&mut unread, &mut nowhere)))
         .await;
 }
@@ -88,22 +94,23 @@ async fn open(
     shared: &Shared,
     tcp: TcpStream,
     source: SocketAddr,
-    is_standing: bool,
+    is_over_capacity: bool,
 ) -> Result<Opened, Opening> {
-    let patience = |is_over_limit| if is_over_limit { APOLOGY_TIMEOUT } else { READ_TIMEOUT };
-    let Ok(Ok(1..)) = timeout(patience(is_standing), tcp.peek(&mut [0])).await else {
-        return Err(if is_standing { Opening::OverLimit } else { Opening::Empty });
+    let time_limit =
+        |is_over_limit| if is_over_limit { OVERLOAD_REPLY_TIMEOUT } else { READ_TIMEOUT };
+    let Ok(Ok(1..)) = timeout(time_limit(is_over_capacity), tcp.peek(&mut [0])).await else {
+        return Err(if is_over_capacity { Opening::OverLimit } else { Opening::Empty });
     };
     // The rate limit applies only after the first byte, so that a load balancer's health checks do
     // not count against the nodes behind it.
     let limits = &shared.verifier.limits;
-    let is_over_limit = is_standing || !limits.may_connect(source.ip());
-    if is_over_limit && !limits.may_apologise() {
+    let is_over_limit = is_over_capacity || !limits.may_connect(source.ip());
+    if is_over_limit && !limits.may_send_overload_reply() {
         return Err(Opening::OverLimit);
     }
     let handshake = async {
         tcp.set_nodelay(true)?;
-        let tls = Box::new(timeout(patience(is_over_limit), shared.tls.accept(tcp)).await??);
+        let tls = Box::new(timeout(time_limit(is_over_limit), shared.tls.accept(tcp)).await??);
         let secret = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)?;
         Ok::<_, Box<dyn std::error::Error>>(Opened { tls, exporter: secret.into(), is_over_limit })
     };
@@ -120,7 +127,7 @@ pub async fn speak_http(
     routes: Router,
     extensions: Extensions,
     max_head_bytes: usize,
-    seat: &Seat,
+    permit: &ConnectionPermit,
 ) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|mut request: hyper::Request<_>| {
@@ -130,13 +137,13 @@ pub async fn speak_http(
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(max_head_bytes);
     let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
-    match seat.lost.run_until_cancelled(timeout(CONNECTION_TIMEOUT, connection.as_mut())).await {
+    match permit.lost.run_until_cancelled(timeout(CONNECTION_TIMEOUT, connection.as_mut())).await {
         Some(Ok(Err(cause))) => tracing::debug!("a connection failed: {cause}"),
         Some(_) => {}
         // A request that is in progress still gets a reply with the reason.
         None => {
             connection.as_mut().graceful_shutdown();
-            let _ = timeout(APOLOGY_TIMEOUT, connection).await;
+            let _ = timeout(OVERLOAD_REPLY_TIMEOUT, connection).await;
         }
     }
 }

@@ -15,8 +15,8 @@ use futures_util::FutureExt;
 use nodeproof_decision::Refusal;
 use nodeproof_kops::{MAX_REQUEST_BYTES, PATH};
 use nodeproof_protocol::{AuditId, Claim, ReasonCode};
-use nodeproof_providers::Standing;
-use nodeproof_ratelimit::Seat;
+use nodeproof_providers::CallerClass;
+use nodeproof_ratelimit::ConnectionPermit;
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -36,41 +36,56 @@ pub fn routes() -> Router {
     Router::new().route(PATH, post(bootstrap)).route("/healthz", get("ok"))
 }
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
-    let (Some((kops, routes)), metrics) = (&shared.kops, &shared.verifier.journal.metrics) else {
+pub async fn serve(
+    shared: Arc<Shared>,
+    tcp: TcpStream,
+    source: SocketAddr,
+    permit: ConnectionPermit,
+) {
+    let (Some((kops, routes)), metrics) = (&shared.kops, &shared.verifier.audit_writer.metrics)
+    else {
         return;
     };
-    if seat.is_standing || !shared.verifier.limits.may_connect(source.ip()) {
+    if permit.is_over_capacity || !shared.verifier.limits.may_connect(source.ip()) {
         return metrics.connection(Opening::OverLimit);
     }
     let _ = tcp.set_nodelay(true);
     let handshake =
         timeout(READ_TIMEOUT, TlsAcceptor::from(kops.served().pki.tls.clone()).accept(tcp));
     let Some(Some(Ok(Ok(tls)))) =
-        shared.draining.run_until_cancelled(seat.lost.run_until_cancelled(handshake)).await
+        shared.draining.run_until_cancelled(permit.lost.run_until_cancelled(handshake)).await
     else {
         return metrics.connection(Opening::HandshakeFailed);
     };
     metrics.connection(Opening::Established);
-    let (mut extensions, seat) = (Extensions::new(), Arc::new(seat));
-    extensions.insert((shared.clone(), source, seat.clone()));
-    speak_http(tls, routes.clone(), extensions, MAX_HEAD_BYTES, &seat).await;
+    let (mut extensions, permit) = (Extensions::new(), Arc::new(permit));
+    extensions.insert((shared.clone(), source, permit.clone()));
+    speak_http(tls, routes.clone(), extensions, MAX_HEAD_BYTES, &permit).await;
 }
 
 async fn bootstrap(
-    Extension((shared, source, seat)): Extension<(Arc<Shared>, SocketAddr, Arc<Seat>)>,
+    Extension((shared, source, permit)): Extension<(
+        Arc<Shared>,
+        SocketAddr,
+        Arc<ConnectionPermit>,
+    )>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
     let (body, began) = (read_body(body, MAX_REQUEST_BYTES).await, Instant::now());
-    seat.has_asked();
+    permit.mark_active();
     let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     // The call runs in its own task, so that a disconnect cannot keep an outcome out of the audit
     // log. A disconnect does end every wait, so there are never more requests than connections.
-    let unwanted = shared.draining.child_token();
-    let _on_hanging_up = unwanted.clone().drop_guard();
-    let call =
-        answer(shared.clone(), unwanted, (source, seat), token.unwrap_or_default().into(), body);
+    let cancellation = shared.draining.child_token();
+    let _on_hanging_up = cancellation.clone().drop_guard();
+    let call = answer(
+        shared.clone(),
+        cancellation,
+        (source, permit),
+        token.unwrap_or_default().into(),
+        body,
+    );
     let failed =
         || ((StatusCode::INTERNAL_SERVER_ERROR, "internal error").into_response(), true, None);
     let (reply, is_held, _place) = shared.tasks.spawn(call).await.unwrap_or_else(|_| failed());
@@ -84,13 +99,13 @@ async fn bootstrap(
 /// Returns the reply, whether to delay it, and the permit of an authenticated caller.
 async fn answer(
     shared: Arc<Shared>,
-    unwanted: CancellationToken,
-    (source, seat): (SocketAddr, Arc<Seat>),
+    cancellation: CancellationToken,
+    (source, permit): (SocketAddr, Arc<ConnectionPermit>),
     token: String,
     body: Result<Bytes, Refusal>,
 ) -> (Response, bool, Option<OwnedSemaphorePermit>) {
     let (kops, _) = shared.kops.as_ref().expect("this listener is open");
-    let mut call = Call::new(&shared.verifier, kops, &unwanted, source);
+    let mut call = Call::new(&shared.verifier, kops, &cancellation, source);
     let mut place = None;
     // Any pod on a machine may be able to authenticate as that machine. So a caller over the
     // machine's limit continues, but can still be evicted.
@@ -98,11 +113,11 @@ async fn answer(
         place = shared
             .verifier
             .limits
-            .proven(instance, Standing::Known)
+            .proven(instance, CallerClass::Known)
             .now_or_never()
             .and_then(Result::ok);
         if place.is_some() {
-            seat.keep();
+            permit.keep();
         }
     };
     match async { call.serve(&token, &body?, on_proven).await }.await {

@@ -17,7 +17,7 @@ use futures_util::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nodeproof_config::Config;
 use nodeproof_pki::Authorities;
-use nodeproof_ratelimit::{Room, Seat};
+use nodeproof_ratelimit::{ConnectionLimiter, ConnectionPermit};
 use nodeproof_system::socket::listen;
 use nodeproof_system::{Clock, Error};
 use tokio::net::{TcpListener, TcpStream};
@@ -49,7 +49,7 @@ pub struct Server {
     joins: TcpListener,
     monitoring: Option<TcpListener>,
     webhooks: Option<TcpListener>,
-    stock: Option<TcpListener>,
+    nodeup: Option<TcpListener>,
     shared: Arc<Shared>,
 }
 
@@ -93,7 +93,7 @@ impl Server {
             .transpose()?
             .map(|(listener, _)| listener);
         let kops = Kops::open(config).await?;
-        let stock = kops
+        let nodeup = kops
             .as_ref()
             .map(|kops| bind(kops.settings.listen))
             .transpose()?
@@ -101,10 +101,10 @@ impl Server {
         let (joins, address) = bind(config.listen)?;
         let monitoring = config.monitoring.map(bind).transpose()?.map(|(listener, _)| listener);
         let verifier = Verifier::start(config, address.port(), authorities, cluster, clock).await?;
-        let hooks = hooks.zip(hook_tls).zip(verifier.gate.clone());
+        let hooks = hooks.zip(hook_tls).zip(verifier.enforcer.clone());
         let shared = Shared {
             webhooks: hooks
-                .map(|((settings, tls), gate)| Webhooks::new(settings, tls.into(), gate)),
+                .map(|((settings, tls), enforcer)| Webhooks::new(settings, tls.into(), enforcer)),
             kops: kops.map(|kops| (kops, self::kops::routes())),
             verifier: verifier.into(),
             tls: tls.into(),
@@ -113,43 +113,48 @@ impl Server {
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
         };
-        Ok(Self { address, joins, monitoring, webhooks, stock, shared: shared.into() })
+        Ok(Self { address, joins, monitoring, webhooks, nodeup, shared: shared.into() })
     }
 
     /// Returns once `stop` has completed and every join is in the audit log.
     pub async fn run(self, stop: impl Future<Output = ()>) {
-        let Self { joins, monitoring, webhooks, stock, shared, .. } = self;
+        let Self { joins, monitoring, webhooks, nodeup, shared, .. } = self;
         let Shared { verifier, tasks, draining, stopping, .. } = &*shared;
-        let limit = (connection_limit() / if stock.is_some() { 2 } else { 1 }).max(1);
-        let room = |seats| Room::new(seats, STALLED);
-        let serve_joins = accept(joins, room(limit), draining, &shared, connection::serve);
-        let serve_stock = async {
-            if let Some(listener) = stock {
+        let limit = (connection_limit() / if nodeup.is_some() { 2 } else { 1 }).max(1);
+        let connections = |size| ConnectionLimiter::new(size, STALLED);
+        let serve_joins = accept(joins, connections(limit), draining, &shared, connection::serve);
+        let serve_nodeup = async {
+            if let Some(listener) = nodeup {
                 let follow = shared
                     .kops
                     .as_ref()
-                    .zip(verifier.gate.as_ref())
-                    .map(|((kops, _), gate)| kops.follow_controller(&gate.cluster));
+                    .zip(verifier.enforcer.as_ref())
+                    .map(|((kops, _), enforcer)| kops.follow_controller(&enforcer.cluster));
                 let warn = draining.run_until_cancelled(async {
                     tokio::join!(warn_of_expiry(verifier), OptionFuture::from(follow))
                 });
-                tokio::join!(accept(listener, room(limit), draining, &shared, kops::serve), warn);
+                tokio::join!(
+                    accept(listener, connections(limit), draining, &shared, kops::serve),
+                    warn
+                );
             }
         };
         let serve_monitoring = async {
             if let Some(listener) = monitoring {
                 // At the limit, a new connection always evicts the oldest. Otherwise any pod could
                 // block the liveness probe and get the verifier restarted.
-                let room = Room::new(MAX_MONITORING_CONNECTIONS, Duration::ZERO);
-                accept(listener, room, stopping, &shared, monitoring::serve).await;
+                let connections =
+                    ConnectionLimiter::new(MAX_MONITORING_CONNECTIONS, Duration::ZERO);
+                accept(listener, connections, stopping, &shared, monitoring::serve).await;
             }
         };
         let serve_webhooks = async {
             if let Some(listener) = webhooks {
                 // Any local process can connect, so at the limit a new connection always evicts the
                 // oldest.
-                let room = Room::new(MAX_WEBHOOK_CONNECTIONS.min(limit), Duration::ZERO);
-                accept(listener, room, draining, &shared, webhooks::serve).await;
+                let connections =
+                    ConnectionLimiter::new(MAX_WEBHOOK_CONNECTIONS.min(limit), Duration::ZERO);
+                accept(listener, connections, draining, &shared, webhooks::serve).await;
             }
         };
         let shut_down = async {
@@ -171,7 +176,7 @@ impl Server {
         };
         tokio::join!(
             serve_joins,
-            serve_stock,
+            serve_nodeup,
             serve_monitoring,
             serve_webhooks,
             tasks_in_background,
@@ -184,10 +189,10 @@ impl Server {
 
 async fn accept<F: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
-    room: Arc<Room>,
+    connections: Arc<ConnectionLimiter>,
     until: &CancellationToken,
     shared: &Arc<Shared>,
-    serve: fn(Arc<Shared>, TcpStream, SocketAddr, Seat) -> F,
+    serve: fn(Arc<Shared>, TcpStream, SocketAddr, ConnectionPermit) -> F,
 ) {
     let mut is_failing = false;
     while let Some(accepted) = until.run_until_cancelled(listener.accept()).await {
@@ -195,11 +200,11 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
             Ok((stream, peer)) => {
                 // An IPv4 caller gets the same address whether the listener is IPv4 or IPv6.
                 let source = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-                match room.enter(source.ip().into(), &shared.stopping) {
-                    Some(seat) => {
-                        drop(shared.tasks.spawn(serve(shared.clone(), stream, source, seat)))
+                match connections.enter(source.ip().into(), &shared.stopping) {
+                    Some(permit) => {
+                        drop(shared.tasks.spawn(serve(shared.clone(), stream, source, permit)))
                     }
-                    None => shared.verifier.journal.metrics.connection(Opening::OverLimit),
+                    None => shared.verifier.audit_writer.metrics.connection(Opening::OverLimit),
                 }
                 is_failing = false;
             }

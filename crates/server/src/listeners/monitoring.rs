@@ -9,7 +9,7 @@ use axum::http::{Extensions, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Router};
-use nodeproof_ratelimit::Seat;
+use nodeproof_ratelimit::ConnectionPermit;
 use tokio::net::TcpStream;
 
 use super::Shared;
@@ -33,10 +33,10 @@ pub fn routes() -> Router {
         .fallback(async || last(StatusCode::NOT_FOUND, "no such route"))
 }
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, _: SocketAddr, seat: Seat) {
+pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, _: SocketAddr, permit: ConnectionPermit) {
     let mut extensions = Extensions::new();
     extensions.insert(Observer { shared: shared.clone(), sees_metrics: true });
-    speak_http(tcp, routes(), extensions, MAX_HEAD_BYTES, &seat).await;
+    speak_http(tcp, routes(), extensions, MAX_HEAD_BYTES, &permit).await;
 }
 
 async fn readyz(Extension(Observer { shared, .. }): Extension<Observer>) -> Response {
@@ -51,9 +51,9 @@ async fn metrics(Extension(observer): Extension<Observer>) -> Response {
     if !observer.sees_metrics {
         return last(StatusCode::NOT_FOUND, "metrics are on loopback, and on monitoring.listen");
     }
-    let journal = &observer.shared.verifier.journal;
+    let audit_writer = &observer.shared.verifier.audit_writer;
     let headers = [(CONNECTION, "close"), (CONTENT_TYPE, OPEN_METRICS)];
-    (headers, journal.metrics.render(&journal.head())).into_response()
+    (headers, audit_writer.metrics.render(&audit_writer.head())).into_response()
 }
 
 /// Builds a reply that closes the connection, so that a probe does not hold a connection permit

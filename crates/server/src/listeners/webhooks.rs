@@ -1,4 +1,4 @@
-//! The webhook port, which the API server calls. It parses each review, passes it to `Gate`, and
+//! The webhook port, which the API server calls. It parses each review, passes it to `Enforcer`, and
 //! returns the verdict.
 
 use std::net::SocketAddr;
@@ -18,7 +18,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nodeproof_kubernetes::review::{AUTHORIZE, MUTATE_NODE, MUTATE_REQUEST, VALIDATE_NODE};
-use nodeproof_ratelimit::Seat;
+use nodeproof_ratelimit::ConnectionPermit;
 use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -26,7 +26,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Shared;
 use super::connection::READ_TIMEOUT;
-use crate::enforcement::Gate;
+use crate::enforcement::Enforcer;
 
 /// A review can hold two objects of the largest size that the API server accepts.
 const MAX_BODY_BYTES: usize = 8 << 20;
@@ -43,38 +43,49 @@ pub struct Webhooks {
 }
 
 impl Webhooks {
-    pub fn new(settings: nodeproof_config::Webhooks, tls: TlsAcceptor, gate: Arc<Gate>) -> Self {
-        type G = State<Arc<Gate>>;
+    pub fn new(
+        settings: nodeproof_config::Webhooks,
+        tls: TlsAcceptor,
+        enforcer: Arc<Enforcer>,
+    ) -> Self {
+        type G = State<Arc<Enforcer>>;
         let routes = Router::new()
             .route(AUTHORIZE, post(authorize))
             .route(
                 VALIDATE_NODE,
-                post(async |gate: G, Json(review)| reply(gate.validate_node(review).await)),
+                post(async |enforcer: G, Json(review)| reply(enforcer.validate_node(review).await)),
             )
             .route(
                 MUTATE_NODE,
-                post(async |gate: G, Json(review)| reply(gate.mutate_node(review).await)),
+                post(async |enforcer: G, Json(review)| reply(enforcer.mutate_node(review).await)),
             )
             .route(
                 MUTATE_REQUEST,
-                post(async |gate: G, Json(review)| reply(gate.mutate_request(review).await)),
+                post(async |enforcer: G, Json(review)| {
+                    reply(enforcer.mutate_request(review).await)
+                }),
             )
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .layer(middleware::from_fn(in_time))
-            .with_state(gate);
+            .with_state(enforcer);
         Self { settings, tls, routes }
     }
 }
 
-pub async fn serve(shared: Arc<Shared>, tcp: TcpStream, source: SocketAddr, seat: Seat) {
+pub async fn serve(
+    shared: Arc<Shared>,
+    tcp: TcpStream,
+    source: SocketAddr,
+    permit: ConnectionPermit,
+) {
     let Some(Webhooks { settings, tls, routes }) = &shared.webhooks else { return };
     if !settings.admits(source.ip()) {
-        return shared.verifier.journal.metrics.webhook_stranger();
+        return shared.verifier.audit_writer.metrics.webhook_stranger();
     }
-    seat.lost.run_until_cancelled(converse(&shared, tls, routes, tcp)).await;
+    permit.lost.run_until_cancelled(handle_connection(&shared, tls, routes, tcp)).await;
 }
 
-async fn converse(shared: &Shared, tls: &TlsAcceptor, routes: &Router, tcp: TcpStream) {
+async fn handle_connection(shared: &Shared, tls: &TlsAcceptor, routes: &Router, tcp: TcpStream) {
     let _ = tcp.set_nodelay(true);
     let Some(Ok(Ok(tls))) =
         shared.draining.run_until_cancelled(timeout(READ_TIMEOUT, tls.accept(tcp))).await
@@ -100,7 +111,7 @@ async fn in_time(request: Request, next: Next) -> Response {
 
 /// A caller controls the size of its access review through its selectors. An HTTP error would leave
 /// the outcome to the failure policy, so a review that is too large or unreadable is denied.
-async fn authorize(State(gate): State<Arc<Gate>>, mut body: Body) -> Response {
+async fn authorize(State(enforcer): State<Arc<Enforcer>>, mut body: Body) -> Response {
     let mut kept = Vec::new();
     while let Some(Ok(frame)) = body.frame().await {
         if let Some(data) = frame.data_ref().filter(|_| kept.len() <= MAX_ACCESS_BYTES) {
@@ -108,8 +119,8 @@ async fn authorize(State(gate): State<Arc<Gate>>, mut body: Body) -> Response {
         }
     }
     match serde_json::from_slice(&kept).ok().filter(|_| kept.len() <= MAX_ACCESS_BYTES) {
-        Some(review) => reply(gate.authorize(review).await),
-        None => Json(gate.unreadable()).into_response(),
+        Some(review) => reply(enforcer.authorize(review).await),
+        None => Json(enforcer.unreadable()).into_response(),
     }
 }
 

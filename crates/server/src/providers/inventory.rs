@@ -11,9 +11,9 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_decision::{
-    Attestation, Claimed, Holder, Instance, Presence, Record, Refusal, Requested,
+    Attestation, Claimed, Instance, LookupResult, Owner, Record, Refusal, Requested,
 };
-use nodeproof_inventory::{Listings, Machines, PROBLEMS_SHOWN, Renames, Rules, Source};
+use nodeproof_inventory::{FirstSeenTimes, Machines, PROBLEMS_SHOWN, Renames, Rules, Source};
 use nodeproof_ledger::{Ledger, Listing};
 use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName};
 use nodeproof_providers::{Caller, Provider};
@@ -21,17 +21,17 @@ use nodeproof_system::{Clock, Error};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use crate::audit::Journal;
+use crate::audit::AuditWriter;
 
 /// A machine counts as removed only this long after the files were read, because a file that is
 /// being written may briefly lack machines.
-const BEFORE_REMOVING: Duration = Duration::from_secs(10);
+const REMOVAL_DELAY: Duration = Duration::from_secs(10);
 
 /// A join whose lookup ran just before the inventory changed finishes within this time.
 const LONGEST_JOIN: Duration = Duration::from_secs(90);
 
 pub struct Inventory {
-    journal: Arc<Journal>,
+    audit_writer: Arc<AuditWriter>,
     ledger: Arc<dyn Ledger>,
     loaded: Mutex<Loaded>,
     clock: Clock,
@@ -47,7 +47,7 @@ struct Loaded {
     /// they were read.
     changed_at: Timestamp,
     read_at: Instant,
-    listings: Listings,
+    listings: FirstSeenTimes,
     /// This records when each machine was removed from the inventory, since this process started.
     left_at: HashMap<NodeName, Timestamp>,
 }
@@ -57,7 +57,7 @@ impl Inventory {
         path: &Path,
         rules: &Rules,
         state: &Path,
-        journal: Arc<Journal>,
+        audit_writer: Arc<AuditWriter>,
         ledger: Arc<dyn Ledger>,
         clock: Clock,
     ) -> Result<Self, Error> {
@@ -69,10 +69,10 @@ impl Inventory {
             renames: None,
             left_at: HashMap::new(),
             read_at: Instant::now(),
-            listings: Listings::open(state.join("listed.json")),
+            listings: FirstSeenTimes::open(state.join("listed.json")),
         };
-        loaded.take(machines, &journal, clock.now());
-        Ok(Self { journal, ledger, loaded: loaded.into(), clock })
+        loaded.take(machines, &audit_writer, clock.now());
+        Ok(Self { audit_writer, ledger, loaded: loaded.into(), clock })
     }
 
     pub async fn hash(&self) -> Fingerprint {
@@ -98,20 +98,20 @@ impl Inventory {
 
     /// Returns the records under other names that may belong to this machine, which is joining for
     /// the first time.
-    pub async fn resembling(&self, requested: &Requested) -> Result<Vec<Holder>, Refusal> {
+    pub async fn resembling(&self, requested: &Requested) -> Result<Vec<Owner>, Refusal> {
         let Claim::Inventory { name } = requested.claim() else { return Ok(Vec::new()) };
         let (renames, now) =
             (self.renames(&mut *self.loaded.lock().await).await?, self.clock.now());
         if let Some(damage) = &renames.damaged_stray {
             return Err(damage.clone().into());
         }
-        let strays = renames.strays_for(renames.listed_as(name));
-        let alike = strays.filter(|(_, record)| requested.resembles(record, now).is_some());
+        let orphans = renames.orphans_for(renames.listed_as(name));
+        let alike = orphans.filter(|(_, record)| requested.resembles(record, now).is_some());
         let mut others = Vec::new();
         for instance in
             Vec::from_iter(alike.map(|(name, _)| Claim::Inventory { name: name.clone() }))
         {
-            others.push(Holder { record: self.ledger.record(&instance).await?.value, instance });
+            others.push(Owner { record: self.ledger.record(&instance).await?.value, instance });
         }
         Ok(others)
     }
@@ -128,8 +128,8 @@ impl Inventory {
         let left_at = loaded.left_at.get(record.listed_as.as_ref().unwrap_or(name));
         let last_join = left_at.map(|at| *at + LONGEST_JOIN);
         let is_newer =
-            last_join.max(Some(loaded.changed_at)) > Some(record.pin.as_ref()?.renewed_at);
-        (is_newer && loaded.read_at.elapsed() >= BEFORE_REMOVING).then_some(false)
+            last_join.max(Some(loaded.changed_at)) > Some(record.registration.as_ref()?.renewed_at);
+        (is_newer && loaded.read_at.elapsed() >= REMOVAL_DELAY).then_some(false)
     }
 
     async fn refreshed(&self) -> MutexGuard<'_, Loaded> {
@@ -142,17 +142,17 @@ impl Inventory {
                 // The file's own timestamp is not used, because a symlink may have been pointed at
                 // an older file.
                 loaded.changed_at = self.clock.now();
-                loaded.take(machines, &self.journal, self.clock.now());
+                loaded.take(machines, &self.audit_writer, self.clock.now());
                 tracing::info!(nodes, "reloaded the inventory");
                 Event::InventoryLoaded { nodes, changes }
             }
             Some(Err(error)) => {
                 tracing::error!("keeping the last good inventory: {error}");
-                self.journal.metrics.inventory_rejected();
+                self.audit_writer.metrics.inventory_rejected();
                 Event::InventoryRejected { detail: error.to_string() }
             }
         };
-        self.journal.note(event).await;
+        self.audit_writer.note(event).await;
         loaded
     }
 
@@ -167,14 +167,14 @@ impl Inventory {
 }
 
 impl Loaded {
-    fn take(&mut self, machines: Machines, journal: &Journal, now: Timestamp) {
+    fn take(&mut self, machines: Machines, audit_writer: &AuditWriter, now: Timestamp) {
         let gone = self.machines.addresses().filter(|(name, _)| !machines.has(name));
         self.left_at.extend(gone.map(|(name, _)| (name.clone(), self.changed_at)));
         self.listings.follow(&machines, now);
-        journal.metrics.inventory_loaded(machines.len());
+        audit_writer.metrics.inventory_loaded(machines.len());
         for problem in machines.problems().take(PROBLEMS_SHOWN) {
             tracing::error!("a machine cannot join or renew: {problem}");
-            journal.metrics.inventory_rejected();
+            audit_writer.metrics.inventory_rejected();
         }
         (self.machines, self.renames, self.read_at) = (machines, None, Instant::now());
     }
@@ -182,7 +182,7 @@ impl Loaded {
 
 #[async_trait]
 impl Provider for Inventory {
-    async fn listed_name(
+    async fn inventory_name(
         &self,
         claim: &Claim,
         addresses: &[IpAddr],
@@ -193,10 +193,11 @@ impl Provider for Inventory {
         let Some(entry) = entry else { return Ok(None) };
         // The cached match is checked against the ledger, because an admin action may just have
         // declared that this entry is a different machine.
-        if let Some(Holder { instance, record }) = self.renames(&mut loaded).await?.matched(&entry)
-        {
+        if let Some(Owner { instance, record }) = self.renames(&mut loaded).await?.matched(&entry) {
             let (fresh, now) = (self.ledger.record(&instance).await?.value, self.clock.now());
-            if !fresh.binds() || fresh.reserved_address(now) != record.reserved_address(now) {
+            if !fresh.has_restrictions()
+                || fresh.reserved_address(now) != record.reserved_address(now)
+            {
                 loaded.renames = None;
             }
         }
@@ -213,25 +214,25 @@ impl Provider for Inventory {
         match evidence {
             Evidence::Inventory => Ok(Attestation::without_evidence(claimed.claim().clone())),
             Evidence::Aws(_) | Evidence::Cloud(_) => {
-                Err(nodeproof_providers::kops::of_another_provider())
+                Err(nodeproof_providers::kops::wrong_provider_refusal())
             }
         }
     }
 
-    async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        let Claim::Inventory { name } = claim else { return Ok(Presence::NotListed) };
+    async fn look_up(&self, claim: &Claim) -> Result<LookupResult, Refusal> {
+        let Claim::Inventory { name } = claim else { return Ok(LookupResult::NotListed) };
         let mut loaded = self.refreshed().await;
         let renames = self.renames(&mut loaded).await?;
         let (machines, entry) = (&loaded.machines, renames.listed_as(name));
         match (machines.describe(entry, claim), machines.problem_of(entry)) {
-            (Some(machine), _) => Ok(Presence::Found(
+            (Some(machine), _) => Ok(LookupResult::Found(
                 Instance { started: loaded.listings.since(entry), ..machine }.into(),
             )),
             (None, Some(problem)) => {
                 Err(Refusal::Missing(format!("entry that can be used: {problem}")))
             }
             (None, None) if machines.has(entry) => Err(Refusal::Missing("address".into())),
-            (None, None) => Ok(Presence::NotListed),
+            (None, None) => Ok(LookupResult::NotListed),
         }
     }
 

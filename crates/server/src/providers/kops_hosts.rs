@@ -5,11 +5,11 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Claimed, Instance, Presence, Refusal, State};
+use nodeproof_decision::{Attestation, Claimed, Instance, LookupResult, Refusal, State};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::kops::Host;
 use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint};
-use nodeproof_providers::kops::{StockEvidence, of_another_provider};
+use nodeproof_providers::kops::{KopsEvidence, wrong_provider_refusal};
 use nodeproof_providers::{Caller, Provider};
 use tokio::sync::Semaphore;
 
@@ -27,7 +27,7 @@ impl Hosts {
     }
 
     async fn get(&self, claim: &Claim) -> Result<Option<Host>, Refusal> {
-        let _turn = self.reads.acquire().await;
+        let _permit = self.reads.acquire().await;
         Ok(self.cluster.host(&claim.id().parse().map_err(Refusal::Unusable)?).await?)
     }
 }
@@ -41,17 +41,17 @@ impl Provider for Hosts {
         _: Timestamp,
         _: Caller,
     ) -> Result<Attestation, Refusal> {
-        Err(of_another_provider())
+        Err(wrong_provider_refusal())
     }
 
-    async fn attest_stock(
+    async fn attest_kops(
         &self,
-        evidence: &StockEvidence,
+        evidence: &KopsEvidence,
         _: Fingerprint,
         _: IpAddr,
     ) -> Result<Attestation, Refusal> {
-        let StockEvidence::Host(signed) = evidence else { return Err(of_another_provider()) };
-        let instance = CloudInstance::of(&[StockEvidence::HOSTS, &signed.instance]);
+        let KopsEvidence::Host(signed) = evidence else { return Err(wrong_provider_refusal()) };
+        let instance = CloudInstance::of(&[KopsEvidence::HOSTS, &signed.instance]);
         let instance =
             instance.ok_or_else(|| Refusal::BadEvidence("the token names no Host".into()))?;
         let claim = Claim::from(instance.clone());
@@ -59,12 +59,12 @@ impl Provider for Hosts {
         signed.verify_host(instance, &host.public_key)
     }
 
-    async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
-        let Some(host) = self.get(claim).await? else { return Ok(Presence::NotListed) };
+    async fn look_up(&self, claim: &Claim) -> Result<LookupResult, Refusal> {
+        let Some(host) = self.get(claim).await? else { return Ok(LookupResult::NotListed) };
         if host.instance_group.is_empty() {
             return Err(Refusal::Missing("spec.instanceGroup".into()));
         }
-        Ok(Presence::Found(Box::new(Instance {
+        Ok(LookupResult::Found(Box::new(Instance {
             id: claim.clone(),
             state: State::Running,
             started: None,

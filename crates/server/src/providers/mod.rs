@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use nodeproof_config::Config;
-use nodeproof_decision::{Presence, Refusal};
+use nodeproof_decision::{LookupResult, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Claim;
 use nodeproof_providers::Provider;
 use nodeproof_providers::aws::Scope;
-use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_providers::lookup::Accounts;
 use nodeproof_ratelimit::SharedCheck;
 use nodeproof_system::Error;
@@ -42,7 +42,7 @@ impl Providers {
             providers.insert(cloud.scope.clone(), Arc::new(Accounts::new(alike)));
         }
         if let Some(cluster) = cluster.filter(|_| config.has_kops_hosts()) {
-            providers.insert(StockEvidence::HOSTS.into(), Arc::new(Hosts::new(cluster.clone())));
+            providers.insert(KopsEvidence::HOSTS.into(), Arc::new(Hosts::new(cluster.clone())));
         }
         Ok(Self::of_scopes(providers))
     }
@@ -57,7 +57,7 @@ impl Providers {
         self.in_scope(&scope).ok_or(Refusal::UnknownScope { scope })
     }
 
-    pub async fn look_up(&self, claim: &Claim) -> Result<Presence, Refusal> {
+    pub async fn look_up(&self, claim: &Claim) -> Result<LookupResult, Refusal> {
         self.of(claim)?.look_up(claim).await
     }
 

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use nodeproof_audit::{Event, IssuedCertificate, Record, TpmEvidence};
 use nodeproof_decision::history::{Change, Entry, Join};
 use nodeproof_decision::{
-    Certificate, Command, Departure, LabelRules, Pin, Policy, Presence, Profile, Refusal, StockPin,
-    TpmPin, Usage,
+    Certificate, Command, Departure, KopsRegistration, LabelRules, LookupResult, Policy, Profile,
+    Refusal, Registration, TpmRegistration, Usage,
 };
 use nodeproof_kops::Kind;
 use nodeproof_protocol::{Claim, DnsName, Fingerprint, random};
@@ -41,7 +41,7 @@ pub fn of(
         }
         Event::Collected { .. } => Change::Collected,
         Event::ListingChanged { action, .. } => Change::Departed(Departure::named(action)?),
-        Event::Operator { by, note, address, .. } => Change::Ordered(Command {
+        Event::Operator { by, note, address, .. } => Change::AdminAction(Command {
             action: record.action()?,
             by: by.user.clone(),
             note: note.clone(),
@@ -55,7 +55,7 @@ pub fn of(
 
 fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<Join> {
     let Event::Joined { attempt, certificates, token_id, pinned, .. } = event else { return None };
-    let Presence::Found(instance) = attempt.cloud.as_ref()?.presence(claim, policy, None) else {
+    let LookupResult::Found(instance) = attempt.cloud.as_ref()?.lookup(claim, policy, None) else {
         return None;
     };
     let (name, group) = (attempt.node.clone()?, attempt.group.clone()?);
@@ -74,14 +74,14 @@ fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<
         asked_labels: pinned.map(|pinned| pinned.labels.clone()).unwrap_or_default(),
         agent_version: attempt.agent_version.clone(),
     };
-    let stock = attempt.kops.as_ref().map(|_| StockPin {
+    let kops = attempt.kops.as_ref().map(|_| KopsRegistration {
         started: instance.started,
         opened: at,
         seed: Fingerprint::of(&random::<32>()),
         has_registered: false,
     });
     let called = attempt.callback.map(|target| target.ip());
-    let pin = Pin {
+    let registration = Registration {
         identity_key: attempt.identity_key?,
         name,
         group,
@@ -92,13 +92,13 @@ fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<
         renewed_at: at,
         profile,
         tpm: attempt.tpm.as_deref().and_then(tpm),
-        stock,
+        kops,
         join_by: pinned.and_then(|pinned| pinned.join_by),
     };
     let adopted = pinned.and_then(|pinned| pinned.adopted.as_ref());
     Some(Join {
-        labelled: policy.labels_for(&pin).into_keys().collect(),
-        pin,
+        labelled: policy.labels_for(&registration).into_keys().collect(),
+        registration,
         listed_as: instance.listed_as(),
         certificates: adopted.into_iter().chain(certificates).filter_map(certificate).collect(),
         token_id: token_id.clone(),
@@ -106,9 +106,9 @@ fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<
     })
 }
 
-fn tpm(tpm: &TpmEvidence) -> Option<TpmPin> {
+fn tpm(tpm: &TpmEvidence) -> Option<TpmRegistration> {
     let values = hex::decode(String::from_iter(tpm.pcrs.values().cloned())).ok();
-    Some(TpmPin {
+    Some(TpmRegistration {
         endorsement_key: tpm.endorsement_key,
         trust: tpm.trust?,
         reset_count: tpm.reset_count?,

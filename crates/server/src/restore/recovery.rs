@@ -19,7 +19,7 @@ use nodeproof_system::{Clock, Error, LastError};
 use tokio::sync::Mutex;
 
 use super::{Applied, History};
-use crate::audit::{Journal, blocking};
+use crate::audit::{AuditWriter, blocking};
 
 const POLL: Duration = Duration::from_secs(1);
 /// A verifier stores the head of a new chain well within this time.
@@ -29,7 +29,7 @@ const NEVER: u64 = u64::MAX;
 pub struct Recovery {
     log: OwnLog,
     ledger: Arc<dyn Ledger>,
-    journal: Arc<Journal>,
+    audit_writer: Arc<AuditWriter>,
     /// This is the ledger's epoch at the time when the ledger was last brought up to date.
     epoch: AtomicU64,
     catching_up: Mutex<()>,
@@ -38,7 +38,7 @@ pub struct Recovery {
 /// Gives access to the chains in this verifier's audit directory.
 #[derive(Clone)]
 pub struct OwnLog {
-    folder: PathBuf,
+    directory: PathBuf,
     public_keys: PathBuf,
 
     empty: History,
@@ -48,13 +48,13 @@ impl Recovery {
     pub fn new(
         config: &Config,
         ledger: Arc<dyn Ledger>,
-        journal: Arc<Journal>,
+        audit_writer: Arc<AuditWriter>,
         clock: Clock,
     ) -> Self {
         Self {
             log: OwnLog::of(config, clock),
             ledger,
-            journal,
+            audit_writer,
             epoch: NEVER.into(),
             catching_up: Mutex::default(),
         }
@@ -90,7 +90,7 @@ impl Recovery {
         if epoch == self.epoch.load(Ordering::Acquire) {
             return Ok(());
         }
-        let history = self.log.past_the_heads_in(&*self.ledger).await?;
+        let history = self.log.changes_after_checkpoints(&*self.ledger).await?;
         if !history.entries.is_empty()
             && let records @ 1.. = history.write(&*self.ledger, &Records::new()).await?
         {
@@ -98,7 +98,9 @@ impl Recovery {
                 records,
                 "the ledger was older than the audit log; brought it up to date"
             );
-            self.journal.note(Event::LedgerRestored { by: None, records, gaps: Vec::new() }).await;
+            self.audit_writer
+                .note(Event::LedgerRestored { by: None, records, gaps: Vec::new() })
+                .await;
         }
         self.epoch.store(epoch, Ordering::Release);
         Ok(())
@@ -120,7 +122,7 @@ impl Recovery {
 impl OwnLog {
     pub fn of(config: &Config, clock: Clock) -> Self {
         Self {
-            folder: config.paths.audit.clone(),
+            directory: config.paths.audit.clone(),
             public_keys: Signer::public_path(&config.paths.audit_key),
 
             empty: History::new(config, clock),
@@ -128,12 +130,12 @@ impl OwnLog {
     }
 
     /// Returns the changes that the ledger may lack. Fails if the audit log no longer has them all.
-    pub async fn past_the_heads_in(&self, ledger: &dyn Ledger) -> Result<History, Error> {
-        if !self.folder.is_dir() || !self.public_keys.exists() {
+    pub async fn changes_after_checkpoints(&self, ledger: &dyn Ledger) -> Result<History, Error> {
+        if !self.directory.is_dir() || !self.public_keys.exists() {
             return Ok(self.empty.clone());
         }
         let mut heads = BTreeMap::new();
-        for chain in Sources::folder(&self.folder).chains()?.into_keys() {
+        for chain in Sources::directory(&self.directory).chains()?.into_keys() {
             heads.extend(ledger.checkpoint(&chain).await?.value.map(|head| (chain, head)));
         }
         let own = self.clone();
@@ -156,8 +158,10 @@ impl OwnLog {
         created_at: Option<Timestamp>,
     ) -> Result<History, Error> {
         let mut history = self.empty.clone();
-        let (keys, files) =
-            (PublicKey::read_all(&self.public_keys)?, Sources::folder(&self.folder).chains()?);
+        let (keys, files) = (
+            PublicKey::read_all(&self.public_keys)?,
+            Sources::directory(&self.directory).chains()?,
+        );
         let chains = Vec::from_iter(files.iter().filter_map(|(name, files)| {
             Some(SignedChain { name, files, key: keys.iter().find(|key| key.owns(name))? })
         }));

@@ -42,7 +42,7 @@ impl<'a> Variable<'a> {
 
     /// Returns whether this is `MokSBState`, which shim measures only when its signature checks are
     /// disabled.
-    pub fn switches_shim_off(&self) -> bool {
+    pub fn disables_shim_validation(&self) -> bool {
         (self.guid, self.name.as_str()) == (SHIM, "MokSBState")
     }
 

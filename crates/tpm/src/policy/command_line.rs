@@ -16,7 +16,7 @@ const GRUB_LABELS: [&str; 5] =
 const LOADS_A_KERNEL: [&str; 3] = ["linux ", "linuxefi ", "linux16 "];
 
 /// An event's text, which has been verified against the event's digest.
-pub(super) enum Said {
+pub(super) enum LoaderText {
     ByGrub(String),
     BySystemd(String),
 }
@@ -32,16 +32,20 @@ impl Policy {
                 // Errors never quote the event's text, which can contain a secret.
                 let (place, digest) = (measured.place(), measured.digest);
                 match measured.said() {
-                    Some(Said::ByGrub(text)) if self.rules.grub_commands.contains(&text) => {}
-                    Some(Said::ByGrub(text)) if pattern.is_match(without_verb(&text)) => {
+                    Some(LoaderText::ByGrub(text)) if self.rules.grub_commands.contains(&text) => {}
+                    Some(LoaderText::ByGrub(text))
+                        if pattern.is_match(strip_load_command(&text)) =>
+                    {
                         is_measured = true
                     }
-                    Some(Said::BySystemd(text)) if pattern.is_match(&text) => is_measured = true,
-                    Some(Said::ByGrub(text)) => ensure!(
+                    Some(LoaderText::BySystemd(text)) if pattern.is_match(&text) => {
+                        is_measured = true
+                    }
+                    Some(LoaderText::ByGrub(text)) => ensure!(
                         self.grub_patterns.iter().any(|allowed| allowed.is_match(&text)),
                         "{place} ({digest}) is neither an allowed kernel command line nor an allowed GRUB command"
                     ),
-                    Some(Said::BySystemd(_)) => {
+                    Some(LoaderText::BySystemd(_)) => {
                         ensure!(false, "{place} ({digest}) is not an allowed kernel command line")
                     }
                     None => ensure!(
@@ -60,25 +64,26 @@ impl Policy {
 }
 
 impl Measured<'_> {
-    pub(super) fn said(&self) -> Option<Said> {
+    pub(super) fn said(&self) -> Option<LoaderText> {
         let data = self.event.data;
         if let Some(text) = GRUB_LABELS.iter().find_map(|label| data.strip_prefix(label.as_bytes()))
         {
             let bare = text.strip_suffix(&[0]).unwrap_or(text);
             let text = String::from_utf8(bare.to_vec())
                 .ok()
-                .filter(|_| self.is_of(bare) || self.is_of(text));
-            return text.map(Said::ByGrub);
+                .filter(|_| self.is_digest_of(bare) || self.is_digest_of(text));
+            return text.map(LoaderText::ByGrub);
         }
         // Old versions of systemd-boot log one NUL byte fewer than they hash.
-        let hashed =
-            [data.to_vec(), [data, &[0]].concat()].into_iter().find(|data| self.is_of(data))?;
-        Some(Said::BySystemd(utf16(&hashed)?.trim_end_matches('\0').trim().to_owned()))
+        let hashed = [data.to_vec(), [data, &[0]].concat()]
+            .into_iter()
+            .find(|data| self.is_digest_of(data))?;
+        Some(LoaderText::BySystemd(utf16(&hashed)?.trim_end_matches('\0').trim().to_owned()))
     }
 }
 
 /// Strips the GRUB command that loads a kernel. GRUB measures that command, and then measures its
 /// arguments again as the kernel's command line.
-pub(super) fn without_verb(text: &str) -> &str {
+pub(super) fn strip_load_command(text: &str) -> &str {
     LOADS_A_KERNEL.iter().find_map(|verb| text.strip_prefix(verb)).unwrap_or(text)
 }

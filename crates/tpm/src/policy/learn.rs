@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::command_line::{PCRS, Said, without_verb};
+use super::command_line::{LoaderText, PCRS, strip_load_command};
 use super::secure_boot::SecureBoot;
 use super::{APPLICATIONS, Boot, FILES, FORMAT_VERSION, Measured, Policy, Rules};
 use crate::{Result, Sha256, ensure, error};
@@ -27,7 +27,7 @@ impl Boot<'_> {
         let mut values = pinned.iter().map(pin).collect::<Result<BTreeMap<_, _>>>()?;
 
         let state = SecureBoot::read(self).and_then(|state| state.check(None).map(|()| state));
-        if let Some(state) = learned.unless_failed("secure_boot", state) {
+        if let Some(state) = learned.ok_or_note("secure_boot", state) {
             learned.rules.secure_boot = true;
             learned.rules.authorities =
                 Some(learned.digests(state.authorities.iter().map(|(id, used)| (*id, used))));
@@ -36,18 +36,18 @@ impl Boot<'_> {
         if let (Err(problem), []) = (&images, pinned) {
             return Err(error!("{problem}. With no log, only --pcrs can make a policy"));
         }
-        if let Some(images) = learned.unless_failed("applications", images) {
+        if let Some(images) = learned.ok_or_note("applications", images) {
             learned.digests(images.iter().map(|image| (image.digest, image)));
             learned.rules.applications =
                 Some(vec![images.iter().map(|image| image.digest).collect()]);
         }
         let key = "files, which checks a loader's initrd,";
-        if let Some(files) = learned.unless_failed(key, self.images(FILES)) {
+        if let Some(files) = learned.ok_or_note(key, self.images(FILES)) {
             learned.rules.files =
                 Some(learned.digests(files.iter().map(|file| (file.digest, file))));
         }
         let loader = learned.command_line(self);
-        learned.unless_failed("command_line", loader);
+        learned.ok_or_note("command_line", loader);
 
         // The rules `applications`, `files` and `command_line` depend on each other. If
         // `applications` or `command_line` is left out, raw PCR values take its place.
@@ -78,11 +78,13 @@ impl Learned {
             match measured.said() {
                 // A kernel's command line starts with the kernel's path, and no GRUB command starts
                 // with a path.
-                Some(Said::ByGrub(text)) if without_verb(&text).starts_with(['/', '(']) => {
-                    _ = lines.insert(without_verb(&text).to_owned())
+                Some(LoaderText::ByGrub(text))
+                    if strip_load_command(&text).starts_with(['/', '(']) =>
+                {
+                    _ = lines.insert(strip_load_command(&text).to_owned())
                 }
-                Some(Said::ByGrub(text)) => _ = commands.insert(text),
-                Some(Said::BySystemd(text)) => _ = lines.insert(text),
+                Some(LoaderText::ByGrub(text)) => _ = commands.insert(text),
+                Some(LoaderText::BySystemd(text)) => _ = lines.insert(text),
                 None => others.push((measured.digest, measured)),
             }
         }
@@ -108,7 +110,7 @@ impl Learned {
         found.map(keep_hint).collect()
     }
 
-    fn unless_failed<T>(&mut self, key: &str, result: Result<T>) -> Option<T> {
+    fn ok_or_note<T>(&mut self, key: &str, result: Result<T>) -> Option<T> {
         result.inspect_err(|problem| self.notes.push(format!("{key} is left out: {problem}"))).ok()
     }
 }

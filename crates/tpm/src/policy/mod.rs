@@ -193,12 +193,12 @@ impl Policy {
         Ok(Self {
             command_line: command_line
                 .as_deref()
-                .map(|text| whole("command_line", text))
+                .map(|text| anchored_regex("command_line", text))
                 .transpose()?,
             grub_patterns: rules
                 .grub_patterns
                 .iter()
-                .map(|text| whole("grub_patterns", text))
+                .map(|text| anchored_regex("grub_patterns", text))
                 .collect::<Result<_>>()?,
             rules,
         })
@@ -250,12 +250,12 @@ impl Measured<'_> {
         Some(printable(&text.chars().take(120).collect::<String>()))
     }
 
-    fn is_of(&self, data: &[u8]) -> bool {
+    fn is_digest_of(&self, data: &[u8]) -> bool {
         Sha256::of(data) == self.digest
     }
 
     fn is_separator(&self) -> bool {
-        SEPARATORS.iter().any(|data| self.is_of(data))
+        SEPARATORS.iter().any(|data| self.is_digest_of(data))
     }
 }
 
@@ -294,7 +294,7 @@ fn purpose(index: u8) -> &'static str {
     }
 }
 
-fn whole(key: &str, pattern: &str) -> Result<Regex> {
+fn anchored_regex(key: &str, pattern: &str) -> Result<Regex> {
     // The pattern is first compiled alone, because `a)|(b` is valid only inside the anchoring
     // group, and would escape the anchors.
     let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));

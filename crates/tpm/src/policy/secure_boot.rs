@@ -26,7 +26,7 @@ impl<'a> SecureBoot<'a> {
         let mut state = Self::default();
         for measured in boot.measured(PCR)? {
             let place = measured.place();
-            state.take_in(measured).map_err(|problem| error!("{place} {problem}"))?;
+            state.add_event(measured).map_err(|problem| error!("{place} {problem}"))?;
         }
         ensure!(
             state.has_separator,
@@ -59,12 +59,13 @@ impl<'a> SecureBoot<'a> {
         Ok(())
     }
 
-    fn take_in(&mut self, measured: Measured<'a>) -> Result<()> {
+    fn add_event(&mut self, measured: Measured<'a>) -> Result<()> {
         let (kind, logged) = (measured.event.kind, measured.event.data);
         // Old versions of shim log one byte more than they hash.
         let shorter =
             logged.split_last().map(|(_, shorter)| shorter).filter(|_| kind == VARIABLE_AUTHORITY);
-        let data = [Some(logged), shorter].into_iter().flatten().find(|data| measured.is_of(data));
+        let data =
+            [Some(logged), shorter].into_iter().flatten().find(|data| measured.is_digest_of(data));
         let data = data.ok_or_else(|| error!("has other data than was measured"))?;
 
         match (kind, Variable::parse(data)) {
@@ -93,7 +94,10 @@ impl<'a> SecureBoot<'a> {
             (VARIABLE_AUTHORITY, Some(variable))
                 if !variable.is_secure_boot_setting() || variable.name == "db" =>
             {
-                ensure!(!variable.switches_shim_off(), "says that shim checks no signatures");
+                ensure!(
+                    !variable.disables_shim_validation(),
+                    "says that shim checks no signatures"
+                );
                 let id = Sha256::of(variable.certificate().map_or(variable.value, |(der, _)| der));
                 self.authorities.push((id, measured));
             }

@@ -31,7 +31,7 @@ pub enum Audit {
         #[command(flatten)]
         log: Log,
         #[command(flatten)]
-        wanted: Box<Wanted>,
+        wanted: Box<FilterArgs>,
         /// [default: table]
         #[arg(long, value_enum, ignore_case = true)]
         format: Option<Format>,
@@ -72,7 +72,7 @@ pub enum Audit {
         #[arg(long, value_name = "FILE")]
         policy: Option<PathBuf>,
         #[command(flatten)]
-        wanted: Box<Wanted>,
+        wanted: Box<FilterArgs>,
     },
     /// Write a report as one self-contained HTML file
     #[command(after_help = example("audit report --since 7d --out report.html --config nodeproof.yaml"))]
@@ -89,7 +89,7 @@ pub enum Audit {
         )]
         out: PathBuf,
         #[command(flatten)]
-        wanted: Box<Wanted>,
+        wanted: Box<FilterArgs>,
     },
     /// Print records as OCSF events, one per line
     #[command(after_help = example("audit export --since yesterday --config nodeproof.yaml > events.jsonl"))]
@@ -97,7 +97,7 @@ pub enum Audit {
         #[command(flatten)]
         log: Log,
         #[command(flatten)]
-        wanted: Box<Wanted>,
+        wanted: Box<FilterArgs>,
         /// The output format
         #[arg(long, value_parser = ["ocsf"], default_value = "ocsf", ignore_case = true)]
         format: String,
@@ -137,7 +137,7 @@ pub struct Log {
 
 #[derive(Args)]
 #[command(next_help_heading = "Which records")]
-pub struct Wanted {
+pub struct FilterArgs {
     /// From this time, such as 2h, yesterday, 14:30 or "24 Dec 14:30". In UTC, unless it has an
     /// offset
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
@@ -188,7 +188,7 @@ pub enum Format {
     Csv,
 }
 
-impl Wanted {
+impl FilterArgs {
     pub fn filter(self) -> Result<Filter, nodeproof_system::Error> {
         let (since, until) = (self.since.map(|when| when.start), self.until.map(|when| when.end));
         if let Some((since, until)) = since.zip(until).filter(|(since, until)| since >= until) {

@@ -205,7 +205,7 @@ pub enum Nodes {
     #[command(after_help = example("nodes enroll i-0123456789abcdef0 --config nodeproof.yaml"))]
     Enroll {
         #[command(flatten)]
-        order: Order,
+        order: AdminArgs,
         /// The machine's endorsement key, as `nodeproof-agent tpm` prints it. The machine must then
         /// attest with that TPM
         #[arg(long, value_name = "sha256:HEX")]
@@ -215,7 +215,7 @@ pub enum Nodes {
     #[command(after_help = example("nodes revoke worker-1 --note stolen --config nodeproof.yaml"))]
     Revoke {
         #[command(flatten)]
-        order: Order,
+        order: AdminArgs,
         /// Also delete the Node and its pods, which invalidates the pods' service account tokens
         #[arg(long)]
         evict: bool,
@@ -223,19 +223,19 @@ pub enum Nodes {
     /// Remove machines from the cluster and delete their Nodes. They cannot join until they are
     /// enrolled again
     #[command(after_help = example("nodes remove worker-1 worker-2 --config nodeproof.yaml"))]
-    Remove(Order),
+    Remove(AdminArgs),
     /// Forget a machine's identity key, so that it can join again after a reinstall
     #[command(after_help = example("nodes forget worker-1 --config nodeproof.yaml"))]
     Forget {
         #[command(flatten)]
-        order: Order,
+        order: AdminArgs,
         /// Also forget the enrolled endorsement key, for example after replacing the mainboard
         #[arg(long)]
         enrolled_key: bool,
     },
     /// Undo a revocation
     #[command(after_help = example("nodes reinstate worker-1 --config nodeproof.yaml"))]
-    Reinstate(Order),
+    Reinstate(AdminArgs),
     /// Bring every Node's trusted labels, annotations and taints up to date, as `serve` does
     #[command(after_help = example("nodes publish --no-publish --config nodeproof.yaml"))]
     Publish {
@@ -257,7 +257,7 @@ pub struct Target {
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("machines").required(true).args(["nodes", "group", "held"]))]
-pub struct Order {
+pub struct AdminArgs {
     /// Node names, instance IDs, inventory/NAME or aws/ACCOUNT/REGION/INSTANCE-ID
     #[arg(value_name = "NODE")]
     pub nodes: Vec<String>,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nodeproof_agent::keys::PrivateKey;
-use nodeproof_agent::{Agent, Held, Joined, Listen, Machine, Settings, Status, attempt};
+use nodeproof_agent::{Agent, AttemptInputs, Joined, Listen, Machine, Settings, Status, attempt};
 use nodeproof_config::NODE_PORTS;
 use nodeproof_protocol::message::Refused;
 use nodeproof_protocol::{Claim, NodeName};
@@ -14,7 +14,7 @@ use nodeproof_system::{Clock, Error};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use super::init::{self, Folder};
+use super::init::{self, Directory};
 use super::{Report, audit, shell_word};
 use crate::cli::{self, Init};
 
@@ -26,7 +26,7 @@ const IMPOSTOR_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 66));
 pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
     let scratch = tempfile::tempdir().map_err(failed)?;
     let dir = std::path::absolute(keep_in.as_deref().unwrap_or(scratch.path())).map_err(failed)?;
-    let Folder { mut config, config_path, pins, .. } = set_up(&dir)?;
+    let Directory { mut config, config_path, pins, .. } = set_up(&dir)?;
     config.listen.set_port(0);
     let server = Server::start(&config, Clock::System).await?;
     let (verifier, port) = (server.address, config.policy.callback_port);
@@ -48,7 +48,8 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
         let honest = agent.join(settings_at(NODE_ADDRESS)).await.map(|(_, status)| status);
         let (claim, key) = (Claim::Inventory { name: name.clone() }, PrivateKey::generate());
         let impostor =
-            attempt(verifier, &settings_at(IMPOSTOR_ADDRESS), &claim, Held::only(&key)).await;
+            attempt(verifier, &settings_at(IMPOSTOR_ADDRESS), &claim, AttemptInputs::only(&key))
+                .await;
         done.cancel();
         (honest, impostor)
     };
@@ -96,8 +97,8 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
     Ok(Report::done(text, json!({ "node": honest, "impostor": refused, "audit": log.json })))
 }
 
-fn set_up(dir: &Path) -> Result<Folder, Error> {
-    let folder = init::create(&Init {
+fn set_up(dir: &Path) -> Result<Directory, Error> {
+    let directory = init::create(&Init {
         cluster: Some(CLUSTER.parse().map_err(failed)?),
         dir: dir.to_owned(),
         allow_loopback: true,
@@ -106,8 +107,8 @@ fn set_up(dir: &Path) -> Result<Folder, Error> {
         ..Init::default()
     })?;
     let inventory = format!("nodes:\n  - name: {NODE}\n    address: {NODE_ADDRESS}\n");
-    std::fs::write(&folder.inventory_path, inventory).map_err(failed)?;
-    Ok(folder)
+    std::fs::write(&directory.inventory_path, inventory).map_err(failed)?;
+    Ok(directory)
 }
 
 /// Picks a free callback port, so that a demo can run beside another demo or a real agent.

@@ -72,7 +72,7 @@ fn with_authorization(source: &Source, dir: &Path) -> Result<Value, Error> {
             "its ClusterConfiguration is not of kubeadm.k8s.io/v1beta4; run `kubeadm upgrade apply` first",
         ));
     }
-    let [file, folder] =
+    let [file, directory] =
         [&dir.join(AUTHORIZATION_FILES[0]), dir].map(|path| json!(path.to_string_lossy()));
     let mut arguments = config["apiServer"]["extraArgs"].as_array().cloned().unwrap_or_default();
     // The new file already covers these two arguments.
@@ -96,8 +96,8 @@ fn with_authorization(source: &Source, dir: &Path) -> Result<Value, Error> {
     }
     arguments.push(json!({ "name": "authorization-config", "value": file }));
     let mut volumes = config["apiServer"]["extraVolumes"].as_array().cloned().unwrap_or_default();
-    volumes.retain(|one| one["mountPath"] != folder);
-    volumes.push(json!({ "name": "nodeproof", "hostPath": folder, "mountPath": folder, "readOnly": true, "pathType": "Directory" }));
+    volumes.retain(|one| one["mountPath"] != directory);
+    volumes.push(json!({ "name": "nodeproof", "hostPath": directory, "mountPath": directory, "readOnly": true, "pathType": "Directory" }));
     (config["apiServer"]["extraArgs"], config["apiServer"]["extraVolumes"]) =
         (arguments.into(), volumes.into());
     *text = yaml(&config)?.into();

@@ -24,8 +24,8 @@ pub fn run(dir: &Path) -> Result<Report, Error> {
 
 fn write(mut command: clap::Command, dir: &Path) -> io::Result<()> {
     let name = command.get_name().to_owned();
-    let folder = |path: &str| fs::create_dir_all(dir.join(path)).map(|()| dir.join(path));
-    clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
+    let directory = |path: &str| fs::create_dir_all(dir.join(path)).map(|()| dir.join(path));
+    clap_mangen::generate_to(command.clone(), directory("man/man1")?)?;
     for (shell, path, file) in [
         (Shell::Bash, "bash-completion/completions", name.clone()),
         (Shell::Zsh, "zsh/site-functions", format!("_{name}")),
@@ -33,7 +33,7 @@ fn write(mut command: clap::Command, dir: &Path) -> io::Result<()> {
     ] {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut command, &name, &mut script);
-        fs::write(folder(path)?.join(file), script)?;
+        fs::write(directory(path)?.join(file), script)?;
     }
     Ok(())
 }

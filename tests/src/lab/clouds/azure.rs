@@ -240,21 +240,21 @@ impl Vendor for Azure {
         if world.is_secret_foreign || call.query("api-version").is_empty() {
             return Some(self.error(403));
         }
-        let folder = |id: &str| id.rsplit_once('/').unwrap().0.to_lowercase();
+        let directory = |id: &str| id.rsplit_once('/').unwrap().0.to_lowercase();
         let items: Vec<_> = match path.split_once("/providers/")? {
             (scope, "microsoft.compute/virtualmachines") if !scope.contains("/resourcegroups/") && call.query("statusOnly") == "true" => {
                 vms.iter().map(|vm| json!({ "id": self.id(vm).to_uppercase(), "properties": { "instanceView": view(vm) } })).collect()
             }
             // A group's list has no states without a filter by scale set.
             (_, "microsoft.compute/virtualmachines") if with_state => return Some(self.error(400)),
-            (_, list) if list.ends_with("/virtualmachines") => vms.iter().filter(|vm| folder(&self.id(vm)) == path).map(|vm| self.vm(vm, with_state)).collect(),
+            (_, list) if list.ends_with("/virtualmachines") => vms.iter().filter(|vm| directory(&self.id(vm)) == path).map(|vm| self.vm(vm, with_state)).collect(),
             (_, "microsoft.compute/virtualmachinescalesets/workers/networkinterfaces") => vms.iter().flat_map(|vm| self.nics(vm)).collect(),
             (_, list) if list.ends_with("/publicipaddresses") => vms.iter().map(|vm| self.public_ip(vm)).collect(),
             (_, one) if one.contains("/publicipaddresses/") => {
                 let is_it = |ip: &Value| ip["id"].as_str().unwrap().to_lowercase() == path;
                 return vms.iter().map(|vm| self.public_ip(vm)).find(is_it).map(Answer::json);
             }
-            (_, "microsoft.network/networkinterfaces") => vms.iter().filter(|vm| folder(&self.nic_id(vm, "")) == path).flat_map(|vm| self.nics(vm)).collect(),
+            (_, "microsoft.network/networkinterfaces") => vms.iter().filter(|vm| directory(&self.nic_id(vm, "")) == path).flat_map(|vm| self.nics(vm)).collect(),
             _ => {
                 let vm = vms.iter().find(|vm| self.id(vm).to_lowercase() == path).map(|vm| self.vm(vm, with_state));
                 let nic = || {

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 pub use self::callback::{Challenge, Heard};
 pub use self::nodeup::{Boot, Key, Nodeup};
-use super::{ACCOUNT, FakeAws, Gated, HUB, Kubernetes, Lab, Openssl, fake_aws};
-use crate::{CLUSTER, Host, Ran, Site, wait_until};
+use super::{ACCOUNT, Enforced, FakeAws, HUB, Kubernetes, Lab, Openssl, fake_aws};
+use crate::{CLUSTER, Finished, Host, Site, wait_until};
 
 pub const PORT: u16 = 3979;
 pub const KINDS: [&str; 5] =
@@ -23,7 +23,7 @@ pub const KINDS: [&str; 5] =
 /// It has what YAML or JSON could mend.
 pub const NODE_CONFIG: &str = "ClusterName: lab\r\nNote: \"caf\u{e9} <&>\"  \n\n";
 
-/// The PKI folder, and beside it a state store.
+/// The PKI directory, and beside it a state store.
 pub struct Controller(pub Openssl);
 
 impl Controller {
@@ -57,9 +57,9 @@ impl Controller {
 
     /// As its ConfigMap has it.
     pub fn config(&self, cloud: &str, provider: Value) -> Value {
-        let folder = self.0.path("");
-        let server = json!({ "Listen": ":3988", "caBasePath": format!("{folder}pki"), "certNames": KINDS, "signingCAs": ["kubernetes-ca"], "provider": provider });
-        json!({ "clusterName": CLUSTER, "cloud": cloud, "configBase": format!("file://{folder}"), "secretStore": format!("file://{folder}secrets"), "server": server, "cacheNodeidentityInfo": true })
+        let directory = self.0.path("");
+        let server = json!({ "Listen": ":3988", "caBasePath": format!("{directory}pki"), "certNames": KINDS, "signingCAs": ["kubernetes-ca"], "provider": provider });
+        json!({ "clusterName": CLUSTER, "cloud": cloud, "configBase": format!("file://{directory}"), "secretStore": format!("file://{directory}secrets"), "server": server, "cacheNodeidentityInfo": true })
     }
 
     /// The `kops` section, for a config that `init` did not make from this.
@@ -95,7 +95,7 @@ impl Controller {
 
 /// A control plane whose verifier is set up as `docs/kops.md` says.
 pub struct KopsCluster {
-    pub gated: Gated,
+    pub enforced: Enforced,
     pub controller: Controller,
 }
 
@@ -106,19 +106,19 @@ impl KopsCluster {
         let control = lab.host("198.18.0.5");
         let cluster = Kubernetes::start(&control, "");
         cluster.write("verifier.conf", &cluster.kubeconfig("nodeproof", "nodeproof:verifiers"));
-        cluster.kubectl("create namespace kops-system").ok();
+        cluster.kubectl("create namespace kops-system").assert_success();
         Self {
             controller: Controller::new(&cluster),
-            gated: Gated { site: Site::empty(&control, 3978), cluster, lab },
+            enforced: Enforced { site: Site::empty(&control, 3978), cluster, lab },
         }
     }
 
     pub fn control(&self) -> &Host {
-        &self.gated.site.host
+        &self.enforced.site.host
     }
 
-    pub fn try_init(&self, config: &Value, flags: &str) -> Ran {
-        let site = &self.gated.site;
+    pub fn try_init(&self, config: &Value, flags: &str) -> Finished {
+        let site = &self.enforced.site;
         site.write("controller.json", &config.to_string());
         site.offline(&format!(
             "init --from-kops {} --dir {} --allow-loopback {flags}",
@@ -130,8 +130,8 @@ impl KopsCluster {
     /// `keys` go into the `kops` section, each followed by a comma.
     #[track_caller]
     pub fn init(&mut self, config: &Value, flags: &str, keys: &str) {
-        self.try_init(config, flags).ok();
-        let Gated { site, cluster, .. } = &mut self.gated;
+        self.try_init(config, flags).assert_success();
+        let Enforced { site, cluster, .. } = &mut self.enforced;
         let ca = CertificateDer::from_pem_file(site.path("join-ca.crt")).unwrap();
         site.pin = nodeproof_system::tls::pin_of(&ca).unwrap();
         site.edit(
@@ -140,10 +140,10 @@ impl KopsCluster {
             &format!("kubeconfig: '{}', \"mode\":", cluster.path("verifier.conf").display()),
         );
         site.edit("nodeproof.yaml", "\"pki\":", &format!("{keys} \"pki\":"));
-        self.gated.install_rbac();
+        self.enforced.install_rbac();
         let ledger = || {
-            self.gated.cluster.kubectl("get nodeledgers ledger").code == Some(0)
-                || self.gated.site.run("ledger create").code == Some(0)
+            self.enforced.cluster.kubectl("get nodeledgers ledger").code == Some(0)
+                || self.enforced.site.run("ledger create").code == Some(0)
         };
         wait_until("there is a ledger", ledger);
     }
@@ -160,7 +160,7 @@ impl KopsCluster {
             ("KubernetesCluster", CLUSTER.into()),
             ("kops.k8s.io/instancegroup", "nodes".into()),
         ];
-        let (site, url) = (&mut self.gated.site, format!("'http://{host}:{}'", aws.port()));
+        let (site, url) = (&mut self.enforced.site, format!("'http://{host}:{}'", aws.port()));
         site.configure(&format!("aws: [{{account: '{ACCOUNT}', region: us-east-1, insecure_http: true, sts_endpoint: {url}, ec2_endpoint: {url}}}]\n"));
         site.environment =
             vec![("AWS_ACCESS_KEY_ID", "AKIA".into()), ("AWS_SECRET_ACCESS_KEY", "x".into())];
@@ -171,8 +171,8 @@ impl KopsCluster {
         let version = json!({ "name": "v1alpha2", "served": true, "storage": true, "schema": { "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } } });
         let spec = json!({ "group": "kops.k8s.io", "scope": "Namespaced", "names": { "kind": "Host", "plural": "hosts" }, "versions": [version] });
         let metadata = json!({ "name": "hosts.kops.k8s.io", "annotations": { "api-approved.kubernetes.io": "unapproved" } });
-        self.gated.cluster.apply(&json!({ "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": metadata, "spec": spec })).ok();
-        wait_until("the Host is stored", || self.gated.cluster.apply(host).code == Some(0));
+        self.enforced.cluster.apply(&json!({ "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": metadata, "spec": spec })).assert_success();
+        wait_until("the Host is stored", || self.enforced.cluster.apply(host).code == Some(0));
     }
 }
 

@@ -23,7 +23,7 @@ use crate::lab::Openssl;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// nodeup's own limits are 10 and 45 minutes.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 type Token = Arc<dyn Fn(&[u8]) -> String + Send + Sync>;
 
@@ -92,7 +92,7 @@ impl Nodeup {
             replies.push(loop {
                 requests += 1;
                 let reply = self.try_call(key).await;
-                assert!(start.elapsed() < PATIENCE, "{reply:?}");
+                assert!(start.elapsed() < TIMEOUT, "{reply:?}");
                 match reply {
                     Ok((200, body)) => break serde_json::from_str::<Value>(&body).unwrap(),
                     Ok((409, _)) => return (Boot::Stopped, requests),

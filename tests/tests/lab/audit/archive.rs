@@ -1,7 +1,7 @@
 //! Closed files in moto's S3.
 
 use nodeproof_tests::lab::{Lab, Moto};
-use nodeproof_tests::{Machine, Ran, Run, Site, binary, wait_until};
+use nodeproof_tests::{Finished, Machine, Run, Site, binary, wait_until};
 
 const PERMISSIONS: [&str; 2] = ["s3:*", "ec2:DescribeInstances"];
 const NO_LOCK: &str = "x-amz-acl: private";
@@ -19,7 +19,7 @@ fn set_up(bucket_header: &str, keys: &str, archive_keys: &str) -> (Moto, Site, M
 }
 
 /// As someone who has only the bucket and the public key.
-fn from_the_bucket(site: &Site, words: &str) -> Ran {
+fn from_the_bucket(site: &Site, words: &str) -> Finished {
     let mut command = site.host.command(binary("nodeproof"));
     command.envs(site.environment.clone()).env("AWS_ENDPOINT_URL_S3", Moto::url());
     command
@@ -40,11 +40,14 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
         set_up("x-amz-bucket-object-lock-enabled: true", "segment_size: 2KiB,", "");
     assert!(site.run("check").stdout.contains("locked in GOVERNANCE mode for 365 days"));
     let verifier = site.serve();
-    worker.join().ok();
-    site.run("nodes revoke worker-1").ok();
+    worker.join().assert_success();
+    site.run("nodes revoke worker-1").assert_success();
     worker.renew().fails(1, "revoked");
-    verifier.stop().ok();
-    assert_eq!(site.run("audit verify --complete").ok().matches("intact and signed").count(), 4);
+    verifier.stop().assert_success();
+    assert_eq!(
+        site.run("audit verify --complete").assert_success().matches("intact and signed").count(),
+        4
+    );
     let (files, all) = (site.log_files("verifier"), site.run("audit query --json").json());
     assert!(
         moto.s3(&format!("HEAD {}", key_of(&files[0])), NO_LOCK, "")
@@ -53,7 +56,7 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
     );
 
     std::fs::remove_dir_all(site.path("audit")).unwrap();
-    from_the_bucket(&site, "verify --complete").ok();
+    from_the_bucket(&site, "verify --complete").assert_success();
     assert_eq!(from_the_bucket(&site, "query --json").json(), all);
     assert_eq!(site.run("audit query --json --since 1h").json(), all);
     for (command, words) in [
@@ -64,7 +67,7 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
     ] {
         from_the_bucket(&site, command).fails(0, words);
     }
-    assert!(site.run("audit reconcile").ok().contains("live certificates: 1"));
+    assert!(site.run("audit reconcile").assert_success().contains("live certificates: 1"));
 
     // A lock keeps each version, and still lets a later one or a delete marker hide it.
     let first = moto
@@ -74,7 +77,7 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
         .1
         .to_owned();
     moto.put(&key_of(&files[0])[1..], &first);
-    from_the_bucket(&site, "verify").ok();
+    from_the_bucket(&site, "verify").assert_success();
     for content in ["another history", &first] {
         moto.put(&key_of(&files[0])[1..], content);
     }
@@ -103,7 +106,7 @@ fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_ca
     });
     moto.allow("User", "verifier", &["s3:List*", "s3:Get*"]);
     moto.check_callers(true);
-    worker.join().ok();
+    worker.join().assert_success();
     let first = site
         .log_files("verifier")
         .into_iter()
@@ -111,7 +114,7 @@ fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_ca
         .unwrap();
     verifier.wait_for("this needs s3:PutObject");
     wait_until("five files are closed", || {
-        worker.renew().ok();
+        worker.renew().assert_success();
         site.log_files("verifier").len() > 5
     });
     assert!(site.path(&first).exists());
@@ -119,13 +122,13 @@ fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_ca
     let joins = site.records("joined").len();
     moto.allow("User", "verifier", &PERMISSIONS);
     wait_until("the first file is archived and removed", || !site.path(&first).exists());
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     moto.check_callers(false);
     assert_eq!(
         site.run("audit query --json --outcome joined").json().as_array().unwrap().len(),
         joins
     );
-    site.run("audit verify").ok();
+    site.run("audit verify").assert_success();
     moto.s3(&format!("DELETE {}", key_of(&first)), NO_LOCK, "");
     site.run("audit verify").fails(1, "a file is missing");
 }
@@ -133,19 +136,19 @@ fn an_archive_that_is_down_stops_no_join_and_nothing_is_removed_before_it_has_ca
 #[test]
 fn the_archive_shows_a_log_and_a_ledger_that_were_rolled_back_together_and_gets_no_key() {
     let (moto, site, worker) = set_up(NO_LOCK, "", "");
-    site.serve().stop().ok();
+    site.serve().stop().assert_success();
     let copy = |from: &str, to: &str| {
         std::process::Command::new("cp")
             .arg("-aT")
             .args([site.path(from), site.path(to)])
             .run()
-            .ok()
+            .assert_success()
     };
     copy("audit", "audit.old");
     copy("ledger.db", "ledger.old");
     let verifier = site.serve();
-    worker.join().ok();
-    verifier.stop().ok();
+    worker.join().assert_success();
+    verifier.stop().assert_success();
 
     std::fs::remove_dir_all(site.path("audit")).unwrap();
     copy("audit.old", "audit");
@@ -156,7 +159,7 @@ fn the_archive_shows_a_log_and_a_ledger_that_were_rolled_back_together_and_gets_
     }
     let mut verifier = site.serve();
     verifier.wait_for("does not continue from");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let listed = moto.s3("GET /logs", NO_LOCK, "");
     assert!(!listed.contains("policies/0000") && !listed.contains("verifier.0-"), "{listed}");
 }

@@ -36,10 +36,10 @@ fn logged() -> Site {
     let lab = Lab::new();
     let site = Site::init(&lab.host("198.18.0.5"), "");
     let (worker, verifier) = (site.list("worker-1", &lab.host("198.18.0.11")), site.serve());
-    worker.join().ok();
-    worker.renew().ok();
+    worker.join().assert_success();
+    worker.renew().assert_success();
     site.claimant("worker-1", &lab.host("198.18.0.66")).join().fails(3, "callback_unreachable");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     let mut chain =
         Chain::open(&sample::home(&site.path("audit"), "control-1"), Role::Verifier).unwrap();
     for event in Sample::of_fleet(9).every_event("text \u{e9}", &chain.head().clone()) {
@@ -48,7 +48,7 @@ fn logged() -> Site {
     site
 }
 
-fn python(script: &str, site: &Site, lines: &str) -> nodeproof_tests::Ran {
+fn python(script: &str, site: &Site, lines: &str) -> nodeproof_tests::Finished {
     site.write("lines", lines);
     Command::new(std::env::var("NODEPROOF_PYTHON").unwrap_or("python3".into()))
         .args(["-c", script])
@@ -61,7 +61,7 @@ fn python(script: &str, site: &Site, lines: &str) -> nodeproof_tests::Ran {
 fn every_record_fits_the_schema_and_the_manual_has_every_event() {
     let site = logged();
     let text = site.audit_text();
-    python(VALIDATE_RECORDS, &site, &text).ok();
+    python(VALIDATE_RECORDS, &site, &text).assert_success();
     python(VALIDATE_RECORDS, &site, &text.replace("\"proven\"", "\"sure\"")).fails(1, "proven");
 
     let schema: Value = serde_json::from_str(&std::fs::read_to_string(SCHEMA).unwrap()).unwrap();
@@ -78,14 +78,14 @@ fn every_record_fits_the_schema_and_the_manual_has_every_event() {
     assert_eq!(described.collect::<BTreeSet<_>>(), written);
     let manual = include_str!("../../../../docs/audit-format.md");
     written.iter().for_each(|event| assert!(manual.contains(&event.replace('"', "`")), "{event}"));
-    assert!(!site.run("audit query").ok().contains("a later release"));
+    assert!(!site.run("audit query").assert_success().contains("a later release"));
 }
 
 #[test]
 fn the_export_is_valid_ocsf() {
     let site = logged();
-    let export = site.run("audit export --format OCSF").ok();
-    python(VALIDATE_OCSF, &site, &export).ok();
+    let export = site.run("audit export --format OCSF").assert_success();
+    python(VALIDATE_OCSF, &site, &export).assert_success();
     python(VALIDATE_OCSF, &site, &export.replace("\"severity_id\":1", "\"severity_id\":77"))
         .fails(1, "77");
 

@@ -4,7 +4,7 @@ mod archive;
 mod formats;
 mod report;
 
-use nodeproof_tests::lab::{FakeAws, FakeInstance, Gated, Imds, Lab};
+use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, Imds, Lab};
 use nodeproof_tests::{Machine, Site, wait_until};
 use serde_json::{Value, json};
 
@@ -21,7 +21,7 @@ fn findings(site: &Site, flags: &str) -> Value {
 
 #[test]
 fn reconciling_finds_what_got_into_the_cluster_around_the_gate() {
-    let mut world = Gated::new("ledger: cluster,");
+    let mut world = Enforced::new("ledger: cluster,");
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "");
     world.install();
@@ -29,8 +29,8 @@ fn reconciling_finds_what_got_into_the_cluster_around_the_gate() {
         (&world.site, &world.cluster, world.worker(1), world.serve());
     let instance = aws.launch(1, FakeInstance::at("198.18.0.12"));
     for machine in [&worker, &instance.machine(site, &world.host(12))] {
-        machine.join().ok();
-        world.register(machine).ok();
+        machine.join().assert_success();
+        world.register(machine).assert_success();
     }
     let with_api_log = format!("--api-audit-log {}", cluster.path("audit.log").display());
     wait_until("the API server has logged both", || {
@@ -38,13 +38,13 @@ fn reconciling_finds_what_got_into_the_cluster_around_the_gate() {
     });
     assert!(
         site.run(&format!("audit reconcile {with_api_log}"))
-            .ok()
+            .assert_success()
             .contains("credentials of nodes in them: 2")
     );
 
     cluster
         .kubectl("delete mutatingwebhookconfigurations,validatingwebhookconfigurations --all")
-        .ok();
+        .assert_success();
     for name in ["intruder", "control-1"] {
         let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name } });
         let caller = nodeproof_tests::lab::Kubernetes::pem(&cluster.certify_node(name));
@@ -61,28 +61,33 @@ fn reconciling_finds_what_got_into_the_cluster_around_the_gate() {
     ]);
     assert_eq!(findings(site, &with_api_log), expected);
 
-    cluster.kubectl("delete node intruder").ok();
+    cluster.kubectl("delete node intruder").assert_success();
     aws.state().throttling = true;
     site.run("audit reconcile").fails(3, "was not looked up");
 }
 
 #[test]
 fn each_replica_has_a_chain_and_a_key_of_its_own_and_the_cluster_has_their_heads() {
-    let mut world = Gated::new("ledger: cluster,");
+    let mut world = Enforced::new("ledger: cluster,");
     world.install();
     let (first, worker) = (&world.site, world.worker(1));
     let second = first.replica_with_keys(&world.host(6));
     second.prepend("audit: {replica: second}");
     let (_first, verifier) = (first.serve_ready(), second.serve_ready());
     let machine = second.claimant("worker-1", &worker.host);
-    machine.join().ok();
-    world.register(&machine).ok();
-    first.run("nodes enroll worker-1").ok();
+    machine.join().assert_success();
+    world.register(&machine).assert_success();
+    first.run("nodes enroll worker-1").assert_success();
     assert_eq!(first.records("operator")[0]["kubernetes_user"], "nodeproof");
-    verifier.stop().ok();
-    assert!(world.cluster.kubectl("get auditheads").ok().contains("second"));
+    verifier.stop().assert_success();
+    assert!(world.cluster.kubectl("get auditheads").assert_success().contains("second"));
 
-    assert!(first.run("audit verify").ok().contains("are not available here; second wrote them"));
+    assert!(
+        first
+            .run("audit verify")
+            .assert_success()
+            .contains("are not available here; second wrote them")
+    );
     first.run("audit verify --complete").fails(1, "line 1 is missing");
     assert_eq!(findings(first, ""), json!([["unrecorded_node", "worker-1"]]));
 
@@ -90,16 +95,16 @@ fn each_replica_has_a_chain_and_a_key_of_its_own_and_the_cluster_has_their_heads
         second.path("audit"),
         format!("--log {} --log {}", first.path("audit").display(), second.path("audit").display()),
     );
-    first.run(&format!("audit verify --complete {both}")).ok();
+    first.run(&format!("audit verify --complete {both}")).assert_success();
     assert_eq!(findings(first, &both), json!([]));
-    first.write("keys.pem", &first.run("audit keys").ok());
+    first.write("keys.pem", &first.run("audit keys").assert_success());
     first
         .offline(&format!(
             "audit verify --log {} --key {}",
             copy.display(),
             first.path("keys.pem").display()
         ))
-        .ok();
+        .assert_success();
 
     let log = second.log_file();
     second.write(&log, second.read(&log).split_inclusive('\n').next().unwrap());
@@ -108,7 +113,7 @@ fn each_replica_has_a_chain_and_a_key_of_its_own_and_the_cluster_has_their_heads
 
 #[test]
 fn no_secret_is_in_the_log_and_a_tag_that_is_hashed_can_still_be_replayed() {
-    let mut world = Gated::new("");
+    let mut world = Enforced::new("");
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "");
     aws.state().tags = vec![("password", "hunter2-in-a-tag".into()), ("team", "payments".into())];
@@ -121,8 +126,8 @@ fn no_secret_is_in_the_log_and_a_tag_that_is_hashed_can_still_be_replayed() {
         ("the+instance+s+secret".into(), "the+instance+s+session+token".into());
     instance.set_credentials(Imds::OWN_CREDENTIALS, &credentials);
     let machine = instance.machine(site, &world.host(11));
-    machine.join().ok();
-    site.run(&format!("nodes revoke {}", instance.instance_id)).ok();
+    machine.join().assert_success();
+    site.run(&format!("nodes revoke {}", instance.instance_id)).assert_success();
     machine.renew().fails(1, "revoked");
 
     // Each line of every key, and each word that is shaped like a bootstrap token.
@@ -153,7 +158,8 @@ fn no_secret_is_in_the_log_and_a_tag_that_is_hashed_can_still_be_replayed() {
         .read_dir()
         .unwrap()
         .map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap());
-    let written = verifier.stop().ok() + &site.audit_text() + &policies.collect::<String>();
+    let written =
+        verifier.stop().assert_success() + &site.audit_text() + &policies.collect::<String>();
     secrets.iter().for_each(|secret| assert!(!written.contains(secret), "{secret}"));
 
     let propose = |keys: &str| {
@@ -163,7 +169,7 @@ fn no_secret_is_in_the_log_and_a_tag_that_is_hashed_can_still_be_replayed() {
         );
         site.run(&format!("audit replay --policy {}", site.path("proposed.yaml").display()))
     };
-    assert!(propose("tags: {team: payments},").ok().contains(": 1. Would change: 0."));
+    assert!(propose("tags: {team: payments},").assert_success().contains(": 1. Would change: 0."));
     propose("tags: {team: search},").fails(1, "would be: refused: no_group");
     propose("tags: {tier: any},").fails(1, "would be: refused: no_group");
     propose("role: nodes,").fails(1, "would be: not known: role");
@@ -178,8 +184,8 @@ fn a_replay_judges_the_join_window_as_it_was_then() {
     let (instance, _verifier) =
         (aws.launch(1, FakeInstance { launched, ..FakeInstance::at("198.18.0.11") }), site.serve());
     let machine = instance.machine(&site, &lab.host("198.18.0.11"));
-    machine.join().ok();
-    machine.renew().ok();
+    machine.join().assert_success();
+    machine.renew().assert_success();
     site.configure_ec2_group("join_window: 10m");
     let printed = site
         .run(&format!("audit replay --policy {}", site.path("nodeproof.yaml").display()))

@@ -18,9 +18,10 @@ fn the_report_shows_the_log_as_text_and_works_by_keyboard_in_light_and_dark() {
         .unwrap()
         .record(sample.refused(7, "evidence_invalid", HOSTILE))
         .unwrap();
-    site.run(&format!("audit report --out {}", site.path("report.html").display())).ok();
+    site.run(&format!("audit report --out {}", site.path("report.html").display()))
+        .assert_success();
     let (page, count) = (Browser::start(), |flags: &str| {
-        site.run(&format!("audit query --format jsonl {flags}")).ok().lines().count()
+        site.run(&format!("audit query --format jsonl {flags}")).assert_success().lines().count()
     });
     page.open(&site.path("report.html"));
 

@@ -64,14 +64,14 @@ conform! {
 
 fn a_good_instance_joins_as_its_controller_manager_expects(vendor: Arc<dyn Vendor>) {
     let scene @ Scene { site, cloud, .. } = &Scene::new(vendor.clone());
-    assert!(site.run("check").ok().contains("may read the instances of lab"));
+    assert!(site.run("check").assert_success().contains("may read the instances of lab"));
     let (vm, verifier) = (Vm::new(1), site.serve());
     let (mut machine, [claim, name, provider_id]) =
         (scene.launch(vm.clone()), vendor.identity(&vm));
 
     // The cloud lists that address for it too.
     cloud.reader(site, &vm, vm.pod_address).join().fails(3, "callback_unreachable");
-    machine.join().ok();
+    machine.join().assert_success();
     let node = machine.status()["node"].take();
     assert_eq!(
         (&node["name"], &node["provider_id"], &node["group"]),
@@ -88,16 +88,16 @@ fn a_good_instance_joins_as_its_controller_manager_expects(vendor: Arc<dyn Vendo
     let record = site.records("joined").remove(0);
     assert_eq!(record["instance"], claim);
     assert_eq!(record["evidence"], if vendor.traits().signs { "signed document" } else { "none" });
-    let shown = site.run(&format!("nodes show {name} --json")).ok();
+    let shown = site.run(&format!("nodes show {name} --json")).assert_success();
     assert!(shown.contains("/zone") && shown.contains("/instance-type"), "{shown}");
 
     // A rebuild keeps the ID and wipes the key, and nothing tells it from a pod's try.
-    machine.renew().ok();
+    machine.renew().assert_success();
     machine.wipe();
     cloud.world().vm(1).started -= SignedDuration::from_hours(48);
     machine.join().fails(1, &format!("nodes forget {claim}"));
-    site.run(&format!("nodes forget {claim}")).ok();
-    machine.join().ok();
+    site.run(&format!("nodes forget {claim}")).assert_success();
+    machine.join().assert_success();
     scene.assert_no_secret_is_logged(&verifier);
 }
 
@@ -139,16 +139,16 @@ fn an_instance_outside_the_group_is_refused_and_told_why(vendor: Arc<dyn Vendor>
     scene.site.assert_nobody_joined();
 
     let not_there_yet =
-        scene.launch(Vm::new(9).with(|vm| vm.unseen_for = 2)).join_patiently().run();
+        scene.launch(Vm::new(9).with(|vm| vm.unseen_for = 2)).join_with_retries().run();
     assert!(not_there_yet.stderr.contains("instance_not_found"), "{not_there_yet:?}");
-    not_there_yet.ok();
+    not_there_yet.assert_success();
 }
 
 fn a_name_passes_on_only_when_its_holder_is_really_gone(vendor: Arc<dyn Vendor>) {
     let scene = Scene::with(vendor.clone(), "calls_per_minute: 6000", "node_name: address");
     let verifier = scene.site.serve();
     let first = scene.launch(Vm::new(1));
-    first.join().ok();
+    first.join().assert_success();
     // Their controller managers put the server's own name among its Node's addresses.
     let adds_its_name =
         ["hetzner", "digitalocean", "linode", "scaleway"].contains(&vendor.traits().provider);
@@ -171,7 +171,7 @@ fn a_unique_name_passes_on_at_once(vendor: Arc<dyn Vendor>) {
     let scene @ Scene { site, cloud, .. } =
         &Scene::with(vendor.clone(), "calls_per_minute: 6000", "");
     let (verifier, namesake) = (site.serve(), |n| Vm::new(n).with(|vm| vm.name = Vm::new(1).name));
-    scene.launch(Vm::new(1)).join().ok();
+    scene.launch(Vm::new(1)).join().assert_success();
     let per_look_up = cloud.world().calls.len() as u32;
     let successor = scene.launch(namesake(2));
     // Azure's VMs cannot be renamed.
@@ -188,14 +188,14 @@ fn a_unique_name_passes_on_at_once(vendor: Arc<dyn Vendor>) {
 
     // So it does to a config that has only another entry.
     cloud.world().vm(1).unseen_for = Vm::DELETED;
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "name: nodes", "name: others");
     let verifier = site.serve();
     successor.join().fails(3, "name_taken");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "name: others", "name: nodes");
     let _verifier = site.serve();
-    successor.join().ok();
+    successor.join().assert_success();
     assert_eq!(site.records("admitted").pop().unwrap()["replaces"], scene.claim(&Vm::new(1)));
 }
 
@@ -219,7 +219,7 @@ fn a_failed_or_malformed_reply_is_never_taken_for_an_answer(vendor: Arc<dyn Vend
     scene.site.run("check").fails(1, "not what this cloud sends");
     scene.site.assert_nobody_joined();
     scene.cloud.world().fault = None;
-    machine.join().ok();
+    machine.join().assert_success();
     scene.assert_no_secret_is_logged(&verifier);
 }
 
@@ -234,7 +234,7 @@ fn a_throttled_verifier_stays_away_for_as_long_as_it_is_told(vendor: Arc<dyn Ven
         scene.cloud.world().calls.len()
     };
     throttle(&first, 1);
-    first.join().ok();
+    first.join().assert_success();
     let calls = throttle(&second, 300);
     first.renew().fails(3, "rate_limited");
     assert_eq!(scene.cloud.world().calls.len(), calls);
@@ -243,7 +243,7 @@ fn a_throttled_verifier_stays_away_for_as_long_as_it_is_told(vendor: Arc<dyn Ven
 fn an_expired_credential_is_replaced_with_no_restart(vendor: Arc<dyn Vendor>) {
     let scene @ Scene { site, cloud, .. } = &Scene::with(vendor, "calls_per_minute: 6000", "");
     let (verifier, machine) = (site.serve(), scene.launch(Vm::new(1)));
-    machine.join().ok();
+    machine.join().assert_success();
     cloud.world().secret = "s3cret-2".into();
     cloud.world().sessions.clear();
     machine.renew().fails(3, "cloud_unavailable");
@@ -312,8 +312,8 @@ fn evidence_of_another_session_or_instance_is_refused_before_any_call(vendor: Ar
         [refusal(&victim, false), refusal(&sibling, true), refusal(&foreigner, true)],
         ["evidence_invalid"; 3]
     );
-    for junk in [CloudEvidence::default(), from_base64(""), from_base64("MIAGCSqG")] {
-        assert_eq!(scene.offer(&victim, |_| junk).unwrap(), "evidence_invalid");
+    for sampler in [CloudEvidence::default(), from_base64(""), from_base64("MIAGCSqG")] {
+        assert_eq!(scene.offer(&victim, |_| sampler).unwrap(), "evidence_invalid");
     }
     assert_eq!(scene.cloud.world().calls.len(), 0);
 }
@@ -342,12 +342,12 @@ fn strangers_stay_inside_the_budget_and_keep_no_node_out(vendor: Arc<dyn Vendor>
     });
     assert!(is_within());
 
-    let mut node = scene.launch(Vm::new(1)).join_patiently().start();
+    let mut node = scene.launch(Vm::new(1)).join_with_retries().start();
     run(async {
         for wave in (1..100).take_while(|_| !node.has_ended()) {
             futures_util::future::join_all((0..50).map(|n| stranger(wave * 1000 + n))).await;
         }
     });
-    node.wait().ok();
+    node.wait().assert_success();
     assert!(is_within());
 }

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::*;
 
-/// Some variables; and a file in the site's folder, which is also `HOME`, with its content. `@`
-/// stands for that folder, and `URL` for the fake's.
+/// Some variables; and a file in the site's directory, which is also `HOME`, with its content. `@`
+/// stands for that directory, and `URL` for the fake's.
 type Way<'a> = (&'a [(&'static str, &'a str)], &'a str, &'a str);
 
 #[track_caller]
@@ -164,7 +164,7 @@ fn openstack_takes_an_rc_file_s_variables_or_clouds_yaml() {
     site.edit("credentials", "s3cret-1", "in-the-other-file");
     site.run("check").fails(1, "401");
     site.write("secure.yaml", "clouds: {lab: {auth: {application_credential_secret: s3cret-1}}}");
-    site.run("check").ok();
+    site.run("check").assert_success();
     site.edit("credentials", "region_name: One,", "");
     site.run("check").fails(1, "has 2 public endpoints for compute; set `region`");
     // What a profile or a catalog names is held to TLS too.
@@ -194,15 +194,15 @@ fn a_session_is_renewed_before_it_expires_and_again_if_it_is_withdrawn() {
                 };
                 scene.cloud.world().session_life = Duration::from_secs(6);
                 let (_verifier, machine) = (scene.site.serve(), scene.launch(Vm::new(1)));
-                machine.join().ok();
+                machine.join().assert_success();
                 scene.cloud.world().session_life = Duration::from_secs(3600);
                 std::thread::sleep(Duration::from_millis(6500));
-                machine.renew().ok();
+                machine.renew().assert_success();
                 assert_eq!(scene.cloud.world().turned_away, 0);
 
                 std::thread::sleep(Duration::from_millis(2100));
                 scene.cloud.world().sessions.clear();
-                machine.renew().ok();
+                machine.renew().assert_success();
                 assert_eq!(scene.cloud.world().turned_away, 1);
             });
         }

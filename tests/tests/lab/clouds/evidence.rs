@@ -66,7 +66,7 @@ fn gce_s_keys_are_fetched_again_for_a_new_one_at_a_bounded_rate() {
     assert_eq!(invented(0), "evidence_invalid");
     // No final no from a list that is older than the token.
     assert!((1..20).any(|n| invented(n) == "rate_limited"));
-    machine.join().ok();
+    machine.join().assert_success();
 
     *gce.keys.lock().unwrap() = vec![("second", key)];
     wait_until("the new key is known", || match machine.renew().code {
@@ -85,7 +85,7 @@ fn gce_s_group_decides_who_is_in_it_and_its_trouble_is_no_verdict() {
     machine.join().fails(3, "cloud_unavailable");
     site.refusal("cloud_unavailable", "instance_group is not known");
     cloud.world().fault = None;
-    machine.join().ok();
+    machine.join().assert_success();
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn gce_vouches_for_a_shielded_vm_s_endorsement_key_and_for_no_other() {
             .run()
             .fails(code, reason);
     }
-    machine.join().ok();
+    machine.join().assert_success();
     assert_eq!(scene.site.records("joined")[0]["tpm"]["trust"], "cloud");
 }
 
@@ -184,22 +184,22 @@ fn azure_s_new_root_is_named_costs_few_fetches_and_is_only_a_change_of_config() 
     scene.site.refusal("cloud_unavailable", "unknown issuer \"CN=New-Issuer\"");
     // Invented files use up their own source's share, and no other's.
     for n in 0..8 {
-        let junk = Azure::leaf("metadata.azure.com", &issuer, &format!("{n}.crt"));
+        let sampler = Azure::leaf("metadata.azure.com", &issuer, &format!("{n}.crt"));
         scene.offer(&vm, |binding| {
-            from_base64(&junk.pkcs7(&Azure::document(&vm, &binding[..32]), &[&junk]))
+            from_base64(&sampler.pkcs7(&Azure::document(&vm, &binding[..32]), &[&sampler]))
         });
     }
     assert!(count(&scene, "certs") as u64 <= 4 + start.elapsed().as_secs() / 15);
     Host::here(vm.address).ip("route replace local 127.0.0.1 dev lo table local src 127.0.0.2");
-    scene.launch(Vm::new(2)).join().ok();
+    scene.launch(Vm::new(2)).join().assert_success();
 
     // An intermediate is no root, though the config has it.
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     scene.site.write("more.crt", &(issuer.pem() + &root.pem()));
     scene.site.edit("nodeproof.yaml", "roots:", "intermediates: more.crt, roots:");
     let verifier = scene.site.serve();
     assert!(offer().is_some());
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     scene.site.append("azure-roots.crt", &root.pem());
     let _verifier = scene.site.serve();
     assert_eq!(offer(), None);
@@ -228,8 +228,8 @@ fn azure_is_asked_for_one_vm_only_so_often_and_for_single_ones_when_its_lists_fa
     let scene @ Scene { site, cloud, .. } =
         &Scene::with(azure.clone(), "calls_per_minute: 6000", "");
     let (_verifier, machine) = (site.serve(), scene.launch(Vm::new(100)));
-    machine.join().ok();
-    (0..11).for_each(|_| drop(machine.renew().ok()));
+    machine.join().assert_success();
+    (0..11).for_each(|_| drop(machine.renew().assert_success()));
     // Past its share, its document is good for no other name; and its own claims share a call.
     let document = |vm: &Vm, binding: &str| {
         from_base64(&azure.signer.pkcs7(&Azure::document(vm, &binding[..32]), &[&azure.signer]))

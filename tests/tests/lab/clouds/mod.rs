@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_agent::keys::PrivateKey;
-use nodeproof_agent::{Held, Listen, Settings, attempt};
+use nodeproof_agent::{AttemptInputs, Listen, Settings, attempt};
 use nodeproof_protocol::{Bytes, CloudEvidence, Evidence};
 use nodeproof_tests::lab::Lab;
 use nodeproof_tests::lab::clouds::*;
@@ -70,9 +70,11 @@ impl Scene {
             async move {
                 let key = PrivateKey::generate();
                 for tries_left in (0..20).rev() {
-                    match attempt(settings.servers[0], &settings, &claim, Held::only(&key)).await {
+                    match attempt(settings.servers[0], &settings, &claim, AttemptInputs::only(&key))
+                        .await
+                    {
                         Ok(_) => return,
-                        Err(error) => assert!(error.can_mend() && tries_left > 0, "{error}"),
+                        Err(error) => assert!(error.is_retryable() && tries_left > 0, "{error}"),
                     }
                     tokio::time::sleep(Duration::from_millis(500)).await;
                 }

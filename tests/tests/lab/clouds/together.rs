@@ -1,6 +1,6 @@
 //! Several providers at once, and a cloud beside the rest of nodeproof.
 
-use nodeproof_tests::lab::{Gated, HUB};
+use nodeproof_tests::lab::{Enforced, HUB};
 use nodeproof_tests::{Run, wait_until};
 
 use super::*;
@@ -32,7 +32,7 @@ fn one_verifier_keeps_several_clouds_and_accounts_apart() {
         listed,
     ];
     for (machine, group) in machines.iter().zip(["in-first", "in-second", "in-linode", "workers"]) {
-        machine.join().ok();
+        machine.join().assert_success();
         assert_eq!(machine.status()["node"]["group"], group);
     }
     ocean
@@ -41,12 +41,12 @@ fn one_verifier_keeps_several_clouds_and_accounts_apart() {
         .fails(3, "name_taken");
     site.run("nodes revoke 7").fails(2, "could be");
     site.run("nodes revoke linode/worker-3").fails(1, "no instance in the config's clouds");
-    site.run("nodes revoke linode/7").ok();
+    site.run("nodes revoke linode/7").assert_success();
     machines[2].renew().fails(1, "revoked");
 
     // One account's outage is no other's, and makes none of its machines look gone.
     second.world().fault = Some(Fault::Status(500));
-    machines[0].renew().ok();
+    machines[0].renew().assert_success();
     machines[1].renew().fails(3, "cloud_unavailable");
     // Names are unique only inside a project.
     second.world().fault = None;
@@ -72,7 +72,7 @@ fn of_two_entries_for_one_account_the_one_with_the_instance_s_network_has_it() {
     let _verifier = site.serve();
     for n in 1..=8 {
         let machine = scene.launch(Vm::new(n).with(|vm| vm.is_in_network = n <= 4));
-        machine.join().ok();
+        machine.join().assert_success();
         assert_eq!(machine.status()["node"]["group"], if n <= 4 { "a" } else { "b" });
     }
 }
@@ -122,8 +122,8 @@ fn the_firmware_picks_the_provider_and_anything_else_is_the_inventory() {
             .run()
     };
     on("QEMU", &machine).fails(2, "name it with --provider");
-    on("Hetzner", &machine).ok();
-    on("QEMU", &Machine::new(site, &machine.host, "")).ok();
+    on("Hetzner", &machine).assert_success();
+    on("QEMU", &Machine::new(site, &machine.host, "")).assert_success();
     assert_eq!(
         site.records("joined").iter().map(|record| &record["instance"]).collect::<Vec<_>>(),
         ["hetzner/1", "inventory/worker-2"]
@@ -132,7 +132,7 @@ fn the_firmware_picks_the_provider_and_anything_else_is_the_inventory() {
 
 #[test]
 fn an_ecs_instance_is_attached_by_kubeadm_with_its_labels_and_no_shared_token() {
-    let mut world = Gated::new("ledger: cluster, unadopted_nodes: deny,");
+    let mut world = Enforced::new("ledger: cluster, unadopted_nodes: deny,");
     let (site, cloud) = (&world.site, FakeCloud::start(Arc::new(Alibaba::default())));
     let entry = cloud.entry(site, &cloud.install_credentials(site, "credentials"));
     site.configure(&format!("  - {{name: ecs, cloud: ack, match: {{tags: {{role: worker}}}}, allowed_labels: 'workload=.*'}}\nclouds: {{ack: {entry}}}\n"));
@@ -166,6 +166,6 @@ fn a_proxy_in_the_environment_is_used_for_a_cloud_s_api() {
     let (mut scene, (variables, seen)) = (Scene::new(Arc::new(Hetzner)), crate::proxies::proxy());
     scene.site.environment = variables;
     let _verifier = scene.site.serve();
-    scene.launch(Vm::new(1)).join().ok();
+    scene.launch(Vm::new(1)).join().assert_success();
     assert!(seen.lock().unwrap()[0].starts_with("GET http://"));
 }

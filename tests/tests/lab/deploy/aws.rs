@@ -7,7 +7,7 @@ use serde_json::json;
 
 #[test]
 fn the_smoke_test_fails_until_the_terraform_module_is_applied() {
-    let (lab, mut moto, folder) = (Lab::new(), Moto::start(), tempfile::tempdir().unwrap());
+    let (lab, mut moto, directory) = (Lab::new(), Moto::start(), tempfile::tempdir().unwrap());
     let host = lab.host("198.18.0.5");
     let instance = moto.launch(&host, "");
     for (path, value) in [
@@ -43,15 +43,19 @@ fn the_smoke_test_fails_until_the_terraform_module_is_applied() {
             "control_plane_security_group": control, "node_security_group": nodes,
         } },
     });
-    std::fs::write(folder.path().join("main.tf.json"), root.to_string()).unwrap();
+    std::fs::write(directory.path().join("main.tf.json"), root.to_string()).unwrap();
     let plugins = std::env::var("NODEPROOF_TERRAFORM_PLUGINS").expect("run the lab with tests/run");
     let installed = format!("dev_overrides {{ \"hashicorp/aws\" = {plugins:?} }}");
-    std::fs::write(folder.path().join("rc"), format!("provider_installation {{ {installed} }}"))
+    std::fs::write(directory.path().join("rc"), format!("provider_installation {{ {installed} }}"))
         .unwrap();
     let tofu = |words: &str| {
         let mut tofu = Host::here(HUB.into()).command("tofu");
         tofu.env("TF_CLI_CONFIG_FILE", "rc").env("AWS_EC2_METADATA_DISABLED", "true");
-        tofu.current_dir(folder.path()).env("AWS_ENDPOINT_URL", Moto::url()).words(words).run().ok()
+        tofu.current_dir(directory.path())
+            .env("AWS_ENDPOINT_URL", Moto::url())
+            .words(words)
+            .run()
+            .assert_success()
     };
     moto.check_callers(false);
     tofu(&format!("fmt -check {}", source("deploy/aws").display()));
@@ -69,5 +73,5 @@ fn the_smoke_test_fails_until_the_terraform_module_is_applied() {
     }
     let policy = moto.iam("GetRolePolicy&RoleName=other&PolicyName=nodeproof");
     assert_eq!(policy.matches("Action").count(), 1, "{policy}");
-    assert!(smoke_test().ok().ends_with("PASSED\n"));
+    assert!(smoke_test().assert_success().ends_with("PASSED\n"));
 }

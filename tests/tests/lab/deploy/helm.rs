@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nodeproof_tests::lab::release::{artifact, python, source};
 use nodeproof_tests::lab::{Booted, Kubernetes, Lab};
-use nodeproof_tests::{CLUSTER, Machine, Ran, Run, Site, wait_until};
+use nodeproof_tests::{CLUSTER, Finished, Machine, Run, Site, wait_until};
 use serde_json::{Value, json};
 
 fn values(site: &Site, more: Value) -> String {
@@ -26,7 +26,7 @@ fn values(site: &Site, more: Value) -> String {
     )
 }
 
-fn render(site: &Site, flags: &str) -> Ran {
+fn render(site: &Site, flags: &str) -> Finished {
     let chart = values(site, json!({}));
     Command::new("helm")
         .words(&format!("template nodeproof {chart} --kube-version 1.34.0 {flags}"))
@@ -41,7 +41,13 @@ for one in filter(None, yaml.safe_load_all(open(sys.argv[1]))):
     if 'Role' in one['kind'] or one['kind'] == 'ServiceAccount':
         for rule in one.pop('rules', [None]): print(json.dumps([one, rule], sort_keys=True))";
     site.write("objects.yaml", manifests);
-    python(flatten).arg(site.path("objects.yaml")).run().ok().lines().map(String::from).collect()
+    python(flatten)
+        .arg(site.path("objects.yaml"))
+        .run()
+        .assert_success()
+        .lines()
+        .map(String::from)
+        .collect()
 }
 
 #[test]
@@ -57,8 +63,10 @@ fn the_chart_grants_exactly_what_the_verifier_asks_for_and_refuses_wrong_values(
             &site,
             &format!("--no-hooks --namespace gate --set config.certificates.issuer={issuer}"),
         );
-        let (ours, theirs) =
-            (rbac(&site, &site.run("manifests --rbac-only").ok()), rbac(&site, &chart.ok()));
+        let (ours, theirs) = (
+            rbac(&site, &site.run("manifests --rbac-only").assert_success()),
+            rbac(&site, &chart.assert_success()),
+        );
         assert!(ours.len() > 20 && ours == theirs, "{:#?}", ours.symmetric_difference(&theirs));
     }
     render(&site, "--set config.kubernetes.mode=enforcing").fails(1, "mode");
@@ -66,12 +74,19 @@ fn the_chart_grants_exactly_what_the_verifier_asks_for_and_refuses_wrong_values(
     render(&site, "--set config.state_dir=/tmp").fails(1, "state_dir");
     render(&site, "--set probes.initialDelaySeconds=soon").fails(1, "initialDelaySeconds");
     assert_eq!(
-        render(&site, "--set probes.initialDelaySeconds=7").ok().matches("Seconds: 7").count(),
+        render(&site, "--set probes.initialDelaySeconds=7")
+            .assert_success()
+            .matches("Seconds: 7")
+            .count(),
         2
     );
-    assert!(render(&site, "--set prometheus.podMonitor=true").ok().contains("kind: PodMonitor"));
-    assert!(!render(&site, "--set evict=false").ok().contains("[pods]"));
-    assert!(!render(&site, "--is-upgrade --no-hooks").ok().contains("kind: Job"));
+    assert!(
+        render(&site, "--set prometheus.podMonitor=true")
+            .assert_success()
+            .contains("kind: PodMonitor")
+    );
+    assert!(!render(&site, "--set evict=false").assert_success().contains("[pods]"));
+    assert!(!render(&site, "--is-upgrade --no-hooks").assert_success().contains("kind: Job"));
 }
 
 /// A kubelet beside the API server, which has the release's image.
@@ -89,8 +104,12 @@ fn control_plane_node(cluster: &Kubernetes, machine: &Machine) -> Booted {
     ));
     let mut booted = machine.boot_with_no_agent();
     cluster.wait_for_node("control", &mut booted);
-    cluster.kubectl("label node control node-role.kubernetes.io/control-plane=").ok();
-    booted.command("ctr -n k8s.io images import").arg(artifact("nodeproof", ".oci.tar")).run().ok();
+    cluster.kubectl("label node control node-role.kubernetes.io/control-plane=").assert_success();
+    booted
+        .command("ctr -n k8s.io images import")
+        .arg(artifact("nodeproof", ".oci.tar"))
+        .run()
+        .assert_success();
     booted
 }
 
@@ -113,22 +132,23 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
     let nodeproof = |words: &str| kubectl(&format!("exec ds/nodeproof -- nodeproof {words}"));
 
     let ca = site.path("join-ca").display().to_string();
-    kubectl(&format!("create secret tls nodeproof-join-ca --cert {ca}.crt --key {ca}.key")).ok();
-    let folder = cluster.path("").display().to_string();
+    kubectl(&format!("create secret tls nodeproof-join-ca --cert {ca}.crt --key {ca}.key"))
+        .assert_success();
+    let directory = cluster.path("").display().to_string();
     let chart = values(
         &site,
-        json!({ "prometheus": { "scrape": true }, "authorizationDir": folder.trim_end_matches('/') }),
+        json!({ "prometheus": { "scrape": true }, "authorizationDir": directory.trim_end_matches('/') }),
     );
     let roll_out = |words: String| {
-        helm(&words).ok();
+        helm(&words).assert_success();
         let status = kubectl("rollout status ds/nodeproof --timeout 150s");
         let why = ["get pods,events", "logs ds/nodeproof"];
         assert_eq!(status.code, Some(0), "{status:?} {:?}", why.map(kubectl));
     };
     roll_out(format!("install nodeproof {chart}"));
-    cluster.apply(&nodeproof("manifests").ok()).ok();
-    worker.join_patiently().run().ok();
-    cluster.kubectl_as(&worker.path(Machine::CLIENT), "get services").ok();
+    cluster.apply(&nodeproof("manifests").assert_success()).assert_success();
+    worker.join_with_retries().run().assert_success();
+    cluster.kubectl_as(&worker.path(Machine::CLIENT), "get services").assert_success();
     let revoked = nodeproof("nodes revoke worker-1");
     // Closing the API server's connections ends `kubectl exec` too.
     wait_until(&format!("it is out: {revoked:?}"), || {
@@ -145,8 +165,12 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
     let checked = nodeproof("check").stdout;
     assert!(checked.contains("has every permission"), "{checked}");
     assert_eq!(control.script("ps -o uid= -C nodeproof | sort -u").trim(), "65532");
-    let metrics =
-        worker.host.command("curl").words("-sf http://198.18.0.5:3989/metrics").run().ok();
+    let metrics = worker
+        .host
+        .command("curl")
+        .words("-sf http://198.18.0.5:3989/metrics")
+        .run()
+        .assert_success();
     assert!(metrics.contains(r#"nodeproof_joins_total{kind="first"} 1"#));
     assert_eq!(cluster.get("-n kube-system pdb nodeproof")["status"]["expectedPods"], 1);
 
@@ -155,7 +179,7 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
         nodeproof("audit query --event started").stdout.lines().count() == 3
     });
     worker.renew().fails(1, "revoked");
-    helm("uninstall nodeproof --wait").ok();
+    helm("uninstall nodeproof --wait").assert_success();
     cluster.kubectl("get validatingwebhookconfiguration nodeproof").fails(1, "not found");
     wait_until("it has ended", || control.command("pgrep -x nodeproof").run().code == Some(1));
 
@@ -170,7 +194,7 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
     ));
     let pin = serde_json::from_str::<Value>(&made).unwrap()["ca_hashes"][0].take();
     worker.trust = format!("--cluster {CLUSTER} --ca-hash {}", pin.as_str().unwrap());
-    worker.join_patiently().run().ok();
+    worker.join_with_retries().run().assert_success();
     wait_until("the static pod is ready", || {
         cluster.get("-n kube-system pod nodeproof-control")["status"]["containerStatuses"][0]["ready"]
             == true

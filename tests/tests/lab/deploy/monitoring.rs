@@ -17,7 +17,7 @@ fn every_alert_has_a_test_that_passes() {
         .words("test rules")
         .arg(source("deploy/monitoring/alerts-test.yaml"))
         .run()
-        .ok();
+        .assert_success();
     let (alerts, tests) = (read("alerts.yaml"), read("alerts-test.yaml"));
     for name in alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         assert!(tests.contains(&format!("- alertname: {name}\n")), "{name}");
@@ -31,7 +31,7 @@ fn every_query_parses_and_names_only_metrics_and_values_that_a_verifier_has() {
     site.configure("monitoring: {listen: 127.0.0.1}\n");
     let (worker, _verifier) =
         (site.list("worker-1", &Host::here([127, 0, 0, 11].into())), site.serve());
-    worker.join().ok();
+    worker.join().assert_success();
 
     let dashboard: Value = serde_json::from_str(&read("dashboard.json")).unwrap();
     let targets = dashboard["panels"]
@@ -49,10 +49,10 @@ fn every_query_parses_and_names_only_metrics_and_values_that_a_verifier_has() {
         .words("check rules --lint none")
         .arg(site.path("rules.json"))
         .run()
-        .ok();
+        .assert_success();
 
     let (queries, scrape) = (site.read("rules.json") + &read("alerts.yaml"), || {
-        site.host.command("curl").words("-sf http://127.0.0.1:3989/metrics").run().ok()
+        site.host.command("curl").words("-sf http://127.0.0.1:3989/metrics").run().assert_success()
     });
     let words = queries.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let metrics: Vec<_> = words.filter(|word| word.starts_with("nodeproof_")).collect();

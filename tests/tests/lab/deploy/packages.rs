@@ -8,7 +8,7 @@ use nodeproof_tests::{Run, Site};
 
 fn shell(script: &str) -> String {
     let mut bash = Command::new("bash");
-    bash.current_dir(dist()).args(["-eo", "pipefail", "-c", script]).run().ok()
+    bash.current_dir(dist()).args(["-eo", "pipefail", "-c", script]).run().assert_success()
 }
 
 #[test]
@@ -18,7 +18,7 @@ fn the_static_agent_joins_from_an_empty_chroot() {
     let (worker, _verifier) = (site.list("worker-1", &lab.host("198.18.0.11")), site.serve());
     std::fs::copy(artifact("nodeproof-agent", ""), worker.path("agent")).unwrap();
     let join = format!("/agent join {} --timeout 0", worker.join_flags());
-    worker.host.command("chroot").arg(worker.path("")).words(&join).run().ok();
+    worker.host.command("chroot").arg(worker.path("")).words(&join).run().assert_success();
     assert!(worker.path("etc/kubernetes/kubelet.conf").exists());
 }
 
@@ -60,7 +60,7 @@ sys.exit(JsonStrictValidator(SchemaVersion.V1_5).validate_str(open(sys.argv[1]).
         ("nodeproof-agent-tpm", "tss-esapi", "kube"),
     ] {
         let path = dist().join(format!("{package}-{VERSION}.cdx.json"));
-        python(validate).arg(&path).run().ok();
+        python(validate).arg(&path).run().assert_success();
         let sbom = std::fs::read_to_string(path).unwrap();
         assert_eq!([has, lacks].map(|name| sbom.contains(&format!("/{name}@"))), [true, false]);
     }
@@ -68,10 +68,10 @@ sys.exit(JsonStrictValidator(SchemaVersion.V1_5).validate_str(open(sys.argv[1]).
 
 #[test]
 fn the_image_s_three_programs_run_in_it() {
-    let (_lab, folder) = (Lab::new(), tempfile::tempdir().unwrap());
-    let (image, folder) = (artifact("nodeproof", ".oci.tar"), folder.path().display());
+    let (_lab, directory) = (Lab::new(), tempfile::tempdir().unwrap());
+    let (image, directory) = (artifact("nodeproof", ".oci.tar"), directory.path().display());
     let printed = shell(&format!(
-        "tar -C {folder} -xf {}; cd {folder}; umoci raw unpack --image .:{VERSION} root
+        "tar -C {directory} -xf {}; cd {directory}; umoci raw unpack --image .:{VERSION} root
          chroot root chown --version; chroot root nft add table inet trial
          chroot --userspec 65532:65532 root nodeproof demo",
         image.display()
@@ -81,17 +81,17 @@ fn the_image_s_three_programs_run_in_it() {
 
 #[test]
 fn the_man_pages_and_the_completions_are_well_formed() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     Command::new(nodeproof_tests::binary("nodeproof"))
         .words("manuals --dir")
-        .arg(folder.path())
+        .arg(directory.path())
         .run()
-        .ok();
+        .assert_success();
     let printed = shell(&format!(
         "cd {}; mandoc -T lint -W error man/man1/*; source bash-completion/completions/nodeproof-agent
          COMP_WORDS=(nodeproof-agent doc) COMP_CWORD=1
          $(complete -p nodeproof-agent | grep -o '_node[^ ]*') nodeproof-agent doc; echo $COMPREPLY",
-        folder.path().display()
+        directory.path().display()
     ));
     assert_eq!(printed, "doctor\n");
 }
@@ -120,5 +120,5 @@ for page in glob.glob('docs/**/*.md', recursive=True):
             validator.validate(yaml.safe_load(block))
             count += 1
 assert count > 15 and not validator.is_valid({'callback': {'prot': 1}})";
-    python(validate).current_dir(source("")).run().ok();
+    python(validate).current_dir(source("")).run().assert_success();
 }

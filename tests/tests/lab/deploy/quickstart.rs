@@ -42,7 +42,7 @@ impl World {
     }
 
     #[track_caller]
-    fn close_the_gate(&self, name: &str, node: &mut Booted) {
+    fn start_enforcing(&self, name: &str, node: &mut Booted) {
         self.cluster.wait_for_node(name, node);
         let printed = self.on_control(&blocks("Closing the gate").concat());
         assert!(
@@ -93,9 +93,9 @@ fn kubeadm_on_aws() {
 
     let unwrap =
         "import sys, yaml; print(yaml.safe_load(open(sys.argv[1]))['write_files'][0]['content'])";
-    let script = python(unwrap).arg(world.site.path("user-data")).run().ok();
+    let script = python(unwrap).arg(world.site.path("user-data")).run().assert_success();
     let node = Machine::new(&world.site, &host, "");
     let mut booted = node.boot_systemd("ip-198-18-0-11");
-    booted.command("sh -c").arg(script).run().ok();
-    world.close_the_gate(&instance.instance_id, &mut booted);
+    booted.command("sh -c").arg(script).run().assert_success();
+    world.start_enforcing(&instance.instance_id, &mut booted);
 }

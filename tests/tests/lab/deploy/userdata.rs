@@ -24,13 +24,13 @@ fn each_format_passes_its_own_validator_and_all_say_the_same() {
     let [shell, cloud_init, ignition] = ["shell", "cloud-init", "ignition"].map(|format| {
         let text = site
             .run(&format!("userdata --format {format} --agent-sha256 {checksum} --agent-url {url}"))
-            .ok();
+            .assert_success();
         assert!(text.len() < 16 * 1024, "EC2 takes no more");
         site.write(format, &text);
         site.path(format)
     });
-    Command::new("shellcheck").words("--severity warning").arg(shell).run().ok();
-    Command::new("ignition-validate").arg(ignition).run().ok();
+    Command::new("shellcheck").words("--severity warning").arg(shell).run().assert_success();
+    Command::new("ignition-validate").arg(ignition).run().assert_success();
     let validate = "
 import sys, yaml
 from cloudinit.config import schema
@@ -39,7 +39,7 @@ schema.validate_cloudconfig_schema(config, schema.get_schema(), strict=True)
 assert config['runcmd'] == [['sh', config['write_files'][0]['path']]]
 print(config['write_files'][0]['content'], end='')";
     let script = site.read("shell");
-    assert_eq!(python(validate).arg(cloud_init).run().ok(), script);
+    assert_eq!(python(validate).arg(cloud_init).run().assert_success(), script);
 
     let ignition: Value = serde_json::from_str(&site.read("ignition")).unwrap();
     let [files @ .., agent] = &ignition["storage"]["files"].as_array().unwrap()[..] else {
@@ -66,7 +66,7 @@ fn the_verifier_s_unit_is_rated_as_hardened() {
         .words(rate)
         .arg(source("deploy/systemd/nodeproof.service"))
         .run()
-        .ok();
+        .assert_success();
 }
 
 #[test]
@@ -82,12 +82,12 @@ fn a_machine_takes_only_the_pinned_agent_and_its_kubelet_waits_for_the_join() {
     let ((_web, url), mut booted) = (serve_file(&agent), worker.boot_systemd("worker-1"));
     let script = |pinned: &Path| {
         site.run(&format!("userdata --format shell --agent-url {url} --agent {}", pinned.display()))
-            .ok()
+            .assert_success()
     };
 
     booted.command("sh -c").arg(script(Path::new("/bin/true"))).run().fails(1, "expected checksum");
     booted.script("! test -e /opt/bin/nodeproof-agent");
-    booted.command("sh -c").arg(script(&agent)).run().ok();
+    booted.command("sh -c").arg(script(&agent)).run().assert_success();
     booted.wait_for("waiting: 198.18.0.5:3988");
     assert!(booted.script("systemctl list-jobs kubelet.service").contains("waiting"));
     let verifier = site.serve();
@@ -104,6 +104,6 @@ fn a_machine_takes_only_the_pinned_agent_and_its_kubelet_waits_for_the_join() {
 
     // A boot needs no verifier.
     drop((booted, verifier));
-    cluster.kubectl("delete node worker-1").ok();
+    cluster.kubectl("delete node worker-1").assert_success();
     cluster.wait_for_node("worker-1", &mut worker.boot_systemd("worker-1"));
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nodeproof_tests::lab::{Gated, Kubernetes, Moto, REGION};
+use nodeproof_tests::lab::{Enforced, Kubernetes, Moto, REGION};
 use nodeproof_tests::{Machine, Run};
 
 use super::*;
@@ -10,7 +10,7 @@ use super::*;
 #[test]
 fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_agent() {
     let (mut world, aws) =
-        (Gated::new("ledger: cluster, unadopted_nodes: deny,"), FakeAws::start());
+        (Enforced::new("ledger: cluster, unadopted_nodes: deny,"), FakeAws::start());
     let (controller, host) = (Controller::new(&world.cluster), world.host(11));
     aws.serve_site(&mut world.site, "");
     aws.state().tags = vec![("kops.k8s.io/instancegroup", "nodes".into())];
@@ -46,7 +46,7 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
     );
     let mut booted = machine.boot_with_no_agent();
     cluster.wait_for_node(name, &mut booted);
-    cluster.apply(&Kubernetes::pod("hello", name)).ok();
+    cluster.apply(&Kubernetes::pod("hello", name)).assert_success();
     wait_until("the API server gets a pod's log", || {
         cluster.kubectl("logs hello").stdout == "hello\n"
     });
@@ -62,14 +62,16 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
     assert_says(pod(), 409, "already registered");
     drop(booted);
     let unknown = json!({ "status": { "conditions": [{ "type": "Ready", "status": "Unknown" }] } });
-    cluster.kubectl(&format!("patch node {name} --subresource status -p {unknown}")).ok();
+    cluster
+        .kubectl(&format!("patch node {name} --subresource status -p {unknown}"))
+        .assert_success();
     let (status, config) = run(nodeup.call(None));
     assert!(
         status == 200 && config.contains("nodeupConfig") && !config.contains("nodeSecrets"),
         "{config}"
     );
     assert_says(pod(), 409, "already registered");
-    cluster.kubectl(&format!("delete node {name}")).ok();
+    cluster.kubectl(&format!("delete node {name}")).assert_success();
     assert_says(pod(), 409, "already registered");
     site.refusal("identity_conflict", "its kubelet has created its Node");
     assert_eq!(
@@ -95,11 +97,11 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
     native.claim += &format!(" --kubelet-cert {}", native.path("kubelet.pem").display());
     std::fs::create_dir_all(native.path("var/lib/kubelet")).unwrap();
     std::fs::write(native.path("var/lib/kubelet/kubeconfig"), "from nodeup").unwrap();
-    native.join().ok();
+    native.join().assert_success();
     assert_eq!(native.read("var/lib/kubelet/kubeconfig"), native.read(Machine::KUBECONFIG));
     assert_eq!(native.read("var/lib/kubelet/kubeconfig.before-nodeproof"), "from nodeup");
     aws.edit(&imds, |instance| instance.launched = jiff::Timestamp::now());
-    site.run(&format!("nodes enroll {name}")).ok();
+    site.run(&format!("nodes enroll {name}")).assert_success();
     let _visit = site.host.visit();
     assert_says(pod(), 409, "already registered");
     site.refusal("identity_conflict", "it joined with the agent");
@@ -110,7 +112,7 @@ fn a_first_call_is_held_through_an_outage_and_bad_input_is_told_why() {
     let (mut world, aws) = (KopsCluster::new(), FakeAws::start());
     world.init_on_aws(&aws, &HUB.to_string(), "hold: 4s,");
     let (site, verifier, _visit) =
-        (&world.gated.site, world.gated.serve(), world.control().visit());
+        (&world.enforced.site, world.enforced.serve(), world.control().visit());
     let (nodeup, key, imds) = (
         world.controller.nodeup(aws_token(&aws, 1)),
         Key::rsa(),
@@ -155,20 +157,20 @@ fn a_first_call_is_held_through_an_outage_and_bad_input_is_told_why() {
     assert_eq!(boot.1, 2, "one request for each call");
 
     // A no that is final is held too, or nodeup would ask thousands of times.
-    site.run(&format!("nodes revoke {}", imds.instance_id)).ok();
+    site.run(&format!("nodes revoke {}", imds.instance_id)).assert_success();
     assert!(
         run(async { tokio::time::timeout(Duration::from_secs(2), nodeup.call(None)).await })
             .is_err()
     );
     site.refusal("revoked", "");
-    verifier.stop().ok();
-    site.run("audit verify").ok();
-    assert!(!site.run("audit replay").ok().contains("their day: 0."));
+    verifier.stop().assert_success();
+    site.run("audit verify").assert_success();
+    assert!(!site.run("audit replay").assert_success().contains("their day: 0."));
 }
 
 #[test]
 fn moto_checks_the_token_and_serves_the_state_store() {
-    let (mut world, moto) = (Gated::new(""), Moto::start());
+    let (mut world, moto) = (Enforced::new(""), Moto::start());
     let (controller, host) = (Controller::new(&world.cluster), world.host(11));
     moto.serve_site(
         &mut world.site,
@@ -223,12 +225,12 @@ fn moto_checks_the_token_and_serves_the_state_store() {
 fn the_stock_controller_s_409_never_reaches_an_instance_with_no_credentials() {
     let (mut world, aws) = (KopsCluster::new(), FakeAws::start());
     world.init_on_aws(&aws, &HUB.to_string(), &format!("{QUICK} controller: '127.0.0.1:3988',"));
-    let (_verifier, _visit) = (world.gated.serve(), world.control().visit());
+    let (_verifier, _visit) = (world.enforced.serve(), world.control().visit());
     // With no instance group, as a Cluster API machine.
     aws.state().tags.retain(|(key, _)| *key != "kops.k8s.io/instancegroup");
     let _imds = aws.launch(1, FakeInstance::at("198.18.0.11"));
     let (nodeup, status) =
-        (world.controller.nodeup(aws_token(&aws, 1)), stock_controller(&world.controller));
+        (world.controller.nodeup(aws_token(&aws, 1)), kops_controller(&world.controller));
     assert_says(run(nodeup.call(None)), 200, "computed");
     status.store(409, Ordering::SeqCst);
     assert_says(run(nodeup.call(None)), 403, "name_taken");

@@ -40,8 +40,8 @@ pub fn tags(cloud: &str, cluster: &str) -> Vec<(String, String)> {
 
 /// A new site, with the fake's keys given to `init --from-kops`.
 pub fn init(world: &mut KopsCluster, cloud: &FakeCloud) {
-    world.gated.site = Site::empty(world.control(), 3978);
-    let (site, url) = (&world.gated.site, cloud.world().url.clone());
+    world.enforced.site = Site::empty(world.control(), 3978);
+    let (site, url) = (&world.enforced.site, cloud.world().url.clone());
     let keys = format!(
         "insecure_http: true, {}, {}",
         cloud.vendor.keys(site, &url),
@@ -111,7 +111,7 @@ fn on_each_cloud_a_node_boots_and_no_other_machine_passes_for_it() {
         let foreign = Vm::new(n + 1).with(|vm| vm.tags = tags(provider, "other.k8s.local"));
         cloud.world().vms.extend([vm.clone(), foreign.clone()]);
         let (site, _verifier, _visit) =
-            (&world.gated.site, world.gated.serve(), world.control().visit());
+            (&world.enforced.site, world.enforced.serve(), world.control().visit());
         let nodeup = |vm: &Vm, address: IpAddr| {
             let (vm, token) = (vm.clone(), token.clone());
             let takes_callback = !["gce", "openstack"].contains(&provider);
@@ -164,7 +164,7 @@ fn a_callback_is_answered_only_with_the_request_s_own_certificate_and_secret() {
     init(&mut world, &cloud);
     let vm = Vm::new(1).with(|vm| vm.tags = tags("hetzner", CLUSTER));
     cloud.world().vms.push(vm.clone());
-    let (_verifier, _visit, key) = (world.gated.serve(), world.control().visit(), Key::rsa());
+    let (_verifier, _visit, key) = (world.enforced.serve(), world.control().visit(), Key::rsa());
     let (nodeup, node_s) = (world.controller.nodeup(|_| String::new()), Challenge::fresh());
     // While the node itself listens.
     let ride = |stranger_s: Challenge, token: &str| {
@@ -223,11 +223,11 @@ fn a_host_gets_its_computed_config_from_the_stock_controller_and_nothing_else_of
         })
     };
     let (site, _verifier, _visit) =
-        (&world.gated.site, world.gated.serve(), world.control().visit());
+        (&world.enforced.site, world.enforced.serve(), world.control().visit());
     assert_says(run(nodeup("metal-1", "own").call(None)), 500, "unavailable");
     assert!(site.run("check").stdout.contains("kops.controller: "));
 
-    let status = stock_controller(&world.controller);
+    let status = kops_controller(&world.controller);
     assert_says(run(nodeup("metal-1", "other").call(None)), 403, "evidence_invalid");
     assert_says(run(nodeup("metal-2", "own").call(None)), 403, "instance_not_found");
     assert_eq!(
@@ -245,13 +245,13 @@ fn a_host_gets_its_computed_config_from_the_stock_controller_and_nothing_else_of
             "BEGIN CERTIFICATE",
         );
         world
-            .gated
+            .enforced
             .cluster
             .apply(
                 &json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "metal-1" } }),
             )
-            .ok();
+            .assert_success();
     }
-    site.run("nodes revoke metal-1").ok();
+    site.run("nodes revoke metal-1").assert_success();
     assert_says(run(nodeup("metal-1", "own").call(None)), 403, "revoked");
 }

@@ -46,7 +46,7 @@ fn statement(mut said: Value, body: &[u8], sign: impl Fn(&[u8]) -> Vec<u8>) -> S
 /// Stands for kops-controller on port 3988 of the calling thread's host, until the test ends. It
 /// gives everyone a config and a certificate.
 /// Returns the status that it answers with.
-fn stock_controller(controller: &Controller) -> Arc<AtomicU16> {
+fn kops_controller(controller: &Controller) -> Arc<AtomicU16> {
     let status = Arc::new(AtomicU16::new(200));
     let shared = status.clone();
     let (listener, tls) = (std::net::TcpListener::bind("0.0.0.0:3988").unwrap(), controller.tls());

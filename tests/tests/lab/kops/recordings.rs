@@ -9,15 +9,15 @@ use x509_parser::pem::parse_x509_pem;
 
 use super::*;
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/kops");
+const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/kops");
 
 /// Those whose names start so. `None` where the shared files are absent.
 fn recordings(start: &str) -> Option<Vec<(String, Value)>> {
-    if !Path::new(FOLDER).parent()?.exists() {
+    if !Path::new(DIRECTORY).parent()?.exists() {
         println!("skipped: there is no ../shared");
         return None;
     }
-    let names: BTreeSet<_> = Path::new(FOLDER)
+    let names: BTreeSet<_> = Path::new(DIRECTORY)
         .read_dir()
         .unwrap()
         .map(|file| file.unwrap().file_name().into_string().unwrap())
@@ -31,7 +31,7 @@ fn recordings(start: &str) -> Option<Vec<(String, Value)>> {
     let read = |name: &str| {
         (
             name.into(),
-            serde_json::from_slice(&std::fs::read(format!("{FOLDER}/{name}.json")).unwrap())
+            serde_json::from_slice(&std::fs::read(format!("{DIRECTORY}/{name}.json")).unwrap())
                 .unwrap(),
         )
     };
@@ -40,7 +40,7 @@ fn recordings(start: &str) -> Option<Vec<(String, Value)>> {
 
 fn use_the_recorded_state(world: &KopsCluster) {
     let own = format!("file://{}", world.controller.0.path(""));
-    world.gated.site.edit("nodeproof.yaml", &own, &format!("{FOLDER}/state/"));
+    world.enforced.site.edit("nodeproof.yaml", &own, &format!("{DIRECTORY}/state/"));
 }
 
 fn token(recording: &Value) -> &str {
@@ -87,9 +87,9 @@ fn fields(pem: &str) -> String {
     );
     let hours =
         (own.validity.not_after.timestamp() - own.validity.not_before.timestamp()) as f64 / 3600.0;
-    let is_cilium_s = own.issuer().to_string().contains("cilium");
+    let is_from_cilium = own.issuer().to_string().contains("cilium");
     format!(
-        "{} {names:?} {usages:?} {hours} {is_cilium_s} {} {}",
+        "{} {names:?} {usages:?} {hours} {is_from_cilium} {} {}",
         own.subject(),
         own.is_ca(),
         hex::encode(own.public_key().raw)
@@ -109,7 +109,7 @@ fn aws() {
     let aws = FakeAws::start_on(9443);
     world.init_on_aws(&aws, "127.0.0.1", QUICK);
     use_the_recorded_state(&world);
-    let _verifier = world.gated.serve();
+    let _verifier = world.enforced.serve();
     assert_eq!(recordings.len(), 9);
 
     for (name, recording) in &recordings {
@@ -140,7 +140,7 @@ fn aws() {
         aws.state().instances.insert(session.split_once('/').unwrap().1.into(), instance);
         aws.state().throttling = answer("ec2").contains("RequestLimitExceeded");
         if answer("kubernetes").contains("\"Node\"") {
-            world.gated.cluster.apply(&answer("kubernetes")).ok();
+            world.enforced.cluster.apply(&answer("kubernetes")).assert_success();
         }
 
         let reply = run(replay(&world, recording));
@@ -168,7 +168,7 @@ fn hetzner() {
         vm.tags = super::clouds::tags("hetzner", CLUSTER);
     });
     cloud.world().vms.push(vm.clone());
-    let (_verifier, _visit) = (world.gated.serve(), world.control().visit());
+    let (_verifier, _visit) = (world.enforced.serve(), world.control().visit());
     assert_eq!(recordings.len(), 3);
 
     for (name, recording) in &recordings {
@@ -228,7 +228,7 @@ fn metal() {
         &serde_json::from_str(recording["serverCalls"][0]["responseBody"].as_str().unwrap())
             .unwrap(),
     );
-    world.gated.site.edit("nodeproof.yaml", QUICK, "hold: 1s, max_skew: 100y,");
-    let (_verifier, _visit) = (world.gated.serve(), world.control().visit());
+    world.enforced.site.edit("nodeproof.yaml", QUICK, "hold: 1s, max_skew: 100y,");
+    let (_verifier, _visit) = (world.enforced.serve(), world.control().visit());
     assert_as_recorded(name, recording, run(replay(&world, recording)));
 }

@@ -28,7 +28,7 @@ const MAX_FINDINGS: usize = 1000;
 const MAX_NODES: usize = 20_000;
 const MAX_SOURCES: usize = 3;
 /// A node is still shown for this long after its certificate expires.
-const LINGER: SignedDuration = SignedDuration::from_hours(7 * 24);
+const SHOW_EXPIRED_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 pub struct Report {
     now: Timestamp,
@@ -166,7 +166,8 @@ impl Report {
         let text = |field: Option<&str>| printable(field.unwrap_or_default());
         match (&record.event, record.action(), self.nodes.get_mut(instance)) {
             (Event::Joined { .. }, ..)
-                if expires.is_some_and(|at| at < self.now.as_second() - LINGER.as_secs()) =>
+                if expires
+                    .is_some_and(|at| at < self.now.as_second() - SHOW_EXPIRED_FOR.as_secs()) =>
             {
                 drop(self.nodes.remove(instance))
             }
@@ -220,7 +221,7 @@ impl Report {
         let mut nodes: Vec<_> = self
             .nodes
             .values()
-            .filter(|node| node.expires.unwrap_or(node.renewed) >= now - LINGER.as_secs())
+            .filter(|node| node.expires.unwrap_or(node.renewed) >= now - SHOW_EXPIRED_FOR.as_secs())
             .collect();
         nodes.sort_by_key(|node| (node.expires, &node.instance));
         let (mut coverage, mut agents) =

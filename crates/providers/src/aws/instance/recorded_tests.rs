@@ -41,19 +41,19 @@ fn instance(found: &Value, owner: &Value) -> Ec2Instance {
     }
 }
 
-fn told(aws: &Recorded, case: &str) -> Vec<Value> {
+fn summary_of_server(aws: &Recorded, case: &str) -> Vec<Value> {
     let reply: Value = aws.json(&format!("describe-instances-{case}.json"));
     let all = items(&reply["Reservations"])
         .flat_map(|one| items(&one["Instances"]).map(|found| instance(found, &one["OwnerId"])));
     let claim = |one: &Ec2Instance| format!("aws/{}/us-east-1/{}", one.owner, one.id).parse();
-    all.map(|one| summary(one.describe(claim(&one).unwrap(), &Ok(None)).presence(""))).collect()
+    all.map(|one| summary(one.describe(claim(&one).unwrap(), &Ok(None)).lookup(""))).collect()
 }
 
 #[test]
 fn a_recorded_instance_of_an_auto_scaling_group_is_described() {
     let Some(aws) = Recorded::of("aws") else { return };
     assert_eq!(
-        told(&aws, "auto-scaling"),
+        summary_of_server(&aws, "auto-scaling"),
         [json!({
             "id": "aws/123456789012/us-east-1/i-017dc2df46511d9b8",
             "state": "running",
@@ -82,7 +82,7 @@ fn a_recorded_instance_of_an_auto_scaling_group_is_described() {
 #[test]
 fn the_primary_address_is_the_first_interface_s_though_ec2_lists_the_second_before_it() {
     let Some(aws) = Recorded::of("aws") else { return };
-    let all = told(&aws, "several-interfaces").into_iter();
+    let all = summary_of_server(&aws, "several-interfaces").into_iter();
     assert_eq!(
         Value::from_iter(all.map(|one| json!([
             one["provider_id"],
@@ -101,7 +101,7 @@ fn the_primary_address_is_the_first_interface_s_though_ec2_lists_the_second_befo
 fn recorded_instances_that_are_terminated_are_told_from_those_that_run() {
     let Some(aws) = Recorded::of("aws") else { return };
     let (gone, found): (Vec<_>, Vec<_>) =
-        told(&aws, "with-terminated").into_iter().partition(|one| one == "Terminated");
+        summary_of_server(&aws, "with-terminated").into_iter().partition(|one| one == "Terminated");
     assert_eq!(gone.len(), 10);
     assert_eq!(
         Value::from_iter(

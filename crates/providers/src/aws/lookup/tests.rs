@@ -3,7 +3,7 @@ use nodeproof_protocol::Bytes;
 use super::*;
 use crate::Provider;
 use crate::aws::document::tests::{DOCUMENT, keys};
-use nodeproof_decision::Presence;
+use nodeproof_decision::LookupResult;
 use nodeproof_protocol::ReasonCode;
 use std::sync::Mutex;
 use tokio::time::{Instant, sleep};
@@ -96,7 +96,7 @@ async fn trouble_with_iam_leaves_only_the_roles_of_those_profiles_unknown() {
     let aws = aws(TroubledIam);
     let look_up = async |id| {
         let claim = format!("aws/123456789012/eu-west-1/{id}").parse().unwrap();
-        let Ok(Presence::Found(instance)) = aws.look_up(&claim).await else { panic!("{id}") };
+        let Ok(LookupResult::Found(instance)) = aws.look_up(&claim).await else { panic!("{id}") };
         (instance.facts.get("role").cloned(), instance.unknown_facts.contains_key("role"))
     };
     assert_eq!(look_up("i-0000000a").await, (None, true));
@@ -155,7 +155,10 @@ fn page(terminated: &[String], next: Option<&str>) -> Result<Ec2Page, CallError>
     })
 }
 
-fn look_up(aws: &Arc<Accounts>, n: u32) -> impl Future<Output = Result<Presence, Refusal>> + use<> {
+fn look_up(
+    aws: &Arc<Accounts>,
+    n: u32,
+) -> impl Future<Output = Result<LookupResult, Refusal>> + use<> {
     let (aws, claim) = (aws.clone(), scope().instance(&format!("i-{n:08x}")).unwrap().into());
     async move { aws.look_up(&claim).await }
 }
@@ -171,7 +174,10 @@ async fn joins_that_wait_together_share_rate_limited_calls_of_at_most_200() {
     });
     let answers = futures_util::future::join_all((0..450).map(|n| look_up(&aws, n))).await;
     for (n, answer) in answers.into_iter().enumerate() {
-        assert_eq!(answer, Ok(if n == 7 { Presence::NotListed } else { Presence::Terminated }));
+        assert_eq!(
+            answer,
+            Ok(if n == 7 { LookupResult::NotListed } else { LookupResult::Terminated })
+        );
     }
     let sizes = Vec::from_iter(calls.lock().unwrap().iter().map(|call| call.1));
     assert!(sizes.len() <= 4 && sizes.iter().all(|size| (1..=200).contains(size)), "{sizes:?}");
@@ -204,7 +210,7 @@ async fn a_request_never_gets_the_answer_of_a_call_that_began_before_it() {
     };
     assert_eq!(
         tokio::join!(look_up(&aws, 1), late),
-        (Ok(Presence::NotListed), Ok(Presence::Terminated))
+        (Ok(LookupResult::NotListed), Ok(LookupResult::Terminated))
     );
 }
 
@@ -216,7 +222,7 @@ async fn pages_are_followed_past_an_empty_one_and_half_a_list_is_an_error() {
         (3, Some(_)) => Err(CallError::Failed("boom".into())),
         (_, Some(_)) => page(&[], Some("for ever")),
     });
-    assert_eq!(look_up(&aws, 1).await, Ok(Presence::Terminated));
+    assert_eq!(look_up(&aws, 1).await, Ok(LookupResult::Terminated));
     for _ in 0..2 {
         assert_eq!(look_up(&aws, 1).await.unwrap_err().code(), ReasonCode::CloudUnavailable);
     }

@@ -30,7 +30,7 @@ fn signers(azure: &Recorded, domain: &str) -> Signers {
         own_roots: Vec::new(),
         roots: vec![webpki::anchor_from_trusted_cert(&root).unwrap().to_owned()].into(),
         intermediates: INTERMEDIATES.map(|file| intermediate(azure, file)).into(),
-        repository: Repository::holding(
+        repository: Repository::with_cached_files(
             INTERMEDIATES.map(|file| (file, intermediate(azure, file))),
         ),
     }
@@ -52,7 +52,8 @@ async fn verify(
 #[tokio::test]
 async fn a_real_document_names_its_subscription_and_its_vm() {
     let Some(azure) = Recorded::of("azure") else { return };
-    let signers = Signers { repository: Repository::holding([]), ..signers(&azure, DOMAIN) };
+    let signers =
+        Signers { repository: Repository::with_cached_files([]), ..signers(&azure, DOMAIN) };
     assert_eq!(
         verify(&signers, &azure.bytes(DOCUMENT), NONCE, SIGNED_AT).await.unwrap(),
         ["8a205152-b25a-417f-a676-80465535a6c9", VM_ID]

@@ -2,13 +2,13 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::lookup::fact;
-use crate::recorded::{Recorded, told};
+use crate::recorded::{Recorded, summary_of_server};
 
 /// The recorder put this in place of every UUID.
 const ZERO: &str = "00000000-0000-0000-0000-000000000000";
 
 fn one<T: DeserializeOwned>(azure: &Recorded, file: &str) -> T {
-    unless_gone(azure.reply(200, file)).unwrap().unwrap()
+    json_unless_not_found(azure.reply(200, file)).unwrap().unwrap()
 }
 
 fn only<T: DeserializeOwned>(azure: &Recorded, file: &str) -> T {
@@ -24,7 +24,7 @@ fn a_recorded_plain_vm_is_described_and_is_not_running_without_its_instance_view
     // The recorded interface is not this VM's, so it must give no address.
     let nics = [one(&azure, "nic.json")];
     assert_eq!(
-        told(vm.describe(&nics, &[])),
+        summary_of_server(vm.describe(&nics, &[])),
         json!({
             "id": format!("azure/{ZERO}/aks-cit-virtualmachine/testresource/{ZERO}"),
             "state": "not running: of unknown power",
@@ -62,7 +62,7 @@ fn a_recorded_uniform_vm_is_described_alike_by_single_reads_and_by_lists() {
         vm.properties.instance_view = Some(one(&azure, "instance-view.json"));
         nic.id = vm.candidate_nics()[0].into();
         assert_eq!(
-            told(vm.describe(&[nic], &[])),
+            summary_of_server(vm.describe(&[nic], &[])),
             json!({
                 "id": format!("azure/{ZERO}/aks-cit-virtualmachinescalesetvm/testparentresource/0/{ZERO}"),
                 "state": "running",
@@ -103,8 +103,10 @@ fn a_recorded_vm_leads_to_the_list_that_has_its_interface() {
         ),
     ] {
         let vm: Vm = one(&azure, file);
-        let lists =
-            vm.candidate_nics().into_iter().filter_map(|id| list_with(id, "networkInterfaces"));
+        let lists = vm
+            .candidate_nics()
+            .into_iter()
+            .filter_map(|id| list_containing(id, "networkInterfaces"));
         assert_eq!(Vec::from_iter(lists), [format!("/subscriptions/{ZERO}/resourcegroups/{list}")]);
     }
 }
@@ -113,8 +115,8 @@ fn a_recorded_vm_leads_to_the_list_that_has_its_interface() {
 fn the_recorded_errors_for_a_vm_and_for_a_group_mean_gone_only_in_a_404() {
     let Some(azure) = Recorded::of("azure") else { return };
     for file in ["vm-not-found.json", "group-not-found.json"] {
-        assert_eq!(unless_gone::<Value>(azure.reply(404, file)), Ok(None), "{file}");
-        assert!(unless_gone::<Value>(azure.reply(500, file)).is_err(), "{file}");
+        assert_eq!(json_unless_not_found::<Value>(azure.reply(404, file)), Ok(None), "{file}");
+        assert!(json_unless_not_found::<Value>(azure.reply(500, file)).is_err(), "{file}");
     }
 }
 
@@ -126,7 +128,7 @@ fn a_404_for_the_subscription_or_from_a_proxy_is_an_error() {
         ("", ""),
     ] {
         let failure = CallError::Failed(format!("u answered 404 Not Found ({words})"));
-        assert_eq!(unless_gone::<Value>(Reply::of(404, body)), Err(failure));
+        assert_eq!(json_unless_not_found::<Value>(Reply::of(404, body)), Err(failure));
     }
 }
 

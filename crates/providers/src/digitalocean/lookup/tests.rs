@@ -1,14 +1,14 @@
 use serde_json::json;
 
 use super::*;
-use crate::recorded::{Recorded, told};
+use crate::recorded::{Recorded, summary_of_server};
 
 #[test]
 fn the_vendor_s_example_of_a_droplet_is_described() {
     let Some(digitalocean) = Recorded::of("digitalocean") else { return };
     let One { droplet } = digitalocean.json("droplet.json");
     assert_eq!(
-        told(droplet.describe()),
+        summary_of_server(droplet.describe()),
         json!({
             "id": "digitalocean/3164444",
             "state": "running",
@@ -38,7 +38,7 @@ fn the_vendor_s_example_of_a_droplet_is_described() {
 fn no_droplet_is_left_out_of_the_vendor_s_example_of_a_list() {
     let Some(digitalocean) = Recorded::of("digitalocean") else { return };
     let List { droplets, links } = digitalocean.json("droplet-list.json");
-    let all = droplets.0.into_iter().map(|droplet| told(droplet.describe()));
+    let all = droplets.0.into_iter().map(|droplet| summary_of_server(droplet.describe()));
     assert_eq!(
         Value::from_iter(all.map(|one| json!([
             one["id"],

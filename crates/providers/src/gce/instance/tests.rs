@@ -1,7 +1,7 @@
 use serde_json::{Map, Value, json};
 
 use super::*;
-use crate::recorded::{Recorded, told};
+use crate::recorded::{Recorded, summary_of_server};
 
 const PROJECT: &str = "cloud-custodian";
 
@@ -9,7 +9,7 @@ const PROJECT: &str = "cloud-custodian";
 fn a_recorded_instance_is_described() {
     let Some(gce) = Recorded::of("gce") else { return };
     assert_eq!(
-        told(gce.json::<Instance>("instance.json").describe(PROJECT)),
+        summary_of_server(gce.json::<Instance>("instance.json").describe(PROJECT)),
         json!({
             "id": "gce/cloud-custodian/us-central1-a/6898528043909006062",
             "state": "running",
@@ -35,11 +35,11 @@ fn a_recorded_instance_is_described() {
 #[test]
 fn the_fields_that_a_list_asks_for_describe_a_recorded_instance_as_fully() {
     let Some(gce) = Recorded::of("gce") else { return };
-    let (_, fields) = Instance::LISTED.trim_end_matches(')').split_once('(').unwrap();
+    let (_, fields) = Instance::LIST_FIELDS.trim_end_matches(')').split_once('(').unwrap();
     let mut listed: Map<String, Value> = gce.json("instance.json");
     listed.retain(|key, _| fields.split(',').any(|field| field == key));
     assert_eq!(
-        told(Instance::deserialize(Value::from(listed)).unwrap().describe(PROJECT)),
-        told(gce.json::<Instance>("instance.json").describe(PROJECT))
+        summary_of_server(Instance::deserialize(Value::from(listed)).unwrap().describe(PROJECT)),
+        summary_of_server(gce.json::<Instance>("instance.json").describe(PROJECT))
     );
 }

@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::recorded::{Recorded, told};
+use crate::recorded::{Recorded, summary_of_server};
 
 fn describe(vpc: &str, linode: Linode, addresses: &[VpcAddress]) -> Value {
     let settings = Settings::default();
     let api = Api::new(&settings, StaticToken::new(&settings, VARIABLES).unwrap(), BUDGET).unwrap();
-    told(
+    summary_of_server(
         Customer { api, endpoint: String::new(), vpcs: vec![vpc.into()] }
             .describe(linode, addresses),
     )

@@ -14,17 +14,17 @@ use nodeproof_protocol::CloudInstance;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::pages::{MAX_PAGES, endless};
+use super::pages::{MAX_PAGES, too_many_pages};
 use super::{Account, Server};
 use crate::CallError;
 
 /// The queue holds more than the verifier's connections and its garbage collector can submit
 /// together, so that unknown callers cannot fill it.
-const QUEUE: usize = 32_768;
+const MAX_QUEUED: usize = 32_768;
 /// This is well below the time for which an agent waits for a reply.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// Up to this many instances are read one by one, since a list of unknown length may cost more.
-const FEW: usize = 3;
+const MAX_SINGLE_READS: usize = 3;
 /// Once a request has waited this long, single calls are not keeping up.
 const BACKLOG: Duration = Duration::from_secs(3);
 
@@ -35,7 +35,7 @@ const FILL_TIME: Duration = Duration::from_millis(500);
 
 type Answer = Result<Option<Server>, CallError>;
 
-pub(super) struct Sweeper {
+pub(super) struct Coalescer {
     pub account: Box<dyn Account>,
     state: Mutex<State>,
     arrived: Notify,
@@ -50,7 +50,7 @@ struct State {
     is_served: bool,
     fills_until: Option<Instant>,
     /// This records how many pages each list scope had when it was last read, if that was more than
-    /// `FEW`.
+    /// `MAX_SINGLE_READS`.
     pages: HashMap<String, usize>,
 }
 
@@ -62,7 +62,7 @@ struct Request {
     reply: oneshot::Sender<Answer>,
 }
 
-impl Sweeper {
+impl Coalescer {
     pub fn new(account: Box<dyn Account>) -> Arc<Self> {
         Arc::new(Self { account, state: Mutex::default(), arrived: Notify::new() })
     }
@@ -72,7 +72,7 @@ impl Sweeper {
         let (reply, answer) = oneshot::channel();
         {
             let mut state = self.state();
-            if state.waiting.len() >= QUEUE {
+            if state.waiting.len() >= MAX_QUEUED {
                 return Err(CallError::Throttled("too many lookups are waiting".into()));
             }
             state.latest += 1;
@@ -86,15 +86,15 @@ impl Sweeper {
             });
             self.arrived.notify_one();
             if !std::mem::replace(&mut state.is_served, true) {
-                tokio::spawn(self.clone().serve_through_panics());
+                tokio::spawn(self.clone().serve_and_restart_on_panic());
             }
         }
-        let late = || Err(CallError::Throttled(format!("the lookup timed out after {PATIENCE:?}")));
-        timeout(PATIENCE, answer).await.ok().and_then(Result::ok).unwrap_or_else(late)
+        let late = || Err(CallError::Throttled(format!("the lookup timed out after {TIMEOUT:?}")));
+        timeout(TIMEOUT, answer).await.ok().and_then(Result::ok).unwrap_or_else(late)
     }
 
     /// Looks up an instance by a call that cannot skip it.
-    pub async fn look_up_alone(self: &Arc<Self>, instance: &CloudInstance) -> Answer {
+    pub async fn look_up_directly(self: &Arc<Self>, instance: &CloudInstance) -> Answer {
         match self.account.ids_per_list() {
             Some(_) => self.look_up(instance).await,
             None => self.account.get(instance).await,
@@ -103,14 +103,14 @@ impl Sweeper {
 
     /// Restarts `serve` after a panic, so that one unexpected reply does not end all lookups. The
     /// requests that were waiting get a retryable error.
-    async fn serve_through_panics(self: Arc<Self>) {
+    async fn serve_and_restart_on_panic(self: Arc<Self>) {
         while tokio::spawn(self.clone().serve()).await.is_err_and(|error| error.is_panic()) {
             self.state().waiting.clear();
         }
     }
 
     async fn serve(self: Arc<Self>) {
-        while let Some((place, most_by_id)) = self.next_place() {
+        while let Some((place, most_by_id)) = self.next_list_scope() {
             self.account.ready().await;
             if let Some(most) = self.account.ids_per_list() {
                 self.list_by_id(&place, most).await;
@@ -124,7 +124,7 @@ impl Sweeper {
                 join_all(
                     wanted
                         .iter()
-                        .take(single_reads.unwrap_or(FEW))
+                        .take(single_reads.unwrap_or(MAX_SINGLE_READS))
                         .map(|instance| self.get(instance, as_of)),
                 )
                 .await;
@@ -155,7 +155,7 @@ impl Sweeper {
     async fn sweep(&self, place: &str, mut wanted: Vec<CloudInstance>, began: u64) {
         let asked: HashSet<_> = wanted.iter().cloned().collect();
         let (mut as_of, mut cursor) = (began, None);
-        let mut missing = Err(endless());
+        let mut missing = Err(too_many_pages());
         for count in 1..=MAX_PAGES {
             let page = match self.account.list(&wanted, cursor.as_deref()).await {
                 Ok(page) => page,
@@ -173,7 +173,7 @@ impl Sweeper {
             });
             (wanted, as_of) = self.wanted(place);
             cursor = page.next;
-            self.note_length(place, count, cursor.is_none());
+            self.record_page_count(place, count, cursor.is_none());
             if cursor.is_none() {
                 missing = Ok(None);
             }
@@ -186,13 +186,13 @@ impl Sweeper {
 
     /// Returns the list scope of the oldest request, so that no list scope starves. Also returns
     /// the largest number of its instances that are better read one by one.
-    fn next_place(&self) -> Option<(String, usize)> {
+    fn next_list_scope(&self) -> Option<(String, usize)> {
         let mut state = self.state();
         state.waiting.retain(|request| !request.reply.is_closed());
         state.is_served = !state.waiting.is_empty();
         let Request { place, since, .. } = state.waiting.first()?;
         let pages = state.pages.get(place).filter(|_| since.elapsed() < BACKLOG);
-        Some((place.clone(), pages.copied().unwrap_or(FEW)))
+        Some((place.clone(), pages.copied().unwrap_or(MAX_SINGLE_READS)))
     }
 
     /// Returns the instances that requests in this list scope wait for, and the number of the
@@ -225,11 +225,12 @@ impl Sweeper {
         }
     }
 
-    fn note_length(&self, place: &str, pages: usize, is_whole: bool) {
+    fn record_page_count(&self, place: &str, pages: usize, is_whole: bool) {
         let known = &mut self.state().pages;
-        if pages > known.get(place).copied().unwrap_or(FEW) || is_whole && known.contains_key(place)
+        if pages > known.get(place).copied().unwrap_or(MAX_SINGLE_READS)
+            || is_whole && known.contains_key(place)
         {
-            known.insert(place.into(), pages.max(FEW));
+            known.insert(place.into(), pages.max(MAX_SINGLE_READS));
         }
     }
 

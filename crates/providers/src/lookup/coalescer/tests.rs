@@ -36,9 +36,9 @@ impl Cloud {
         count
     }
 
-    fn start(count: u32, broken_page: Option<u32>) -> (Arc<Self>, Arc<Sweeper>) {
+    fn start(count: u32, broken_page: Option<u32>) -> (Arc<Self>, Arc<Coalescer>) {
         let cloud = Arc::new(Self { count: count.into(), broken_page, ..Self::default() });
-        (cloud.clone(), Sweeper::new(Box::new(cloud)))
+        (cloud.clone(), Coalescer::new(Box::new(cloud)))
     }
 }
 
@@ -82,19 +82,22 @@ impl Account for Arc<Cloud> {
 }
 
 /// Looks up each ID. Each result says whether the server was found, or is `None` for an error.
-fn ask(sweeper: &Arc<Sweeper>, ids: impl IntoIterator<Item = u32>) -> JoinSet<(u32, Option<bool>)> {
+fn ask(
+    coalescer: &Arc<Coalescer>,
+    ids: impl IntoIterator<Item = u32>,
+) -> JoinSet<(u32, Option<bool>)> {
     let ask = |n| {
-        let sweeper = sweeper.clone();
-        async move { (n, sweeper.look_up(&id(n)).await.ok().map(|found| found.is_some())) }
+        let coalescer = coalescer.clone();
+        async move { (n, coalescer.look_up(&id(n)).await.ok().map(|found| found.is_some())) }
     };
     ids.into_iter().map(ask).collect()
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_storm_costs_one_sweep_and_a_few_joins_a_call_each() {
-    let (cloud, sweeper) = Cloud::start(500, None);
+    let (cloud, coalescer) = Cloud::start(500, None);
     assert!(
-        ask(&sweeper, 0..5000)
+        ask(&coalescer, 0..5000)
             .join_all()
             .await
             .into_iter()
@@ -102,18 +105,18 @@ async fn a_storm_costs_one_sweep_and_a_few_joins_a_call_each() {
     );
     assert_eq!(cloud.calls.swap(0, Relaxed), 10);
 
-    ask(&sweeper, 493..500).join_all().await;
+    ask(&coalescer, 493..500).join_all().await;
     assert_eq!(cloud.calls.swap(0, Relaxed), 7, "fewer than the list's pages");
-    ask(&sweeper, 0..50).join_all().await;
+    ask(&coalescer, 0..50).join_all().await;
     assert_eq!(cloud.calls.swap(0, Relaxed), 1, "a list call ends when nobody waits");
-    assert!(sweeper.look_up(&"fake/x".parse().unwrap()).await.unwrap().is_none());
+    assert!(coalescer.look_up(&"fake/x".parse().unwrap()).await.unwrap().is_none());
     assert_eq!(cloud.calls.load(Relaxed), 0, "a malformed ID");
 }
 
 #[tokio::test(start_paused = true)]
 async fn half_a_list_answers_those_in_it_and_calls_nobody_absent() {
-    let (_, sweeper) = Cloud::start(500, Some(2));
-    for (n, found) in ask(&sweeper, 0..600).join_all().await {
+    let (_, coalescer) = Cloud::start(500, Some(2));
+    for (n, found) in ask(&coalescer, 0..600).join_all().await {
         assert_eq!(found, (n < 100).then_some(true));
     }
 }
@@ -123,28 +126,29 @@ async fn a_single_read_that_fails_is_an_error_for_its_own_instance_and_for_no_ot
     let (broken_server, single_reads) = (Some(7), Some(12));
     let cloud =
         Arc::new(Cloud { count: 20.into(), broken_server, single_reads, ..Cloud::default() });
-    let (sweeper, start) = (Sweeper::new(Box::new(cloud.clone())), Instant::now());
-    for (n, found) in ask(&sweeper, 0..30).join_all().await {
+    let (coalescer, start) = (Coalescer::new(Box::new(cloud.clone())), Instant::now());
+    for (n, found) in ask(&coalescer, 0..30).join_all().await {
         assert_eq!(found, (n != 7).then_some(n < 20), "{n}");
     }
     assert_eq!(cloud.calls.load(Relaxed), 30, "one call each, and no list");
     assert_eq!(start.elapsed(), Duration::from_secs(3), "twelve at once");
-    assert_eq!(sweeper.look_up(&id(7)).await.unwrap_err(), CallError::Failed("boom".into()));
+    assert_eq!(coalescer.look_up(&id(7)).await.unwrap_err(), CallError::Failed("boom".into()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_flood_that_keeps_long_sweeps_going_shuts_out_no_page() {
     // At 3 requests a second, a backlog of single calls would never be longer than the list.
     for rate in [3, 100] {
-        let (_, sweeper) = Cloud::start(3000, None);
+        let (_, coalescer) = Cloud::start(3000, None);
         let flood = async {
-            let mut strangers = vec![ask(&sweeper, 3000..3100)];
+            let mut strangers = vec![ask(&coalescer, 3000..3100)];
             for tick in 0..600 {
-                strangers.push(ask(&sweeper, (0..rate).map(|n| 10_000 + tick * rate + n)));
+                strangers.push(ask(&coalescer, (0..rate).map(|n| 10_000 + tick * rate + n)));
                 sleep(Duration::from_millis(800)).await;
             }
         };
-        let keep_trying = async |n| while !matches!(sweeper.look_up(&id(n)).await, Ok(Some(_))) {};
+        let keep_trying =
+            async |n| while !matches!(coalescer.look_up(&id(n)).await, Ok(Some(_))) {};
         let honest = async {
             sleep(Duration::from_secs(200)).await;
             let start = Instant::now();
@@ -157,15 +161,15 @@ async fn a_flood_that_keeps_long_sweeps_going_shuts_out_no_page() {
 
 #[tokio::test(start_paused = true)]
 async fn a_panic_in_a_cloud_s_module_fails_only_those_that_waited() {
-    let (_, sweeper) = Cloud::start(1, None);
-    assert!(sweeper.look_up(&id(u32::MAX)).await.is_err());
-    assert!(sweeper.look_up(&id(0)).await.is_ok());
+    let (_, coalescer) = Cloud::start(1, None);
+    assert!(coalescer.look_up(&id(u32::MAX)).await.is_err());
+    assert!(coalescer.look_up(&id(0)).await.is_ok());
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_queue_is_bounded() {
-    let (_, sweeper) = Cloud::start(1, None);
-    let answers = ask(&sweeper, 0..QUEUE as u32 + 7).join_all().await;
+    let (_, coalescer) = Cloud::start(1, None);
+    let answers = ask(&coalescer, 0..MAX_QUEUED as u32 + 7).join_all().await;
     assert_eq!(answers.iter().filter(|(_, found)| found.is_none()).count(), 7);
 }
 
@@ -180,13 +184,13 @@ proptest! {
     ) {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         runtime.unwrap().block_on(async {
-            let (cloud, sweeper) = Cloud::start(if grows { 30 } else { 260 }, None);
+            let (cloud, coalescer) = Cloud::start(if grows { 30 } else { 260 }, None);
             let mut asked = Vec::new();
             for (pause, change, joins) in steps {
                 sleep(Duration::from_millis(pause)).await;
                 let count = cloud.count.load(Relaxed).strict_add_signed(change as i32 * if grows { 1 } else { -1 });
                 cloud.count.store(count, Relaxed);
-                asked.push(ask(&sweeper, if grows { count - joins..count } else { count..count + joins }));
+                asked.push(ask(&coalescer, if grows { count - joins..count } else { count..count + joins }));
             }
             for joins in asked {
                 assert!(joins.join_all().await.iter().all(|(_, found)| *found == Some(grows)));

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::recorded::{Recorded, told};
+use crate::recorded::{Recorded, summary_of_server};
 
 const NETWORK: &str = "00000000-0000-0000-0000-000000000001";
 const LISTED: &str = "764e369e-a874-4401-b7ce-43e4760888da";
@@ -15,7 +15,7 @@ fn describe(found: &Described) -> Value {
         network_id: NETWORK.into(),
         fixed_ips: fixed_ips.into(),
     };
-    told(found.server(&[NETWORK.into()], &[port], ""))
+    summary_of_server(found.server(&[NETWORK.into()], &[port], ""))
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::recorded::{Recorded, told};
+use crate::recorded::{Recorded, summary_of_server};
 
 const PROJECT: &str = "002229b9-ad96-4c26-896f-50d6986b7a6a";
 const NETWORK: &str = "87a05e2f-e75a-421a-a68a-6138f418e8e8";
@@ -18,8 +18,8 @@ fn describe(scaleway: &Recorded, found: &Described) -> Value {
         networks: vec![NETWORK.into()],
     };
     let Ips { ips, total_count } = scaleway.json("ipam-ips.json");
-    assert_eq!(following(None, ips.len(), Some(total_count)), None);
-    told(project.server(found, &ips))
+    assert_eq!(next_cursor(None, ips.len(), Some(total_count)), None);
+    summary_of_server(project.server(found, &ips))
 }
 
 #[test]
@@ -73,6 +73,6 @@ fn each_server_of_a_recorded_list_gets_only_its_own_addresses() {
 #[test]
 fn the_recorded_404_means_absent_and_the_recorded_network_passes_the_check() {
     let Some(scaleway) = Recorded::of("scaleway") else { return };
-    assert!(scaleway.reply(404, "server-not-found.json").json_if_there::<One>().unwrap().is_none());
+    assert!(scaleway.reply(404, "server-not-found.json").json_if_found::<One>().unwrap().is_none());
     assert_eq!(scaleway.reply(200, "private-network.json").shows("the network"), Ok(()));
 }

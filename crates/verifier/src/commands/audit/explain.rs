@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use nodeproof_audit::Record;
-use nodeproof_audit::query::explain::{self, Life};
+use nodeproof_audit::query::explain::{self, NodeHistory};
 use nodeproof_audit::query::{Filter, Finding};
 use nodeproof_protocol::printable;
 use nodeproof_system::Error;
@@ -18,7 +18,7 @@ pub fn run(log: &Log, typed: &str) -> Result<Report, Error> {
     if let Some(report) = may_be_an_id.then(|| of_record(log, &subject)).transpose()?.flatten() {
         return Ok(report);
     }
-    let (mut life, now) = (Life::default(), Timestamp::now());
+    let (mut life, now) = (NodeHistory::default(), Timestamp::now());
     log.each(&Filter { node: Some(subject.clone()), ..Filter::default() }, |record, _| {
         life.add(record);
         Ok(())
@@ -35,7 +35,7 @@ pub fn run(log: &Log, typed: &str) -> Result<Report, Error> {
         return Err(Error::Failed(format!("the log has nothing on {}. {hint}", printable(typed))));
     }
     let json = json!({ "node": subject, "standing": life.standing(now), "story": life.episodes(), "fix": life.fix() });
-    Ok(Report::done(life.tell(&subject, now), json))
+    Ok(Report::done(life.render(&subject, now), json))
 }
 
 fn of_record(log: &Log, id: &str) -> Result<Option<Report>, Error> {

@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::commands::Report;
 
 #[derive(Default)]
-pub struct Known {
+pub struct KeysAndHeads {
     /// These are the public keys in this replica's state directory.
     own_keys: Vec<PublicKey>,
     /// These checkpoints come from the ledger. Their keys are trusted, because anyone who can write
@@ -26,7 +26,7 @@ pub struct Known {
     pub failure: Option<String>,
 }
 
-impl Known {
+impl KeysAndHeads {
     pub async fn of(config: &Config) -> Result<Self, Error> {
         let public = Signer::public_path(&config.paths.audit_key);
         let checkpoints: Result<_, Error> = async {
@@ -67,7 +67,7 @@ impl Known {
 }
 
 pub async fn print(path: &Path) -> Result<Report, Error> {
-    let known = Known::of(&Config::load_without_tpm_files(path)?).await?;
+    let known = KeysAndHeads::of(&Config::load_without_tpm_files(path)?).await?;
     let keys = known.keys();
     if let Some(cause) = known.failure {
         return Err(Error::Temporary(cause));

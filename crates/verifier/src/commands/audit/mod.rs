@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nodeproof_audit::query::{Filter, Format};
-use nodeproof_audit::{Cursor, Folder, PublicKey, Record, Sources, Store};
+use nodeproof_audit::{Cursor, Directory, PublicKey, Record, Sources, Store};
 use nodeproof_config::{Config, audit};
 use nodeproof_protocol::printable;
 use nodeproof_server::export::archive::Archive;
@@ -29,11 +29,11 @@ use crate::cli::audit::Audit;
 /// The locations of a log, with the config and keys needed to verify it.
 pub struct Log {
     config: Option<Config>,
-    folders: Sources,
+    directories: Sources,
     archives: Vec<Arc<Archive>>,
     /// This is true if the locations come from the config and not from `--log`. This replica's
     /// chains must then be complete.
-    is_the_config_s: bool,
+    is_from_config: bool,
     /// These keys come from `--key`.
     keys: Vec<PublicKey>,
 }
@@ -83,7 +83,7 @@ impl Log {
     pub async fn open(cli::Log { config, places, keys }: cli::Log) -> Result<Self, Error> {
         let config = config.as_deref().map(Config::load_without_tpm_files).transpose()?;
         let own_archive = config.as_ref().and_then(|config| config.audit.archive.clone());
-        let (mut folders, mut buckets) = (Vec::new(), Vec::new());
+        let (mut directories, mut buckets) = (Vec::new(), Vec::new());
         for place in &places {
             match place.to_str().filter(|text| text.contains("://")).map(audit::Archive::at) {
                 Some(Ok(named)) => buckets.push(audit::Archive {
@@ -96,16 +96,16 @@ impl Log {
                 {
                     return Err(Error::file(
                         place,
-                        "a log's files end in .jsonl. Give its folder, or unpack this",
+                        "a log's files end in .jsonl. Give its directory, or unpack this",
                     ));
                 }
-                None => folders.push(place.clone()),
+                None => directories.push(place.clone()),
             }
         }
         if let Some(config) = config.as_ref().filter(|_| places.is_empty()) {
             // A missing directory is skipped here, so that it fails verification instead of being
             // reported as a mistyped path.
-            folders.extend(
+            directories.extend(
                 Some(config.paths.audit.clone())
                     .filter(|path| !matches!(path.try_exists(), Ok(false))),
             );
@@ -118,11 +118,14 @@ impl Log {
         let keys: Result<Vec<_>, _> = keys.iter().map(|path| PublicKey::read_all(path)).collect();
         Ok(Self {
             config,
-            folders: Sources(
-                folders.iter().map(|path| Arc::new(Folder::at(path)) as Arc<dyn Store>).collect(),
+            directories: Sources(
+                directories
+                    .iter()
+                    .map(|path| Arc::new(Directory::at(path)) as Arc<dyn Store>)
+                    .collect(),
             ),
             archives,
-            is_the_config_s: places.is_empty(),
+            is_from_config: places.is_empty(),
             keys: keys?.concat(),
         })
     }
@@ -132,14 +135,14 @@ impl Log {
         let log = Self::open(flags).await?;
         if !log.keys.is_empty() {
             let Report { text, verdict, .. } = verify::run(&log, &[], false).await?;
-            verdict.inspect_err(|_| tell(&text))?;
+            verdict.inspect_err(|_| print_to_stderr(&text))?;
         } else if block_in_place(|| log.sources().chains())?.is_empty() {
             return Err(Error::Failed(
                 "there is no audit log there; check --config or --log".into(),
             ));
         }
-        for place in block_in_place(|| log.sources().strays())? {
-            tell(&printable(&format!(
+        for place in block_in_place(|| log.sources().unreadable_files())? {
+            print_to_stderr(&printable(&format!(
                 "warning: {place} was skipped; unpack it, or restore its original name"
             )));
         }
@@ -148,7 +151,7 @@ impl Log {
 
     pub fn sources(&self) -> Sources {
         let archives = self.archives.iter().map(|archive| archive.clone() as Arc<dyn Store>);
-        Sources(self.folders.0.iter().cloned().chain(archives).collect())
+        Sources(self.directories.0.iter().cloned().chain(archives).collect())
     }
 
     /// Calls `take` on each matching record, in time order.
@@ -178,10 +181,10 @@ impl Log {
             if result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         let skipped = block_in_place(|| {
-            self.sources().read(cursor, &filter.sieve(), &|bytes| bar.inc(bytes), look)
+            self.sources().read(cursor, &filter.prefilter(), &|bytes| bar.inc(bytes), look)
         })?;
         if let unreadable @ 1.. = skipped + unparsed {
-            bar.suspend(|| tell(&format!("warning: lines skipped because they are not audit records: {unreadable}. Run `nodeproof audit verify`")));
+            bar.suspend(|| print_to_stderr(&format!("warning: lines skipped because they are not audit records: {unreadable}. Run `nodeproof audit verify`")));
         }
         result
     }
@@ -199,6 +202,6 @@ pub fn progress(doing: &'static str, places: &[Sources]) -> Result<ProgressBar, 
 }
 
 /// Prints to stderr, so that the text does not mix with the command's output.
-fn tell(text: &str) {
+fn print_to_stderr(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }

@@ -10,11 +10,11 @@ use nodeproof_audit::query::{Filter, Format, Rows};
 use nodeproof_protocol::ReasonCode;
 use nodeproof_system::Error;
 
-use super::{Log, progress, tell};
+use super::{Log, print_to_stderr, progress};
 
 const POLL: Duration = Duration::from_millis(250);
 /// This error stops the query when stdout is closed, as by `head`. It is not reported as a failure.
-const READER_LEFT: &str = "the reader has seen enough";
+const STDOUT_CLOSED: &str = "the reader has seen enough";
 
 pub fn run(
     log: &Log,
@@ -24,7 +24,7 @@ pub fn run(
     follow: bool,
 ) -> Result<(), Error> {
     match print(log, filter, format, last, follow) {
-        Err(Error::Failed(cause)) if cause == READER_LEFT => Ok(()),
+        Err(Error::Failed(cause)) if cause == STDOUT_CLOSED => Ok(()),
         result => result,
     }
 }
@@ -38,33 +38,33 @@ fn print(
 ) -> Result<(), Error> {
     let out = BufWriter::with_capacity(64 * 1024, io::stdout());
     let (mut rows, mut cursor, mut held) =
-        (Rows::start(out, format).map_err(unprinted)?, Cursor::default(), VecDeque::new());
+        (Rows::start(out, format).map_err(print_error)?, Cursor::default(), VecDeque::new());
     // A progress bar would be drawn over the rows.
     let is_in_the_way = io::stdout().is_terminal() && last.is_none();
     let bar =
         if is_in_the_way { ProgressBar::hidden() } else { progress("reading", &[log.sources()])? };
     log.each_past(&mut cursor, filter, &bar, |record, line| {
-        let Some(last) = last else { return rows.add(&record, line).map_err(unprinted) };
+        let Some(last) = last else { return rows.add(&record, line).map_err(print_error) };
         held.push_back((record, line.to_vec()));
         held.drain(..held.len().saturating_sub(last));
         Ok(())
     })?;
     drop(bar);
-    held.iter().try_for_each(|(record, line)| rows.add(record, line)).map_err(unprinted)?;
+    held.iter().try_for_each(|(record, line)| rows.add(record, line)).map_err(print_error)?;
     if !follow {
         if rows.count == 0 {
-            tell(&format!(
+            print_to_stderr(&format!(
                 "No record matches.{}",
                 filter.reason.as_deref().and_then(likely_reason).unwrap_or_default()
             ));
         }
-        return rows.finish().map_err(unprinted);
+        return rows.finish().map_err(print_error);
     }
     loop {
-        rows.flush().map_err(unprinted)?;
+        rows.flush().map_err(print_error)?;
         std::thread::sleep(POLL);
         log.each_past(&mut cursor, filter, &ProgressBar::hidden(), |record, line| {
-            rows.add(&record, line).map_err(unprinted)
+            rows.add(&record, line).map_err(print_error)
         })?;
     }
 }
@@ -75,9 +75,9 @@ fn likely_reason(typed: &str) -> Option<String> {
     (850..1000).contains(&likeness(&nearest)).then(|| format!(" Did you mean --reason {nearest}?"))
 }
 
-fn unprinted(cause: io::Error) -> Error {
+fn print_error(cause: io::Error) -> Error {
     Error::Failed(match cause.kind() {
-        io::ErrorKind::BrokenPipe => READER_LEFT.into(),
+        io::ErrorKind::BrokenPipe => STDOUT_CLOSED.into(),
         _ => format!("cannot print the result: {cause}"),
     })
 }

@@ -7,14 +7,14 @@ use nodeproof_system::Error;
 use serde_json::json;
 use tokio::task::block_in_place;
 
-use super::heads::{Heads, Kept, Place};
-use super::keys::Known;
+use super::heads::{Heads, Place, SavedCheckpoint};
+use super::keys::KeysAndHeads;
 use super::{Log, progress};
 use crate::commands::Report;
 
 struct Checked {
     chains: Vec<ChainReport>,
-    kept: Vec<Kept>,
+    kept: Vec<SavedCheckpoint>,
     /// These are the problems outside the chains' records, such as a forged checkpoint or an
     /// overwritten archive file.
     problems: Vec<String>,
@@ -23,14 +23,14 @@ struct Checked {
 pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Error> {
     // The heads are read before the files are listed, so that an intact log is never behind them.
     let known = match &log.config {
-        Some(config) => Known::of(config).await?,
+        Some(config) => KeysAndHeads::of(config).await?,
         None if log.keys.is_empty() => {
             return Err(Error::Usage(
                 "give --key: the verifier's audit.pub, or what `nodeproof audit keys` prints"
                     .into(),
             ));
         }
-        None => Known::default(),
+        None => KeysAndHeads::default(),
     };
     let Checked { chains, kept, mut problems } =
         block_in_place(|| check(log, &known, heads, complete))?;
@@ -40,10 +40,10 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
     if chains.iter().any(|chain| chain.damage.is_some() && !is_retired(chain)) {
         problems.insert(0, "the audit log is damaged. Keep a copy of it as it is; docs/audit-keeping.md says how to go on".into());
     } else if chains.iter().all(|chain| chain.head.seq == 0) && problems.is_empty() {
-        let cause = if log.is_the_config_s {
+        let cause = if log.is_from_config {
             "If the verifier has run, its log was removed"
         } else {
-            "Give --log the folder that has the .jsonl files"
+            "Give --log the directory that has the .jsonl files"
         };
         problems.push(format!("there is no record. {cause}"));
     }
@@ -97,15 +97,21 @@ pub async fn run(log: &Log, heads: &[Head], complete: bool) -> Result<Report, Er
     Ok(Report { text: lines.join("\n"), json, verdict })
 }
 
-fn check(log: &Log, known: &Known, typed: &[Head], complete: bool) -> Result<Checked, Error> {
+fn check(
+    log: &Log,
+    known: &KeysAndHeads,
+    typed: &[Head],
+    complete: bool,
+) -> Result<Checked, Error> {
     let (places, copies): (Vec<_>, Vec<_>) = Place::copies_of(log).unzip();
-    let in_ledger = |one: &Checkpoint| Kept { checkpoint: one.clone(), place: Place::Ledger };
+    let in_ledger =
+        |one: &Checkpoint| SavedCheckpoint { checkpoint: one.clone(), place: Place::Ledger };
     let (mut kept, mut problems) =
         (Vec::from_iter(known.checkpoints.iter().map(in_ledger)), vec![]);
     for (&place, copy) in places.iter().zip(&copies) {
         for (file, found) in copy.checkpoints()? {
             problems.extend(found.is_none().then(|| format!("{file} is not a checkpoint")));
-            kept.extend(found.map(|checkpoint| Kept { checkpoint, place }));
+            kept.extend(found.map(|checkpoint| SavedCheckpoint { checkpoint, place }));
         }
     }
     for forged in kept.extract_if(.., |kept| !kept.checkpoint.is_genuine()) {
@@ -117,7 +123,7 @@ fn check(log: &Log, known: &Known, typed: &[Head], complete: bool) -> Result<Che
         }));
         archive.forget_listing();
     }
-    for file in log.sources().strays()? {
+    for file in log.sources().unreadable_files()? {
         problems.push(format!("{file} was not checked; unpack it, or restore its original name"));
     }
 

@@ -17,17 +17,17 @@ use super::storage::writable;
 
 impl Checks {
     pub(super) async fn trail(&mut self, config: &Config, ledger: Option<&dyn Ledger>) {
-        let (folder, key) = (&config.paths.audit, &config.paths.audit_key);
+        let (directory, key) = (&config.paths.audit, &config.paths.audit_key);
         if config.has_ledger_in_cluster() {
             // A new replica has no audit directory yet, and `serve` would create it.
-            let _ = DirBuilder::new().recursive(true).mode(0o750).create(folder);
+            let _ = DirBuilder::new().recursive(true).mode(0o750).create(directory);
         }
-        let trial = writable(folder, folder, "make this folder, for the verifier's user");
-        self.add("audit log", trial.map(|()| "this user can write its folder".into()));
+        let trial = writable(directory, directory, "make this directory, for the verifier's user");
+        self.add("audit log", trial.map(|()| "this user can write its directory".into()));
 
         if key.exists() {
             let id = Signer::open(key).map(|key| format!("its ID is {}", key.public().id()));
-            if id.is_ok() && folder.is_dir() {
+            if id.is_ok() && directory.is_dir() {
                 let end = self.end_of_log(config, ledger).await;
                 self.add("audit log", end.map(|seq| format!("it goes on after record {seq}")));
                 if let Err(error) = commands_chain(config) {
@@ -37,7 +37,7 @@ impl Checks {
             self.add("audit key", id.map_err(Error::from));
             self.secret("audit key", key);
         } else {
-            self.missing_key(key, folder);
+            self.missing_key(key, directory);
         }
         self.sinks(config).await;
     }
@@ -54,7 +54,7 @@ impl Checks {
         let kept = async { ledger?.checkpoint(&chain).await.ok()?.value }.await;
         let end = home.end(&chain)?.map(|(head, _)| head);
         if let Some(kept) = kept.map(|checkpoint| checkpoint.head)
-            && !end.as_ref().map_or(Ok(kept.seq == 0), |end| home.leads(&kept, end))?
+            && !end.as_ref().map_or(Ok(kept.seq == 0), |end| home.passes_through(&kept, end))?
         {
             let fix = "Put the whole log back, or `serve` records it as cut";
             self.warn(
@@ -66,10 +66,12 @@ impl Checks {
     }
 
     fn missing_key(&mut self, key: &Path, log: &Path) {
-        let above = key.ancestors().skip(1).find(|folder| folder.is_dir()).unwrap_or(".".as_ref());
+        let above =
+            key.ancestors().skip(1).find(|directory| directory.is_dir()).unwrap_or(".".as_ref());
         let trial = writable(above, key, "set audit.key to a place that this user can write");
         let path = key.display();
-        if trial.is_ok() && Sources::folder(log).chains().is_ok_and(|chains| !chains.is_empty()) {
+        if trial.is_ok() && Sources::directory(log).chains().is_ok_and(|chains| !chains.is_empty())
+        {
             let fix = "Restore it, or `serve` starts new chains with a new one";
             self.warn("audit key", &format!("there is a log, but {path} is gone. {fix}"));
         } else {
@@ -102,7 +104,7 @@ fn commands_chain(config: &Config) -> Result<(), Error> {
     let home = home(config, None)?;
     let name = &home.chain(Role::Admin);
     home.end(name)?;
-    let files = &Sources::folder(&home.folder).chains()?.remove(name).unwrap_or_default();
+    let files = &Sources::directory(&home.directory).chains()?.remove(name).unwrap_or_default();
     let gaps =
         SignedChain { name, files, key: &home.signer.public() }.read(0, &[], &|_| {}, drop)?;
     // Retention removes whole files from the start.

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use nodeproof_config::Config;
-use nodeproof_decision::{Diversion, Unadopted, Usage};
+use nodeproof_decision::{PortConflict, Unadopted, Usage};
 use nodeproof_kubernetes::manifests::{
     APPROVAL_POLICY, HOST_PORT_POLICY, Installation, SERVICE_POLICY, VERIFIER_GROUP,
 };
-use nodeproof_kubernetes::probe::{Installed, Intrusion};
+use nodeproof_kubernetes::probe::{Installed, PortConflictProbe};
 use nodeproof_kubernetes::{Cluster, Error as ApiError};
 use nodeproof_ledger::Ledger;
 use nodeproof_protocol::message::Node;
@@ -112,7 +112,7 @@ impl Probe<'_> {
     /// Checks the installed policies and webhooks. Returns whether the approval policy is enforced.
     async fn installed(&mut self) -> Result<bool, ApiError> {
         let mut found = self.cluster.installed(&self.installation).await?;
-        found.retain(|(.., state)| *state != Installed::AsPrinted);
+        found.retain(|(.., state)| *state != Installed::UpToDate);
         for (kind, name, state) in &found {
             let problem = if *state == Installed::Missing {
                 "is missing"
@@ -185,7 +185,7 @@ impl Probe<'_> {
 
     async fn callback_port(&mut self, admin: &Cluster) -> Result<(), ApiError> {
         let port = self.installation.callback_port;
-        for Diversion { service, address, .. } in self.cluster.diversions(port).await? {
+        for PortConflict { service, address, .. } in self.cluster.port_conflicts(port).await? {
             let address = address.map_or("every address".into(), |address| address.to_string());
             self.checks.fail(
                 "callback port",
@@ -193,10 +193,10 @@ impl Probe<'_> {
             );
         }
         for (intrusion, what, policy) in [
-            (Intrusion::HostPort, "a pod with that hostPort", HOST_PORT_POLICY),
-            (Intrusion::ExternalIp, "a Service with externalIPs on it", SERVICE_POLICY),
+            (PortConflictProbe::HostPort, "a pod with that hostPort", HOST_PORT_POLICY),
+            (PortConflictProbe::ExternalIp, "a Service with externalIPs on it", SERVICE_POLICY),
         ] {
-            match admin.try_intrusion(intrusion, port).await {
+            match admin.try_port_conflict(intrusion, port).await {
                 Ok(()) => self
                     .checks
                     .fail("callback port", format!("a dry run of {what} passes; {APPLY}")),
@@ -227,7 +227,7 @@ impl Probe<'_> {
         else {
             return Ok(());
         };
-        let rollout = &self.config.policy.rollout;
+        let exemptions = &self.config.policy.exemptions;
         let named: std::collections::HashSet<_> =
             records.iter().filter_map(|(_, record)| record.name()).collect();
         let mut nodes = self.cluster.nodes().await?;
@@ -240,12 +240,10 @@ impl Probe<'_> {
                     .certificates
                     .iter()
                     .any(|own| own.usage == Usage::Client && own.expires_at > Timestamp::now());
-            if let Some(pin) = record
-                .pin
-                .as_ref()
-                .filter(|pin| !is_listed && nodes.iter().any(|node| node.name == pin.name))
-            {
-                self.checks.fail("Nodes", format!("{} has no live certificate on the allow-list; start nodeproof-resident there, or run `nodes remove`", pin.name));
+            if let Some(registration) = record.registration.as_ref().filter(|registration| {
+                !is_listed && nodes.iter().any(|node| node.name == registration.name)
+            }) {
+                self.checks.fail("Nodes", format!("{} has no live certificate on the allow-list; start nodeproof-resident there, or run `nodes remove`", registration.name));
             }
         }
         // With `when_down: deny`, only the API server's own config can exempt a host while the
@@ -257,7 +255,7 @@ impl Probe<'_> {
         nodes.retain(|node| {
             !named.contains(&node.name)
                 && !hosts.contains_key(&node.name)
-                && !rollout.is_control_plane(node.name.as_str())
+                && !exemptions.is_control_plane(node.name.as_str())
         });
         for node in nodes
             .iter()
@@ -272,7 +270,7 @@ impl Probe<'_> {
             );
         }
         let unadopted = format!("not adopted: {}; see `nodeproof nodes list`", nodes.len());
-        match (nodes.is_empty(), rollout.unadopted) {
+        match (nodes.is_empty(), exemptions.unadopted) {
             (true, Unadopted::Deny) => self.checks.add("Nodes", Ok("all are covered".into())),
             (true, Unadopted::Allow) => self
                 .checks

@@ -9,8 +9,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_config::{Config, KOPS_PORTS, KeyPlace, Method};
-use nodeproof_decision::{Loopback, Pin, Record, TpmNeed};
+use nodeproof_config::{Config, KOPS_PORTS, KeyLocation, Method};
+use nodeproof_decision::{Loopback, Record, Registration, TpmNeed};
 use nodeproof_inventory::{Machines, Renames};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_pki::{Authorities, Authority};
@@ -92,7 +92,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         }
         Err(error) => checks.add("CAs", Err(error)),
     }
-    if !matches!(config.issuing.method, Method::Direct(KeyPlace::File))
+    if !matches!(config.issuing.method, Method::Direct(KeyLocation::File))
         && paths.cluster_ca.key.exists()
     {
         checks.warn(
@@ -152,9 +152,10 @@ impl Checks {
         let share = if matches!(config.issuing.method, Method::Token { .. }) { 10 } else { 3 };
         let late_before = Timestamp::now() + config.validity.lifetime / share;
         let late = |(_, record): &(Claim, Record)| {
-            let pin = record.pin.as_ref().filter(|pin| pin.stock.is_none())?;
+            let registration =
+                record.registration.as_ref().filter(|registration| registration.kops.is_none())?;
             let end = record.certified_until.filter(|end| *end < late_before)?;
-            (!record.is_revoked_or_removed()).then(|| (end, pin.name.clone()))
+            (!record.is_revoked_or_removed()).then(|| (end, registration.name.clone()))
         };
         let mut late = Vec::from_iter(records.iter().filter_map(late));
         late.sort();
@@ -182,15 +183,20 @@ impl Checks {
 
     /// Reports machines that are admitted now but need an operator's attention.
     fn standing(&mut self, config: &Config, records: &[(Claim, Record)]) {
-        let names = |has: &dyn Fn(&Record, &Pin) -> bool| {
+        let names = |has: &dyn Fn(&Record, &Registration) -> bool| {
             let admitted = records
                 .iter()
                 .map(|(_, record)| record)
                 .filter(|record| !record.is_revoked_or_removed());
             let names = Vec::from_iter(
                 admitted
-                    .filter_map(|record| record.pin.as_ref().filter(|pin| has(record, pin)))
-                    .map(|pin| pin.name.as_str()),
+                    .filter_map(|record| {
+                        record
+                            .registration
+                            .as_ref()
+                            .filter(|registration| has(record, registration))
+                    })
+                    .map(|registration| registration.name.as_str()),
             );
             (!names.is_empty()).then(|| nodeproof_inventory::some(&names))
         };
@@ -198,12 +204,13 @@ impl Checks {
             self.fail("nodes", format!("{held}: {}", departures::HELD));
         }
         let gives_tokens = matches!(config.issuing.method, Method::Token { .. });
-        if let Some(old) =
-            names(&|_, pin| gives_tokens && pin.join_by.is_none() && pin.stock.is_none())
-        {
+        if let Some(old) = names(&|_, registration| {
+            gives_tokens && registration.join_by.is_none() && registration.kops.is_none()
+        }) {
             self.warn("nodes", &format!("{old}: a copy of the kubelet's certificate could renew for ever; upgrade the agent there"));
         }
-        if let Some(bare) = names(&|_, pin| config.policy.lacks_its_tpm(pin)) {
+        if let Some(bare) = names(&|_, registration| config.policy.lacks_required_tpm(registration))
+        {
             self.warn("nodes", &format!("{bare}: joined before the group required a TPM, and cannot renew; run `nodeproof-agent join --tpm` there"));
         }
     }

@@ -4,7 +4,7 @@ use nodeproof_config::Config;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::manifests::Installation;
 use nodeproof_server::deny_list::{DenyLists, Force, Updated};
-use nodeproof_server::enforcement::protection::{Tried, enforcement, try_all};
+use nodeproof_server::enforcement::protection::{ProbeResult, enforcement, probe_all};
 use nodeproof_system::{Clock, Error};
 
 use super::Checks;
@@ -42,7 +42,8 @@ impl Checks {
                     self.fail(NAME, format!("{} could not be probed: {error}", found.address))
                 }
                 None => {
-                    for Tried { address, result, .. } in try_all(cluster, installation, found).await
+                    for ProbeResult { address, result, .. } in
+                        probe_all(cluster, installation, found).await
                     {
                         let result =
                             result.map_err(|problem| Error::Failed(format!("{address} {problem}")));

@@ -38,7 +38,7 @@ impl Checks {
             self.add("ledger", Ok(format!("records: {}", records.len())));
         }
         unreadable.iter().for_each(|damage| self.fail("ledger", damage.to_string()));
-        let history = OwnLog::of(config, Clock::System).past_the_heads_in(&*ledger).await;
+        let history = OwnLog::of(config, Clock::System).changes_after_checkpoints(&*ledger).await;
         match async { history?.pending_in(&*ledger).await }.await {
             Ok(0) => {}
             Ok(count) => {
@@ -50,13 +50,15 @@ impl Checks {
             }
             Err(error) => self.add("ledger", Err(error)),
         }
-        if let Some(folder) =
+        if let Some(directory) =
             config.paths.ledger.parent().filter(|_| !config.has_ledger_in_cluster())
         {
-            let folder = &Path::new(".").join(folder);
-            if let Err(error) =
-                writable(folder, &config.paths.ledger, "let the verifier's user write its folder")
-            {
+            let directory = &Path::new(".").join(directory);
+            if let Err(error) = writable(
+                directory,
+                &config.paths.ledger,
+                "let the verifier's user write its directory",
+            ) {
                 self.add("ledger", Err(error));
             }
         }
@@ -64,10 +66,10 @@ impl Checks {
     }
 }
 
-/// Tests that a new file in `folder` can be written and synced to disk. The error names `wanted`.
-pub(super) fn writable(folder: &Path, wanted: &Path, fix: &str) -> Result<(), Error> {
+/// Tests that a new file in `directory` can be written and synced to disk. The error names `wanted`.
+pub(super) fn writable(directory: &Path, wanted: &Path, fix: &str) -> Result<(), Error> {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    let trial = tempfile::tempfile_in(folder).and_then(|mut file| {
+    let trial = tempfile::tempfile_in(directory).and_then(|mut file| {
         file.write_all(&random::<TRIAL_BYTES>()).and_then(|()| file.sync_data())
     });
     trial.map_err(|cause| match cause.kind() {

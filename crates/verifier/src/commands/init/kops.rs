@@ -66,7 +66,7 @@ fn sections(
     controller: &Controller,
     source: &Source,
 ) -> Result<Vec<(&'static str, Value)>, Error> {
-    let (pki, advertise) = (pki_folder(options, controller)?, advertised(options)?);
+    let (pki, advertise) = (pki_directory(options, controller)?, advertised(options)?);
     let api_servers: Vec<_> = match &options.api_server[..] {
         // kOps's API server listens on 443.
         [] => advertise.iter().map(|at| SocketAddr::new(at.ip(), 443)).collect(),
@@ -78,7 +78,7 @@ fn sections(
     let mut more = Vec::new();
     if controller.cloud != "metal" {
         groups.insert(0, cloud_group(options, controller, &mut more)?);
-    } else if let Some((key, _)) = options.set.iter().find(|(key, _)| !is_of_the_store(key)) {
+    } else if let Some((key, _)) = options.set.iter().find(|(key, _)| !is_store_key(key)) {
         return Err(Error::Usage(format!("bare metal has no setting {key:?}; leave it out")));
     }
 
@@ -109,7 +109,7 @@ fn sections(
         "controller": passes_on.then(|| format!("127.0.0.1:{port}")),
         "max_skew": skew.as_u64().filter(|seconds| *seconds > 0).map(|seconds| format!("{seconds}s")),
     });
-    for (key, value) in options.set.iter().filter(|(key, _)| is_of_the_store(key)) {
+    for (key, value) in options.set.iter().filter(|(key, _)| is_store_key(key)) {
         kops[key] = json!(value);
     }
     kops.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
@@ -141,7 +141,7 @@ fn sections(
     Ok(sections.into_iter().chain(more).collect())
 }
 
-fn is_of_the_store(key: &str) -> bool {
+fn is_store_key(key: &str) -> bool {
     ["state", "secrets"].contains(&key)
 }
 
@@ -173,7 +173,7 @@ fn cloud_group(
         options
             .set
             .iter()
-            .filter(|(key, _)| !is_of_the_store(key))
+            .filter(|(key, _)| !is_store_key(key))
             .map(|(key, value)| (key.clone(), json!(value))),
     );
     if controller.cloud == "aws" {
@@ -190,13 +190,13 @@ fn cloud_group(
 
 /// Returns the PKI directory. The controller's config has the path inside its pod; on the host, the
 /// files are in the parent of that path.
-fn pki_folder(options: &Init, controller: &Controller) -> Result<PathBuf, Error> {
+fn pki_directory(options: &Init, controller: &Controller) -> Result<PathBuf, Error> {
     let in_pod = &controller.server.ca_base_path;
     let on_host = in_pod.parent().filter(|_| !in_pod.exists());
-    let folder = options.kops_pki.as_deref().or(on_host).unwrap_or(in_pod);
-    if !folder.is_dir() {
-        let problem = "no such folder. Run this on a control-plane host, or give --kops-pki";
-        return Err(Error::file(folder, problem));
+    let directory = options.kops_pki.as_deref().or(on_host).unwrap_or(in_pod);
+    if !directory.is_dir() {
+        let problem = "no such directory. Run this on a control-plane host, or give --kops-pki";
+        return Err(Error::file(directory, problem));
     }
-    std::path::absolute(folder).map_err(|cause| Error::file(folder, cause))
+    std::path::absolute(directory).map_err(|cause| Error::file(directory, cause))
 }

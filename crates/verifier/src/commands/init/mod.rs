@@ -24,7 +24,7 @@ const SECRET: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
 /// A directory that has everything a verifier needs to serve joins.
-pub struct Folder {
+pub struct Directory {
     pub config: Config,
     pub config_path: PathBuf,
     pub inventory_path: PathBuf,
@@ -35,7 +35,7 @@ pub fn run(options: &Init) -> Result<Report, Error> {
     if let Some(controller) = &options.from_kops {
         return kops::run(options, controller);
     }
-    let Folder { config, config_path, inventory_path, pins } = create(options)?;
+    let Directory { config, config_path, inventory_path, pins } = create(options)?;
     let control_plane = config.control_plane(config.listen.port());
     let servers: Vec<_> = control_plane.verifiers.iter().map(ToString::to_string).collect();
     let hashes: String = pins.iter().map(|pin| format!(" --ca-hash {pin}")).collect();
@@ -87,7 +87,7 @@ pub fn run(options: &Init) -> Result<Report, Error> {
     Ok(Report::done(text, json))
 }
 
-pub fn create(options: &Init) -> Result<Folder, Error> {
+pub fn create(options: &Init) -> Result<Directory, Error> {
     let config_path = options.dir.join("nodeproof.yaml");
     let inventory_path = options.dir.join("inventory.yaml");
     let absolute = |path: &Path| std::path::absolute(path).map_err(|e| Error::file(path, e));
@@ -123,18 +123,18 @@ pub fn create(options: &Init) -> Result<Folder, Error> {
     }
     write_all(&options.dir, &files)?;
     if config.has_ledger_in_cluster() {
-        nodeproof_ledger::create_audit_folder(paths)?;
+        nodeproof_ledger::create_audit_directory(paths)?;
     } else {
         nodeproof_ledger::create(paths)?;
     }
     let pins = Authority::load(&paths.join_ca)?.pins();
-    Ok(Folder { config, config_path, inventory_path, pins })
+    Ok(Directory { config, config_path, inventory_path, pins })
 }
 
 /// Fails if another installation's state is already there. An empty ledger next to its audit log
 /// would drop every registration and revocation.
 fn check_state_is_new(paths: &Paths, has_state_dir: bool) -> Result<(), Error> {
-    let has_log = Sources::folder(&paths.audit).chains().is_ok_and(|chains| !chains.is_empty());
+    let has_log = Sources::directory(&paths.audit).chains().is_ok_and(|chains| !chains.is_empty());
     let files =
         [paths.ledger.clone(), nodeproof_ledger::retired_path(paths), paths.audit_key.clone()];
     let Some(found) = files.iter().find(|file| file.exists()).or(has_log.then_some(&paths.audit))
@@ -142,8 +142,8 @@ fn check_state_is_new(paths: &Paths, has_state_dir: bool) -> Result<(), Error> {
         return Ok(());
     };
     let fix = match has_state_dir {
-        true => "Give --state-dir a new folder; or, to make only a new join CA, leave it out",
-        false => "Give --dir a new folder",
+        true => "Give --state-dir a new directory; or, to make only a new join CA, leave it out",
+        false => "Give --dir a new directory",
     };
     Err(Error::file(
         found,
@@ -196,9 +196,10 @@ fn write_all(dir: &Path, files: &[(&Path, &[u8], u32)]) -> Result<(), Error> {
         file.sync_all()
     };
     let failed = |path: &Path, cause: io::Error| match cause.kind() {
-        io::ErrorKind::AlreadyExists => {
-            Error::file(path, "this exists, and init overwrites nothing. Give --dir a new folder")
-        }
+        io::ErrorKind::AlreadyExists => Error::file(
+            path,
+            "this exists, and init overwrites nothing. Give --dir a new directory",
+        ),
         _ => Error::file(path, cause),
     };
     DirBuilder::new().recursive(true).mode(0o750).create(dir).map_err(|e| failed(dir, e))?;

@@ -18,7 +18,7 @@ pub const INVENTORY: &str = "\
 nodes:
 ";
 
-const NO_GATE: &str = "\
+const KUBERNETES_EXAMPLE: &str = "\
 # Revocation, admission, labels and replicas need the cluster: see docs/kubernetes.md.
 # kubernetes:
 #   kubeconfig: verifier.conf
@@ -35,7 +35,8 @@ pub fn config(
     endpoint: Option<&ApiEndpoint>,
     state: Option<&Path>,
 ) -> String {
-    let state = state.map(|folder| format!("state_dir: {}\n", json!(folder.to_string_lossy())));
+    let state =
+        state.map(|directory| format!("state_dir: {}\n", json!(directory.to_string_lossy())));
     let state = state.unwrap_or_default();
     let list = |addresses: &[SocketAddr]| json!(Vec::from_iter(addresses.iter().map(address)));
     let api_servers = match &options.api_server[..] {
@@ -53,7 +54,7 @@ pub fn config(
         }
     };
     let (port, loopback) = (options.callback_port.unwrap_or(CALLBACK_PORT), options.allow_loopback);
-    let gate = if options.kubeadm { for_kubeadm() } else { NO_GATE.into() };
+    let gate = if options.kubeadm { for_kubeadm() } else { KUBERNETES_EXAMPLE.into() };
     format!(
         "\
 # docs/config-reference.md has every key. Paths are relative to this file.

@@ -18,7 +18,7 @@ use nodeproof_system::{Clock, Error};
 use serde_json::json;
 use tokio::task::block_in_place;
 
-use super::keep_verifier_out;
+use super::lock_out_verifier;
 use crate::cli::{self, Restore};
 use crate::commands::Report;
 use crate::commands::audit::{Log, progress};
@@ -52,7 +52,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
     let (paths, name) = (&config.paths, &config.policy.cluster);
     let cluster =
         if config.has_ledger_in_cluster() { enforcement::connect(&config).await? } else { None };
-    nodeproof_ledger::create_audit_folder(paths)?;
+    nodeproof_ledger::create_audit_directory(paths)?;
     let backup = match &options.from {
         Some(path) => Snapshot::read(path, &paths.audit).await?,
         None => Snapshot::default(),
@@ -65,7 +65,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
         }
         None if file::is_lost(&paths.ledger) => {
             nodeproof_ledger::check_not_migrated(paths)?;
-            _no_verifier = Some(keep_verifier_out(paths)?);
+            _no_verifier = Some(lock_out_verifier(paths)?);
             None
         }
         None => Some(nodeproof_ledger::open_embedded(paths)?),
@@ -194,7 +194,7 @@ async fn read_history(
 
 /// Deletes damaged checkpoints. The writer of each chain stores its checkpoint again.
 async fn drop_damaged_heads(config: &Config, ledger: &dyn Ledger) -> Result<(), Error> {
-    for chain in Sources::folder(&config.paths.audit).chains()?.into_keys() {
+    for chain in Sources::directory(&config.paths.audit).chains()?.into_keys() {
         if let Err(nodeproof_ledger::Error::DamagedObject { revision, .. }) =
             ledger.checkpoint(&chain).await
         {

@@ -69,7 +69,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
             json!({ "ledger": "cluster" }),
         ));
     }
-    let _no_verifier = keep_verifier_out(paths)?;
+    let _no_verifier = lock_out_verifier(paths)?;
     let admin = Admin { config: &config, cluster: Some(&cluster), ledger: None };
     let embedded = nodeproof_ledger::open_embedded(paths)?;
     let whole = contents(&*embedded).await?;
@@ -100,7 +100,7 @@ pub async fn migrate(path: &Path) -> Result<Report, Error> {
 }
 
 /// Takes the lock on the verifier's audit chain, which a verifier holds for as long as it runs.
-fn keep_verifier_out(paths: &Paths) -> Result<File, Error> {
+fn lock_out_verifier(paths: &Paths) -> Result<File, Error> {
     Role::Verifier.lock(&paths.audit).map_err(|error| match error {
         nodeproof_audit::Error::InUse { .. } => {
             Error::Usage("the verifier is running; stop it first".into())
@@ -125,7 +125,7 @@ async fn contents(ledger: &dyn Ledger) -> Result<Contents, Error> {
         if let Some(name) = record.name() {
             contents
                 .names
-                .extend(ledger.holder(name).await?.value.map(|holder| (name.clone(), holder)));
+                .extend(ledger.owner(name).await?.value.map(|owner| (name.clone(), owner)));
         }
         contents.tpms.extend(record.tpm().map(|tpm| (tpm.endorsement_key.hex(), instance.clone())));
         contents.records.extend((record != Record::default()).then_some((instance, record)));

@@ -14,13 +14,13 @@ use serde_json::{Value, json};
 
 use super::effect::Effect;
 use super::view::View;
-use super::{Site, find, outcome};
-use crate::cli::Order;
+use super::{Context, find, outcome};
+use crate::cli::AdminArgs;
 use crate::commands::Report;
 
 /// The admin action as it applies to one machine.
-struct Case<'a> {
-    site: &'a Site,
+struct MachineAction<'a> {
+    site: &'a Context,
     action: Action,
     note: &'a Option<String>,
     instance: Claim,
@@ -33,16 +33,16 @@ struct Case<'a> {
     evicted: Option<String>,
 }
 
-pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
+pub async fn run(action: Action, order: AdminArgs) -> Result<Report, Error> {
     let is_for_one = order.nodes.len() == 1;
     if matches!(action, Action::Enroll(Some(_))) && !is_for_one {
         return Err(Error::Usage("a TPM serves one machine; name only that".into()));
     }
-    let site = Site::open(&order.config).await?;
+    let site = Context::open(&order.config).await?;
     let deny_lists = DenyLists::new(&site.config, site.reachable(), Clock::System);
     let mut cases = Vec::new();
     for instance in find::instances(&order, &site).await? {
-        cases.push(Case::open(&site, action, &order.note, instance, &deny_lists).await?);
+        cases.push(MachineAction::open(&site, action, &order.note, instance, &deny_lists).await?);
     }
 
     // After a failure, the earlier changes must still take effect and be written to the audit log.
@@ -58,14 +58,14 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
     if let (true, Err(error)) = (cases.is_empty(), &verdict) {
         return Err(error.clone());
     }
-    if action.shuts_out() {
+    if action.denies_machine() {
         // Every machine is already denied in the ledger before the first audit record is awaited.
         for case in &mut cases {
             case.unrecorded =
                 case.commit(&deny_lists).await.err().filter(|_| case.audit_id.is_none());
         }
     }
-    let force = if action.shuts_out() { Force::Disconnect } else { Force::Nothing };
+    let force = if action.denies_machine() { Force::Disconnect } else { Force::Nothing };
     let updated = deny_lists.sync(&*site.ledger, force).await;
     let follow_up = async {
         let mut verdict = Ok(());
@@ -75,16 +75,16 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
         verdict
     };
     let (mut effect, followed_up) = tokio::join!(site.effect(updated), follow_up);
-    let is_outside = |name: &&NodeName| site.config.policy.rollout.is_control_plane(name.as_str());
+    let is_outside =
+        |name: &&NodeName| site.config.policy.exemptions.is_control_plane(name.as_str());
     if let Some(name) = cases.iter().filter_map(|case| case.after.name()).find(is_outside) {
         effect = Effect::missing(format!(
             "{name} is in control_plane_nodes, and so exempt from enforcement; delete it from that list, and restart the verifiers"
         ));
     }
-    for case in cases
-        .iter()
-        .filter(|case| action.shuts_out() && case.evicted.is_none() && effect.problem.is_none())
-    {
+    for case in cases.iter().filter(|case| {
+        action.denies_machine() && case.evicted.is_none() && effect.problem.is_none()
+    }) {
         // The Node is cordoned again, because its kubelet could have undone the cordon until the
         // API servers had the deny list.
         let _reported_before = site.cordon(&case.instance, &case.after).await;
@@ -92,16 +92,16 @@ pub async fn run(action: Action, order: Order) -> Result<Report, Error> {
     Ok(Report { verdict: verdict.and(followed_up), ..report(action, &cases, &effect, is_for_one) })
 }
 
-fn report(action: Action, cases: &[Case], effect: &Effect, is_for_one: bool) -> Report {
-    let mut lines = Vec::from_iter(cases.iter().map(Case::line));
+fn report(action: Action, cases: &[MachineAction], effect: &Effect, is_for_one: bool) -> Report {
+    let mut lines = Vec::from_iter(cases.iter().map(MachineAction::line));
     let mut json = match cases {
         [only] if is_for_one => only.json(),
         _ => {
-            json!({ "action": action.name(), "results": Value::from_iter(cases.iter().map(Case::json)) })
+            json!({ "action": action.name(), "results": Value::from_iter(cases.iter().map(MachineAction::json)) })
         }
     };
     let was_certified = cases.iter().any(|case| case.before.is_certified(Timestamp::now()));
-    if action.shuts_out() || matches!(action, Action::Forget { .. }) && was_certified {
+    if action.denies_machine() || matches!(action, Action::Forget { .. }) && was_certified {
         lines.extend(effect.lines());
         json["effect"] = json!(effect);
     } else {
@@ -111,9 +111,9 @@ fn report(action: Action, cases: &[Case], effect: &Effect, is_for_one: bool) -> 
     Report::done(lines.join("\n"), json)
 }
 
-impl<'a> Case<'a> {
+impl<'a> MachineAction<'a> {
     async fn open(
-        site: &'a Site,
+        site: &'a Context,
         action: Action,
         note: &'a Option<String>,
         instance: Claim,
@@ -122,9 +122,9 @@ impl<'a> Case<'a> {
         let before = site.ledger.record(&instance).await?.value;
         let before = deny_lists.latest().repaired(&instance, before);
         let name = before.name().map_or(instance.id(), |name| name.as_str());
-        if action.shuts_out()
-            && before.pin.is_none()
-            && site.config.policy.rollout.is_control_plane(name)
+        if action.denies_machine()
+            && before.registration.is_none()
+            && site.config.policy.exemptions.is_control_plane(name)
         {
             return Err(Error::Usage(format!(
                 "{name} is in control_plane_nodes, and so exempt from enforcement; delete it from that list first"
@@ -148,7 +148,7 @@ impl<'a> Case<'a> {
     /// An action that admits a machine needs its audit record first. An action that denies a
     /// machine must not wait for the audit log.
     async fn change(&mut self, deny_lists: &DenyLists) -> Result<(), Error> {
-        if !self.action.shuts_out() {
+        if !self.action.denies_machine() {
             return self.commit(deny_lists).await;
         }
         let edit = |record| Some(self.edit(record, deny_lists));
@@ -197,18 +197,18 @@ impl<'a> Case<'a> {
     }
 
     fn address(&self) -> Option<IpAddr> {
-        self.before.identifiers().is_none().then(|| self.site.listed_address(&self.instance))?
+        self.before.identifiers().is_none().then(|| self.site.inventory_address(&self.instance))?
     }
 
     async fn follow_up(&mut self) -> Result<(), Error> {
-        if !self.action.shuts_out() {
-            if self.after.pin.is_some() && !self.after.is_revoked_or_removed() {
+        if !self.action.denies_machine() {
+            if self.after.registration.is_some() && !self.after.is_revoked_or_removed() {
                 let _a_verifier_catches_up = self.site.uncordon(&self.instance, &self.after).await;
             }
             return Ok(());
         }
         if self.before.name().is_none() && !matches!(self.action, Action::Remove) {
-            self.remarks.extend(self.site.reach(&self.after).await);
+            self.remarks.extend(self.site.describe_unadopted_node(&self.after).await);
         }
         let Self { site, instance, after, .. } = &*self;
         let cordoned = site.cordon(instance, after).await;
@@ -243,7 +243,7 @@ impl<'a> Case<'a> {
             action: self.action.name().into(),
             by,
             instance: self.instance.to_string(),
-            node: self.before.pin.as_ref().map(|pin| pin.name.clone()),
+            node: self.before.registration.as_ref().map(|registration| registration.name.clone()),
             note: self.note.clone(),
             address: self.address(),
             endorsement_key: if let Action::Enroll(key) = self.action { key } else { None },

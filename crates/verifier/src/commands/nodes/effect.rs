@@ -7,7 +7,7 @@ use nodeproof_server::enforcement::protection::{self, Enforcement, retried};
 use nodeproof_system::Error;
 use serde::Serialize;
 
-use super::Site;
+use super::Context;
 
 /// Where the deny list is in force.
 #[derive(Default, Serialize)]
@@ -19,7 +19,7 @@ pub struct Effect {
     pub problem: Option<String>,
 }
 
-impl Site {
+impl Context {
     pub async fn effect(&self, updated: Result<Updated, Error>) -> Effect {
         let failed = |problem: String| {
             Effect::missing(format!(
@@ -49,7 +49,7 @@ impl Site {
         record: &'a Record,
     ) -> Result<Option<&'a NodeName>, Error> {
         let Some(name) = record.name() else { return Ok(None) };
-        Ok((self.ledger.holder(name).await?.value.as_ref() == Some(instance)).then_some(name))
+        Ok((self.ledger.owner(name).await?.value.as_ref() == Some(instance)).then_some(name))
     }
 
     /// Cordons the machine's Node. Returns whether the machine has a Node.
@@ -96,7 +96,7 @@ impl Site {
             ),
             (Some(_), Some(count)) => format!("Deleted the Node {name} and its pods: {count}."),
             (Some(_), None) => format!("Deleted the Node {name}."),
-            (None, Some(0)) if record.pin.is_none() => {
+            (None, Some(0)) if record.registration.is_none() => {
                 return Err(Error::Failed(format!("there is no Node {name}")));
             }
             (None, Some(count)) => format!("There was no Node {name}; deleted its pods: {count}."),
@@ -106,7 +106,7 @@ impl Site {
 
     /// Describes how revoking a machine that never joined affects the Node that it may be running
     /// as.
-    pub async fn reach(&self, record: &Record) -> Option<String> {
+    pub async fn describe_unadopted_node(&self, record: &Record) -> Option<String> {
         let (cluster, name) = (self.reachable()?, record.former_name.as_ref()?);
         Some(match cluster.node(name).await.ok()? {
             Some(_) => format!(

@@ -8,15 +8,15 @@ use nodeproof_decision::Record;
 use nodeproof_inventory::Renames;
 use nodeproof_ledger::Listing;
 use nodeproof_protocol::{Claim, NodeName, printable};
-use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_system::Error;
 
-use super::Site;
-use crate::cli::Order;
+use super::Context;
+use crate::cli::AdminArgs;
 
 /// Returns each selected instance once. If any cannot be found, the command fails before it changes
 /// anything.
-pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> {
+pub async fn instances(order: &AdminArgs, site: &Context) -> Result<Vec<Claim>, Error> {
     let mut found = BTreeSet::new();
     for typed in &order.nodes {
         let claim = instance(typed, site).await?;
@@ -43,7 +43,10 @@ pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> 
     }
     if order.nodes.is_empty() {
         let is_meant = |record: &Record| match &order.group {
-            Some(group) => record.pin.as_ref().is_some_and(|pin| pin.group == *group),
+            Some(group) => record
+                .registration
+                .as_ref()
+                .is_some_and(|registration| registration.group == *group),
             None => record.missing_since.is_some(),
         };
         let records = site.ledger.records().await?.into_iter();
@@ -59,8 +62,8 @@ pub async fn instances(order: &Order, site: &Site) -> Result<Vec<Claim>, Error> 
     Ok(found.into_iter().collect())
 }
 
-pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
-    let Site { config, ledger, .. } = site;
+pub async fn instance(typed: &str, site: &Context) -> Result<Claim, Error> {
+    let Context { config, ledger, .. } = site;
     // kubectl prints names with this prefix.
     let typed = typed.strip_prefix("node/").unwrap_or(typed);
     let usage = |invalid: nodeproof_protocol::Invalid| Error::Usage(invalid.to_string());
@@ -77,12 +80,13 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
     let name: NodeName = typed.parse().map_err(usage)?;
     let Listing { mut records, unreadable } = ledger.listing().await?;
     records.retain(|(claim, record)| {
-        claim.id() == name.as_str() || record.pin.as_ref().is_some_and(|pin| pin.name == name)
+        claim.id() == name.as_str()
+            || record.registration.as_ref().is_some_and(|registration| registration.name == name)
     });
     let mut found: Vec<_> = records.into_iter().map(|(claim, _)| claim).collect();
     if found.is_empty() {
         // A machine may own the name without a registration, for example after `forget`.
-        found.extend(ledger.holder(&name).await?.value);
+        found.extend(ledger.owner(&name).await?.value);
     }
     if found.is_empty() {
         found = not_joined(&name, site)?;
@@ -111,9 +115,9 @@ pub async fn instance(typed: &str, site: &Site) -> Result<Claim, Error> {
 }
 
 /// Maps a renamed inventory entry to the record that is stored under its earlier name.
-async fn known_as(claim: Claim, site: &Site) -> Result<Claim, Error> {
+async fn known_as(claim: Claim, site: &Context) -> Result<Claim, Error> {
     let Claim::Inventory { name } = &claim else { return Ok(claim) };
-    if site.ledger.record(&claim).await?.value.binds() {
+    if site.ledger.record(&claim).await?.value.has_restrictions() {
         return Ok(claim);
     }
     let Ok(machines) = site.inventory() else { return Ok(claim) };
@@ -121,7 +125,7 @@ async fn known_as(claim: Claim, site: &Site) -> Result<Claim, Error> {
     Ok(Claim::Inventory { name: renames.known_as(name).clone() })
 }
 
-fn not_joined(name: &NodeName, site: &Site) -> Result<Vec<Claim>, Error> {
+fn not_joined(name: &NodeName, site: &Context) -> Result<Vec<Claim>, Error> {
     let config = &site.config;
     let on_aws = config.aws.iter().filter_map(|scope| Some(scope.instance(name.as_str())?.into()));
     let mut found: Vec<_> = on_aws.collect();
@@ -139,8 +143,8 @@ fn check_possible(claim: &Claim, config: &Config) -> Result<(), Error> {
         .map_err(|refusal| Error::Failed(format!("{refusal}; {hint}")))?;
     match claim {
         Claim::Cloud { instance }
-            if ![StockEvidence::HOSTS, "aws"].contains(&instance.cloud())
-                && !config.clouds.iter().any(|cloud| cloud.could_know(instance)) =>
+            if ![KopsEvidence::HOSTS, "aws"].contains(&instance.cloud())
+                && !config.clouds.iter().any(|cloud| cloud.covers_instance(instance)) =>
         {
             Err(Error::Failed(format!("no instance in the config's clouds can be {claim}; {hint}")))
         }

@@ -25,7 +25,7 @@ use super::Report;
 use crate::cli::{ConfigFile, Nodes};
 
 /// The config, and the ledger, cluster and inventory that it names.
-struct Site {
+struct Context {
     config: Config,
     ledger: Arc<dyn Ledger>,
     /// The error is stored, because a broken kubeconfig must not stop a revocation in an embedded
@@ -38,14 +38,14 @@ struct Site {
 
 pub async fn run(command: Nodes) -> Result<Report, Error> {
     match command {
-        Nodes::List(config) => view::list(&Site::open(&config).await?).await,
+        Nodes::List(config) => view::list(&Context::open(&config).await?).await,
         Nodes::Show(target) => {
-            let site = Site::open(&target.config).await?;
+            let site = Context::open(&target.config).await?;
             let instance = find::instance(&target.node, &site).await?;
             Ok(View::new(&instance, site.ledger.record(&instance).await?.value).report())
         }
         Nodes::Publish { config, no_publish } => {
-            publish::run(&Site::open(&config).await?, !no_publish).await
+            publish::run(&Context::open(&config).await?, !no_publish).await
         }
         Nodes::Enroll { order, endorsement_key } => {
             action::run(Action::Enroll(endorsement_key), order).await
@@ -59,7 +59,7 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
     }
 }
 
-impl Site {
+impl Context {
     async fn open(file: &ConfigFile) -> Result<Self, Error> {
         let config = Config::load_without_tpm_files(&file.path)?;
         let cluster = match enforcement::connect(&config).await {
@@ -83,7 +83,7 @@ impl Site {
         self.inventory.get_or_init(read).as_ref().map_err(Error::clone)
     }
 
-    fn listed_address(&self, instance: &Claim) -> Option<IpAddr> {
+    fn inventory_address(&self, instance: &Claim) -> Option<IpAddr> {
         let Claim::Inventory { name } = instance else { return None };
         self.inventory().ok()?.address_of(name)
     }

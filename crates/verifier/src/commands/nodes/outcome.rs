@@ -50,7 +50,7 @@ pub fn describe(
         Action::Enroll(_) if after.removal.is_some() => {
             format!("{instance} is removed because its provider no longer reports it. Add it back.")
         }
-        Action::Enroll(_) if after.pin.is_some() => {
+        Action::Enroll(_) if after.registration.is_some() => {
             format!("{instance} has joined already. For a new key, use `nodeproof nodes forget`.")
         }
         Action::Enroll(_) => format!("Enrolled {instance}: its join window starts now."),

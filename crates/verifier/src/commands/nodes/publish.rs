@@ -5,16 +5,16 @@ use nodeproof_server::enforcement::labels;
 use nodeproof_system::Error;
 use serde_json::{Map, json};
 
-use super::Site;
+use super::Context;
 use crate::commands::Report;
 
-pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
+pub async fn run(site: &Context, publishes: bool) -> Result<Report, Error> {
     let cluster = site.cluster("publishing")?;
     let (mut lines, mut changes) = (Vec::new(), Map::new());
     for node in cluster.nodes().await? {
-        let holding = site.ledger.holding(&node.name).await?;
+        let lock_state = site.ledger.lock_state(&node.name).await?;
         let Some(plan) =
-            holding.holder().and_then(|holder| NodePlan::new(&site.config.policy, &node, holder))
+            lock_state.owner().and_then(|owner| NodePlan::new(&site.config.policy, &node, owner))
         else {
             continue;
         };
@@ -23,7 +23,7 @@ pub async fn run(site: &Site, publishes: bool) -> Result<Report, Error> {
         }
         if publishes {
             site.admin().record(|by| labels::event(&plan, Some(by))).await?;
-            labels::carry_out(&plan, cluster, &*site.ledger)
+            labels::apply(&plan, cluster, &*site.ledger)
                 .await
                 .map_err(|cause| Error::Temporary(format!("{}: {cause}", node.name)))?;
         }

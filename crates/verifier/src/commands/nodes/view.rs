@@ -11,7 +11,7 @@ use nodeproof_system::Error;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Site;
+use super::Context;
 use crate::commands::{Report, table};
 
 #[derive(Serialize)]
@@ -32,7 +32,7 @@ pub fn expiry(record: &Record) -> Option<Timestamp> {
     client.map(|certificate| certificate.expires_at).max()
 }
 
-pub(super) async fn list(site: &Site) -> Result<Report, Error> {
+pub(super) async fn list(site: &Context) -> Result<Report, Error> {
     let Listing { records, unreadable } = site.ledger.listing().await?;
     let kept = records.into_iter().filter(|(_, record)| !record.is_blank());
     let mut views: Vec<_> = kept.map(|(instance, record)| View::new(&instance, record)).collect();
@@ -52,7 +52,7 @@ pub(super) async fn list(site: &Site) -> Result<Report, Error> {
     Ok(Report { text, json: json!(views), verdict })
 }
 
-async fn other_nodes(site: &Site, known: &[View]) -> Result<Vec<View>, Error> {
+async fn other_nodes(site: &Context, known: &[View]) -> Result<Vec<View>, Error> {
     if site.config.kubernetes.is_none() {
         return Ok(Vec::new());
     }
@@ -61,7 +61,7 @@ async fn other_nodes(site: &Site, known: &[View]) -> Result<Vec<View>, Error> {
     let (nodes, hosts) =
         (cluster.nodes().await?, cluster.api_server_hosts().await.unwrap_or_default());
     let view = |name: NodeName| {
-        let state = if site.config.policy.rollout.is_control_plane(name.as_str())
+        let state = if site.config.policy.exemptions.is_control_plane(name.as_str())
             || hosts.contains_key(&name)
         {
             "control_plane"
@@ -91,14 +91,16 @@ impl View {
             Record { revocation: Some(_), .. } => "revoked",
             Record { removal: Some(_), .. } => "removed",
             Record { missing_since: Some(_), .. } => "missing",
-            Record { pin: Some(_), .. } if expires_at > Some(Timestamp::now()) => "joined",
+            Record { registration: Some(_), .. } if expires_at > Some(Timestamp::now()) => "joined",
             Record { token: Some(Token { expires_at, .. }), .. }
                 if expires_at > Timestamp::now() =>
             {
                 "has_token"
             }
-            Record { pin: Some(_), .. } if record.is_certified(Timestamp::now()) => "decertified",
-            Record { pin: Some(_), .. } => "expired",
+            Record { registration: Some(_), .. } if record.is_certified(Timestamp::now()) => {
+                "decertified"
+            }
+            Record { registration: Some(_), .. } => "expired",
             Record { enrolled_at: Some(_), .. } => "enrolled",
             Record { .. } => "not_joined",
         };
@@ -112,19 +114,19 @@ impl View {
     }
 
     pub fn report(&self) -> Report {
-        let Record { pin, certificates, enrolled_at, revocation, .. } = &self.record;
+        let Record { registration, certificates, enrolled_at, revocation, .. } = &self.record;
         let mut rows = vec![
             ("Instance", self.instance.clone().unwrap_or_default()),
             ("State", self.state.into()),
         ];
-        if let Some(pin) = pin {
+        if let Some(registration) = registration {
             rows.extend([
-                ("Node", pin.name.to_string()),
-                ("Group", pin.group.to_string()),
-                ("Address", pin.address.to_string()),
-                ("Identity key", pin.identity_key.to_string()),
-                ("First join", format!("{:.0}", pin.joined_at)),
-                ("Latest join", format!("{:.0}", pin.renewed_at)),
+                ("Node", registration.name.to_string()),
+                ("Group", registration.group.to_string()),
+                ("Address", registration.address.to_string()),
+                ("Identity key", registration.identity_key.to_string()),
+                ("First join", format!("{:.0}", registration.joined_at)),
+                ("Latest join", format!("{:.0}", registration.renewed_at)),
             ]);
         }
         rows.extend(self.record.listed_as.as_ref().map(|entry| ("Listed as", entry.to_string())));
@@ -150,9 +152,9 @@ impl View {
                 .missing_since
                 .map(|at| ("Missing", format!("since {at:.0}; its removal is held"))),
         );
-        rows.extend(
-            pin.iter().filter_map(|pin| Some(("Must join by", format!("{:.0}", pin.join_by?)))),
-        );
+        rows.extend(registration.iter().filter_map(|registration| {
+            Some(("Must join by", format!("{:.0}", registration.join_by?)))
+        }));
         if let Some(revocation) = revocation {
             rows.push((
                 "Revoked",
@@ -171,12 +173,12 @@ impl View {
         fn cell(value: Option<impl Display>) -> String {
             value.map_or("-".into(), |value| value.to_string())
         }
-        let pin = self.record.pin.as_ref();
+        let registration = self.record.registration.as_ref();
         [
             cell(self.node.as_ref()),
             self.state.into(),
-            cell(pin.map(|pin| &pin.group)),
-            cell(pin.map(|pin| pin.address)),
+            cell(registration.map(|registration| &registration.group)),
+            cell(registration.map(|registration| registration.address)),
             cell(self.expires_at),
             cell(self.instance.as_ref()),
         ]

@@ -18,14 +18,16 @@ use crate::commands::audit::Log;
 use crate::commands::{Report, table};
 
 /// PCR values, and the event log that came with them.
-type Booted = (BTreeMap<u8, Sha256>, Vec<u8>);
+type BootEvidence = (BTreeMap<u8, Sha256>, Vec<u8>);
 
 pub async fn run(command: Policy) -> Result<Report, Error> {
     match command {
         Policy::Learn { node, config, eventlog, pcrs, refused } => {
             let (values, log) = match eventlog {
-                Some(path) => of_log(&path)?,
-                None => of_node(&open(config).await?, &node.unwrap_or_default(), refused)?,
+                Some(path) => boot_from_event_log(&path)?,
+                None => {
+                    boot_from_latest_join(&open(config).await?, &node.unwrap_or_default(), refused)?
+                }
             };
             let learned = Boot::recorded(values, &log).learn(&pcrs).map_err(failed)?;
             Ok(Report::done(
@@ -43,7 +45,7 @@ async fn open(config: Option<PathBuf>) -> Result<Log, Error> {
     Log::open(cli::audit::Log { config, ..Default::default() }).await
 }
 
-fn of_log(path: &Path) -> Result<Booted, Error> {
+fn boot_from_event_log(path: &Path) -> Result<BootEvidence, Error> {
     let log = read(path)?;
     let values = every_pcr(&EventLog::parse(&log).map_err(failed)?).remove(&Hash::Sha256);
     let values = values.ok_or_else(|| failed("this log has no SHA-256 bank"))?.into_iter();
@@ -53,7 +55,11 @@ fn of_log(path: &Path) -> Result<Booted, Error> {
     ))
 }
 
-fn of_node(log: &Log, typed: &str, even_refused: bool) -> Result<Booted, Error> {
+fn boot_from_latest_join(
+    log: &Log,
+    typed: &str,
+    even_refused: bool,
+) -> Result<BootEvidence, Error> {
     let latest =
         latest_joins(log, Filter { node: Some(Filter::name(typed)), ..Filter::default() })?
             .pop_first();
@@ -69,7 +75,7 @@ fn of_node(log: &Log, typed: &str, even_refused: bool) -> Result<Booted, Error> 
     }
 }
 
-fn booted(log: &Log, join: &Record) -> Result<Booted, Error> {
+fn booted(log: &Log, join: &Record) -> Result<BootEvidence, Error> {
     let tpm = join.tpm().ok_or_else(|| failed("it joined with no TPM"))?;
     let value = |(index, digits): (&u8, &String)| {
         Some((*index, Sha256(hex::decode(digits).ok()?.try_into().ok()?)))

@@ -7,7 +7,7 @@ use std::path::Path;
 use nodeproof_config::{Config, Method};
 use nodeproof_decision::{Group, TpmNeed};
 use nodeproof_protocol::Fingerprint;
-use nodeproof_providers::kops::StockEvidence;
+use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_server::enforcement;
 use nodeproof_system::Error;
 use serde_json::json;
@@ -81,7 +81,7 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
     let usage = |problem: &str| Error::file(&options.config.path, problem);
     let group = group(config, options)?;
     let provider = group.scope.split('/').next().unwrap_or_default();
-    if group.scope == StockEvidence::HOSTS {
+    if group.scope == KopsEvidence::HOSTS {
         return Err(usage("a group with `kops_hosts` is for kOps nodes, which run no agent"));
     }
     if options.kubeadm && !matches!(config.issuing.method, Method::Token { .. }) {

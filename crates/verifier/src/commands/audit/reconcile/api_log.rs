@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use nodeproof_decision::Rollout;
+use nodeproof_decision::Exemptions;
 use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::message::Node;
 use nodeproof_system::Error;
@@ -51,7 +51,7 @@ struct User {
 }
 
 impl Uses {
-    pub fn read(paths: &[PathBuf], rollout: &Rollout) -> Result<Self, Error> {
+    pub fn read(paths: &[PathBuf], exemptions: &Exemptions) -> Result<Self, Error> {
         let mut uses = Self::default();
         for path in paths {
             let lines: Box<dyn BufRead> = match path == "-" {
@@ -60,7 +60,7 @@ impl Uses {
                     File::open(path).map_err(|cause| Error::file(path, cause))?,
                 )),
             };
-            uses.read_one(path, lines, rollout)?;
+            uses.read_one(path, lines, exemptions)?;
         }
         uses.credentials = uses.unexplained.values().map(BTreeMap::len).sum();
         Ok(uses)
@@ -72,7 +72,7 @@ impl Uses {
         &mut self,
         path: &Path,
         mut lines: impl BufRead,
-        rollout: &Rollout,
+        exemptions: &Exemptions,
     ) -> Result<(), Error> {
         let (mut line, before) = (Vec::new(), self.events);
         for number in 1u64.. {
@@ -83,7 +83,7 @@ impl Uses {
             let text = nodeproof_system::text::decode(&line);
             let json = text.trim().as_bytes();
             match serde_json::from_slice(json) {
-                Ok(event) => self.add(event, rollout),
+                Ok(event) => self.add(event, exemptions),
                 // The API server may still be writing the last line.
                 Err(cause) if json.is_empty() || cause.is_eof() && !line.ends_with(b"\n") => {}
                 Err(_) => {
@@ -106,13 +106,13 @@ impl Uses {
     fn add(
         &mut self,
         Event { user, mut sources, request_received_timestamp: last, .. }: Event,
-        rollout: &Rollout,
+        exemptions: &Exemptions,
     ) {
         self.events += 1;
         let node = user
             .username
             .strip_prefix(Node::USER_PREFIX)
-            .filter(|name| !rollout.is_control_plane(name));
+            .filter(|name| !exemptions.is_control_plane(name));
         let Some(name) =
             node.or(Some(user.username.as_str()).filter(|name| name.starts_with(TOKEN_USER)))
         else {

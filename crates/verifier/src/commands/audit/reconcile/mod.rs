@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use nodeproof_audit::query::Filter;
 use nodeproof_audit::{Event, IssuedCertificate, Record};
 use nodeproof_config::Config;
-use nodeproof_decision::{Action, Presence};
+use nodeproof_decision::{Action, LookupResult};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::Ledger;
 use nodeproof_protocol::{Claim, NodeName, printable};
@@ -36,7 +36,7 @@ struct Mismatch {
 
 /// The state of the nodes according to the audit log.
 #[derive(Default)]
-struct Told {
+struct LoggedState {
     /// For each node name, this is true after a join and false once its registration was deleted.
     admitted: HashMap<String, bool>,
     /// This maps each instance to its node name and its unexpired certificates.
@@ -61,10 +61,10 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
         (nodeproof_ledger::open(config, cluster.as_ref())?, Outcome::default());
     // The credentials and Nodes are read before the audit log, so that the log already has the
     // record for each of them.
-    let mut uses = Uses::read(api_logs, &config.policy.rollout)?;
+    let mut uses = Uses::read(api_logs, &config.policy.exemptions)?;
     let nodes = outcome.nodes(cluster.as_ref(), config).await;
 
-    let (mut told, now) = (Told::default(), Timestamp::now());
+    let (mut told, now) = (LoggedState::default(), Timestamp::now());
     let events = ["admitted", "joined", "issued", "operator", "collected"].map(String::from).into();
     log.each(&Filter { events, ..Filter::default() }, |record, _| {
         record.all_certificates().for_each(|one| uses.explain(one.fingerprint));
@@ -97,7 +97,7 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
     Ok(outcome.report())
 }
 
-impl Told {
+impl LoggedState {
     fn add(&mut self, record: Record, now: Timestamp) {
         let Some((name, instance)) = record.node().zip(record.instance()) else {
             return;
@@ -142,7 +142,7 @@ impl Outcome {
             .inspect_err(|cause| self.failures.push(format!("the Nodes were not listed: {cause}")));
         let names = found.unwrap_or_default().into_iter().map(|node| node.name);
         let (outside, inside): (Vec<_>, Vec<_>) =
-            names.partition(|name| config.policy.rollout.is_control_plane(name.as_str()));
+            names.partition(|name| config.policy.exemptions.is_control_plane(name.as_str()));
         self.compared.push(format!(
             "Nodes: {}, and {} more in control_plane_nodes.",
             inside.len(),
@@ -154,19 +154,21 @@ impl Outcome {
     async fn check_node(
         &mut self,
         name: &NodeName,
-        told: &Told,
+        told: &LoggedState,
         ledger: &dyn Ledger,
     ) -> Result<(), Error> {
         let last_word = told.admitted.get(name.as_str());
         if last_word == Some(&true) {
             return Ok(());
         }
-        let pinned =
-            ledger.governor(name).await?.filter(|holder| holder.record.pin_on(name).is_some());
+        let pinned = ledger
+            .managed_owner(name)
+            .await?
+            .filter(|owner| owner.record.registration_for(name).is_some());
         let (kind, detail) = match (pinned, last_word) {
-            (Some(holder), _) => (
+            (Some(owner), _) => (
                 "unrecorded_node",
-                format!("the ledger has it registered to {}, and this log has no such join. Add the other replicas' logs; if none has it, the ledger was edited", holder.instance),
+                format!("the ledger has it registered to {}, and this log has no such join. Add the other replicas' logs; if none has it, the ledger was edited", owner.instance),
             ),
             (None, Some(_)) => ("unadmitted_node", "its machine was forgotten or is gone, and has not joined since. Delete the Node".into()),
             (None, None) => ("unadmitted_node", "nodeproof never admitted this Node. Adopt it by running the agent there, or delete it".into()),
@@ -179,7 +181,7 @@ impl Outcome {
         &mut self,
         config: &Config,
         cluster: Option<&Cluster>,
-        told: Told,
+        told: LoggedState,
         ledger: &dyn Ledger,
     ) -> Result<(), Error> {
         let machines = config
@@ -210,14 +212,14 @@ impl Outcome {
             };
             // A list call can miss an instance, so a "not found" is confirmed with a lookup of that
             // instance alone.
-            let presence = match provider.look_up(&claim).await {
-                Ok(Presence::NotListed) => provider.look_up_alone(&claim).await,
+            let lookup = match provider.look_up(&claim).await {
+                Ok(LookupResult::NotListed) => provider.look_up_directly(&claim).await,
                 other => other,
             };
-            Ok::<_, String>(match presence.map_err(|refusal| refusal.to_string())? {
-                Presence::Found(_) => None,
-                Presence::Terminated => Some((claim, "is terminated")),
-                Presence::NotListed => Some((claim, "is not found by its provider")),
+            Ok::<_, String>(match lookup.map_err(|refusal| refusal.to_string())? {
+                LookupResult::Found(_) => None,
+                LookupResult::Terminated => Some((claim, "is terminated")),
+                LookupResult::NotListed => Some((claim, "is not found by its provider")),
             })
         };
         self.compared.push(format!("Instances with live certificates: {}.", told.live.len()));

@@ -4,15 +4,15 @@
 use serde_json::json;
 
 use super::{Kubernetes, Lab};
-use crate::{Daemon, Host, Machine, Ran, Run, Site, binary, wait_until};
+use crate::{Daemon, Finished, Host, Machine, Run, Site, binary, wait_until};
 
-pub struct Gated {
+pub struct Enforced {
     pub site: Site,
     pub cluster: Kubernetes,
     pub lab: Lab,
 }
 
-impl Gated {
+impl Enforced {
     /// `keys` go into the `kubernetes` section, each followed by a comma. Nothing is applied yet.
     pub fn new(keys: &str) -> Self {
         let lab = Lab::new();
@@ -40,11 +40,11 @@ impl Gated {
     #[track_caller]
     pub fn install(&mut self) {
         self.install_rbac();
-        self.site.run("ledger create").ok();
-        self.cluster.apply(&self.site.run("manifests").ok()).ok();
+        self.site.run("ledger create").assert_success();
+        self.cluster.apply(&self.site.run("manifests").assert_success()).assert_success();
         self.site
             .run(&format!("manifests --authorization-dir {}", self.cluster.path("").display()))
-            .ok();
+            .assert_success();
         // It would read all of that by itself, but says only of a start when that is done.
         self.cluster.crash_api();
         self.cluster.start_api();
@@ -52,9 +52,11 @@ impl Gated {
 
     #[track_caller]
     pub fn install_rbac(&self) {
-        self.cluster.apply(&self.site.run("manifests --rbac-only").ok()).ok();
+        self.cluster
+            .apply(&self.site.run("manifests --rbac-only").assert_success())
+            .assert_success();
         if self.site.read("nodeproof.yaml").contains("ledger: cluster") {
-            self.cluster.kubectl("wait --for condition=established crd --all").ok();
+            self.cluster.kubectl("wait --for condition=established crd --all").assert_success();
         }
         let as_verifier = "auth can-i watch services --as nodeproof --as-group nodeproof:verifiers";
         wait_until("the roles count", || self.cluster.kubectl(as_verifier).code == Some(0));
@@ -88,12 +90,12 @@ impl Gated {
     }
 
     /// As a machine that has joined, and runs no kubelet.
-    pub fn kubectl_as(&self, machine: &Machine, words: &str) -> Ran {
+    pub fn kubectl_as(&self, machine: &Machine, words: &str) -> Finished {
         self.cluster.kubectl_as(&machine.path(Machine::CLIENT), words)
     }
 
     /// Creates the Node that its kubelet would.
-    pub fn register(&self, machine: &Machine) -> Ran {
+    pub fn register(&self, machine: &Machine) -> Finished {
         let name = machine.status()["node"]["name"].take();
         let status =
             json!({ "addresses": [{ "type": "InternalIP", "address": machine.host.address }] });
@@ -106,7 +108,7 @@ impl Gated {
         let words = format!(
             "token create --groups system:bootstrappers:kubeadm:default-node-token{more_groups}"
         );
-        self.cluster.kubeadm(&words).ok().trim().into()
+        self.cluster.kubeadm(&words).assert_success().trim().into()
     }
 
     pub fn boot_the_old_way(&self, machine: &Machine, name: &str, token: &str) -> super::Booted {

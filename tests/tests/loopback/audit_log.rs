@@ -42,15 +42,15 @@ async fn receiver(net: &Subnet) -> (String, Arc<Mutex<Received>>) {
 fn files_are_rotated_and_removed_by_age_and_what_is_left_verifies() {
     let World { site, worker, verifier, .. } =
         World::with(|site| site.configure("audit: {segment_age: 1s, retention: 3s}\n"));
-    worker.join().ok();
+    worker.join().assert_success();
     let first = site.log_file();
     wait_until("the join's file is gone", || {
         !site.path(&first).exists() && site.records("joined").is_empty()
     });
-    worker.renew().ok();
+    worker.renew().assert_success();
     wait_until("there are two files", || site.log_files("verifier").len() > 1);
-    verifier.stop().ok();
-    assert!(site.run("audit verify").ok().contains("intact and signed from record"));
+    verifier.stop().assert_success();
+    assert!(site.run("audit verify").assert_success().contains("intact and signed from record"));
     fs::remove_file(site.path(&site.log_file())).unwrap();
     site.run("audit verify").fails(1, "missing");
 }
@@ -58,37 +58,37 @@ fn files_are_rotated_and_removed_by_age_and_what_is_left_verifies() {
 #[test]
 fn a_restart_does_not_hide_a_cut_and_a_new_key_is_the_way_on() {
     let World { site, worker, verifier, .. } = World::start();
-    worker.join().ok();
-    verifier.stop().ok();
-    assert!(!site.run("check").ok().contains("records it as cut"));
+    worker.join().assert_success();
+    verifier.stop().assert_success();
+    assert!(!site.run("check").assert_success().contains("records it as cut"));
     let (log, chain) = (site.log_file(), site.records("started")[0]["chain"].take());
     site.write(&log, site.read(&log).split_inclusive('\n').next().unwrap());
-    assert!(site.run("check").ok().contains("records it as cut"));
+    assert!(site.run("check").assert_success().contains("records it as cut"));
 
     let mut verifier = site.serve();
     verifier.wait_for("does not continue from");
-    (0..3).for_each(|_| drop(worker.renew().ok()));
-    verifier.stop().ok();
+    (0..3).for_each(|_| drop(worker.renew().assert_success()));
+    verifier.stop().assert_success();
     site.run("audit verify").fails(1, "the chain had lost record 4");
     assert_eq!(site.run("audit query --findings --json").json()[0]["event"], "head_mismatch");
 
     let retire = format!("audit retire {} --note restored", chain.as_str().unwrap());
     site.run(&retire).fails(2, "still written here");
     fs::rename(site.path("audit.key"), site.path("old.key")).unwrap();
-    assert!(site.run("check").ok().contains("audit.key is gone"));
+    assert!(site.run("check").assert_success().contains("audit.key is gone"));
     fs::rename(site.path(&log), site.path("evidence")).unwrap();
-    site.serve().stop().ok();
+    site.serve().stop().assert_success();
     site.run("audit verify").fails(1, "line 1 is missing");
-    site.run(&retire).ok();
-    assert!(site.run("audit verify").ok().contains("1 chain_retired"));
+    site.run(&retire).assert_success();
+    assert!(site.run("audit verify").assert_success().contains("1 chain_retired"));
     assert_eq!(site.run("audit query --reason state_dropped --json").json()[0]["note"], "restored");
-    assert_eq!(site.run("audit keys").ok(), site.read("audit.pub"));
+    assert_eq!(site.run("audit keys").assert_success(), site.read("audit.pub"));
 }
 
 #[test]
 fn a_command_s_record_cannot_be_cut_off_either() {
     let site = Site::init(&Subnet::fresh().host(1), "");
-    let revoke = |name| site.run(&format!("nodes revoke inventory/{name}")).ok();
+    let revoke = |name| site.run(&format!("nodes revoke inventory/{name}")).assert_success();
     revoke("a");
     let (log, before) = (site.log_files("admin").remove(0), site.audit_text());
     revoke("b");
@@ -102,23 +102,25 @@ fn a_command_s_record_cannot_be_cut_off_either() {
 fn a_running_verifier_does_not_sign_a_cut_of_the_commands_chain_away() {
     let World { site, mut verifier, .. } =
         World::with(|site| site.configure("audit: {segment_age: 1s}\n"));
-    site.run("nodes enroll worker-1").ok();
+    site.run("nodes enroll worker-1").assert_success();
     wait_until("the verifier has seen that chain", || site.log_files("admin").len() == 2);
     let files = site.log_files("verifier").len();
     site.list("worker-2", &Subnet::fresh().host(1));
     wait_until("and another round has passed", || site.log_files("verifier").len() > files);
     site.write(&site.log_files("admin")[0], "");
     verifier.wait_for("does not continue from");
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.run("audit verify").fails(1, "had lost record 1");
-    assert!(site.run("audit query --node worker-2").ok().contains("worker-2 was added"));
+    assert!(
+        site.run("audit query --node worker-2").assert_success().contains("worker-2 was added")
+    );
 }
 
 #[test]
 fn a_file_that_was_packed_or_a_key_that_is_gone_is_not_passed_over() {
     let World { site, verifier, .. } = World::start();
-    verifier.stop().ok();
-    site.run("nodes enroll worker-1").ok();
+    verifier.stop().assert_success();
+    site.run("nodes enroll worker-1").assert_success();
     let log = site.log_file();
     fs::rename(site.path(&log), site.path(&format!("{log}.gz"))).unwrap();
     site.offline(&format!(
@@ -155,20 +157,20 @@ async fn a_webhook_that_was_down_gets_each_finding_once_it_is_back_also_after_a_
         );
     });
     let conflict = || site.claimant("worker-1", &worker.host).join().fails(1, "identity_conflict");
-    worker.join().ok();
+    worker.join().assert_success();
     conflict();
     verifier.wait_for("answered 503");
-    worker.renew().ok();
+    worker.renew().assert_success();
     conflict();
-    let mut log = verifier.stop().ok();
+    let mut log = verifier.stop().assert_success();
 
     received.lock().unwrap().is_up = true;
     let verifier = site.serve();
     wait_until("it has caught up", || !received.lock().unwrap().bodies.is_empty());
-    log += &verifier.stop().ok();
+    log += &verifier.stop().assert_success();
     let verifier = site.serve();
     conflict();
-    log += &verifier.stop().ok();
+    log += &verifier.stop().assert_success();
 
     let received = received.lock().unwrap();
     let findings: Vec<_> =
@@ -181,7 +183,7 @@ async fn a_webhook_that_was_down_gets_each_finding_once_it_is_back_also_after_a_
         findings.iter().all(|finding| finding["kind"] == "identity_conflict")
             && received.calls > received.bodies.len()
     );
-    let written = log + &site.audit_text() + &site.run("check").ok();
+    let written = log + &site.audit_text() + &site.run("check").assert_success();
     assert!(!written.contains("s3cret-path") && !written.contains("t0ken"));
 }
 
@@ -193,7 +195,7 @@ fn a_stdout_that_nobody_reads_holds_up_no_join_and_no_stop_and_gets_all_later() 
     let machines: Vec<_> = (2..72).map(|n| site.list(&format!("n{n}"), &net.host(n))).collect();
     let mut blocked =
         site.command("serve").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    machines.iter().for_each(|machine| drop(machine.join_patiently().run().ok()));
+    machines.iter().for_each(|machine| drop(machine.join_with_retries().run().assert_success()));
     assert!(site.audit_text().len() > 2 * 65_536, "more than a pipe holds");
     nix::sys::signal::kill(
         nix::unistd::Pid::from_raw(blocked.id() as i32),
@@ -203,17 +205,20 @@ fn a_stdout_that_nobody_reads_holds_up_no_join_and_no_stop_and_gets_all_later() 
     wait_until("it has stopped", || blocked.try_wait().unwrap().is_some());
     let first = String::from_utf8(blocked.wait_with_output().unwrap().stdout).unwrap();
 
-    let second = site.serve().stop().ok();
+    let second = site.serve().stop().assert_success();
     for line in site.audit_text().lines() {
         assert!(first.contains(line) || second.contains(line), "{line}");
     }
-    assert!(!first.contains("\"stopped\"") && !site.serve().stop().ok().contains("\"joined\""));
+    assert!(
+        !first.contains("\"stopped\"")
+            && !site.serve().stop().assert_success().contains("\"joined\"")
+    );
 }
 
 #[test]
 fn settings_that_would_weaken_the_log_are_refused_with_their_line() {
     for (keys, words) in [
-        ("{key: audit/k}", "inside the log's folder"),
+        ("{key: audit/k}", "inside the log's directory"),
         ("{key: k.pub}", "are both"),
         ("{segment_size: 1GiB}", "from 1KiB to 16MiB"),
         ("{retention: 30}", "with its unit"),

@@ -25,25 +25,24 @@ fn registration() -> NodeChange {
 #[test]
 fn only_a_listed_client_certificate_of_a_governed_name_passes() {
     let world = World::new();
-    let mut holder = world.holder_as(ME);
-    holder.record = holder
+    let mut owner = world.owner_as(ME);
+    owner.record = owner
         .record
         .listing(&[Certificate { usage: Usage::Serving, ..world.certificate(3) }], world.now);
-    let ask = |requester: Requester, holder: &Holder| {
-        code(world.policy.authorize(&requester, Some(holder)))
-    };
-    assert_eq!(ask(world.kubelet("node-a", 1), &holder), "passes");
-    assert_eq!(ask(world.kubelet("node-a", 2), &holder), "unknown_credential");
-    assert_eq!(ask(world.kubelet("node-a", 3), &holder), "unknown_credential");
+    let ask =
+        |requester: Requester, owner: &Owner| code(world.policy.authorize(&requester, Some(owner)));
+    assert_eq!(ask(world.kubelet("node-a", 1), &owner), "passes");
+    assert_eq!(ask(world.kubelet("node-a", 2), &owner), "unknown_credential");
+    assert_eq!(ask(world.kubelet("node-a", 3), &owner), "unknown_credential");
     assert_eq!(
-        ask(Requester { certificate: None, ..world.kubelet("node-a", 1) }, &holder),
+        ask(Requester { certificate: None, ..world.kubelet("node-a", 1) }, &owner),
         "unknown_credential"
     );
-    assert_eq!(ask(world.kubelet("node-b", 1), &holder), "not_admitted");
+    assert_eq!(ask(world.kubelet("node-b", 1), &owner), "not_admitted");
 
-    let changed = |change: &dyn Fn(Record) -> Record| Holder {
-        record: change(holder.record.clone()),
-        ..holder.clone()
+    let changed = |change: &dyn Fn(Record) -> Record| Owner {
+        record: change(owner.record.clone()),
+        ..owner.clone()
     };
     assert_eq!(
         ask(world.kubelet("node-a", 1), &changed(&|r| r.revoked(world.revocation()))),
@@ -60,7 +59,7 @@ fn closing_the_roll_out_shuts_out_unadopted_nodes_and_not_the_control_plane() {
     let mut world = World::new();
     let update = NodeChange { is_new: false, ..registration() };
     for (unadopted, verdict) in [(Unadopted::Allow, "passes"), (Unadopted::Deny, "not_admitted")] {
-        world.policy.rollout.unadopted = unadopted;
+        world.policy.exemptions.unadopted = unadopted;
         let (policy, node) = (&world.policy, world.kubelet("node-a", 1));
         assert_eq!(code(policy.authorize(&node, None)), verdict);
         assert_eq!(code(policy.check_node(&node, &update, None, None)), verdict);
@@ -79,8 +78,8 @@ fn closing_the_roll_out_shuts_out_unadopted_nodes_and_not_the_control_plane() {
 #[test]
 fn a_node_has_only_the_verified_provider_id_and_addresses_whoever_writes_them() {
     let mut world = World::new();
-    world.policy.rollout.trusted_users = vec!["cloud-controller".into()];
-    let holder = world.holder_as(ME);
+    world.policy.exemptions.trusted_users = vec!["cloud-controller".into()];
+    let owner = world.owner_as(ME);
     let user = |user: &str, group: &str| Requester {
         user: user.into(),
         groups: vec![group.into()],
@@ -105,7 +104,7 @@ fn a_node_has_only_the_verified_provider_id_and_addresses_whoever_writes_them() 
         (with("node-b"), "unverified_address"),
     ] {
         let write = |requester: Requester| {
-            code(world.policy.check_node(&requester, &change, Some(&holder), None))
+            code(world.policy.check_node(&requester, &change, Some(&owner), None))
         };
         assert_eq!(write(world.kubelet("node-a", 1)), verdict);
         assert_eq!(write(user("admin", "system:masters")), verdict);
@@ -117,13 +116,13 @@ fn a_node_has_only_the_verified_provider_id_and_addresses_whoever_writes_them() 
     world.instance.other_addresses = vec!["198.18.0.12".parse().unwrap()];
     let fresh = world
         .policy
-        .describe_again(&claim(ME), holder.record.pin.as_ref().unwrap(), world.presence())
+        .describe_again(&claim(ME), owner.record.registration.as_ref().unwrap(), world.lookup())
         .unwrap();
     let write = |change| {
         code(world.policy.check_node(
             &world.kubelet("node-a", 1),
             &change,
-            Some(&holder),
+            Some(&owner),
             Some(&fresh),
         ))
     };
@@ -136,16 +135,16 @@ fn a_node_has_only_the_verified_provider_id_and_addresses_whoever_writes_them() 
 #[test]
 fn an_impersonated_node_passes_while_it_is_admitted_unless_a_certificate_is_required() {
     let mut world = World::new();
-    let (mut holder, caller) = (
-        world.holder_as(ME),
+    let (mut owner, caller) = (
+        world.owner_as(ME),
         Requester { certificate: None, is_impersonated: true, ..world.kubelet("node-a", 1) },
     );
-    assert_eq!(code(world.policy.authorize(&caller, Some(&holder))), "passes");
-    world.policy.rollout.requires_certificate = true;
-    assert_eq!(code(world.policy.authorize(&caller, Some(&holder))), "unknown_credential");
-    world.policy.rollout.requires_certificate = false;
-    holder.record = Departure::Removed.applied_to(holder.record, world.now);
-    assert_eq!(world.policy.authorize(&caller, Some(&holder)), Err(Denial::Unlisted));
+    assert_eq!(code(world.policy.authorize(&caller, Some(&owner))), "passes");
+    world.policy.exemptions.requires_certificate = true;
+    assert_eq!(code(world.policy.authorize(&caller, Some(&owner))), "unknown_credential");
+    world.policy.exemptions.requires_certificate = false;
+    owner.record = Departure::Removed.applied_to(owner.record, world.now);
+    assert_eq!(world.policy.authorize(&caller, Some(&owner)), Err(Denial::Unlisted));
 }
 
 #[test]
@@ -157,7 +156,7 @@ fn a_new_node_must_have_its_group_s_taints() {
         code(world.policy.check_node(
             &world.kubelet("node-a", 1),
             &change,
-            Some(&world.holder_as(ME)),
+            Some(&world.owner_as(ME)),
             None,
         ))
     };
@@ -169,7 +168,7 @@ fn a_new_node_must_have_its_group_s_taints() {
 #[test]
 fn a_name_pattern_is_a_name_or_the_start_of_one() {
     let is_control_plane = |pattern: &str, name| {
-        Rollout { control_plane: vec![pattern.parse().unwrap()], ..Rollout::default() }
+        Exemptions { control_plane: vec![pattern.parse().unwrap()], ..Exemptions::default() }
             .is_control_plane(name)
     };
     assert!(is_control_plane("CP-*", "cp-1") && is_control_plane("cp", "cp"));
@@ -187,13 +186,13 @@ proptest! {
     #[test]
     fn a_dropped_certificate_never_passes_as_unadopted_before_it_expires(steps in prop::collection::vec(0..6, 1..12)) {
         let mut world = World::new();
-        let (mut record, born) = (world.holder_as(ME).record, world.now);
+        let (mut record, born) = (world.owner_as(ME).record, world.now);
         let (kubelet, mut dropped) = (world.kubelet("node-a", 1), false);
         for step in steps {
             dropped |= step < 2;
             record = match step {
                 0 => record.forgotten(world.now),
-                1 => record.unpinned(),
+                1 => record.unregistered(),
                 2 => record.revoked(world.revocation()),
                 3 => record.reinstated(world.now),
                 4 => record.lapsed(world.now),
@@ -202,9 +201,9 @@ proptest! {
                     record
                 }
             };
-            let holder = record.name().map(|_| Holder { instance: claim(ME), record: record.clone() });
-            let passes = world.policy.authorize(&kubelet, holder.as_ref()).is_ok();
-            if world.now.duration_since(born).as_secs() < 100 || record.revocation.is_some() && holder.is_some() {
+            let owner = record.name().map(|_| Owner { instance: claim(ME), record: record.clone() });
+            let passes = world.policy.authorize(&kubelet, owner.as_ref()).is_ok();
+            if world.now.duration_since(born).as_secs() < 100 || record.revocation.is_some() && owner.is_some() {
                 prop_assert_eq!(passes, !dropped && record.revocation.is_none());
             }
         }

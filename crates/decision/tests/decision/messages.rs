@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nodeproof_decision::kops::StockProof;
+use nodeproof_decision::kops::KopsProof;
 use nodeproof_decision::*;
 use serde_json::json;
 
@@ -16,9 +16,9 @@ fn names_are_the_same_in_text_as_in_storage() {
     for trust in [Trust::Listed, Trust::Cloud, Trust::Manufacturer, Trust::FirstUse] {
         assert_eq!(json!(trust), trust.as_str());
     }
-    assert_eq!(StockProof::SourceAddress.as_str(), "source_address");
+    assert_eq!(KopsProof::SourceAddress.as_str(), "source_address");
     assert_eq!([Usage::Client, Usage::Serving].map(Usage::purpose), ["client auth", "server auth"]);
-    assert_eq!(Voucher::Role("a\nb".into()).to_string(), r#"credentials of role "a\nb""#);
+    assert_eq!(EvidenceKind::Role("a\nb".into()).to_string(), r#"credentials of role "a\nb""#);
     for pattern in ["control-*", "control-1"] {
         assert_eq!(pattern.parse::<NamePattern>().unwrap().to_string(), pattern);
     }
@@ -44,7 +44,7 @@ fn a_refusal_that_the_operator_can_mend_says_how() {
             format!("nodeproof nodes enroll {ME}"),
         ),
         (Refusal::AdoptionRequired { name: name(), why: "why".into() }, "Cause: why.".into()),
-        (Refusal::NodeLingers { name: name(), holder: instance() }, "is being deleted".into()),
+        (Refusal::NodeLingers { name: name(), owner: instance() }, "is being deleted".into()),
     ] {
         assert!(refusal.message().contains(&words), "{}", refusal.message());
     }
@@ -52,14 +52,14 @@ fn a_refusal_that_the_operator_can_mend_says_how() {
 
 #[test]
 fn no_policy_can_mend_a_failed_proof() {
-    assert!(Check::Group.is_of_the_policy() && Check::Boot.is_of_the_policy());
-    assert!(!Check::Callback.is_of_the_policy() && !Check::Revocation.is_of_the_policy());
+    assert!(Check::Group.depends_on_policy() && Check::Boot.depends_on_policy());
+    assert!(!Check::Callback.depends_on_policy() && !Check::Revocation.depends_on_policy());
     assert!(Check::Callback.meaning().contains("primary address"));
 }
 
 #[test]
 fn a_node_has_one_or_both_families_and_none_twice() {
     use Family::*;
-    assert!(Family::fit_one_node(&[Ipv6]) && Family::fit_one_node(&[Ipv6, Ipv4]));
-    assert!(!Family::fit_one_node(&[]) && !Family::fit_one_node(&[Ipv4, Ipv4]));
+    assert!(Family::are_valid_for_node(&[Ipv6]) && Family::are_valid_for_node(&[Ipv6, Ipv4]));
+    assert!(!Family::are_valid_for_node(&[]) && !Family::are_valid_for_node(&[Ipv4, Ipv4]));
 }

@@ -13,12 +13,12 @@ use crate::World;
 fn eventful() -> World {
     let world = World::start();
     let World { site, worker, net, .. } = &world;
-    worker.join().ok();
+    worker.join().assert_success();
     site.claimant("worker-1", &net.host(66)).join().fails(3, "callback_unreachable");
     site.claimant("worker-1", &worker.host).join().fails(1, "identity_conflict");
     site.claimant("nobody", &net.host(67)).join().fails(3, "instance_not_found");
-    site.list("worker-2", &net.host(12)).join().ok();
-    site.run("nodes revoke worker-2 --note stolen").ok();
+    site.list("worker-2", &net.host(12)).join().assert_success();
+    site.run("nodes revoke worker-2 --note stolen").assert_success();
     world
 }
 
@@ -121,7 +121,7 @@ fn a_query_finds_records_by_each_thing_that_people_know() {
     site.run("audit query --reason callback_mismach")
         .fails(0, "Did you mean --reason callback_mismatch?");
     site.offline("audit query --log /nonexistent").fails(2, "/nonexistent");
-    let table = site.run("audit query --node worker-2").ok();
+    let table = site.run("audit query --node worker-2").assert_success();
     assert!(
         table.starts_with("TIME") && table.contains("revoke by") && table.contains("stolen"),
         "{table}"
@@ -132,8 +132,8 @@ fn a_query_finds_records_by_each_thing_that_people_know() {
 fn replicas_logs_are_read_as_one_and_with_a_key_only_if_they_verify() {
     let (first, second) = (World::start(), World::start());
     for world in [&first, &second, &first] {
-        world.worker.join().ok();
-        world.worker.renew().ok();
+        world.worker.join().assert_success();
+        world.worker.renew().assert_success();
     }
     let flags = |site: &Site| {
         format!("--log {} --key {}", site.path("audit").display(), site.path("audit.pub").display())
@@ -158,9 +158,9 @@ fn following_shows_new_records_across_rotation() {
     let World { site, worker, .. } =
         &World::with(|site| site.configure("audit: {segment_size: 1KiB}\n"));
     let mut follower = site.command("audit query --follow --json --outcome joined").start();
-    worker.join().ok();
+    worker.join().assert_success();
     follower.wait_for("\"first_join\":true");
-    (0..3).for_each(|_| drop(worker.renew().ok()));
+    (0..3).for_each(|_| drop(worker.renew().assert_success()));
     wait_until("it has shown all four", || follower.log().lines().count() == 4);
     assert!(site.log_files("verifier").len() >= 4);
     let ids = |records: Vec<Value>| {
@@ -176,7 +176,8 @@ fn following_shows_new_records_across_rotation() {
 fn a_decision_and_a_node_are_explained_with_the_fix() {
     let World { site, worker, .. } = &eventful();
     let conflict = site.records("refused")[1]["id"].take();
-    let story = site.run(&format!("audit explain {}", &conflict.as_str().unwrap()[..8])).ok();
+    let story =
+        site.run(&format!("audit explain {}", &conflict.as_str().unwrap()[..8])).assert_success();
     for words in [
         "claimed to be inventory/worker-1",
         &format!("It proved that by answering at {}:3987", worker.host.address),
@@ -190,10 +191,10 @@ fn a_decision_and_a_node_are_explained_with_the_fix() {
 
     assert!(
         site.run("audit explain worker-1")
-            .ok()
+            .assert_success()
             .contains("nodeproof nodes forget inventory/worker-1")
     );
-    (0..3).for_each(|_| drop(worker.renew().ok()));
+    (0..3).for_each(|_| drop(worker.renew().assert_success()));
     let life = site.run("audit explain inventory/worker-1 --json").json();
     let story: Vec<_> = life["story"]
         .as_array()
@@ -206,7 +207,14 @@ fn a_decision_and_a_node_are_explained_with_the_fix() {
         json!([[1, null], [1, "impersonation"], [1, "identity_conflict"], [3, null]])
     );
     assert_eq!(life["fix"], Value::Null, "it has renewed since");
-    assert!(site.run("audit explain worker-2").ok().lines().nth(1).unwrap().contains("revoke by"));
+    assert!(
+        site.run("audit explain worker-2")
+            .assert_success()
+            .lines()
+            .nth(1)
+            .unwrap()
+            .contains("revoke by")
+    );
     site.run("audit explain worker-3").fails(1, "the log has nothing on worker-3");
     site.run(&format!("audit explain {}", "0".repeat(24))).fails(1, "another replica");
 }
@@ -257,7 +265,7 @@ fn text_in_a_record_stays_text_in_the_terminal_the_csv_and_the_page() {
     );
     assert!(!site.run("audit report --out -").stdout.contains("<img"));
 
-    let csv = site.run("audit query --csv").ok();
+    let csv = site.run("audit query --csv").assert_success();
     assert_eq!(csv.lines().count(), 1 + 30);
     assert!(csv.contains(",'=cmd|") && csv.contains(";'@SUM"));
     for separator in [',', ';'] {
@@ -282,12 +290,12 @@ fn a_replay_lists_the_joins_that_a_proposed_policy_would_end_otherwise() {
     assert_eq!(counts(&replay("")), [3, 0, 0, 2]);
 
     // Today's config is not that of the day.
-    verifier.stop().ok();
+    verifier.stop().assert_success();
     site.write("before.yaml", &site.read("nodeproof.yaml"));
     site.configure_workers("tpm: required");
     let _verifier = site.serve();
     site.list("worker-3", &net.host(13)).join().fails(1, "tpm_required");
-    site.run("audit replay").ok();
+    site.run("audit replay").assert_success();
 
     let under = |file| format!("--policy {}", site.path(file).display());
     let stricter = replay(&under("nodeproof.yaml"));
@@ -321,7 +329,11 @@ fn a_replay_lists_the_joins_that_a_proposed_policy_would_end_otherwise() {
 #[test]
 fn reconciling_finds_a_machine_that_is_gone_and_a_credential_that_was_never_issued() {
     let World { site, worker, .. } = &eventful();
-    assert!(site.run("audit reconcile").ok().contains("Instances with live certificates: 2"));
+    assert!(
+        site.run("audit reconcile")
+            .assert_success()
+            .contains("Instances with live certificates: 2")
+    );
 
     let issued = site.records("joined")[0]["certificates"][0]["fingerprint"].take();
     let event = |user: &str, id: &str| json!({ "auditID": "1", "user": { "username": user, "extra": { "authentication.kubernetes.io/credential-id": [id] } } });
@@ -376,7 +388,7 @@ fn a_report_overwrites_only_a_page_and_says_first_if_the_log_is_damaged() {
     let World { site, .. } = &eventful();
     let to = |file| site.run(&format!("audit report --out {}", site.path(file).display()));
     assert!(
-        to("r.html").ok().contains("Findings: 2")
+        to("r.html").assert_success().contains("Findings: 2")
             && site.read("r.html").contains("\"is_intact\":true")
     );
     to("audit.key").fails(2, "is not an HTML page");
