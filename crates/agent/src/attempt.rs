@@ -2,26 +2,16 @@
 
 use std::net::SocketAddr;
 
-use nodeproof_protocol::message::{ControlPlane, Finish, Grant, Node, Proof, Recognised, Welcome};
+use nodeproof_protocol::message::{Finish, Node, Proof, Recognised, Welcome};
 use nodeproof_protocol::tpm::TpmProof;
-use nodeproof_protocol::{Binding, Claim, Fingerprint, Keys, Session};
+use nodeproof_protocol::{Binding, Claim, Keys, Session};
 
 use crate::connection::Connection;
 use crate::keys::PrivateKey;
 use crate::responder::Responder;
+use crate::state::Joined;
 use crate::tpm::Tpm;
 use crate::{Error, KubeletKey, Settings};
-
-pub struct Joined {
-    pub node: Node,
-    pub control_plane: ControlPlane,
-    pub callback_port: u16,
-    pub grant: Grant,
-    /// This is the fingerprint of the identity key that was presented to the verifier.
-    pub shown_key: Fingerprint,
-    pub client_key: PrivateKey,
-    pub serving_key: PrivateKey,
-}
 
 /// Holds the keys that a machine proves its identity with, and the options of one attempt.
 #[derive(Clone, Copy)]

@@ -11,6 +11,7 @@ mod commands;
 pub mod connection;
 mod credential;
 pub mod doctor;
+mod due;
 mod error;
 mod files;
 #[cfg(feature = "fuzzing")]
@@ -31,12 +32,13 @@ pub mod tpm;
 pub mod trust;
 
 pub use adoption::KubeletKey;
-pub use attempt::{AttemptInputs, Joined, attempt};
+pub use attempt::{AttemptInputs, attempt};
 pub use commands::{Agent, Outcome};
 pub use error::Error;
 pub use machine::{Machine, detect_provider};
 pub use retry::Retry;
 pub use settings::{Kubelet, Listen, Settings};
+pub use state::Joined;
 pub use status::Status;
 
 /// The agent reports this version to the verifier.

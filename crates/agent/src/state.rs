@@ -6,18 +6,17 @@ use std::fs::{File, TryLockError};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use jiff::{SignedDuration, Timestamp};
-use nodeproof_protocol::message::{ControlPlane, Grant, Node, StatusQuery};
+use jiff::Timestamp;
+use nodeproof_protocol::message::{ControlPlane, Grant, Node};
 use nodeproof_protocol::{Claim, ClusterName, Fingerprint};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::PrivateKey;
 use crate::place::HostIdentity;
-use crate::{Error, Joined, Settings, files, kubelet};
+use crate::{Error, Settings, files};
 
 const FORMAT_VERSION: u32 = 1;
 const DIRECTORY: &str = "var/lib/nodeproof";
-const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(1);
 
 /// Holds the result of the latest join. It does not implement `Debug` because it contains the
 /// kubelet's keys.
@@ -62,6 +61,18 @@ pub(crate) struct State {
     /// See [`Self::checksum_of_credentials`].
     #[serde(default)]
     pub checksum: Option<Fingerprint>,
+}
+
+/// What one join gives the agent.
+pub struct Joined {
+    pub node: Node,
+    pub control_plane: ControlPlane,
+    pub callback_port: u16,
+    pub grant: Grant,
+    /// This is the fingerprint of the identity key that was presented to the verifier.
+    pub shown_key: Fingerprint,
+    pub client_key: PrivateKey,
+    pub serving_key: PrivateKey,
 }
 
 impl State {
@@ -121,38 +132,8 @@ impl State {
         }
     }
 
-    /// Records the changes since `earlier` that a running kubelet has not picked up yet.
-    #[must_use]
-    pub fn with_changes_since(mut self, earlier: &Self) -> Self {
-        let has_changed =
-            self.api_url() != earlier.api_url() || kubelet::flags(&self) != kubelet::flags(earlier);
-        self.flags_changed_at = has_changed.then(Timestamp::now).or(earlier.flags_changed_at);
-        self.former_api_urls.clone_from(&earlier.former_api_urls);
-        if self.api_url() != earlier.api_url() {
-            self.former_api_urls.insert(earlier.api_url());
-        }
-        self
-    }
-
     pub fn kubelet_renews(&self) -> bool {
         self.grant.client_certificate.is_none()
-    }
-
-    /// Builds the status query for a verifier. Returns `None` if the registered identity key is
-    /// unknown, because an earlier release did not record a key that the TPM holds.
-    pub fn query(&self, root: &Path) -> Option<StatusQuery> {
-        let is_in_tpm = self.settings.tpm.as_ref().is_some_and(|tpm| tpm.holds_identity);
-        let held = match &self.grant.client_certificate {
-            Some(pem) => kubelet::describe(pem.as_bytes()),
-            None => kubelet::own_certificate(root, self)
-                .and_then(|_| kubelet::certificate_in_place(root)),
-        };
-        Some(StatusQuery {
-            node: self.node.name.clone(),
-            identity_key: self.shown_key.or((!is_in_tpm).then_some(self.identity_key))?,
-            certificate: held.map(|(fingerprint, _)| fingerprint),
-            token_id: self.grant.bootstrap_token.as_ref().map(|token| token.id().into()),
-        })
     }
 
     /// Returns when to join again: after about a tenth of the time until `rejoin_by`. The kubelet's
@@ -224,57 +205,11 @@ impl State {
         self.received_at + expires_at.duration_since(issued_at)
     }
 
-    /// Returns whether `time` has passed. Also returns true if the clock was set back, because the
-    /// remaining lifetime is then unknown.
-    fn is_past(&self, time: Timestamp) -> bool {
-        let now = Timestamp::now();
-        now >= time || now + CLOCK_SLACK < self.received_at
-    }
-
-    /// Returns whether the machine should join again now. A kubelet can renew its own certificate
-    /// only while its machine keeps joining. A verifier of an earlier release sets no deadline for
-    /// that, so a machine with a TPM then joins again halfway to the certificate's expiry.
-    pub fn is_due(&self, root: &Path) -> bool {
-        if self.owes_attestation || self.is_unusable() {
-            return true;
-        }
-        if !self.kubelet_renews() {
-            return self.is_past(self.renew_at);
-        }
-        let Some(until) = kubelet::own_certificate(root, self) else {
-            return self.is_expired(root);
-        };
-        let halfway = self
-            .grant
-            .attested
-            .then(|| self.received_at + until.duration_since(self.received_at) / 2);
-        self.rejoin_at().or(halfway).is_some_and(|time| self.is_past(time))
-    }
-
-    pub fn is_expired(&self, root: &Path) -> bool {
-        let has_credential =
-            self.grant.client_certificate.is_some() || self.grant.bootstrap_token.is_some();
-        (!has_credential || Timestamp::now() >= self.expires_at())
-            && kubelet::own_certificate(root, self).is_none()
-    }
-
     /// Returns whether the identity key of the latest join is still on disk. Without that key the
     /// next renewal would be refused, and after `nodes forget` another caller could register first.
     pub fn has_identity(&self, root: &Path) -> Result<bool, Error> {
         let key = saved_identity(&Store::directory(root), &self.settings.cluster, &self.claim)?;
         Ok(key.is_some_and(|key| key.public().fingerprint() == self.identity_key))
-    }
-
-    /// Returns whether a kubelet that starts now can authenticate. A kubelet reads a bootstrap
-    /// token only at startup.
-    pub fn is_good_for_a_boot(&self, root: &Path) -> bool {
-        match self.grant.bootstrap_token {
-            _ if self.is_damaged() => kubelet::is_set_up(root),
-            None => !self.is_expired(root),
-            Some(_) => {
-                !self.is_past(self.renew_at) || kubelet::own_certificate(root, self).is_some()
-            }
-        }
     }
 }
 

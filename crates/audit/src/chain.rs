@@ -275,7 +275,7 @@ impl Chain {
 
     /// `archived` is the number of records that the archive has.
     pub fn checkpoint(&self, archived: u64) -> Checkpoint {
-        Checkpoint::new(self.head.clone(), archived, &self.home)
+        Checkpoint::new(self.head.clone(), archived, &self.home.signer, &self.home.stamp.replica)
     }
 
     pub fn descends_from(&self, earlier: &Head) -> Result<bool, Error> {

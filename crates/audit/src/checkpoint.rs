@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Head, LogDir, PublicKey};
+use crate::{Head, PublicKey, Signer};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -32,8 +32,8 @@ impl Checkpoint {
         format!("{}{chain}.json", Self::DIRECTORY)
     }
 
-    pub(crate) fn new(head: Head, archived: u64, LogDir { signer, stamp, .. }: &LogDir) -> Self {
-        let (replica, time, key) = (stamp.replica.clone(), Timestamp::now(), signer.public());
+    pub(crate) fn new(head: Head, archived: u64, signer: &Signer, replica: &str) -> Self {
+        let (replica, time, key) = (replica.to_owned(), Timestamp::now(), signer.public());
         let unsigned = Self {
             v: 1,
             head,

@@ -17,6 +17,7 @@ mod error;
 mod event;
 pub mod query;
 
+mod head;
 mod key;
 mod line;
 mod log;
@@ -38,8 +39,9 @@ pub use cloud::Cloud;
 pub use error::{Damage, Error};
 pub use event::{Denied, Event, IssuedCertificate, Operator, RegistrationDetails, Signing};
 
+pub use head::Head;
 pub use key::{PublicKey, Signer};
-pub use line::{FORMAT_VERSION, Head, WriterInfo, ascii};
+pub use line::{FORMAT_VERSION, WriterInfo, ascii};
 pub use log::{Failure, Log};
 pub use read::{Cursor, Prefilter};
 pub use receipt::{Audited, CsrApproval, JoinIntent, JoinResult, Receipt};

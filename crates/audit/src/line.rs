@@ -3,15 +3,14 @@
 //! fixed positions at the start and the end of the line.
 
 use std::borrow::Cow;
-use std::fmt::{self, Write};
-use std::str::FromStr;
+use std::fmt::Write;
 
 use jiff::Timestamp;
-use nodeproof_protocol::{AuditId, Bytes, Fingerprint, Invalid};
+use nodeproof_protocol::{AuditId, Bytes, Fingerprint};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Damage, Event, PublicKey, Signer};
+use crate::{Damage, Event, Head, PublicKey, Signer};
 
 pub const FORMAT_VERSION: u32 = 1;
 
@@ -23,16 +22,6 @@ const MAX_EVENT_BYTES: usize = MAX_LINE_BYTES - 16 * 1024;
 const PREV: &[u8] = br#","prev":"sha256:"#;
 const SIGNATURE: &[u8] = br#","sig":""#;
 const HASH: &[u8] = br#","hash":"sha256:"#;
-
-/// A position in a chain, written as `CHAIN:SEQ:HEX`. Its hash covers every record up to that
-/// position.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Head {
-    pub chain: String,
-    pub seq: u64,
-    pub hash: Fingerprint,
-}
 
 /// The fields in every record that identify its writer.
 #[derive(Debug, Clone, Serialize)]
@@ -260,36 +249,8 @@ pub fn ascii(json: &str) -> Cow<'_, str> {
     plain.into()
 }
 
-impl fmt::Display for Head {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}:{}", self.chain, self.seq, self.hash.hex())
-    }
-}
-
 impl From<Head> for String {
     fn from(head: Head) -> Self {
         head.to_string()
-    }
-}
-
-impl FromStr for Head {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let parse = || {
-            let [chain, seq, hash] = text.split(':').collect::<Vec<_>>()[..] else { return None };
-            let hash = format!("sha256:{hash}").parse().ok()?;
-            Some(Self { chain: chain.to_owned(), seq: seq.parse().ok()?, hash })
-        };
-        let rule = "write CHAIN:SEQ:HEX, as `audit verify` prints it";
-        parse().ok_or_else(|| Invalid::new("head", text, rule))
-    }
-}
-
-impl TryFrom<String> for Head {
-    type Error = Invalid;
-
-    fn try_from(text: String) -> Result<Self, Invalid> {
-        text.parse()
     }
 }

@@ -20,7 +20,7 @@ use crate::{Kubernetes, MINUTE, SECOND, YEAR, aws, duration, listener};
 /// kOps's own components listen on these ports on control-plane hosts.
 pub const TAKEN_PORTS: RangeInclusive<u16> = 3986..=4006;
 pub const PORT: u16 = 3979;
-pub const WEBHOOK_PORT: u16 = 3980;
+
 pub const MONITORING_PORT: u16 = 3981;
 
 #[derive(Clone)]

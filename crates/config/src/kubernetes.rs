@@ -11,9 +11,11 @@ use nodeproof_system::Error;
 
 use crate::file::{self, File, LedgerPlace, Mode, WhenDown};
 use crate::yaml::Source;
-use crate::{endpoints, kops, listener};
+use crate::{endpoints, listener};
 
 const WEBHOOK_PORT: u16 = 3990;
+/// The usual port is among kOps's own.
+const WEBHOOK_PORT_ON_KOPS: u16 = 3980;
 
 #[derive(Clone)]
 pub struct Kubernetes {
@@ -90,7 +92,7 @@ impl Webhooks {
             Some(at) => source.error(at, problem),
             None => Error::file(&source.path, problem),
         };
-        let port = if is_on_kops { kops::WEBHOOK_PORT } else { WEBHOOK_PORT };
+        let port = if is_on_kops { WEBHOOK_PORT_ON_KOPS } else { WEBHOOK_PORT };
         let listen =
             listener(source, &typed.listen, port)?.unwrap_or((Ipv4Addr::LOCALHOST, port).into());
         if listen.port() == 0 || ports.contains(&Some(listen.port())) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use nodeproof_config::yaml::Source;
 use nodeproof_system::Error;
 
-use crate::ansible::Hosts;
+use crate::ansible::{Hosts, MAX_DEPTH};
 use crate::builder::{Builder, Rules};
 use crate::files::Files;
 use crate::{Machines, csv, native};
@@ -19,8 +19,6 @@ const IGNORED_ENDINGS: [&str; 14] = [
     "~", ".bak", ".cfg", ".creds", ".gpg", ".md", ".orig", ".pyc", ".pyo", ".retry", ".rpm",
     ".rst", ".swp", ".txt",
 ];
-/// In practice only a symlink loop nests deeper than this.
-pub(super) const MAX_DEPTH: usize = 16;
 
 struct Reader<'a> {
     builder: Builder<'a>,

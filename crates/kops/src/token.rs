@@ -7,8 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nodeproof_decision::Refusal;
 use nodeproof_protocol::{Bytes, Fingerprint};
-use nodeproof_providers::aws::StsSignature;
-use nodeproof_providers::kops::{KopsEvidence, Statement};
+use nodeproof_providers::kops::{KopsEvidence, Statement, StsSignature};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

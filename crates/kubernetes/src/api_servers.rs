@@ -17,12 +17,11 @@ use nodeproof_protocol::NodeName;
 use nodeproof_revoker::{Probe, UNREACHABLE_URL};
 
 use crate::cluster::{find, list};
-
+use crate::names::LEASE_NAMESPACE;
 use crate::permissions::may;
 use crate::review::Access;
 use crate::{Cache, Cluster, Error};
 
-pub(crate) const LEASE_NAMESPACE: &str = "kube-system";
 const LEASES: &str = "apiserver.kubernetes.io/identity=kube-apiserver";
 
 /// Connects directly to one API server, bypassing any load balancer.

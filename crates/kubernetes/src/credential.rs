@@ -9,7 +9,7 @@ use kube::Api;
 use kube::api::PostParams;
 
 use crate::cluster::call;
-use crate::manifests::NAME;
+use crate::names::NAME;
 use crate::{Cluster, Error};
 
 /// The token lasts a year, so that a host that was switched off for months can still authenticate.

@@ -7,13 +7,11 @@ use nodeproof_decision::{Exemptions, NamePattern, REVIEWED, SigningRequest};
 use nodeproof_protocol::{Bytes, CALLBACK_PORT, Fingerprint};
 use serde_json::{Value, json};
 
+use crate::names::{CLIENT_SIGNER, NAME, SERVING_SIGNER, VERIFIER_GROUP};
 use crate::permissions::{ADMISSION, CERTIFICATES, Needs, Permission, may, named, within};
 use crate::review::{self, Access};
-use crate::signing::{CLIENT_SIGNER, SERVING_SIGNER};
 use crate::{crds, deny_list};
 
-/// The user in a verifier's kubeconfig belongs to this group.
-pub const VERIFIER_GROUP: &str = "nodeproof:verifiers";
 pub const HOST_PORT_POLICY: &str = "nodeproof-host-ports";
 pub const SERVICE_POLICY: &str = "nodeproof-services";
 pub const APPROVAL_POLICY: &str = "nodeproof-approvals";
@@ -22,7 +20,6 @@ pub const APPROVAL_POLICY: &str = "nodeproof-approvals";
 const ENFORCE_MODE_POLICIES: [&str; 3] =
     [APPROVAL_POLICY, "nodeproof-node-fields", REGISTRATION_POLICY];
 const REGISTRATION_POLICY: &str = "nodeproof-registration";
-pub(crate) const NAME: &str = "nodeproof";
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 pub struct Installation {

@@ -3,11 +3,9 @@
 
 use std::fmt;
 
-use crate::api_servers::LEASE_NAMESPACE;
 use crate::kops::{CONTROLLER, HOST_NAMESPACE, KOPS_GROUP};
 use crate::ledger::GROUP;
-use crate::manifests::NAME;
-use crate::signing::{CLIENT_SIGNER, SERVING_SIGNER};
+use crate::names::{CLIENT_SIGNER, LEASE_NAMESPACE, NAME, SERVING_SIGNER};
 use crate::{deny_list, tokens};
 
 pub(crate) const CERTIFICATES: &str = "certificates.k8s.io";

@@ -13,9 +13,9 @@ use nodeproof_decision::Requester;
 use serde_json::{Value, json};
 
 use crate::cluster::{call, find};
-use crate::manifests::{APPROVAL_POLICY, Installation, NAME};
+use crate::manifests::{APPROVAL_POLICY, Installation};
+use crate::names::NAME;
 use crate::permissions::{ADMISSION, CERTIFICATES, Permission, may};
-
 use crate::{Cluster, Error};
 
 const PROBE: &str = "nodeproof-check";

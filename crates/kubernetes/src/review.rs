@@ -10,12 +10,12 @@ use nodeproof_protocol::{Bytes, ProviderId};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::requester::{Extra, requester};
+
 pub const AUTHORIZE: &str = "/v1/authorize";
 pub const VALIDATE_NODE: &str = "/v1/nodes/validate";
 pub const MUTATE_NODE: &str = "/v1/nodes/mutate";
 pub const MUTATE_REQUEST: &str = "/v1/requests/mutate";
-
-type Extra = BTreeMap<String, Vec<String>>;
 
 /// Holds the parts of a SubjectAccessReview that the verifier reads.
 #[derive(Deserialize)]
@@ -208,17 +208,6 @@ impl User {
     fn requester(&self) -> Requester {
         requester(self.user.clone(), self.groups.clone(), &self.extra)
     }
-}
-
-pub(crate) fn requester(user: String, groups: Vec<String>, extra: &Extra) -> Requester {
-    let ids = extra.get("authentication.kubernetes.io/credential-id");
-    let certificate = match ids.map(Vec::as_slice) {
-        Some([id]) => {
-            id.strip_prefix("X509SHA256=").and_then(|hex| format!("sha256:{hex}").parse().ok())
-        }
-        _ => None,
-    };
-    Requester { user, groups, certificate, is_impersonated: ids.is_none() }
 }
 
 #[cfg(test)]

@@ -19,11 +19,10 @@ use nodeproof_protocol::Bytes;
 use serde_json::json;
 
 use crate::cluster::{call, chain, find};
-use crate::review::requester;
+use crate::names::{CLIENT_SIGNER, SERVING_SIGNER};
+use crate::requester::requester;
 use crate::{Cluster, Error, Requeue, WatchStatus, controller};
 
-pub(crate) const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
-pub(crate) const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 /// This label marks the requests that the verifier creates.
 const OWN_LABEL: &str = "nodeproof.io/join";
 const SIGNER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -166,7 +165,7 @@ impl Cluster {
 
 fn is_verifier(Requester { user, groups, .. }: &Requester) -> bool {
     let is_account = user.starts_with("system:serviceaccount:") && user.ends_with(":nodeproof");
-    is_account || groups.iter().any(|group| group == crate::manifests::VERIFIER_GROUP)
+    is_account || groups.iter().any(|group| group == crate::names::VERIFIER_GROUP)
 }
 
 /// Returns `None` if the request is not for one of the kubelet signers.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::claim::aws_parts;
+use crate::aws::aws_parts;
 use crate::text::{checked_string, is_word};
 use crate::{AwsAccount, AwsInstanceId, AwsRegion, Bytes};
 

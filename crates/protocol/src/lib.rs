@@ -4,6 +4,7 @@
 //! that came off the wire is safe to put in a path, a URL, a certificate or a log line.
 
 mod address;
+mod aws;
 mod binding;
 pub mod callback;
 mod claim;
@@ -22,8 +23,9 @@ pub mod tpm;
 mod contract;
 
 pub use address::{ApiEndpoint, parse_endpoint, parse_ip};
+pub use aws::{AwsAccount, AwsInstanceId, AwsRegion};
 pub use binding::{Binding, EXPORTER_LABEL, Exporter, Keys, Session};
-pub use claim::{AwsAccount, AwsEvidence, AwsInstanceId, AwsRegion, Claim, Evidence, StsTarget};
+pub use claim::{AwsEvidence, Claim, Evidence, StsTarget};
 pub use cloud::{CloudEvidence, CloudInstance};
 pub use key::{Bytes, Fingerprint, PublicKey, random};
 pub use label::{LabelKey, LabelValue, Labels};

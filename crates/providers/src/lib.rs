@@ -21,6 +21,7 @@ mod provider;
 mod recorded;
 pub mod registry;
 mod scaleway;
+mod verified;
 
 pub use error::CallError;
 pub use provider::{Caller, CallerClass, Provider, error_chain};

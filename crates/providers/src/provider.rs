@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use nodeproof_decision::{Attestation, Claimed, EvidenceKind, LookupResult, Record, Refusal};
-use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint, NodeName, StsTarget};
+use nodeproof_decision::{Attestation, Claimed, LookupResult, Record, Refusal};
+use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName, StsTarget};
 
 use crate::kops::{KopsEvidence, wrong_provider_refusal};
 
@@ -108,29 +108,6 @@ pub enum CallerClass {
 pub fn error_chain(error: &dyn std::error::Error) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}
-
-/// The instance that some evidence has been verified to belong to. Only this crate makes one.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Verified {
-    pub instance: CloudInstance,
-    pub evidence_kind: EvidenceKind,
-}
-
-impl Verified {
-    pub fn by_document(instance: CloudInstance) -> Self {
-        Self { instance, evidence_kind: EvidenceKind::Document }
-    }
-}
-
-impl From<Verified> for Attestation {
-    #[expect(
-        clippy::disallowed_methods,
-        reason = "this is the one place where evidence is accepted"
-    )]
-    fn from(Verified { instance, evidence_kind }: Verified) -> Self {
-        Self::verified(instance.into(), evidence_kind)
-    }
 }
 
 impl CallerClass {

@@ -27,6 +27,9 @@ use crate::builder::{Builder, GroupRules, MAX_MACHINES, Rules, TOO_MANY};
 use crate::files::Files;
 use crate::row::{Cell, Line, Row, short, some};
 
+/// In practice only a symlink loop nests deeper than this.
+pub(super) const MAX_DEPTH: usize = 16;
+
 /// A file names a host once for each of its groups.
 const MAX_MENTIONS: usize = 10 * MAX_MACHINES;
 const MAX_GROUPS: usize = MAX_MACHINES;

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use nodeproof_config::yaml::{Entries, line_of};
 use nodeproof_system::Error;
 
+use super::MAX_DEPTH;
 use super::budget::Budget;
 use super::value::{VAULT, Value, Variables};
 use crate::files::Files;
-use crate::format::MAX_DEPTH;
 use crate::row::Line;
 
 /// Ansible reads the first file that exists with one of these endings.

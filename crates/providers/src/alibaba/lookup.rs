@@ -14,7 +14,7 @@ use crate::lookup::{
     all_pages, fact, is_name, is_number, parse_utc_time, signed,
 };
 use crate::pkcs7::rsa_key;
-use crate::provider::Verified;
+use crate::verified::Verified;
 
 pub const KIND: Kind = Kind {
     name: NAME,

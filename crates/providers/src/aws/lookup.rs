@@ -23,7 +23,7 @@ use super::sts::Sts;
 use super::{Ec2Instance, RegionKeys, StsEndpoint};
 use crate::kops::{KopsEvidence, wrong_provider_refusal};
 use crate::lookup::{Account, Accounts, Page, PresentedTpm, Server, Throttle};
-use crate::provider::Verified;
+use crate::verified::Verified;
 use crate::{CallError, Caller};
 
 /// This is long enough for every node of the largest cluster to get a permit.

@@ -7,7 +7,6 @@ mod fair_queue;
 mod instance;
 mod lookup;
 
-mod kops;
 mod s3;
 pub(crate) mod sts;
 
@@ -15,7 +14,6 @@ pub use self::{
     arn::{Arn, Partition},
     document::RegionKeys,
     instance::{Ec2Instance, Interface, fact},
-    kops::StsSignature,
     lookup::{Access, Ec2, Ec2Page, Scope},
     s3::{Object, ObjectLock, Retention, S3, Version},
     sts::StsEndpoint,

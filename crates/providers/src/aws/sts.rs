@@ -15,9 +15,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::{Position, Url};
 
-use super::{Arn, Scope, StsSignature};
+use super::{Arn, Scope};
 use crate::error_chain;
-use crate::provider::Verified;
+use crate::kops::StsSignature;
+use crate::verified::Verified;
 
 const SIGNED_HEADERS: &str =
     "content-type;host;x-amz-date;x-amz-security-token;x-nodeproof-binding";

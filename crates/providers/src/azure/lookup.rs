@@ -26,7 +26,7 @@ use crate::lookup::{
     Account, Api, Budget, FactKind, Kind, Page, PresentedTpm, Problem, Reply, Server, Settings,
     all_pages, is_name, is_uuid, signed,
 };
-use crate::provider::Verified;
+use crate::verified::Verified;
 use crate::{CallError, Caller, CallerClass};
 
 pub const KIND: Kind = Kind {

@@ -20,7 +20,7 @@ use crate::lookup::{
     Account, Api, Budget, FactKind, Items, Kind, Page, PresentedTpm, Problem, Server, Settings,
     all_pages, is_name, is_number, last_part, signed,
 };
-use crate::provider::Verified;
+use crate::verified::Verified;
 use crate::{CallError, Caller};
 
 const GROUP: &str = "instance_group";

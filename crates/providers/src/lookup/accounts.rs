@@ -17,7 +17,7 @@ use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint, StsTarget}
 use super::coalescer::Coalescer;
 use super::{Account, Kind, PresentedTpm, Problem, Server, Settings};
 use crate::kops::KopsEvidence;
-use crate::provider::Verified;
+use crate::verified::Verified;
 use crate::{CallError, Caller, CallerClass, Provider};
 
 /// Kubernetes supports 5,000 nodes, so that many lookups may share one coalesced list call.

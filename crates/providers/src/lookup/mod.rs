@@ -19,7 +19,7 @@ use jiff::Timestamp;
 use nodeproof_decision::{EvidenceKind, Refusal};
 use nodeproof_protocol::{Binding, CloudInstance, Evidence, Fingerprint, StsTarget};
 
-use crate::provider::Verified;
+use crate::verified::Verified;
 
 pub use self::accounts::{Accounts, Configured};
 pub(crate) use self::api::{Access, Api, Budget, Http};

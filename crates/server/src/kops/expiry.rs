@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_decision::Record;
 use nodeproof_kubernetes::Cluster;
-use nodeproof_ledger::Ledger;
+
 use nodeproof_protocol::{Claim, NodeName};
 
 use crate::verifier::Verifier;

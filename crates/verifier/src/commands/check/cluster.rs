@@ -7,8 +7,9 @@ use jiff::Timestamp;
 use nodeproof_config::Config;
 use nodeproof_decision::{PortConflict, Unadopted, Usage};
 use nodeproof_kubernetes::manifests::{
-    APPROVAL_POLICY, HOST_PORT_POLICY, Installation, SERVICE_POLICY, VERIFIER_GROUP,
+    APPROVAL_POLICY, HOST_PORT_POLICY, Installation, SERVICE_POLICY,
 };
+use nodeproof_kubernetes::names::VERIFIER_GROUP;
 use nodeproof_kubernetes::probe::{Installed, PortConflictProbe};
 use nodeproof_kubernetes::{Cluster, Error as ApiError};
 use nodeproof_ledger::Ledger;

@@ -69,7 +69,7 @@ impl StsSignature {
         are_plain.then_some(self)
     }
 
-    pub(super) fn request(&self, http: &Client, sts: &Url, body: Fingerprint) -> RequestBuilder {
+    pub(crate) fn request(&self, http: &Client, sts: &Url, body: Fingerprint) -> RequestBuilder {
         let Self { credential, date, token, signature, .. } = self;
         let hash = String::from(Bytes(body.as_bytes().into())).replace('=', "");
         if !self.is_presigned {

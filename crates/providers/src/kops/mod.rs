@@ -1,6 +1,8 @@
 //! The evidence that kOps's nodeup sends. Signed evidence is bound to the hash of one request's
 //! body, and not to a session.
 
+mod sts;
+
 use nodeproof_decision::{Attestation, EvidenceKind, Refusal};
 use nodeproof_protocol::CloudInstance;
 use ring::signature::{
@@ -10,8 +12,8 @@ use rustls_pki_types::SubjectPublicKeyInfoDer;
 use rustls_pki_types::pem::PemObject;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 
-use crate::aws::StsSignature;
-use crate::provider::Verified;
+pub use self::sts::StsSignature;
+use crate::verified::Verified;
 
 /// This type has no `Debug`, because some of the evidence could be replayed if it were logged.
 pub enum KopsEvidence {
