@@ -1,4 +1,4 @@
-# The admission policies, for the default callback port and namespace, in `mode: enforce`.
+# These are the admission policies for the default callback port and namespace, in `mode: enforce`.
 # `nodeproof manifests` prints them for your config. They need no running verifier.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -7,7 +7,8 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
-    # A pod's ports cannot change. With hostNetwork, each declared port has become a hostPort by now.
+    # Checking CREATE is enough, because a pod's ports cannot change. With hostNetwork, the API server
+    # has turned each declared port into a hostPort before this policy runs.
     resourceRules:
       - {apiGroups: [""], apiVersions: ["*"], resources: [pods], operations: [CREATE]}
   variables:
@@ -37,7 +38,7 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: ["*"], resources: [services, services/status], operations: [CREATE, UPDATE]}
   matchConditions:
-    # A Service that was there first must still be able to lose its finalizers.
+    # It must stay possible to remove finalizers from a Service that predates this policy.
     - name: changes
       expression: oldObject == null || object.spec != oldObject.spec || object.?status != oldObject.?status
   variables:
@@ -69,7 +70,7 @@ spec:
   validationActions: [Deny]
 ---
 # kubeadm's bindings let controller-manager approve any node's renewal, and any name for a bootstrap
-# token. kubeadm makes them again when they are deleted, so this stops the approval itself.
+# token. kubeadm recreates deleted bindings, so this policy blocks the approval itself.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -89,7 +90,8 @@ spec:
         ['kubernetes.io/kube-apiserver-client-kubelet', 'kubernetes.io/kubelet-serving']
     - name: approves
       expression: object.?status.?conditions.orValue([]).exists(c, c.type == 'Approved')
-    # Some operators use the serving signer for servers of their own, and approve by themselves.
+    # Some operators use the serving signer for their own servers, and approve those requests
+    # themselves.
     - name: for-a-machine
       expression: >-
         oldObject.spec.signerName != 'kubernetes.io/kubelet-serving' ||
@@ -113,8 +115,9 @@ spec:
   policyName: nodeproof-approvals
   validationActions: [Deny]
 ---
-# A stock kubelet sets neither. With another machine's address as its range, a node could draw that
-# machine's callback to itself. With a finalizer, it could keep its Node from being deleted.
+# An unmodified kubelet sets neither a podCIDR nor a finalizer. With a podCIDR that covers another
+# machine's address, a node could receive that machine's callback. With a finalizer, a node could keep
+# its Node from being deleted.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -147,13 +150,13 @@ spec:
   policyName: nodeproof-node-fields
   validationActions: [Deny]
 ---
-# Refuses every write of a machine on the deny list, and of the tokens that its pods were given.
+# Refuses every write by a machine on the deny list, including writes with its pods' tokens.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: nodeproof-deny-list
 spec:
-  # It sees every write, so a list that is missing or damaged must not stop the cluster.
+  # This policy sees every write, so a missing or damaged list must not stop the cluster.
   failurePolicy: Ignore
   paramKind: {apiVersion: v1, kind: ConfigMap}
   matchConstraints:
@@ -162,7 +165,7 @@ spec:
   variables:
     - {name: user, expression: request.userInfo.username}
     - {name: extra, expression: "request.userInfo.?extra.orValue({})"}
-    # Node names and certificates' IDs, each between two blanks.
+    # The list holds node names and certificate IDs, each with a space on both sides.
     - {name: denied, expression: "params.?data.?denied.orValue('')"}
   validations:
     - expression: >-
@@ -177,7 +180,7 @@ spec:
         variables.denied.contains(' ' + name + ' '))
       message: "nodeproof: revoked: this token's node is on the deny list; see `nodeproof nodes list`"
       reason: Forbidden
-    # By a dry run of this, nodeproof learns which list an API server has.
+    # nodeproof triggers this rule with a dry run, to learn which list an API server has.
     - expression: >-
         request.resource.resource != 'configmaps' || request.?name.orValue('') != 'nodeproof-deny-list' ||
         object == null || !object.?data.?probe.hasValue()

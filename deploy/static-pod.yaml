@@ -1,5 +1,5 @@
-# The verifier as a static pod, in /etc/kubernetes/manifests. It needs no API server to start.
-# Make its directories first, as docs/install.md says, and give them to user 65532.
+# Put this file in /etc/kubernetes/manifests to run the verifier as a static pod, which starts without
+# an API server. First create its directories as docs/install.md says, owned by user 65532.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -23,7 +23,7 @@ spec:
         readOnlyRootFilesystem: true
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
-      # No liveness probe: a flood of this port must not restart the verifier.
+      # There is no liveness probe, because a flood on this port must not restart the verifier.
       readinessProbe:
         httpGet: {scheme: HTTPS, host: 127.0.0.1, port: 3988, path: /readyz}
         periodSeconds: 5

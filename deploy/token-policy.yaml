@@ -1,5 +1,6 @@
-# With `issuer: token`, RBAC lets the verifier create and delete any Secret in kube-system, which is
-# as good as cluster-admin. This narrows that to its own bootstrap tokens, and stops nobody else.
+# With `issuer: token`, RBAC lets the verifier create and delete any Secret in kube-system, which is as
+# powerful as cluster-admin. This policy limits the verifier to its own bootstrap tokens, and affects no
+# other user.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

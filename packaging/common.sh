@@ -1,4 +1,4 @@
-# What the scripts in this directory share.
+# The scripts in this directory share these functions.
 # shellcheck shell=bash
 
 fail() {
@@ -13,13 +13,13 @@ need() {
   ((${#missing[@]} == 0)) || fail "install what Debian calls: ${missing[*]}"
 }
 
-# The paths of all that these files link.
+# Prints the path of every library that these files link to.
 libraries_of() {
   local file
   for file; do ldd "$file"; done | grep -o '/[^ ]*' | sort -u
 }
 
-# The Debian package that has this file, or nothing.
+# Prints the Debian package that owns this file, or nothing.
 package_of() {
   { dpkg-query -S "*/${1#/}" "$1" "${1#/usr}" 2>/dev/null || true; } | awk -F '[:,]' '!/^diversion/ && !found++ { print $1 }'
 }

@@ -1,4 +1,4 @@
-# What the verifier may do, and the two paths through the firewall.
+# Grants the verifier its IAM permissions, and opens the firewall for joins and callbacks.
 
 terraform {
   required_providers {
@@ -14,7 +14,7 @@ locals {
   account   = data.aws_caller_identity.own.account_id
   archive   = [for name in compact([var.audit_bucket]) : "arn:${local.partition}:s3:::${name}"]
   statements = [
-    # EC2 cannot limit this one to some instances.
+    # EC2 cannot limit DescribeInstances to some instances.
     { Action = ["ec2:DescribeInstances"], Resource = ["*"] },
     { Action = ["iam:GetInstanceProfile"], Resource = var.groups_match_on_role ? ["arn:${local.partition}:iam::${local.account}:instance-profile/*"] : [] },
     { Action = ["ec2:GetInstanceTpmEkPub"], Resource = var.groups_use_tpm ? ["arn:${local.partition}:ec2:*:${local.account}:instance/*"] : [] },

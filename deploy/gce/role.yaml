@@ -3,8 +3,8 @@ stage: GA
 includedPermissions:
   - compute.instances.get
   - compute.instances.list
-  # Only for a group that matches on `instance_group`.
+  # The next two are needed only if a group matches on `instance_group`.
   - compute.instanceGroupManagers.get
   - compute.instanceGroupManagers.list
-  # Only for a TPM, or for stock kOps nodes.
+  # This is needed only for TPM attestation or for kOps nodes.
   - compute.instances.getShieldedInstanceIdentity

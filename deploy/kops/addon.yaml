@@ -1,13 +1,13 @@
-# nodeproof beside kops-controller on each control-plane node. docs/kops.md has the steps.
-# Set each image to where you pushed the release's.
+# Runs nodeproof beside kops-controller on each control-plane node. docs/kops.md has the steps. Set each
+# image to where you pushed the release's image.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: nodeproof-redirect
   namespace: kube-system
 data:
-  # One transaction, so loading it again leaves no gap. What the host sends to itself is not
-  # redirected: that is how nodeproof reaches kops-controller.
+  # nft loads this file in one transaction, so reloading it leaves no gap. Connections from the host to
+  # itself are not redirected, which is how nodeproof reaches kops-controller.
   redirect.nft: |
     table inet nodeproof
     delete table inet nodeproof
@@ -36,7 +36,7 @@ spec:
       dnsPolicy: Default
       securityContext:
         fsGroup: 10011
-        # SELinux would deny it the host's directories.
+        # Without this, SELinux would deny the pod access to the host's directories.
         seLinuxOptions: {type: spc_t, level: s0}
       affinity:
         nodeAffinity:
@@ -48,7 +48,7 @@ spec:
       tolerations:
         - operator: Exists
       initContainers:
-        # The rule outlives the pod: while nodeproof is down, nodes wait, and do not go around it.
+        # The rule outlives the pod, so that nodes wait while nodeproof is down and cannot bypass it.
         - name: redirect
           image: nodeproof
           command: [nft, -f, /etc/redirect/redirect.nft]
@@ -75,13 +75,14 @@ spec:
           command: [nodeproof, serve]
           env:
             - {name: NODEPROOF_CONFIG, value: /etc/nodeproof/nodeproof.yaml}
-            # This host's API server, so that a boot needs no kube-proxy and no CNI.
+            # The pod uses this host's API server, so that it can start without kube-proxy or a CNI
+            # plugin.
             - {name: KUBERNETES_SERVICE_HOST, value: 127.0.0.1}
-          # The cloud's token and S3_*, where kops-controller has those.
+          # If kops-controller has a cloud token or S3_* variables, put the same in this Secret.
           envFrom:
             - secretRef: {name: nodeproof-env, optional: true}
           securityContext:
-            # kops-controller's user, which alone may read its keys.
+            # This is kops-controller's user. No other user may read the controller's keys.
             runAsUser: 10011
             runAsNonRoot: true
             readOnlyRootFilesystem: true

@@ -1,5 +1,5 @@
-# promtool test rules alerts-test.yaml
-# Each alert is silent after 20 minutes, a short storm included, and fires after an hour.
+# Run these tests with `promtool test rules alerts-test.yaml`.
+# Each alert must be silent after 20 minutes, even with a short storm, and must fire after an hour.
 rule_files: [alerts.yaml]
 tests:
   - interval: 1m

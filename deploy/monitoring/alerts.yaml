@@ -1,4 +1,4 @@
-# They expect the scrape job to be called nodeproof.
+# These alerts expect the scrape job to be named nodeproof.
 groups:
   - name: nodeproof
     rules:

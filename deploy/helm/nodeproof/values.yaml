@@ -1,54 +1,58 @@
 image:
-  # Where you pushed the release's image. This name is the one that it has when imported on a host.
+  # Set this to where you pushed the release's image. The default is the name that the image gets when
+  # you import it on a host.
   repository: localhost/nodeproof
-  # The chart's appVersion if empty.
+  # An empty tag means the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# During an upgrade.
+# This many verifiers may be down at once during an upgrade.
 maxUnavailable: 1
-# For the disruption budget.
+# The PodDisruptionBudget keeps this many verifiers running.
 minAvailable: 1
 
-# nodeproof.yaml. Add `cluster`, `advertise`, `api` and `groups`. The chart sets `state_dir`,
-# `join_ca`, `monitoring`, and `kubernetes.ledger` and `.namespace`.
+# This becomes nodeproof.yaml. Add `cluster`, `advertise`, `api` and `groups`. The chart sets
+# `state_dir`, `join_ca`, `monitoring`, `kubernetes.ledger` and `kubernetes.namespace`.
 config:
   certificates:
-    # So no replica holds the cluster's CA key.
+    # With `csr`, no replica holds the cluster's CA key.
     issuer: csr
   audit:
-    # A replaced host takes its log along, so ship this.
+    # A host's audit log is lost when the host is replaced, so ship the pod's output.
     stdout: true
   kubernetes:
     mode: audit
     webhooks: {}
 
-# More files beside the config, by name: inventory.yaml, boot policies, a region's certificate.
+# These files are placed beside the config, by name: for example inventory.yaml, boot policies or a
+# region's certificate.
 # A change to the inventory needs no restart.
 files: {}
 
-# A TLS Secret with the join CA from `nodeproof init`.
+# This names a TLS Secret that holds the join CA from `nodeproof init`.
 joinCaSecret: nodeproof-join-ca
-# Secrets to mount at /run/secrets/NAME, such as a cloud's token.
+# These Secrets, such as a cloud's token, are mounted at /run/secrets/NAME.
 secrets: []
 env: []
 
-# Makes an empty ledger at `helm install`. Switch it off in order to run `ledger migrate`.
+# Creates an empty ledger at `helm install`. Turn this off if you will run `ledger migrate`.
 createLedger: true
 # Lets the verifier's account list and delete pods, which only `nodes revoke --evict` does.
 evict: true
-# Of the API server on the pod's own host, so that a boot needs no kube-proxy.
+# This is the port of the API server on the pod's own host. The pod connects there directly, so that it
+# can start without kube-proxy.
 apiPort: 6443
 
-# The directory that you have given the API servers, as docs/revocation.md says. With it, each pod also
-# runs the follower and, as root, the revoker.
+# Set this to the directory of the API servers' authorization config (see docs/revocation.md). Each pod
+# then also runs the follower and, as root, the revoker.
 authorizationDir: ""
 
 state:
-  # The audit log and its key, on each host.
+  # This directory on each host holds the audit log and its key.
   hostPath: /var/lib/nodeproof-verifier
-  # Has an init container, as root, give that directory to user 65532. Without it, do that yourself.
+  # Runs an init container as root that makes user 65532 the directory's owner. If you turn this off,
+  # change the owner yourself.
   chown: true
 
 probes:
@@ -57,7 +61,7 @@ probes:
 prometheus:
   # Serves /metrics on every address, and annotates the pods.
   scrape: false
-  # For the Prometheus Operator. It implies `scrape`.
+  # Creates a PodMonitor for the Prometheus Operator. This implies `scrape`.
   podMonitor: false
   port: 3989
 

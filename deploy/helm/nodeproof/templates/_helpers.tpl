@@ -1,4 +1,4 @@
-{{- /* The names are fixed: the admission policies know the verifier by its service account's. */}}
+{{- /* The names are fixed, because the admission policies identify the verifier by its service account's name. */}}
 {{- define "nodeproof.metadata" -}}
 name: nodeproof
 namespace: {{ .Release.Namespace | quote }}
@@ -25,11 +25,11 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{- /* A pod's spec, up to the keys of its one container that the caller adds. */}}
+{{- /* Renders a pod spec that ends inside its only container, so that the caller can add keys to that container. */}}
 {{- define "nodeproof.pod" -}}
 serviceAccountName: nodeproof
 priorityClassName: system-cluster-critical
-# The callback must come from the host, and a join must need no CNI.
+# The callback must come from the host's address, and joins must work without a CNI plugin.
 hostNetwork: true
 dnsPolicy: Default
 enableServiceLinks: false

@@ -9,7 +9,7 @@ data:
   {{ quote $name }}: {{ toJson $text }}
   {{- end }}
 ---
-# The verifiers fill it. It outlives the release, so that revoked machines stay out.
+# The verifiers fill in the deny list. It outlives the release, so that revoked machines stay denied.
 apiVersion: v1
 kind: ConfigMap
 metadata:

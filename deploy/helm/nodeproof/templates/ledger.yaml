@@ -1,4 +1,4 @@
-{{- /* Never at an upgrade: a ledger that has gone missing must not come back empty. */}}
+{{- /* This Job never runs on an upgrade, because a lost ledger must not be replaced by an empty one. */}}
 {{- if and .Values.createLedger .Release.IsInstall }}
 apiVersion: batch/v1
 kind: Job

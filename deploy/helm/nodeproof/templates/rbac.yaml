@@ -1,4 +1,4 @@
-{{- /* A test holds this against `nodeproof manifests --rbac-only`. */}}
+{{- /* A test compares this file with the output of `nodeproof manifests --rbac-only`. */}}
 {{- $issuer := .Values.config.certificates.issuer }}
 {{- $account := dict "kind" "ServiceAccount" "name" "nodeproof" "namespace" .Release.Namespace }}
 {{- $verifiers := list $account (include "nodeproof.group" "nodeproof:verifiers" | fromYaml) }}
@@ -7,7 +7,7 @@
 {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ quote . }}}
 {{- end }}
 
-{{- /* Takes a name, a namespace and subjects. Gives a binding, and a role up to its rules. */}}
+{{- /* Takes a name, a namespace and subjects. Renders a binding and a role, whose rules the caller appends. */}}
 {{- define "nodeproof.grant" }}
 {{- $kind := index . 1 | empty | ternary "ClusterRole" "Role" }}
 {{- $metadata := dict "name" (index . 0) "labels" (dict "app.kubernetes.io/part-of" "nodeproof") }}

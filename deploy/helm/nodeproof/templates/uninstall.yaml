@@ -1,4 +1,4 @@
-{{- /* With no verifier, the webhooks and the approval policy would stop every renewal. */}}
+{{- /* This hook deletes the webhooks and the approval policy's binding, which would block every renewal once no verifier runs. */}}
 {{- define "nodeproof.hook" -}}
 metadata:
   name: nodeproof-uninstall

@@ -1,4 +1,4 @@
-# Each API server asks the verifier on its own host, so no control-plane node may lack one.
+# Each API server calls the verifier on its own host, so every control-plane node needs a verifier.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -7,13 +7,14 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: nodeproof}
   updateStrategy:
-    # Two on one host would share its ports.
+    # There is no surge, because two verifiers on one host would need the same ports.
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.maxUnavailable }}}
   template:
     metadata:
       labels: {app.kubernetes.io/name: nodeproof}
       annotations:
-        # All but the inventory is read at start.
+        # This hash restarts the pods on a change, because only the inventory is reloaded while they
+        # run.
         nodeproof.io/config: {{ list (include "nodeproof.config" .) (omit .Values.files (.Values.config.inventory | default "inventory.yaml")) | toJson | sha256sum | quote }}
         {{- if include "nodeproof.scrapes" . }}
         prometheus.io/scrape: "true"
@@ -50,7 +51,7 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/nodeproof-verifier, readOnly: true}
             - {name: authorization, mountPath: {{ quote .Values.authorizationDir }}}
-            # Hides the service account's token, which it does not need.
+            # This mount hides the service account's token, which the revoker does not need.
             - {name: config, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
         {{- end }}
 ---
