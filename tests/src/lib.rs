@@ -12,6 +12,7 @@ mod host;
 #[cfg(feature = "lab")]
 pub mod lab;
 mod machine;
+mod once;
 mod process;
 pub mod sample;
 mod site;
@@ -19,5 +20,6 @@ mod site;
 pub use caller::{Caller, reason_of};
 pub use host::{Host, Subnet};
 pub use machine::Machine;
+pub use once::once_per_run;
 pub use process::{Daemon, Finished, Run, binary, wait_until};
 pub use site::{CLUSTER, Site};

@@ -202,7 +202,7 @@ fn last_field<'a>(bytes: &'a [u8], key: &[u8], length: usize) -> Option<(&'a [u8
 
 fn diagnose(line: &[u8]) -> Damage {
     #[derive(Deserialize)]
-    struct NodeEdits {
+    struct Marks {
         v: u32,
         sig: Option<serde::de::IgnoredAny>,
     }
@@ -210,9 +210,9 @@ fn diagnose(line: &[u8]) -> Damage {
         return Damage::Reencoded;
     }
     match serde_json::from_slice(line) {
-        Ok(NodeEdits { v: FORMAT_VERSION, sig: Some(_) }) => Damage::Edited,
-        Ok(NodeEdits { v: FORMAT_VERSION, sig: None }) => Damage::Unsigned,
-        Ok(NodeEdits { v: version, .. }) => Damage::UnknownVersion { version },
+        Ok(Marks { v: FORMAT_VERSION, sig: Some(_) }) => Damage::Edited,
+        Ok(Marks { v: FORMAT_VERSION, sig: None }) => Damage::Unsigned,
+        Ok(Marks { v: version, .. }) => Damage::UnknownVersion { version },
         Err(_) => Damage::NotARecord,
     }
 }

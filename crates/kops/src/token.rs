@@ -158,8 +158,8 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn junk_is_refused_and_never_repeated(prefix in "x-(aws-sts|aws-sts-v2|pki-tpm|gce-tpm|azure-id|other)", sampler in "[ -~]{0,40}") {
-            let encoded = String::from(Bytes(format!("s3cret{sampler}").into()));
+        fn junk_is_refused_and_never_repeated(prefix in "x-(aws-sts|aws-sts-v2|pki-tpm|gce-tpm|azure-id|other)", garbage in "[ -~]{0,40}") {
+            let encoded = String::from(Bytes(format!("s3cret{garbage}").into()));
             let refusal = parse(&format!("{prefix} {encoded}")).err().unwrap();
             prop_assert!(!refusal.contains(&encoded[..8]));
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Debug;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, future};
@@ -10,7 +10,7 @@ use kube::runtime::applier;
 use kube::runtime::controller::{self, Action, trigger_with};
 use kube::runtime::reflector::{self, ObjectRef};
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource};
+use kube::{Api, Resource, ResourceExt};
 use nodeproof_system::Backoff;
 use serde::de::DeserializeOwned;
 
@@ -37,7 +37,9 @@ pub(crate) async fn run<K, F>(
     F: Future<Output = Result<(), Requeue>> + Send + 'static,
 {
     let backoffs = Mutex::new(HashMap::<String, Backoff>::new());
-    let backoffs = || backoffs.lock().unwrap_or_else(PoisonError::into_inner);
+    let backoffs = || lock(&backoffs);
+    // A new list repeats every object, and an old request must not be judged a second time.
+    let reconciled = Arc::new(Mutex::new(HashMap::<String, Option<String>>::new()));
     let (store, writer) = reflector::store();
     let events =
         reflector::reflector(writer, status.watch(what, api, watcher::Config::default()).map(Ok));
@@ -54,16 +56,37 @@ pub(crate) async fn run<K, F>(
         let fresh = || Backoff::with_jitter(FIRST_RETRY, LONGEST_RETRY);
         Action::requeue(backoffs().entry(key(&*object)).or_insert_with(fresh).next_delay())
     };
-    let reconcile = |object, _| {
+    let reconcile = |object: Arc<K>, _| {
+        let (name, version, reconciled) =
+            (key(&*object), object.resource_version(), reconciled.clone());
         let work = reconcile(object);
-        Box::pin(async move { work.await.map(|()| Action::await_change()) })
+        Box::pin(async move {
+            work.await?;
+            lock(&reconciled).insert(name, version);
+            Ok(Action::await_change())
+        })
     };
     // The store shows a new list only once that is complete, so its objects are queued then.
-    let listed = store.clone();
+    let (listed, reconciled) = (store.clone(), reconciled.clone());
     let changed = events.map_ok(move |event| match event {
         Event::Apply(object) => vec![Arc::new(object)],
-        Event::InitDone => listed.state(),
-        Event::Delete(_) | Event::Init | Event::InitApply(_) => Vec::new(),
+        Event::InitDone => {
+            let (mut objects, mut reconciled) = (listed.state(), lock(&reconciled));
+            let mut before = std::mem::take(&mut *reconciled);
+            objects.retain(|object| match before.remove_entry(&key(&**object)) {
+                Some((name, version)) if version == object.resource_version() => {
+                    reconciled.insert(name, version);
+                    false
+                }
+                _ => true,
+            });
+            objects
+        }
+        Event::Delete(object) => {
+            lock(&reconciled).remove(&key(&object));
+            Vec::new()
+        }
+        Event::Init | Event::InitApply(_) => Vec::new(),
     });
     let queue = trigger_with(changed, |objects| {
         Vec::from_iter(objects.iter().map(|object| ObjectRef::from_obj(&**object)))
@@ -72,4 +95,8 @@ pub(crate) async fn run<K, F>(
     applier(reconcile, retry, Arc::new(()), store, queue, config)
         .for_each(|_| future::ready(()))
         .await;
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

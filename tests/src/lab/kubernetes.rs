@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::Booted;
-use crate::{Daemon, Finished, Host, Run, wait_until};
+use crate::{Daemon, Finished, Host, Run, once_per_run, wait_until};
 
 /// In the API server's certificate, and in no DNS.
 pub const API_NAME: &str = "api.internal.lab.k8s.local";
@@ -57,22 +57,33 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 cgroupDriver: cgroupfs
 failSwapOn: false
+failCgroupV1: false
 "
         );
         std::fs::write(format!("{dir}/kubeadm.yaml"), config).unwrap();
-        for phase in [
-            "certs ca",
-            "certs apiserver",
-            "certs apiserver-kubelet-client",
-            "kubeconfig super-admin --kubeconfig-dir .",
-            "kubeconfig controller-manager --kubeconfig-dir .",
-        ] {
+        // RSA keys take seconds to make, so the clusters at one address share theirs.
+        let pki = once_per_run(&format!("pki-{address}"), |pki| {
+            for phase in [
+                "certs ca",
+                "certs apiserver",
+                "certs apiserver-kubelet-client",
+                "kubeconfig super-admin --kubeconfig-dir .",
+                "kubeconfig controller-manager --kubeconfig-dir .",
+            ] {
+                cluster
+                    .command("kubeadm", &format!("init phase {phase} --config kubeadm.yaml"))
+                    .run()
+                    .assert_success();
+            }
+            cluster.command("openssl", "genrsa -out sa.key").run().assert_success();
             cluster
-                .command("kubeadm", &format!("init phase {phase} --config kubeadm.yaml"))
+                .command("sh", "-c")
+                .arg("cp -p *.crt *.key *.conf $0")
+                .arg(pki)
                 .run()
                 .assert_success();
-        }
-        cluster.command("openssl", "genrsa -out sa.key").run().assert_success();
+        });
+        cluster.command("cp", "-rp").arg(pki.join(".")).arg(".").run().assert_success();
         let own_ca = std::fs::read_to_string(format!("{dir}/ca.crt")).unwrap();
         std::fs::write(format!("{dir}/client-cas.crt"), own_ca + other_cas).unwrap();
 

@@ -122,6 +122,7 @@ kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 cgroupDriver: cgroupfs
 failSwapOn: false
+failCgroupV1: false
 makeIPTablesUtilChains: false
 resolvConf: ""
 evictionHard: {memory.available: 10Mi}

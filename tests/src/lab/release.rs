@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::{Run, binary};
+use crate::{Run, binary, once_per_run};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-static DIST: LazyLock<PathBuf> = LazyLock::new(|| {
-    let directory = binary("nodeproof").with_file_name("lab-release");
-    let _ = std::fs::remove_dir_all(&directory);
+static DIST: LazyLock<PathBuf> = LazyLock::new(|| once_per_run("release", pack).join("dist"));
+
+fn pack(directory: &Path) {
     let (programs, dist) = (directory.join("programs"), directory.join("dist"));
     let default = std::env::var("NODEPROOF_DEFAULT_AGENT").expect("run the lab with tests/run");
     for (built, name) in [
@@ -27,8 +27,7 @@ static DIST: LazyLock<PathBuf> = LazyLock::new(|| {
             .assert_success();
     }
     Command::new(source("packaging/pack")).arg(programs).arg(&dist).run().assert_success();
-    dist
-});
+}
 
 /// A path in the project.
 pub fn source(path: &str) -> PathBuf {

@@ -176,7 +176,7 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
     assert_eq!(site.readiness(), "the audit log cannot be written: its disk is full");
     site.run("check").fails(1, "its disk is full");
     // Another process takes each block as soon as it is free.
-    let (mut sampler, is_done) = (
+    let (mut garbage, is_done) = (
         File::options().append(true).open(site.path("state/junk")).unwrap(),
         AtomicBool::new(false),
     );
@@ -191,7 +191,7 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
         scope.spawn(|| {
             let start = Instant::now();
             while !is_done.load(Ordering::Relaxed) && start.elapsed().as_secs() < 60 {
-                let _ = sampler.write_all(&[1; 4096]);
+                let _ = garbage.write_all(&[1; 4096]);
             }
         });
         (1..=10).for_each(revoke);
@@ -200,6 +200,6 @@ fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
         is_done.store(true, Ordering::Relaxed);
     });
     assert_eq!(site.records("operator").len(), 20);
-    drop(sampler);
+    drop(garbage);
     Command::new("umount").arg(site.path("state")).run().assert_success();
 }

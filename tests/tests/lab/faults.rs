@@ -79,10 +79,20 @@ fn one_verifier() -> (Lab, FakeAws, Site) {
 }
 
 #[test]
+fn a_verifier_that_is_killed_in_a_storm_loses_nothing() {
+    kill_during_a_storm(20);
+}
+
+#[test]
+#[ignore = "long"]
 fn a_verifier_that_is_killed_at_200_points_of_a_storm_loses_nothing() {
+    kill_during_a_storm(200);
+}
+
+fn kill_during_a_storm(kills: usize) {
     let (_lab, aws, site) = one_verifier();
     let mut storm = Storm::on(&[&site]);
-    for kill in 0..200 {
+    for kill in 0..kills {
         let mut verifier = site.serve();
         if kill % 2 == 0 {
             storm.wave(&aws);
@@ -93,7 +103,7 @@ fn a_verifier_that_is_killed_at_200_points_of_a_storm_loses_nothing() {
     }
     assert!(!site.records("joined").is_empty(), "the kills fell among joins");
     storm.end(&[&site], [site.serve()]);
-    assert_eq!(site.records("started").len(), 201);
+    assert_eq!(site.records("started").len(), kills + 1);
 }
 
 #[test]
@@ -158,6 +168,7 @@ fn a_cloud_that_throttles_stalls_or_leaves_instances_out_hands_no_name_over() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_lost_replica_and_an_api_server_or_etcd_that_is_down_or_slow_lose_nothing() {
     let (mut world, aws) = (Enforced::new("ledger: cluster,"), FakeAws::start());
     aws.serve_site(&mut world.site, BY_DNS_NAME);

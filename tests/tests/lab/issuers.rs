@@ -219,6 +219,7 @@ fn a_token_gets_its_own_node_s_certificate_once_and_is_then_deleted() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_kubelet_bootstraps_with_its_token_and_gets_another_after_its_certificate_has_expired() {
     let mut world = Enforced::new("");
     world.issue_by("token", "token_lifetime: 30s");

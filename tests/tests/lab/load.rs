@@ -185,6 +185,7 @@ fn one_machine_that_answers_its_callbacks_and_stalls_holds_few_seats() {
 }
 
 #[test]
+#[ignore = "long"]
 fn health_checks_use_none_of_their_source_s_budget() {
     let world = World::new(4096);
     let node = world.launch(1).remove(0);

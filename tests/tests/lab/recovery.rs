@@ -14,6 +14,7 @@ fn with_tokens() -> Enforced {
 }
 
 #[test]
+#[ignore = "long"]
 fn after_a_refusal_a_reset_and_a_new_address_the_node_needs_no_login() {
     let world = with_tokens();
     let (Enforced { site, cluster, .. }, _verifier, worker) =

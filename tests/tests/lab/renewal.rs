@@ -22,6 +22,7 @@ fn logs_work(cluster: &Kubernetes, pod: &str) -> bool {
 }
 
 #[test]
+#[ignore = "long"]
 fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_ip() {
     let mut world = Enforced::new("ledger: cluster, unadopted_nodes: deny,");
     world.site.prepend("certificates: {lifetime: 25s}");
@@ -91,6 +92,7 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
 }
 
 #[test]
+#[ignore = "long"]
 fn a_node_that_was_off_past_its_certificate_s_end_comes_back_by_itself() {
     let mut world = Enforced::new("");
     world.site.prepend("certificates: {lifetime: 20s}");

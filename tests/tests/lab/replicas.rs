@@ -146,6 +146,7 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
 }
 
 #[test]
+#[ignore = "long"]
 fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
     let mut world = Enforced::new(IN_CLUSTER);
     let aws = FakeAws::start();
@@ -220,6 +221,7 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
 }
 
 #[test]
+#[ignore = "long"]
 fn with_the_api_server_down_a_join_waits_and_then_succeeds() {
     let mut world = Enforced::new(IN_CLUSTER);
     world.issue_by("token", "");

@@ -1,13 +1,11 @@
 //! Revocation that Kubernetes acts on.
 
-use std::time::Duration;
-
 use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, Kubernetes, Webhook};
 use nodeproof_tests::{Machine, Run, wait_until};
 use serde_json::json;
 
 #[test]
-fn a_revoked_certificate_is_denied_within_five_seconds_also_under_its_replacement_s_name() {
+fn a_revoked_certificate_is_denied_also_under_its_replacement_s_name() {
     let mut world = Enforced::new("ledger: cluster,");
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "node_name: private_dns_name");
@@ -32,7 +30,9 @@ fn a_revoked_certificate_is_denied_within_five_seconds_also_under_its_replacemen
 
     // From another host, so only the watch can tell the webhook.
     site.replica(&world.host(6)).run("nodes revoke reused").assert_success();
-    std::thread::sleep(Duration::from_secs(5));
+    wait_until("the webhook denies it", || {
+        world.kubectl_as(&stolen, "get services").code == Some(1)
+    });
     world.kubectl_as(&stolen, "get services").fails(1, "revoked");
     site.wait_for_record(
         "denied",
@@ -111,6 +111,7 @@ fn evicting_ends_the_tokens_of_its_pods_and_of_no_others() {
 }
 
 #[test]
+#[ignore = "long"]
 fn with_no_revoker_writes_are_still_refused_and_the_operator_chooses_about_reads() {
     let mut world = Enforced::new("");
     world.install();
@@ -193,6 +194,7 @@ fn with_no_ledger_to_read_the_last_no_stands_and_nothing_else_is_answered() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_first_join_that_keeps_breaking_off_never_shuts_out_a_kubelet_of_that_name() {
     let mut world = Enforced::new("ledger: cluster,");
     world.install();

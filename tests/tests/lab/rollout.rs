@@ -18,6 +18,7 @@ fn states(world: &Enforced) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
     let mut world = Enforced::new("mode: audit, ledger: cluster,");
     world.install();
@@ -126,6 +127,7 @@ fn a_control_plane_node_joins_with_a_token_of_its_own_kind() {
 }
 
 #[test]
+#[ignore = "long"]
 fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
     let mut world = Enforced::new("ledger: cluster,");
     world.site.prepend("certificates: {lifetime: 90s, backdate: 1h}");

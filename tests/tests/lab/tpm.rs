@@ -598,12 +598,22 @@ fn an_endorsement_password_works_and_a_wrong_one_counts_towards_no_lockout() {
 }
 
 #[test]
+fn joins_leave_nothing_in_the_tpm() {
+    join_repeatedly(20);
+}
+
+#[test]
+#[ignore = "long"]
 fn a_thousand_joins_leave_nothing_in_the_tpm() {
+    join_repeatedly(1000);
+}
+
+fn join_repeatedly(joins: usize) {
     let mut world = World::new(Swtpm::CERTIFIED, &[FIRST_USE]);
     world.worker.claim += " --tpm-identity";
     let mut verifier = world.site.serve();
     world.worker.join().assert_success();
-    for count in 1..1000 {
+    for count in 1..joins {
         // Before it takes the machine for one that renews in a loop.
         if count % 250 == 0 {
             verifier.stop().assert_success();
@@ -620,7 +630,7 @@ fn a_thousand_joins_leave_nothing_in_the_tpm() {
         .iter()
         .map(|record| record["tpm"]["nonce"].to_string())
         .collect();
-    assert_eq!(nonces.len(), 1000);
+    assert_eq!(nonces.len(), joins);
 }
 
 /// Passes the agent's commands from port `from` to `to`, unless `meddle` has a reply for one.

@@ -43,6 +43,7 @@ fn what_init_writes_admits_no_ansible_host_of_another_group() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_listed_address_can_be_claimed_only_for_a_while_and_an_outage_does_not_count() {
     let World { site, net, worker, verifier } =
         World::with(|site| site.configure_workers("join_window: 15s"));

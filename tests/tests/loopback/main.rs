@@ -10,6 +10,7 @@ mod formats;
 mod init;
 mod inventory;
 mod join;
+mod layout;
 mod manual;
 mod nodes;
 mod renames;

@@ -3,9 +3,9 @@
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 
-const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-fn files(path: &Path, extension: &str) -> Vec<PathBuf> {
+pub fn files(path: &Path, extension: &str) -> Vec<PathBuf> {
     match path.read_dir() {
         Ok(entries) => entries.flat_map(|entry| files(&entry.unwrap().path(), extension)).collect(),
         Err(_) => {

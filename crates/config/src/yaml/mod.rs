@@ -41,7 +41,9 @@ impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let too_large = || Error::file(path, "this is over the limit of 8 MiB; check the path");
         let bytes = read_at_most(path, MAX_CONFIG_BYTES)?.ok_or_else(too_large)?;
-        Ok(Self::new(path, nodeproof_system::text::decode(&bytes).into()))
+        let text = nodeproof_system::text::decode_strictly(&bytes)
+            .map_err(|cause| Error::file(path, cause))?;
+        Ok(Self::new(path, text))
     }
 
     pub fn new(path: &Path, text: String) -> Self {

@@ -291,6 +291,7 @@ proptest! {
 #[test]
 fn the_manual_s_examples_are_read() {
     let blocks = include_str!("../../../../docs/inventory.md").split("```").skip(1).step_by(2);
+    let blocks = blocks.filter(|block| !block.starts_with("console"));
     let count = |block: &str| {
         parse_with("{name: metal}, {name: kube_node}", block.split_once('\n').unwrap().1)
             .unwrap()

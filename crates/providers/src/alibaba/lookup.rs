@@ -10,7 +10,7 @@ use super::credentials::{Credentials, STS_VERSION};
 use super::{NAME, document};
 use crate::CallError;
 use crate::lookup::{
-    Account, Api, Budget, FactKind, Kind, Page, PresentedTpm, Problem, Reply, Server, Settings,
+    Account, Api, Budget, FactKind, Kind, Page, Presented, Problem, Reply, Server, Settings,
     all_pages, fact, is_name, is_number, parse_utc_time, signed,
 };
 use crate::pkcs7::rsa_key;
@@ -88,7 +88,7 @@ impl Account for Region {
 
     async fn attest(
         &self,
-        PresentedTpm { evidence, binding, .. }: PresentedTpm<'_>,
+        Presented { evidence, binding, .. }: Presented<'_>,
     ) -> Result<Verified, Refusal> {
         let detached = match evidence {
             Evidence::Cloud(CloudEvidence { document: Some(bytes), .. }) => {

@@ -22,7 +22,7 @@ use super::instance::Role;
 use super::sts::Sts;
 use super::{Ec2Instance, RegionKeys, StsEndpoint};
 use crate::kops::{KopsEvidence, wrong_provider_refusal};
-use crate::lookup::{Account, Accounts, Page, PresentedTpm, Server, Throttle};
+use crate::lookup::{Account, Accounts, Page, Presented, Server, Throttle};
 use crate::verified::Verified;
 use crate::{CallError, Caller};
 
@@ -120,7 +120,7 @@ impl Account for Region {
 
     async fn attest(
         &self,
-        PresentedTpm { claimed, evidence, binding, dated, caller }: PresentedTpm<'_>,
+        Presented { claimed, evidence, binding, dated, caller }: Presented<'_>,
     ) -> Result<Verified, Refusal> {
         let evidence = self.scope.check_offline(claimed, evidence)?;
         let caller_key = CallerKey::new(caller, claimed, self.scope.document_keys.is_some());

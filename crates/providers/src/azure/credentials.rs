@@ -18,8 +18,8 @@ use nodeproof_protocol::printable;
 use reqwest::{Client, RequestBuilder};
 
 use super::transport::Transport;
-use crate::CallError;
 use crate::lookup::{Access, Problem, Secret, Settings, read_secret, time_until, variable};
+use crate::{CallError, error_chain};
 
 /// One of Azure's clouds.
 pub struct Environment {
@@ -164,5 +164,5 @@ impl ClientAssertion for FederatedToken {
 }
 
 fn failed(error: azure_core::Error) -> CallError {
-    CallError::Failed(printable(&error.to_string().replace('\n', " ")))
+    CallError::Failed(printable(&error_chain(&error).replace('\n', " ")))
 }

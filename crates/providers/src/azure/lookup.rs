@@ -23,7 +23,7 @@ use super::vm::{Nic, PublicIp, Status, Vm};
 use super::{NAME, nonce};
 use crate::kops::{KopsEvidence, wrong_provider_refusal};
 use crate::lookup::{
-    Account, Api, Budget, FactKind, Kind, Page, PresentedTpm, Problem, Reply, Server, Settings,
+    Account, Api, Budget, FactKind, Kind, Page, Presented, Problem, Reply, Server, Settings,
     all_pages, is_name, is_uuid, signed,
 };
 use crate::verified::Verified;
@@ -129,7 +129,7 @@ impl Account for Subscription {
 
     async fn attest(
         &self,
-        PresentedTpm { claimed, caller, evidence, binding, .. }: PresentedTpm<'_>,
+        Presented { claimed, caller, evidence, binding, .. }: Presented<'_>,
     ) -> Result<Verified, Refusal> {
         let attested = self
             .signers

@@ -15,12 +15,15 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Deserialize;
 
 use super::METADATA_FLAVOR;
+use super::host::{self, LastFailure};
 use crate::CallError;
 use crate::lookup::{
     Access, Problem, Reply, Secret, Settings, home, read_secret, time_until, variable,
 };
 
 const SCOPE: &str = "https://www.googleapis.com/auth/compute.readonly";
+/// Impersonating a service account takes this wider scope. The account's role still limits it.
+const FEDERATION_SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
 
 pub struct Credentials {
@@ -41,7 +44,7 @@ struct File {
 enum Kind {
     ServiceAccount(ServiceAccount),
     AuthorizedUser(OAuth2Credentials),
-    ExternalAccount {},
+    ExternalAccount { credential_source: CredentialSource },
     ImpersonatedServiceAccount {},
 }
 
@@ -59,6 +62,11 @@ impl Credentials {
             metadata: settings.metadata(LINK_LOCAL)?,
         })
     }
+}
+
+#[derive(Deserialize)]
+struct CredentialSource {
+    file: Option<PathBuf>,
 }
 
 #[async_trait]
@@ -105,7 +113,8 @@ impl Access for Credentials {
 async fn with_file(http: &Client, path: &Path) -> Result<(Secret, Duration), CallError> {
     let failed =
         |cause: &str| CallError::Failed(format!("{}: {}", path.display(), printable(cause)));
-    let (text, context) = (read_secret(path)?, super::host::context(http));
+    let (text, failure) = (read_secret(path)?, LastFailure::default());
+    let context = host::context(http, failure.clone());
     // serde's message is left out, because it may quote a key.
     let File { token_uri, kind } =
         serde_json::from_str(&text).map_err(|_| failed("this is not a Google credentials file"))?;
@@ -121,12 +130,24 @@ async fn with_file(http: &Client, path: &Path) -> Result<(Secret, Duration), Cal
                 let provider = AuthorizedUserCredentialProvider::new(user);
                 provider.with_token_uri(url)?.provide_credential(&context).await
             }
-            Kind::ExternalAccount {} | Kind::ImpersonatedServiceAccount {} => {
-                StaticCredentialProvider::new(text).provide_credential(&context).await
+            // A metadata URL would be called through the proxy, which would then see the token.
+            Kind::ExternalAccount { credential_source } if credential_source.file.is_none() => {
+                Err(reqsign_core::Error::config_invalid(
+                    "only a credential_source with a `file` is supported",
+                ))
+            }
+            Kind::ExternalAccount { .. } | Kind::ImpersonatedServiceAccount {} => {
+                StaticCredentialProvider::new(text)
+                    .with_scope(FEDERATION_SCOPE)
+                    .provide_credential(&context)
+                    .await
             }
         }
     };
-    let credential = credential.await.map_err(|error| failed(&error.to_string()))?;
+    let credential = credential.await;
+    let cause = failure.lock().await.take();
+    let credential =
+        credential.map_err(|error| failed(&cause.unwrap_or_else(|| error.to_string())))?;
     let token = credential
         .and_then(|credential| credential.token)
         .ok_or_else(|| failed("no token came"))?;

@@ -1,5 +1,7 @@
 //! Gives `reqsign` the verifier's HTTP client and ring, so that it brings neither of its own.
 
+use std::sync::Arc;
+
 use hyper::body::Bytes;
 use reqsign_core::crypto::CryptoProvider;
 use reqsign_core::{Context, Error, FileRead, HttpSend, OsEnv, Result};
@@ -9,27 +11,36 @@ use ring::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
 use ring::{digest, hmac};
 use rustls_pki_types::PrivatePkcs8KeyDer;
 use rustls_pki_types::pem::PemObject;
+use tokio::sync::Mutex;
 
 use crate::lookup::{Reply, read_secret};
 
 /// It runs no programs, so a credentials file cannot make the verifier execute one.
-pub fn context(http: &Client) -> Context {
+pub fn context(http: &Client, failure: LastFailure) -> Context {
     Context::new()
-        .with_http_send(Http(http.clone()))
+        .with_http_send(Http(http.clone(), failure))
         .with_file_read(Files)
         .with_env(OsEnv)
         .with_crypto(Ring)
 }
 
+/// Why the latest request failed. `reqsign` leaves the cause out of its errors.
+pub type LastFailure = Arc<Mutex<Option<String>>>;
+
 #[derive(Debug)]
-struct Http(Client);
+struct Http(Client, LastFailure);
 
 impl HttpSend for Http {
     async fn http_send(&self, request: hyper::Request<Bytes>) -> Result<hyper::Response<Bytes>> {
         let (head, body) = request.into_parts();
         let request =
             self.0.request(head.method, head.uri.to_string()).headers(head.headers).body(body);
-        let reply = Reply::to(request).await.map_err(failed)?;
+        let reply = Reply::to(request).await;
+        *self.1.lock().await = match &reply {
+            Ok(reply) => (!reply.status.is_success()).then(|| reply.failure()),
+            Err(error) => Some(error.to_string()),
+        };
+        let reply = reply.map_err(failed)?;
         hyper::Response::builder().status(reply.status).body(reply.body.into()).map_err(failed)
     }
 }

@@ -17,7 +17,7 @@ use super::instance::Instance;
 use super::{NAME, rs256};
 use crate::kops::{KopsEvidence, wrong_provider_refusal};
 use crate::lookup::{
-    Account, Api, Budget, FactKind, Items, Kind, Page, PresentedTpm, Problem, Server, Settings,
+    Account, Api, Budget, FactKind, Items, Kind, Page, Presented, Problem, Server, Settings,
     all_pages, is_name, is_number, last_part, signed,
 };
 use crate::verified::Verified;
@@ -97,7 +97,7 @@ impl Account for Project {
 
     async fn attest(
         &self,
-        PresentedTpm { evidence, binding, .. }: PresentedTpm<'_>,
+        Presented { evidence, binding, .. }: Presented<'_>,
     ) -> Result<Verified, Refusal> {
         self.keys
             .verify(&self.api.http, signed(evidence)?, binding)

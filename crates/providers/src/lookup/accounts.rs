@@ -15,7 +15,7 @@ use nodeproof_decision::{Attestation, Claimed, EvidenceKind, LookupResult, Refus
 use nodeproof_protocol::{Claim, CloudInstance, Evidence, Fingerprint, StsTarget};
 
 use super::coalescer::Coalescer;
-use super::{Account, Kind, PresentedTpm, Problem, Server, Settings};
+use super::{Account, Kind, Presented, Problem, Server, Settings};
 use crate::kops::KopsEvidence;
 use crate::verified::Verified;
 use crate::{CallError, Caller, CallerClass, Provider};
@@ -146,8 +146,11 @@ impl Provider for Accounts {
         let unknown = || Refusal::UnknownScope { scope: claimed.claim().to_string() };
         let (entry, instance) = self.of(claimed.claim()).next().ok_or_else(unknown)?;
         let shown =
-            PresentedTpm { claimed: instance, evidence, binding: claimed.binding(), dated, caller };
+            Presented { claimed: instance, evidence, binding: claimed.binding(), dated, caller };
         let verified = entry.coalescer.account.attest(shown).await?;
+        if entry.has_evidence && verified.evidence_kind == EvidenceKind::Nobody {
+            return Err(Refusal::BadEvidence("its signature was not checked".into()));
+        }
         // `decision` compares the two as well, but only after a lookup has used up quota.
         if verified.instance != *instance {
             return Err(Refusal::EvidenceOfAnother { attested: verified.instance.into() });

@@ -84,7 +84,7 @@ pub(crate) trait Account: Send + Sync + 'static {
 
     /// Finds out whose evidence this is, and that it was made for this join. The default is for a
     /// cloud that signs nothing.
-    async fn attest(&self, shown: PresentedTpm<'_>) -> Result<Verified, Refusal> {
+    async fn attest(&self, shown: Presented<'_>) -> Result<Verified, Refusal> {
         let Evidence::Cloud(_) = shown.evidence else { return Err(wrong_provider_refusal()) };
         Ok(Verified { instance: shown.claimed.clone(), evidence_kind: EvidenceKind::Nobody })
     }
@@ -155,7 +155,7 @@ pub(crate) trait Account: Send + Sync + 'static {
 }
 
 /// The evidence of one join, with what it is verified against.
-pub(crate) struct PresentedTpm<'a> {
+pub(crate) struct Presented<'a> {
     pub claimed: &'a CloudInstance,
     pub evidence: &'a Evidence,
     pub binding: Binding,

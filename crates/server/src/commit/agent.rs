@@ -58,16 +58,17 @@ impl<'a> Decision for AgentJoin<'a> {
         &mut self,
         committer: &Committer,
         intent: Option<Receipt<JoinIntent<'a>>>,
-    ) -> Result<JoinResult<'a>, Refusal> {
+    ) -> Result<Receipt<JoinResult<'a>>, Refusal> {
         if let Some(intent) = intent {
             committer.issuer.sign_through_kubernetes(intent, &mut self.credentials).await?;
         }
-        Ok(JoinResult {
+        let result = JoinResult {
             attempt: self.join.attempt,
             admitted: self.join.admitted,
             certificates: self.credentials.certificates().into(),
             token_id: self.credentials.token().map(|token| token.id),
-        })
+        };
+        committer.audit_writer.record_decision(result).await
     }
 
     async fn release(
@@ -77,17 +78,19 @@ impl<'a> Decision for AgentJoin<'a> {
     ) -> Result<Grant, Refusal> {
         let (Committer { ledger, deny_lists, issuer, .. }, admitted) =
             (committer, self.join.admitted);
-        let (node, instance, audit_id) = (&admitted.node().name, admitted.claim(), receipt.id());
-        tracing::info!(%node, %instance, first_join = admitted.is_first_join(), %audit_id, "joined");
-        for finding in admitted.findings() {
-            tracing::warn!(%node, %audit_id, "{}", printable(finding));
-        }
+        let (node, instance, audit_id) =
+            (&admitted.node().name, admitted.claim(), receipt.id().clone());
         if self.signs_through_kubernetes {
             let allow =
                 |record| admitted.with_later_certificates(record, self.credentials.certificates());
             plan::edit(&**ledger, instance, allow).await?.ok_or(Refusal::LostRace)?;
         }
         Box::pin(deny_lists.lift(node, &**ledger)).await;
-        issuer.grant(receipt, self.credentials).await
+        let grant = issuer.grant(receipt, self.credentials).await?;
+        tracing::info!(%node, %instance, first_join = admitted.is_first_join(), %audit_id, "joined");
+        for finding in admitted.findings() {
+            tracing::warn!(%node, %audit_id, "{}", printable(finding));
+        }
+        Ok(grant)
     }
 }

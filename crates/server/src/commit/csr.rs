@@ -33,6 +33,11 @@ impl<'a> Decision for Approve<'a> {
     type Record = CsrApproval<'a>;
     type Released = ();
 
+    /// The record comes first, so that the ledger never has an approval that the log lacks.
+    fn intent(&self) -> Option<CsrApproval<'a>> {
+        Some(CsrApproval { name: &self.csr.name, approval: self.approval })
+    }
+
     /// The swap spends a token once, and cannot undo a revocation that came meanwhile.
     async fn swaps(&mut self, committer: &Committer) -> Result<Vec<Swap>, Refusal> {
         let Some(record) = self.approval.next_record() else { return Ok(Vec::new()) };
@@ -42,9 +47,9 @@ impl<'a> Decision for Approve<'a> {
     async fn record(
         &mut self,
         _: &Committer,
-        _: Option<Receipt<CsrApproval<'a>>>,
-    ) -> Result<CsrApproval<'a>, Refusal> {
-        Ok(CsrApproval { name: &self.csr.name, approval: self.approval })
+        intent: Option<Receipt<CsrApproval<'a>>>,
+    ) -> Result<Receipt<CsrApproval<'a>>, Refusal> {
+        Ok(intent.expect("`commit` records every intent"))
     }
 
     async fn release(
@@ -52,7 +57,8 @@ impl<'a> Decision for Approve<'a> {
         committer: &Committer,
         receipt: Receipt<CsrApproval<'a>>,
     ) -> Result<(), Refusal> {
+        self.cluster.approve(self.csr, receipt).await?;
         committer.audit_writer.metrics.reviewed("certificate", true);
-        Ok(self.cluster.approve(self.csr, receipt).await?)
+        Ok(())
     }
 }

@@ -63,10 +63,10 @@ impl<'a> Decision for Configure<'a> {
 
     async fn record(
         &mut self,
-        _: &Committer,
+        committer: &Committer,
         _: Option<Receipt<Configured<'a>>>,
-    ) -> Result<Configured<'a>, Refusal> {
-        Ok(Configured(self.attempt))
+    ) -> Result<Receipt<Configured<'a>>, Refusal> {
+        committer.audit_writer.record_decision(Configured(self.attempt)).await
     }
 
     async fn release(self, _: &Committer, _: Receipt<Configured<'a>>) -> Result<Reply, Refusal> {
@@ -125,10 +125,10 @@ impl<'a> Decision for Certify<'a> {
 
     async fn record(
         &mut self,
-        _: &Committer,
+        committer: &Committer,
         _: Option<Receipt<Intent<'a>>>,
-    ) -> Result<Joined<'a>, Refusal> {
-        Ok(self.join)
+    ) -> Result<Receipt<Joined<'a>>, Refusal> {
+        committer.audit_writer.record_decision(self.join).await
     }
 
     async fn release(

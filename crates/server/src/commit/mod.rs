@@ -53,12 +53,12 @@ trait Decision {
 
     async fn swaps(&mut self, committer: &Committer) -> Result<Vec<Swap>, Refusal>;
 
-    /// Returns the decision's record, after any signing that has to wait for the ledger.
+    /// Writes the decision's record, after any signing that has to wait for the ledger.
     async fn record(
         &mut self,
         committer: &Committer,
         intent: Option<Receipt<Self::Intent>>,
-    ) -> Result<Self::Record, Refusal>;
+    ) -> Result<Receipt<Self::Record>, Refusal>;
 
     async fn release(
         self,
@@ -84,8 +84,7 @@ impl Committer {
         }
 
         // Step 3: write the record to disk.
-        let record = decision.record(self, intent).await?;
-        let receipt = self.audit_writer.record_decision(record).await?;
+        let receipt = decision.record(self, intent).await?;
 
         // Step 4: spend the receipt.
         decision.release(self, receipt).await

@@ -79,15 +79,18 @@ impl Recovery {
 
     /// Catches up although the ledger itself has shown no sign of a restore.
     pub async fn apply_log(&self) -> Result<(), Error> {
-        self.epoch.store(NEVER, Ordering::Release);
-        self.catch_up().await
+        self.catch_up_if(true).await
     }
 
     /// Does nothing unless the ledger may have been restored since the last call.
     pub async fn catch_up(&self) -> Result<(), Error> {
+        self.catch_up_if(false).await
+    }
+
+    async fn catch_up_if(&self, is_forced: bool) -> Result<(), Error> {
         let _alone = self.catching_up.lock().await;
         let epoch = self.ledger.epoch().await?;
-        if epoch == self.epoch.load(Ordering::Acquire) {
+        if !is_forced && epoch == self.epoch.load(Ordering::Acquire) {
             return Ok(());
         }
         let history = self.log.changes_after_checkpoints(&*self.ledger).await?;

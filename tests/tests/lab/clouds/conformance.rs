@@ -22,7 +22,10 @@ macro_rules! conform {
                 a_throttled_verifier_stays_away_for_as_long_as_it_is_told,
                 an_expired_credential_is_replaced_with_no_restart,
                 a_list_is_followed_through_small_pages,
-                a_thousand_joins_at_once_stay_inside_the_vendor_s_limit
+                joins_at_once_stay_inside_the_vendor_s_limit
+            );
+            conform!(@tests $vendor;
+                #[ignore = "long"] a_thousand_joins_at_once_stay_inside_the_vendor_s_limit
             );
             conform!(@$kind $vendor);
         })*
@@ -41,8 +44,9 @@ macro_rules! conform {
     (@unsigned $vendor:expr) => {
         conform!(@tests $vendor; strangers_stay_inside_the_budget_and_keep_no_node_out);
     };
-    (@tests $vendor:expr; $($test:ident),*) => {$(
+    (@tests $vendor:expr; $($(#[$attribute:meta])* $test:ident),*) => {$(
         #[test]
+        $(#[$attribute])*
         fn $test() {
             super::$test(Arc::new($vendor));
         }
@@ -263,13 +267,21 @@ fn a_list_is_followed_through_small_pages(vendor: Arc<dyn Vendor>) {
     assert_eq!(scene.site.records("refused"), [] as [serde_json::Value; 0]);
 }
 
+fn joins_at_once_stay_inside_the_vendor_s_limit(vendor: Arc<dyn Vendor>) {
+    join_at_once(vendor, 60);
+}
+
 fn a_thousand_joins_at_once_stay_inside_the_vendor_s_limit(vendor: Arc<dyn Vendor>) {
+    join_at_once(vendor, 1000);
+}
+
+fn join_at_once(vendor: Arc<dyn Vendor>, machines: u32) {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let scene = Scene::new(vendor.clone());
     let _verifier = scene.site.serve();
     scene.cloud.world().latency = Duration::from_millis(100);
-    scene.storm(1000);
+    scene.storm(machines);
     let World { calls, over_the_limit, .. } = &*scene.cloud.world();
     println!(
         "{}: {} calls, {} refusals",
@@ -277,8 +289,15 @@ fn a_thousand_joins_at_once_stay_inside_the_vendor_s_limit(vendor: Arc<dyn Vendo
         calls.len(),
         scene.site.records("refused").len()
     );
-    assert_eq!(scene.site.run("nodes list --json").json().as_array().unwrap().len(), 1000);
-    assert!(*over_the_limit == 0 && calls.len() < 500, "{} calls", calls.len());
+    assert_eq!(
+        scene.site.run("nodes list --json").json().as_array().unwrap().len(),
+        machines as usize
+    );
+    assert!(
+        *over_the_limit == 0 && calls.len() < 40 + machines as usize * 46 / 100,
+        "{} calls",
+        calls.len()
+    );
 }
 
 fn evidence_of_another_session_or_instance_is_refused_before_any_call(vendor: Arc<dyn Vendor>) {
@@ -312,8 +331,8 @@ fn evidence_of_another_session_or_instance_is_refused_before_any_call(vendor: Ar
         [refusal(&victim, false), refusal(&sibling, true), refusal(&foreigner, true)],
         ["evidence_invalid"; 3]
     );
-    for sampler in [CloudEvidence::default(), from_base64(""), from_base64("MIAGCSqG")] {
-        assert_eq!(scene.offer(&victim, |_| sampler).unwrap(), "evidence_invalid");
+    for garbage in [CloudEvidence::default(), from_base64(""), from_base64("MIAGCSqG")] {
+        assert_eq!(scene.offer(&victim, |_| garbage).unwrap(), "evidence_invalid");
     }
     assert_eq!(scene.cloud.world().calls.len(), 0);
 }

@@ -184,9 +184,9 @@ fn azure_s_new_root_is_named_costs_few_fetches_and_is_only_a_change_of_config() 
     scene.site.refusal("cloud_unavailable", "unknown issuer \"CN=New-Issuer\"");
     // Invented files use up their own source's share, and no other's.
     for n in 0..8 {
-        let sampler = Azure::leaf("metadata.azure.com", &issuer, &format!("{n}.crt"));
+        let garbage = Azure::leaf("metadata.azure.com", &issuer, &format!("{n}.crt"));
         scene.offer(&vm, |binding| {
-            from_base64(&sampler.pkcs7(&Azure::document(&vm, &binding[..32]), &[&sampler]))
+            from_base64(&garbage.pkcs7(&Azure::document(&vm, &binding[..32]), &[&garbage]))
         });
     }
     assert!(count(&scene, "certs") as u64 <= 4 + start.elapsed().as_secs() / 15);

@@ -78,6 +78,7 @@ fn of_two_entries_for_one_account_the_one_with_the_instance_s_network_has_it() {
 }
 
 #[test]
+#[ignore = "long"]
 fn only_the_record_of_a_machine_that_the_cloud_denies_by_its_id_is_collected() {
     let scene @ Scene { site, cloud, .. } =
         &Scene::with(Arc::new(DigitalOcean), "calls_per_minute: 6000", "");

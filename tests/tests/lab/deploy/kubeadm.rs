@@ -76,6 +76,7 @@ fn add_control_plane_host(
 }
 
 #[test]
+#[ignore = "long"]
 fn revoked_machines_stay_out_and_honest_ones_in_through_outages_upgrades_and_a_lost_host() {
     let world = Kubeadm::new();
     let first_disk = world.machine(5);

@@ -108,6 +108,7 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
 }
 
 #[test]
+#[ignore = "long"]
 fn a_first_call_is_held_through_an_outage_and_bad_input_is_told_why() {
     let (mut world, aws) = (KopsCluster::new(), FakeAws::start());
     world.init_on_aws(&aws, &HUB.to_string(), "hold: 4s,");

@@ -89,8 +89,14 @@ impl Coalescer {
                 tokio::spawn(self.clone().serve_and_restart_on_panic());
             }
         }
-        let late = || Err(CallError::Throttled(format!("the lookup timed out after {TIMEOUT:?}")));
-        timeout(TIMEOUT, answer).await.ok().and_then(Result::ok).unwrap_or_else(late)
+        if let Ok(Ok(answer)) = timeout(TIMEOUT, answer).await {
+            return answer;
+        }
+        let cause = format!("the lookup timed out after {TIMEOUT:?}");
+        match timeout(Duration::ZERO, self.account.ready()).await {
+            Ok(()) => Err(CallError::Failed(cause)),
+            Err(_held_back) => Err(CallError::Throttled(cause)),
+        }
     }
 
     /// Looks up an instance by a call that cannot skip it.
