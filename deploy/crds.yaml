@@ -1,44 +1,91 @@
-# The ledger in the cluster. Deleting these definitions deletes every pin and every revocation.
-# `nodeproof manifests` prints them if the config has `kubernetes.ledger: cluster`.
+# The ledger in the cluster. Deleting these definitions deletes every registration and revocation.
+# This file is generated from crates/kubernetes/src/crds.rs.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: nodeidentities.nodeproof.io
 spec:
   group: nodeproof.io
+  names:
+    kind: NodeIdentity
+    plural: nodeidentities
+    shortNames:
+    - nid
+    singular: nodeidentity
   scope: Cluster
-  names: {kind: NodeIdentity, plural: nodeidentities, singular: nodeidentity, shortNames: [nid]}
   versions:
-    - name: v1
-      served: true
-      storage: true
-      selectableFields: [{jsonPath: .spec.node}, {jsonPath: .spec.state}]
-      additionalPrinterColumns:
-        - {name: Node, type: string, jsonPath: .spec.node}
-        - {name: State, type: string, jsonPath: .spec.state}
-        - {name: Group, type: string, jsonPath: .spec.record.pin.group}
-        - {name: Address, type: string, jsonPath: .spec.record.pin.address}
-        - {name: Certified until, type: string, jsonPath: .spec.record.certified_until}
-        - {name: Renewed, type: date, jsonPath: .spec.record.pin.renewed_at}
-        - {name: TPM, type: string, jsonPath: .spec.record.pin.tpm.trust}
-        - {name: Agent, type: string, jsonPath: .spec.record.pin.profile.agent_version, priority: 1}
-        - {name: Instance, type: string, jsonPath: .spec.instance, priority: 1}
-      schema:
-        openAPIV3Schema:
-          type: object
-          description: What nodeproof knows of one machine. Change it with `nodeproof nodes`.
-          required: [spec]
-          properties:
-            spec:
-              type: object
-              required: [formatVersion, instance, record]
-              properties:
-                formatVersion: {type: integer}
-                write: {type: string, description: "New at each write, so that each changes the resourceVersion."}
-                instance: {type: string}
-                node: {type: string, description: Derived from the record.}
-                state: {type: string, description: Derived from the record.}
-                record: {type: object, x-kubernetes-preserve-unknown-fields: true}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.node
+      name: Node
+      type: string
+    - jsonPath: .spec.state
+      name: State
+      type: string
+    - jsonPath: .spec.record.pin.group
+      name: Group
+      type: string
+    - jsonPath: .spec.record.pin.address
+      name: Address
+      type: string
+    - jsonPath: .spec.record.certified_until
+      name: Certified until
+      type: string
+    - jsonPath: .spec.record.pin.renewed_at
+      name: Renewed
+      type: date
+    - jsonPath: .spec.record.pin.tpm.trust
+      name: TPM
+      type: string
+    - jsonPath: .spec.record.pin.profile.agent_version
+      name: Agent
+      priority: 1
+      type: string
+    - jsonPath: .spec.instance
+      name: Instance
+      priority: 1
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: What nodeproof knows of one machine. Change it with `nodeproof nodes`.
+        properties:
+          spec:
+            description: The fields that every object of the ledger has.
+            properties:
+              formatVersion:
+                format: int64
+                type: integer
+              instance:
+                type: string
+              node:
+                default: ""
+                description: The node name, copied from the record.
+                type: string
+              record:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              state:
+                default: ""
+                description: The machine's state, derived from the record.
+                type: string
+              write:
+                default: ""
+                description: This ID is new at each write, so that each write changes the resourceVersion.
+                type: string
+            required:
+            - formatVersion
+            - instance
+            - record
+            type: object
+        required:
+        - spec
+        title: NodeIdentity
+        type: object
+    selectableFields:
+    - jsonPath: .spec.node
+    - jsonPath: .spec.state
+    served: true
+    storage: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -46,29 +93,52 @@ metadata:
   name: nodenames.nodeproof.io
 spec:
   group: nodeproof.io
+  names:
+    kind: NodeName
+    plural: nodenames
+    singular: nodename
   scope: Cluster
-  names: {kind: NodeName, plural: nodenames, singular: nodename}
   versions:
-    - name: v1
-      served: true
-      storage: true
-      additionalPrinterColumns:
-        - {name: Instance, type: string, jsonPath: .spec.instance}
-        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
-      schema:
-        openAPIV3Schema:
-          type: object
-          description: The lock on one node name, and the machine that holds it.
-          required: [spec]
-          properties:
-            spec:
-              type: object
-              required: [formatVersion, instance]
-              properties:
-                formatVersion: {type: integer}
-                write: {type: string, description: "New at each write, so that each changes the resourceVersion."}
-                instance: {type: string}
-                first: {type: boolean, description: "Taken from nobody, so it governs nothing until that instance has a record."}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.instance
+      name: Instance
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: The lock on one node name, and the machine that owns it.
+        properties:
+          spec:
+            description: The fields that every object of the ledger has.
+            properties:
+              first:
+                default: false
+                description: >-
+                  The name had no owner before. The lock then has no effect until the instance
+                  has a record.
+                type: boolean
+              formatVersion:
+                format: int64
+                type: integer
+              instance:
+                type: string
+              write:
+                default: ""
+                description: This ID is new at each write, so that each write changes the resourceVersion.
+                type: string
+            required:
+            - formatVersion
+            - instance
+            type: object
+        required:
+        - spec
+        title: NodeName
+        type: object
+    served: true
+    storage: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -76,28 +146,48 @@ metadata:
   name: endorsementkeys.nodeproof.io
 spec:
   group: nodeproof.io
+  names:
+    kind: EndorsementKey
+    plural: endorsementkeys
+    singular: endorsementkey
   scope: Cluster
-  names: {kind: EndorsementKey, plural: endorsementkeys, singular: endorsementkey}
   versions:
-    - name: v1
-      served: true
-      storage: true
-      additionalPrinterColumns:
-        - {name: Instance, type: string, jsonPath: .spec.instance}
-        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
-      schema:
-        openAPIV3Schema:
-          type: object
-          description: The lock on one TPM, named by its key's hash, and the machine that it serves.
-          required: [spec]
-          properties:
-            spec:
-              type: object
-              required: [formatVersion, instance]
-              properties:
-                formatVersion: {type: integer}
-                write: {type: string, description: "New at each write, so that each changes the resourceVersion."}
-                instance: {type: string}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.instance
+      name: Instance
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The lock on one TPM, named after the hash of its key, and the machine that owns
+          it.
+        properties:
+          spec:
+            description: The fields that every object of the ledger has.
+            properties:
+              formatVersion:
+                format: int64
+                type: integer
+              instance:
+                type: string
+              write:
+                default: ""
+                description: This ID is new at each write, so that each write changes the resourceVersion.
+                type: string
+            required:
+            - formatVersion
+            - instance
+            type: object
+        required:
+        - spec
+        title: EndorsementKey
+        type: object
+    served: true
+    storage: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -105,29 +195,52 @@ metadata:
   name: auditheads.nodeproof.io
 spec:
   group: nodeproof.io
+  names:
+    kind: AuditHead
+    plural: auditheads
+    singular: audithead
   scope: Cluster
-  names: {kind: AuditHead, plural: auditheads, singular: audithead}
   versions:
-    - name: v1
-      served: true
-      storage: true
-      additionalPrinterColumns:
-        - {name: Replica, type: string, jsonPath: .spec.checkpoint.replica}
-        - {name: Signed, type: date, jsonPath: .spec.checkpoint.time}
-        - {name: Head, type: string, jsonPath: .spec.checkpoint.head}
-      schema:
-        openAPIV3Schema:
-          type: object
-          description: How far one chain of the audit log has got, and the key that signs it.
-          required: [spec]
-          properties:
-            spec:
-              type: object
-              required: [formatVersion, checkpoint]
-              properties:
-                formatVersion: {type: integer}
-                write: {type: string}
-                checkpoint: {type: object, x-kubernetes-preserve-unknown-fields: true}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.checkpoint.replica
+      name: Replica
+      type: string
+    - jsonPath: .spec.checkpoint.time
+      name: Signed
+      type: date
+    - jsonPath: .spec.checkpoint.head
+      name: Head
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The last checkpoint of one chain of the audit log, and the key that signs the
+          chain.
+        properties:
+          spec:
+            description: The fields that every object of the ledger has.
+            properties:
+              checkpoint:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              formatVersion:
+                format: int64
+                type: integer
+              write:
+                default: ""
+                description: This ID is new at each write, so that each write changes the resourceVersion.
+                type: string
+            required:
+            - checkpoint
+            - formatVersion
+            type: object
+        required:
+        - spec
+        title: AuditHead
+        type: object
+    served: true
+    storage: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -135,22 +248,38 @@ metadata:
   name: nodeledgers.nodeproof.io
 spec:
   group: nodeproof.io
+  names:
+    kind: NodeLedger
+    plural: nodeledgers
+    singular: nodeledger
   scope: Cluster
-  names: {kind: NodeLedger, plural: nodeledgers, singular: nodeledger}
   versions:
-    - name: v1
-      served: true
-      storage: true
-      schema:
-        openAPIV3Schema:
-          type: object
-          description: Says that the ledger in this cluster is whole. No verifier uses one without it.
-          required: [spec]
-          properties:
-            spec:
-              type: object
-              required: [formatVersion, cluster]
-              properties:
-                formatVersion: {type: integer}
-                write: {type: string}
-                cluster: {type: string}
+  - name: v1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Marks the ledger in this cluster as complete. No verifier uses a ledger without
+          it.
+        properties:
+          spec:
+            description: The fields that every object of the ledger has.
+            properties:
+              cluster:
+                type: string
+              formatVersion:
+                format: int64
+                type: integer
+              write:
+                default: ""
+                description: This ID is new at each write, so that each write changes the resourceVersion.
+                type: string
+            required:
+            - cluster
+            - formatVersion
+            type: object
+        required:
+        - spec
+        title: NodeLedger
+        type: object
+    served: true
+    storage: true
