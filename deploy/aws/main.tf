@@ -35,7 +35,7 @@ resource "aws_iam_role_policy" "verifier" {
 }
 
 resource "aws_vpc_security_group_ingress_rule" "join" {
-  description                  = "nodeproof: nodes join"
+  description                  = "nodeproof: lets nodes connect to the verifiers to join"
   security_group_id            = var.control_plane_security_group
   referenced_security_group_id = var.node_security_group
   ip_protocol                  = "tcp"
@@ -44,7 +44,7 @@ resource "aws_vpc_security_group_ingress_rule" "join" {
 }
 
 resource "aws_vpc_security_group_ingress_rule" "callback" {
-  description                  = "nodeproof: verifiers call back"
+  description                  = "nodeproof: lets verifiers connect back to a joining node to check its address"
   security_group_id            = var.node_security_group
   referenced_security_group_id = var.control_plane_security_group
   ip_protocol                  = "tcp"
