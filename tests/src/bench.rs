@@ -1,4 +1,4 @@
-//! What the benchmarks share.
+//! The benchmarks share these helpers.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
@@ -51,7 +51,7 @@ pub async fn join(site: &Site, nodes: Range<u32>, at_once: usize) -> Vec<Duratio
     joins.join_all().await
 }
 
-/// In 127.255/16, which no `Subnet` is in.
+/// Returns an address in 127.255.0.0/16, which no `Subnet` uses.
 fn address(n: u32) -> IpAddr {
     Ipv4Addr::from(0x7fff_0001 + n).into()
 }
@@ -71,7 +71,7 @@ pub fn kibibytes(process: u32, field: &str) -> Option<u64> {
     status.lines().find(|line| line.starts_with(field))?.split_whitespace().nth(1)?.parse().ok()
 }
 
-/// User and system time, of all threads.
+/// Returns the user and system time of all the process's threads.
 pub fn cpu_time(process: &Daemon) -> Duration {
     let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
     let after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();

@@ -1,4 +1,4 @@
-//! A join by hand, a step at a time, for tests that play an attacker or stop halfway.
+//! This client joins one step at a time, for tests that play an attacker or stop halfway.
 
 use std::sync::Arc;
 
@@ -66,7 +66,7 @@ impl Caller {
         }
     }
 
-    /// Answers this session's callback at `host`, for as long as the result lives.
+    /// Answers this session's callback at `host` until the returned value is dropped.
     pub fn listen(&self, host: &Host) -> Responder {
         let (at, port) = (Listen::Address(host.address), self.welcome.callback_port);
         Responder::start(&at, port, &self.session.exporter).unwrap()
@@ -83,7 +83,7 @@ impl Caller {
         self.connection.ask(&self.requests(node)).await
     }
 
-    /// They name `node`.
+    /// Returns the client and serving certificate requests for `node`.
     pub fn requests(&self, node: &Node) -> Finish {
         let (client_csr, serving_csr) =
             (self.client.request(node), self.serving.serving_request(node));
@@ -105,7 +105,7 @@ impl Caller {
 }
 
 impl Site {
-    /// Enough for a connection: the machine in them is nobody.
+    /// Returns settings that are enough to connect. Their machine is a placeholder.
     pub fn settings(&self) -> Settings {
         Settings {
             cluster: CLUSTER.parse().unwrap(),
@@ -131,12 +131,12 @@ impl Site {
         TlsConnector::from(tls).connect(name, tcp).await.unwrap()
     }
 
-    /// Sends any bytes over TLS, and returns all that comes back until the verifier closes.
+    /// Sends raw bytes over TLS, and returns all that the verifier sends until it closes.
     pub async fn send(&self, bytes: impl AsRef<[u8]>) -> String {
         let (mut stream, mut reply) = (self.connect(self.tls()).await, Vec::new());
         stream.write_all(bytes.as_ref()).await.unwrap();
         stream.flush().await.unwrap();
-        // A close with no TLS alert is an error, and is a close all the same.
+        // A close without a TLS alert is reported as an error, but it still ends the reply.
         let _ = stream.read_to_end(&mut reply).await;
         String::from_utf8(reply).unwrap()
     }

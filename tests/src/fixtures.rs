@@ -1,4 +1,4 @@
-//! The files of `tests/fixtures/v1`.
+//! These helpers read the files in `tests/fixtures/v1`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,13 +15,13 @@ pub fn json(file: &str) -> Value {
     serde_json::from_slice(&std::fs::read(path(file)).unwrap()).unwrap()
 }
 
-/// Git keeps no modes, and some of these are keys.
+/// Copies fixtures and makes them private, because some are keys and Git does not keep permissions.
 pub fn copy(directory: &str, to: &Path) {
     Command::new("cp").arg("-r").arg(path(directory).join(".")).arg(to).run().assert_success();
     Command::new("chmod").words("-R go=").arg(to).run().assert_success();
 }
 
-/// A later release may add fields.
+/// Asserts that `new` has every value of `old`. A later release may add fields.
 #[track_caller]
 pub fn assert_kept(old: &Value, new: &Value) {
     match (old, new) {

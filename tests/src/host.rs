@@ -1,4 +1,4 @@
-//! Where a program runs: at an address on loopback, or in a network namespace of its own.
+//! A host is where a program runs: at a loopback address, or in its own network namespace.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -14,16 +14,16 @@ pub struct Host {
     pub(crate) namespace: Option<Arc<File>>,
 }
 
-/// A /24 of loopback that no other test has, so that all can use the real ports at once.
+/// Each test gets its own /24 of loopback, so that all tests can use the real ports at once.
 pub struct Subnet([u8; 2]);
 
 impl Host {
-    /// In the calling thread's network.
+    /// Returns a host in the calling thread's network namespace.
     pub fn here(address: IpAddr) -> Self {
         Self { address, namespace: None }
     }
 
-    /// Nothing of the caller's environment reaches the program: no proxy, and no AWS account.
+    /// Returns a command that inherits only `PATH`, so no proxy or AWS account reaches the program.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(&program);
         if let Some(namespace) = self.namespace_path() {
@@ -31,7 +31,7 @@ impl Host {
             command.arg(format!("--net={namespace}")).arg(program);
         }
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
-        // Not even root can make it.
+        // Not even root can create this home directory.
         command.env("HOME", "/proc/nowhere").env("AWS_EC2_METADATA_DISABLED", "true");
         command
     }

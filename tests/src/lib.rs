@@ -1,4 +1,4 @@
-//! What the end-to-end tests are made of. They run the real binaries.
+//! This crate supports the end-to-end tests, which run the real binaries.
 //!
 //! `tests/loopback` needs nothing but Rust. `tests/lab` needs root and the programs that
 //! `tests/run` installs, and is behind the feature `lab`.

@@ -1,4 +1,4 @@
-//! A machine's disk, and the agent's commands on it.
+//! This module holds a machine's disk, and runs the agent's commands on it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,7 +13,7 @@ use crate::{CLUSTER, Finished, Host, Run, Site, binary};
 pub struct Machine {
     root: TempDir,
     pub host: Host,
-    /// The flags of `join`, in three parts that a test can change one by one.
+    /// The flags of `join` are split into three fields, so that a test can change each separately.
     pub servers: String,
     pub trust: String,
     pub claim: String,
@@ -48,12 +48,12 @@ impl Machine {
         command
     }
 
-    /// Keeps trying, as at boot.
+    /// Returns a `join` command that retries, as it does at boot.
     pub fn join_with_retries(&self) -> Command {
         self.agent(&format!("join {} --timeout 100s", self.join_flags()))
     }
 
-    /// One try.
+    /// Tries to join once.
     pub fn join(&self) -> Finished {
         self.agent(&format!("join {} --timeout 0", self.join_flags())).run()
     }
@@ -87,7 +87,7 @@ impl Machine {
             .assert_success();
     }
 
-    /// Every file, with its mode and its inode, which a rewrite changes.
+    /// Returns every file with its mode and inode. Rewriting a file changes its inode.
     pub fn files(&self) -> BTreeMap<String, (u32, u64)> {
         fn walk(path: &Path) -> Vec<PathBuf> {
             let Ok(entries) = path.read_dir() else { return vec![path.into()] };
@@ -101,7 +101,7 @@ impl Machine {
         walk(self.root.path()).into_iter().map(describe).collect()
     }
 
-    /// The addresses and names in its serving certificate.
+    /// Returns the addresses and names in the machine's serving certificate.
     pub fn certified_names(&self) -> Vec<String> {
         use x509_parser::extensions::GeneralName;
         let (_, pem) =

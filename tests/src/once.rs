@@ -1,4 +1,4 @@
-//! Files that are slow to make, shared by all the processes of one test run.
+//! All processes of one test run share the files that are slow to create.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

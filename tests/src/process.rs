@@ -1,4 +1,4 @@
-//! Running programs, and waiting for things with a bound.
+//! These helpers run programs, and wait for conditions with a timeout.
 
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 /// Only a failing test ever waits this long.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// One of the workspace's binaries, from the build that this program belongs to.
+/// Returns the path of a workspace binary from the same build as this program.
 pub fn binary(name: &str) -> PathBuf {
     let own = std::env::current_exe().unwrap();
     let found = own.ancestors().skip(1).take(2).map(|dir| dir.join(name)).find(|at| at.is_file());
@@ -36,14 +36,14 @@ fn poll(time_limit: Duration, mut done: impl FnMut() -> bool) -> bool {
 
 #[derive(Debug)]
 pub struct Finished {
-    /// `None` if a signal ended it.
+    /// The code is `None` if a signal ended the process.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
 pub trait Run {
-    /// Adds arguments that hold no blanks.
+    /// Splits `words` at whitespace, and adds each word as an argument.
     fn words(&mut self, words: &str) -> &mut Self;
     fn run(&mut self) -> Finished;
     fn start(&mut self) -> Daemon;
@@ -86,7 +86,7 @@ impl Finished {
         serde_json::from_str(&self.assert_success()).unwrap()
     }
 
-    /// Returns all that was printed.
+    /// Asserts the exit code and that the output contains `words`. Returns all of the output.
     #[track_caller]
     pub fn fails(self, code: i32, words: &str) -> String {
         let printed = self.stdout + &self.stderr;
@@ -96,7 +96,7 @@ impl Finished {
     }
 }
 
-/// A program in the background. It ends with this value, and a failing test shows its log.
+/// A daemon runs in the background until this value is dropped. A failing test prints its log.
 pub struct Daemon {
     child: Child,
     log: NamedTempFile,
@@ -121,7 +121,7 @@ impl Daemon {
     }
 
     pub fn signal(&mut self, signal: Signal) {
-        // Once it has been waited for, its ID may be another process's.
+        // Once the child has been reaped, another process may have its ID.
         if !self.has_ended() {
             kill(Pid::from_raw(self.id() as i32), signal).unwrap();
         }

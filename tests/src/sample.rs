@@ -1,4 +1,5 @@
-//! A made-up audit log of a fleet on AWS, written by the real writer, for the benchmark and the report.
+//! Generates a synthetic audit log of a fleet on AWS with the real audit writer, for the benchmark
+//! and the report.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
@@ -18,7 +19,7 @@ pub struct Sample {
     pub now: Timestamp,
 }
 
-/// The key goes beside `directory`.
+/// The signing key is stored next to `directory`.
 pub fn home(directory: &Path, replica: &str) -> LogDir {
     LogDir {
         directory: directory.into(),
@@ -41,7 +42,7 @@ impl Sample {
         }
     }
 
-    /// Over the last two weeks. Nine in ten are joins.
+    /// Writes records that span the last two weeks. Nine in ten are joins.
     pub fn write(&mut self, home: &LogDir, records: u32) {
         let (mut chain, end, at_once) =
             (Chain::open(home, Role::Verifier).unwrap(), Timestamp::now(), records.div_ceil(2000));
@@ -197,7 +198,7 @@ impl Sample {
         Fingerprint::of(&self.random.u64(..).to_be_bytes())
     }
 
-    /// One of each kind, with `text` wherever a record takes a text.
+    /// Returns one event of each kind, with `text` in every free-text field.
     pub fn every_event(&mut self, text: &str, head: &Head) -> Vec<Event> {
         let (attempt, own, node) =
             (self.attempt(3, true), || text.to_owned(), || Self::name(3).parse().unwrap());

@@ -1,4 +1,4 @@
-//! A verifier's directory, as `init` makes it, and the operator's commands on it.
+//! A site is a verifier's directory, as `init` creates it. Tests run the operator's commands on it.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::{Daemon, Finished, Host, Machine, Run, binary, wait_until};
 
-/// To kOps, this ending means gossip. Here it must mean nothing.
+/// kOps takes this suffix to mean gossip DNS. nodeproof must not treat it specially.
 pub const CLUSTER: &str = "lab.k8s.local";
 
 pub struct Site {
@@ -19,9 +19,9 @@ pub struct Site {
     pub host: Host,
     pub server: SocketAddr,
     pub pin: Fingerprint,
-    /// As `init` printed it.
+    /// `init` printed this command.
     pub join_command: String,
-    /// For every `nodeproof` command.
+    /// Every `nodeproof` command gets these variables.
     pub environment: Vec<(&'static str, String)>,
 }
 
@@ -44,7 +44,7 @@ impl Site {
         }
     }
 
-    /// With nothing in it yet.
+    /// Returns a site whose directory is empty.
     pub fn empty(host: &Host, port: u16) -> Self {
         Self {
             dir: tempfile::tempdir().unwrap(),
@@ -56,7 +56,7 @@ impl Site {
         }
     }
 
-    /// Another verifier of this cluster, with no file but the config and the inventory.
+    /// Returns another verifier of this cluster, with no files except the config and the inventory.
     pub fn replica(&self, host: &Host) -> Self {
         let replica = Self {
             dir: tempfile::tempdir().unwrap(),
@@ -110,7 +110,7 @@ impl Site {
         self.write(file, &(self.read(file) + more));
     }
 
-    /// Adds to the config, which ends in the list of groups.
+    /// Appends to the config, which ends with the list of groups.
     pub fn configure(&self, more: &str) {
         self.append("nodeproof.yaml", more);
     }
@@ -131,7 +131,7 @@ impl Site {
         self.claimant(name, host)
     }
 
-    /// A machine that says that it is `name`, listed or not.
+    /// Returns a machine that claims to be `name`, whether or not that name is in the inventory.
     pub fn claimant(&self, name: &str, host: &Host) -> Machine {
         Machine::new(self, host, &format!("--provider inventory --node-name {name}"))
     }
@@ -147,7 +147,7 @@ impl Site {
         self.command(words).run()
     }
 
-    /// A command that takes no config.
+    /// Runs a command that takes no config.
     pub fn offline(&self, words: &str) -> Finished {
         self.host.command(binary("nodeproof")).words(words).run()
     }
@@ -159,7 +159,7 @@ impl Site {
         verifier
     }
 
-    /// The text of every chain.
+    /// Returns the text of every audit chain.
     pub fn audit_text(&self) -> String {
         self.log_files("")
             .iter()
@@ -167,7 +167,7 @@ impl Site {
             .collect()
     }
 
-    /// Those whose names start so, in order, each from the site's directory.
+    /// Returns the audit files whose names begin with `start`, sorted and relative to the site.
     pub fn log_files(&self, start: &str) -> Vec<String> {
         let directory = if self.path("state/audit").exists() { "state/audit" } else { "audit" };
         let names = self
@@ -181,12 +181,12 @@ impl Site {
         files
     }
 
-    /// The verifier's first.
+    /// Returns the verifier's first audit file.
     pub fn log_file(&self) -> String {
         self.log_files("verifier").remove(0)
     }
 
-    /// The audit records of one kind, from every chain.
+    /// Returns the audit records of one kind, from every chain.
     pub fn records(&self, event: &str) -> Vec<Value> {
         let text = self.audit_text();
         let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));

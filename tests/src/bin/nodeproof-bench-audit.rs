@@ -1,5 +1,5 @@
-//! The `audit` commands of the `nodeproof` binary beside this one, on a made-up log.
-//! `docs/benchmarks.md` has the method.
+//! Measures the `audit` commands of the `nodeproof` binary in the same directory, on a synthetic
+//! log. `docs/benchmarks.md` describes the method.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -16,10 +16,10 @@ struct Options {
     records: u32,
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..=60_000))]
     nodes: u32,
-    /// Of each command; the median counts
+    /// Runs of each command; the median is reported
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
-    /// Keep the log and its report here, and use a log that is here already
+    /// Keep the log and its report in this directory, and reuse an existing log
     #[arg(long)]
     dir: Option<PathBuf>,
 }
@@ -56,7 +56,7 @@ fn main() {
     }
 }
 
-/// With the peak of its memory in KiB, as last seen before it ended.
+/// Returns the command's run time, and its peak memory in KiB as last sampled before it exited.
 fn measure(command: &mut Command) -> (Duration, u64) {
     let (start, mut peak) = (Instant::now(), 0);
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();

@@ -1,4 +1,5 @@
-//! How long `nodeproof check` takes with a large inventory. `docs/benchmarks.md` has the method.
+//! Measures how long `nodeproof check` takes with a large inventory. `docs/benchmarks.md` describes
+//! the method.
 
 use std::net::Ipv4Addr;
 use std::time::Instant;

@@ -1,4 +1,4 @@
-//! A storm of stock kOps nodes on AWS. `docs/benchmarks.md` has the method.
+//! Measures many kOps nodes joining at once on AWS. `docs/benchmarks.md` describes the method.
 
 use std::time::Instant;
 
@@ -9,7 +9,7 @@ use nodeproof_tests::lab::kops::{Boot, Key, KopsCluster, aws_token};
 use nodeproof_tests::lab::{FakeAws, FakeInstance, HUB};
 use tokio::task::JoinSet;
 
-/// Prints how long it takes until all have their certificates, and what that costs.
+/// Prints how long it takes until all nodes have their certificates, and what that costs.
 #[derive(Parser)]
 struct Options {
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..=10_000))]

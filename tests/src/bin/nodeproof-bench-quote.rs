@@ -1,4 +1,4 @@
-//! What checking one quote costs the verifier. `docs/benchmarks.md` has the method.
+//! Measures the verifier's cost of checking one quote. `docs/benchmarks.md` describes the method.
 
 use std::time::Instant;
 

@@ -1,4 +1,5 @@
-//! Storms of AWS nodes against the `nodeproof` binary beside this one. `docs/benchmarks.md` has the method.
+//! Measures storms of AWS nodes joining through the `nodeproof` binary in the same directory.
+//! `docs/benchmarks.md` describes the method.
 
 use std::hint::black_box;
 use std::process::Command;
@@ -26,7 +27,7 @@ struct Options {
     /// [default: all]
     #[arg(value_enum)]
     storms: Vec<Kind>,
-    /// From 10 to 6000
+    /// Number of nodes, from 10 to 6000
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(10..=6000))]
     nodes: u32,
 }
@@ -35,9 +36,9 @@ struct Options {
 enum Kind {
     Ecdsa,
     Rsa,
-    /// Ten times the nodes
+    /// Ten times as many nodes
     Large,
-    /// Three, with the ledger in the cluster
+    /// Three replicas, with the ledger in the cluster
     Replicas,
     /// A tenth of the nodes, 50 a second, without a flood and then with one
     Flood,
@@ -161,12 +162,13 @@ fn as_in_production(aws: &FakeAws, site: &mut Site) {
     (cloud.is_limited, cloud.page) = (true, 1000);
 }
 
-/// Returns how long it took, and the verifiers' CPU time for each join.
+/// Returns the storm's duration, and the verifiers' CPU time per join.
 fn storm(aws: &FakeAws, sites: &[&Site], nodes: u32) -> (Duration, Duration) {
     let (fleet, verifiers) =
         (Fleet::of(sites), Vec::from_iter(sites.iter().map(|site| site.serve_ready())));
     let members = (0..nodes).map(|n| Member::launch(aws, n, n)).collect();
-    // Here, a node has a connection, a listener and a callback.
+    // Each node needs three file descriptors in this process: a connection, a listener and a
+    // callback.
     let at_once = (getrlimit(Resource::RLIMIT_NOFILE).unwrap().0 as usize / 3).min(20_000);
     let cpu = |verifiers: &[Daemon]| verifiers.iter().map(cpu_time).sum::<Duration>();
     let (runtime, cpu_before, start) = (Runtime::new().unwrap(), cpu(&verifiers), Instant::now());
@@ -198,8 +200,9 @@ fn tries(outcomes: &[Outcome]) -> u32 {
     outcomes.iter().map(|outcome| outcome.tries).sum()
 }
 
-/// The verifier's, for one first join: a key exchange; signatures for TLS, two certificates and two
-/// records; and the checks of the identity key's and of two requests'.
+/// Times the verifier's cryptography for one first join: a key exchange; signing for TLS, two
+/// certificates and two audit records; and verifying the signatures of the identity key and of two
+/// certificate requests.
 fn cryptography() -> Duration {
     const ROUNDS: u32 = 2000;
     let (random, key, audit) = (
@@ -234,7 +237,7 @@ fn cryptography() -> Duration {
     start.elapsed() / ROUNDS
 }
 
-/// Of the ledger's smallest object, 64 at once, with no verifier running.
+/// Times `count` writes of the ledger's smallest object, 64 at once, with no verifier running.
 fn bare_writes(world: &Enforced, count: u32) -> Duration {
     let _visit = world.site.host.visit();
     let _ = nodeproof_system::tls::crypto_provider().install_default();

@@ -1,4 +1,5 @@
-//! The webhooks' latency, with the ledger in a real cluster. `docs/benchmarks.md` has the method.
+//! Measures the webhooks' latency, with the ledger in a real cluster. `docs/benchmarks.md`
+//! describes the method.
 
 use std::time::Instant;
 
@@ -28,7 +29,8 @@ fn main() {
     bench::list(&world.site, 0..nodes);
     let verifier = world.serve();
     {
-        // The runtime's threads start in the verifier's namespace, whose loopback has the nodes.
+        // The runtime's threads must start in the verifier's namespace, because the nodes'
+        // addresses are on its loopback interface.
         let _visit = world.site.host.visit();
         tokio::runtime::Runtime::new().unwrap().block_on(bench::join(&world.site, 0..nodes, 32));
     }

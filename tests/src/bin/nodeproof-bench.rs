@@ -1,5 +1,5 @@
-//! Real first joins against the `nodeproof` binary beside this one, on loopback.
-//! `docs/benchmarks.md` has the method.
+//! Measures real first joins on loopback against the `nodeproof` binary in the same directory.
+//! `docs/benchmarks.md` describes the method.
 
 use std::process::Command;
 use std::time::Instant;
@@ -17,7 +17,7 @@ struct Options {
     /// Joins in flight in the second round
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     at_once: u16,
-    /// Whole runs of the agent's binary
+    /// Complete runs of the agent's binary
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u8).range(1..=200))]
     agent_runs: u8,
 }

@@ -1,4 +1,4 @@
-//! Headless Chromium, by WebDriver. Start it in a `Lab`, where it has no network.
+//! Drives headless Chromium through WebDriver. Start it in a `Lab`, where it has no network.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -29,7 +29,7 @@ impl Browser {
         let _driver =
             Command::new("chromedriver").env("HOME", home.path()).arg("--port=9515").start();
         wait_until("chromedriver listens", || TcpStream::connect(DRIVER).is_ok());
-        // The lab runs as root, as which Chromium starts only with no sandbox.
+        // The lab runs as root, and Chromium starts as root only without its sandbox.
         let flags = "--headless --no-sandbox --disable-gpu --disable-dev-shm-usage --disable-quic --no-first-run \
                      --disable-background-networking --disable-component-update --disable-sync --window-size=1400,1000";
         let options = json!({
@@ -48,7 +48,7 @@ impl Browser {
         self.call("execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
     }
 
-    /// Of each element that matches.
+    /// Returns the text of each element that matches `selector`.
     pub fn texts(&self, selector: &str) -> Vec<String> {
         serde_json::from_value(self.evaluate(&format!(
             "[...document.querySelectorAll({selector:?})].map(e => e.textContent)"
@@ -67,7 +67,7 @@ impl Browser {
         );
     }
 
-    /// `dark` or `light`, as the system's setting.
+    /// Emulates the system's color scheme, which is `dark` or `light`.
     pub fn prefer(&self, scheme: &str) {
         let features = json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] });
         self.call(
@@ -76,7 +76,7 @@ impl Browser {
         );
     }
 
-    /// Errors of scripts, and what the page's policy has blocked.
+    /// Returns script errors and violations of the page's content security policy.
     pub fn complaints(&self) -> Value {
         self.call("se/log", json!({ "type": "browser" }))
     }

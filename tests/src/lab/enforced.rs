@@ -1,5 +1,5 @@
-//! A cluster with a verifier beside its API server, set up as `docs/kubernetes.md` says. The
-//! verifier has only the permissions that `nodeproof manifests` gives it.
+//! Runs a cluster with a verifier on its API server's host, set up as `docs/kubernetes.md`
+//! describes. The verifier has only the permissions that `nodeproof manifests` gives it.
 
 use serde_json::json;
 
@@ -28,7 +28,7 @@ impl Enforced {
         Self { site, cluster, lab }
     }
 
-    /// Takes the cluster's CA away from the verifier.
+    /// Switches to `issuer`, and deletes the verifier's copy of the cluster CA.
     pub fn issue_by(&self, issuer: &str, keys: &str) {
         self.site.prepend(&format!("certificates: {{issuer: {issuer}, {keys}}}"));
         for file in ["cluster-ca.key", "cluster-ca.crt"] {
@@ -36,7 +36,7 @@ impl Enforced {
         }
     }
 
-    /// Applies everything, and returns once the API server acts on it.
+    /// Applies all manifests, and returns once the API server enforces them.
     #[track_caller]
     pub fn install(&mut self) {
         self.install_rbac();
@@ -45,7 +45,8 @@ impl Enforced {
         self.site
             .run(&format!("manifests --authorization-dir {}", self.cluster.path("").display()))
             .assert_success();
-        // It would read all of that by itself, but says only of a start when that is done.
+        // The API server would reload all of this by itself, but only a restart shows when it is
+        // done.
         self.cluster.crash_api();
         self.cluster.start_api();
     }
@@ -67,7 +68,7 @@ impl Enforced {
         self.site.serve_ready()
     }
 
-    /// The follower and the revoker, once the API server has a list from them.
+    /// Starts `nodeproof follow` and the revoker, and waits until the API server has a deny list.
     #[track_caller]
     pub fn follow(&self) -> [Daemon; 2] {
         let (list, dir) = (self.site.path("revoked"), self.cluster.path(""));
@@ -80,7 +81,7 @@ impl Enforced {
         both
     }
 
-    /// Lists `worker-N` at 198.18.0.(10 + N).
+    /// Adds `worker-N` to the inventory at 198.18.0.(10 + N).
     pub fn worker(&self, n: u8) -> Machine {
         self.site.list(&format!("worker-{n}"), &self.host(10 + n))
     }
@@ -89,12 +90,12 @@ impl Enforced {
         self.lab.host(&format!("198.18.0.{last}"))
     }
 
-    /// As a machine that has joined, and runs no kubelet.
+    /// Runs kubectl as a machine that has joined and runs no kubelet.
     pub fn kubectl_as(&self, machine: &Machine, words: &str) -> Finished {
         self.cluster.kubectl_as(&machine.path(Machine::CLIENT), words)
     }
 
-    /// Creates the Node that its kubelet would.
+    /// Creates the Node that the machine's kubelet would create.
     pub fn register(&self, machine: &Machine) -> Finished {
         let name = machine.status()["node"]["name"].take();
         let status =
@@ -103,7 +104,7 @@ impl Enforced {
         self.cluster.create_with(&machine.caller(), &node)
     }
 
-    /// A token as an operator makes it, in kubeadm's group and these.
+    /// Creates a bootstrap token as an operator would, in kubeadm's group and in `more_groups`.
     pub fn kubeadm_token(&self, more_groups: &str) -> String {
         let words = format!(
             "token create --groups system:bootstrappers:kubeadm:default-node-token{more_groups}"
@@ -132,7 +133,7 @@ impl Enforced {
 }
 
 impl Machine {
-    /// kubectl's flags for its client certificate.
+    /// Returns the kubectl flags that authenticate with the machine's client certificate.
     pub fn caller(&self) -> String {
         Kubernetes::pem(&self.path(Self::CLIENT))
     }

@@ -1,8 +1,8 @@
-//! A fake EC2, written from its API reference, for what moto cannot do: lag, throttling, paging,
-//! IPv6, prefixes, a DHCP domain, any order, and the limit on filter values.
+//! This fake EC2 follows the API reference, and covers what moto cannot do: lag, throttling,
+//! paging, IPv6, prefixes, a DHCP domain, arbitrary order, and the limit on filter values.
 //!
-//! Its STS checks no signature: it names the instance whose ID is in the access key. Only for kOps's
-//! tokens does it check one.
+//! The fake STS verifies signatures only for kOps's tokens. Otherwise it names the instance whose
+//! ID is in the access key.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -26,28 +26,30 @@ pub struct FakeAws {
 
 pub struct State {
     pub instances: BTreeMap<String, FakeInstance>,
-    /// In DER, by instance and key type.
+    /// The keys are in DER, indexed by instance and key type.
     pub endorsement_keys: BTreeMap<(String, String), Vec<u8>>,
     pub throttling: bool,
     /// While set, DescribeInstances does not answer.
     pub stalled: bool,
-    /// EC2 may return fewer than it was asked for.
+    /// A page holds at most this many instances, because EC2 may return fewer than requested.
     pub page: usize,
-    /// The share of instances that each reply leaves out.
+    /// Each reply omits this fraction of the instances.
     pub omits: f64,
-    /// How many IDs each DescribeInstances had.
+    /// Each DescribeInstances call adds the number of IDs that it asked for.
     pub batches: Vec<usize>,
     pub sts_calls: usize,
-    /// Whose the verifier's own credentials are, and how often it has asked.
+    /// The verifier's own credentials belong to this account. `own_checks` counts how often it
+    /// asked.
     pub own_account: &'static str,
     pub own_checks: usize,
-    /// The `Host` and the signing region of the latest STS call.
+    /// The latest STS call had this `Host` and signing region.
     pub signed_for: (String, String),
-    /// Of every instance.
+    /// Every instance has these tags.
     pub tags: Vec<(&'static str, String)>,
-    /// By access key, for kOps's tokens: `ROLE/SESSION`. Others are in the role `nodes`.
+    /// This maps the access key of a kOps token to `ROLE/SESSION`. Other keys have the role
+    /// `nodes`.
     pub sessions: BTreeMap<String, String>,
-    /// Whether it has EC2's and STS's rate limits, and EC2 takes 100 ms.
+    /// If this is set, the rate limits of EC2 and STS apply, and an EC2 call takes 100 ms.
     pub is_limited: bool,
     pub throttled: usize,
     limits: [Bucket; 2],
@@ -60,15 +62,15 @@ pub struct FakeInstance {
     pub launched: Timestamp,
     pub is_in_a_group: bool,
     pub private_dns_name: String,
-    /// A name and an address.
+    /// The instance has this public DNS name and address.
     pub public: (&'static str, &'static str),
-    /// By device index. Replies shuffle them.
+    /// The interfaces are ordered by device index. Replies shuffle them.
     pub interfaces: Vec<Nic>,
 }
 
 #[derive(Clone, Default)]
 pub struct Nic {
-    /// The first is the primary one.
+    /// The first address is the primary one.
     pub ipv4: Vec<String>,
     pub ipv6: Vec<String>,
     pub primary_ipv6: Option<String>,
@@ -77,7 +79,7 @@ pub struct Nic {
 }
 
 impl FakeAws {
-    /// The one signature that its STS refuses.
+    /// The fake STS refuses only this signature.
     pub const FORGED: &str = "badbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbadbad0";
 
     pub fn start() -> Self {
@@ -155,7 +157,7 @@ impl FakeAws {
         edit(self.state().instances.get_mut(&instance.instance_id).unwrap());
     }
 
-    /// `more` are further keys of the group's `aws` section.
+    /// Points the site at this fake. `more` holds further keys of the group's `aws` section.
     pub fn serve_site(&self, site: &mut Site, more: &str) {
         let hub =
             if site.host.address.is_ipv4() { HUB.to_string() } else { format!("[{HUB_IPV6}]") };
@@ -183,7 +185,7 @@ impl FakeAws {
 }
 
 impl FakeInstance {
-    /// Running, with one interface that has this one address.
+    /// Returns a running instance with one interface, which has only `address`.
     pub fn at(address: impl ToString) -> Self {
         let (address, mut nic) = (address.to_string(), Nic::default());
         let private_dns_name =

@@ -1,5 +1,6 @@
-//! Thousands of AWS nodes in one process, each with its own address and key. They make whole joins
-//! with the agent's library, and differ from agents only in having no metadata service and no disk.
+//! Simulates thousands of AWS nodes in one process, each with its own address and key. They make
+//! complete joins with the agent's library, and differ from agents only in having no metadata
+//! service and no disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -22,9 +23,9 @@ use tokio::time::timeout;
 use super::{ACCOUNT, FakeAws, FakeInstance, HUB, REGION};
 use crate::{Caller, Host, Run, Site};
 
-/// On the hub. The first /24 is the cluster's Services'.
+/// The nodes' addresses are on the hub. The first /24 is reserved for the cluster's Services.
 const NETWORK: &str = "198.19.0.0/16";
-/// The agent's own.
+/// The agent uses the same timeout.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -33,7 +34,7 @@ pub struct Fleet(Arc<Settings>);
 #[derive(Clone)]
 pub struct Member {
     pub number: u32,
-    /// Where it calls from. Its own address, unless a test changes that.
+    /// The member connects from this address, which is its own unless a test changes it.
     pub source: IpAddr,
     pub signature: String,
     pub key: String,
@@ -69,7 +70,8 @@ impl Fleet {
         self.0.servers[0]
     }
 
-    /// Each keeps trying as an agent does, and starts with another replica than the one before it.
+    /// Joins all members. Each retries as an agent does, and starts with the replica after the one
+    /// that the previous member started with.
     pub async fn storm(&self, members: Vec<Member>, at_once: usize, gap: Duration) -> Vec<Outcome> {
         let (room, mut joins, start) =
             (Arc::new(Semaphore::new(at_once)), JoinSet::new(), Instant::now());
@@ -94,7 +96,7 @@ impl Fleet {
         joins.join_all().await
     }
 
-    /// Tries with hardly a pause, until it is in or has lost its instance or its name to a rival.
+    /// Retries with short pauses until the member joins, or loses its instance or name to a rival.
     pub async fn insist(self, member: Member) -> Outcome {
         let began = Instant::now();
         for (tries, server) in (1..).zip(self.0.servers.iter().cycle().skip(member.number as usize))
@@ -150,7 +152,7 @@ pub async fn dial(from: IpAddr, to: SocketAddr) -> std::io::Result<TcpStream> {
 }
 
 impl Member {
-    /// With a new key each time. The cloud need not know it.
+    /// Returns a member with a new key. Its instance need not exist in the cloud.
     pub fn claiming(number: u32) -> Self {
         Self {
             number,
@@ -160,7 +162,7 @@ impl Member {
         }
     }
 
-    /// `name` is for a group with `node_name: private_dns_name`.
+    /// Creates the member's instance. `name` matters to a group with `node_name: private_dns_name`.
     pub fn launch(aws: &FakeAws, number: u32, name: u32) -> Self {
         let instance = FakeInstance {
             private_dns_name: format!("node-{name}"),
@@ -195,8 +197,9 @@ impl Member {
     }
 }
 
-/// What must hold after any fault, with every verifier stopped: no credential without its record, and
-/// never two keys for one instance or two instances for one name. Returns the instances that got in.
+/// Checks what must hold after any fault, once every verifier has stopped: every credential has an
+/// audit record, no instance has two keys, and no name has two instances. Returns the instances
+/// that joined.
 #[track_caller]
 pub fn check_invariants(sites: &[&Site], outcomes: &[Outcome]) -> BTreeSet<u32> {
     sites.iter().for_each(|site| drop(site.run("audit verify").assert_success()));

@@ -1,5 +1,5 @@
-//! Callers that are not honest, from addresses on the hub that no node has. Each kind goes on until
-//! the flood is dropped, and for five minutes at most.
+//! Simulates hostile callers, from addresses on the hub that no node has. Each kind of caller runs
+//! until the flood is dropped, and for five minutes at most.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,13 +14,13 @@ use super::FakeAws;
 use super::fleet::{Fleet, Member, dial};
 
 const LONGEST: Duration = Duration::from_secs(300);
-/// The start of a TLS record that is never finished.
+/// These bytes start a TLS record that is never finished.
 const DRIPS: &[u8] = b"\x16\x03\x01\x3f\xff\x01\x00\x3f\xfb\x03\x03";
 
 pub struct Flood {
     fleet: Fleet,
     tasks: JoinSet<()>,
-    /// How many connections it has made, and how many of its claims got an answer.
+    /// These count the connections made and the claims that got an answer.
     counts: Arc<[AtomicUsize; 2]>,
 }
 
@@ -37,7 +37,8 @@ impl Flood {
         self.counts[1].load(Ordering::Relaxed)
     }
 
-    /// Half say nothing, and half a byte now and then. One that is closed comes back.
+    /// Holds connections open. Half send nothing, and half send an occasional byte. A closed
+    /// connection is opened again.
     pub fn hold(&mut self, connections: u32, sources: u32) {
         for n in 0..connections {
             let (server, counts) = (self.fleet.server(), self.counts.clone());
@@ -58,8 +59,8 @@ impl Flood {
         }
     }
 
-    /// Claims of instances that do not exist, with evidence that STS refuses. Each of the callers
-    /// makes one at a time, and at most two a second.
+    /// Claims instances that do not exist, with evidence that STS refuses. Each caller makes one
+    /// claim at a time, and at most two per second.
     pub fn invent(&mut self, callers: u32, sources: u32) {
         for n in 0..callers {
             let forged = Member {
@@ -73,7 +74,7 @@ impl Flood {
         }
     }
 
-    /// As a pod that has the machine's credentials and is elsewhere, with no pause.
+    /// Claims an instance continuously, like a pod that has its credentials but another address.
     pub fn pose_as(&mut self, number: u32, callers: u32, sources: u32) {
         for n in 0..callers {
             self.claim(

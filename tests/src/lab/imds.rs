@@ -1,4 +1,4 @@
-//! A fake of one instance's IMDSv2, which moto lacks. It is on the hub, not at the real address.
+//! Fakes one instance's IMDSv2, which moto lacks. It listens on the hub, not at the real address.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -93,7 +93,7 @@ impl Imds {
         (hub, self.web.port).into()
     }
 
-    /// Whatever runs on `host` and reads this service: the instance itself, or a pod on it.
+    /// Returns a machine on `host` that reads this service: the instance itself, or a pod on it.
     pub fn machine(&self, site: &Site, host: &Host) -> Machine {
         Machine::new(
             site,

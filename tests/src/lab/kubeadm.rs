@@ -1,5 +1,5 @@
-//! A cluster as `kubeadm init` makes it: static pods on hosts with a real systemd. etcd has a host of
-//! its own, and a load balancer with a name hides every client's address.
+//! Runs a cluster as `kubeadm init` creates it: static pods on hosts with a real systemd. etcd has
+//! its own host, and a load balancer with a DNS name hides every client's address.
 
 use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::os::unix::fs::symlink;
@@ -19,7 +19,7 @@ use crate::{Daemon, Host, Machine, Run, Site};
 const COMPONENTS: [&str; 3] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 
 pub struct Kubeadm {
-    /// Holds the image and etcd's data.
+    /// The site's directory holds the image and etcd's data.
     pub site: Site,
     pub version: String,
     balancer: Balancer,
@@ -55,16 +55,16 @@ impl Kubeadm {
         }
     }
 
-    /// A machine at 198.18.0.`last` that can resolve the endpoint.
+    /// Returns a machine at 198.18.0.`last` that can resolve the control plane's endpoint.
     pub fn machine(&self, last: u8) -> Machine {
         let machine = Machine::new(&self.site, &self.lab.host(&format!("198.18.0.{last}")), "");
-        // kubeadm looks for one. The hub forwards nothing.
+        // kubeadm looks for a default route. The hub forwards nothing.
         machine.host.ip(&format!("route add default via {}", super::HUB));
         machine.put("hosts", "198.18.0.3 api.lab.invalid\n");
         machine
     }
 
-    /// With the image, and with the release's files in /run/release.
+    /// Boots the machine, imports the image, and links the release's files into /run/release.
     pub fn boot(&self, machine: &Machine, name: &str) -> Booted {
         let booted = machine.boot_systemd(name);
         booted.script(&format!(
@@ -113,7 +113,7 @@ impl Kubeadm {
     }
 }
 
-/// One image serves for every component. The programs themselves are mounted at /k8s.
+/// Builds one image for all components. The programs themselves are mounted at /k8s.
 fn make_image(site: &Site, version: &str) {
     let script = r#"
         mkdir -p image/usr/local/bin image/bin && cp "$(command -v busybox)" image/bin
@@ -145,7 +145,7 @@ fn make_image(site: &Site, version: &str) {
     run("tar -cf image.tar config.json manifest.json layer.tar");
 }
 
-/// Passes each connection on to the next API server that takes it.
+/// The balancer forwards each connection to the next API server that accepts it.
 struct Balancer {
     servers: Arc<Mutex<Vec<IpAddr>>>,
     is_stopped: Arc<AtomicBool>,
@@ -155,7 +155,7 @@ impl Balancer {
     fn start(host: &Host) -> Self {
         let balancer = Self { servers: Arc::default(), is_stopped: Arc::default() };
         let (servers, is_stopped) = (balancer.servers.clone(), balancer.is_stopped.clone());
-        // A thread starts in the network of the one that makes it.
+        // A new thread inherits the network namespace of the thread that spawns it.
         let _visit = host.visit();
         let listener = TcpListener::bind((host.address, 6443)).unwrap();
         listener.set_nonblocking(true).unwrap();

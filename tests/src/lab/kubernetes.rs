@@ -1,4 +1,4 @@
-//! A real control plane, with the certificates, bindings and ConfigMaps that kubeadm makes.
+//! Runs a real control plane, with the certificates, bindings and ConfigMaps that kubeadm creates.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,10 +11,10 @@ use tempfile::{NamedTempFile, TempDir};
 use super::Booted;
 use crate::{Daemon, Finished, Host, Run, once_per_run, wait_until};
 
-/// In the API server's certificate, and in no DNS.
+/// This name is in the API server's certificate, but not in DNS.
 pub const API_NAME: &str = "api.internal.lab.k8s.local";
 
-/// The fields drop in order, so each program stops before what it needs.
+/// The fields drop in order, so each program stops before the programs that it depends on.
 pub struct Kubernetes {
     others: Vec<Daemon>,
     api: Option<Daemon>,
@@ -23,14 +23,15 @@ pub struct Kubernetes {
     host: Host,
 }
 
-/// A CertificateSigningRequest that a test made, and its key.
+/// This identifies a CertificateSigningRequest that a test created, and holds its key.
 pub struct Request {
     pub name: String,
     key: String,
 }
 
 impl Kubernetes {
-    /// etcd and the API server, which takes client certificates from its own CA and `other_cas`.
+    /// Starts etcd and the API server, which accepts client certificates from its CA and
+    /// `other_cas`.
     pub fn start(host: &Host, other_cas: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let etcd = start_etcd(host, dir.path());
@@ -61,7 +62,7 @@ failCgroupV1: false
 "
         );
         std::fs::write(format!("{dir}/kubeadm.yaml"), config).unwrap();
-        // RSA keys take seconds to make, so the clusters at one address share theirs.
+        // RSA keys take seconds to generate, so clusters with the same address share their keys.
         let pki = once_per_run(&format!("pki-{address}"), |pki| {
             for phase in [
                 "certs ca",
@@ -145,7 +146,8 @@ failCgroupV1: false
         self.api.as_mut().unwrap().signal(signal);
     }
 
-    /// With kubeadm's bindings, under which it approves kubelets' certificates by itself.
+    /// Starts controller-manager with kubeadm's bindings, so it approves kubelets' certificates
+    /// itself.
     pub fn start_controllers(&mut self, flags: &str) {
         for phase in ["bootstrap-token --skip-token-print", "upload-config all"] {
             self.kubeadm(&format!("init phase {phase} --config kubeadm.yaml")).assert_success();
@@ -167,7 +169,8 @@ failCgroupV1: false
         self.others.push(self.command("kube-scheduler", flags).start());
     }
 
-    /// On the control plane's host, where it sets only that namespace's rules and sysctls.
+    /// Starts kube-proxy on the control plane's host. It sets only that namespace's rules and
+    /// sysctls.
     pub fn start_proxy(&mut self) {
         let status =
             json!({ "addresses": [{ "type": "InternalIP", "address": self.host.address }] });
@@ -194,7 +197,7 @@ failCgroupV1: false
         self.command("kubeadm", &format!("{words} --kubeconfig super-admin.conf")).run()
     }
 
-    /// A kubeconfig for a user in `group`, as kubeadm makes it.
+    /// Returns a kubeconfig that kubeadm generates for a user in `group`.
     pub fn kubeconfig(&self, user: &str, group: &str) -> String {
         self.command(
             "kubeadm",
@@ -204,7 +207,7 @@ failCgroupV1: false
         .assert_success()
     }
 
-    /// A file with a node's key and a certificate that nodeproof never saw.
+    /// Returns a file with a node's key and a certificate that nodeproof never saw.
     pub fn certify_node(&self, name: &str) -> PathBuf {
         let file = format!("{name}-{}.pem", fastrand::u32(..));
         let made = self.command("openssl", &format!(
@@ -215,7 +218,7 @@ failCgroupV1: false
         self.path(&file)
     }
 
-    /// For `nodeproof init`.
+    /// Returns the flags that give the cluster's CA to `nodeproof init`.
     pub fn take_over_flags(&self) -> String {
         format!(
             "--cluster-ca-cert {0}/ca.crt --cluster-ca-key {0}/ca.key",
@@ -228,17 +231,17 @@ failCgroupV1: false
             .run()
     }
 
-    /// With the key and certificates in one PEM file.
+    /// Runs kubectl with the key and certificates in the file `pem`.
     pub fn kubectl_as(&self, pem: &Path, words: &str) -> Finished {
         self.kubectl_with(&Self::pem(pem), words).run()
     }
 
-    /// The flags of a caller that has such a file.
+    /// Returns the kubectl flags that authenticate with the key and certificates in `pem`.
     pub fn pem(pem: &Path) -> String {
         format!("--client-certificate {0} --client-key {0}", pem.display())
     }
 
-    /// `caller` are flags that authenticate.
+    /// Returns a kubectl command. `caller` holds the flags that authenticate it.
     pub fn kubectl_with(&self, caller: &str, words: &str) -> Command {
         let server = format!(
             "--server https://{}:6443 --certificate-authority client-cas.crt",
@@ -303,7 +306,7 @@ failCgroupV1: false
         }
     }
 
-    /// A file with the certificate and its key, or the reason for the denial.
+    /// Returns a file with the certificate and its key, or the reason for the denial.
     #[track_caller]
     pub fn outcome(&self, request: &Request) -> Result<PathBuf, String> {
         let mut status = Value::Null;
@@ -318,7 +321,7 @@ failCgroupV1: false
         Ok(self.path(&file))
     }
 
-    /// A pod that prints `hello`. Nothing schedules, so it names its node.
+    /// Returns a pod that prints `hello`. No scheduler runs, so the pod names its node.
     pub fn pod(name: &str, node: &str) -> Value {
         let container = json!({
             "name": "main", "image": "lab.invalid/busybox:1", "imagePullPolicy": "Never",
@@ -328,7 +331,7 @@ failCgroupV1: false
         json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name }, "spec": spec })
     }
 
-    /// The Node, once it is Ready and the controller-manager has seen that.
+    /// Returns the Node once it is Ready and controller-manager has noticed.
     #[track_caller]
     pub fn wait_for_node(&self, name: &str, machine: &mut Booted) -> Value {
         let mut node = Value::Null;
@@ -342,7 +345,7 @@ failCgroupV1: false
         node
     }
 
-    /// On its host, and in its directory.
+    /// Returns a command that runs on the control plane's host and in its directory.
     pub fn command(&self, program: &str, words: &str) -> Command {
         let mut command = self.host.command(program);
         command.current_dir(self.dir.path()).words(words);

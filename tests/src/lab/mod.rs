@@ -1,7 +1,7 @@
-//! The lab: hosts in network namespaces on one bridge, with no route out and no resolver.
+//! The lab runs hosts in network namespaces on one bridge, with no route out and no resolver.
 //!
-//! [`Lab::new`] moves the calling thread into a new namespace, the hub. So each test has a network
-//! of its own, and whatever the test dials or starts stays in it. The hub stands for the cloud.
+//! [`Lab::new`] moves the calling thread into a new namespace, the hub. Each test therefore has its
+//! own network, and whatever the test dials or starts stays in it. The hub plays the cloud.
 
 mod browser;
 pub mod clouds;
@@ -44,7 +44,7 @@ use crate::{Host, Run};
 
 pub const HUB: Ipv4Addr = Ipv4Addr::new(198, 18, 255, 254);
 pub const HUB_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 0xfffe);
-/// moto's.
+/// moto uses this account ID.
 pub const ACCOUNT: &str = "123456789012";
 pub const REGION: &str = "eu-west-1";
 
@@ -54,7 +54,7 @@ pub struct Lab {
     hosts: Cell<u32>,
 }
 
-/// While this lives, the thread is on a host's network.
+/// The thread stays in a host's network namespace until this value is dropped.
 pub struct Visit(File);
 
 impl Lab {
@@ -63,7 +63,8 @@ impl Lab {
         unshare(CloneFlags::CLONE_NEWNET).expect("the lab needs root; see tests/run");
         for line in [
             "link set lo up",
-            // A fixed one: by default it changes as hosts are added, and their neighbours go stale.
+            // The MAC address is fixed. By default it changes as hosts are added, which makes their
+            // neighbour entries stale.
             "link add hub address 02:00:00:00:00:01 type bridge mcast_snooping 0",
             &format!("address add {HUB}/16 dev hub"),
             &format!("address add {HUB_IPV6}/64 dev hub nodad"),
@@ -74,7 +75,8 @@ impl Lab {
         Self { hosts: Cell::new(0) }
     }
 
-    /// A new host with these addresses, of 198.18.0.0/16 and fd00::/64. It goes by the first.
+    /// Creates a host with these addresses from 198.18.0.0/16 and fd00::/64. The first is its main
+    /// one.
     pub fn host(&self, addresses: &str) -> Host {
         let create = || {
             unshare(CloneFlags::CLONE_NEWNET).unwrap();

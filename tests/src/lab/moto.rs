@@ -1,4 +1,4 @@
-//! moto as EC2, IAM, STS and KMS. It checks signatures and permissions, except while a test sets it up.
+//! moto provides EC2, IAM, STS and KMS. It checks signatures and permissions, except during setup.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -21,7 +21,8 @@ pub struct Moto {
 impl Moto {
     pub const IMAGE: &str = "ami-0123456789abcdef0";
 
-    /// With a VPC over the lab's network, and a role `worker` in a profile `nodes`.
+    /// Starts moto with a VPC that covers the lab's network, and a role `worker` in a profile
+    /// `nodes`.
     pub fn start() -> Self {
         let mut command = Command::new("moto_server");
         command.env("MOTO_EC2_LOAD_DEFAULT_AMIS", "false").env("AWS_EC2_METADATA_DISABLED", "true");
@@ -39,7 +40,7 @@ impl Moto {
         let statement =
             json!({ "Effect": "Allow", "Action": "sts:AssumeRole", "Principal": verifier });
         let trust = json!({ "Version": "2012-10-17", "Statement": [statement] });
-        // moto knows no identity role, and wants one for every session.
+        // moto has no instance identity role, and requires a role for every session.
         for role in ["aws:ec2-instance", "worker&Path=/platform/nodes/", "other"] {
             moto.iam(&format!("CreateRole&RoleName={role}&AssumeRolePolicyDocument={trust}"));
         }
@@ -48,14 +49,14 @@ impl Moto {
         moto
     }
 
-    /// Later instances are in a new VPC, over the same addresses.
+    /// Creates a new VPC with the same address range, in which later instances are launched.
     pub fn new_network(&mut self) {
         self.vpc = text_of("vpcId", &self.ec2("CreateVpc&CidrBlock=198.18.0.0/16"));
         let subnet = format!("CreateSubnet&VpcId={}&CidrBlock=198.18.0.0/16", self.vpc);
         self.subnet = text_of("subnetId", &self.ec2(&subnet));
     }
 
-    /// Sets all that a `User` or a `Role` may do.
+    /// Replaces the permissions of a `User` or a `Role`.
     pub fn allow(&self, kind: &str, name: &str, permissions: &[&str]) {
         let statement = json!({ "Effect": "Allow", "Action": permissions, "Resource": "*" });
         let policy = json!({ "Version": "2012-10-17", "Statement": [statement] });
@@ -73,7 +74,7 @@ impl Moto {
         site.use_aws(&Self::url(), key, &format!("vpc: {}, {conditions}", self.vpc));
     }
 
-    /// `more` are further parameters of RunInstances.
+    /// Launches an instance. `more` holds further parameters of RunInstances.
     pub fn launch(&self, host: &Host, more: &str) -> Imds {
         let (image, subnet, address) = (Self::IMAGE, &self.subnet, host.address);
         let id = text_of("instanceId", &self.ec2(&format!(
@@ -102,7 +103,7 @@ impl Moto {
         self.call("iam", "2010-05-08", action)
     }
 
-    /// The text of the first element called `element` in the instance's description.
+    /// Returns the text of the first element called `element` in the instance's description.
     pub fn describe(&self, instance: &Imds, element: &str) -> String {
         text_of(
             element,
@@ -123,12 +124,14 @@ impl Moto {
         self.send(&format!("PUT /{path}"), "s3", "content-type: text/plain", content);
     }
 
-    /// `line` is a method and a path. Returns the reply, with its head.
+    /// Sends an S3 request. `line` is a method and a path. Returns the reply, including its
+    /// headers.
     pub fn s3(&self, line: &str, header: &str, body: &str) -> String {
         self.send(line, "s3", &format!("content-type: text/plain\r\n{header}"), body)
     }
 
-    /// It miscomputes the signature of a query that has a slash in it, as every list of a directory does.
+    /// Turns moto's signature and permission checks on or off. moto miscomputes the signature of a
+    /// query that contains a slash, as every directory listing does.
     pub fn check_callers(&mut self, checks: bool) {
         self.checks_callers = checks;
         set_checks(checks);
@@ -160,7 +163,8 @@ impl Moto {
 }
 
 impl Site {
-    /// Adds a group `ec2` whose `aws` section has `keys`. The config then ends in its `aws` entry.
+    /// Adds a group `ec2` whose `aws` section has `keys`. The config then ends with the `aws`
+    /// entry.
     pub(super) fn use_aws(&mut self, url: &str, (id, secret): (String, String), keys: &str) {
         self.environment = vec![("AWS_ACCESS_KEY_ID", id), ("AWS_SECRET_ACCESS_KEY", secret)];
         self.configure(&format!(
@@ -202,7 +206,7 @@ fn request(line: &str, headers: &str, body: &str) -> String {
     reply
 }
 
-/// Of the first element of that name.
+/// Returns the text of the first element called `element`.
 #[track_caller]
 pub fn text_of(element: &str, xml: &str) -> String {
     let (_, rest) =

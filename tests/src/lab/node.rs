@@ -1,4 +1,4 @@
-//! Machines that run a real kubelet. `node.sh` keeps each off the host.
+//! These machines run a real kubelet. `node.sh` isolates each machine from the host.
 
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
@@ -8,11 +8,11 @@ use crate::{Daemon, Machine, Run, binary, wait_until};
 
 const STARTS: &str = "lab: the kubelet starts";
 
-/// It is switched off with this value.
+/// The machine is switched off when this value is dropped.
 pub struct Booted(Daemon);
 
 impl Machine {
-    /// Starts from its disk: the agent's `join` on the real paths, then a kubelet.
+    /// Boots from the machine's disk: it runs the agent's `join` on the real paths, then a kubelet.
     pub fn boot(&self) -> Booted {
         Booted(
             self.node_sh()
@@ -22,7 +22,8 @@ impl Machine {
         )
     }
 
-    /// With no agent, as a node from before nodeproof: the kubelet bootstraps with a token.
+    /// Boots like a node from before nodeproof: it has no agent, and the kubelet uses a bootstrap
+    /// token.
     pub fn boot_the_old_way(&self, name: &str, server: &str, ca: &str, token: &str) -> Booted {
         self.put("etc/kubernetes/pki/ca.crt", ca);
         self.put("etc/kubernetes/bootstrap-kubelet.conf", &format!(
@@ -39,12 +40,12 @@ impl Machine {
         self.boot_with_no_agent()
     }
 
-    /// From the files that were `put` there.
+    /// Boots from the files that `put` wrote.
     pub fn boot_with_no_agent(&self) -> Booted {
         Booted(self.node_sh().arg("true").start())
     }
 
-    /// Its first process is a real systemd, which starts containerd and whatever is enabled.
+    /// Boots with a real systemd as PID 1, which starts containerd and the enabled units.
     pub fn boot_systemd(&self, host_name: &str) -> Booted {
         let mut booted = Booted(self.node_sh().args(["systemd", host_name]).start());
         wait_until("systemd runs", || {
@@ -55,7 +56,7 @@ impl Machine {
         booted
     }
 
-    /// Where a booted machine's file is on this host.
+    /// Returns the path on this host of a booted machine's file.
     pub fn on_disk(&self, file: &str) -> PathBuf {
         self.path(&format!("plain/{file}"))
     }
@@ -73,12 +74,13 @@ impl Machine {
 }
 
 impl Booted {
-    /// A program inside the machine.
+    /// Returns a command that runs inside the machine.
     pub fn command(&self, words: &str) -> Command {
         self.enter("--pid", words)
     }
 
-    /// Not among the machine's processes, so that a signal reaches it and not nsenter.
+    /// Runs the agent outside the machine's PID namespace, so that signals reach it and not
+    /// nsenter.
     pub fn agent(&self, words: &str) -> Command {
         self.enter("", &format!("{} {words}", binary("nodeproof-agent").display()))
     }
@@ -93,7 +95,7 @@ impl Booted {
         wait_until("the kubelet starts again", || self.kubelet_starts() > before);
     }
 
-    /// Stops at the first command that fails. Returns all that was printed.
+    /// Runs a script until a command fails, and returns all of its output.
     #[track_caller]
     pub fn script(&self, script: &str) -> String {
         self.command("bash -eo pipefail -c")
@@ -102,7 +104,7 @@ impl Booted {
             .assert_success()
     }
 
-    /// In the release's directory, with the environment of `docs/quickstart.md`.
+    /// Runs a script in the release's directory, with the environment of `docs/quickstart.md`.
     #[track_caller]
     pub fn administer(&self, script: &str) -> String {
         let first = super::release::blocks("quickstart.md", "The control plane").remove(0);
@@ -119,7 +121,7 @@ impl Booted {
     fn enter(&self, more: &str, words: &str) -> Command {
         let children = self.children();
         let inside = children.split_whitespace().last().unwrap();
-        // The process that made the namespaces is itself outside the one for processes.
+        // The process that created the namespaces is itself outside the new PID namespace.
         let more = more.replace("--pid", &format!("--pid=/proc/{inside}/ns/pid_for_children"));
         let mut enter = Command::new("nsenter");
         enter.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());

@@ -1,19 +1,19 @@
 #!/usr/bin/env bash
 # Usage: node.sh DISK COMMAND...
 #
-# Boots a machine in the current network namespace: the command, which is the agent as a rule, then
-# containerd and a kubelet, which is started again whenever it ends. All that they write goes to
-# DISK; their cgroups, processes and sysctls stay off the host. SIGTERM switches it off.
-# The command `systemd` leaves all of that to a real systemd.
+# Boots a machine in the current network namespace. It runs COMMAND, which is usually the agent,
+# then containerd and a kubelet, which is restarted whenever it exits. All that they write goes to
+# DISK, and their cgroups, processes and sysctls are isolated from the host. SIGTERM switches the
+# machine off. If COMMAND is `systemd`, a real systemd starts the programs instead.
 set -euo pipefail
 shopt -s inherit_errexit
 
 is_cgroup_v2() { [[ -f /sys/fs/cgroup/cgroup.controllers ]]; }
 
-# Lines of TYPE MOUNT-POINT OPTIONS.
+# Prints a line of TYPE MOUNT-POINT OPTIONS for each cgroup hierarchy.
 hierarchies() { awk '$3 ~ /^cgroup2?$/ && $2 ~ "^/sys/fs/cgroup" { print $3, $2, $4 }' /proc/self/mounts; }
 
-# Makes one cgroup in each hierarchy, and prints it.
+# Creates one cgroup in each hierarchy, and prints its path.
 make_cgroups() {
   local type point options controllers path parent setting
   while read -r type point options; do
@@ -65,7 +65,8 @@ mount_disk() {
     mount -t overlay overlay -o "lowerdir=/$directory,upperdir=$disk/$directory,workdir=$disk/work/$directory" "/$directory"
   done
   mount -t tmpfs tmpfs /run
-  # Plain directories, for an overlay cannot hold overlays. Binding also hides a host's own cluster.
+  # These are plain directories, because an overlay cannot hold overlays. The bind mounts also hide
+  # any cluster that the host itself runs.
   for directory in var/lib/{kubelet,containerd,nodeproof} etc/{kubernetes,cni}; do
     mkdir -p "$disk/plain/$directory" "/$directory"
     mount --bind "$disk/plain/$directory" "/$directory"
@@ -92,7 +93,7 @@ mount_cgroups() {
   fi
 }
 
-# The kubelet insists on these values, and they are the whole host's.
+# The kubelet requires these sysctl values, but setting them would affect the whole host.
 shield_sysctls() {
   local directory setting
   for directory in vm kernel fs; do mount --bind -o ro "/proc/sys/$directory" "/proc/sys/$directory"; done
@@ -136,7 +137,7 @@ END
   fi
 }
 
-# In the format of `docker save`. It is every pod's sandbox too.
+# Imports an image in the format of `docker save`. It is also every pod's sandbox image.
 import_image() (
   mkdir -p /run/image/root/bin && cd /run/image
   cp "$(command -v busybox)" root/bin/busybox
@@ -149,7 +150,7 @@ import_image() (
   tar -cf - config.json manifest.json layer.tar | ctr -n k8s.io images import -
 )
 
-# With the flags that kubeadm's systemd unit gives, if kubeadm has set the kubelet up.
+# Runs the kubelet, with the flags of kubeadm's systemd unit if kubeadm has set the kubelet up.
 run_kubelet() {
   local flags
   if [[ -f /var/lib/kubelet/kubeadm-flags.env ]]; then
@@ -168,7 +169,8 @@ run_kubelet() {
   wait $! || true
 }
 
-# None of the host's units, which would set up devices and sysctls, and kubeadm's for the kubelet.
+# Runs systemd with kubeadm's kubelet unit. The host's units are hidden, because they would set up
+# devices and sysctls.
 systemd() {
   local directory target program
   for directory in {usr/lib,etc}/systemd/system usr/lib/systemd/system-generators; do
@@ -208,7 +210,7 @@ END
 }
 
 inside() {
-  # What follows must never happen to the host.
+  # The following steps must never run on the host itself.
   [[ $$ == 1 ]]
   disk=$1
   mount_disk

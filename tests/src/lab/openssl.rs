@@ -1,4 +1,4 @@
-//! Certificates and signatures from a program that shares no code with nodeproof.
+//! Makes certificates and signatures with openssl, which shares no code with nodeproof.
 
 use std::process::Command;
 
@@ -15,7 +15,7 @@ impl Default for Openssl {
 }
 
 impl Openssl {
-    /// File names are relative to a directory of its own.
+    /// Runs openssl. File names are relative to this value's temporary directory.
     #[track_caller]
     pub fn run(&self, words: &str) -> String {
         Command::new("openssl").current_dir(self.0.path()).words(words).run().assert_success()
@@ -33,14 +33,15 @@ impl Openssl {
         std::fs::write(self.path(file), text).unwrap();
     }
 
-    /// Makes `NAME.key` and `NAME.crt`, to stand for a region's.
+    /// Creates `NAME.key` and `NAME.crt`, which stand in for an AWS region's key and certificate.
     pub fn region(&self, name: &str) {
         self.run(&format!(
             "req -x509 -newkey rsa:2048 -nodes -subj /O=aws -keyout {name}.key -out {name}.crt"
         ));
     }
 
-    /// As the metadata service has it: BER with indefinite lengths, in bare base64.
+    /// Signs as the metadata service does: the result is BER with indefinite lengths, in bare
+    /// base64.
     pub fn sign_document(&self, region: &str, document: &str) -> String {
         self.write("document", document);
         self.run(&format!(

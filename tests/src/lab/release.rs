@@ -1,4 +1,4 @@
-//! The files of a release, packed once from the binaries under test.
+//! Builds the files of a release once, from the binaries under test.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -29,7 +29,7 @@ fn pack(directory: &Path) {
     Command::new(source("packaging/pack")).arg(programs).arg(&dist).run().assert_success();
 }
 
-/// A path in the project.
+/// Resolves a path relative to the repository's root.
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
 }
@@ -38,19 +38,19 @@ pub fn dist() -> &'static Path {
     &DIST
 }
 
-/// The file of this program for this machine, whose name ends so.
+/// Returns the program's release file for this architecture whose name ends with `ending`.
 pub fn artifact(program: &str, ending: &str) -> PathBuf {
     dist().join(format!("{program}-{VERSION}-{}{ending}", std::env::consts::ARCH))
 }
 
-/// The shell blocks under a heading of the manual.
+/// Returns the shell blocks under a heading of the manual.
 pub fn blocks(page: &str, heading: &str) -> Vec<String> {
     let page = std::fs::read_to_string(source("docs").join(page)).unwrap();
     let section = page.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
     section.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap().into()).collect()
 }
 
-/// With the validators that `tests/run` installs.
+/// Runs a script with the Python that has the validators that `tests/run` installs.
 pub fn python(script: &str) -> Command {
     let python = std::env::var("NODEPROOF_PYTHON").expect("run the lab with tests/run");
     let mut command = Command::new(python);

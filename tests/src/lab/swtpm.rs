@@ -1,4 +1,4 @@
-//! A machine's TPM: swtpm on that machine's own loopback, with no resource manager in between.
+//! A machine's TPM is swtpm on that machine's own loopback interface, with no resource manager.
 
 use std::net::TcpStream;
 use std::process::Command;
@@ -17,11 +17,12 @@ pub struct Swtpm {
 }
 
 impl Swtpm {
-    /// With persistent RSA and P-384 endorsement keys, certified by a manufacturer of its own.
+    /// This setup creates persistent RSA and P-384 endorsement keys, certified by a manufacturer CA
+    /// that only this TPM uses.
     pub const CERTIFIED: &str = "--tpm2 --create-ek-cert --pcr-banks sha1,sha256";
     pub const BLANK: &str = "--tpm2 --pcr-banks sha256";
 
-    /// `setup` are the flags of swtpm_setup. It takes `port` and the next.
+    /// Creates a TPM on `port` and the next port. `setup` holds the flags of swtpm_setup.
     pub fn new(host: &Host, port: u16, setup: &str) -> Self {
         let mut tpm = Self {
             server: None,
@@ -46,7 +47,7 @@ impl Swtpm {
         tpm
     }
 
-    /// Resets it, and measures as this firmware would.
+    /// Resets the TPM, and extends its PCRs as `firmware` would.
     pub fn boot(&mut self, firmware: &Firmware) {
         self.server = None;
         let (port, version) = (self.port, if self.is_2 { "--tpm2" } else { "" });
@@ -67,7 +68,7 @@ impl Swtpm {
         self.write("eventlog", firmware.log());
     }
 
-    /// For the agent's `join`.
+    /// Returns the TPM flags for the agent's `join`.
     pub fn flags(&self) -> String {
         format!("--tpm {} --tpm-event-log {}", self.device(), self.path("eventlog"))
     }
@@ -76,7 +77,7 @@ impl Swtpm {
         format!("--tpm-device swtpm:host=127.0.0.1,port={}", self.port)
     }
 
-    /// Runs `tpm2_WORDS`, and flushes what that leaves loaded.
+    /// Runs `tpm2_WORDS`, and flushes the objects that it leaves loaded.
     #[track_caller]
     pub fn tool(&self, words: &str) -> String {
         let printed = self.command(&format!("tpm2_{words}")).run().assert_success();
@@ -86,7 +87,7 @@ impl Swtpm {
         printed
     }
 
-    /// In its directory, where tpm2-tools find it.
+    /// Returns a command that runs in the TPM's directory, with tpm2-tools pointed at this TPM.
     pub fn command(&self, words: &str) -> Command {
         let (program, words) = words.split_once(' ').unwrap();
         let mut command = self.host.command(program);

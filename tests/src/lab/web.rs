@@ -6,7 +6,7 @@ use axum::Router;
 use tokio::sync::oneshot;
 
 pub struct Web {
-    /// On both of the hub's addresses.
+    /// The server listens on this port at both of the hub's addresses.
     pub port: u16,
     _until_dropped: oneshot::Sender<()>,
 }

@@ -20,7 +20,7 @@ impl Webhook {
         Self(BufReader::new(StreamOwned::new(tls, tcp)))
     }
 
-    /// The reply, which is null if it is no review, and how long it took.
+    /// Returns the reply, which is null if it is not a review, and how long the call took.
     pub fn ask(&mut self, path: &str, body: &str) -> (Value, Duration) {
         let request = format!(
             "POST {path} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",

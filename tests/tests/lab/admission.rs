@@ -1,4 +1,4 @@
-//! What may be written to a Node, and who may take the callback port.
+//! These tests cover what may be written to a Node, and who may take the callback port.
 
 use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, Kubernetes};
 use nodeproof_tests::{Run, Site, wait_until};
@@ -9,7 +9,8 @@ fn node(name: &str, provider_id: &str, address: &str) -> Value {
     json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name }, "spec": { "providerID": provider_id }, "status": status })
 }
 
-/// By a raw write: `kubectl patch` would read the status first, which a node may not.
+/// Returns kubectl arguments for a raw write. `kubectl patch` would read the status first, which a
+/// node is not allowed to do.
 fn edit_status(cluster: &Kubernetes, edit: impl Fn(&mut Value)) -> String {
     let mut node = cluster.get("node worker-1");
     node["metadata"]["resourceVersion"].take();
@@ -63,7 +64,7 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
         json!({ "gate": "node", "reason": "not_admitted", "user": "system:node:stranger" }),
     );
 
-    // And later.
+    // The same rules apply to updates.
     world.register(&metal).assert_success();
     world
         .kubectl_as(&metal, r#"patch node worker-1 -p {"spec":{"providerID":"aws:///a/i-1"}}"#)
@@ -88,7 +89,8 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
         .run()
         .fails(1, "no peer certificate");
 
-    // With no verifier, heartbeats and the control plane go on, and no other Node is made.
+    // Without a verifier, heartbeats and the control plane keep working, but no other Node can be
+    // created.
     verifier.stop().assert_success();
     world
         .kubectl_as(
@@ -138,7 +140,7 @@ fn a_callback_that_a_service_diverts_wins_without_the_gate_and_loses_with_it() {
     verifier.stop().assert_success();
     world.site.run("nodes forget worker-1").assert_success();
 
-    // The Service was there first, so no policy stops it.
+    // The Service existed before the policy did, so the policy does not stop it.
     world.site.write("nodeproof.yaml", &config);
     world.install();
     let (Enforced { site, cluster, .. }, _verifier) = (&world, world.serve());
@@ -213,7 +215,7 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
     world.site.run("check").fails(1, "in another mode");
     world.site.edit("nodeproof.yaml", " mode: audit,", "");
 
-    // Authorizers of the operator's own stay.
+    // The operator's own authorizers are kept.
     let write = format!("manifests --authorization-dir {}", world.site.path("").display());
     world.site.write(
         "authorization.yaml",
@@ -251,7 +253,7 @@ fn check_names_each_missing_permission_and_reads_the_real_node_port_range() {
     world.site.run("serve").fails(2, "none of the CAs in the kubeconfig");
     world.site.write("nodeproof.yaml", &config);
 
-    // A port that the config's own idea of the range leaves out.
+    // This port is outside the NodePort range that the config assumes, but inside the real one.
     world.site.edit("nodeproof.yaml", "port: 3987", "port: 21000");
     world.site.run(&admin).fails(1, "20000-22767 holds callback.port 21000");
     world.cluster.apply(&world.site.run("manifests").assert_success()).assert_success();

@@ -1,4 +1,4 @@
-//! Seeded inventories, read by the verifier and by the real `ansible-inventory`.
+//! These tests compare how the verifier and the real `ansible-inventory` read seeded inventories.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 const GROUPS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
 const HOSTS: u8 = 10;
 
-/// Every place that can set a variable sets `rack` now and then, to a number of its own. So a
-/// host's address shows which place won.
+/// Every place that can set a variable sometimes sets `rack` to a unique number, so a host's
+/// address shows which place took precedence.
 struct Maker {
     random: Rng,
     racks: u8,
@@ -95,7 +95,8 @@ fn is_in(listed: &Value, group: &str, host: &str) -> bool {
         || names("children").any(|child| is_in(listed, child, host))
 }
 
-/// What the audit log says of each machine of an inventory that takes the place of an empty one.
+/// Replaces an empty inventory with `path`, and returns what the audit log records for each
+/// machine.
 fn as_the_verifier_reads(site: &Site, path: &Path) -> Value {
     let mut changes = Value::Null;
     for target in [&site.path("inventory.yaml"), path] {

@@ -1,4 +1,4 @@
-//! Certificates that are asked of Kubernetes directly, on a cluster with kubeadm's bindings.
+//! These tests request certificates directly from Kubernetes, on a cluster with kubeadm's bindings.
 
 use nodeproof_tests::lab::{Enforced, Kubernetes};
 use nodeproof_tests::wait_until;
@@ -40,7 +40,8 @@ fn a_node_gets_only_its_own_name_and_verified_addresses_for_no_longer_than_a_joi
     assert!((718..=720).contains(&expires.duration_since(jiff::Timestamp::now()).as_hours()));
     assert_eq!(cluster.get(&elsewhere.name)["status"], json!({}), "another signer's is left alone");
 
-    // One that was made while the verifier was down had no lifetime set, and one that it missed a revocation.
+    // Both requests are made while the verifier is down. The first gets no lifetime limit, and the
+    // second is from a node that is revoked before the verifier returns.
     verifier.stop().assert_success();
     let (unlimited, of_revoked) = (
         cluster.request(&worker.caller(), "worker-1", &["worker-1"]),
@@ -63,7 +64,7 @@ fn kubeadm_s_open_doors_are_reported_and_then_give_nothing() {
     let callers =
         [format!("--token {token}"), Kubernetes::pem(&world.cluster.certify_node("worker-1"))];
 
-    // Both get a year's certificate that nodeproof never saw.
+    // Both callers get a one-year certificate that nodeproof never saw.
     for caller in &callers {
         world.cluster.outcome(&world.cluster.request(caller, "worker-1", &[])).unwrap();
     }
@@ -79,7 +80,7 @@ fn kubeadm_s_open_doors_are_reported_and_then_give_nothing() {
 
     world.cluster.kubectl("delete csr --all").assert_success();
     world.install();
-    // As `kubeadm upgrade` does, whatever was done to them.
+    // `kubeadm upgrade` recreates the bindings like this, whatever was done to them.
     world
         .cluster
         .kubectl("delete clusterrolebinding kubeadm:node-autoapprove-bootstrap")
@@ -87,7 +88,8 @@ fn kubeadm_s_open_doors_are_reported_and_then_give_nothing() {
     world.cluster.kubeadm("init phase bootstrap-token --config kubeadm.yaml").assert_success();
     assert!(world.site.run(&admin).stdout.contains("the policy nodeproof-approvals closes 2"));
 
-    // With no verifier to be first with a denial, controller-manager tries and is stopped.
+    // No verifier denies the requests first, so controller-manager tries to approve them, and the
+    // policy stops it.
     let requests = callers.each_ref().map(|caller| world.cluster.request(caller, "worker-1", &[]));
     let refused = || {
         world.cluster.kubectl("get --raw /metrics").stdout.lines().any(|line| {

@@ -1,4 +1,4 @@
-//! Against moto, which checks every signature and permission.
+//! These tests run against moto, which checks every signature and permission.
 
 use nodeproof_evidence::aws::Signer;
 use nodeproof_protocol::Evidence;
@@ -16,7 +16,7 @@ fn set_up(conditions: &str) -> (Lab, Moto, Site) {
     (lab, moto, site)
 }
 
-/// What anything on the instance can make, for the session of `caller`.
+/// Returns the evidence that any process on the instance can produce for the session of `caller`.
 async fn evidence(instance: &Imds, host: &Host, caller: &Caller) -> Evidence {
     let metadata = vec![instance.endpoint(host)];
     let machine = nodeproof_agent::Machine::Aws { metadata, signer: Signer::Instance };
@@ -33,7 +33,7 @@ fn a_pod_with_the_node_s_credentials_and_a_secondary_address_is_refused() {
         "AssignPrivateIpAddresses&NetworkInterfaceId={interface}&PrivateIpAddress.1=198.18.0.111"
     ));
     assert!(moto.ec2("DescribeInstances").contains("198.18.0.111"));
-    // What kube-proxy does for a NodePort Service that leads to the pod.
+    // kube-proxy adds such a rule for a NodePort Service that leads to the pod.
     host.nft("table ip lab { chain c { type nat hook prerouting priority -100; tcp dport 30000-32767 dnat to 198.18.0.111:3987; }; }");
 
     let (node, pod) = (instance.machine(&site, &host), instance.machine(&site, &pod_host));
@@ -46,10 +46,10 @@ fn a_pod_with_the_node_s_credentials_and_a_secondary_address_is_refused() {
     node.join().assert_success();
     assert!(!node.certified_names().contains(&"198.18.0.111".into()));
     pod.join().fails(3, "callback_unreachable");
-    // With hostNetwork it can answer the callback, but it comes second.
+    // A pod with hostNetwork can answer the callback, but the node registered first.
     instance.machine(&site, &host).join().fails(1, "identity_conflict");
 
-    // The node's disk on another instance, which reads its own metadata or the node's.
+    // The node's disk is cloned to another instance, which reads its own metadata or the node's.
     let elsewhere = lab.host("198.18.0.66");
     let (outside, mut clone) = (moto.launch(&elsewhere, ""), instance.machine(&site, &elsewhere));
     clone.clone_disk_from(&node);
@@ -70,7 +70,7 @@ async fn evidence_is_good_only_for_its_own_instance_session_and_secret() {
         Imds::start(&instance.instance_id, &Credentials { secret: "guess".into(), ..real.clone() });
     let genuine = Imds::start(&instance.instance_id, &real);
 
-    // Each caller could answer the callback, so only the evidence stands in its way.
+    // Each caller could answer the callback, so only its evidence can get it refused.
     let _on_the_node = host.visit();
     let hello = async || Caller::hello(&site, &instance.claim()).await;
     let (mut honest, mut relay) = (hello().await, hello().await);

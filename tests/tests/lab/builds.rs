@@ -1,4 +1,4 @@
-//! The agent's two builds, each on a host that has no TSS.
+//! These tests run both builds of the agent on a host that has no TSS libraries.
 
 use std::path::Path;
 use std::process::Command;
@@ -6,7 +6,7 @@ use std::process::Command;
 use nodeproof_tests::lab::{Lab, Swtpm};
 use nodeproof_tests::{Finished, Machine, Run, Site, binary};
 
-/// With the C library, and nothing else.
+/// Sets up a root directory whose only library is the C library.
 fn bare_host(root: &Path) {
     let linked = Command::new("ldd").arg(binary("nodeproof-agent")).run().assert_success();
     let is_libc = |word: &&str| {

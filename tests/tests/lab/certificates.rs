@@ -1,4 +1,4 @@
-//! CAs as other programs make them. OpenSSL is the judge.
+//! These tests use CAs as other programs create them, and check the results with OpenSSL.
 
 use nodeproof_tests::lab::Lab;
 use nodeproof_tests::{Finished, Machine, Run, Site};
@@ -34,7 +34,7 @@ fn a_ca_of_active_directory_or_of_talos_signs_what_openssl_verifies() {
         let site = Site::init(&lab.host("198.18.0.5"), "");
         new_ca(&site, "cluster-ca", flags);
         site.edit("cluster-ca.key", "PRIVATE KEY", label);
-        // As PowerShell saves it.
+        // PowerShell saves files as UTF-16 with a byte order mark.
         let utf16 = Vec::from_iter(
             format!("\u{feff}{}", site.read("cluster-ca.crt"))
                 .encode_utf16()

@@ -1,9 +1,9 @@
-//! A verifier whose clock is wrong for a while.
+//! These tests run a verifier whose clock is wrong for a while.
 
 use nodeproof_tests::lab::Lab;
 use nodeproof_tests::{Daemon, Machine, Run, Site, wait_until};
 
-/// Its clock is off by what the file `offset` says, at any moment.
+/// Starts a verifier whose clock is always off by the current content of the file `offset`.
 fn serve_with_clock(site: &Site, offset: &str) -> Daemon {
     site.write("offset", offset);
     let library =

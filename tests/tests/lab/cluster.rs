@@ -1,4 +1,4 @@
-//! Against a real API server and real kubelets.
+//! These tests run against a real API server and real kubelets.
 
 use nodeproof_tests::lab::{API_NAME, Kubernetes, Lab, Moto, Openssl};
 use nodeproof_tests::{Machine, Run, Site};
@@ -13,7 +13,8 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
     moto.serve_site(&mut site, &["ec2:DescribeInstances"], &format!("image: {}", Moto::IMAGE));
     site.run("check").assert_success();
 
-    // The first dials the API by address, the second by a name that only its hosts file has.
+    // The first node dials the API server by address, and the second by a name that only its hosts
+    // file has.
     let (verifier, metal) = (site.serve(), site.list("worker-1", &lab.host("198.18.0.11")));
     let mut metal_on = metal.boot();
     let node = cluster.wait_for_node("worker-1", &mut metal_on);
@@ -54,7 +55,7 @@ fn an_inventory_node_and_an_aws_node_go_ready_and_are_held_to_their_names() {
         "nothing went around the verifier"
     );
 
-    // Dialled by IP, a kubelet takes up a renewed serving certificate only when it starts again.
+    // A kubelet that is dialed by IP presents a renewed serving certificate only after a restart.
     let presents_the_file = || {
         let shown = control.command("openssl").words("s_client -connect 198.18.0.11:10250").run();
         assert!(shown.stdout.contains("BEGIN CERTIFICATE"), "{shown:?}");
@@ -147,7 +148,7 @@ fn a_join_ca_that_is_a_chain_can_be_pinned_at_either_end() {
     let _verifier = site.serve();
 
     for (name, address) in [("root", "198.18.0.11"), ("signer", "198.18.0.12")] {
-        // kubeadm's recipe for a pin.
+        // The CA pin is computed as kubeadm documents it.
         ssl.run(&format!("pkey -in {name}.key -pubout -outform DER -out public"));
         let mut worker = site.list(name, &lab.host(address));
         let hash = &ssl.run("dgst -sha256 -r public")[..64];

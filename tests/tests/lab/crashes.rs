@@ -1,4 +1,4 @@
-//! Kills and faults at exact system calls, by strace.
+//! These tests use strace to inject kills and faults at exact system calls.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,17 +10,17 @@ use nix::sys::signal::Signal;
 use nodeproof_tests::lab::{FakeAws, FakeInstance, Lab};
 use nodeproof_tests::{Daemon, Host, Machine, Run, Site, wait_until};
 
-/// `command`, which is one of `host`'s, under strace.
+/// Wraps `command` in strace. The command must come from `host`.
 pub fn traced(host: &Host, flags: &str, command: &Command) -> Command {
     let mut strace = host.command("strace");
-    // The first argument is nsenter's.
+    // The first argument belongs to nsenter.
     strace.words(&format!("-f -qq {flags}")).args(command.get_args().skip(1));
     strace
 }
 
-/// A verifier for which something happens at the sync of `joined`, after `started` and `admitted`.
+/// Starts a verifier that hits `fault` when it syncs `joined`, after `started` and `admitted`.
 fn verifier_with_fault(site: &Site, fault: &str) -> Daemon {
-    // The file is named after the key, which the first start makes.
+    // The audit file is named after the key, which the first start creates.
     site.serve().stop().assert_success();
     let log = site.path(&site.log_file());
     let flags =
@@ -44,7 +44,7 @@ fn an_agent_that_is_killed_at_any_point_finishes_the_same_join_at_its_next_run()
     worker.join().assert_success();
     let whole: Vec<_> = worker.files().into_iter().map(|(file, (mode, _))| (file, mode)).collect();
 
-    // Between them, these calls bound every change to the disk and every message.
+    // Together, these system calls mark the boundaries of every disk change and every message.
     for call in ["/^mkdir", "write", "fchmod", "/^rename", "fsync", "writev", "recvfrom"] {
         let mut kills = 0;
         loop {
@@ -157,7 +157,7 @@ fn the_agent_starts_no_program_resolves_no_name_and_dials_only_what_it_was_given
 #[test]
 fn with_a_full_disk_nothing_is_issued_and_a_machine_can_still_be_revoked() {
     let (site, worker) = set_up();
-    // A mount namespace for this thread, so that the small disk goes with it.
+    // This thread gets its own mount namespace, so that the small disk disappears with the thread.
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
     Command::new("mount").words("--make-rprivate /").run().assert_success();
     Command::new("mount")

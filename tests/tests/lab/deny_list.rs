@@ -1,4 +1,4 @@
-//! Revocation that needs no verifier.
+//! These tests cover revocation that works without a verifier.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -155,7 +155,7 @@ fn check_and_the_metric_fail_for_each_protection_that_is_off() {
 fn a_local_process_cannot_fill_the_webhook_port() {
     let mut world = Enforced::new("");
     world.install();
-    // It then has 100 connections.
+    // With this file limit, the verifier's connection limit is 100.
     let mut serve = world.site.host.command("prlimit");
     serve.arg("--nofile=264").arg(nodeproof_tests::binary("nodeproof")).words("serve --config");
     let mut verifier = serve.arg(world.site.path("nodeproof.yaml")).start();

@@ -1,4 +1,4 @@
-//! Machines that leave their provider, or their group.
+//! These tests cover machines that leave their provider or their group.
 
 use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance};
 use nodeproof_tests::{Machine, Run, wait_until};

@@ -1,4 +1,4 @@
-//! `nodeproof-agent doctor`, with one thing broken at a time.
+//! These tests run `nodeproof-agent doctor` with one thing broken at a time.
 
 use nodeproof_tests::lab::{FakeAws, FakeInstance, Imds, Lab, Swtpm};
 use nodeproof_tests::{Finished, Machine, Run, Site};
@@ -8,7 +8,7 @@ fn doctor(machine: &Machine) -> Finished {
     machine.agent(&format!("doctor --json {}", machine.join_flags())).run()
 }
 
-/// That check is the only one that is not in order.
+/// Asserts that the check `name` is the only one that reports a problem.
 #[track_caller]
 fn assert_finds(ran: Finished, status: &str, name: &str, words: &str) {
     assert_eq!(ran.code, Some((status == "fail").into()), "{ran:?}");

@@ -1,4 +1,4 @@
-//! Against the fake EC2, for the moods of the real one that moto lacks.
+//! These tests use the fake EC2, for behavior of the real EC2 that moto lacks.
 
 use axum::Router;
 use axum::response::Redirect;
@@ -11,7 +11,7 @@ use nodeproof_tests::{Caller, Host, Machine, Run, Site, wait_until};
 
 const BY_DNS_NAME: &str = "node_name: private_dns_name";
 
-/// One running instance, and a verifier that is not started yet.
+/// The world has one running instance, and a verifier that has not started yet.
 struct World {
     lab: Lab,
     aws: FakeAws,

@@ -1,5 +1,6 @@
-//! Faults at seeded points of a storm, each held against `check_invariants`. In every wave, one node is
-//! honest and alone, two keys race for one instance, and two instances race for one name.
+//! These tests inject faults at seeded points of a storm, and then run `check_invariants`. In every
+//! wave, one node joins uncontested, two keys race for one instance, and two instances race for one
+//! name.
 
 use std::process::Command;
 use std::thread::sleep;
@@ -72,7 +73,7 @@ fn one_verifier() -> (Lab, FakeAws, Site) {
     let (lab, aws) = (Lab::new(), FakeAws::start());
     let mut site = Site::init(&lab.host("198.18.0.5"), "");
     aws.serve_site(&mut site, BY_DNS_NAME);
-    // So that faults also fall between two files.
+    // Small segments make faults also occur between two audit files.
     site.prepend("audit: {segment_size: 8KiB}\ncallback: {timeout: 1s}");
     site.edit("nodeproof.yaml", "callback:\n  port: 3987\n  allow_loopback: false\n", "");
     (lab, aws, site)
@@ -248,7 +249,7 @@ fn an_agent_whose_disk_fails_at_any_call_says_so_and_finishes_the_same_join_late
 #[test]
 fn an_agent_on_a_disk_that_is_really_full_or_read_only_pins_no_key_that_it_could_not_save() {
     let (site, worker, _verifier) = one_agent();
-    // For this thread, so that the small disk goes with it.
+    // This thread gets its own mount namespace, so that the small disk disappears with the thread.
     unshare(CloneFlags::CLONE_NEWNS).unwrap();
     Command::new("mount").words("--make-rprivate /").run().assert_success();
     let mount = |words: &str| {

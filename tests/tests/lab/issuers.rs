@@ -1,4 +1,4 @@
-//! Each way to issue, up to a certificate that the API server takes.
+//! These tests check that each issuer produces a certificate that the API server accepts.
 
 use std::process::Command;
 
@@ -10,7 +10,7 @@ use serde_json::json;
 const SOFTHSM: &str = "/usr/lib/softhsm/libsofthsm2.so";
 const BOOTSTRAP: &str = "etc/kubernetes/bootstrap-kubelet.conf";
 
-/// A verifier whose CA certificates are `bundle`, and whose key is in `place`.
+/// Returns a verifier whose CA certificates are `bundle`, and whose CA key is in `place`.
 fn site_with(host: &Host, bundle: &str, place: &str) -> Site {
     let site = Site::init(host, "");
     site.write("cluster-ca.crt", bundle);
@@ -89,7 +89,7 @@ fn a_ca_key_in_a_pkcs11_token_signs() {
 #[test]
 fn a_ca_key_in_aws_kms_signs_for_as_long_as_it_is_allowed_and_is_the_ca_s() {
     let (lab, ssl, moto) = (Lab::new(), Openssl::default(), Moto::start());
-    // The roots' own signatures are never checked, so a key that is thrown away makes them.
+    // The roots' own signatures are never checked, so a throwaway key signs them.
     ssl.run("genrsa -out scratch.key 2048");
     let new_ca = |spec: &str| {
         let made = moto.kms("CreateKey", &json!({ "KeySpec": spec, "KeyUsage": "SIGN_VERIFY" }));
@@ -163,7 +163,7 @@ fn with_the_csr_api_the_verifier_holds_no_ca_key() {
     let time = |field: &str| status[field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     assert!((59..=60).contains(&time("expires_at").duration_since(time("issued_at")).as_mins()));
 
-    // A renewal too is on record before Kubernetes signs for it.
+    // A renewal is also written to the audit log before Kubernetes signs the certificate.
     let before = world.site.records("admitted").len();
     worker.renew().assert_success();
     assert_eq!(world.site.records("admitted").len(), before + 1);

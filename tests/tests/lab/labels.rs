@@ -1,4 +1,4 @@
-//! Trusted labels, taints, annotations and Events.
+//! These tests cover trusted labels, taints, annotations and Events.
 
 use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance};
 use nodeproof_tests::{Run, wait_until};
@@ -41,7 +41,7 @@ fn a_node_registers_with_its_group_s_taints_and_gets_its_labels_beside_its_own()
     let first: Value = serde_json::from_str(watch.log().lines().next().unwrap()).unwrap();
     let taints = first["object"]["spec"]["taints"].as_array().unwrap();
     let metadata = || cluster.get(&format!("node {id}"))["metadata"].take();
-    // They follow the registration, and a kubelet can be Ready sooner.
+    // The labels are set after the kubelet creates its Node, so the Node can be Ready first.
     wait_until("it has its labels", || !metadata()["labels"][format!("{TRUSTED}/group")].is_null());
     let metadata = metadata();
     for (name, value) in [
@@ -117,7 +117,7 @@ fn stale_labels_of_nodeproof_go_and_nobody_else_s() {
         !site.run("nodes show worker-1 --json").assert_success().contains("/old")
     });
 
-    // From now on that key is whoever's sets it.
+    // nodeproof no longer manages the key `old`, so anyone may set it.
     verifier.stop().assert_success();
     cluster
         .kubectl(&format!("label node worker-1 {TRUSTED}/old=theirs {TRUSTED}/kept-"))

@@ -1,4 +1,4 @@
-//! Load that is not honest. These tests say who gets in; how fast is for the benchmark to say.
+//! These tests check who can join under hostile load. The benchmarks measure how fast.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ struct World {
 }
 
 impl World {
-    /// The verifier has a seat for each two `files` past its own 64.
+    /// The verifier keeps 64 of `files` for itself, and allows one connection for every two others.
     fn new(files: u32) -> Self {
         let (lab, aws) = (Lab::new(), FakeAws::start());
         let mut site = Site::init(&lab.host("198.18.0.5"), "");
@@ -32,7 +32,7 @@ impl World {
         Self { verifier, fleet: Fleet::of(&[&site]), site, aws, runtime: Runtime::new().unwrap() }
     }
 
-    /// Returns the most tries that one took.
+    /// Joins all members, and returns the most tries that any member needed.
     #[track_caller]
     fn all_join(self, members: Vec<Member>, at_once: usize, flood: Option<Flood>) -> u32 {
         let count = members.len();
@@ -101,7 +101,7 @@ fn more_nodes_than_seats_behind_one_address_all_join() {
 fn callers_who_keep_claiming_a_booting_node_do_not_keep_it_out() {
     let world = World::new(4096);
     let node = world.launch(1).remove(0);
-    // Until it has booted, each callback hangs for its whole time.
+    // Until the node has booted, each callback hangs until its timeout.
     let firewall = |rule: &str| std::process::Command::new("nft").arg(rule).run().assert_success();
     firewall(
         "add table ip boot { chain in { type filter hook input priority 0; tcp dport 3987 drop; }; }",
@@ -126,7 +126,8 @@ fn a_verifier_that_runs_out_of_files_serves_again_once_it_has_some() {
             .assert_success()
     };
     let members = world.launch(20);
-    // From too few to accept a connection, through too few for the cloud and the callback.
+    // The limit rises from too few files to accept a connection, through too few for the cloud call
+    // and the callback.
     let open =
         std::fs::read_dir(format!("/proc/{}/fd", world.verifier.id())).unwrap().count() as u32;
     for spare in 0..4 {

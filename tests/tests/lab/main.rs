@@ -1,4 +1,4 @@
-//! Tests in the lab. They need root and the programs that `tests/run` installs.
+//! These tests run in the lab. They need root and the programs that `tests/run` installs.
 
 mod admission;
 mod ansible;

@@ -1,5 +1,6 @@
-//! A real verifier against a model of a few lines, over seeded interleavings of joins, renewals,
-//! operators' orders and replacements. A join is two steps, and anything can come between them.
+//! These tests compare a real verifier with a small model, over seeded interleavings of joins,
+//! renewals, admin actions and replacements. A join has two steps, and anything can happen between
+//! them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -13,7 +14,7 @@ const STEPS: u32 = 400;
 
 struct Machine {
     name: u32,
-    /// Two who may claim it, each with a key of its own.
+    /// Two callers may claim the machine, each with its own key.
     claimants: [Member; 2],
     state: &'static str,
     pinned: Option<usize>,
@@ -44,7 +45,7 @@ impl Model {
         "passes"
     }
 
-    /// As `nodes list` has it: each machine's key, and whether it is revoked.
+    /// Returns each machine's key and whether it is revoked, as `nodes list` should report them.
     fn ledger(&self) -> BTreeMap<String, (Option<String>, bool)> {
         let entry = |machine: &Machine| {
             let key = machine.pinned.map(|key| machine.claimants[key].identity_key().to_string());
@@ -91,9 +92,9 @@ async fn every_verdict_and_the_ledger_are_the_model_s() {
     let mut under_way = VecDeque::<(u32, usize, usize, Caller, Node)>::new();
 
     for step in 0..STEPS {
-        // Mostly the newest, as the others are soon gone.
+        // The choice favors the newest machines, because the older ones are soon gone.
         let machine = model.0.len().saturating_sub(1 + random.usize(..4));
-        // Before the verifier has waited too long for it.
+        // A started join must finish before the verifier times it out.
         let is_due = under_way.front().is_some_and(|(began, ..)| step - began > 5);
         match random.u32(..100) {
             roll if is_due || roll < 25 && !under_way.is_empty() => {

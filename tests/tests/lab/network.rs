@@ -1,4 +1,4 @@
-//! Networks as they come.
+//! These tests cover network setups that occur in practice.
 
 use nodeproof_tests::lab::Lab;
 use nodeproof_tests::{Run, Site};

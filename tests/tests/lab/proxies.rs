@@ -9,7 +9,8 @@ use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, HUB};
 
 type Environment = Vec<(&'static str, String)>;
 
-/// Passes plain HTTP on to the hub. Returns its variables, and the first line of each connection.
+/// Forwards plain HTTP to the hub. Returns the proxy's environment variables, and the first line of
+/// each connection.
 pub fn proxy() -> (Environment, Arc<Mutex<Vec<String>>>) {
     let (listener, seen) = (TcpListener::bind((HUB, 0)).unwrap(), Arc::<Mutex<Vec<_>>>::default());
     let (url, lines) = (format!("http://{}", listener.local_addr().unwrap()), seen.clone());

@@ -1,4 +1,4 @@
-//! A node comes back with one step, and a copy of its credential does not.
+//! A node recovers in one step, and a copy of its credential stays denied.
 
 use nodeproof_tests::lab::release::dist;
 use nodeproof_tests::lab::{Enforced, Kubernetes, Lab};
@@ -76,7 +76,7 @@ fn a_thief_s_line_of_certificates_ends_at_the_machine_s_next_join() {
     let last = clients.map(|one| time(&one["expires_at"])).max().unwrap();
     assert!(last.duration_since(time(&record["pin"]["join_by"])).as_secs() < 10, "{record:#}");
 
-    // A later second than the requests', which Kubernetes dates no closer.
+    // Kubernetes dates requests only to the second, so the renewal must happen in a later second.
     std::thread::sleep(std::time::Duration::from_secs(1));
     booted.agent("renew --force").run().assert_success();
     assert_eq!(site.records("joined")[1]["token_id"], json!(null));
@@ -106,7 +106,7 @@ fn a_thief_s_line_of_certificates_ends_at_the_machine_s_next_join() {
                 .contains("--cloud-provider=external")
     );
 
-    // As after controller-manager has renewed it while no verifier ran.
+    // This simulates a renewal by controller-manager while no verifier ran.
     let missed = cluster.certify_node("worker-1");
     booted.script(&format!("cp {} /{}", missed.display(), Machine::CLIENT));
     booted.agent("status").run().fails(1, "Admitted   no");

@@ -1,4 +1,4 @@
-//! Real kubelets that outlive their certificates.
+//! These tests run real kubelets for longer than their certificates last.
 
 use std::collections::BTreeSet;
 use std::net::TcpListener;
@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use nodeproof_tests::lab::{Enforced, Kubernetes, Openssl};
 use nodeproof_tests::{Machine, Run, wait_until};
 
-/// The times at which a node's lease was renewed, from a watch that misses none.
+/// Returns the times at which a node's lease was renewed, from a watch that misses none.
 fn heartbeats(log: &str) -> Vec<Timestamp> {
     let events =
         log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
@@ -46,7 +46,7 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
         watches.push(cluster.kubectl_with("--kubeconfig super-admin.conf", &watch).start());
     }
 
-    // Longer than three client certificates, and than the serving certificate that each has now.
+    // The wait outlasts three client certificates, and each node's current serving certificate.
     let until = Timestamp::now() + Duration::from_secs(80);
     wait_until("three lifetimes have passed", || Timestamp::now() > until);
     for (name, watch) in ["worker-2", "worker-1"].into_iter().zip(&watches) {
@@ -68,7 +68,7 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
             .assert_success();
         assert!(logs_work(cluster, name));
 
-        // Every ten seconds is due, so twenty would be one that was dropped.
+        // A heartbeat is due every ten seconds, so a gap of twenty means that one was dropped.
         let beats = heartbeats(&watch.log());
         assert!(beats.len() >= 7, "{name}: {beats:?}");
         assert!(
@@ -77,7 +77,8 @@ fn kubelets_live_through_three_lifetimes_with_no_restart_and_their_logs_work_by_
         );
         let of_it =
             |event| site.records(event).iter().filter(|record| record["node"] == name).count();
-        // The plugin renews only when the kubelet next calls, so some come late in a life.
+        // The plugin renews only when the kubelet next calls it, so some certificates are renewed
+        // late.
         assert!(of_it("joined") >= 4, "{name}: three lifetimes take four certificates");
         assert!(of_it("issued") >= 2, "{name}");
     }

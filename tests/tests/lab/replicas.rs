@@ -1,4 +1,4 @@
-//! The ledger in the cluster.
+//! These tests keep the ledger in the cluster.
 
 use nix::sys::signal::Signal;
 use nodeproof_tests::fixtures;
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 const IN_CLUSTER: &str = "ledger: cluster,";
 const BY_DNS_NAME: &str = "node_name: private_dns_name";
 
-/// Starts both at once, and returns which of them got in.
+/// Starts both joins at once, and returns which of them succeeded.
 fn race(machines: [&Machine; 2]) -> Vec<bool> {
     let start = |machine: &Machine| {
         machine.agent(&format!("join {} --timeout 3s", machine.join_flags())).start()
@@ -41,7 +41,8 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
     world.install();
     world.cluster.start_controllers("");
 
-    // The second has no key and no state. It calls back on another port, so one host can run two agents.
+    // The second replica has no key and no state. It calls back on another port, so that one host
+    // can run two agents.
     let hosts: Vec<_> = (1..=ROUNDS).map(|n| world.worker(n).host).collect();
     let (first, second) = (&world.site, &world.site.replica(&world.host(6)));
     second.edit("nodeproof.yaml", "port: 3987", "port: 3986");
@@ -65,7 +66,7 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
         });
         let won = race([&rivals[0].0, &rivals[1].0]);
         assert_ne!(won[0], won[1], "round {n}");
-        // Whichever replica it joined through, the first one's webhook knows it.
+        // The first replica's webhook knows the winner, whichever replica it joined through.
         world.register(&rivals[usize::from(won[1])].0).assert_success();
     }
     assert_eq!(count([first, second], "joined"), 2 * usize::from(ROUNDS));
@@ -112,7 +113,7 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
     site.refusal("unavailable", "nodeproof ledger migrate");
     verifier.stop().assert_success();
 
-    // What a run that was cut off may have left.
+    // An interrupted migration may have left such objects.
     let spec = json!({ "formatVersion": 1, "instance": "inventory/stray", "record": { "certificates": [] } });
     let stray = |name| json!({ "apiVersion": "nodeproof.io/v1", "kind": "NodeIdentity", "metadata": { "name": name }, "spec": spec });
     world.cluster.apply(&stray("stray.inventory")).assert_success();
@@ -128,7 +129,8 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
     revoked.renew().fails(1, "revoked");
     site.claimant("worker-1", &joined.host).join().fails(1, "identity_conflict");
 
-    // An object that cannot be read, or is not its instance's, is no empty record.
+    // An object that is unreadable, or belongs to another instance, must not count as an empty
+    // record.
     world.cluster.apply(&stray("worker-2.inventory")).assert_success();
     revoked.renew().fails(3, "unavailable");
     world
@@ -209,7 +211,8 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
         world.cluster.get("nodenames")["items"].as_array().unwrap().len() == 4
     });
 
-    // Silence counts after two minutes, and only from the right account.
+    // An instance that is not found counts as gone after two minutes, and only if the verifier's
+    // credentials are for the right account.
     aws.state().own_account = "999999999999";
     wait_until("the verifier has asked whose its credentials are", || aws.state().own_checks >= 3);
     assert_eq!(site.records("collected").len(), 2);
@@ -239,7 +242,7 @@ fn with_the_api_server_down_a_join_waits_and_then_succeeds() {
     world.cluster.signal_api(Signal::SIGCONT);
     agent.wait().assert_success();
 
-    // A verifier also starts before its API server, as in a cluster that comes up cold.
+    // A verifier can also start before its API server, as in a cold start of the cluster.
     world.cluster.crash_api();
     wait_until("the verifier knows", || world.site.readiness() != "ok");
     verifier.stop().assert_success();

@@ -1,4 +1,5 @@
-//! Backups and restores of the ledger in the cluster, with two replicas that each have their own log.
+//! These tests back up and restore the ledger in the cluster, with two replicas that each have
+//! their own audit log.
 
 use nodeproof_tests::lab::Enforced;
 use nodeproof_tests::{Run, wait_until};

@@ -1,4 +1,4 @@
-//! Revocation that Kubernetes acts on.
+//! These tests cover revocation that Kubernetes enforces.
 
 use nodeproof_tests::lab::{Enforced, FakeAws, FakeInstance, Kubernetes, Webhook};
 use nodeproof_tests::{Machine, Run, wait_until};
@@ -28,7 +28,8 @@ fn a_revoked_certificate_is_denied_also_under_its_replacement_s_name() {
     world.kubectl_as(&stolen, "get secret none").fails(1, "no relationship found");
     world.kubectl_as(&stolen, "get services").assert_success();
 
-    // From another host, so only the watch can tell the webhook.
+    // The revocation comes from another host, so the webhook can learn of it only through the
+    // watch.
     site.replica(&world.host(6)).run("nodes revoke reused").assert_success();
     wait_until("the webhook denies it", || {
         world.kubectl_as(&stolen, "get services").code == Some(1)
@@ -40,11 +41,12 @@ fn a_revoked_certificate_is_denied_also_under_its_replacement_s_name() {
     );
     world.wait_for_event("reused", "revoked");
 
-    // A caller sets the size of its review, and a webhook that fails has no opinion.
+    // A caller controls the size of its review, and a webhook that fails counts as having no
+    // opinion.
     let huge = format!("get --raw /api/v1/services?labelSelector={}!a", "!a,".repeat(30_000));
     world.kubectl_as(&stolen, &huge).fails(1, "too large");
 
-    // The stale Node goes before its name passes on, however long a finalizer holds it.
+    // The stale Node must be gone before the takeover, however long a finalizer holds it.
     aws.edit(&old, |instance| instance.state = "shutting-down");
     replacement.join().fails(3, "name_taken");
     aws.edit(&old, |instance| instance.state = "terminated");
@@ -139,7 +141,7 @@ fn with_no_revoker_writes_are_still_refused_and_the_operator_chooses_about_reads
         world.kubectl_as(machine, "get services").code == Some(0)
     };
     verifier.stop().assert_success();
-    // From the first moment of an API server that has just started.
+    // The deny list applies as soon as an API server has started.
     world.cluster.crash_api();
     world.cluster.start_api();
     let event = json!({ "apiVersion": "v1", "kind": "Event", "metadata": { "generateName": "a-" }, "involvedObject": { "namespace": "default" } });
@@ -174,7 +176,8 @@ fn with_no_ledger_to_read_the_last_no_stands_and_nothing_else_is_answered() {
     revoked.join().assert_success();
     world.site.run("nodes revoke worker-1").assert_success();
     wait_until("it is denied", || world.kubectl_as(&revoked, "get services").code == Some(1));
-    // What a join leaves that breaks off between its two writes: an adoption, and a hand-over.
+    // A join that is interrupted between its two writes leaves these objects: one for an adoption,
+    // and one for a takeover.
     for (name, first) in [("adopting", true), ("handed-over", false)] {
         let spec =
             json!({ "formatVersion": 1, "instance": format!("inventory/{name}"), "first": first });
@@ -200,7 +203,7 @@ fn a_first_join_that_keeps_breaking_off_never_shuts_out_a_kubelet_of_that_name()
     world.install();
     let (worker, _verifier) = (world.worker(1), world.serve());
     world.site.run("nodes enroll worker-1").assert_success();
-    // The name is then taken, and the pin is not made.
+    // With this policy, a join takes the name but cannot write the registration.
     let rule = json!({ "apiGroups": ["nodeproof.io"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["nodeidentities"] });
     for (kind, spec) in [
         (

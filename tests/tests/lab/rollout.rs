@@ -1,10 +1,10 @@
-//! Bringing nodeproof to a live cluster, and taking it away again.
+//! These tests add nodeproof to a live cluster, and remove it again.
 
 use nodeproof_tests::lab::{Enforced, Kubernetes};
 use nodeproof_tests::{Run, wait_until};
 use serde_json::{Value, json};
 
-/// As `docs/kubernetes.md` has it.
+/// This command comes from `docs/kubernetes.md`.
 const BREAK_GLASS: &str = "delete validatingadmissionpolicybinding/nodeproof-approvals \
                            validatingwebhookconfiguration/nodeproof mutatingwebhookconfiguration/nodeproof";
 
@@ -26,7 +26,7 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
     let (old, new, verifier) = (world.worker(1), world.worker(2), world.serve());
     assert!(world.site.run("check").stdout.contains("only revoked and removed nodes are denied"));
 
-    // The old way goes on working, and is on record.
+    // Joining with a bootstrap token still works, and is recorded in the audit log.
     let mut booted = world.boot_the_old_way(&old, "worker-1", &world.kubeadm_token(""));
     world.cluster.wait_for_node("worker-1", &mut booted);
     for (gate, reason) in [("certificate", "unknown_token"), ("node", "not_admitted")] {
@@ -41,7 +41,8 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
         .assert_success();
     assert_eq!(states(&world), ["control control_plane", "worker-1 unadopted"]);
 
-    // Joins are judged as ever. What controller-manager approves around them is not listed.
+    // Joins are checked as usual. Certificates that controller-manager approves without a join are
+    // not added to the allow list.
     world.site.claimant("worker-2", &world.host(66)).join().fails(3, "callback_unreachable");
     new.join().assert_success();
     let renewed =
@@ -59,7 +60,7 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
         json!({ "gate": "request", "reason": "unknown_credential", "enforced": false }),
     );
 
-    // Another process on the node, even with some node's key, does not become the node.
+    // Another process on the node cannot become the node, even with another node's key.
     let mut pod = world.site.claimant("worker-1", &old.host);
     pod.join().fails(3, "adoption_required");
     pod.claim += &format!(" --kubelet-cert {}", unlisted.display());
@@ -84,7 +85,7 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
         .kubectl_as(&world.cluster.certify_node("worker-9"), "get services")
         .fails(1, "not_admitted");
 
-    // The adopted kubelet goes on with its old certificate, and after a restart with the new one.
+    // The adopted kubelet keeps using its old certificate, and uses the new one after a restart.
     let heartbeat =
         || world.cluster.get("lease -n kube-node-lease worker-1")["spec"]["renewTime"].take();
     for restarts in [false, true] {
@@ -140,7 +141,7 @@ fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
     verifier.stop().assert_success();
     let cluster = &world.cluster;
 
-    // One request at a time.
+    // The break-glass group can approve a single request.
     let token = world.kubeadm_token("");
     let request = cluster.request(&format!("--token {token}"), "spare", &[]);
     cluster
@@ -153,7 +154,8 @@ fn with_no_verifier_the_glass_breaks_and_nodeproof_can_be_removed() {
     let spare = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "spare" } });
     cluster.create_with("--kubeconfig super-admin.conf --as me --as-group nodeproof:break-glass --as-group system:masters", &spare).assert_success();
 
-    // Or the whole gate: a released kubelet renews through Kubernetes, and new nodes join the old way.
+    // Enforcement can also be removed entirely: a released kubelet renews through Kubernetes, and
+    // new nodes join with bootstrap tokens.
     cluster.kubectl(BREAK_GLASS).assert_success();
     booted.agent("release").run().assert_success();
     booted.agent("status").run().fails(1, "has not joined");

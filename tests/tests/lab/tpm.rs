@@ -1,4 +1,4 @@
-//! The agent's TPM build against swtpm.
+//! These tests run the agent's TPM build against swtpm.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 const PORT: u16 = 2321;
 const FIRST_USE: &str = "endorsement: {trust: [first_use]}";
 
-/// `worker-1` with a TPM that has seen a good boot, in a group that requires one.
+/// `worker-1` has a TPM that has measured a good boot, and is in a group that requires a TPM.
 struct World {
     site: Site,
     worker: Machine,
@@ -33,7 +33,7 @@ impl World {
         Self { site, worker, tpm }
     }
 
-    /// The same machine with an empty disk, and these flags in place of the TPM's.
+    /// Returns the same machine with an empty disk, and with `flags` instead of the TPM flags.
     fn reinstalled(&self, flags: &str) -> Machine {
         let mut machine = self.site.claimant("worker-1", &self.worker.host);
         machine.claim += &format!(" {flags}");
@@ -76,13 +76,13 @@ fn each_kind_of_endorsement_key_is_the_certified_one_from_its_handle_or_its_temp
     tpm.provision("0x1c00100", &intermediate[..700]);
     tpm.provision("0x1c00101", &intermediate[700..]);
 
-    // swtpm certifies no P-256 key. This one has a nonce, a template with noDA, a header and padding,
-    // and takes two reads.
+    // swtpm certifies no P-256 key, so the test does. This key has a nonce and a template with
+    // noDA. Its certificate has a header and padding, and takes two reads.
     let template = |x: &str| {
         let policy = "837197674484b3f81a90cc8d46a5d724fd52d76e06520b64f2a1da1b331469aa";
         format!("0023000b000304b20020{policy}0006008000430010000300100020{x:0<64}0020{:0<64}", "")
     };
-    // By a bare TPM2_CreatePrimary, with the nonce where the TCG's profile puts it.
+    // A raw TPM2_CreatePrimary creates the key, with the nonce where the TCG's profile puts it.
     let body = format!(
         "000001314000000b00000009400000090000000000000400000000007a{}000000000000",
         template("abcdef")
@@ -154,7 +154,7 @@ fn a_listed_key_is_the_only_one_that_its_machine_joins_with() {
     worker.join().fails(1, &format!("{key} is unknown"));
     world.reinstalled("").join().fails(1, "its group requires a TPM");
 
-    // However little the group asks for.
+    // A machine's configured endorsement key is required, however little the group demands.
     verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "tpm: required", &format!("tpm: optional\n    {FIRST_USE}"));
     let (inventory, _verifier) = (site.read("inventory.yaml"), site.serve());
@@ -252,7 +252,7 @@ fn a_pinned_tpm_serves_one_machine_never_drops_out_and_vouches_for_a_new_disk_af
     );
     world.worker.renew().fails(1, "identity_conflict");
 
-    // Where the group has no use for a TPM and none is pinned, it is not asked.
+    // The TPM is not asked to attest if the group does not use TPMs and none is registered.
     second.join().assert_success();
     assert!(latest_tpm(&world.site).is_null());
 }
@@ -280,7 +280,7 @@ fn an_identity_key_in_the_tpm_is_on_no_disk() {
     copy.join().fails(1, "tpm_untrusted");
     assert_ne!(world.site.refusal("tpm_untrusted", "")["identity_key"], pinned);
 
-    // Another process with the TPM and without the disk has another key.
+    // Another process that has the TPM but not the disk gets a different key.
     world
         .reinstalled(&format!("{} --tpm-identity", world.tpm.flags()))
         .join()
@@ -359,7 +359,7 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
         "the group does not drop them"
     );
 
-    // A large log passes, and none is in a record.
+    // A large event log is accepted, and no event log is stored in a record.
     world.tpm.boot(&good);
     world.tpm.write(
         "eventlog",
@@ -387,7 +387,8 @@ fn a_refused_boot_can_be_read_learned_and_let_in_by_the_next_renew() {
     let try_it = format!("tpm policy try {}", site.path("boot.yaml").display());
     site.run(&try_it).fails(1, "not among the policy's applications");
 
-    // As a shell's `>` leaves it. That stops a verifier from starting, and no other command.
+    // A shell's `>` leaves the file empty. That stops a verifier from starting, but no other
+    // command.
     site.write("boot.yaml", "");
     site.run("check").fails(2, "no rule");
     site.run("tpm policy learn worker-1").fails(1, "add --refused");
@@ -441,7 +442,7 @@ fn the_log_shows_a_changed_boot_and_replays_its_quote_under_another_policy() {
         propose(&with_policy).fails(1, "its event log is not stored").contains("Not known: 3.")
     );
 
-    // The values are believed for the quote's sake, and not for the record's.
+    // The PCR values are trusted because the quote covers them, not because the record has them.
     site.edit(&site.log_file(), changed[0]["tpm"]["pcrs"]["4"].as_str().unwrap(), &"0".repeat(64));
     site.run("audit replay").fails(1, "not those that were quoted");
 }
@@ -466,7 +467,7 @@ fn a_trial_policy_shows_who_would_fail_and_refuses_nobody() {
         (&world.site, format!("tpm policy try {}", world.site.path("boot.yaml").display()));
     assert!(site.run(&try_it).assert_success().contains("passes"));
 
-    // A boot with no verifier goes on, and attests as soon as there is one.
+    // A boot continues without a verifier, and the machine attests as soon as a verifier is up.
     world.tpm.boot(&Firmware::booting("kernel 2", Firmware::COMMAND_LINE));
     assert!(world.worker.join().stderr.contains("not attested yet"));
     let _verifier = site.serve();
@@ -483,7 +484,7 @@ fn a_trial_policy_shows_who_would_fail_and_refuses_nobody() {
     site.run(&try_it).fails(1, "not among the policy's applications");
     site.run(&format!("{try_it} --group other")).fails(1, "no such join");
 
-    // tpm2-tools take the agent's quote, as the log has it.
+    // tpm2-tools accept the agent's quote as the audit log stores it.
     let logged = latest_tpm(site);
     let bytes = |value: &Value| serde_json::from_value::<Bytes>(value.clone()).unwrap().0;
     let key = bytes(&logged["attestation_key"]);
@@ -579,7 +580,7 @@ fn assert_untouched(tpm: &Swtpm) {
 fn an_endorsement_password_works_and_a_wrong_one_counts_towards_no_lockout() {
     let world = World::new(Swtpm::CERTIFIED, &[FIRST_USE]);
     let (World { worker, tpm, .. }, _verifier) = (&world, world.site.serve());
-    // Only the owner reads this index, and the owner has a password too.
+    // Only the TPM's owner hierarchy can read this index, and that hierarchy has a password too.
     tpm.tool("nvdefine 0x1c00100 -C o -s 4 -a ownerread|ownerwrite");
     tpm.write("data", "abcd");
     tpm.tool("nvwrite 0x1c00100 -C o -i data");
@@ -614,7 +615,7 @@ fn join_repeatedly(joins: usize) {
     let mut verifier = world.site.serve();
     world.worker.join().assert_success();
     for count in 1..joins {
-        // Before it takes the machine for one that renews in a loop.
+        // The verifier restarts before it concludes that the machine is renewing in a loop.
         if count % 250 == 0 {
             verifier.stop().assert_success();
             verifier = world.site.serve();

@@ -1,4 +1,5 @@
-//! Joins whose TPM part is made by tpm2-tools: an honest one, and then each with one thing changed.
+//! These tests build a join's TPM proof with tpm2-tools: first an honest proof, and then proofs
+//! with one thing changed.
 
 use nodeproof_agent::Error;
 use nodeproof_protocol::message::{Finish, Grant, Proof, Recognised};
@@ -85,7 +86,7 @@ impl World {
 }
 
 impl Attempt {
-    /// `None` if the TPM will not.
+    /// Returns `None` if the TPM refuses to activate the credential.
     fn activate(&self, tpm: &Swtpm) -> Option<Bytes> {
         let challenge = self.reply.tpm.clone().unwrap();
         tpm.write(
@@ -177,7 +178,8 @@ async fn a_quote_counts_only_in_its_own_session_with_its_own_values() {
     let world = World::new();
     let (tpm, _visit) = (&world.tpm, world.host.visit());
 
-    // Recorded whole, or only the quote; and one that another open session was given.
+    // The test replays a whole proof, then only its quote, and then uses what another open session
+    // was given.
     let recorded = world.begin().await.prove(tpm);
     world
         .assert_refused(world.begin().await.finish(Some(recorded.clone())).await, "not in the TPM");
@@ -192,7 +194,7 @@ async fn a_quote_counts_only_in_its_own_session_with_its_own_values() {
     let mut changed = attempt.prove(tpm);
     changed.pcrs[4].0[0] ^= 1;
     world.assert_refused(attempt.finish(Some(changed)).await, "not those that were quoted");
-    // PCR 16 can be set to anything, and would stand where 15 was asked for.
+    // PCR 16 can be set to anything, and could pass for the requested PCR 15.
     for (selection, words) in
         [(PCRS.replace("15", "16"), "PCR 16"), (PCRS.replace(",15", ""), "that were asked for")]
     {
@@ -208,7 +210,8 @@ async fn only_a_restricted_key_in_the_endorsement_key_s_own_tpm_attests() {
     let world = World::new();
     let (tpm, other, _visit) = (&world.tpm, prepare(&world.host, 2331), world.host.visit());
 
-    // Another machine's endorsement key, with this one's attestation key: neither TPM can answer.
+    // Neither TPM can answer for another machine's endorsement key combined with this machine's
+    // attestation key.
     let attempt = world.offer(area(&other, "ek.pub"), area(tpm, "ak.pub")).await.unwrap();
     assert_eq!((attempt.activate(tpm), attempt.activate(&other)), (None, None));
     let guess = attempt.quote(tpm, Bytes(vec![0; 32]), &format!("-l {PCRS}"));
@@ -217,7 +220,8 @@ async fn only_a_restricted_key_in_the_endorsement_key_s_own_tpm_attests() {
     let by_other = attempt.quote(&other, attempt.activate(tpm).unwrap(), &format!("-l {PCRS}"));
     world.assert_refused(attempt.finish(Some(by_other)).await, "not the attestation key's");
 
-    // An unrestricted key signs any quote. It is refused as it is offered, and behind a restricted one.
+    // An unrestricted key can sign a forged quote. It is refused when it is offered, and when it
+    // signs in place of a restricted key.
     tpm.tool(&format!("createprimary -C e -G ecc:ecdsa-sha256 -a {BOUND} -c free.ctx"));
     tpm.tool("readpublic -c free.ctx -o free.pub");
     world.assert_refused(
@@ -233,7 +237,7 @@ async fn only_a_restricted_key_in_the_endorsement_key_s_own_tpm_attests() {
         "not the attestation key's",
     );
 
-    // A key of the TPM's does not vouch for an identity key on a disk.
+    // Certifying a key in the TPM does not attest an identity key that is on disk.
     let attempt = world.begin().await;
     let honest = attempt.prove(tpm);
     let certification = certify(&world, "free.ctx", attempt.caller.binding().as_bytes());
@@ -243,7 +247,7 @@ async fn only_a_restricted_key_in_the_endorsement_key_s_own_tpm_attests() {
         "is not the identity key",
     );
 
-    // Under the owner, the reset count is masked, and would pass for a reboot.
+    // In the owner hierarchy, the reset count is obfuscated, and could pass for a reboot.
     tpm.tool(&format!(
         "createprimary -C o -G ecc:ecdsa-sha256:null -a {BOUND}|restricted -c ak.ctx"
     ));
@@ -253,7 +257,7 @@ async fn only_a_restricted_key_in_the_endorsement_key_s_own_tpm_attests() {
     world.assert_refused(attempt.finish(Some(proof)).await, "not in the endorsement hierarchy");
 }
 
-/// As a bare command, for `tpm2_certify` takes no qualifying data.
+/// Certifies `key` with a raw command, because `tpm2_certify` takes no qualifying data.
 fn certify(World { tpm, .. }: &World, key: &str, nonce: &[u8; 32]) -> Attested {
     tpm.tool(&format!("evictcontrol -c {key} 0x81000010"));
     tpm.tool("evictcontrol -c ak.ctx 0x81000011");

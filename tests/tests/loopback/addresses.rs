@@ -1,4 +1,4 @@
-//! Finding the control plane with no DNS.
+//! These tests cover how a node finds the control plane without DNS.
 
 use std::fs;
 

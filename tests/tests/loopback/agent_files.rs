@@ -1,4 +1,4 @@
-//! The agent's own state when it is damaged, and other people's files.
+//! These tests cover how the agent handles its own damaged state, and files that it does not own.
 
 use std::fs;
 use std::io::Read;

@@ -1,4 +1,5 @@
-//! What `serve` does for the log besides writing it: rotation, heads and live copies.
+//! These tests cover what `serve` does for the audit log besides writing it: rotation, chain heads
+//! and live copies.
 
 use std::fs;
 use std::process::Stdio;
@@ -10,7 +11,7 @@ use serde_json::Value;
 
 use crate::World;
 
-/// A webhook's receiver: whether it is up, how often it was called, and what it took.
+/// This records whether a webhook's receiver is up, how often it was called, and what it accepted.
 #[derive(Default)]
 struct Received {
     is_up: bool,

@@ -1,4 +1,4 @@
-//! What the `audit` commands make of a log.
+//! These tests cover what the `audit` commands report about a log.
 
 use std::process::Stdio;
 
@@ -22,7 +22,7 @@ fn eventful() -> World {
     world
 }
 
-/// Each record's reason, or else its event.
+/// Returns each matching record's reason, or its event if it has no reason.
 #[track_caller]
 fn query(site: &Site, flags: &str) -> String {
     let records = site.run(&format!("audit query --json {flags}")).json();
@@ -289,7 +289,7 @@ fn a_replay_lists_the_joins_that_a_proposed_policy_would_end_otherwise() {
     };
     assert_eq!(counts(&replay("")), [3, 0, 0, 2]);
 
-    // Today's config is not that of the day.
+    // The current config differs from the config under which the records were written.
     verifier.stop().assert_success();
     site.write("before.yaml", &site.read("nodeproof.yaml"));
     site.configure_workers("tpm: required");

@@ -110,7 +110,8 @@ async fn a_caller_that_stalls_at_any_point_is_dropped_and_holds_nobody_up() {
             site.send(&request[..request.len() - 1]),
         )
     };
-    // Less than the limit on a whole connection, which would also end them.
+    // This timeout is shorter than the limit on a whole connection, which would also end the
+    // stalls.
     let ended = tokio::time::timeout(std::time::Duration::from_secs(60), stalls).await;
     let (.., in_body) = ended.expect("a wait has no deadline");
     assert_reply(&in_body, 408, r#""reason":"request_incomplete","retry":true"#);
@@ -130,7 +131,7 @@ async fn a_flood_of_damaged_requests_is_summarised_with_its_count() {
         assert_reply(&reply, 400, "bad_request");
         told.push(reply.split("\"audit_id\":\"").nth(1).unwrap()[..24].to_owned());
     }
-    // A proven caller is never junk, whatever its source has sent.
+    // An authenticated caller's refusal is never sampled, whatever else its source has sent.
     worker.join().assert_success();
     worker.wipe();
     worker.join().fails(1, "identity_conflict");
@@ -163,7 +164,7 @@ async fn after_a_bad_request_in_mid_join_there_is_one_record() {
     assert_eq!((site.records("refused").len(), site.records("abandoned").len()), (2, 0));
 }
 
-/// Why a client that trusts no certificate gets no session.
+/// Returns the handshake error of a client that trusts no certificate.
 async fn handshake_failure(
     server: SocketAddr,
     crypto: CryptoProvider,
@@ -193,7 +194,7 @@ async fn the_agent_starts_with_a_cheap_key_exchange_and_no_caller_can_pick_a_dea
     let agent = nodeproof_agent::trust::client_config(&[]).unwrap();
     assert_eq!(agent.crypto_provider().kx_groups[0].name(), NamedGroup::X25519);
 
-    // Only after the key exchange does a client get to distrust the certificate.
+    // A client can reject the certificate only after the key exchange has succeeded.
     for (group, error) in [
         (NamedGroup::X25519, "UnknownIssuer"),
         (NamedGroup::secp256r1, "UnknownIssuer"),

@@ -1,4 +1,4 @@
-//! The exec plugin, and the agent's other dealings with a kubelet.
+//! These tests cover the exec plugin, and the agent's other interactions with a kubelet.
 
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_tests::{Machine, Run};
@@ -8,7 +8,7 @@ use crate::World;
 
 const STATE: &str = "var/lib/nodeproof/state.json";
 
-/// The certificate, once its expiry has been checked as client-go would.
+/// Returns the certificate, after checking its expiry as client-go would.
 #[track_caller]
 fn credential(machine: &Machine) -> String {
     let before = Timestamp::now();
@@ -24,7 +24,7 @@ fn credential(machine: &Machine) -> String {
     certificate.into()
 }
 
-/// Moves the times at these JSON pointers, which is as if a clock had moved the other way.
+/// Shifts the times at these JSON pointers, which simulates a clock that moved the other way.
 fn shift(machine: &Machine, pointers: &[&str], hours: i64) {
     let mut state: Value = serde_json::from_str(&machine.read(STATE)).unwrap();
     for pointer in pointers {

@@ -1,10 +1,11 @@
-//! What version 1 stored and sent can be read. The files are in `tests/fixtures/v1`.
+//! Everything that version 1 stored and sent must stay readable. The files are in
+//! `tests/fixtures/v1`.
 
 use nodeproof_protocol::message::{Finish, Grant, Hello, Proof, Recognised, Refused, Welcome};
 use nodeproof_tests::{Host, Run, Site, Subnet, fixtures};
 use serde_json::{from_value, to_value};
 
-/// Its addresses are in the files. No `Subnet` has them.
+/// Returns a host at an address that the fixtures contain and no `Subnet` uses.
 fn host(last: u8) -> Host {
     Host::here([127, 255, 1, last].into())
 }

@@ -1,4 +1,5 @@
-//! `init` and `check`. The forms of CA that installers write are in the lab, which has openssl.
+//! These tests cover `init` and `check`. The CA formats that installers write are tested in the
+//! lab, which has openssl.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -1,4 +1,5 @@
-//! An inventory in another format, a machine that goes by several names, and the join window.
+//! These tests cover an inventory in another format, a machine with several names, and the join
+//! window.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -21,7 +22,7 @@ fn a_kubespray_host_is_one_machine_under_each_of_its_names() {
     assert_eq!(site.records("joined")[0]["instance"], "inventory/node1");
     machine.renew().assert_success();
 
-    // No other name is a way around its pin, or its revocation.
+    // None of the machine's other names bypasses its registration or its revocation.
     let names = ["node1", "srv17", "srv17.dc.example"];
     names
         .iter()
@@ -54,7 +55,7 @@ fn a_listed_address_can_be_claimed_only_for_a_while_and_an_outage_does_not_count
     let verifier = site.serve();
     worker.join().assert_success();
 
-    // A restart does not open it again.
+    // A restart does not reopen the join window.
     sleep(Duration::from_secs(16));
     verifier.stop().assert_success();
     let _verifier = site.serve();

@@ -203,7 +203,7 @@ fn old_user_data_works_until_the_old_join_ca_is_retired() {
     let mut late = site.list("worker-3", &net.host(13));
     late.join().fails(1, "pinned join CA");
 
-    // A pin that the command no longer gives is dropped, though a join had announced it.
+    // A CA pin that the command no longer gives is dropped, even though a join had announced it.
     late.trust = both_pins.trust.clone();
     late.join().assert_success();
     late.trust = old_data.trust.clone();

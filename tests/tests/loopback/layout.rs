@@ -58,7 +58,7 @@ fn no_modules_import_each_other() {
                     .map(|to| (from, to)),
             );
         }
-        // Only a cycle remains once every import of a module that imports nothing is taken away.
+        // Repeatedly removing the imports of modules that import nothing leaves only cycles.
         for _ in &modules {
             let importers = BTreeSet::from_iter(imports.iter().map(|(from, _)| *from));
             imports.retain(|(_, to)| importers.contains(to));

@@ -1,4 +1,4 @@
-//! The two binaries on loopback. These tests need no root and no other program.
+//! These tests run the two binaries on loopback. They need no root and no other program.
 
 mod addresses;
 mod agent_files;
@@ -22,7 +22,7 @@ mod userdata;
 
 use nodeproof_tests::{Daemon, Machine, Site, Subnet};
 
-/// A running verifier whose inventory has `worker-1`, which has not joined yet.
+/// The world has a running verifier whose inventory has `worker-1`, which has not joined yet.
 struct World {
     verifier: Daemon,
     site: Site,

@@ -1,4 +1,4 @@
-//! The manual's links lead somewhere, and the tests that it names exist.
+//! These tests check that the manual's links resolve, and that the tests that it names exist.
 
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};

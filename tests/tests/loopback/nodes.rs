@@ -1,4 +1,4 @@
-//! The operator's commands, while `serve` runs.
+//! These tests run the operator's commands while `serve` is running.
 
 use nodeproof_tests::Run;
 

@@ -1,4 +1,4 @@
-//! An inventory entry gets another name, and its machine stays the one that it was.
+//! A machine keeps its identity when its inventory entry is renamed.
 
 use nodeproof_tests::Run;
 
@@ -48,7 +48,7 @@ fn no_new_name_or_address_lifts_a_revocation() {
         site.claimant(name, &worker.host).join().fails(1, "revoked");
     }
 
-    // Its old name goes to another machine, so only the address tells.
+    // The old name goes to another machine, so only the address identifies the renamed machine.
     site.append(
         "inventory.yaml",
         &format!("- {{name: worker-1, address: {}}}\n", net.host(12).address),

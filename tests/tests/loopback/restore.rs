@@ -1,4 +1,4 @@
-//! A ledger that is old, cut, damaged or gone, and the ways back.
+//! These tests recover from a ledger that is outdated, truncated, damaged or missing.
 
 use std::fs;
 
@@ -10,7 +10,8 @@ use crate::World;
 
 const TPM: &str = "sha256:abababababababababababababababababababababababababababababababab";
 
-/// Machines in each state that an order or a join leaves, of which the backup has only the first joins.
+/// These machines are in each state that an admin action or a join can leave. The backup has only
+/// their first joins.
 struct Past {
     world: World,
     forgotten: Machine,
@@ -46,7 +47,7 @@ impl Past {
     fn stop(self) -> (Site, [Machine; 4]) {
         let Self { world: World { site, worker, verifier, .. }, forgotten, enrolled, late } = self;
         verifier.stop().assert_success();
-        // Only the log is left to tell.
+        // The audit log is now the only source to restore from.
         fs::remove_file(site.path("deny-list.json")).unwrap();
         (site, [worker, forgotten, enrolled, late])
     }
@@ -61,7 +62,8 @@ fn assert_nothing_is_undone(site: &Site, [revoked, forgotten, enrolled, late]: [
     assert_eq!(site.run("nodes show worker-1 --json").json()["revocation"]["note"], "stolen");
 }
 
-/// A restore takes an order's date from its record, which is written a moment apart.
+/// Removes the dates of admin actions, because a restore takes them from audit records, which are
+/// written at a slightly different time.
 fn without_admin_action_dates(mut nodes: Value) -> Value {
     for node in nodes.as_array_mut().unwrap() {
         for path in [

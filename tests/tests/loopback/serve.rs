@@ -1,4 +1,4 @@
-//! The verifier as a service: its probes, its log, its files, and how it stops.
+//! These tests cover the verifier as a service: its probes, its log, its files, and how it stops.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -97,7 +97,7 @@ fn idle_connections_keep_no_probe_from_the_monitoring_port() {
         tcp.write_all(b"GET /healthz HTTP/1.1\r\n\r\n")?;
         tcp.read_to_string(&mut reply).map(|_| reply)
     };
-    // The idle ones time out only after ten seconds.
+    // The idle connections time out only after ten seconds.
     let passes = |_| {
         std::thread::sleep(Duration::from_millis(100));
         probe().is_ok_and(|reply| reply.ends_with("ok\n"))
@@ -190,7 +190,7 @@ async fn sigterm_lets_a_join_under_way_finish_and_closes_the_log() {
     wait_until("it drains", || world.monitor("GET /readyz").ends_with("shutting down\n"));
     caller.finish(&node).await.unwrap();
 
-    // The caller never hangs up, and cannot keep the verifier alive by that.
+    // The caller never disconnects, but that cannot keep the verifier running.
     let log = world.verifier.wait().assert_success();
     let report = world.site.run("audit verify --json").json();
     assert_eq!(report["chains"][0]["events"]["stopped"], 1);

@@ -1,4 +1,4 @@
-//! The rows of `docs/threat-model.md` that need no cloud. The others are in the lab.
+//! These tests cover the rows of `docs/threat-model.md` that need no cloud. The lab has the others.
 
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ async fn a_relay_cannot_forward_a_node_s_claim_into_its_own_session() {
     let World { site, worker, .. } = &World::start();
     let (honest, mut relay) =
         (Caller::hello(site, WORKER).await, Caller::hello(site, WORKER).await);
-    // Even one that could answer the callback.
+    // The relay is refused even if it can answer the callback.
     let _listening = relay.listen(&worker.host);
     let forwarded = relay.connection.ask(&honest.proof(Evidence::Inventory)).await;
     assert_eq!(reason_of(forwarded), "evidence_invalid");

@@ -1,5 +1,5 @@
-//! The `tpm` commands on real machines' logs, quotes and certificates, which other projects publish.
-//! They are kept beside the checkout, in `../shared/tpm`.
+//! These tests run the `tpm` commands on real machines' logs, quotes and certificates, which other
+//! projects publish. The files are kept next to the checkout, in `../shared/tpm`.
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! What goes into user-data, and what never does.
+//! These tests check what goes into user-data, and what never does.
 
 use nodeproof_tests::{Machine, Run, Site, Subnet};
 

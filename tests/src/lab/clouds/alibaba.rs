@@ -1,4 +1,4 @@
-//! ECS 2014-05-26 and STS 2015-04-01, with the V3 signature checked.
+//! This fake serves ECS 2014-05-26 and STS 2015-04-01, and checks the V3 signature.
 
 use jiff::Timestamp;
 use nodeproof_protocol::Fingerprint;
@@ -24,7 +24,7 @@ impl Alibaba {
         json!({ "zone-id": "cn-beijing-h", "instance-id": id(vm), "region-id": REGION, "owner-account-id": account(vm.is_foreign), "private-ipv4": vm.address }).to_string()
     }
 
-    /// The audience is pasted in as it came.
+    /// Returns the VM's document with `audience` inserted unescaped.
     pub fn with_audience(vm: &Vm, audience: &str) -> String {
         format!(r#"{},"audience":"{audience}"}}"#, Self::document(vm).trim_end_matches('}'))
     }
@@ -178,7 +178,7 @@ fn failure(status: u16, code: &str) -> Answer {
     Answer::json(json!({ "RequestId": "1", "HostId": "ecs", "Code": code, "Message": "The request was: token s3cret" })).with_status(status)
 }
 
-/// `None` for a call that has the token already.
+/// Returns `None` if the call already has the metadata token.
 fn metadata_token(call: &Call) -> Option<Answer> {
     if call.method == "PUT"
         && call.path == "/latest/api/token"

@@ -1,5 +1,5 @@
-//! Resource Manager, Entra's token endpoint, and Microsoft's repository of intermediates. The
-//! signer's issuer is only in that repository.
+//! This fake serves Resource Manager, Entra's token endpoint, and Microsoft's repository of
+//! intermediate certificates. The signer's issuer is only in that repository.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ impl Azure {
         }
     }
 
-    /// `file` is where it says that its issuer is published.
+    /// Returns a signer whose certificate says that its issuer is published as `file`.
     pub fn leaf(name: &str, issuer: &Signer, file: &str) -> Signer {
         let extensions = [
             "basicConstraints=CA:FALSE".into(),
@@ -56,7 +56,7 @@ impl Azure {
         json!({ "nonce": nonce, "vmId": uuid(2, vm.n), "subscriptionId": subscription(vm.is_foreign), "timeStamp": times, "sku": "13" }).to_string()
     }
 
-    /// Below `Microsoft.Compute/`.
+    /// Returns the VM's resource path below `Microsoft.Compute/`.
     fn path(&self, vm: &Vm) -> String {
         match self.mode {
             Mode::Plain => format!("virtualMachines/{}", vm.name.replace('w', "W")),
@@ -245,7 +245,7 @@ impl Vendor for Azure {
             (scope, "microsoft.compute/virtualmachines") if !scope.contains("/resourcegroups/") && call.query("statusOnly") == "true" => {
                 vms.iter().map(|vm| json!({ "id": self.id(vm).to_uppercase(), "properties": { "instanceView": view(vm) } })).collect()
             }
-            // A group's list has no states without a filter by scale set.
+            // A resource group's list call returns no states unless it filters by scale set.
             (_, "microsoft.compute/virtualmachines") if with_state => return Some(self.error(400)),
             (_, list) if list.ends_with("/virtualmachines") => vms.iter().filter(|vm| directory(&self.id(vm)) == path).map(|vm| self.vm(vm, with_state)).collect(),
             (_, "microsoft.compute/virtualmachinescalesets/workers/networkinterfaces") => vms.iter().flat_map(|vm| self.nics(vm)).collect(),

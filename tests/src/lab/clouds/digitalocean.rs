@@ -1,4 +1,5 @@
-//! DigitalOcean's API v2. Every seventh droplet has GPUs, and so is not in the plain list.
+//! This fake serves DigitalOcean's API v2. Every seventh droplet has GPUs, so the default list call
+//! omits it.
 
 use serde_json::{Value, json};
 

@@ -1,5 +1,5 @@
-//! Compute Engine's API v1, Google's token endpoint and its keys. Every VM says that the managed
-//! group `workers` made it.
+//! This fake serves Compute Engine's API v1, and Google's token endpoint and public keys. Every VM
+//! claims that the managed instance group `workers` created it.
 
 use std::sync::Mutex;
 
@@ -12,11 +12,11 @@ use crate::Site;
 const ZONE: &str = "europe-west4-a";
 
 pub struct Gce {
-    /// Each with its ID. The last one signs.
+    /// Each key is paired with its ID. The last key signs.
     pub keys: Mutex<Vec<(&'static str, Signer)>>,
-    /// In PEM, for every VM.
+    /// All VMs share this key, which is in PEM.
     pub endorsement_key: Mutex<Option<String>>,
-    /// Every VM's.
+    /// All VMs share this key.
     pub attestation_key: Signer,
     service_account: Signer,
 }
@@ -225,12 +225,12 @@ fn project(vm: &Vm) -> &'static str {
     if vm.is_foreign { "other-project" } else { "lab-project" }
 }
 
-/// Above what a float holds exactly.
+/// Returns an ID that is too large for a float to hold exactly.
 fn id(vm: &Vm) -> String {
     (9_100_000_000_000_000_000 + u64::from(vm.n)).to_string()
 }
 
-/// The wrong network has the right one's name, in a Shared VPC.
+/// Describes the VM. The wrong network is in a Shared VPC, and has the same name as the right one.
 fn instance(vm: &Vm) -> Value {
     let url = |project: &str, path: &str| {
         format!("https://www.googleapis.com/compute/v1/projects/{project}/{path}")

@@ -1,4 +1,4 @@
-//! Hetzner Cloud's API v1.
+//! This fake serves Hetzner Cloud's API v1.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! A request and a reply, as plain values.
+//! These types hold an HTTP request and its reply as plain values.
 
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;

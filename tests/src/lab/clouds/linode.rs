@@ -1,4 +1,4 @@
-//! Linode's API v4.
+//! This fake serves Linode's API v4.
 
 use serde_json::{Value, json};
 
@@ -92,7 +92,8 @@ impl Vendor for Linode {
     }
 }
 
-/// Its address in the data centre's shared network is only ever left out, and never dialed.
+/// Describes the VM. The verifier must ignore its address in the data centre's shared network, so
+/// that address is never dialed.
 fn linode(vm: &Vm) -> Value {
     json!({
         "id": vm.n, "label": vm.name, "status": if vm.is_running { "running" } else { "offline" }, "hypervisor": "kvm",

@@ -1,5 +1,5 @@
-//! Fakes of the clouds in the registry. The state and the faults are here, once; a [`Vendor`] puts
-//! them in its own API's words, after that vendor's published description.
+//! This module fakes the clouds in the registry. The fakes share their state and fault handling; a
+//! [`Vendor`] presents both through its own API, following that vendor's published description.
 
 mod alibaba;
 mod azure;
@@ -38,21 +38,22 @@ use crate::{Host, Machine, Site};
 pub trait Vendor: Send + Sync + 'static {
     fn traits(&self) -> Traits;
 
-    /// The keys of its entry in `clouds`, but for the credentials, as the inside of a YAML mapping.
-    /// It writes the files that they name.
+    /// Returns the keys of the cloud's entry in `clouds`, except the credentials, as the inside of
+    /// a YAML mapping. It also writes the files that the keys name.
     fn keys(&self, site: &Site, url: &str) -> String;
 
-    /// The keys that name a file `credentials`, and that file.
+    /// Returns the config keys that name a file `credentials`, and that file's content.
     fn credentials(&self, world: &World) -> (&'static str, String) {
         ("token_file: credentials", format!("{}\n", world.secret))
     }
 
-    /// Its claim, its node's name and its provider ID.
+    /// Returns the VM's claim, node name and provider ID.
     fn identity(&self, vm: &Vm) -> [String; 3];
 
     fn metadata(&self, vm: &Vm, call: &Call) -> Option<Answer>;
 
-    /// What needs no token: signing in, public keys, and the verifier's own metadata service.
+    /// Answers calls that need no token: sign-in, public keys, and the verifier's own metadata
+    /// service.
     fn public(&self, _: &mut World, _: &Call) -> Option<Answer> {
         None
     }
@@ -61,22 +62,23 @@ pub trait Vendor: Send + Sync + 'static {
         call.bearer() == world.secret
     }
 
-    /// `None` is a 404.
+    /// Answers an API call. `None` becomes a 404.
     fn api(&self, world: &mut World, call: &Call) -> Option<Answer>;
 
-    /// For 401, 403, 404, 429 and 500, whatever status the vendor has for that.
+    /// Returns the vendor's equivalent of a 401, 403, 404, 429 or 500, which may have another
+    /// status.
     fn error(&self, status: u16) -> Answer;
 }
 
 pub struct Traits {
     pub provider: &'static str,
-    /// A group's `match` that only a VM with `is_member` passes.
+    /// Only a VM with `is_member` passes this value of a group's `match`.
     pub members: &'static str,
     pub signs: bool,
     pub has_unique_names: bool,
-    /// The vendor's rate limits, each a number of calls and the time in which they come back.
+    /// Each of the vendor's rate limits is a number of calls and the time that it takes to refill.
     pub limits: &'static [(u32, Duration)],
-    /// The burst that its page in the docs gives.
+    /// The cloud's page in the docs gives this burst size.
     pub burst: usize,
 }
 
@@ -113,7 +115,7 @@ impl FakeCloud {
         self.world.lock().unwrap()
     }
 
-    /// An entry of `clouds`, with every endpoint pointing here.
+    /// Returns an entry for `clouds` whose endpoints all point at this fake.
     pub fn entry(&self, site: &Site, more: &str) -> String {
         let (provider, url) = (self.vendor.traits().provider, self.world().url.clone());
         format!(
@@ -122,7 +124,7 @@ impl FakeCloud {
         )
     }
 
-    /// Returns the keys that name the file.
+    /// Writes the credentials to `file`, and returns the config keys that name it.
     pub fn install_credentials(&self, site: &Site, file: &str) -> String {
         let (keys, text) = self.vendor.credentials(&self.world());
         site.write(file, &text);
@@ -139,7 +141,7 @@ impl FakeCloud {
         machine
     }
 
-    /// Whatever is at `address` and reads the VM's metadata.
+    /// Returns a machine at `address` that reads the VM's metadata, and may not be the VM itself.
     pub fn reader(&self, site: &Site, vm: &Vm, address: IpAddr) -> Machine {
         let flags = format!(
             "--provider {} --metadata-endpoint {}",
@@ -181,7 +183,7 @@ fn ask_api(vendor: &dyn Vendor, world: &mut World, call: &Call) -> Answer {
     }
 }
 
-/// One that is the same for the same two numbers.
+/// Returns a UUID that depends only on the two numbers.
 fn uuid(kind: u8, n: u32) -> String {
     format!("{n:08x}-{kind:04x}-4abc-8def-0123456789ab")
 }

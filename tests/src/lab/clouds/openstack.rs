@@ -1,4 +1,5 @@
-//! Keystone v3, Nova 2.47 and Neutron. Every network has the same name, as a member can arrange.
+//! This fake serves Keystone v3, Nova 2.47 and Neutron. Every network has the same name, which a
+//! project member can arrange.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -116,7 +117,7 @@ impl Vendor for OpenStack {
         let start =
             items.iter().position(|item| item["id"] == call.query("marker")).map_or(0, |at| at + 1);
         let (page, _) = world.page(items, start, size);
-        // A full page has a link, also if nothing follows it.
+        // A full page has a `next` link, even if nothing follows it.
         let last = page.last().filter(|_| page.len() == size.min(world.largest_page));
         let link = last.map(|last| json!({ "rel": "next", "href": format!("http://nova.invalid/?limit={size}&marker={}", last["id"].as_str().unwrap()) }));
         let mut list = json!({ kind: page });
@@ -159,7 +160,8 @@ fn server(vm: &Vm) -> Value {
     })
 }
 
-/// The first is someone else's, and only says that it is this server's.
+/// Returns the server's ports. The first belongs to someone else, and only claims to be attached to
+/// this server.
 fn ports(vm: &Vm) -> Vec<Value> {
     let all = [
         (3, 1, Some(vm.metadata)),

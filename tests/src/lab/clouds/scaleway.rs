@@ -1,4 +1,4 @@
-//! Scaleway's Instance, IPAM and VPC APIs. The verifier's key spans projects.
+//! This fake serves Scaleway's Instance, IPAM and VPC APIs. The verifier's key spans projects.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! An RSA key and its certificate from openssl, and what a cloud signs with them.
+//! Signs tokens and documents as a cloud does, with an RSA key and certificate from openssl.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::lab::Openssl;
 
 pub struct Signer {
-    /// Has `own.key` and `own.crt`.
+    /// This directory holds `own.key` and `own.crt`.
     pub files: Openssl,
     key: KeyPair,
     pub certificate: Vec<u8>,
@@ -49,7 +49,7 @@ impl Signer {
         format!("{signed}.{}", URL_SAFE_NO_PAD.encode(self.sign(signed.as_bytes())))
     }
 
-    /// Of a token that this key signed.
+    /// Returns the claims of `jwt`, if this key signed it.
     pub fn claims(&self, jwt: &str) -> Option<Value> {
         let (signed, signature) = jwt.rsplit_once('.')?;
         let key = UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA256, self.key.public());
@@ -57,8 +57,9 @@ impl Signer {
         serde_json::from_slice(&URL_SAFE_NO_PAD.decode(signed.split_once('.')?.1).ok()?).ok()
     }
 
-    /// In base64, and in the shape of Azure's published sample, which openssl cannot make: no signed
-    /// attributes, and a signature's algorithm named as the digest's.
+    /// Returns base64 PKCS #7 in the shape of Azure's published sample, which openssl cannot
+    /// produce: it has no signed attributes, and names a signature algorithm as the digest
+    /// algorithm.
     pub fn pkcs7(&self, content: &str, certificates: &[&Self]) -> String {
         let oid = |end: &[u8]| der(0x06, &[b"\x2a\x86\x48\x86\xf7\x0d\x01", end]);
         let algorithm = |last: u8| der(0x30, &[&oid(&[1, last]), b"\x05\x00"]);
@@ -92,7 +93,7 @@ impl Signer {
         STANDARD.encode(der(0x30, &[&oid(&[7, 2]), &der(0xa0, &[&data])]))
     }
 
-    /// In base64. `flags` are for `openssl cms`.
+    /// Returns base64 PKCS #7. `flags` are passed to `openssl cms`.
     pub fn pkcs7_by_openssl(&self, content: &str, flags: &str) -> String {
         self.files.write("content", content);
         self.files.run(&format!("cms -sign -binary -outform DER -in content -signer own.crt -inkey own.key -out signed {flags}"));

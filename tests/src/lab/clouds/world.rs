@@ -1,4 +1,4 @@
-//! What a fake cloud holds, in no vendor's words.
+//! This module holds a fake cloud's state, independent of any vendor.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 
-/// Its metadata service knows it whatever the API says.
+/// A VM's metadata service describes the VM regardless of what the API reports.
 #[derive(Clone)]
 pub struct Vm {
     pub n: u32,
     pub name: String,
     pub address: IpAddr,
-    /// The cloud lists this for it too, and first: an alias, or an address in another network.
+    /// The cloud also reports this address for the VM, and puts it first. It is an alias, or an
+    /// address in another network.
     pub pod_address: IpAddr,
     pub public_address: IpAddr,
     pub metadata: IpAddr,
@@ -22,42 +23,43 @@ pub struct Vm {
     pub has_address: bool,
     pub is_member: bool,
     pub is_running: bool,
-    /// For this many calls, the API does not know it.
+    /// The API does not find the VM for this many calls.
     pub unseen_for: u32,
-    /// What its evidence carries, in place of what was asked for.
+    /// The VM's evidence carries this binding instead of the requested one.
     pub stale_binding: Option<String>,
-    /// Beside its role. A cloud whose tags have no values takes the keys.
+    /// The VM has these tags in addition to its role. A cloud whose tags have no values uses the
+    /// keys.
     pub tags: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
-    /// With this `Retry-After`.
+    /// The API answers 429 with this `Retry-After`.
     Throttled(u32),
-    /// The vendor's own error.
+    /// The API answers with the vendor's own error for this status.
     Status(u16),
     Page(u16, &'static str),
-    /// Half of the right reply.
+    /// The API sends only the first half of the correct reply.
     Cut,
 }
 
 pub struct World {
     pub url: String,
     pub vms: Vec<Vm>,
-    /// The verifier's token, password or key.
+    /// The verifier authenticates with this token, password or key.
     pub secret: String,
-    /// Whether that is another account's.
+    /// If this is set, `secret` belongs to another account.
     pub is_secret_foreign: bool,
-    /// Those that signing in gave, each with its end.
+    /// Each sign-in adds a session token and its expiry.
     pub sessions: Vec<(String, Instant)>,
     pub session_life: Duration,
     pub fault: Option<Fault>,
-    /// The fault hits the paths that have this in them.
+    /// The fault affects only paths that contain this text.
     pub faulty_path: &'static str,
     pub largest_page: usize,
     pub hides_lists: bool,
     pub latency: Duration,
-    /// By path.
+    /// Each call is recorded by its path.
     pub calls: Vec<String>,
     pub public_calls: Vec<String>,
     pub later_pages: usize,
@@ -75,7 +77,7 @@ pub struct Bucket {
 impl Vm {
     pub const DELETED: u32 = u32::MAX;
 
-    /// A healthy member of the group, on loopback.
+    /// Returns a healthy member of the group, with loopback addresses.
     pub fn new(n: u32) -> Self {
         let at = |start: [u8; 4]| Ipv4Addr::from(u32::from_be_bytes(start) + n).into();
         Self {
@@ -151,7 +153,7 @@ impl World {
         self.vms.iter_mut().find(|vm| vm.n == n).unwrap()
     }
 
-    /// Those that the verifier's credentials see, in an order that means nothing.
+    /// Returns the VMs that the verifier's credentials can see, in arbitrary order.
     pub(super) fn visible(&self) -> Vec<Vm> {
         let mut vms: Vec<_> = self
             .vms
@@ -167,7 +169,7 @@ impl World {
         self.visible().into_iter().find(is_it)
     }
 
-    /// Up to `size` items from `start` on, and where the next page starts.
+    /// Returns up to `size` items from `start` on, and where the next page starts.
     pub(super) fn page<T>(
         &mut self,
         items: Vec<T>,
@@ -180,7 +182,7 @@ impl World {
         (items.into_iter().take(if self.hides_lists { 0 } else { end }).skip(start).collect(), next)
     }
 
-    /// The same, where pages are counted from 1. It also gives their number.
+    /// Returns the page numbered `page`, counting from 1, and the number of pages.
     pub(super) fn numbered_page<T>(
         &mut self,
         items: Vec<T>,
@@ -210,7 +212,7 @@ impl World {
 }
 
 impl Bucket {
-    /// Its `calls` come back in `depth`.
+    /// Returns a bucket that holds `calls` tokens and takes `depth` to refill.
     pub fn new(calls: u32, depth: Duration) -> Self {
         Self { interval: depth / calls, depth, full_at: Instant::now() }
     }

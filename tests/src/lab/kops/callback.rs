@@ -1,4 +1,5 @@
-//! nodeup's side of the callback, on bare HTTP/2: it shares no gRPC code with the verifier.
+//! Implements nodeup's side of the callback on plain HTTP/2, sharing no gRPC code with the
+//! verifier.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -25,12 +26,12 @@ use crate::CLUSTER;
 pub struct Challenge {
     pub id: String,
     pub secret: Vec<u8>,
-    /// Both in PEM.
+    /// The certificate and the key are in PEM.
     pub certificate: String,
     pub key: String,
 }
 
-/// One call, as it came.
+/// This records one call as it was received.
 #[derive(Clone)]
 pub struct Heard {
     pub url: String,
@@ -55,7 +56,8 @@ impl Challenge {
         json!({ "endpoint": "[::]:3987", "ca": bytes(self.certificate.as_bytes()), "challengeID": self.id, "challengeSecret": bytes(&self.secret) })
     }
 
-    /// Answers once, for as long as the task lives. Only the controller's name from `roots` is served.
+    /// Answers one call while the task lives. The caller needs a certificate with the controller's
+    /// name, issued by `roots`.
     pub async fn listen(
         &self,
         address: IpAddr,

@@ -1,4 +1,4 @@
-//! A kOps cluster's parts: its controller's files, and a client that behaves as nodeup does.
+//! This module provides kops-controller's files, and a client that behaves like nodeup.
 
 mod callback;
 mod nodeup;
@@ -20,10 +20,10 @@ use crate::{CLUSTER, Finished, Host, Site, wait_until};
 pub const PORT: u16 = 3979;
 pub const KINDS: [&str; 5] =
     ["kubelet", "kubelet-server", "kube-proxy", "kube-router", "etcd-client-cilium"];
-/// It has what YAML or JSON could mend.
+/// This config has characters that re-encoding as YAML or JSON could alter.
 pub const NODE_CONFIG: &str = "ClusterName: lab\r\nNote: \"caf\u{e9} <&>\"  \n\n";
 
-/// The PKI directory, and beside it a state store.
+/// This holds the controller's PKI directory and, next to it, a state store.
 pub struct Controller(pub Openssl);
 
 impl Controller {
@@ -55,14 +55,14 @@ impl Controller {
         Self(files)
     }
 
-    /// As its ConfigMap has it.
+    /// Returns the controller's config as its ConfigMap holds it.
     pub fn config(&self, cloud: &str, provider: Value) -> Value {
         let directory = self.0.path("");
         let server = json!({ "Listen": ":3988", "caBasePath": format!("{directory}pki"), "certNames": KINDS, "signingCAs": ["kubernetes-ca"], "provider": provider });
         json!({ "clusterName": CLUSTER, "cloud": cloud, "configBase": format!("file://{directory}"), "secretStore": format!("file://{directory}secrets"), "server": server, "cacheNodeidentityInfo": true })
     }
 
-    /// The `kops` section, for a config that `init` did not make from this.
+    /// Returns the `kops` section, for a config that `init` did not generate from this controller.
     pub fn section(&self, keys: &str) -> String {
         format!("kops: {{pki: '{}', certificates: {}, {keys}}}", self.0.path(""), json!(KINDS))
     }
@@ -83,7 +83,7 @@ impl Controller {
             .into()
     }
 
-    /// It dials the verifier on this thread's loopback.
+    /// Returns a nodeup client that dials the verifier on this thread's loopback interface.
     pub fn nodeup(&self, token: impl Fn(&[u8]) -> String + Send + Sync + 'static) -> Nodeup {
         Nodeup::new(
             SocketAddr::new(Ipv4Addr::LOCALHOST.into(), PORT),
@@ -93,7 +93,7 @@ impl Controller {
     }
 }
 
-/// A control plane whose verifier is set up as `docs/kops.md` says.
+/// This control plane has a verifier that is set up as `docs/kops.md` describes.
 pub struct KopsCluster {
     pub enforced: Enforced,
     pub controller: Controller,
@@ -148,7 +148,7 @@ impl KopsCluster {
         wait_until("there is a ledger", ledger);
     }
 
-    /// On AWS in us-east-1, with the roles `nodes` and those of kOps's recordings.
+    /// Runs `init` for AWS in us-east-1, with the role `nodes` and the role in kOps's recordings.
     pub fn init_on_aws(&mut self, aws: &FakeAws, host: &str, keys: &str) {
         let provider = json!({ "aws": { "nodesRoles": ["nodes", "nodes.demo.example.com"], "Region": "us-east-1" } });
         self.init(
@@ -166,7 +166,7 @@ impl KopsCluster {
             vec![("AWS_ACCESS_KEY_ID", "AKIA".into()), ("AWS_SECRET_ACCESS_KEY", "x".into())];
     }
 
-    /// kOps's own definition has more; this is what a Host needs to be stored.
+    /// Stores a Host, under a minimal version of kOps's CustomResourceDefinition.
     pub fn add_host(&self, host: &Value) {
         let version = json!({ "name": "v1alpha2", "served": true, "storage": true, "schema": { "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } } });
         let spec = json!({ "group": "kops.k8s.io", "scope": "Namespaced", "names": { "kind": "Host", "plural": "hosts" }, "versions": [version] });
@@ -176,7 +176,7 @@ impl KopsCluster {
     }
 }
 
-/// The token of a fake instance's role, for `FakeAws` on the hub.
+/// Returns a function that signs tokens with a fake instance's role, for `FakeAws` on the hub.
 pub fn aws_token(aws: &FakeAws, number: u32) -> impl Fn(&[u8]) -> String + Send + Sync + 'static {
     let mut credentials = FakeAws::identity(number).1;
     credentials.secret = sigv4::SECRET.into();

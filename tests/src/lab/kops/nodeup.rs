@@ -1,4 +1,4 @@
-//! nodeup's two calls, and how it tries again.
+//! This client makes nodeup's two calls, and retries as nodeup does.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -30,7 +30,7 @@ type Token = Arc<dyn Fn(&[u8]) -> String + Send + Sync>;
 #[derive(Clone)]
 pub struct Nodeup {
     pub server: SocketAddr,
-    /// It dials from here; and listens here, if it takes a callback.
+    /// The client dials from this address, and listens on it if it takes a callback.
     pub address: Option<IpAddr>,
     pub takes_callback: bool,
     pub kinds: Vec<&'static str>,
@@ -38,7 +38,7 @@ pub struct Nodeup {
     pub roots: Arc<RootCertStore>,
 }
 
-/// Both in PEM. One serves for every kind here.
+/// Both halves are in PEM. The tests use one key for every kind of certificate.
 #[derive(Clone)]
 pub struct Key {
     pub public: String,
@@ -47,7 +47,7 @@ pub struct Key {
 
 #[derive(Debug, PartialEq)]
 pub enum Boot {
-    /// On a 409.
+    /// nodeup stops when it gets a 409.
     Stopped,
     Served {
         config: Value,
@@ -84,7 +84,7 @@ impl Nodeup {
         }
     }
 
-    /// Returns what came of it, and how many requests that took.
+    /// Returns the outcome of the boot, and the number of requests that it took.
     pub async fn boot(&self, key: &Key) -> (Boot, usize) {
         let (start, mut requests, mut replies) = (Instant::now(), 0, Vec::new());
         for (key, after_refusal) in [(None, Duration::ZERO), (Some(key), Duration::from_secs(10))] {
@@ -110,7 +110,7 @@ impl Nodeup {
         (Boot::Served { config: replies[0]["nodeConfig"].take(), certificates }, requests)
     }
 
-    /// For certificates, or with no key for the config.
+    /// Requests certificates for `key`, or the node's config if there is no key.
     pub async fn call(&self, key: Option<&Key>) -> (u16, String) {
         self.try_call(key).await.unwrap()
     }

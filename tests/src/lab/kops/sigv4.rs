@@ -1,4 +1,5 @@
-//! Signature Version 4 for STS, from AWS's description and with no code of the verifier's.
+//! Implements Signature Version 4 for STS from AWS's description, sharing no code with the
+//! verifier.
 
 use axum::http::HeaderMap;
 use base64::Engine;
@@ -10,11 +11,11 @@ use serde_json::json;
 
 use crate::lab::Credentials;
 
-/// That of kOps's recordings.
+/// kOps's recordings were signed with this secret key.
 pub const SECRET: &str = "example-secret";
 const BODY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
 
-/// nodeup's, in version 1.
+/// Returns nodeup's AWS token in its version 1 format.
 pub fn token(credentials: &Credentials, host: &str, region: &str, body: &[u8]) -> String {
     let date = Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string();
     let (scope, hash) = (
@@ -42,7 +43,7 @@ pub fn token(credentials: &Credentials, host: &str, region: &str, body: &[u8]) -
     format!("x-aws-sts {}", STANDARD.encode(map.to_string()))
 }
 
-/// The access key of a request that is signed with [`SECRET`], in its headers or in its query.
+/// Returns the access key of a request that is signed with [`SECRET`], in its headers or its query.
 pub fn signer_of(method: &str, query: &str, headers: &HeaderMap, body: &str) -> Option<String> {
     let header = |name: &str| headers.get(name)?.to_str().ok();
     let part = |name: &str| {

@@ -1,4 +1,4 @@
-//! Closed files in moto's S3.
+//! These tests archive closed audit files in moto's S3.
 
 use nodeproof_tests::lab::{Lab, Moto};
 use nodeproof_tests::{Finished, Machine, Run, Site, binary, wait_until};
@@ -18,7 +18,7 @@ fn set_up(bucket_header: &str, keys: &str, archive_keys: &str) -> (Moto, Site, M
     (moto, site, worker)
 }
 
-/// As someone who has only the bucket and the public key.
+/// Runs an `audit` command as someone who has only the bucket and the public key.
 fn from_the_bucket(site: &Site, words: &str) -> Finished {
     let mut command = site.host.command(binary("nodeproof"));
     command.envs(site.environment.clone()).env("AWS_ENDPOINT_URL_S3", Moto::url());
@@ -69,7 +69,7 @@ fn a_replaced_machine_s_log_is_whole_and_locked_in_the_archive_and_every_command
     }
     assert!(site.run("audit reconcile").assert_success().contains("live certificates: 1"));
 
-    // A lock keeps each version, and still lets a later one or a delete marker hide it.
+    // Object Lock keeps each version, but a later version or a delete marker can still hide it.
     let first = moto
         .s3(&format!("GET {}", key_of(&files[0])), NO_LOCK, "")
         .split_once("\r\n\r\n")

@@ -1,4 +1,4 @@
-//! What other programs read: the records' schema, OCSF, and the signatures.
+//! These tests cover what other programs read: the records' schema, OCSF, and the signatures.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -12,7 +12,7 @@ use serde_json::Value;
 
 const SCHEMA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../proto/audit-record.schema.json");
 
-/// Stricter than the schema is for its readers: it must name every field.
+/// This check is stricter than the published schema: the schema must name every field in a record.
 const VALIDATE_RECORDS: &str = "
 import json, sys, jsonschema
 schema = dict(json.load(open(sys.argv[2])), unevaluatedProperties=False)
@@ -31,7 +31,7 @@ for uid in {event['class_uid'] for event in events}:
         if event['class_uid'] == uid: validator.validate(event)
 ";
 
-/// A real verifier's records, and then one of every kind.
+/// Returns a site whose log has a real verifier's records, followed by one record of every kind.
 fn logged() -> Site {
     let lab = Lab::new();
     let site = Site::init(&lab.host("198.18.0.5"), "");

@@ -1,4 +1,5 @@
-//! The audit log against other people's programs: a cluster, a cloud, S3, validators and a browser.
+//! These tests check the audit log with third-party programs: a cluster, a cloud, S3, validators
+//! and a browser.
 
 mod archive;
 mod formats;
@@ -130,7 +131,8 @@ fn no_secret_is_in_the_log_and_a_tag_that_is_hashed_can_still_be_replayed() {
     site.run(&format!("nodes revoke {}", instance.instance_id)).assert_success();
     machine.renew().fails(1, "revoked");
 
-    // Each line of every key, and each word that is shaped like a bootstrap token.
+    // The secrets are each line of every private key, and each word that looks like a bootstrap
+    // token.
     let on_the_node: String = machine.files().keys().map(|file| machine.read(file)).collect();
     let keys = [on_the_node.clone(), site.read("audit.key"), site.read("join-ca.key")]
         .concat()

@@ -1,4 +1,4 @@
-//! The report in Chromium, with no network and no mouse.
+//! These tests open the report in Chromium, with no network and no mouse.
 
 use nodeproof_audit::{Chain, Role};
 use nodeproof_tests::lab::{Browser, Lab};
@@ -56,7 +56,7 @@ fn the_report_shows_the_log_as_text_and_works_by_keyboard_in_light_and_dark() {
     let dark = background();
     assert_ne!(light, dark);
 
-    // Past five links to that of the records, into their filter, and on to the next page.
+    // The keys skip five links, follow the link to the records, set the filter, and turn the page.
     page.press([Browser::TAB; 6].into_iter().chain([Browser::ENTER, Browser::TAB, Browser::DOWN]));
     assert!(page.texts("#recent tbody td:nth-child(2)").iter().all(|event| event == "refused"));
     page.press([Browser::TAB, Browser::TAB, Browser::ENTER]);

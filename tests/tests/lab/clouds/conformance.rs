@@ -1,4 +1,4 @@
-//! What every cloud must do. A new one is a line in `conform!`.
+//! Every cloud must pass these tests. To test a new cloud, add a line to `conform!`.
 
 use std::time::Instant;
 
@@ -73,7 +73,7 @@ fn a_good_instance_joins_as_its_controller_manager_expects(vendor: Arc<dyn Vendo
     let (mut machine, [claim, name, provider_id]) =
         (scene.launch(vm.clone()), vendor.identity(&vm));
 
-    // The cloud lists that address for it too.
+    // The cloud also reports the pod's address for this VM.
     cloud.reader(site, &vm, vm.pod_address).join().fails(3, "callback_unreachable");
     machine.join().assert_success();
     let node = machine.status()["node"].take();
@@ -95,7 +95,7 @@ fn a_good_instance_joins_as_its_controller_manager_expects(vendor: Arc<dyn Vendo
     let shown = site.run(&format!("nodes show {name} --json")).assert_success();
     assert!(shown.contains("/zone") && shown.contains("/instance-type"), "{shown}");
 
-    // A rebuild keeps the ID and wipes the key, and nothing tells it from a pod's try.
+    // A rebuild keeps the ID and wipes the key, so it is indistinguishable from a pod's attempt.
     machine.renew().assert_success();
     machine.wipe();
     cloud.world().vm(1).started -= SignedDuration::from_hours(48);
@@ -109,7 +109,8 @@ fn an_instance_outside_the_group_is_refused_and_told_why(vendor: Arc<dyn Vendor>
     let scene = Scene::with(vendor.clone(), "calls_per_minute: 6000", "");
     let _verifier = scene.site.serve();
     let knows_its_account = scene.claim(&Vm::new(1)).matches('/').count() > 1;
-    // Where its address is all that shows its network, an instance with none is in none.
+    // On these clouds only the address shows the network, so an instance without an address is in
+    // no network.
     let is_known_by_address = ["hetzner", "openstack"].contains(&vendor.traits().provider);
     type Case = (fn(&mut Vm), &'static str, &'static str);
     let cases: [Case; 7] = [
@@ -134,7 +135,7 @@ fn an_instance_outside_the_group_is_refused_and_told_why(vendor: Arc<dyn Vendor>
         scene.site.refusal(reason, detail);
     }
     if !vendor.traits().signs {
-        // The first of them again, under this account's name.
+        // The foreign VM from the first case now claims to be in this account.
         assert_eq!(
             scene.offer(&Vm::new(1), |_| CloudEvidence::default()).unwrap(),
             "instance_not_found"
@@ -153,14 +154,15 @@ fn a_name_passes_on_only_when_its_holder_is_really_gone(vendor: Arc<dyn Vendor>)
     let verifier = scene.site.serve();
     let first = scene.launch(Vm::new(1));
     first.join().assert_success();
-    // Their controller managers put the server's own name among its Node's addresses.
+    // These clouds' controller managers add the server's name to its Node's addresses.
     let adds_its_name =
         ["hetzner", "digitalocean", "linode", "scaleway"].contains(&vendor.traits().provider);
     assert_eq!(first.certified_names().contains(&Vm::new(1).name), adds_its_name);
     let successor = scene.launch(Vm::new(2).with(|vm| vm.address = Vm::new(1).address));
     scene.cloud.world().vm(1).is_running = false;
     successor.join().fails(3, "name_taken");
-    // It takes minutes of silence, unless the cloud itself has passed the name on.
+    // A takeover requires that the instance is not found for minutes, unless the cloud itself has
+    // reassigned the name.
     scene.cloud.world().vm(1).unseen_for = Vm::DELETED;
     successor.join().fails(3, "name_taken");
     scene.cloud.world().is_secret_foreign = true;
@@ -185,12 +187,12 @@ fn a_unique_name_passes_on_at_once(vendor: Arc<dyn Vendor>) {
         cloud.world().vm(1).unseen_for = per_look_up + 1;
         successor.join().fails(3, "name_taken");
     }
-    // To another account's credentials, the holder looks deleted.
+    // With another account's credentials, the name's owner appears to be deleted.
     cloud.world().is_secret_foreign = true;
     assert_eq!(scene.launch(namesake(3).with(|vm| vm.is_foreign = true)).join().code, Some(3));
     cloud.world().is_secret_foreign = false;
 
-    // So it does to a config that has only another entry.
+    // The owner also appears to be deleted if the config has only a different entry.
     cloud.world().vm(1).unseen_for = Vm::DELETED;
     verifier.stop().assert_success();
     site.edit("nodeproof.yaml", "name: nodes", "name: others");
@@ -348,7 +350,7 @@ fn strangers_stay_inside_the_budget_and_keep_no_node_out(vendor: Arc<dyn Vendor>
             caller.connection.ask(&caller.proof(Evidence::Cloud(CloudEvidence::default()))).await,
         )
     };
-    // One at a time, so that nothing is shared, until the budget is what holds them back.
+    // The claims are sent one at a time, so that they share no call, until the rate limit applies.
     run(async {
         let mut n = 100;
         while scene.cloud.world().calls.len() < burst + start.elapsed().as_secs() as usize {

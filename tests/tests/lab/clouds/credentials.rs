@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::*;
 
-/// Some variables; and a file in the site's directory, which is also `HOME`, with its content. `@`
-/// stands for that directory, and `URL` for the fake's.
+/// This holds environment variables, the name of a file in the site's directory (which is also
+/// `HOME`), and the file's content. `@` stands for that directory, and `URL` for the fake's URL.
 type Way<'a> = (&'a [(&'static str, &'a str)], &'a str, &'a str);
 
 #[track_caller]
@@ -80,7 +80,7 @@ fn gce_takes_a_key_gcloud_s_file_or_the_vm_s_own_account() {
         ],
     );
 
-    // A file that is named and unusable is no reason to become the VM.
+    // If the configured file is unusable, the verifier must not fall back to the VM's identity.
     let scene = Scene::new(Arc::new(Gce::default()));
     scene.site.write("credentials", r#"{"type": "external_account", "audience": "s3cret"}"#);
     assert!(!scene.site.run("check").fails(1, "credentials: ").contains("s3cret"));
@@ -167,7 +167,7 @@ fn openstack_takes_an_rc_file_s_variables_or_clouds_yaml() {
     site.run("check").assert_success();
     site.edit("credentials", "region_name: One,", "");
     site.run("check").fails(1, "has 2 public endpoints for compute; set `region`");
-    // What a profile or a catalog names is held to TLS too.
+    // A URL from a profile or a catalog must use TLS too.
     scene.cloud.world().public_calls.clear();
     site.edit("nodeproof.yaml", "insecure_http: true,", "");
     assert_eq!(site.run("check").code, Some(1));

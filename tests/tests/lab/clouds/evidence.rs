@@ -1,4 +1,4 @@
-//! What only one cloud's evidence or API has.
+//! These tests cover what is specific to one cloud's evidence or API.
 
 use nodeproof_tests::firmware::Firmware;
 use nodeproof_tests::lab::Swtpm;
@@ -64,7 +64,7 @@ fn gce_s_keys_are_fetched_again_for_a_new_one_at_a_bounded_rate() {
             .unwrap()
     };
     assert_eq!(invented(0), "evidence_invalid");
-    // No final no from a list that is older than the token.
+    // A key list that is older than the token must not cause a final refusal.
     assert!((1..20).any(|n| invented(n) == "rate_limited"));
     machine.join().assert_success();
 
@@ -182,7 +182,7 @@ fn azure_s_new_root_is_named_costs_few_fetches_and_is_only_a_change_of_config() 
     };
     assert_eq!(offer().unwrap(), "cloud_unavailable");
     scene.site.refusal("cloud_unavailable", "unknown issuer \"CN=New-Issuer\"");
-    // Invented files use up their own source's share, and no other's.
+    // Requests for invented issuer files use up only their own source's rate limit.
     for n in 0..8 {
         let garbage = Azure::leaf("metadata.azure.com", &issuer, &format!("{n}.crt"));
         scene.offer(&vm, |binding| {
@@ -193,7 +193,7 @@ fn azure_s_new_root_is_named_costs_few_fetches_and_is_only_a_change_of_config() 
     Host::here(vm.address).ip("route replace local 127.0.0.1 dev lo table local src 127.0.0.2");
     scene.launch(Vm::new(2)).join().assert_success();
 
-    // An intermediate is no root, though the config has it.
+    // An intermediate is not trusted as a root, even though it is in the config.
     verifier.stop().assert_success();
     scene.site.write("more.crt", &(issuer.pem() + &root.pem()));
     scene.site.edit("nodeproof.yaml", "roots:", "intermediates: more.crt, roots:");
@@ -211,7 +211,7 @@ fn azure_s_vm_must_have_the_signed_id_and_a_cached_nonce_is_never_sent() {
     let scene = Scene::new(azure.clone());
     let (_verifier, victim) = (scene.site.serve(), Vm::new(1));
     scene.launch(victim.clone());
-    // Its own document, under the victim's name.
+    // The impostor presents its own document under the victim's name.
     let poser = Vm::new(2).with(|vm| {
         (vm.name, vm.address, vm.unseen_for) = (victim.name.clone(), victim.address, Vm::DELETED)
     });
@@ -230,7 +230,8 @@ fn azure_is_asked_for_one_vm_only_so_often_and_for_single_ones_when_its_lists_fa
     let (_verifier, machine) = (site.serve(), scene.launch(Vm::new(100)));
     machine.join().assert_success();
     (0..11).for_each(|_| drop(machine.renew().assert_success()));
-    // Past its share, its document is good for no other name; and its own claims share a call.
+    // The VM has used up its rate limit. Its document cannot trigger lookups of other names, and
+    // its own claims share a call.
     let document = |vm: &Vm, binding: &str| {
         from_base64(&azure.signer.pkcs7(&Azure::document(vm, &binding[..32]), &[&azure.signer]))
     };
@@ -249,7 +250,8 @@ fn azure_is_asked_for_one_vm_only_so_often_and_for_single_ones_when_its_lists_fa
     );
     assert!(cloud.world().calls.len() <= 10, "{:?}", cloud.world().calls);
 
-    // The list of the whole subscription, which a role on one group may not read.
+    // The fault hits the subscription-wide list call, which a role on one resource group may not
+    // make.
     cloud.world().faulty_path = "0123456789ab/providers";
     cloud.world().latency = Duration::from_millis(100);
     cloud.world().fault =
@@ -275,7 +277,7 @@ fn alibaba_s_document_passes_in_each_form_and_an_audience_cannot_add_to_it() {
         assert_eq!(offer(signer, flags, &own, Alibaba::document(&vm)), None, "{flags}");
         assert!(offer(&forger, flags, &own, Alibaba::document(&vm)).is_some());
         assert!(offer(signer, flags, &|_| own("other"), Alibaba::document(&vm)).is_some());
-        // What is signed counts, and not what comes beside it.
+        // Only the signed document counts, not the unsigned copy that is sent with it.
         assert!(
             offer(
                 signer,

@@ -1,4 +1,4 @@
-//! The clouds of the registry, against their fakes.
+//! These tests run each cloud in the registry against its fake.
 
 mod conformance;
 mod credentials;
@@ -15,7 +15,7 @@ use nodeproof_tests::lab::Lab;
 use nodeproof_tests::lab::clouds::*;
 use nodeproof_tests::{Caller, Daemon, Host, Machine, Site, reason_of};
 
-/// A verifier with one group in one fake cloud. All of it is on the loopback of a lab of its own.
+/// A scene is a verifier with one group in one fake cloud, all on the loopback of its own lab.
 struct Scene {
     site: Site,
     cloud: FakeCloud,
@@ -57,7 +57,7 @@ impl Scene {
         self.cloud.vendor.identity(vm)[0].clone()
     }
 
-    /// Launches them, and has all join at once through the agent's library.
+    /// Launches `count` VMs, and joins them all at once through the agent's library.
     fn storm(&self, count: u32) {
         let join = |vm: Vm| {
             let (cloud, metadata) =
@@ -84,8 +84,8 @@ impl Scene {
         run(async { tokio::task::JoinSet::from_iter(joins).join_all().await });
     }
 
-    /// Claims to be `vm`, from its address, with what `sign` makes of the binding. Returns the reason
-    /// of any refusal.
+    /// Claims to be `vm`, from its address, with the evidence that `sign` makes from the binding.
+    /// Returns the reason if the claim is refused.
     fn offer(&self, vm: &Vm, sign: impl FnOnce(&str) -> CloudEvidence) -> Option<String> {
         run(async {
             let mut caller = Caller::hello(&self.site, &self.claim(vm)).await;
@@ -105,7 +105,7 @@ impl Scene {
     }
 }
 
-/// On this thread, which is the one that is in the lab.
+/// Runs `work` on this thread, because this thread is in the lab's network namespace.
 pub fn run<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }

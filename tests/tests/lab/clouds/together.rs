@@ -1,4 +1,4 @@
-//! Several providers at once, and a cloud beside the rest of nodeproof.
+//! These tests use several providers at once, and combine a cloud with nodeproof's other features.
 
 use nodeproof_tests::lab::{Enforced, HUB};
 use nodeproof_tests::{Run, wait_until};
@@ -44,7 +44,7 @@ fn one_verifier_keeps_several_clouds_and_accounts_apart() {
     site.run("nodes revoke linode/7").assert_success();
     machines[2].renew().fails(1, "revoked");
 
-    // One account's outage is no other's, and makes none of its machines look gone.
+    // One account's outage does not affect another account, or make its machines appear deleted.
     second.world().fault = Some(Fault::Status(500));
     machines[0].renew().assert_success();
     machines[1].renew().fails(3, "cloud_unavailable");
@@ -86,7 +86,7 @@ fn only_the_record_of_a_machine_that_the_cloud_denies_by_its_id_is_collected() {
     let _verifier = site.serve();
     scene.storm(8);
     cloud.world().vm(1).unseen_for = Vm::DELETED;
-    // Every list is empty, and only single calls tell the truth.
+    // Every list call returns nothing, and only single lookups find the instances.
     cloud.world().hides_lists = true;
     cloud.world().calls.clear();
     std::thread::sleep(Duration::from_secs(100));

@@ -1,4 +1,4 @@
-//! The Terraform module and the smoke test, against moto.
+//! These tests run the Terraform module and the smoke test against moto.
 
 use nodeproof_tests::lab::release::source;
 use nodeproof_tests::lab::{ACCOUNT, HUB, Lab, Moto, REGION, text_of};

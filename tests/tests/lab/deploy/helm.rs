@@ -1,4 +1,4 @@
-//! The chart and the static pod, with the release's image on a real kubelet.
+//! These tests run the chart and the static pod, with the release's image on a real kubelet.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -33,7 +33,7 @@ fn render(site: &Site, flags: &str) -> Finished {
         .run()
 }
 
-/// Each account, binding and rule, in no order.
+/// Returns the set of service accounts, bindings and rules in `manifests`.
 fn rbac(site: &Site, manifests: &str) -> BTreeSet<String> {
     let flatten = "
 import json, sys, yaml
@@ -89,7 +89,7 @@ fn the_chart_grants_exactly_what_the_verifier_asks_for_and_refuses_wrong_values(
     assert!(!render(&site, "--is-upgrade --no-hooks").assert_success().contains("kind: Job"));
 }
 
-/// A kubelet beside the API server, which has the release's image.
+/// Boots a kubelet that has the release's image on the API server's host.
 fn control_plane_node(cluster: &Kubernetes, machine: &Machine) -> Booted {
     machine.put("etc/kubernetes/pki/ca.crt", &cluster.read("ca.crt"));
     machine.put(

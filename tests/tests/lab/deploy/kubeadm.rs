@@ -1,4 +1,4 @@
-//! A whole kubeadm cluster's life, by the manual's commands as they stand.
+//! These tests follow a kubeadm cluster through its life, using the manual's commands verbatim.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ fn quick_start(heading: &str) -> String {
     blocks("quickstart.md", heading).concat()
 }
 
-/// Empty while the cluster does not answer.
+/// Returns kubectl's output, which is empty while the cluster does not answer.
 fn ask(control: &Booted, words: &str) -> String {
     control.administer(&format!("kubectl --request-timeout 10s {words} 2>/dev/null || true"))
 }
@@ -27,7 +27,7 @@ fn wait_for_ready(control: &Booted, node: &str, status: &str) {
 #[track_caller]
 fn wait_for_check(control: &Booted, servers: usize) {
     let (mut printed, began) = (String::new(), Instant::now());
-    // An API server that has just started, or just left, takes a moment to show.
+    // `check` takes a moment to notice an API server that has just started or left.
     while !printed.contains("PASSED") && began.elapsed() < Duration::from_secs(90) {
         printed = control.administer("nodeproof check && echo PASSED || true");
     }
@@ -54,7 +54,7 @@ fn add_worker(world: &Kubeadm, control: &Booted, pin: &str, n: u8) -> (Machine, 
     (machine, booted)
 }
 
-/// With a name that no pattern has, and with kubeadm's own token.
+/// Adds a host that joins with kubeadm's own token, and whose name matches no pattern.
 fn add_control_plane_host(
     world: &Kubeadm,
     (disk, first): (&Machine, &Booted),
@@ -102,7 +102,7 @@ fn revoked_machines_stay_out_and_honest_ones_in_through_outages_upgrades_and_a_l
     let printed = first.administer("nodeproof check && exit 1 || true");
     assert!(printed.contains("198.18.0.6:6443 asks no verifier"), "{printed}");
 
-    // From here on no verifier runs. A copy of a certificate is used elsewhere, through the balancer.
+    // From here on, no verifier runs. A thief uses a copied certificate through the load balancer.
     first.script("systemctl stop nodeproof");
     world.site.write("copy.pem", &stolen.script(&format!("cat /{}", Machine::CLIENT)));
     let (thief, ca) =

@@ -1,4 +1,4 @@
-//! What is in `deploy/` and `packaging/`, each run or checked by its own tool.
+//! These tests run or check each part of `deploy/` and `packaging/` with its own tool.
 
 mod aws;
 mod helm;

@@ -1,4 +1,4 @@
-//! The alerts and the dashboard.
+//! These tests check the alerts and the dashboard.
 
 use std::process::Command;
 
@@ -57,7 +57,7 @@ fn every_query_parses_and_names_only_metrics_and_values_that_a_verifier_has() {
     let words = queries.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let metrics: Vec<_> = words.filter(|word| word.starts_with("nodeproof_")).collect();
     assert!(metrics.len() > 20);
-    // It takes a cluster, and `deny_list.rs` has one.
+    // The skipped metric needs a cluster, so `deny_list.rs` covers it.
     for name in metrics.into_iter().filter(|name| *name != "nodeproof_protection_ok") {
         let is_there = || [" ", "{"].iter().any(|end| scrape().contains(&format!("\n{name}{end}")));
         nodeproof_tests::wait_until(name, is_there);

@@ -1,4 +1,4 @@
-//! The files of a release.
+//! These tests check the files of a release.
 
 use std::process::Command;
 

@@ -1,5 +1,5 @@
-//! The commands of `docs/quickstart.md` as they stand, with the release's packages and a real
-//! systemd. `kubeadm.rs` runs those for bare metal and for revocation.
+//! These tests run the commands of `docs/quickstart.md` verbatim, with the release's packages and a
+//! real systemd. `kubeadm.rs` runs the commands for bare metal and for revocation.
 
 use nodeproof_tests::lab::release::{self, artifact, dist, python};
 use nodeproof_tests::lab::{ACCOUNT, Booted, Kubernetes, Lab, Moto};
@@ -11,7 +11,7 @@ struct World {
     control: Booted,
     _disk: Machine,
     cluster: Kubernetes,
-    /// It only names a host.
+    /// The site only identifies a host.
     site: Site,
     lab: Lab,
 }
@@ -21,7 +21,7 @@ fn blocks(heading: &str) -> Vec<String> {
 }
 
 impl World {
-    /// A cluster as `kubeadm init` leaves it, and then the page's first steps.
+    /// Sets up a cluster as `kubeadm init` leaves it, and runs the quickstart's first steps.
     fn new() -> Self {
         let lab = Lab::new();
         let host = lab.host("198.18.0.5");
@@ -70,7 +70,7 @@ fn kubeadm_on_aws() {
     let own = moto.assume("other", "control");
     let (_web, url) = serve_file(&artifact("nodeproof-agent", ""));
 
-    // The lab's account, and where its stand-ins for AWS are.
+    // The verifier needs the lab's credentials and the endpoints of the fake AWS services.
     let credentials = format!(
         "AWS_ACCESS_KEY_ID={} AWS_SECRET_ACCESS_KEY={} AWS_SESSION_TOKEN={} AWS_EC2_METADATA_DISABLED=true",
         own.access_key_id, own.secret, own.token

@@ -1,4 +1,4 @@
-//! User-data in each format, and the units that it installs, under a real systemd.
+//! These tests run user-data in each format, and the units that it installs, under a real systemd.
 
 use std::path::Path;
 use std::process::Command;
@@ -93,7 +93,7 @@ fn a_machine_takes_only_the_pinned_agent_and_its_kubelet_waits_for_the_join() {
     let verifier = site.serve();
     cluster.wait_for_node("worker-1", &mut booted);
 
-    // The package's timer, in place of the resident agent.
+    // The package's timer replaces the resident agent.
     booted.script(&format!(
         "systemctl disable --now nodeproof-resident; dpkg -i {}/nodeproof-agent_*.deb
          sed -i 's/\"renew_at\": \"2[0-9]*/\"renew_at\": \"2001/' /var/lib/nodeproof/state.json
@@ -102,7 +102,7 @@ fn a_machine_takes_only_the_pinned_agent_and_its_kubelet_waits_for_the_join() {
     ));
     wait_until("it has renewed", || site.records("joined").len() == 2);
 
-    // A boot needs no verifier.
+    // A reboot needs no verifier.
     drop((booted, verifier));
     cluster.kubectl("delete node worker-1").assert_success();
     cluster.wait_for_node("worker-1", &mut worker.boot_systemd("worker-1"));

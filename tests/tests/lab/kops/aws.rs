@@ -1,4 +1,4 @@
-//! A stock node's life on AWS, where nodeup takes no callback.
+//! These tests follow a kOps node through its life on AWS, where nodeup takes no callback.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
     let (name, key, visit) = (&imds.instance_id, Key::rsa(), site.host.visit());
     let nodeup = Nodeup { kinds: KINDS.into(), ..controller.nodeup(aws_token(&aws, 1)) };
 
-    // Its first run loses a reply and starts over; its second loses one and asks again.
+    // nodeup's first run loses a reply and starts over. Its second run loses a reply and asks
+    // again.
     certificates(run(nodeup.boot(&Key::rsa())));
     let (lost, given) =
         (certificates(run(nodeup.boot(&key))), certificates(run(nodeup.boot(&key))));
@@ -55,7 +56,7 @@ fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_ag
         "kops"
     );
 
-    // A reboot is no alarm. A pod has the same role, and is one.
+    // A reboot is not recorded as a refusal. A request from a pod, which has the same role, is.
     assert_eq!(run(nodeup.boot(&Key::rsa())), (Boot::Stopped, 1));
     assert_eq!((site.records("rebooted").len(), site.records("refused").len()), (1, 0));
     let pod = || run(nodeup.call(Some(&Key::rsa())));
@@ -157,7 +158,7 @@ fn a_first_call_is_held_through_an_outage_and_bad_input_is_told_why() {
     let (boot, ()) = run(async { tokio::join!(nodeup.boot(&key), recover) });
     assert_eq!(boot.1, 2, "one request for each call");
 
-    // A no that is final is held too, or nodeup would ask thousands of times.
+    // A final refusal is also delayed, or nodeup would retry thousands of times.
     site.run(&format!("nodes revoke {}", imds.instance_id)).assert_success();
     assert!(
         run(async { tokio::time::timeout(Duration::from_secs(2), nodeup.call(None)).await })
@@ -227,7 +228,7 @@ fn the_stock_controller_s_409_never_reaches_an_instance_with_no_credentials() {
     let (mut world, aws) = (KopsCluster::new(), FakeAws::start());
     world.init_on_aws(&aws, &HUB.to_string(), &format!("{QUICK} controller: '127.0.0.1:3988',"));
     let (_verifier, _visit) = (world.enforced.serve(), world.control().visit());
-    // With no instance group, as a Cluster API machine.
+    // The instance has no instance group, like a Cluster API machine.
     aws.state().tags.retain(|(key, _)| *key != "kops.k8s.io/instancegroup");
     let _imds = aws.launch(1, FakeInstance::at("198.18.0.11"));
     let (nodeup, status) =

@@ -1,4 +1,4 @@
-//! Each token but AWS's, with what its cloud's nodeup can prove.
+//! These tests cover every token except AWS's, and what nodeup can prove on each cloud.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use nodeproof_tests::lab::clouds::*;
 
 use super::*;
 
-/// As kOps tags a node in the instance group `nodes`.
+/// Returns the tags that kOps gives a node in the instance group `nodes`.
 pub fn tags(cloud: &str, cluster: &str) -> Vec<(String, String)> {
     let word = |text: String| (text, String::new());
     let pair = |key: &str, value: &str| (key.into(), value.into());
@@ -38,7 +38,7 @@ pub fn tags(cloud: &str, cluster: &str) -> Vec<(String, String)> {
     }
 }
 
-/// A new site, with the fake's keys given to `init --from-kops`.
+/// Creates a new site, and passes the fake's config keys to `init --from-kops`.
 pub fn init(world: &mut KopsCluster, cloud: &FakeCloud) {
     world.enforced.site = Site::empty(world.control(), 3978);
     let (site, url) = (&world.enforced.site, cloud.world().url.clone());
@@ -91,7 +91,7 @@ fn on_each_cloud_a_node_boots_and_no_other_machine_passes_for_it() {
             gce.clone(),
             Arc::new(move |vm, body| {
                 let said = json!({ "gcpProjectID": "lab-project", "zone": "europe-west4-a", "instance": vm.name });
-                // A VM that is not a member stands for one with another TPM.
+                // A VM that is not a member plays a VM with a different TPM.
                 let other = (!vm.is_member).then(|| Signer::new("other", None, ""));
                 format!(
                     "x-gce-tpm {}",
@@ -166,7 +166,7 @@ fn a_callback_is_answered_only_with_the_request_s_own_certificate_and_secret() {
     cloud.world().vms.push(vm.clone());
     let (_verifier, _visit, key) = (world.enforced.serve(), world.control().visit(), Key::rsa());
     let (nodeup, node_s) = (world.controller.nodeup(|_| String::new()), Challenge::fresh());
-    // While the node itself listens.
+    // A stranger sends a request while the real node is listening for its callback.
     let ride = |stranger_s: Challenge, token: &str| {
         run(async {
             let (mut listener, _) = node_s.listen(vm.address, nodeup.roots.clone()).await;
@@ -194,7 +194,7 @@ fn a_callback_is_answered_only_with_the_request_s_own_certificate_and_secret() {
         400,
         "callback_mismatch",
     );
-    // No other cloud's token is a way around it.
+    // Another cloud's token does not bypass the callback.
     assert_says(ride(node_s.clone(), "x-openstack-id 1"), 403, "no_group");
     assert_says(ride(node_s.clone(), "x-hetzner-id 1/../2"), 403, "evidence_invalid");
     assert_says(ride(node_s.clone(), "x-hetzner-id 1"), 200, "BEGIN CERTIFICATE");
@@ -237,7 +237,7 @@ fn a_host_gets_its_computed_config_from_the_stock_controller_and_nothing_else_of
     status.store(409, Ordering::SeqCst);
     assert_says(run(nodeup("metal-1", "own").call(None)), 409, "already registered");
     status.store(200, Ordering::SeqCst);
-    // Its key is root's alone, so each boot is served.
+    // Only root can read the host's key, so every boot gets certificates.
     for _ in 0..2 {
         assert_says(
             run(nodeup("metal-1", "own").call(Some(&Key::rsa()))),

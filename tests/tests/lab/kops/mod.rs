@@ -1,4 +1,4 @@
-//! Stock kOps nodes.
+//! These tests cover kOps nodes, which join with an unmodified nodeup.
 
 mod aws;
 mod clouds;
@@ -34,7 +34,7 @@ fn certificates((boot, _): (Boot, usize)) -> std::collections::BTreeMap<String, 
     certificates
 }
 
-/// The envelope of `x-pki-tpm` and `x-gce-tpm`.
+/// Returns the signed envelope that `x-pki-tpm` and `x-gce-tpm` tokens use.
 fn statement(mut said: Value, body: &[u8], sign: impl Fn(&[u8]) -> Vec<u8>) -> String {
     said["requestHash"] = json!(Bytes(Fingerprint::of(body).as_bytes().into()));
     (said["timestamp"], said["audience"]) =
@@ -43,9 +43,9 @@ fn statement(mut said: Value, body: &[u8], sign: impl Fn(&[u8]) -> Vec<u8>) -> S
     Bytes(json!({ "signature": Bytes(sign(&data)), "data": Bytes(data) }).to_string().into()).into()
 }
 
-/// Stands for kops-controller on port 3988 of the calling thread's host, until the test ends. It
-/// gives everyone a config and a certificate.
-/// Returns the status that it answers with.
+/// Fakes kops-controller on port 3988 of the calling thread's host until the test ends. It gives
+/// every caller a config and a certificate. Returns the HTTP status that it answers with, which a
+/// test can change.
 fn kops_controller(controller: &Controller) -> Arc<AtomicU16> {
     let status = Arc::new(AtomicU16::new(200));
     let shared = status.clone();

@@ -1,4 +1,4 @@
-//! The exchanges that were recorded from kOps's own programs, sent again byte for byte.
+//! These tests replay, byte for byte, exchanges that were recorded from kOps's own programs.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -11,7 +11,7 @@ use super::*;
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/kops");
 
-/// Those whose names start so. `None` where the shared files are absent.
+/// Returns the recordings whose names begin with `start`, or `None` if the shared files are absent.
 fn recordings(start: &str) -> Option<Vec<(String, Value)>> {
     if !Path::new(DIRECTORY).parent()?.exists() {
         println!("skipped: there is no ../shared");
@@ -130,7 +130,7 @@ fn aws() {
             between(answer("sts"), "assumed-role/", '<'),
         );
         aws.state().sessions.insert(key.into(), session.into());
-        // Its address is only certified, and never dialed.
+        // The instance's address only goes into a certificate, and is never dialed.
         let address =
             Some(between(answer("ec2"), "<privateIpAddress>", '<')).filter(|text| !text.is_empty());
         let mut instance = FakeInstance::at(address.unwrap_or("198.18.0.11"));
@@ -144,7 +144,7 @@ fn aws() {
         }
 
         let reply = run(replay(&world, recording));
-        // Where kOps issues, and should not.
+        // nodeproof deliberately differs where kOps issues a certificate and should not.
         match name.as_str() {
             "aws-200-instance-stopped" => assert_says(reply, 403, "instance_not_running"),
             "aws-200-node-not-ready" => assert_says(reply, 409, "already registered"),
@@ -205,7 +205,7 @@ fn hetzner() {
                     recorded("tlsServerName")
                 )
             );
-            // All but the random bytes.
+            // The comparison skips the random bytes.
             assert_eq!(
                 (message.len(), hex::encode(&message[..36])),
                 (52, recorded("requestProtobufHex")[..72].into())

@@ -1,4 +1,4 @@
-//! From kops-controller to nodeproof, and back.
+//! These tests switch from kops-controller to nodeproof, and back.
 
 use nodeproof_tests::Run;
 
@@ -42,7 +42,7 @@ fn the_addon_s_rule_takes_port_3988_over_and_removing_it_is_the_way_back() {
     };
 
     assert_eq!(is_kops_node_for(&node), Some(true));
-    // As each start of the pod does.
+    // Each start of the pod loads the rules again.
     load();
     load();
     assert_eq!((is_kops_node_for(&node), is_kops_node_for(control)), (Some(false), Some(true)));
