@@ -29,7 +29,7 @@ pub struct Agent<'a> {
     /// The agent retries for this long. With a timeout of zero, it tries each verifier once.
     pub timeout: Duration,
     /// This callback logs a line whenever the agent waits or has a warning.
-    pub say: &'a (dyn Fn(&str) + Sync),
+    pub log_line: &'a (dyn Fn(&str) + Sync),
     /// This is `None` in a build without TPM support.
     pub open_tpm: Option<OpenTpm>,
 }
@@ -129,7 +129,7 @@ impl Agent<'_> {
         }
 
         while retry.until_ok(ASKING_METADATA, || settings.machine.is_in_warm_pool()).await? {
-            (self.say)(
+            (self.log_line)(
                 "waiting: this instance is in a warm pool; it joins once it is put in service",
             );
             tokio::time::sleep(WARM_POOL_POLL).await;
@@ -147,7 +147,9 @@ impl Agent<'_> {
     /// from the flags are no longer trusted, even if a verifier announced them.
     pub(crate) fn with_settings(&self, settings: &Settings, mut saved: State) -> State {
         for pin in saved.settings.pins.iter().filter(|pin| !settings.pins.contains(pin)) {
-            (self.say)(&format!("this command lacks the pin {pin}, which is no longer trusted"));
+            (self.log_line)(&format!(
+                "this command lacks the pin {pin}, which is no longer trusted"
+            ));
             saved.grant.join_ca_pins.retain(|announced| announced != pin);
         }
         State { settings: settings.clone(), ..saved }
@@ -156,7 +158,7 @@ impl Agent<'_> {
     /// Joins again at boot, but keeps the saved credentials after a retryable error, because a
     /// verifier outage must not stop a node from booting. Renewal is then due immediately.
     async fn join_at_boot(&self, store: &Store, saved: State) -> Result<(Outcome, Status), Error> {
-        let mut retry = Retry::new(self.timeout.min(ATTESTATION_TIMEOUT), self.say);
+        let mut retry = Retry::new(self.timeout.min(ATTESTATION_TIMEOUT), self.log_line);
         match self.obtain(store, Request::again(&saved, saved.claim.clone()), &mut retry).await {
             Ok(state) => {
                 check_kubeadm(&state).map(|()| (Outcome::Renewed, state.status(&self.root)))
@@ -167,7 +169,7 @@ impl Agent<'_> {
                 } else {
                     "this boot is not attested"
                 };
-                (self.say)(&format!("{lack} yet, and `renew` will try again: {error}"));
+                (self.log_line)(&format!("{lack} yet, and `renew` will try again: {error}"));
                 let state =
                     self.commit(store, State { owes_attestation: saved.grant.attested, ..saved })?;
                 Ok((Outcome::OutOfTouch, state.status(&self.root)))
@@ -217,7 +219,7 @@ impl Agent<'_> {
             Ok((state, answer)) => (Outcome::Unchanged, state, answer),
             Err(error @ Error::File { .. }) => return Err(error),
             Err(error) => {
-                (self.say)(&format!(
+                (self.log_line)(&format!(
                     "no verifier reported the control plane's addresses: {error}\nIf all of these addresses \
                      are gone, run `nodeproof-agent join` with a current --server. Only a fixed \
                      address or a load balancer prevents that."
@@ -226,7 +228,10 @@ impl Agent<'_> {
             }
         };
         let status = state.status(&self.root).with_verifier_status(answer);
-        status.denial.iter().for_each(|why| (self.say)(&format!("its kubelet is denied: {why}")));
+        status
+            .denial
+            .iter()
+            .for_each(|why| (self.log_line)(&format!("its kubelet is denied: {why}")));
         Ok((outcome, status))
     }
 
@@ -322,33 +327,37 @@ impl Agent<'_> {
         {
             state.check_may_replace(earlier)?;
         }
-        hosts::conflicts(&self.root, &state.control_plane).iter().for_each(|line| (self.say)(line));
+        hosts::conflicts(&self.root, &state.control_plane)
+            .iter()
+            .for_each(|line| (self.log_line)(line));
         if state.grant.bootstrap_token.is_some() && !state.grant.adopted {
             state.superseded =
                 kubelet::certificate_in_place(&self.root).map(|(fingerprint, _)| fingerprint);
         }
         for key in &state.grant.refused_labels {
-            (self.say)(&format!("the label {key} is not set: this node's group does not allow it"));
+            (self.log_line)(&format!(
+                "the label {key} is not set: this node's group does not allow it"
+            ));
         }
         if earlier.as_ref().is_some_and(|earlier| earlier.ca_changed_at != state.ca_changed_at) {
-            (self.say)("the cluster's CA bundle has changed; restart the kubelet to use it");
+            (self.log_line)("the cluster's CA bundle has changed; restart the kubelet to use it");
         }
         if earlier
             .as_ref()
             .is_some_and(|earlier| earlier.flags_changed_at != state.flags_changed_at)
         {
-            (self.say)(
+            (self.log_line)(
                 "the kubelet's flags or the API's address have changed; restart the kubelet to use them",
             );
         }
         if earlier.is_none() {
             if state.grant.adopted && !state.kubelet_renews() {
-                (self.say)(
+                (self.log_line)(
                     "adopted the running kubelet; restart it with NODEPROOF_KUBELET_ARGS when convenient",
                 );
             }
             for copy in kubelet::keep_earlier_files(&self.root, &state)? {
-                (self.say)(&format!("kept an earlier file as {}", copy.display()));
+                (self.log_line)(&format!("kept an earlier file as {}", copy.display()));
             }
         }
         self.commit(store, state)
@@ -375,7 +384,7 @@ impl Agent<'_> {
                     .await
             }
         };
-        Retry::new(Duration::ZERO, self.say).on_any(&saved.verifiers(), hello).await
+        Retry::new(Duration::ZERO, self.log_line).on_any(&saved.verifiers(), hello).await
     }
 
     /// Asks each verifier once for the control plane's current addresses and this node's status,
@@ -392,7 +401,7 @@ impl Agent<'_> {
         let state =
             State { control_plane, callback_port, ..saved.clone() }.with_changes_since(saved);
         if state.api_url() != saved.api_url() {
-            (self.say)(&format!(
+            (self.log_line)(&format!(
                 "the API is now at {}; restart the kubelet to use it",
                 state.api_url()
             ));
@@ -413,7 +422,7 @@ impl Agent<'_> {
     }
 
     fn retry(&self) -> Retry<'_> {
-        Retry::new(self.timeout, self.say)
+        Retry::new(self.timeout, self.log_line)
     }
 }
 

@@ -37,14 +37,15 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(server: SocketAddr, settings: &Settings) -> Result<Self, Error> {
-        let silent = "no answer; check the address, and that its port is allowed from this machine";
+        let no_answer =
+            "no answer; check the address, and that its port is allowed from this machine";
         let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect(server)).await;
         let tcp = match tcp {
             Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused => {
                 Err(io::Error::other("Connection refused; is `nodeproof serve` running there?"))
             }
             Ok(result) => result,
-            Err(_) => Err(io::Error::other(silent)),
+            Err(_) => Err(io::Error::other(no_answer)),
         };
         Self::over(tcp.map_err(|cause| explain(server, &cause.into()))?, server, settings).await
     }

@@ -38,7 +38,7 @@ impl Agent<'_> {
                 || state.is_expired(&self.root) && Timestamp::now() >= state.grant.expires_at;
             match renewed {
                 Err(error) if is_useless => return Err(error),
-                Err(error) => (self.say)(&format!("not renewed yet: {error}")),
+                Err(error) => (self.log_line)(&format!("not renewed yet: {error}")),
                 Ok(()) => {}
             }
         }

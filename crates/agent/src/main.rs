@@ -33,7 +33,7 @@ async fn main() -> ExitCode {
     match run(cli).await {
         Ok(code) => code,
         Err(error) => {
-            say(&format!("error: {error}"));
+            log_line(&format!("error: {error}"));
             if json {
                 print(
                     &json!({ "error": error.to_string(), "refusal": error.refusal() }).to_string(),
@@ -47,7 +47,8 @@ async fn main() -> ExitCode {
 async fn run(Cli { command, root, json }: Cli) -> Result<ExitCode, Error> {
     let root =
         std::path::absolute(root).map_err(|cause| Error::Usage(format!("--root: {cause}")))?;
-    let agent = |timeout| Agent { root: root.clone(), timeout, say: &say, open_tpm: OPEN_TPM };
+    let agent =
+        |timeout| Agent { root: root.clone(), timeout, log_line: &log_line, open_tpm: OPEN_TPM };
     match command {
         Command::Join(join) => {
             let (agent, pause) = (agent(join.timeout), join.retry_refusals);
@@ -97,7 +98,7 @@ async fn keep_joining(
     loop {
         match (agent.join(settings.clone()).await, pause) {
             (Err(error @ Error::Refused { .. }), Some(pause)) => {
-                say(&format!("waiting for an operator: {error}"));
+                log_line(&format!("waiting for an operator: {error}"));
                 rest(pause).await;
             }
             (ended, _) => return ended,
@@ -118,7 +119,7 @@ async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Res
         let mut port = None;
         loop {
             if let Err(error @ Error::NotYet(_)) = agent.reserve_port(&mut port) {
-                say(&format!("the next renewal may fail: {error}"));
+                log_line(&format!("the next renewal may fail: {error}"));
             }
             let pause = match agent.renew(false).await {
                 Ok((Outcome::Unchanged, _)) => interval,
@@ -132,7 +133,7 @@ async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Res
                 // The CA pin worked before, so even an untrusted server at a verifier's address is
                 // treated as an outage.
                 Err(error) => {
-                    say(&format!("this round failed: {error}"));
+                    log_line(&format!("this round failed: {error}"));
                     interval.min(PAUSE_WHEN_UNREACHABLE)
                 }
             };
@@ -258,6 +259,6 @@ fn print(text: &str) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
-fn say(text: &str) {
+fn log_line(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }

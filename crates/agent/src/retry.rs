@@ -21,7 +21,7 @@ pub struct Retry<'a> {
     backoff: Backoff,
     /// The longest `Retry-After` that a verifier has sent since the last wait.
     retry_after: Duration,
-    say: &'a (dyn Fn(&str) + Sync),
+    log_line: &'a (dyn Fn(&str) + Sync),
     /// Holds the latest reason for waiting, for each verifier address.
     reasons: Vec<String>,
     latest_refusal: Option<Refused>,
@@ -44,14 +44,14 @@ impl Step {
 
 impl<'a> Retry<'a> {
     /// A timeout of zero tries everything once.
-    pub fn new(timeout: Duration, say: &'a (dyn Fn(&str) + Sync)) -> Self {
+    pub fn new(timeout: Duration, log_line: &'a (dyn Fn(&str) + Sync)) -> Self {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
         let deadline = (!timeout.is_zero()).then(|| Instant::now() + timeout.min(YEAR));
         Self {
             deadline,
             backoff: Backoff::with_jitter(FIRST_PAUSE, LONGEST_PAUSE),
             retry_after: Duration::ZERO,
-            say,
+            log_line,
             reasons: Vec::new(),
             latest_refusal: None,
             step: Step::default(),
@@ -120,7 +120,7 @@ impl<'a> Retry<'a> {
             return Err(self.gave_up(None));
         }
         for reason in &self.reasons {
-            (self.say)(&format!("waiting: {reason}"));
+            (self.log_line)(&format!("waiting: {reason}"));
         }
         // Machines that were given the same Retry-After must not all come back at that moment.
         let asked = std::mem::take(&mut self.retry_after).mul_f64(1.0 + fastrand::f64());

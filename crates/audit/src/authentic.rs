@@ -81,7 +81,7 @@ impl SignedChain<'_> {
                 }
                 seen = seen.max(seq);
             }
-            progress(file.listed.size);
+            progress(file.info.size);
         }
         gaps.extend(run.and_then(|run| self.unsigned(&run)));
         Ok(gaps)

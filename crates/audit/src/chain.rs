@@ -181,12 +181,12 @@ impl LogDir {
     fn find<T>(
         &self,
         segment: &SegmentName,
-        look: impl Fn(&[u8]) -> Option<T>,
+        find_in_line: impl Fn(&[u8]) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let path = self.path(segment);
         let mut lines = Lines::new(File::open(&path).map_err(Error::at(&path))?);
         while lines.advance().map_err(Error::at(&path))? {
-            if let Some(found) = look(lines.line()) {
+            if let Some(found) = find_in_line(lines.line()) {
                 return Ok(Some(found));
             }
         }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 /// verifier write them all to the log repeatedly.
 const MAX_HASHED: usize = 64;
 const RUNNING: &str = "running";
-const NOT_LISTED: &str = "not_listed";
+const NOT_FOUND_STATE: &str = "not_listed";
 const GONE: &str = "gone";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ impl Cloud {
         let instance = match lookup {
             LookupResult::Found(instance) => instance,
             LookupResult::Terminated => return bare(GONE),
-            LookupResult::NotListed => return bare(NOT_LISTED),
+            LookupResult::NotListed => return bare(NOT_FOUND_STATE),
         };
         let scope = instance.id.scope();
         let (shown, hidden): (Vec<_>, Vec<_>) = instance
@@ -91,7 +91,7 @@ impl Cloud {
     }
 
     pub fn is_known_to_provider(&self) -> bool {
-        self.state != NOT_LISTED
+        self.state != NOT_FOUND_STATE
     }
 
     /// Rebuilds the provider's answer, with the facts that the policy `wanted` has conditions on.
@@ -99,7 +99,7 @@ impl Cloud {
     /// API call, and were looked up only if that policy used them.
     pub fn lookup(&self, id: &Claim, wanted: &Policy, then: Option<&Policy>) -> LookupResult {
         let state = match self.state.as_str() {
-            NOT_LISTED => return LookupResult::NotListed,
+            NOT_FOUND_STATE => return LookupResult::NotListed,
             GONE => return LookupResult::Terminated,
             RUNNING => State::Running,
             word => State::Other(word.into()),

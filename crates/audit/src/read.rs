@@ -134,7 +134,7 @@ impl Stream<'_> {
             let line = lines.line();
             // An incomplete line may still be being written, so it is left for the next read.
             if !has_line || !line.ends_with(b"\n") && line.len() < MAX_LINE_BYTES {
-                progress(file.listed.size);
+                progress(file.info.size);
                 self.open = None;
                 continue;
             }
@@ -164,14 +164,14 @@ impl Stream<'_> {
         prefilter: &Prefilter,
         progress: Progress,
     ) -> Result<(), Error> {
-        let Segment { number, listed, .. } = &file;
+        let Segment { number, info, .. } = &file;
         if *number > self.position.segment {
             *self.position = Position { segment: *number, offset: 0 };
         }
         let is_too_old =
-            listed.stored_at.zip(prefilter.since).is_some_and(|(stored, since)| stored < since);
-        if *number < self.position.segment || self.position.offset == listed.size || is_too_old {
-            progress(listed.size);
+            info.stored_at.zip(prefilter.since).is_some_and(|(stored, since)| stored < since);
+        if *number < self.position.segment || self.position.offset == info.size || is_too_old {
+            progress(info.size);
             return Ok(());
         }
         let mut opened = file.open()?;

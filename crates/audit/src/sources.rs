@@ -48,7 +48,7 @@ pub struct Sources(pub Vec<Arc<dyn Store>>);
 #[derive(Clone)]
 pub struct Segment {
     pub number: u64,
-    pub listed: FileInfo,
+    pub info: FileInfo,
     store: Arc<dyn Store>,
     /// These other copies of the file are only compared with it. Records are not read from them.
     pub(crate) other_copies: Vec<Segment>,
@@ -80,12 +80,12 @@ impl Store for Directory {
                 entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
             }),
         };
-        let mut listed = Vec::new();
+        let mut info = Vec::new();
         for name in names.map_err(Error::at(&directory))? {
             let path = directory.join(&name);
             match path.metadata() {
                 Ok(file) if file.is_file() => {
-                    listed.push(FileInfo { name, size: file.len(), stored_at: None })
+                    info.push(FileInfo { name, size: file.len(), stored_at: None })
                 }
                 Err(cause) if cause.kind() != ErrorKind::NotFound => {
                     return Err(Error::at(&path)(cause));
@@ -93,7 +93,7 @@ impl Store for Directory {
                 _ => {}
             }
         }
-        Ok(listed)
+        Ok(info)
     }
 
     fn open(&self, name: &str) -> Result<Option<File>, Error> {
@@ -115,14 +115,14 @@ impl Sources {
     pub fn chains(&self) -> Result<BTreeMap<String, Vec<Segment>>, Error> {
         let mut found = BTreeMap::<SegmentName, Vec<(bool, Segment)>>::new();
         for store in &self.0 {
-            for listed in store
+            for info in store
                 .list("")?
                 .into_iter()
                 .filter(|file| file.name.ends_with(SegmentName::EXTENSION))
             {
                 let segment =
-                    Segment { number: 0, listed, store: store.clone(), other_copies: Vec::new() };
-                let own_name = SegmentName::parse(&segment.listed.name);
+                    Segment { number: 0, info, store: store.clone(), other_copies: Vec::new() };
+                let own_name = SegmentName::parse(&segment.info.name);
                 let name = own_name.clone().map_or_else(|| segment.name_by_content(), Ok)?;
                 let segment = Segment { number: name.number, ..segment };
                 found.entry(name).or_default().push((own_name.is_some(), segment));
@@ -130,7 +130,7 @@ impl Sources {
         }
         let mut chains = BTreeMap::<_, Vec<_>>::new();
         for (name, mut copies) in found {
-            copies.sort_by_key(|(has_own_name, copy)| Reverse((*has_own_name, copy.listed.size)));
+            copies.sort_by_key(|(has_own_name, copy)| Reverse((*has_own_name, copy.info.size)));
             let mut copies = copies.into_iter().map(|(_, copy)| copy);
             chains.entry(name.chain).or_default().extend(
                 copies.next().map(|best| Segment { other_copies: copies.collect(), ..best }),
@@ -162,7 +162,7 @@ impl Sources {
     }
 
     pub fn size(&self) -> Result<u64, Error> {
-        Ok(self.chains()?.values().flatten().map(|segment| segment.listed.size).sum())
+        Ok(self.chains()?.values().flatten().map(|segment| segment.info.size).sum())
     }
 
     /// Returns the location of each checkpoint file, with `None` if the file is not a valid
@@ -182,11 +182,11 @@ impl Sources {
 
 impl Segment {
     pub fn place(&self) -> String {
-        self.store.locate(&self.listed.name)
+        self.store.locate(&self.info.name)
     }
 
     pub(crate) fn open(&self) -> Result<File, Error> {
-        self.store.open(&self.listed.name)?.ok_or_else(|| self.error(ErrorKind::NotFound.into()))
+        self.store.open(&self.info.name)?.ok_or_else(|| self.error(ErrorKind::NotFound.into()))
     }
 
     pub(crate) fn error(&self, cause: std::io::Error) -> Error {
@@ -198,7 +198,7 @@ impl Segment {
         let mut lines = Lines::new(self.open()?);
         lines.advance().map_err(|cause| self.error(cause))?;
         let chain =
-            Header::parse(lines.line()).map_or(self.listed.name.as_str(), |header| header.chain);
+            Header::parse(lines.line()).map_or(self.info.name.as_str(), |header| header.chain);
         Ok(SegmentName { chain: chain.into(), number: 1 })
     }
 }

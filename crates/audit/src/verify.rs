@@ -123,14 +123,14 @@ fn in_parallel<T: Sync, R: Send>(
     work: impl Fn(&T) -> Result<R, Error> + Sync,
 ) -> Result<Vec<R>, Error> {
     let next = AtomicUsize::new(0);
-    let acquire_permits = || {
-        let turns = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let results = turns.map_while(|at| Some(work(items.get(at)?).map(|done| (at, done))));
+    let worker = || {
+        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let results = indexes.map_while(|at| Some(work(items.get(at)?).map(|done| (at, done))));
         results.collect::<Result<Vec<_>, _>>()
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let shares: Result<Vec<_>, _> = std::thread::scope(|scope| {
-        let running: Vec<_> = (0..threads).map(|_| scope.spawn(acquire_permits)).collect();
+        let running: Vec<_> = (0..threads).map(|_| scope.spawn(worker)).collect();
         running
             .into_iter()
             .map(|thread| thread.join().expect("checking a file does not panic"))
@@ -155,7 +155,7 @@ fn check_file(
         false => Err(Damage::Forged),
     };
     let (run, last) = Run::read(chain, file, &heads, |_| Ok(()))?;
-    progress(file.listed.size);
+    progress(file.info.size);
     let is_signed =
         run.lines == 0 || Line::parse(&last).and_then(|line| check_signature(&line)).is_ok();
     let mut run = if is_signed { run } else { Run::read(chain, file, &heads, check_signature)?.0 };
@@ -269,7 +269,7 @@ impl ChainReport {
             damage: None,
             torn_tail: false,
         };
-        let start = runs.iter().find(|(file, _)| file.listed.size > 0);
+        let start = runs.iter().find(|(file, _)| file.info.size > 0);
         // Retention removes only whole files, so it cannot explain records that are missing from
         // the start of file 1.
         let is_first_file = start.is_some_and(|(file, _)| file.number == 1);

@@ -59,7 +59,7 @@ pub trait Host: Sync {
 
     /// Returns whether the firmware is this cloud's. `read` returns the file at a path.
     fn is_detected(&self, read: &dyn Fn(&str) -> Option<String>) -> bool {
-        self.firmware().iter().any(|(field, value)| firmware_says(read, field, value))
+        self.firmware().iter().any(|(field, value)| firmware_matches(read, field, value))
     }
 }
 
@@ -81,7 +81,7 @@ pub fn detect(read: impl Fn(&str) -> Option<String>) -> Option<&'static dyn Host
     HOSTS.iter().copied().find(|host| host.is_detected(&read))
 }
 
-fn firmware_says(read: &dyn Fn(&str) -> Option<String>, field: &str, value: &str) -> bool {
+fn firmware_matches(read: &dyn Fn(&str) -> Option<String>, field: &str, value: &str) -> bool {
     read(&format!("/sys/class/dmi/id/{field}")).is_some_and(|text| {
         value.strip_suffix('*').map_or(text.trim() == value, |start| text.starts_with(start))
     })

@@ -81,18 +81,18 @@ impl Metadata {
     }
 
     async fn ask(&self, method: Method, path: &str, headers: Headers<'_>) -> Result<String, Error> {
-        let mut silent = Vec::new();
+        let mut unreachable_causes = Vec::new();
         for &endpoint in &self.0 {
             match fetch(endpoint, method.clone(), path, headers).await {
                 Ok((StatusCode::OK, body)) => return Ok(body),
                 Ok((status, _)) => {
                     return Err(Error::Status { status, path: without_query(path), hint: "" });
                 }
-                Err(Error::Unreachable(cause)) => silent.push(cause),
+                Err(Error::Unreachable(cause)) => unreachable_causes.push(cause),
                 Err(other) => return Err(other),
             }
         }
-        Err(Error::Unreachable(silent.join("; ")))
+        Err(Error::Unreachable(unreachable_causes.join("; ")))
     }
 }
 

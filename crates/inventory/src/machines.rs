@@ -11,7 +11,7 @@ use nodeproof_system::Error;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Machines {
-    listed: HashMap<NodeName, Machine>,
+    by_name: HashMap<NodeName, Machine>,
     /// These entries exist but cannot be used. Each maps to the reason.
     unusable: BTreeMap<NodeName, Error>,
     /// These rows have no address. They cannot join, but do not count as removed.
@@ -46,7 +46,7 @@ impl Machines {
         }
         self.by_address.extend(machine.addresses.iter().map(|address| (*address, name.clone())));
         self.by_tpm.extend(machine.endorsement_key.map(|key| (key, name.clone())));
-        self.listed.insert(name, machine);
+        self.by_name.insert(name, machine);
     }
 
     pub(super) fn insert_unusable(&mut self, name: NodeName, problem: Error) {
@@ -74,7 +74,7 @@ impl Machines {
     }
 
     pub fn address_of(&self, name: &NodeName) -> Option<IpAddr> {
-        self.listed.get(name)?.addresses.first().copied()
+        self.by_name.get(name)?.addresses.first().copied()
     }
 
     /// Returns the entry for the first of `addresses` whose entry has only an IP address as its
@@ -85,7 +85,7 @@ impl Machines {
     }
 
     pub fn len(&self) -> usize {
-        self.listed.len()
+        self.by_name.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,15 +93,18 @@ impl Machines {
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = (&NodeName, &[IpAddr])> {
-        self.listed.iter().map(|(name, machine)| (name, &machine.addresses[..]))
+        self.by_name.iter().map(|(name, machine)| (name, &machine.addresses[..]))
     }
 
     pub fn in_group(&self, group: &GroupName) -> impl Iterator<Item = &NodeName> {
-        self.listed.iter().filter(move |(_, machine)| machine.group == *group).map(|(name, _)| name)
+        self.by_name
+            .iter()
+            .filter(move |(_, machine)| machine.group == *group)
+            .map(|(name, _)| name)
     }
 
     pub fn has(&self, name: &NodeName) -> bool {
-        self.listed.contains_key(name)
+        self.by_name.contains_key(name)
             || self.unusable.contains_key(name)
             || self.unaddressed.contains(name)
     }
@@ -109,13 +112,13 @@ impl Machines {
     /// Describes, for the audit log, how machines differ from `before`. At most 1,000 are included.
     pub fn changes_since(&self, before: &Self) -> BTreeMap<NodeName, String> {
         let removed =
-            before.listed.keys().filter(|name| !self.listed.contains_key(name)).map(|name| {
+            before.by_name.keys().filter(|name| !self.by_name.contains_key(name)).map(|name| {
                 (name.clone(), if self.has(name) { "cannot be used" } else { "was removed" }.into())
             });
         let differing =
-            self.listed.iter().filter(|(name, machine)| before.listed.get(name) != Some(machine));
+            self.by_name.iter().filter(|(name, machine)| before.by_name.get(name) != Some(machine));
         let others = differing.map(|(name, Machine { addresses, group, endorsement_key, .. })| {
-            let verb = if before.listed.contains_key(name) { "changed" } else { "added" };
+            let verb = if before.by_name.contains_key(name) { "changed" } else { "added" };
             let key = endorsement_key.map_or(String::new(), |key| format!(", with the TPM {key}"));
             (name.clone(), format!("was {verb} (at {addresses:?}, in {group}{key})"))
         });
@@ -129,13 +132,13 @@ impl Machines {
         };
         // A full name also matches by its short name, but only if the entry has no domain.
         let has_no_domain =
-            |name: &NodeName| self.listed.get(name).is_none_or(|machine| machine.fqdn.is_none());
+            |name: &NodeName| self.by_name.get(name).is_none_or(|machine| machine.fqdn.is_none());
         by(claimed).or_else(|| by(&short_name(claimed)).filter(has_no_domain))
     }
 
     /// Describes the entry `name` as the machine that the ledger knows as `claim`.
     pub fn describe(&self, name: &NodeName, claim: &Claim) -> Option<Instance> {
-        let machine = self.listed.get(name)?;
+        let machine = self.by_name.get(name)?;
         let names = NAMES
             .into_iter()
             .zip(machine.names())
@@ -165,7 +168,7 @@ impl Machines {
 impl fmt::Display for Machines {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut counts = BTreeMap::<_, usize>::new();
-        self.listed.values().for_each(|machine| *counts.entry(&machine.group).or_default() += 1);
+        self.by_name.values().for_each(|machine| *counts.entry(&machine.group).or_default() += 1);
         write!(f, "machines: {}", self.len())?;
         counts.iter().try_for_each(|(group, count)| write!(f, "; {count} in {group}"))
     }

@@ -34,9 +34,10 @@ impl Renames {
                 _ => None,
             }));
         let has_own_record = HashSet::<_>::from_iter(binding.iter().map(|(name, _)| *name));
-        let mut unlisted = Vec::from_iter(binding.iter().filter(|(name, _)| !machines.has(name)));
+        let mut not_in_inventory =
+            Vec::from_iter(binding.iter().filter(|(name, _)| !machines.has(name)));
         // If two records match one entry, a revoked or removed record wins.
-        unlisted.sort_by_key(|(name, record)| (!record.is_denied_by_operator(), *name));
+        not_in_inventory.sort_by_key(|(name, record)| (!record.is_denied_by_operator(), *name));
         // The most reliable way to match comes first.
         let ways: [Matcher; 4] = [
             &|_, record| record.listed_as.clone().filter(|entry| machines.has(entry)),
@@ -46,7 +47,7 @@ impl Renames {
         ];
         let mut renames = Self::default();
         for (way, (name, record)) in
-            ways.iter().flat_map(|way| unlisted.iter().map(move |one| (way, one)))
+            ways.iter().flat_map(|way| not_in_inventory.iter().map(move |one| (way, one)))
         {
             if let Some(entry) = way(name, record)
                 && !has_own_record.contains(&entry)

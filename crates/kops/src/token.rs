@@ -47,13 +47,13 @@ pub fn parse_token(
         "x-pki-tpm" | "x-gce-tpm" => {
             let Envelope { data: Bytes(data), signature: Bytes(signature) } =
                 decode(payload).ok_or_else(|| bad("is malformed"))?;
-            let said: TokenClaims =
+            let claims: TokenClaims =
                 serde_json::from_slice(&data).map_err(|_| bad("is malformed"))?;
-            said.check(body, now, max_skew).map_err(bad)?;
-            let signed = Statement { instance: said.instance, data, signature };
+            claims.check(body, now, max_skew).map_err(bad)?;
+            let signed = Statement { instance: claims.instance, data, signature };
             Some(match prefix {
                 "x-gce-tpm" => {
-                    KopsEvidence::GceTpm { project: said.project, zone: said.zone, signed }
+                    KopsEvidence::GceTpm { project: claims.project, zone: claims.zone, signed }
                 }
                 _ => KopsEvidence::Host(signed),
             })
@@ -134,9 +134,9 @@ mod tests {
 
     fn statement(key: &str, value: Value) -> String {
         let hash = Bytes(Fingerprint::of(b"body").as_bytes().into());
-        let mut said = json!({ "instance": "m", "audience": AUDIENCE, "requestHash": hash, "timestamp": 1000 });
-        said[key] = value;
-        let envelope = json!({ "data": Bytes(said.to_string().into()), "signature": "" });
+        let mut claims = json!({ "instance": "m", "audience": AUDIENCE, "requestHash": hash, "timestamp": 1000 });
+        claims[key] = value;
+        let envelope = json!({ "data": Bytes(claims.to_string().into()), "signature": "" });
         format!("x-pki-tpm {}", String::from(Bytes(envelope.to_string().into())))
     }
 

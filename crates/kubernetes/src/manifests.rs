@@ -192,7 +192,7 @@ impl Installation {
                 "matchConditions": conditions,
             })
         };
-        let gated = json!({ "name": "gated", "expression": self.enforcement_condition() });
+        let is_enforced = json!({ "name": "gated", "expression": self.enforcement_condition() });
         // Heartbeats change neither the provider ID nor the addresses, so they never wait for a
         // verifier.
         let changes = json!({
@@ -217,7 +217,7 @@ impl Installation {
             configuration(
                 "MutatingWebhookConfiguration",
                 json!([
-                    webhook("nodes", review::MUTATE_NODE, false, new_nodes, json!([gated])),
+                    webhook("nodes", review::MUTATE_NODE, false, new_nodes, json!([is_enforced])),
                     // The CSR approver denies a request that this webhook did not see, so the
                     // webhook can fail open.
                     webhook(
@@ -236,7 +236,7 @@ impl Installation {
                     review::VALIDATE_NODE,
                     true,
                     all_writes,
-                    json!([gated, changes, reviewed])
+                    json!([is_enforced, changes, reviewed])
                 ),]),
             ),
         ]

@@ -263,13 +263,13 @@ impl Ledger for InCluster {
     }
 
     fn watch(&self, changed: Arc<Notify>) {
-        let tell = || {
+        let notifier = || {
             let changed = changed.clone();
             move || changed.notify_one()
         };
         self.copy.get_or_init(|| Copy {
-            identities: self.identities.watch(tell()),
-            names: self.names.watch(tell()),
+            identities: self.identities.watch(notifier()),
+            names: self.names.watch(notifier()),
         });
     }
 

@@ -14,7 +14,7 @@ fn claim(n: u8) -> Claim {
     format!("aws/111122223333/eu-west-1/i-0000000{n}").parse().unwrap()
 }
 
-pub fn pinned(name: &NodeName) -> Record {
+pub fn registered_record(name: &NodeName) -> Record {
     let registration = Registration {
         identity_key: Fingerprint::of(b"key"),
         name: name.clone(),
@@ -35,7 +35,8 @@ async fn plan_join(ledger: &(dyn Ledger + 'static), instance: u8, name: &str) ->
     let stored = ledger.record(&claim(instance)).await.unwrap();
     let name =
         stored.value.registration.map_or(name.parse().unwrap(), |registration| registration.name);
-    let change = Change { instance: claim(instance), from: stored.revision, to: pinned(&name) };
+    let change =
+        Change { instance: claim(instance), from: stored.revision, to: registered_record(&name) };
     plan::join(change, vec![(Lock::Name(name.clone()), ledger.lock_state(&name).await.unwrap())])
 }
 
@@ -86,7 +87,7 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
                 trial_failure: None,
             },
         );
-        let mut to = pinned(&name);
+        let mut to = registered_record(&name);
         to.registration.as_mut().unwrap().tpm = Some(tpm);
         let locks = vec![
             (Lock::Name(name.clone()), ledger.lock_state(&name).await.unwrap()),
@@ -101,14 +102,14 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
     );
     for (instance, name) in [(3, "a"), (4, "c")] {
         ledger.swap(plan(instance, name).await).await.unwrap();
-        let pinned: Vec<_> = ledger
+        let registered_record: Vec<_> = ledger
             .records()
             .await
             .unwrap()
             .into_iter()
             .filter(|(_, record)| record.registration.is_some())
             .collect();
-        assert_eq!((pinned.len(), &pinned[0].0), (1, &claim(instance)));
+        assert_eq!((registered_record.len(), &registered_record[0].0), (1, &claim(instance)));
     }
 }
 
@@ -131,7 +132,7 @@ async fn a_hand_over_drops_the_old_pin_and_keeps_its_revocation() {
     ledger.swap(plan_join(&ledger, 2, "n").await).await.unwrap();
     assert_eq!(
         ledger.record(&claim(1)).await.unwrap().value,
-        revoke(pinned(&"n".parse().unwrap())).unregistered()
+        revoke(registered_record(&"n".parse().unwrap())).unregistered()
     );
     assert_eq!(ledger.owner(&"n".parse().unwrap()).await.unwrap().value, Some(claim(2)));
 
@@ -170,7 +171,10 @@ async fn a_record_with_only_the_required_fields_is_read_whole() {
     let db = rusqlite::Connection::open(dir.path().join("ledger.db")).unwrap();
     let insert = "INSERT INTO objects VALUES ('instance', ?1, 1, ?2), ('name', 'n', 2, 'null')";
     db.execute(insert, (claim(1).to_string(), record)).unwrap();
-    assert_eq!(ledger.record(&claim(1)).await.unwrap().value, pinned(&"n".parse().unwrap()));
+    assert_eq!(
+        ledger.record(&claim(1)).await.unwrap().value,
+        registered_record(&"n".parse().unwrap())
+    );
     ledger.swap(plan_join(&ledger, 1, "n").await).await.unwrap();
 }
 

@@ -24,16 +24,16 @@ pub async fn all(ledger: &dyn Ledger, before: &Records, after: &Records) -> Resu
     let is_due = |(instance, record): &(&Claim, &Record)| {
         before.get(instance).unwrap_or(&none) != *record || lacks_lock(instance, record)
     };
-    let (pinned, unpinned): (Vec<_>, Vec<_>) =
+    let (registered, unregistered): (Vec<_>, Vec<_>) =
         after.iter().filter(is_due).partition(|(_, record)| record.registration.is_some());
     let is_changed = |(instance, record): &&(&Claim, &Record)| {
         !before.get(instance).unwrap_or(&none).has_same_effect_as(record)
             || lacks_lock(instance, record)
     };
-    let changed = pinned.iter().chain(&unpinned).filter(is_changed).count();
+    let changed = registered.iter().chain(&unregistered).filter(is_changed).count();
     let mut results = Vec::new();
     // Registrations are dropped before other instances take their names.
-    for step in [unpinned, pinned] {
+    for step in [unregistered, registered] {
         let writes = Vec::from_iter(
             step.into_iter().map(|(instance, to)| one(ledger, before, instance, to)),
         );

@@ -20,7 +20,7 @@ const MAX_OVER_LIMIT: usize = 256;
 pub struct ConnectionLimiter {
     permits: usize,
     /// A connection that has sent no claim within this time counts as stalled.
-    time_limit: Duration,
+    stall_timeout: Duration,
     state: Mutex<State>,
 }
 
@@ -50,8 +50,8 @@ pub struct ConnectionPermit {
 }
 
 impl ConnectionLimiter {
-    pub fn new(permits: usize, time_limit: Duration) -> Arc<Self> {
-        Arc::new(Self { permits, time_limit, state: Mutex::default() })
+    pub fn new(permits: usize, stall_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { permits, stall_timeout, state: Mutex::default() })
     }
 
     /// Returns `None` if the allowance above the limit is used up too; the caller then closes the
@@ -68,7 +68,7 @@ impl ConnectionLimiter {
         // Eviction comes first, so that a source that fills the allowance above the limit cannot
         // keep others from getting a permit.
         if state.with_permit.len() >= self.permits {
-            state.evict_for(source, self.time_limit);
+            state.evict_for(source, self.stall_timeout);
         }
         let is_over_capacity = state.with_permit.len() >= self.permits;
         if is_over_capacity && state.present >= self.permits + spare {
@@ -90,14 +90,14 @@ impl ConnectionLimiter {
 }
 
 impl State {
-    fn evict_for(&mut self, newcomer: Source, time_limit: Duration) {
+    fn evict_for(&mut self, newcomer: Source, stall_timeout: Duration) {
         let own = self.unproven.get(&newcomer).map_or(0, BTreeMap::len);
         let greedy = self.by_share.last().filter(|(share, _)| *share > own + 1);
         let greedy = greedy.and_then(|(_, source)| {
             Some((*self.unproven.get(source)?.first_key_value()?.0, *source))
         });
         let stalled =
-            self.idle.first_key_value().filter(|(_, (_, since))| since.elapsed() >= time_limit);
+            self.idle.first_key_value().filter(|(_, (_, since))| since.elapsed() >= stall_timeout);
         if let Some((number, source)) =
             greedy.or(stalled.map(|(number, (source, _))| (*number, *source)))
         {

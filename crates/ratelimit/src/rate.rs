@@ -34,11 +34,11 @@ impl RateLimiter {
 
     /// Waits for a permit. A caller that is refused uses up no permit, so no backlog builds.
     pub async fn acquire(&self, time_limit: Duration) -> Result<(), Busy> {
-        self.turns(1, time_limit).await
+        self.permits(1, time_limit).await
     }
 
     /// Waits once, and uses up `count` permits.
-    pub async fn turns(&self, count: u32, time_limit: Duration) -> Result<(), Busy> {
+    pub async fn permits(&self, count: u32, time_limit: Duration) -> Result<(), Busy> {
         let wait = self.reserve_many(count, time_limit)?;
         if !wait.is_zero() {
             sleep(wait).await;
@@ -97,21 +97,21 @@ pub struct KeyedRateLimiter<K> {
     overflow: Arc<RateLimiter>,
     /// Evicting buckets reads all of them, so evictions are rate limited against a flood of new
     /// keys.
-    coalescers: RateLimiter,
+    eviction_limiter: RateLimiter,
 }
 
 impl<K: Hash + Eq> KeyedRateLimiter<K> {
     const MAX_KEYS: usize = 20_000;
 
     pub fn new(interval: Duration, burst: u32) -> Self {
-        let (overflow, coalescers) =
+        let (overflow, eviction_limiter) =
             (RateLimiter::new(interval, burst).into(), RateLimiter::per_second(1));
-        Self { interval, burst, each: Mutex::default(), overflow, coalescers }
+        Self { interval, burst, each: Mutex::default(), overflow, eviction_limiter }
     }
 
     pub fn of(&self, key: K) -> Arc<RateLimiter> {
         let mut each = self.each.lock().unwrap_or_else(PoisonError::into_inner);
-        if each.len() >= Self::MAX_KEYS && self.coalescers.try_acquire().is_ok() {
+        if each.len() >= Self::MAX_KEYS && self.eviction_limiter.try_acquire().is_ok() {
             // Only buckets that are at least half full are evicted, so that a caller cannot reset a
             // drained bucket by flooding the map with new keys.
             each.retain(|_, limiter| limiter.is_half_exhausted());

@@ -30,7 +30,7 @@ pub async fn run(verifier: &Verifier, until: &CancellationToken) {
     });
     let enforcer =
         OptionFuture::from(verifier.enforcer.as_ref().map(|enforcer| enforcer.run(until)));
-    tokio::join!(tick(verifier, until), work, enforcer, verifier.trail.run(until));
+    tokio::join!(tick(verifier, until), work, enforcer, verifier.audit_tasks.run(until));
 }
 
 async fn keep_reserves(verifier: &Verifier) {
@@ -78,6 +78,6 @@ pub async fn stop(verifier: &Verifier) {
     verifier.outages.save();
     verifier.audit_writer.summarise().await;
     verifier.audit_writer.note(Event::Stopped).await;
-    verifier.trail.finish().await;
+    verifier.audit_tasks.finish().await;
     tracing::info!(audit_head = %verifier.audit_writer.head(), "stopped");
 }

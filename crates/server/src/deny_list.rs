@@ -59,7 +59,7 @@ impl DenyLists {
             file,
             cluster: cluster.cloned(),
             exemptions: config.policy.exemptions.clone(),
-            enforces: config.kubernetes.as_ref().is_some_and(|enforcer| enforcer.enforces),
+            enforces: config.kubernetes.as_ref().is_some_and(|section| section.enforces),
             syncing: tokio::sync::Mutex::default(),
             changed: Notify::new(),
             clock,

@@ -34,8 +34,8 @@ pub async fn run(verifier: &Verifier) {
         inventory.follow(&listing).await;
         for (instance, record) in listing.records {
             if let Claim::Inventory { name } = &instance {
-                let is_listed = inventory.is_listed(name, &record).await;
-                seen.push((instance, record, is_listed));
+                let is_reported = inventory.is_reported(name, &record).await;
+                seen.push((instance, record, is_reported));
             }
         }
         if let Err(cause) = apply(verifier, seen).await {
@@ -51,11 +51,11 @@ pub async fn apply(
     seen: Vec<(Claim, Record, Option<bool>)>,
 ) -> Result<(), Refusal> {
     let (Some(enforcer), now) = (&verifier.enforcer, verifier.clock.now()) else { return Ok(()) };
-    let sighting = |(instance, record, is_listed): (Claim, Record, _)| Sighting {
+    let sighting = |(instance, record, is_reported): (Claim, Record, _)| Sighting {
         has_node: record.name().is_some_and(|name| enforcer.may_have_node(name)),
         instance,
         record,
-        is_listed,
+        is_reported,
     };
     let all = Vec::from_iter(seen.into_iter().map(sighting));
     for (Sighting { instance, record: seen, .. }, departure) in departures(&all, now) {

@@ -107,8 +107,8 @@ impl Default for Metrics {
         for first in [true, false] {
             metrics.joins.get_or_create(&kind(first)).inc_by(0);
         }
-        for gate in ["request", "node", "certificate"] {
-            metrics.reviews.get_or_create(&review(gate, false)).inc_by(0);
+        for review_kind in ["request", "node", "certificate"] {
+            metrics.reviews.get_or_create(&review(review_kind, false)).inc_by(0);
         }
         metrics.inventory_ok.set(1);
         metrics
@@ -140,8 +140,8 @@ impl Metrics {
         self.connections.get_or_create(&[("outcome", outcome)]).inc();
     }
 
-    pub fn reviewed(&self, gate: &'static str, passed: bool) {
-        self.reviews.get_or_create(&review(gate, passed)).inc();
+    pub fn reviewed(&self, review_kind: &'static str, passed: bool) {
+        self.reviews.get_or_create(&review(review_kind, passed)).inc();
     }
 
     pub fn webhook_stranger(&self) {
@@ -192,6 +192,6 @@ fn kind(first: bool) -> [(&'static str, &'static str); 1] {
     [("kind", if first { "first" } else { "renewal" })]
 }
 
-fn review(gate: &'static str, passed: bool) -> [(&'static str, &'static str); 2] {
-    [("gate", gate), ("verdict", if passed { "passed" } else { "denied" })]
+fn review(review_kind: &'static str, passed: bool) -> [(&'static str, &'static str); 2] {
+    [("gate", review_kind), ("verdict", if passed { "passed" } else { "denied" })]
 }

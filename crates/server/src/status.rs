@@ -17,9 +17,9 @@ pub async fn of(verifier: &Verifier, query: &StatusQuery) -> Option<NodeStatus> 
             return Some(status);
         }
     }
-    let acquire = verifier.limits.probe().await;
+    let permit = verifier.limits.probe().await;
     let owner = verifier.ledger.managed_owner(&query.node).await.ok()?;
-    drop(acquire);
+    drop(permit);
     Some(status_by(verifier, query, owner.map(Arc::new)).await)
 }
 

@@ -45,7 +45,7 @@ pub struct Verifier {
     pub outages: Outages,
     /// `None` unless the config has a `kubernetes` section.
     pub enforcer: Option<Arc<Enforcer>>,
-    pub trail: AuditTasks,
+    pub audit_tasks: AuditTasks,
     pub recovery: Arc<Recovery>,
     /// The path of an embedded ledger.
     pub embedded: Option<PathBuf>,
@@ -73,7 +73,7 @@ impl Verifier {
         let audit_writer = Arc::new(AuditWriter::open(config, clock)?);
         audit_writer.reserve();
         let recovery = Arc::new(Recovery::new(config, ledger.clone(), audit_writer.clone(), clock));
-        let trail =
+        let audit_tasks =
             AuditTasks::new(config, audit_writer.clone(), ledger.clone(), recovery.clone(), clock)
                 .await?;
         // A ledger in the cluster catches up at its first use instead, because the API server may
@@ -99,9 +99,10 @@ impl Verifier {
 
         audit_writer.metrics.ca_expires("join", authorities.join.expires_at);
         audit_writer.metrics.ca_expires("cluster", authorities.cluster.expires_at);
-        let listed = OptionFuture::from(inventory.as_deref().map(Inventory::hash)).await;
-        let started =
-            audit_writer.note(Event::Started { config: config.hash, inventory: listed }).await;
+        let inventory_hash = OptionFuture::from(inventory.as_deref().map(Inventory::hash)).await;
+        let started = audit_writer
+            .note(Event::Started { config: config.hash, inventory: inventory_hash })
+            .await;
         started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
         let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
         let join_ca = authorities.join.clone();
@@ -130,7 +131,7 @@ impl Verifier {
             absences: Mutex::default(),
             deny_lists,
             outages: Outages::open(&config.paths),
-            trail,
+            audit_tasks,
             recovery,
             embedded,
             inventory,
@@ -224,7 +225,7 @@ impl Verifier {
 
     /// Returns the addresses of the control plane that are sent to agents.
     pub fn control_plane(&self) -> ControlPlane {
-        let mut told = self.control_plane.clone();
+        let mut announced = self.control_plane.clone();
         // If the config advertises no verifiers, no replicas are added, so that agents first try
         // the addresses that they were given.
         let replicas = self
@@ -232,8 +233,10 @@ impl Verifier {
             .iter()
             .flat_map(|enforcer| enforcer.replicas(self.port))
             .filter(|_| !self.control_plane.verifiers.is_empty());
-        told.verifiers.extend(replicas.filter(|at| !self.control_plane.verifiers.contains(at)));
-        told
+        announced
+            .verifiers
+            .extend(replicas.filter(|at| !self.control_plane.verifiers.contains(at)));
+        announced
     }
 
     /// Returns the Service port conflicts that could intercept a callback. A verifier with no

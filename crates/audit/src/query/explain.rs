@@ -228,7 +228,7 @@ impl NodeHistory {
     }
 
     /// Describes the node's current status according to the log.
-    pub fn standing(&self, now: Timestamp) -> String {
+    pub fn current_status(&self, now: Timestamp) -> String {
         let joined = self.last_join.as_ref().map_or("This log has no join of it.".into(), |join| {
             format!(
                 "It last {} at {:.0}{}.",
@@ -266,11 +266,11 @@ impl NodeHistory {
     pub fn render(&self, name: &str, now: Timestamp) -> String {
         let mut page = Page::default();
         page.push_line(name.into());
-        page.push_line(format!("  {}", self.standing(now)));
+        page.push_line(format!("  {}", self.current_status(now)));
         let earlier = (self.forgotten > 0).then(|| {
             format!("({} earlier records: see `nodeproof audit query --node`)", self.forgotten)
         });
-        let told = self.episodes.iter().map(
+        let history_lines = self.episodes.iter().map(
             |HistoryEntry { time, last_time, count, id, what, finding, .. }| {
                 let times = if *count > 1 {
                     format!("; {count} times until {last_time:.0}")
@@ -283,7 +283,7 @@ impl NodeHistory {
                 )
             },
         );
-        page.section("What happened", earlier.into_iter().chain(told));
+        page.section("What happened", earlier.into_iter().chain(history_lines));
         page.section("Fix", self.fix());
         page.0.join("\n")
     }

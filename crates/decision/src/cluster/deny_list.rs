@@ -65,18 +65,18 @@ impl DenyList {
         let (mut newer, older) =
             if self.serial >= other.serial { (self, other) } else { (other, self) };
         newer.disconnect = newer.disconnect.max(older.disconnect);
-        for (orders, more, why) in [
+        for (actions, more, why) in [
             (&mut newer.removals, older.removals, Exclusion::Removed),
             (&mut newer.revocations, older.revocations, Exclusion::Revoked),
         ] {
-            for (instance, order) in more {
-                let is_news = orders.get(&instance) < Some(&order);
-                if is_news && order.stands {
-                    let denied = order.node.iter().filter(|name| older.nodes.contains_key(name));
+            for (instance, action) in more {
+                let is_news = actions.get(&instance) < Some(&action);
+                if is_news && action.stands {
+                    let denied = action.node.iter().filter(|name| older.nodes.contains_key(name));
                     newer.nodes.extend(denied.map(|name| (name.clone(), why)));
-                    orders.insert(instance, order);
-                } else if is_news && orders.contains_key(&instance) {
-                    orders.insert(instance, order);
+                    actions.insert(instance, action);
+                } else if is_news && actions.contains_key(&instance) {
+                    actions.insert(instance, action);
                 }
             }
         }
@@ -89,8 +89,8 @@ impl DenyList {
 
     /// Returns the instances for which a revocation or removal is in effect.
     pub fn denied_instances(&self) -> BTreeSet<Claim> {
-        let standing = self.revocations.iter().chain(&self.removals).filter(|(_, by)| by.stands);
-        standing.filter_map(|(instance, _)| instance.parse().ok()).collect()
+        let in_effect = self.revocations.iter().chain(&self.removals).filter(|(_, by)| by.stands);
+        in_effect.filter_map(|(instance, _)| instance.parse().ok()).collect()
     }
 
     /// Returns the record with any admin actions that it has lost put back.
@@ -101,24 +101,27 @@ impl DenyList {
     /// Returns the record with its lost admin actions put back, or `None` if it has lost none.
     pub fn repair(&self, instance: &Claim, before: &Record) -> Option<Record> {
         let key = instance.to_string();
-        let lost = |orders: &BTreeMap<String, AdminAction>, is_there: bool, lifted_at| {
-            orders.get(&key).filter(|by| by.stands && !is_there && Some(by.at) > lifted_at).cloned()
+        let lost = |actions: &BTreeMap<String, AdminAction>, is_there: bool, lifted_at| {
+            actions
+                .get(&key)
+                .filter(|by| by.stands && !is_there && Some(by.at) > lifted_at)
+                .cloned()
         };
-        let named = |record: Record, order: AdminAction| {
-            order.node.into_iter().fold(record, Record::known_as)
+        let named = |record: Record, action: AdminAction| {
+            action.node.into_iter().fold(record, Record::known_as)
         };
         let mut record = before.clone();
-        if let Some(order) =
+        if let Some(action) =
             lost(&self.revocations, record.revocation.is_some(), record.reinstated_at)
         {
             let note = Some("put back from the deny list, after a restore".into());
-            record = record.revoked(Revocation { at: order.at, by: "nodeproof".into(), note });
-            record = named(record, order);
+            record = record.revoked(Revocation { at: action.at, by: "nodeproof".into(), note });
+            record = named(record, action);
         }
-        if let Some(order) =
+        if let Some(action) =
             lost(&self.removals, record.removed_at().is_some(), record.readmitted_at)
         {
-            record = named(record.removed(order.at), order);
+            record = named(record.removed(action.at), action);
         }
         (record != *before).then_some(record)
     }
@@ -165,8 +168,9 @@ impl DenyList {
             }
         }
         next.certificates.retain(|_, until| *until > now);
-        for orders in [&mut next.revocations, &mut next.removals] {
-            orders.retain(|_, order| order.stands || now.duration_since(order.at) < KEEP_LIFTED);
+        for actions in [&mut next.revocations, &mut next.removals] {
+            actions
+                .retain(|_, action| action.stands || now.duration_since(action.at) < KEEP_LIFTED);
         }
         next
     }
@@ -200,19 +204,19 @@ impl DenyList {
 
     fn note_admin_actions(&mut self, instance: &Claim, record: &Record) {
         let revoked_at = record.revocation.as_ref().map(|revocation| revocation.at);
-        for (orders, given_at, lifted_at) in [
+        for (actions, given_at, lifted_at) in [
             (&mut self.revocations, revoked_at, record.reinstated_at),
             (&mut self.removals, record.removed_at(), record.readmitted_at),
         ] {
             let given =
                 given_at.map(|at| AdminAction { at, stands: true, node: record.name().cloned() });
-            let Some(order) =
+            let Some(action) =
                 given.or(lifted_at.map(|at| AdminAction { at, stands: false, node: None }))
             else {
                 continue;
             };
-            let known = orders.entry(instance.to_string()).or_insert(order.clone());
-            *known = order.max(known.clone());
+            let known = actions.entry(instance.to_string()).or_insert(action.clone());
+            *known = action.max(known.clone());
         }
     }
 }

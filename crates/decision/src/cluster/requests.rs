@@ -146,9 +146,9 @@ impl Owner {
     /// hit a replacement machine, and one by certificate would miss certificates that were issued
     /// without nodeproof's approval.
     pub(crate) fn check_allow_list(&self, requester: &Requester) -> Result<(), Denial> {
-        let is_listed =
+        let is_allowed =
             requester.certificate.is_some_and(|c| self.record.allows_certificate(Usage::Client, c));
-        if is_listed { Ok(()) } else { Err(Denial::UnknownCredential) }
+        if is_allowed { Ok(()) } else { Err(Denial::UnknownCredential) }
     }
 }
 

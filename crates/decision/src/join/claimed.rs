@@ -85,8 +85,9 @@ impl Claimed {
         }
         let evidence_kind = attestation.evidence_kind().clone();
         let instance = running(lookup, self.claim())?;
-        let pinned = registration.map(|registration| (&registration.name, &registration.group));
-        let Placed { group, node, findings } = policy.place(&instance, &evidence_kind, pinned)?;
+        let registered = registration.map(|registration| (&registration.name, &registration.group));
+        let Placed { group, node, findings } =
+            policy.place(&instance, &evidence_kind, registered)?;
         let target = policy.target(&node)?;
         let challenge = Challenge::fresh(&self.session.exporter);
         let subject = Subject {

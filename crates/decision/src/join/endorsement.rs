@@ -23,8 +23,8 @@ impl Endorser<'_> {
     /// An endorsement key never changes, so the cloud is asked once for each instance.
     pub fn asks_the_cloud(&self) -> bool {
         self.rules.trusts.contains(&Trust::Cloud)
-            && self.listed_keys().next().is_none()
-            && self.prior.tpm.is_none_or(|pinned| pinned.trust != Trust::Cloud)
+            && self.expected_keys().next().is_none()
+            && self.prior.tpm.is_none_or(|registered_tpm| registered_tpm.trust != Trust::Cloud)
     }
 
     pub fn check_needs_none(&self) -> Result<(), Refusal> {
@@ -49,7 +49,7 @@ impl Endorser<'_> {
     fn why_required(&self) -> Option<&'static str> {
         if self.prior.tpm.is_some() {
             Some("this machine joined with a TPM before")
-        } else if self.listed_keys().next().is_some() {
+        } else if self.expected_keys().next().is_some() {
             Some("an endorsement key is in the inventory or enrolled for this machine")
         } else {
             (self.rules.need == TpmNeed::Required).then_some("its group requires a TPM")
@@ -65,26 +65,31 @@ impl Endorser<'_> {
         reported: Option<&[u8]>,
         now: Timestamp,
     ) -> Result<Trust, String> {
-        let (offered, rules, pinned) = (endorsement.fingerprint, self.rules, self.prior.tpm);
-        if let Some(own) = pinned.map(|pinned| pinned.endorsement_key).filter(|own| *own != offered)
+        let (offered, rules, registered_tpm) =
+            (endorsement.fingerprint, self.rules, self.prior.tpm);
+        if let Some(own) = registered_tpm
+            .map(|registered_tpm| registered_tpm.endorsement_key)
+            .filter(|own| *own != offered)
         {
             return Err(format!(
                 "this machine joined with another TPM, {own}, and now offers {offered}; after a repair, run `nodeproof nodes forget`"
             ));
         }
-        if let Some((_, place)) = self.listed_keys().find(|(key, _)| *key != offered.to_string()) {
+        if let Some((_, place)) = self.expected_keys().find(|(key, _)| *key != offered.to_string())
+        {
             return Err(format!(
                 "the endorsement key {offered} is not the one set for this machine {place}"
             ));
         }
-        if self.listed_keys().next().is_some() {
+        if self.expected_keys().next().is_some() {
             return Ok(Trust::Listed);
         }
         let trusts = |way| rules.trusts.contains(&way);
-        if let Some(pinned) = pinned.filter(|pinned| {
-            rules.need == TpmNeed::Off || pinned.trust == Trust::Cloud && trusts(Trust::Cloud)
+        if let Some(registered_tpm) = registered_tpm.filter(|registered_tpm| {
+            rules.need == TpmNeed::Off
+                || registered_tpm.trust == Trust::Cloud && trusts(Trust::Cloud)
         }) {
-            return Ok(pinned.trust);
+            return Ok(registered_tpm.trust);
         }
         if let Some(reported) = reported.filter(|_| trusts(Trust::Cloud)) {
             let is_reported = Key::from_spki(reported).is_ok_and(|key| key == *endorsement.key());
@@ -117,7 +122,7 @@ impl Endorser<'_> {
 
     /// Returns the endorsement keys that the operator has given for this machine, each with where
     /// it was given.
-    fn listed_keys(&self) -> impl Iterator<Item = (String, &'static str)> {
+    fn expected_keys(&self) -> impl Iterator<Item = (String, &'static str)> {
         let in_inventory = self
             .instance
             .fact(Instance::ENDORSEMENT_KEY)

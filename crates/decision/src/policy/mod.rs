@@ -107,15 +107,16 @@ impl Policy {
     pub(crate) fn group_for(
         &self,
         instance: &Instance,
-        pinned: Option<&GroupName>,
+        registered_group: Option<&GroupName>,
     ) -> Result<&Group, Refusal> {
         let scope = instance.id.scope();
         let in_scope = || self.groups.iter().filter(|group| group.scope == scope);
 
         // A machine is not held to a registered group that is no longer in the config, so that
         // renaming a group causes no outage.
-        let binding = in_scope()
-            .find(|group| Some(&group.name) == pinned && group.membership != Membership::Listed);
+        let binding = in_scope().find(|group| {
+            Some(&group.name) == registered_group && group.membership != Membership::Listed
+        });
         if let Some(group) = binding {
             return match group.mismatch(instance)? {
                 None => Ok(group),

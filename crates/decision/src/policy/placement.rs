@@ -20,9 +20,9 @@ impl Policy {
         &self,
         instance: &Instance,
         evidence_kind: &EvidenceKind,
-        pinned: Option<(&NodeName, &GroupName)>,
+        registered: Option<(&NodeName, &GroupName)>,
     ) -> Result<Placed<'_>, Refusal> {
-        let (registered_name, registered_group) = pinned.unzip();
+        let (registered_name, registered_group) = registered.unzip();
         let group = self.group_for(instance, registered_group)?;
         if !group.accepts(evidence_kind, instance) {
             let (group, evidence_kind) = (group.name.clone(), evidence_kind.clone());
@@ -69,18 +69,19 @@ pub(crate) fn running(lookup: LookupResult, claim: &Claim) -> Result<Instance, R
 pub(crate) fn name(
     instance: &Instance,
     group: &Group,
-    pinned: Option<&NodeName>,
+    registered: Option<&NodeName>,
     findings: &mut Vec<String>,
 ) -> Result<NodeName, Refusal> {
     let reported = instance.fact(&group.name_from);
-    let Some(pinned) = pinned else {
+    let Some(registered) = registered else {
         let reported = reported.ok_or_else(|| Refusal::Missing(group.name_from.clone()))?;
         return reported.parse().map_err(Refusal::Unusable);
     };
-    if let Some(reported) = reported.filter(|name| !name.eq_ignore_ascii_case(pinned.as_str())) {
+    if let Some(reported) = reported.filter(|name| !name.eq_ignore_ascii_case(registered.as_str()))
+    {
         findings.push(format!("{} is now {reported:?}; the node keeps its name", group.name_from));
     }
-    Ok(pinned.clone())
+    Ok(registered.clone())
 }
 
 pub(crate) fn describe(

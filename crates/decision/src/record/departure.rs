@@ -21,7 +21,7 @@ pub struct Sighting {
     pub record: Record,
     /// This says whether the provider reports the machine. It is `None` if there is no reliable
     /// answer.
-    pub is_listed: Option<bool>,
+    pub is_reported: Option<bool>,
     /// This is true unless the machine's Node is known to be gone.
     pub has_node: bool,
 }
@@ -35,27 +35,27 @@ pub enum Departure {
 }
 
 #[derive(Default)]
-struct RefusalCounts {
+struct GroupCounts {
     staying: usize,
     leaving: usize,
 }
 
 /// Takes every record of one provider, and returns the changes to make.
 pub fn departures(all: &[Sighting], now: Timestamp) -> Vec<(&Sighting, Departure)> {
-    let mut groups = HashMap::<&GroupName, RefusalCounts>::new();
-    let pinned =
+    let mut groups = HashMap::<&GroupName, GroupCounts>::new();
+    let registered =
         all.iter().filter_map(|seen| Some((seen, &seen.record.registration.as_ref()?.group)));
-    for (seen, group) in pinned.clone().filter(|(seen, _)| seen.has_node) {
+    for (seen, group) in registered.clone().filter(|(seen, _)| seen.has_node) {
         let tally = groups.entry(group).or_default();
-        match (seen.is_listed, seen.record.removal) {
+        match (seen.is_reported, seen.record.removal) {
             (Some(true), _) | (None, None) => tally.staying += 1,
             (_, Some(removal)) if now.duration_since(removal.at) >= PERIOD => {}
             _ => tally.leaving += 1,
         }
     }
     let change = |(seen, group): (_, &GroupName)| {
-        let &Sighting { ref record, is_listed, has_node, .. } = seen;
-        let departure = match (is_listed?, record.removal, record.missing_since) {
+        let &Sighting { ref record, is_reported, has_node, .. } = seen;
+        let departure = match (is_reported?, record.removal, record.missing_since) {
             (true, None, None) | (false, Some(_), _) => return None,
             (true, ..) => Departure::Returned,
             // A held removal waits for an operator. It does not go ahead just because an hour has
@@ -66,10 +66,10 @@ pub fn departures(all: &[Sighting], now: Timestamp) -> Vec<(&Sighting, Departure
         };
         Some((seen, departure))
     };
-    pinned.filter_map(change).collect()
+    registered.filter_map(change).collect()
 }
 
-impl RefusalCounts {
+impl GroupCounts {
     fn is_too_many(&self) -> bool {
         self.staying == 0 || self.leaving > ((self.staying + self.leaving) / SHARE).max(1)
     }

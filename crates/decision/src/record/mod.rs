@@ -239,8 +239,8 @@ impl Record {
     }
 
     pub(crate) fn last_expiry(&self) -> Option<Timestamp> {
-        let client = self.certificates.iter().filter(|listed| listed.usage == Usage::Client);
-        client.map(|listed| listed.expires_at).max().max(self.certified_until)
+        let client = self.certificates.iter().filter(|allowed| allowed.usage == Usage::Client);
+        client.map(|allowed| allowed.expires_at).max().max(self.certified_until)
     }
 
     pub fn allows_certificate(&self, usage: Usage, fingerprint: Fingerprint) -> bool {
@@ -304,17 +304,17 @@ impl Record {
     #[must_use]
     pub(crate) fn keeping_only_held(mut self, held: Option<Fingerprint>, now: Timestamp) -> Self {
         let Some(held) = held else {
-            self.certificates.retain(|listed| listed.usage != Usage::Client);
+            self.certificates.retain(|allowed| allowed.usage != Usage::Client);
             return self;
         };
         let within = |time| move |renewal: &Renewal| now.duration_since(renewal.at) < time;
-        let own = self.certificates.iter().find(|listed| listed.fingerprint == held);
+        let own = self.certificates.iter().find(|allowed| allowed.fingerprint == held);
         let previous = own.and_then(|own| own.renewal).filter(within(TIME_TO_SWITCH));
-        self.certificates.retain(|listed| {
-            listed.usage != Usage::Client
-                || listed.fingerprint == held
-                || previous.is_some_and(|renewal| renewal.of == listed.fingerprint)
-                || listed.renewal.filter(within(TIME_TO_STORE)).is_some_and(|next| next.of == held)
+        self.certificates.retain(|allowed| {
+            allowed.usage != Usage::Client
+                || allowed.fingerprint == held
+                || previous.is_some_and(|renewal| renewal.of == allowed.fingerprint)
+                || allowed.renewal.filter(within(TIME_TO_STORE)).is_some_and(|next| next.of == held)
         });
         self
     }

@@ -9,7 +9,7 @@ fn fleet(size: usize, missing: usize) -> Vec<Sighting> {
     let sighting = |n| Sighting {
         instance: claim(&format!("inventory/n{n}")),
         record: record.clone(),
-        is_listed: Some(n >= missing),
+        is_reported: Some(n >= missing),
         has_node: true,
     };
     (0..size).map(sighting).collect()
@@ -41,7 +41,7 @@ fn one_machine_or_a_tenth_is_removed_and_more_are_held() {
 #[test]
 fn no_answer_removes_nobody_and_a_deleted_node_is_never_held() {
     let (world, mut all) = (World::new(), fleet(3, 3));
-    (all[0].is_listed, all[1].is_listed, all[2].has_node) = (None, None, false);
+    (all[0].is_reported, all[1].is_reported, all[2].has_node) = (None, None, false);
     assert_eq!(changes(&all, &world), [Departure::Removed]);
 }
 
@@ -55,7 +55,7 @@ fn a_trickle_is_held_too_and_a_hold_ends_only_by_a_listing() {
 
     all[1].record = Departure::Held.applied_to(all[1].record.clone(), world.now);
     assert_eq!(changes(&all, &world), []);
-    all.iter_mut().for_each(|one| one.is_listed = Some(true));
+    all.iter_mut().for_each(|one| one.is_reported = Some(true));
     assert_eq!(changes(&all, &world), [Departure::Returned; 2]);
     assert_eq!(Departure::Returned.applied_to(all[0].record.clone(), world.now), all[4].record);
 }

@@ -90,7 +90,10 @@ impl crate::Host for Host {
             .is_some_and(|text| text.contains("amazon"))
             && read("/sys/hypervisor/uuid").is_some_and(|id| id.to_lowercase().starts_with("ec2"));
         is_xen
-            || self.firmware().iter().any(|(field, value)| crate::firmware_says(read, field, value))
+            || self
+                .firmware()
+                .iter()
+                .any(|(field, value)| crate::firmware_matches(read, field, value))
     }
 
     fn endpoints(&self) -> &'static [SocketAddr] {
@@ -116,7 +119,7 @@ impl crate::Host for Host {
 impl Imds {
     /// Uses the first of `endpoints` that answers.
     async fn connect(endpoints: &[SocketAddr]) -> Result<Self, Error> {
-        let mut silent = Vec::new();
+        let mut unreachable_causes = Vec::new();
         for &endpoint in endpoints {
             let lifetime = ("x-aws-ec2-metadata-token-ttl-seconds", "300");
             match fetch(endpoint, Method::PUT, TOKEN, &[lifetime]).await {
@@ -125,11 +128,11 @@ impl Imds {
                     let hint = "; check that the instance's metadata endpoint is enabled";
                     return Err(Error::Status { status, path: TOKEN.into(), hint });
                 }
-                Err(Error::Unreachable(cause)) => silent.push(cause),
+                Err(Error::Unreachable(cause)) => unreachable_causes.push(cause),
                 Err(other) => return Err(other),
             }
         }
-        Err(Error::Unreachable(silent.join("; ")))
+        Err(Error::Unreachable(unreachable_causes.join("; ")))
     }
 
     /// `date` comes from the verifier, so that the evidence does not depend on this machine's

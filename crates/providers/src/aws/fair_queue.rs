@@ -74,9 +74,10 @@ impl FairQueue {
         let (deadline, failures) =
             (Instant::now() + time_limit, self.failures.of(caller_key.clone()));
         let place = timeout(time_limit, self.places.take(caller_key)).await.map_err(|_| busy())?;
-        let lane = if failures.is_exhausted() { &self.slow } else { &self.open };
-        let turns = self.replicas.load(Ordering::Relaxed);
-        lane.turns(turns as u32, deadline.duration_since(Instant::now()))
+        let limiter = if failures.is_exhausted() { &self.slow } else { &self.open };
+        let permits = self.replicas.load(Ordering::Relaxed);
+        limiter
+            .permits(permits as u32, deadline.duration_since(Instant::now()))
             .await
             .map_err(|_| busy())?;
         drop(place);

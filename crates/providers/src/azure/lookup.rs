@@ -141,7 +141,7 @@ impl Account for Subscription {
                 UnixTime::now(),
             )
             .await?;
-        self.pace(&attested.vm_id, caller.class).await?;
+        self.wait_for_rate_limit(&attested.vm_id, caller.class).await?;
         let mut parts = claimed.parts();
         parts.pop();
         parts.push(&attested.vm_id);
@@ -164,7 +164,7 @@ impl Account for Subscription {
             .signers
             .verify(&self.api.http, pkcs7, &body.hex()[..32], caller.source, UnixTime::now())
             .await?;
-        self.pace(&attested.vm_id, caller.class).await?;
+        self.wait_for_rate_limit(&attested.vm_id, caller.class).await?;
         let instance = super::instance(resource, &attested.vm_id)
             .filter(|instance| instance.parts()[1].eq_ignore_ascii_case(&attested.subscription_id));
         let wrong = || {
@@ -250,7 +250,7 @@ impl Subscription {
     /// chooses the name that is looked up. Azure gives one VM a bucket of only 36 reads, and a 429
     /// would pause every lookup. Over the limit, claims that the ledger knows wait and share a
     /// call, so that a pod cannot keep its node from renewing. Other claims are refused.
-    async fn pace(&self, vm_id: &str, class: CallerClass) -> Result<(), Refusal> {
+    async fn wait_for_rate_limit(&self, vm_id: &str, class: CallerClass) -> Result<(), Refusal> {
         match (self.claims.of(vm_id.into()).acquire(Duration::ZERO).await, class) {
             (Ok(()), _) => {}
             (Err(_), CallerClass::Owner | CallerClass::Known) => {

@@ -145,9 +145,9 @@ impl Provider for Accounts {
     ) -> Result<Attestation, Refusal> {
         let unknown = || Refusal::UnknownScope { scope: claimed.claim().to_string() };
         let (entry, instance) = self.of(claimed.claim()).next().ok_or_else(unknown)?;
-        let shown =
+        let presented =
             Presented { claimed: instance, evidence, binding: claimed.binding(), dated, caller };
-        let verified = entry.coalescer.account.attest(shown).await?;
+        let verified = entry.coalescer.account.attest(presented).await?;
         if entry.has_evidence && verified.evidence_kind == EvidenceKind::Nobody {
             return Err(Refusal::BadEvidence("its signature was not checked".into()));
         }

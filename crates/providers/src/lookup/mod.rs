@@ -84,9 +84,9 @@ pub(crate) trait Account: Send + Sync + 'static {
 
     /// Finds out whose evidence this is, and that it was made for this join. The default is for a
     /// cloud that signs nothing.
-    async fn attest(&self, shown: Presented<'_>) -> Result<Verified, Refusal> {
-        let Evidence::Cloud(_) = shown.evidence else { return Err(wrong_provider_refusal()) };
-        Ok(Verified { instance: shown.claimed.clone(), evidence_kind: EvidenceKind::Nobody })
+    async fn attest(&self, presented: Presented<'_>) -> Result<Verified, Refusal> {
+        let Evidence::Cloud(_) = presented.evidence else { return Err(wrong_provider_refusal()) };
+        Ok(Verified { instance: presented.claimed.clone(), evidence_kind: EvidenceKind::Nobody })
     }
 
     /// Works like `attest`, for kOps's nodeup. `body` is the hash of nodeup's request.

@@ -234,7 +234,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_flood_from_many_sources_is_counted_and_writes_little_once_it_lasts() {
         let mut sampler = RefusalSampler::new(NOW);
-        let told: Vec<_> =
+        let returned_ids: Vec<_> =
             (0..10_000).filter_map(|n| sampler.charge(&stranger(n), "no_group")).collect();
 
         let tally = sampler.end_period(NOW);
@@ -242,7 +242,7 @@ mod tests {
             panic!("no summary")
         };
         assert_eq!((count, by_source.len()), (8000, 100));
-        assert_eq!(told, vec![tally.id; 8000]);
+        assert_eq!(returned_ids, vec![tally.id; 8000]);
         tokio::time::advance(PERIOD).await;
         assert_eq!(recorded(&mut sampler, (0..10_000).map(stranger)), 10);
     }

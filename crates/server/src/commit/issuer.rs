@@ -108,13 +108,13 @@ impl Issuer {
                     credentials.add(usage, &der, &ca.intermediates)?;
                 }
             }
-            Backend::Csr(_, room) => {
+            Backend::Csr(_, permits) => {
                 self.wanted().try_for_each(|(usage, _)| admitted.request(usage).map(drop))?;
-                let acquire =
-                    tokio::time::timeout(QUEUE_TIMEOUT, room.clone().acquire_owned()).await;
+                let permit =
+                    tokio::time::timeout(QUEUE_TIMEOUT, permits.clone().acquire_owned()).await;
                 let busy =
                     |_| Refusal::RateLimited("too many joins wait for Kubernetes' signer".into());
-                credentials._permit = acquire.map_err(busy)?.ok();
+                credentials._permit = permit.map_err(busy)?.ok();
             }
             Backend::Token(..) if admitted.needs_no_token() => {}
             Backend::Token(_, lifetime) => {

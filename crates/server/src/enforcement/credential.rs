@@ -26,10 +26,10 @@ pub struct Credential {
 
 impl Credential {
     pub fn of(config: &Config) -> Self {
-        let own = config.kubernetes.as_ref().filter(|enforcer| enforcer.kubeconfig.is_some());
+        let own = config.kubernetes.as_ref().filter(|section| section.kubeconfig.is_some());
         Self {
             file: config.paths.state.join("verifier.token"),
-            namespace: own.map(|enforcer| enforcer.namespace.clone()),
+            namespace: own.map(|section| section.namespace.clone()),
         }
     }
 

@@ -87,8 +87,8 @@ pub async fn enforcement(
     };
     let mut found = join_all(all.into_iter().map(ask)).await;
     if let Err(error) = in_service {
-        let unlisted = format!("there may be other API servers: {error}");
-        found.iter_mut().for_each(|one| one.error = one.error.take().or(Some(unlisted.clone())));
+        let list_error = format!("there may be other API servers: {error}");
+        found.iter_mut().for_each(|one| one.error = one.error.take().or(Some(list_error.clone())));
     }
     found
 }

@@ -184,8 +184,8 @@ impl Enforcer {
                 no => denied = Some((owner, no)),
             }
         }
-        let acquire = self.uncached_read_permits(name);
-        if let Some(no) = denied.take_if(|_| acquire.is_none()) {
+        let permits = self.uncached_read_permits(name);
+        if let Some(no) = denied.take_if(|_| permits.is_none()) {
             return Ok(no);
         }
         let read = async {
@@ -210,13 +210,13 @@ impl Enforcer {
     /// Reports a denial, and returns the message for the caller.
     fn report(
         &self,
-        enforcer: &'static str,
+        review_kind: &'static str,
         requester: &Requester,
         node: Option<NodeName>,
         is_held: bool,
         denial: &Denial,
     ) -> String {
-        self.report_as(enforcer, requester, node, is_held, denial, self.rules.applies(denial));
+        self.report_as(review_kind, requester, node, is_held, denial, self.rules.applies(denial));
         message(denial)
     }
 
@@ -234,7 +234,7 @@ impl Enforcer {
 
     pub(super) fn report_as(
         &self,
-        enforcer: &'static str,
+        review_kind: &'static str,
         requester: &Requester,
         node: Option<NodeName>,
         is_held: bool,
@@ -247,7 +247,7 @@ impl Enforcer {
         let (reason, detail) = (denial.code(), printable(&denial.to_string()));
         self.reports.denied(
             Denied {
-                gate: enforcer.into(),
+                gate: review_kind.into(),
                 user,
                 credential,
                 node,

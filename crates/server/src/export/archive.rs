@@ -83,7 +83,7 @@ impl Archive {
     /// whole history unnoticed.
     pub fn hidden_files(&self) -> Result<Vec<String>, Error> {
         let (path, kept_since) = (&self.settings.path, bucket_time() - self.settings.keep_for);
-        let look = async {
+        let inspect = async {
             let (mut by_name, mut hidden) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
             let versions = self
                 .s3
@@ -114,7 +114,7 @@ impl Archive {
             }
             Ok(hidden)
         };
-        self.runtime.block_on(look).map_err(failed)
+        self.runtime.block_on(inspect).map_err(failed)
     }
 
     /// Clears the cached list of objects, so that the next reader sees the bucket's current

@@ -103,7 +103,7 @@ mod tests {
     use nodeproof_decision::Registration;
 
     use super::*;
-    fn pinned(name: &NodeName) -> Record {
+    fn registered_record(name: &NodeName) -> Record {
         let registration = Registration {
             identity_key: nodeproof_protocol::Fingerprint::of(b"key"),
             name: name.clone(),
@@ -124,7 +124,8 @@ mod tests {
     #[test]
     fn only_a_certificate_from_nodeup_is_warned_of_and_only_in_its_last_60_days() {
         let count = |is_kops_node: bool, days: i64| {
-            let (mut record, now) = (pinned(&"a".parse().unwrap()), Timestamp::UNIX_EPOCH);
+            let (mut record, now) =
+                (registered_record(&"a".parse().unwrap()), Timestamp::UNIX_EPOCH);
             let registration = KopsRegistration {
                 started: None,
                 opened: now,

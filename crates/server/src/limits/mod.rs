@@ -109,7 +109,7 @@ impl Limits {
         target: IpAddr,
         Caller { class, source }: Caller,
     ) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
-        let lane = match class {
+        let level = match class {
             CallerClass::Owner => PriorityLevel::HasIdentityKey,
             CallerClass::Known | CallerClass::Stranger if source == target => {
                 PriorityLevel::AtTargetAddress
@@ -118,8 +118,8 @@ impl Limits {
         };
         let both = async {
             [
-                self.callers.take((target, lane, source.into())).await,
-                self.priority_levels.take((target, lane)).await,
+                self.callers.take((target, level, source.into())).await,
+                self.priority_levels.take((target, level)).await,
             ]
         };
         let busy =

@@ -57,7 +57,7 @@ mod tests {
             start.elapsed().as_secs()
         };
         let other = async {
-            let (_turn, got) =
+            let (_permit, got) =
                 (JoinPermit::take(&permits).await.unwrap(), start.elapsed().as_secs());
             sleep(Duration::from_secs(5)).await;
             got

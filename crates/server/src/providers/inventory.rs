@@ -119,7 +119,7 @@ impl Inventory {
     /// Returns whether the machine is in the inventory, or `None` if that is not certain. It is not
     /// certain if the files were read too recently, or if they are older than the record's last
     /// join or removal, since another replica may then have newer files.
-    pub async fn is_listed(&self, name: &NodeName, record: &Record) -> Option<bool> {
+    pub async fn is_reported(&self, name: &NodeName, record: &Record) -> Option<bool> {
         let loaded = self.loaded.lock().await;
         if loaded.machines.has(loaded.renames.as_ref()?.listed_as(name)) {
             let left_at = record.removal.map(|removal| removal.at).or(record.missing_since);

@@ -201,21 +201,21 @@ fn digest_sizes(header: &[u8]) -> Result<BTreeMap<u16, u16>> {
 /// Returns the startup locality that the log states. Only the replay verifies it: a wrong locality
 /// gives the wrong value for PCR 0.
 fn locality(events: &[Event]) -> Result<u8> {
-    let (mut said, mut is_extended) = (None, false);
+    let (mut startup_locality, mut is_extended) = (None, false);
     for event in events.iter().filter(|event| event.pcr == 0) {
         match (event.kind, event.data.strip_prefix(b"StartupLocality\0")) {
             (NO_ACTION, Some(&[locality])) => {
                 ensure!(
-                    said.is_none() && !is_extended,
+                    startup_locality.is_none() && !is_extended,
                     "event {} gives a startup locality again, or too late",
                     event.number
                 );
-                said = Some(locality);
+                startup_locality = Some(locality);
             }
             (NO_ACTION, _) => {}
-            (HCRTM, _) if !is_extended => (said, is_extended) = (Some(4), true),
+            (HCRTM, _) if !is_extended => (startup_locality, is_extended) = (Some(4), true),
             _ => is_extended = true,
         }
     }
-    Ok(said.unwrap_or(0))
+    Ok(startup_locality.unwrap_or(0))
 }

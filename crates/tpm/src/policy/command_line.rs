@@ -31,7 +31,7 @@ impl Policy {
                 }
                 // Errors never quote the event's text, which can contain a secret.
                 let (place, digest) = (measured.place(), measured.digest);
-                match measured.said() {
+                match measured.loader_text() {
                     Some(LoaderText::ByGrub(text)) if self.rules.grub_commands.contains(&text) => {}
                     Some(LoaderText::ByGrub(text))
                         if pattern.is_match(strip_load_command(&text)) =>
@@ -64,7 +64,7 @@ impl Policy {
 }
 
 impl Measured<'_> {
-    pub(super) fn said(&self) -> Option<LoaderText> {
+    pub(super) fn loader_text(&self) -> Option<LoaderText> {
         let data = self.event.data;
         if let Some(text) = GRUB_LABELS.iter().find_map(|label| data.strip_prefix(label.as_bytes()))
         {

@@ -20,11 +20,11 @@ pub struct Learned {
 impl Boot<'_> {
     /// Derives a policy from this boot. The policy also requires the raw values of the PCRs in
     /// `pinned`.
-    pub fn learn(&self, pinned: &[u8]) -> Result<Learned> {
+    pub fn learn(&self, fixed_pcrs: &[u8]) -> Result<Learned> {
         let mut learned = Learned::default();
         learned.rules.version = Some(FORMAT_VERSION);
-        let pin = |&index: &u8| Ok((index, self.value(index)?));
-        let mut values = pinned.iter().map(pin).collect::<Result<BTreeMap<_, _>>>()?;
+        let pcr_entry = |&index: &u8| Ok((index, self.value(index)?));
+        let mut values = fixed_pcrs.iter().map(pcr_entry).collect::<Result<BTreeMap<_, _>>>()?;
 
         let state = SecureBoot::read(self).and_then(|state| state.check(None).map(|()| state));
         if let Some(state) = learned.ok_or_note("secure_boot", state) {
@@ -33,7 +33,7 @@ impl Boot<'_> {
                 Some(learned.digests(state.authorities.iter().map(|(id, used)| (*id, used))));
         }
         let images = self.images(APPLICATIONS);
-        if let (Err(problem), []) = (&images, pinned) {
+        if let (Err(problem), []) = (&images, fixed_pcrs) {
             return Err(error!("{problem}. With no log, only --pcrs can make a policy"));
         }
         if let Some(images) = learned.ok_or_note("applications", images) {
@@ -55,7 +55,7 @@ impl Boot<'_> {
         if applications.is_some() || files.is_some() || command_line.is_some() {
             let mut gaps = Vec::from_iter(applications.is_none().then_some(APPLICATIONS));
             gaps.extend(PCRS.into_iter().filter(|_| command_line.is_none()));
-            values.extend(gaps.iter().map(pin).collect::<Result<Vec<_>>>()?);
+            values.extend(gaps.iter().map(pcr_entry).collect::<Result<Vec<_>>>()?);
         }
         learned.rules.pcrs = (!values.is_empty()).then(|| vec![values]);
 
@@ -75,7 +75,7 @@ impl Learned {
             .collect();
         let (mut lines, mut commands, mut others) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
         for measured in events.iter().filter(|measured| !measured.is_separator()) {
-            match measured.said() {
+            match measured.loader_text() {
                 // A kernel's command line starts with the kernel's path, and no GRUB command starts
                 // with a path.
                 Some(LoaderText::ByGrub(text))

@@ -205,7 +205,7 @@ pub enum Nodes {
     #[command(after_help = example("nodes enroll i-0123456789abcdef0 --config nodeproof.yaml"))]
     Enroll {
         #[command(flatten)]
-        order: AdminArgs,
+        admin_args: AdminArgs,
         /// The machine's endorsement key, as `nodeproof-agent tpm` prints it. The machine must then
         /// attest with that TPM
         #[arg(long, value_name = "sha256:HEX")]
@@ -215,7 +215,7 @@ pub enum Nodes {
     #[command(after_help = example("nodes revoke worker-1 --note stolen --config nodeproof.yaml"))]
     Revoke {
         #[command(flatten)]
-        order: AdminArgs,
+        admin_args: AdminArgs,
         /// Also delete the Node and its pods, which invalidates the pods' service account tokens
         #[arg(long)]
         evict: bool,
@@ -228,7 +228,7 @@ pub enum Nodes {
     #[command(after_help = example("nodes forget worker-1 --config nodeproof.yaml"))]
     Forget {
         #[command(flatten)]
-        order: AdminArgs,
+        admin_args: AdminArgs,
         /// Also forget the enrolled endorsement key, for example after replacing the mainboard
         #[arg(long)]
         enrolled_key: bool,

@@ -43,8 +43,12 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
     };
     let done = CancellationToken::new();
     let both = async {
-        let agent =
-            Agent { root: dir.join(NODE), timeout: Duration::ZERO, say: &|_| {}, open_tpm: None };
+        let agent = Agent {
+            root: dir.join(NODE),
+            timeout: Duration::ZERO,
+            log_line: &|_| {},
+            open_tpm: None,
+        };
         let honest = agent.join(settings_at(NODE_ADDRESS)).await.map(|(_, status)| status);
         let (claim, key) = (Claim::Inventory { name: name.clone() }, PrivateKey::generate());
         let impostor =

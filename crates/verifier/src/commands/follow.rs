@@ -47,8 +47,8 @@ pub async fn run(path: &Path, api_server: SocketAddr, json: bool) -> Result<(), 
         file: config.paths.state.join("revoked"),
     };
     let changed = Arc::new(Notify::new());
-    let tell = changed.clone();
-    let _watch = cluster.watch_deny_list(move || tell.notify_one());
+    let notifier = changed.clone();
+    let _watch = cluster.watch_deny_list(move || notifier.notify_one());
     tracing::info!(file = %follower.file.display(), "following the deny list");
     let work = async {
         tokio::join!(follower.run(&changed), credential.keep(&cluster, Clock::System, |_| {}))

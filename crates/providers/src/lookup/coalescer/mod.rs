@@ -125,7 +125,7 @@ impl Coalescer {
             let (wanted, as_of) = self.wanted(&place);
             let single_reads = self.account.single_reads();
             if wanted.len() > most_by_id && single_reads.is_none() {
-                self.sweep(&place, wanted, as_of).await;
+                self.run_list_call(&place, wanted, as_of).await;
             } else {
                 join_all(
                     wanted
@@ -149,7 +149,7 @@ impl Coalescer {
         }
         // An empty filter would list the whole account.
         if !wanted.is_empty() {
-            self.sweep(place, wanted, as_of).await;
+            self.run_list_call(place, wanted, as_of).await;
         }
     }
 
@@ -158,7 +158,7 @@ impl Coalescer {
         self.answer(as_of, |request| (request.instance == *instance).then(|| answer.clone()));
     }
 
-    async fn sweep(&self, place: &str, mut wanted: Vec<CloudInstance>, began: u64) {
+    async fn run_list_call(&self, place: &str, mut wanted: Vec<CloudInstance>, began: u64) {
         let asked: HashSet<_> = wanted.iter().cloned().collect();
         let (mut as_of, mut cursor) = (began, None);
         let mut missing = Err(too_many_pages());

@@ -34,7 +34,7 @@ pub fn run(log: &Log, typed: &str) -> Result<Report, Error> {
         };
         return Err(Error::Failed(format!("the log has nothing on {}. {hint}", printable(typed))));
     }
-    let json = json!({ "node": subject, "standing": life.standing(now), "story": life.episodes(), "fix": life.fix() });
+    let json = json!({ "node": subject, "standing": life.current_status(now), "story": life.episodes(), "fix": life.fix() });
     Ok(Report::done(life.render(&subject, now), json))
 }
 

@@ -172,7 +172,7 @@ impl Log {
         mut take: impl FnMut(Record, &[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let (mut result, mut unparsed) = (Ok(()), 0);
-        let look = |line: &[u8]| {
+        let parse_line = |line: &[u8]| {
             match Record::parse(line) {
                 Some(record) if filter.matches(&record) => result = take(record, line),
                 Some(_) => {}
@@ -181,7 +181,7 @@ impl Log {
             if result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         let skipped = block_in_place(|| {
-            self.sources().read(cursor, &filter.prefilter(), &|bytes| bar.inc(bytes), look)
+            self.sources().read(cursor, &filter.prefilter(), &|bytes| bar.inc(bytes), parse_line)
         })?;
         if let unreadable @ 1.. = skipped + unparsed {
             bar.suspend(|| print_to_stderr(&format!("warning: lines skipped because they are not audit records: {unreadable}. Run `nodeproof audit verify`")));

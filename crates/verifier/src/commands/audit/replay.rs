@@ -15,7 +15,7 @@ use serde_json::json;
 use super::Log;
 use crate::commands::Report;
 
-const MAX_LISTED: usize = 10_000;
+const MAX_CHANGES_SHOWN: usize = 10_000;
 
 /// The joins of one machine whose outcome would change in the same way.
 #[derive(Serialize)]
@@ -59,7 +59,7 @@ pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Rep
         } += 1;
         let node = record.subject().unwrap_or_default().to_owned();
         let key = (node.clone(), kind(&verdicts.was), kind(&verdicts.would_be));
-        if changes.len() < MAX_LISTED || changes.contains_key(&key) {
+        if changes.len() < MAX_CHANGES_SHOWN || changes.contains_key(&key) {
             let count = 1 + changes.get(&key).map_or(0, |earlier: &Change| earlier.count);
             changes.insert(key, Change { node, count, id: record.id, time: record.time, verdicts });
         }

@@ -16,7 +16,7 @@ use super::Checks;
 use super::storage::writable;
 
 impl Checks {
-    pub(super) async fn trail(&mut self, config: &Config, ledger: Option<&dyn Ledger>) {
+    pub(super) async fn audit_log(&mut self, config: &Config, ledger: Option<&dyn Ledger>) {
         let (directory, key) = (&config.paths.audit, &config.paths.audit_key);
         if config.has_ledger_in_cluster() {
             // A new replica has no audit directory yet, and `serve` would create it.

@@ -235,14 +235,14 @@ impl Probe<'_> {
         // A node can lack an allowed certificate after a restore of the ledger, or after a renewal
         // while no verifier was running.
         for (_, record) in records.iter().filter(|(_, record)| !record.is_revoked_or_removed()) {
-            let is_listed = record.token.is_some()
+            let has_credential = record.token.is_some()
                 || !record.approved.is_empty()
                 || record
                     .certificates
                     .iter()
                     .any(|own| own.usage == Usage::Client && own.expires_at > Timestamp::now());
             if let Some(registration) = record.registration.as_ref().filter(|registration| {
-                !is_listed && nodes.iter().any(|node| node.name == registration.name)
+                !has_credential && nodes.iter().any(|node| node.name == registration.name)
             }) {
                 self.checks.fail("Nodes", format!("{} has no live certificate on the allow-list; start nodeproof-resident there, or run `nodes remove`", registration.name));
             }

@@ -106,8 +106,8 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     let stored = checks.ledger(&config, ledger).await;
     checks.renewals(&config, &stored);
     checks.renamed(machines.as_ref().and_then(|read| read.as_ref().ok()), &stored);
-    checks.standing(&config, &stored);
-    checks.trail(&config, opened.as_deref()).await;
+    checks.nodes_needing_attention(&config, &stored);
+    checks.audit_log(&config, opened.as_deref()).await;
     checks.clouds(&config, cluster.as_ref()).await;
     checks.kops(&config, &stored, cluster.as_ref()).await;
     match config.kubernetes.as_ref().zip(cluster.as_ref()) {
@@ -182,7 +182,7 @@ impl Checks {
     }
 
     /// Reports machines that are admitted now but need an operator's attention.
-    fn standing(&mut self, config: &Config, records: &[(Claim, Record)]) {
+    fn nodes_needing_attention(&mut self, config: &Config, records: &[(Claim, Record)]) {
         let names = |has: &dyn Fn(&Record, &Registration) -> bool| {
             let admitted = records
                 .iter()
@@ -247,8 +247,11 @@ impl Checks {
             }
             Err(error) => self.add("kOps", Err(error)),
         }
-        let hooks =
-            config.kubernetes.iter().flat_map(|gate| &gate.webhooks).map(|hooks| hooks.listen);
+        let hooks = config
+            .kubernetes
+            .iter()
+            .flat_map(|section| &section.webhooks)
+            .map(|hooks| hooks.listen);
         for port in hooks
             .chain(config.monitoring)
             .map(|at| at.port())

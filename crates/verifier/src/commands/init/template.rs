@@ -54,7 +54,7 @@ pub fn config(
         }
     };
     let (port, loopback) = (options.callback_port.unwrap_or(CALLBACK_PORT), options.allow_loopback);
-    let gate = if options.kubeadm { for_kubeadm() } else { KUBERNETES_EXAMPLE.into() };
+    let kubernetes = if options.kubeadm { for_kubeadm() } else { KUBERNETES_EXAMPLE.into() };
     format!(
         "\
 # docs/config-reference.md has every key. Paths are relative to this file.
@@ -73,7 +73,7 @@ callback:
   port: {port}
   allow_loopback: {loopback}
 
-{gate}
+{kubernetes}
 # Who may join. A group with no `aws` and no `cloud` takes its machines from inventory.yaml.
 groups:
   - name: workers

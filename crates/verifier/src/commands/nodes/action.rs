@@ -33,16 +33,18 @@ struct MachineAction<'a> {
     evicted: Option<String>,
 }
 
-pub async fn run(action: Action, order: AdminArgs) -> Result<Report, Error> {
-    let is_for_one = order.nodes.len() == 1;
+pub async fn run(action: Action, admin_args: AdminArgs) -> Result<Report, Error> {
+    let is_for_one = admin_args.nodes.len() == 1;
     if matches!(action, Action::Enroll(Some(_))) && !is_for_one {
         return Err(Error::Usage("a TPM serves one machine; name only that".into()));
     }
-    let site = Context::open(&order.config).await?;
+    let site = Context::open(&admin_args.config).await?;
     let deny_lists = DenyLists::new(&site.config, site.reachable(), Clock::System);
     let mut cases = Vec::new();
-    for instance in find::instances(&order, &site).await? {
-        cases.push(MachineAction::open(&site, action, &order.note, instance, &deny_lists).await?);
+    for instance in find::instances(&admin_args, &site).await? {
+        cases.push(
+            MachineAction::open(&site, action, &admin_args.note, instance, &deny_lists).await?,
+        );
     }
 
     // After a failure, the earlier changes must still take effect and be written to the audit log.
@@ -259,9 +261,9 @@ impl<'a> MachineAction<'a> {
             &self.site.config,
         );
         let id = self.audit_id.as_ref().map(|id| format!("(audit ID {id})"));
-        let said =
+        let sentences =
             [outcome].into_iter().chain(self.remarks.clone()).chain(self.evicted.clone()).chain(id);
-        Vec::from_iter(said).join(" ")
+        Vec::from_iter(sentences).join(" ")
     }
 
     fn json(&self) -> Value {

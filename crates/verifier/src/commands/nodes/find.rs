@@ -16,13 +16,13 @@ use crate::cli::AdminArgs;
 
 /// Returns each selected instance once. If any cannot be found, the command fails before it changes
 /// anything.
-pub async fn instances(order: &AdminArgs, site: &Context) -> Result<Vec<Claim>, Error> {
+pub async fn instances(admin_args: &AdminArgs, site: &Context) -> Result<Vec<Claim>, Error> {
     let mut found = BTreeSet::new();
-    for typed in &order.nodes {
+    for typed in &admin_args.nodes {
         let claim = instance(typed, site).await?;
         // A single argument in the full form may name a machine that is not in the inventory. Among
         // several arguments, such a name is treated as a typo.
-        if let (Claim::Inventory { name }, 2..) = (&claim, order.nodes.len())
+        if let (Claim::Inventory { name }, 2..) = (&claim, admin_args.nodes.len())
             && typed.contains('/')
             && site.ledger.record(&claim).await?.value.is_blank()
         {
@@ -30,19 +30,19 @@ pub async fn instances(order: &AdminArgs, site: &Context) -> Result<Vec<Claim>, 
         }
         found.insert(claim);
     }
-    if let Some(group) = &order.group {
+    if let Some(group) = &admin_args.group {
         // Inventory machines that are not registered yet are included, because they could otherwise
         // join the group a moment later.
-        let (listed, records) = (site.inventory()?, site.ledger.records().await?);
-        let renames = Renames::new(listed, &records, Timestamp::now());
+        let (machines, records) = (site.inventory()?, site.ledger.records().await?);
+        let renames = Renames::new(machines, &records, Timestamp::now());
         found.extend(
-            listed
+            machines
                 .in_group(group)
                 .map(|name| Claim::Inventory { name: renames.known_as(name).clone() }),
         );
     }
-    if order.nodes.is_empty() {
-        let is_meant = |record: &Record| match &order.group {
+    if admin_args.nodes.is_empty() {
+        let is_meant = |record: &Record| match &admin_args.group {
             Some(group) => record
                 .registration
                 .as_ref()
@@ -53,7 +53,7 @@ pub async fn instances(order: &AdminArgs, site: &Context) -> Result<Vec<Claim>, 
         found.extend(records.filter(|(_, record)| is_meant(record)).map(|(instance, _)| instance));
     }
     if found.is_empty() {
-        let what = order
+        let what = admin_args
             .group
             .as_ref()
             .map_or("no removal is held".into(), |group| format!("no machine is in group {group}"));

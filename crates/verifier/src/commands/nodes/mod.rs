@@ -47,15 +47,17 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
         Nodes::Publish { config, no_publish } => {
             publish::run(&Context::open(&config).await?, !no_publish).await
         }
-        Nodes::Enroll { order, endorsement_key } => {
-            action::run(Action::Enroll(endorsement_key), order).await
+        Nodes::Enroll { admin_args, endorsement_key } => {
+            action::run(Action::Enroll(endorsement_key), admin_args).await
         }
-        Nodes::Forget { order, enrolled_key } => {
-            action::run(Action::Forget { enrolled_key }, order).await
+        Nodes::Forget { admin_args, enrolled_key } => {
+            action::run(Action::Forget { enrolled_key }, admin_args).await
         }
-        Nodes::Reinstate(order) => action::run(Action::Reinstate, order).await,
-        Nodes::Remove(order) => action::run(Action::Remove, order).await,
-        Nodes::Revoke { order, evict } => action::run(Action::Revoke { evict }, order).await,
+        Nodes::Reinstate(admin_args) => action::run(Action::Reinstate, admin_args).await,
+        Nodes::Remove(admin_args) => action::run(Action::Remove, admin_args).await,
+        Nodes::Revoke { admin_args, evict } => {
+            action::run(Action::Revoke { evict }, admin_args).await
+        }
     }
 }
 

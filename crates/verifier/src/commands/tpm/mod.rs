@@ -78,20 +78,20 @@ fn verify(files: &Verify) -> Result<Report, Error> {
     let quoted = key
         .check_quote(Quote { message: &message, signature: &signature }, &nonce, &known)
         .map_err(failed)?;
-    let mut said =
+    let mut sentences =
         vec!["The key signed these values, with that nonce. The key's owner is not checked."];
     if let Some(policy) = policy {
         policy
             .check(&Boot::quoted(&quoted, log_bytes.as_deref().unwrap_or_default()))
             .map_err(failed)?;
-        said.push("They meet the policy.");
+        sentences.push("They meet the policy.");
     } else if let Some(log) = &log {
         check_explained(log, &quoted)?;
-        said.push("The log explains each of them that it has events for.");
+        sentences.push("The log explains each of them that it has events for.");
     }
     let (text, pcrs) = show(quoted.pcrs());
     Ok(Report::done(
-        format!("{text}\n{}", said.join(" ")),
+        format!("{text}\n{}", sentences.join(" ")),
         json!({ "ok": true, "pcrs": pcrs, "reset_count": quoted.reset_count() }),
     ))
 }

@@ -25,7 +25,7 @@ use self::api_log::Uses;
 use super::Log;
 use crate::commands::{Report, table};
 
-const LOOK_UPS_AT_ONCE: usize = 200;
+const CONCURRENT_LOOKUPS: usize = 200;
 
 #[derive(Serialize)]
 struct Mismatch {
@@ -64,12 +64,12 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
     let mut uses = Uses::read(api_logs, &config.policy.exemptions)?;
     let nodes = outcome.nodes(cluster.as_ref(), config).await;
 
-    let (mut told, now) = (LoggedState::default(), Timestamp::now());
+    let (mut logged, now) = (LoggedState::default(), Timestamp::now());
     let events = ["admitted", "joined", "issued", "operator", "collected"].map(String::from).into();
     log.each(&Filter { events, ..Filter::default() }, |record, _| {
         record.all_certificates().for_each(|one| uses.explain(one.fingerprint));
         record.token_id().into_iter().for_each(|id| uses.explain_token(id));
-        told.add(record, now);
+        logged.add(record, now);
         Ok(())
     })?;
 
@@ -80,12 +80,12 @@ pub async fn run(log: &Log, api_logs: &[PathBuf]) -> Result<Report, Error> {
         record
             .certificates
             .iter()
-            .for_each(|one| told.add_certificate(&instance.to_string(), &name, &one.into(), now));
+            .for_each(|one| logged.add_certificate(&instance.to_string(), &name, &one.into(), now));
     }
     for name in nodes {
-        outcome.check_node(&name, &told, &*ledger).await?;
+        outcome.check_node(&name, &logged, &*ledger).await?;
     }
-    outcome.check_instances(config, cluster.as_ref(), told, &*ledger).await?;
+    outcome.check_instances(config, cluster.as_ref(), logged, &*ledger).await?;
     if !api_logs.is_empty() {
         outcome.compared.push(uses.summary());
         outcome.mismatches.extend(uses.unexplained().map(|(node, detail)| Mismatch {
@@ -154,18 +154,18 @@ impl Outcome {
     async fn check_node(
         &mut self,
         name: &NodeName,
-        told: &LoggedState,
+        logged: &LoggedState,
         ledger: &dyn Ledger,
     ) -> Result<(), Error> {
-        let last_word = told.admitted.get(name.as_str());
+        let last_word = logged.admitted.get(name.as_str());
         if last_word == Some(&true) {
             return Ok(());
         }
-        let pinned = ledger
+        let registered = ledger
             .managed_owner(name)
             .await?
             .filter(|owner| owner.record.registration_for(name).is_some());
-        let (kind, detail) = match (pinned, last_word) {
+        let (kind, detail) = match (registered, last_word) {
             (Some(owner), _) => (
                 "unrecorded_node",
                 format!("the ledger has it registered to {}, and this log has no such join. Add the other replicas' logs; if none has it, the ledger was edited", owner.instance),
@@ -181,7 +181,7 @@ impl Outcome {
         &mut self,
         config: &Config,
         cluster: Option<&Cluster>,
-        told: LoggedState,
+        logged: LoggedState,
         ledger: &dyn Ledger,
     ) -> Result<(), Error> {
         let machines = config
@@ -203,9 +203,9 @@ impl Outcome {
             if let Some(machines) =
                 machines.as_ref().filter(|_| claim.scope() == nodeproof_config::inventory::SCOPE)
             {
-                let is_listed =
+                let is_in_inventory =
                     claim.id().parse().is_ok_and(|name| machines.has(renames.listed_as(&name)));
-                return Ok((!is_listed).then_some((claim, "is no longer in the inventory")));
+                return Ok((!is_in_inventory).then_some((claim, "is no longer in the inventory")));
             }
             let Ok(provider) = providers.of(&claim) else {
                 return Ok(Some((claim, "is in no group's account")));
@@ -222,13 +222,13 @@ impl Outcome {
                 LookupResult::NotListed => Some((claim, "is not found by its provider")),
             })
         };
-        self.compared.push(format!("Instances with live certificates: {}.", told.live.len()));
-        let answers: Vec<_> = stream::iter(told.live.keys())
+        self.compared.push(format!("Instances with live certificates: {}.", logged.live.len()));
+        let answers: Vec<_> = stream::iter(logged.live.keys())
             .map(|instance| look_up(instance))
-            .buffered(LOOK_UPS_AT_ONCE)
+            .buffered(CONCURRENT_LOOKUPS)
             .collect()
             .await;
-        for ((instance, (node, certificates)), answer) in told.live.iter().zip(answers) {
+        for ((instance, (node, certificates)), answer) in logged.live.iter().zip(answers) {
             match answer {
                 Ok(None) => {}
                 Err(cause) => self.failures.push(format!("{instance} was not looked up: {cause}")),
