@@ -122,6 +122,9 @@ impl Agent<'_> {
                 let changed =
                     store.save(&state)? | kubelet::install(&self.root, &state)? | restored;
                 check_kubeadm(&state)?;
+                hosts::conflicts(&self.root, &state.control_plane)
+                    .iter()
+                    .for_each(|line| (self.log_line)(line));
                 let outcome = if changed { Outcome::Updated } else { Outcome::Unchanged };
                 return Ok((outcome, state.status(&self.root)));
             }
@@ -295,10 +298,11 @@ impl Agent<'_> {
         retry: &mut Retry<'_>,
     ) -> Result<State, Error> {
         let Request { settings, trusting, claim, servers, is_renewal } = request;
+        let earlier = State::load(&self.root)?;
+        let former = earlier.as_ref().and_then(|earlier| earlier.renamed_from(&self.root, &claim));
         // The identity key is saved before a verifier sees it, so that a retry after a crash uses
         // the same key.
-        let identity = store.identity(&settings.cluster, &claim)?;
-        let earlier = State::load(&self.root)?;
+        let identity = store.identity(&settings.cluster, &claim, former)?;
         if let Some(attested) = earlier.as_ref().filter(|earlier| earlier.grant.attested) {
             // If this join is refused, the verifier may stop allowing the machine's certificates.
             // The flag makes `renew` try again in that case.

@@ -110,7 +110,7 @@ pub fn with_block(hosts: &[u8], control_plane: &ControlPlane) -> Vec<u8> {
 }
 
 fn is_ours(line: &[u8]) -> bool {
-    let line = line.trim_ascii();
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
     line == BEGIN.as_bytes() || line == END.as_bytes() || line.ends_with(MARK.as_bytes())
 }
 

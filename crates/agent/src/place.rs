@@ -25,6 +25,14 @@ impl HostIdentity {
         }
     }
 
+    /// Returns whether there is positive evidence that this is the machine that joined.
+    pub fn is_this_machine(&self, root: &Path) -> bool {
+        match self.firmware_id.clone().zip(firmware_id(root)) {
+            Some((then, now)) => then == now,
+            None => self.address.is_some_and(is_local),
+        }
+    }
+
     /// Describes how this machine differs from the machine that joined, if it does.
     pub fn change(&self, root: &Path) -> Option<String> {
         if self.firmware_id.clone().zip(firmware_id(root)).is_some_and(|(then, now)| then != now) {

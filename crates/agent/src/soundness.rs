@@ -22,7 +22,14 @@ impl State {
         let certificates =
             (&grant.client_certificate, &grant.serving_certificate, &grant.cluster_ca);
         let secrets = (&self.client_key, &self.serving_key, &grant.bootstrap_token);
-        let all = (certificates, secrets, &node.name, &node.node_ips, &node.provider_id);
+        let all = (
+            certificates,
+            secrets,
+            &self.settings.cluster,
+            &node.name,
+            &node.node_ips,
+            &node.provider_id,
+        );
         Fingerprint::of(&serde_json::to_vec(&all).expect("these are plain data"))
     }
 

@@ -205,6 +205,13 @@ impl State {
         self.received_at + expires_at.duration_since(issued_at)
     }
 
+    /// Returns the claim of the latest join, if `claim` is this same machine under a new name.
+    pub(crate) fn renamed_from(&self, root: &Path, claim: &Claim) -> Option<&Claim> {
+        let are_names =
+            matches!((&self.claim, claim), (Claim::Inventory { .. }, Claim::Inventory { .. }));
+        (are_names && self.place.is_this_machine(root)).then_some(&self.claim)
+    }
+
     /// Returns whether the identity key of the latest join is still on disk. Without that key the
     /// next renewal would be refused, and after `nodes forget` another caller could register first.
     pub fn has_identity(&self, root: &Path) -> Result<bool, Error> {
@@ -256,11 +263,22 @@ impl Store {
     /// Loads or creates the identity key. There is one key per cluster and instance, so each
     /// machine made from a joined machine's disk image gets a new key, and a mistyped flag never
     /// overwrites the real key.
-    pub fn identity(&self, cluster: &ClusterName, claim: &Claim) -> Result<PrivateKey, Error> {
+    /// A machine that was only renamed keeps the key of its `former` claim.
+    pub fn identity(
+        &self,
+        cluster: &ClusterName,
+        claim: &Claim,
+        former: Option<&Claim>,
+    ) -> Result<PrivateKey, Error> {
         if let Some(saved) = saved_identity(&self.directory, cluster, claim)? {
             return Ok(saved);
         }
-        let (key, path) = (PrivateKey::generate(), identity_path(&self.directory, cluster, claim));
+        let former =
+            former.map(|former| saved_identity(&self.directory, cluster, former)).transpose()?;
+        let (key, path) = (
+            former.flatten().unwrap_or_else(PrivateKey::generate),
+            identity_path(&self.directory, cluster, claim),
+        );
         files::ensure(&path, key.pem().as_bytes(), files::SECRET)?;
         Ok(key)
     }

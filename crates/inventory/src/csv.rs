@@ -120,6 +120,15 @@ impl Header {
             }
             reader.read_record(&mut record).map_err(|cause| line.error(cause))?;
             start = reader.position().byte() as usize;
+            let raw = &text[counted..start];
+            if raw.trim_end().contains('\n')
+                && !raw.ends_with(END)
+                && !has_paired_quotes(raw, self.delimiter)
+            {
+                return Err(line.error(
+                    "a quote on this line is not closed, and would swallow the next rows; close it",
+                ));
+            }
             let cells = Vec::from_iter(record.iter().map(unquoted));
             match self.row(&columns, &cells, &line).map_err(|problem| line.error(problem))? {
                 Some(row) if row.addresses.is_empty() => {
@@ -333,6 +342,18 @@ fn reader(text: &str, delimiter: u8) -> Reader<Cursor<&str>> {
         .flexible(true)
         .delimiter(delimiter)
         .from_reader(Cursor::new(text))
+}
+
+/// Returns whether each closing quote ends its cell. The parser goes on if one does not.
+fn has_paired_quotes(row: &str, delimiter: u8) -> bool {
+    let ends_cell = |after: &str| {
+        after
+            .trim_start_matches(' ')
+            .bytes()
+            .next()
+            .is_none_or(|next| [delimiter, b'\r', b'\n'].contains(&next))
+    };
+    row.matches('"').count().is_multiple_of(2) && row.split('"').skip(2).step_by(2).all(ends_cell)
 }
 
 /// Strips the quotes that the parser keeps when a space comes before a quoted value.

@@ -69,7 +69,17 @@ impl<'a> Reader<'a> {
         for path in names.iter().filter(|name| !is_ignored(name)).map(|name| path.join(name)) {
             match files.list(&path)? {
                 Some(names) => self.directory(&path, names, files, depth + 1)?,
-                None => self.file(&files.read(&path)?)?,
+                None => {
+                    let source = files.read(&path)?;
+                    // kubespray keeps kubeadm's patches beside the hosts.
+                    match source.text.lines().any(|line| line.starts_with("apiVersion:")) {
+                        true => self.builder.note(format!(
+                            "skipped {}, which is a Kubernetes manifest",
+                            path.display()
+                        )),
+                        false => self.file(&source)?,
+                    }
+                }
             }
         }
         Ok(())

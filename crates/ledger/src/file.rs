@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use nodeproof_audit::Checkpoint;
 use nodeproof_system::files::write_whole;
+use rusqlite::Connection;
 
 use crate::sqlite::{Sharing, Sqlite, side_file};
 use crate::write::{self, Records};
@@ -17,6 +18,8 @@ const WAL: &str = "-wal";
 /// Holds everything in a ledger except the locks, which follow from the records.
 #[derive(Default)]
 pub struct Snapshot {
+    /// Only a backup names its cluster.
+    pub cluster: Option<String>,
     pub records: Records,
     pub checkpoints: Vec<Checkpoint>,
     /// There is one error for each object that could not be read and is left out.
@@ -32,7 +35,12 @@ impl Snapshot {
         };
         let listing = ledger.listing().await?;
         unreadable.extend(listing.unreadable);
-        Ok(Self { records: listing.records.into_iter().collect(), checkpoints, unreadable })
+        Ok(Self {
+            cluster: None,
+            records: listing.records.into_iter().collect(),
+            checkpoints,
+            unreadable,
+        })
     }
 
     /// Copies the file into `scratch` and reads the copy, because SQLite writes to any file that it
@@ -50,7 +58,10 @@ impl Snapshot {
                 copied(&from, &to).map_err(|cause| cause.to_string())?;
             }
             let snapshot = async { Self::of(&Sqlite::open(&copy, Sharing::Always)?).await }.await;
-            snapshot.map_err(|error| match error {
+            let cluster = Connection::open(&copy)
+                .and_then(|db| db.query_row("SELECT cluster FROM backup", [], |row| row.get(0)))
+                .ok();
+            snapshot.map(|snapshot| Self { cluster, ..snapshot }).map_err(|error| match error {
                 Error::DamagedFile(why) => {
                     format!("this is not a complete backup ({why}); give another, or none")
                 }
@@ -65,7 +76,12 @@ impl Snapshot {
         let directory =
             std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
         let draft = tempfile::tempdir_in(directory.unwrap_or_default());
-        let draft = draft.map_err(|cause| nodeproof_system::Error::file(path, cause.kind()))?;
+        let draft = draft.map_err(|cause| {
+            nodeproof_system::Error::file(
+                path,
+                format!("cannot write in its directory: {}", cause.kind()),
+            )
+        })?;
         let file = draft.path().join("ledger.db");
         let ledger = Sqlite::create(&file)?;
         write::all(&ledger, &Records::new(), &self.records).await?;
@@ -77,6 +93,12 @@ impl Snapshot {
         ledger.swap(self.checkpoints.iter().map(keep).collect()).await?;
         // Closing merges the WAL into the file, unless the disk is full.
         drop(ledger);
+        if let Some(cluster) = &self.cluster {
+            let named = Connection::open(&file).and_then(|db| {
+                db.execute("CREATE TABLE backup AS SELECT ?1 AS cluster", [cluster])
+            });
+            named.map_err(|cause| nodeproof_system::Error::file(path, cause))?;
+        }
         if side_file(&file, WAL)?.exists() {
             return Err(nodeproof_system::Error::file(path, "there is no space for it"));
         }

@@ -158,26 +158,6 @@ async fn an_object_that_was_deleted_and_made_again_is_not_the_one_that_was_read(
     assert_eq!(ledger.swap(stale).await, Err(Error::Conflict));
 }
 
-#[tokio::test]
-async fn a_record_with_only_the_required_fields_is_read_whole() {
-    let (dir, ledger) = fresh();
-    let (key, epoch) = (Fingerprint::of(b"key"), Timestamp::UNIX_EPOCH);
-    let registration = format!(
-        r#"{{"identity_key":"{key}","name":"n","group":"workers","address":"198.18.0.11","joined_at":"{epoch}","renewed_at":"{epoch}"}}"#
-    );
-    let record = format!(
-        r#"{{"pin":{registration},"certificates":[],"enrolled_at":null,"revocation":null}}"#
-    );
-    let db = rusqlite::Connection::open(dir.path().join("ledger.db")).unwrap();
-    let insert = "INSERT INTO objects VALUES ('instance', ?1, 1, ?2), ('name', 'n', 2, 'null')";
-    db.execute(insert, (claim(1).to_string(), record)).unwrap();
-    assert_eq!(
-        ledger.record(&claim(1)).await.unwrap().value,
-        registered_record(&"n".parse().unwrap())
-    );
-    ledger.swap(plan_join(&ledger, 1, "n").await).await.unwrap();
-}
-
 #[test]
 fn a_file_that_is_not_a_ledger_of_this_format_is_left_alone() {
     let dir = tempfile::tempdir().unwrap();

@@ -66,6 +66,10 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
 
     // The same rules apply to updates.
     world.register(&metal).assert_success();
+    // The edits below send the whole Node, so its labels must have stopped changing.
+    wait_until("it is labelled", || {
+        cluster.get("node worker-1")["metadata"]["labels"].to_string().contains("/group")
+    });
     world
         .kubectl_as(&metal, r#"patch node worker-1 -p {"spec":{"providerID":"aws:///a/i-1"}}"#)
         .fails(1, "unverified_provider_id");

@@ -27,7 +27,7 @@ fn a_ledger_that_is_deleted_comes_back_from_a_backup_and_both_replicas_logs() {
         .kubectl("delete nodeidentities,nodenames,auditheads,nodeledgers --all")
         .assert_success();
 
-    first.run(&format!("ledger restore --from {backup}")).fails(1, "is not at hand");
+    first.run(&format!("ledger restore --from {backup}")).fails(1, "are missing");
     first.run("nodes list").fails(3, "the cluster has none");
     first
         .run(&format!("ledger restore --from {backup} --log {}", second.path("audit").display()))

@@ -129,3 +129,36 @@ fn a_damaged_record_is_not_escaped_by_a_rename() {
     site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
     site.claimant("web-7", &worker.host).join().fails(3, "unavailable");
 }
+
+#[test]
+fn a_machine_that_claims_its_new_name_keeps_its_key_and_its_revocation() {
+    let World { site, worker, .. } = &mut World::start();
+    worker.join().assert_success();
+    site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
+    worker.claim = worker.claim.replace("worker-1", "web-7");
+    worker.join().assert_success();
+    assert_eq!(worker.status()["node"]["name"], "worker-1");
+
+    site.run("nodes revoke web-7").assert_success();
+    site.write(
+        "inventory.yaml",
+        &format!("nodes:\n- {{name: db-1, address: {}}}\n", worker.host.address),
+    );
+    worker.claim = worker.claim.replace("web-7", "db-1");
+    worker.join().fails(1, "revoked");
+}
+
+#[test]
+fn a_forgotten_name_is_no_way_around_what_is_enrolled_for_the_new_one() {
+    let World { site, worker, .. } = &mut World::start();
+    worker.join().assert_success();
+    site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
+    worker.renew().assert_success();
+    site.run("nodes forget worker-1").assert_success();
+    site.run(&format!("nodes enroll web-7 --endorsement-key sha256:{}", "ab".repeat(32)))
+        .assert_success();
+
+    worker.renew().fails(3, "instance_not_found");
+    worker.claim = worker.claim.replace("worker-1", "web-7");
+    worker.join().fails(1, "tpm_required");
+}

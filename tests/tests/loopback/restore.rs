@@ -290,3 +290,25 @@ fn init_leaves_a_state_directory_that_is_in_use_alone() {
     site.offline(&init).fails(2, "to make only a new join CA, leave it out");
     assert!(!site.path("ledger.db").exists() && !site.path("new").exists());
 }
+
+#[test]
+fn a_restore_says_so_if_the_admin_log_was_lost_with_the_ledger() {
+    let (site, _machines) = Past::make().stop();
+    std::process::Command::new("sh")
+        .args(["-c", "rm ledger.db audit/admin*"])
+        .current_dir(site.path(""))
+        .run()
+        .assert_success();
+    let restore = format!("ledger restore --from {}", site.path("backup.db").display());
+    site.run(&restore).fails(1, "no admin.* files");
+    site.run(&format!("{restore} --incomplete")).assert_success();
+}
+
+#[test]
+fn another_cluster_s_backup_is_refused() {
+    let (site, _machines) = Past::make().stop();
+    site.edit("nodeproof.yaml", "cluster: \"", "cluster: \"other-");
+    let restore =
+        format!("ledger restore --incomplete --from {}", site.path("backup.db").display());
+    site.run(&restore).fails(1, "a backup of cluster");
+}

@@ -299,3 +299,22 @@ fn the_manual_s_examples_are_read() {
     };
     assert_eq!(blocks.map(count).collect::<Vec<_>>(), [2, 2, 11]);
 }
+
+#[test]
+fn a_stray_quote_does_not_swallow_the_rows_up_to_the_next_one() {
+    for last in ["\"new\"", "\"new", "5\" disk"] {
+        let text =
+            format!("name,ip,note\na,198.18.0.1,\"old\nb,198.18.0.2,x\nc,198.18.0.3,{last}\n");
+        assert_broken(&text, 2, "not closed");
+    }
+}
+
+#[test]
+fn a_kubernetes_manifest_in_an_inventory_directory_is_skipped_with_a_note() {
+    let tree = [
+        ("inv/hosts.ini", "[workers]\na ansible_host=198.18.0.1\n"),
+        ("inv/patches/a.yaml", "---\napiVersion: v1\nkind: Pod\n"),
+    ];
+    let machines = read_tree("{name: workers}", "inv", &tree).unwrap();
+    assert!(machines.len() == 1 && machines.notes.concat().contains("a.yaml"));
+}

@@ -157,7 +157,14 @@ mod tests {
             let flood = (0..9000).map(|_| ask(queue.clone(), at(0), is_honest)).collect();
             tokio::time::sleep(Duration::from_secs(1)).await;
             let pod = Caller { class: CallerClass::Owner, source: [198, 18, 0, 0].into() };
-            for other in [at(1), CallerKey::new(pod, &"inventory/a".parse().unwrap(), false)] {
+            for other in [
+                at(1),
+                CallerKey::new(
+                    pod,
+                    &"aws/111122223333/eu-west-1/i-0000000a".parse().unwrap(),
+                    false,
+                ),
+            ] {
                 assert!(ask(queue.clone(), other, true).await.unwrap() < Duration::from_millis(10));
             }
             assert!(served(flood).await <= most);

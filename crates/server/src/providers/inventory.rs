@@ -84,7 +84,7 @@ impl Inventory {
         drop(self.refreshed().await);
     }
 
-    /// Takes in orders and joins, which can change whose entry is whose.
+    /// Takes in admin actions and joins, which can change the record that an entry belongs to.
     pub async fn follow(&self, listing: &Listing) {
         let mut loaded = self.loaded.lock().await;
         // After the files have changed, `records` may be too old, so the ledger is read again.
@@ -190,10 +190,12 @@ impl Provider for Inventory {
         let Claim::Inventory { name } = claim else { return Ok(None) };
         let mut loaded = self.refreshed().await;
         let entry = loaded.machines.find(name).or_else(|| loaded.machines.find_unnamed(addresses));
-        let Some(entry) = entry else { return Ok(None) };
+        let renames = self.renames(&mut loaded).await?;
         // The cached match is checked against the ledger, because an admin action may just have
         // declared that this entry is a different machine.
-        if let Some(Owner { instance, record }) = self.renames(&mut loaded).await?.matched(&entry) {
+        if let Some(Owner { instance, record }) =
+            renames.matched(entry.as_ref().unwrap_or(renames.listed_as(name)))
+        {
             let (fresh, now) = (self.ledger.record(&instance).await?.value, self.clock.now());
             if !fresh.has_restrictions()
                 || fresh.reserved_address(now) != record.reserved_address(now)
@@ -201,6 +203,7 @@ impl Provider for Inventory {
                 loaded.renames = None;
             }
         }
+        let Some(entry) = entry else { return Ok(None) };
         Ok(Some(self.renames(&mut loaded).await?.known_as(&entry).clone()))
     }
 

@@ -4,12 +4,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use nodeproof_audit::{Checkpoint, Event, PublicKey, SignedChain, Signer, Sources};
+use nodeproof_audit::{Checkpoint, Event, PublicKey, Role, SignedChain, Signer, Sources};
 use nodeproof_config::Config;
 use nodeproof_ledger::cluster::InCluster;
 use nodeproof_ledger::file::{self, Snapshot};
 use nodeproof_ledger::write::Records;
 use nodeproof_ledger::{Ledger, Swap};
+use nodeproof_protocol::printable;
 use nodeproof_server::audit::Admin;
 use nodeproof_server::deny_list::{DenyLists, Force};
 use nodeproof_server::enforcement;
@@ -39,6 +40,7 @@ pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
     if let Some(damage) = snapshot.unreadable.first() {
         return Err(Error::Failed(format!("no backup was made: {damage}")));
     }
+    let snapshot = Snapshot { cluster: Some(config.policy.cluster.to_string()), ..snapshot };
     snapshot.write(out).await?;
     let (records, path) = (snapshot.records.len(), out.to_string_lossy());
     let text = format!("Wrote {records} records to {path}.");
@@ -57,6 +59,13 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
         Some(path) => Snapshot::read(path, &paths.audit).await?,
         None => Snapshot::default(),
     };
+    if let Some(other) = backup.cluster.as_ref().filter(|other| *other != name.as_str()) {
+        return Err(Error::Failed(format!(
+            "nothing was restored: this is a backup of cluster {}, and the config is for {name}",
+            printable(other)
+        )));
+    }
+
     let (mut is_whole, mut _no_verifier) = (true, None);
     let present: Option<Arc<dyn Ledger>> = match &cluster {
         Some(cluster) => {
@@ -83,7 +92,8 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
     let whole = whole.filter(|(copy, is_whole)| *is_whole && copy.unreadable.is_empty());
     let applied = Vec::from_iter(whole.flat_map(|(copy, _)| &copy.checkpoints));
     let known = Vec::from_iter(backup.checkpoints.iter().chain(&found.checkpoints));
-    let history = read_history(&config, &options, &applied, &known).await?;
+    let is_lost = present.is_none() || !is_whole;
+    let history = read_history(&config, &options, &applied, &known, is_lost).await?;
     if !history.gaps.is_empty() && !options.incomplete {
         return Err(Error::Failed(format!(
             "nothing was restored, since admin actions and joins could be lost:\n  {}\nGive a newer backup with \
@@ -100,7 +110,7 @@ pub async fn restore(options: Restore) -> Result<Report, Error> {
         }
         None => {
             let records = history.applied_to([&backup.records, &Records::new()]);
-            let rebuilt = Snapshot { records, ..backup };
+            let rebuilt = Snapshot { records, cluster: None, ..backup };
             if let Some(kept) = rebuilt.replace(&paths.ledger).await? {
                 lines.push(format!("The damaged ledger is kept as {}.", kept.display()));
             }
@@ -146,6 +156,7 @@ async fn read_history(
     options: &Restore,
     applied: &[&Checkpoint],
     known: &[&Checkpoint],
+    is_lost: bool,
 ) -> Result<History, Error> {
     let open = |places| {
         let config = Some(options.config.path.clone());
@@ -178,7 +189,8 @@ async fn read_history(
         })?;
     }
     for Checkpoint { head, replica, .. } in known {
-        let gap = format!("{}, which {replica} wrote, is not at hand", head.chain);
+        let gap =
+            format!("the files {}.* of the audit log on host {replica} are missing", head.chain);
         if !chains.contains_key(&head.chain)
             && !is_retired(&head.chain)
             && !history.gaps.contains(&gap)
@@ -188,6 +200,14 @@ async fn read_history(
     }
     if chains.is_empty() && known.is_empty() {
         history.gaps.push(format!("{} has no audit log", config.paths.audit.display()));
+    } else if is_lost
+        && !chains
+            .keys()
+            .chain(known.iter().map(|one| &one.head.chain))
+            .any(|chain| Role::Admin.writes(chain))
+    {
+        // With the ledger gone, nothing else shows whether there ever was such a chain.
+        history.gaps.push("the audit log has no admin.* files, which is right only if no `nodes` command ever changed the ledger".into());
     }
     Ok(history)
 }
