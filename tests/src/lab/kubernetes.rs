@@ -211,7 +211,7 @@ failCgroupV1: false
     pub fn certify_node(&self, name: &str) -> PathBuf {
         let file = format!("{name}-{}.pem", fastrand::u32(..));
         let made = self.command("openssl", &format!(
-            "req -x509 -newkey rsa:2048 -nodes -keyout - -subj /O=system:nodes/CN=system:node:{name} -CA ca.crt \
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -subj /O=system:nodes/CN=system:node:{name} -CA ca.crt \
              -CAkey ca.key -days 365 -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=clientAuth"
         )).run().assert_success();
         self.write(&file, &made);

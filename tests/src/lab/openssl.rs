@@ -1,10 +1,11 @@
 //! Makes certificates and signatures with openssl, which shares no code with nodeproof.
 
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tempfile::TempDir;
 
-use crate::Run;
+use crate::{Run, once_per_run};
 
 pub struct Openssl(TempDir);
 
@@ -15,6 +16,17 @@ impl Default for Openssl {
 }
 
 impl Openssl {
+    /// Writes an RSA key that no other caller in this process gets. Such a key takes seconds to make,
+    /// so the processes of one run draw on the same keys.
+    pub fn rsa_key(&self, file: &str) {
+        static TAKEN: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("rsa-{}", TAKEN.fetch_add(1, Ordering::Relaxed));
+        let shared = once_per_run(&name, |shared| {
+            self.run(&format!("genrsa -out {} 2048", shared.join("key").display()));
+        });
+        std::fs::copy(shared.join("key"), self.path(file)).unwrap();
+    }
+
     /// Runs openssl. File names are relative to this value's temporary directory.
     #[track_caller]
     pub fn run(&self, words: &str) -> String {
@@ -35,9 +47,8 @@ impl Openssl {
 
     /// Creates `NAME.key` and `NAME.crt`, which stand in for an AWS region's key and certificate.
     pub fn region(&self, name: &str) {
-        self.run(&format!(
-            "req -x509 -newkey rsa:2048 -nodes -subj /O=aws -keyout {name}.key -out {name}.crt"
-        ));
+        self.rsa_key(&format!("{name}.key"));
+        self.run(&format!("req -x509 -subj /O=aws -key {name}.key -out {name}.crt"));
     }
 
     /// Signs as the metadata service does: the result is BER with indefinite lengths, in bare

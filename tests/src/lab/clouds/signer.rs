@@ -23,7 +23,11 @@ impl Signer {
         let issuer = issuer.map(|by| {
             format!("-CA {} -CAkey {}", by.files.path("own.crt"), by.files.path("own.key"))
         });
-        files.run(&format!("req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout own.key -out own.crt {flags} {}", issuer.unwrap_or_default()));
+        files.rsa_key("own.key");
+        files.run(&format!(
+            "req -x509 -subj /CN={name} -key own.key -out own.crt {flags} {}",
+            issuer.unwrap_or_default()
+        ));
         let der = |file| {
             x509_parser::pem::parse_x509_pem(files.read(file).as_bytes()).unwrap().1.contents
         };

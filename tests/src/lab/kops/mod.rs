@@ -36,7 +36,10 @@ impl Controller {
             "etcd-clients-ca-cilium: \"7002\"\nkubernetes-ca: \"7001\"\n",
         );
         let make = |name: &str, more: &str| {
-            files.run(&format!("req -x509 -newkey rsa:2048 -nodes -days 3650 -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"))
+            files.rsa_key(&format!("{name}.key"));
+            files.run(&format!(
+                "req -x509 -days 3650 -subj /CN={name} -key {name}.key -out {name}.crt {more}"
+            ))
         };
         make("etcd-clients-ca-cilium", "");
         make(

@@ -58,7 +58,7 @@ pub enum Boot {
 impl Key {
     pub fn rsa() -> Self {
         let files = Openssl::default();
-        files.run("genrsa -out key 2048");
+        files.rsa_key("key");
         Self {
             public: files.run("pkey -in key -pubout").replace("PUBLIC KEY", "RSA PUBLIC KEY"),
             private: files.read("key"),
