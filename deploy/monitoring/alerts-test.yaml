@@ -73,7 +73,7 @@ tests:
         exp_alerts:
           - exp_labels: {gate: request, severity: warning}
             exp_annotations:
-              summary: The gate keeps denying a node. Run nodeproof audit query --since 1h --event denied.
+              summary: A node keeps being denied. Run nodeproof audit query --since 1h --event denied.
   - interval: 1m
     input_series:
       - series: 'nodeproof_inventory_ok{instance="a"}'

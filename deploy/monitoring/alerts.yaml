@@ -48,7 +48,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The gate keeps denying a node. Run nodeproof audit query --since 1h --event denied.
+          summary: A node keeps being denied. Run nodeproof audit query --since 1h --event denied.
       - alert: NodeproofInventoryBroken
         expr: nodeproof_inventory_ok == 0
         for: 5m

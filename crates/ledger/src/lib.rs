@@ -117,7 +117,7 @@ impl FromIterator<Result<(Claim, Record), Error>> for Listing {
 /// Holds the owner of a name, as a watch last saw it.
 pub struct Cached {
     pub owner: Option<Arc<Owner>>,
-    /// This is false while the watch is down, in which case `holder` may be stale.
+    /// This is false while the watch is down, in which case `owner` may be stale.
     pub is_live: bool,
 }
 

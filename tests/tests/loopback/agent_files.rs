@@ -25,6 +25,7 @@ fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_mends_it()
         ("/grant/client_certificate", true),
         ("/grant/cluster_ca", true),
         ("/node/name", true),
+        ("/settings/cluster", true),
     ] {
         let mut state: Value = serde_json::from_str(&good).unwrap();
         let text = state.pointer(field).unwrap().as_str().unwrap();

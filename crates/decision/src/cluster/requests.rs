@@ -66,7 +66,7 @@ impl Policy {
         policy
     }
 
-    /// `Ok` means "no opinion": the Node authorizer still decides. `holder` is the owner of the
+    /// `Ok` means "no opinion": the Node authorizer still decides. `owner` is the owner of the
     /// requester's node name.
     pub fn authorize(&self, requester: &Requester, owner: Option<&Owner>) -> Result<(), Denial> {
         let Some(name) = requester.node().filter(|name| !self.exemptions.is_control_plane(name))
@@ -87,7 +87,7 @@ impl Policy {
         }
     }
 
-    /// `holder` is the owner of the Node's name. If `fresh` is given, it is used instead of what
+    /// `owner` is the owner of the Node's name. If `fresh` is given, it is used instead of what
     /// the latest join found out.
     pub fn check_node(
         &self,

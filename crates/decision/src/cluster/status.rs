@@ -5,7 +5,7 @@ use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 use crate::{Denial, LookupResult, Owner, Policy, Registration, TpmNeed, Unadopted, Usage};
 
 impl Policy {
-    /// `holder` is the owner of the name in the query. `presence` is given if asking the provider
+    /// `owner` is the owner of the name in the query. `lookup` is given if asking the provider
     /// costs nothing.
     pub fn status_of(
         &self,

@@ -19,7 +19,7 @@ pub struct Learned {
 
 impl Boot<'_> {
     /// Derives a policy from this boot. The policy also requires the raw values of the PCRs in
-    /// `pinned`.
+    /// `fixed_pcrs`.
     pub fn learn(&self, fixed_pcrs: &[u8]) -> Result<Learned> {
         let mut learned = Learned::default();
         learned.rules.version = Some(FORMAT_VERSION);

@@ -84,6 +84,15 @@ fn gce_takes_a_key_gcloud_s_file_or_the_vm_s_own_account() {
     let scene = Scene::new(Arc::new(Gce::default()));
     scene.site.write("credentials", r#"{"type": "external_account", "audience": "s3cret"}"#);
     assert!(!scene.site.run("check").fails(1, "credentials: ").contains("s3cret"));
+
+    let by_url =
+        r#"{"type": "external_account", "credential_source": {"url": "http://198.18.0.9/"}}"#;
+    scene.site.write("credentials", by_url);
+    scene.site.run("check").fails(1, "only a credential_source with a `file`");
+
+    let user = json!({ "type": "authorized_user", "client_id": "1", "client_secret": "cs", "refresh_token": "r", "token_uri": "http://127.0.0.1:1/token" });
+    scene.site.write("credentials", &user.to_string());
+    scene.site.run("check").fails(1, "Connection refused");
 }
 
 #[test]

@@ -85,7 +85,7 @@ fn revoked_machines_stay_out_and_honest_ones_in_through_outages_upgrades_and_a_l
     let pin = printed.split_whitespace().find(|word| word.starts_with("sha256:")).unwrap();
     let (honest_disk, honest) = add_worker(&world, &first, pin, 1);
     assert!(honest.script("cat /etc/kubernetes/kubelet.conf").contains(Kubeadm::ENDPOINT));
-    first.administer(&quick_start("Closing the gate"));
+    first.administer(&quick_start("Turning enforcement on"));
     first.administer("nodeproof check && exit 1 || true");
     first.administer(&quick_start("Revocation"));
     let (stolen_disk, stolen) = add_worker(&world, &first, pin, 2);

@@ -44,7 +44,7 @@ impl World {
     #[track_caller]
     fn start_enforcing(&self, name: &str, node: &mut Booted) {
         self.cluster.wait_for_node(name, node);
-        let printed = self.on_control(&blocks("Closing the gate").concat());
+        let printed = self.on_control(&blocks("Turning enforcement on").concat());
         assert!(
             printed.lines().any(|row| row.starts_with(name) && row.contains(" joined ")),
             "{printed}"
