@@ -179,7 +179,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn what_can_mend_is_tried_in_turn_with_jitter_until_the_timeout() {
+    async fn what_is_retryable_is_tried_in_turn_with_jitter_until_the_timeout() {
         let start = Instant::now();
         let (code, tried) = run(MINUTES_10, |server| refused(server, true)).await;
         assert_eq!((code, start.elapsed()), (3, MINUTES_10));

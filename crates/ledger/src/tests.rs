@@ -125,7 +125,7 @@ async fn a_join_under_way_does_not_undo_a_revocation() {
 }
 
 #[tokio::test]
-async fn a_hand_over_drops_the_old_pin_and_keeps_its_revocation() {
+async fn a_takeover_drops_the_old_registration_and_keeps_its_revocation() {
     let (_dir, ledger) = fresh();
     ledger.swap(plan_join(&ledger, 1, "n").await).await.unwrap();
     ledger.swap(plan_edit(&ledger, 1, revoke).await).await.unwrap();
@@ -193,7 +193,7 @@ proptest! {
     /// Plans interleave swap by swap, and any plan may be interrupted, as in a store with no
     /// transactions.
     #[test]
-    fn no_interleaving_pins_one_name_twice(steps in prop::collection::vec((0..9_u8, 0..3_u8, 0..2_u8), 80)) {
+    fn no_interleaving_registers_one_name_twice(steps in prop::collection::vec((0..9_u8, 0..3_u8, 0..2_u8), 80)) {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             let (_dir, ledger) = fresh();
             let mut plans: [Vec<Swap>; 3] = Default::default();

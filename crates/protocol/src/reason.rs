@@ -124,7 +124,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_cannot_mend_is_final() {
+    fn only_what_is_not_retryable_is_final() {
         let last: Vec<_> =
             ReasonCode::ALL.iter().filter(|c| !c.is_retryable()).map(|c| c.as_str()).collect();
         let expected = [

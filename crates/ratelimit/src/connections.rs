@@ -183,7 +183,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_source_that_fills_the_standing_room_too_keeps_nobody_out() {
+    async fn a_source_that_fills_the_overflow_too_keeps_nobody_out() {
         let limiter = ConnectionLimiter::new(8, STALLED);
         let held: Vec<_> = (0..100).filter_map(|_| enter(&limiter, 1)).collect();
         assert!(held.len() == 10 && !enter(&limiter, 2).unwrap().is_over_capacity);
@@ -201,7 +201,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_number_of_connections_has_an_end_and_an_empty_room_holds_nothing() {
+    async fn the_number_of_connections_has_an_end_and_an_idle_limiter_holds_nothing() {
         let limiter = ConnectionLimiter::new(8, STALLED);
         let permits: Vec<_> = (0..100).filter_map(|n| enter(&limiter, n / 8)).collect();
         assert_eq!(permits.len(), 12);

@@ -156,7 +156,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_flood_of_keys_takes_bounded_room_and_refills_nobody_s_bucket() {
+    async fn a_flood_of_keys_takes_bounded_memory_and_refills_nobody_s_bucket() {
         let limiters = KeyedRateLimiter::new(Duration::from_secs(60), 4);
         while limiters.of(0).try_acquire().is_ok() {}
         let passed = (1..100_000).filter(|key| limiters.of(*key).try_acquire().is_ok()).count();

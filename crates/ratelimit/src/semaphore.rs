@@ -48,7 +48,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn slots_that_are_not_held_take_no_room() {
+    async fn slots_that_are_not_held_take_no_memory() {
         let slots = KeyedSemaphore::new(1);
         let _held = slots.take(0).await;
         for key in 1..10_000 {

@@ -120,7 +120,7 @@ fn a_node_exists_only_for_an_admitted_identity_with_its_verified_id_and_addresse
 }
 
 #[test]
-fn a_callback_that_a_service_diverts_wins_without_the_gate_and_loses_with_it() {
+fn a_callback_that_a_service_diverts_wins_without_enforcement_and_loses_with_it() {
     let mut world = Enforced::new("");
     world.cluster.start_controllers("");
     world.cluster.start_proxy();

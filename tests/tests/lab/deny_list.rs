@@ -22,7 +22,7 @@ fn joined<const N: usize>(world: &Enforced) -> [Machine; N] {
 }
 
 #[test]
-fn in_audit_mode_too_and_with_a_stalled_verifier_orders_hold_and_can_be_lifted() {
+fn in_audit_mode_too_and_with_a_stalled_verifier_revocations_hold_and_can_be_lifted() {
     let mut world = Enforced::new("mode: audit,");
     world.install();
     world.cluster.start_controllers("");

@@ -232,7 +232,7 @@ async fn the_agent_is_told_the_sts_host_and_region_that_the_verifier_uses() {
 }
 
 #[test]
-fn with_the_region_s_certificate_junk_costs_no_call() {
+fn with_the_region_s_certificate_bad_evidence_costs_no_call() {
     let (World { aws, site, instance, node, .. }, ssl) = (&World::new(""), Openssl::default());
     ssl.region("ours");
     site.configure(&format!("    identity_certificate: {}\n", ssl.path("ours.crt")));

@@ -247,7 +247,7 @@ fn an_agent_whose_disk_fails_at_any_call_says_so_and_finishes_the_same_join_late
 }
 
 #[test]
-fn an_agent_on_a_disk_that_is_really_full_or_read_only_pins_no_key_that_it_could_not_save() {
+fn an_agent_on_a_disk_that_is_really_full_or_read_only_registers_no_key_that_it_could_not_save() {
     let (site, worker, _verifier) = one_agent();
     // This thread gets its own mount namespace, so that the small disk disappears with the thread.
     unshare(CloneFlags::CLONE_NEWNS).unwrap();

@@ -214,7 +214,7 @@ fn the_cloud_s_word_on_a_key_is_asked_once_and_never_falls_through() {
 }
 
 #[test]
-fn a_pinned_tpm_serves_one_machine_never_drops_out_and_vouches_for_a_new_disk_after_a_reboot() {
+fn a_registered_tpm_serves_one_machine_never_drops_out_and_admits_a_new_disk_after_a_reboot() {
     let mut world = World::new(Swtpm::BLANK, &[FIRST_USE]);
     let verifier = world.site.serve();
     world.worker.join().assert_success();

@@ -12,7 +12,7 @@ use crate::World;
 const STATE: &str = "var/lib/nodeproof/state.json";
 
 #[test]
-fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_mends_it() {
+fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_repairs_it() {
     let World { site, worker, verifier, .. } = World::start();
     worker.join().assert_success();
     verifier.stop().assert_success();

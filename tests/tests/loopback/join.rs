@@ -159,7 +159,7 @@ fn an_agent_that_boots_first_says_why_it_waits_and_then_joins() {
 }
 
 #[test]
-fn the_timeout_ends_a_join_that_cannot_mend_with_the_latest_reason() {
+fn the_timeout_ends_a_join_that_keeps_failing_with_the_latest_reason() {
     let World { site, net, .. } = &World::start();
     let unlisted = site.claimant("worker-2", &net.host(12));
     let join = format!("join {} --timeout 3s", unlisted.join_flags());
@@ -226,7 +226,7 @@ async fn a_clock_that_is_behind_still_trusts_both_new_cas_and_the_verifier() {
 }
 
 #[test]
-fn a_lost_identity_key_shows_at_once_and_forget_then_pins_a_new_one() {
+fn a_lost_identity_key_shows_at_once_and_forget_then_registers_a_new_one() {
     let World { site, worker, .. } = &World::start();
     worker.join().assert_success();
     let key = worker.files().into_keys().find(|file| file.contains("identity-")).unwrap();

@@ -53,7 +53,7 @@ fn a_machine_can_be_revoked_before_it_joins() {
 }
 
 #[test]
-fn list_and_show_have_what_the_join_pinned() {
+fn list_and_show_have_what_the_join_registered() {
     let World { site, worker, .. } = &World::start();
     worker.join().assert_success();
     let (listed, record) = (site.run("nodes list --json").json(), &site.records("joined")[0]);
@@ -97,7 +97,7 @@ fn with_no_audit_log_a_machine_can_be_kept_out_but_not_let_in() {
 }
 
 #[test]
-fn of_two_orders_that_race_the_ledger_ends_in_the_one_that_is_recorded_last() {
+fn of_two_admin_actions_that_race_the_ledger_ends_in_the_one_that_is_recorded_last() {
     let World { site, worker, verifier, .. } = World::start();
     worker.join().assert_success();
     verifier.stop().assert_success();
@@ -117,7 +117,7 @@ fn of_two_orders_that_race_the_ledger_ends_in_the_one_that_is_recorded_last() {
 }
 
 #[test]
-fn an_order_for_several_reaches_a_whole_group_or_with_a_typo_nobody() {
+fn an_admin_action_for_several_reaches_a_whole_group_or_with_a_typo_nobody() {
     let World { site, worker, net, .. } = &World::start();
     let late = site.list("worker-2", &net.host(12));
     worker.join().assert_success();

@@ -219,7 +219,7 @@ fn a_backup_overwrites_nothing_and_one_that_is_cut_is_refused() {
 }
 
 #[test]
-fn a_verifier_whose_shared_memory_is_removed_issues_nothing_and_loses_no_order() {
+fn a_verifier_whose_shared_memory_is_removed_issues_nothing_and_loses_no_admin_action() {
     let World { site, worker, verifier, .. } = World::start();
     worker.join().assert_success();
 

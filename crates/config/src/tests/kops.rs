@@ -47,7 +47,7 @@ fn a_kops_section_that_would_strand_nodes_is_refused() {
 }
 
 #[test]
-fn hosts_need_the_stock_controller_and_no_enforcing_webhooks() {
+fn hosts_need_kops_controller_and_no_enforcing_webhooks() {
     let kops = "kops: { pki: pki, certificates: [kubelet], groups: hosts";
     let passed_on = format!("{kops}, controller: 127.0.0.1 }}\n");
     assert!(with(&format!("{HOSTS}{KUBERNETES}{passed_on}")).kops.is_some());

@@ -176,7 +176,7 @@ fn the_manual_s_examples_parse() {
 }
 
 #[test]
-fn the_gate_is_on_with_its_section_and_serving_certificates_outlive_day_7_either_way() {
+fn enforcement_is_on_with_its_section_and_serving_certificates_outlive_day_7_either_way() {
     assert_eq!(with("").issuing.serving_lifetime, DAY * 365);
     let config = with("kubernetes:\n  webhooks:\n");
     assert_eq!(

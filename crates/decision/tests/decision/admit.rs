@@ -67,7 +67,7 @@ fn only_reinstating_lifts_a_revocation() {
 }
 
 #[test]
-fn a_pin_made_under_another_name_during_the_join_is_a_retry() {
+fn a_registration_made_under_another_name_during_the_join_is_a_retry() {
     let joined = World::joined();
     let mut racing = World { record: Record::default(), ..World::new() };
     racing.identity = joined.identity;
@@ -121,7 +121,7 @@ fn hand_overs(look_ups: &[(i64, &LookupResult)]) -> Vec<bool> {
 }
 
 #[test]
-fn a_name_passes_on_only_when_its_holder_is_gone() {
+fn a_name_passes_on_only_when_its_owner_is_gone() {
     let mut owner = World::new();
     owner.instance.state = State::Other("stopped".into());
     let (stopped, silent) = (&owner.lookup(), &LookupResult::NotListed);
@@ -209,7 +209,7 @@ fn a_request_that_kubernetes_will_copy_from_must_be_this_node_s() {
 }
 
 #[test]
-fn certificates_that_were_signed_after_the_swap_are_listed_only_under_the_same_pin() {
+fn certificates_that_were_signed_after_the_swap_are_listed_only_under_the_same_registration() {
     let world = World::joined();
     let (admitted, issued) = (world.join().unwrap(), [world.certificate(1)]);
     assert_eq!(

@@ -96,7 +96,7 @@ fn a_certificate_is_listed_only_by_an_adoption_that_was_needed() {
 }
 
 #[test]
-fn a_stock_kops_node_takes_an_identity_key_only_with_a_certificate_that_it_was_given() {
+fn a_kops_node_takes_an_identity_key_only_with_a_certificate_that_it_was_given() {
     let (mut world, ca) = live_node();
     let given = proof(&world, parameters(SUBJECT, &[]), &ca);
     let listed = Certificate::from_der(Usage::Client, &given.certificates[0].0).unwrap();

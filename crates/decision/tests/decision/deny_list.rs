@@ -21,7 +21,7 @@ fn next(
 }
 
 #[test]
-fn whoever_is_out_is_listed_and_in_audit_mode_only_by_an_order() {
+fn whoever_is_denied_is_on_the_list_and_in_audit_mode_only_by_an_admin_action() {
     let world = World::new();
     let (joined, now) = (world.owner_as(ME).record, world.now);
     let unlisted = Departure::Removed.applied_to(joined.clone(), now);
@@ -79,7 +79,7 @@ proptest! {
     /// The ledger and the cluster's deny list are restored to any earlier moment, while a host
     /// keeps its copy.
     #[test]
-    fn no_restore_lifts_an_order_whatever_the_clocks_say(
+    fn no_restore_lifts_a_revocation_whatever_the_clocks_say(
         steps in prop::collection::vec((0..4, -20..20_i64), 1..8),
         backup: prop::sample::Index,
         is_rewritten_first: bool,

@@ -114,7 +114,7 @@ fn a_join_that_is_recorded_after_a_revocation_does_not_lift_it() {
 }
 
 #[test]
-fn a_later_order_stands_when_an_earlier_one_comes_from_another_replica_s_log() {
+fn a_later_admin_action_stands_when_an_earlier_one_comes_from_another_replica_s_log() {
     let forget_key_then_enroll = history(&[(5, 0, true), (4, 0, true)]);
     let ledger = apply(&Ledger::new(), forget_key_then_enroll.iter().rev());
     assert!(ledger.values().next().unwrap().enrolled_key.is_some());

@@ -86,7 +86,7 @@ impl KopsNode {
 }
 
 #[test]
-fn a_stock_node_must_run_in_a_group_open_to_kops_with_a_listed_role_and_no_need_of_a_tpm() {
+fn a_kops_node_must_run_in_a_group_open_to_kops_with_a_listed_role_and_no_need_of_a_tpm() {
     let refused = |change: fn(&mut World)| {
         let mut kops = KopsNode::new();
         change(&mut kops.world);
@@ -114,7 +114,7 @@ fn a_stock_node_must_run_in_a_group_open_to_kops_with_a_listed_role_and_no_need_
 }
 
 #[test]
-fn a_stock_callback_needs_the_hash_of_the_request_s_secret_and_this_challenge() {
+fn a_kops_callback_needs_the_hash_of_the_request_s_secret_and_this_challenge() {
     let mut kops = KopsNode::new();
     kops.world.show(EvidenceKind::Nobody);
     let answered = |secret: &[u8]| {
@@ -284,7 +284,7 @@ fn the_caller_s_address_stands_in_only_for_a_listed_host_with_a_key_and_is_never
 }
 
 #[test]
-fn the_record_has_what_the_gate_needs_and_each_certificate_once() {
+fn the_record_has_what_enforcement_needs_and_each_certificate_once() {
     let mut kops = KopsNode::new();
     kops.world.record.former_name = "node-a".parse().ok();
     [1, 1, 2].into_iter().for_each(|keys| assert!(kops.certify(keys).is_ok()));
@@ -336,7 +336,7 @@ fn a_node_that_is_not_ready_gets_its_config_again_but_no_certificate() {
 }
 
 #[test]
-fn a_stock_node_gets_in_after_our_outage_and_not_after_its_removal() {
+fn a_kops_node_gets_in_after_our_outage_and_not_after_its_removal() {
     let mut kops = KopsNode::new();
     let from = kops.world.now;
     kops.world.wait(7200);

@@ -35,7 +35,7 @@ fn a_stored_policy_keeps_its_patterns_and_its_need_of_a_tpm() {
 }
 
 #[test]
-fn a_refusal_that_the_operator_can_mend_says_how() {
+fn a_refusal_that_the_operator_can_fix_says_how() {
     let (instance, name) = (|| claim(ME), || "node-a".parse().unwrap());
     for (refusal, words) in [
         (Refusal::NotListed { instance: instance() }, format!("The claim was {ME}")),
@@ -51,7 +51,7 @@ fn a_refusal_that_the_operator_can_mend_says_how() {
 }
 
 #[test]
-fn no_policy_can_mend_a_failed_proof() {
+fn no_policy_can_fix_a_failed_proof() {
     assert!(Check::Group.depends_on_policy() && Check::Boot.depends_on_policy());
     assert!(!Check::Callback.depends_on_policy() && !Check::Revocation.depends_on_policy());
     assert!(Check::Callback.meaning().contains("primary address"));

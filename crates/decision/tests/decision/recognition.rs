@@ -55,7 +55,7 @@ fn a_record_that_is_let_go_or_has_nothing_in_common_stops_nobody() {
 }
 
 #[test]
-fn a_join_that_was_placed_before_its_machine_was_pinned_to_another_group_must_start_again() {
+fn a_join_that_was_placed_before_its_machine_was_registered_in_another_group_must_start_again() {
     let world = World::joined();
     let mut record = world.record.clone();
     record.registration.as_mut().unwrap().group = "other".parse().unwrap();

@@ -39,7 +39,7 @@ fn losing_its_certificates_costs_a_machine_every_way_to_more_but_a_join() {
 }
 
 #[test]
-fn an_enrolled_key_outlasts_the_pin_and_the_name_and_goes_with_the_machine() {
+fn an_enrolled_key_outlasts_the_registration_and_the_name_and_goes_with_the_machine() {
     let mut world = World::new();
     let before = full(&world);
     let unregistered = before.clone().unregistered();

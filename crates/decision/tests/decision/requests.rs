@@ -23,7 +23,7 @@ fn registration() -> NodeChange {
 }
 
 #[test]
-fn only_a_listed_client_certificate_of_a_governed_name_passes() {
+fn only_an_allowed_client_certificate_of_a_managed_name_passes() {
     let world = World::new();
     let mut owner = world.owner_as(ME);
     owner.record = owner

@@ -193,7 +193,7 @@ fn a_token_gets_one_client_certificate_for_its_own_node() {
 }
 
 #[test]
-fn outside_the_gate_a_node_renews_only_itself_and_only_one_kind_of_token_joins() {
+fn when_exempt_a_node_renews_only_itself_and_only_one_kind_of_token_joins() {
     let mut world = World::new();
     let own = world.client(world.kubelet("node-a", 1), "node-a");
     assert_eq!(world.verdict(&own), "not_admitted", "no Node");

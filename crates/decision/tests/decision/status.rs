@@ -24,7 +24,7 @@ fn told(change: impl FnOnce(&mut World, &mut StatusQuery)) -> (bool, bool) {
 }
 
 #[test]
-fn a_machine_is_told_to_join_again_only_where_that_mends_something() {
+fn a_machine_is_told_to_join_again_only_where_that_helps() {
     assert_eq!(told(|_, _| {}), (false, false));
     assert_eq!(told(|world, _| world.record.revocation = Some(world.revocation())), (true, false));
     assert_eq!(

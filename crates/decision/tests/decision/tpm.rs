@@ -93,7 +93,7 @@ fn the_cloud_is_asked_until_it_has_vouched_and_its_word_counts_only_where_it_is_
 }
 
 #[test]
-fn a_manufacturer_vouches_by_a_certificate_for_that_key() {
+fn a_manufacturer_is_trusted_by_a_certificate_for_that_key() {
     let (mut root, mut leaf) = (parameters("CN=maker", &[]), parameters("CN=chip", &[]));
     root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     leaf.key_usages = vec![KeyUsagePurpose::KeyAgreement];

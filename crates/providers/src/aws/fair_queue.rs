@@ -151,7 +151,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_flood_delays_no_other_caller_and_gets_the_slow_lane_once_it_fails() {
+    async fn a_flood_delays_no_other_caller_and_gets_the_low_priority_once_it_fails() {
         for (is_honest, most) in [(true, 5051), (false, 560)] {
             let queue = Arc::new(FairQueue::new(500));
             let flood = (0..9000).map(|_| ask(queue.clone(), at(0), is_honest)).collect();

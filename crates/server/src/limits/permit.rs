@@ -48,7 +48,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_turn_serves_another_while_the_cloud_is_asked_and_is_then_waited_for_again() {
+    async fn a_permit_serves_another_while_the_cloud_is_asked_and_is_then_waited_for_again() {
         let (permits, start) = (Semaphore::new(1), Instant::now());
         let mut permit = JoinPermit::take(&permits).await.unwrap();
         let slow = async {
@@ -67,7 +67,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn one_with_nothing_to_ask_keeps_its_turn() {
+    async fn one_with_nothing_to_ask_keeps_its_permit() {
         let permits = Semaphore::new(1);
         let mut permit = JoinPermit::take(&permits).await.unwrap();
         let (other, own) =

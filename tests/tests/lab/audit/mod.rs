@@ -21,7 +21,7 @@ fn findings(site: &Site, flags: &str) -> Value {
 }
 
 #[test]
-fn reconciling_finds_what_got_into_the_cluster_around_the_gate() {
+fn reconciling_finds_what_got_into_the_cluster_around_enforcement() {
     let mut world = Enforced::new("ledger: cluster,");
     let aws = FakeAws::start();
     aws.serve_site(&mut world.site, "");

@@ -17,7 +17,7 @@ macro_rules! conform {
             conform!(@tests $vendor;
                 a_good_instance_joins_as_its_controller_manager_expects,
                 an_instance_outside_the_group_is_refused_and_told_why,
-                a_name_passes_on_only_when_its_holder_is_really_gone,
+                a_name_passes_on_only_when_its_owner_is_really_gone,
                 a_failed_or_malformed_reply_is_never_taken_for_an_answer,
                 a_throttled_verifier_stays_away_for_as_long_as_it_is_told,
                 an_expired_credential_is_replaced_with_no_restart,
@@ -149,7 +149,7 @@ fn an_instance_outside_the_group_is_refused_and_told_why(vendor: Arc<dyn Vendor>
     not_there_yet.assert_success();
 }
 
-fn a_name_passes_on_only_when_its_holder_is_really_gone(vendor: Arc<dyn Vendor>) {
+fn a_name_passes_on_only_when_its_owner_is_really_gone(vendor: Arc<dyn Vendor>) {
     let scene = Scene::with(vendor.clone(), "calls_per_minute: 6000", "node_name: address");
     let verifier = scene.site.serve();
     let first = scene.launch(Vm::new(1));

@@ -89,7 +89,7 @@ fn gce_s_group_decides_who_is_in_it_and_its_trouble_is_no_verdict() {
 }
 
 #[test]
-fn gce_vouches_for_a_shielded_vm_s_endorsement_key_and_for_no_other() {
+fn gce_reports_a_shielded_vm_s_endorsement_key_and_for_no_other() {
     let gce = Arc::new(Gce::default());
     let scene =
         Scene::with(gce.clone(), "", "tpm: required, endorsement: {trust: [cloud, first_use]}");

@@ -8,7 +8,7 @@ use nodeproof_tests::{Machine, Run};
 use super::*;
 
 #[test]
-fn a_stock_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_agent() {
+fn a_kops_node_goes_ready_reboots_gives_its_pods_nothing_and_moves_on_to_the_agent() {
     let (mut world, aws) =
         (Enforced::new("ledger: cluster, unadopted_nodes: deny,"), FakeAws::start());
     let (controller, host) = (Controller::new(&world.cluster), world.host(11));
@@ -224,7 +224,7 @@ fn moto_checks_the_token_and_serves_the_state_store() {
 }
 
 #[test]
-fn the_stock_controller_s_409_never_reaches_an_instance_with_no_credentials() {
+fn kops_controller_s_409_never_reaches_an_instance_with_no_credentials() {
     let (mut world, aws) = (KopsCluster::new(), FakeAws::start());
     world.init_on_aws(&aws, &HUB.to_string(), &format!("{QUICK} controller: '127.0.0.1:3988',"));
     let (_verifier, _visit) = (world.enforced.serve(), world.control().visit());

@@ -201,7 +201,7 @@ fn a_callback_is_answered_only_with_the_request_s_own_certificate_and_secret() {
 }
 
 #[test]
-fn a_host_gets_its_computed_config_from_the_stock_controller_and_nothing_else_of_it() {
+fn a_host_gets_its_computed_config_from_kops_controller_and_nothing_else_of_it() {
     let (mut world, files) = (KopsCluster::new(), Arc::new(Openssl::default()));
     let mut config = world.controller.config("metal", json!({}));
     config["server"]["pki"] = json!({ "MaxTimeSkew": 300 });
