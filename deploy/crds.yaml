@@ -50,7 +50,6 @@ spec:
         description: What nodeproof knows of one machine. Change it with `nodeproof nodes`.
         properties:
           spec:
-            description: The fields that every object of the ledger has.
             properties:
               formatVersion:
                 format: int64
@@ -112,7 +111,6 @@ spec:
         description: The lock on one node name, and the machine that owns it.
         properties:
           spec:
-            description: The fields that every object of the ledger has.
             properties:
               first:
                 default: false
@@ -167,7 +165,6 @@ spec:
           it.
         properties:
           spec:
-            description: The fields that every object of the ledger has.
             properties:
               formatVersion:
                 format: int64
@@ -219,7 +216,6 @@ spec:
           chain.
         properties:
           spec:
-            description: The fields that every object of the ledger has.
             properties:
               checkpoint:
                 type: object
@@ -262,7 +258,6 @@ spec:
           it.
         properties:
           spec:
-            description: The fields that every object of the ledger has.
             properties:
               cluster:
                 type: string

@@ -25,12 +25,12 @@ impl HostIdentity {
         }
     }
 
-    /// Returns whether there is positive evidence that this is the machine that joined.
+    /// Returns whether this is certainly the machine that joined. Some boards share one firmware UUID,
+    /// so the address must agree too.
     pub fn is_this_machine(&self, root: &Path) -> bool {
-        match self.firmware_id.clone().zip(firmware_id(root)) {
-            Some((then, now)) => then == now,
-            None => self.address.is_some_and(is_local),
-        }
+        self.firmware_id.is_some()
+            && self.firmware_id == firmware_id(root)
+            && self.address.is_some_and(is_local)
     }
 
     /// Describes how this machine differs from the machine that joined, if it does.
