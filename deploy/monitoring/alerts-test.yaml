@@ -76,6 +76,18 @@ tests:
               summary: A node keeps being denied. Run nodeproof audit query --since 1h --event denied.
   - interval: 1m
     input_series:
+      - series: 'nodeproof_config_ok{instance="a"}'
+        values: '1x20 0x60'
+    alert_rule_test:
+      - {alertname: NodeproofConfigRejected, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofConfigRejected
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: A changed config was rejected, and the last good one is in use. See the verifier's log.
+  - interval: 1m
+    input_series:
       - series: 'nodeproof_inventory_ok{instance="a"}'
         values: '1x20 0x60'
     alert_rule_test:

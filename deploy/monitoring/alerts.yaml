@@ -55,6 +55,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The inventory has an error, and the last good one is in use. Run nodeproof check.
+      - alert: NodeproofConfigRejected
+        expr: nodeproof_config_ok == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A changed config was rejected, and the last good one is in use. See the verifier's log.
       - alert: NodeproofAuditTaskFailing
         expr: nodeproof_audit_task_ok == 0
         for: 30m

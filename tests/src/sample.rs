@@ -283,6 +283,11 @@ impl Sample {
             Event::ChainRetired { by: by(), head: head.clone(), note: Some(own()) },
             Event::InventoryLoaded { nodes: 1, changes: [(node(), own())].into() },
             Event::InventoryRejected { detail: own() },
+            Event::ConfigLoaded {
+                config: nodeproof_protocol::Fingerprint::of(b"config"),
+                inventory: None,
+            },
+            Event::ConfigRejected { detail: own() },
             Event::TornLine { text: own(), by_a_crash: true },
             Event::Resumed { failure: own() },
             Event::Pruned { through: head.clone(), files: 0, is_archived: false },

@@ -153,10 +153,28 @@ impl Site {
     }
 
     #[track_caller]
+    /// Many tests edit the config for a command, so this verifier reloads it only on SIGHUP.
     pub fn serve(&self) -> Daemon {
-        let mut verifier = self.command("serve").start();
+        self.serve_with("--no-watch")
+    }
+
+    pub fn serve_with(&self, flags: &str) -> Daemon {
+        let mut verifier = self.command(&format!("serve {flags}")).start();
         verifier.wait_for("listening");
         verifier
+    }
+
+    /// Sends SIGHUP, and waits until the config has been loaded or rejected.
+    #[track_caller]
+    pub fn reload(&self, verifier: &mut Daemon) -> Result<(), String> {
+        let count = || ["config_loaded", "config_rejected"].map(|event| self.records(event).len());
+        let before = count();
+        verifier.signal(nix::sys::signal::Signal::SIGHUP);
+        wait_until("the reload has ended", || count() != before);
+        if count()[1] > before[1] {
+            return Err(self.records("config_rejected").pop().unwrap()["detail"].to_string());
+        }
+        Ok(())
     }
 
     /// Returns the text of every audit chain.

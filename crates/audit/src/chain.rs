@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use nodeproof_protocol::AuditId;
+use nodeproof_protocol::{AuditId, Fingerprint};
 use nodeproof_system::files::{make_directory, open_or_create, preallocate};
 
 use crate::line::{Header, Line, is_torn};
@@ -218,6 +218,11 @@ impl Chain {
 
     pub fn record(&mut self, event: Event) -> Result<(), Error> {
         self.append(&[(AuditId::fresh(), event)], Timestamp::now())
+    }
+
+    /// Sets the policy that later records name, and returns the one before.
+    pub fn set_policy(&mut self, policy: Option<Fingerprint>) -> Option<Fingerprint> {
+        std::mem::replace(&mut self.home.stamp.policy, policy)
     }
 
     /// Returns once all of the records are durable. After an error, none of them is part of the

@@ -185,6 +185,17 @@ pub enum Event {
     InventoryRejected {
         detail: String,
     },
+    /// The verifier has reloaded its config. The hashes are as in `Started`.
+    ConfigLoaded {
+        /// This is the hash of the config file.
+        config: Fingerprint,
+        /// The inventory's hash reveals a change that was made while the verifier was stopped.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        inventory: Option<Fingerprint>,
+    },
+    ConfigRejected {
+        detail: String,
+    },
     /// The file ended in an incomplete line, which was never acknowledged as stored. This record
     /// preserves its text.
     TornLine {
@@ -215,7 +226,7 @@ pub enum Event {
 }
 
 impl Event {
-    pub const NAMES: [&str; 26] = [
+    pub const NAMES: [&str; 28] = [
         "admitted",
         "joined",
         "configured",
@@ -238,6 +249,8 @@ impl Event {
         "stopped",
         "inventory_loaded",
         "inventory_rejected",
+        "config_loaded",
+        "config_rejected",
         "torn_line",
         "pruned",
         "head_mismatch",

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::Timestamp;
-use nodeproof_protocol::AuditId;
+use nodeproof_protocol::{AuditId, Fingerprint};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{Chain, Event, Head};
@@ -24,6 +24,8 @@ pub struct Failure {
 pub struct Log {
     queue: mpsc::Sender<Job>,
     shared: Arc<Shared>,
+    /// The policy that this handle's records name, instead of the chain's.
+    policy: Option<Fingerprint>,
 }
 
 struct Shared {
@@ -34,6 +36,7 @@ struct Shared {
 
 struct Job {
     record: (AuditId, Event),
+    policy: Option<Fingerprint>,
     done: oneshot::Sender<Result<(), Failure>>,
 }
 
@@ -49,7 +52,13 @@ impl Log {
         let shared = Arc::new(Shared { chain: chain.into(), status });
         let writer = shared.clone();
         std::thread::spawn(move || writer.write(jobs));
-        Self { queue, shared }
+        Self { queue, shared, policy: None }
+    }
+
+    /// Returns a handle whose records name `policy`, even after the chain has moved on to another.
+    #[must_use]
+    pub fn under(&self, policy: Fingerprint) -> Self {
+        Self { policy: Some(policy), ..self.clone() }
     }
 
     /// Returns once the record is on disk.
@@ -57,7 +66,10 @@ impl Log {
         let ended =
             || Failure { cause: "the audit log's writer has ended".into(), is_disk_full: false };
         let (done, result) = oneshot::channel();
-        self.queue.send(Job { record: (id.clone(), event), done }).await.map_err(|_| ended())?;
+        self.queue
+            .send(Job { record: (id.clone(), event), policy: self.policy, done })
+            .await
+            .map_err(|_| ended())?;
         result.await.map_err(|_| ended())??;
         Ok(id)
     }
@@ -83,18 +95,30 @@ impl Shared {
     fn write(&self, mut jobs: mpsc::Receiver<Job>) {
         let mut batch = Vec::new();
         while jobs.blocking_recv_many(&mut batch, QUEUE) > 0 {
-            let (records, waiting): (Vec<_>, Vec<_>) =
-                batch.drain(..).map(|job| (job.record, job.done)).unzip();
-            let result = self.with_chain(|chain| chain.append(&records, Timestamp::now()));
-            let result = result.map_err(|error| Failure {
-                cause: error.to_string(),
-                is_disk_full: error.is_disk_full(),
-            });
-            self.status.send_modify(|status| status.failure = result.clone().err());
-            for done in waiting {
-                // The send fails only if the caller has stopped waiting.
-                let _ = done.send(result.clone());
+            while let Some(policy) = batch.first().map(|job| job.policy) {
+                let alike = batch.iter().take_while(|job| job.policy == policy).count();
+                self.write_under(policy, batch.drain(..alike));
             }
+        }
+    }
+
+    fn write_under(&self, policy: Option<Fingerprint>, jobs: impl Iterator<Item = Job>) {
+        let (records, waiting): (Vec<_>, Vec<_>) = jobs.map(|job| (job.record, job.done)).unzip();
+        let result = self.with_chain(|chain| {
+            let current = chain.set_policy(None);
+            chain.set_policy(policy.or(current));
+            let result = chain.append(&records, Timestamp::now());
+            chain.set_policy(current);
+            result
+        });
+        let result = result.map_err(|error| Failure {
+            cause: error.to_string(),
+            is_disk_full: error.is_disk_full(),
+        });
+        self.status.send_modify(|status| status.failure = result.clone().err());
+        for done in waiting {
+            // The send fails only if the caller has stopped waiting.
+            let _ = done.send(result.clone());
         }
     }
 

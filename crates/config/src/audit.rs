@@ -15,7 +15,7 @@ use crate::{DAY, MINUTE, SECOND, YEAR, aws, duration};
 /// from an archive.
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Audit {
     pub replica: Option<DnsName>,
     pub segment_bytes: u64,
@@ -27,7 +27,7 @@ pub struct Audit {
     pub archive: Option<Archive>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Webhook {
     pub address: Address,
     pub token_file: Option<PathBuf>,
@@ -35,14 +35,14 @@ pub struct Webhook {
     allows_http: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Address {
     Url(Url),
     /// The URL is read from this file because the URL is itself a secret.
     InFile(PathBuf),
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Archive {
     /// The path has the form `BUCKET/` or `BUCKET/PREFIX/`.
     pub path: String,

@@ -111,7 +111,7 @@ pub struct JoinCa {
     /// Default: `join-ca.key`
     pub key: Optional<PathBuf>,
     /// A TLS Secret in `kubernetes.namespace` to use instead of `cert` and `key`. It is read at
-    /// startup
+    /// startup and at each reload
     pub secret: Optional<DnsName>,
 }
 
@@ -131,7 +131,7 @@ pub struct ClusterCa {
     pub aws_kms: Optional<AwsKms>,
 }
 
-#[derive(Deserialize, Clone)]
+#[derive(Deserialize, Clone, PartialEq)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Pkcs11 {
@@ -647,7 +647,7 @@ pub struct Kops {
     /// Default: `"[::]:3979"`
     pub listen: Optional<Texts>,
     /// kops-controller's PKI directory, with its TLS certificate and key, the CAs and
-    /// `keypair-ids.yaml`. It is read at startup
+    /// `keypair-ids.yaml`. It is read at startup and at each reload
     pub pki: PathBuf,
     /// The groups that this listener serves. In each cloud, they must share one account and region.
     /// For `Host` objects, give a group `kops_hosts: true`

@@ -12,6 +12,7 @@ mod kops;
 mod kubernetes;
 mod labels;
 mod paths;
+mod reload;
 #[cfg(test)]
 mod tests;
 pub mod tpm;
@@ -85,7 +86,7 @@ pub struct Validity {
     pub backdate: Duration,
 }
 
-#[derive(Deserialize, Clone, Copy)]
+#[derive(Deserialize, Clone, Copy, PartialEq)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
@@ -93,7 +94,7 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Deserialize, Clone, Copy)]
+#[derive(Deserialize, Clone, Copy, PartialEq)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum LogLevel {

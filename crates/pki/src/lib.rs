@@ -25,22 +25,47 @@ pub use self::tls::{RenewingCertificate, server_config, server_crypto};
 use nodeproof_config::{Config, KeyLocation, Method};
 use nodeproof_system::Error;
 
+#[derive(Clone)]
 pub struct Authorities {
     pub join: Arc<Authority>,
     pub cluster: ClusterCa,
 }
 
+#[derive(Clone)]
 pub struct ClusterCa {
     pub bundle: Vec<CertificateDer<'static>>,
     pub expires_at: Timestamp,
     /// This is set only if the verifier signs certificates itself.
-    pub signer: Option<Authority>,
+    pub signer: Option<Arc<Authority>>,
 }
 
 impl Authorities {
     pub async fn load(config: &Config, cluster: Option<&Cluster>) -> Result<Self, Error> {
-        let (access, join) = (cluster, join_ca(config, cluster).await?);
-        let cluster = cluster_ca(config, access).await?;
+        let join = join_ca(config, cluster).await?;
+        Self::checked(config, cluster, join, cluster_ca(config, cluster).await?)
+    }
+
+    /// A PKCS#11 module can be opened only once in a process, so its key is kept.
+    pub async fn reload(&self, config: &Config, cluster: Option<&Cluster>) -> Result<Self, Error> {
+        let Method::Direct(KeyLocation::Pkcs11(_)) = config.issuing.method else {
+            return Self::load(config, cluster).await;
+        };
+        let path = &config.paths.cluster_ca.cert;
+        if read_certificates(path)? != self.cluster.bundle {
+            return Err(Error::file(
+                path,
+                "with a key in PKCS#11, a change of this file needs a restart",
+            ));
+        }
+        Self::checked(config, cluster, join_ca(config, cluster).await?, self.cluster.clone())
+    }
+
+    fn checked(
+        config: &Config,
+        access: Option<&Cluster>,
+        join: Authority,
+        cluster: ClusterCa,
+    ) -> Result<Self, Error> {
         access.map_or(Ok(()), |access| cluster.check_matches_kubeconfig(access))?;
         // Nodes have a CA pin for every certificate in the join CA's file. If one of those CAs also
         // signed for kubelets, a node's serving certificate could pass for a verifier's.
@@ -115,7 +140,7 @@ async fn cluster_ca(config: &Config, cluster: Option<&Cluster>) -> Result<Cluste
         }
     };
     let signer = Authority::new(&files.cert, bundle.clone(), key)?;
-    Ok(ClusterCa { bundle, expires_at: signer.expires_at, signer: Some(signer) })
+    Ok(ClusterCa { bundle, expires_at: signer.expires_at, signer: Some(signer.into()) })
 }
 
 /// Returns one CA pin for each distinct key in the bundle.

@@ -8,6 +8,8 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::{SUMMARY_PERIOD, blocking};
+use crate::export::AuditTasks;
+use crate::restore::Recovery;
 use crate::verifier::Verifier;
 use crate::{departures, gc};
 
@@ -17,6 +19,12 @@ const READINESS_POLL: Duration = Duration::from_secs(5);
 
 const RESERVE_POLL: Duration = Duration::from_secs(5);
 
+/// Runs the tasks that a reload leaves alone.
+pub async fn run_lasting(audit_tasks: &AuditTasks, recovery: &Recovery, until: &CancellationToken) {
+    tokio::join!(audit_tasks.run(until), until.run_until_cancelled(recovery.run()));
+}
+
+/// Runs the tasks that depend on the config. A reload starts them again.
 pub async fn run(verifier: &Verifier, until: &CancellationToken) {
     let work = until.run_until_cancelled(async {
         tokio::join!(
@@ -24,13 +32,12 @@ pub async fn run(verifier: &Verifier, until: &CancellationToken) {
             departures::run(verifier),
             verifier.deny_lists.run(&*verifier.ledger),
             note_readiness(verifier),
-            verifier.recovery.run(),
             keep_reserves(verifier)
         )
     });
     let enforcer =
         OptionFuture::from(verifier.enforcer.as_ref().map(|enforcer| enforcer.run(until)));
-    tokio::join!(tick(verifier, until), work, enforcer, verifier.audit_tasks.run(until));
+    tokio::join!(tick(verifier, until), work, enforcer);
 }
 
 async fn keep_reserves(verifier: &Verifier) {

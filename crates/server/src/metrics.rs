@@ -28,6 +28,7 @@ pub struct Metrics {
     connections: By<Counter>,
     inventory_nodes: Gauge,
     inventory_ok: Gauge,
+    config_ok: Gauge,
     audit_records: Gauge,
     audit_head: Family<[(&'static str, String); 1], Gauge>,
     head_set_at: Mutex<Option<Instant>>,
@@ -74,6 +75,12 @@ impl Default for Metrics {
             connections: add(r, "connections", "Connections to the join port", By::default()),
             inventory_nodes: add(r, "inventory_nodes", "Inventory entries", Gauge::default()),
             inventory_ok: add(r, "inventory_ok", "0 while the file is broken", Gauge::default()),
+            config_ok: add(
+                r,
+                "config_ok",
+                "0 while a changed config is rejected",
+                Gauge::default(),
+            ),
             audit_records: add(r, "audit_records", "Records in the chain", Gauge::default()),
             audit_head: add(r, "audit_head", "A recent head of the chain", Family::default()),
             head_set_at: None.into(),
@@ -111,6 +118,7 @@ impl Default for Metrics {
             metrics.reviews.get_or_create(&review(review_kind, false)).inc_by(0);
         }
         metrics.inventory_ok.set(1);
+        metrics.config_ok.set(1);
         metrics
     }
 }
@@ -159,6 +167,10 @@ impl Metrics {
     pub fn inventory_loaded(&self, nodes: usize) {
         self.inventory_nodes.set(nodes as i64);
         self.inventory_ok.set(1);
+    }
+
+    pub fn config_ok(&self, is_ok: bool) {
+        self.config_ok.set(is_ok.into());
     }
 
     pub fn inventory_rejected(&self) {

@@ -1,4 +1,4 @@
-//! The state that all joins share, and the background tasks that maintain it.
+//! The state that all joins under one config share.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,7 +13,7 @@ use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::{Ledger, LockState, Stored};
 use nodeproof_pki::Authorities;
 use nodeproof_protocol::message::ControlPlane;
-use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use nodeproof_providers::Caller;
 use nodeproof_system::{Clock, Error};
 use tokio::time::Instant;
@@ -39,20 +39,34 @@ pub struct Verifier {
     pub committer: Arc<Committer>,
     pub clock: Clock,
     pub audit_writer: Arc<AuditWriter>,
-    pub limits: Limits,
-    absences: Mutex<AbsenceTracker>,
+    pub limits: Arc<Limits>,
     pub deny_lists: Arc<DenyLists>,
-    pub outages: Outages,
+    pub outages: Arc<Outages>,
     /// `None` unless the config has a `kubernetes` section.
     pub enforcer: Option<Arc<Enforcer>>,
-    pub audit_tasks: AuditTasks,
+    pub audit_tasks: Arc<AuditTasks>,
     pub recovery: Arc<Recovery>,
     /// The path of an embedded ledger.
     pub embedded: Option<PathBuf>,
     pub inventory: Option<Arc<Inventory>>,
     pub gc_interval: Duration,
-    /// The earlier of the expiry times of the join CA and the cluster CA.
-    ca_expires_at: Timestamp,
+    pub authorities: Authorities,
+    lasting: Lasting,
+}
+
+/// What the process keeps when the config is reloaded.
+#[derive(Clone)]
+struct Lasting {
+    port: u16,
+    cluster: Option<Cluster>,
+    clock: Clock,
+    ledger: Arc<dyn Ledger>,
+    audit_writer: Arc<AuditWriter>,
+    audit_tasks: Arc<AuditTasks>,
+    recovery: Arc<Recovery>,
+    limits: Arc<Limits>,
+    absences: Arc<Mutex<AbsenceTracker>>,
+    outages: Arc<Outages>,
 }
 
 impl Verifier {
@@ -64,12 +78,12 @@ impl Verifier {
         cluster: Option<Cluster>,
         clock: Clock,
     ) -> Result<Self, Error> {
-        let embedded = (!config.has_ledger_in_cluster()).then(|| config.paths.ledger.clone());
+        let embedded = embedded_ledger(config);
         if let Some(path) = embedded.as_ref().filter(|path| path.exists()) {
             nodeproof_ledger::reserve::fill(path);
         }
         let ledger = nodeproof_ledger::open(config, cluster.as_ref())?;
-        let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref(), clock));
+
         let audit_writer = Arc::new(AuditWriter::open(config, clock)?);
         audit_writer.reserve();
         let recovery = Arc::new(Recovery::new(config, ledger.clone(), audit_writer.clone(), clock));
@@ -80,8 +94,72 @@ impl Verifier {
         // still be down.
         if embedded.is_some() {
             recovery.catch_up().await?;
-            deny_lists.restore_admin_actions(&*ledger).await?;
+            DenyLists::new(config, cluster.as_ref(), clock).restore_admin_actions(&*ledger).await?;
         }
+
+        let lasting = Lasting {
+            port,
+            cluster,
+            clock,
+            ledger,
+            audit_writer,
+            recovery,
+            audit_tasks: audit_tasks.into(),
+            limits: Limits::new(config.has_ledger_in_cluster()).into(),
+            absences: Arc::default(),
+            outages: Outages::open(&config.paths).into(),
+        };
+        let verifier = Self::new(config, authorities, lasting, None).await?;
+        verifier.take_effect(|inventory| Event::Started { config: config.hash, inventory }).await?;
+        Ok(verifier)
+    }
+
+    /// Returns a verifier for another config, which shares this one's ledger, audit log and limits.
+    /// It decides nothing until it is given requests.
+    pub async fn reloaded(&self, config: &Config, authorities: Authorities) -> Result<Self, Error> {
+        Self::new(config, authorities, self.lasting.clone(), self.enforcer.as_deref()).await
+    }
+
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.lasting.cluster.as_ref()
+    }
+
+    /// Records that this config is in force from now on. `event` is given the inventory's hash.
+    pub async fn take_effect(
+        &self,
+        event: impl FnOnce(Option<Fingerprint>) -> Event,
+    ) -> Result<(), Error> {
+        let Self { audit_writer, authorities, .. } = self;
+        let inventory = OptionFuture::from(self.inventory.as_deref().map(Inventory::hash)).await;
+        let recorded = audit_writer.note(event(inventory)).await;
+        recorded.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
+        audit_writer.take_effect().await;
+        audit_writer.metrics.ca_expires("join", authorities.join.expires_at);
+        audit_writer.metrics.ca_expires("cluster", authorities.cluster.expires_at);
+        Ok(())
+    }
+
+    async fn new(
+        config: &Config,
+        authorities: Authorities,
+        lasting: Lasting,
+        earlier: Option<&Enforcer>,
+    ) -> Result<Self, Error> {
+        let Lasting {
+            port,
+            cluster,
+            clock,
+            ledger,
+            audit_writer,
+            audit_tasks,
+            recovery,
+            limits,
+            outages,
+            ..
+        } = lasting.clone();
+        let audit_writer = Arc::new(audit_writer.under(config)?);
+        let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref(), clock));
+
         let open = |path| {
             Inventory::open(
                 path,
@@ -97,24 +175,23 @@ impl Verifier {
         let providers =
             Arc::new(Providers::new(config, inventory.clone(), cluster.as_ref()).await?);
 
-        audit_writer.metrics.ca_expires("join", authorities.join.expires_at);
-        audit_writer.metrics.ca_expires("cluster", authorities.cluster.expires_at);
-        let inventory_hash = OptionFuture::from(inventory.as_deref().map(Inventory::hash)).await;
-        let started = audit_writer
-            .note(Event::Started { config: config.hash, inventory: inventory_hash })
-            .await;
-        started.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
-        let ca_expires_at = authorities.join.expires_at.min(authorities.cluster.expires_at);
-        let join_ca = authorities.join.clone();
         let committer = Arc::new(Committer {
-            issuer: Issuer::new(config, authorities, cluster.as_ref()),
+            issuer: Issuer::new(config, authorities.clone(), cluster.as_ref()),
             ledger: ledger.clone(),
             audit_writer: audit_writer.clone(),
             deny_lists: deny_lists.clone(),
             cluster: cluster.clone(),
         });
         let open = |access| {
-            Enforcer::open(config, access, &join_ca, committer.clone(), providers.clone(), clock)
+            Enforcer::open(
+                config,
+                access,
+                &authorities.join,
+                committer.clone(),
+                providers.clone(),
+                clock,
+                earlier,
+            )
         };
         Ok(Self {
             enforcer: config.kubernetes.as_ref().zip(cluster).map(open).map(Arc::new),
@@ -127,16 +204,16 @@ impl Verifier {
             committer,
             clock,
             audit_writer,
-            limits: Limits::new(config.has_ledger_in_cluster()),
-            absences: Mutex::default(),
+            limits,
             deny_lists,
-            outages: Outages::open(&config.paths),
+            outages,
             audit_tasks,
             recovery,
-            embedded,
+            embedded: embedded_ledger(config),
             inventory,
             gc_interval: config.gc_interval,
-            ca_expires_at,
+            authorities,
+            lasting,
         })
     }
 
@@ -156,7 +233,8 @@ impl Verifier {
         if !is_ledger_live || self.enforcer.as_ref().is_some_and(|enforcer| !enforcer.is_live()) {
             return Err("the cluster cannot be watched");
         }
-        if self.clock.now() >= self.ca_expires_at {
+        let Authorities { join, cluster } = &self.authorities;
+        if self.clock.now() >= join.expires_at.min(cluster.expires_at) {
             return Err("a CA has expired");
         }
         Ok(())
@@ -220,7 +298,7 @@ impl Verifier {
 
     /// Takeovers and garbage collection share what they have seen of missing instances.
     pub fn absences(&self) -> MutexGuard<'_, AbsenceTracker> {
-        self.absences.lock().unwrap_or_else(PoisonError::into_inner)
+        self.lasting.absences.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns the addresses of the control plane that are sent to agents.
@@ -249,4 +327,8 @@ impl Verifier {
         found.extend(callback::ipvs_port_conflict(target)?);
         Ok(found)
     }
+}
+
+fn embedded_ledger(config: &Config) -> Option<PathBuf> {
+    (!config.has_ledger_in_cluster()).then(|| config.paths.ledger.clone())
 }

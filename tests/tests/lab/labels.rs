@@ -125,3 +125,34 @@ fn stale_labels_of_nodeproof_go_and_nobody_else_s() {
     assert!(site.run("nodes publish").assert_success().contains("Nodes changed: 1"));
     assert_eq!(["old", "kept"].map(label), ["theirs", "a"]);
 }
+
+#[test]
+fn labels_and_the_mode_follow_a_reload_on_the_api_server_s_open_connections() {
+    let mut world = Enforced::new("ledger: cluster, mode: audit,");
+    world.install();
+    let (Enforced { site, cluster, .. }, worker, mut verifier) =
+        (&world, world.worker(1), world.serve());
+    worker.join().assert_success();
+    world.register(&worker).assert_success();
+    let forged = cluster.certify_node("worker-1");
+    cluster.kubectl_as(&forged, "get services").assert_success();
+
+    site.configure_workers("labels: {tier: gold}");
+    site.edit("nodeproof.yaml", "mode: audit", "mode: enforce");
+    site.reload(&mut verifier).unwrap();
+
+    wait_until("the Node has the label", || {
+        cluster.get("node worker-1")["metadata"]["labels"].to_string().contains("gold")
+    });
+    cluster.kubectl_as(&forged, "get nodes worker-1").fails(1, "unknown_credential");
+    site.wait_for_record("denied", json!({ "reason": "unknown_credential", "enforced": true }));
+    world.kubectl_as(&worker, "get services").assert_success();
+    wait_until("the verifier is ready", || site.readiness() == "ok");
+    worker.renew().assert_success();
+
+    // The ledger's watch is older than the reload.
+    site.run("nodes revoke worker-1").assert_success();
+    wait_until("the webhook denies it", || {
+        world.kubectl_as(&worker, "get services").stderr.contains("revoked")
+    });
+}

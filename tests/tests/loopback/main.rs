@@ -13,6 +13,7 @@ mod join;
 mod layout;
 mod manual;
 mod nodes;
+mod reload;
 mod renames;
 mod restore;
 mod serve;

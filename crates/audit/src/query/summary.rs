@@ -97,6 +97,8 @@ impl Record {
                 let changes = clause(": ", Some(changes).filter(|all| !all.is_empty()));
                 format!("the inventory was reloaded, with {nodes} machines{changes}")
             }
+            Event::ConfigLoaded { .. } => "the config was reloaded".into(),
+            Event::ConfigRejected { detail } => format!("a changed config was rejected: {detail}"),
             Event::InventoryRejected { detail } => {
                 format!("a changed inventory was rejected: {detail}")
             }

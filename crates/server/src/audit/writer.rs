@@ -1,7 +1,7 @@
 //! The audit writer records each outcome in the audit log, and then reports it in the process's log
 //! and the metrics.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::statvfs::statvfs;
 use nodeproof_audit::{
@@ -21,35 +21,50 @@ use crate::metrics::Metrics;
 /// refusals then get no records of their own, which leaves the space for joins.
 const LOW_DISK_BYTES: u64 = 1 << 30;
 
+/// A clone writes to the same log, with the same rate limits and metrics.
+#[derive(Clone)]
 pub struct AuditWriter {
     pub(crate) home: LogDir,
     pub(crate) log: Log,
     attachments: Attachments,
-    sampler: Mutex<RefusalSampler>,
-    pub metrics: Metrics,
+    sampler: Arc<Mutex<RefusalSampler>>,
+    pub metrics: Arc<Metrics>,
     clock: Clock,
 }
 
 impl AuditWriter {
-    /// Stores the policy as an attachment first, because every record contains its hash.
     pub fn open(config: &Config, clock: Clock) -> Result<Self, Error> {
-        let terms = config.terms().to_json();
-        let audit_writer = Self::at(home(config, Some(Fingerprint::of(&terms)))?, clock)?;
-        let kept = audit_writer.attachments.keep(Attachment::Policy, &terms, "", clock.now());
+        Self::at(home(config, Some(Fingerprint::of(&config.terms().to_json())))?, clock)
+    }
+
+    /// Returns a writer whose records name this config's policy. The policy is stored first, so that
+    /// `audit replay` finds it.
+    pub fn under(&self, config: &Config) -> Result<Self, Error> {
+        let policy = config.terms().to_json();
+        let kept = self.attachments.keep(Attachment::Policy, &policy, "", self.clock.now());
         kept.map_err(|cause| nodeproof_audit::Error::Io {
             path: config.paths.audit.clone(),
             cause,
         })?;
-        Ok(audit_writer)
+        let (mut home, hash) = (self.home.clone(), Fingerprint::of(&policy));
+        home.stamp.policy = Some(hash);
+        Ok(Self { home, log: self.log.under(hash), ..self.clone() })
+    }
+
+    /// Makes this writer's policy the one that records name if they belong to no decision.
+    pub async fn take_effect(&self) {
+        let (log, policy) = (self.log.clone(), self.home.stamp.policy);
+        let _cannot_fail =
+            blocking(move || Ok(log.with_chain(|chain| chain.set_policy(policy)))).await;
     }
 
     fn at(home: LogDir, clock: Clock) -> Result<Self, Error> {
         Ok(Self {
             log: Log::start(Chain::open(&home, Role::Verifier)?),
             attachments: Attachments::beside(&home.directory),
-            sampler: RefusalSampler::new(clock.now()).into(),
+            sampler: Arc::new(RefusalSampler::new(clock.now()).into()),
             clock,
-            metrics: Metrics::default(),
+            metrics: Arc::default(),
             home,
         })
     }

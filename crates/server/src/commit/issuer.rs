@@ -55,7 +55,7 @@ impl Issuer {
     pub fn new(config: &Config, authorities: Authorities, cluster: Option<&Cluster>) -> Self {
         let ClusterCa { bundle, signer, .. } = authorities.cluster;
         let way = match (&config.issuing.method, signer, cluster.cloned()) {
-            (Method::Direct(_), Some(signer), _) => Backend::Direct(signer.into()),
+            (Method::Direct(_), Some(signer), _) => Backend::Direct(signer),
             (Method::Csr, _, Some(cluster)) => {
                 Backend::Csr(cluster, Semaphore::new(REQUESTS_AT_ONCE).into())
             }

@@ -40,14 +40,14 @@ const UNCACHED_READS: usize = 128;
 
 pub struct Enforcer {
     pub cluster: Cluster,
-    pub reports: Reports,
+    pub reports: Arc<Reports>,
     settings: Kubernetes,
     policy: Policy,
     installation: Installation,
     credential: Credential,
     api_servers: Vec<SocketAddr>,
     /// The API servers that were behind the `kubernetes` Service at the last check.
-    in_service: Mutex<Vec<SocketAddr>>,
+    in_service: Arc<Mutex<Vec<SocketAddr>>>,
     rules: ClusterRules,
     clock: Clock,
     uncached_reads: Semaphore,
@@ -120,8 +120,13 @@ impl Enforcer {
         committer: Arc<Committer>,
         providers: Arc<Providers>,
         clock: Clock,
+        earlier: Option<&Self>,
     ) -> Self {
-        let relabel = Arc::new(Notify::new());
+        // The ledger's watch, and reviews in progress, still use those of the config before.
+        let (relabel, reports) = earlier
+            .map(|earlier| (earlier.relabel.clone(), earlier.reports.clone()))
+            .unwrap_or_default();
+        let in_service = earlier.map(|earlier| earlier.in_service.clone()).unwrap_or_default();
         let on_node_change = relabel.clone();
         committer.ledger.watch(relabel.clone());
         let api_host =
@@ -140,11 +145,11 @@ impl Enforcer {
             nodes: cluster.watch_nodes(move || on_node_change.notify_one()),
             requests: WatchStatus::default(),
             api_server_hosts: cluster.watch_api_server_hosts(),
-            reports: Reports::default(),
+            reports,
             installation: installation(config, settings, Some(join_ca)),
             credential: Credential::of(config),
             api_servers: config.api_servers.clone(),
-            in_service: Mutex::default(),
+            in_service,
             settings: settings.clone(),
             policy: config.policy.clone(),
             uncached_reads: Semaphore::new(UNCACHED_READS),
@@ -183,6 +188,14 @@ impl Enforcer {
 
     pub fn is_live(&self) -> bool {
         self.services.is_live() && self.nodes.is_live() && self.requests.is_live()
+    }
+
+    /// Returns whether each watch that joins and reviews read is live here, if it is in `earlier`.
+    pub fn has_caught_up_with(&self, earlier: &Self) -> bool {
+        let live = |one: &Self| {
+            [one.services.is_live(), one.nodes.is_live(), one.api_server_hosts.is_live()]
+        };
+        live(self).into_iter().zip(live(earlier)).all(|(own, theirs)| own || !theirs)
     }
 
     pub async fn port_conflicts(&self) -> Result<Vec<PortConflict>, Refusal> {

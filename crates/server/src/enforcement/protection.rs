@@ -189,7 +189,7 @@ async fn try_webhook(
             "asks no verifier about nodes; start one on its host, and see --authorization-config"
         }
         Some(enforces) if enforces != installation.enforces => {
-            "asks a verifier that is in another mode than this config; restart that verifier"
+            "asks a verifier that is in another mode than this config; see the log of that verifier"
         }
         Some(_) if !retried(|| server.has_config(&digest)).await? => {
             "has a stale authorization config; run `nodeproof manifests --authorization-dir` on its host"

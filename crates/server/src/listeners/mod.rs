@@ -4,6 +4,8 @@ mod api;
 mod connection;
 mod kops;
 mod monitoring;
+mod reload;
+mod shared;
 
 mod webhooks;
 
@@ -25,7 +27,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::webhooks::Webhooks;
+pub use self::reload::Reloader;
+use self::shared::{Current, Front, Shared};
 use crate::kops::{Kops, warn_of_expiry};
 use crate::metrics::Opening;
 use crate::verifier::Verifier;
@@ -50,21 +53,7 @@ pub struct Server {
     monitoring: Option<TcpListener>,
     webhooks: Option<TcpListener>,
     nodeup: Option<TcpListener>,
-    shared: Arc<Shared>,
-}
-
-struct Shared {
-    verifier: Arc<Verifier>,
-    tls: TlsAcceptor,
-    routes: Router,
-    webhooks: Option<Webhooks>,
-    kops: Option<(Kops, Router)>,
-    /// Every task that may still write an audit record.
-    tasks: TaskTracker,
-    /// This is cancelled when the verifier stops accepting connections.
-    draining: CancellationToken,
-    /// This is cancelled when the grace period ends.
-    stopping: CancellationToken,
+    current: Current,
 }
 
 impl Server {
@@ -79,64 +68,35 @@ impl Server {
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         };
-        let tls_for = |name| {
-            nodeproof_pki::server_config(authorities.join.clone(), name, config.validity)
-                .map_err(|problem| Error::Usage(format!("the join CA: {problem}")))
+        let front = Front::open(config, &authorities).await?;
+        let bind_if = |address: Option<SocketAddr>| {
+            address.map(|address| Ok::<_, Error>(bind(address)?.0)).transpose()
         };
-        let tls = tls_for(config.policy.cluster.verifier_name())?;
-        let hooks = config.kubernetes.as_ref().and_then(|kubernetes| kubernetes.webhooks.clone());
-        let hook_tls =
-            hooks.as_ref().map(|hooks| tls_for(hooks.address.ip().to_string())).transpose()?;
-        let webhooks = hooks
-            .as_ref()
-            .map(|hooks| bind(hooks.listen))
-            .transpose()?
-            .map(|(listener, _)| listener);
-        let kops = Kops::open(config).await?;
-        let nodeup = kops
-            .as_ref()
-            .map(|kops| bind(kops.settings.listen))
-            .transpose()?
-            .map(|(listener, _)| listener);
+        let webhooks = bind_if(
+            config.kubernetes.as_ref().and_then(|section| Some(section.webhooks.as_ref()?.listen)),
+        )?;
+        let nodeup = bind_if(config.kops.as_ref().map(|kops| kops.listen))?;
         let (joins, address) = bind(config.listen)?;
-        let monitoring = config.monitoring.map(bind).transpose()?.map(|(listener, _)| listener);
+        let monitoring = bind_if(config.monitoring)?;
         let verifier = Verifier::start(config, address.port(), authorities, cluster, clock).await?;
-        let hooks = hooks.zip(hook_tls).zip(verifier.enforcer.clone());
-        let shared = Shared {
-            webhooks: hooks
-                .map(|((settings, tls), enforcer)| Webhooks::new(settings, tls.into(), enforcer)),
-            kops: kops.map(|kops| (kops, self::kops::routes())),
-            verifier: verifier.into(),
-            tls: tls.into(),
-            routes: api::routes().merge(monitoring::routes()),
-            tasks: TaskTracker::new(),
-            draining: CancellationToken::new(),
-            stopping: CancellationToken::new(),
-        };
-        Ok(Self { address, joins, monitoring, webhooks, nodeup, shared: shared.into() })
+        let current = Current::new(Shared::new(front, verifier, None).into());
+        Ok(Self { address, joins, monitoring, webhooks, nodeup, current })
     }
 
     /// Returns once `stop` has completed and every join is in the audit log.
-    pub async fn run(self, stop: impl Future<Output = ()>) {
-        let Self { joins, monitoring, webhooks, nodeup, shared, .. } = self;
-        let Shared { verifier, tasks, draining, stopping, .. } = &*shared;
+    pub async fn run(self, stop: impl Future<Output = ()>, reloader: Option<Reloader>) {
+        let Self { joins, monitoring, webhooks, nodeup, current, .. } = self;
+        let (tasks, draining, stopping) = {
+            let Shared { tasks, draining, stopping, .. } = &**current.borrow();
+            (tasks.clone(), draining.clone(), stopping.clone())
+        };
+        let (draining, stopping) = (&draining, &stopping);
         let limit = (connection_limit() / if nodeup.is_some() { 2 } else { 1 }).max(1);
         let connections = |size| ConnectionLimiter::new(size, STALLED);
-        let serve_joins = accept(joins, connections(limit), draining, &shared, connection::serve);
+        let serve_joins = accept(joins, connections(limit), draining, &current, connection::serve);
         let serve_nodeup = async {
             if let Some(listener) = nodeup {
-                let follow = shared
-                    .kops
-                    .as_ref()
-                    .zip(verifier.enforcer.as_ref())
-                    .map(|((kops, _), enforcer)| kops.follow_controller(&enforcer.cluster));
-                let warn = draining.run_until_cancelled(async {
-                    tokio::join!(warn_of_expiry(verifier), OptionFuture::from(follow))
-                });
-                tokio::join!(
-                    accept(listener, connections(limit), draining, &shared, kops::serve),
-                    warn
-                );
+                accept(listener, connections(limit), draining, &current, kops::serve).await;
             }
         };
         let serve_monitoring = async {
@@ -145,7 +105,7 @@ impl Server {
                 // block the liveness probe and get the verifier restarted.
                 let connections =
                     ConnectionLimiter::new(MAX_MONITORING_CONNECTIONS, Duration::ZERO);
-                accept(listener, connections, stopping, &shared, monitoring::serve).await;
+                accept(listener, connections, stopping, &current, monitoring::serve).await;
             }
         };
         let serve_webhooks = async {
@@ -154,7 +114,10 @@ impl Server {
                 // oldest.
                 let connections =
                     ConnectionLimiter::new(MAX_WEBHOOK_CONNECTIONS.min(limit), Duration::ZERO);
-                accept(listener, connections, draining, &shared, webhooks::serve).await;
+                let serve = |shared, tcp, source, permit| {
+                    webhooks::serve(current.subscribe(), shared, tcp, source, permit)
+                };
+                accept(listener, connections, draining, &current, serve).await;
             }
         };
         let shut_down = async {
@@ -166,8 +129,15 @@ impl Server {
         };
         // In a task of its own, so that a pass over a fleet does not delay the accept loops.
         let tasks_in_background = tokio::spawn({
-            let (verifier, stopping) = (verifier.clone(), stopping.clone());
-            async move { background::run(&verifier, &stopping).await }
+            let (current, draining, stopping) =
+                (current.clone(), draining.clone(), stopping.clone());
+            async move {
+                let reload = OptionFuture::from(reloader.map(|reloader| reloader.run(&current)));
+                tokio::join!(
+                    shared::run_background(&current, &stopping),
+                    draining.run_until_cancelled(reload)
+                );
+            }
         });
         let tasks_in_background = async {
             tasks_in_background
@@ -183,7 +153,8 @@ impl Server {
             shut_down
         );
         tasks.wait().await;
-        background::stop(verifier).await;
+        let last = current.borrow().clone();
+        background::stop(&last.verifier).await;
     }
 }
 
@@ -191,8 +162,8 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
     connections: Arc<ConnectionLimiter>,
     until: &CancellationToken,
-    shared: &Arc<Shared>,
-    serve: fn(Arc<Shared>, TcpStream, SocketAddr, ConnectionPermit) -> F,
+    current: &Current,
+    serve: impl Fn(Arc<Shared>, TcpStream, SocketAddr, ConnectionPermit) -> F,
 ) {
     let mut is_failing = false;
     while let Some(accepted) = until.run_until_cancelled(listener.accept()).await {
@@ -200,6 +171,7 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
             Ok((stream, peer)) => {
                 // An IPv4 caller gets the same address whether the listener is IPv4 or IPv6.
                 let source = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+                let shared = current.borrow().clone();
                 match connections.enter(source.ip().into(), &shared.stopping) {
                     Some(permit) => {
                         drop(shared.tasks.spawn(serve(shared.clone(), stream, source, permit)))

@@ -15,14 +15,17 @@ use axum::routing::post;
 use axum::{Json, Router};
 use http_body_util::BodyExt;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nodeproof_kubernetes::review::{AUTHORIZE, MUTATE_NODE, MUTATE_REQUEST, VALIDATE_NODE};
 use nodeproof_ratelimit::ConnectionPermit;
 use serde_json::Value;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::connection::READ_TIMEOUT;
@@ -72,32 +75,46 @@ impl Webhooks {
     }
 }
 
+/// The API server keeps its connections open, so each review goes to the config that is in force when
+/// it arrives.
 pub async fn serve(
+    current: watch::Receiver<Arc<Shared>>,
     shared: Arc<Shared>,
     tcp: TcpStream,
     source: SocketAddr,
     permit: ConnectionPermit,
 ) {
-    let Some(Webhooks { settings, tls, routes }) = &shared.webhooks else { return };
+    let Some(Webhooks { settings, tls, .. }) = &shared.webhooks else { return };
     if !settings.admits(source.ip()) {
         return shared.verifier.audit_writer.metrics.webhook_stranger();
     }
-    permit.lost.run_until_cancelled(handle_connection(&shared, tls, routes, tcp)).await;
+    let (tls, draining) = (tls.clone(), shared.draining.clone());
+    drop(shared);
+    let routes = move || {
+        let shared = current.borrow();
+        let allowed = shared.webhooks.as_ref().filter(|hooks| hooks.settings.admits(source.ip()));
+        allowed.map_or_else(Router::new, |hooks| hooks.routes.clone())
+    };
+    permit.lost.run_until_cancelled(handle_connection(&draining, &tls, routes, tcp)).await;
 }
 
-async fn handle_connection(shared: &Shared, tls: &TlsAcceptor, routes: &Router, tcp: TcpStream) {
+async fn handle_connection(
+    draining: &CancellationToken,
+    tls: &TlsAcceptor,
+    routes: impl Fn() -> Router,
+    tcp: TcpStream,
+) {
     let _ = tcp.set_nodelay(true);
     let Some(Ok(Ok(tls))) =
-        shared.draining.run_until_cancelled(timeout(READ_TIMEOUT, tls.accept(tcp))).await
+        draining.run_until_cancelled(timeout(READ_TIMEOUT, tls.accept(tcp))).await
     else {
         return;
     };
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    let mut connection = std::pin::pin!(
-        http.serve_connection(TokioIo::new(tls), TowerToHyperService::new(routes.clone()))
-    );
-    if shared.draining.run_until_cancelled(connection.as_mut()).await.is_none() {
+    let service = service_fn(|request| TowerToHyperService::new(routes()).call(request));
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(tls), service));
+    if draining.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;
     }

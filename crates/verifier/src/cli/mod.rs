@@ -98,6 +98,9 @@ pub enum Command {
         /// Only log changes to Nodes' labels and annotations, without making them
         #[arg(long)]
         no_publish: bool,
+        /// Reload the config only on SIGHUP, and not when its files change
+        #[arg(long)]
+        no_watch: bool,
     },
     /// Copy the deny list to nodeproof-revoker on this control-plane host, until SIGTERM
     #[command(after_help = example("follow --config nodeproof.yaml"))]

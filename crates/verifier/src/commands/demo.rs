@@ -57,7 +57,7 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
         done.cancel();
         (honest, impostor)
     };
-    let ((), (honest, impostor)) = tokio::join!(server.run(done.cancelled()), both);
+    let ((), (honest, impostor)) = tokio::join!(server.run(done.cancelled(), None), both);
     let honest =
         honest.map_err(|error| failed(format!("the honest node did not join: {error}")))?;
     let refused = refusal_of(impostor)?;

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use nodeproof_config::{Config, LogFormat, LogLevel};
-use nodeproof_server::listeners::Server;
+use nodeproof_server::listeners::{Reloader, Server};
 use nodeproof_system::{Clock, Error};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
@@ -23,17 +23,29 @@ pub async fn run(
     path: &Path,
     listen: Option<SocketAddr>,
     publishes: bool,
+    watches: bool,
     json: bool,
 ) -> Result<(), Error> {
-    let mut config = Config::load(path)?;
-    config.listen = listen.unwrap_or(config.listen);
-    config.kubernetes.iter_mut().for_each(|kubernetes| kubernetes.publishes = publishes);
-    start_log(&config, json);
-
+    let path = path.to_owned();
+    let load = move || {
+        let mut config = Config::load(&path)?;
+        config.listen = listen.unwrap_or(config.listen);
+        config.kubernetes.iter_mut().for_each(|kubernetes| kubernetes.publishes = publishes);
+        Ok(config)
+    };
+    let reloader = Reloader::open(load, watches)?;
+    let (config, requests) = (&reloader.config, reloader.requests.clone());
+    start_log(config, json);
+    let mut hangups = watch(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            requests.notify_one();
+        }
+    });
     let mut stop = std::pin::pin!(stop_signal()?);
     let server = tokio::select! {
         biased;
-        started = Server::start(&config, Clock::System) => started?,
+        started = Server::start(config, Clock::System) => started?,
         () = &mut stop => return Ok(()),
     };
     match &config.kubernetes {
@@ -50,16 +62,14 @@ pub async fn run(
     if let Some(kops) = &config.kops {
         tracing::info!(address = %kops.listen, "serving kOps nodes");
     }
-    server.run(stop).await;
+    server.run(stop, Some(reloader)).await;
     Ok(())
 }
 
 pub fn stop_signal() -> Result<impl Future<Output = ()>, Error> {
-    let watch = |kind| signal(kind).map_err(|cause| Error::Temporary(cause.to_string()));
     let (mut terminate, mut interrupt) =
         (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
-    // People send SIGHUP to reload. The inventory reloads without a signal, so SIGHUP is caught
-    // only to keep it from killing the process.
+    // People send SIGHUP to reload, so it must not end a process that has nothing to reload.
     let _hangup = watch(SignalKind::hangup())?;
     Ok(async move {
         tokio::select! {
@@ -67,6 +77,10 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>, Error> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+fn watch(kind: SignalKind) -> Result<Signal, Error> {
+    signal(kind).map_err(|cause| Error::Temporary(cause.to_string()))
 }
 
 pub fn start_log(config: &Config, json: bool) {

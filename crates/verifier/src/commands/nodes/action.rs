@@ -81,7 +81,7 @@ pub async fn run(action: Action, admin_args: AdminArgs) -> Result<Report, Error>
         |name: &&NodeName| site.config.policy.exemptions.is_control_plane(name.as_str());
     if let Some(name) = cases.iter().filter_map(|case| case.after.name()).find(is_outside) {
         effect = Effect::missing(format!(
-            "{name} is in control_plane_nodes, and so exempt from enforcement; delete it from that list, and restart the verifiers"
+            "{name} is in control_plane_nodes, and so exempt from enforcement; delete it from that list on every verifier"
         ));
     }
     for case in cases.iter().filter(|case| {
