@@ -167,11 +167,17 @@ impl Site {
     /// Sends SIGHUP, and waits until the config has been loaded or rejected.
     #[track_caller]
     pub fn reload(&self, verifier: &mut Daemon) -> Result<(), String> {
-        let count = || ["config_loaded", "config_rejected"].map(|event| self.records(event).len());
-        let before = count();
+        // The record is written just before the swap, and the log line after it.
+        let count = |verifier: &Daemon| {
+            [
+                verifier.log().matches("reloaded the config").count(),
+                self.records("config_rejected").len(),
+            ]
+        };
+        let before = count(verifier);
         verifier.signal(nix::sys::signal::Signal::SIGHUP);
-        wait_until("the reload has ended", || count() != before);
-        if count()[1] > before[1] {
+        wait_until("the reload has ended", || count(verifier) != before);
+        if count(verifier)[1] > before[1] {
             return Err(self.records("config_rejected").pop().unwrap()["detail"].to_string());
         }
         Ok(())

@@ -33,6 +33,14 @@ impl Config {
             ("monitoring.listen", differs!(c => c.monitoring)),
             ("callback.port", differs!(c => c.policy.callback_port)),
             ("state_dir", differs!(c => &c.paths.state)),
+            (
+                "inventory",
+                self.paths
+                    .inventory
+                    .as_ref()
+                    .zip(next.paths.inventory.as_ref())
+                    .is_some_and(|(before, after)| before != after),
+            ),
             ("ledger", differs!(c => &c.paths.ledger)),
             ("audit", differs!(c => (&c.audit, &c.paths.audit, &c.paths.audit_key))),
             ("log", differs!(c => (c.log_format, c.log_level))),

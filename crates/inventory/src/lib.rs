@@ -28,7 +28,7 @@ pub use self::listings::FirstSeenTimes;
 pub use self::machines::Machines;
 pub use self::renames::Renames;
 pub use self::row::some;
-pub use self::source::Source;
+pub use self::source::{Reread, Source};
 
 /// The log and `check` report at most this many unusable entries.
 pub const PROBLEMS_SHOWN: usize = 20;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nodeproof_protocol::Fingerprint;
 use nodeproof_system::Error;
 use tokio::time::{Instant, sleep};
 
@@ -26,6 +27,19 @@ pub struct Source {
     pending: Option<Reading>,
     writers: Writers,
     checked_at: Instant,
+}
+
+/// The inventory as another config's rules read it.
+pub struct Reread {
+    rules: Arc<Rules>,
+    files: Files,
+    machines: Machines,
+}
+
+impl Reread {
+    pub fn hash(&self) -> Fingerprint {
+        self.files.hash()
+    }
 }
 
 struct Reading {
@@ -56,8 +70,10 @@ impl Source {
         let checked_at = Instant::now();
         self.writers.poll();
         if self.pending.as_ref().map_or(&self.files, |pending| &pending.files).has_changed() {
-            self.pending =
-                self.read().await.filter(|reading| !reading.files.is_same_as(&self.files));
+            self.pending = self
+                .read(self.rules.clone())
+                .await
+                .filter(|reading| !reading.files.is_same_as(&self.files));
         }
         self.checked_at = checked_at;
         let pending = self.pending.as_mut()?;
@@ -70,8 +86,8 @@ impl Source {
             }
             return None;
         }
-        let is_cut =
-            pending.files.unterminated.iter().any(|path| !self.files.unterminated.contains(path));
+        let pending = self.pending.as_ref()?;
+        let is_cut = self.is_cut(&pending.files);
         if pending.files.has_changed()
             || is_cut && pending.since.elapsed() < UNTERMINATED_FILE_DELAY
         {
@@ -82,9 +98,35 @@ impl Source {
         Some(machines)
     }
 
-    async fn read(&mut self) -> Option<Reading> {
+    /// Reads the files by other rules, and changes nothing. Fails while they are being written.
+    pub async fn reread(&mut self, rules: Rules) -> Result<Reread, Error> {
+        let rules = Arc::new(rules);
+        let reading = self.read(rules.clone()).await;
+        self.writers.poll();
+        let is_whole = |Reading { files, .. }: &Reading| {
+            self.writers.still_writing(files).is_none()
+                && !files.has_changed()
+                && !self.is_cut(files)
+        };
+        let busy =
+            || Error::Temporary(format!("{} is being written; trying again", self.path.display()));
+        let Reading { files, machines, .. } = reading.filter(is_whole).ok_or_else(busy)?;
+        Ok(Reread { rules, files, machines: machines? })
+    }
+
+    /// Follows the files by the other rules from now on.
+    pub fn adopt(&mut self, Reread { rules, files, machines }: Reread) -> Machines {
+        (self.rules, self.files, self.pending) = (rules, files, None);
+        machines
+    }
+
+    fn is_cut(&self, files: &Files) -> bool {
+        files.unterminated.iter().any(|path| !self.files.unterminated.contains(path))
+    }
+
+    async fn read(&mut self, rules: Arc<Rules>) -> Option<Reading> {
         sleep(SETTLE_DELAY).await;
-        let (path, rules) = (self.path.clone(), self.rules.clone());
+        let path = self.path.clone();
         let read = move || {
             let mut files = Files::default();
             (format::read(&path, &rules, &mut files), files)

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_config::Config;
 use nodeproof_decision::{AbsenceTracker, CallbackTarget, Policy, PortConflict, Record, Refusal};
+use nodeproof_inventory::{Reread, Rules};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::{Ledger, LockState, Stored};
 use nodeproof_pki::Authorities;
@@ -51,6 +52,10 @@ pub struct Verifier {
     pub inventory: Option<Arc<Inventory>>,
     pub gc_interval: Duration,
     pub authorities: Authorities,
+    /// When the last round of garbage collection ended, and whether it asked for the next one soon.
+    pub last_gc_round: Arc<tokio::sync::Mutex<(Instant, bool)>>,
+    /// The inventory under this config, until the config takes effect.
+    reread: Mutex<Option<Reread>>,
     lasting: Lasting,
 }
 
@@ -110,14 +115,16 @@ impl Verifier {
             outages: Outages::open(&config.paths).into(),
         };
         let verifier = Self::new(config, authorities, lasting, None).await?;
-        verifier.take_effect(|inventory| Event::Started { config: config.hash, inventory }).await?;
+        verifier
+            .take_effect(config, |inventory| Event::Started { config: config.hash, inventory })
+            .await?;
         Ok(verifier)
     }
 
     /// Returns a verifier for another config, which shares this one's ledger, audit log and limits.
     /// It decides nothing until it is given requests.
     pub async fn reloaded(&self, config: &Config, authorities: Authorities) -> Result<Self, Error> {
-        Self::new(config, authorities, self.lasting.clone(), self.enforcer.as_deref()).await
+        Self::new(config, authorities, self.lasting.clone(), Some(self)).await
     }
 
     pub fn cluster(&self) -> Option<&Cluster> {
@@ -127,13 +134,22 @@ impl Verifier {
     /// Records that this config is in force from now on. `event` is given the inventory's hash.
     pub async fn take_effect(
         &self,
+        config: &Config,
         event: impl FnOnce(Option<Fingerprint>) -> Event,
     ) -> Result<(), Error> {
         let Self { audit_writer, authorities, .. } = self;
-        let inventory = OptionFuture::from(self.inventory.as_deref().map(Inventory::hash)).await;
+        let reread = self.reread.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let inventory = match &reread {
+            Some(reread) => Some(reread.hash()),
+            None => OptionFuture::from(self.inventory.as_deref().map(Inventory::hash)).await,
+        };
         let recorded = audit_writer.note(event(inventory)).await;
         recorded.ok_or_else(|| Error::Temporary("the audit log cannot be written".into()))?;
         audit_writer.take_effect().await;
+        if let Some((inventory, reread)) = self.inventory.as_ref().zip(reread) {
+            inventory.adopt(reread).await;
+        }
+        self.recovery.follow(config, self.clock).await;
         audit_writer.metrics.ca_expires("join", authorities.join.expires_at);
         audit_writer.metrics.ca_expires("cluster", authorities.cluster.expires_at);
         Ok(())
@@ -143,7 +159,7 @@ impl Verifier {
         config: &Config,
         authorities: Authorities,
         lasting: Lasting,
-        earlier: Option<&Enforcer>,
+        earlier: Option<&Self>,
     ) -> Result<Self, Error> {
         let Lasting {
             port,
@@ -160,18 +176,32 @@ impl Verifier {
         let audit_writer = Arc::new(audit_writer.under(config)?);
         let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref(), clock));
 
-        let open = |path| {
-            Inventory::open(
-                path,
-                &nodeproof_inventory::Rules::new(config),
-                &config.paths.state,
-                audit_writer.clone(),
-                ledger.clone(),
-                clock,
-            )
-            .map(Arc::new)
+        let running = earlier.and_then(|earlier| earlier.inventory.clone());
+        let (inventory, reread) = match (&config.paths.inventory, running) {
+            (None, _) => (None, None),
+            // The running inventory knows who is writing its files, and which machines have just left.
+            (Some(_), Some(running)) => {
+                let reread = running.reread(Rules::new(config)).await?;
+                (Some(running), Some(reread))
+            }
+            (Some(path), None) => {
+                let (state, writer) = (&config.paths.state, lasting.audit_writer.clone());
+                (
+                    Some(
+                        Inventory::open(
+                            path,
+                            &Rules::new(config),
+                            state,
+                            writer,
+                            ledger.clone(),
+                            clock,
+                        )?
+                        .into(),
+                    ),
+                    None,
+                )
+            }
         };
-        let inventory = config.paths.inventory.as_deref().map(open).transpose()?;
         let providers =
             Arc::new(Providers::new(config, inventory.clone(), cluster.as_ref()).await?);
 
@@ -190,7 +220,7 @@ impl Verifier {
                 committer.clone(),
                 providers.clone(),
                 clock,
-                earlier,
+                earlier.and_then(|earlier| earlier.enforcer.as_deref()),
             )
         };
         Ok(Self {
@@ -213,6 +243,11 @@ impl Verifier {
             inventory,
             gc_interval: config.gc_interval,
             authorities,
+            last_gc_round: earlier.map_or_else(
+                || Arc::new((Instant::now(), false).into()),
+                |earlier| earlier.last_gc_round.clone(),
+            ),
+            reread: reread.into(),
             lasting,
         })
     }

@@ -1,6 +1,7 @@
 //! A running verifier takes a changed config, and keeps the last good one if that is broken.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nodeproof_protocol::Evidence;
@@ -45,8 +46,12 @@ fn a_new_group_and_its_first_machine_need_no_signal_in_either_order() {
 fn each_decision_names_the_policy_that_made_it_and_can_be_replayed() {
     let World { site, worker, verifier, .. } = &mut World::start();
     worker.join().assert_success();
+    // Policies are not subject to the quota of eight attachments.
     site.configure_workers("labels: {tier: gold}");
-    site.reload(verifier).unwrap();
+    for _ in 0..9 {
+        site.edit("nodeproof.yaml", "{tier: ", "{tier: x");
+        site.reload(verifier).unwrap();
+    }
     worker.renew().assert_success();
     site.configure_workers("tpm: required");
     site.reload(verifier).unwrap();
@@ -56,7 +61,7 @@ fn each_decision_names_the_policy_that_made_it_and_can_be_replayed() {
         Vec::from_iter(site.records(event).iter().map(|record| record["policy"].to_string()))
     };
     let decided = [policies("joined"), policies("refused")].concat();
-    assert_eq!(decided, [policies("started"), policies("config_loaded")].concat());
+    assert_eq!(decided, [&policies("started"), &policies("config_loaded")[8..]].concat());
     assert_eq!(BTreeSet::from_iter(&decided).len(), 3);
     assert!(site.run("audit replay").assert_success().contains("Would change: 0. Not known: 0."));
     site.run("audit verify").assert_success();
@@ -74,7 +79,7 @@ fn a_broken_edit_changes_nothing_and_says_so() {
     for (key, words) in [
         ("colour: blue", "unknown field `colour`"),
         ("join_ca: {key: none.key}", "none.key"),
-        ("inventory: none.yaml", "none.yaml"),
+        ("inventory: none.yaml", "`inventory` has changed"),
         ("state_dir: elsewhere", "`state_dir` has changed, which needs a restart"),
         ("audit: {retention: 90d}", "`audit` has changed"),
     ] {
@@ -141,4 +146,19 @@ async fn a_join_in_progress_ends_under_the_policy_that_it_began_with() {
 
     let policy = |event| site.records(event)[0]["policy"].clone();
     assert!(policy("joined") == policy("started") && policy("joined") != policy("config_loaded"));
+}
+
+#[test]
+fn a_reload_waits_for_an_inventory_that_is_being_written() {
+    let World { site, verifier, worker, .. } = &mut World::start();
+    let whole = site.read("inventory.yaml");
+    let mut file = std::fs::File::create(site.path("inventory.yaml")).unwrap();
+    file.write_all(b"nodes: []\n").unwrap();
+
+    assert!(site.reload(verifier).unwrap_err().contains("is being written"));
+    worker.join().assert_success();
+
+    site.write("inventory.yaml", &whole);
+    drop(file);
+    site.reload(verifier).unwrap();
 }

@@ -50,6 +50,10 @@ impl Attachments {
         if File::open(&path).and_then(|file| file.set_modified(now.into())).is_ok() {
             return Ok(true);
         }
+        // Only the operator makes policies.
+        if kind == Attachment::Policy {
+            return write_whole(&path, bytes, 0o600, true).map(|()| true);
+        }
         let quota = self.quotas.of((kind, owner.into()));
         if quota.try_acquire().is_err() {
             return Ok(false);

@@ -18,22 +18,22 @@ use super::Enforcer;
 
 /// A periodic resync catches what no watch reports: a command's change to an embedded ledger, or a
 /// failed write.
-const LONGEST_REST: Duration = Duration::from_secs(30);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 /// This minimum pause also limits the audit records that a kubelet can cause by repeatedly undoing
 /// an annotation.
-const SHORTEST_REST: Duration = Duration::from_secs(1);
+const MIN_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(enforcer: &Enforcer) {
     let mut shown = HashMap::new();
     loop {
-        let _ = timeout(LONGEST_REST, enforcer.relabel.notified()).await;
+        let _ = timeout(RESYNC_INTERVAL, enforcer.relabel.notified()).await;
         let began = Instant::now();
         for node in enforcer.nodes.values().iter().filter(|_| enforcer.nodes.is_live()) {
             if let Err(cause) = publish(enforcer, node, &mut shown).await {
                 tracing::warn!(node = %node.name, "cannot update the Node yet: {cause}");
             }
         }
-        sleep(SHORTEST_REST.max(began.elapsed().min(LONGEST_REST))).await;
+        sleep(MIN_PAUSE.max(began.elapsed().min(RESYNC_INTERVAL))).await;
     }
 }
 

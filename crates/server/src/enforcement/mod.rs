@@ -57,10 +57,10 @@ pub struct Enforcer {
     deny_lists: Arc<DenyLists>,
     providers: Arc<Providers>,
     audit_writer: Arc<AuditWriter>,
-    services: Services,
-    nodes: Cache<Arc<NodeMetadata>>,
+    services: Arc<Services>,
+    nodes: Arc<Cache<Arc<NodeMetadata>>>,
     requests: WatchStatus,
-    api_server_hosts: Cache<NodeName>,
+    api_server_hosts: Arc<Cache<NodeName>>,
     /// This is notified when a Node or a record changes.
     relabel: Arc<Notify>,
 }
@@ -122,7 +122,7 @@ impl Enforcer {
         clock: Clock,
         earlier: Option<&Self>,
     ) -> Self {
-        // The ledger's watch, and reviews in progress, still use those of the config before.
+        // A reload keeps the watches and what they have seen, such as a Service that has just gone.
         let (relabel, reports) = earlier
             .map(|earlier| (earlier.relabel.clone(), earlier.reports.clone()))
             .unwrap_or_default();
@@ -138,13 +138,22 @@ impl Enforcer {
             client_lifetime: config.validity.lifetime,
             serving_lifetime: config.issuing.serving_lifetime,
             api_host: api_host.map(|(host, _)| host.trim_matches(['[', ']']).into()),
-            started_at: clock.now(),
+            started_at: earlier.map_or(clock.now(), |earlier| earlier.rules.started_at),
         };
         Self {
-            services: cluster.watch_services(config.policy.callback_port),
-            nodes: cluster.watch_nodes(move || on_node_change.notify_one()),
+            services: earlier.map_or_else(
+                || cluster.watch_services(config.policy.callback_port).into(),
+                |earlier| earlier.services.clone(),
+            ),
+            nodes: earlier.map_or_else(
+                || cluster.watch_nodes(move || on_node_change.notify_one()).into(),
+                |earlier| earlier.nodes.clone(),
+            ),
             requests: WatchStatus::default(),
-            api_server_hosts: cluster.watch_api_server_hosts(),
+            api_server_hosts: earlier.map_or_else(
+                || cluster.watch_api_server_hosts().into(),
+                |earlier| earlier.api_server_hosts.clone(),
+            ),
             reports,
             installation: installation(config, settings, Some(join_ca)),
             credential: Credential::of(config),
@@ -168,6 +177,8 @@ impl Enforcer {
 
     /// Runs until `until` is cancelled, and returns once every denial is in the audit log.
     pub async fn run(self: &Arc<Self>, until: &CancellationToken) {
+        // After a reload, every Node may need other labels.
+        self.relabel.notify_one();
         let work = async {
             tokio::join!(
                 approver::run(self),
@@ -188,14 +199,6 @@ impl Enforcer {
 
     pub fn is_live(&self) -> bool {
         self.services.is_live() && self.nodes.is_live() && self.requests.is_live()
-    }
-
-    /// Returns whether each watch that joins and reviews read is live here, if it is in `earlier`.
-    pub fn has_caught_up_with(&self, earlier: &Self) -> bool {
-        let live = |one: &Self| {
-            [one.services.is_live(), one.nodes.is_live(), one.api_server_hosts.is_live()]
-        };
-        live(self).into_iter().zip(live(earlier)).all(|(own, theirs)| own || !theirs)
     }
 
     pub async fn port_conflicts(&self) -> Result<Vec<PortConflict>, Refusal> {

@@ -15,6 +15,7 @@ use nodeproof_ledger::plan;
 use nodeproof_protocol::{Claim, NodeName};
 use nodeproof_providers::Provider;
 use tokio::sync::OnceCell;
+use tokio::time::Instant;
 
 use crate::departures;
 use crate::verifier::Verifier;
@@ -23,13 +24,15 @@ use crate::verifier::Verifier;
 const NOT_FOUND_POLL: Duration = Duration::from_secs(30);
 
 pub async fn run(verifier: &Verifier, interval: Duration) {
-    let mut pause = interval;
+    let mut last = verifier.last_gc_round.lock().await;
     loop {
-        tokio::time::sleep(pause.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
+        let (ended, is_due_soon) = *last;
+        let pause = if is_due_soon { interval.min(NOT_FOUND_POLL) } else { interval };
+        tokio::time::sleep_until(ended + pause.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
         let round = collect(verifier).await;
         let round =
             round.inspect_err(|failure| tracing::warn!("garbage collection failed: {failure}"));
-        pause = if round == Ok(true) { interval.min(NOT_FOUND_POLL) } else { interval };
+        *last = (Instant::now(), round == Ok(true));
     }
 }
 

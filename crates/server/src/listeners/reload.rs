@@ -11,18 +11,15 @@ use nodeproof_config::Config;
 use nodeproof_protocol::Fingerprint;
 use nodeproof_system::Error;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::shared::{Current, Front, Shared};
 use crate::audit::blocking;
-use crate::verifier::Verifier;
 
 /// The files must be the same at two polls in a row, since a half-written file can be valid.
 const POLL: Duration = Duration::from_secs(2);
 /// A rejected config is tried again this often, since its fault may be in the inventory or the cluster.
 const RETRY: Duration = Duration::from_secs(10);
-const CACHE_TIMEOUT: Duration = Duration::from_secs(30);
-const CACHE_POLL: Duration = Duration::from_millis(20);
 
 type Load = Arc<dyn Fn() -> Result<Config, Error> + Send + Sync>;
 /// What one reading of the files found: their hash, or why they are invalid.
@@ -99,11 +96,17 @@ impl Reloader {
         let authorities =
             running.verifier.authorities.reload(&config, running.verifier.cluster()).await?;
         let front = Front::open(&config, &authorities).await?;
+        if let Some((kops, cluster)) = front.kops.as_ref().zip(running.verifier.cluster()) {
+            // Nodes may need the roles that only kops-controller's config names.
+            kops.follow(cluster, &mut None).await?;
+        }
         let verifier = running.verifier.reloaded(&config, authorities).await?;
-        wait_for_caches(&verifier, &running.verifier).await?;
 
         verifier
-            .take_effect(|inventory| Event::ConfigLoaded { config: config.hash, inventory })
+            .take_effect(&config, |inventory| Event::ConfigLoaded {
+                config: config.hash,
+                inventory,
+            })
             .await?;
         current.send_replace(Shared::new(front, verifier, Some(&running)).into());
         self.in_force = hash;
@@ -121,20 +124,4 @@ impl Reloader {
         }
         self.rejected = Some(Rejected { reading, cause, at: Instant::now() });
     }
-}
-
-/// A verifier with empty caches would take every Node for missing. So the running one goes on until
-/// the new one's watches have caught up.
-async fn wait_for_caches(next: &Verifier, running: &Verifier) -> Result<(), Error> {
-    let Some((next, running)) = next.enforcer.as_ref().zip(running.enforcer.as_ref()) else {
-        return Ok(());
-    };
-    let caught_up = async {
-        while !next.has_caught_up_with(running) {
-            sleep(CACHE_POLL).await;
-        }
-    };
-    timeout(CACHE_TIMEOUT, caught_up)
-        .await
-        .map_err(|_| Error::Temporary("the cluster cannot be watched; trying again".into()))
 }

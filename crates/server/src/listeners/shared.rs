@@ -40,7 +40,7 @@ pub struct Shared {
 pub struct Front {
     tls: TlsAcceptor,
     webhooks: Option<(nodeproof_config::Webhooks, TlsAcceptor)>,
-    kops: Option<Kops>,
+    pub kops: Option<Kops>,
 }
 
 impl Front {

@@ -13,7 +13,9 @@ use nodeproof_audit::Event;
 use nodeproof_decision::{
     Attestation, Claimed, Instance, LookupResult, Owner, Record, Refusal, Requested,
 };
-use nodeproof_inventory::{FirstSeenTimes, Machines, PROBLEMS_SHOWN, Renames, Rules, Source};
+use nodeproof_inventory::{
+    FirstSeenTimes, Machines, PROBLEMS_SHOWN, Renames, Reread, Rules, Source,
+};
 use nodeproof_ledger::{Ledger, Listing};
 use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName};
 use nodeproof_providers::{Caller, Provider};
@@ -75,6 +77,24 @@ impl Inventory {
         Ok(Self { audit_writer, ledger, loaded: loaded.into(), clock })
     }
 
+    /// Checks the files against a config that is not in force yet.
+    pub async fn reread(&self, rules: Rules) -> Result<Reread, Error> {
+        self.loaded.lock().await.source.reread(rules).await
+    }
+
+    pub async fn adopt(&self, reread: Reread) {
+        let mut loaded = self.loaded.lock().await;
+        let machines = loaded.source.adopt(reread);
+        if machines == loaded.machines {
+            if machines.problems().len() == 0 {
+                self.audit_writer.metrics.inventory_loaded(machines.len());
+            }
+        } else {
+            let event = self.replace(&mut loaded, machines);
+            self.audit_writer.note(event).await;
+        }
+    }
+
     pub async fn hash(&self) -> Fingerprint {
         self.loaded.lock().await.source.files.hash()
     }
@@ -132,20 +152,22 @@ impl Inventory {
         (is_newer && loaded.read_at.elapsed() >= REMOVAL_DELAY).then_some(false)
     }
 
+    fn replace(&self, loaded: &mut Loaded, machines: Machines) -> Event {
+        let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
+        // The file's own timestamp is not used, because a symlink may have been pointed at
+        // an older file.
+        loaded.changed_at = self.clock.now();
+        loaded.take(machines, &self.audit_writer, self.clock.now());
+        tracing::info!(nodes, "reloaded the inventory");
+        Event::InventoryLoaded { nodes, changes }
+    }
+
     async fn refreshed(&self) -> MutexGuard<'_, Loaded> {
         let asked_at = Instant::now();
         let mut loaded = self.loaded.lock().await;
         let event = match loaded.source.change(asked_at).await {
             None => return loaded,
-            Some(Ok(machines)) => {
-                let (nodes, changes) = (machines.len(), machines.changes_since(&loaded.machines));
-                // The file's own timestamp is not used, because a symlink may have been pointed at
-                // an older file.
-                loaded.changed_at = self.clock.now();
-                loaded.take(machines, &self.audit_writer, self.clock.now());
-                tracing::info!(nodes, "reloaded the inventory");
-                Event::InventoryLoaded { nodes, changes }
-            }
+            Some(Ok(machines)) => self.replace(&mut loaded, machines),
             Some(Err(error)) => {
                 tracing::error!("keeping the last good inventory: {error}");
                 self.audit_writer.metrics.inventory_rejected();

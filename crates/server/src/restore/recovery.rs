@@ -27,7 +27,7 @@ const NEW_CHAIN: Duration = Duration::from_secs(60);
 const NEVER: u64 = u64::MAX;
 
 pub struct Recovery {
-    log: OwnLog,
+    log: Mutex<OwnLog>,
     ledger: Arc<dyn Ledger>,
     audit_writer: Arc<AuditWriter>,
     /// This is the ledger's epoch at the time when the ledger was last brought up to date.
@@ -52,12 +52,17 @@ impl Recovery {
         clock: Clock,
     ) -> Self {
         Self {
-            log: OwnLog::of(config, clock),
+            log: OwnLog::of(config, clock).into(),
             ledger,
             audit_writer,
             epoch: NEVER.into(),
             catching_up: Mutex::default(),
         }
+    }
+
+    /// Registrations are rebuilt under the policy in force.
+    pub async fn follow(&self, config: &Config, clock: Clock) {
+        *self.log.lock().await = OwnLog::of(config, clock);
     }
 
     /// Runs `read` on an up-to-date ledger. If the ledger may have been restored, this catches up
@@ -93,7 +98,7 @@ impl Recovery {
         if !is_forced && epoch == self.epoch.load(Ordering::Acquire) {
             return Ok(());
         }
-        let history = self.log.changes_after_checkpoints(&*self.ledger).await?;
+        let history = self.log.lock().await.changes_after_checkpoints(&*self.ledger).await?;
         if !history.entries.is_empty()
             && let records @ 1.. = history.write(&*self.ledger, &Records::new()).await?
         {

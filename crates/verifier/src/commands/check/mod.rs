@@ -86,7 +86,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
                 checks.add("join CA", Ok(format!("--ca-hash {pin}{role}")));
             }
             checks.authority("cluster CA", cluster.expires_at, &paths.cluster_ca.key);
-            if cluster.signer.as_ref().is_some_and(Authority::has_name_constraints) {
+            if cluster.signer.as_deref().is_some_and(Authority::has_name_constraints) {
                 checks.warn("cluster CA", "it has name constraints: no client will verify the serving certificate of a node whose name or address is outside them. `serve` logs each such node");
             }
         }
