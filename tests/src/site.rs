@@ -153,10 +153,34 @@ impl Site {
     }
 
     #[track_caller]
+    /// Many tests edit the config for a command, so this verifier reloads it only on SIGHUP.
     pub fn serve(&self) -> Daemon {
-        let mut verifier = self.command("serve").start();
+        self.serve_with("--no-watch")
+    }
+
+    pub fn serve_with(&self, flags: &str) -> Daemon {
+        let mut verifier = self.command(&format!("serve {flags}")).start();
         verifier.wait_for("listening");
         verifier
+    }
+
+    /// Sends SIGHUP, and waits until the config has been loaded or rejected.
+    #[track_caller]
+    pub fn reload(&self, verifier: &mut Daemon) -> Result<(), String> {
+        // The record is written just before the swap, and the log line after it.
+        let count = |verifier: &Daemon| {
+            [
+                verifier.log().matches("reloaded the config").count(),
+                self.records("config_rejected").len(),
+            ]
+        };
+        let before = count(verifier);
+        verifier.signal(nix::sys::signal::Signal::SIGHUP);
+        wait_until("the reload has ended", || count(verifier) != before);
+        if count(verifier)[1] > before[1] {
+            return Err(self.records("config_rejected").pop().unwrap()["detail"].to_string());
+        }
+        Ok(())
     }
 
     /// Returns the text of every audit chain.
