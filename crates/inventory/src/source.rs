@@ -108,9 +108,10 @@ impl Source {
                 && !files.has_changed()
                 && !self.is_cut(files)
         };
+        let reading = reading.filter(is_whole);
         let busy =
             || Error::Temporary(format!("{} is being written; trying again", self.path.display()));
-        let Reading { files, machines, .. } = reading.filter(is_whole).ok_or_else(busy)?;
+        let Reading { files, machines, .. } = reading.ok_or_else(busy)?;
         Ok(Reread { rules, files, machines: machines? })
     }
 

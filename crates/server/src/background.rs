@@ -28,15 +28,16 @@ pub async fn run_lasting(audit_tasks: &AuditTasks, recovery: &Recovery, until: &
 pub async fn run(verifier: &Verifier, until: &CancellationToken) {
     let work = until.run_until_cancelled(async {
         tokio::join!(
-            gc::run(verifier, verifier.gc_interval),
-            departures::run(verifier),
-            verifier.deny_lists.run(&*verifier.ledger),
+            Box::pin(gc::run(verifier, verifier.gc_interval)),
+            Box::pin(departures::run(verifier)),
+            Box::pin(verifier.deny_lists.run(&*verifier.ledger)),
             note_readiness(verifier),
             keep_reserves(verifier)
         )
     });
-    let enforcer =
-        OptionFuture::from(verifier.enforcer.as_ref().map(|enforcer| enforcer.run(until)));
+    let enforcer = OptionFuture::from(
+        verifier.enforcer.as_ref().map(|enforcer| Box::pin(enforcer.run(until))),
+    );
     tokio::join!(tick(verifier, until), work, enforcer);
 }
 

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use jiff::Timestamp;
 use nodeproof_audit::Event;
 use nodeproof_config::Config;
 use nodeproof_decision::{AbsenceTracker, CallbackTarget, Policy, PortConflict, Record, Refusal};

@@ -47,9 +47,9 @@ fn each_decision_names_the_policy_that_made_it_and_can_be_replayed() {
     let World { site, worker, verifier, .. } = &mut World::start();
     worker.join().assert_success();
     // Policies are not subject to the quota of eight attachments.
-    site.configure_workers("labels: {tier: gold}");
+    site.configure_workers("join_window: 1h");
     for _ in 0..9 {
-        site.edit("nodeproof.yaml", "{tier: ", "{tier: x");
+        site.edit("nodeproof.yaml", "join_window: 1h", "join_window: 1h 1m");
         site.reload(verifier).unwrap();
     }
     worker.renew().assert_success();
@@ -102,7 +102,7 @@ fn the_join_ca_rotates_when_its_files_change() {
     verifier.stop().assert_success();
     let _verifier = site.serve_with("");
     worker.join().assert_success();
-    let next = Site::init(&net.host(2), "--allow-loopback");
+    let next = Site::init(&net.host(2), "");
     let loaded =
         |count| wait_until("it has reloaded", || site.records("config_loaded").len() == count);
 
@@ -140,7 +140,7 @@ async fn a_join_in_progress_ends_under_the_policy_that_it_began_with() {
     let World { site, worker, verifier, .. } = &mut World::start();
     let mut caller = Caller::hello(site, "inventory/worker-1").await;
     let node = caller.claim(&worker.host, Evidence::Inventory).await.unwrap();
-    site.configure_workers("labels: {tier: gold}");
+    site.configure_workers("join_window: 1h");
     site.reload(verifier).unwrap();
     caller.finish(&node).await.unwrap();
 

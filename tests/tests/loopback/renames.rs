@@ -133,7 +133,8 @@ fn a_damaged_record_is_not_escaped_by_a_rename() {
 #[test]
 fn a_machine_that_claims_its_new_name_keeps_its_key_and_its_revocation() {
     let World { site, worker, .. } = &mut World::start();
-    worker.put("sys/class/dmi/id/product_uuid", "4c4c4544-0001\n");
+    std::fs::create_dir_all(worker.path("sys/class/dmi/id")).unwrap();
+    std::fs::write(worker.path("sys/class/dmi/id/product_uuid"), "4c4c4544-0001\n").unwrap();
     worker.join().assert_success();
     site.edit("inventory.yaml", "name: worker-1\n", "name: web-7\n");
     worker.claim = worker.claim.replace("worker-1", "web-7");

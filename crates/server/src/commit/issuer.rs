@@ -35,7 +35,7 @@ pub struct Issuer {
 }
 
 enum Backend {
-    Direct(Box<Authority>),
+    Direct(Arc<Authority>),
     Csr(Cluster, Arc<Semaphore>),
     Token(Cluster, Duration),
 }

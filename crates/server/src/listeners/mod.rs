@@ -14,7 +14,6 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use futures_util::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nodeproof_config::Config;
@@ -23,13 +22,10 @@ use nodeproof_ratelimit::{ConnectionLimiter, ConnectionPermit};
 use nodeproof_system::socket::listen;
 use nodeproof_system::{Clock, Error};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 pub use self::reload::Reloader;
 use self::shared::{Current, Front, Shared};
-use crate::kops::{Kops, warn_of_expiry};
 use crate::metrics::Opening;
 use crate::verifier::Verifier;
 use crate::{background, enforcement};
@@ -132,9 +128,11 @@ impl Server {
             let (current, draining, stopping) =
                 (current.clone(), draining.clone(), stopping.clone());
             async move {
-                let reload = OptionFuture::from(reloader.map(|reloader| reloader.run(&current)));
+                // These futures are boxed, or moving them would overflow a worker thread's stack.
+                let reload =
+                    OptionFuture::from(reloader.map(|reloader| Box::pin(reloader.run(&current))));
                 tokio::join!(
-                    shared::run_background(&current, &stopping),
+                    Box::pin(shared::run_background(&current, &stopping)),
                     draining.run_until_cancelled(reload)
                 );
             }

@@ -73,7 +73,7 @@ impl Reloader {
                 && self.rejected.as_ref().is_none_or(|rejected| rejected.reading != reading);
 
             if is_requested || is_settled && !is_in_force && !was_just_tried {
-                let result = async { self.apply(loaded?, current).await }.await;
+                let result = async { Box::pin(self.apply(loaded?, current)).await }.await;
                 self.report(reading, result, current).await;
             } else if is_in_force {
                 self.rejected = None;

@@ -96,7 +96,7 @@ impl Shared {
             tokio::join!(warn_of_expiry(verifier), OptionFuture::from(follow))
         });
         tokio::join!(
-            background::run(verifier, until),
+            Box::pin(background::run(verifier, until)),
             until.run_until_cancelled(OptionFuture::from(for_kops))
         );
     }
@@ -117,8 +117,11 @@ pub async fn run_background(current: &Current, stopping: &CancellationToken) {
                 until.run_until_cancelled(changes.changed()).await;
                 until.cancel();
             };
-            tokio::join!(shared.run_background(&until), end_at_reload);
+            tokio::join!(Box::pin(shared.run_background(&until)), end_at_reload);
         }
     };
-    tokio::join!(of_each_config, background::run_lasting(&audit_tasks, &recovery, stopping));
+    tokio::join!(
+        of_each_config,
+        Box::pin(background::run_lasting(&audit_tasks, &recovery, stopping))
+    );
 }
