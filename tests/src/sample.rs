@@ -286,6 +286,8 @@ impl Sample {
             Event::ConfigLoaded {
                 config: nodeproof_protocol::Fingerprint::of(b"config"),
                 inventory: None,
+                join_ca: nodeproof_protocol::Fingerprint::of(b"ca"),
+                cluster_ca: Vec::new(),
             },
             Event::ConfigRejected { detail: own() },
             Event::TornLine { text: own(), by_a_crash: true },

@@ -192,6 +192,10 @@ pub enum Event {
         /// The inventory's hash reveals a change that was made while the verifier was stopped.
         #[serde(skip_serializing_if = "Option::is_none")]
         inventory: Option<Fingerprint>,
+        /// The hash of the key with which the join CA signs.
+        join_ca: Fingerprint,
+        /// The hashes of the keys in the cluster CA bundle.
+        cluster_ca: Vec<Fingerprint>,
     },
     ConfigRejected {
         detail: String,

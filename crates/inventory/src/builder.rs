@@ -210,7 +210,7 @@ impl<'a> Builder<'a> {
         index.and_then(|index| groups.get(index)).ok_or_else(|| {
             let known = Vec::from_iter(groups.iter().map(|group| group.name.as_str()));
             wanted.unwrap_or(&row.name).line.error(format!(
-                "the config has no inventory group \"{}\". Use one of {}; or add it there, and restart the verifier",
+                "the config has no inventory group \"{}\". Use one of {}; or add it there",
                 short(wanted.map_or("", |cell| &cell.text)),
                 some(&known)
             ))

@@ -86,6 +86,10 @@ impl Authorities {
 }
 
 impl ClusterCa {
+    pub fn pins(&self) -> Vec<Fingerprint> {
+        pins_of(&self.bundle)
+    }
+
     /// Checks that the bundle includes one of the kubeconfig's CAs. Nodes verify the API server
     /// against this bundle, so a wrong bundle would break each node at its next renewal.
     fn check_matches_kubeconfig(&self, cluster: &Cluster) -> Result<(), Error> {

@@ -115,7 +115,8 @@ fn a_disk_that_is_full_read_only_or_cannot_sync_now_and_then_loses_nothing() {
         let (_lab, aws, site) = one_verifier();
         let mut storm = Storm::on(&[&site]);
         let (first, step) = (storm.random.u32(8..12), storm.random.u32(20..30));
-        let step = if calls == "pwrite64" { step } else { step / 4 };
+        // A sync that fails during startup ends the process, so the first failure comes after those.
+        let (first, step) = if calls == "pwrite64" { (first, step) } else { (first + 8, step / 4) };
         let flags = format!(
             "-D -o /dev/null --seccomp-bpf -e trace={calls} -e inject={calls}:error={error}:when={first}+{step}"
         );

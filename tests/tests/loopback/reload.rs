@@ -40,6 +40,12 @@ fn a_new_group_and_its_first_machine_need_no_signal_in_either_order() {
     site.edit("inventory.yaml", "    group: gpu\n", "");
     wait_until("it is tried again", || site.records("config_loaded").len() == 2);
     assert_eq!((site.records("started").len(), site.records("config_rejected").len()), (2, 1));
+
+    // Undoing a broken edit is recorded too.
+    site.configure("colour: blue\n");
+    wait_until("it is rejected", || site.records("config_rejected").len() == 2);
+    site.edit("nodeproof.yaml", "colour: blue\n", "");
+    wait_until("it is loaded", || site.records("config_loaded").len() == 3);
 }
 
 #[test]
@@ -111,6 +117,7 @@ fn the_join_ca_rotates_when_its_files_change() {
     worker.renew().assert_success();
     site.write("join-ca.key", &next.read("join-ca.key"));
     loaded(2);
+    assert_eq!(site.records("config_loaded")[1]["join_ca"], json!(next.pin));
 
     worker.renew().assert_success();
     site.list("worker-2", &net.host(12)).join().fails(1, "pinned join CA");

@@ -68,15 +68,12 @@ impl Reloader {
             let was_just_tried = self.rejected.as_ref().is_some_and(|rejected| {
                 rejected.reading == reading && rejected.at.elapsed() < RETRY
             });
-            // A failed request, as for a Secret that is broken, is retried although no file differs.
-            let is_in_force = reading == Ok(self.in_force)
-                && self.rejected.as_ref().is_none_or(|rejected| rejected.reading != reading);
+            // After a rejection even the files in force are loaded again, so that the recovery is recorded.
+            let is_in_force = reading == Ok(self.in_force) && self.rejected.is_none();
 
             if is_requested || is_settled && !is_in_force && !was_just_tried {
                 let result = async { Box::pin(self.apply(loaded?, current)).await }.await;
-                self.report(reading, result, current).await;
-            } else if is_in_force {
-                self.rejected = None;
+                self.report(reading, result, is_requested, current).await;
             }
             current.borrow().verifier.audit_writer.metrics.config_ok(self.rejected.is_none());
         }
@@ -100,12 +97,15 @@ impl Reloader {
             // Nodes may need the roles that only kops-controller's config names.
             kops.follow(cluster, &mut None).await?;
         }
+        let (join_ca, cluster_ca) = (authorities.join.pin, authorities.cluster.pins());
         let verifier = running.verifier.reloaded(&config, authorities).await?;
 
         verifier
             .take_effect(&config, |inventory| Event::ConfigLoaded {
                 config: config.hash,
                 inventory,
+                join_ca,
+                cluster_ca,
             })
             .await?;
         current.send_replace(Shared::new(front, verifier, Some(&running)).into());
@@ -113,11 +113,17 @@ impl Reloader {
         Ok(())
     }
 
-    async fn report(&mut self, reading: Reading, result: Result<(), Error>, current: &Current) {
+    async fn report(
+        &mut self,
+        reading: Reading,
+        result: Result<(), Error>,
+        is_requested: bool,
+        current: &Current,
+    ) {
         let before = self.rejected.take();
         let Err(error) = result else { return tracing::info!("reloaded the config") };
         let cause = error.to_string();
-        if before.is_none_or(|before| before.cause != cause) {
+        if is_requested || before.is_none_or(|before| before.cause != cause) {
             tracing::error!("keeping the last good config: {cause}");
             let audit_writer = current.borrow().verifier.audit_writer.clone();
             audit_writer.note(Event::ConfigRejected { detail: cause.clone() }).await;
