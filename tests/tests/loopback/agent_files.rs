@@ -19,13 +19,13 @@ fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_repairs_it
     let (good, files) = (worker.read(STATE), worker.files());
 
     for (field, has_checksum) in [
+        ("/settings/cluster", true),
         ("/client_key", true),
         ("/client_key", false),
         ("/serving_key", false),
         ("/grant/client_certificate", true),
         ("/grant/cluster_ca", true),
         ("/node/name", true),
-        ("/settings/cluster", true),
     ] {
         let mut state: Value = serde_json::from_str(&good).unwrap();
         let text = state.pointer(field).unwrap().as_str().unwrap();
@@ -44,10 +44,13 @@ fn damage_in_the_state_never_reaches_the_kubelet_and_the_next_renewal_repairs_it
 
         worker.agent("status").run().fails(1, "are damaged");
         worker.agent("renew --timeout 0").run().fails(3, "Connection refused");
-        worker.join().assert_success();
+        // To `join`, another cluster's name in the state means a new join, which needs a verifier.
+        assert_eq!(worker.join().code, Some(if field == "/settings/cluster" { 3 } else { 0 }));
 
         let kubelet_s = |all: std::collections::BTreeMap<String, _>| {
-            Vec::from_iter(all.into_iter().filter(|(file, _)| file != STATE))
+            Vec::from_iter(
+                all.into_iter().filter(|(file, _)| !file.starts_with("var/lib/nodeproof")),
+            )
         };
         assert_eq!(kubelet_s(worker.files()), kubelet_s(files.clone()), "{field}");
     }
