@@ -40,14 +40,14 @@ const UNCACHED_READS: usize = 128;
 
 pub struct Enforcer {
     pub cluster: Cluster,
-    pub reports: Reports,
+    pub reports: Arc<Reports>,
     settings: Kubernetes,
     policy: Policy,
     installation: Installation,
     credential: Credential,
     api_servers: Vec<SocketAddr>,
     /// The API servers that were behind the `kubernetes` Service at the last check.
-    in_service: Mutex<Vec<SocketAddr>>,
+    in_service: Arc<Mutex<Vec<SocketAddr>>>,
     rules: ClusterRules,
     clock: Clock,
     uncached_reads: Semaphore,
@@ -57,10 +57,10 @@ pub struct Enforcer {
     deny_lists: Arc<DenyLists>,
     providers: Arc<Providers>,
     audit_writer: Arc<AuditWriter>,
-    services: Services,
-    nodes: Cache<Arc<NodeMetadata>>,
+    services: Arc<Services>,
+    nodes: Arc<Cache<Arc<NodeMetadata>>>,
     requests: WatchStatus,
-    api_server_hosts: Cache<NodeName>,
+    api_server_hosts: Arc<Cache<NodeName>>,
     /// This is notified when a Node or a record changes.
     relabel: Arc<Notify>,
 }
@@ -120,8 +120,13 @@ impl Enforcer {
         committer: Arc<Committer>,
         providers: Arc<Providers>,
         clock: Clock,
+        earlier: Option<&Self>,
     ) -> Self {
-        let relabel = Arc::new(Notify::new());
+        // A reload keeps the watches and what they have seen, such as a Service that has just gone.
+        let (relabel, reports) = earlier
+            .map(|earlier| (earlier.relabel.clone(), earlier.reports.clone()))
+            .unwrap_or_default();
+        let in_service = earlier.map(|earlier| earlier.in_service.clone()).unwrap_or_default();
         let on_node_change = relabel.clone();
         committer.ledger.watch(relabel.clone());
         let api_host =
@@ -133,18 +138,27 @@ impl Enforcer {
             client_lifetime: config.validity.lifetime,
             serving_lifetime: config.issuing.serving_lifetime,
             api_host: api_host.map(|(host, _)| host.trim_matches(['[', ']']).into()),
-            started_at: clock.now(),
+            started_at: earlier.map_or(clock.now(), |earlier| earlier.rules.started_at),
         };
         Self {
-            services: cluster.watch_services(config.policy.callback_port),
-            nodes: cluster.watch_nodes(move || on_node_change.notify_one()),
+            services: earlier.map_or_else(
+                || cluster.watch_services(config.policy.callback_port).into(),
+                |earlier| earlier.services.clone(),
+            ),
+            nodes: earlier.map_or_else(
+                || cluster.watch_nodes(move || on_node_change.notify_one()).into(),
+                |earlier| earlier.nodes.clone(),
+            ),
             requests: WatchStatus::default(),
-            api_server_hosts: cluster.watch_api_server_hosts(),
-            reports: Reports::default(),
+            api_server_hosts: earlier.map_or_else(
+                || cluster.watch_api_server_hosts().into(),
+                |earlier| earlier.api_server_hosts.clone(),
+            ),
+            reports,
             installation: installation(config, settings, Some(join_ca)),
             credential: Credential::of(config),
             api_servers: config.api_servers.clone(),
-            in_service: Mutex::default(),
+            in_service,
             settings: settings.clone(),
             policy: config.policy.clone(),
             uncached_reads: Semaphore::new(UNCACHED_READS),
@@ -163,6 +177,8 @@ impl Enforcer {
 
     /// Runs until `until` is cancelled, and returns once every denial is in the audit log.
     pub async fn run(self: &Arc<Self>, until: &CancellationToken) {
+        // After a reload, every Node may need other labels.
+        self.relabel.notify_one();
         let work = async {
             tokio::join!(
                 approver::run(self),
