@@ -153,9 +153,8 @@ impl Site {
     }
 
     #[track_caller]
-    /// Many tests edit the config for a command, so this verifier reloads it only on SIGHUP.
     pub fn serve(&self) -> Daemon {
-        self.serve_with("--no-watch")
+        self.serve_with("")
     }
 
     pub fn serve_with(&self, flags: &str) -> Daemon {

@@ -98,9 +98,10 @@ pub enum Command {
         /// Only log changes to Nodes' labels and annotations, without making them
         #[arg(long)]
         no_publish: bool,
-        /// Reload the config only on SIGHUP, and not when its files change
+        /// Reload the config when its files change, and not only on SIGHUP. Use this only if those
+        /// files are replaced by renaming, as in a ConfigMap
         #[arg(long)]
-        no_watch: bool,
+        watch: bool,
     },
     /// Copy the deny list to nodeproof-revoker on this control-plane host, until SIGTERM
     #[command(after_help = example("follow --config nodeproof.yaml"))]

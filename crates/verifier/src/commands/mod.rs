@@ -32,8 +32,8 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
     // Every HTTP client uses the process's default crypto provider, which may already be installed.
     let _ = nodeproof_system::tls::crypto_provider().install_default();
     let report = match command {
-        Command::Serve { config, listen, no_publish, no_watch } => {
-            return serve::run(&config.path, listen, !no_publish, !no_watch, json).await;
+        Command::Serve { config, listen, no_publish, watch } => {
+            return serve::run(&config.path, listen, !no_publish, watch, json).await;
         }
         Command::Follow { config, api_server } => {
             return follow::run(&config.path, api_server, json).await;
