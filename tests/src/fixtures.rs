@@ -36,5 +36,5 @@ pub fn assert_kept(old: &Value, new: &Value) {
 /// `nodes.json` leaves out each `state`, which changes as certificates expire.
 #[track_caller]
 pub fn assert_ledger(site: &Site) {
-    assert_kept(&json("nodes.json"), &site.run("nodes list --json").json());
+    assert_kept(&json("nodes.json"), &site.ledger());
 }

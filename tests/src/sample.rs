@@ -221,6 +221,7 @@ impl Sample {
             enforced: true,
         };
         let operator = |action: &str| Event::Operator {
+            until: None,
             address: None,
             action: action.into(),
             by: by(),
@@ -288,6 +289,7 @@ impl Sample {
                 inventory: None,
                 join_ca: nodeproof_protocol::Fingerprint::of(b"ca"),
                 cluster_ca: Vec::new(),
+                mode: Some("audit".into()),
             },
             Event::ConfigRejected { detail: own() },
             Event::TornLine { text: own(), by_a_crash: true },

@@ -152,9 +152,17 @@ impl Site {
         self.host.command(binary("nodeproof")).words(words).run()
     }
 
+    /// Returns `nodes list` without the machines that are only in the inventory.
+    #[track_caller]
+    pub fn ledger(&self) -> Value {
+        let all = self.run("nodes list --json").json();
+        all.as_array().unwrap().iter().filter(|one| one["state"] != "listed").cloned().collect()
+    }
+
+    /// The verifier reloads only on SIGHUP, so that a test can give commands another config meanwhile.
     #[track_caller]
     pub fn serve(&self) -> Daemon {
-        self.serve_with("")
+        self.serve_with("--no-watch")
     }
 
     pub fn serve_with(&self, flags: &str) -> Daemon {
@@ -240,6 +248,6 @@ impl Site {
     #[track_caller]
     pub fn assert_nobody_joined(&self) {
         assert_eq!(self.records("joined"), [] as [Value; 0]);
-        assert_eq!(self.run("nodes list --json").json(), serde_json::json!([]));
+        assert_eq!(self.ledger(), serde_json::json!([]));
     }
 }

@@ -76,8 +76,7 @@ impl Agent<'_> {
     pub async fn join(&self, settings: Settings) -> Result<(Outcome, Status), Error> {
         let mut retry = self.retry();
         let store = retry.until_ok(LOCKING, async || Store::lock(&self.root)).await?;
-        let saved =
-            State::load(&self.root)?.filter(|saved| saved.trusting().is_same_cluster(&settings));
+        let saved = State::load(&self.root)?.filter(|saved| saved.is_same_cluster(&settings));
         // Restore the hosts entries first, which needs no network: at boot, cloud-init may have
         // just rewritten /etc/hosts. An error is ignored here because the same step runs again
         // below, after the credentials are saved.
@@ -327,7 +326,7 @@ impl Agent<'_> {
         let mut state =
             State::new(&self.root, settings, claim, &identity, joined, earlier.as_ref());
         if let Some(earlier) =
-            earlier.as_ref().filter(|earlier| earlier.trusting().is_same_cluster(&state.settings))
+            earlier.as_ref().filter(|earlier| earlier.is_same_cluster(&state.settings))
         {
             state.check_may_replace(earlier)?;
         }

@@ -55,7 +55,7 @@ impl Agent<'_> {
     pub async fn doctor(&self, given: Option<Settings>) -> Result<Diagnosis, Error> {
         let settings = &given.map_or_else(|| self.latest_settings(), Ok)?;
         let mut found = Diagnosis::default();
-        let is_ours = |saved: &State| saved.trusting().is_same_cluster(settings);
+        let is_ours = |saved: &State| saved.is_same_cluster(settings);
         let saved = found.note("disk", self.disk(), |saved| match saved {
             Some(saved) if is_ours(saved) => format!("it has joined as {}", saved.node.name),
             Some(saved) => {

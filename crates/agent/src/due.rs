@@ -37,6 +37,7 @@ impl State {
             node: self.node.name.clone(),
             identity_key: self.shown_key.or((!is_in_tpm).then_some(self.identity_key))?,
             certificate: held.map(|(fingerprint, _)| fingerprint),
+            join_ca_pins: self.grant.join_ca_pins.clone(),
             token_id: self.grant.bootstrap_token.as_ref().map(|token| token.id().into()),
         })
     }

@@ -50,12 +50,6 @@ pub enum Listen {
 }
 
 impl Settings {
-    /// Compares the CA pins as well as the name, because a cluster that was rebuilt under its old
-    /// name has a new join CA.
-    pub(crate) fn is_same_cluster(&self, other: &Self) -> bool {
-        self.cluster == other.cluster && self.pins.iter().any(|pin| other.pins.contains(pin))
-    }
-
     /// Returns whether a join with `other` would have the same result as a join with these
     /// settings.
     pub(crate) fn gives_same_join(&self, other: &Self) -> bool {

@@ -61,6 +61,10 @@ pub(crate) struct State {
     /// See [`Self::checksum_of_credentials`].
     #[serde(default)]
     pub checksum: Option<Fingerprint>,
+    /// A verifier announced these CA pins and then withdrew them. They are not trusted, although the
+    /// flags of `join`, which a rotation cannot change, may still have them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retired_pins: Vec<Fingerprint>,
 }
 
 /// What one join gives the agent.
@@ -103,8 +107,14 @@ impl State {
                 Some(now)
             }
         });
+        let known =
+            earlier.iter().flat_map(|old| old.retired_pins.iter().chain(&old.grant.join_ca_pins));
+        let is_withdrawn =
+            |pin: &&_| !grant.join_ca_pins.is_empty() && !grant.join_ca_pins.contains(pin);
+        let retired_pins = known.filter(is_withdrawn).copied().collect();
         let mut state = Self {
             version: FORMAT_VERSION,
+            retired_pins,
             checksum: None,
             shown_key: Some(shown_key),
             place: HostIdentity::of(root, &node),
@@ -195,8 +205,17 @@ impl State {
 
     /// Returns the settings with the CA pins that the latest join announced added to them.
     pub fn trusting(&self) -> Settings {
-        let pins = [&self.settings.pins[..], &self.grant.join_ca_pins].concat();
+        let mut pins = [&self.settings.pins[..], &self.grant.join_ca_pins].concat();
+        pins.retain(|pin| !self.retired_pins.contains(pin));
         Settings { pins, ..self.settings.clone() }
+    }
+
+    /// Compares the CA pins as well as the name, because a cluster that was rebuilt under its old name
+    /// has a new join CA.
+    pub fn is_same_cluster(&self, other: &Settings) -> bool {
+        let mut known =
+            self.settings.pins.iter().chain(&self.grant.join_ca_pins).chain(&self.retired_pins);
+        self.settings.cluster == other.cluster && known.any(|pin| other.pins.contains(pin))
     }
 
     /// Returns when the certificate or token from the latest join expires, by this machine's clock.

@@ -168,6 +168,9 @@ pub enum Event {
         /// For a machine that has never joined, this is its address in the inventory.
         #[serde(skip_serializing_if = "Option::is_none")]
         address: Option<IpAddr>,
+        /// An allowed reimage must happen before this time.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        until: Option<Timestamp>,
     },
     Started {
         /// This is the hash of the config file.
@@ -196,6 +199,9 @@ pub enum Event {
         join_ca: Fingerprint,
         /// The hashes of the keys in the cluster CA bundle.
         cluster_ca: Vec<Fingerprint>,
+        /// `enforce` or `audit`, if the config has a `kubernetes` section.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        mode: Option<String>,
     },
     ConfigRejected {
         detail: String,
@@ -279,6 +285,9 @@ pub struct RegistrationDetails {
     /// These are the labels that the node requested and is allowed to have.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// The machine was given these CA pins, besides the one of the join CA that signed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub announced_pins: Vec<Fingerprint>,
 }
 
 /// The person who ran a command.

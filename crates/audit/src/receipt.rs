@@ -87,6 +87,7 @@ impl Audited for JoinResult<'_> {
                 keeps: admitted.kept(),
                 adopted: admitted.adopted().map(Into::into),
                 labels: admitted.asked_labels().clone(),
+                announced_pins: admitted.announced_pins().into(),
             }),
         }
     }

@@ -154,8 +154,10 @@ impl Record {
 
     /// Returns what a `nodes` command did.
     pub fn action(&self) -> Option<Action> {
-        let Event::Operator { action, endorsement_key, .. } = &self.event else { return None };
-        Action::named(action, *endorsement_key)
+        let Event::Operator { action, endorsement_key, until, .. } = &self.event else {
+            return None;
+        };
+        Action::named(action, *endorsement_key, *until)
     }
 
     /// Returns the instance whose name a join takes over.

@@ -14,6 +14,8 @@ use crate::{DAY, MINUTE, SECOND, YEAR, aws, duration};
 /// The size is limited because a whole file is held in memory while it is uploaded to or downloaded
 /// from an archive.
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
+/// This is a quarter of etcd's default quota.
+const MAX_CLUSTER_BYTES: u64 = 512 << 20;
 
 #[derive(Clone, PartialEq)]
 pub struct Audit {
@@ -22,6 +24,8 @@ pub struct Audit {
     pub segment_age: Duration,
     /// `None` keeps closed files forever.
     pub retention: Option<Duration>,
+    /// The size limit of the copy in the cluster. Zero means no copy.
+    pub cluster_bytes: u64,
     pub stdout: bool,
     pub webhook: Option<Webhook>,
     pub archive: Option<Archive>,
@@ -67,6 +71,13 @@ impl Audit {
                 bytes(&text.value).filter(|bytes| (1000..=MAX_SEGMENT_BYTES).contains(bytes));
             bytes.ok_or_else(|| source.error(text, problem))
         };
+        let cluster_size = |text: &Spanned<String>| {
+            let bytes = if text.value == "0" { Some(0) } else { bytes(&text.value) };
+            let problem = "audit.cluster_size takes 0, or a size with its unit, up to 512MiB";
+            bytes
+                .filter(|bytes| *bytes <= MAX_CLUSTER_BYTES)
+                .ok_or_else(|| source.error(text, problem))
+        };
         // Only closed files are archived, so records in the open file are lost if the machine is.
         // Files are therefore closed sooner when there is an archive.
         let usual_age = if archive.is_some() { MINUTE * 10 } else { DAY };
@@ -76,6 +87,7 @@ impl Audit {
             segment_age: duration(source, "audit.segment_age", &typed.segment_age, SECOND..=YEAR)?
                 .unwrap_or(usual_age),
             retention: duration(source, "audit.retention", &typed.retention, SECOND..=YEAR * 100)?,
+            cluster_bytes: typed.cluster_size.as_ref().map_or(Ok(32 << 20), cluster_size)?,
             stdout: typed.stdout == Some(true),
             webhook: typed.webhook.as_ref().map(|typed| Webhook::new(source, typed)).transpose()?,
             archive,

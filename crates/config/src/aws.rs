@@ -6,6 +6,7 @@ use nodeproof_system::Error;
 use url::Url;
 
 use crate::file::{AwsScope, File};
+use crate::tpm::Files;
 use crate::yaml::{Source, Spanned};
 
 /// This is a quarter of the refill rate of EC2's rate limiter, which the whole account shares. Each
@@ -16,12 +17,12 @@ const EC2_CALLS_PER_SECOND: u32 = 5;
 /// quota of 600 calls per second for an account and region.
 const STS_CALLS_PER_SECOND: u32 = 500;
 
-pub fn scopes(source: &Source, file: &File) -> Result<Vec<Scope>, Error> {
+pub fn scopes(source: &Source, file: &File, files: Files) -> Result<Vec<Scope>, Error> {
     let mut scopes: Vec<Scope> = Vec::new();
     let find = |scopes: &[Scope], account: &AwsAccount, region: &AwsRegion| {
         scopes.iter().position(|scope| (&scope.account, &scope.region) == (account, region))
     };
-    for group in file.groups.value.iter().filter_map(|group| group.aws.as_ref()) {
+    for group in file.groups().iter().filter_map(|group| group.aws.as_ref()) {
         let index = find(&scopes, &group.account, &group.region).unwrap_or_else(|| {
             scopes.push(default_scope(&group.account, &group.region));
             scopes.len() - 1
@@ -37,13 +38,18 @@ pub fn scopes(source: &Source, file: &File) -> Result<Vec<Scope>, Error> {
         let (account, region) = (&typed.account.value, &typed.region);
         let error =
             |problem| source.error(&typed.account, format!("{account} in {region} {problem}"));
+        // A NodeGroup may come later.
+        if file.has_resources() && find(&scopes, account, region).is_none() {
+            adjust(source, &mut default_scope(account, region), typed, files)?;
+            continue;
+        }
         let index = find(&scopes, account, region)
             .ok_or_else(|| error("is in no group. Check both values, or remove this entry"))?;
         if adjusted.contains(&index) {
             return Err(error("has two entries. Merge them"));
         }
         adjusted.push(index);
-        adjust(source, &mut scopes[index], typed)?;
+        adjust(source, &mut scopes[index], typed, files)?;
     }
     Ok(scopes)
 }
@@ -65,7 +71,7 @@ fn default_scope(account: &AwsAccount, region: &AwsRegion) -> Scope {
     }
 }
 
-fn adjust(source: &Source, scope: &mut Scope, typed: &AwsScope) -> Result<(), Error> {
+fn adjust(source: &Source, scope: &mut Scope, typed: &AwsScope, files: Files) -> Result<(), Error> {
     let url = |text: &Option<Spanned<String>>| {
         let allow_http = typed.insecure_http == Some(true);
         let parse = |text: &Spanned<String>| {
@@ -111,7 +117,7 @@ fn adjust(source: &Source, scope: &mut Scope, typed: &AwsScope) -> Result<(), Er
         }
         scope.ec2_calls_per_second = rate.value;
     }
-    if let Some(path) = &typed.identity_certificate {
+    if let Some(path) = typed.identity_certificate.as_ref().filter(|_| files != Files::Absent) {
         let keys = crate::certificates::read_certificates(&source.resolve(&path.value))
             .map_err(|error| error.to_string())
             .and_then(|ders| RegionKeys::from_certificates(ders.iter().map(AsRef::as_ref)));

@@ -8,6 +8,7 @@ use nodeproof_providers::registry::KINDS;
 use nodeproof_system::Error;
 
 use crate::file::{File, Group};
+use crate::tpm::Files;
 use crate::yaml::{Entries, Source, Spanned, Texts, Wanted};
 
 type Entry = Entries<Spanned<Texts>>;
@@ -19,8 +20,8 @@ const COMMON: [(&str, FactKind); 3] = [
     (fact::TYPE, FactKind::Broad),
 ];
 
-pub fn entries(source: &Source, file: &File) -> Result<Vec<Configured>, Error> {
-    for name in file.groups.value.iter().filter_map(|group| group.cloud.as_ref()) {
+pub fn entries(source: &Source, file: &File, files: Files) -> Result<Vec<Configured>, Error> {
+    for name in file.groups().iter().filter_map(|group| group.cloud.as_ref()) {
         if !file.clouds.0.iter().any(|(known, _)| known.value == name.value) {
             let problem = format!(
                 "`clouds` has no entry {:?}. Add one, with its provider and its network",
@@ -29,7 +30,7 @@ pub fn entries(source: &Source, file: &File) -> Result<Vec<Configured>, Error> {
             return Err(source.error(name, problem));
         }
     }
-    file.clouds.0.iter().map(|(name, entry)| configure(source, file, name, entry)).collect()
+    file.clouds.0.iter().map(|(name, entry)| configure(source, file, name, entry, files)).collect()
 }
 
 fn configure(
@@ -37,13 +38,18 @@ fn configure(
     file: &File,
     name: &Spanned<String>,
     entry: &Entry,
+    files: Files,
 ) -> Result<Configured, Error> {
     name.value
         .parse::<GroupName>()
         .map_err(|_| source.error(name, "name a cloud with letters, digits, '-', '_' and '.'"))?;
     let line_of =
         |key: &str| entry.0.iter().map(|(key, _)| key).find(|own| own.value == key).unwrap_or(name);
-    let mut settings = Settings { directory: source.resolve("".as_ref()), ..Settings::default() };
+    let mut settings = Settings {
+        directory: source.resolve("".as_ref()),
+        lacks_files: files == Files::Absent,
+        ..Settings::default()
+    };
     for (key, texts) in &entry.0 {
         let values: Vec<_> = texts.value.0.iter().map(|text| text.trim().to_owned()).collect();
         if values.is_empty() || values.contains(&String::new()) {
@@ -75,8 +81,8 @@ fn configure(
 
     let is_its =
         |group: &&Group| group.cloud.as_ref().is_some_and(|cloud| cloud.value == name.value);
-    let groups: Vec<_> = file.groups.value.iter().filter(is_its).collect();
-    if groups.is_empty() {
+    let groups: Vec<_> = file.groups().iter().filter(is_its).collect();
+    if groups.is_empty() && !file.has_resources() {
         return Err(source.error(
             name,
             format!("no group has `cloud: {}`. Add one, or remove this entry", name.value),

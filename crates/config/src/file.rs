@@ -40,7 +40,7 @@ pub struct File {
     pub cluster_ca: ClusterCa,
     /// The path of the inventory, [in any supported format](inventory.md). It is read only if a
     /// group has no `aws` and no `cloud`
-    /// Default: `inventory.yaml`
+    /// Default: `inventory.yaml`; with `kubernetes.resources`, none
     pub inventory: Optional<PathBuf>,
     /// The directory for the ledger, the audit log, the audit key and [other
     /// state](operations.md#state). If you change it, move those files there or run
@@ -76,7 +76,9 @@ pub struct File {
     #[serde(default, deserialize_with = "present")]
     pub kops: Optional<Kops>,
     /// The groups of machines that may join
-    pub groups: Spanned<Vec<Group>>,
+    /// Default: required, unless `kubernetes.resources` is set
+    #[serde(default, deserialize_with = "present")]
+    pub groups: Optional<Vec<Group>>,
     /// How to reach AWS. Entries are optional. Each applies to the groups that have its account and
     /// region
     #[serde(default, deserialize_with = "or_empty")]
@@ -184,6 +186,10 @@ pub struct Audit {
     /// archived
     /// Default: for ever
     pub retention: Optional<String>,
+    /// With the ledger in the cluster, how much of etcd [the replicas' newest records](audit-keeping.md#the-copy-in-the-cluster)
+    /// may take, compressed. `0` turns the copy off
+    /// Default: `32MiB`
+    pub cluster_size: Optional<String>,
     /// Also prints [every record](audit-keeping.md#live-copies) to stdout
     /// Default: `false`
     pub stdout: Option<bool>,
@@ -276,6 +282,9 @@ pub struct Kubernetes {
     /// Where the ledger is stored. [Replicas](kubernetes.md#replicas) need `cluster`
     /// Default: `embedded`
     pub ledger: Option<LedgerPlace>,
+    /// Also takes groups, machines and the mode from [custom resources](resources.md). It needs `ledger: cluster`
+    /// Default: `false`
+    pub resources: Optional<bool>,
     /// The names of the control-plane Nodes, or prefixes followed by `*`. These Nodes are exempt
     /// from enforcement
     pub control_plane_nodes: Optional<Texts>,
@@ -320,6 +329,10 @@ pub struct Webhooks {
     /// The IP and port that the API server connects to. It must not be a Service's address
     /// Default: that of `listen`
     pub address: Optional<Texts>,
+    /// A TLS Secret in `kubernetes.namespace` with a CA for the webhooks alone. API servers then need no
+    /// change when the join CA is rotated
+    /// Default: the join CA signs for the webhooks
+    pub ca_secret: Option<DnsName>,
     /// The addresses or networks that may call the webhooks, in addition to loopback
     /// Default: the IPs of `api.servers`
     pub allow_from: Optional<Texts>,
@@ -487,6 +500,30 @@ pub struct Group {
     /// [What a machine may have booted](tpm.md#what-booted)
     #[serde(default, deserialize_with = "present")]
     pub boot: Optional<Boot>,
+    #[serde(skip)]
+    pub object: Option<GroupObject>,
+}
+
+/// What only a group from a NodeGroup object has.
+#[derive(Default)]
+pub struct GroupObject {
+    pub priority: i32,
+    pub is_deleting: bool,
+    pub policy: Option<nodeproof_tpm::Policy>,
+    pub trial_policy: Option<nodeproof_tpm::Policy>,
+}
+
+impl File {
+    pub fn groups(&self) -> &[Group] {
+        self.groups.as_ref().map_or(&[], |groups| &groups.value)
+    }
+
+    pub fn has_resources(&self) -> bool {
+        self.kubernetes
+            .as_ref()
+            .and_then(|section| section.resources.as_ref())
+            .is_some_and(|is| is.value)
+    }
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]

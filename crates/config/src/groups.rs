@@ -23,16 +23,17 @@ pub fn groups(
     clouds: &[Configured],
     files: tpm::Files,
 ) -> Result<Vec<Group>, Error> {
-    let typed = &file.groups;
-    if typed.value.is_empty() {
-        return Err(source.error(typed, "with no group, nobody can join. Add `- name: workers`"));
+    let typed = file.groups();
+    if typed.is_empty() && !file.has_resources() {
+        let problem = "with no group, nobody can join. Add `- name: workers` under `groups`";
+        return Err(source.error_on(file.groups.as_ref().map_or(1, line_of), problem));
     }
-    if let Some(group) = typed.value.get(MAX_GROUPS) {
+    if let Some(group) = typed.get(MAX_GROUPS) {
         return Err(source.error(&group.name, "this is over the limit of 10,000 groups"));
     }
     let group = |(index, group): (usize, &file::Group)| {
         let name = &group.name;
-        if let Some(first) = typed.value[..index].iter().find(|g| g.name.value == name.value) {
+        if let Some(first) = typed[..index].iter().find(|g| g.name.value == name.value) {
             let first = line_of(&first.name);
             let problem = format!("group {} is also on line {first}. Rename one", name.value);
             return Err(source.error(name, problem));
@@ -63,13 +64,19 @@ pub fn groups(
             (None, None) => inventory_group(source, group, labels, tpm),
         }
     };
-    typed.value.iter().enumerate().map(group).collect()
+    let with_object = |(index, typed): (usize, &file::Group)| {
+        let object = typed.object.as_ref();
+        let (priority, is_closed) =
+            (object.map(|own| own.priority), object.is_some_and(|own| own.is_deleting));
+        Ok(Group { priority, is_closed, ..group((index, typed))? })
+    };
+    typed.iter().enumerate().map(with_object).collect()
 }
 
 /// Returns the inventory group that has `default: true`, if any.
 pub fn default_group(source: &Source, file: &file::File) -> Result<Option<GroupName>, Error> {
     let mut defaults =
-        file.groups.value.iter().filter(|group| group.default.as_ref().is_some_and(|is| is.value));
+        file.groups().iter().filter(|group| group.default.as_ref().is_some_and(|is| is.value));
     match (defaults.next(), defaults.next()) {
         (Some(first), Some(second)) => Err(source.error(
             &second.name,
@@ -136,6 +143,8 @@ fn cloud_group(
         tpm: tpm.into(),
         listing_window: None,
         has_controller_manager: group.cloud_provider.is_some(),
+        priority: None,
+        is_closed: false,
     })
 }
 
@@ -183,6 +192,8 @@ fn inventory_group(
         name,
         listing_window: Some(window.unwrap_or(DAY)),
         has_controller_manager: group.cloud_provider.is_some(),
+        priority: None,
+        is_closed: false,
     })
 }
 
@@ -236,6 +247,8 @@ fn aws_group(
         tpm: tpm.into(),
         listing_window: None,
         has_controller_manager: group.cloud_provider.is_some(),
+        priority: None,
+        is_closed: false,
     })
 }
 

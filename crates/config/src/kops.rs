@@ -62,7 +62,7 @@ impl Kops {
             })
         };
         if let Some(unserved) =
-            file.groups.value.iter().find(|group| group.uses_kops_hosts() && !is_served(group))
+            file.groups().iter().find(|group| group.uses_kops_hosts() && !is_served(group))
         {
             return Err(
                 source.error(&unserved.name, "a group with kops_hosts must be in kops.groups")

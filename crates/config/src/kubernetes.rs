@@ -25,10 +25,21 @@ pub struct Kubernetes {
     /// This is false with `mode: audit`.
     pub enforces: bool,
     pub holds_ledger: bool,
+    /// Whether groups, machines and the mode also come from custom resources.
+    pub has_resources: bool,
+    /// A command that has its config from the cluster connects as the person who runs it.
+    pub user: Option<UserKubeconfig>,
     /// This is false with `--no-publish`.
     pub publishes: bool,
     pub webhooks: Option<Webhooks>,
     secret: Option<String>,
+}
+
+/// Whatever is not given is found as kubectl finds it.
+#[derive(Clone, Default)]
+pub struct UserKubeconfig {
+    pub path: Option<PathBuf>,
+    pub context: Option<String>,
 }
 
 #[derive(Clone)]
@@ -41,6 +52,7 @@ pub struct Webhooks {
     pub fails_closed: bool,
     /// Whether the API servers are meant to have the authorization config.
     pub authorizes: bool,
+    ca_secret: Option<String>,
 }
 
 impl Kubernetes {
@@ -59,6 +71,13 @@ impl Kubernetes {
                 .error(secret, "join_ca.secret needs a `kubernetes` section, and no cert or key"));
         }
         let Some(typed) = &file.kubernetes else { return Ok(None) };
+        if let Some(at) = typed
+            .resources
+            .as_ref()
+            .filter(|is| is.value && typed.ledger != Some(LedgerPlace::Cluster))
+        {
+            return Err(source.error(at, "kubernetes.resources needs `kubernetes.ledger: cluster`"));
+        }
         let webhooks = typed
             .webhooks
             .as_ref()
@@ -68,10 +87,25 @@ impl Kubernetes {
             namespace: typed.namespace.as_ref().map_or("kube-system".into(), ToString::to_string),
             enforces: typed.mode != Some(Mode::Audit),
             holds_ledger: typed.ledger == Some(LedgerPlace::Cluster),
+            has_resources: file.has_resources(),
+            user: None,
             publishes: true,
             webhooks: webhooks.transpose()?,
             secret: secret.as_ref().map(|name| name.value.to_string()),
         }))
+    }
+
+    pub fn mode(&self) -> &'static str {
+        if self.enforces { "enforce" } else { "audit" }
+    }
+
+    /// Returns the namespace and name of each Secret that holds a CA.
+    pub fn secrets(&self) -> Vec<(String, String)> {
+        self.join_ca_secret().into_iter().chain(self.webhook_ca_secret()).collect()
+    }
+
+    pub fn webhook_ca_secret(&self) -> Option<(String, String)> {
+        Some((self.namespace.clone(), self.webhooks.as_ref()?.ca_secret.clone()?))
     }
 
     /// Returns the namespace and name of the Secret that holds the join CA.
@@ -127,6 +161,7 @@ impl Webhooks {
             address,
             allow_from,
             fails_closed: typed.when_down == Some(WhenDown::Deny),
+            ca_secret: typed.ca_secret.as_ref().map(ToString::to_string),
             authorizes: typed.authorization.unwrap_or(!is_on_kops),
         })
     }

@@ -13,6 +13,8 @@ mod kubernetes;
 mod labels;
 mod paths;
 mod reload;
+pub mod resources;
+mod shared;
 #[cfg(test)]
 mod tests;
 pub mod tpm;
@@ -20,7 +22,8 @@ pub mod yaml;
 
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_audit::PolicySnapshot;
@@ -34,11 +37,15 @@ use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_providers::lookup::Configured;
 use serde::Deserialize;
 
+use crate::resources::{Kind, Resource, Verdicts};
+
 pub use self::file::{LockMode, Pkcs11};
 pub use self::issuing::{Issuing, KeyLocation, Method};
 pub use self::kops::{Kops, Place, TAKEN_PORTS as KOPS_PORTS};
-pub use self::kubernetes::{Kubernetes, Webhooks};
+pub use self::kubernetes::{Kubernetes, UserKubeconfig, Webhooks};
 pub use self::paths::{CaFiles, Paths};
+pub use self::shared::HIDDEN_URL;
+pub use self::tpm::Files;
 use crate::yaml::{Source, Spanned, Texts};
 use nodeproof_system::Error;
 
@@ -56,6 +63,14 @@ const YEAR: Duration = Duration::from_secs(366 * 86_400);
 pub struct Config {
     /// This is the hash of the config file's text.
     pub hash: Fingerprint,
+    /// The config file's text as other hosts may see it, or `None` if its secrets cannot be left out.
+    pub shared_text: Option<String>,
+    /// The config file, and the files of boot policies and certificates that it names.
+    pub files: Vec<PathBuf>,
+    /// The InventoryMachine objects, which the inventory checks.
+    pub machines: Vec<Arc<Resource>>,
+    /// Says which NodeGroup and Enforcement objects are in force.
+    pub verdicts: Verdicts,
     pub policy: Policy,
     pub audit: audit::Audit,
     pub listen: SocketAddr,
@@ -105,29 +120,47 @@ pub enum LogLevel {
 }
 
 impl Config {
+    /// Loads the file alone, without any custom resources.
     pub fn load(path: &Path) -> Result<Self, Error> {
         Self::parse(&Source::read(path)?)
     }
 
-    /// Loads the config for commands that decide no join, so that a broken boot policy cannot block
-    /// a revocation.
-    pub fn load_without_tpm_files(path: &Path) -> Result<Self, Error> {
-        Self::build(&Source::read(path)?, tpm::Files::Skipped)
-    }
-
     pub fn parse(source: &Source) -> Result<Self, Error> {
-        Self::build(source, tpm::Files::Read)
+        Self::parse_with(source, Files::Read)
     }
 
-    fn build(source: &Source, files: tpm::Files) -> Result<Self, Error> {
-        let file: file::File = source.parse()?;
+    pub fn parse_with(source: &Source, files: Files) -> Result<Self, Error> {
+        Self::build(source, source.parse()?, files)
+    }
+
+    /// Adds the objects to the file's config, if that has `kubernetes.resources`.
+    ///
+    /// An object that is invalid, or that `is_usable` refuses,
+    /// gets a verdict that says so, and has no effect on the others.
+    pub fn with_resources(
+        source: &Source,
+        files: Files,
+        objects: &[Arc<Resource>],
+        is_usable: impl Fn(&Self) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
+        if !Self::parse_with(source, Files::Absent)?.has_resources() {
+            return Self::parse_with(source, files);
+        }
+        let check = |source: &Source, file| is_usable(&Self::build(source, file, Files::Absent)?);
+        let (file, verdicts) = resources::merged(source, objects, check)?;
+        let machines =
+            objects.iter().filter(|one| one.kind == Kind::InventoryMachine).cloned().collect();
+        Ok(Self { machines, verdicts, ..Self::build(source, file, files)? })
+    }
+
+    fn build(source: &Source, file: file::File, files: Files) -> Result<Self, Error> {
         if let Some(version) = file.version.as_ref().filter(|v| v.value != FORMAT_VERSION) {
             let problem = format!("this release reads version {FORMAT_VERSION} only");
             return Err(source.error(version, problem));
         }
         let file::File { callback, certificates, .. } = &file;
-        let mut aws = aws::scopes(source, &file)?;
-        let clouds = clouds::entries(source, &file)?;
+        let mut aws = aws::scopes(source, &file, files)?;
+        let clouds = clouds::entries(source, &file, files)?;
         let policy = Policy {
             cluster: file.cluster.clone(),
             callback_port: callback_port(source, callback)?,
@@ -178,12 +211,16 @@ impl Config {
         Ok(Self {
             kops: Kops::new(source, &file, &policy, kubernetes.as_ref(), &ports)?,
             hash: source.hash(),
+            shared_text: shared::text(source, &file),
+            files: paths::of_policy(source, &file),
+            machines: Vec::new(),
+            verdicts: Verdicts::new(),
             audit: audit::Audit::new(source, &file)?,
             listen,
             advertise: advertise.transpose()?.unwrap_or_default(),
             api_servers,
             api_endpoint: file.api.endpoint.as_ref().map(|endpoint| endpoint.value.clone()),
-            paths: Paths::new(source, &file)?,
+            paths: Paths::new(source, &file, files)?,
             // The timeout is capped because the STS call, the instance lookup and the callback all
             // share the claim's one deadline.
             callback_timeout: time(
@@ -214,6 +251,19 @@ impl Config {
 
     pub fn has_kops_hosts(&self) -> bool {
         self.kops.as_ref().is_some_and(|kops| kops.scopes.contains_key(KopsEvidence::HOSTS))
+    }
+
+    pub fn has_resources(&self) -> bool {
+        self.kubernetes.as_ref().is_some_and(|kubernetes| kubernetes.has_resources)
+    }
+
+    pub fn has_inventory(&self) -> bool {
+        self.paths.inventory.is_some() || self.has_resources()
+    }
+
+    /// Returns whether a command has this config from a `Verifier` object, and not from a file.
+    pub fn is_from_cluster(&self) -> bool {
+        self.kubernetes.as_ref().is_some_and(|kubernetes| kubernetes.user.is_some())
     }
 
     pub fn has_ledger_in_cluster(&self) -> bool {

@@ -6,6 +6,7 @@ use nodeproof_audit::Signer;
 use nodeproof_system::Error;
 
 use crate::file::{File, Group};
+use crate::tpm::Files;
 use crate::yaml::{PathOr, Source, Spanned};
 
 pub struct Paths {
@@ -27,10 +28,19 @@ pub struct CaFiles {
 }
 
 impl Paths {
-    pub(super) fn new(source: &Source, file: &File) -> Result<Self, Error> {
+    pub(super) fn new(source: &Source, file: &File, files: Files) -> Result<Self, Error> {
         let mut taken = UsedPaths { source, paths: vec![("the config", real(&source.path))] };
         let state = file.state_dir.clone().unwrap_or_default();
-        let has_inventory = file.groups.value.iter().any(Group::uses_inventory);
+        let has_inventory = match file.has_resources() {
+            true => file.inventory.is_some(),
+            false => file.groups().iter().any(Group::uses_inventory),
+        };
+        let usual = source.resolve("inventory.yaml".as_ref());
+        if file.has_resources() && !has_inventory && files == Files::Read && usual.exists() {
+            let problem = "with `kubernetes.resources`, this file is not read by default, so its machines would be removed. \
+                Add `inventory: inventory.yaml` to the config, or move the file away";
+            return Err(Error::file(&usual, problem));
+        }
         if let (Some(unused), false) = (&file.inventory, has_inventory) {
             let problem = "no group uses the inventory. Add a group with only a name, or remove \
                            this key";
@@ -86,6 +96,27 @@ impl Paths {
             None => Ok(paths),
         }
     }
+}
+
+/// Returns the config file, and the public files that are read along with it.
+pub(super) fn of_policy(source: &Source, file: &File) -> Vec<PathBuf> {
+    let mut named = Vec::new();
+    for group in file.groups().iter().filter(|group| group.object.is_none()) {
+        named.extend(
+            group
+                .boot
+                .iter()
+                .flat_map(|boot| boot.value.policy.iter().chain(&boot.value.trial_policy)),
+        );
+        named.extend(group.endorsement.iter().flat_map(|endorsement| &endorsement.value.roots));
+    }
+    named.extend(
+        file.aws.iter().flat_map(|scope| &scope.identity_certificate).map(|path| &path.value),
+    );
+    [source.path.to_path_buf()]
+        .into_iter()
+        .chain(named.into_iter().map(|path| source.resolve(path)))
+        .collect()
 }
 
 struct UsedPaths<'a> {

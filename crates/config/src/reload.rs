@@ -1,21 +1,33 @@
 //! What a running verifier needs to know about a config that may have changed.
 
+use std::path::PathBuf;
+
 use nodeproof_protocol::Fingerprint;
 
 use crate::file::Pkcs11;
-use crate::{Config, KeyLocation, Method};
+use crate::{Config, KeyLocation, Kubernetes, Method};
 
 impl Config {
-    /// Returns a hash that changes with the file, the boot policies and TPM roots that it names, and
-    /// the CA files.
+    /// Returns every file that a verifier reads to put this config in force, apart from the inventory.
+    pub fn watched_files(&self) -> Vec<PathBuf> {
+        let cas = [&self.paths.join_ca, &self.paths.cluster_ca]
+            .into_iter()
+            .flat_map(|ca| [&ca.cert, &ca.key]);
+        self.files.iter().chain(cas).cloned().collect()
+    }
+
+    /// Returns a hash that changes with those files, and with the policy and the mode.
     pub fn fingerprint(&self) -> Fingerprint {
-        let cas = [&self.paths.join_ca, &self.paths.cluster_ca];
-        let ca_files = cas.into_iter().flat_map(|ca| [&ca.cert, &ca.key]);
         // A CA may be kept elsewhere. If a file is needed and missing, loading the CA says so.
-        let ca_files =
-            ca_files.map(|path| Fingerprint::of(&std::fs::read(path).unwrap_or_default()));
-        let all = [self.hash, Fingerprint::of(&self.terms().to_json())].into_iter().chain(ca_files);
-        Fingerprint::of(&Vec::from_iter(all.flat_map(|hash| *hash.as_bytes())))
+        let files = self
+            .watched_files()
+            .into_iter()
+            .skip(1)
+            .map(|path| std::fs::read(path).unwrap_or_default());
+        let mode = self.kubernetes.as_ref().map_or("", Kubernetes::mode);
+        let all =
+            files.chain([self.terms().to_json(), mode.into()]).map(|part| Fingerprint::of(&part));
+        Fingerprint::of(&Vec::from_iter(all.chain([self.hash]).flat_map(|hash| *hash.as_bytes())))
     }
 
     /// Returns the first key that differs in `next` and takes effect only at a restart. These keys
@@ -35,11 +47,7 @@ impl Config {
             ("state_dir", differs!(c => &c.paths.state)),
             (
                 "inventory",
-                self.paths
-                    .inventory
-                    .as_ref()
-                    .zip(next.paths.inventory.as_ref())
-                    .is_some_and(|(before, after)| before != after),
+                self.has_inventory() && next.has_inventory() && differs!(c => &c.paths.inventory),
             ),
             ("ledger", differs!(c => &c.paths.ledger)),
             ("audit", differs!(c => (&c.audit, &c.paths.audit, &c.paths.audit_key))),
@@ -49,6 +57,7 @@ impl Config {
             ("kubernetes.kubeconfig", differs!(c => c.kubernetes.as_ref().map(|k| &k.kubeconfig))),
             ("kubernetes.namespace", differs!(c => c.kubernetes.as_ref().map(|k| &k.namespace))),
             ("kubernetes.ledger", differs!(c => c.has_ledger_in_cluster())),
+            ("kubernetes.resources", differs!(c => c.has_resources())),
             (
                 "kubernetes.webhooks.listen",
                 differs!(c => c.kubernetes.as_ref().and_then(|k| Some(k.webhooks.as_ref()?.listen))),

@@ -9,11 +9,14 @@ use nodeproof_tpm::{Policy, Roots};
 use crate::file::Group;
 use crate::yaml::{Source, Spanned};
 
-/// Whether boot policies and manufacturers' roots are read.
+/// Which of the files that a config names are read.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Files {
+pub enum Files {
     Read,
+    /// All but boot policies and manufacturers' roots, so that a broken one cannot block a revocation.
     Skipped,
+    /// None, because the config is from another host.
+    Absent,
 }
 
 pub(super) fn rules(
@@ -46,7 +49,17 @@ pub(super) fn rules(
                 source.error(at, "set both `roots` and `manufacturer` in trust, or neither")
             );
         }
-        if let (Some(path), Files::Read) = (&typed.roots, files) {
+        if let (Some(pem), Some(_)) = (&typed.roots, &group.object) {
+            let all = crate::certificates::certificates_in(
+                "endorsement.roots".as_ref(),
+                pem.as_os_str().as_encoded_bytes(),
+            )?;
+            let roots = Roots::new(
+                all.iter().map(|der| der.to_vec()).collect(),
+                typed.allow_expired == Some(true),
+            );
+            rules.roots = roots.map_err(|problem| source.error(at, problem))?;
+        } else if let (Some(path), Files::Read) = (&typed.roots, files) {
             let roots = roots(&source.resolve(path), typed.allow_expired == Some(true));
             rules.roots = roots.map_err(|error| source.error(at, error))?;
         }
@@ -56,9 +69,13 @@ pub(super) fn rules(
             return Err(source.error(at, needs_a_tpm));
         }
         rules.drops_certificates = typed.drop_certificates == Some(true);
+        let inline =
+            group.object.as_ref().map(|own| (own.policy.clone(), own.trial_policy.clone()));
+        let has_inline = matches!(inline, Some((Some(_), _) | (_, Some(_))));
         if typed.policy.is_none()
             && typed.trial_policy.is_none()
             && typed.drop_certificates.is_none()
+            && !has_inline
         {
             return Err(source.error(at, "`boot` is empty. Give it a policy, or remove it"));
         }
@@ -73,7 +90,10 @@ pub(super) fn rules(
                 .map(|path| policy(&source.resolve(path)))
                 .transpose()
         };
-        (rules.policy, rules.trial_policy) = (read(&typed.policy)?, read(&typed.trial_policy)?);
+        (rules.policy, rules.trial_policy) = match inline {
+            Some(policies) => policies,
+            None => (read(&typed.policy)?, read(&typed.trial_policy)?),
+        };
     }
     Ok(rules)
 }

@@ -49,11 +49,13 @@ pub use cluster::approver::{Approver, CsrAction, CsrFact, CsrFacts};
 pub use cluster::deny_list::{AdminAction, DenyList, Exclusion};
 pub use cluster::node::{ANNOTATION_PREFIX, CORDONED, Edits, NodeMetadata, REVIEWED, TaintEdits};
 pub use cluster::node_plan::{CordonAction, NodeEdits, NodePlan, RecordEdit};
+pub use cluster::replicas::newest_policy;
 pub use cluster::requests::{NodeChange, Requester};
 pub use cluster::rules::ClusterRules;
 pub use cluster::signing::{
     Approval, Entitled, SHORTEST_LIFETIME, SigningContext, SigningRequest, Verdict,
 };
+pub use cluster::status::JoinCaPins;
 pub use denial::Denial;
 pub use instance::{Attestation, EvidenceKind, Instance, LookupResult, State};
 pub use join::admitted::Admitted;

@@ -54,6 +54,10 @@ pub enum Refusal {
     #[error("no group matches: {}", reasons.join("; "))]
     NoGroup { reasons: Vec<String> },
     #[error(
+        "the instance matches both group {0} and group {1}; give one of them a higher `priority`"
+    )]
+    TwoGroups(GroupName, GroupName),
+    #[error(
         "the node no longer matches its group: {why}; to move it, run `nodeproof nodes forget`"
     )]
     LeftGroup { why: String },
@@ -141,9 +145,10 @@ impl Refusal {
             | Self::Unusable(_)
             | Self::ReservedName { .. }
             | Self::ControlPlaneName { .. } => ReasonCode::InstanceIncomplete,
-            Self::UnknownScope { .. } | Self::NoGroup { .. } | Self::LeftGroup { .. } => {
-                ReasonCode::NoGroup
-            }
+            Self::UnknownScope { .. }
+            | Self::NoGroup { .. }
+            | Self::TwoGroups(..)
+            | Self::LeftGroup { .. } => ReasonCode::NoGroup,
             Self::ForbiddenAddress { .. }
             | Self::CallbackTimedOut { .. }
             | Self::CallbackFailed { .. } => ReasonCode::CallbackUnreachable,

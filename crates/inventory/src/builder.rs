@@ -4,12 +4,17 @@
 //! that is well formed but unusable only stops that one machine from joining.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fmt::Display;
+use std::hash::Hash;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use nodeproof_config::Config;
 use nodeproof_config::inventory::{NAMES, SCOPE};
+use nodeproof_config::resources::Resource;
+use nodeproof_config::yaml::Source;
 use nodeproof_decision::{Family, Loopback, check_dialable};
 use nodeproof_protocol::{GroupName, NodeName, parse_ip};
 use nodeproof_system::Error;
@@ -29,6 +34,8 @@ pub struct Rules {
     pub(super) by_name: HashMap<String, usize>,
     pub(super) default: Option<usize>,
     loopback: Loopback,
+    /// The InventoryMachine objects, which come after the files.
+    pub(super) objects: Vec<Arc<Resource>>,
 }
 
 #[derive(Clone)]
@@ -37,6 +44,8 @@ pub(super) struct GroupRules {
     /// The group's node names are taken from this fact.
     pub name_from: String,
     families: Vec<Family>,
+    /// A NodeGroup has no place in an order, so it is never the first group.
+    is_object: bool,
 }
 
 pub struct Builder<'a> {
@@ -50,18 +59,19 @@ pub struct Builder<'a> {
 }
 
 impl Rules {
-    pub fn new(Config { policy, default_group, .. }: &Config) -> Self {
+    pub fn new(Config { policy, default_group, machines, .. }: &Config) -> Self {
         let own =
             policy.groups.iter().filter(|group| group.scope == SCOPE).map(|group| GroupRules {
                 name: group.name.clone(),
                 name_from: group.name_from.clone(),
                 families: group.families.clone(),
+                is_object: group.priority.is_some(),
             });
         let groups = Vec::from_iter(own);
         let by_name =
             HashMap::from_iter(groups.iter().map(|group| group.name.to_string()).zip(0..));
         let default = default_group.as_ref().and_then(|name| by_name.get(name.as_str()).copied());
-        Self { groups, by_name, default, loopback: policy.loopback }
+        Self { groups, by_name, default, loopback: policy.loopback, objects: machines.clone() }
     }
 }
 
@@ -91,7 +101,7 @@ impl<'a> Builder<'a> {
         if let Some(first) = row
             .provider_id
             .as_ref()
-            .and_then(|id| self.provider_ids.insert(id.text.clone(), line.clone()))
+            .and_then(|id| take(&mut self.provider_ids, id.text.clone(), line))
         {
             let first = first.seen_from(line);
             return Err(line.error(format!(
@@ -143,13 +153,21 @@ impl<'a> Builder<'a> {
         self.machines.notes.push(note);
     }
 
+    /// Frees the names and addresses that `source` took before one of its values was refused.
+    pub fn take_back(&mut self, source: &Source) {
+        self.names.retain(|_, line| !line.is_in(source));
+        self.nodes.retain(|_, line| !line.is_in(source));
+        self.addresses.retain(|_, line| !line.is_in(source));
+        self.provider_ids.retain(|_, line| !line.is_in(source));
+    }
+
     pub fn finish(self) -> Machines {
         self.machines
     }
 
     fn take_name(&mut self, cell: &Cell) -> Result<NodeName, Error> {
         let (name, line): (NodeName, _) = (parse(cell)?, &cell.line);
-        match self.names.insert(name.clone(), line.clone()) {
+        match take(&mut self.names, name.clone(), line) {
             Some(first) => Err(line.error(format!(
                 "the name {name} is also on {}. Rename one",
                 first.seen_from(line)
@@ -174,7 +192,7 @@ impl<'a> Builder<'a> {
                 group.name
             )));
         };
-        self.nodes.insert(node.clone(), line.clone()).map_or(Ok(()), |first| {
+        take(&mut self.nodes, node.clone(), line).map_or(Ok(()), |first| {
             let first = first.seen_from(line);
             Err(line.error(format!(
                 "{name} would be the node {node}, as would the machine on {first}. Rename one"
@@ -187,7 +205,7 @@ impl<'a> Builder<'a> {
             let address = parse_ip(text.trim()).map_err(|invalid| invalid_value(cell, invalid))?;
             let error = |problem| line.error(format!("{address} is {problem}"));
             check_dialable(address, self.rules.loopback).map_err(|kind| error(kind.to_owned()))?;
-            match self.addresses.insert(address, line.clone()) {
+            match take(&mut self.addresses, address, line) {
                 Some(first) => Err(error(format!(
                     "also on {}, so one machine could join as both. Correct one",
                     first.seen_from(line)
@@ -206,9 +224,18 @@ impl<'a> Builder<'a> {
     fn group(&self, row: &Row) -> Result<&'a GroupRules, Error> {
         let Rules { groups, by_name, default, .. } = self.rules;
         let wanted = row.group.as_ref();
-        let index = wanted.map_or(default.or(Some(0)), |cell| by_name.get(&cell.text).copied());
+        let index = wanted
+            .map_or(default.or(groups.iter().position(|group| !group.is_object)), |cell| {
+                by_name.get(&cell.text).copied()
+            });
         index.and_then(|index| groups.get(index)).ok_or_else(|| {
             let known = Vec::from_iter(groups.iter().map(|group| group.name.as_str()));
+            if wanted.is_none() {
+                return row
+                    .name
+                    .line
+                    .error(format!("this machine has no group. Give it one of {}", some(&known)));
+            }
             wanted.unwrap_or(&row.name).line.error(format!(
                 "the config has no inventory group \"{}\". Use one of {}; or add it there",
                 short(wanted.map_or("", |cell| &cell.text)),
@@ -216,6 +243,15 @@ impl<'a> Builder<'a> {
             ))
         })
     }
+}
+
+/// Returns the line that has the value already, if there is one.
+fn take<K: Eq + Hash>(taken: &mut HashMap<K, Line>, value: K, line: &Line) -> Option<Line> {
+    match taken.entry(value) {
+        Entry::Occupied(first) => return Some(first.get().clone()),
+        Entry::Vacant(free) => free.insert(line.clone()),
+    };
+    None
 }
 
 fn parse<T: FromStr<Err: Display>>(cell: &Cell) -> Result<T, Error> {

@@ -46,6 +46,13 @@ impl Default for Files {
 }
 
 impl Files {
+    /// Notes the files' versions without reading them.
+    pub fn at(paths: &[PathBuf]) -> Self {
+        let version =
+            |path: &PathBuf| (path.clone(), path.metadata().ok().as_ref().map(FileVersion::of));
+        Self { seen: paths.iter().map(version).collect(), ..Self::default() }
+    }
+
     pub fn read(&mut self, path: &Path) -> Result<Source, Error> {
         self.note(path)?;
         let too_large =

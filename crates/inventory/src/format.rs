@@ -26,7 +26,9 @@ struct Reader<'a> {
     has_content: bool,
 }
 
-pub fn read(path: &Path, rules: &Rules, files: &mut Files) -> Result<Machines, Error> {
+/// Without a `path`, the inventory has only the InventoryMachine objects.
+pub fn read(path: Option<&Path>, rules: &Rules, files: &mut Files) -> Result<Machines, Error> {
+    let Some(path) = path else { return Ok(with_objects(Builder::new(rules))) };
     let Some(names) = files.list(path)? else { return parse(&files.read(path)?, rules, files) };
     let mut reader = Reader::new(rules);
     reader.directory(path, names, files, 0)?;
@@ -123,8 +125,15 @@ impl<'a> Reader<'a> {
     /// `base` is the directory that contains `host_vars` and `group_vars`.
     fn finish(mut self, base: &Path, files: &mut Files) -> Result<Machines, Error> {
         self.hosts.finish(base, files, &mut self.builder)?;
-        Ok(self.builder.finish())
+        Ok(with_objects(self.builder))
     }
+}
+
+fn with_objects(mut builder: Builder) -> Machines {
+    let verdicts = native::read_objects(&mut builder);
+    let mut machines = builder.finish();
+    machines.verdicts = verdicts;
+    machines
 }
 
 fn unreadable_kind(text: &str) -> Option<&'static str> {

@@ -16,10 +16,9 @@ mod row;
 mod source;
 #[cfg(test)]
 mod tests;
-mod writers;
+pub mod writers;
 
-use std::path::Path;
-
+use nodeproof_config::Config;
 use nodeproof_system::Error;
 
 pub use self::builder::Rules;
@@ -33,6 +32,6 @@ pub use self::source::{Reread, Source};
 /// The log and `check` report at most this many unusable entries.
 pub const PROBLEMS_SHOWN: usize = 20;
 
-pub fn read(path: &Path, rules: &Rules) -> Result<Machines, Error> {
-    format::read(path, rules, &mut Files::default())
+pub fn read(config: &Config) -> Result<Machines, Error> {
+    format::read(config.paths.inventory.as_deref(), &Rules::new(config), &mut Files::default())
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use nodeproof_config::inventory::{GROUP, NAMES};
+use nodeproof_config::resources::Verdicts;
 use nodeproof_decision::{Instance, State};
 use nodeproof_protocol::{Claim, Fingerprint, GroupName, NodeName, ProviderId};
 use nodeproof_system::Error;
@@ -23,6 +24,8 @@ pub struct Machines {
     by_tpm: HashMap<Fingerprint, NodeName>,
     /// `check` prints these notes about input that was read in a way that may surprise the user.
     pub notes: Vec<String>,
+    /// Says which InventoryMachine objects are in force.
+    pub verdicts: Verdicts,
 }
 
 #[derive(Debug, PartialEq)]
@@ -101,6 +104,10 @@ impl Machines {
             .iter()
             .filter(move |(_, machine)| machine.group == *group)
             .map(|(name, _)| name)
+    }
+
+    pub fn group_of(&self, name: &NodeName) -> Option<&GroupName> {
+        Some(&self.by_name.get(name)?.group)
     }
 
     pub fn has(&self, name: &NodeName) -> bool {

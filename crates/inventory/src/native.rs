@@ -1,5 +1,8 @@
 //! Reads an inventory in nodeproof's own YAML format.
 
+use std::sync::Arc;
+
+use nodeproof_config::resources::{Resource, Verdicts};
 use nodeproof_config::yaml::{Source, Spanned, Texts, line_of, or_empty, present};
 use nodeproof_system::Error;
 use serde::Deserialize;
@@ -31,26 +34,51 @@ struct Entry {
 }
 
 pub fn read(source: &Source, builder: &mut Builder) -> Result<(), Error> {
+    source.parse::<File>()?.nodes.into_iter().try_for_each(|entry| add(source, entry, builder))
+}
+
+/// Adds the InventoryMachine objects. An invalid object affects no other machine, and its own machine
+/// does not count as removed.
+pub fn read_objects(builder: &mut Builder) -> Verdicts {
+    let mut objects = builder.rules.objects.clone();
+    objects.sort_by(|a, b| a.seniority().cmp(&b.seniority()));
+    let judge = |object: Arc<Resource>| {
+        let (added, verdict) = object.judge(|spec| {
+            let source = object.named(spec)?;
+            let entry: Entry = source.parse()?;
+            entry.group.as_ref().ok_or_else(|| Error::Usage("spec.group is missing".into()))?;
+            add(&source, entry, builder).inspect_err(|_| builder.take_back(&source))
+        });
+        if let (None, Some(problem)) = (added, &verdict.problem) {
+            let name = Line::of(&Source::of_object(object.to_string().as_ref(), &().into()), 0)
+                .cell(&object.name);
+            let _the_name_may_be_taken =
+                builder.add_unusable(&name, Error::Usage(format!("{object}: {problem}")));
+        }
+        ((object.kind, object.name.clone()), verdict)
+    };
+    objects.into_iter().map(judge).collect()
+}
+
+fn add(source: &Source, entry: Entry, builder: &mut Builder) -> Result<(), Error> {
     let cell = |typed: Spanned<String>| Line::of(source, line_of(&typed)).cell(typed.value);
     let cells = |texts: Spanned<Texts>| {
         let line = Line::of(source, line_of(&texts));
         Vec::from_iter(texts.value.0.into_iter().map(|text| line.cell(text)))
     };
-    for entry in source.parse::<File>()?.nodes {
-        if entry.address.value.0.is_empty() {
-            return Err(
-                source.error(&entry.address, "`address` takes one address, or one of each family")
-            );
-        }
-        builder.add(&Row {
-            hostname: entry.hostname.map(cell),
-            addresses: cells(entry.address),
-            extra_addresses: entry.extra_addresses.map(cells).unwrap_or_default(),
-            group: entry.group.map(cell),
-            provider_id: entry.provider_id.map(cell),
-            endorsement_key: entry.endorsement_key.map(cell),
-            ..Row::named(cell(entry.name))
-        })?;
+
+    if entry.address.value.0.is_empty() {
+        return Err(
+            source.error(&entry.address, "`address` takes one address, or one of each family")
+        );
     }
-    Ok(())
+    builder.add(&Row {
+        hostname: entry.hostname.map(cell),
+        addresses: cells(entry.address),
+        extra_addresses: entry.extra_addresses.map(cells).unwrap_or_default(),
+        group: entry.group.map(cell),
+        provider_id: entry.provider_id.map(cell),
+        endorsement_key: entry.endorsement_key.map(cell),
+        ..Row::named(cell(entry.name))
+    })
 }

@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use jiff::Timestamp;
 use nodeproof_decision::{Owner, Record};
+use nodeproof_kubernetes::replicas::Listed;
 use nodeproof_ledger::Listing;
 use nodeproof_protocol::{Claim, NodeName};
 
@@ -93,6 +94,27 @@ impl Renames {
 
     pub fn listed_as<'a>(&'a self, known: &'a NodeName) -> &'a NodeName {
         self.listed_as.get(known).unwrap_or(known)
+    }
+
+    /// Returns the entries that the ledger has no record of, by name.
+    pub fn unrecorded(&self, machines: &Machines, records: &[(Claim, Record)]) -> Vec<Listed> {
+        let kept = records.iter().filter(|(instance, record)| {
+            matches!(instance, Claim::Inventory { .. }) && !record.is_blank()
+        });
+        let recorded = HashSet::<_>::from_iter(kept.map(|(instance, _)| instance.id()));
+        let unrecorded = machines
+            .addresses()
+            .filter(|(name, _)| !recorded.contains(self.known_as(name).as_str()));
+        let listed = |(name, addresses): (&NodeName, &[_])| {
+            Some(Listed {
+                name: name.clone(),
+                group: machines.group_of(name)?.clone(),
+                address: *addresses.first()?,
+            })
+        };
+        let mut all = Vec::from_iter(unrecorded.filter_map(listed));
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        all
     }
 
     /// Returns the record that an entry was matched to, as it was at the time of the match.

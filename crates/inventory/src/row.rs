@@ -12,7 +12,8 @@ use nodeproof_system::Error;
 #[derive(Clone)]
 pub struct Line {
     file: Arc<Path>,
-    number: u64,
+    /// An object has no lines, and its `file` is its kind and name.
+    number: Option<u64>,
 }
 
 /// A value as it is written in a file, with its line.
@@ -37,7 +38,7 @@ pub struct Row {
 
 impl Line {
     pub fn of(source: &Source, number: u64) -> Self {
-        Self { file: source.path.clone(), number }
+        Self { file: source.path.clone(), number: (!source.is_object()).then_some(number) }
     }
 
     pub fn cell(&self, text: impl Into<String>) -> Cell {
@@ -45,19 +46,26 @@ impl Line {
     }
 
     pub fn error(&self, problem: impl Display) -> Error {
-        Error::Usage(format!(
-            "{}:{}: {problem}",
-            printable(&self.file.to_string_lossy()),
-            self.number
-        ))
+        Error::Usage(match self.number {
+            Some(number) => {
+                format!("{}:{number}: {problem}", printable(&self.file.to_string_lossy()))
+            }
+            None => problem.to_string(),
+        })
+    }
+
+    pub fn is_in(&self, source: &Source) -> bool {
+        Arc::ptr_eq(&self.file, &source.path)
     }
 
     /// Describes this line's location for a message about `other`. The file is named only if it
     /// differs.
     pub fn seen_from(&self, other: &Self) -> String {
-        match self.file == other.file {
-            true => format!("line {}", self.number),
-            false => format!("line {} of {}", self.number, printable(&self.file.to_string_lossy())),
+        let file = printable(&self.file.to_string_lossy());
+        match self.number {
+            None => format!("the {file}"),
+            Some(number) if self.file == other.file => format!("line {number}"),
+            Some(number) => format!("line {number} of {file}"),
         }
     }
 }

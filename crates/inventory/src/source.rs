@@ -19,7 +19,7 @@ const SETTLE_DELAY: Duration = Duration::from_millis(100);
 const UNTERMINATED_FILE_DELAY: Duration = Duration::from_secs(10);
 
 pub struct Source {
-    path: PathBuf,
+    path: Option<PathBuf>,
     rules: Arc<Rules>,
     /// These are the files that were last loaded, whether or not they were valid.
     pub files: Files,
@@ -50,11 +50,11 @@ struct Reading {
 }
 
 impl Source {
-    pub fn open(path: &Path, rules: &Rules) -> Result<(Self, Machines), Error> {
-        let (mut files, mut writers) = (Files::default(), Writers::new());
+    pub fn open(path: Option<&Path>, rules: &Rules) -> Result<(Self, Machines), Error> {
+        let (mut files, mut writers) = (Files::default(), Writers::default());
         let machines = format::read(path, rules, &mut files)?;
         writers.watch(path, &files);
-        let (path, rules) = (path.into(), Arc::new(rules.clone()));
+        let (path, rules) = (path.map(PathBuf::from), Arc::new(rules.clone()));
         Ok((
             Self { path, rules, files, pending: None, writers, checked_at: Instant::now() },
             machines,
@@ -109,8 +109,7 @@ impl Source {
                 && !self.is_cut(files)
         };
         let reading = reading.filter(is_whole);
-        let busy =
-            || Error::Temporary(format!("{} is being written; trying again", self.path.display()));
+        let busy = || Error::Temporary("the inventory is being written; trying again".into());
         let Reading { files, machines, .. } = reading.ok_or_else(busy)?;
         Ok(Reread { rules, files, machines: machines? })
     }
@@ -126,14 +125,16 @@ impl Source {
     }
 
     async fn read(&mut self, rules: Arc<Rules>) -> Option<Reading> {
-        sleep(SETTLE_DELAY).await;
+        if self.path.is_some() {
+            sleep(SETTLE_DELAY).await;
+        }
         let path = self.path.clone();
         let read = move || {
             let mut files = Files::default();
-            (format::read(&path, &rules, &mut files), files)
+            (format::read(path.as_deref(), &rules, &mut files), files)
         };
         let (machines, files) = tokio::task::spawn_blocking(read).await.ok()?;
-        self.writers.watch(&self.path, &files);
+        self.writers.watch(self.path.as_deref(), &files);
         Some(Reading { files, machines, since: Instant::now(), is_reported: false })
     }
 }

@@ -1,4 +1,4 @@
-//! Tracks which inventory files another program is still writing. A partly written file can be
+//! Tracks which files another program is still writing. A partly written file can be
 //! valid but wrong: a truncated address is still an address, and a truncated entry may lack its
 //! endorsement key.
 
@@ -21,18 +21,20 @@ pub struct Writers {
     open: HashMap<PathBuf, Instant>,
 }
 
-impl Writers {
-    pub fn new() -> Self {
+impl Default for Writers {
+    fn default() -> Self {
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC);
         let inotify = inotify.inspect_err(|cause| {
-            tracing::warn!("cannot watch the inventory for writes ({cause}); update it by a rename")
+            tracing::warn!("cannot watch files for writes ({cause}); update them by a rename")
         });
         Self { inotify: inotify.ok(), watched: HashMap::new(), open: HashMap::new() }
     }
+}
 
+impl Writers {
     /// Watches the files' directories, and also `main` itself, which may be bind-mounted from
     /// another directory.
-    pub fn watch(&mut self, main: &Path, files: &Files) {
+    pub fn watch(&mut self, main: Option<&Path>, files: &Files) {
         let Some(inotify) = &self.inotify else { return };
         let directory = |path: PathBuf| {
             if path.is_dir() { Some(path) } else { path.parent().map(Path::to_owned) }
@@ -40,7 +42,9 @@ impl Writers {
         let directories = files.paths().filter_map(|path| directory(path.canonicalize().ok()?));
         let events =
             Flags::IN_MODIFY | Flags::IN_CLOSE_WRITE | Flags::IN_MOVED_TO | Flags::IN_DELETE;
-        for path in BTreeSet::from_iter(directories.chain(main.canonicalize())) {
+        for path in
+            BTreeSet::from_iter(directories.chain(main.and_then(|main| main.canonicalize().ok())))
+        {
             self.watched.extend(inotify.add_watch(&path, events).map(|watch| (watch, path)));
         }
     }

@@ -13,10 +13,10 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Api;
 use kube::api::ListParams;
 use kube::runtime::watcher;
-use nodeproof_protocol::NodeName;
+use nodeproof_protocol::{NodeName, printable};
 use nodeproof_revoker::{Probe, UNREACHABLE_URL};
 
-use crate::cluster::{find, list};
+use crate::cluster::{call, find, list};
 use crate::names::LEASE_NAMESPACE;
 use crate::permissions::may;
 use crate::review::Access;
@@ -75,6 +75,14 @@ fn host(lease: &Lease) -> Option<NodeName> {
 }
 
 impl ApiServer {
+    /// Returns its release, such as `v1.34.3`, once it is ready to serve.
+    pub async fn version(&self) -> Result<String, Error> {
+        let ready = kube::core::Request::new("").get("readyz", &Default::default());
+        call(self.0.client.request_text(ready.map_err(|cause| Error::Failed(cause.to_string()))?))
+            .await?;
+        Ok(printable(&call(self.0.client.apiserver_version()).await?.git_version))
+    }
+
     /// Returns whether the verifier is in enforce mode, or `None` if this API server does not ask a
     /// verifier to authorize nodes' requests.
     pub async fn verifier_enforces(&self) -> Result<Option<bool>, Error> {

@@ -27,7 +27,7 @@ pub enum Error {
     #[error("the object changed meanwhile")]
     Conflict,
     /// RBAC denied the request.
-    #[error("Kubernetes: {0}; apply `nodeproof manifests --rbac-only`")]
+    #[error("Kubernetes: {0}; if that user is a verifier, apply `nodeproof manifests --rbac-only`")]
     NotAllowed(String),
     /// The API server answered with an error.
     #[error("Kubernetes: {message}")]
@@ -47,31 +47,44 @@ impl Cluster {
         kubeconfig: Option<&Path>,
         token_file: Option<&Path>,
     ) -> Result<Self, String> {
-        let mut config = match kubeconfig {
+        let config = match kubeconfig {
             Some(path) => {
-                // The parser's message is not shown, because it may quote a private key.
-                let file =
-                    Kubeconfig::read_from(path).map_err(|_| match std::fs::File::open(path) {
-                        Ok(_) => "this is not a kubeconfig".to_owned(),
-                        Err(cause) => cause.to_string(),
-                    });
-                let config = async {
-                    let (file, current) = (file?, KubeConfigOptions::default());
-                    let mut clusters = file.clusters.iter().flat_map(|named| &named.cluster);
-                    let names_a_proxy = clusters.any(|cluster| cluster.proxy_url.is_some());
-                    let config = Config::from_custom_kubeconfig(file, &current).await;
-                    let mut config = config.map_err(|error| error.to_string())?;
-                    // A proxy from the environment is meant for cloud APIs, and would not reach the
-                    // API server's private address.
-                    config.proxy_url.take_if(|_| !names_a_proxy);
-                    Ok::<_, String>(config)
-                };
-                config.await.map_err(|problem| format!("{}: {problem}", path.display()))?
+                let file = read_kubeconfig(path)?;
+                let mut clusters = file.clusters.iter().flat_map(|named| &named.cluster);
+                let names_a_proxy = clusters.any(|cluster| cluster.proxy_url.is_some());
+                let config =
+                    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+                let mut config =
+                    config.map_err(|problem| format!("{}: {problem}", path.display()))?;
+                // A proxy from the environment is meant for cloud APIs, and would not reach the
+                // API server's private address.
+                config.proxy_url.take_if(|_| !names_a_proxy);
+                config
             }
             None => Config::incluster().map_err(|_| {
                 "this is not a pod with a service account; set kubernetes.kubeconfig".to_owned()
             })?,
         };
+        Self::checked(config, token_file)
+    }
+
+    /// Creates a client for the person who runs a command. It finds the kubeconfig as kubectl does.
+    pub async fn connect_as_user(
+        kubeconfig: Option<&Path>,
+        context: Option<&str>,
+    ) -> Result<Self, String> {
+        let none =
+            |_| "found no kubeconfig in KUBECONFIG or ~/.kube/config; give --kubeconfig".to_owned();
+        let file = kubeconfig.map_or_else(|| Kubeconfig::read().map_err(none), read_kubeconfig)?;
+        let options = KubeConfigOptions {
+            context: context.map(String::from),
+            ..KubeConfigOptions::default()
+        };
+        let config = Config::from_custom_kubeconfig(file, &options).await;
+        Self::checked(config.map_err(|problem| format!("the kubeconfig: {problem}"))?, None)
+    }
+
+    fn checked(mut config: Config, token_file: Option<&Path>) -> Result<Self, String> {
         if config.accept_invalid_certs || config.cluster_url.scheme_str() != Some("https") {
             return Err("the kubeconfig does not check the API server's certificate, so anyone on \
                         the path could answer for the cluster. Use https and a certificate-authority"
@@ -109,6 +122,10 @@ impl Cluster {
         Self::new(config, self.certificate.clone()).map_err(|error| Error::Failed(chain(&error)))
     }
 
+    pub fn url(&self) -> String {
+        self.config.cluster_url.to_string().trim_end_matches('/').into()
+    }
+
     /// Returns the CA certificates that the API server is verified against, in DER.
     pub fn ca(&self) -> &[Vec<u8>] {
         self.config.root_cert.as_deref().unwrap_or_default()
@@ -130,6 +147,14 @@ impl Cluster {
         let mut data = secret.and_then(|secret| secret.data).unwrap_or_default();
         Ok(data.remove("tls.crt").zip(data.remove("tls.key")).map(|(cert, key)| (cert.0, key.0)))
     }
+}
+
+fn read_kubeconfig(path: &Path) -> Result<Kubeconfig, String> {
+    // The parser's message is not shown, because it may quote a private key.
+    Kubeconfig::read_from(path).map_err(|_| match std::fs::File::open(path) {
+        Ok(_) => format!("{}: this is not a kubeconfig", path.display()),
+        Err(cause) => format!("{}: {cause}", path.display()),
+    })
 }
 
 pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
@@ -185,6 +210,13 @@ where
 pub(crate) fn chain(error: &dyn std::error::Error) -> String {
     let innermost = std::iter::successors(Some(error), |error| error.source()).last();
     printable(&innermost.unwrap_or(error).to_string())
+}
+
+impl Error {
+    /// Returns whether the cluster has no such kind of object, as before nodeproof is installed.
+    pub fn is_undefined_kind(&self) -> bool {
+        matches!(self, Self::Rejected { status: 404, .. })
+    }
 }
 
 impl From<Error> for nodeproof_decision::Refusal {

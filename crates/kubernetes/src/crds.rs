@@ -1,4 +1,4 @@
-//! The custom resources that hold the ledger. `deploy/crds.yaml` is generated from these types.
+//! The definitions of the custom resources. `deploy/crds.yaml` is generated from this file.
 
 #![expect(clippy::duplicated_attributes, reason = "each printer column names its type")]
 
@@ -123,20 +123,125 @@ pub struct NodeLedgerSpec {
     pub cluster: String,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "nodeproof.io",
+    version = "v1",
+    kind = "Verifier",
+    doc = "What one verifier reports about itself. `nodeproof status` reads it.",
+    printcolumn(name = "Host", type_ = "string", json_path = ".spec.report.host"),
+    printcolumn(name = "State", type_ = "string", json_path = ".spec.report.state"),
+    printcolumn(name = "Version", type_ = "string", json_path = ".spec.report.version"),
+    printcolumn(name = "Mode", type_ = "string", json_path = ".spec.report.mode"),
+    printcolumn(name = "Seen", type_ = "date", json_path = ".spec.report.seen_at"),
+    printcolumn(
+        name = "Policy",
+        type_ = "string",
+        json_path = ".spec.report.policy",
+        priority = 1
+    )
+)]
+pub struct VerifierSpec {
+    #[serde(flatten)]
+    pub header: Header,
+    #[schemars(schema_with = "any_object")]
+    pub report: Value,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "nodeproof.io",
+    version = "v1",
+    kind = "AuditChunk",
+    doc = "A piece of one file of the audit log. Read the log with `nodeproof audit`."
+)]
+#[serde(rename_all = "camelCase")]
+pub struct AuditChunkSpec {
+    pub format_version: i64,
+    /// The bytes, compressed with zlib and then encoded in base64.
+    pub data: String,
+}
+
 /// The API server would prune a field that a newer release adds, if the schema listed the fields.
 fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true })
 }
 
-pub(crate) fn definitions() -> Vec<Value> {
+/// Returns the definitions of the objects that verifiers write.
+pub(crate) fn of_state() -> Vec<Value> {
     let all = [
         NodeIdentity::crd(),
         NodeName::crd(),
         EndorsementKey::crd(),
         AuditHead::crd(),
         NodeLedger::crd(),
+        Verifier::crd(),
+        AuditChunk::crd(),
     ];
     all.iter().map(|definition| json!(definition)).collect()
+}
+
+/// Returns the definitions of the objects that operators write.
+pub(crate) fn of_resources() -> Vec<Value> {
+    let accepted = ("Accepted", "string", r#".status.conditions[?(@.type=="Accepted")].status"#);
+    let age = ("Age", "date", ".metadata.creationTimestamp");
+    let (mode, unadopted) =
+        (("Mode", "string", ".spec.mode"), ("Unadopted nodes", "string", ".spec.unadopted_nodes"));
+    let (machines, tpm) =
+        (("Machines", "integer", ".status.machines"), ("TPM", "string", ".spec.tpm"));
+    let (group, address) =
+        (("Group", "string", ".spec.group"), ("Address", "string", ".spec.address"));
+    vec![
+        resource(
+            "Enforcement",
+            "How strictly the verifiers treat the cluster's nodes. Only the object named `cluster` counts.",
+            &[mode, unadopted, accepted, age],
+        ),
+        resource(
+            "NodeGroup",
+            "A group of machines that may join, with its labels, taints and boot policy.",
+            &[machines, tpm, accepted, age],
+        ),
+        resource(
+            "InventoryMachine",
+            "A machine that may join. The object has the machine's name.",
+            &[group, address, ("State", "string", ".status.state"), accepted, age],
+        ),
+    ]
+}
+
+/// Each column has a name, a type and a path.
+fn resource(kind: &str, description: &str, columns: &[(&str, &str, &str)]) -> Value {
+    // The schemas are generated from the types that parse these objects, in a crate that builds after this one.
+    let specs: Value = serde_json::from_str(include_str!("../resources.schema.json"))
+        .expect("the schemas are JSON");
+    let (text, singular) = (json!({ "type": "string" }), kind.to_lowercase());
+    let condition = json!({ "type": "object", "required": ["type", "status"], "properties": {
+        "type": text, "status": text, "reason": text, "message": text, "lastTransitionTime": text, "observedGeneration": { "type": "integer" },
+    } });
+    let status = json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": {
+        "conditions": { "type": "array", "items": condition, "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"] },
+        "accepted": { "description": "The spec that is in force. It stays in force after an invalid edit.", "type": "object", "x-kubernetes-preserve-unknown-fields": true },
+    } });
+    let column = |(name, kind, path): &(&str, &str, &str)| json!({ "name": name, "type": kind, "jsonPath": path });
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": { "name": format!("{singular}s.nodeproof.io") },
+        "spec": {
+            "group": "nodeproof.io",
+            "scope": "Cluster",
+            "names": { "kind": kind, "singular": singular, "plural": format!("{singular}s"), "categories": ["nodeproof"] },
+            "versions": [{
+                "name": "v1",
+                "served": true,
+                "storage": true,
+                "subresources": { "status": {} },
+                "additionalPrinterColumns": Value::from_iter(columns.iter().map(column)),
+                "schema": { "openAPIV3Schema": { "type": "object", "description": description, "properties": { "spec": specs[kind], "status": status } } },
+            }],
+        },
+    })
 }
 
 #[cfg(test)]
@@ -144,13 +249,16 @@ mod tests {
     use super::*;
 
     const HEADING: &str = "\
-# The ledger in the cluster. Deleting these definitions deletes every registration and revocation.
+# nodeproof's custom resources. Deleting these definitions deletes every registration and revocation.
 # This file is generated from crates/kubernetes/src/crds.rs.
 ";
 
     #[test]
     fn the_published_definitions_are_those_of_the_code() {
-        let documents = definitions().into_iter().map(|crd| serde_saphyr::to_string(&crd).unwrap());
+        let documents = [of_state(), of_resources()]
+            .concat()
+            .into_iter()
+            .map(|crd| serde_saphyr::to_string(&crd).unwrap());
         let generated = HEADING.to_owned() + &Vec::from_iter(documents).join("---\n");
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml");
         if std::env::var_os("UPDATE_PROTO").is_some() {

@@ -5,6 +5,7 @@
 //! evaluates, and acts on the results. No Kubernetes API type leaves this crate.
 
 pub mod api_servers;
+pub mod audit_chunks;
 mod cache;
 mod cluster;
 mod controller;
@@ -16,9 +17,13 @@ pub mod ledger;
 pub mod manifests;
 pub mod names;
 pub mod nodes;
+pub mod objects;
 pub mod permissions;
+pub mod pods;
 pub mod probe;
+pub mod replicas;
 mod requester;
+pub mod resources;
 pub mod review;
 pub mod services;
 pub mod signing;

@@ -7,8 +7,10 @@ use nodeproof_decision::{Exemptions, NamePattern, REVIEWED, SigningRequest};
 use nodeproof_protocol::{Bytes, CALLBACK_PORT, Fingerprint};
 use serde_json::{Value, json};
 
-use crate::names::{CLIENT_SIGNER, NAME, SERVING_SIGNER, VERIFIER_GROUP};
-use crate::permissions::{ADMISSION, CERTIFICATES, Needs, Permission, may, named, within};
+use crate::names::{CLIENT_SIGNER, NAME, PART_OF, SERVING_SIGNER, VERIFIER_GROUP};
+use crate::permissions::{
+    ADMISSION, CERTIFICATES, Needs, Permission, may, named, of_viewers, within,
+};
 use crate::review::{self, Access};
 use crate::{crds, deny_list};
 
@@ -35,7 +37,7 @@ pub struct Installation {
 pub struct Webhooks {
     /// The URL has no path.
     pub url: String,
-    /// This is the join CA's certificate bundle in PEM.
+    /// The certificates of the CA that signs for the webhooks, in PEM.
     pub ca: String,
     /// If this is true, nodes are denied while the authorization webhook is down.
     pub fails_closed: bool,
@@ -46,14 +48,19 @@ pub struct Webhooks {
 impl Installation {
     /// Returns all objects, in an order in which they can be applied.
     pub fn objects(&self) -> Vec<Value> {
-        [self.rbac_objects(), labelled([self.policies(), self.webhook_configurations()].concat())]
-            .concat()
+        [self.rbac_objects(), self.admission_objects()].concat()
+    }
+
+    /// Returns the policies and webhooks that restrict nodes.
+    pub fn admission_objects(&self) -> Vec<Value> {
+        labelled([self.policies(), self.webhook_configurations()].concat())
     }
 
     /// Returns the objects that restrict nobody but the verifier: CRDs, accounts, roles, and the
     /// policies that limit those roles.
     pub fn rbac_objects(&self) -> Vec<Value> {
-        let definitions = if self.needs.ledger { crds::definitions() } else { Vec::new() };
+        let mut definitions = if self.needs.ledger { crds::of_state() } else { Vec::new() };
+        definitions.extend(if self.needs.resources { crds::of_resources() } else { Vec::new() });
         // The ConfigMap has no data, so that applying it again keeps the deny list. The verifier
         // does not create the ConfigMap itself, because RBAC cannot limit `create` to one name.
         let metadata = json!({ "name": deny_list::NAME, "namespace": deny_list::NAMESPACE });
@@ -84,6 +91,13 @@ impl Installation {
         objects.extend(grant(NAME, &verifiers, required));
         objects.extend(grant("nodeproof-commands", &verifiers, optional));
 
+        if self.needs.ledger {
+            objects.extend(grant(
+                "nodeproof-viewer",
+                &json!([group("nodeproof:viewers")]),
+                of_viewers(),
+            ));
+        }
         let requests = "certificatesigningrequests";
         let break_glass = [
             may(&["get", "list", "watch"], CERTIFICATES, requests, ""),
@@ -301,16 +315,20 @@ impl Installation {
             ],
         });
         let server = json!({ "server": format!("{url}{}", review::AUTHORIZE), "certificate-authority-data": Bytes(ca.clone().into()) });
-        let kubeconfig = json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "clusters": [{ "name": NAME, "cluster": server }],
-            "users": [{ "name": "api-server", "user": {} }],
-            "contexts": [{ "name": NAME, "context": { "cluster": NAME, "user": "api-server" } }],
-            "current-context": NAME,
-        });
-        Some([configuration, kubeconfig])
+        Some([configuration, kubeconfig(server, "api-server", json!({}))])
     }
+}
+
+/// Returns a kubeconfig with one server and one user.
+pub fn kubeconfig(server: Value, user: &str, credential: Value) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{ "name": NAME, "cluster": server }],
+        "users": [{ "name": user, "user": credential }],
+        "contexts": [{ "name": NAME, "context": { "cluster": NAME, "user": user } }],
+        "current-context": NAME,
+    })
 }
 
 fn rule(group: &str, resources: &[&str], operations: &[&str]) -> Value {
@@ -357,7 +375,7 @@ fn grant(name: &str, subjects: &Value, permissions: Vec<Permission>) -> Vec<Valu
 /// Adds a common label, so that one selector finds all the objects.
 fn labelled(mut objects: Vec<Value>) -> Vec<Value> {
     for object in &mut objects {
-        object["metadata"]["labels"] = json!({ "app.kubernetes.io/part-of": NAME });
+        object["metadata"]["labels"] = json!({ PART_OF: NAME });
     }
     objects
 }

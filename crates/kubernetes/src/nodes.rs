@@ -1,5 +1,6 @@
 //! Reads, labels, taints, cordons and deletes Node objects, and records Events about them.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -15,9 +16,43 @@ use nodeproof_protocol::NodeName;
 use serde_json::{Value, json};
 
 use crate::cluster::{call, find, list};
+use crate::objects::{name_of, text};
 use crate::{Cache, Cluster, Error};
 
+/// What a Node says about itself. Its kubelet wrote most of it, so none of it is verified.
+pub struct RunningNode {
+    pub name: NodeName,
+    pub is_ready: bool,
+    pub architecture: String,
+    pub provider_id: Option<String>,
+    pub internal_ips: Vec<IpAddr>,
+    /// These are the addresses and names of every type.
+    pub addresses: Vec<String>,
+}
+
 impl Cluster {
+    pub async fn running_nodes(&self) -> Result<Vec<RunningNode>, Error> {
+        let read = |Node { metadata, spec, status }| {
+            let status = status.unwrap_or_default();
+            let (addresses, conditions) =
+                (status.addresses.unwrap_or_default(), status.conditions.unwrap_or_default());
+            let internal = addresses.iter().filter(|entry| entry.type_ == "InternalIP");
+            Some(RunningNode {
+                name: metadata.name?.parse().ok()?,
+                is_ready: conditions.iter().any(|is| is.type_ == "Ready" && is.status == "True"),
+                architecture: status.node_info.map(|info| info.architecture).unwrap_or_default(),
+                provider_id: spec.and_then(|spec| spec.provider_id).filter(|id| !id.is_empty()),
+                internal_ips: internal.filter_map(|entry| entry.address.parse().ok()).collect(),
+                addresses: addresses.into_iter().map(|entry| entry.address).collect(),
+            })
+        };
+        Ok(list(&Api::all(self.client.clone()), ListParams::default())
+            .await?
+            .into_iter()
+            .filter_map(read)
+            .collect())
+    }
+
     pub async fn node(&self, name: &NodeName) -> Result<Option<NodeMetadata>, Error> {
         Ok(find(self.metadata::<Node>().get(name.as_str())).await?.and_then(registered))
     }
@@ -142,6 +177,20 @@ impl Cluster {
         reason: &str,
         message: &str,
     ) -> Result<(), Error> {
+        // The name serves as the UID, as in the kubelet's own Events, so that the Event is found for any
+        // Node with this name.
+        let object = json!({ "kind": "Node", "metadata": { "name": node, "uid": node } });
+        self.record_event(&object, "Warning", reason, message).await
+    }
+
+    /// Records an Event about a cluster-scoped object.
+    pub async fn record_event(
+        &self,
+        object: &Value,
+        kind: &str,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), Error> {
         let now = Some(Time(Timestamp::now()));
         let event = Event {
             metadata: ObjectMeta {
@@ -149,14 +198,13 @@ impl Cluster {
                 ..ObjectMeta::default()
             },
             involved_object: ObjectReference {
-                kind: Some("Node".into()),
-                name: Some(node.to_string()),
-                // The name serves as the UID, as in the kubelet's own Events, so that the Event is
-                // found for any Node with this name.
-                uid: Some(node.to_string()),
+                api_version: object["apiVersion"].as_str().map(String::from),
+                kind: Some(text(&object["kind"]).into()),
+                name: Some(name_of(object).into()),
+                uid: Some(text(&object["metadata"]["uid"]).into()),
                 ..ObjectReference::default()
             },
-            type_: Some("Warning".into()),
+            type_: Some(kind.into()),
             reason: Some(reason.into()),
             message: Some(message.into()),
             source: Some(EventSource { component: Some("nodeproof".into()), host: None }),

@@ -11,9 +11,17 @@ use crate::{deny_list, tokens};
 pub(crate) const CERTIFICATES: &str = "certificates.k8s.io";
 pub(crate) const ADMISSION: &str = "admissionregistration.k8s.io";
 
+const ADMISSION_KINDS: [&str; 4] = [
+    "validatingadmissionpolicies",
+    "validatingadmissionpolicybindings",
+    "validatingwebhookconfigurations",
+    "mutatingwebhookconfigurations",
+];
+
 /// Describes the parts of the config that need extra permissions.
 pub struct Needs {
     pub ledger: bool,
+    pub resources: bool,
     pub own_requests: bool,
     pub tokens: bool,
     pub kops: bool,
@@ -21,8 +29,8 @@ pub struct Needs {
     /// This is the service account's namespace, if the verifier runs with a kubeconfig and so
     /// renews its own token.
     pub own_token: Option<String>,
-    /// These are the namespace and the name of the join CA's Secret.
-    pub secret: Option<(String, String)>,
+    /// These are the namespace and the name of each Secret that holds a CA.
+    pub secrets: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone)]
@@ -73,12 +81,7 @@ impl Needs {
             optional(may(&["create"], "authorization.k8s.io", "subjectaccessreviews", "check")),
         ]
         .concat();
-        for resource in [
-            "validatingadmissionpolicies",
-            "validatingadmissionpolicybindings",
-            "validatingwebhookconfigurations",
-            "mutatingwebhookconfigurations",
-        ] {
+        for resource in ADMISSION_KINDS {
             all.extend(optional(may(&["get"], ADMISSION, resource, "check")));
         }
         if self.ledger {
@@ -94,6 +97,24 @@ impl Needs {
                 ));
             }
             all.extend(may(&["get", "create"], GROUP, "nodeledgers", "the ledger"));
+            all.extend(may(&write, GROUP, "verifiers", "status"));
+            all.extend(may(
+                &["get", "list", "create", "patch", "delete"],
+                GROUP,
+                "auditchunks",
+                "the audit log's copy",
+            ));
+        }
+        if self.resources {
+            for (kind, status) in [
+                ("enforcements", "enforcements/status"),
+                ("nodegroups", "nodegroups/status"),
+                ("inventorymachines", "inventorymachines/status"),
+            ] {
+                all.extend(may(&["list", "watch"], GROUP, kind, "custom resources"));
+                all.extend(may(&["update"], GROUP, status, "custom resources"));
+            }
+            all.extend(may(&["patch"], GROUP, "nodegroups", "keeping a group that has machines"));
         }
         if let Some(namespace) = &self.own_token {
             let renew =
@@ -124,11 +145,33 @@ impl Needs {
                 may(&["get"], KOPS_GROUP, "hosts", "kOps's bare metal"),
             ));
         }
-        if let Some((namespace, name)) = &self.secret {
-            all.extend(within(namespace, named(name, may(&["get"], "", "secrets", "the join CA"))));
+        for (namespace, name) in &self.secrets {
+            all.extend(within(namespace, named(name, may(&["get"], "", "secrets", "its CAs"))));
         }
         all
     }
+}
+
+/// Returns what `status`, `nodes list` and the `audit` queries need.
+pub(crate) fn of_viewers() -> Vec<Permission> {
+    let own = [
+        "auditchunks",
+        "auditheads",
+        "enforcements",
+        "inventorymachines",
+        "nodegroups",
+        "nodeidentities",
+        "nodeledgers",
+        "nodenames",
+        "verifiers",
+    ];
+    let own = own.into_iter().flat_map(|kind| may(&["get", "list", "watch"], GROUP, kind, ""));
+    let admission = ADMISSION_KINDS.into_iter().flat_map(|kind| may(&["get"], ADMISSION, kind, ""));
+    let others = [
+        may(&["get", "list"], "", "nodes", ""),
+        may(&["list"], "coordination.k8s.io", "leases", ""),
+    ];
+    own.chain(admission).chain(others.concat()).collect()
 }
 
 pub(crate) fn may(

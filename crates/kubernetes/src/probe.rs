@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use crate::cluster::{call, find};
 use crate::manifests::{APPROVAL_POLICY, Installation};
 use crate::names::NAME;
+use crate::objects::reference;
 use crate::permissions::{ADMISSION, CERTIFICATES, Permission, may};
 use crate::{Cluster, Error};
 
@@ -119,13 +120,12 @@ impl Cluster {
         {
             let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
             let (kind, name) = (text(&wanted["kind"]), text(&wanted["metadata"]["name"]));
-            let object = find(self.admission(&kind).get(&name)).await?;
-            let state = match object {
+            let state = match self.get(&wanted).await? {
                 None => Installed::Missing,
                 Some(object)
                     if ["spec", "webhooks"]
                         .iter()
-                        .all(|part| has(&object.data[part], &wanted[part])) =>
+                        .all(|part| has(&object[part], &wanted[part])) =>
                 {
                     Installed::UpToDate
                 }
@@ -146,17 +146,10 @@ impl Cluster {
             ("ValidatingAdmissionPolicyBinding", APPROVAL_POLICY),
         ] {
             let was_there =
-                find(self.admission(kind).delete(name, &DeleteParams::default())).await?.is_some();
+                self.delete(&reference(&format!("{ADMISSION}/v1"), kind, None, name)).await?;
             deleted.extend(was_there.then(|| format!("{kind} {name}")));
         }
         Ok(deleted)
-    }
-
-    fn admission(&self, kind: &str) -> Api<DynamicObject> {
-        Api::all_with(
-            self.client.clone(),
-            &ApiResource::from_gvk(&GroupVersionKind::gvk(ADMISSION, "v1", kind)),
-        )
     }
 
     /// Tries the write as a dry run. `Ok` means that the cluster would have accepted it.
@@ -177,14 +170,14 @@ impl Cluster {
                 ("Service", json!({ "ports": [{ "port": port }], "externalIPs": ["198.18.0.1"] }))
             }
         };
-        self.create(kind, spec, &PostParams { dry_run: true, ..PostParams::default() }).await
+        self.create_probe(kind, spec, &PostParams { dry_run: true, ..PostParams::default() }).await
     }
 
     /// Finds the nodePort range by requesting an invalid nodePort. The API server reveals the range
     /// only in that error, and a dry run stops before the check.
     pub async fn node_port_range(&self) -> Result<RangeInclusive<u16>, Error> {
         let spec = json!({ "type": "NodePort", "ports": [{ "port": 1, "nodePort": 1 }] });
-        let Err(error) = self.create("Service", spec, &PostParams::default()).await else {
+        let Err(error) = self.create_probe("Service", spec, &PostParams::default()).await else {
             find(self.probes("Service").delete(PROBE, &DeleteParams::default())).await?;
             return Err(Error::Failed(
                 "the nodePort range starts at 1, and its end is not known".into(),
@@ -200,13 +193,18 @@ impl Cluster {
         range(error.to_string()).ok_or(error)
     }
 
-    async fn create(&self, kind: &str, spec: Value, options: &PostParams) -> Result<(), Error> {
+    async fn create_probe(
+        &self,
+        kind: &str,
+        spec: Value,
+        options: &PostParams,
+    ) -> Result<(), Error> {
         let object = DynamicObject::new(PROBE, &core(kind)).data(json!({ "spec": spec }));
         call(self.probes(kind).create(options, &object)).await.map(drop)
     }
 
     fn probes(&self, kind: &str) -> Api<DynamicObject> {
-        Api::namespaced_with(self.client.clone(), "default", &core(kind))
+        self.dynamic("v1", kind, Some("default"))
     }
 
     fn all<K: kube::Resource<DynamicType = ()>>(&self) -> Api<K> {

@@ -25,6 +25,8 @@ use crate::{Cluster, Error, Requeue, WatchStatus, controller};
 
 /// This label marks the requests that the verifier creates.
 const OWN_LABEL: &str = "nodeproof.io/join";
+const NOT_SIGNED: &str =
+    "the request was approved, but not signed; give controller-manager --cluster-signing-key-file";
 const SIGNER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Describes a CertificateSigningRequest, whether it came from a kubelet, a bootstrap token or
@@ -112,15 +114,53 @@ impl Cluster {
         let signed = async {
             self.decide(&csr, "Approved", "NodeproofJoin", &format!("{} joined", admitted.claim()))
                 .await?;
-            let late = "the request was approved, but not signed; give controller-manager --cluster-signing-key-file";
             let waited = tokio::time::timeout(SIGNER_TIMEOUT, self.wait_for_signer(&csr)).await;
-            waited.map_err(|_| Error::Failed(late.into()))?
+            waited.map_err(|_| Error::Failed(NOT_SIGNED.into()))?
         };
         let signed = signed.await;
         // The request is always deleted, so that an abandoned request is not signed later without
         // being recorded.
         let _ = find(self.requests().delete(&csr.name, &DeleteParams::default())).await;
         Ok(signed?)
+    }
+
+    /// Has Kubernetes sign a request for the verifier's own client certificate, which takes an
+    /// administrator's permissions. Returns the certificate in PEM.
+    pub async fn sign_for_verifier(&self, request: &[u8]) -> Result<Vec<u8>, Error> {
+        let object = CertificateSigningRequest {
+            metadata: ObjectMeta {
+                generate_name: Some("nodeproof-".into()),
+                ..ObjectMeta::default()
+            },
+            spec: CertificateSigningRequestSpec {
+                request: ByteString(to_pem(request).into()),
+                signer_name: "kubernetes.io/kube-apiserver-client".into(),
+                usages: Some(vec!["digital signature".into(), Usage::Client.purpose().into()]),
+                ..CertificateSigningRequestSpec::default()
+            },
+            status: None,
+        };
+        let ObjectMeta { name, uid, .. } =
+            call(self.requests().create(&PostParams::default(), &object)).await?.metadata;
+        let (name, approved) = (
+            name.unwrap_or_default(),
+            json!({ "type": "Approved", "status": "True", "reason": "NodeproofInstall" }),
+        );
+        let patch = Patch::Merge(
+            json!({ "metadata": { "uid": uid }, "status": { "conditions": [approved] } }),
+        );
+        call(self.requests().patch_approval(&name, &PatchParams::default(), &patch)).await?;
+        let certificate =
+            |object: Option<&CertificateSigningRequest>| object?.status.clone()?.certificate;
+        let signed = await_condition(self.requests(), &name, |object: Option<&_>| {
+            certificate(object).is_some()
+        });
+        let signed =
+            tokio::time::timeout(SIGNER_TIMEOUT * 6, signed).await.ok().and_then(Result::ok);
+        let _ = find(self.requests().delete(&name, &DeleteParams::default())).await;
+        Ok(certificate(signed.flatten().as_ref())
+            .ok_or_else(|| Error::Failed(NOT_SIGNED.into()))?
+            .0)
     }
 
     async fn wait_for_signer(&self, csr: &Csr) -> Result<Vec<u8>, Error> {

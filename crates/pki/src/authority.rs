@@ -155,6 +155,11 @@ impl Authority {
         pins_of(&self.bundle)
     }
 
+    /// Returns the CA pins of the other keys in the file, which sign nothing yet or nothing any more.
+    pub fn announced_pins(&self) -> Vec<Fingerprint> {
+        self.pins().into_iter().filter(|pin| *pin != self.pin).collect()
+    }
+
     pub fn bundle_pem(&self) -> String {
         to_pem(&self.bundle)
     }

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use nodeproof_config::Kubernetes;
 use nodeproof_config::certificates::{certificates_in, read_certificates};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Fingerprint;
@@ -29,6 +30,8 @@ use nodeproof_system::Error;
 pub struct Authorities {
     pub join: Arc<Authority>,
     pub cluster: ClusterCa,
+    /// This is the join CA, unless the webhooks have a CA of their own.
+    pub webhooks: Arc<Authority>,
 }
 
 #[derive(Clone)]
@@ -42,7 +45,7 @@ pub struct ClusterCa {
 impl Authorities {
     pub async fn load(config: &Config, cluster: Option<&Cluster>) -> Result<Self, Error> {
         let join = join_ca(config, cluster).await?;
-        Self::checked(config, cluster, join, cluster_ca(config, cluster).await?)
+        Self::checked(config, cluster, join, cluster_ca(config, cluster).await?).await
     }
 
     /// A PKCS#11 module can be opened only once in a process, so its key is kept.
@@ -57,10 +60,10 @@ impl Authorities {
                 "with a key in PKCS#11, a change of this file needs a restart",
             ));
         }
-        Self::checked(config, cluster, join_ca(config, cluster).await?, self.cluster.clone())
+        Self::checked(config, cluster, join_ca(config, cluster).await?, self.cluster.clone()).await
     }
 
-    fn checked(
+    async fn checked(
         config: &Config,
         access: Option<&Cluster>,
         join: Authority,
@@ -81,7 +84,13 @@ impl Authorities {
                  join CA of its own, such as `nodeproof init` makes"
             )));
         }
-        Ok(Self { join: join.into(), cluster })
+        let join = Arc::new(join);
+        let webhooks =
+            match config.kubernetes.as_ref().and_then(Kubernetes::webhook_ca_secret).zip(access) {
+                Some((secret, access)) => in_secret(access, &secret).await?.into(),
+                None => join.clone(),
+            };
+        Ok(Self { join, cluster, webhooks })
     }
 }
 
@@ -105,11 +114,18 @@ impl ClusterCa {
 
 pub async fn join_ca(config: &Config, cluster: Option<&Cluster>) -> Result<Authority, Error> {
     let secret = config.kubernetes.as_ref().and_then(|kubernetes| kubernetes.join_ca_secret());
-    let Some(((namespace, name), cluster)) = secret.zip(cluster) else {
-        return Authority::load(&config.paths.join_ca);
-    };
+    match secret.zip(cluster) {
+        Some((secret, cluster)) => in_secret(cluster, &secret).await,
+        None => Authority::load(&config.paths.join_ca),
+    }
+}
+
+pub async fn in_secret(
+    cluster: &Cluster,
+    (namespace, name): &(String, String),
+) -> Result<Authority, Error> {
     let origin = format!("the Secret {namespace}/{name}");
-    let (certificates, key) = cluster.tls_secret(&namespace, &name).await?.ok_or_else(|| {
+    let (certificates, key) = cluster.tls_secret(namespace, name).await?.ok_or_else(|| {
         Error::Usage(format!(
             "{origin} is missing, or lacks tls.crt or tls.key. Run: kubectl -n {namespace} create \
              secret tls {name} --cert join-ca.crt --key join-ca.key"
@@ -148,7 +164,7 @@ async fn cluster_ca(config: &Config, cluster: Option<&Cluster>) -> Result<Cluste
 }
 
 /// Returns one CA pin for each distinct key in the bundle.
-fn pins_of(bundle: &[CertificateDer]) -> Vec<Fingerprint> {
+pub fn pins_of(bundle: &[CertificateDer]) -> Vec<Fingerprint> {
     let mut pins = Vec::new();
     for pin in bundle.iter().filter_map(|der| pin_of(der)) {
         if !pins.contains(&pin) {
@@ -156,6 +172,15 @@ fn pins_of(bundle: &[CertificateDer]) -> Vec<Fingerprint> {
         }
     }
     pins
+}
+
+/// Returns a new key in PEM, and a request in DER for a client certificate of `user` in `group`.
+pub fn client_request(user: &str, group: &str) -> Result<(String, Vec<u8>), rcgen::Error> {
+    let (key, mut parameters) = (new_key()?, rcgen::CertificateParams::default());
+    parameters.distinguished_name = rcgen::DistinguishedName::new();
+    parameters.distinguished_name.push(rcgen::DnType::OrganizationName, group);
+    parameters.distinguished_name.push(rcgen::DnType::CommonName, user);
+    Ok((key.serialize_pem(), parameters.serialize_request(&key)?.der().to_vec()))
 }
 
 /// Generates a P-256 key. rcgen's default is P-384, which is many times slower to sign with.

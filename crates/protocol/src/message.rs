@@ -67,6 +67,10 @@ pub struct StatusQuery {
     /// The ID (the public part) of the bootstrap token, if the kubelet has not used the token yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token_id: Option<String>,
+    /// The CA pins of the machine's latest grant. If the verifier's differ, it tells the machine to join again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    pub join_ca_pins: Vec<Fingerprint>,
 }
 
 /// The answer to a [`StatusQuery`].

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use nodeproof_audit::Event;
+use nodeproof_kubernetes::replicas::Replica;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -11,7 +12,7 @@ use crate::audit::{SUMMARY_PERIOD, blocking};
 use crate::export::AuditTasks;
 use crate::restore::Recovery;
 use crate::verifier::Verifier;
-use crate::{departures, gc};
+use crate::{departures, gc, replicas};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -26,11 +27,14 @@ pub async fn run_lasting(audit_tasks: &AuditTasks, recovery: &Recovery, until: &
 
 /// Runs the tasks that depend on the config. A reload starts them again.
 pub async fn run(verifier: &Verifier, until: &CancellationToken) {
+    let has_newest_policy =
+        || verifier.enforcer.as_ref().is_none_or(|enforcer| enforcer.has_newest_policy());
     let work = until.run_until_cancelled(async {
         tokio::join!(
             Box::pin(gc::run(verifier, verifier.gc_interval)),
             Box::pin(departures::run(verifier)),
-            Box::pin(verifier.deny_lists.run(&*verifier.ledger)),
+            Box::pin(verifier.deny_lists.run(&*verifier.ledger, has_newest_policy)),
+            Box::pin(replicas::run(verifier)),
             note_readiness(verifier),
             keep_reserves(verifier)
         )
@@ -58,10 +62,12 @@ async fn keep_reserves(verifier: &Verifier) {
 
 async fn note_readiness(verifier: &Verifier) {
     loop {
-        if verifier.check_ready().await.is_ok() {
+        let readiness = verifier.check_ready().await;
+        verifier.health().readiness = readiness.err().unwrap_or(Replica::READY);
+        if readiness.is_ok() {
             verifier.outages.ready(verifier.clock.now());
         }
-        tokio::time::sleep(READINESS_POLL).await;
+        tokio::time::sleep(if readiness.is_ok() { READINESS_POLL } else { TICK }).await;
     }
 }
 
@@ -86,6 +92,6 @@ pub async fn stop(verifier: &Verifier) {
     verifier.outages.save();
     verifier.audit_writer.summarise().await;
     verifier.audit_writer.note(Event::Stopped).await;
-    verifier.audit_tasks.finish().await;
+    tokio::join!(verifier.audit_tasks.finish(), replicas::report_stop(verifier));
     tracing::info!(audit_head = %verifier.audit_writer.head(), "stopped");
 }

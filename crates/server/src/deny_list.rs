@@ -109,10 +109,15 @@ impl DenyLists {
         self.changed.notify_one();
     }
 
-    pub async fn run(&self, ledger: &dyn Ledger) {
+    /// The list depends on the mode and the exemptions, so only replicas with the newest policy derive it.
+    pub async fn run(&self, ledger: &dyn Ledger, has_newest_policy: impl Fn() -> bool) {
         let mut last_error = LastError::default();
         loop {
-            if let Some(problem) = last_error.if_new(self.refresh(ledger).await) {
+            let result = match has_newest_policy() {
+                true => self.refresh(ledger).await,
+                false => self.merge(Force::Nothing).await.map(drop),
+            };
+            if let Some(problem) = last_error.if_new(result) {
                 tracing::warn!("the deny list is not up to date: {problem}");
             }
             let _ = timeout(POLL, self.changed.notified()).await;

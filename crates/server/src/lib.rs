@@ -3,6 +3,7 @@
 //! Start at `join`, which is one join from top to bottom. This crate fetches facts for `decision`,
 //! and performs the actions that come back.
 
+pub mod agent_binary;
 pub mod audit;
 mod background;
 mod callback;
@@ -21,6 +22,8 @@ mod metrics;
 mod nodeup;
 mod outages;
 pub mod providers;
+mod replicas;
+pub mod resources;
 pub mod restore;
 mod s3;
 mod status;

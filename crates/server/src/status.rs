@@ -33,5 +33,10 @@ async fn status_by(
         _ => None,
     };
     let kubelets_renew = verifier.committer.issuer.kubelet_lifetime().is_some();
-    verifier.policy.status_of(query, owner.as_deref(), lookup, kubelets_renew)
+    let mut status = verifier.policy.status_of(query, owner.as_deref(), lookup, kubelets_renew);
+    if let Some(owner) = owner {
+        status.rejoin |=
+            status.problem.is_none() && verifier.join_ca_pins.are_news_to(query, &owner.record);
+    }
+    status
 }

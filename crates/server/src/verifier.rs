@@ -7,9 +7,13 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use nodeproof_audit::Event;
 use nodeproof_config::Config;
-use nodeproof_decision::{AbsenceTracker, CallbackTarget, Policy, PortConflict, Record, Refusal};
+use nodeproof_decision::{
+    AbsenceTracker, CallbackTarget, JoinCaPins, Policy, PortConflict, Record, Refusal,
+};
 use nodeproof_inventory::{Reread, Rules};
-use nodeproof_kubernetes::Cluster;
+use nodeproof_kubernetes::ledger::Cached;
+use nodeproof_kubernetes::replicas::Replica;
+use nodeproof_kubernetes::{Cache, Cluster};
 use nodeproof_ledger::{Ledger, LockState, Stored};
 use nodeproof_pki::Authorities;
 use nodeproof_protocol::message::ControlPlane;
@@ -49,6 +53,9 @@ pub struct Verifier {
     /// The path of an embedded ledger.
     pub embedded: Option<PathBuf>,
     pub inventory: Option<Arc<Inventory>>,
+    pub has_inventory_file: bool,
+    pub config_text: Option<String>,
+    pub join_ca_pins: JoinCaPins,
     pub gc_interval: Duration,
     pub authorities: Authorities,
     /// When the last round of garbage collection ended, and whether it asked for the next one soon.
@@ -71,6 +78,16 @@ struct Lasting {
     limits: Arc<Limits>,
     absences: Arc<Mutex<AbsenceTracker>>,
     outages: Arc<Outages>,
+    replicas: Option<Arc<Cache<Cached<Replica>>>>,
+    health: Arc<Mutex<Health>>,
+}
+
+#[derive(Clone)]
+pub struct Health {
+    /// The result of the latest check: `ready`, or the problem.
+    pub readiness: &'static str,
+    /// Says why the latest config is not in force.
+    pub rejection: Option<String>,
 }
 
 impl Verifier {
@@ -91,9 +108,15 @@ impl Verifier {
         let audit_writer = Arc::new(AuditWriter::open(config, clock)?);
         audit_writer.reserve();
         let recovery = Arc::new(Recovery::new(config, ledger.clone(), audit_writer.clone(), clock));
-        let audit_tasks =
-            AuditTasks::new(config, audit_writer.clone(), ledger.clone(), recovery.clone(), clock)
-                .await?;
+        let audit_tasks = AuditTasks::new(
+            config,
+            cluster.as_ref(),
+            audit_writer.clone(),
+            ledger.clone(),
+            recovery.clone(),
+            clock,
+        )
+        .await?;
         // A ledger in the cluster catches up at its first use instead, because the API server may
         // still be down.
         if embedded.is_some() {
@@ -102,6 +125,11 @@ impl Verifier {
         }
 
         let lasting = Lasting {
+            replicas: cluster
+                .as_ref()
+                .filter(|_| embedded.is_none())
+                .map(|cluster| cluster.watch_replicas().into()),
+            health: Arc::new(Health { readiness: "starting", rejection: None }.into()),
             port,
             cluster,
             clock,
@@ -128,6 +156,15 @@ impl Verifier {
 
     pub fn cluster(&self) -> Option<&Cluster> {
         self.lasting.cluster.as_ref()
+    }
+
+    /// Returns `None` unless replicas can share the ledger.
+    pub fn replica_watch(&self) -> Option<&Cache<Cached<Replica>>> {
+        self.lasting.replicas.as_deref()
+    }
+
+    pub fn health(&self) -> MutexGuard<'_, Health> {
+        self.lasting.health.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Records that this config is in force from now on. `event` is given the inventory's hash.
@@ -176,14 +213,15 @@ impl Verifier {
         let deny_lists = Arc::new(DenyLists::new(config, cluster.as_ref(), clock));
 
         let running = earlier.and_then(|earlier| earlier.inventory.clone());
-        let (inventory, reread) = match (&config.paths.inventory, running) {
-            (None, _) => (None, None),
+        let (inventory, reread) = match (config.has_inventory(), running) {
+            (false, _) => (None, None),
             // The running inventory knows who is writing its files, and which machines have just left.
-            (Some(_), Some(running)) => {
+            (true, Some(running)) => {
                 let reread = running.reread(Rules::new(config)).await?;
                 (Some(running), Some(reread))
             }
-            (Some(path), None) => {
+            (true, None) => {
+                let path = config.paths.inventory.as_deref();
                 let (state, writer) = (&config.paths.state, lasting.audit_writer.clone());
                 (
                     Some(
@@ -215,7 +253,7 @@ impl Verifier {
             Enforcer::open(
                 config,
                 access,
-                &authorities.join,
+                &authorities.webhooks,
                 committer.clone(),
                 providers.clone(),
                 clock,
@@ -240,6 +278,12 @@ impl Verifier {
             recovery,
             embedded: embedded_ledger(config),
             inventory,
+            has_inventory_file: config.paths.inventory.is_some(),
+            config_text: config.shared_text.clone(),
+            join_ca_pins: JoinCaPins {
+                signing: authorities.join.pin,
+                announced: authorities.join.announced_pins(),
+            },
             gc_interval: config.gc_interval,
             authorities,
             last_gc_round: earlier.map_or_else(
@@ -267,8 +311,8 @@ impl Verifier {
         if !is_ledger_live || self.enforcer.as_ref().is_some_and(|enforcer| !enforcer.is_live()) {
             return Err("the cluster cannot be watched");
         }
-        let Authorities { join, cluster } = &self.authorities;
-        if self.clock.now() >= join.expires_at.min(cluster.expires_at) {
+        let Authorities { join, cluster, webhooks } = &self.authorities;
+        if self.clock.now() >= join.expires_at.min(cluster.expires_at).min(webhooks.expires_at) {
             return Err("a CA has expired");
         }
         Ok(())

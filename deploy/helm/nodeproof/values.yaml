@@ -12,14 +12,15 @@ maxUnavailable: 1
 # The PodDisruptionBudget keeps this many verifiers running.
 minAvailable: 1
 
-# This becomes nodeproof.yaml. Add `cluster`, `advertise`, `api` and `groups`. The chart sets
+# This becomes nodeproof.yaml. Add `cluster`, `advertise`, `api`, and either `groups` or
+# `kubernetes.resources`. The pods restart only for keys that cannot be reloaded. The chart sets
 # `state_dir`, `join_ca`, `monitoring`, `kubernetes.ledger` and `kubernetes.namespace`.
 config:
   certificates:
     # With `csr`, no replica holds the cluster's CA key.
     issuer: csr
   audit:
-    # A host's audit log is lost when the host is replaced, so ship the pod's output.
+    # The cluster keeps only the newest records, so ship the pod's output.
     stdout: true
   kubernetes:
     mode: audit
@@ -27,11 +28,16 @@ config:
 
 # These files are placed beside the config, by name: for example inventory.yaml, boot policies or a
 # region's certificate.
-# A change to the inventory needs no restart.
 files: {}
 
 # This names a TLS Secret that holds the join CA from `nodeproof init`.
 joinCaSecret: nodeproof-join-ca
+# With this, the release holds the admission policies and the webhooks. It is the certificate, in PEM, of
+# the CA in `config.kubernetes.webhooks.ca_secret`, or else of the join CA. It is public.
+caCert: ""
+# Set this if no control-plane host is yours. The verifiers then run on the nodes that `nodeSelector`
+# names, and the release holds the admission policies but no webhooks.
+managed: false
 # These Secrets, such as a cloud's token, are mounted at /run/secrets/NAME.
 secrets: []
 env: []

@@ -220,7 +220,7 @@ pub fn check_invariants(sites: &[&Site], outcomes: &[Outcome]) -> BTreeSet<u32> 
             "two instances for {name}"
         );
     }
-    let ledger = sites[0].run("nodes list --json").json();
+    let ledger = sites[0].ledger();
     let pinned: BTreeMap<_, _> = ledger
         .as_array()
         .unwrap()

@@ -104,14 +104,12 @@ impl Booted {
             .assert_success()
     }
 
-    /// Runs a script in the release's directory, with the environment of `docs/quickstart.md`.
+    /// Runs a script in the release's directory, with an administrator's kubeconfig for kubectl.
     #[track_caller]
     pub fn administer(&self, script: &str) -> String {
-        let first = super::release::blocks("quickstart.md", "The control plane").remove(0);
-        let exports = first.lines().next().unwrap();
         self.script(&format!(
-            "export HOME=/run AWS_EC2_METADATA_DISABLED=true; cd /run/release\n{exports}\n{script}"
-        ))
+        "export HOME=/run AWS_EC2_METADATA_DISABLED=true KUBECONFIG=/etc/kubernetes/admin.conf; cd /run/release\n{script}"
+    ))
     }
 
     fn children(&self) -> String {

@@ -38,6 +38,11 @@ pub fn dist() -> &'static Path {
     &DIST
 }
 
+/// Returns a directory with the first release's `source`, and its packages in `dist`.
+pub fn first_release() -> PathBuf {
+    std::env::var_os("NODEPROOF_FIRST_RELEASE").expect("run this with tests/run --long").into()
+}
+
 /// Returns the program's release file for this architecture whose name ends with `ending`.
 pub fn artifact(program: &str, ending: &str) -> PathBuf {
     dist().join(format!("{program}-{VERSION}-{}{ending}", std::env::consts::ARCH))

@@ -158,7 +158,7 @@ fn a_reused_address_s_name_passes_on_only_when_the_old_instance_is_gone() {
     successor.join().assert_success();
     assert_eq!(site.records("admitted")[1]["replaces"], old.claim());
     assert!(verifier.log().contains("kubectl delete node ip-198-18-0-11."));
-    let nodes = site.run("nodes list --json").json();
+    let nodes = site.ledger();
     assert_eq!([&nodes[0]["state"], &nodes[1]["state"]], ["not_joined", "joined"]);
 }
 

@@ -62,8 +62,7 @@ fn ledger_of(site: &Site) -> BTreeMap<String, (Option<String>, bool)> {
             (node["pin"]["identity_key"].as_str().map(String::from), node["state"] == "revoked"),
         )
     };
-    site.run("nodes list --json")
-        .json()
+    site.ledger()
         .as_array()
         .unwrap()
         .iter()

@@ -82,7 +82,7 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
         .assert_success();
     let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().collect();
     assert_eq!(row[..5], ["worker-1.inventory", "worker-1", "joined", "workers", "198.18.0.11"]);
-    assert_eq!(second.run("nodes list --json").json(), first.run("nodes list --json").json());
+    assert_eq!(second.ledger(), first.ledger());
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
     {
         site.run(&format!("nodes {order}")).assert_success();
     }
-    let (before, old_config) = (site.run("nodes list --json").json(), site.read("nodeproof.yaml"));
+    let (before, old_config) = (site.ledger(), site.read("nodeproof.yaml"));
 
     site.run("ledger migrate").fails(2, "kubernetes.ledger: cluster");
     site.edit("nodeproof.yaml", "kubernetes: {", "kubernetes: {ledger: cluster,");
@@ -121,7 +121,7 @@ fn an_embedded_ledger_moves_into_the_cluster_whole_and_is_never_replaced_by_an_e
     site.replica(&world.host(6)).run("ledger create").fails(2, "part of a ledger");
     assert_eq!(site.run("ledger migrate --json").json()["records"], 4);
     assert!(site.run("ledger migrate").assert_success().contains("already"));
-    assert_eq!(site.run("nodes list --json").json(), before);
+    assert_eq!(site.ledger(), before);
     assert_eq!(world.cluster.get("nodenames")["items"].as_array().unwrap().len(), 4);
 
     let verifier = world.serve();
@@ -186,7 +186,7 @@ fn only_records_of_instances_that_the_cloud_calls_gone_are_collected() {
         world.kubectl_as(&terminated.1, "get services").stderr.contains("not_admitted")
     });
     let states = || {
-        let nodes = site.run("nodes list --json").json();
+        let nodes = site.ledger();
         nodes
             .as_array()
             .unwrap()

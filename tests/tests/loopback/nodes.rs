@@ -56,7 +56,7 @@ fn a_machine_can_be_revoked_before_it_joins() {
 fn list_and_show_have_what_the_join_registered() {
     let World { site, worker, .. } = &World::start();
     worker.join().assert_success();
-    let (listed, record) = (site.run("nodes list --json").json(), &site.records("joined")[0]);
+    let (listed, record) = (site.ledger(), &site.records("joined")[0]);
     assert_eq!(listed[0], site.run("nodes show inventory/worker-1 --json").json());
     assert_eq!(listed[0]["pin"]["identity_key"], record["identity_key"]);
     assert_eq!(listed[0]["certificates"], record["certificates"]);

@@ -22,7 +22,7 @@ fn metrics(site: &Site) -> String {
 fn a_new_group_and_its_first_machine_need_no_signal_in_either_order() {
     let World { site, net, verifier, worker } = World::start();
     verifier.stop().assert_success();
-    let _verifier = site.serve_with("--watch");
+    let _verifier = site.serve_with("");
     worker.join().assert_success();
 
     let gpu = site.list("gpu-1", &net.host(12));
@@ -106,7 +106,7 @@ fn a_broken_edit_changes_nothing_and_says_so() {
 fn the_join_ca_rotates_when_its_files_change() {
     let World { site, worker, verifier, net } = World::start();
     verifier.stop().assert_success();
-    let _verifier = site.serve_with("--watch");
+    let _verifier = site.serve_with("");
     worker.join().assert_success();
     let next = Site::init(&net.host(2), "");
     let loaded =

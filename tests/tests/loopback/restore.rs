@@ -110,7 +110,7 @@ fn a_backup_that_is_restored_under_a_running_verifier_undoes_nothing() {
 #[test]
 fn a_lost_ledger_comes_back_the_same_from_a_backup_or_from_the_log_alone() {
     let (site, machines) = Past::make().stop();
-    let nodes = || without_admin_action_dates(site.run("nodes list --json").json());
+    let nodes = || without_admin_action_dates(site.ledger());
     let (before, whole) = (nodes(), fs::read(site.path("ledger.db")).unwrap());
 
     for from in [format!("--from {}", site.path("backup.db").display()), String::new()] {
@@ -151,7 +151,7 @@ fn the_first_release_s_log_is_enough_to_restore_its_ledger() {
             "/enrolled_key",
             "/revocation/note",
         ];
-        let nodes = site.run("nodes list --json").json();
+        let nodes = site.ledger();
         Vec::from_iter(
             nodes
                 .as_array()
@@ -203,7 +203,7 @@ fn a_ledger_that_an_operator_has_made_empty_stays_so() {
 
     (0..2).for_each(|_| drop(site.serve().stop().assert_success()));
 
-    assert_eq!(site.run("nodes list --json").json(), serde_json::json!([]));
+    assert_eq!(site.ledger(), serde_json::json!([]));
 }
 
 #[test]

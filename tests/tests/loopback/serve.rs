@@ -202,14 +202,14 @@ fn with_no_audit_log_nothing_is_issued_until_it_is_back() {
     let world = with_monitoring();
     let (site, log) = (&world.site, world.site.path(&world.site.log_file()));
     world.worker.join().assert_success();
-    let ledger = site.run("nodes list --json").json();
+    let ledger = site.ledger();
     fs::rename(&log, site.path("away")).unwrap();
     let second = site.list("worker-2", &world.net.host(12));
     second.join().fails(3, "unavailable");
     assert!(!second.path(Machine::CLIENT).exists());
     assert!(world.monitor("GET /readyz").ends_with("the audit log cannot be written\n"));
     world.worker.renew().fails(3, "unavailable");
-    assert_eq!(site.run("nodes list --json").json(), ledger);
+    assert_eq!(site.ledger(), ledger);
 
     fs::rename(site.path("away"), &log).unwrap();
     wait_until("it is ready", || world.monitor("GET /readyz").starts_with("HTTP/1.1 200"));

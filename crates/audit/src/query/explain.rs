@@ -215,7 +215,7 @@ impl NodeHistory {
             }
             (Event::Refused { .. }, _) => self.last_refusal = Some(record),
             (_, Some(Action::Reinstate)) if is_revoked => self.ended_by = None,
-            (_, Some(Action::Enroll(_) | Action::Reinstate)) => {}
+            (_, Some(Action::Enroll(_) | Action::Reimage { .. } | Action::Reinstate)) => {}
             (Event::Operator { .. } | Event::Collected { .. }, _) if !is_revoked => {
                 self.ended_by = Some(record)
             }

@@ -117,7 +117,7 @@ impl Finding {
                 "Its TPM quoted other values than at its last join, and the policy allows them. An upgrade does this."
             }
             Self::Reimaged => {
-                "Its TPM attested a new identity key after a reboot. Reimaging a machine does this."
+                "A machine registered a new identity key, as after a reimage. Its TPM attested to it, or an operator had allowed it."
             }
             Self::Flood => "Too many joins were refused to record each one. Look at the sources.",
         }

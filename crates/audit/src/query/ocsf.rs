@@ -54,6 +54,7 @@ fn activity(record: &Record) -> Value {
             authentication(record, (OTHER, &record.name), node)
         }
         (_, Some(Action::Enroll(_))) => account((1, "Create")),
+        (_, Some(Action::Reimage { .. })) => account((4, "Password Reset")),
         (_, Some(Action::Reinstate)) => account((2, "Enable")),
         (_, Some(Action::Revoke { .. })) => account((5, "Disable")),
         (_, Some(Action::Forget { .. } | Action::Remove)) | (Event::Collected { .. }, _) => {

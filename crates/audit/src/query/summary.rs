@@ -74,8 +74,13 @@ impl Record {
                 }
                 Some(Departure::Returned) | None => "is reported by its provider again".into(),
             },
-            Event::Operator { action, by, note, .. } => {
-                format!("{action} by {by}{}", clause(": ", note.as_ref()))
+            Event::Operator { action, by, note, until, .. } => {
+                let until = until.map(|time| format!("{time:.0}"));
+                format!(
+                    "{action} by {by}{}{}",
+                    clause(", until ", until.as_ref()),
+                    clause(": ", note.as_ref())
+                )
             }
             Event::Migrated { by, records } => {
                 format!("{records} records were moved into the cluster by {by}")

@@ -6,7 +6,10 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
 
-use crate::file::File;
+use crate::file::{File, Group, Kubernetes};
+use crate::resources::Enforcement;
+
+const KEEPS_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";
 
 const INTRODUCTION: &str = "\
 # Config reference
@@ -75,12 +78,100 @@ fn tables(schema: &Value, path: &str) -> String {
     table + &nested
 }
 
-fn choices(property: &Value) -> String {
+fn values(property: &Value) -> Vec<&str> {
     let values = forms(property)
         .into_iter()
         .flat_map(|form| form["enum"].as_array().into_iter().flatten().chain(form.get("const")));
-    let quoted = Vec::from_iter(values.filter_map(Value::as_str).map(|value| format!("`{value}`")));
+    values.filter_map(Value::as_str).collect()
+}
+
+fn choices(property: &Value) -> String {
+    let quoted = Vec::from_iter(values(property).iter().map(|value| format!("`{value}`")));
     if quoted.is_empty() { String::new() } else { format!(". Values: {}", quoted.join(", ")) }
+}
+
+/// Converts a schema to the structural form that Kubernetes requires. Unknown keys and nulls are kept, so
+/// that a verifier rejects a mistyped or empty rule instead of never seeing it.
+fn structural(schema: &Value) -> Value {
+    let alternatives = forms(schema);
+    let is_a = |form: &Value, kind: &str| {
+        form["type"] == kind
+            || form["type"].as_array().is_some_and(|all| all.contains(&json!(kind)))
+    };
+    let direct = |kind| alternatives.iter().copied().find(|form| is_a(form, kind));
+    let is_either = alternatives.iter().any(|form| {
+        form["anyOf"]
+            .as_array()
+            .is_some_and(|all| all.iter().filter(|one| one["type"] != "null").count() > 1)
+    });
+    let mut result = match (direct("array"), direct("object")) {
+        _ if is_either => json!({ KEEPS_UNKNOWN: true }),
+        (Some(list), _) => json!({ "type": "array", "items": structural(&list["items"]) }),
+        (_, Some(section)) => match section["properties"].as_object() {
+            Some(keys) => {
+                let properties = serde_json::Map::from_iter(
+                    keys.iter().map(|(key, value)| (key.clone(), structural(value))),
+                );
+                json!({ "type": "object", "properties": properties, KEEPS_UNKNOWN: true })
+            }
+            None => json!({ "type": "object", KEEPS_UNKNOWN: true }),
+        },
+        _ if direct("boolean").is_some() => json!({ "type": "boolean" }),
+        _ if values(schema).is_empty() => json!({ "type": "string" }),
+        _ => json!({ "type": "string", "enum": values(schema) }),
+    };
+    result["nullable"] = true.into();
+    if let Some(comment) = schema["description"].as_str() {
+        let mut text =
+            comment.replace("\nDefault", ". Default").replace('\n', " ").replace(['[', ']'], "");
+        while let Some((before, after)) =
+            text.split_once(".md").filter(|(before, _)| before.contains('('))
+        {
+            text = [before.rsplit_once('(').unwrap().0, after.split_once(')').unwrap().1].concat();
+        }
+        result["description"] = text.into();
+    }
+    result
+}
+
+/// Returns the schema of each kind's `spec`.
+fn specs() -> Value {
+    let generator = || {
+        SchemaSettings::draft2020_12()
+            .with(|settings| settings.inline_subschemas = true)
+            .into_generator()
+    };
+    let mut group = structural(generator().into_root_schema_for::<Group>().as_value());
+    let keys = group["properties"].as_object_mut().unwrap();
+    keys.retain(|key, _| !["name", "default", "kops_hosts"].contains(&key.as_str()));
+    let key = |kind: &str, description: &str| json!({ "type": kind, "description": description, "nullable": true });
+    keys.insert("priority".into(), key("integer", "A new machine goes into the matching group with the highest priority. A tie refuses it. Default: `0`"));
+    keys["endorsement"]["properties"]["roots"] =
+        key("string", "TPM manufacturers' certificates, in PEM");
+    for (name, description) in [
+        ("policy", "The boot policy to enforce"),
+        ("trial_policy", "A boot policy that is checked at each join, but not enforced"),
+    ] {
+        keys["boot"]["properties"][name] = key("object", description);
+        keys["boot"]["properties"][name][KEEPS_UNKNOWN] = true.into();
+    }
+    let mut enforcement = structural(generator().into_root_schema_for::<Enforcement>().as_value());
+    let section = structural(generator().into_root_schema_for::<Kubernetes>().as_value());
+    enforcement["properties"]
+        .as_object_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|(key, value)| *value = section["properties"][key].clone());
+    let texts = |description: &str| json!({ "description": description, KEEPS_UNKNOWN: true });
+    let machine = json!({ "type": "object", "required": ["address", "group"], KEEPS_UNKNOWN: true, "properties": {
+        "address": texts("The address at which the machine is called back, or a list with one address of each family"),
+        "group": key("string", "The name of the machine's group"),
+        "hostname": key("string", "The machine's host name, if it is not the object's name"),
+        "provider_id": key("string", "The provider ID of the machine's Node"),
+        "extra_addresses": texts("More addresses that the Node may have. They are certified, and never called back"),
+        "endorsement_key": key("string", "The hash of the TPM's endorsement key, as `nodeproof-agent tpm` prints it"),
+    } });
+    json!({ "Enforcement": enforcement, "InventoryMachine": machine, "NodeGroup": group })
 }
 
 #[test]
@@ -93,6 +184,7 @@ fn the_reference_and_the_schema_are_those_of_the_code() {
     for (path, generated) in [
         ("docs/config-reference.md", INTRODUCTION.to_owned() + &tables(&schema, "")),
         ("proto/config.schema.json", format!("{schema:#}\n")),
+        ("proto/resources.schema.json", format!("{:#}\n", specs())),
     ] {
         let path = format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"));
         if std::env::var_os("UPDATE_PROTO").is_some() {

@@ -20,6 +20,8 @@ use nodeproof_system::Error;
 pub struct Source {
     pub path: Arc<Path>,
     pub text: String,
+    /// The text was made from a Kubernetes object, so its path and its lines mean nothing to a reader.
+    is_object: bool,
 }
 
 /// A config with 10,000 groups takes about 2 MiB.
@@ -47,7 +49,15 @@ impl Source {
     }
 
     pub fn new(path: &Path, text: String) -> Self {
-        Self { path: path.into(), text }
+        Self { path: path.into(), text, is_object: false }
+    }
+
+    pub fn of_object(path: &Path, object: &serde_json::Value) -> Self {
+        Self { path: path.into(), text: format!("{object:#}"), is_object: true }
+    }
+
+    pub fn is_object(&self) -> bool {
+        self.is_object
     }
 
     pub fn hash(&self) -> nodeproof_protocol::Fingerprint {
@@ -55,19 +65,33 @@ impl Source {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        self.parse_with(serde_saphyr::options! {})
+        self.parse_with(serde_saphyr::options! {}, serde_saphyr::from_str_with_options)
+    }
+
+    /// Parses a file of several documents, as kubectl reads it.
+    pub fn parse_documents(&self) -> Result<Vec<serde_json::Value>, Error> {
+        self.parse_with(
+            serde_saphyr::options! { legacy_octal_numbers: true },
+            serde_saphyr::from_multiple_with_options,
+        )
     }
 
     /// Parses as Ansible does: as YAML 1.1, where the last of two equal keys wins.
     pub fn parse_as_ansible<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        self.parse_with(serde_saphyr::options! {
-                   duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-                   legacy_octal_numbers: true,
-        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
-               })
+        self.parse_with(
+            serde_saphyr::options! {
+                       duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+                       legacy_octal_numbers: true,
+            non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString, },
+            serde_saphyr::from_str_with_options,
+        )
     }
 
-    fn parse_with<T: DeserializeOwned>(&self, mut options: Options) -> Result<T, Error> {
+    fn parse_with<'a, T>(
+        &'a self,
+        mut options: Options,
+        parse: impl FnOnce(&'a str, Options) -> Result<T, serde_saphyr::Error>,
+    ) -> Result<T, Error> {
         // The parser's default budget is too small for a large inventory.
         options.budget = serde_saphyr::budget! {
             max_nodes: MAX_VALUES,
@@ -78,7 +102,7 @@ impl Source {
             max_merge_keys: MAX_VALUES,
             enforce_alias_anchor_ratio: false,
         };
-        serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
+        parse(&self.text, options).map_err(|error| {
             // The error must not quote the file, because a path given by mistake may point to a
             // private key.
             let error = error.without_snippet();
@@ -109,12 +133,17 @@ impl Source {
     }
 
     pub fn error_on(&self, line: u64, problem: impl Display) -> Error {
+        if self.is_object {
+            return Error::Usage(problem.to_string());
+        }
         Error::Usage(format!("{}:{line}: {problem}", self.path.display()))
     }
 
     fn hint(&self, line: u64, message: &str) -> &'static str {
         let line = self.text.lines().nth(line.saturating_sub(1) as usize).unwrap_or_default();
-        if message.contains("budget") || message.contains("limit") {
+        if self.is_object {
+            ""
+        } else if message.contains("budget") || message.contains("limit") {
             ". With its aliases written out, the file is past the limits in docs/limits.md"
         } else if line.contains("]:") && !line.contains(['"', '\'']) {
             ". In YAML, an address like \"[fd00::1]:3988\" needs its quotes"

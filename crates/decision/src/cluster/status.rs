@@ -1,8 +1,28 @@
 //! Answers the status query of a machine that has joined.
 
+use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 
-use crate::{Denial, LookupResult, Owner, Policy, Registration, TpmNeed, Unadopted, Usage};
+use crate::{Denial, LookupResult, Owner, Policy, Record, Registration, TpmNeed, Unadopted, Usage};
+
+/// The CA pins in the join CA's bundle.
+#[derive(Debug, Clone)]
+pub struct JoinCaPins {
+    pub signing: Fingerprint,
+    pub announced: Vec<Fingerprint>,
+}
+
+impl JoinCaPins {
+    /// Returns whether the machine must join again, to learn of a new join CA or to stop trusting an
+    /// old one. The ledger's word alone is not enough, since the grant may not have arrived.
+    pub fn are_news_to(&self, query: &StatusQuery, record: &Record) -> bool {
+        let known = &query.join_ca_pins;
+        let is_ours = |pin: &Fingerprint| *pin == self.signing || self.announced.contains(pin);
+        let is_unknown =
+            |pin: &Fingerprint| record.lacks_pin(pin) || !known.is_empty() && !known.contains(pin);
+        self.announced.iter().any(is_unknown) || !known.iter().all(is_ours)
+    }
+}
 
 impl Policy {
     /// `owner` is the owner of the name in the query. `lookup` is given if asking the provider

@@ -31,7 +31,7 @@ impl Admitted {
     pub(super) fn new(
         mut subject: Subject,
         finish: Finish,
-        JoinContext { record, agent_version, kubelet_lifetime, now, .. }: JoinContext,
+        JoinContext { record, agent_version, announced_pins, kubelet_lifetime, now, .. }: JoinContext,
         (.., boot, title, adopted, _): Proofs,
     ) -> Self {
         let (tpm, adopted) = (boot.into_tpm(), adopted.into_certificate());
@@ -47,10 +47,7 @@ impl Admitted {
         let has_new_key = record.registration.as_ref().is_some_and(|registration| {
             registration.identity_key != subject.keys.identity.fingerprint()
         });
-        // A new identity key withdraws the earlier certificates, because they are on the machine's
-        // old disk, which anyone may have now.
-        let record = if has_new_key { record.decertified() } else { record };
-
+        let record = if has_new_key { record.reimaged() } else { record };
         // The deadline applies only if the agent is known to join again, because an older agent
         // that does not would lose its node. With a TPM, every agent joins again.
         let is_bound = finish.rejoins
@@ -74,6 +71,7 @@ impl Admitted {
             verified_labels,
             asked_labels,
             agent_version,
+            announced_pins: announced_pins.into(),
         };
         let refused_labels = refused.into_keys().collect();
         Self {
@@ -116,9 +114,8 @@ impl Admitted {
         self.record.registration.is_none()
     }
 
-    /// Returns whether the identity key differs from the registered one. That is allowed if the TPM
-    /// attests to the machine after a reimage, or if the kubelet's key does so when a kOps node
-    /// moves to the agent.
+    /// Returns whether the identity key differs from the registered one. That is allowed after a
+    /// reimage that the TPM attests to or an operator has allowed, and when a kOps node moves to the agent.
     pub fn has_new_key(&self) -> bool {
         self.has_new_key
     }
@@ -177,6 +174,10 @@ impl Admitted {
     /// Returns the labels that the node asked for and may have.
     pub fn asked_labels(&self) -> &Labels {
         &self.profile.asked_labels
+    }
+
+    pub fn announced_pins(&self) -> &[Fingerprint] {
+        &self.profile.announced_pins
     }
 
     pub fn refused_labels(&self) -> &[LabelKey] {

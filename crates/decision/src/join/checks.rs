@@ -120,10 +120,12 @@ impl<'a> Checks<'a> {
         TpmTrusted(tpm): &TpmTrusted,
     ) -> Result<IdentityMatches, Refusal> {
         (self.begin)(Check::IdentityKey);
+        let may_reimage = self.context.record.reimage_until > Some(self.context.now);
         match &self.context.record.registration {
             // A kOps node has no identity key, so the adoption check identifies it.
             Some(registration)
                 if registration.kops.is_none()
+                    && !may_reimage
                     && !self.is_registered_machine(tpm.as_ref().map(|(tpm, _)| tpm)) =>
             {
                 Err(Refusal::IdentityConflict {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nodeproof_protocol::AgentVersion;
+use nodeproof_protocol::{AgentVersion, Fingerprint};
 use rustls_pki_types::CertificateDer;
 
 use crate::{Gone, Outage, Owner, Record};
@@ -22,6 +22,8 @@ pub struct JoinContext<'a> {
     /// This is true if a Node object of that name exists. Only a first join reads it.
     pub has_node: bool,
     pub cluster_ca: &'a [CertificateDer<'a>],
+    /// The CA pins that the grant announces, besides the one of the join CA that signs.
+    pub announced_pins: &'a [Fingerprint],
     pub tpm: TpmContext,
     pub agent_version: Option<AgentVersion>,
     pub outages: Vec<Outage>,

@@ -56,6 +56,13 @@ pub struct Group {
     /// This is true if a cloud controller manager initializes the group's Nodes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_controller_manager: bool,
+    /// A group from a NodeGroup object has a priority, since objects have no order. A machine that
+    /// matches two groups of the same priority is refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    /// A group that is being deleted keeps its machines, and takes no new one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_closed: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -124,10 +131,14 @@ impl Policy {
             };
         }
 
-        let mut reasons = Vec::new();
-        for group in in_scope() {
+        let is_open = |group: &&Group| !group.is_closed || Some(&group.name) == registered_group;
+        let closed = in_scope().filter(|group| !is_open(group));
+        let mut reasons =
+            Vec::from_iter(closed.map(|group| format!("group {} is being deleted", group.name)));
+        let mut candidates = in_scope().filter(is_open);
+        while let Some(group) = candidates.next() {
             match group.mismatch(instance)? {
-                None => return Ok(group),
+                None => return group.check_alone(candidates, instance).map(|()| group),
                 Some(why) => reasons.push(why),
             }
         }
@@ -154,6 +165,21 @@ impl Group {
             Membership::Listed if instance.fact(Instance::ENDORSEMENT_KEY).is_some() => None,
             Membership::Listed => self.listing_window.filter(|_| instance.started.is_some()),
         }
+    }
+
+    fn check_alone<'a>(
+        &self,
+        others: impl Iterator<Item = &'a Self>,
+        instance: &Instance,
+    ) -> Result<(), Refusal> {
+        for other in
+            others.filter(|other| self.priority.is_some() && other.priority == self.priority)
+        {
+            if other.mismatch(instance)?.is_none() {
+                return Err(Refusal::TwoGroups(self.name.clone(), other.name.clone()));
+            }
+        }
+        Ok(())
     }
 
     /// Describes the first condition that fails. Returns an error if the result depends on a fact

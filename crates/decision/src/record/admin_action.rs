@@ -13,6 +13,7 @@ pub enum Action {
     Revoke { evict: bool },
     Remove,
     Forget { enrolled_key: bool },
+    Reimage { until: Timestamp },
     Reinstate,
 }
 
@@ -41,12 +42,17 @@ impl Action {
             Self::Revoke { evict: true } => "revoke_and_evict",
             Self::Forget { enrolled_key: false } => "forget",
             Self::Forget { enrolled_key: true } => "forget_with_enrolled_key",
+            Self::Reimage { .. } => "reimage",
             Self::Reinstate => "reinstate",
             Self::Remove => "remove",
         }
     }
 
-    pub fn named(name: &str, endorsement_key: Option<Fingerprint>) -> Option<Self> {
+    pub fn named(
+        name: &str,
+        endorsement_key: Option<Fingerprint>,
+        until: Option<Timestamp>,
+    ) -> Option<Self> {
         let all = [
             Self::Enroll(endorsement_key),
             Self::Revoke { evict: false },
@@ -56,7 +62,9 @@ impl Action {
             Self::Reinstate,
             Self::Remove,
         ];
-        all.into_iter().find(|action| action.name() == name)
+        all.into_iter()
+            .chain(until.map(|until| Self::Reimage { until }))
+            .find(|action| action.name() == name)
     }
 
     /// Sets or clears the enrolled key, if this action does either.
@@ -87,6 +95,9 @@ impl Command {
             }
             Action::Remove => named(record.removed(now)),
             Action::Forget { .. } => record.forgotten(now),
+            Action::Reimage { until } => {
+                Record { reimage_until: record.registration.is_some().then_some(until), ..record }
+            }
             Action::Reinstate => record.reinstated(now),
         };
         if after.has_restrictions() && after.identifiers().is_none() {

@@ -133,6 +133,7 @@ fn apply_admin_action(
     let is_superseded = match command.action {
         Action::Revoke { .. } => record.reinstated_at > Some(at),
         Action::Reinstate => record.revocation.as_ref().is_none_or(|revocation| revocation.at > at),
+        Action::Reimage { .. } => has_joined_since,
         Action::Remove => has_joined_since || record.readmitted_at > Some(at),
         Action::Enroll(_) | Action::Forget { .. } => {
             has_joined_since || record.removed_at() > Some(at)
@@ -200,7 +201,7 @@ impl Record {
         let has_new_key =
             earlier.as_ref().is_some_and(|old| old.identity_key != registration.identity_key);
         let record =
-            if has_new_key && registration.kops.is_none() { self.decertified() } else { self };
+            if has_new_key && registration.kops.is_none() { self.reimaged() } else { self };
         let mut record = if registration.join_by.is_some() {
             record.keeping_only_held(keeps, at)
         } else {

@@ -100,6 +100,9 @@ pub struct Record {
     /// When an operator last set or cleared `enrolled_key`. A restore must not replay an earlier change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub enrolled_key_at: Option<Timestamp>,
+    /// Until this time, one join may replace the registered identity key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reimage_until: Option<Timestamp>,
 }
 
 /// A registration ties a machine to its identity key and node name. The first join creates it.
@@ -137,6 +140,9 @@ pub struct Profile {
     /// The node asked for these labels, and its group allowed them.
     pub asked_labels: Labels,
     pub agent_version: Option<AgentVersion>,
+    /// The machine was given these CA pins, besides the one of the join CA that signed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub announced_pins: Vec<Fingerprint>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -239,8 +245,7 @@ impl Record {
     }
 
     pub(crate) fn last_expiry(&self) -> Option<Timestamp> {
-        let client = self.certificates.iter().filter(|allowed| allowed.usage == Usage::Client);
-        client.map(|allowed| allowed.expires_at).max().max(self.certified_until)
+        self.expiry().max(self.certified_until)
     }
 
     pub fn allows_certificate(&self, usage: Usage, fingerprint: Fingerprint) -> bool {
@@ -258,6 +263,38 @@ impl Record {
 
     pub fn is_revoked_or_removed(&self) -> bool {
         self.revocation.is_some() || self.removal.is_some()
+    }
+
+    /// Returns when the last client certificate on the allow list expires.
+    pub fn expiry(&self) -> Option<Timestamp> {
+        let client = self.certificates.iter().filter(|allowed| allowed.usage == Usage::Client);
+        client.map(|allowed| allowed.expires_at).max()
+    }
+
+    /// Returns whether an admitted machine would stop trusting the verifiers if `pin`, which is only
+    /// announced so far, became the only CA pin. A kOps node trusts kOps's own CA.
+    pub fn lacks_pin(&self, pin: &Fingerprint) -> bool {
+        let registration = self
+            .registration
+            .as_ref()
+            .filter(|_| self.revocation.is_none() && self.removal.is_none());
+        registration
+            .is_some_and(|own| own.kops.is_none() && !own.profile.announced_pins.contains(pin))
+    }
+
+    /// Returns the machine's state, as `nodes list` shows it.
+    pub fn state(&self, now: Timestamp) -> &'static str {
+        match self {
+            Self { revocation: Some(_), .. } => "revoked",
+            Self { removal: Some(_), .. } => "removed",
+            Self { missing_since: Some(_), .. } => "missing",
+            Self { registration: Some(_), .. } if self.expiry() > Some(now) => "joined",
+            Self { token: Some(Token { expires_at, .. }), .. } if *expires_at > now => "has_token",
+            Self { registration: Some(_), .. } if self.is_certified(now) => "decertified",
+            Self { registration: Some(_), .. } => "expired",
+            Self { enrolled_at: Some(_), .. } => "enrolled",
+            Self { .. } => "not_joined",
+        }
     }
 
     /// Returns whether the record holds nothing but the dates on which admin actions were lifted.
@@ -355,6 +392,12 @@ impl Record {
         Self { token: None, approved: Vec::new(), ..self }
     }
 
+    /// Withdraws the certificates, which are on the machine's old disk, and uses up an allowed reimage.
+    #[must_use]
+    pub(crate) fn reimaged(self) -> Self {
+        Self { reimage_until: None, ..self.decertified() }
+    }
+
     /// Drops the registration (identity key and TPM), the token and the certificates. A revocation
     /// or an operator's removal stays in effect.
     #[must_use]
@@ -366,6 +409,7 @@ impl Record {
             registration: None,
             enrolled_at: None,
             missing_since: None,
+            reimage_until: None,
             ..self.decertified()
         }
     }

@@ -15,6 +15,7 @@ fn told(change: impl FnOnce(&mut World, &mut StatusQuery)) -> (bool, bool) {
         identity_key: world.keys().identity.fingerprint(),
         certificate: Some(world.certificate(1).fingerprint),
         token_id: None,
+        join_ca_pins: Vec::new(),
     };
     change(&mut world, &mut query);
     let owner = Owner { instance: claim(ME), record: world.record.clone() };

@@ -88,6 +88,8 @@ pub fn group(name: &str, pool: &str) -> Group {
         tpm: Default::default(),
         listing_window: None,
         has_controller_manager: false,
+        priority: None,
+        is_closed: false,
     }
 }
 
@@ -229,6 +231,7 @@ impl World {
             has_node: self.has_node,
             cluster_ca: &self.cluster_ca,
             agent_version: "1.2.3".parse().ok(),
+            announced_pins: &[],
             outages: self.outages.clone(),
             kubelet_lifetime: self.kubelets_renew.then_some(WEEK),
             now: self.now,

@@ -179,6 +179,6 @@ fn host_vars_that_cannot_be_reached_is_an_error_and_is_not_taken_for_absent() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("hosts"), "[workers]\nw ansible_host=198.18.0.1\n").unwrap();
     std::os::unix::fs::symlink("../unmounted", dir.path().join("host_vars")).unwrap();
-    let error = read(&dir.path().join("hosts"), &rules(W)).unwrap_err().to_string();
+    let error = read_at(&dir.path().join("hosts"), &rules(W)).unwrap_err().to_string();
     assert!(error.contains("host_vars: this, or what it links to, cannot be reached"), "{error}");
 }

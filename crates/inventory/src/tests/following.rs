@@ -17,7 +17,7 @@ fn followed(text: &str) -> (tempfile::TempDir, std::path::PathBuf, Followed) {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("hosts");
     fs::write(&path, text).unwrap();
-    let (source, _) = Followed::open(&path, &rules(GROUPS)).unwrap();
+    let (source, _) = Followed::open(Some(&path), &rules(GROUPS)).unwrap();
     (dir, path, source)
 }
 

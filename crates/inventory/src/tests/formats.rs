@@ -1,3 +1,5 @@
+use std::path::Path;
+
 use super::*;
 
 const CSV: &str = "\
@@ -150,7 +152,7 @@ fn the_shared_exports_are_read_whole() {
         ("netbox-primary-ip", 1),
     ] {
         let machines =
-            read(&shared.join(format!("cases/files/{file}.csv")), &rules(GROUPS)).expect(file);
+            read_at(&shared.join(format!("cases/files/{file}.csv")), &rules(GROUPS)).expect(file);
         assert_eq!(machines.len(), rows, "{file}");
         assert_eq!(
             machine(&machines, "worker-1").primary_addresses,

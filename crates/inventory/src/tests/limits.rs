@@ -27,7 +27,9 @@ fn a_small_file_that_stands_for_a_huge_one_is_refused() {
         let message = parse(&text).unwrap_err();
         assert!(message.contains(words) && message.len() < 400, "{words}: {:.400}", message);
     }
-    assert!(read("/dev/zero".as_ref(), &rules(GROUPS)).unwrap_err().to_string().contains("64 MiB"));
+    assert!(
+        read_at("/dev/zero".as_ref(), &rules(GROUPS)).unwrap_err().to_string().contains("64 MiB")
+    );
 }
 
 #[test]
@@ -50,6 +52,9 @@ fn a_directory_that_holds_itself_is_refused() {
     let dir = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(".", dir.path().join("loop")).unwrap();
     assert!(
-        read(dir.path(), &rules(GROUPS)).unwrap_err().to_string().contains("16 nested directories")
+        read_at(dir.path(), &rules(GROUPS))
+            .unwrap_err()
+            .to_string()
+            .contains("16 nested directories")
     );
 }

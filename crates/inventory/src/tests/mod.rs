@@ -23,7 +23,11 @@ fn read_tree(groups: &str, main: &str, tree: &[(&str, &str)]) -> Result<Machines
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(path, text).unwrap();
     }
-    read(&dir.path().join(main), &rules(groups)).map_err(|error| error.to_string())
+    read_at(&dir.path().join(main), &rules(groups)).map_err(|error| error.to_string())
+}
+
+fn read_at(path: &std::path::Path, rules: &Rules) -> Result<Machines, nodeproof_system::Error> {
+    format::read(Some(path), rules, &mut Files::default())
 }
 
 const CLEAN: &str = "\

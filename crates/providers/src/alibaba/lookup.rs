@@ -62,7 +62,9 @@ fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
     );
     let sts = settings.url_or("sts_endpoint", &format!("https://sts.{name}.aliyuncs.com"))?;
     Ok(Box::new(Region {
-        keys: keys.filter(|keys| !keys.is_empty()).ok_or(Problem { key, text })?,
+        keys: keys
+            .filter(|keys| !keys.is_empty() || settings.lacks_files)
+            .ok_or(Problem { key, text })?,
         api: Api::new(settings, Credentials::new(settings, &sts)?, BUDGET)?,
         ecs: settings.url_or("endpoint", &format!("https://ecs.{name}.aliyuncs.com"))?,
         sts,
@@ -76,6 +78,10 @@ fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
 impl Account for Region {
     fn id(&self) -> Option<&str> {
         Some(&self.account)
+    }
+
+    fn is_held_back(&self) -> bool {
+        self.api.is_held_back()
     }
 
     fn networks(&self) -> &[String] {

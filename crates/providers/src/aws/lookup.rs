@@ -14,7 +14,7 @@ use nodeproof_protocol::{
 use nodeproof_ratelimit::RateLimiter;
 use nodeproof_system::Backoff;
 use tokio::task::JoinSet;
-use tokio::time::{sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use url::Url;
 
 use super::fair_queue::{CallerKey, FairQueue};
@@ -154,6 +154,10 @@ impl Account for Region {
 
     fn ids_per_list(&self) -> Option<usize> {
         Some(IDS_PER_CALL)
+    }
+
+    fn is_held_back(&self) -> bool {
+        self.describes.is_exhausted() || self.throttle.until() > Instant::now()
     }
 
     async fn ready(&self) {

@@ -112,6 +112,10 @@ impl Account for Subscription {
         Some(&self.id)
     }
 
+    fn is_held_back(&self) -> bool {
+        self.api.is_held_back()
+    }
+
     fn networks(&self) -> &[String] {
         &self.networks
     }

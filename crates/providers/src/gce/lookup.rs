@@ -86,6 +86,10 @@ impl Account for Project {
         Some(&self.id)
     }
 
+    fn is_held_back(&self) -> bool {
+        self.api.is_held_back()
+    }
+
     fn networks(&self) -> &[String] {
         &self.networks
     }

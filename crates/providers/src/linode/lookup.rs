@@ -42,6 +42,10 @@ fn open(settings: &Settings) -> Result<Box<dyn Account>, Problem> {
 
 #[async_trait]
 impl Account for Customer {
+    fn is_held_back(&self) -> bool {
+        self.api.is_held_back()
+    }
+
     fn networks(&self) -> &[String] {
         &self.vpcs
     }

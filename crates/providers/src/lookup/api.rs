@@ -82,6 +82,11 @@ impl<A: Access> Api<A> {
         })
     }
 
+    /// Returns whether a call would have to wait for the rate limit, or for the cloud's throttling.
+    pub fn is_held_back(&self) -> bool {
+        self.limiter.is_exhausted() || self.throttle.until() > Instant::now()
+    }
+
     pub async fn get(&self, url: &str, query: &[(&str, &str)]) -> Result<Reply, CallError> {
         self.call(Method::GET, url, query, TIMEOUT).await
     }

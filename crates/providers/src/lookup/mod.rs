@@ -133,6 +133,9 @@ pub(crate) trait Account: Send + Sync + 'static {
     /// Waits until a call could be made at once, so that the call serves as many joins as possible.
     async fn ready(&self) {}
 
+    /// Returns whether a call would have to wait for a rate limit.
+    fn is_held_back(&self) -> bool;
+
     /// Is told how many verifiers share the account's quotas, this one included.
     fn set_replica_count(&self, _replicas: usize) {}
 

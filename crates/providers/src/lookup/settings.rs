@@ -15,6 +15,8 @@ pub struct Settings {
     pub values: BTreeMap<String, Vec<String>>,
     /// Relative paths start from this directory.
     pub directory: PathBuf,
+    /// The files are on another host. The account is then only described, and never called.
+    pub lacks_files: bool,
     /// These are the values that the entry's groups match on, by fact. Some facts cost an extra
     /// call, which is made only for these values.
     pub wanted: BTreeMap<String, Vec<String>>,
@@ -75,7 +77,9 @@ impl Settings {
         &self,
         key: &'static str,
     ) -> Result<Vec<CertificateDer<'static>>, Problem> {
-        let Some(path) = self.path(key)? else { return Ok(Vec::new()) };
+        let Some(path) = self.path(key)?.filter(|_| !self.lacks_files) else {
+            return Ok(Vec::new());
+        };
         let problem = |cause: String| Problem { key, text: format!("{}: {cause}", path.display()) };
         let file = std::fs::read(&path).map_err(|cause| problem(cause.to_string()))?;
         let read = nodeproof_protocol::pem::certificates(&file)

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use nodeproof_audit::{Chain, Event, Head, Operator};
+use nodeproof_audit::{Chain, Event, Head, Operator, Role};
 use nodeproof_config::Config;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::Ledger;
@@ -11,6 +11,7 @@ use nodeproof_protocol::AuditId;
 use nodeproof_system::{Clock, Error};
 use tokio::time::timeout;
 
+use super::copy::ClusterCopy;
 use super::{Writer, heads, home};
 
 /// This timeout applies to a command's optional steps: looking up the Kubernetes user and saving
@@ -42,7 +43,8 @@ impl Admin<'_> {
             user: nodeproof_system::user::name(),
             kubernetes_user: asked.await.map(|who| who.user),
         };
-        let (writer, id) = (Writer::Admin(home(self.config, None)?), AuditId::fresh());
+        let home = home(self.config, None)?;
+        let (writer, id) = (Writer::Admin(home.clone()), AuditId::fresh());
         let record = (id.clone(), event(by));
         let append = move |chain: &mut Chain| {
             let before = chain.head().clone();
@@ -55,6 +57,10 @@ impl Admin<'_> {
             (self.ledger, &changed)
         {
             let _ = timeout(TIMEOUT, follow(&writer, ledger, &before)).await;
+        }
+        // If this fails, the next command or this host's verifier uploads the record.
+        if let Some(copy) = ClusterCopy::of(self.config, self.cluster) {
+            let _ = timeout(TIMEOUT, copy.upload(&home, &home.chain(Role::Admin), &writer)).await;
         }
         Ok((id, changed))
     }

@@ -5,6 +5,7 @@
 
 mod admin;
 pub(crate) mod attachments;
+pub mod copy;
 mod evidence;
 pub(crate) mod heads;
 mod sampling;

@@ -85,6 +85,10 @@ impl AuditWriter {
         self.log.failure().map_or(Ok(()), |_| Err("the audit log cannot be written"))
     }
 
+    pub fn is_disk_low(&self) -> bool {
+        self.sampler().is_disk_low
+    }
+
     pub fn is_disk_full(&self) -> bool {
         self.log.failure().is_some_and(|failure| failure.is_disk_full)
             || self.disk_space().is_some_and(|(free, _)| free == 0)

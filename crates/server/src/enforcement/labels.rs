@@ -28,7 +28,12 @@ pub(super) async fn run(enforcer: &Enforcer) {
     loop {
         let _ = timeout(RESYNC_INTERVAL, enforcer.relabel.notified()).await;
         let began = Instant::now();
-        for node in enforcer.nodes.values().iter().filter(|_| enforcer.nodes.is_live()) {
+        for node in enforcer
+            .nodes
+            .values()
+            .iter()
+            .filter(|_| enforcer.nodes.is_live() && enforcer.has_newest_policy())
+        {
             if let Err(cause) = publish(enforcer, node, &mut shown).await {
                 tracing::warn!(node = %node.name, "cannot update the Node yet: {cause}");
             }

@@ -11,12 +11,15 @@ mod webhooks;
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nodeproof_config::{Config, Kubernetes, Method};
+use jiff::Timestamp;
+use nodeproof_config::{Config, Kubernetes, Method, UserKubeconfig};
 use nodeproof_decision::{ClusterRules, NodeMetadata, Owner, Policy, PortConflict, Refusal};
 use nodeproof_kubernetes::manifests::{Installation, Webhooks};
 use nodeproof_kubernetes::permissions::Needs;
+use nodeproof_kubernetes::replicas::Probed;
 use nodeproof_kubernetes::services::Services;
 use nodeproof_kubernetes::{Cache, Cluster, WatchStatus};
 use nodeproof_ledger::Ledger;
@@ -63,31 +66,32 @@ pub struct Enforcer {
     api_server_hosts: Arc<Cache<NodeName>>,
     /// This is notified when a Node or a record changes.
     relabel: Arc<Notify>,
+    /// While replicas disagree, only those with the newest policy change Nodes, or they would undo each other's edits.
+    has_newest_policy: AtomicBool,
+    is_leader: AtomicBool,
+    probed: Arc<Mutex<Option<Probed>>>,
+    probe_again: Notify,
 }
 
 /// Returns `None` if the config has no `kubernetes` section.
 pub async fn connect(config: &Config) -> Result<Option<Cluster>, Error> {
-    let Some(Kubernetes { kubeconfig, .. }) = &config.kubernetes else { return Ok(None) };
-    Cluster::connect(kubeconfig.as_deref(), Some(Credential::of(config).file()))
-        .await
-        .map(Some)
-        .map_err(Error::Usage)
+    let Some(Kubernetes { kubeconfig, user, .. }) = &config.kubernetes else { return Ok(None) };
+    let connected = match user {
+        Some(UserKubeconfig { path, context }) => {
+            Cluster::connect_as_user(path.as_deref(), context.as_deref()).await
+        }
+        None => Cluster::connect(kubeconfig.as_deref(), Some(Credential::of(config).file())).await,
+    };
+    connected.map(Some).map_err(Error::Usage)
 }
 
-/// Loads the join CA. It connects to the cluster only if the CA is stored in a Secret.
-pub async fn join_ca(config: &Config) -> Result<Authority, Error> {
-    let secret = config.kubernetes.as_ref().and_then(Kubernetes::join_ca_secret);
-    let cluster = if secret.is_some() { connect(config).await? } else { None };
-    nodeproof_pki::join_ca(config, cluster.as_ref()).await
-}
-
-/// Describes what this config needs in the cluster. Without `join_ca`, the result has no webhooks.
+/// Describes what this config needs in the cluster. Without their CA's certificates in PEM, the result has no webhooks.
 pub fn installation(
     config: &Config,
     settings: &Kubernetes,
-    join_ca: Option<&Authority>,
+    webhook_ca: Option<String>,
 ) -> Installation {
-    let webhooks = settings.webhooks.as_ref().zip(join_ca);
+    let webhooks = settings.webhooks.as_ref().zip(webhook_ca);
     Installation {
         needs: Needs {
             ledger: settings.holds_ledger,
@@ -96,7 +100,8 @@ pub fn installation(
             kops: config.kops.is_some(),
             hosts: config.has_kops_hosts(),
             own_token: settings.kubeconfig.as_ref().map(|_| settings.namespace.clone()),
-            secret: settings.join_ca_secret(),
+            secrets: settings.secrets(),
+            resources: settings.has_resources,
         },
         namespace: settings.namespace.clone(),
         callback_port: config.policy.callback_port,
@@ -104,7 +109,7 @@ pub fn installation(
         exemptions: config.policy.exemptions.clone(),
         webhooks: webhooks.map(|(webhooks, ca)| Webhooks {
             url: format!("https://{}", webhooks.address),
-            ca: ca.bundle_pem(),
+            ca,
             fails_closed: settings.enforces && webhooks.fails_closed,
             authorizes: webhooks.authorizes,
         }),
@@ -116,7 +121,7 @@ impl Enforcer {
     pub(crate) fn open(
         config: &Config,
         (settings, cluster): (&Kubernetes, Cluster),
-        join_ca: &Authority,
+        webhook_ca: &Authority,
         committer: Arc<Committer>,
         providers: Arc<Providers>,
         clock: Clock,
@@ -150,12 +155,16 @@ impl Enforcer {
                 |earlier| earlier.nodes.clone(),
             ),
             requests: WatchStatus::default(),
+            has_newest_policy: (!settings.holds_ledger).into(),
+            is_leader: false.into(),
+            probed: earlier.map(|earlier| earlier.probed.clone()).unwrap_or_default(),
+            probe_again: Notify::new(),
             api_server_hosts: earlier.map_or_else(
                 || cluster.watch_api_server_hosts().into(),
                 |earlier| earlier.api_server_hosts.clone(),
             ),
             reports,
-            installation: installation(config, settings, Some(join_ca)),
+            installation: installation(config, settings, Some(webhook_ca.bundle_pem())),
             credential: Credential::of(config),
             api_servers: config.api_servers.clone(),
             in_service,
@@ -195,6 +204,39 @@ impl Enforcer {
             until.run_until_cancelled(work),
             self.reports.write_records(&self.audit_writer, until)
         );
+    }
+
+    pub fn set_role(&self, has_newest_policy: bool, is_leader: bool) {
+        self.is_leader.store(is_leader, Ordering::Relaxed);
+        if self.has_newest_policy.swap(has_newest_policy, Ordering::Relaxed) != has_newest_policy {
+            self.relabel.notify_one();
+            self.deny_lists.ledger_changed();
+        }
+    }
+
+    pub fn has_newest_policy(&self) -> bool {
+        self.has_newest_policy.load(Ordering::Relaxed)
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.is_leader.load(Ordering::Relaxed)
+    }
+
+    pub fn mode(&self) -> &'static str {
+        self.settings.mode()
+    }
+
+    pub fn credential_end(&self) -> Option<Timestamp> {
+        self.credential.end(&self.cluster)
+    }
+
+    pub fn probed(&self) -> Option<Probed> {
+        self.probed.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Has the API servers probed now, because one of them or another verifier has changed.
+    pub fn probe_again(&self) {
+        self.probe_again.notify_one();
     }
 
     pub fn is_live(&self) -> bool {

@@ -1,18 +1,21 @@
 //! Probes what each API server really enforces. `revoke`, `check` and the metrics all use this
 //! module.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::PoisonError;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use jiff::Timestamp;
 use nodeproof_decision::DenyList;
 use nodeproof_kubernetes::api_servers::ApiServer;
 use nodeproof_kubernetes::manifests::Installation;
 use nodeproof_kubernetes::probe::Installed;
+use nodeproof_kubernetes::replicas::{Probed, ProbedServer};
 use nodeproof_kubernetes::{Cluster, Error};
 use nodeproof_revoker::Probe;
+use nodeproof_system::Backoff;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -168,7 +171,7 @@ pub async fn probe_all(
             async { try_webhook(&cluster.api_server(found.address)?, installation).await };
         all.extend([
             ("reads", holds(found.reads, "enforces the deny list without a verifier",
-                "lets revoked nodes read while no verifier answers; give it --authorization-config, and start nodeproof-follow and nodeproof-revoker on its host")),
+                "lets revoked nodes read while no verifier answers; run `nodeproof install` on its host, or give it --authorization-config and start nodeproof-follow and nodeproof-revoker")),
             ("connections", holds(found.connections, "has revoked nodes' connections closed",
                 "leaves revoked nodes' watches open; see the log of nodeproof-revoker on its host")),
             ("webhook", webhook.await.unwrap_or_else(|error| Err(format!("could not be probed: {error}")))),
@@ -192,36 +195,54 @@ async fn try_webhook(
             "asks a verifier that is in another mode than this config; see the log of that verifier"
         }
         Some(_) if !retried(|| server.has_config(&digest)).await? => {
-            "has a stale authorization config; run `nodeproof manifests --authorization-dir` on its host"
+            "has a stale authorization config; run `nodeproof install` or `nodeproof manifests --authorization-dir` on its host"
         }
         Some(_) => return Ok(Ok("asks a running verifier about each node")),
     };
     Ok(Err(problem.into()))
 }
 
+/// Probes every API server that is in service. Returns each single result too.
+pub async fn probe_cluster(
+    cluster: &Cluster,
+    installation: &Installation,
+    configured: &[SocketAddr],
+    list: &DenyList,
+    at: Timestamp,
+) -> (Probed, Vec<ProbeResult>) {
+    let (mut servers, mut all) = (BTreeMap::new(), Vec::new());
+    for found in
+        enforcement(cluster, configured, list).await.iter().filter(|found| !found.is_absent())
+    {
+        let results = probe_all(cluster, installation, found).await;
+        let mut problems =
+            Vec::from_iter(results.iter().filter_map(|one| one.result.clone().err()));
+        problems.dedup();
+        let version = async { cluster.api_server(found.address)?.version().await }.await.ok();
+        servers.insert(found.address, ProbedServer { version, problems });
+        all.extend(results);
+    }
+    (Probed { at, servers }, all)
+}
+
 /// Keeps the `nodeproof_protection_ok` metric up to date, and logs each new problem.
 pub(super) async fn monitor(enforcer: &Enforcer) {
     let (Enforcer { cluster, installation, .. }, mut reported) = (enforcer, BTreeSet::new());
+    // A problem is often just an API server or a verifier that is starting.
+    let mut backoff = Backoff::new(RECONNECT_TIMEOUT, MONITOR_EVERY);
     loop {
         if let Ok(servers) = cluster.api_server_addresses().await {
             *enforcer.in_service.lock().unwrap_or_else(PoisonError::into_inner) =
                 servers.into_iter().collect();
         }
-        let mut results = Vec::new();
-        for found in
-            enforcement(cluster, &enforcer.api_servers, &enforcer.deny_lists.latest()).await
-        {
-            if !found.is_absent() {
-                for ProbeResult { protection, address, result } in
-                    probe_all(cluster, installation, &found).await
-                {
-                    results.push((
-                        protection,
-                        result.err().map(|problem| format!("{address} {problem}")),
-                    ));
-                }
-            }
-        }
+        let (list, now) = (enforcer.deny_lists.latest(), enforcer.clock.now());
+        let (probed, results) =
+            probe_cluster(cluster, installation, &enforcer.api_servers, &list, now).await;
+        *enforcer.probed.lock().unwrap_or_else(PoisonError::into_inner) = Some(probed);
+        let problem = |ProbeResult { protection, address, result }| {
+            (protection, result.err().map(|problem| format!("{address} {problem}")))
+        };
+        let mut results = Vec::from_iter(results.into_iter().map(problem));
         let is_installed = cluster
             .installed(installation)
             .await
@@ -239,7 +260,10 @@ pub(super) async fn monitor(enforcer: &Enforcer) {
         }
         let problems = BTreeSet::from_iter(results.into_iter().filter_map(|(_, problem)| problem));
         problems.difference(&reported).for_each(|problem| tracing::warn!("{problem}"));
+        let pause = if problems.is_empty() { MONITOR_EVERY } else { backoff.next_delay() };
         reported = problems;
-        sleep(MONITOR_EVERY).await;
+        if tokio::time::timeout(pause, enforcer.probe_again.notified()).await.is_ok() {
+            backoff.reset();
+        }
     }
 }

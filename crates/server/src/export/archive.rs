@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::io::Read;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -19,6 +19,7 @@ use nodeproof_system::files::no_links;
 use tokio::runtime::Handle;
 
 use crate::audit::blocking;
+use crate::audit::copy::spilled;
 
 /// This is long enough to transfer a whole file over a slow link.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -194,12 +195,7 @@ impl Store for Archive {
             )));
         }
         let fetched = self.runtime.block_on(self.s3.get(&format!("{}{name}", self.settings.path)));
-        let spill = |bytes: Vec<u8>| {
-            let mut file = tempfile::tempfile()?;
-            file.write_all(&bytes).and_then(|()| file.rewind()).map(|()| file)
-        };
-        let spilled = fetched.map_err(unreadable)?.map(spill).transpose();
-        spilled.map_err(|cause| nodeproof_audit::Error::Io { path: std::env::temp_dir(), cause })
+        fetched.map_err(unreadable)?.map(|bytes| spilled(&bytes)).transpose()
     }
 }
 

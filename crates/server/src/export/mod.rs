@@ -12,6 +12,7 @@ use std::time::Duration;
 use futures_util::future::{OptionFuture, join_all};
 use nodeproof_audit::{Checkpoint, LogDir, Role};
 use nodeproof_config::{Config, audit};
+use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::Ledger;
 use nodeproof_system::{Backoff, Clock, Error};
 use tokio::sync::Mutex;
@@ -21,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use self::archive::{Archive, Uploader};
 use self::retention_clock::RetentionClock;
 use self::sinks::{Sink, Webhook};
+use crate::audit::copy::ClusterCopy;
 use crate::audit::{AuditWriter, Writer, attachments, blocking, heads};
 use crate::restore::Recovery;
 
@@ -29,6 +31,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 /// A command saves its own head within this time after writing its record.
 const COMMAND_TIME: Duration = Duration::from_secs(2);
 const SINK_PERIOD: Duration = Duration::from_millis(250);
+const COPY_PERIOD: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
 /// These two timeouts apply at shutdown. Unfinished work is done at the next start.
@@ -46,6 +49,7 @@ pub struct AuditTasks {
     clock: Clock,
     chains: [ChainState; 2],
     uploader: Option<Mutex<Uploader>>,
+    copy: Option<ClusterCopy>,
     sinks: Vec<Sink>,
 }
 
@@ -63,6 +67,7 @@ impl AuditTasks {
     /// of the log. It makes no network requests.
     pub async fn new(
         config: &Config,
+        cluster: Option<&Cluster>,
         audit_writer: Arc<AuditWriter>,
         ledger: Arc<dyn Ledger>,
         recovery: Arc<Recovery>,
@@ -114,6 +119,7 @@ impl AuditTasks {
             clock,
             chains,
             uploader,
+            copy: ClusterCopy::of(config, cluster),
             sinks,
         })
     }
@@ -131,11 +137,16 @@ impl AuditTasks {
             self.settings.retention.zip(self.retention_clock.as_ref()).map(|(retention, clock)| {
                 self.repeat("retention", period, move || self.prune(retention, clock))
             });
+        let copy = self
+            .copy
+            .as_ref()
+            .map(|copy| Box::pin(self.repeat("cluster", COPY_PERIOD, || self.exchange(copy))));
         let all = async {
             tokio::join!(
                 self.repeat("rotation", period, || self.rotate(self.settings.segment_age)),
                 self.repeat("ledger", period, || self.keep_heads()),
                 OptionFuture::from(retention),
+                OptionFuture::from(copy),
                 OptionFuture::from(archive),
                 join_all(sinks),
             )
@@ -159,7 +170,9 @@ impl AuditTasks {
             .sinks
             .iter()
             .map(|sink| last(sink.name(), SHUTDOWN_TIMEOUT, sink.deliver(&self.audit_writer.log)));
-        tokio::join!(elsewhere, join_all(sinks));
+        let copy =
+            self.copy.as_ref().map(|copy| last("cluster", SHUTDOWN_TIMEOUT, self.upload(copy)));
+        tokio::join!(elsewhere, OptionFuture::from(copy), join_all(sinks));
     }
 
     async fn repeat<F: Future<Output = Result<(), Error>>>(
@@ -193,6 +206,28 @@ impl AuditTasks {
     fn existing_chains(&self) -> Result<Vec<&ChainState>, Error> {
         let has_commands = !self.home.segments(&self.chains[1].name)?.is_empty();
         Ok(self.chains.iter().take(1 + usize::from(has_commands)).collect())
+    }
+
+    async fn upload(&self, copy: &ClusterCopy) -> Result<(), Error> {
+        for ChainState { name, writer, .. } in self.existing_chains()? {
+            copy.upload(&self.home, name, writer).await?;
+        }
+        Ok(())
+    }
+
+    async fn exchange(&self, copy: &ClusterCopy) -> Result<(), Error> {
+        self.upload(copy).await?;
+        // This verifier's own joins need the space more.
+        if !self.audit_writer.is_disk_low() {
+            copy.download(&self.home).await?;
+        }
+        let expired_before = match self.settings.retention.zip(self.retention_clock.as_ref()) {
+            Some((retention, clock)) => Some(
+                clock.lock().await.read(self.clock.now(), Instant::now().into_std()) - retention,
+            ),
+            None => None,
+        };
+        copy.prune(&self.home, self.clock.now(), expired_before).await
     }
 
     async fn keep_heads(&self) -> Result<(), Error> {

@@ -44,6 +44,7 @@ pub async fn read<'a>(
         cluster_ca: &committer.issuer.cluster_ca,
         tpm,
         agent_version,
+        announced_pins: &verifier.join_ca_pins.announced,
         outages: past_outages,
         kubelet_lifetime: committer.issuer.kubelet_lifetime(),
         now: clock.now(),

@@ -9,7 +9,7 @@ use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
-use axum::routing::post;
+use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use nodeproof_decision::Refusal;
@@ -21,6 +21,7 @@ use tokio::time::Instant;
 
 use super::Shared;
 use super::connection::READ_TIMEOUT;
+use crate::agent_binary;
 use crate::join::{Join, by};
 
 /// This much time is reserved to record and send a refusal, so that the agent receives the reason.
@@ -40,6 +41,17 @@ pub fn routes() -> Router {
         .route(Hello::PATH, post(handle::<Hello>))
         .route(Proof::PATH, post(handle::<Proof>))
         .route(Finish::PATH, post(handle::<Finish>))
+        .route(agent_binary::PATH, get(download_agent))
+}
+
+async fn download_agent(Extension(caller): Extension<Caller>) -> Response {
+    let bytes = tokio::task::spawn_blocking(|| agent_binary::BYTES.clone()).await.ok().flatten();
+    let reply = match bytes {
+        _ if caller.is_over_limit => StatusCode::TOO_MANY_REQUESTS.into_response(),
+        Some(bytes) => bytes.into_response(),
+        None => StatusCode::NOT_FOUND.into_response(),
+    };
+    ([(CONNECTION, "close")], reply).into_response()
 }
 
 trait Step: Request<Reply: Send> + Send + 'static {

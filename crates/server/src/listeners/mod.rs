@@ -25,7 +25,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 pub use self::reload::Reloader;
-use self::shared::{Current, Front, Shared};
+use self::shared::{Current, ListenerSettings, Shared};
 use crate::metrics::Opening;
 use crate::verifier::Verifier;
 use crate::{background, enforcement};
@@ -64,7 +64,7 @@ impl Server {
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         };
-        let front = Front::open(config, &authorities).await?;
+        let listeners = ListenerSettings::open(config, &authorities).await?;
         let bind_if = |address: Option<SocketAddr>| {
             address.map(|address| Ok::<_, Error>(bind(address)?.0)).transpose()
         };
@@ -75,7 +75,7 @@ impl Server {
         let (joins, address) = bind(config.listen)?;
         let monitoring = bind_if(config.monitoring)?;
         let verifier = Verifier::start(config, address.port(), authorities, cluster, clock).await?;
-        let current = Current::new(Shared::new(front, verifier, None).into());
+        let current = Current::new(Shared::new(listeners, verifier, None).into());
         Ok(Self { address, joins, monitoring, webhooks, nodeup, current })
     }
 

@@ -1,87 +1,194 @@
-//! Reloads the config when its files change, or on request.
+//! Reloads the config when its files, its custom resources or its CAs' Secrets change, or on request.
 //!
-//! The new config is checked and set up beside the running one, and replaces it in one step. A
-//! config that fails on the way changes nothing.
+//! The new config is checked and set up beside the running one, and replaces it in one step. A config
+//! that fails on the way changes nothing.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_audit::Event;
-use nodeproof_config::Config;
+use nodeproof_config::resources::Verdicts;
+use nodeproof_config::yaml::Source;
+use nodeproof_config::{Config, Files as Reading};
+use nodeproof_inventory::Rules;
+use nodeproof_inventory::files::Files;
+use nodeproof_inventory::writers::Writers;
+use nodeproof_pki::Authorities;
 use nodeproof_protocol::Fingerprint;
-use nodeproof_system::Error;
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use nodeproof_system::{Error, LastError};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::shared::{Current, Front, Shared};
+use super::shared::{Current, ListenerSettings, Shared};
 use crate::audit::blocking;
+use crate::enforcement;
+use crate::enforcement::credential::Credential;
+use crate::providers::check_supported;
+use crate::resources::status::Reporter;
+use crate::resources::{Objects, Watch};
 
-/// The files must be the same at two polls in a row, since a half-written file can be valid.
-const POLL: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(500);
+/// Files are read once they have been unchanged for this long, so that a program can write several.
+const SETTLE_DELAY: Duration = Duration::from_secs(1);
 /// A rejected config is tried again this often, since its fault may be in the inventory or the cluster.
 const RETRY: Duration = Duration::from_secs(10);
+const SECRET_POLL: Duration = Duration::from_secs(5);
+const STATUS_POLL: Duration = Duration::from_secs(2);
 
-type Load = Arc<dyn Fn() -> Result<Config, Error> + Send + Sync>;
-/// What one reading of the files found: their hash, or why they are invalid.
-type Reading = Result<Fingerprint, String>;
+/// Applies the flags of `serve` to a config.
+type Adjust = Arc<dyn Fn(&mut Config) + Send + Sync>;
 
 pub struct Reloader {
-    /// The config that the process started with.
+    /// The config that is in force.
     pub config: Config,
-    /// Each notification causes a reload, whether or not a file has changed.
-    pub requests: Arc<Notify>,
-    load: Load,
-    watches: bool,
+    path: PathBuf,
+    adjust: Adjust,
+    requests: Arc<Notify>,
+    watches_files: bool,
+    files: Files,
+    writers: Writers,
+    resources: Option<Arc<Watch>>,
+    objects: Objects,
     in_force: Fingerprint,
-    rejected: Option<Rejected>,
-}
-
-struct Rejected {
-    reading: Reading,
-    cause: String,
-    at: Instant,
+    /// When the config was last rejected, if it has not been loaded since.
+    rejected_at: Option<Instant>,
 }
 
 impl Reloader {
-    /// With `watches` false, only a request causes a reload.
+    /// Loads the config file. Each notification of `requests` causes a reload, whether or not anything has changed.
     pub fn open(
-        load: impl Fn() -> Result<Config, Error> + Send + Sync + 'static,
-        watches: bool,
+        path: &Path,
+        adjust: impl Fn(&mut Config) + Send + Sync + 'static,
+        requests: Arc<Notify>,
+        watches_files: bool,
     ) -> Result<Self, Error> {
-        let config = load()?;
-        let (in_force, load) = (config.fingerprint(), Arc::new(load));
-        Ok(Self { config, requests: Arc::default(), load, watches, in_force, rejected: None })
+        let mut config = Config::load(path)?;
+        adjust(&mut config);
+        Ok(Self {
+            in_force: config.fingerprint(),
+            config,
+            path: path.into(),
+            adjust: Arc::new(adjust),
+            requests,
+            watches_files,
+            files: Files::default(),
+            writers: Writers::default(),
+            resources: None,
+            objects: Vec::new(),
+            rejected_at: None,
+        })
+    }
+
+    /// Adds the custom resources. It waits for the API server, since starting without them would refuse
+    /// every machine and might change the mode.
+    pub async fn load_resources(&mut self) -> Result<(), Error> {
+        Credential::of(&self.config).create_file();
+        let cluster = if self.config.has_resources() {
+            enforcement::connect(&self.config).await?
+        } else {
+            None
+        };
+        let Some(watch) = cluster.as_ref().map(Watch::start) else { return Ok(()) };
+        self.objects = loop {
+            match watch.changed() {
+                Some(objects) => break objects,
+                None => sleep(POLL / 10).await,
+            }
+        };
+        (self.config, self.resources) = (self.load().await?, Some(watch.into()));
+        self.in_force = self.config.fingerprint();
+        Ok(())
     }
 
     pub(super) async fn run(mut self, current: &Current) {
-        let mut previous = Ok(self.in_force);
+        let (verdicts, resources) =
+            (watch::Sender::new(self.config.verdicts.clone()), self.resources.clone());
+        tokio::join!(
+            self.follow(current, &verdicts),
+            report_status(resources, current, verdicts.subscribe())
+        );
+    }
+
+    async fn follow(&mut self, current: &Current, verdicts: &watch::Sender<Verdicts>) {
+        let mut secrets_read_at = Instant::now();
+        let (mut is_due, mut is_forced) = (self.watches_files, false);
+        self.note_files(&self.config.watched_files());
         loop {
             let is_requested = timeout(POLL, self.requests.notified()).await.is_ok();
-            if !is_requested && !self.watches {
+            let running = current.borrow().clone();
+            self.writers.poll();
+            if self.watches_files && self.files.has_changed() && !is_requested {
+                self.note_files(&Vec::from_iter(self.files.paths().map(PathBuf::from)));
+                is_due = true;
+                sleep(SETTLE_DELAY - POLL).await;
                 continue;
             }
-            let load = self.load.clone();
-            let loaded =
-                blocking(move || load().map(|config| (config.fingerprint(), config))).await;
-            let reading = loaded.as_ref().map(|(hash, _)| *hash).map_err(ToString::to_string);
-            let is_settled = std::mem::replace(&mut previous, reading.clone()) == reading;
-            let was_just_tried = self.rejected.as_ref().is_some_and(|rejected| {
-                rejected.reading == reading && rejected.at.elapsed() < RETRY
-            });
-            // After a rejection even the files in force are loaded again, so that the recovery is recorded.
-            let is_in_force = reading == Ok(self.in_force) && self.rejected.is_none();
-
-            if is_requested || is_settled && !is_in_force && !was_just_tried {
-                let result = async { Box::pin(self.apply(loaded?, current)).await }.await;
-                self.report(reading, result, is_requested, current).await;
+            if let Some(objects) = self.resources.as_ref().and_then(|watch| watch.changed()) {
+                is_due |= std::mem::replace(&mut self.objects, objects) != self.objects;
             }
-            current.borrow().verifier.audit_writer.metrics.config_ok(self.rejected.is_none());
+            if secrets_read_at.elapsed() >= SECRET_POLL {
+                is_forced |= has_new_ca(&running, &self.config).await;
+                secrets_read_at = Instant::now();
+            }
+            let retries = self.watches_files || self.resources.is_some();
+            is_due |= retries && self.rejected_at.is_some_and(|at| at.elapsed() >= RETRY);
+            if !(is_due || is_forced || is_requested) {
+                continue;
+            }
+
+            let loaded = self.load().await;
+            let is_settled = !self.watches_files || !self.files.has_changed();
+            let named = loaded.iter().flat_map(Config::watched_files);
+            let has_new_files =
+                named.clone().any(|path| !self.files.paths().any(|known| known == path));
+            if has_new_files {
+                self.note_files(&Vec::from_iter(named));
+            }
+            let loaded = match self.writers.still_writing(&self.files) {
+                None if is_requested || is_settled && !has_new_files => loaded,
+                Some(path) if is_requested => {
+                    Err(Error::Temporary(format!("{} is being written", path.display())))
+                }
+                _ => {
+                    is_due = true;
+                    continue;
+                }
+            };
+            // After a rejection even the config in force is loaded again, so that the recovery is recorded.
+            let is_anew = is_forced || is_requested || self.rejected_at.is_some();
+            let result = async { Box::pin(self.apply(loaded?, is_anew, current)).await }.await;
+            (is_due, is_forced) = (false, false);
+            verdicts.send_replace(self.config.verdicts.clone());
+            self.report(result, is_requested, &running).await;
         }
+    }
+
+    fn note_files(&mut self, paths: &[PathBuf]) {
+        self.files = Files::at(paths);
+        self.writers.watch(Some(&self.path), &self.files);
+    }
+
+    async fn load(&self) -> Result<Config, Error> {
+        let (path, objects, adjust) =
+            (self.path.clone(), self.objects.clone(), self.adjust.clone());
+        let load = move || {
+            let mut config = Config::with_resources(
+                &Source::read(&path)?,
+                Reading::Read,
+                &objects,
+                check_supported,
+            )?;
+            adjust(&mut config);
+            Ok(config)
+        };
+        blocking(load).await
     }
 
     async fn apply(
         &mut self,
-        (hash, config): (Fingerprint, Config),
+        config: Config,
+        is_anew: bool,
         current: &Current,
     ) -> Result<(), Error> {
         if let Some(key) = self.config.needs_restart_for(&config) {
@@ -89,45 +196,103 @@ impl Reloader {
                 "`{key}` has changed, which needs a restart. Restart the verifier, or undo that change"
             )));
         }
-        let running = current.borrow().clone();
-        let authorities =
-            running.verifier.authorities.reload(&config, running.verifier.cluster()).await?;
-        let front = Front::open(&config, &authorities).await?;
-        if let Some((kops, cluster)) = front.kops.as_ref().zip(running.verifier.cluster()) {
-            // Nodes may need the roles that only kops-controller's config names.
-            kops.follow(cluster, &mut None).await?;
+        let (running, hash) = (current.borrow().clone(), config.fingerprint());
+        if is_anew || hash != self.in_force {
+            current.send_replace(replacement(&running, &config).await?.into());
+            tracing::info!("reloaded the config");
+        } else if let Some(inventory) =
+            running.verifier.inventory.as_ref().filter(|_| config.machines != self.config.machines)
+        {
+            inventory.adopt(inventory.reread(Rules::new(&config)).await?).await;
         }
-        let (join_ca, cluster_ca) = (authorities.join.pin, authorities.cluster.pins());
-        let verifier = running.verifier.reloaded(&config, authorities).await?;
-
-        verifier
-            .take_effect(&config, |inventory| Event::ConfigLoaded {
-                config: config.hash,
-                inventory,
-                join_ca,
-                cluster_ca,
-            })
-            .await?;
-        current.send_replace(Shared::new(front, verifier, Some(&running)).into());
-        self.in_force = hash;
+        (self.config, self.in_force) = (config, hash);
         Ok(())
     }
 
-    async fn report(
-        &mut self,
-        reading: Reading,
-        result: Result<(), Error>,
-        is_requested: bool,
-        current: &Current,
-    ) {
-        let before = self.rejected.take();
-        let Err(error) = result else { return tracing::info!("reloaded the config") };
-        let cause = error.to_string();
-        if is_requested || before.is_none_or(|before| before.cause != cause) {
-            tracing::error!("keeping the last good config: {cause}");
-            let audit_writer = current.borrow().verifier.audit_writer.clone();
-            audit_writer.note(Event::ConfigRejected { detail: cause.clone() }).await;
+    async fn report(&mut self, result: Result<(), Error>, is_requested: bool, running: &Shared) {
+        let (verifier, cause) = (&running.verifier, result.err().map(|error| error.to_string()));
+        self.rejected_at = cause.as_ref().map(|_| Instant::now());
+        let before = std::mem::replace(&mut verifier.health().rejection, cause.clone());
+        verifier.audit_writer.metrics.config_ok(cause.is_none());
+        if let Some(detail) = cause.filter(|cause| is_requested || before.as_ref() != Some(cause)) {
+            tracing::error!("keeping the last good config: {detail}");
+            verifier.audit_writer.note(Event::ConfigRejected { detail }).await;
         }
-        self.rejected = Some(Rejected { reading, cause, at: Instant::now() });
+    }
+}
+
+/// Sets up everything that depends on `config`, and records that it is in force.
+async fn replacement(running: &Shared, config: &Config) -> Result<Shared, Error> {
+    let authorities =
+        running.verifier.authorities.reload(config, running.verifier.cluster()).await?;
+    let listeners = ListenerSettings::open(config, &authorities).await?;
+    if let Some((kops, cluster)) = listeners.kops.as_ref().zip(running.verifier.cluster()) {
+        // Nodes may need the roles that only kops-controller's config names.
+        kops.follow(cluster, &mut None).await?;
+    }
+    let (join_ca, cluster_ca) = (authorities.join.pin, authorities.cluster.pins());
+    let mode = config.kubernetes.as_ref().map(|section| section.mode().into());
+    let verifier = running.verifier.reloaded(config, authorities).await?;
+    let event = |inventory| Event::ConfigLoaded {
+        config: config.hash,
+        inventory,
+        join_ca,
+        cluster_ca,
+        mode,
+    };
+    verifier.take_effect(config, event).await?;
+    Ok(Shared::new(listeners, verifier, Some(running)))
+}
+
+/// Returns whether a CA's Secret differs from the CA in force. It is polled, since a watch would need the
+/// permission to list Secrets.
+async fn has_new_ca(running: &Shared, config: &Config) -> bool {
+    let Some((cluster, settings)) = running.verifier.cluster().zip(config.kubernetes.as_ref())
+    else {
+        return false;
+    };
+    let Authorities { join, webhooks, .. } = &running.verifier.authorities;
+    for (secret, own) in
+        [(settings.join_ca_secret(), join), (settings.webhook_ca_secret(), webhooks)]
+    {
+        let Some(secret) = secret else { continue };
+        match timeout(SETTLE_DELAY, nodeproof_pki::in_secret(cluster, &secret)).await {
+            Ok(Ok(stored)) if (stored.pin, &stored.bundle) != (own.pin, &own.bundle) => {
+                return true;
+            }
+            // The reload then says what is wrong with the Secret.
+            Ok(Err(Error::Usage(_))) => return true,
+            _ => {}
+        }
+    }
+    false
+}
+
+async fn report_status(
+    resources: Option<Arc<Watch>>,
+    current: &Current,
+    mut verdicts: watch::Receiver<Verdicts>,
+) {
+    let (Some(resources), mut last_error) = (resources, LastError::default()) else { return };
+    loop {
+        let _ = timeout(STATUS_POLL, verdicts.changed()).await;
+        let (verifier, verdicts) =
+            (current.borrow().verifier.clone(), verdicts.borrow_and_update().clone());
+        let leader = verifier.enforcer.as_ref().filter(|enforcer| enforcer.is_leader());
+        let (Some(enforcer), Some(inventory), Some(objects)) =
+            (leader, &verifier.inventory, resources.all())
+        else {
+            continue;
+        };
+        let report = async {
+            let (entries, listing) =
+                (inventory.entries().await, verifier.ledger.recent_listing().await?);
+            Reporter::new(&enforcer.cluster, verdicts, &entries, &listing, verifier.clock.now())
+                .report(objects)
+                .await
+        };
+        if let Some(problem) = last_error.if_new(report.await) {
+            tracing::warn!("the status of the custom resources is not up to date: {problem}");
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Router;
 use futures_util::future::OptionFuture;
 use nodeproof_config::Config;
-use nodeproof_pki::Authorities;
+use nodeproof_pki::{Authorities, Authority};
 use nodeproof_system::Error;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
@@ -37,16 +37,16 @@ pub struct Shared {
 }
 
 /// The listeners' certificates and settings. Loading them can fail, so that comes first.
-pub struct Front {
+pub struct ListenerSettings {
     tls: TlsAcceptor,
     webhooks: Option<(nodeproof_config::Webhooks, TlsAcceptor)>,
     pub kops: Option<Kops>,
 }
 
-impl Front {
+impl ListenerSettings {
     pub async fn open(config: &Config, authorities: &Authorities) -> Result<Self, Error> {
-        let tls_for = |name| match nodeproof_pki::server_config(
-            authorities.join.clone(),
+        let tls_for = |ca: &Arc<Authority>, name| match nodeproof_pki::server_config(
+            ca.clone(),
             name,
             config.validity,
         ) {
@@ -55,10 +55,10 @@ impl Front {
         };
         let webhooks = config.kubernetes.as_ref().and_then(|section| section.webhooks.clone());
         let with_tls = |hooks: nodeproof_config::Webhooks| {
-            tls_for(hooks.address.ip().to_string()).map(|tls| (hooks, tls))
+            tls_for(&authorities.webhooks, hooks.address.ip().to_string()).map(|tls| (hooks, tls))
         };
         Ok(Self {
-            tls: tls_for(config.policy.cluster.verifier_name())?,
+            tls: tls_for(&authorities.join, config.policy.cluster.verifier_name())?,
             webhooks: webhooks.map(with_tls).transpose()?,
             kops: Kops::open(config).await?,
         })
@@ -67,7 +67,7 @@ impl Front {
 
 impl Shared {
     pub fn new(
-        Front { tls, webhooks, kops }: Front,
+        ListenerSettings { tls, webhooks, kops }: ListenerSettings,
         verifier: Verifier,
         earlier: Option<&Self>,
     ) -> Self {

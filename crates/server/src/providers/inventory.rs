@@ -10,14 +10,16 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
+use nodeproof_config::resources::Verdicts;
 use nodeproof_decision::{
     Attestation, Claimed, Instance, LookupResult, Owner, Record, Refusal, Requested,
 };
 use nodeproof_inventory::{
     FirstSeenTimes, Machines, PROBLEMS_SHOWN, Renames, Reread, Rules, Source,
 };
+use nodeproof_kubernetes::replicas::Listed;
 use nodeproof_ledger::{Ledger, Listing};
-use nodeproof_protocol::{Claim, Evidence, Fingerprint, NodeName};
+use nodeproof_protocol::{Claim, Evidence, Fingerprint, GroupName, NodeName};
 use nodeproof_providers::{Caller, Provider};
 use nodeproof_system::{Clock, Error};
 use tokio::sync::{Mutex, MutexGuard};
@@ -52,11 +54,22 @@ struct Loaded {
     listings: FirstSeenTimes,
     /// This records when each machine was removed from the inventory, since this process started.
     left_at: HashMap<NodeName, Timestamp>,
+    verdicts: Verdicts,
+    /// Says why the latest files are not in force.
+    rejection: Option<String>,
+    /// The ledger had no record of these machines when it was last read.
+    unrecorded: Vec<Listed>,
+}
+
+/// What the status of the custom resources needs to know of the inventory.
+pub struct Entries {
+    pub groups: Vec<(NodeName, GroupName)>,
+    pub verdicts: Verdicts,
 }
 
 impl Inventory {
     pub fn open(
-        path: &Path,
+        path: Option<&Path>,
         rules: &Rules,
         state: &Path,
         audit_writer: Arc<AuditWriter>,
@@ -70,6 +83,9 @@ impl Inventory {
             machines: Machines::default(),
             renames: None,
             left_at: HashMap::new(),
+            verdicts: Verdicts::new(),
+            rejection: None,
+            unrecorded: Vec::new(),
             read_at: Instant::now(),
             listings: FirstSeenTimes::open(state.join("listed.json")),
         };
@@ -84,7 +100,8 @@ impl Inventory {
 
     pub async fn adopt(&self, reread: Reread) {
         let mut loaded = self.loaded.lock().await;
-        let machines = loaded.source.adopt(reread);
+        let mut machines = loaded.source.adopt(reread);
+        let verdicts = std::mem::take(&mut machines.verdicts);
         if machines == loaded.machines {
             if machines.problems().len() == 0 {
                 self.audit_writer.metrics.inventory_loaded(machines.len());
@@ -93,6 +110,21 @@ impl Inventory {
             let event = self.replace(&mut loaded, machines);
             self.audit_writer.note(event).await;
         }
+        (loaded.verdicts, loaded.rejection) = (verdicts, None);
+    }
+
+    pub async fn entries(&self) -> Entries {
+        let Loaded { machines, verdicts, .. } = &*self.loaded.lock().await;
+        let groups = machines
+            .addresses()
+            .filter_map(|(name, _)| Some((name.clone(), machines.group_of(name)?.clone())));
+        Entries { groups: groups.collect(), verdicts: verdicts.clone() }
+    }
+
+    /// Returns why the latest files are not in force, and the first `most` machines that have no record.
+    pub async fn report(&self, most: usize) -> (Option<String>, Vec<Listed>) {
+        let Loaded { rejection, unrecorded, .. } = &*self.loaded.lock().await;
+        (rejection.clone(), unrecorded.iter().take(most).cloned().collect())
     }
 
     pub async fn hash(&self) -> Fingerprint {
@@ -113,6 +145,9 @@ impl Inventory {
                 Some(Renames::of_ledger(&loaded.machines, listing, self.clock.now()).into());
         } else {
             let _is_tried_again = self.renames(&mut loaded).await;
+        }
+        if let Some(renames) = &loaded.renames {
+            loaded.unrecorded = renames.unrecorded(&loaded.machines, &listing.records);
         }
     }
 
@@ -171,6 +206,7 @@ impl Inventory {
             Some(Err(error)) => {
                 tracing::error!("keeping the last good inventory: {error}");
                 self.audit_writer.metrics.inventory_rejected();
+                loaded.rejection = Some(error.to_string());
                 Event::InventoryRejected { detail: error.to_string() }
             }
         };
@@ -189,7 +225,8 @@ impl Inventory {
 }
 
 impl Loaded {
-    fn take(&mut self, machines: Machines, audit_writer: &AuditWriter, now: Timestamp) {
+    fn take(&mut self, mut machines: Machines, audit_writer: &AuditWriter, now: Timestamp) {
+        (self.verdicts, self.rejection) = (std::mem::take(&mut machines.verdicts), None);
         let gone = self.machines.addresses().filter(|(name, _)| !machines.has(name));
         self.left_at.extend(gone.map(|(name, _)| (name.clone(), self.changed_at)));
         self.listings.follow(&machines, now);

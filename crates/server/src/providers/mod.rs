@@ -17,7 +17,7 @@ use nodeproof_providers::lookup::Accounts;
 use nodeproof_ratelimit::SharedCheck;
 use nodeproof_system::Error;
 
-pub use self::inventory::Inventory;
+pub use self::inventory::{Entries, Inventory};
 pub use self::kops_hosts::Hosts;
 
 pub struct Providers(BTreeMap<String, (Arc<dyn Provider>, SharedCheck)>);
@@ -87,7 +87,16 @@ async fn aws(scope: &Scope) -> Result<Arc<dyn Provider>, Error> {
 
 #[cfg(not(feature = "aws"))]
 async fn aws(_: &Scope) -> Result<Arc<dyn Provider>, Error> {
-    let problem = "the config has an AWS group, but this build has no AWS support. Build nodeproof \
-                   with `--features aws`";
-    Err(Error::Usage(problem.into()))
+    Err(Error::Usage(NO_AWS.into()))
+}
+
+const NO_AWS: &str = "the config has an AWS group, but this build has no AWS support. Build nodeproof with `--features aws`";
+
+/// Fails for a config whose providers this build lacks.
+pub(crate) fn check_supported(config: &Config) -> Result<(), Error> {
+    if cfg!(feature = "aws") || config.aws.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::Usage(NO_AWS.into()))
+    }
 }

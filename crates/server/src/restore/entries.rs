@@ -73,6 +73,7 @@ fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<
         verified_labels: LabelRules::verified(&instance, &group, attempt.attestation()),
         asked_labels: pinned.map(|pinned| pinned.labels.clone()).unwrap_or_default(),
         agent_version: attempt.agent_version.clone(),
+        announced_pins: pinned.map(|pinned| pinned.announced_pins.clone()).unwrap_or_default(),
     };
     let kops = attempt.kops.as_ref().map(|_| KopsRegistration {
         started: instance.started,

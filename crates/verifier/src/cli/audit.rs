@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use nodeproof_audit::query::{Filter, Outcome, Serial, When};
 use nodeproof_audit::{Event, Head};
 
-use super::{ConfigFile, example, note};
+use super::{ConfigFile, ConfigSource, ResourceFiles, example, note};
 
 #[derive(Subcommand)]
 pub enum Audit {
@@ -72,6 +72,8 @@ pub enum Audit {
         #[arg(long, value_name = "FILE")]
         policy: Option<PathBuf>,
         #[command(flatten)]
+        resources: ResourceFiles,
+        #[command(flatten)]
         wanted: Box<FilterArgs>,
     },
     /// Write a report as one self-contained HTML file
@@ -107,7 +109,7 @@ pub enum Audit {
     },
     /// Print the public key of every replica, for --key
     #[command(after_help = example("audit keys --config nodeproof.yaml > audit-keys.pem"))]
-    Keys(ConfigFile),
+    Keys(ConfigSource),
     /// Retire a damaged or lost chain that is no longer written, so that it stops failing `verify`
     #[command(after_help = example("audit retire verifier.3fa9c2d107be --config nodeproof.yaml"))]
     Retire {
@@ -123,9 +125,8 @@ pub enum Audit {
 
 #[derive(Args, Default)]
 pub struct Log {
-    /// The verifier's nodeproof.yaml, which locates its log, archive and keys
-    #[arg(long, value_name = "FILE", env = "NODEPROOF_CONFIG", required_unless_present = "places")]
-    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub config: ConfigSource,
     /// A directory, a file or s3://BUCKET/PATH to read instead of the config's log. Give one for
     /// each replica
     #[arg(long = "log", value_name = "PATH")]

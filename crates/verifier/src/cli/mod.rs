@@ -1,11 +1,13 @@
 //! The command line.
 
 pub mod audit;
+pub mod cluster;
 pub mod tpm;
 pub mod userdata;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use nodeproof_config::API_PORT;
@@ -39,6 +41,38 @@ pub enum Command {
         #[arg(long)]
         dir: Option<PathBuf>,
     },
+    /// Set nodeproof up on this kubeadm control-plane host. On a further host, it makes a replica
+    #[command(after_help = example("install --dry-run"))]
+    Install(cluster::Install),
+    /// Bring the nodes that joined before nodeproof under its checks, with no login to them
+    #[command(after_help = example("adopt --dry-run"))]
+    Adopt(cluster::Adopt),
+    /// Move the cluster from `mode: audit` to `mode: enforce`, unless that would shut out a node
+    #[command(after_help = example("enforce"))]
+    Enforce(cluster::Enforce),
+    /// Show whether the cluster is protected, and its API servers, verifiers and nodes. Exits with 1 if it is not
+    #[command(after_help = example("status"))]
+    Status(ConfigSource),
+    /// Manage the join CA
+    #[command(subcommand, after_help = example("ca rotate"))]
+    Ca(cluster::Ca),
+    /// Remove nodeproof from this control-plane host and, on the last one, from the cluster
+    #[command(after_help = example("uninstall --dry-run"))]
+    Uninstall(cluster::Uninstall),
+    /// Check a config, its inventory and custom resources for mistakes. It needs no network, key or secret
+    #[command(after_help = example("lint -f groups/ --config nodeproof.yaml"))]
+    Lint {
+        /// The verifier's nodeproof.yaml [default: one like that of `install`]
+        #[arg(
+            long,
+            value_name = "FILE",
+            env = "NODEPROOF_CONFIG",
+            required_unless_present = "filenames"
+        )]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        resources: ResourceFiles,
+    },
     /// Create a directory with a config, an inventory and keys, and print the join command
     #[command(after_help = example(
         "init --cluster prod --dir /etc/nodeproof \\\n    --cluster-ca-cert \
@@ -59,7 +93,9 @@ pub enum Command {
     #[command(after_help = example("manifests --config nodeproof.yaml | kubectl apply -f -"))]
     Manifests {
         #[command(flatten)]
-        config: ConfigFile,
+        config: ConfigSource,
+        #[command(flatten)]
+        offline: Offline,
         /// Print only the RBAC and the CRDs, which enforce nothing
         #[arg(long)]
         rbac_only: bool,
@@ -98,10 +134,9 @@ pub enum Command {
         /// Only log changes to Nodes' labels and annotations, without making them
         #[arg(long)]
         no_publish: bool,
-        /// Reload the config when its files change, and not only on SIGHUP. Use this only if those
-        /// files are replaced by renaming, as in a ConfigMap
+        /// Do not reload the config when its files change. SIGHUP still reloads it
         #[arg(long)]
-        watch: bool,
+        no_watch: bool,
     },
     /// Copy the deny list to nodeproof-revoker on this control-plane host, until SIGTERM
     #[command(after_help = example("follow --config nodeproof.yaml"))]
@@ -136,8 +171,45 @@ pub enum Command {
 #[derive(Args)]
 pub struct ConfigFile {
     /// The verifier's nodeproof.yaml
-    #[arg(long = "config", value_name = "FILE", env = "NODEPROOF_CONFIG")]
+    #[arg(long = "config", value_name = "FILE", env = "NODEPROOF_CONFIG", default_value = crate::CONFIG)]
     pub path: PathBuf,
+}
+
+/// Says where to find the config, for a command that also works away from the verifiers' hosts.
+#[derive(Args, Default, Clone)]
+pub struct ConfigSource {
+    /// The verifier's nodeproof.yaml [default: this host's; or else the cluster is asked, through your kubeconfig]
+    #[arg(long, value_name = "FILE", env = "NODEPROOF_CONFIG")]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub kubeconfig: Kubeconfig,
+}
+
+#[derive(Args, Default, Clone)]
+pub struct Kubeconfig {
+    /// Ask this cluster for everything [default: KUBECONFIG, /etc/kubernetes/admin.conf or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The context to use in the kubeconfig
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+}
+
+#[derive(Args, Default)]
+pub struct ResourceFiles {
+    /// A file or a directory with NodeGroup, InventoryMachine and Enforcement objects, in place of the cluster's
+    #[arg(short = 'f', long = "filename", value_name = "PATH")]
+    pub filenames: Vec<PathBuf>,
+}
+
+/// Stands in for what a command would otherwise read from the cluster.
+#[derive(Args)]
+pub struct Offline {
+    #[command(flatten)]
+    pub resources: ResourceFiles,
+    /// The CA's certificates, if the config keeps that CA in a Secret: the join CA for `userdata`, and the webhooks' CA for `manifests`
+    #[arg(long, value_name = "FILE")]
+    pub ca_cert: Option<PathBuf>,
 }
 
 #[derive(Args, Default)]
@@ -199,9 +271,9 @@ fn setting(text: &str) -> Result<(String, String), &'static str> {
 
 #[derive(Subcommand)]
 pub enum Nodes {
-    /// List the machines in the ledger, and the Nodes that are not in it
+    /// List the machines in the ledger, those in the inventory that have not joined, and the other Nodes
     #[command(after_help = example("nodes list --config nodeproof.yaml --json"))]
-    List(ConfigFile),
+    List(ConfigSource),
     /// Show one machine's key, state and certificates
     #[command(after_help = example("nodes show worker-1 --config nodeproof.yaml"))]
     Show(Target),
@@ -237,6 +309,15 @@ pub enum Nodes {
         #[arg(long)]
         enrolled_key: bool,
     },
+    /// Allow one reinstall ahead of time. The machine keeps working until it joins with a new identity key
+    #[command(after_help = example("nodes reimage worker-1 --within 2h"))]
+    Reimage {
+        #[command(flatten)]
+        admin_args: AdminArgs,
+        /// How long that is allowed, at most 7d. 0 withdraws it
+        #[arg(long, value_name = "TIME", default_value = "1h", value_parser = at_most_a_week)]
+        within: Duration,
+    },
     /// Undo a revocation
     #[command(after_help = example("nodes reinstate worker-1 --config nodeproof.yaml"))]
     Reinstate(AdminArgs),
@@ -244,7 +325,7 @@ pub enum Nodes {
     #[command(after_help = example("nodes publish --no-publish --config nodeproof.yaml"))]
     Publish {
         #[command(flatten)]
-        config: ConfigFile,
+        config: ConfigSource,
         /// Only show what would change
         #[arg(long)]
         no_publish: bool,
@@ -256,7 +337,7 @@ pub struct Target {
     /// A node name, an instance ID, inventory/NAME or aws/ACCOUNT/REGION/INSTANCE-ID
     pub node: String,
     #[command(flatten)]
-    pub config: ConfigFile,
+    pub config: ConfigSource,
 }
 
 #[derive(Args)]
@@ -272,7 +353,7 @@ pub struct AdminArgs {
     #[arg(long)]
     pub held: bool,
     #[command(flatten)]
-    pub config: ConfigFile,
+    pub config: ConfigSource,
     /// A reason to record in the audit log
     #[arg(long, value_name = "TEXT", value_parser = note)]
     pub note: Option<String>,
@@ -322,6 +403,11 @@ fn endpoint(
     default_port: u16,
 ) -> impl Fn(&str) -> Result<SocketAddr, nodeproof_protocol::Invalid> + Clone {
     move |text| parse_endpoint(text.trim(), default_port)
+}
+
+fn at_most_a_week(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text).ok().filter(|time| time.as_secs() <= 7 * 86_400);
+    time.ok_or("write a time with its unit, from 0 to 7d")
 }
 
 fn note(text: &str) -> Result<String, &'static str> {

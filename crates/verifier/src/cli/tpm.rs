@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
-use super::{ConfigFile, example};
+use super::{ConfigSource, example};
 
 #[derive(Subcommand)]
 pub enum Tpm {
@@ -64,11 +64,10 @@ pub enum Policy {
     #[command(after_help = example("tpm policy learn worker-1 --config nodeproof.yaml > boot.yaml"))]
     Learn {
         /// A node name or an instance ID
-        #[arg(required_unless_present = "eventlog", requires = "config")]
+        #[arg(required_unless_present = "eventlog")]
         node: Option<String>,
-        /// The verifier's nodeproof.yaml
-        #[arg(long, value_name = "FILE", env = "NODEPROOF_CONFIG")]
-        config: Option<PathBuf>,
+        #[command(flatten)]
+        config: ConfigSource,
         /// Learn from this event log instead of a join. No quote verifies the log
         #[arg(long, value_name = "FILE", conflicts_with = "node")]
         eventlog: Option<PathBuf>,
@@ -84,7 +83,7 @@ pub enum Policy {
     Try {
         file: PathBuf,
         #[command(flatten)]
-        config: ConfigFile,
+        config: ConfigSource,
         /// Check only this group's nodes
         #[arg(long, value_name = "NAME")]
         group: Option<String>,

@@ -7,13 +7,15 @@ use nodeproof_agent::cli::label;
 use nodeproof_protocol::{Fingerprint, GroupName, LabelKey, LabelValue};
 use url::Url;
 
-use super::ConfigFile;
+use super::{ConfigSource, Offline};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("checksum").required(true)))]
 pub struct Userdata {
     #[command(flatten)]
-    pub config: ConfigFile,
+    pub config: ConfigSource,
+    #[command(flatten)]
+    pub offline: Offline,
     /// The machines' group, which determines the provider and TPM flags [default: the only group]
     #[arg(long, value_name = "NAME")]
     pub group: Option<GroupName>,
@@ -50,7 +52,7 @@ pub enum Format {
     Shell,
 }
 
-fn public_url(text: &str) -> Result<Url, &'static str> {
+pub(super) fn public_url(text: &str) -> Result<Url, &'static str> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     let url = url.ok_or("write http://HOST/PATH or https://HOST/PATH")?;
     let may_hold_a_secret =
@@ -61,7 +63,7 @@ fn public_url(text: &str) -> Result<Url, &'static str> {
     Ok(url)
 }
 
-fn checksum(text: &str) -> Result<Fingerprint, &'static str> {
+pub(super) fn checksum(text: &str) -> Result<Fingerprint, &'static str> {
     let hex = text.trim().trim_start_matches("sha256:").to_lowercase();
     Fingerprint::from_hex(hex.as_bytes()).ok_or("write the 64 digits that sha256sum prints")
 }

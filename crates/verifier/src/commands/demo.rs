@@ -62,7 +62,7 @@ pub async fn run(keep_in: Option<PathBuf>) -> Result<Report, Error> {
         honest.map_err(|error| failed(format!("the honest node did not join: {error}")))?;
     let refused = refusal_of(impostor)?;
     let log = audit::Log::open(cli::audit::Log {
-        config: Some(config_path.clone()),
+        config: cli::ConfigSource::file(&config_path),
         ..Default::default()
     })
     .await?;

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeproof_config::Config;
 use nodeproof_decision::DenyList;
 use nodeproof_kubernetes::api_servers::ApiServer;
 use nodeproof_revoker::{List, Probe};
@@ -20,6 +19,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::serve::{start_log, stop_signal};
+use crate::commands::config;
 
 /// Polling catches what the watch does not show, such as a command that could not reach the
 /// cluster.
@@ -35,7 +35,7 @@ struct Follower {
 }
 
 pub async fn run(path: &Path, api_server: SocketAddr, json: bool) -> Result<(), Error> {
-    let config = Config::load_without_tpm_files(path)?;
+    let config = config::alone(path)?;
     start_log(&config, json);
     let (stop, credential) = (stop_signal()?, Credential::of(&config));
     credential.create_file();

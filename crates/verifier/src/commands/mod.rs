@@ -1,24 +1,36 @@
 //! The operator's commands. Each returns a report, which is printed as text or as JSON.
 
+mod adopt;
 pub mod audit;
+mod authorization;
+mod ca;
 mod check;
+mod config;
 mod demo;
+mod enforce;
 mod follow;
 pub mod host;
 mod init;
+mod install;
 mod ledger;
+mod lint;
 mod manifests;
 mod manuals;
 mod nodes;
+mod on_nodes;
 mod serve;
+mod status;
 mod tpm;
 mod userdata;
 
 use std::io::Write;
+use std::time::Duration;
 
 use nodeproof_system::Error;
 use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 
+use crate::cli::cluster::Ca;
 use crate::cli::{Cli, Command, Ledger};
 
 pub(crate) struct Report {
@@ -32,20 +44,28 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
     // Every HTTP client uses the process's default crypto provider, which may already be installed.
     let _ = nodeproof_system::tls::crypto_provider().install_default();
     let report = match command {
-        Command::Serve { config, listen, no_publish, watch } => {
-            return serve::run(&config.path, listen, !no_publish, watch, json).await;
+        Command::Serve { config, listen, no_publish, no_watch } => {
+            return serve::run(&config.path, listen, !no_publish, !no_watch, json).await;
         }
         Command::Follow { config, api_server } => {
             return follow::run(&config.path, api_server, json).await;
         }
         Command::Demo { dir } => demo::run(dir).await,
+        Command::Install(options) => Box::pin(install::run(options)).await,
+        Command::Uninstall(options) => Box::pin(install::uninstall(options)).await,
+        Command::Adopt(options) => adopt::run(options).await,
+        Command::Enforce(options) => enforce::run(options).await,
+        Command::Status(config) => status::run(&config).await,
+        Command::Ca(Ca::Rotate(options)) => ca::rotate(options).await,
+        Command::Lint { config, resources } => lint::run(config.as_deref(), &resources),
         Command::Init(options) => init::run(&options),
         Command::Check { config, admin_kubeconfig } => {
             check::run(&config.path, admin_kubeconfig.as_deref()).await
         }
-        Command::Manifests { config, rbac_only, authorization_dir, kubeadm_config } => {
+        Command::Manifests { config, offline, rbac_only, authorization_dir, kubeadm_config } => {
             manifests::run(
-                &config.path,
+                &config,
+                &offline,
                 authorization_dir.as_deref(),
                 kubeadm_config.as_deref(),
                 rbac_only,
@@ -90,6 +110,31 @@ pub async fn run(Cli { command, json }: Cli) -> Result<(), Error> {
 impl Report {
     fn done(text: String, json: Value) -> Self {
         Self { text, json, verdict: Ok(()) }
+    }
+}
+
+/// Prints to stderr, so that the text does not mix with the command's output.
+fn print_to_stderr(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Repeats `attempt` until it succeeds. After `time_limit`, it returns the latest error.
+async fn retried<T>(
+    time_limit: Duration,
+    mut attempt: impl AsyncFnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let began = Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if began.elapsed() < time_limit => {
+                sleep(
+                    (began.elapsed() / 10)
+                        .clamp(Duration::from_millis(250), Duration::from_secs(2)),
+                )
+                .await
+            }
+            result => return result,
+        }
     }
 }
 

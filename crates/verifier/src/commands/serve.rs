@@ -3,11 +3,13 @@
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use nodeproof_config::{Config, LogFormat, LogLevel};
 use nodeproof_server::listeners::{Reloader, Server};
 use nodeproof_system::{Clock, Error};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Notify;
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
@@ -26,28 +28,30 @@ pub async fn run(
     watches: bool,
     json: bool,
 ) -> Result<(), Error> {
-    let path = path.to_owned();
-    let load = move || {
-        let mut config = Config::load(&path)?;
+    // This comes first, because SIGHUP ends a process that does not handle it.
+    let (mut hangups, requests) = (watch(SignalKind::hangup())?, Arc::new(Notify::new()));
+    let adjust = move |config: &mut Config| {
         config.listen = listen.unwrap_or(config.listen);
         config.kubernetes.iter_mut().for_each(|kubernetes| kubernetes.publishes = publishes);
-        Ok(config)
     };
-    let reloader = Reloader::open(load, watches)?;
-    let (config, requests) = (&reloader.config, reloader.requests.clone());
-    start_log(config, json);
-    let mut hangups = watch(SignalKind::hangup())?;
+    let mut reloader = Reloader::open(path, adjust, requests.clone(), watches)?;
+    start_log(&reloader.config, json);
     tokio::spawn(async move {
         while hangups.recv().await.is_some() {
             requests.notify_one();
         }
     });
     let mut stop = std::pin::pin!(stop_signal()?);
+    let start = async {
+        reloader.load_resources().await?;
+        Server::start(&reloader.config, Clock::System).await
+    };
     let server = tokio::select! {
         biased;
-        started = Server::start(config, Clock::System) => started?,
+        started = start => started?,
         () = &mut stop => return Ok(()),
     };
+    let config = &reloader.config;
     match &config.kubernetes {
         None => tracing::warn!("{NO_KUBERNETES_ACCESS}"),
         Some(kubernetes) if !kubernetes.enforces => {

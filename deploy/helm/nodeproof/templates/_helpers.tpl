@@ -14,10 +14,35 @@ labels: {app.kubernetes.io/part-of: nodeproof}
 {{- $address := include "nodeproof.scrapes" . | empty | ternary "127.0.0.1" "[::]" }}
 {{- $_ := set $config "monitoring" (dict "listen" (printf "%s:%d" $address (int .Values.prometheus.port))) }}
 {{- $_ := set $config "state_dir" "/var/lib/nodeproof-verifier" }}
-{{- $_ := set $config "join_ca" (dict "cert" "/run/join-ca/tls.crt" "key" "/run/join-ca/tls.key") }}
+{{- $_ := set $config "join_ca" (dict "secret" .Values.joinCaSecret) }}
 {{- $_ := set $config.kubernetes "ledger" "cluster" }}
 {{- $_ := set $config.kubernetes "namespace" .Release.Namespace }}
+{{- /* A managed cluster's API servers cannot reach a verifier on their own host. */}}
+{{- if or .Values.managed (kindIs "invalid" $config.kubernetes.webhooks) }}
+{{- $_ := unset $config.kubernetes "webhooks" }}
+{{- end }}
 {{- toYaml $config }}
+{{- end }}
+
+{{- /* The webhooks cannot be written without their CA's certificate. */}}
+{{- define "nodeproof.holdsAdmission" -}}
+{{ if or .Values.caCert .Values.managed }}true{{ end }}
+{{- end }}
+
+{{- /* Renders, in JSON, a config key that takes one value or a list. */}}
+{{- define "nodeproof.list" -}}
+{{ kindIs "slice" . | ternary . (list . | compact) | toJson }}
+{{- end }}
+
+{{- define "nodeproof.nodeSelector" -}}
+{{- $selector := .Values.nodeSelector }}
+{{- if .Values.managed }}
+{{- $selector = omit $selector "node-role.kubernetes.io/control-plane" }}
+{{- if not $selector }}
+{{- fail "with `managed`, set nodeSelector to nodes that run nothing else: whoever controls one of them can admit any machine" }}
+{{- end }}
+{{- end }}
+{{- toJson $selector }}
 {{- end }}
 
 {{- define "nodeproof.image" -}}
@@ -33,7 +58,7 @@ priorityClassName: system-cluster-critical
 hostNetwork: true
 dnsPolicy: Default
 enableServiceLinks: false
-nodeSelector: {{ toJson .Values.nodeSelector }}
+nodeSelector: {{ include "nodeproof.nodeSelector" . }}
 tolerations:
   - operator: Exists
 imagePullSecrets: [{{ range .Values.image.pullSecrets }}{name: {{ quote . }}}, {{ end }}]
@@ -45,7 +70,6 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 volumes:
   - {name: config, configMap: {name: nodeproof}}
-  - {name: join-ca, secret: {secretName: {{ quote .Values.joinCaSecret }}, defaultMode: 288}}
   - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
   {{- with .Values.authorizationDir }}
   - {name: authorization, hostPath: {path: {{ quote . }}, type: Directory}}
@@ -75,8 +99,10 @@ containers:
 {{- define "nodeproof.container" -}}
 {{ include "nodeproof.image" . }}
 env:
+  {{- if not .Values.managed }}
   - {name: KUBERNETES_SERVICE_HOST, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
   - {name: KUBERNETES_SERVICE_PORT, value: {{ quote .Values.apiPort }}}
+  {{- end }}
   {{- range .Values.env }}
   - {{ toJson . }}
   {{- end }}
@@ -87,7 +113,6 @@ securityContext:
 resources: {{ toJson .Values.resources }}
 volumeMounts:
   - {name: config, mountPath: /etc/nodeproof, readOnly: true}
-  - {name: join-ca, mountPath: /run/join-ca, readOnly: true}
   - {name: state, mountPath: /var/lib/nodeproof-verifier}
   {{- range $index, $name := .Values.secrets }}
   - {name: secret-{{ $index }}, mountPath: /run/secrets/{{ $name }}, readOnly: true}

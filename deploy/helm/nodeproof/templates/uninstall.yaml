@@ -1,10 +1,11 @@
-{{- /* This hook deletes the webhooks and the approval policy's binding, which would block every renewal once no verifier runs. */}}
+{{- /* This hook deletes the webhooks and the approval policy's binding, which would block every renewal once no verifier runs. Helm itself deletes them if they are part of the release. */}}
 {{- define "nodeproof.hook" -}}
 metadata:
   name: nodeproof-uninstall
   namespace: {{ .Release.Namespace | quote }}
   annotations: {helm.sh/hook: pre-delete, helm.sh/hook-delete-policy: "before-hook-creation,hook-succeeded"}
 {{- end }}
+{{- if not (include "nodeproof.holdsAdmission" .) }}
 apiVersion: v1
 kind: ServiceAccount
 {{ include "nodeproof.hook" . }}
@@ -33,3 +34,4 @@ spec:
       restartPolicy: OnFailure
       {{- include "nodeproof.pod" . | replace "serviceAccountName: nodeproof" "serviceAccountName: nodeproof-uninstall" | nindent 6 }}
           args: [break-glass]
+{{- end }}

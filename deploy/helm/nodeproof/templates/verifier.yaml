@@ -13,9 +13,11 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: nodeproof}
       annotations:
-        # This hash restarts the pods on a change, because only the inventory is reloaded while they
-        # run.
-        nodeproof.io/config: {{ list (include "nodeproof.config" .) (omit .Values.files (.Values.config.inventory | default "inventory.yaml")) | toJson | sha256sum | quote }}
+        # This hash restarts the pods when a key changes that a running verifier cannot reload.
+        {{- $config := include "nodeproof.config" . | fromYaml }}
+        {{- $fixed := list (pick $config "cluster" "listen" "monitoring" "inventory" "audit" "log") (dig "callback" "port" 0 $config) }}
+        {{- $fixed = concat $fixed (list (dig "kubernetes" "resources" false $config) (hasKey $config.kubernetes "webhooks") (dig "kubernetes" "webhooks" "listen" "" $config) (dig "cluster_ca" "pkcs11" "" $config)) }}
+        nodeproof.io/config: {{ toJson $fixed | sha256sum | quote }}
         {{- if include "nodeproof.scrapes" . }}
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ quote .Values.prometheus.port }}

@@ -291,10 +291,7 @@ fn join_at_once(vendor: Arc<dyn Vendor>, machines: u32) {
         calls.len(),
         scene.site.records("refused").len()
     );
-    assert_eq!(
-        scene.site.run("nodes list --json").json().as_array().unwrap().len(),
-        machines as usize
-    );
+    assert_eq!(scene.site.ledger().as_array().unwrap().len(), machines as usize);
     assert!(
         *over_the_limit == 0 && calls.len() < 40 + machines as usize * 46 / 100,
         "{} calls",

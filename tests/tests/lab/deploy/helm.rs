@@ -12,7 +12,7 @@ fn values(site: &Site, more: Value) -> String {
     let mut values = json!({
         "config": {
             "cluster": CLUSTER, "advertise": "198.18.0.5", "api": { "servers": "198.18.0.5" },
-            "groups": [{ "name": "workers" }], "callback": { "port": 3987 },
+            "groups": [{ "name": "workers" }], "callback": { "port": 3987 }, "inventory": "inventory.yaml",
             "kubernetes": { "control_plane_nodes": ["control"], "mode": "enforce" },
         },
         "files": { "inventory.yaml": site.read("inventory.yaml") },
@@ -33,13 +33,14 @@ fn render(site: &Site, flags: &str) -> Finished {
         .run()
 }
 
-/// Returns the set of service accounts, bindings and rules in `manifests`.
-fn rbac(site: &Site, manifests: &str) -> BTreeSet<String> {
+/// Returns the set of service accounts, bindings, rules, policies and webhooks in `manifests`.
+fn objects(site: &Site, manifests: &str) -> BTreeSet<String> {
     let flatten = "
 import json, sys, yaml
 for one in filter(None, yaml.safe_load_all(open(sys.argv[1]))):
-    if 'Role' in one['kind'] or one['kind'] == 'ServiceAccount':
-        for rule in one.pop('rules', [None]): print(json.dumps([one, rule], sort_keys=True))";
+    if 'Role' in one['kind'] or one['kind'] == 'ServiceAccount' or 'admission' in one['apiVersion']:
+        for rule in one.pop('rules', [None]):
+            print(json.dumps([one, rule], sort_keys=True))";
     site.write("objects.yaml", manifests);
     python(flatten)
         .arg(site.path("objects.yaml"))
@@ -51,42 +52,76 @@ for one in filter(None, yaml.safe_load_all(open(sys.argv[1]))):
 }
 
 #[test]
-fn the_chart_grants_exactly_what_the_verifier_asks_for_and_refuses_wrong_values() {
+fn the_chart_holds_exactly_what_manifests_prints_and_renders_the_same_twice() {
     let site = Site::init(&Lab::new().host("198.18.0.5"), "");
-    let config = site.read("nodeproof.yaml");
-    for issuer in ["direct", "csr", "token"] {
-        let own = format!(
-            "kubernetes: {{ledger: cluster, namespace: gate}}\ncertificates: {{issuer: {issuer}}}"
+    let ca = site.path("join-ca.crt").display().to_string();
+    for flags in [
+        "--namespace gate --set config.certificates.issuer=direct",
+        "--namespace default --set config.kubernetes.mode=audit,config.callback.port=3986",
+        "--namespace kube-system --set config.certificates.issuer=token,config.kubernetes.resources=true \
+         --set config.kubernetes.webhooks.ca_secret=hooks,config.kubernetes.webhooks.listen=127.0.0.2:4000",
+        "--set config.kubernetes.control_plane_nodes={cp-*,Other},config.kubernetes.trusted_users=robot",
+        "--set managed=true,nodeSelector.pool=verifiers",
+        "--set config.kubernetes.webhooks=null",
+    ] {
+        let chart = || render(&site, &format!("{flags} --set-file caCert={ca}")).assert_success();
+        let rendered = chart();
+        assert_eq!(rendered, chart());
+        site.write("chart.yaml", &rendered);
+        let config = "import sys, yaml\nfor one in yaml.safe_load_all(open(sys.argv[1])):\n    print(one.get('data', {}).get('nodeproof.yaml', ''))";
+        site.write(
+            "nodeproof.yaml",
+            &python(config).arg(site.path("chart.yaml")).run().assert_success(),
         );
-        site.write("nodeproof.yaml", &format!("{own}\n{config}"));
-        let chart = render(
-            &site,
-            &format!("--no-hooks --namespace gate --set config.certificates.issuer={issuer}"),
+        site.write(
+            "group.yaml",
+            "{apiVersion: nodeproof.io/v1, kind: NodeGroup, metadata: {name: more}}",
         );
-        let (ours, theirs) = (
-            rbac(&site, &site.run("manifests --rbac-only").assert_success()),
-            rbac(&site, &chart.assert_success()),
+        let resources = if flags.contains("resources") {
+            format!("-f {}", site.path("group.yaml").display())
+        } else {
+            String::new()
+        };
+        let printed = site.run(&format!("manifests --ca-cert {ca} {resources}")).assert_success();
+        let (ours, theirs) = (objects(&site, &printed), objects(&site, &rendered));
+        assert!(
+            ours.len() > 40 && ours == theirs,
+            "{flags}: {:#?}",
+            ours.symmetric_difference(&theirs)
         );
-        assert!(ours.len() > 20 && ours == theirs, "{:#?}", ours.symmetric_difference(&theirs));
     }
+}
+
+#[test]
+fn the_chart_refuses_wrong_values_and_restarts_its_pods_only_when_it_must() {
+    let site = Site::init(&Lab::new().host("198.18.0.5"), "");
     render(&site, "--set config.kubernetes.mode=enforcing").fails(1, "mode");
     render(&site, "--set replica=3").fails(1, "replica");
     render(&site, "--set config.state_dir=/tmp").fails(1, "state_dir");
     render(&site, "--set probes.initialDelaySeconds=soon").fails(1, "initialDelaySeconds");
-    assert_eq!(
-        render(&site, "--set probes.initialDelaySeconds=7")
-            .assert_success()
-            .matches("Seconds: 7")
-            .count(),
-        2
-    );
+    render(&site, &format!("--set-file caCert={}", site.path("join-ca.key").display()))
+        .fails(1, "caCert");
+    render(&site, "--set managed=true").fails(1, "set nodeSelector");
+    render(&site, "--set managed=true,nodeSelector.a=b,authorizationDir=/etc/a")
+        .fails(1, "authorizationDir");
+    let text = |flags: &str| render(&site, flags).assert_success();
+    assert_eq!(text("--set probes.initialDelaySeconds=7").matches("Seconds: 7").count(), 2);
+    assert!(text("--set prometheus.podMonitor=true").contains("kind: PodMonitor"));
+    assert!(!text("--set evict=false").contains("[pods]"));
+    assert!(!text("--is-upgrade --no-hooks").contains("kind: Job"));
     assert!(
-        render(&site, "--set prometheus.podMonitor=true")
-            .assert_success()
-            .contains("kind: PodMonitor")
+        text("").contains("args: [break-glass]")
+            && !text("").contains("kind: ValidatingWebhookConfiguration")
     );
-    assert!(!render(&site, "--set evict=false").assert_success().contains("[pods]"));
-    assert!(!render(&site, "--is-upgrade --no-hooks").assert_success().contains("kind: Job"));
+
+    let hash = |flags: &str| {
+        text(flags).lines().find(|line| line.contains("nodeproof.io/config")).unwrap().to_owned()
+    };
+    assert_eq!(
+        hash(""),
+        hash("--set config.groups[0].name=others,config.kubernetes.mode=audit,files.boot=a")
+    );
+    assert_ne!(hash(""), hash("--set config.callback.port=3986"));
 }
 
 /// Boots a kubelet that has the release's image on the API server's host.
@@ -137,7 +172,7 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
     let directory = cluster.path("").display().to_string();
     let chart = values(
         &site,
-        json!({ "prometheus": { "scrape": true }, "authorizationDir": directory.trim_end_matches('/') }),
+        json!({ "caCert": site.read("join-ca.crt"), "prometheus": { "scrape": true }, "authorizationDir": directory.trim_end_matches('/') }),
     );
     let roll_out = |words: String| {
         helm(&words).assert_success();
@@ -146,7 +181,7 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
         assert_eq!(status.code, Some(0), "{status:?} {:?}", why.map(kubectl));
     };
     roll_out(format!("install nodeproof {chart}"));
-    cluster.apply(&nodeproof("manifests").assert_success()).assert_success();
+
     worker.join_with_retries().run().assert_success();
     cluster.kubectl_as(&worker.path(Machine::CLIENT), "get services").assert_success();
     let revoked = nodeproof("nodes revoke worker-1");
@@ -180,8 +215,32 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
     });
     worker.renew().fails(1, "revoked");
     helm("uninstall nodeproof --wait").assert_success();
-    cluster.kubectl("get validatingwebhookconfiguration nodeproof").fails(1, "not found");
-    wait_until("it has ended", || control.command("pgrep -x nodeproof").run().code == Some(1));
+    let admission = "get validatingadmissionpolicies,validatingadmissionpolicybindings,validatingwebhookconfigurations,mutatingwebhookconfigurations -o name";
+    assert_eq!(cluster.kubectl(admission).assert_success(), "");
+    let has_ended = || control.command("pgrep -x nodeproof").run().code == Some(1);
+    wait_until("it has ended", has_ended);
+
+    // The lab has no kube-proxy, through which a pod of a managed cluster reaches the API.
+    cluster
+        .kubectl("label node control node-role.kubernetes.io/control-plane- pool=verifiers")
+        .assert_success();
+    let env = json!([{ "name": "KUBERNETES_SERVICE_HOST", "value": "198.18.0.5" }, { "name": "KUBERNETES_SERVICE_PORT", "value": "6443" }]);
+    let managed = values(
+        &site,
+        json!({ "managed": true, "createLedger": false, "nodeSelector": { "pool": "verifiers" }, "env": env }),
+    );
+    roll_out(format!("install nodeproof {managed}"));
+    let status = nodeproof("status");
+    assert!(
+        status.code == Some(1)
+            && status.stdout.contains("there are no webhooks")
+            && status.stdout.contains("can read until"),
+        "{status:?}"
+    );
+    nodeproof("nodes reinstate worker-1");
+    wait_until("it joins again", || worker.join_with_retries().run().code == Some(0));
+    helm("uninstall nodeproof --wait").assert_success();
+    wait_until("it has ended", has_ended);
 
     let made = control.script(&format!(
         "rm -r /var/lib/nodeproof-verifier

@@ -7,17 +7,17 @@ use nodeproof_tests::lab::{Booted, Kubeadm, Kubernetes};
 use nodeproof_tests::{Machine, Run, wait_until};
 use serde_json::Value;
 
-fn quick_start(heading: &str) -> String {
-    blocks("quickstart.md", heading).concat()
+fn by_hand(heading: &str) -> String {
+    blocks("by-hand.md", heading).concat()
 }
 
 /// Returns kubectl's output, which is empty while the cluster does not answer.
-fn ask(control: &Booted, words: &str) -> String {
+pub fn ask(control: &Booted, words: &str) -> String {
     control.administer(&format!("kubectl --request-timeout 10s {words} 2>/dev/null || true"))
 }
 
 #[track_caller]
-fn wait_for_ready(control: &Booted, node: &str, status: &str) {
+pub fn wait_for_ready(control: &Booted, node: &str, status: &str) {
     let condition = format!(
         r#"get node {node} -o 'jsonpath={{.status.conditions[?(@.type=="Ready")].status}}'"#
     );
@@ -25,7 +25,7 @@ fn wait_for_ready(control: &Booted, node: &str, status: &str) {
 }
 
 #[track_caller]
-fn wait_for_check(control: &Booted, servers: usize) {
+pub fn wait_for_check(control: &Booted, servers: usize) {
     let (mut printed, began) = (String::new(), Instant::now());
     // `check` takes a moment to notice an API server that has just started or left.
     while !printed.contains("PASSED") && began.elapsed() < Duration::from_secs(90) {
@@ -39,19 +39,35 @@ fn wait_for_check(control: &Booted, servers: usize) {
     );
 }
 
-fn add_worker(world: &Kubeadm, control: &Booted, pin: &str, n: u8) -> (Machine, Booted) {
-    let [listing, joining] = &blocks("quickstart.md", "Bare metal")[..] else {
-        panic!("two blocks")
-    };
+/// Boots a machine, and runs the quick start's commands on it.
+pub fn join_worker(
+    world: &Kubeadm,
+    control: &Booted,
+    (cluster, pin): (&str, &str),
+    n: u8,
+) -> (Machine, Booted) {
+    let joining = blocks("quickstart.md", "Bare metal")[1]
+        .replace("sha256:HEX", pin)
+        .replace("kubernetes", cluster);
     let (name, machine) = (format!("worker-{n}"), world.machine(10 + n));
-    control.administer(&listing.replace("worker-1", &name).replace(".11", &format!(".1{n}")));
     let booted = world.boot(&machine, &name);
-    booted.script(&format!(
-        "systemctl enable kubelet; cd /run/release\n{}",
-        joining.replace("sha256:HEX", pin)
-    ));
+    booted.script(&format!("systemctl enable kubelet; cd /run/release\n{joining}"));
     wait_for_ready(control, &name, "True");
     (machine, booted)
+}
+
+/// Lists the machine as `page` does.
+pub fn list_worker(control: &Booted, page: &str, n: u8) {
+    control.administer(
+        &blocks(page, "Bare metal")[0]
+            .replace("worker-1", &format!("worker-{n}"))
+            .replace(".11", &format!(".1{n}")),
+    );
+}
+
+fn add_worker(world: &Kubeadm, control: &Booted, pin: &str, n: u8) -> (Machine, Booted) {
+    list_worker(control, "by-hand.md", n);
+    join_worker(world, control, ("prod", pin), n)
 }
 
 /// Adds a host that joins with kubeadm's own token, and whose name matches no pattern.
@@ -81,13 +97,13 @@ fn revoked_machines_stay_out_and_honest_ones_in_through_outages_upgrades_and_a_l
     let world = Kubeadm::new();
     let first_disk = world.machine(5);
     let first = world.init(&first_disk, "first");
-    let printed = first.administer(&quick_start("The control plane"));
+    let printed = first.administer(&by_hand("The control plane"));
     let pin = printed.split_whitespace().find(|word| word.starts_with("sha256:")).unwrap();
     let (honest_disk, honest) = add_worker(&world, &first, pin, 1);
     assert!(honest.script("cat /etc/kubernetes/kubelet.conf").contains(Kubeadm::ENDPOINT));
-    first.administer(&quick_start("Turning enforcement on"));
+    first.administer(&by_hand("Turning enforcement on"));
     first.administer("nodeproof check && exit 1 || true");
-    first.administer(&quick_start("Revocation"));
+    first.administer(&by_hand("Revocation"));
     let (stolen_disk, stolen) = add_worker(&world, &first, pin, 2);
 
     let (_second_disk, second) = add_control_plane_host(&world, (&first_disk, &first));

@@ -93,10 +93,11 @@ impl Coalescer {
             return answer;
         }
         let cause = format!("the lookup timed out after {TIMEOUT:?}");
-        match timeout(Duration::ZERO, self.account.ready()).await {
-            Ok(()) => Err(CallError::Failed(cause)),
-            Err(_held_back) => Err(CallError::Throttled(cause)),
-        }
+        Err(if self.account.is_held_back() {
+            CallError::Throttled(cause)
+        } else {
+            CallError::Failed(cause)
+        })
     }
 
     /// Looks up an instance by a call that cannot skip it.

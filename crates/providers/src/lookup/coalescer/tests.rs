@@ -18,6 +18,8 @@ struct Cloud {
     broken_page: Option<u32>,
     broken_server: Option<u32>,
     single_reads: Option<usize>,
+    is_held_back: bool,
+    is_silent: bool,
 }
 
 fn id(n: u32) -> CloudInstance {
@@ -32,7 +34,7 @@ impl Cloud {
     async fn call(&self) -> u32 {
         self.calls.fetch_add(1, Relaxed);
         let count = self.count.load(Relaxed);
-        sleep(Duration::from_secs(1)).await;
+        sleep(Duration::from_secs(if self.is_silent { 600 } else { 1 })).await;
         count
     }
 
@@ -44,6 +46,10 @@ impl Cloud {
 
 #[async_trait]
 impl Account for Arc<Cloud> {
+    fn is_held_back(&self) -> bool {
+        self.is_held_back
+    }
+
     fn networks(&self) -> &[String] {
         &[]
     }
@@ -196,5 +202,14 @@ proptest! {
                 assert!(joins.join_all().await.iter().all(|(_, found)| *found == Some(grows)));
             }
         });
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_behind_the_verifier_s_own_rate_limit_is_not_blamed_on_the_cloud() {
+    for is_held_back in [true, false] {
+        let cloud = Arc::new(Cloud { is_silent: true, is_held_back, ..Cloud::default() });
+        let answer = Coalescer::new(Box::new(cloud)).look_up(&id(1)).await;
+        assert_eq!(matches!(answer.err().unwrap(), CallError::Throttled(_)), is_held_back);
     }
 }

@@ -12,7 +12,7 @@ use nodeproof_server::enforcement;
 use nodeproof_system::Error;
 use serde_json::json;
 
-use crate::commands::Report;
+use crate::commands::{Report, config};
 
 #[derive(Default)]
 pub struct KeysAndHeads {
@@ -66,8 +66,8 @@ impl KeysAndHeads {
     }
 }
 
-pub async fn print(path: &Path) -> Result<Report, Error> {
-    let known = KeysAndHeads::of(&Config::load_without_tpm_files(path)?).await?;
+pub async fn print(config: &Config) -> Result<Report, Error> {
+    let known = KeysAndHeads::of(config).await?;
     let keys = known.keys();
     if let Some(cause) = known.failure {
         return Err(Error::Temporary(cause));
@@ -79,7 +79,7 @@ pub async fn print(path: &Path) -> Result<Report, Error> {
 }
 
 pub async fn retire(path: &Path, chain: &str, note: Option<String>) -> Result<Report, Error> {
-    let config = Config::load_without_tpm_files(path)?;
+    let config = config::alone(path)?;
     let cluster = enforcement::connect(&config).await?;
     let ledger = nodeproof_ledger::open(&config, cluster.as_ref())?;
     let chains: Vec<_> =

@@ -9,28 +9,32 @@ mod replay;
 mod report;
 pub mod verify;
 
-use std::io::Write;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nodeproof_audit::query::{Filter, Format};
 use nodeproof_audit::{Cursor, Directory, PublicKey, Record, Sources, Store};
-use nodeproof_config::{Config, audit};
+use nodeproof_config::{Config, Files, audit};
 use nodeproof_protocol::printable;
+use nodeproof_server::audit::copy::{ClusterCopy, REPLICAS};
+use nodeproof_server::enforcement;
 use nodeproof_server::export::archive::Archive;
 use nodeproof_system::Error;
 use tokio::task::block_in_place;
 
-use super::Report;
-use crate::cli::audit as cli;
+use super::{Report, config, print_to_stderr};
 use crate::cli::audit::Audit;
+use crate::cli::{ResourceFiles, audit as cli};
 
 /// The locations of a log, with the config and keys needed to verify it.
 pub struct Log {
     config: Option<Config>,
     directories: Sources,
     archives: Vec<Arc<Archive>>,
+    /// The copies of the other replicas' chains: on this host, and in the cluster.
+    replicas: Sources,
     /// This is true if the locations come from the config and not from `--log`. This replica's
     /// chains must then be complete.
     is_from_config: bool,
@@ -38,11 +42,22 @@ pub struct Log {
     keys: Vec<PublicKey>,
 }
 
+/// Whose records a command reads.
+#[derive(PartialEq)]
+enum Scope {
+    Host,
+    Cluster,
+}
+
 /// Returns `None` if the subcommand has already printed its output.
 pub async fn run(command: Audit, json: bool) -> Result<Option<Report>, Error> {
     let report = match command {
         Audit::Verify { log, head, complete } => {
-            verify::run(&Log::open(log).await?, &head, complete).await
+            let log = Log::open(log).await?;
+            // Away from the verifiers' hosts, the copy in the cluster is all that there is.
+            let is_away = log.config.as_ref().is_some_and(Config::is_from_cluster);
+            verify::run(&if is_away { log.with_replicas().await? } else { log }, &head, complete)
+                .await
         }
         Audit::Query { log, wanted, format, csv, last, follow } => {
             let format = match format {
@@ -55,25 +70,69 @@ pub async fn run(command: Audit, json: bool) -> Result<Option<Report>, Error> {
                 _ => Format::Json,
             };
             let filter = wanted.filter()?;
-            return query::run(&Log::checked(log).await?, &filter, format, last, follow)
-                .map(|()| None);
+            return query::run(
+                &Log::checked(log, Scope::Cluster).await?,
+                &filter,
+                format,
+                last,
+                follow,
+            )
+            .map(|()| None);
         }
         Audit::Export { log, wanted, follow, .. } => {
             let filter = wanted.filter()?;
-            return query::run(&Log::checked(log).await?, &filter, Format::Ocsf, None, follow)
-                .map(|()| None);
+            return query::run(
+                &Log::checked(log, Scope::Cluster).await?,
+                &filter,
+                Format::Ocsf,
+                None,
+                follow,
+            )
+            .map(|()| None);
         }
-        Audit::Explain { subject, log } => explain::run(&Log::checked(log).await?, &subject),
+        Audit::Explain { subject, log } => {
+            explain::run(&Log::checked(log, Scope::Cluster).await?, &subject)
+        }
         Audit::Reconcile { log, api_audit_log } => {
-            reconcile::run(&Log::checked(log).await?, &api_audit_log).await
+            let path =
+                log.config.path().filter(|_| log.places.is_empty() || log.config.config.is_some());
+            let mut log = Log::checked(log, Scope::Cluster).await?;
+            log.config = match path {
+                Some(path) => Some(
+                    config::with_resources(&path, Files::Skipped, &ResourceFiles::default())
+                        .await?,
+                ),
+                // A config from the cluster must not choose which clouds this host calls.
+                None => None,
+            };
+            reconcile::run(&log, &api_audit_log).await
         }
-        Audit::Replay { log, policy, wanted } => {
-            replay::run(&Log::checked(log).await?, policy.as_deref(), wanted.filter()?)
+        Audit::Replay { log, policy, resources, wanted } => {
+            let proposed =
+                match policy.or_else(|| resources.filenames.first().and(log.config.path())) {
+                    Some(path) => {
+                        Some(config::with_resources(&path, Files::Read, &resources).await.map_err(
+                            |error| {
+                                error.clone().reworded(format!(
+                                    "--policy takes a whole nodeproof.yaml: {error}"
+                                ))
+                            },
+                        )?)
+                    }
+                    None if resources.filenames.is_empty() => None,
+                    None => return Err(Error::Usage("-f needs --policy or --config".into())),
+                };
+            replay::run(&Log::checked(log, Scope::Host).await?, proposed.as_ref(), wanted.filter()?)
         }
         Audit::Report { log, out, wanted } => {
-            return report::run(&Log::open(log).await?, &wanted.filter()?, &out).await;
+            return report::run(
+                &Log::open(log).await?.with_replicas().await?,
+                &wanted.filter()?,
+                &out,
+            )
+            .await;
         }
-        Audit::Keys(config) => keys::print(&config.path).await,
+        Audit::Keys(config) => keys::print(&config.load_alone().await?).await,
         Audit::Retire { chain, config, note } => keys::retire(&config.path, &chain, note).await,
     };
     report.map(Some)
@@ -81,7 +140,22 @@ pub async fn run(command: Audit, json: bool) -> Result<Option<Report>, Error> {
 
 impl Log {
     pub async fn open(cli::Log { config, places, keys }: cli::Log) -> Result<Self, Error> {
-        let config = config.as_deref().map(Config::load_without_tpm_files).transpose()?;
+        let is_named = config.config.is_some()
+            || config.kubeconfig.kubeconfig.is_some()
+            || config.kubeconfig.context.is_some();
+        Self::of(
+            if places.is_empty() || is_named { Some(config.load_alone().await?) } else { None },
+            places,
+            keys,
+        )
+        .await
+    }
+
+    pub(super) async fn of(
+        config: Option<Config>,
+        places: Vec<PathBuf>,
+        keys: Vec<PathBuf>,
+    ) -> Result<Self, Error> {
         let own_archive = config.as_ref().and_then(|config| config.audit.archive.clone());
         let (mut directories, mut buckets) = (Vec::new(), Vec::new());
         for place in &places {
@@ -125,14 +199,53 @@ impl Log {
                     .collect(),
             ),
             archives,
+            replicas: Sources::default(),
             is_from_config: places.is_empty(),
             keys: keys?.concat(),
         })
     }
 
+    /// Adds the other replicas' records, unless `--log` says what to read.
+    pub(super) async fn with_replicas(mut self) -> Result<Self, Error> {
+        let Some(config) = self
+            .config
+            .as_ref()
+            .filter(|config| self.is_from_config && config.has_ledger_in_cluster())
+        else {
+            return Ok(self);
+        };
+        let kept = config.paths.audit.join(REPLICAS);
+        self.replicas
+            .0
+            .extend(kept.is_dir().then(|| Arc::new(Directory::at(&kept)) as Arc<dyn Store>));
+        let in_cluster = async {
+            let Some(copy) = ClusterCopy::of(config, enforcement::connect(config).await?.as_ref())
+            else {
+                return Ok(None);
+            };
+            copy.check().await.map(|()| Some(Arc::new(copy) as Arc<dyn Store>))
+        };
+        match in_cluster.await {
+            Ok(copy) => self.replicas.0.extend(copy),
+            Err(error) if config.is_from_cluster() => return Err(error),
+            Err(error) => print_to_stderr(&format!(
+                "warning: the other replicas' newest records are left out: {error}"
+            )),
+        }
+        for (chain, files) in block_in_place(|| self.sources().chains())? {
+            if config.is_from_cluster() && files.first().is_some_and(|first| first.number > 1) {
+                print_to_stderr(&format!(
+                    "warning: the oldest records of {chain} are only on the verifiers' hosts"
+                ));
+            }
+        }
+        Ok(self)
+    }
+
     /// Opens the log. If `--key` was given, this fails unless the log verifies.
-    async fn checked(flags: cli::Log) -> Result<Self, Error> {
+    async fn checked(flags: cli::Log, scope: Scope) -> Result<Self, Error> {
         let log = Self::open(flags).await?;
+        let log = if scope == Scope::Cluster { log.with_replicas().await? } else { log };
         if !log.keys.is_empty() {
             let Report { text, verdict, .. } = verify::run(&log, &[], false).await?;
             verdict.inspect_err(|_| print_to_stderr(&text))?;
@@ -151,7 +264,15 @@ impl Log {
 
     pub fn sources(&self) -> Sources {
         let archives = self.archives.iter().map(|archive| archive.clone() as Arc<dyn Store>);
-        Sources(self.directories.0.iter().cloned().chain(archives).collect())
+        Sources(
+            self.directories
+                .0
+                .iter()
+                .cloned()
+                .chain(archives)
+                .chain(self.replicas.0.clone())
+                .collect(),
+        )
     }
 
     /// Calls `take` on each matching record, in time order.
@@ -199,9 +320,4 @@ pub fn progress(doing: &'static str, places: &[Sources]) -> Result<ProgressBar, 
         .with_style(style)
         .with_message(doing)
         .with_finish(ProgressFinish::AndClear))
-}
-
-/// Prints to stderr, so that the text does not mix with the command's output.
-fn print_to_stderr(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{text}");
 }

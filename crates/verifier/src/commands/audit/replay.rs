@@ -1,7 +1,6 @@
 //! `audit replay` reports the past joins whose outcome a policy would change.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use jiff::Timestamp;
 use nodeproof_audit::query::Filter;
@@ -29,14 +28,8 @@ struct Change {
     verdicts: Replayed,
 }
 
-pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Report, Error> {
-    let load = |path| {
-        Config::load(path).map_err(|error| {
-            Error::Usage(format!("--policy takes a whole nodeproof.yaml: {error}"))
-        })
-    };
-    let (sources, terms) =
-        (log.sources(), proposed.map(load).transpose()?.map(|config| config.terms()));
+pub fn run(log: &Log, proposed: Option<&Config>, mut filter: Filter) -> Result<Report, Error> {
+    let (sources, terms) = (log.sources(), proposed.map(Config::terms));
     let (mut replay, mut changes) = (Replay::new(&sources, terms), BTreeMap::new());
     let (mut replayed, mut changed, mut undecided, mut others) = (0u64, 0u64, 0u64, 0u64);
     if filter.events.is_empty() {
@@ -74,6 +67,7 @@ pub fn run(log: &Log, proposed: Option<&Path>, mut filter: Filter) -> Result<Rep
         ]
     };
     let policy = proposed
+        .and_then(|config| config.files.first())
         .map_or("the policy in force at the time".into(), |path| path.display().to_string());
     let total = format!(
         "Joins replayed under {policy}: {replayed}. Would change: {changed}. Not known: {undecided}. \

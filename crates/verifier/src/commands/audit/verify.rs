@@ -1,7 +1,8 @@
 //! `audit verify` gathers the keys and the heads that were saved outside the log, and checks each
 //! copy of the log against them.
 
-use nodeproof_audit::{ChainReport, Checkpoint, Head, Trust};
+use jiff::Timestamp;
+use nodeproof_audit::{ChainReport, Checkpoint, Expected, Head, Trust};
 use nodeproof_protocol::printable;
 use nodeproof_system::Error;
 use serde_json::json;
@@ -140,6 +141,17 @@ fn check(
             Trust { keys: keys.clone(), heads: heads.expected_in(place, kept_since), kept_since };
         chains.extend(copy.verify(&trust, &|bytes| bar.inc(bytes))?);
     }
+    // A copy of another replica's chain may lack its oldest records and its newest, and nothing else.
+    let heads = kept
+        .iter()
+        .map(|kept| Expected { head: kept.checkpoint.head.clone(), reaches: 0 })
+        .collect();
+    let copies =
+        log.replicas.verify(&Trust { keys, heads, kept_since: Some(Timestamp::now()) }, &|_| {})?;
+    let own = Vec::from_iter(chains.iter().map(|chain| chain.head.chain.clone()));
+    chains.extend(
+        copies.into_iter().filter(|copy| copy.damage.is_some() || !own.contains(&copy.head.chain)),
+    );
     Ok(Checked { chains, kept, problems })
 }
 

@@ -22,10 +22,10 @@ use super::Checks;
 
 const APPLY: &str = "apply `nodeproof manifests`";
 /// From this release on, the API server tells webhooks which certificate a caller used.
-const LEAST_MINOR: u32 = 32;
+pub const LEAST_MINOR: u32 = 32;
 const KUBEADM_TOKENS: &str = "system:bootstrappers:kubeadm:default-node-token";
 
-pub struct Probe<'a> {
+pub(super) struct Probe<'a> {
     pub config: &'a Config,
     pub cluster: &'a Cluster,
     pub installation: Installation,

@@ -1,7 +1,7 @@
 //! `check` tests everything that `serve` will need, and reports every result.
 
 mod audit;
-mod cluster;
+pub mod cluster;
 mod protection;
 mod storage;
 
@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_config::{Config, KOPS_PORTS, KeyLocation, Method};
+use nodeproof_config::{Config, Files, KOPS_PORTS, KeyLocation, Method};
 use nodeproof_decision::{Loopback, Record, Registration, TpmNeed};
 use nodeproof_inventory::{Machines, Renames};
 use nodeproof_kubernetes::Cluster;
@@ -24,7 +24,8 @@ use serde_json::json;
 
 use self::cluster::Probe;
 use super::serve::NO_KUBERNETES_ACCESS;
-use super::{Report, table};
+use super::{Report, config, table};
+use crate::cli::ResourceFiles;
 
 const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(90 * 24);
 
@@ -42,8 +43,14 @@ struct Row {
 }
 
 pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report, Error> {
-    let config = Config::load(path)?;
-    let (mut checks, Config { policy, paths, .. }) = (Checks::default(), &config);
+    let (of_file, mut checks) = (Config::load(path)?, Checks::default());
+    let config = config::with_resources(path, Files::Read, &ResourceFiles::default())
+        .await
+        .unwrap_or_else(|error| {
+            checks.add("custom resources", Err(error));
+            of_file
+        });
+    let Config { policy, paths, .. } = &config;
     let groups: Vec<_> = policy.groups.iter().map(|group| group.name.as_str()).collect();
     checks.add("config", Ok(format!("cluster {}; groups: {}", policy.cluster, groups.join(", "))));
     if policy.loopback == Loopback::Allowed {
@@ -56,10 +63,13 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     {
         checks.warn("config", &format!("in group {}, a new machine passes the boot policy by showing no TPM; set `tpm: required`", group.name));
     }
-    let machines = paths
-        .inventory
-        .as_ref()
-        .map(|path| nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(&config)));
+    let machines = config.has_inventory().then(|| nodeproof_inventory::read(&config));
+    let of_machines = machines.iter().flatten().flat_map(|machines| &machines.verdicts);
+    for ((kind, name), verdict) in config.verdicts.iter().chain(of_machines) {
+        verdict.problem.iter().for_each(|problem| {
+            checks.fail("custom resources", format!("{kind:?} {name}: {problem}"))
+        });
+    }
     if let Some(read) = &machines {
         checks.add("inventory", read.as_ref().map(ToString::to_string).map_err(Error::clone));
         for machines in read.iter() {
@@ -77,9 +87,10 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     let cluster = enforcement::connect(&config).await?;
     let authorities = Authorities::load(&config, cluster.as_ref()).await;
     let join_ca = authorities.as_ref().ok().map(|authorities| authorities.join.clone());
+    let webhook_ca = authorities.as_ref().ok().map(|authorities| authorities.webhooks.bundle_pem());
     let pins = join_ca.as_ref().map(|ca| ca.pins()).unwrap_or_default();
     match authorities {
-        Ok(Authorities { join, cluster }) => {
+        Ok(Authorities { join, cluster, .. }) => {
             checks.authority("join CA", join.expires_at, &paths.join_ca.key);
             for pin in &pins {
                 let role = if *pin == join.pin { "" } else { " (announced; it signs nothing)" };
@@ -113,7 +124,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     match config.kubernetes.as_ref().zip(cluster.as_ref()) {
         None => checks.warn("Kubernetes", NO_KUBERNETES_ACCESS),
         Some((settings, cluster)) => {
-            let installation = enforcement::installation(&config, settings, join_ca.as_deref());
+            let installation = enforcement::installation(&config, settings, webhook_ca);
             let probe = Probe {
                 config: &config,
                 cluster,

@@ -1,7 +1,7 @@
 //! `init` checks everything first, and then writes either all of its files or none.
 
 mod kops;
-mod template;
+pub mod template;
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use nodeproof_audit::{Checkpoint, Event, PublicKey, Role, SignedChain, Signer, Sources};
-use nodeproof_config::Config;
+use nodeproof_config::{Config, Files};
 use nodeproof_ledger::cluster::InCluster;
 use nodeproof_ledger::file::{self, Snapshot};
 use nodeproof_ledger::write::Records;
@@ -20,12 +20,12 @@ use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::lock_out_verifier;
-use crate::cli::{self, Restore};
-use crate::commands::Report;
+use crate::cli::{self, ConfigSource, ResourceFiles, Restore};
 use crate::commands::audit::{Log, progress};
+use crate::commands::{Report, config};
 
 pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
-    let config = Config::load_without_tpm_files(config)?;
+    let config = config::alone(config)?;
     if out.exists() {
         return Err(Error::file(
             out,
@@ -43,14 +43,16 @@ pub async fn backup(config: &Path, out: &Path) -> Result<Report, Error> {
     let snapshot = Snapshot { cluster: Some(config.policy.cluster.to_string()), ..snapshot };
     snapshot.write(out).await?;
     let (records, path) = (snapshot.records.len(), out.to_string_lossy());
-    let text = format!("Wrote {records} records to {path}.");
+    let text = format!("Wrote {path}. Records: {records}.");
     Ok(Report::done(text, json!({ "backup": path, "records": records })))
 }
 
 /// Restores the ledger by adding to whatever is left of it, so it deletes nothing and can be run
 /// again.
 pub async fn restore(options: Restore) -> Result<Report, Error> {
-    let config = Config::load_without_tpm_files(&options.config.path)?;
+    let config =
+        config::with_resources(&options.config.path, Files::Skipped, &ResourceFiles::default())
+            .await?;
     let (paths, name) = (&config.paths, &config.policy.cluster);
     let cluster =
         if config.has_ledger_in_cluster() { enforcement::connect(&config).await? } else { None };
@@ -159,7 +161,7 @@ async fn read_history(
     is_lost: bool,
 ) -> Result<History, Error> {
     let open = |places| {
-        let config = Some(options.config.path.clone());
+        let config = ConfigSource::file(&options.config.path);
         Log::open(cli::audit::Log { config, places, keys: Vec::new() })
     };
     let mut sources = open(Vec::new()).await?.sources();

@@ -10,6 +10,8 @@ use nodeproof_decision::Record;
 use nodeproof_kubernetes::Cluster;
 use serde_json::json;
 
+use crate::commands::config;
+
 pub use self::backup::{backup, restore};
 use super::Report;
 use nodeproof_config::{Config, Paths};
@@ -20,7 +22,7 @@ use nodeproof_server::enforcement;
 use nodeproof_system::Error;
 
 pub async fn create(path: &Path) -> Result<Report, Error> {
-    let config = Config::load_without_tpm_files(path)?;
+    let config = config::alone(path)?;
     let paths = &config.paths;
     let Some((in_cluster, cluster)) = in_cluster(&config).await? else {
         let admin = Admin { config: &config, cluster: None, ledger: None };
@@ -56,7 +58,7 @@ pub async fn create(path: &Path) -> Result<Report, Error> {
 
 /// No verifier uses the copy until it is complete, and an interrupted run can be repeated.
 pub async fn migrate(path: &Path) -> Result<Report, Error> {
-    let config = Config::load_without_tpm_files(path)?;
+    let config = config::alone(path)?;
     let paths = &config.paths;
     let no_target = || {
         Error::file(path, "set `kubernetes.ledger: cluster` and apply `nodeproof manifests` first")

@@ -248,6 +248,7 @@ impl<'a> MachineAction<'a> {
             node: self.before.registration.as_ref().map(|registration| registration.name.clone()),
             note: self.note.clone(),
             address: self.address(),
+            until: if let Action::Reimage { until } = self.action { Some(until) } else { None },
             endorsement_key: if let Action::Enroll(key) = self.action { key } else { None },
         }
     }

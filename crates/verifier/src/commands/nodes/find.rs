@@ -40,6 +40,9 @@ pub async fn instances(admin_args: &AdminArgs, site: &Context) -> Result<Vec<Cla
                 .in_group(group)
                 .map(|name| Claim::Inventory { name: renames.known_as(name).clone() }),
         );
+        let unrecorded =
+            site.unrecorded(&records).await?.into_iter().filter(|listed| listed.group == *group);
+        found.extend(unrecorded.map(|listed| Claim::Inventory { name: listed.name }));
     }
     if admin_args.nodes.is_empty() {
         let is_meant = |record: &Record| match &admin_args.group {

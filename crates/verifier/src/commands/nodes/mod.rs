@@ -5,15 +5,17 @@ mod effect;
 mod find;
 mod outcome;
 mod publish;
-mod view;
+pub mod view;
 
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
+use jiff::Timestamp;
 use nodeproof_config::Config;
-use nodeproof_decision::Action;
-use nodeproof_inventory::Machines;
+use nodeproof_decision::{Action, Record};
+use nodeproof_inventory::{Machines, Renames};
 use nodeproof_kubernetes::Cluster;
+use nodeproof_kubernetes::replicas::{Listed, Replica};
 use nodeproof_ledger::Ledger;
 use nodeproof_protocol::Claim;
 use nodeproof_server::audit::Admin;
@@ -21,13 +23,13 @@ use nodeproof_server::enforcement;
 use nodeproof_system::Error;
 
 use self::view::View;
-use super::Report;
-use crate::cli::{ConfigFile, Nodes};
+use super::{Report, config};
+use crate::cli::{ConfigSource, Nodes, ResourceFiles};
 
 /// The config, and the ledger, cluster and inventory that it names.
-struct Context {
-    config: Config,
-    ledger: Arc<dyn Ledger>,
+pub(super) struct Context {
+    pub config: Config,
+    pub ledger: Arc<dyn Ledger>,
     /// The error is stored, because a broken kubeconfig must not stop a revocation in an embedded
     /// ledger.
     cluster: Result<Option<Cluster>, String>,
@@ -38,7 +40,7 @@ struct Context {
 
 pub async fn run(command: Nodes) -> Result<Report, Error> {
     match command {
-        Nodes::List(config) => view::list(&Context::open(&config).await?).await,
+        Nodes::List(config) => view::list(Context::open(&config).await?).await,
         Nodes::Show(target) => {
             let site = Context::open(&target.config).await?;
             let instance = find::instance(&target.node, &site).await?;
@@ -53,6 +55,9 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
         Nodes::Forget { admin_args, enrolled_key } => {
             action::run(Action::Forget { enrolled_key }, admin_args).await
         }
+        Nodes::Reimage { admin_args, within } => {
+            action::run(Action::Reimage { until: Timestamp::now() + within }, admin_args).await
+        }
         Nodes::Reinstate(admin_args) => action::run(Action::Reinstate, admin_args).await,
         Nodes::Remove(admin_args) => action::run(Action::Remove, admin_args).await,
         Nodes::Revoke { admin_args, evict } => {
@@ -62,8 +67,11 @@ pub async fn run(command: Nodes) -> Result<Report, Error> {
 }
 
 impl Context {
-    async fn open(file: &ConfigFile) -> Result<Self, Error> {
-        let config = Config::load_without_tpm_files(&file.path)?;
+    pub async fn open(source: &ConfigSource) -> Result<Self, Error> {
+        Self::of(source.load(&ResourceFiles::default()).await?).await
+    }
+
+    pub async fn of(config: Config) -> Result<Self, Error> {
         let cluster = match enforcement::connect(&config).await {
             Err(error) if config.has_ledger_in_cluster() => return Err(error),
             result => result.map_err(|error| error.to_string()),
@@ -75,14 +83,43 @@ impl Context {
         Ok(Self { config, ledger, cluster, inventory: OnceLock::new() })
     }
 
-    fn inventory(&self) -> Result<&Machines, Error> {
-        let path = self.config.paths.inventory.as_ref();
-        let read = || {
-            path.map_or(Ok(Machines::default()), |path| {
-                nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(&self.config))
-            })
-        };
-        self.inventory.get_or_init(read).as_ref().map_err(Error::clone)
+    pub fn inventory(&self) -> Result<&Machines, Error> {
+        self.inventory
+            .get_or_init(|| nodeproof_inventory::read(&self.config))
+            .as_ref()
+            .map_err(Error::clone)
+    }
+
+    /// Returns the machines in the inventory that the ledger has no record of. Away from the verifiers'
+    /// hosts, it has those of an inventory file from the verifiers' report.
+    pub async fn unrecorded(&self, records: &[(Claim, Record)]) -> Result<Vec<Listed>, Error> {
+        let machines = self.inventory()?;
+        let mut all =
+            Renames::new(machines, records, Timestamp::now()).unrecorded(machines, records);
+        if self.config.is_from_cluster() {
+            let is_new = |listed: &&Listed| {
+                !machines.has(&listed.name)
+                    && !records.iter().any(|(instance, record)| {
+                        instance.id() == listed.name.as_str() && !record.is_blank()
+                    })
+            };
+            let replicas = self.replicas().await?;
+            all.extend(
+                config::leader(&replicas)
+                    .iter()
+                    .flat_map(|replica| &replica.listed)
+                    .filter(is_new)
+                    .cloned(),
+            );
+        }
+        Ok(all)
+    }
+
+    pub async fn replicas(&self) -> Result<Vec<Replica>, Error> {
+        match self.reachable().filter(|_| self.config.has_ledger_in_cluster()) {
+            Some(cluster) => Ok(cluster.replicas().await?),
+            None => Ok(Vec::new()),
+        }
     }
 
     fn inventory_address(&self, instance: &Claim) -> Option<IpAddr> {
@@ -98,7 +135,7 @@ impl Context {
         self.cluster.as_ref().ok()?.as_ref()
     }
 
-    fn cluster(&self, purpose: &str) -> Result<&Cluster, Error> {
+    pub fn cluster(&self, purpose: &str) -> Result<&Cluster, Error> {
         let cluster = self.cluster.as_ref().map_err(|problem| Error::Usage(problem.clone()))?;
         cluster.as_ref().ok_or_else(|| {
             Error::Usage(format!("{purpose} needs a `kubernetes` section in the config"))

@@ -5,8 +5,6 @@ use nodeproof_config::Config;
 use nodeproof_decision::{Action, Record};
 use nodeproof_protocol::Claim;
 
-use super::view;
-
 /// Describes the outcome, including what the action does not do where an operator might expect it
 /// to.
 pub fn describe(
@@ -16,8 +14,8 @@ pub fn describe(
     after: &Record,
     config: &Config,
 ) -> String {
-    let alive = view::expiry(before)
-        .filter(|until| *until > Timestamp::now() && config.kubernetes.is_none());
+    let alive =
+        before.expiry().filter(|until| *until > Timestamp::now() && config.kubernetes.is_none());
     let certificates = alive.map_or(String::new(), |until| {
         format!(" Kubernetes accepts the client certificates that it holds until {until:.0}.")
     });
@@ -41,8 +39,19 @@ pub fn describe(
             format!("{instance} was not revoked.")
         }
         Action::Reinstate => format!("Reinstated {instance}: it may join and renew again."),
-        Action::Enroll(_) | Action::Forget { .. } if after.revocation.is_some() => {
+        Action::Enroll(_) | Action::Forget { .. } | Action::Reimage { .. }
+            if after.revocation.is_some() =>
+        {
             format!("Done, but {instance} stays revoked until `nodeproof nodes reinstate`.")
+        }
+        Action::Reimage { .. } if after.registration.is_none() => {
+            format!("{instance} has not joined, so it needs no permission for a new key.")
+        }
+        Action::Reimage { until } if until <= Timestamp::now() => {
+            format!("{instance} may not join with a new identity key.")
+        }
+        Action::Reimage { until } => {
+            format!("{instance} may join once with a new identity key, until {until:.0}.")
         }
         Action::Enroll(Some(key)) => {
             format!("Enrolled {instance}: it must attest with the TPM {key}.")

@@ -1,39 +1,78 @@
 //! Formats ledger records for people and for scripts.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Display;
 
-use jiff::Timestamp;
-use nodeproof_decision::{Record, Removal, RemovalCause, Token, Usage};
+use jiff::{SignedDuration, Timestamp};
+use nodeproof_audit::query::Filter;
+use nodeproof_config::Config;
+use nodeproof_decision::{Record, Removal, RemovalCause};
+use nodeproof_kubernetes::replicas::Listed;
 use nodeproof_ledger::Listing;
-use nodeproof_protocol::{Claim, NodeName, printable};
+use nodeproof_protocol::{Claim, GroupName, NodeName, printable};
 use nodeproof_system::Error;
 use serde::Serialize;
 use serde_json::json;
 
 use super::Context;
-use crate::commands::{Report, table};
+use crate::commands::audit::Log;
+use crate::commands::{Report, print_to_stderr, table};
 
 #[derive(Serialize)]
 pub struct View {
     /// `None` for a Node that the ledger does not know.
-    instance: Option<String>,
-    node: Option<NodeName>,
-    state: &'static str,
-    expires_at: Option<Timestamp>,
+    pub instance: Option<String>,
+    pub node: Option<NodeName>,
+    pub state: &'static str,
+    pub expires_at: Option<Timestamp>,
+    /// The inventory's entry, for a machine that the ledger has no record of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listed: Option<Listed>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    latest_refusal: Option<LatestRefusal>,
     #[serde(flatten)]
-    record: Record,
+    pub record: Record,
 }
 
-/// Returns when the last of the record's client certificates expires.
-pub fn expiry(record: &Record) -> Option<Timestamp> {
-    let client =
-        record.certificates.iter().filter(|certificate| certificate.usage == Usage::Client);
-    client.map(|certificate| certificate.expires_at).max()
+#[derive(Serialize)]
+struct LatestRefusal {
+    reason: String,
+    time: Timestamp,
+    audit_id: String,
 }
 
-pub(super) async fn list(site: &Context) -> Result<Report, Error> {
+/// Older refusals are not searched for.
+const REFUSALS_SINCE: SignedDuration = SignedDuration::from_hours(30 * 24);
+pub const UNADOPTED: &str = "unadopted";
+
+pub(super) async fn list(site: Context) -> Result<Report, Error> {
+    let (mut views, verdict) = all(&site).await?;
+    if let Err(error) = add_refusals(site.config, &mut views).await {
+        print_to_stderr(&format!("warning: the latest refusals are left out: {error}"));
+    }
+    let has_refusals = views.iter().any(|view| view.latest_refusal.is_some());
+    let head = [
+        "NODE",
+        "STATE",
+        "GROUP",
+        "ADDRESS",
+        "EXPIRES",
+        "INSTANCE",
+        if has_refusals { "LATEST REFUSAL" } else { "" },
+    ];
+    let rows: Vec<_> =
+        [head.map(String::from)].into_iter().chain(views.iter().map(View::row)).collect();
+    let text = if views.is_empty() { "No machine has joined yet.".into() } else { table(&rows) };
+    Ok(Report { text, json: json!(views), verdict })
+}
+
+/// Returns every machine and every Node. The inner error says what had to be left out.
+pub async fn all(site: &Context) -> Result<(Vec<View>, Result<(), Error>), Error> {
     let Listing { records, unreadable } = site.ledger.listing().await?;
+    let unrecorded = site.unrecorded(&records).await.unwrap_or_else(|error| {
+        print_to_stderr(&format!("warning: machines that have not joined are left out: {error}"));
+        Vec::new()
+    });
     let kept = records.into_iter().filter(|(_, record)| !record.is_blank());
     let mut views: Vec<_> = kept.map(|(instance, record)| View::new(&instance, record)).collect();
     let others = other_nodes(site, &views).await;
@@ -41,15 +80,67 @@ pub(super) async fn list(site: &Context) -> Result<Report, Error> {
         let message = format!("Nodes that are not in the ledger are left out: {error}");
         error.reworded(message)
     });
+    let mut unrecorded =
+        BTreeMap::from_iter(unrecorded.into_iter().map(|listed| (listed.name.clone(), listed)));
+    for view in views.iter_mut().filter(|view| view.instance.is_none()) {
+        view.listed = view.node.as_ref().and_then(|name| unrecorded.remove(name));
+    }
+    views.extend(unrecorded.into_values().map(|listed| {
+        let instance = Claim::Inventory { name: listed.name.clone() };
+        View {
+            node: Some(listed.name.clone()),
+            state: "listed",
+            listed: Some(listed),
+            ..View::new(&instance, Record::default())
+        }
+    }));
     let left_out = Vec::from_iter(unreadable.iter().map(ToString::to_string));
     let verdict = match left_out.is_empty() {
         true => verdict,
         false => Err(Error::Failed(format!("records are left out:\n{}", left_out.join("\n")))),
     };
-    let head = ["NODE", "STATE", "GROUP", "ADDRESS", "EXPIRES", "INSTANCE"].map(String::from);
-    let rows: Vec<_> = [head].into_iter().chain(views.iter().map(View::row)).collect();
-    let text = if views.is_empty() { "No machine has joined yet.".into() } else { table(&rows) };
-    Ok(Report { text, json: json!(views), verdict })
+    Ok((views, verdict))
+}
+
+/// Looks up why each machine that has not joined was last refused, by any replica.
+async fn add_refusals(mut config: Config, views: &mut [View]) -> Result<(), Error> {
+    let instance = |view: &View| {
+        view.instance.clone().or_else(|| {
+            Some(Claim::Inventory { name: view.listed.as_ref()?.name.clone() }.to_string())
+        })
+    };
+    let waiting = views
+        .iter_mut()
+        .filter(|view| view.record.registration.is_none() && !view.record.is_revoked_or_removed());
+    let mut waiting =
+        HashMap::<_, _>::from_iter(waiting.filter_map(|view| Some((instance(view)?, view))));
+    if waiting.is_empty() {
+        return Ok(());
+    }
+
+    config.audit.archive = None;
+    let refusals = Filter {
+        events: vec!["refused".into()],
+        since: Some(Timestamp::now() - REFUSALS_SINCE),
+        ..Filter::default()
+    };
+    Log::of(Some(config), Vec::new(), Vec::new()).await?.with_replicas().await?.each(
+        &refusals,
+        |record, _| {
+            if let Some((view, reason)) = record
+                .instance()
+                .and_then(|instance| waiting.get_mut(instance))
+                .zip(record.reason())
+            {
+                view.latest_refusal = Some(LatestRefusal {
+                    reason: printable(reason),
+                    time: record.time,
+                    audit_id: printable(&record.id),
+                });
+            }
+            Ok(())
+        },
+    )
 }
 
 async fn other_nodes(site: &Context, known: &[View]) -> Result<Vec<View>, Error> {
@@ -66,13 +157,15 @@ async fn other_nodes(site: &Context, known: &[View]) -> Result<Vec<View>, Error>
         {
             "control_plane"
         } else {
-            "unadopted"
+            UNADOPTED
         };
         View {
             instance: None,
             node: Some(name),
             state,
             expires_at: None,
+            listed: None,
+            latest_refusal: None,
             record: Record::default(),
         }
     };
@@ -86,31 +179,20 @@ async fn other_nodes(site: &Context, known: &[View]) -> Result<Vec<View>, Error>
 
 impl View {
     pub fn new(instance: &Claim, record: Record) -> Self {
-        let expires_at = expiry(&record);
-        let state = match record {
-            Record { revocation: Some(_), .. } => "revoked",
-            Record { removal: Some(_), .. } => "removed",
-            Record { missing_since: Some(_), .. } => "missing",
-            Record { registration: Some(_), .. } if expires_at > Some(Timestamp::now()) => "joined",
-            Record { token: Some(Token { expires_at, .. }), .. }
-                if expires_at > Timestamp::now() =>
-            {
-                "has_token"
-            }
-            Record { registration: Some(_), .. } if record.is_certified(Timestamp::now()) => {
-                "decertified"
-            }
-            Record { registration: Some(_), .. } => "expired",
-            Record { enrolled_at: Some(_), .. } => "enrolled",
-            Record { .. } => "not_joined",
-        };
         Self {
             instance: Some(instance.to_string()),
             node: record.name().cloned(),
-            state,
-            expires_at,
+            state: record.state(Timestamp::now()),
+            expires_at: record.expiry(),
+            listed: None,
+            latest_refusal: None,
             record,
         }
+    }
+
+    pub fn group(&self) -> Option<&GroupName> {
+        let registered = self.record.registration.as_ref().map(|registration| &registration.group);
+        registered.or(self.listed.as_ref().map(|listed| &listed.group))
     }
 
     pub fn report(&self) -> Report {
@@ -140,6 +222,12 @@ impl View {
             );
         }
         rows.extend(self.record.enrolled_key.map(|key| ("Enrolled TPM", key.to_string())));
+        rows.extend(
+            self.record
+                .reimage_until
+                .filter(|until| *until > Timestamp::now())
+                .map(|until| ("Reimage", format!("allowed once, until {until:.0}"))),
+        );
         rows.extend(enrolled_at.map(|at| ("Enrolled", format!("{at:.0}"))));
         rows.extend(self.record.removal.map(|Removal { at, cause }| match cause {
             RemovalCause::Operator => ("Removed", format!("{at:.0} by an operator")),
@@ -169,7 +257,7 @@ impl View {
         Report::done(table(&rows), json!(self))
     }
 
-    fn row(&self) -> [String; 6] {
+    fn row(&self) -> [String; 7] {
         fn cell(value: Option<impl Display>) -> String {
             value.map_or("-".into(), |value| value.to_string())
         }
@@ -177,10 +265,17 @@ impl View {
         [
             cell(self.node.as_ref()),
             self.state.into(),
-            cell(registration.map(|registration| &registration.group)),
-            cell(registration.map(|registration| registration.address)),
+            cell(self.group()),
+            cell(
+                registration
+                    .map(|registration| registration.address)
+                    .or(self.listed.as_ref().map(|listed| listed.address)),
+            ),
             cell(self.expires_at),
             cell(self.instance.as_ref()),
+            self.latest_refusal.as_ref().map_or(String::new(), |latest| {
+                format!("{} at {:.0} (audit ID {})", latest.reason, latest.time, latest.audit_id)
+            }),
         ]
     }
 }

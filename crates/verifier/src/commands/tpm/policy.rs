@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nodeproof_audit::query::Filter;
 use nodeproof_audit::{Attachment, Record};
@@ -36,12 +36,12 @@ pub async fn run(command: Policy) -> Result<Report, Error> {
             ))
         }
         Policy::Try { file, config, group } => {
-            try_on_all(&file, &open(Some(config.path)).await?, group.as_deref())
+            try_on_all(&file, &open(config).await?, group.as_deref())
         }
     }
 }
 
-async fn open(config: Option<PathBuf>) -> Result<Log, Error> {
+async fn open(config: cli::ConfigSource) -> Result<Log, Error> {
     Log::open(cli::audit::Log { config, ..Default::default() }).await
 }
 

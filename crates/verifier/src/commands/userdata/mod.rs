@@ -2,18 +2,19 @@
 
 mod formats;
 
+use std::net::SocketAddr;
 use std::path::Path;
 
 use nodeproof_config::{Config, Method};
 use nodeproof_decision::{Group, TpmNeed};
-use nodeproof_protocol::Fingerprint;
+use nodeproof_protocol::{Fingerprint, GroupName};
 use nodeproof_providers::kops::KopsEvidence;
-use nodeproof_server::enforcement;
 use nodeproof_system::Error;
 use serde_json::json;
 use url::Url;
 
 use super::Report;
+use super::config::{Ca, certificates, pins_in};
 use crate::cli::userdata::{Format, Userdata};
 
 /// The agent is installed in `/opt` because `/usr` is read-only on Flatcar and Fedora CoreOS.
@@ -30,32 +31,46 @@ macro_rules! unit {
 }
 
 /// What to install on a machine, independent of the output format.
-struct Plan {
-    url: Url,
+pub(super) struct Plan {
+    /// Machines try these in order.
+    urls: Vec<Url>,
     checksum: Fingerprint,
+    flags: String,
     /// Each file is a path and its contents.
     files: Vec<(String, String)>,
     /// Each unit is a name and its contents. All are enabled and started.
     units: Vec<(&'static str, String)>,
 }
 
+impl Plan {
+    /// Returns the agent, with the units that join at each boot and that renew.
+    pub fn new(urls: Vec<Url>, checksum: Fingerprint, flags: &str) -> Self {
+        Self {
+            urls,
+            checksum,
+            flags: flags.into(),
+            files: vec![(FLAGS_FILE.into(), format!("NODEPROOF_JOIN_FLAGS=\"{flags}\"\n"))],
+            units: vec![unit!("nodeproof-join.service"), unit!("nodeproof-resident.service")],
+        }
+    }
+}
+
 pub async fn run(options: Userdata) -> Result<Report, Error> {
-    let config = Config::load_without_tpm_files(&options.config.path)?;
+    let config = options.config.load(&options.offline.resources).await?;
     let flags = join_flags(&config, &options).await?;
     let checksum = match (&options.agent, options.agent_sha256) {
         (_, Some(checksum)) => checksum,
         (path, None) => checksum_of(&path.clone().unwrap_or_default())?,
     };
 
-    let mut files = vec![(FLAGS_FILE.into(), format!("NODEPROOF_JOIN_FLAGS=\"{flags}\"\n"))];
-    let mut units = vec![unit!("nodeproof-join.service"), unit!("nodeproof-resident.service")];
+    let mut plan = Plan::new(vec![options.agent_url], checksum, &flags);
     if options.kubeadm {
-        units.push(unit!("nodeproof-kubeadm.service"));
+        plan.units.push(unit!("nodeproof-kubeadm.service"));
     } else {
         let (name, text) = unit!("kubelet.service.d/20-nodeproof.conf");
-        files.push((format!("/etc/systemd/system/{name}"), text));
+        plan.files.push((format!("/etc/systemd/system/{name}"), text));
     }
-    let plan = Plan { url: options.agent_url, checksum, files, units };
+
     let text = match options.format {
         Format::CloudInit => plan.cloud_init(),
         Format::Ignition => plan.ignition(),
@@ -78,8 +93,8 @@ fn checksum_of(agent: &Path) -> Result<Fingerprint, Error> {
 /// Returns the flags for `nodeproof-agent join`. They need no quoting, because no value's type
 /// allows spaces or quotes.
 async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error> {
-    let usage = |problem: &str| Error::file(&options.config.path, problem);
-    let group = group(config, options)?;
+    let usage = |problem: &str| Error::file(&config.files[0], problem);
+    let group = group(config, options.group.as_ref())?;
     let provider = group.scope.split('/').next().unwrap_or_default();
     if group.scope == KopsEvidence::HOSTS {
         return Err(usage("a group with `kops_hosts` is for kOps nodes, which run no agent"));
@@ -103,25 +118,37 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
         return Err(usage(&format!("add {key}={value} to the group's `allowed_labels` first")));
     }
 
-    let servers = Vec::from_iter(verifiers.iter().map(ToString::to_string)).join(",");
-    let cluster = &config.policy.cluster;
-    let mut flags = vec![format!("--server {servers} --cluster {cluster} --provider {provider}")];
-    let pins = enforcement::join_ca(config).await?.pins();
-    flags.extend(pins.iter().map(|pin| format!("--ca-hash {pin}")));
+    let pins = pins_in(&certificates(config, Ca::Join, options.offline.ca_cert.as_deref()).await?)?;
+    let mut flags = vec![required_flags(config, provider, &verifiers, &pins)];
     flags.extend(options.label.iter().map(|(key, value)| format!("--label {key}={value}")));
     flags.extend(options.metadata_endpoint.map(|at| format!("--metadata-endpoint {at}")));
-    let attests = options.tpm || group.tpm.need == TpmNeed::Required;
-    let switches = [
-        (options.kubeadm, "--kubeadm"),
-        (attests, "--tpm"),
-        (attests && group.tpm.holds_identity, "--tpm-identity"),
-    ];
-    flags.extend(switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, flag)| flag.into()));
-    Ok(flags.join(" "))
+    flags.extend(options.kubeadm.then(|| "--kubeadm".into()));
+    Ok(flags.join(" ") + tpm_flags(group, options.tpm))
 }
 
-fn group<'a>(config: &'a Config, options: &Userdata) -> Result<&'a Group, Error> {
-    let found = match (&options.group, &config.policy.groups[..]) {
+pub(super) fn required_flags(
+    config: &Config,
+    provider: &str,
+    verifiers: &[SocketAddr],
+    pins: &[Fingerprint],
+) -> String {
+    let servers = Vec::from_iter(verifiers.iter().map(ToString::to_string)).join(",");
+    let hashes = String::from_iter(pins.iter().map(|pin| format!(" --ca-hash {pin}")));
+    format!("--server {servers} --cluster {} --provider {provider}{hashes}", config.policy.cluster)
+}
+
+/// Each flag comes after a space.
+pub(super) fn tpm_flags(group: &Group, is_asked_for: bool) -> &'static str {
+    match (is_asked_for || group.tpm.need == TpmNeed::Required, group.tpm.holds_identity) {
+        (true, true) => " --tpm --tpm-identity",
+        (true, false) => " --tpm",
+        (false, _) => "",
+    }
+}
+
+pub(super) fn group<'a>(config: &'a Config, name: Option<&GroupName>) -> Result<&'a Group, Error> {
+    let found = match (name, &config.policy.groups[..]) {
+        (_, []) => return Err(Error::Usage("there is no group; create a NodeGroup first".into())),
         (Some(name), _) => config.policy.group(name),
         (None, [only]) => Some(only),
         (None, _) => None,

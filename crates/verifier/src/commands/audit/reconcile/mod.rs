@@ -184,12 +184,8 @@ impl Outcome {
         logged: LoggedState,
         ledger: &dyn Ledger,
     ) -> Result<(), Error> {
-        let machines = config
-            .paths
-            .inventory
-            .as_deref()
-            .map(|path| nodeproof_inventory::read(path, &nodeproof_inventory::Rules::new(config)))
-            .transpose()?;
+        let machines =
+            config.has_inventory().then(|| nodeproof_inventory::read(config)).transpose()?;
         let records = ledger.records().await?;
         let renames = machines
             .as_ref()

@@ -1,9 +1,9 @@
-//! These tests run the commands of `docs/quickstart.md` verbatim, with the release's packages and a
+//! These tests run the commands of `docs/by-hand.md` verbatim, with the release's packages and a
 //! real systemd. `kubeadm.rs` runs the commands for bare metal and for revocation.
 
 use nodeproof_tests::lab::release::{self, artifact, dist, python};
 use nodeproof_tests::lab::{ACCOUNT, Booted, Kubernetes, Lab, Moto};
-use nodeproof_tests::{Machine, Run, Site};
+use nodeproof_tests::{Machine, Run, Site, wait_until};
 
 use super::userdata::serve_file;
 
@@ -17,11 +17,11 @@ struct World {
 }
 
 fn blocks(heading: &str) -> Vec<String> {
-    release::blocks("quickstart.md", heading)
+    release::blocks("by-hand.md", heading)
 }
 
 impl World {
-    /// Sets up a cluster as `kubeadm init` leaves it, and runs the quickstart's first steps.
+    /// Sets up a cluster as `kubeadm init` leaves it, and runs the page's first steps.
     fn new() -> Self {
         let lab = Lab::new();
         let host = lab.host("198.18.0.5");
@@ -51,6 +51,10 @@ impl World {
         );
         let intruder = serde_json::json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "intruder" } });
         let caller = Kubernetes::pem(&self.cluster.certify_node("intruder"));
+        wait_until("the verifier has reloaded", || {
+            self.on_control("nodeproof audit query --event config_loaded --json")
+                .contains("enforce")
+        });
         self.cluster.create_with(&caller, &intruder).fails(1, "not_admitted");
         let metrics = self.control.script("curl -sk https://127.0.0.1:3988/metrics");
         assert!(metrics.contains(r#"ca_expiry_timestamp_seconds{ca="kubeconfig"}"#), "{metrics}");
