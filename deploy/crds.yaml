@@ -409,7 +409,44 @@ spec:
           How strictly the verifiers treat the cluster's nodes. Only the object named
           `cluster` counts.
         properties:
-          spec: null
+          spec:
+            description: >-
+              The keys of `kubernetes` that an Enforcement object can set. A key in the
+              config file comes first.
+            nullable: true
+            properties:
+              control_plane_nodes:
+                description: >-
+                  The names of the control-plane Nodes, or prefixes followed by `*`. These Nodes
+                  are exempt from enforcement
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+              mode:
+                description: "`audit` records what `enforce` would deny, and denies only what an admin action such as `nodes revoke` requires. Default: `enforce`"
+                enum:
+                - enforce
+                - audit
+                nullable: true
+                type: string
+              require_certificate:
+                description: "Denies requests that are made as a node's user without a certificate, such as impersonated requests. Default: `false`"
+                nullable: true
+                type: boolean
+              trusted_users:
+                description: >-
+                  Users who may set any Node's provider ID and addresses, and approve serving
+                  certificates
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+              unadopted_nodes:
+                description: "Whether a node whose name is not in the ledger may use the API. Set `deny` as the last step of the rollout. Default: `allow`"
+                enum:
+                - allow
+                - deny
+                nullable: true
+                type: string
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
           status:
             properties:
               accepted:
@@ -479,7 +516,197 @@ spec:
       openAPIV3Schema:
         description: A group of machines that may join, with its labels, taints and boot policy.
         properties:
-          spec: null
+          spec:
+            nullable: true
+            properties:
+              allowed_labels:
+                description: Regular expressions for the labels, as `KEY=VALUE`, that a node may ask for
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+              aws:
+                description: >-
+                  Makes this a group of EC2 instances. An instance must meet all the conditions
+                  in this section
+                nullable: true
+                properties:
+                  accept_role_credentials:
+                    description: "Also accepts evidence that is signed with the credentials of `role`. See what this means you trust. Default: `false`"
+                    nullable: true
+                    type: boolean
+                  account:
+                    description: The 12-digit account ID
+                    nullable: true
+                    type: string
+                  auto_scaling_group:
+                    description: "The Auto Scaling group's name. Default: any"
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                  every_instance_in_vpc:
+                    description: "Confirms that any instance in the VPC may join. It is required if none of the five conditions above is set. Default: `false`"
+                    nullable: true
+                    type: boolean
+                  image:
+                    description: "An AMI ID. Default: any"
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                  instance_profile:
+                    description: "The instance profile: a name, a path or an ARN. Default: any"
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                  node_name:
+                    description: "How Nodes are named. `ip_name` has the form `ip-A-B-C-D`, made from the instance's address. Default: `instance_id`"
+                    enum:
+                    - instance_id
+                    - private_dns_name
+                    - ip_name
+                    nullable: true
+                    type: string
+                  region:
+                    description: The region, such as `eu-west-1`
+                    nullable: true
+                    type: string
+                  role:
+                    description: "The role in the instance's profile: a name, a path or an ARN. Default: any"
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                  tags:
+                    description: "Instance tags, as `KEY: VALUE`. All must match. Default: any"
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  vpc:
+                    description: The VPC's ID
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              boot:
+                description: What a machine may have booted
+                nullable: true
+                properties:
+                  drop_certificates:
+                    description: "If the node itself offers no TPM, or fails the quote or boot check, removes its unexpired certificates from the allow list until it passes again. It needs a `kubernetes` section. Default: `false`"
+                    nullable: true
+                    type: boolean
+                  policy:
+                    description: The boot policy to enforce
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  trial_policy:
+                    description: A boot policy that is checked at each join, but not enforced
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              cloud:
+                description: >-
+                  The name of an entry in `clouds`. An instance must be in that entry's account
+                  and in one of its networks
+                nullable: true
+                type: string
+              cloud_provider:
+                description: Set this if a cloud controller manager initializes the group's Nodes
+                enum:
+                - external
+                nullable: true
+                type: string
+              endorsement:
+                description: Which TPMs are trusted
+                nullable: true
+                properties:
+                  allow_expired:
+                    description: "Ignores the certificates' dates, because some manufacturers' certificates last ten years and cannot be renewed. Default: `false`"
+                    nullable: true
+                    type: boolean
+                  holds_identity_key:
+                    description: "Requires the identity key to be in the TPM, as with `join --tpm-identity`. Default: `false`"
+                    nullable: true
+                    type: boolean
+                  roots:
+                    description: TPM manufacturers' certificates, in PEM
+                    nullable: true
+                    type: string
+                  trust:
+                    description: "The accepted ways to verify a TPM's endorsement key. Default: `cloud` on AWS and GCE, else none"
+                    items:
+                      description: >-
+                        Says why an endorsement key is trusted to be this machine's. Only `Listed` and
+                        `Cloud` tie the key to the machine.
+                      enum:
+                      - listed
+                      - cloud
+                      - manufacturer
+                      - first_use
+                      nullable: true
+                      type: string
+                    nullable: true
+                    type: array
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              every_instance_in_network:
+                description: "With `cloud`: confirms that any instance in the network may join. It is required unless `match` has a fact from the cloud's page. Default: `false`"
+                nullable: true
+                type: boolean
+              ip_families:
+                description: "The families of the node's IPs, in order. Only the first address is called back. Default: IPv4 if the machine has it, else IPv6"
+                items:
+                  enum:
+                  - ipv4
+                  - ipv6
+                  nullable: true
+                  type: string
+                nullable: true
+                type: array
+              join_window:
+                description: "How long after it is launched, or added to the inventory, a machine may join for the first time. Default: `1h`; for the inventory, `24h`"
+                nullable: true
+                type: string
+              labels:
+                description: Trusted labels for the group's Nodes
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              match:
+                description: "With `cloud`: facts about an instance that must all match. The facts are `network`, `zone`, `instance_type` and those on the cloud's page"
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              node_name:
+                description: "How Nodes are named. With `cloud`: `name` (the name that the cloud controller manager expects), `instance_id` or `address`. With the inventory: `name`, `short_hostname` or `fqdn`. Default: `name`"
+                nullable: true
+                type: string
+              priority:
+                description: "A new machine goes into the matching group with the highest priority. A tie refuses it. Default: `0`"
+                nullable: true
+                type: integer
+              startup_taints:
+                description: >-
+                  Like `taints`, but set only when the kubelet creates its Node. Another
+                  component must remove them
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+              taints:
+                description: >-
+                  Taints for the group's Nodes, as `KEY=VALUE:EFFECT`. They need
+                  `kubernetes.webhooks`
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+              tpm:
+                description: "Whether machines must attest with a TPM. See TPMs. Default: `off`"
+                enum:
+                - "off"
+                - optional
+                - required
+                nullable: true
+                type: string
+              zone_label:
+                description: "`false` omits the trusted label `zone`, so that cluster-autoscaler can balance node groups across zones. Default: `true`"
+                nullable: true
+                type: boolean
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
           status:
             properties:
               accepted:
@@ -552,7 +779,37 @@ spec:
       openAPIV3Schema:
         description: A machine that may join. The object has the machine's name.
         properties:
-          spec: null
+          spec:
+            properties:
+              address:
+                description: >-
+                  The address at which the machine is called back, or a list with one address of
+                  each family
+                x-kubernetes-preserve-unknown-fields: true
+              endorsement_key:
+                description: The hash of the TPM's endorsement key, as `nodeproof-agent tpm` prints it
+                nullable: true
+                type: string
+              extra_addresses:
+                description: More addresses that the Node may have. They are certified, and never called back
+                x-kubernetes-preserve-unknown-fields: true
+              group:
+                description: The name of the machine's group
+                nullable: true
+                type: string
+              hostname:
+                description: The machine's host name, if it is not the object's name
+                nullable: true
+                type: string
+              provider_id:
+                description: The provider ID of the machine's Node
+                nullable: true
+                type: string
+            required:
+            - address
+            - group
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
           status:
             properties:
               accepted:

@@ -13,6 +13,7 @@ mod join;
 mod layout;
 mod manual;
 mod nodes;
+mod offline;
 mod reload;
 mod renames;
 mod restore;

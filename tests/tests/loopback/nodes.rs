@@ -132,3 +132,32 @@ fn an_admin_action_for_several_reaches_a_whole_group_or_with_a_typo_nobody() {
     late.join().assert_success();
     assert!(worker.agent("renew").run().assert_success().contains("Renewed"));
 }
+
+#[test]
+fn one_reimage_can_be_allowed_ahead_of_time() {
+    let World { site, worker, .. } = &mut World::start();
+    worker.join().assert_success();
+    site.run("nodes reimage worker-1 --within 8d").fails(2, "0 to 7d");
+    assert!(site.run("nodes reimage worker-1").assert_success().contains("may join once"));
+    worker.renew().assert_success();
+    worker.wipe();
+    worker.join().assert_success();
+    site.run("nodes reimage worker-1").assert_success();
+    site.run("nodes reimage worker-1 --within 0").assert_success();
+    worker.wipe();
+    assert_eq!(worker.join().code, Some(1));
+    site.run("audit replay").assert_success();
+}
+
+#[test]
+fn a_machine_that_has_not_joined_is_listed_with_its_latest_refusal() {
+    let World { site, net, .. } = &World::start();
+    assert!(site.run("nodes list").assert_success().contains("worker-1  listed  workers"));
+    assert_ne!(site.claimant("worker-1", &net.host(66)).join().code, Some(0));
+    let (listed, refusal) =
+        (site.run("nodes list --json").json(), site.records("refused").remove(0));
+    assert_eq!(
+        listed[0]["latest_refusal"],
+        serde_json::json!({ "reason": refusal["reason"], "time": refusal["time"], "audit_id": refusal["id"] })
+    );
+}

@@ -109,6 +109,7 @@ fn the_join_ca_rotates_when_its_files_change() {
     let _verifier = site.serve_with("");
     worker.join().assert_success();
     let next = Site::init(&net.host(2), "");
+    let old = ["join-ca.crt", "join-ca.key"].map(|file| site.read(file));
     let loaded =
         |count| wait_until("it has reloaded", || site.records("config_loaded").len() == count);
 
@@ -121,6 +122,32 @@ fn the_join_ca_rotates_when_its_files_change() {
 
     worker.renew().assert_success();
     site.list("worker-2", &net.host(12)).join().fails(1, "pinned join CA");
+
+    // Once the old CA is withdrawn, whoever has stolen its key cannot pose as a verifier.
+    site.write("join-ca.crt", &next.read("join-ca.crt"));
+    loaded(3);
+    worker.renew().assert_success();
+    worker.join().assert_success();
+    site.write("join-ca.crt", &old[0]);
+    site.write("join-ca.key", &old[1]);
+    loaded(4);
+    worker.join().assert_success();
+    worker.renew().fails(1, "pinned join CA");
+}
+
+#[test]
+fn a_config_that_is_still_being_written_is_not_loaded() {
+    let World { site, verifier, .. } = World::start();
+    verifier.stop().assert_success();
+    let (_verifier, text) = (site.serve_with(""), site.read("nodeproof.yaml"));
+    // The first part is a valid config, whose new group would lack its rule.
+    let mut file = std::fs::File::create(site.path("nodeproof.yaml")).unwrap();
+    writeln!(file, "{text}  - name: gpu").unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    assert_eq!(site.records("config_loaded").len(), 0);
+    writeln!(file, "    join_window: 1h").unwrap();
+    drop(file);
+    site.wait_for_record("config_loaded", json!({}));
 }
 
 #[test]

@@ -43,10 +43,14 @@ async fn every_route_of_the_openapi_document_answers_as_it_says() {
     let document: Value =
         serde_json::from_str(include_str!("../../../proto/openapi.json")).unwrap();
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 6);
+    assert_eq!(paths.len(), 7);
     for (path, operations) in paths {
-        let (method, status) =
-            if operations["post"].is_null() { ("GET", 200) } else { ("POST", 400) };
+        let (method, status) = match path.as_str() {
+            // Only a package has the agent beside the verifier.
+            "/v1/agent" => ("GET", 404),
+            _ if operations["post"].is_null() => ("GET", 200),
+            _ => ("POST", 400),
+        };
         let reply = site.send(format!("{method} {path} HTTP/1.1\r\n\r\n")).await;
         assert!(reply.starts_with(&format!("HTTP/1.1 {status} ")), "{path}: {reply}");
     }

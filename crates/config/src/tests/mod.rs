@@ -1,6 +1,7 @@
 mod clouds;
 mod kops;
 pub(crate) mod reference;
+mod resources;
 
 use nodeproof_decision::{EvidenceKind, Membership};
 

@@ -59,3 +59,31 @@ fn a_machine_is_told_to_join_again_only_where_that_helps() {
     );
     assert_eq!(told(|world, _| world.kubelets_renew = true), (false, true));
 }
+
+#[test]
+fn a_machine_joins_again_until_it_and_the_ledger_know_just_the_current_ca_pins() {
+    let [old, new] = [b"old", b"new"].map(|name| Fingerprint::of(name));
+    let is_news = |pins: JoinCaPins, given: &[Fingerprint], known: &[Fingerprint]| {
+        let world = World::new();
+        let context = JoinContext { announced_pins: given, ..world.join_context() };
+        let record = world.admit_in(world.finish(), context).unwrap().next_record(&[], None);
+        let query = StatusQuery {
+            node: "node-a".parse().unwrap(),
+            identity_key: old,
+            certificate: None,
+            token_id: None,
+            join_ca_pins: known.into(),
+        };
+        pins.are_news_to(&query, &record)
+    };
+    let (announced, finished) = (
+        JoinCaPins { signing: old, announced: vec![new] },
+        JoinCaPins { signing: new, announced: vec![] },
+    );
+    assert!(is_news(announced.clone(), &[], &[old]));
+    assert!(is_news(announced.clone(), &[new], &[old]), "the grant was lost");
+    assert!(is_news(announced.clone(), &[], &[old, new]), "the ledger was restored");
+    assert!(!is_news(announced, &[new], &[old, new]));
+    assert!(is_news(finished.clone(), &[new], &[old, new]));
+    assert!(!is_news(finished, &[], &[new]));
+}

@@ -65,7 +65,7 @@ impl Reloader {
     ) -> Result<Self, Error> {
         let mut config = Config::load(path)?;
         adjust(&mut config);
-        Ok(Self {
+        let mut reloader = Self {
             in_force: config.fingerprint(),
             config,
             path: path.into(),
@@ -77,7 +77,10 @@ impl Reloader {
             resources: None,
             objects: Vec::new(),
             rejected_at: None,
-        })
+        };
+        // A write that begins while the verifier starts must be seen too.
+        reloader.note_files(&reloader.config.watched_files());
+        Ok(reloader)
     }
 
     /// Adds the custom resources. It waits for the API server, since starting without them would refuse
@@ -113,7 +116,6 @@ impl Reloader {
     async fn follow(&mut self, current: &Current, verdicts: &watch::Sender<Verdicts>) {
         let mut secrets_read_at = Instant::now();
         let (mut is_due, mut is_forced) = (self.watches_files, false);
-        self.note_files(&self.config.watched_files());
         loop {
             let is_requested = timeout(POLL, self.requests.notified()).await.is_ok();
             let running = current.borrow().clone();

@@ -86,7 +86,8 @@ pub async fn run(options: Enforce) -> Result<Report, Error> {
             .await?;
         return Err(error);
     }
-    for object in (Installation { enforces, ..installation }).admission_objects() {
+    let installation = Installation { enforces, ..installation };
+    for object in installation.admission_objects() {
         cluster.apply(&object).await?;
     }
 
@@ -96,6 +97,11 @@ pub async fn run(options: Enforce) -> Result<Report, Error> {
         "The cluster is in `mode: audit`."
     });
     let site = Context::of(load().await?).await?;
+    // A verifier's probe of the API servers may be from the moment of the change.
+    if enforces && !options.force {
+        let _the_status_says_so =
+            retried(TIMEOUT, async || check_api_servers(&site, cluster, &installation).await).await;
+    }
     let status = Status::read(&site).await?;
     Ok(Report::done(status.to_text(), json!(status)))
 }
@@ -118,6 +124,12 @@ pub(super) async fn set_mode(
 
 /// Succeeds once every running replica enforces the same policy, and has probed the API servers since.
 async fn all_enforce(site: &Context) -> Result<(), Error> {
+    let object = site.cluster("enforce")?.get(&enforcement(Value::Null)).await?.unwrap_or_default();
+    if object["status"]["observedGeneration"] != object["metadata"]["generation"] {
+        return Err(Error::Temporary(
+            "no verifier has loaded the change, so the mode was put back".into(),
+        ));
+    }
     let running = Vec::from_iter(
         site.replicas().await?.into_iter().filter(|one| one.is_running(Timestamp::now())),
     );
@@ -182,12 +194,7 @@ async fn obstacles(
     }
 
     // The verifiers' latest probe may be from just before the last `install` ended.
-    let probe = async || match status::problems_of(
-        status::api_servers(site, cluster, installation).await?.as_ref(),
-    ) {
-        problems if problems.is_empty() => Ok(()),
-        problems => Err(Error::Failed(problems.join("\n"))),
-    };
+    let probe = async || check_api_servers(site, cluster, installation).await;
     let probed = retried(if found.is_empty() { TIMEOUT } else { Duration::ZERO }, probe).await;
     found.extend(
         probed
@@ -196,6 +203,16 @@ async fn obstacles(
             .flat_map(|error| Vec::from_iter(error.to_string().lines().map(String::from))),
     );
     Ok(found)
+}
+
+async fn check_api_servers(
+    site: &Context,
+    cluster: &Cluster,
+    installation: &Installation,
+) -> Result<(), Error> {
+    let problems =
+        status::problems_of(status::api_servers(site, cluster, installation).await?.as_ref());
+    problems.is_empty().then_some(()).ok_or_else(|| Error::Failed(problems.join("\n")))
 }
 
 /// Only the audit log shows a kubelet that uses a certificate which the ledger does not have.

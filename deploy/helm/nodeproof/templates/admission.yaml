@@ -71,6 +71,10 @@
 {{- range $objects }}
 {{- $_ := set . "apiVersion" $version }}
 {{- $_ := set .metadata "labels" (dict "app.kubernetes.io/part-of" "nodeproof") }}
+{{- /* An API server may never again watch the parameters of a policy that was deleted. Without the webhooks, these two block only revoked machines. */}}
+{{- if has .metadata.name (list "nodeproof-deny-list" "nodeproof-registration") }}
+{{- $_ := set .metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+{{- end }}
 {{- if and (not $enforces) (has (dig "spec" "policyName" "" .) (list "nodeproof-approvals" "nodeproof-node-fields" "nodeproof-registration")) }}
 {{- $_ := set .spec "validationActions" (list "Warn" "Audit") }}
 {{- end }}

@@ -108,7 +108,7 @@ metadata:
 {{- if eq $issuer "token" }}
 {{- $tokens := include "nodeproof.group" "system:bootstrappers:nodeproof" | fromYaml | list }}
 ---
-{{ .Files.Get "token-policy.yaml" | replace "serviceaccount:kube-system:" (printf "serviceaccount:%s:" .Release.Namespace) }}
+{{ .Files.Get "token-policy.yaml" | replace "serviceaccount:kube-system:" (printf "serviceaccount:%s:" .Release.Namespace) | replace "\nmetadata:\n" "\nmetadata:\n  labels: {app.kubernetes.io/part-of: nodeproof}\n" }}
 {{ include "nodeproof.grant" (list "nodeproof-tokens" "" $tokens) }}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, list, watch]}

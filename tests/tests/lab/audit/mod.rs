@@ -90,7 +90,11 @@ fn each_replica_has_a_chain_and_a_key_of_its_own_and_the_cluster_has_their_heads
             .contains("are not available here; second wrote them")
     );
     first.run("audit verify --complete").fails(1, "line 1 is missing");
-    assert_eq!(findings(first, ""), json!([["unrecorded_node", "worker-1"]]));
+    assert_eq!(
+        findings(first, &format!("--log {}", first.path("audit").display())),
+        json!([["unrecorded_node", "worker-1"]])
+    );
+    assert_eq!(findings(first, ""), json!([]));
 
     let (copy, both) = (
         second.path("audit"),

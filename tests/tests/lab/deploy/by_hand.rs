@@ -79,7 +79,9 @@ fn kubeadm_on_aws() {
         "AWS_ACCESS_KEY_ID={} AWS_SECRET_ACCESS_KEY={} AWS_SESSION_TOKEN={} AWS_EC2_METADATA_DISABLED=true",
         own.access_key_id, own.secret, own.token
     );
-    world.on_control(&format!("printf '%s\\n' {credentials} >/etc/default/nodeproof"));
+    world.on_control(&format!(
+        "printf '%s\\n' {credentials} >/etc/default/nodeproof; systemctl restart nodeproof"
+    ));
     let endpoints = format!(
         "\naws: [{{account: '{ACCOUNT}', region: eu-west-1, insecure_http: true, sts_endpoint: '{0}', ec2_endpoint: '{0}'}}]\nEND\n",
         Moto::url()

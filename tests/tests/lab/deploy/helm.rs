@@ -39,6 +39,7 @@ fn objects(site: &Site, manifests: &str) -> BTreeSet<String> {
 import json, sys, yaml
 for one in filter(None, yaml.safe_load_all(open(sys.argv[1]))):
     if 'Role' in one['kind'] or one['kind'] == 'ServiceAccount' or 'admission' in one['apiVersion']:
+        one['metadata'].pop('annotations', None)
         for rule in one.pop('rules', [None]):
             print(json.dumps([one, rule], sort_keys=True))";
     site.write("objects.yaml", manifests);
@@ -216,7 +217,17 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
     worker.renew().fails(1, "revoked");
     helm("uninstall nodeproof --wait").assert_success();
     let admission = "get validatingadmissionpolicies,validatingadmissionpolicybindings,validatingwebhookconfigurations,mutatingwebhookconfigurations -o name";
-    assert_eq!(cluster.kubectl(admission).assert_success(), "");
+    let left = cluster.kubectl(admission).assert_success();
+    let is_harmless = |name: &str| {
+        name.ends_with("/nodeproof-deny-list") || name.ends_with("/nodeproof-registration")
+    };
+    assert!(left.lines().all(is_harmless), "{left}");
+    cluster
+        .create_with(
+            &Kubernetes::pem(&cluster.certify_node("stock")),
+            &json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "stock" } }),
+        )
+        .assert_success();
     let has_ended = || control.command("pgrep -x nodeproof").run().code == Some(1);
     wait_until("it has ended", has_ended);
 

@@ -249,6 +249,15 @@ fn install_puts_everything_back_if_the_api_server_does_not_return() {
 
     first.administer("rm -r /etc/kubernetes/nodeproof; nodeproof install");
     assert!(first.administer("nodeproof enforce").contains("is protected"));
+
+    first.administer(
+        "echo AWS_EC2_METADATA_DISABLED=true > /etc/default/nodeproof; systemctl restart nodeproof",
+    );
+    let user_data = first.administer(
+        &(quick_start("AWS")
+            + "kubectl wait --for condition=Accepted nodegroup ec2-workers; cat user-data.yaml"),
+    );
+    assert!(user_data.contains("--provider aws"), "{user_data}");
 }
 
 #[test]
