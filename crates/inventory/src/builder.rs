@@ -230,6 +230,12 @@ impl<'a> Builder<'a> {
             });
         index.and_then(|index| groups.get(index)).ok_or_else(|| {
             let known = Vec::from_iter(groups.iter().map(|group| group.name.as_str()));
+            if known.is_empty() {
+                return wanted
+                    .unwrap_or(&row.name)
+                    .line
+                    .error("there is no group for inventory machines. Add one first");
+            }
             if wanted.is_none() {
                 return row
                     .name

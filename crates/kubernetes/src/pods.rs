@@ -117,18 +117,20 @@ fn pod(node: &RunningNode, image: &str, script: &str, time_limit: Duration) -> V
         "volumeMounts": Value::from_iter(directories.clone().map(mount)),
     });
     let spec = json!({
-        "nodeName": node.name,
-        "hostNetwork": true,
-        "hostPID": true,
-        "dnsPolicy": "Default",
-        "automountServiceAccountToken": false,
-        "enableServiceLinks": false,
-        "restartPolicy": "Never",
-        "activeDeadlineSeconds": time_limit.as_secs().max(1),
-        "tolerations": [{ "operator": "Exists" }],
-        "volumes": Value::from_iter(directories.map(volume)),
-        "containers": [container],
-    });
+            "nodeName": node.name,
+            "hostNetwork": true,
+            "hostPID": true,
+    // A kubelet that is short of disk or memory admits only critical pods.
+    "priorityClassName": "system-node-critical",
+            "dnsPolicy": "Default",
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": time_limit.as_secs().max(1),
+            "tolerations": [{ "operator": "Exists" }],
+            "volumes": Value::from_iter(directories.map(volume)),
+            "containers": [container],
+        });
     let name = format!("nodeproof-{}", AuditId::fresh());
     let mut pod = ours(reference("v1", "Pod", Some(NAMESPACE), &name), json!({ "spec": spec }));
     pod["metadata"]["labels"]["nodeproof.io/script"] = "true".into();

@@ -15,7 +15,7 @@ use crate::List;
 /// Nothing can listen on port 0, so no local process can answer "allowed" here.
 pub const UNREACHABLE_URL: &str = "https://127.0.0.1:0/nodeproof-revoked";
 pub const CONFIG_FILE: &str = "authorization.yaml";
-const KUBECONFIG_FILE: &str = "revoked.conf";
+pub const KUBECONFIG_FILE: &str = "revoked.conf";
 const PREFIX: &str = "nodeproof-revoked";
 /// CEL allows 100,000 characters in one expression, and each node name appears in it twice.
 const MAX_LIST_BYTES: usize = 40_000;

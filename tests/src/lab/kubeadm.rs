@@ -99,7 +99,7 @@ impl Kubeadm {
             }),
             json!({
                 "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
-                "cgroupDriver": "cgroupfs", "failSwapOn": false, "failCgroupV1": false, "serverTLSBootstrap": true,
+                "cgroupDriver": "cgroupfs", "failSwapOn": false, "evictionHard": { "memory.available": "10Mi" }, "failCgroupV1": false, "serverTLSBootstrap": true,
             }),
         ];
         machine

@@ -30,7 +30,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 pub use self::browser::Browser;
 pub use self::enforced::Enforced;
-pub use self::fake_aws::{FakeAws, FakeInstance, Nic};
+pub use self::fake_aws::{FakeAws, FakeInstance, Nic, VPC};
 pub use self::imds::{Credentials, Imds};
 pub use self::kubeadm::Kubeadm;
 pub use self::kubernetes::{API_NAME, Kubernetes, Request};

@@ -97,7 +97,10 @@ fn enforce_names_each_node_that_it_would_shut_out_and_changes_nothing_until_ther
     let (_verifier, _revocation) = (world.serve(), world.follow());
     let run = |words: &str| from_a_laptop(&world, "super-admin.conf", words);
     run("enforce --off").assert_success();
-    wait_until("it only audits", || run("status").stdout.contains(" audit "));
+    wait_until("it only audits", || {
+        let status = run("status").stdout;
+        status.contains(" audit ") && !status.contains("another mode")
+    });
     let worker = list(&world, 1, "workers");
     worker.join_with_retries().run().assert_success();
     wait_until("it has registered", || world.register(&worker).code == Some(0));
@@ -110,11 +113,8 @@ fn enforce_names_each_node_that_it_would_shut_out_and_changes_nothing_until_ther
 
     let refused = run("enforce");
     assert_eq!(refused.code, Some(1));
-    assert_eq!(
-        Vec::from_iter(refused.stdout.lines().map(|line| line.split(' ').next().unwrap())),
-        ["old-1", "old-2"],
-        "{refused:?}"
-    );
+    let named = refused.stdout.lines().filter_map(|line| line.split_once(" would be shut out"));
+    assert_eq!(Vec::from_iter(named.map(|(name, _)| name)), ["old-1", "old-2"], "{refused:?}");
     assert_eq!(world.cluster.get("enforcement cluster")["spec"]["mode"], "audit");
     let status = run("status");
     assert!(

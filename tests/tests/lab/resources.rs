@@ -1,6 +1,6 @@
 //! These tests manage groups and machines with kubectl alone.
 
-use nodeproof_tests::lab::{ACCOUNT, Enforced, FakeAws, FakeInstance};
+use nodeproof_tests::lab::{ACCOUNT, Enforced, FakeAws, FakeInstance, VPC};
 use nodeproof_tests::{Daemon, Machine, Run, wait_until};
 use serde_json::{Value, json};
 
@@ -58,7 +58,9 @@ fn labels(world: &Enforced) -> String {
 fn with_a_node() -> (Enforced, Daemon, Machine) {
     let world = with_resources();
     let (verifier, worker) = (world.serve(), list(&world, 1, "web"));
-    assert!(wait_for(&world, "inventorymachine worker-1", "Accepted", "False").contains("web"));
+    assert!(
+        wait_for(&world, "inventorymachine worker-1", "Accepted", "False").contains("no group")
+    );
     apply(&world, "NodeGroup", "web", json!({ "labels": { "tier": "blue" } }));
     wait_for(&world, "inventorymachine worker-1", "Accepted", "True");
     worker.join().assert_success();
@@ -139,7 +141,9 @@ fn a_deleted_group_takes_no_new_machine_and_stays_until_its_own_have_moved() {
 fn a_deleted_machine_is_removed_like_one_that_left_the_inventory_file() {
     let (world, _verifier, worker) = with_a_node();
     // A group's last machine would be held for confirmation.
-    list(&world, 2, "web").join_with_retries().run().assert_success();
+    let other = list(&world, 2, "web");
+    other.join_with_retries().run().assert_success();
+    world.register(&other).assert_success();
     world.cluster.kubectl("delete inventorymachine worker-1").assert_success();
     wait_until("it cannot renew", || worker.renew().code != Some(0));
     wait_until("it is removed", || world.site.ledger()[0]["state"] == "removed");
@@ -158,8 +162,7 @@ fn a_cloud_group_takes_its_first_instance_with_no_restart_and_a_tie_needs_a_prio
     let (_verifier, host) = (world.serve(), world.host(21));
     let instance = aws.launch(1, FakeInstance::at(host.address));
     let worker = instance.machine(&world.site, &host);
-    let conditions =
-        json!({ "account": ACCOUNT, "region": "eu-west-1", "auto_scaling_group": "workers" });
+    let conditions = json!({ "account": ACCOUNT, "region": "eu-west-1", "vpc": VPC, "auto_scaling_group": "workers" });
     for name in ["one", "other"] {
         apply(&world, "NodeGroup", name, json!({ "aws": conditions }));
         wait_for(&world, &format!("nodegroup {name}"), "Accepted", "True");

@@ -219,7 +219,7 @@ fn install_puts_everything_back_if_the_api_server_does_not_return() {
         let objects = ask(&first, OUR_OBJECTS)
             + &ask(&first, "-n kube-system get configmap kubeadm-config -o jsonpath={.data}");
         objects + &first.script(&format!(
-            "{MANIFEST}; cat /etc/kubernetes/nodeproof/*; find /etc/kubernetes /etc/nodeproof /var/lib/nodeproof-verifier -type f 2>/dev/null | sort
+            "{MANIFEST}; cat /etc/kubernetes/nodeproof/*; find /etc/kubernetes /etc/nodeproof /var/lib/nodeproof-verifier -type f 2>/dev/null | sort || true
             systemctl is-enabled nodeproof nodeproof-follow nodeproof-revoker || true"
         ))
     };

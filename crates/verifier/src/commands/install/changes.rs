@@ -77,6 +77,11 @@ impl Changes {
         write().map_err(|cause: std::io::Error| Error::file(path, cause))
     }
 
+    /// Another program is about to create this file.
+    pub fn expect_file(&mut self, path: &Path) {
+        self.made.extend((!path.exists()).then(|| Change::File(path.into(), None)));
+    }
+
     pub async fn object(&mut self, object: &Value) -> Result<(), Error> {
         let before = self.cluster.apply(object).await?;
         // Only the keys that were written are put back, and not, for example, the deny list's entries.

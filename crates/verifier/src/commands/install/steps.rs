@@ -13,6 +13,7 @@ use nodeproof_kubernetes::objects::{name_of, ours, reference};
 use nodeproof_kubernetes::replicas::Replica;
 use nodeproof_pki::Authority;
 use nodeproof_protocol::{Bytes, printable};
+use nodeproof_revoker::authorizers::KUBECONFIG_FILE;
 use nodeproof_server::{enforcement, resources};
 use nodeproof_system::Error;
 use serde_json::{Value, json};
@@ -303,6 +304,7 @@ async fn units(plan: &Plan, changes: &mut Changes, time_limit: Duration) -> Resu
         Timestamp::now(),
         plan.config.audit.replica.as_ref().map_or_else(host::name, ToString::to_string),
     );
+    changes.expect_file(&Path::new(AUTHORIZATION_DIR).join(KUBECONFIG_FILE));
     changes.units()?;
     let is_ready = async || match plan
         .cluster
