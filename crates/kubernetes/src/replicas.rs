@@ -31,6 +31,8 @@ pub struct Replica {
     pub changed_at: Timestamp,
     /// Its config file without comments and secrets, unless that is too large.
     pub config: Option<String>,
+    /// When that file last changed.
+    pub config_changed_at: Option<Timestamp>,
     /// Why it keeps an earlier config or inventory in force.
     pub rejected: Vec<String>,
     /// The CA pin of the key that it signs with.
@@ -84,11 +86,20 @@ impl Replica {
     }
 
     /// Returns the first of the running replicas that have the newest policy, and prefers one that is ready.
+    ///
+    /// The newest file comes first. A host that returns with an old file and new custom resources has a
+    /// policy that no replica had before, and must not lead for that reason.
     pub fn leader<'a>(
         all: impl Iterator<Item = &'a Self> + Clone,
         now: Timestamp,
     ) -> Option<&'a Self> {
         let running = all.filter(|one| one.is_running(now));
+        let file =
+            |one: &Self| Fingerprint::of(one.config.as_deref().unwrap_or_default().as_bytes());
+        let newest_file = newest_policy(
+            running.clone().map(|one| (file(one), one.config_changed_at.unwrap_or(one.changed_at))),
+        )?;
+        let running = running.filter(|one| file(one) == newest_file);
         let newest =
             newest_policy(running.clone().map(|one| (one.policy_and_mode(), one.changed_at)))?;
         running
@@ -139,5 +150,49 @@ impl Entry for Replica {
 
     fn from_spec(spec: Self::Spec) -> Option<Self> {
         serde_json::from_value(spec.report).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn replica(id: &str, file: (&str, i64), policy: (&str, i64)) -> Replica {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        Replica {
+            id: id.into(),
+            host: id.into(),
+            version: String::new(),
+            seen_at: at(100),
+            state: Replica::READY.into(),
+            policy: Fingerprint::of(policy.0.as_bytes()),
+            mode: "enforce".into(),
+            changed_at: at(policy.1),
+            config: Some(file.0.into()),
+            config_changed_at: Some(at(file.1)),
+            rejected: vec![],
+            pin: Fingerprint::of(b""),
+            join_ca: String::new(),
+            webhook_ca: String::new(),
+            expiries: BTreeMap::new(),
+            agent: None,
+            listed: vec![],
+            api_servers: None,
+        }
+    }
+
+    #[test]
+    fn a_host_that_returns_with_an_old_file_does_not_lead() {
+        let all = [
+            replica("returned", ("old", 1), ("old with new objects", 99)),
+            replica("stayed", ("new", 50), ("new with new objects", 60)),
+        ];
+        assert_eq!(Replica::leader(all.iter(), all[0].seen_at).unwrap().id, "stayed");
+    }
+
+    #[test]
+    fn of_two_with_the_same_file_the_newer_policy_leads() {
+        let all = [replica("a", ("file", 1), ("old", 1)), replica("b", ("file", 1), ("new", 60))];
+        assert_eq!(Replica::leader(all.iter(), all[0].seen_at).unwrap().id, "b");
     }
 }

@@ -40,6 +40,9 @@ pub async fn run(verifier: &Verifier) {
             .find(is_same)
             .map_or(*changed_at.get_or_insert(now), |earlier| earlier.changed_at);
 
+        let same_file = all.iter().find(|one| one.id == own.id && one.config == own.config);
+        own.config_changed_at =
+            same_file.and_then(|earlier| earlier.config_changed_at).or(changed_at);
         let others = all.iter().map(Arc::as_ref).filter(|one| one.id != own.id);
         let leader = Replica::leader(others.clone().chain([&own]), now).unwrap_or(&own);
         enforcer.set_role(leader.policy_and_mode() == own.policy_and_mode(), leader.id == own.id);
@@ -123,6 +126,7 @@ async fn describe(verifier: &Verifier, enforcer: &Enforcer, now: Timestamp) -> R
         mode: enforcer.mode().into(),
         changed_at: now,
         config: verifier.config_text.clone(),
+        config_changed_at: None,
         rejected: health.rejection.into_iter().chain(inventory_problem).collect(),
         pin: authorities.join.pin,
         join_ca: authorities.join.bundle_pem(),

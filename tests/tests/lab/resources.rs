@@ -174,3 +174,30 @@ fn a_cloud_group_takes_its_first_instance_with_no_restart_and_a_tie_needs_a_prio
     worker.join().assert_success();
     assert_eq!(worker.status()["node"]["group"], "other");
 }
+
+#[test]
+fn objects_still_take_effect_while_the_file_is_broken() {
+    let (world, _verifier, _worker) = with_a_node();
+    world.site.configure("no_such_key: 1\n");
+    world.site.wait_for_record("config_rejected", json!({}));
+    apply(&world, "NodeGroup", "web", json!({ "labels": { "tier": "green" } }));
+    wait_until("the label follows", || labels(&world).contains("green"));
+}
+
+#[test]
+fn a_deleted_enforcement_object_stays_in_force_and_one_that_no_verifier_has_loaded_is_reported() {
+    let world = with_resources();
+    let verifier = world.serve();
+    apply(&world, "Enforcement", "cluster", json!({ "unadopted_nodes": "allow" }));
+    wait_for(&world, "enforcement cluster", "Accepted", "True");
+    world.cluster.kubectl("delete enforcement cluster --wait=false").assert_success();
+    assert!(
+        wait_for(&world, "enforcement cluster", "DeletionBlocked", "True")
+            .contains("stays in force")
+    );
+    assert!(!world.site.run("status").stdout.contains("has loaded the latest"));
+
+    verifier.stop().assert_success();
+    apply(&world, "Enforcement", "cluster", json!({ "unadopted_nodes": "deny" }));
+    assert!(world.site.run("status").stdout.contains("no verifier has loaded the latest"));
+}

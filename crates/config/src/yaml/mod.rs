@@ -17,6 +17,7 @@ pub use self::shapes::{
 };
 use nodeproof_system::Error;
 
+#[derive(Clone)]
 pub struct Source {
     pub path: Arc<Path>,
     pub text: String,

@@ -43,6 +43,9 @@ pub struct Reloader {
     /// The config that is in force.
     pub config: Config,
     path: PathBuf,
+    /// The config file as it was last read, and as it was last accepted.
+    latest: Result<Source, Error>,
+    accepted: Source,
     adjust: Adjust,
     requests: Arc<Notify>,
     watches_files: bool,
@@ -63,12 +66,15 @@ impl Reloader {
         requests: Arc<Notify>,
         watches_files: bool,
     ) -> Result<Self, Error> {
-        let mut config = Config::load(path)?;
+        let source = Source::read(path)?;
+        let mut config = Config::parse(&source)?;
         adjust(&mut config);
         let mut reloader = Self {
             in_force: config.fingerprint(),
             config,
             path: path.into(),
+            latest: Ok(source.clone()),
+            accepted: source,
             adjust: Arc::new(adjust),
             requests,
             watches_files,
@@ -99,7 +105,8 @@ impl Reloader {
                 None => sleep(POLL / 10).await,
             }
         };
-        (self.config, self.resources) = (self.load().await?, Some(watch.into()));
+        (self.config, self.resources) =
+            (self.load(self.accepted.clone()).await?, Some(watch.into()));
         self.in_force = self.config.fingerprint();
         Ok(())
     }
@@ -115,7 +122,7 @@ impl Reloader {
 
     async fn follow(&mut self, current: &Current, verdicts: &watch::Sender<Verdicts>) {
         let mut secrets_read_at = Instant::now();
-        let (mut is_due, mut is_forced) = (self.watches_files, false);
+        let (mut is_due, mut is_forced, mut has_new_objects) = (self.watches_files, false, false);
         loop {
             let is_requested = timeout(POLL, self.requests.notified()).await.is_ok();
             let running = current.borrow().clone();
@@ -127,7 +134,7 @@ impl Reloader {
                 continue;
             }
             if let Some(objects) = self.resources.as_ref().and_then(|watch| watch.changed()) {
-                is_due |= std::mem::replace(&mut self.objects, objects) != self.objects;
+                has_new_objects |= std::mem::replace(&mut self.objects, objects) != self.objects;
             }
             if secrets_read_at.elapsed() >= SECRET_POLL {
                 is_forced |= has_new_ca(&running, &self.config).await;
@@ -135,11 +142,14 @@ impl Reloader {
             }
             let retries = self.watches_files || self.resources.is_some();
             is_due |= retries && self.rejected_at.is_some_and(|at| at.elapsed() >= RETRY);
-            if !(is_due || is_forced || is_requested) {
+            if !(is_due || has_new_objects || is_forced || is_requested) {
                 continue;
             }
 
-            let loaded = self.load().await;
+            if self.watches_files || is_requested {
+                self.latest = Source::read(&self.path);
+            }
+            let loaded = async { self.load(self.latest.clone()?).await }.await;
             let is_settled = !self.watches_files || !self.files.has_changed();
             let named = loaded.iter().flat_map(Config::watched_files);
             let has_new_files =
@@ -160,7 +170,17 @@ impl Reloader {
             // After a rejection even the config in force is loaded again, so that the recovery is recorded.
             let is_anew = is_forced || is_requested || self.rejected_at.is_some();
             let result = async { Box::pin(self.apply(loaded?, is_anew, current)).await }.await;
-            (is_due, is_forced) = (false, false);
+            match (&result, &self.latest) {
+                (Ok(()), Ok(source)) => self.accepted = source.clone(),
+                // A mistake in one host's file must not hold back a change to the whole cluster.
+                _ if has_new_objects || is_forced => {
+                    let config = self.load(self.accepted.clone()).await;
+                    let _is_reported_with_the_file =
+                        async { Box::pin(self.apply(config?, is_forced, current)).await }.await;
+                }
+                _ => {}
+            }
+            (is_due, is_forced, has_new_objects) = (false, false, false);
             verdicts.send_replace(self.config.verdicts.clone());
             self.report(result, is_requested, &running).await;
         }
@@ -171,16 +191,11 @@ impl Reloader {
         self.writers.watch(Some(&self.path), &self.files);
     }
 
-    async fn load(&self) -> Result<Config, Error> {
-        let (path, objects, adjust) =
-            (self.path.clone(), self.objects.clone(), self.adjust.clone());
+    async fn load(&self, source: Source) -> Result<Config, Error> {
+        let (objects, adjust) = (self.objects.clone(), self.adjust.clone());
         let load = move || {
-            let mut config = Config::with_resources(
-                &Source::read(&path)?,
-                Reading::Read,
-                &objects,
-                check_supported,
-            )?;
+            let mut config =
+                Config::with_resources(&source, Reading::Read, &objects, check_supported)?;
             adjust(&mut config);
             Ok(config)
         };

@@ -91,7 +91,7 @@ impl<'a> Reporter<'a> {
         let members = self.members.get(name).filter(|_| verdict.in_force.is_some());
         let (mut status, mut conditions) = (json!({}), vec![accepted(verdict)]);
         match (kind, deleted_at, members) {
-            (Kind::NodeGroup, None, _) if !is_in_use(object) => {
+            (Kind::NodeGroup | Kind::Enforcement, None, _) if !is_in_use(object) => {
                 return self.cluster.set_in_use(object, true).await;
             }
             (Kind::NodeGroup, Some(at), None)
@@ -118,7 +118,7 @@ impl<'a> Reporter<'a> {
                     format!("its state is {state}"),
                 ));
             }
-            (Kind::Enforcement, ..) => {}
+            (Kind::Enforcement, ..) => conditions.extend(deleted_at.map(|_| mode_is_kept())),
         }
         status["accepted"] = json!(verdict.in_force);
         status["observedGeneration"] = object["metadata"]["generation"].clone();
@@ -142,7 +142,9 @@ impl<'a> Reporter<'a> {
             let is_news = old.is_none_or(|old| old["message"] != new["message"]);
             warnings.extend(
                 (is_news
-                    && ["Invalid", "HasMachines"].iter().any(|reason| new["reason"] == *reason))
+                    && ["Invalid", "HasMachines", "SetsTheMode"]
+                        .iter()
+                        .any(|reason| new["reason"] == *reason))
                 .then(|| new.clone()),
             );
         }
@@ -184,6 +186,11 @@ fn deletion_blocked(members: &BTreeSet<&str>) -> Value {
         `nodeproof nodes remove` and take them out of the inventory: {names}"
     );
     condition("DeletionBlocked", true, "HasMachines", message)
+}
+
+fn mode_is_kept() -> Value {
+    let message = "the object stays in force, since without it the mode and the exempt nodes would change. If the config file sets those, remove the finalizer";
+    condition("DeletionBlocked", true, "SetsTheMode", message.into())
 }
 
 fn condition(kind: &str, holds: bool, reason: &str, message: String) -> Value {

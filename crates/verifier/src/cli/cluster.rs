@@ -43,7 +43,7 @@ pub struct Uninstall {
     pub host: ThisHost,
     #[command(flatten)]
     pub image: Image,
-    /// Go on although a revoked machine gets its access back, or an agent cannot be stopped
+    /// Go on although a revoked machine gets its access back, an agent cannot be stopped, or another host is gone
     #[arg(long)]
     pub force: bool,
 }

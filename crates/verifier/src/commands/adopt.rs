@@ -3,6 +3,8 @@
 //! A Node's address is its kubelet's word. The join that follows verifies it: the callback goes to that
 //! address, and the caller must have that kubelet's key.
 
+use nodeproof_kubernetes::objects::name_of;
+use nodeproof_protocol::printable;
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
@@ -74,10 +76,18 @@ pub async fn run(options: Adopt) -> Result<Report, Error> {
         ));
     }
 
+    for machine in adoptions.iter().flat_map(|adoption| &adoption.machine) {
+        if cluster.get(machine).await?.is_some() {
+            return Err(Error::Usage(format!(
+                "the InventoryMachine {0} exists and is not accepted; see `kubectl describe inventorymachine {0}`",
+                name_of(machine)
+            )));
+        }
+    }
     let servers = verifiers(&site).await?;
     let agent = agent(&site, &options, &servers).await?;
     adoptions.iter().try_for_each(|adoption| agent.check_fits(adoption))?;
-    let heading = ["NODE", "GROUP", "ADDRESS", "OTHER ADDRESSES"].map(String::from);
+    let heading = ["NODE", "GROUP", "ADDRESS", "PROVIDER ID", "OTHER ADDRESSES"].map(String::from);
     let rows = Vec::from_iter(
         [heading]
             .into_iter()
@@ -95,7 +105,7 @@ pub async fn run(options: Adopt) -> Result<Report, Error> {
     let (pins, mut scripts) = (pins_in(&certificates(config, Ca::Join, None).await?)?, Vec::new());
     for Adoption { node, group, machine } in &adoptions {
         if let Some(machine) = machine {
-            cluster.apply(machine).await?;
+            cluster.create(machine).await?;
         }
         let provider = group.scope.split('/').next().unwrap_or_default();
         let name = if group.scope == SCOPE {
@@ -195,7 +205,7 @@ impl Agent {
 }
 
 impl Adoption<'_> {
-    fn row(&self, lists_others: bool) -> [String; 4] {
+    fn row(&self, lists_others: bool) -> [String; 5] {
         let others =
             Vec::from_iter(other_addresses(self.node).iter().map(ToString::to_string)).join(",");
         let is_left_out = !others.is_empty() && !lists_others && self.machine.is_some();
@@ -203,6 +213,7 @@ impl Adoption<'_> {
             self.node.name.to_string(),
             self.group.name.to_string(),
             self.node.internal_ips.first().map_or("-".into(), ToString::to_string),
+            self.node.provider_id.as_ref().map_or("-".into(), |id| printable(id.as_ref())),
             if is_left_out { format!("{others} (left out; see --all-addresses)") } else { others },
         ]
     }

@@ -124,8 +124,7 @@ pub(super) async fn set_mode(
 
 /// Succeeds once every running replica enforces the same policy, and has probed the API servers since.
 async fn all_enforce(site: &Context) -> Result<(), Error> {
-    let object = site.cluster("enforce")?.get(&enforcement(Value::Null)).await?.unwrap_or_default();
-    if object["status"]["observedGeneration"] != object["metadata"]["generation"] {
+    if !status::has_loaded_enforcement(site.cluster("enforce")?).await? {
         return Err(Error::Temporary(
             "no verifier has loaded the change, so the mode was put back".into(),
         ));

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use jiff::Timestamp;
+use nodeproof_config::resources::ENFORCEMENT;
 use nodeproof_decision::Unadopted;
+use nodeproof_kubernetes::names::API_VERSION;
+use nodeproof_kubernetes::objects::reference;
 use nodeproof_kubernetes::probe::Installed;
 use nodeproof_kubernetes::replicas::{Probed, Replica};
 use nodeproof_kubernetes::{Cluster, manifests::Installation};
@@ -89,6 +92,14 @@ pub async fn api_servers(
             .await
             .0,
     ))
+}
+
+pub async fn has_loaded_enforcement(cluster: &Cluster) -> Result<bool, Error> {
+    let object = cluster
+        .get(&reference(API_VERSION, "Enforcement", None, ENFORCEMENT))
+        .await?
+        .unwrap_or_default();
+    Ok(object["status"]["observedGeneration"] == object["metadata"]["generation"])
 }
 
 /// Describes each problem of the API servers. It is a problem too if none was probed.
@@ -182,6 +193,9 @@ impl Status {
             self.missing.push(format!(
                 "a node certificate for a name that the ledger lacks is still accepted; {fix}"
             ));
+        }
+        if has_commands && !has_loaded_enforcement(cluster).await? {
+            self.missing.push("no verifier has loaded the latest change of the Enforcement object; see `journalctl -u nodeproof`".into());
         }
         if installation.webhooks.is_none() {
             self.missing.push(

@@ -84,4 +84,9 @@
 ---
 {{ toYaml . }}
 {{- end }}
+{{- else if .Release.IsUpgrade }}
+{{- $policy := lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicy" "" "nodeproof-approvals" }}
+{{- if eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $policy) .Release.Name }}
+{{- fail "this upgrade would delete the policies and the webhooks. Give caCert again, or --reuse-values" }}
+{{- end }}
 {{- end }}

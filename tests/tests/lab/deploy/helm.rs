@@ -210,6 +210,7 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
     assert!(metrics.contains(r#"nodeproof_joins_total{kind="first"} 1"#));
     assert_eq!(cluster.get("-n kube-system pdb nodeproof")["status"]["expectedPods"], 1);
 
+    helm(&format!("upgrade nodeproof {chart} --set caCert=")).fails(1, "Give caCert again");
     roll_out(format!("upgrade nodeproof {chart} --set config.log.level=debug"));
     wait_until("the new pod has the old one's log", || {
         nodeproof("audit query --event started").stdout.lines().count() == 3

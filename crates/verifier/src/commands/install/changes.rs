@@ -1,5 +1,6 @@
 //! Makes changes to the host and the cluster, and remembers how to take each back.
 
+use super::host::MANIFEST;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
@@ -14,9 +15,13 @@ use serde_json::Value;
 use super::host::{UNITS, systemctl};
 use crate::commands::{print_to_stderr, retried};
 
+/// The verifiers keep a finalizer on the objects of these kinds.
+pub const KINDS_IN_USE: [&str; 2] = ["NodeGroup", "Enforcement"];
+
 pub struct Changes {
     cluster: Cluster,
     made: Vec<Change>,
+    has_kept: bool,
 }
 
 enum Change {
@@ -34,12 +39,17 @@ enum Change {
 
 impl Changes {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { cluster: cluster.clone(), made: Vec::new() }
+        Self { cluster: cluster.clone(), made: Vec::new(), has_kept: false }
     }
 
-    /// Keeps what was done so far, whatever fails later.
+    /// Keeps what was done so far, whatever fails later. A verifier that was stopped is still started again.
     pub fn keep(&mut self) {
-        self.made.clear();
+        self.made.retain(|change| matches!(change, Change::Stopped));
+        self.has_kept = true;
+    }
+
+    pub fn has_kept(&self) -> bool {
+        self.has_kept
     }
 
     /// Leaves a directory that exists as it is.
@@ -80,6 +90,11 @@ impl Changes {
     /// Another program is about to create this file.
     pub fn expect_file(&mut self, path: &Path) {
         self.made.extend((!path.exists()).then(|| Change::File(path.into(), None)));
+    }
+
+    /// Another command is about to create this object.
+    pub fn expect_object(&mut self, object: Value) {
+        self.made.push(Change::NewObject(object));
     }
 
     pub async fn object(&mut self, object: &Value) -> Result<(), Error> {
@@ -134,6 +149,10 @@ impl Changes {
                 .await
             {
                 print_to_stderr(&format!("could not put back {}: {error}", change.subject()));
+                // An API server that still has the new manifest needs all that came before it.
+                if matches!(change, Change::File(path, _) if path == Path::new(MANIFEST)) {
+                    return false;
+                }
                 (is_clean, time_limit) = (false, Duration::ZERO);
             }
         }
@@ -173,12 +192,12 @@ impl Change {
     }
 }
 
-/// Deletes an object while no verifier runs, which would have removed a group's finalizer.
+/// Deletes an object while no verifier runs, which would have removed its finalizer.
 pub async fn delete(cluster: &Cluster, object: &Value) -> Result<(), Error> {
-    if object["kind"] == "NodeGroup"
-        && let Some(group) = cluster.get(object).await?
+    if KINDS_IN_USE.iter().any(|kind| object["kind"] == *kind)
+        && let Some(found) = cluster.get(object).await?
     {
-        cluster.set_in_use(&group, false).await?;
+        cluster.set_in_use(&found, false).await?;
     }
     Ok(cluster.delete(object).await.map(drop)?)
 }

@@ -8,6 +8,7 @@ mod plan;
 mod steps;
 mod uninstall;
 
+use self::steps::Step;
 use std::time::Duration;
 
 use nodeproof_config::Method;
@@ -41,6 +42,10 @@ pub async fn run(options: Install) -> Result<Report, Error> {
         for (index, step) in plan.steps.iter().enumerate() {
             print_to_stderr(&format!("[{}/{}] {}", index + 1, steps.len(), step.doing()));
             step.take(&plan, &mut changes, options.host.timeout).await?;
+            // Once the ledger has moved, only the new config runs, and it needs its units and its webhook CA.
+            if plan.steps.contains(&Step::MigrateLedger) && step.is_kept_after_migration() {
+                changes.keep();
+            }
         }
         Ok(())
     };
@@ -68,8 +73,12 @@ fn dry_run(steps: &[String]) -> Report {
 
 async fn undone(changes: Changes, error: Error, time_limit: Duration) -> Error {
     print_to_stderr(&format!("That failed: {error}\nPutting everything back."));
+    let has_kept = changes.has_kept();
     // The API server may need longer to return than the wait that has just run out.
     let outcome = match changes.undo(time_limit.max(Duration::from_secs(300))).await {
+        true if has_kept => {
+            "The ledger stays in the cluster, and the later changes were put back. Run this again"
+        }
         true => "The changes were put back",
         false => "Some changes could NOT be put back; see above",
     };

@@ -7,7 +7,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nix::unistd::User;
 use nodeproof_config::{API_PORT, Config, Files, Kubernetes};
+use nodeproof_kubernetes::ledger::LedgerMarker;
 use nodeproof_kubernetes::manifests::Installation;
+use nodeproof_kubernetes::names::API_VERSION;
 use nodeproof_kubernetes::names::{NAME, VERIFIER_GROUP};
 use nodeproof_kubernetes::objects::{name_of, ours, reference};
 use nodeproof_kubernetes::replicas::Replica;
@@ -60,7 +62,7 @@ impl Step {
             Self::Config => format!("Write {CONFIG} for the cluster {}, and create {STATE_DIR}", plan.config.policy.cluster),
             Self::Credential => "Have Kubernetes sign a client certificate for this host's verifier".into(),
             Self::CreateLedger => "Create an empty ledger in the cluster".into(),
-            Self::MigrateLedger => "Stop the verifier, and move its ledger into the cluster. The steps up to here then stay".into(),
+            Self::MigrateLedger => "Stop the verifier, and move its ledger into the cluster. This is never taken back".into(),
             Self::Units => format!("Write {AUTHORIZATION_DIR}, and start or restart the units {}", UNITS.join(", ")),
             Self::Admission => "Apply the admission policies and the webhooks".into(),
             Self::ApiServer => "RESTART this host's API server with the authorization config. It is down for up to a minute".into(),
@@ -82,6 +84,10 @@ impl Step {
             Self::ApiServer => "Waiting for the API server to restart",
             Self::KubeadmConfig => "Updating kubeadm's configuration",
         }
+    }
+
+    pub fn is_kept_after_migration(self) -> bool {
+        matches!(self, Self::MigrateLedger | Self::Units | Self::Admission)
     }
 
     pub async fn take(
@@ -111,13 +117,19 @@ impl Step {
             Self::Credential => credential(plan, changes).await,
             Self::CreateLedger => {
                 directories(plan, changes)?;
+                changes.expect_object(reference(
+                    API_VERSION,
+                    "NodeLedger",
+                    None,
+                    LedgerMarker::NAME,
+                ));
                 retried(PROPAGATION, async || ledger::create(CONFIG.as_ref()).await).await.map(drop)
             }
             Self::MigrateLedger => {
                 changes.stop_verifier()?;
-                retried(PROPAGATION, async || ledger::migrate(CONFIG.as_ref()).await).await?;
-                changes.keep();
-                Ok(())
+                retried(PROPAGATION, async || ledger::migrate(CONFIG.as_ref()).await)
+                    .await
+                    .map(drop)
             }
             Self::Units => units(plan, changes, time_limit).await,
             Self::Admission => {

@@ -1,6 +1,8 @@
 //! `uninstall` takes nodeproof off this host. The first host also turns enforcement off, since its API
 //! server is about to lose its verifier. The last host also stops the agents, and cleans the cluster up.
 
+use super::changes::KINDS_IN_USE;
+use nodeproof_kubernetes::replicas::Replica;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -75,12 +77,7 @@ pub async fn run(options: Uninstall) -> Result<Report, Error> {
         .filter(config_text::is_complete);
     let config = config.ok_or_else(|| Error::Usage("`nodeproof install` did not set this host up. docs/rollout.md says how to remove nodeproof by hand".into()))?;
     let name = config.audit.replica.as_ref().map_or_else(host::name, ToString::to_string);
-    let others = cluster
-        .replicas()
-        .await?
-        .into_iter()
-        .filter(|one| one.host != name && one.is_running(Timestamp::now()));
-    let others = Vec::from_iter(others.map(|one| nodeproof_protocol::printable(&one.host)));
+    let others = other_hosts(&cluster, &name, options.force).await?;
     // An earlier run may have got as far as deleting the ledger.
     let has_ledger = !cluster.all_of(API_VERSION, "NodeLedger").await?.is_empty();
     let nodes = if has_ledger {
@@ -134,6 +131,26 @@ pub async fn run(options: Uninstall) -> Result<Report, Error> {
         plan.kept.display()
     );
     Ok(Report::done(text, json!({ "kept": plan.kept, "remaining_hosts": others })))
+}
+
+/// A host whose verifier is down still has an API server that needs the cluster's objects.
+async fn other_hosts(cluster: &Cluster, own: &str, is_forced: bool) -> Result<Vec<String>, Error> {
+    let (running, silent): (Vec<_>, Vec<_>) = cluster
+        .replicas()
+        .await?
+        .into_iter()
+        .filter(|one| one.host != own)
+        .partition(|one| one.is_running(Timestamp::now()));
+    let names = |all: &[Replica]| {
+        Vec::from_iter(all.iter().map(|one| nodeproof_protocol::printable(&one.host)))
+    };
+    if running.is_empty() && !silent.is_empty() && !is_forced {
+        return Err(Error::Failed(format!(
+            "these hosts still have nodeproof, and their verifiers are down: {}. Start them; or, if those hosts are gone, give --force",
+            names(&silent).join(", ")
+        )));
+    }
+    Ok(names(&running))
 }
 
 /// Fails if a machine that an operator has shut out still has a certificate, which a stock cluster accepts.
@@ -305,8 +322,10 @@ impl Plan<'_> {
     async fn delete_objects(&self) -> Result<(), Error> {
         let (cluster, settings) =
             (&self.cluster, self.config.kubernetes.as_ref().expect("the config is complete"));
-        for group in cluster.all_of(API_VERSION, "NodeGroup").await? {
-            delete(cluster, &group).await?;
+        for kind in KINDS_IN_USE {
+            for object in cluster.all_of(API_VERSION, kind).await? {
+                delete(cluster, &object).await?;
+            }
         }
         let secrets = settings
             .secrets()
