@@ -114,7 +114,7 @@ impl Needs {
                 all.extend(may(&["list", "watch"], GROUP, kind, "custom resources"));
                 all.extend(may(&["update"], GROUP, status, "custom resources"));
             }
-            all.extend(may(&["patch"], GROUP, "enforcements", "keeping the mode"));
+            all.extend(may(&["get", "patch"], GROUP, "enforcements", "keeping the mode"));
             all.extend(may(&["patch"], GROUP, "nodegroups", "keeping a group that has machines"));
         }
         if let Some(namespace) = &self.own_token {

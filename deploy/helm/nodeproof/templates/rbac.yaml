@@ -69,7 +69,7 @@ metadata:
   - {apiGroups: [nodeproof.io], resources: [verifiers], verbs: [get, list, watch, create, update, delete]}
   {{- if $config.kubernetes.resources }}
   {{- range list "enforcements" "inventorymachines" "nodegroups" }}
-  - {apiGroups: [nodeproof.io], resources: [{{ . }}], verbs: [list, watch{{ if ne . "inventorymachines" }}, patch{{ end }}]}
+  - {apiGroups: [nodeproof.io], resources: [{{ . }}], verbs: [list, watch{{ if eq . "enforcements" }}, get{{ end }}{{ if ne . "inventorymachines" }}, patch{{ end }}]}
   - {apiGroups: [nodeproof.io], resources: [{{ . }}/status], verbs: [update]}
   {{- end }}
   {{- end }}
