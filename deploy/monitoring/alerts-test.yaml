@@ -146,3 +146,31 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Many machines went missing from their provider, and keep their access. Run nodeproof check.
+
+  - interval: 1m
+    input_series:
+      - {series: 'nodeproof_attested_nodes{instance="a", state="bad"}', values: '0x9 1x60'}
+      - {series: 'nodeproof_attested_nodes{instance="a", state="stale"}', values: '1x5 0x9 1x60'}
+      - {series: 'nodeproof_attestation_held{instance="a"}', values: '0 3 0x19 3x60'}
+    alert_rule_test:
+      - {alertname: NodeproofAttestationFailed, eval_time: 5m, exp_alerts: []}
+      - {alertname: NodeproofAttestationStale, eval_time: 20m, exp_alerts: []}
+      - {alertname: NodeproofAttestationHeld, eval_time: 20m, exp_alerts: []}
+      - alertname: NodeproofAttestationFailed
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A machine has booted or run something that its policy does not allow. Run nodeproof status.
+      - alertname: NodeproofAttestationStale
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A machine has stopped attesting. Run nodeproof status.
+      - alertname: NodeproofAttestationHeld
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Too many machines fail attestation, so some are not tainted or denied. Check the policy and the network.

@@ -26,6 +26,23 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Many machines went missing from their provider, and keep their access. Run nodeproof check.
+      - alert: NodeproofAttestationFailed
+        expr: max(nodeproof_attested_nodes{state="bad"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A machine has booted or run something that its policy does not allow. Run nodeproof status.
+      - alert: NodeproofAttestationStale
+        expr: max(nodeproof_attested_nodes{state="stale"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A machine has stopped attesting. Run nodeproof status.
+      - alert: NodeproofAttestationHeld
+        expr: max(nodeproof_attestation_held) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Too many machines fail attestation, so some are not tainted or denied. Check the policy and the network.
       - alert: NodeproofCannotFinishJoins
         expr: sum by (instance, reason) (rate(nodeproof_refusals_total{reason=~"unavailable|cloud_unavailable"}[5m])) > 0
         for: 10m

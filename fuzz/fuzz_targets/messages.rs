@@ -2,6 +2,7 @@
 #![no_main]
 
 use nodeproof_protocol::Exporter;
+use nodeproof_protocol::attestation::{Answer, Open, Reply};
 use nodeproof_protocol::callback::{Challenge, answer};
 use nodeproof_protocol::message::{Finish, Grant, Hello, Proof, Recognised, Refused, Welcome};
 use serde::Serialize;
@@ -16,6 +17,9 @@ fn round_trip<T: Serialize + DeserializeOwned>(bytes: &[u8]) {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     round_trip::<Hello>(bytes);
+    round_trip::<Open>(bytes);
+    round_trip::<Reply>(bytes);
+    round_trip::<Answer>(bytes);
     round_trip::<Welcome>(bytes);
     round_trip::<Proof>(bytes);
     round_trip::<Recognised>(bytes);

@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use nodeproof_protocol::Claim;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
+use crate::Run;
 use crate::{Daemon, Site};
 
 pub fn warn_if_debug() {
@@ -31,24 +33,29 @@ pub fn list(site: &Site, nodes: Range<u32>) {
 pub async fn join(site: &Site, nodes: Range<u32>, at_once: usize) -> Vec<Duration> {
     let (room, mut joins) = (Arc::new(Semaphore::new(at_once)), JoinSet::new());
     for n in nodes {
-        let settings = Settings { listen: Listen::Address(address(n)), ..site.settings() };
-        let claim = Claim::Inventory { name: format!("node-{n}").parse().unwrap() };
+        let joining = join_one(site, n);
         let turn = room.clone().acquire_owned().await;
         joins.spawn(async move {
             let start = Instant::now();
-            attempt(
-                settings.servers[0],
-                &settings,
-                &claim,
-                AttemptInputs::only(&PrivateKey::generate()),
-            )
-            .await
-            .unwrap();
+            joining.await;
             drop(turn);
             start.elapsed()
         });
     }
     joins.join_all().await
+}
+
+/// Joins as `node-N`, and returns its identity key.
+pub fn join_one(site: &Site, n: u32) -> impl Future<Output = PrivateKey> + use<> {
+    let settings = Settings { listen: Listen::Address(address(n)), ..site.settings() };
+    join_as(settings, format!("node-{n}"))
+}
+
+pub async fn join_as(settings: Settings, name: String) -> PrivateKey {
+    let (claim, identity) =
+        (Claim::Inventory { name: name.parse().unwrap() }, PrivateKey::generate());
+    attempt(settings.servers[0], &settings, &claim, AttemptInputs::only(&identity)).await.unwrap();
+    identity
 }
 
 /// Returns an address in 127.255.0.0/16, which no `Subnet` uses.
@@ -71,10 +78,16 @@ pub fn kibibytes(process: u32, field: &str) -> Option<u64> {
     status.lines().find(|line| line.starts_with(field))?.split_whitespace().nth(1)?.parse().ok()
 }
 
-/// Returns the user and system time of all the process's threads.
+/// Returns the user and system time of all the process's threads, and of its running children.
 pub fn cpu_time(process: &Daemon) -> Duration {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+    cpu_time_of(&process.id().to_string())
+}
+
+fn cpu_time_of(id: &str) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{id}/stat")).unwrap();
+    let children = Command::new("pgrep").args(["-P", id]).run().stdout;
     let after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();
     let ticks: u32 = after_name.skip(11).take(2).map(|ticks| ticks.parse::<u32>().unwrap()).sum();
-    Duration::from_secs(1) * ticks / sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as u32
+    children.split_whitespace().map(cpu_time_of).sum::<Duration>()
+        + Duration::from_secs(1) * ticks / sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as u32
 }

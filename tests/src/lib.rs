@@ -3,6 +3,7 @@
 //! `tests/loopback` needs nothing but Rust. `tests/lab` needs root and the programs that
 //! `tests/run` installs, and is behind the feature `lab`.
 
+pub mod attester;
 pub mod bench;
 mod caller;
 #[path = "../../crates/tpm/tests/tpm/firmware.rs"]

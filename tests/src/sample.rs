@@ -180,6 +180,7 @@ impl Sample {
             trust: Some(Trust::Cloud),
             reset_count: Some(1),
             holds_identity: false,
+            boot: None,
             boot_changed: self.random.u32(..100) == 0,
             pcrs: nodeproof_tpm::QUOTED_PCRS
                 .map(|index| (index, Fingerprint::of(&[index]).hex()))

@@ -126,6 +126,9 @@ pub struct Join {
     /// The firmware's event log [default: the kernel's copy]
     #[arg(long, value_name = "FILE", requires = "tpm")]
     tpm_event_log: Option<PathBuf>,
+    /// The binary IMA measurement list [default: the kernel's]
+    #[arg(long, value_name = "FILE", requires = "tpm")]
+    tpm_ima_list: Option<PathBuf>,
     #[command(flatten)]
     device: TpmDevice,
     /// How long to keep trying. 0 tries each verifier once
@@ -157,6 +160,7 @@ impl TpmDevice {
             holds_identity: false,
             password_file: self.tpm_password_file.as_deref().map(absolute).transpose()?,
             event_log: None,
+            ima_list: None,
         })
     }
 }
@@ -238,6 +242,7 @@ impl Join {
         let event_log = self.tpm_event_log.as_deref().map(absolute).transpose()?;
         Ok(Some(TpmSettings {
             holds_identity: self.tpm_identity,
+            ima_list: self.tpm_ima_list.as_deref().map(absolute).transpose()?,
             event_log,
             ..self.device.settings()?
         }))

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full, Limited};
@@ -16,6 +17,7 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use crate::{Error, Settings, VERSION, responder, trust};
 
@@ -37,17 +39,7 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(server: SocketAddr, settings: &Settings) -> Result<Self, Error> {
-        let no_answer =
-            "no answer; check the address, and that its port is allowed from this machine";
-        let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect(server)).await;
-        let tcp = match tcp {
-            Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused => {
-                Err(io::Error::other("Connection refused; is `nodeproof serve` running there?"))
-            }
-            Ok(result) => result,
-            Err(_) => Err(io::Error::other(no_answer)),
-        };
-        Self::over(tcp.map_err(|cause| explain(server, &cause.into()))?, server, settings).await
+        Self::over(dial(server).await?, server, settings).await
     }
 
     /// Starts TLS on a socket that is already connected.
@@ -56,23 +48,11 @@ impl Connection {
         server: SocketAddr,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        Self::try_over(tcp, server, settings).await.map_err(|failure| explain(server, &failure))
-    }
-
-    async fn try_over(
-        tcp: TcpStream,
-        server: SocketAddr,
-        settings: &Settings,
-    ) -> Result<Self, Failure> {
-        tcp.set_nodelay(true)?;
-        let name = ServerName::try_from(settings.cluster.verifier_name())?;
-        let tls = TlsConnector::from(trust::client_config(&settings.pins)?).connect(name, tcp);
-        let tls =
-            timeout(HANDSHAKE_TIMEOUT, tls).await.map_err(|_| "the TLS handshake stalled")??;
-        let exporter = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)?;
-        let (sender, driver) = handshake(TokioIo::new(tls)).await?;
+        let (tls, exporter) = secure(tcp, server, settings, None).await?;
+        let (sender, driver) =
+            handshake(TokioIo::new(tls)).await.map_err(|cause| explain(server, &cause.into()))?;
         tokio::spawn(driver);
-        Ok(Self { server, sender, exporter: exporter.into() })
+        Ok(Self { server, sender, exporter })
     }
 
     pub fn exporter(&self) -> &Exporter {
@@ -142,6 +122,39 @@ impl Connection {
     pub(crate) fn failed(&self, cause: &str) -> Error {
         Error::Connection { server: self.server, cause: printable(cause) }
     }
+}
+
+pub async fn dial(server: SocketAddr) -> Result<TcpStream, Error> {
+    let no_answer = "no answer; check the address, and that its port is allowed from this machine";
+    let tcp = match timeout(CONNECT_TIMEOUT, TcpStream::connect(server)).await {
+        Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+            Err(io::Error::other("Connection refused; is `nodeproof serve` running there?"))
+        }
+        Ok(result) => result,
+        Err(_) => Err(io::Error::other(no_answer)),
+    };
+    tcp.map_err(|cause| explain(server, &cause.into()))
+}
+
+/// Authenticates the verifier. `protocol` is offered by ALPN.
+pub async fn secure(
+    tcp: TcpStream,
+    server: SocketAddr,
+    settings: &Settings,
+    protocol: Option<&[u8]>,
+) -> Result<(TlsStream<TcpStream>, Exporter), Error> {
+    let handshake = async {
+        tcp.set_nodelay(true)?;
+        let name = ServerName::try_from(settings.cluster.verifier_name())?;
+        let mut config = Arc::unwrap_or_clone(trust::client_config(&settings.pins)?);
+        config.alpn_protocols.extend(protocol.map(Vec::from));
+        let tls = TlsConnector::from(Arc::new(config)).connect(name, tcp);
+        let tls =
+            timeout(HANDSHAKE_TIMEOUT, tls).await.map_err(|_| "the TLS handshake stalled")??;
+        let exporter = tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)?;
+        Ok((tls, exporter.into()))
+    };
+    handshake.await.map_err(|failure| explain(server, &failure))
 }
 
 /// Converts a connection failure into an error. The three reasons for rejecting a verifier's

@@ -26,6 +26,9 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const BUSY: &str = "a join is under way, and logs what it waits for: journalctl -u nodeproof-join. \
                     To try each step here, stop it first";
 
+const NO_EVENT_LOG: &str = "it met the challenge, but there is no event log, so only a policy of `pcrs` can pass. \
+    Switch Secure Boot on, or mount securityfs";
+
 #[derive(Debug, Default, Serialize)]
 pub struct Diagnosis {
     pub checks: Vec<Check>,
@@ -92,6 +95,12 @@ impl Agent<'_> {
         let tpm = tpm.and_then(|tpm| found.note("tpm", tpm, |_| "its keys are loaded".into()));
 
         let held = AttemptInputs { tpm: tpm.as_deref(), ..AttemptInputs::only(&identity) };
+        let status =
+            if saved.is_some() && settings.tpm.is_some() { self.status().await? } else { None };
+        if let Some(attestation) = status.and_then(|status| status.attestation) {
+            let verdict = if attestation.problem.is_some() { Verdict::Fail } else { Verdict::Ok };
+            found.add(verdict, "attested", attestation.to_string());
+        }
         let trusting = saved.map(|saved| self.with_settings(settings, saved).trusting());
         for &server in &settings.servers {
             found
@@ -186,6 +195,9 @@ impl Diagnosis {
             format!("{server} reached this machine, as {} in group {}", node.name, node.group)
         });
         match proven.filter(|_| held.tpm.is_some()).map(|proven| proven.tpm) {
+            Some(Some(proof)) if proof.event_log.0.is_empty() => {
+                self.add(Verdict::Warn, "tpm", NO_EVENT_LOG.into())
+            }
             Some(Some(_)) => self.add(Verdict::Ok, "tpm", "it met the challenge".into()),
             Some(None) => self.add(Verdict::Warn, "tpm", "its group has `tpm: off`".into()),
             None => {}

@@ -6,6 +6,7 @@
 
 mod adoption;
 mod attempt;
+mod attestation;
 pub mod cli;
 mod commands;
 pub mod connection;

@@ -140,8 +140,13 @@ async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Res
             rest(pause).await;
         }
     };
+    #[cfg(feature = "tpm")]
+    let attesting = agent.keep_attesting(tss::attest);
+    #[cfg(not(feature = "tpm"))]
+    let attesting = std::future::pending::<std::convert::Infallible>();
     tokio::select! {
         ended = rounds => ended,
+        never = attesting => match never {},
         _ = terminate.recv() => Ok(()),
     }
 }
@@ -244,6 +249,7 @@ fn table(status: &Status) -> String {
     let restarts = status.restart.iter().map(|why| ("Restart", why.clone()));
     let lines = rows
         .into_iter()
+        .chain(status.attestation.as_ref().map(|attestation| ("Attested", attestation.to_string())))
         .chain(status.identity_problem.clone().map(|problem| ("Identity", problem)))
         .chain(status.place_problem.clone().map(|problem| ("Moved", problem)))
         .chain(status.credential_problem.clone().map(|problem| ("Problem", problem)))

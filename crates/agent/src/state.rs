@@ -190,17 +190,19 @@ impl State {
             return format!("https://{endpoint}");
         }
 
-        // Rendezvous hashing spreads nodes over the API servers, and moves few nodes when the list
-        // changes.
-        let rank = |server: &&SocketAddr| {
-            *Fingerprint::of(format!("{} {server}", self.node.name).as_bytes()).as_bytes()
-        };
-        match (self.control_plane.api_servers.iter().max_by_key(rank), &self.control_plane.api_name)
-        {
+        match (
+            self.control_plane.api_servers.iter().max_by_key(|server| self.rank(server)),
+            &self.control_plane.api_name,
+        ) {
             (Some(server), Some(name)) => format!("https://{name}:{}", server.port()),
             (Some(server), None) => format!("https://{server}"),
             (None, _) => String::new(),
         }
+    }
+
+    /// Rendezvous hashing spreads nodes over servers, and moves few nodes when the list changes.
+    pub fn rank(&self, server: &SocketAddr) -> [u8; 32] {
+        *Fingerprint::of(format!("{} {server}", self.node.name).as_bytes()).as_bytes()
     }
 
     /// Returns the settings with the CA pins that the latest join announced added to them.

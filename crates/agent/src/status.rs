@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use nodeproof_protocol::attestation::AttestationStatus;
 use nodeproof_protocol::message::{Node, NodeStatus};
 use nodeproof_protocol::{AuditId, ClusterName, printable};
 use serde::Serialize;
@@ -47,6 +48,9 @@ pub struct Status {
     pub admitted: Option<bool>,
     /// Gives the verifier's reason for denying the kubelet.
     pub denial: Option<String>,
+    /// What a verifier says of the machine's TPM. It is absent for a machine with no registered TPM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attestation: Option<AttestationStatus>,
     /// Each entry describes when the kubelet needs a restart, and why.
     pub restart: Vec<String>,
     pub audit_id: AuditId,
@@ -60,13 +64,24 @@ impl Status {
             && self.place_problem.is_none()
             && self.credential_problem.is_none()
             && self.denial.is_none()
+            && self.attestation.as_ref().is_none_or(|attestation| attestation.problem.is_none())
     }
 
     #[must_use]
     pub(crate) fn with_verifier_status(self, answer: Option<NodeStatus>) -> Self {
         let admitted = answer.as_ref().map(|answer| answer.problem.is_none());
+        let shown = |told: AttestationStatus| AttestationStatus {
+            state: printable(&told.state),
+            problem: told.problem.as_deref().map(printable),
+        };
+        let attestation = answer
+            .as_ref()
+            .and_then(|answer| answer.attestation.clone())
+            .map(shown)
+            .or(self.attestation);
         Self {
             admitted,
+            attestation,
             denial: answer.and_then(|answer| answer.problem).map(|why| printable(&why)),
             ..self
         }
@@ -136,6 +151,12 @@ impl State {
             hosts_conflicts: hosts::conflicts(root, &self.control_plane),
             admitted: None,
             denial: None,
+            attestation: self.owes_attestation.then(|| AttestationStatus {
+                state: "unknown".into(),
+                problem: Some(
+                    "its latest join with the TPM did not pass; run `nodeproof-agent renew`".into(),
+                ),
+            }),
             audit_id: self.grant.audit_id.clone(),
         }
     }

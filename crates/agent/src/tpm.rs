@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 
+use nodeproof_protocol::attestation::{Answer, Challenge};
 use nodeproof_protocol::tpm::{TpmChallenge, TpmOffer, TpmProof};
 use nodeproof_protocol::{Binding, Bytes, PublicKey};
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,9 @@ pub trait Tpm: Sync {
 /// both are needed to use the key.
 pub type OpenTpm = fn(&TpmSettings, Option<[u8; 32]>) -> Result<Box<dyn Tpm>, Error>;
 
+/// Answers a challenge of continuous attestation. It holds the TPM only meanwhile.
+pub type Attest = fn(&TpmSettings, &Challenge, Binding) -> Result<Answer, Error>;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TpmSettings {
     /// The device is a path or `swtpm:host=IP,port=PORT`. The default is the kernel's resource
@@ -35,6 +39,8 @@ pub struct TpmSettings {
     pub holds_identity: bool,
     pub password_file: Option<PathBuf>,
     pub event_log: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ima_list: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

@@ -21,6 +21,8 @@ pub enum Attachment {
     EventLog,
     /// This is an agent's `TpmOffer` without the attestation key.
     Endorsement,
+    /// This is a machine's binary IMA list.
+    ImaList,
     /// This is a serialized [`PolicySnapshot`].
     Policy,
 }
@@ -34,12 +36,13 @@ pub struct PolicySnapshot {
 }
 
 impl Attachment {
-    pub const ALL: [Self; 3] = [Self::EventLog, Self::Endorsement, Self::Policy];
+    pub const ALL: [Self; 4] = [Self::EventLog, Self::Endorsement, Self::ImaList, Self::Policy];
 
     pub fn directory(self) -> &'static str {
         match self {
             Self::EventLog => "eventlogs",
             Self::Endorsement => "endorsements",
+            Self::ImaList => "ima",
             Self::Policy => "policies",
         }
     }
@@ -53,7 +56,7 @@ impl Attachment {
 
     /// Returns the attachment's path, relative to the log's directory.
     pub fn path(self, hash: Fingerprint) -> String {
-        let extension = if self == Self::EventLog { "bin" } else { "json" };
+        let extension = if matches!(self, Self::EventLog | Self::ImaList) { "bin" } else { "json" };
         format!("{}/{}.{extension}", self.directory(), hash.hex())
     }
 }

@@ -59,6 +59,8 @@ pub enum Step {
     LookUp,
     Callback,
     Finish,
+    /// This is no step of a join, but a quote between joins.
+    Attestation,
 }
 
 /// The checks that ran, each with its duration in microseconds.
@@ -87,6 +89,9 @@ pub struct TpmEvidence {
     /// This is true if `pcrs` differ from the values at the machine's previous join.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub boot_changed: bool,
+    /// The hash of the PCR values without what user space has added. It is present if the join was admitted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot: Option<Fingerprint>,
     /// The PCR values come from the SHA-256 bank and are in hex.
     #[serde(deserialize_with = "numbered")]
     pub pcrs: BTreeMap<u8, String>,

@@ -6,6 +6,9 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use nodeproof_decision::{Certificate, SigningRequest};
+use nodeproof_decision::{Health, HealthState};
+use nodeproof_protocol::tpm::Attested;
+use nodeproof_protocol::{Bytes, GroupName};
 use nodeproof_protocol::{Claim, Fingerprint, Labels, NodeName};
 use serde::{Deserialize, Serialize};
 
@@ -126,6 +129,8 @@ pub enum Event {
         #[serde(skip_serializing_if = "Option::is_none")]
         node: Option<NodeName>,
     },
+    /// A machine's state in continuous attestation has changed, or what was found, or what follows from it.
+    AttestationChanged(Box<AttestationChange>),
     /// The embedded ledger is about to be replaced by the ledger in the cluster.
     Migrated {
         #[serde(flatten)]
@@ -236,7 +241,7 @@ pub enum Event {
 }
 
 impl Event {
-    pub const NAMES: [&str; 28] = [
+    pub const NAMES: [&str; 29] = [
         "admitted",
         "joined",
         "configured",
@@ -250,6 +255,7 @@ impl Event {
         "published",
         "collected",
         "listing_changed",
+        "attestation_changed",
         "migrated",
         "ledger_created",
         "ledger_restored",
@@ -288,6 +294,35 @@ pub struct RegistrationDetails {
     /// The machine was given these CA pins, besides the one of the join CA that signed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub announced_pins: Vec<Fingerprint>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AttestationChange {
+    pub instance: String,
+    pub node: NodeName,
+    pub group: GroupName,
+    /// This is absent for the machine's first quote between joins.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub was: Option<HealthState>,
+    /// This is absent once the machine's group attests only at joins.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    /// This is present if a quote caused the change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<AttestationEvidence>,
+}
+
+/// A verified quote. The event log and the IMA list are attachments.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AttestationEvidence {
+    pub attestation_key: Bytes,
+    pub quote: Attested,
+    pub nonce: Bytes,
+    /// The values of the quoted PCRs, in ascending order. PCR 10 is among them if there is an IMA list.
+    pub pcrs: Vec<Bytes>,
+    pub event_log: Fingerprint,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ima: Option<Fingerprint>,
 }
 
 /// The person who ran a command.

@@ -37,7 +37,10 @@ pub use chain::{Chain, LogDir, Role};
 pub use checkpoint::Checkpoint;
 pub use cloud::Cloud;
 pub use error::{Damage, Error};
-pub use event::{Denied, Event, IssuedCertificate, Operator, RegistrationDetails, Signing};
+pub use event::{
+    AttestationChange, AttestationEvidence, Denied, Event, IssuedCertificate, Operator,
+    RegistrationDetails, Signing,
+};
 
 pub use head::Head;
 pub use key::{PublicKey, Signer};

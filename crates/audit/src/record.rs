@@ -74,6 +74,7 @@ impl Record {
             Event::Collected { instance, .. }
             | Event::ListingChanged { instance, .. }
             | Event::Operator { instance, .. } => Some(instance),
+            Event::AttestationChanged(change) => Some(&change.instance),
             Event::Unknown => self.unknown.instance.as_deref(),
             _ => self.attempt()?.instance.as_deref(),
         }
@@ -88,6 +89,7 @@ impl Record {
             | Event::Collected { node, .. }
             | Event::ListingChanged { node, .. }
             | Event::Operator { node, .. } => node.as_ref()?,
+            Event::AttestationChanged(change) => &change.node,
             Event::Unknown => return self.unknown.node.as_deref(),
             _ => self.attempt()?.node.as_ref()?,
         };
@@ -95,7 +97,10 @@ impl Record {
     }
 
     pub fn group(&self) -> Option<&str> {
-        Some(self.attempt()?.group.as_ref()?.as_str())
+        match &self.event {
+            Event::AttestationChanged(change) => Some(change.group.as_str()),
+            _ => Some(self.attempt()?.group.as_ref()?.as_str()),
+        }
     }
 
     pub fn source(&self) -> Option<SocketAddr> {

@@ -9,7 +9,7 @@ use url::Url;
 
 use crate::file::{self, File, LockMode};
 use crate::yaml::{PathOr, Source, Spanned};
-use crate::{DAY, MINUTE, SECOND, YEAR, aws, duration};
+use crate::{DAY, MINUTE, SECOND, YEAR, aws};
 
 /// The size is limited because a whole file is held in memory while it is uploaded to or downloaded
 /// from an archive.
@@ -84,9 +84,10 @@ impl Audit {
         Ok(Self {
             replica: typed.replica.clone(),
             segment_bytes: typed.segment_size.as_ref().map_or(Ok(MAX_SEGMENT_BYTES), size)?,
-            segment_age: duration(source, "audit.segment_age", &typed.segment_age, SECOND..=YEAR)?
+            segment_age: source
+                .duration("audit.segment_age", &typed.segment_age, SECOND..=YEAR)?
                 .unwrap_or(usual_age),
-            retention: duration(source, "audit.retention", &typed.retention, SECOND..=YEAR * 100)?,
+            retention: source.duration("audit.retention", &typed.retention, SECOND..=YEAR * 100)?,
             cluster_bytes: typed.cluster_size.as_ref().map_or(Ok(32 << 20), cluster_size)?,
             stdout: typed.stdout == Some(true),
             webhook: typed.webhook.as_ref().map(|typed| Webhook::new(source, typed)).transpose()?,
@@ -151,13 +152,9 @@ impl Archive {
             region: typed.region.clone(),
             endpoint: typed.endpoint.as_ref().map(endpoint).transpose()?.map(String::from),
             lock: typed.lock,
-            keep_for: duration(
-                source,
-                "audit.archive.keep_for",
-                &typed.keep_for,
-                DAY..=YEAR * 100,
-            )?
-            .unwrap_or(usual.keep_for),
+            keep_for: source
+                .duration("audit.archive.keep_for", &typed.keep_for, DAY..=YEAR * 100)?
+                .unwrap_or(usual.keep_for),
             has_event_logs: typed.event_logs != Some(false),
             ..usual
         })

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use nodeproof_decision::Consequence;
 use nodeproof_decision::{Family, TpmNeed, Trust, Unadopted};
 use nodeproof_protocol::{
     ApiEndpoint, AwsAccount, AwsRegion, ClusterName, DnsName, GroupName, LabelKey, LabelValue,
@@ -500,6 +501,12 @@ pub struct Group {
     /// [What a machine may have booted](tpm.md#what-booted)
     #[serde(default, deserialize_with = "present")]
     pub boot: Optional<Boot>,
+    /// [How machines keep attesting between their joins](attestation.md)
+    #[serde(default, deserialize_with = "present")]
+    pub continuous: Optional<Continuous>,
+    /// [What a machine may run after its boot](ima.md)
+    #[serde(default, deserialize_with = "present")]
+    pub ima: Optional<Ima>,
     #[serde(skip)]
     pub object: Option<GroupObject>,
 }
@@ -511,6 +518,8 @@ pub struct GroupObject {
     pub is_deleting: bool,
     pub policy: Option<nodeproof_tpm::Policy>,
     pub trial_policy: Option<nodeproof_tpm::Policy>,
+    pub ima_policy: Option<nodeproof_tpm::ima::Policy>,
+    pub ima_trial_policy: Option<nodeproof_tpm::ima::Policy>,
 }
 
 impl File {
@@ -579,6 +588,43 @@ pub struct Boot {
     /// `kubernetes` section
     /// Default: `false`
     pub drop_certificates: Option<bool>,
+}
+
+#[derive(Deserialize, Default)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Continuous {
+    /// `false` has machines attest only when they join
+    /// Default: `true`
+    pub enabled: Option<bool>,
+    /// The time between two quotes, from 1 second to 1 hour
+    /// Default: `30s`
+    pub interval: Optional<String>,
+    /// A machine is stale once it has been silent for this long. It is at least three intervals
+    /// Default: `2m`, or three intervals if that is longer
+    pub stale_after: Optional<String>,
+    /// What follows for a bad machine
+    /// Default: `taint`
+    pub on_bad: Option<Consequence>,
+    /// What follows for a stale machine
+    /// Default: `taint`
+    pub on_stale: Option<Consequence>,
+    /// The percentage of the group that may be tainted or denied for being bad, and likewise for being
+    /// stale. One machine always may
+    /// Default: `10`
+    pub max_affected_percent: Optional<u8>,
+}
+
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Ima {
+    /// The file of the IMA policy to enforce
+    #[serde(default, deserialize_with = "present")]
+    pub policy: Option<PathBuf>,
+    /// The file of an IMA policy that is checked but not enforced. A failure appears in the audit log,
+    /// and in `nodes show`
+    pub trial_policy: Option<PathBuf>,
 }
 
 /// A condition with no value is an error, so that a template variable that was left empty cannot

@@ -11,7 +11,7 @@ use nodeproof_system::Error;
 
 use crate::file::{self, AwsGroup, AwsNodeName};
 use crate::yaml::{Source, Spanned, Texts, line_of};
-use crate::{DAY, HOUR, SECOND, YEAR, clouds, duration, inventory, labels, tpm};
+use crate::{DAY, HOUR, SECOND, YEAR, clouds, inventory, labels, tpm};
 
 /// This is twice the number of nodes that Kubernetes supports.
 const MAX_GROUPS: usize = 10_000;
@@ -149,7 +149,7 @@ fn cloud_group(
 }
 
 fn matched(source: &Source, group: &file::Group) -> Result<Membership, Error> {
-    let join_window = duration(source, "join_window", &group.join_window, SECOND..=YEAR)?;
+    let join_window = source.duration("join_window", &group.join_window, SECOND..=YEAR)?;
     Ok(Membership::Matched { join_window: join_window.unwrap_or(HOUR) })
 }
 
@@ -175,7 +175,7 @@ fn inventory_group(
             source.error(window, "a Host has a key of its own, and so no join_window. Remove it")
         );
     }
-    let window = duration(source, "join_window", &group.join_window, SECOND..=YEAR)?;
+    let window = source.duration("join_window", &group.join_window, SECOND..=YEAR)?;
     let name = group.name.value.clone();
     Ok(Group {
         scope: inventory::SCOPE.into(),

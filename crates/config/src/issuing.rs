@@ -9,7 +9,7 @@ use url::Url;
 
 use crate::file::{self, File, Pkcs11, Serving};
 use crate::yaml::{Source, Spanned};
-use crate::{DAY, HOUR, MINUTE, SECOND, Validity, YEAR, aws, duration};
+use crate::{DAY, HOUR, MINUTE, SECOND, Validity, YEAR, aws};
 
 pub struct Issuing {
     pub method: Method,
@@ -63,8 +63,7 @@ impl Issuing {
         // The defaults are long for two reasons. A kubelet that is reached by IP keeps serving the
         // certificate file that it started with. A kubelet that renews by itself may wait until a
         // tenth of the lifetime is left, and that tenth must outlast a verifier outage.
-        let serving = duration(
-            source,
+        let serving = source.duration(
             "certificates.serving_lifetime",
             &certificates.serving_lifetime,
             least..=YEAR,
@@ -99,8 +98,7 @@ fn method(source: &Source, file: &File) -> Result<Method, Error> {
             source.error(issuer, "this issuer needs no CA key. Remove the key from cluster_ca")
         );
     }
-    let lifetime = duration(
-        source,
+    let lifetime = source.duration(
         "certificates.token_lifetime",
         &certificates.token_lifetime,
         SECOND * 2..=HOUR,

@@ -15,7 +15,7 @@ use nodeproof_system::Error;
 
 use crate::file::{self, File};
 use crate::yaml::{Source, Spanned};
-use crate::{Kubernetes, MINUTE, SECOND, YEAR, aws, duration, listener};
+use crate::{Kubernetes, MINUTE, SECOND, YEAR, aws, listener};
 
 /// kOps's own components listen on these ports on control-plane hosts.
 pub const TAKEN_PORTS: RangeInclusive<u16> = 3986..=4006;
@@ -136,9 +136,11 @@ impl Kops {
             s3_endpoint: typed.s3_endpoint.as_ref().map(endpoint).transpose()?.map(String::from),
             controller,
             // The delay and the callback together must end within nodeup's 15-second timeout.
-            hold: duration(source, "kops.hold", &typed.hold, SECOND / 10..=SECOND * 12)?
+            hold: source
+                .duration("kops.hold", &typed.hold, SECOND / 10..=SECOND * 12)?
                 .unwrap_or(SECOND * 11),
-            max_skew: duration(source, "kops.max_skew", &typed.max_skew, SECOND..=YEAR * 100)?
+            max_skew: source
+                .duration("kops.max_skew", &typed.max_skew, SECOND..=YEAR * 100)?
                 .unwrap_or(MINUTE * 5),
         }))
     }

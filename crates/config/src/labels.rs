@@ -65,7 +65,11 @@ fn trusted(source: &Source, typed: &Spanned<Labels>) -> Result<Labels, Error> {
                 ),
             )
         })?;
-        if LabelRules::VERIFIED.iter().any(|name| LabelKey::trusted(name).as_ref() == Ok(&full)) {
+        if LabelRules::VERIFIED
+            .iter()
+            .chain(&[LabelRules::STATE, LabelRules::UNATTESTED])
+            .any(|name| LabelKey::trusted(name).as_ref() == Ok(&full))
+        {
             return Err(
                 source.error(typed, format!("nodeproof sets {full} itself. Use another name"))
             );

@@ -197,7 +197,7 @@ impl Config {
             ));
         }
         let advertise = file.advertise.as_ref().map(|texts| endpoints(source, texts, 0));
-        let time = |key, text, range| duration(source, key, text, range);
+        let time = |key, text, range| source.duration(key, text, range);
         let validity = Validity {
             lifetime: time("certificates.lifetime", &certificates.lifetime, SECOND * 2..=YEAR)?
                 .unwrap_or(DAY * 7),
@@ -362,22 +362,4 @@ fn listener(
         [address] => Ok(Some(address)),
         _ => Err(source.error(texts, "`listen` takes one address; \"[::]\" stands for all")),
     }
-}
-
-fn duration(
-    source: &Source,
-    key: &str,
-    text: &Option<Spanned<String>>,
-    range: RangeInclusive<Duration>,
-) -> Result<Option<Duration>, Error> {
-    let Some(text) = text else { return Ok(None) };
-    let parsed = humantime::parse_duration(&text.value).ok().filter(|time| range.contains(time));
-    parsed.map(Some).ok_or_else(|| {
-        let show = |time: &Duration| match time.as_secs() / DAY.as_secs() {
-            0 => humantime::format_duration(*time).to_string(),
-            days => format!("{days}d"),
-        };
-        let (least, most) = (show(range.start()), show(range.end()));
-        source.error(text, format!("{key} takes a time with its unit, from {least} to {most}"))
-    })
 }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use nodeproof_decision::Unadopted;
 use nodeproof_protocol::printable;
 use nodeproof_system::Error;
-use nodeproof_tpm::Policy;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::file::{File, Group, GroupObject, Mode};
@@ -160,32 +160,39 @@ impl Resource {
 
     fn group(&self, spec: &Value) -> Result<Group, Error> {
         let mut spec = spec.clone();
-        let mut cut =
-            |section: &str, key: &str| spec.pointer_mut(section)?.as_object_mut()?.remove(key);
-        if cut("", "default").is_some() {
+        if cut(&mut spec, "", "default").is_some() {
             return Err(Error::Usage(
                 "only a group in the config file can be the default. Remove spec.default".into(),
             ));
         }
-        let priority = cut("", "priority").map_or(Ok(0), i32::deserialize);
-        let mut policy = |key: &str| {
-            let parsed = cut("/boot", key).map(|rules| match rules.is_object() {
-                true => Policy::deserialize(rules).map_err(|cause| printable(&cause.to_string())),
-                false => {
-                    Err("it takes the policy itself, as `nodeproof tpm policy learn` prints it"
-                        .into())
-                }
-            });
-            parsed.transpose().map_err(|problem| Error::Usage(format!("boot.{key}: {problem}")))
-        };
+        let priority = cut(&mut spec, "", "priority").map_or(Ok(0), i32::deserialize);
         let object = GroupObject {
             priority: priority.map_err(|_| Error::Usage("priority takes a whole number".into()))?,
             is_deleting: self.is_deleting,
-            policy: policy("policy")?,
-            trial_policy: policy("trial_policy")?,
+            policy: inline(&mut spec, "boot", "policy")?,
+            trial_policy: inline(&mut spec, "boot", "trial_policy")?,
+            ima_policy: inline(&mut spec, "ima", "policy")?,
+            ima_trial_policy: inline(&mut spec, "ima", "trial_policy")?,
         };
         Ok(Group { object: Some(object), ..self.named(&spec)?.parse()? })
     }
+}
+
+fn cut(spec: &mut Value, section: &str, key: &str) -> Option<Value> {
+    spec.pointer_mut(section)?.as_object_mut()?.remove(key)
+}
+
+/// Takes a policy out of a spec, which has it in the place of a file's name.
+fn inline<T: DeserializeOwned>(
+    spec: &mut Value,
+    section: &str,
+    key: &str,
+) -> Result<Option<T>, Error> {
+    let parsed = cut(spec, &format!("/{section}"), key).map(|rules| match rules.is_object() {
+        true => T::deserialize(rules).map_err(|cause| printable(&cause.to_string())),
+        false => Err("it takes the policy itself, as `learn` prints it".into()),
+    });
+    parsed.transpose().map_err(|problem| Error::Usage(format!("{section}.{key}: {problem}")))
 }
 
 impl fmt::Display for Resource {

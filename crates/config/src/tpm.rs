@@ -1,12 +1,17 @@
 //! Builds a group's TPM rules and reads the files that they refer to.
 
 use std::path::Path;
+use std::time::Duration;
 
+use nodeproof_decision::{Consequence, ContinuousRules};
 use nodeproof_decision::{TpmNeed, TpmRules, Trust};
 use nodeproof_system::Error;
+use nodeproof_tpm::ima;
 use nodeproof_tpm::{Policy, Roots};
 
+use crate::file::Continuous;
 use crate::file::Group;
+use crate::yaml::line_of;
 use crate::yaml::{Source, Spanned};
 
 /// Which of the files that a config names are read.
@@ -95,7 +100,76 @@ pub(super) fn rules(
             None => (read(&typed.policy)?, read(&typed.trial_policy)?),
         };
     }
-    Ok(rules)
+    let section = group.continuous.as_ref().map(line_of).or(group.ima.as_ref().map(line_of));
+    match (need, section) {
+        (TpmNeed::Off, Some(line)) => Err(source.error_on(line, needs_a_tpm)),
+        (TpmNeed::Off, None) => Ok(rules),
+        _ => Ok(TpmRules { continuous: continuous(source, group, files)?, ..rules }),
+    }
+}
+
+fn continuous(
+    source: &Source,
+    group: &Group,
+    files: Files,
+) -> Result<Option<ContinuousRules>, Error> {
+    let defaults = Continuous::default();
+    let typed = group.continuous.as_ref().map_or(&defaults, |section| &section.value);
+    if typed.enabled == Some(false) {
+        return group.ima.as_ref().map_or(Ok(None), |at| {
+            Err(source.error(at, "`ima` needs continuous attestation. Remove `enabled: false`"))
+        });
+    }
+    let interval = source
+        .duration("interval", &typed.interval, Duration::from_secs(1)..=Duration::from_hours(1))?
+        .unwrap_or(Duration::from_secs(30));
+    let stale_after = source.duration(
+        "stale_after",
+        &typed.stale_after,
+        3 * interval..=Duration::from_hours(24),
+    )?;
+    if let Some(at) = typed.max_affected_percent.as_ref().filter(|percent| percent.value > 100) {
+        return Err(source.error(at, "max_affected_percent is at most 100"));
+    }
+    let (ima_policy, ima_trial_policy) = ima_policies(source, group, files)?;
+    Ok(Some(ContinuousRules {
+        interval,
+        stale_after: stale_after.unwrap_or(Duration::from_mins(2).max(3 * interval)),
+        on_stale: typed.on_stale.unwrap_or(Consequence::Taint),
+        on_bad: typed.on_bad.unwrap_or(Consequence::Taint),
+        max_affected: typed.max_affected_percent.as_ref().map_or(10, |percent| percent.value),
+        ima_policy,
+        ima_trial_policy,
+    }))
+}
+
+fn ima_policies(
+    source: &Source,
+    group: &Group,
+    files: Files,
+) -> Result<(Option<ima::Policy>, Option<ima::Policy>), Error> {
+    let Some(at @ Spanned { value: typed, .. }) = &group.ima else { return Ok((None, None)) };
+    let read = |path: &Option<std::path::PathBuf>| {
+        path.as_ref()
+            .filter(|_| files == Files::Read)
+            .map(|path| ima_policy(&source.resolve(path)))
+            .transpose()
+    };
+    let both = match &group.object {
+        Some(own) => (own.ima_policy.clone(), own.ima_trial_policy.clone()),
+        None => (read(&typed.policy)?, read(&typed.trial_policy)?),
+    };
+    match &both {
+(None, None) if typed.policy.is_none() && typed.trial_policy.is_none() => Err(source.error(at, "`ima` is empty. Give it a policy, or remove it")),
+(Some(policy), _) if policy.allows_nothing() => Err(source.error(at, "the IMA policy allows no file. Give it digests or signed_by, or make it the trial_policy")),
+_ => Ok(both) }
+}
+
+pub fn ima_policy(path: &Path) -> Result<ima::Policy, Error> {
+    Source::read(path)?
+        .parse::<ima::Rules>()?
+        .try_into()
+        .map_err(|problem| Error::file(path, problem))
 }
 
 pub fn policy(path: &Path) -> Result<Policy, Error> {

@@ -34,6 +34,10 @@ pub enum Denial {
     #[error("this node's group requires a TPM; run `nodeproof-agent join --tpm` on it")]
     MustAttest,
     #[error(
+        "this node's attestation is {state}; `nodeproof nodes show` says why. It is allowed again once it is good"
+    )]
+    Unattested { state: &'static str },
+    #[error(
         "this node renews only by a join, which its agent makes; restart the kubelet with \
          NODEPROOF_KUBELET_ARGS, which has --rotate-certificates=false"
     )]
@@ -86,6 +90,7 @@ impl Denial {
             Self::UnknownToken => "unknown_token",
             Self::OtherName { .. } | Self::NotANode => "wrong_requester",
             Self::MustAttest => "tpm_required",
+            Self::Unattested { .. } => "unattested",
             Self::Malformed(_) => "bad_request",
             Self::TooLong { .. } => "lifetime_too_long",
             Self::UnverifiedAddress { .. } => "unverified_address",

@@ -22,6 +22,7 @@
 //! | May a Node object be created or changed so? | [`Policy::check_node`] |
 //! | What becomes of a kubelet's signing request? | [`Approver`], which alone leads to an [`Approval`] |
 //! | Which labels, taints and cordon does a Node need? | [`NodePlan`], [`ClusterRules::cordon_action`] |
+//! | Is a machine with a TPM still good? | [`continuous`] |
 //! | Is a node name managed? | [`Owner::manages_name`] |
 //! | May a name or a TPM be taken over? | [`Policy::rival`], [`AbsenceTracker`] |
 //! | May a record or a lock be dropped? | [`gc`] |
@@ -29,6 +30,7 @@
 
 mod check;
 mod cluster;
+pub mod continuous;
 mod csr;
 mod denial;
 pub mod gc;
@@ -67,11 +69,12 @@ pub use join::requested::{Admission, Requested};
 pub use join::tpm::VerifiedQuote;
 pub use policy::exemptions::{Exemptions, NamePattern, Unadopted};
 pub use policy::labels::LabelRules;
-pub use policy::tpm::{TpmNeed, TpmRules};
+pub use policy::tpm::{ContinuousRules, TpmNeed, TpmRules};
 pub use policy::{Condition, Family, Group, Membership, Policy};
 pub use record::absence::{Absence, AbsenceTracker, Gone, Suspected};
 pub use record::admin_action::{Action, Command};
 pub use record::departure::{Departure, Sighting, departures};
+pub use record::health::{Consequence, Health, HealthState, RefusedBoot};
 pub use record::identifiers::Identifiers;
 pub use record::kops::KopsRegistration;
 pub use record::ownership::Lock;

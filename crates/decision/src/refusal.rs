@@ -78,7 +78,13 @@ pub enum Refusal {
     CallbackIntercepted { dialed: SocketAddr, service: String },
 
     #[error("{why}{}", if *drops_certificates { Refusal::DECERTIFIED } else { "" })]
-    Tpm { fault: TpmFault, why: String, drops_certificates: bool },
+    Tpm {
+        fault: TpmFault,
+        why: String,
+        /// The caller is the registered machine, and not just something on it.
+        is_own: bool,
+        drops_certificates: bool,
+    },
     #[error("the endorsement key {key} is owned by {owner}, which is not known to be gone")]
     TpmTaken { key: Fingerprint, owner: Claim },
 
@@ -126,7 +132,7 @@ impl Refusal {
     pub const DECERTIFIED: &str = "; its certificates are dropped";
 
     pub(crate) fn tpm(fault: TpmFault, why: impl ToString) -> Self {
-        Self::Tpm { fault, why: why.to_string(), drops_certificates: false }
+        Self::Tpm { fault, why: why.to_string(), is_own: false, drops_certificates: false }
     }
 
     pub fn code(&self) -> ReasonCode {

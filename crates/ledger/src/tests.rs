@@ -79,6 +79,7 @@ async fn of_two_instances_that_race_for_a_tpm_one_wins_and_a_successor_takes_nam
         let (name, tpm) = (
             name.parse().unwrap(),
             TpmRegistration {
+                attestation_key: None,
                 endorsement_key: key,
                 trust: Trust::FirstUse,
                 reset_count: 1,

@@ -4,12 +4,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::NodeName;
 use crate::{Claim, ClusterName, Fingerprint, PublicKey, VERSION};
 
 /// The label under which both ends export 32 bytes from the TLS session, with no context.
 pub const EXPORTER_LABEL: &[u8] = b"EXPORTER-nodeproof-join";
 
 const BINDING_LABEL: &[u8] = b"nodeproof binding";
+const ATTESTATION_LABEL: &[u8] = b"nodeproof attestation";
+const QUOTE_LABEL: &[u8] = b"nodeproof quote";
 const ADOPTION_LABEL: &[u8] = b"nodeproof adoption";
 
 /// A secret that only the two ends of one TLS session know. It has no `Debug`, so that it cannot be
@@ -49,7 +52,7 @@ pub struct Binding(Fingerprint);
 impl Session {
     pub fn bind(&self, keys: &Keys) -> Binding {
         let claim = self.claim.to_string();
-        let parts: [&[u8]; 9] = [
+        Binding::of(&[
             BINDING_LABEL,
             &VERSION.to_be_bytes(),
             self.cluster.as_str().as_bytes(),
@@ -59,17 +62,42 @@ impl Session {
             keys.identity.spki(),
             keys.client.spki(),
             keys.serving.spki(),
-        ];
-        let mut input = Vec::new();
-        for part in parts {
-            input.extend((part.len() as u64).to_be_bytes());
-            input.extend(part);
-        }
-        Binding(Fingerprint::of(&input))
+        ])
     }
 }
 
 impl Binding {
+    /// Ties a session of continuous attestation to its TLS session and to the machine's identity key.
+    pub fn of_attestation(
+        cluster: &ClusterName,
+        node: &NodeName,
+        identity: &PublicKey,
+        exporter: &Exporter,
+    ) -> Self {
+        Self::of(&[
+            ATTESTATION_LABEL,
+            cluster.as_str().as_bytes(),
+            node.as_str().as_bytes(),
+            &exporter.0,
+            identity.spki(),
+        ])
+    }
+
+    /// Returns the qualifying data of the quote that answers this nonce.
+    #[must_use]
+    pub fn for_quote(&self, nonce: &[u8]) -> Self {
+        Self::of(&[QUOTE_LABEL, self.as_bytes(), nonce])
+    }
+
+    fn of(parts: &[&[u8]]) -> Self {
+        let mut input = Vec::new();
+        for part in parts {
+            input.extend((part.len() as u64).to_be_bytes());
+            input.extend(*part);
+        }
+        Self(Fingerprint::of(&input))
+    }
+
     pub fn as_bytes(&self) -> &[u8; 32] {
         self.0.as_bytes()
     }

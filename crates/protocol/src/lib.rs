@@ -4,6 +4,7 @@
 //! that came off the wire is safe to put in a path, a URL, a certificate or a log line.
 
 mod address;
+pub mod attestation;
 mod aws;
 mod binding;
 pub mod callback;

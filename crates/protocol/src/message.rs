@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::attestation::AttestationStatus;
 use crate::tpm::{TpmChallenge, TpmOffer, TpmProof};
 use crate::{
     AgentVersion, ApiEndpoint, AuditId, BootstrapToken, Bytes, Claim, ClusterName, DnsName,
@@ -82,6 +83,9 @@ pub struct NodeStatus {
     pub problem: Option<String>,
     /// Whether the machine should join again now.
     pub rejoin: bool,
+    /// This is present for a machine that has a registered TPM.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attestation: Option<AttestationStatus>,
 }
 
 impl Request for Hello {

@@ -8,6 +8,7 @@ use nodeproof_kubernetes::replicas::Replica;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::attestation;
 use crate::audit::{SUMMARY_PERIOD, blocking};
 use crate::export::AuditTasks;
 use crate::restore::Recovery;
@@ -27,13 +28,11 @@ pub async fn run_lasting(audit_tasks: &AuditTasks, recovery: &Recovery, until: &
 
 /// Runs the tasks that depend on the config. A reload starts them again.
 pub async fn run(verifier: &Verifier, until: &CancellationToken) {
-    let has_newest_policy =
-        || verifier.enforcer.as_ref().is_none_or(|enforcer| enforcer.has_newest_policy());
     let work = until.run_until_cancelled(async {
         tokio::join!(
             Box::pin(gc::run(verifier, verifier.gc_interval)),
             Box::pin(departures::run(verifier)),
-            Box::pin(verifier.deny_lists.run(&*verifier.ledger, has_newest_policy)),
+            Box::pin(verifier.deny_lists.run(&*verifier.ledger, || verifier.has_newest_policy())),
             Box::pin(replicas::run(verifier)),
             note_readiness(verifier),
             keep_reserves(verifier)
@@ -42,7 +41,12 @@ pub async fn run(verifier: &Verifier, until: &CancellationToken) {
     let enforcer = OptionFuture::from(
         verifier.enforcer.as_ref().map(|enforcer| Box::pin(enforcer.run(until))),
     );
-    tokio::join!(tick(verifier, until), work, enforcer);
+    tokio::join!(
+        tick(verifier, until),
+        Box::pin(attestation::sweep(verifier, until)),
+        work,
+        enforcer
+    );
 }
 
 async fn keep_reserves(verifier: &Verifier) {

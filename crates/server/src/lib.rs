@@ -4,6 +4,7 @@
 //! and performs the actions that come back.
 
 pub mod agent_binary;
+mod attestation;
 pub mod audit;
 mod background;
 mod callback;
@@ -13,6 +14,7 @@ pub mod departures;
 pub mod enforcement;
 pub mod export;
 mod gc;
+mod heard;
 
 mod join;
 pub mod kops;

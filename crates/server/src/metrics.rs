@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use nodeproof_audit::Head;
+use nodeproof_decision::HealthState;
 use nodeproof_protocol::ReasonCode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -38,6 +39,10 @@ pub struct Metrics {
     webhook_strangers: Counter,
     protections: By<Gauge>,
     removals_held: Gauge,
+    attestations: By<Counter>,
+    attestation_sessions: Gauge,
+    attested_nodes: By<Gauge>,
+    attestation_held: Gauge,
 }
 
 /// What happened to a connection before its first request.
@@ -105,6 +110,25 @@ impl Default for Metrics {
                 "Machines that went missing with many others",
                 Gauge::default(),
             ),
+            attestations: add(r, "attestations", "Quotes between joins", By::default()),
+            attestation_sessions: add(
+                r,
+                "attestation_sessions",
+                "Agents that are connected to attest",
+                Gauge::default(),
+            ),
+            attested_nodes: add(
+                r,
+                "attested_nodes",
+                "Machines with a TPM, by attestation state",
+                By::default(),
+            ),
+            attestation_held: add(
+                r,
+                "attestation_held",
+                "Failing machines that are spared, as too many fail",
+                Gauge::default(),
+            ),
             registry,
         };
         // A series that starts at 1 hides its first event from `increase()`.
@@ -117,6 +141,10 @@ impl Default for Metrics {
         for review_kind in ["request", "node", "certificate"] {
             metrics.reviews.get_or_create(&review(review_kind, false)).inc_by(0);
         }
+        for outcome in ["unchanged", "changed", "refused"] {
+            metrics.attestations.get_or_create(&[("outcome", outcome)]).inc_by(0);
+        }
+        metrics.attested_nodes(&[], 0);
         metrics.inventory_ok.set(1);
         metrics.config_ok.set(1);
         metrics
@@ -162,6 +190,24 @@ impl Metrics {
 
     pub fn removals_held(&self, machines: usize) {
         self.removals_held.set(machines as i64);
+    }
+
+    pub fn attestation(&self, outcome: &'static str) {
+        self.attestations.get_or_create(&[("outcome", outcome)]).inc();
+    }
+
+    pub fn attestation_sessions(&self, more: i64) {
+        self.attestation_sessions.inc_by(more);
+    }
+
+    /// `states` has the state of each machine.
+    pub fn attested_nodes(&self, states: &[&str], held: usize) {
+        for state in HealthState::NAMES {
+            self.attested_nodes
+                .get_or_create(&[("state", state)])
+                .set(states.iter().filter(|own| **own == state).count() as i64);
+        }
+        self.attestation_held.set(held as i64);
     }
 
     pub fn inventory_loaded(&self, nodes: usize) {

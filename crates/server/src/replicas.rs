@@ -94,7 +94,7 @@ pub async fn report_stop(verifier: &Verifier) {
 }
 
 fn own_object(verifier: &Verifier, replicas: &Cache<Cached<Replica>>) -> Option<Arc<Replica>> {
-    replicas.get(&verifier.audit_writer.home.signer.public().id())?.ok()
+    replicas.get(&verifier.id)?.ok()
 }
 
 async fn describe(verifier: &Verifier, enforcer: &Enforcer, now: Timestamp) -> Replica {
@@ -117,7 +117,7 @@ async fn describe(verifier: &Verifier, enforcer: &Enforcer, now: Timestamp) -> R
     ];
     let health = verifier.health().clone();
     Replica {
-        id: home.signer.public().id(),
+        id: verifier.id.clone(),
         host: home.stamp.replica.clone(),
         version: VERSION.into(),
         seen_at: now,

@@ -13,7 +13,7 @@ use crate::verifier::Verifier;
 pub async fn of(verifier: &Verifier, query: &StatusQuery) -> Option<NodeStatus> {
     if let Some(cached) = verifier.ledger.cached(&query.node).filter(|cached| cached.is_live) {
         let status = status_by(verifier, query, cached.owner).await;
-        if status == NodeStatus::default() {
+        if status.problem.is_none() && !status.rejoin {
             return Some(status);
         }
     }

@@ -1,5 +1,6 @@
 //! The state that all joins under one config share.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -16,6 +17,7 @@ use nodeproof_kubernetes::replicas::Replica;
 use nodeproof_kubernetes::{Cache, Cluster};
 use nodeproof_ledger::{Ledger, LockState, Stored};
 use nodeproof_pki::Authorities;
+use nodeproof_protocol::GroupName;
 use nodeproof_protocol::message::ControlPlane;
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use nodeproof_providers::Caller;
@@ -28,6 +30,7 @@ use crate::commit::{Committer, Issuer};
 use crate::deny_list::DenyLists;
 use crate::enforcement::Enforcer;
 use crate::export::AuditTasks;
+use crate::heard::Heard;
 use crate::limits::Limits;
 use crate::outages::Outages;
 use crate::providers::{Inventory, Providers};
@@ -45,6 +48,12 @@ pub struct Verifier {
     pub audit_writer: Arc<AuditWriter>,
     pub limits: Arc<Limits>,
     pub deny_lists: Arc<DenyLists>,
+    pub heard: Arc<Heard>,
+    /// The hash of each group's TPM rules. A reload that leaves them alone asks no machine for new evidence.
+    pub tpm_rules: HashMap<GroupName, Fingerprint>,
+    /// This replica's ID, which is that of its audit key.
+    pub id: String,
+
     pub outages: Arc<Outages>,
     /// `None` unless the config has a `kubernetes` section.
     pub enforcer: Option<Arc<Enforcer>>,
@@ -77,6 +86,7 @@ struct Lasting {
     recovery: Arc<Recovery>,
     limits: Arc<Limits>,
     absences: Arc<Mutex<AbsenceTracker>>,
+    heard: Arc<Heard>,
     outages: Arc<Outages>,
     replicas: Option<Arc<Cache<Cached<Replica>>>>,
     health: Arc<Mutex<Health>>,
@@ -139,6 +149,7 @@ impl Verifier {
             audit_tasks: audit_tasks.into(),
             limits: Limits::new(config.has_ledger_in_cluster()).into(),
             absences: Arc::default(),
+            heard: Arc::default(),
             outages: Outages::open(&config.paths).into(),
         };
         let verifier = Self::new(config, authorities, lasting, None).await?;
@@ -156,6 +167,11 @@ impl Verifier {
 
     pub fn cluster(&self) -> Option<&Cluster> {
         self.lasting.cluster.as_ref()
+    }
+
+    /// While replicas disagree, only those with the newest policy act on what they all share.
+    pub fn has_newest_policy(&self) -> bool {
+        self.enforcer.as_ref().is_none_or(|enforcer| enforcer.has_newest_policy())
     }
 
     /// Returns `None` unless replicas can share the ledger.
@@ -262,6 +278,21 @@ impl Verifier {
         };
         Ok(Self {
             enforcer: config.kubernetes.as_ref().zip(cluster).map(open).map(Arc::new),
+            heard: lasting.heard.clone(),
+            id: audit_writer.home.signer.public().id(),
+            tpm_rules: config
+                .policy
+                .groups
+                .iter()
+                .map(|group| {
+                    (
+                        group.name.clone(),
+                        Fingerprint::of(
+                            &serde_json::to_vec(&*group.tpm).expect("rules are plain data"),
+                        ),
+                    )
+                })
+                .collect(),
             policy: config.policy.clone(),
             control_plane: config.control_plane(port),
             port,

@@ -4,6 +4,7 @@ mod backoff;
 mod clock;
 mod error;
 pub mod files;
+pub mod frames;
 mod last_error;
 pub mod socket;
 pub mod state_file;

@@ -1,6 +1,7 @@
 //! Checks the statements that a TPM signs about itself: quotes, and the certification of a key.
 //! Every trusted value is read from the signed bytes.
 
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 use crate::key::Signature;
@@ -30,13 +31,25 @@ pub struct Quote<'a> {
 #[derive(Debug, Clone)]
 pub struct Quoted {
     pcrs: Pcrs,
-    reset_count: u32,
+    counters: Counters,
+}
+
+/// When a TPM signed, by its own count. In this order of fields, a later statement never sorts lower: after
+/// a power cut the clock may go back, but the reset count then rises.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Counters {
+    /// The number of reboots since the TPM was last cleared.
+    pub reset_count: u32,
+    /// The number of wakes from sleep since the latest reboot.
+    pub restart_count: u32,
+    /// How long the TPM has had power, in milliseconds.
+    pub clock: u64,
 }
 
 /// The verified header that all attestations share, with the rest still unread in `body`.
 struct Attested<'a> {
     signer: &'a [u8],
-    reset_count: u32,
+    counters: Counters,
     signature: Signature,
     body: Reader<'a>,
 }
@@ -46,9 +59,8 @@ impl Quoted {
         &self.pcrs
     }
 
-    /// Returns the number of reboots since the TPM was last cleared.
-    pub fn reset_count(&self) -> u32 {
-        self.reset_count
+    pub fn counters(&self) -> Counters {
+        self.counters
     }
 }
 
@@ -111,14 +123,18 @@ impl Key {
         ensure!(body.u16()? == kind, "what was signed is another kind of attestation");
         let signer = body.sized()?;
         ensure!(body.sized()? == nonce, "the attestation is for another session or nonce");
-        let (_clock, reset_count) = (body.take(8)?, body.u32()?);
-        let _restarts_safe_and_firmware = body.take(4 + 1 + 8)?;
-        Ok(Attested { signer, reset_count, signature, body })
+        let counters = Counters {
+            clock: body.array().map(u64::from_be_bytes)?,
+            reset_count: body.u32()?,
+            restart_count: body.u32()?,
+        };
+        let _safe_and_firmware = body.take(1 + 8)?;
+        Ok(Attested { signer, counters, signature, body })
     }
 }
 
 fn read_quote(
-    Attested { reset_count, signature, mut body, .. }: Attested,
+    Attested { counters, signature, mut body, .. }: Attested,
     known: &Pcrs,
 ) -> Result<Quoted> {
     let (mut pcrs, mut in_order) = (Pcrs::new(), Vec::new());
@@ -148,7 +164,7 @@ fn read_quote(
         signature.hash.of(&in_order).as_ref() == digest,
         "the PCR values are not those that were quoted"
     );
-    Ok(Quoted { pcrs, reset_count })
+    Ok(Quoted { pcrs, counters })
 }
 
 /// Returns the PCR indices in a selection bitmap, where PCR n is bit n % 8 of byte n / 8.

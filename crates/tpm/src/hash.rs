@@ -23,10 +23,10 @@ pub enum Hash {
 pub struct Sha256(pub [u8; 32]);
 
 impl Hash {
+    pub(crate) const ALL: [Self; 4] = [Self::Sha1, Self::Sha256, Self::Sha384, Self::Sha512];
+
     pub(crate) fn known(id: u16) -> Option<Self> {
-        [Self::Sha1, Self::Sha256, Self::Sha384, Self::Sha512]
-            .into_iter()
-            .find(|hash| *hash as u16 == id)
+        Self::ALL.into_iter().find(|hash| *hash as u16 == id)
     }
 
     pub(crate) fn from_id(id: u16) -> Result<Self> {
@@ -60,11 +60,20 @@ impl Hash {
 }
 
 impl Sha256 {
+    /// The value of a PCR that nothing has been measured into.
+    pub const ZERO: Self = Self([0; 32]);
+
     pub fn of(bytes: &[u8]) -> Self {
         Self(*nodeproof_protocol::Fingerprint::of(bytes).as_bytes())
     }
 
-    pub(crate) fn from_slice(digest: &[u8]) -> Option<Self> {
+    /// Returns what a PCR with this value holds once `digest` has been measured into it.
+    #[must_use]
+    pub fn extended(self, digest: Self) -> Self {
+        Self::of([self.0, digest.0].as_flattened())
+    }
+
+    pub fn from_slice(digest: &[u8]) -> Option<Self> {
         digest.try_into().ok().map(Self)
     }
 }

@@ -7,6 +7,7 @@
 //! | Does that TPM hold this attestation key? | [`Endorsement::challenge`] |
 //! | What do its PCRs hold now? | [`AttestationKey::check_quote`], the only way to a [`Quoted`] |
 //! | What do those values mean? | [`EventLog`], and [`Policy::check`] |
+//! | What has run since the boot? | [`ima::Position::advance`], and [`ima::Policy::check`] |
 //!
 //! All input is untrusted: each length is checked against the remaining bytes before it is used.
 
@@ -15,13 +16,16 @@ mod certificate;
 mod credential;
 pub mod eventlog;
 mod hash;
+pub mod ima;
 mod key;
 mod policy;
 mod public;
 mod reader;
+mod signing_key;
+pub mod systemd;
 pub mod tools;
 
-pub use attest::{Pcrs, Quote, Quoted};
+pub use attest::{Counters, Pcrs, Quote, Quoted};
 pub use certificate::{Roots, certified_key};
 pub use credential::{Challenge, Secret};
 pub use eventlog::EventLog;
@@ -29,6 +33,7 @@ pub use hash::{Hash, Sha256};
 pub use key::Key;
 pub use policy::{Boot, Learned, Policy, Rules};
 pub use public::{AttestationKey, Endorsement, Public};
+pub use signing_key::SigningKey;
 
 /// The PCRs that a join quotes. PCR 10 is left out because IMA keeps extending it. Those above 15
 /// are left out because software can either reset them or never extend them.

@@ -39,6 +39,10 @@ pub fn api_log(bytes: &[u8]) {
     check(Uses::default().read_one("file".as_ref(), bytes, &CONFIG.policy.exemptions), "file");
 }
 
+pub fn keylime(bytes: &[u8]) {
+    let _ = crate::commands::tpm::keylime::import(&String::from_utf8_lossy(bytes));
+}
+
 fn check<T>(result: Result<T, Error>, file: &str) {
     if let Err(message) = result.map_err(|error| error.to_string()) {
         assert!(message.starts_with(file), "{message:?}");

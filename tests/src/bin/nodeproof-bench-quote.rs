@@ -5,6 +5,7 @@ use std::time::Instant;
 use nodeproof_tests::bench;
 use nodeproof_tests::firmware::{Event, Firmware, GLOBAL, IMAGE_SECURITY, IPL, VARIABLE_CONFIG};
 use nodeproof_tests::lab::{Lab, Swtpm};
+use nodeproof_tpm::Learned;
 use nodeproof_tpm::{AttestationKey, Boot, Endorsement, Policy, Quote, tools};
 
 const RUNS: usize = 5000;
@@ -21,7 +22,10 @@ fn main() {
         boot.events.push(Event::of(9, IPL, format!("/boot/grub/module-{n}.mod")));
     }
     let log = boot.log();
-    let policy = Policy::new(Boot::recorded(boot.pcrs(), &log).learn(&[0]).unwrap().rules).unwrap();
+    let policy = Policy::new(
+        Learned::from_boots(&[Boot::recorded(boot.pcrs(), &log)], &[0], Vec::new()).unwrap().rules,
+    )
+    .unwrap();
 
     let mut tpm = Swtpm::new(&Lab::new().host("198.18.0.11"), 2321, Swtpm::BLANK);
     tpm.boot(&boot);

@@ -3,6 +3,7 @@
 mod admission;
 mod ansible;
 mod approver;
+mod attestation;
 mod audit;
 mod aws;
 mod builds;
@@ -34,3 +35,4 @@ mod revocation;
 mod rollout;
 mod tpm;
 mod tpm_attacks;
+mod vm;

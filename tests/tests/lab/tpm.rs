@@ -338,7 +338,7 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
             "events for PCR 7".into(),
         ),
         (&good, cut, "ends too soon".into()),
-        (&good, Vec::new(), "the event log is empty".into()),
+        (&good, Vec::new(), "sent no event log".into()),
         (&off, off.log(), "Secure Boot is off".into()),
         (
             &off,

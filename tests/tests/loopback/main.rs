@@ -2,6 +2,7 @@
 
 mod addresses;
 mod agent_files;
+mod attestation;
 mod audit_log;
 mod audit_queries;
 mod bad_input;

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use nodeproof_tests::fixtures::assert_kept;
 use nodeproof_tests::{Machine, Run, Site, Subnet, fixtures, wait_until};
 use rusqlite::Connection;
 use serde_json::Value;
@@ -166,7 +167,7 @@ fn the_first_release_s_log_is_enough_to_restore_its_ledger() {
     fs::remove_file(site.path("ledger.db")).unwrap();
     site.run("ledger restore").assert_success();
 
-    assert_eq!(essentials(), before);
+    assert_kept(&serde_json::json!(before), &serde_json::json!(essentials()));
 }
 
 #[test]

@@ -3,17 +3,20 @@
 
 mod device;
 mod endorsement;
+mod logs;
 mod templates;
 
-use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use der::Encode;
 use der::asn1::UintRef;
 use nodeproof_agent::Error;
 use nodeproof_agent::tpm::{Tpm, TpmSettings};
+use nodeproof_protocol::attestation::{Answer, Challenge};
 use nodeproof_protocol::tpm::{Attested, CertifiedKey, TpmChallenge, TpmOffer, TpmProof};
 use nodeproof_protocol::{Binding, Bytes, Fingerprint, PublicKey};
+use nodeproof_tpm::Sha256;
+use nodeproof_tpm::ima::{self, Position};
 use tss_esapi::constants::tss::{TPM2_RH_NULL, TPM2_ST_HASHCHECK};
 use tss_esapi::structures::{Attest, Signature, SignatureScheme};
 use tss_esapi::traits::Marshall;
@@ -22,7 +25,6 @@ use tss_esapi::tss2_esys::TPMT_TK_HASHCHECK;
 use self::device::{Device, Loaded, failed};
 use self::endorsement::Endorsement;
 
-const EVENT_LOG: &str = "/sys/kernel/security/tpm0/binary_bios_measurements";
 /// Services extend PCRs while a machine boots, so a quote may need retries until the values settle.
 const QUOTE_TRIES: usize = 10;
 
@@ -31,7 +33,7 @@ struct Tss {
     endorsement: Endorsement,
     attestation: Loaded,
     identity: Option<Loaded>,
-    event_log: Option<PathBuf>,
+    settings: TpmSettings,
 }
 
 pub fn open(settings: &TpmSettings, seed: Option<[u8; 32]>) -> Result<Box<dyn Tpm>, Error> {
@@ -44,8 +46,38 @@ pub fn open(settings: &TpmSettings, seed: Option<[u8; 32]>) -> Result<Box<dyn Tp
         endorsement,
         attestation,
         identity,
-        event_log: settings.event_log.clone(),
+        settings: settings.clone(),
     }))
+}
+
+pub fn attest(
+    settings: &TpmSettings,
+    challenge: &Challenge,
+    binding: Binding,
+) -> Result<Answer, Error> {
+    let mut device = Device::open(settings)?;
+    let key = device.create(templates::attestation_key()?)?;
+    let from = challenge.ima.as_ref().and_then(|from| {
+        Some(Position { bytes: from.bytes, value: Sha256::from_slice(&from.value.0)? })
+    });
+    let logged = || {
+        from.map_or(Ok(Vec::new()), |from| {
+            Ok(from.values(&logs::ima_list(settings, from.bytes)?).collect())
+        })
+    };
+    let (quote, pcrs) = quote(&mut device, &key, &challenge.pcrs, binding.as_bytes(), logged)?;
+    // The list is read after the quote, so it has all that the quote covers.
+    let has_moved = |from: &Position| {
+        challenge
+            .pcrs
+            .iter()
+            .zip(&pcrs)
+            .any(|(index, value)| *index == ima::PCR && value.0 != from.value.0)
+    };
+    let ima =
+        from.filter(has_moved).map(|from| logs::ima_list(settings, from.bytes)).transpose()?;
+    let event_log = challenge.wants_event_log.then(|| logs::event_log(settings)).transpose()?;
+    Ok(Answer { quote, pcrs, event_log: event_log.map(Bytes), ima: ima.map(Bytes) })
 }
 
 /// Returns the details of this TPM that an inventory entry needs.
@@ -112,7 +144,8 @@ impl Tpm for Tss {
         let (mut device, signer, nonce) =
             (self.device(), self.attestation.handle, &binding.as_bytes()[..]);
         let secret = self.endorsement.activate(&mut device, signer, challenge)?;
-        let (quote, pcrs) = self.quote(&mut device, &challenge.pcrs, nonce)?;
+        let (quote, pcrs) =
+            quote(&mut device, &self.attestation, &challenge.pcrs, nonce, || Ok(Vec::new()))?;
         let certify = |key: &Loaded| {
             let signed = device.call("certifying the identity key", 2, |tpm| {
                 tpm.certify(key.handle.into(), signer, nonce.try_into()?, SignatureScheme::Null)
@@ -123,59 +156,60 @@ impl Tpm for Tss {
             })
         };
         let identity = self.identity.as_ref().map(certify).transpose()?;
-        Ok(TpmProof { secret, quote, pcrs, event_log: Bytes(self.event_log()?), identity })
+        Ok(TpmProof {
+            secret,
+            quote,
+            pcrs,
+            event_log: Bytes(logs::event_log(&self.settings)?),
+            identity,
+        })
     }
 }
 
 impl Tss {
-    fn quote(
-        &self,
-        device: &mut Device,
-        indices: &[u8],
-        nonce: &[u8],
-    ) -> Result<(Attested, Vec<Bytes>), Error> {
-        for _ in 0..QUOTE_TRIES {
-            let values = device.pcrs(indices)?;
-            let quote = attested(device.call("quoting", 1, |tpm| {
-                tpm.quote(
-                    self.attestation.handle,
-                    nonce.try_into()?,
-                    SignatureScheme::Null,
-                    device::selection(indices)?,
-                )
-            })?)?;
-            // A quote ends with the digest of the PCR values. A different digest means that a PCR
-            // changed after it was read.
-            if quote.message.0.ends_with(Fingerprint::of(&values.concat()).as_bytes()) {
-                return Ok((quote, values.into_iter().map(Bytes).collect()));
-            }
-        }
-        Err(failed("quoting")("its PCRs keep changing"))
-    }
-
-    /// Returns an empty log if the kernel has no event log, so that the machine can still join a
-    /// group whose boot policy does not need it.
-    fn event_log(&self) -> Result<Vec<u8>, Error> {
-        let path = self.event_log.clone().unwrap_or(EVENT_LOG.into());
-        match std::fs::read(&path) {
-            Ok(log) if log.len() > nodeproof_tpm::eventlog::MAX_BYTES => {
-                Err(Error::Usage(format!(
-                    "{} is larger than any verifier takes; give --tpm-event-log /dev/null",
-                    path.display()
-                )))
-            }
-            Err(cause)
-                if cause.kind() == std::io::ErrorKind::NotFound && self.event_log.is_none() =>
-            {
-                Ok(Vec::new())
-            }
-            read => read.map_err(|cause| Error::File { path, cause }),
-        }
-    }
-
     fn device(&self) -> MutexGuard<'_, Device> {
         self.device.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// On a busy machine PCR 10 may change between every read and its quote. `logged` returns the values that
+/// the IMA list gives it, one of which was quoted.
+fn quote(
+    device: &mut Device,
+    key: &Loaded,
+    indices: &[u8],
+    nonce: &[u8],
+    logged: impl Fn() -> Result<Vec<Sha256>, Error>,
+) -> Result<(Attested, Vec<Bytes>), Error> {
+    for _ in 0..QUOTE_TRIES {
+        let read = device.pcrs(indices)?;
+        let quote = attested(device.call("quoting", 1, |tpm| {
+            tpm.quote(
+                key.handle,
+                nonce.try_into()?,
+                SignatureScheme::Null,
+                device::selection(indices)?,
+            )
+        })?)?;
+        // A quote ends with the digest of the PCR values.
+        let is_quoted = |values: &Vec<Vec<u8>>| {
+            quote.message.0.ends_with(Fingerprint::of(&values.concat()).as_bytes())
+        };
+        let with_ima = |later: Sha256| {
+            Vec::from_iter(indices.iter().zip(&read).map(|(index, value)| {
+                if *index == ima::PCR { later.0.into() } else { value.clone() }
+            }))
+        };
+        let values = if is_quoted(&read) {
+            Some(read.clone())
+        } else {
+            logged()?.into_iter().rev().map(with_ima).find(is_quoted)
+        };
+        if let Some(values) = values {
+            return Ok((quote, values.into_iter().map(Bytes).collect()));
+        }
+    }
+    Err(failed("quoting")("its PCRs keep changing"))
 }
 
 fn attested((message, signature): (Attest, Signature)) -> Result<Attested, Error> {

@@ -1,6 +1,7 @@
 //! A finding is a record that a security team should look at. It depends on that one record alone,
 //! so the webhook, the report and an export always agree.
 
+use nodeproof_decision::HealthState;
 use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, Event, Record};
@@ -14,7 +15,9 @@ pub enum Finding {
     Impersonation,
     RevokedMachine,
     BootRefused,
+    AttestationFailed,
     StateDropped,
+    AttestationStale,
     BootChanged,
     Reimaged,
     Flood,
@@ -24,6 +27,7 @@ impl Finding {
     /// Only these events can be findings.
     pub const EVENTS: &[&str] = &[
         "admitted",
+        "attestation_changed",
         "joined",
         "refused",
         "denied",
@@ -51,6 +55,16 @@ impl Finding {
             Event::ChainRetired { .. } | Event::LedgerCreated(_) => Self::StateDropped,
             Event::LedgerRestored { gaps, .. } if !gaps.is_empty() => Self::StateDropped,
             Event::Summary { .. } => Self::Flood,
+            Event::AttestationChanged(change) => match change
+                .health
+                .as_ref()
+                .map(|health| health.state)
+                .filter(|state| Some(*state) != change.was)?
+            {
+                HealthState::Bad => Self::AttestationFailed,
+                HealthState::Stale => Self::AttestationStale,
+                HealthState::Good => return None,
+            },
             _ => return None,
         })
     }
@@ -87,6 +101,8 @@ impl Finding {
             Self::Impersonation => "Possible impersonation",
             Self::RevokedMachine => "A revoked machine tried again",
             Self::BootRefused => "Boot refused",
+            Self::AttestationFailed => "A running machine failed attestation",
+            Self::AttestationStale => "A machine stopped attesting",
             Self::StateDropped => "A ledger was reset or a chain retired",
             Self::BootChanged => "Boot changed",
             Self::Reimaged => "New identity key",
@@ -110,6 +126,12 @@ impl Finding {
                 "A caller could not prove the identity that it claimed. A wrong --node-name, or a firewall with NAT, looks the same. Find out what is at its source address."
             }
             Self::RevokedMachine => "It is still running. Shut it down.",
+            Self::AttestationFailed => {
+                "It runs something that a policy does not allow, or its TPM went back in time. Unless it was upgraded or the policy changed, revoke it."
+            }
+            Self::AttestationStale => {
+                "It sent no quote in time. A machine that is switched off, a stopped agent and a blocked port look the same. Check nodeproof-resident on it."
+            }
             Self::BootRefused => {
                 "Its TPM quoted a boot that the policy does not allow. Unless it was upgraded, revoke it."
             }

@@ -60,6 +60,7 @@ fn activity(record: &Record) -> Value {
         (_, Some(Action::Forget { .. } | Action::Remove)) | (Event::Collected { .. }, _) => {
             account((6, "Delete"))
         }
+        (Event::AttestationChanged(change), _) => entity((3, "Update"), change.node.as_str()),
         (Event::Published { node, .. }, _) => entity((3, "Update"), node.as_str()),
         (Event::InventoryLoaded { .. }, _) => entity((3, "Update"), "inventory"),
         (Event::LedgerCreated(_), _) => entity((1, "Create"), "ledger"),

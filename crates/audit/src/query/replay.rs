@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::rc::Rc;
 
+use nodeproof_decision::continuous::Evidence;
 use nodeproof_decision::replay::{Past, PastQuote, PastTpm, ReplayError};
 use nodeproof_decision::{Check, EvidenceKind};
 use nodeproof_protocol::tpm::TpmOffer;
@@ -11,6 +12,7 @@ use nodeproof_protocol::{Bytes, Claim, Fingerprint};
 use serde::Serialize;
 
 use crate::{Attachment, Attempt, Error, Event, PolicySnapshot, Record, Sources, TpmEvidence};
+use crate::{AttestationChange, AttestationEvidence};
 
 /// These refusals are transient and unrelated to the policy, whichever check they occurred in.
 const TRANSIENT_REASONS: [&str; 3] = ["unavailable", "cloud_unavailable", "rate_limited"];
@@ -43,6 +45,11 @@ pub enum Verdict {
     Undecided {
         why: String,
     },
+    /// These two are about a quote between joins.
+    Good,
+    Bad {
+        problem: String,
+    },
 }
 
 #[derive(Debug, Serialize)]
@@ -52,7 +59,7 @@ pub struct Replayed {
 }
 
 impl<'a> Replay<'a> {
-    pub const EVENTS: &'static [&'static str] = &["joined", "refused"];
+    pub const EVENTS: &'static [&'static str] = &["joined", "refused", "attestation_changed"];
 
     /// If `proposed` is `None`, each join is evaluated against the policy in force at the time.
     pub fn new(sources: &'a Sources, proposed: Option<PolicySnapshot>) -> Self {
@@ -67,6 +74,7 @@ impl<'a> Replay<'a> {
             Event::Refused { attempt, reason, detail } => {
                 (attempt, Some((reason.clone(), detail.clone())))
             }
+            Event::AttestationChanged(change) => return self.judge_quote(record, change),
             _ => return Ok(None),
         };
         let text = |field: Option<&str>| field.unwrap_or_default().to_owned();
@@ -93,6 +101,68 @@ impl<'a> Replay<'a> {
             Err(ReplayError::Undecided(why)) => Verdict::Undecided { why },
         };
         Ok(Some(Replayed { was, would_be }))
+    }
+
+    /// Returns `None` for silence and for counters that went back, which no policy decides.
+    fn judge_quote(
+        &mut self,
+        record: &Record,
+        change: &AttestationChange,
+    ) -> Result<Option<Replayed>, Error> {
+        let Some((health, evidence)) =
+            change.health.as_ref().filter(|health| !health.went_back).zip(change.evidence.as_ref())
+        else {
+            return Ok(None);
+        };
+        let verdict = |problem: Option<String>| {
+            problem.map_or(Verdict::Good, |problem| Verdict::Bad { problem })
+        };
+        let (then, whole) = (self.terms_of(record)?, self.whole(evidence)?);
+        let terms = self.proposed.clone().or(then);
+        let again = || {
+            let group = terms
+                .as_ref()
+                .ok_or("the policy in force at the time is not stored, or was changed")?
+                .policy
+                .group(&change.group)
+                .ok_or("its group is gone")?;
+            let whole = whole.ok_or("its event log or IMA list is not stored, or was changed")?;
+            if whole.ima.is_none()
+                && group.tpm.continuous.as_ref().is_some_and(|rules| rules.ima_policy.is_some())
+            {
+                return Err("it was not asked for its IMA list");
+            }
+            Ok(whole.problem(&group.tpm).map_or_else(
+                |refusal| Verdict::Refused {
+                    reason: refusal.code().to_string(),
+                    detail: refusal.to_string(),
+                },
+                verdict,
+            ))
+        };
+        Ok(Some(Replayed {
+            was: verdict(health.problem.clone()),
+            would_be: again().unwrap_or_else(|why| Verdict::Undecided { why: why.into() }),
+        }))
+    }
+
+    fn whole(&self, evidence: &AttestationEvidence) -> Result<Option<Evidence>, Error> {
+        let AttestationEvidence { attestation_key, quote, nonce, pcrs, event_log, ima } =
+            evidence.clone();
+        let list =
+            ima.map(|hash| self.sources.attachment(Attachment::ImaList, hash)).transpose()?;
+        let event_log = self
+            .sources
+            .attachment(Attachment::EventLog, event_log)?
+            .filter(|_| list != Some(None));
+        Ok(event_log.map(|event_log| Evidence {
+            attestation_key,
+            quote,
+            nonce: nonce.0,
+            pcrs,
+            event_log,
+            ima: list.flatten(),
+        }))
     }
 
     /// Returns the node's name and group if the join passes.
@@ -189,6 +259,7 @@ impl Replayed {
             (Verdict::Refused { reason: was, .. }, Verdict::Refused { reason, .. }) => {
                 was != reason
             }
+            (Verdict::Bad { .. }, Verdict::Bad { .. }) => false,
             (was, would_be) => was != would_be,
         }
     }
@@ -202,6 +273,8 @@ impl fmt::Display for Verdict {
             Self::GetsFurther { node, group } => {
                 write!(f, "past that check, as {node} in group {group}; the later checks never ran")
             }
+            Self::Good => f.write_str("good"),
+            Self::Bad { problem } => write!(f, "bad: {problem}"),
             Self::Undecided { why } => write!(f, "not known: {why}"),
         }
     }

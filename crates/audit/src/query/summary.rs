@@ -62,6 +62,18 @@ impl Record {
             Event::Published { labels, .. } => {
                 format!("its Node's labels were changed: {}", list(labels.keys()))
             }
+            Event::AttestationChanged(change) => match &change.health {
+                None => "attests only at its joins again".into(),
+                Some(health) => {
+                    let consequence = clause(", and it is ", health.consequence.outcome());
+                    format!(
+                        "its attestation is {}{consequence}{}{}",
+                        health.state.as_str(),
+                        clause(": ", health.problem.as_ref()),
+                        clause("; in trial, ", health.trial_failure.as_ref())
+                    )
+                }
+            },
             Event::Collected { .. } => {
                 "its registration was deleted, as the instance is gone".into()
             }

@@ -148,12 +148,14 @@ fn specs() -> Value {
     keys.insert("priority".into(), key("integer", "A new machine goes into the matching group with the highest priority. A tie refuses it. Default: `0`"));
     keys["endorsement"]["properties"]["roots"] =
         key("string", "TPM manufacturers' certificates, in PEM");
-    for (name, description) in [
-        ("policy", "The boot policy to enforce"),
-        ("trial_policy", "A boot policy that is checked at each join, but not enforced"),
+    for (section, name, description) in [
+        ("boot", "policy", "The boot policy to enforce"),
+        ("boot", "trial_policy", "A boot policy that is checked, but not enforced"),
+        ("ima", "policy", "The IMA policy to enforce"),
+        ("ima", "trial_policy", "An IMA policy that is checked, but not enforced"),
     ] {
-        keys["boot"]["properties"][name] = key("object", description);
-        keys["boot"]["properties"][name][KEEPS_UNKNOWN] = true.into();
+        keys[section]["properties"][name] = key("object", description);
+        keys[section]["properties"][name][KEEPS_UNKNOWN] = true.into();
     }
     let mut enforcement = structural(generator().into_root_schema_for::<Enforcement>().as_value());
     let section = structural(generator().into_root_schema_for::<Kubernetes>().as_value());

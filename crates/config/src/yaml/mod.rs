@@ -5,8 +5,10 @@ mod shapes;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use nodeproof_protocol::printable;
 use serde::de::DeserializeOwned;
@@ -16,6 +18,8 @@ pub use self::shapes::{
     Entries, PathOr, Spanned, Texts, Wanted, or_empty, present, present_or_empty,
 };
 use nodeproof_system::Error;
+
+use crate::DAY;
 
 #[derive(Clone)]
 pub struct Source {
@@ -129,6 +133,25 @@ impl Source {
     }
 
     /// Resolves a path that is written in this file, relative to the file's directory.
+    pub(crate) fn duration(
+        &self,
+        key: &str,
+        text: &Option<Spanned<String>>,
+        range: RangeInclusive<Duration>,
+    ) -> Result<Option<Duration>, Error> {
+        let Some(text) = text else { return Ok(None) };
+        let parsed =
+            humantime::parse_duration(&text.value).ok().filter(|time| range.contains(time));
+        parsed.map(Some).ok_or_else(|| {
+            let show = |time: &Duration| match time.as_secs() / DAY.as_secs() {
+                0 => humantime::format_duration(*time).to_string(),
+                days => format!("{days}d"),
+            };
+            let (least, most) = (show(range.start()), show(range.end()));
+            self.error(text, format!("{key} takes a time with its unit, from {least} to {most}"))
+        })
+    }
+
     pub fn resolve(&self, path: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(path).components().collect()
     }

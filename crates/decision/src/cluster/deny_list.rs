@@ -11,6 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use serde::{Deserialize, Serialize};
 
+use crate::record::health::Consequence;
 use crate::{Exemptions, Record, Revocation};
 
 /// At most this many names of terminated instances are denied, which keeps the list inside etcd's
@@ -42,6 +43,7 @@ pub struct DenyList {
 pub enum Exclusion {
     /// The cloud has terminated the instance, so it has no connections.
     Gone,
+    Unattested,
     Unlisted,
     Forgotten,
     Removed,
@@ -235,6 +237,9 @@ fn exclusion(instance: &Claim, record: &Record, now: Timestamp) -> Option<Exclus
         // their tokens last longer.
         Record { removal: Some(_), .. } if matches!(instance, Claim::Inventory { .. }) => {
             Some(Exclusion::Unlisted)
+        }
+        Record { removal: None, .. } if record.consequence() == Consequence::Deny => {
+            Some(Exclusion::Unattested)
         }
         _ if !record.is_certified(now) => None,
         Record { registration: Some(_), removal: None, .. } => None,

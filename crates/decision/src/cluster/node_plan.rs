@@ -5,6 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use nodeproof_protocol::{Claim, LabelKey};
 use serde::Serialize;
 
+use crate::policy::labels::LabelRules;
+use crate::record::health::Consequence;
+use crate::taint::Effect;
 use crate::{
     ANNOTATION_PREFIX, ClusterRules, Denial, Edits, NodeMetadata, Owner, Policy, Record,
     Registration, Taint, TaintEdits, Tainted,
@@ -56,6 +59,7 @@ impl<'a> NodePlan<'a> {
         for ours in &owner.record.labelled {
             labels.entry(ours.to_string()).or_insert(None);
         }
+        let for_health = follow_health(node, &owner.record, &mut labels);
         let missing = |edits: Edits, from: &BTreeMap<String, String>| {
             edits.into_iter().filter(|(key, value)| from.get(key) != value.as_ref()).collect()
         };
@@ -64,7 +68,10 @@ impl<'a> NodePlan<'a> {
         let lacking = |all: &[Taint], from: &[Taint]| {
             Vec::from_iter(all.iter().filter(|taint| !from.contains(taint)).cloned())
         };
-        let taints = TaintEdits { add: lacking(wanted, &given), remove: lacking(&given, wanted) };
+        let taints = TaintEdits {
+            add: [lacking(wanted, &given), for_health.add].concat(),
+            remove: [lacking(&given, wanted), for_health.remove].concat(),
+        };
         let tainted = Tainted { node_uid: node.uid.clone(), taints: wanted.to_vec() };
         let is_known =
             owner.record.tainted.as_ref().is_some_and(|known| {
@@ -151,6 +158,34 @@ impl ClusterRules {
             (Err(denial), false) if is_out(&denial) => Some(CordonAction::Cordon),
             _ => None,
         }
+    }
+}
+
+/// Adds the labels of continuous attestation to `labels`, and returns the changes to its taint. The taint is
+/// set in one write with a label that no kubelet can change, so that label tells whether it was applied.
+fn follow_health(node: &NodeMetadata, record: &Record, labels: &mut Edits) -> TaintEdits {
+    let [state_key, key] = [LabelRules::STATE, LabelRules::UNATTESTED]
+        .map(|name| LabelKey::trusted(name).expect("this is a label's name"));
+    let state = record.attestation_state();
+    let (wanted, given) = (
+        state.filter(|_| record.consequence() >= Consequence::Taint),
+        node.labels.get(key.as_str()).map(String::as_str),
+    );
+    labels.extend([
+        (state_key.to_string(), state.map(Into::into)),
+        (key.to_string(), wanted.map(Into::into)),
+    ]);
+    let taint = |state: Option<&str>| {
+        Vec::from_iter(state.and_then(|state| state.parse().ok()).map(|value| Taint {
+            key: key.clone(),
+            value,
+            effect: Effect::NoSchedule,
+        }))
+    };
+    if wanted == given {
+        TaintEdits::default()
+    } else {
+        TaintEdits { add: taint(wanted), remove: taint(given) }
     }
 }
 

@@ -9,6 +9,7 @@ use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Fingerprint, NodeName};
 
 use crate::csr::{has_address, has_name};
+use crate::record::health::Consequence;
 use crate::{
     Denial, Exemptions, NamePattern, Owner, Policy, Registration, RemovalCause, Taint, Unadopted,
     Usage,
@@ -142,13 +143,20 @@ impl Owner {
             .ok_or(Denial::NotAdmitted)
     }
 
-    /// Checks that the requester's certificate is on the allow list. A deny list by name would also
+    /// Checks that the requester's certificate is on the allow list, and has not lost its access by
+    /// continuous attestation. A deny list by name would also
     /// hit a replacement machine, and one by certificate would miss certificates that were issued
     /// without nodeproof's approval.
     pub(crate) fn check_allow_list(&self, requester: &Requester) -> Result<(), Denial> {
         let is_allowed =
             requester.certificate.is_some_and(|c| self.record.allows_certificate(Usage::Client, c));
-        if is_allowed { Ok(()) } else { Err(Denial::UnknownCredential) }
+        match &self.record.health {
+            _ if !is_allowed => Err(Denial::UnknownCredential),
+            Some(health) if health.consequence == Consequence::Deny => {
+                Err(Denial::Unattested { state: health.state.as_str() })
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::message::{NodeStatus, StatusQuery};
 
+use crate::record::health::Consequence;
 use crate::{Denial, LookupResult, Owner, Policy, Record, Registration, TpmNeed, Unadopted, Usage};
 
 /// The CA pins in the join CA's bundle.
@@ -34,8 +35,11 @@ impl Policy {
         lookup: Option<LookupResult>,
         kubelets_renew: bool,
     ) -> NodeStatus {
-        let denied =
-            |denial: Denial, rejoin| NodeStatus { problem: Some(denial.to_string()), rejoin };
+        let denied = |denial: Denial, rejoin| NodeStatus {
+            problem: Some(denial.to_string()),
+            rejoin,
+            attestation: None,
+        };
         let Some(owner @ Owner { record, .. }) = owner else {
             // The ledger has lost the machine's record. A new join adopts its kubelet again.
             let status = denied(Denial::NotAdmitted, true);
@@ -54,6 +58,11 @@ impl Policy {
                 );
             }
             Err(denial) => return denied(denial, false),
+        };
+        let attestation = record.attestation_status();
+        let denied = |denial, rejoin| NodeStatus {
+            attestation: attestation.clone(),
+            ..denied(denial, rejoin)
         };
         let is_being_signed = !record.approved.is_empty();
         match (query.certificate, &query.token_id) {
@@ -77,7 +86,14 @@ impl Policy {
         });
         let is_unbounded =
             kubelets_renew && registration.join_by.is_none() && query.certificate.is_some();
-        NodeStatus { problem: None, rejoin: has_moved || is_unbounded }
+        let lost_access =
+            record.health.as_ref().filter(|health| health.consequence == Consequence::Deny);
+        NodeStatus {
+            problem: lost_access
+                .map(|health| Denial::Unattested { state: health.state.as_str() }.to_string()),
+            rejoin: has_moved || is_unbounded,
+            attestation,
+        }
     }
 
     /// Returns whether the machine joined without a TPM, and its group now requires one.

@@ -227,9 +227,9 @@ impl<'a> Checks<'a> {
     /// Only the machine's own failure costs it its certificates. Otherwise any pod could take its
     /// node out of the cluster.
     fn with_consequence(&self, mut refusal: Refusal, tpm: Option<&TpmRegistration>) -> Refusal {
-        if let Refusal::Tpm { drops_certificates, .. } = &mut refusal {
-            *drops_certificates =
-                self.subject.tpm_rules.drops_certificates && self.is_registered_machine(tpm);
+        if let Refusal::Tpm { is_own, drops_certificates, .. } = &mut refusal {
+            *is_own = self.is_registered_machine(tpm);
+            *drops_certificates = *is_own && self.subject.tpm_rules.drops_certificates;
         }
         refusal
     }

@@ -4,6 +4,7 @@
 use jiff::Timestamp;
 use nodeproof_protocol::tpm::{Attested, TpmChallenge, TpmOffer, TpmProof};
 use nodeproof_protocol::{Binding, Bytes, Fingerprint};
+use nodeproof_tpm::Pcrs;
 use nodeproof_tpm::{AttestationKey, Boot, Endorsement, Hash, QUOTED_PCRS, Quote, Quoted, Secret};
 
 use super::claimed::Subject;
@@ -102,13 +103,14 @@ impl VerifiedQuote {
     ) -> Result<TpmRegistration, Refusal> {
         let holds_identity = self.proof.identity.is_some();
         let reported = self.reported.as_deref();
-        let values = Vec::from_iter(self.proof.pcrs.iter().flat_map(|value| &value.0).copied());
+
         Ok(TpmRegistration {
             endorsement_key: self.endorsement_key(),
             trust: endorser.trust(&self.offer, &self.endorsement, holds_identity, reported, now)?,
-            reset_count: self.quoted.reset_count(),
+            attestation_key: Some(self.offer.attestation_key.clone()),
+            reset_count: self.quoted.counters().reset_count,
             holds_identity,
-            boot: Some(Fingerprint::of(&values)),
+            boot: Some(self.boot().fingerprint()),
             trial_failure: None,
         })
     }
@@ -124,14 +126,21 @@ pub(crate) fn check_quote(
     nonce: &[u8],
     pcrs: &[Bytes],
 ) -> Result<Quoted, Refusal> {
-    if pcrs.len() != QUOTED_PCRS.len() {
-        return Err(untrusted("the PCR values are not those that were asked for"));
-    }
-    let values = QUOTED_PCRS.into_iter().zip(pcrs.iter().map(|value| value.0.clone())).collect();
-    key.check_quote(quote(attested), nonce, &[(Hash::Sha256, values)].into()).map_err(untrusted)
+    key.check_quote(quote(attested), nonce, &values(&QUOTED_PCRS, pcrs)?).map_err(untrusted)
 }
 
-fn quote(attested: &Attested) -> Quote<'_> {
+pub(crate) fn values(indices: &[u8], pcrs: &[Bytes]) -> Result<Pcrs, Refusal> {
+    if pcrs.len() != indices.len() {
+        return Err(untrusted("the PCR values are not those that were asked for"));
+    }
+    Ok([(
+        Hash::Sha256,
+        indices.iter().copied().zip(pcrs.iter().map(|value| value.0.clone())).collect(),
+    )]
+    .into())
+}
+
+pub(crate) fn quote(attested: &Attested) -> Quote<'_> {
     Quote { message: &attested.message.0, signature: &attested.signature.0 }
 }
 

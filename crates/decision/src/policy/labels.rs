@@ -55,6 +55,10 @@ impl Policy {
 impl LabelRules {
     /// nodeproof itself fills in these names in the trusted domain.
     pub const VERIFIED: [&str; 4] = ["group", "zone", "instance-type", "attestation"];
+    /// This label has the state of continuous attestation.
+    pub const STATE: &str = "attestation-state";
+    /// A Node has a label of this name for as long as it has the taint of this name.
+    pub const UNATTESTED: &str = "unattested";
 
     pub fn pattern(text: &str) -> Result<Regex, regex_lite::Error> {
         // The pattern is first compiled without anchors: `a)|(b` is valid only inside them, and

@@ -1,8 +1,11 @@
 //! What a group requires of a TPM.
 
+use nodeproof_tpm::ima;
 use nodeproof_tpm::{Boot, Policy, Roots};
 use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
+use crate::record::health::Consequence;
 use crate::{Refusal, TpmFault, Trust};
 
 /// Holds one group's TPM rules.
@@ -18,6 +21,9 @@ pub struct TpmRules {
     /// This policy is checked and its failures are reported, but it refuses no join.
     pub trial_policy: Option<Policy>,
     pub drops_certificates: bool,
+    /// This is `None` if the group's machines attest only when they join.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub continuous: Option<ContinuousRules>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +34,25 @@ pub enum TpmNeed {
     Off,
     Optional,
     Required,
+}
+
+/// Says how a group's machines keep attesting between their joins.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ContinuousRules {
+    pub interval: Duration,
+    pub stale_after: Duration,
+    pub on_stale: Consequence,
+    pub on_bad: Consequence,
+    /// At most this percentage of the group, or else one machine, is tainted or denied for each state.
+    pub max_affected: u8,
+    pub ima_policy: Option<ima::Policy>,
+    pub ima_trial_policy: Option<ima::Policy>,
+}
+
+impl ContinuousRules {
+    pub fn wants_ima(&self) -> bool {
+        self.ima_policy.is_some() || self.ima_trial_policy.is_some()
+    }
 }
 
 impl TpmRules {

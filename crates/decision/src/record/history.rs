@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::{Claim, Fingerprint, LabelKey, NodeName};
 
+use super::health::Health;
 use crate::{Action, Certificate, Command, Departure, Lock, Record, Registration};
 
 /// Describes one change to one machine's record.
@@ -28,6 +29,7 @@ pub enum Change {
     /// The instance is gone.
     Collected,
     Departed(Departure),
+    Health(Option<Health>),
     AdminAction(Command),
 }
 
@@ -74,6 +76,14 @@ impl Records {
             Change::AdminAction(command) => {
                 apply_admin_action(instance, record, command, *at, has_joined_since)
             }
+            // A join leaves the health as it is, so a later one does not supersede it.
+            Change::Health(health)
+                if record.registration.as_ref().is_some_and(|own| own.joined_at < *at)
+                    && record.health.as_ref().is_none_or(|own| own.changed_at < *at) =>
+            {
+                record.with_health(health.clone())
+            }
+            Change::Health(_) => return,
             _ if has_joined_since => return,
             Change::Joined(join) if record.is_past(join, *at) => return,
             Change::Joined(join) if self.take_over(instance, &join.registration) => {

@@ -5,6 +5,7 @@
 pub(crate) mod absence;
 pub(crate) mod admin_action;
 pub(crate) mod departure;
+pub(crate) mod health;
 pub mod history;
 pub(crate) mod identifiers;
 pub(crate) mod kops;
@@ -22,6 +23,7 @@ use nodeproof_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
+use self::health::{Health, RefusedBoot};
 use crate::{Identifiers, KopsRegistration, Taint, TpmRegistration};
 
 /// A record keeps at most this many certificates of each usage, so that a node that renews in a
@@ -103,6 +105,10 @@ pub struct Record {
     /// Until this time, one join may replace the registered identity key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reimage_until: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refused_boot: Option<RefusedBoot>,
 }
 
 /// A registration ties a machine to its identity key and node name. The first join creates it.
@@ -288,6 +294,7 @@ impl Record {
             Self { revocation: Some(_), .. } => "revoked",
             Self { removal: Some(_), .. } => "removed",
             Self { missing_since: Some(_), .. } => "missing",
+            Self { refused_boot: Some(_), .. } if self.expiry() > Some(now) => "boot_refused",
             Self { registration: Some(_), .. } if self.expiry() > Some(now) => "joined",
             Self { token: Some(Token { expires_at, .. }), .. } if *expires_at > now => "has_token",
             Self { registration: Some(_), .. } if self.is_certified(now) => "decertified",
@@ -364,6 +371,7 @@ impl Record {
             former_name: None,
             forgotten_at: None,
             known_by: None,
+            refused_boot: None,
             removal: None,
             missing_since: None,
             tainted: self.tainted.or(self.registration.is_none().then(Tainted::default)),
@@ -410,6 +418,8 @@ impl Record {
             enrolled_at: None,
             missing_since: None,
             reimage_until: None,
+            health: None,
+            refused_boot: None,
             ..self.decertified()
         }
     }

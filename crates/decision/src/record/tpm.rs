@@ -1,5 +1,6 @@
 //! What the ledger stores of a machine's TPM.
 
+use nodeproof_protocol::Bytes;
 use nodeproof_protocol::Fingerprint;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,9 @@ pub enum Trust {
 pub struct TpmRegistration {
     pub endorsement_key: Fingerprint,
     pub trust: Trust,
+    /// The TPMT_PUBLIC of the key that signed the latest join's quote. Only it can attest between joins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attestation_key: Option<Bytes>,
     pub reset_count: u32,
     pub holds_identity: bool,
     /// This is the hash of the PCR values that the TPM last quoted.

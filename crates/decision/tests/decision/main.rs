@@ -5,6 +5,7 @@ mod adopt;
 mod approver;
 mod chip;
 mod claim;
+mod continuous;
 mod deny_list;
 mod departure;
 mod gc;

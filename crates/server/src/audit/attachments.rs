@@ -74,7 +74,7 @@ pub fn prune(home: &LogDir, chain: &str, cutoff: Timestamp) -> Result<(), Error>
     else {
         return Ok(());
     };
-    for kind in [Attachment::EventLog, Attachment::Endorsement] {
+    for kind in [Attachment::EventLog, Attachment::Endorsement, Attachment::ImaList] {
         for entry in
             home.directory.join(kind.directory()).read_dir().into_iter().flatten().flatten()
         {

@@ -29,6 +29,7 @@ impl AuditWriter {
             trust: registration.map(|registration| registration.trust),
             reset_count: registration.map(|registration| registration.reset_count),
             holds_identity: proof.identity.is_some(),
+            boot: registration.and_then(|registration| registration.boot),
             boot_changed: admitted.is_some_and(Admitted::has_boot_changed),
             pcrs: QUOTED_PCRS
                 .into_iter()

@@ -222,6 +222,10 @@ impl Enforcer {
         self.is_leader.load(Ordering::Relaxed)
     }
 
+    pub fn enforces(&self) -> bool {
+        self.settings.enforces
+    }
+
     pub fn mode(&self) -> &'static str {
         self.settings.mode()
     }

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Lookup};
+use nodeproof_decision::TpmFault;
 use nodeproof_decision::{
     Admission, Admitted, Challenged, Check, Claimed, Located, Record, Refusal, Requested,
 };
@@ -228,12 +229,18 @@ impl Join {
         if let Some(quote) = quote {
             self.attempt.add(&audit_writer.tpm_evidence(quote, &instance, &result).await?);
         }
-        if let Err(Refusal::Tpm { drops_certificates: true, .. }) = &result {
-            // The certificates of a join that has passed meanwhile stay.
-            let drop = |record: Record| {
-                (record.registration == registration).then(|| record.decertified())
+        if let Err(Refusal::Tpm { is_own: true, drops_certificates, fault, why }) = &result {
+            // A join that has passed meanwhile stands.
+            let note = |record: Record| {
+                let mut noted = (record.registration == registration).then(|| record.clone())?;
+                if *fault == TpmFault::Policy {
+                    noted = noted.with_refused_boot(why, verifier.clock.now());
+                }
+                Some(if *drops_certificates { noted.decertified() } else { noted })
+                    .filter(|noted| *noted != record)
             };
-            plan::edit(&**ledger, &instance, drop).await?;
+            plan::edit(&**ledger, &instance, note).await?;
+            verifier.heard.changed.notify_one();
         }
         Ok((result?, basis))
     }

@@ -3,6 +3,7 @@
 //! What an unauthenticated caller claims never counts against a machine's limits. Otherwise anyone
 //! could lock that machine out.
 
+pub mod attestation;
 pub mod permit;
 
 use std::net::IpAddr;
@@ -54,6 +55,7 @@ pub struct Limits {
     finishing: Semaphore,
     probes: Semaphore,
     renewals: KeyedRateLimiter<Claim>,
+    pub attestation: attestation::AttestationLimits,
 }
 
 /// The priority level of a callback. Each target address has a separate limit for each level, so
@@ -83,6 +85,7 @@ impl Limits {
             proven: KeyedSemaphore::new(PROVEN_PER_MACHINE),
             finishing: Semaphore::new(finishing),
             probes: Semaphore::new(PROBES),
+            attestation: Default::default(),
             renewals: KeyedRateLimiter::new(RENEWAL_INTERVAL, RENEWALS_AT_ONCE),
         }
     }

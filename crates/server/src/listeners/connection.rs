@@ -11,6 +11,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use nodeproof_protocol::attestation::ALPN;
 use nodeproof_protocol::{EXPORTER_LABEL, Exporter};
 use nodeproof_ratelimit::ConnectionPermit;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
@@ -21,6 +22,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::Shared;
 use super::api::Caller;
+use super::attestation::{Connection, Sessions};
 use super::monitoring::Observer;
 use crate::join::Join;
 use crate::metrics::Opening;
@@ -37,6 +39,7 @@ const LINGER: Duration = Duration::from_secs(1);
 const LINGER_BYTES: u64 = 4 << 20;
 
 pub async fn serve(
+    sessions: Sessions,
     shared: Arc<Shared>,
     tcp: TcpStream,
     source: SocketAddr,
@@ -55,6 +58,18 @@ pub async fn serve(
             None => return,
         };
     metrics.connection(if is_over_limit { Opening::OverLimit } else { Opening::Established });
+
+    if tls.get_ref().1.alpn_protocol() == Some(ALPN) {
+        // In a task of its own, so that a session keeps neither this config nor a join's memory.
+        shared.tasks.spawn(sessions.serve(Connection {
+            tls,
+            exporter,
+            source,
+            permit,
+            is_over_limit,
+        }));
+        return;
+    }
 
     let join = Arc::new(Mutex::new(Join::new(shared.verifier.clone(), source, exporter)));
     let mut extensions = Extensions::new();

@@ -1,6 +1,7 @@
 //! The listeners, and the order in which the verifier starts and stops.
 
 mod api;
+mod attestation;
 mod connection;
 mod kops;
 mod monitoring;
@@ -22,6 +23,7 @@ use nodeproof_ratelimit::{ConnectionLimiter, ConnectionPermit};
 use nodeproof_system::socket::listen;
 use nodeproof_system::{Clock, Error};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 pub use self::reload::Reloader;
@@ -89,7 +91,14 @@ impl Server {
         let (draining, stopping) = (&draining, &stopping);
         let limit = (connection_limit() / if nodeup.is_some() { 2 } else { 1 }).max(1);
         let connections = |size| ConnectionLimiter::new(size, STALLED);
-        let serve_joins = accept(joins, connections(limit), draining, &current, connection::serve);
+        let sessions = attestation::Sessions {
+            current: current.subscribe(),
+            permits: Semaphore::new(limit / 2).into(),
+        };
+        let serve_joins =
+            accept(joins, connections(limit), draining, &current, |shared, tcp, source, permit| {
+                connection::serve(sessions.clone(), shared, tcp, source, permit)
+            });
         let serve_nodeup = async {
             if let Some(listener) = nodeup {
                 accept(listener, connections(limit), draining, &current, kops::serve).await;

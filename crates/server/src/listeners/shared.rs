@@ -7,6 +7,7 @@ use axum::Router;
 use futures_util::future::OptionFuture;
 use nodeproof_config::Config;
 use nodeproof_pki::{Authorities, Authority};
+use nodeproof_protocol::attestation::ALPN;
 use nodeproof_system::Error;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
@@ -45,20 +46,24 @@ pub struct ListenerSettings {
 
 impl ListenerSettings {
     pub async fn open(config: &Config, authorities: &Authorities) -> Result<Self, Error> {
-        let tls_for = |ca: &Arc<Authority>, name| match nodeproof_pki::server_config(
-            ca.clone(),
-            name,
-            config.validity,
-        ) {
-            Ok(tls) => Ok(TlsAcceptor::from(tls)),
-            Err(problem) => Err(Error::Usage(format!("the join CA: {problem}"))),
+        let tls_for = |ca: &Arc<Authority>, name, protocols: &[&[u8]]| {
+            let tls = nodeproof_pki::server_config(ca.clone(), name, config.validity)
+                .map_err(|problem| Error::Usage(format!("the join CA: {problem}")))?;
+            let mut tls = Arc::unwrap_or_clone(tls);
+            tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+            Ok::<_, Error>(TlsAcceptor::from(Arc::new(tls)))
         };
         let webhooks = config.kubernetes.as_ref().and_then(|section| section.webhooks.clone());
         let with_tls = |hooks: nodeproof_config::Webhooks| {
-            tls_for(&authorities.webhooks, hooks.address.ip().to_string()).map(|tls| (hooks, tls))
+            tls_for(&authorities.webhooks, hooks.address.ip().to_string(), &[])
+                .map(|tls| (hooks, tls))
         };
         Ok(Self {
-            tls: tls_for(&authorities.join, config.policy.cluster.verifier_name())?,
+            tls: tls_for(
+                &authorities.join,
+                config.policy.cluster.verifier_name(),
+                &[ALPN, b"http/1.1", b"http/1.0"],
+            )?,
             webhooks: webhooks.map(with_tls).transpose()?,
             kops: Kops::open(config).await?,
         })

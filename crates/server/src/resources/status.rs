@@ -110,10 +110,11 @@ impl<'a> Reporter<'a> {
                 let state = record.map_or("listed", |record| record.state(self.now));
                 (status["state"], status["node"]) =
                     (state.into(), json!(record.and_then(|record| record.name())));
-                let reason = if state == "joined" { "Joined" } else { "NotJoined" };
+                let has_joined = ["joined", "boot_refused"].contains(&state);
+                let reason = if has_joined { "Joined" } else { "NotJoined" };
                 conditions.push(condition(
                     "Joined",
-                    state == "joined",
+                    has_joined,
                     reason,
                     format!("its state is {state}"),
                 ));

@@ -12,8 +12,15 @@ use nodeproof_decision::{
 use nodeproof_kops::Kind;
 use nodeproof_protocol::{Claim, DnsName, Fingerprint, random};
 
-pub const EVENTS: &[&str] =
-    &["joined", "issued", "refused", "collected", "listing_changed", "operator"];
+pub const EVENTS: &[&str] = &[
+    "joined",
+    "issued",
+    "refused",
+    "collected",
+    "listing_changed",
+    "attestation_changed",
+    "operator",
+];
 /// A record that is dated more than this far in the future was written under a wrong clock.
 pub const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 
@@ -40,6 +47,7 @@ pub fn of(
             detail.ends_with(Refusal::DECERTIFIED).then_some(Change::Decertified)?
         }
         Event::Collected { .. } => Change::Collected,
+        Event::AttestationChanged(change) => Change::Health(change.health.clone()),
         Event::ListingChanged { action, .. } => Change::Departed(Departure::named(action)?),
         Event::Operator { by, note, address, .. } => Change::AdminAction(Command {
             action: record.action()?,
@@ -114,7 +122,8 @@ fn tpm(tpm: &TpmEvidence) -> Option<TpmRegistration> {
         trust: tpm.trust?,
         reset_count: tpm.reset_count?,
         holds_identity: tpm.holds_identity,
-        boot: values.map(|values| Fingerprint::of(&values)),
+        attestation_key: Some(tpm.attestation_key.clone()),
+        boot: tpm.boot.or(values.map(|values| Fingerprint::of(&values))),
         trial_failure: None,
     })
 }

@@ -13,6 +13,8 @@ const EFI_TYPES: &str = "VARIABLE_DRIVER_CONFIG VARIABLE_BOOT BOOT_SERVICES_APPL
     RUNTIME_SERVICES_DRIVER GPT_EVENT ACTION PLATFORM_FIRMWARE_BLOB HANDOFF_TABLES PLATFORM_FIRMWARE_BLOB2 \
     HANDOFF_TABLES2 VARIABLE_BOOT2 GPT_EVENT2";
 
+const EVENT_TAG: u32 = 6;
+
 impl Event<'_> {
     /// Returns the TCG's name for the event's type.
     pub fn type_name(&self) -> String {
@@ -40,13 +42,22 @@ impl Event<'_> {
                 })
             }
             0x8000_0003..=0x8000_0005 => file_path(self.data.get(32..)?)?,
-            _ if self.data.get(1) == Some(&0) => utf16(&self.data[..self.data.len() & !1])?,
-            _ => String::from_utf8(self.data.to_vec()).ok()?,
+            // An ID and a length come before the text.
+            EVENT_TAG => plain_text(self.data.get(8..)?)?,
+            _ => plain_text(self.data)?,
         };
         let text = text.trim_end_matches('\0');
         let is_readable =
             !text.is_empty() && text.chars().all(|c| !c.is_control() || c.is_whitespace());
         is_readable.then(|| text.to_owned())
+    }
+}
+
+fn plain_text(data: &[u8]) -> Option<String> {
+    if data.get(1) == Some(&0) {
+        utf16(&data[..data.len() & !1])
+    } else {
+        String::from_utf8(data.to_vec()).ok()
     }
 }
 

@@ -18,7 +18,7 @@ const MAX_EVENTS: usize = 10_000;
 const MAX_ALGORITHMS: u32 = 16;
 const PCR_COUNT: u32 = 24;
 
-const NO_ACTION: u32 = 3;
+pub(crate) const NO_ACTION: u32 = 3;
 pub(crate) const SEPARATOR: u32 = 4;
 pub(crate) const VARIABLE_CONFIG: u32 = 0x8000_0001;
 pub(crate) const ACTION: u32 = 0x8000_0007;
@@ -33,6 +33,8 @@ const EXIT_SUCCEEDED: &[u8] = b"Exit Boot Services Returned with Success";
 pub struct EventLog<'a> {
     pub banks: Vec<Hash>,
     pub events: Vec<Event<'a>>,
+    /// The number of bytes before any padding.
+    pub(crate) length: usize,
     /// The last byte of PCR 0's starting value.
     locality: u8,
 }
@@ -76,7 +78,12 @@ impl<'a> EventLog<'a> {
         }
         let banks = sizes
             .map_or(vec![Hash::Sha1], |sizes| sizes.into_keys().filter_map(Hash::known).collect());
-        Ok(Self { banks, locality: locality(&events)?, events })
+        Ok(Self {
+            banks,
+            length: bytes.len() - reader.rest().len(),
+            locality: locality(&events)?,
+            events,
+        })
     }
 
     /// Returns the replayed value of each PCR that the log extends, for each bank in which every
@@ -96,10 +103,7 @@ impl<'a> EventLog<'a> {
     /// Computes a PCR's value from the log. A PCR with no events is replayed too; otherwise an
     /// attacker could pass by deleting all of its events.
     pub fn replay(&self, hash: Hash, index: u8) -> Result<Vec<u8>> {
-        let mut value = vec![if (17..=22).contains(&index) { 0xff } else { 0 }; hash.size()];
-        if index == 0 {
-            value[hash.size() - 1] = self.locality;
-        }
+        let mut value = self.initial_value(hash, index);
         for event in self.extending(index) {
             let digest = event
                 .digest(hash)
@@ -108,6 +112,14 @@ impl<'a> EventLog<'a> {
             value.copy_from_slice(extended.as_ref());
         }
         Ok(value)
+    }
+
+    pub(crate) fn initial_value(&self, hash: Hash, index: u8) -> Vec<u8> {
+        let mut value = vec![if (17..=22).contains(&index) { 0xff } else { 0 }; hash.size()];
+        if index == 0 {
+            value[hash.size() - 1] = self.locality;
+        }
+        value
     }
 
     /// Checks that the log accounts for everything that was measured into this PCR.
@@ -175,6 +187,19 @@ impl<'a> Event<'a> {
         }
         let size = reader.u32_le()?;
         Ok(Self { number, pcr, kind, digests, data: reader.take(size)? })
+    }
+
+    /// Encodes an event in the crypto-agile format, with the SHA-256 of its data as its only digest.
+    pub(crate) fn encode(pcr: u8, kind: u32, data: &[u8]) -> Vec<u8> {
+        let head = [pcr.into(), kind, 1].map(u32::to_le_bytes);
+        [
+            head.as_flattened(),
+            &(Hash::Sha256 as u16).to_le_bytes(),
+            Hash::Sha256.of(&[data]).as_ref(),
+            &(data.len() as u32).to_le_bytes(),
+            data,
+        ]
+        .concat()
     }
 
     pub fn digest(&self, hash: Hash) -> Option<&'a [u8]> {

@@ -5,8 +5,10 @@
 //! kernel command line.
 
 use regex_lite::Regex;
+use std::collections::BTreeSet;
 
 use super::{Boot, Measured, Policy};
+use crate::Sha256;
 use crate::eventlog::utf16;
 use crate::{Result, ensure};
 
@@ -22,8 +24,9 @@ pub(super) enum LoaderText {
 }
 
 impl Policy {
-    pub(super) fn check_command_line(&self, pattern: &Regex, boot: &Boot) -> Result<()> {
-        let mut is_measured = false;
+    /// Returns the kernel command lines that were measured, all of which the pattern allows.
+    pub(super) fn check_command_line(&self, pattern: &Regex, boot: &Boot) -> Result<Vec<String>> {
+        let mut lines = Vec::new();
         for index in PCRS {
             for measured in boot.measured(index)? {
                 if measured.is_separator() || self.rules.loader_events.contains(&measured.digest) {
@@ -36,18 +39,21 @@ impl Policy {
                     Some(LoaderText::ByGrub(text))
                         if pattern.is_match(strip_load_command(&text)) =>
                     {
-                        is_measured = true
+                        lines.push(strip_load_command(&text).into())
                     }
                     Some(LoaderText::BySystemd(text)) if pattern.is_match(&text) => {
-                        is_measured = true
+                        lines.push(text)
                     }
-                    Some(LoaderText::ByGrub(text)) => ensure!(
-                        self.grub_patterns.iter().any(|allowed| allowed.is_match(&text)),
+                    Some(LoaderText::ByGrub(text))
+                        if self.grub_patterns.iter().any(|allowed| allowed.is_match(&text)) => {}
+                    Some(LoaderText::ByGrub(text)) if !is_kernel_command_line(&text) => ensure!(
+                        false,
                         "{place} ({digest}) is neither an allowed kernel command line nor an allowed GRUB command"
                     ),
-                    Some(LoaderText::BySystemd(_)) => {
-                        ensure!(false, "{place} ({digest}) is not an allowed kernel command line")
-                    }
+                    Some(_) => ensure!(
+                        false,
+                        "the command line changed: {place} ({digest}) is not an allowed kernel command line"
+                    ),
                     None => ensure!(
                         false,
                         "{place} ({digest}) has other data than was measured, and is not among loader_events"
@@ -56,14 +62,19 @@ impl Policy {
             }
         }
         ensure!(
-            is_measured,
+            !lines.is_empty(),
             "neither PCR 8 nor PCR 12 holds a kernel command line that the policy allows"
         );
-        Ok(())
+        Ok(lines)
     }
 }
 
 impl Measured<'_> {
+    /// The label proves nothing, so it may only choose the words of a refusal.
+    pub(super) fn is_labelled_as_command_line(&self) -> bool {
+        self.event.text().is_some_and(|label| label == "LOADED_IMAGE::LoadOptions")
+    }
+
     pub(super) fn loader_text(&self) -> Option<LoaderText> {
         let data = self.event.data;
         if let Some(text) = GRUB_LABELS.iter().find_map(|label| data.strip_prefix(label.as_bytes()))
@@ -80,6 +91,22 @@ impl Measured<'_> {
             .find(|data| self.is_digest_of(data))?;
         Some(LoaderText::BySystemd(utf16(&hashed)?.trim_end_matches('\0').trim().to_owned()))
     }
+}
+
+/// Returns the digests that these command lines can have when the kernel measures them again, in UTF-16.
+/// GRUB puts `BOOT_IMAGE=` first, and systemd-boot adds a terminator.
+pub(super) fn digests_in_pcr_9(lines: &[String]) -> BTreeSet<Sha256> {
+    let forms = lines.iter().flat_map(|line| {
+        [format!("BOOT_IMAGE={line}"), format!("BOOT_IMAGE={line}\0"), format!("{line}\0")]
+    });
+    forms
+        .map(|text| Sha256::of(&Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))))
+        .collect()
+}
+
+/// Under GRUB a kernel's command line starts with the kernel's path, and no command does.
+pub(super) fn is_kernel_command_line(text: &str) -> bool {
+    strip_load_command(text).starts_with(['/', '('])
 }
 
 /// Strips the GRUB command that loads a kernel. GRUB measures that command, and then measures its

@@ -5,31 +5,28 @@
 //! reads never causes a refusal.
 
 mod applications;
+mod boot;
 mod command_line;
 mod learn;
 mod secure_boot;
+mod signed;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nodeproof_protocol::printable;
 use regex_lite::Regex;
 use serde::{Deserialize, Deserializer, Serialize};
 
+pub use self::boot::Boot;
+use self::boot::{Measured, purpose};
 pub use self::learn::Learned;
 use self::secure_boot::SecureBoot;
-use crate::eventlog::{Event, EventLog};
-use crate::{Hash, QUOTED_PCRS, Quoted, Result, Sha256, ensure, error};
+use crate::SigningKey;
+use crate::signing_key::MAX_KEYS;
+use crate::{QUOTED_PCRS, Result, Sha256, ensure, error};
 
 const FORMAT_VERSION: u32 = 1;
 const APPLICATIONS: u8 = 4;
 const FILES: u8 = 9;
-
-/// The two values that the TCG allows for a separator.
-const SEPARATORS: [&[u8]; 2] = [&[0; 4], &[0xff; 4]];
-const BOOT_ACTIONS: [&[u8]; 2] = [
-    b"Calling EFI Application from Boot Option",
-    b"Returning from EFI Application from Boot Option",
-];
 
 /// A policy as the operator writes it. A key with no value is an error, so that a blank in a
 /// template cannot silently drop a rule.
@@ -55,6 +52,12 @@ pub struct Rules {
     pub grub_patterns: Vec<String>,
     /// The allowed digests in PCRs 8 and 12 that are not the hash of any text in the log.
     pub loader_events: BTreeSet<Sha256>,
+    /// One of these keys must have signed the unified kernel image's PCR 11.
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub signed_by: Option<Vec<SigningKey>>,
+    /// The values of PCR 11, or the signed policy digests, of images that are no longer allowed.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub denied: BTreeSet<Sha256>,
 }
 
 /// Rules that have been validated together.
@@ -64,71 +67,6 @@ pub struct Policy {
     rules: Rules,
     command_line: Option<Regex>,
     grub_patterns: Vec<Regex>,
-}
-
-/// The SHA-256 bank of one machine, and the log that came with it.
-pub struct Boot<'a> {
-    pcrs: BTreeMap<u8, Sha256>,
-    log: Result<EventLog<'a>>,
-}
-
-/// An event from a PCR whose replay matched the quoted value.
-struct Measured<'a> {
-    digest: Sha256,
-    event: &'a Event<'a>,
-}
-
-impl<'a> Boot<'a> {
-    pub fn quoted(quoted: &Quoted, log: &'a [u8]) -> Self {
-        let values = quoted.pcrs().get(&Hash::Sha256).into_iter().flatten();
-        Self::recorded(
-            values
-                .filter_map(|(index, value)| Some((*index, Sha256::from_slice(value)?)))
-                .collect(),
-            log,
-        )
-    }
-
-    /// Builds a boot from PCR values that were quoted earlier.
-    pub fn recorded(pcrs: BTreeMap<u8, Sha256>, log: &'a [u8]) -> Self {
-        Self { pcrs, log: EventLog::parse(log) }
-    }
-
-    pub fn pcrs(&self) -> &BTreeMap<u8, Sha256> {
-        &self.pcrs
-    }
-
-    fn value(&self, index: u8) -> Result<Sha256> {
-        self.pcrs.get(&index).copied().ok_or_else(|| error!("SHA-256 PCR {index} was not quoted"))
-    }
-
-    /// Returns a PCR's events, after checking that they replay to its value. Rules must get events
-    /// only through this method.
-    fn measured(&self, index: u8) -> Result<Vec<Measured<'_>>> {
-        let log = self
-            .log
-            .as_ref()
-            .map_err(|problem| error!("PCR {index} cannot be checked: {problem}; the agent reads the log from securityfs, or --tpm-event-log"))?;
-        log.check_explains(Hash::Sha256, index, &self.value(index)?.0)?;
-        let measured = |event| {
-            Some(Measured {
-                digest: Sha256::from_slice(Event::digest(event, Hash::Sha256)?)?,
-                event,
-            })
-        };
-        Ok(log.extending(index).filter_map(measured).collect())
-    }
-
-    /// Returns the PCR's events, except those whose digest shows them to be a separator or an
-    /// action of the boot manager.
-    fn images(&self, index: u8) -> Result<Vec<Measured<'_>>> {
-        let harmless: Vec<_> =
-            SEPARATORS.iter().chain(&BOOT_ACTIONS).map(|data| Sha256::of(data)).collect();
-        let mut images = self.measured(index)?;
-        images.retain(|image| !harmless.contains(&image.digest));
-        ensure!(!images.is_empty(), "nothing was measured into PCR {index} ({})", purpose(index));
-        Ok(images)
-    }
 }
 
 impl Policy {
@@ -176,8 +114,17 @@ impl Policy {
             authorities.is_none() || *secure_boot,
             "authorities means nothing without `secure_boot: true`"
         );
-        let for_the_loader =
-            rules.grub_commands.len() + rules.grub_patterns.len() + rules.loader_events.len();
+        if let Some(keys) = &rules.signed_by {
+            ensure!((1..=MAX_KEYS).contains(&keys.len()), "signed_by takes 1 to {MAX_KEYS} keys");
+            ensure!(
+                authorities.is_some(),
+                "signed_by needs `secure_boot: true` and authorities, since any loader can fill PCR 11"
+            );
+        }
+        ensure!(rules.denied.is_empty() || rules.signed_by.is_some(), "denied needs signed_by");
+        let for_the_loader = rules.grub_commands.len()
+            + rules.grub_patterns.len()
+            + if rules.signed_by.is_some() { 0 } else { rules.loader_events.len() };
         ensure!(
             command_line.is_some() || for_the_loader == 0,
             "grub_commands, grub_patterns and loader_events need command_line"
@@ -214,55 +161,35 @@ impl Policy {
         if let Some(chains) = &rules.applications {
             applications::check(chains, &boot.images(APPLICATIONS)?)?;
         }
+        if let Some(keys) = &rules.signed_by {
+            signed::check(keys, rules, boot)?;
+        }
+        let lines = match &self.command_line {
+            Some(pattern) => self.check_command_line(pattern, boot)?,
+            None => Vec::new(),
+        };
         if let Some(allowed) = &rules.files {
-            for file in boot.images(FILES)? {
-                ensure!(
-                    allowed.contains(&file.digest),
-                    "{} is not among the policy's files",
-                    file.named()
-                );
+            let as_the_kernel_measures = command_line::digests_in_pcr_9(&lines);
+            let is_unknown = |file: &&Measured| {
+                !allowed.contains(&file.digest) && !as_the_kernel_measures.contains(&file.digest)
+            };
+            if let Some(file) = boot.images(FILES)?.iter().find(is_unknown) {
+                let cause = if file.is_labelled_as_command_line() {
+                    "the command line changed: "
+                } else {
+                    ""
+                };
+                return Err(error!("{cause}{} is not among the policy's files", file.named()));
             }
         }
-        if let Some(pattern) = &self.command_line {
-            self.check_command_line(pattern, boot)?;
-        }
         rules.pcrs.as_ref().map_or(Ok(()), |sets| check_values(sets, boot))
-    }
-}
-
-impl Measured<'_> {
-    fn place(&self) -> String {
-        format!("in PCR {}, event {}", self.event.pcr, self.event.number)
-    }
-
-    /// Describes the event for an error. It includes the log's text unless that may be a command
-    /// line, which can contain a secret.
-    fn named(&self) -> String {
-        let hint = self.hint().map_or(String::new(), |hint| format!("\"{hint}\", "));
-        format!("{} ({hint}{})", self.place(), self.digest)
-    }
-
-    fn hint(&self) -> Option<String> {
-        let text = self
-            .event
-            .text()
-            .filter(|text| self.event.pcr == 7 || !text.contains(char::is_whitespace))?;
-        Some(printable(&text.chars().take(120).collect::<String>()))
-    }
-
-    fn is_digest_of(&self, data: &[u8]) -> bool {
-        Sha256::of(data) == self.digest
-    }
-
-    fn is_separator(&self) -> bool {
-        SEPARATORS.iter().any(|data| self.is_digest_of(data))
     }
 }
 
 fn check_values(sets: &[BTreeMap<u8, Sha256>], boot: &Boot) -> Result<()> {
     let differing = |set: &BTreeMap<u8, Sha256>| {
         set.iter()
-            .filter(|(index, value)| boot.pcrs.get(index) != Some(value))
+            .filter(|(index, value)| !boot.has_value(**index, **value))
             .map(|(index, _)| *index)
             .collect::<Vec<_>>()
     };
@@ -276,22 +203,6 @@ fn check_values(sets: &[BTreeMap<u8, Sha256>], boot: &Boot) -> Result<()> {
         found.join(", and ")
     );
     Ok(())
-}
-
-fn purpose(index: u8) -> &'static str {
-    match index {
-        0 => "the firmware",
-        1 => "the firmware's settings",
-        2 | 3 => "option ROMs",
-        4 => "boot loaders and kernel",
-        5 => "the partition table",
-        7 => "Secure Boot",
-        8 | 12 => "boot commands and the kernel command line",
-        9 => "files that the loader read",
-        11 => "the unified kernel image",
-        14 => "shim's keys",
-        _ => "the vendor's or the system's",
-    }
 }
 
 fn anchored_regex(key: &str, pattern: &str) -> Result<Regex> {

@@ -104,7 +104,7 @@ fn a_quote_is_exactly_the_one_that_was_asked_for() {
     }
     let quote = Quote { message: &good, signature: &fake.sign(&good) };
     let quoted = fake.key().check_quote(quote, b"nonce", &fake.pcrs).unwrap();
-    assert_eq!((quoted.reset_count(), quoted.pcrs()), (5, &fake.pcrs));
+    assert_eq!((quoted.counters().reset_count, quoted.pcrs()), (5, &fake.pcrs));
     let values = [(0, Sha256([1; 32])), (9, Sha256([2; 32]))];
     assert_eq!(Boot::quoted(&quoted, &[]).pcrs(), &values.into());
 

@@ -1,6 +1,7 @@
 //! Tests boot policies against simulated boots. `measured` is what the TPM holds, and `shown` is
 //! the log.
 
+use nodeproof_tpm::Learned;
 use nodeproof_tpm::{Boot, EventLog, Hash, Policy, Rules, Sha256};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -8,7 +9,9 @@ use proptest::test_runner::RngSeed;
 use crate::firmware::*;
 
 fn learn(firmware: &Firmware) -> Rules {
-    Boot::recorded(firmware.pcrs(), &firmware.log()).learn(&[]).unwrap().rules
+    Learned::from_boots(&[Boot::recorded(firmware.pcrs(), &firmware.log())], &[], Vec::new())
+        .unwrap()
+        .rules
 }
 
 fn judge(rules: &Rules, measured: &Firmware, shown: &[u8]) -> String {
@@ -134,8 +137,19 @@ fn a_policy_from_a_boot_with_no_measured_command_line_refuses_one_that_has_it() 
     assert_honest_log_gives(&learn(&embedded), &overridden, "PCR 12 (boot commands");
 
     let without_a_log = Boot::recorded(embedded.pcrs(), b"");
-    assert!(without_a_log.learn(&[]).is_err_and(|why| why.to_string().contains("only --pcrs")));
-    assert_eq!(without_a_log.learn(&[0]).unwrap().rules.pcrs.unwrap()[0].len(), 1);
+    assert!(
+        Learned::from_boots(std::slice::from_ref(&without_a_log), &[], Vec::new())
+            .is_err_and(|why| why.to_string().contains("only --pcrs"))
+    );
+    assert_eq!(
+        Learned::from_boots(std::slice::from_ref(&without_a_log), &[0], Vec::new())
+            .unwrap()
+            .rules
+            .pcrs
+            .unwrap()[0]
+            .len(),
+        1
+    );
 }
 
 #[test]
@@ -150,7 +164,7 @@ fn a_command_line_is_judged_under_any_label() {
         "passes",
     );
     let bad = Firmware::booting("kernel 1", &format!("{} init=/bin/sh", Firmware::COMMAND_LINE));
-    assert_honest_log_gives(&rules, &bad, "neither an allowed kernel command line");
+    assert_honest_log_gives(&rules, &bad, "the command line changed");
 
     let relabelled = bad.with(|boot| {
         boot.events.remove(bad.find(8, "linux "));
@@ -230,7 +244,8 @@ fn one_whole_set_of_values_must_match_and_needs_no_log() {
 fn a_pcr_that_the_log_cannot_explain_is_not_learned_and_refuses_nobody() {
     let (good, log) = (Firmware::good(), Firmware::good().log());
     let measured = good.with(|boot| boot.events.push(Event::of(9, IPL, "from user space")));
-    let learned = Boot::recorded(measured.pcrs(), &log).learn(&[]).unwrap();
+    let learned =
+        Learned::from_boots(&[Boot::recorded(measured.pcrs(), &log)], &[], Vec::new()).unwrap();
     assert!(
         learned.rules.files.is_none() && learned.notes[0].contains("PCR 9"),
         "{:?}",
@@ -248,7 +263,9 @@ fn a_log_that_explains_only_some_pcrs_gives_no_rule_that_could_be_forged() {
     let unexplained = |pcrs: &[u8]| {
         let events = pcrs.iter().map(|pcr| Event::of(*pcr, IPL, "from user space"));
         let measured = good.with(|boot| boot.events.extend(events));
-        Boot::recorded(measured.pcrs(), &good.log()).learn(&[0]).unwrap().rules
+        Learned::from_boots(&[Boot::recorded(measured.pcrs(), &good.log())], &[0], Vec::new())
+            .unwrap()
+            .rules
     };
     assert!(unexplained(&[12]).pcrs.unwrap()[0].keys().eq(&[0, 8, 12]));
     assert!(unexplained(&[4]).pcrs.unwrap()[0].keys().eq(&[0, 4]));

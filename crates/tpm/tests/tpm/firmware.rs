@@ -154,3 +154,49 @@ impl Firmware {
 pub fn utf16(text: &str) -> Vec<u8> {
     text.encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
+
+/// A binary IMA list with the template `ima-sig`. Each entry is held as its template data.
+#[derive(Clone, Debug)]
+pub struct ImaList(pub Vec<Vec<u8>>);
+
+impl ImaList {
+    /// Returns a list that has only this boot's `boot_aggregate`.
+    pub fn after(boot: &Firmware) -> Self {
+        let values = Vec::from_iter(boot.pcrs().range(..10).flat_map(|(_, value)| value.0));
+        Self(vec![Self::entry("boot_aggregate", &values, &[])])
+    }
+
+    pub fn entry(path: &str, content: &[u8], signature: &[u8]) -> Vec<u8> {
+        [
+            &[b"sha256:\0", &Sha256::of(content).0[..]].concat(),
+            format!("{path}\0").as_bytes(),
+            signature,
+        ]
+        .map(sized)
+        .concat()
+    }
+
+    /// Adds programs whose content is their path.
+    #[must_use]
+    pub fn running(mut self, paths: &[&str]) -> Self {
+        self.0.extend(paths.iter().map(|path| Self::entry(path, path.as_bytes(), &[])));
+        self
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let record = |data: &Vec<u8>| {
+            [&10_u32.to_le_bytes()[..], &[1; 20], &sized(b"ima-sig"), &sized(data)].concat()
+        };
+        self.0.iter().flat_map(record).collect()
+    }
+
+    pub fn pcr(&self) -> Sha256 {
+        self.0.iter().fold(Sha256([0; 32]), |value, data| {
+            Sha256::of(&[value.0, Sha256::of(data).0].concat())
+        })
+    }
+}
+
+fn sized(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u32).to_le_bytes(), bytes].concat()
+}

@@ -3,5 +3,8 @@
 mod attest;
 mod boot_policy;
 mod firmware;
+mod fleet;
+mod ima;
 mod published;
+mod real_boots;
 mod words;

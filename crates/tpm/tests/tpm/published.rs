@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 
+use nodeproof_tpm::Learned;
 use nodeproof_tpm::{
     Boot, EventLog, Hash, Pcrs, Policy, Public, Quote, Roots, Sha256, certified_key, tools,
 };
@@ -156,7 +157,10 @@ fn a_policy_that_is_learned_from_a_boot_passes_it_and_no_other() {
         )
     });
     for (own, learned) in boots.iter().enumerate() {
-        let policy = Policy::new(learned.learn(&[]).unwrap().rules).unwrap();
+        let policy = Policy::new(
+            Learned::from_boots(std::slice::from_ref(learned), &[], Vec::new()).unwrap().rules,
+        )
+        .unwrap();
         for (other, boot) in boots.iter().enumerate() {
             assert_eq!(policy.check(boot).is_ok(), own == other, "{own} on {other}");
         }

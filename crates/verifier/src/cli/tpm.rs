@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::ArgGroup;
 use clap::{Args, Subcommand};
 
 use super::{ConfigSource, example};
@@ -31,6 +32,9 @@ pub enum Tpm {
     /// Generate or test a boot policy
     #[command(subcommand, after_help = example("tpm policy learn worker-1 --config nodeproof.yaml"))]
     Policy(Policy),
+    /// Generate an IMA policy, which says what machines may run
+    #[command(subcommand, after_help = example("tpm ima learn --root /mnt/image"))]
+    Ima(Ima),
 }
 
 #[derive(Args)]
@@ -56,24 +60,64 @@ pub struct Verify {
     /// A boot policy to check. The policy then decides which PCRs the event log must match
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
+    /// The tpm2-pcr-signature.json of a unified kernel image, for a policy with `signed_by`
+    #[arg(long, value_name = "FILE", requires_all = ["policy", "eventlog"])]
+    pub pcr_signature: Option<PathBuf>,
+}
+
+/// Selects machines that are known to be good.
+#[derive(Args)]
+pub struct Good {
+    /// Node names or instance IDs
+    #[arg(value_name = "NODE", group = "source")]
+    pub nodes: Vec<String>,
+    /// Learn from every machine of this group
+    #[arg(long, value_name = "NAME", group = "source")]
+    pub group: Option<String>,
+    #[command(flatten)]
+    pub config: ConfigSource,
+    /// Learn from a machine even if a policy has refused it
+    #[arg(long)]
+    pub refused: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Ima {
+    /// Print a policy that allows what good nodes have run, or the programs in an image
+    #[command(after_help = example("tpm ima learn --root /mnt/image > ima.yaml"))]
+    #[command(group(ArgGroup::new("source").required(true).multiple(true)))]
+    Learn {
+        #[command(flatten)]
+        good: Good,
+        /// Allow every program, library and kernel module under this directory
+        #[arg(long, value_name = "DIR", group = "source")]
+        root: Vec<PathBuf>,
+        /// Allow what is in this copy of binary_runtime_measurements. No quote verifies it
+        #[arg(long, value_name = "FILE", group = "source")]
+        list: Vec<PathBuf>,
+        /// Also keep all that this policy says
+        #[arg(long, value_name = "FILE")]
+        add_to: Option<PathBuf>,
+    },
+    /// Print a policy with the digests and keys of a Keylime runtime policy or allowlist
+    #[command(after_help = example("tpm ima import runtime-policy.json > ima.yaml"))]
+    Import { file: PathBuf },
 }
 
 #[derive(Subcommand)]
 pub enum Policy {
-    /// Print a policy that allows what a known-good node had booted at its latest join
+    /// Print one policy that allows what good nodes had booted at their latest joins
     #[command(after_help = example("tpm policy learn worker-1 --config nodeproof.yaml > boot.yaml"))]
+    #[command(group(ArgGroup::new("source").required(true).multiple(true)))]
     Learn {
-        /// A node name or an instance ID
-        #[arg(required_unless_present = "eventlog")]
-        node: Option<String>,
         #[command(flatten)]
-        config: ConfigSource,
-        /// Learn from this event log instead of a join. No quote verifies the log
-        #[arg(long, value_name = "FILE", conflicts_with = "node")]
-        eventlog: Option<PathBuf>,
-        /// Learn from the node's latest boot even if a policy refused it
-        #[arg(long, conflicts_with = "eventlog")]
-        refused: bool,
+        good: Good,
+        /// Learn from this event log. No quote verifies it. Repeat the flag for more logs
+        #[arg(long, value_name = "FILE", group = "source")]
+        eventlog: Vec<PathBuf>,
+        /// Allow any unified kernel image that this public key has signed, instead of listing images
+        #[arg(long, value_name = "FILE")]
+        signed_by: Vec<PathBuf>,
         /// Also require the exact values of these PCRs
         #[arg(long, value_name = "INDEX", value_delimiter = ',')]
         pcrs: Vec<u8>,

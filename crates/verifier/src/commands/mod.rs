@@ -20,7 +20,7 @@ mod nodes;
 mod on_nodes;
 mod serve;
 mod status;
-mod tpm;
+pub mod tpm;
 mod userdata;
 
 use std::io::Write;

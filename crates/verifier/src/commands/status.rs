@@ -56,6 +56,8 @@ struct Counts {
     by_state: BTreeMap<String, usize>,
     by_group: BTreeMap<String, usize>,
     by_attestation: BTreeMap<String, usize>,
+    /// Machines with a TPM, by their state in continuous attestation.
+    by_attestation_state: BTreeMap<String, usize>,
 }
 
 #[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -287,6 +289,17 @@ impl Status {
                 &mut self.nodes.by_attestation,
                 registration.profile.verified_labels.get(&attestation).map(|value| value.as_str()),
             );
+            count(&mut self.nodes.by_attestation_state, view.attestation);
+            if let Some(status) =
+                view.record.attestation_status().filter(|status| status.problem.is_some())
+            {
+                let outcome =
+                    view.record.consequence().outcome().unwrap_or("not tainted or denied");
+                self.warnings.push(printable(&format!(
+                    "{} is {outcome}; its attestation is {status}",
+                    registration.name
+                )));
+            }
             // A kubelet cannot renew past the time by which its machine must join again.
             let end = view.expires_at.map(|at| at.min(registration.join_by.unwrap_or(at)));
             self.expiries.extend(end.filter(|at| *at > Timestamp::now()).map(|at| Expiry {
@@ -343,12 +356,13 @@ impl Status {
         let counts = |all: &BTreeMap<String, usize>| {
             list(all.iter().map(|(name, count)| format!("{name} {count}")))
         };
-        let Counts { by_state, by_group, by_attestation } = &self.nodes;
+        let Counts { by_state, by_group, by_attestation, by_attestation_state } = &self.nodes;
         let next = self.expiries.first().map(|Expiry { at, what }| format!("{what}, at {at:.0}"));
         let rows = [
             ("Nodes", counts(by_state)),
             ("Groups", counts(by_group)),
             ("Attestation", counts(by_attestation)),
+            ("TPM state", counts(by_attestation_state)),
             ("Expires next", list(next)),
         ];
         parts.push(table(&rows.map(|(label, text)| [label.into(), text])));

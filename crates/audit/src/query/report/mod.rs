@@ -77,6 +77,8 @@ struct Node {
     issued: i64,
     expires: Option<i64>,
     is_revoked: bool,
+    /// The state in continuous attestation, for a machine that has one.
+    attestation: Option<&'static str>,
 }
 
 impl Report {
@@ -172,6 +174,7 @@ impl Report {
                 drop(self.nodes.remove(instance))
             }
             (Event::Joined { attempt, .. }, _, before) => {
+                let attestation = before.as_ref().and_then(|before| before.attestation);
                 let (issued, expires) = match (expires, before) {
                     (None, Some(before)) => (before.issued, before.expires),
                     _ => (time, expires),
@@ -191,6 +194,7 @@ impl Report {
                     issued,
                     expires,
                     is_revoked: false,
+                    attestation,
                 };
                 self.nodes.insert(instance.into(), node);
             }
@@ -198,6 +202,9 @@ impl Report {
                 (node.issued, node.expires) = (time, expires)
             }
             (_, Some(Action::Revoke { .. }), Some(node)) => node.is_revoked = true,
+            (Event::AttestationChanged(change), _, Some(node)) => {
+                node.attestation = change.health.as_ref().map(|health| health.state.as_str())
+            }
             (_, Some(Action::Reinstate), Some(node)) => node.is_revoked = false,
             (_, Some(Action::Forget { .. } | Action::Remove), _)
             | (Event::Collected { .. }, ..) => drop(self.nodes.remove(instance)),

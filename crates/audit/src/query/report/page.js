@@ -6,7 +6,8 @@
  * @typedef {{kind: string, node: string, count: number, first: number, last: number,
  *   sources: string[], id: string, what: string}} Found
  * @typedef {{node: string, instance: string, group: string, proof: string, agent: string,
- *   renewed: number, issued: number, expires: number | null, is_revoked: boolean}} Machine
+ *   renewed: number, issued: number, expires: number | null, is_revoked: boolean,
+ *   attestation: string | null}} Machine
  * @typedef {{time: number, id: string, event: string, node: string, source: string, what: string}} Entry
  * @typedef {{title: string, now: number, records: number, node_count: number,
  *   integrity: {is_intact: boolean | null, lines: string[]},
@@ -256,7 +257,7 @@ function state({ is_revoked, issued, expires }) {
 /** @returns {void} */
 function showNodes() {
   /** @type {Record<string, string>} */
-  const tones = { revoked: "bad", expired: "bad", "near expiry": "warn" };
+  const tones = { revoked: "bad", expired: "bad", "near expiry": "warn", bad: "bad", stale: "warn" };
   /** @type {Column<Machine>[]} */
   const columns = [
     { name: "Node", value: (row) => row.node, style: "name" },
@@ -265,6 +266,7 @@ function showNodes() {
     { name: "Last join", value: (row) => time(row.renewed) },
     { name: "Group", value: (row) => row.group },
     { name: "Proof", value: (row) => row.proof },
+    { name: "Attestation", value: (row) => row.attestation || "", tone: (row) => tones[row.attestation || ""] || "" },
     { name: "Agent", value: (row) => row.agent },
     { name: "Instance", value: (row) => row.instance, style: "long" },
   ];

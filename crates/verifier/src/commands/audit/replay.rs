@@ -61,7 +61,9 @@ pub fn run(log: &Log, proposed: Option<&Config>, mut filter: Filter) -> Result<R
 
     let describe = |Change { node, count, id, time, verdicts }: &Change| {
         [
-            format!("{node}: {count} of its joins, the last at {time:.0} (audit ID {id})"),
+            format!(
+                "{node}: {count} of its joins or quotes, the last at {time:.0} (audit ID {id})"
+            ),
             format!("  was:      {}", verdicts.was),
             format!("  would be: {}", verdicts.would_be),
         ]
@@ -91,6 +93,7 @@ pub fn run(log: &Log, proposed: Option<&Config>, mut filter: Filter) -> Result<R
 fn kind(verdict: &Verdict) -> String {
     match verdict {
         Verdict::Refused { reason, .. } => reason.clone(),
+        Verdict::Bad { .. } => "bad".into(),
         other => other.to_string(),
     }
 }

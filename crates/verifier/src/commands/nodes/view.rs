@@ -25,6 +25,9 @@ pub struct View {
     pub node: Option<NodeName>,
     pub state: &'static str,
     pub expires_at: Option<Timestamp>,
+    /// The state in continuous attestation, for a machine with a TPM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attestation: Option<&'static str>,
     /// The inventory's entry, for a machine that the ledger has no record of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub listed: Option<Listed>,
@@ -50,7 +53,6 @@ pub(super) async fn list(site: Context) -> Result<Report, Error> {
     if let Err(error) = add_refusals(site.config, &mut views).await {
         print_to_stderr(&format!("warning: the latest refusals are left out: {error}"));
     }
-    let has_refusals = views.iter().any(|view| view.latest_refusal.is_some());
     let head = [
         "NODE",
         "STATE",
@@ -58,10 +60,21 @@ pub(super) async fn list(site: Context) -> Result<Report, Error> {
         "ADDRESS",
         "EXPIRES",
         "INSTANCE",
-        if has_refusals { "LATEST REFUSAL" } else { "" },
+        "ATTESTATION",
+        "LATEST REFUSAL",
     ];
-    let rows: Vec<_> =
+    let mut rows: Vec<_> =
         [head.map(String::from)].into_iter().chain(views.iter().map(View::row)).collect();
+    let is_used = [
+        views.iter().any(|view| view.attestation.is_some()),
+        views.iter().any(|view| view.latest_refusal.is_some()),
+    ];
+    for row in &mut rows {
+        let used = Vec::from_iter(
+            row[6..].iter_mut().map(std::mem::take).zip(is_used).filter(|(_, is_used)| *is_used),
+        );
+        row[6..].iter_mut().zip(used).for_each(|(cell, (text, _))| *cell = text);
+    }
     let text = if views.is_empty() { "No machine has joined yet.".into() } else { table(&rows) };
     Ok(Report { text, json: json!(views), verdict })
 }
@@ -164,6 +177,7 @@ async fn other_nodes(site: &Context, known: &[View]) -> Result<Vec<View>, Error>
             node: Some(name),
             state,
             expires_at: None,
+            attestation: None,
             listed: None,
             latest_refusal: None,
             record: Record::default(),
@@ -184,6 +198,7 @@ impl View {
             node: record.name().cloned(),
             state: record.state(Timestamp::now()),
             expires_at: record.expiry(),
+            attestation: record.attestation_state(),
             listed: None,
             latest_refusal: None,
             record,
@@ -221,6 +236,25 @@ impl View {
                     .map(|why| ("Trial policy", format!("at the latest join: {}", printable(why)))),
             );
         }
+        rows.extend(self.record.refused_boot.as_ref().map(|refused| {
+            ("Refused boot", format!("{:.0}: {}", refused.at, printable(&refused.problem)))
+        }));
+        rows.extend(self.attestation.map(|state| {
+            (
+                "Attestation",
+                self.record
+                    .health
+                    .as_ref()
+                    .map_or(state.into(), |health| format!("{state} since {:.0}", health.since)),
+            )
+        }));
+        if let Some(health) = &self.record.health {
+            rows.extend(health.problem.as_ref().map(|problem| ("Problem", printable(problem))));
+            rows.extend(
+                health.consequence.outcome().map(|outcome| ("Consequence", outcome.into())),
+            );
+            rows.extend(health.trial_failure.as_ref().map(|why| ("In trial", printable(why))));
+        }
         rows.extend(self.record.enrolled_key.map(|key| ("Enrolled TPM", key.to_string())));
         rows.extend(
             self.record
@@ -257,7 +291,7 @@ impl View {
         Report::done(table(&rows), json!(self))
     }
 
-    fn row(&self) -> [String; 7] {
+    fn row(&self) -> [String; 8] {
         fn cell(value: Option<impl Display>) -> String {
             value.map_or("-".into(), |value| value.to_string())
         }
@@ -273,6 +307,7 @@ impl View {
             ),
             cell(self.expires_at),
             cell(self.instance.as_ref()),
+            cell(self.attestation),
             self.latest_refusal.as_ref().map_or(String::new(), |latest| {
                 format!("{} at {:.0} (audit ID {})", latest.reason, latest.time, latest.audit_id)
             }),

@@ -1,6 +1,10 @@
 //! `tpm` works on event logs, quotes and endorsement keys in files. It needs no TPM or network.
 
+mod evidence;
+mod ima;
+pub mod keylime;
 mod policy;
+mod yaml;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,6 +13,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::printable;
 use nodeproof_system::Error;
 use nodeproof_tpm::eventlog::Event;
+use nodeproof_tpm::systemd;
 use nodeproof_tpm::{Boot, EventLog, Hash, Pcrs, Quote, Quoted, tools};
 use serde_json::{Value, json};
 
@@ -23,6 +28,7 @@ pub async fn run(command: Tpm) -> Result<Report, Error> {
             endorsement(&file, roots.as_deref(), allow_expired)
         }
         Tpm::Policy(command) => policy::run(command).await,
+        Tpm::Ima(command) => ima::run(command).await,
     }
 }
 
@@ -68,7 +74,13 @@ fn verify(files: &Verify) -> Result<Report, Error> {
         .map_err(|_| Error::Usage("give --nonce in hex".into()))?;
     let policy = files.policy.as_deref().map(nodeproof_config::tpm::policy).transpose()?;
     let (message, signature) = (read(&files.message)?, read(&files.signature)?);
-    let log_bytes = files.eventlog.as_deref().map(read).transpose()?;
+    let pcr_signature = files.pcr_signature.as_deref().map(read).transpose()?;
+    let log_bytes = files
+        .eventlog
+        .as_deref()
+        .map(read)
+        .transpose()?
+        .map(|log| systemd::complete_log(log, &[], pcr_signature.as_deref()));
     let log = log_bytes.as_deref().map(EventLog::parse).transpose().map_err(failed)?;
 
     let known = match &files.pcrs {
@@ -92,7 +104,7 @@ fn verify(files: &Verify) -> Result<Report, Error> {
     let (text, pcrs) = show(quoted.pcrs());
     Ok(Report::done(
         format!("{text}\n{}", sentences.join(" ")),
-        json!({ "ok": true, "pcrs": pcrs, "reset_count": quoted.reset_count() }),
+        json!({ "ok": true, "pcrs": pcrs, "reset_count": quoted.counters().reset_count }),
     ))
 }
 

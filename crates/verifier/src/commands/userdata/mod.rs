@@ -9,6 +9,7 @@ use nodeproof_config::{Config, Method};
 use nodeproof_decision::{Group, TpmNeed};
 use nodeproof_protocol::{Fingerprint, GroupName};
 use nodeproof_providers::kops::KopsEvidence;
+use nodeproof_server::agent_binary;
 use nodeproof_system::Error;
 use serde_json::json;
 use url::Url;
@@ -63,6 +64,9 @@ pub async fn run(options: Userdata) -> Result<Report, Error> {
         (path, None) => checksum_of(&path.clone().unwrap_or_default())?,
     };
 
+    if flags.contains(" --tpm") {
+        check_has_tpm_support(options.agent.as_deref(), checksum)?;
+    }
     let mut plan = Plan::new(vec![options.agent_url], checksum, &flags);
     if options.kubeadm {
         plan.units.push(unit!("nodeproof-kubeadm.service"));
@@ -88,6 +92,18 @@ fn checksum_of(agent: &Path) -> Result<Fingerprint, Error> {
         return Err(Error::file(agent, "this is not a Linux program; give the agent's binary"));
     }
     Ok(Fingerprint::of(&bytes))
+}
+
+/// With only a checksum, the one agent that can be recognised is the one in the verifier's package.
+fn check_has_tpm_support(agent: Option<&Path>, checksum: Fingerprint) -> Result<(), Error> {
+    const LIBRARY: &[u8] = b"libtss2-esys.so";
+    let known = agent
+        .and_then(|path| std::fs::read(path).ok())
+        .or_else(|| agent_binary::BYTES.as_deref().map(Vec::from));
+    match known.filter(|bytes| Fingerprint::of(bytes) == checksum) {
+  Some(bytes) if !bytes.windows(LIBRARY.len()).any(|part| part == LIBRARY) => Err(Error::Usage("this agent has no TPM support, so no machine could join with it; give nodeproof-agent-tpm".into())),
+  _ => Ok(()),
+ }
 }
 
 /// Returns the flags for `nodeproof-agent join`. They need no quoting, because no value's type

@@ -1,0 +1,134 @@
+//! Tests who is tainted or denied, and who is stale. `tests/tests/loopback/attestation.rs` tests sessions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeproof_decision::continuous::{Silence, consequences, silence};
+use nodeproof_decision::{Consequence, ContinuousRules, Health, HealthState, Record, TpmRules};
+use nodeproof_protocol::Claim;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::world::{World, claim};
+
+fn world(max_affected: u8) -> World {
+    let mut world = World::joined();
+    for group in &mut world.policy.groups {
+        let rules = ContinuousRules {
+            interval: Duration::from_secs(1),
+            stale_after: Duration::from_secs(60),
+            on_stale: Consequence::Taint,
+            on_bad: Consequence::Deny,
+            max_affected,
+            ima_policy: None,
+            ima_trial_policy: None,
+        };
+        group.tpm = Arc::new(TpmRules { continuous: Some(rules), ..TpmRules::default() });
+    }
+    world
+}
+
+fn fleet(world: &World, states: &[HealthState]) -> Vec<(Claim, Record)> {
+    let health = |state| Health {
+        state,
+        since: world.now,
+        changed_at: world.now,
+        problem: None,
+        trial_failure: None,
+        consequence: Consequence::Label,
+        replica: "a".into(),
+        counters: Default::default(),
+        went_back: false,
+    };
+    states
+        .iter()
+        .enumerate()
+        .map(|(n, state)| {
+            (
+                claim(&format!("inventory/n{n}")),
+                world.record.clone().with_health(Some(health(*state))),
+            )
+        })
+        .collect()
+}
+
+/// Applies one review, and returns how many machines it changed and how many it spared.
+fn review(world: &World, records: &mut [(Claim, Record)], enforces: bool) -> (usize, usize) {
+    let before = records.to_vec();
+    let review = consequences(&before, &world.policy, enforces);
+    for (instance, _, consequence) in &review.changes {
+        records
+            .iter_mut()
+            .find(|(own, _)| own == *instance)
+            .unwrap()
+            .1
+            .health
+            .as_mut()
+            .unwrap()
+            .consequence = *consequence;
+    }
+    (review.changes.len(), review.held.len())
+}
+
+#[test]
+fn audit_mode_only_labels_and_lifts_what_was_in_force() {
+    let world = world(100);
+    let mut records = fleet(&world, &[HealthState::Bad, HealthState::Stale]);
+    assert_eq!(review(&world, &mut records, false), (0, 0));
+    assert_eq!(review(&world, &mut records, true), (2, 0));
+    assert_eq!(review(&world, &mut records, false), (2, 0));
+    assert!(records.iter().all(|(_, record)| record.consequence() == Consequence::Label));
+}
+
+#[test]
+fn a_machine_that_is_affected_keeps_its_place_and_a_revoked_one_gives_it_up() {
+    let world = world(10);
+    let mut records = fleet(&world, &[HealthState::Good, HealthState::Bad]);
+    review(&world, &mut records, true);
+    records[0].1.health.as_mut().unwrap().state = HealthState::Bad;
+    assert_eq!(review(&world, &mut records, true), (0, 1));
+    records[1].1.revocation = Some(world.revocation());
+    assert_eq!(
+        (review(&world, &mut records, true), records[0].1.consequence()),
+        ((1, 0), Consequence::Deny)
+    );
+}
+
+#[test]
+fn only_a_good_machine_that_is_admitted_turns_stale() {
+    let world = world(10);
+    let mut records = fleet(
+        &world,
+        &[HealthState::Good, HealthState::Bad, HealthState::Stale, HealthState::Good],
+    );
+    records[3].1.revocation = Some(world.revocation());
+    let is_stale = |seconds| {
+        Vec::from_iter(records.iter().map(|(_, record)| {
+            matches!(
+                silence(record, &world.policy, Duration::from_secs(seconds), world.now),
+                Silence::Stale(_)
+            )
+        }))
+    };
+    assert_eq!((is_stale(60), is_stale(61)), (vec![false; 4], vec![true, false, false, false]));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 64, ..ProptestConfig::default() })]
+
+    #[test]
+    fn each_state_affects_its_share_and_a_second_review_changes_nothing(
+        states in prop::collection::vec(prop::sample::select(&[HealthState::Good, HealthState::Stale, HealthState::Bad][..]), 1..60),
+        percent in 0_u8..=100,
+    ) {
+        let world = world(percent);
+        let mut records = fleet(&world, &states);
+        review(&world, &mut records, true);
+        for (state, consequence) in [(HealthState::Stale, Consequence::Taint), (HealthState::Bad, Consequence::Deny)] {
+            let failing = states.iter().filter(|own| **own == state).count();
+            let affected = records.iter().filter(|(_, record)| record.consequence() == consequence).count();
+            prop_assert_eq!(affected, failing.min((states.len() * usize::from(percent) / 100).max(1)));
+        }
+        prop_assert_eq!(review(&world, &mut records, true).0, 0);
+    }
+}

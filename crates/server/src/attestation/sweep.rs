@@ -1,0 +1,143 @@
+//! Looks at all machines again and again, for silence and for the consequences that their health has.
+//!
+//! The replica that has a machine's session notices its silence. For a replica that is down, the others do.
+//! Silence counts only while someone was listening, so an outage of the verifiers makes no machine stale.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use nodeproof_decision::continuous::{Silence, consequences, silence};
+use nodeproof_decision::{Health, Record, Refusal};
+use nodeproof_kubernetes::replicas::{Replica, readable};
+use nodeproof_protocol::Claim;
+use nodeproof_system::{Error, LastError};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::change;
+use crate::heard::RECONNECT;
+use crate::verifier::Verifier;
+
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// In a large fleet the pause is this many times as long as reading the ledger takes.
+const PAUSE_FACTOR: u32 = 20;
+const WRITES_AT_ONCE: usize = 16;
+
+type Change<'a> = (&'a Claim, &'a Record, Option<Health>);
+
+/// A change that has begun is finished after `until` is cancelled, so that it gets its record.
+pub async fn sweep(verifier: &Verifier, until: &CancellationToken) {
+    let (mut down_since, mut last_error) = (HashMap::new(), LastError::default());
+    let is_wanted = verifier.policy.groups.iter().any(|group| group.tpm.continuous.is_some());
+    loop {
+        let began = Instant::now();
+        let Some(listing) = until.run_until_cancelled(verifier.ledger.recent_listing()).await
+        else {
+            return;
+        };
+        let (took, is_ready) = (began.elapsed(), verifier.health().readiness == Replica::READY);
+        match listing.ok().filter(|_| is_ready).map(|listing| listing.records) {
+            Some(records) => {
+                let changes = review(verifier, &records, &mut down_since);
+                if let Some(problem) = last_error.if_new(
+                    apply(verifier, changes, until)
+                        .await
+                        .map_err(|cause| Error::Temporary(cause.to_string())),
+                ) {
+                    tracing::warn!("a machine's attestation state is not up to date: {problem}");
+                }
+                if !is_wanted && records.iter().all(|(_, record)| record.health.is_none()) {
+                    return;
+                }
+            }
+            None => {
+                verifier.heard.outage();
+                down_since.clear();
+            }
+        }
+        let took = took.min(PAUSE);
+        let pause = async {
+            sleep(took * 4).await;
+            let _ =
+                timeout(PAUSE.max(took * PAUSE_FACTOR), verifier.heard.changed.notified()).await;
+        };
+        until.run_until_cancelled(pause).await;
+    }
+}
+
+fn review<'a>(
+    verifier: &Verifier,
+    records: &'a [(Claim, Record)],
+    down_since: &mut HashMap<String, Instant>,
+) -> Vec<Change<'a>> {
+    let Verifier { policy, heard, enforcer, audit_writer, clock, .. } = verifier;
+    let (now, is_newest) = (clock.now(), verifier.has_newest_policy());
+    let replicas = verifier.replica_watch().map(readable).unwrap_or_default();
+    let listening = HashSet::<_>::from_iter(
+        replicas
+            .iter()
+            .filter(|one| one.is_running(now) && one.state == Replica::READY)
+            .map(|one| &one.id),
+    );
+    down_since.retain(|id, _| !listening.contains(id));
+
+    let (mut changes, mut watched) = (HashMap::new(), HashMap::new());
+    for (instance, record) in records {
+        let Some(Health { replica, .. }) = &record.health else { continue };
+        watched.insert(instance, record);
+        let lasted = match replica {
+            own if *own == verifier.id => heard.silence(instance),
+            other if listening.contains(other) => Duration::ZERO,
+            down => {
+                (*down_since.entry(down.clone()).or_insert_with(Instant::now) + RECONNECT).elapsed()
+            }
+        };
+        match silence(record, policy, lasted, now) {
+            Silence::Stale(health) => _ = changes.insert(instance, Some(health)),
+            Silence::Expected if is_newest => _ = changes.insert(instance, None),
+            Silence::Expected | Silence::Harmless => {}
+        }
+    }
+    heard.retain(|instance, at| watched.contains_key(instance) || at.elapsed() < RECONNECT);
+
+    let review = consequences(
+        records,
+        policy,
+        enforcer.as_ref().is_some_and(|enforcer| enforcer.enforces()),
+    );
+    for (instance, health, consequence) in review.changes.into_iter().filter(|_| is_newest) {
+        changes.entry(instance).or_insert(Some(Health {
+            consequence,
+            changed_at: now,
+            ..health.clone()
+        }));
+    }
+    let admitted = records.iter().filter(|(_, record)| !record.is_revoked_or_removed());
+
+    audit_writer.metrics.attested_nodes(
+        &Vec::from_iter(admitted.filter_map(|(_, record)| record.attestation_state())),
+        review.held.len(),
+    );
+    changes.into_iter().map(|(instance, health)| (instance, watched[instance], health)).collect()
+}
+
+async fn apply(
+    verifier: &Verifier,
+    changes: Vec<Change<'_>>,
+    until: &CancellationToken,
+) -> Result<(), Refusal> {
+    let mut writes = Vec::new();
+    for (instance, seen, health) in changes {
+        writes.push(async move {
+            if until.is_cancelled() {
+                Ok(None)
+            } else {
+                change::apply(verifier, instance, seen, health, None).await
+            }
+        });
+    }
+    let results: Vec<_> = stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).collect().await;
+    results.into_iter().try_for_each(|result| result.map(drop))
+}
