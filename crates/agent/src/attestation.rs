@@ -45,6 +45,10 @@ struct Attester<'a> {
 }
 
 impl Agent<'_> {
+    pub fn attests(&self) -> bool {
+        self.saved().is_ok_and(|state| state.grant.attested)
+    }
+
     pub async fn keep_attesting(&self, attest: Attest) -> Infallible {
         let mut attester = Attester {
             agent: self,

@@ -21,6 +21,8 @@ use crate::tss::describe as describe_tpm;
 /// The resident agent pauses for at most this long after a round that reached no verifier.
 const PAUSE_WHEN_UNREACHABLE: Duration = Duration::from_secs(15);
 
+const PAUSE_WHEN_REFUSED: Duration = Duration::from_mins(2);
+
 #[cfg(feature = "tpm")]
 const OPEN_TPM: Option<OpenTpm> = Some(tss::open);
 #[cfg(not(feature = "tpm"))]
@@ -111,7 +113,7 @@ async fn rest(pause: Duration) {
     tokio::time::sleep(pause.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
 }
 
-/// Renews in a loop until SIGTERM, a usage error or a refusal that is not retryable.
+/// Renews in a loop until SIGTERM, a usage error or a refusal that is not retryable and not of a machine that attests.
 async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Result<(), Error> {
     let mut terminate =
         signal(SignalKind::terminate()).map_err(|e| Error::NotYet(e.to_string()))?;
@@ -127,6 +129,11 @@ async fn stay_resident(agent: &Agent<'_>, interval: Duration, json: bool) -> Res
                 Ok(done) => {
                     report(done, json);
                     interval
+                }
+                // To exit would end the quotes too, and make the node stale.
+                Err(error @ Error::Refused { .. }) if !error.is_retryable() && agent.attests() => {
+                    log_line(&format!("waiting for an operator: {error}"));
+                    PAUSE_WHEN_REFUSED
                 }
                 Err(error @ Error::Refused { .. }) if !error.is_retryable() => return Err(error),
                 Err(error @ Error::Usage(_)) => return Err(error),

@@ -108,6 +108,9 @@ pub(super) fn of_policy(source: &Source, file: &File) -> Vec<PathBuf> {
                 .iter()
                 .flat_map(|boot| boot.value.policy.iter().chain(&boot.value.trial_policy)),
         );
+        named.extend(
+            group.ima.iter().flat_map(|ima| ima.value.policy.iter().chain(&ima.value.trial_policy)),
+        );
         named.extend(group.endorsement.iter().flat_map(|endorsement| &endorsement.value.roots));
     }
     named.extend(

@@ -20,9 +20,16 @@ pub struct Heard {
 }
 
 struct State {
-    latest: HashMap<Claim, (Instant, Counters)>,
+    latest: HashMap<Claim, Latest>,
     /// When this replica was last unable to take quotes.
     outage: Instant,
+}
+
+struct Latest {
+    at: Instant,
+    counters: Counters,
+    /// The agent was then told to wait this long.
+    interval: Duration,
 }
 
 impl Default for Heard {
@@ -35,12 +42,14 @@ impl Default for Heard {
 }
 
 impl Heard {
-    pub fn quote(&self, instance: &Claim, counters: Counters) {
-        self.state().latest.insert(instance.clone(), (Instant::now(), counters));
+    pub fn quote(&self, instance: &Claim, counters: Counters, interval: Duration) {
+        self.state()
+            .latest
+            .insert(instance.clone(), Latest { at: Instant::now(), counters, interval });
     }
 
     pub fn counters(&self, instance: &Claim) -> Option<Counters> {
-        Some(self.state().latest.get(instance)?.1)
+        Some(self.state().latest.get(instance)?.counters)
     }
 
     pub fn outage(&self) {
@@ -48,14 +57,18 @@ impl Heard {
     }
 
     /// Returns for how long the machine has sent no quote although this replica could have taken one.
-    pub fn silence(&self, instance: &Claim) -> Duration {
+    /// A reload may have shortened the `interval` that the machine still waits out.
+    pub fn silence(&self, instance: &Claim, interval: Duration) -> Duration {
         let state = self.state();
-        let latest = state.latest.get(instance).map(|(at, _)| *at).filter(|at| *at > state.outage);
-        latest.unwrap_or(state.outage + RECONNECT).elapsed()
+        let latest = state
+            .latest
+            .get(instance)
+            .map(|latest| latest.at + latest.interval.saturating_sub(interval));
+        latest.filter(|at| *at > state.outage).unwrap_or(state.outage + RECONNECT).elapsed()
     }
 
     pub fn retain(&self, is_kept: impl Fn(&Claim, Instant) -> bool) {
-        self.state().latest.retain(|instance, (at, _)| is_kept(instance, *at));
+        self.state().latest.retain(|instance, latest| is_kept(instance, latest.at));
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -174,6 +174,11 @@ impl Verifier {
         self.enforcer.as_ref().is_none_or(|enforcer| enforcer.has_newest_policy())
     }
 
+    /// Returns how often the machine should send a quote, or zero if it should not.
+    pub fn interval_of(&self, record: &Record) -> Duration {
+        self.policy.continuous_rules(record).map(|rules| rules.interval).unwrap_or_default()
+    }
+
     /// Returns `None` unless replicas can share the ledger.
     pub fn replica_watch(&self) -> Option<&Cache<Cached<Replica>>> {
         self.lasting.replicas.as_deref()

@@ -6,6 +6,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use super::Swtpm;
+use crate::Host;
 use crate::{Run, binary, once_per_run};
 
 pub const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1";
@@ -84,11 +86,13 @@ impl Image {
     pub fn unified(command_line: &str, key: &Path) -> Self {
         let image = Self::new(["OVMF_CODE_4M.secboot.fd", "OVMF_VARS_4M.snakeoil.fd"]);
         fs::write(image.path("cmdline"), command_line).unwrap();
+        // Before systemd 254, signing needs some TPM.
+        let _tpm = Swtpm::new(&Host::here([127, 0, 0, 1].into()), 2321, Swtpm::BLANK);
         image.run(&format!(r#"
             cp {kernel}/vmlinuz linux && cp {kernel}/initrd . && echo ID=lab >osrel
             openssl pkey -in {key} -pubout -out pcrpkey
             parts="--linux=linux --osrel=osrel --cmdline=cmdline --initrd=initrd --pcrpkey=pcrpkey --bank=sha256 --json=short"
-            /usr/lib/systemd/systemd-measure sign $parts --private-key={key} --public-key=pcrpkey >pcrsig
+            /usr/lib/systemd/systemd-measure sign $parts --tpm2-device=swtpm:host=127.0.0.1,port=2321 --private-key={key} --public-key=pcrpkey >pcrsig
             /usr/lib/systemd/systemd-measure calculate $parts >calculated.json
             stub=$VM/usr/lib/systemd/boot/efi/linuxx64.efi.stub sections=()
             at=$((0x$(objdump -p "$stub" | awk '$1 == "ImageBase" {{ print $2 }}') + 0x100000))
@@ -109,7 +113,7 @@ impl Image {
     pub fn debian() -> Self {
         let image = Self::new(Self::MICROSOFT);
         image.run(r#"mkdir esp && cp "$VM"/debian/boot/vmlinuz-* esp/vmlinuz && cp "$VM"/debian/boot/initrd.img-* esp/initrd"#);
-        image.add_grub("root=/dev/vda rw net.ifnames=0");
+        image.add_grub("root=/dev/vda rw net.ifnames=0 loglevel=7 systemd.show_status=1");
         image.make_disk("0000aaaa");
         image
     }

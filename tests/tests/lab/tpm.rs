@@ -345,7 +345,7 @@ fn a_learned_policy_refuses_each_changed_boot_and_each_edited_log_in_words() {
             off.with(|log| log.events[switch].data = good.events[switch].data.clone()).log(),
             "other data than was measured".into(),
         ),
-        (&relabelled, relabelled.log(), "neither an allowed kernel command line".into()),
+        (&relabelled, relabelled.log(), "the command line changed".into()),
     ] {
         world.tpm.boot(measured);
         world.tpm.write("eventlog", shown);

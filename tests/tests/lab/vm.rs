@@ -216,9 +216,17 @@ fn debian_joins_by_cloud_init_and_its_reboot_passes_the_policy_of_its_first_boot
     let mut verifier = site.serve();
     let mut boot = |joins: usize| {
         vm.power_on(&image);
-        ["running 'init'", "running 'modules:config'", "finished at"]
-            .iter()
-            .for_each(|words| vm.wait_for(words));
+        [
+            "Linux version",
+            "Run /init",
+            "Welcome to \x1b",
+            "running 'init-local'",
+            "running 'init'",
+            "running 'modules:config'",
+            "finished at",
+        ]
+        .iter()
+        .for_each(|words| vm.wait_for(words));
         wait_until("it has joined", || site.records("joined").len() >= joins);
         site.wait_for_health("worker-1", "good");
     };

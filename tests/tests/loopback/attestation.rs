@@ -274,3 +274,29 @@ async fn a_restored_ledger_keeps_a_bad_machine_bad() {
     site.run(&format!("ledger restore --from {}", backup.display())).assert_success();
     assert_eq!(site.health("w0")["state"], "bad");
 }
+
+#[tokio::test]
+async fn a_machine_that_flaps_stays_bad_until_it_reboots() {
+    let (site, _verifier, mut all) = world(&[RULES, "ima: {policy: ima.yaml}"], 1).await;
+    let (attester, honest) = (&mut all[0], Booted::new(&Firmware::good(), &list()));
+    let mut states = Vec::new();
+    for ima in [honest.ima.clone(), Vec::new()].into_iter().cycle().take(11) {
+        attester.booted =
+            Booted { pcrs: honest.pcrs.clone(), event_log: honest.event_log.clone(), ima }.into();
+        states.push(connect(&site, attester).await.1.status.unwrap().state);
+    }
+    assert_eq!(states[7..], ["bad", "good", "bad", "bad"]);
+    attester.counters.reset_count += 1;
+    assert_eq!(connect(&site, attester).await.1.status.unwrap().state, "good");
+}
+
+#[tokio::test]
+async fn a_shorter_interval_makes_no_waiting_machine_stale() {
+    let (site, mut verifier, mut all) = world(&["continuous: {interval: 10m}"], 2).await;
+    let _waiting = connect(&site, &mut all[0]).await;
+    site.edit("nodeproof.yaml", "interval: 10m", "interval: 1s, stale_after: 3s");
+    site.reload(&mut verifier).unwrap();
+    connect(&site, &mut all[1]).await;
+    site.wait_for_health("w1", "stale");
+    assert_eq!(site.health("w0")["state"], "good");
+}

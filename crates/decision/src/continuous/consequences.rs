@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
+use jiff::Timestamp;
 use nodeproof_protocol::{Claim, GroupName};
 
 use crate::policy::Policy;
@@ -22,15 +23,20 @@ pub struct Review<'a> {
     pub held: Vec<&'a Claim>,
 }
 
-/// Takes the whole ledger. `enforces` is false in `mode: audit`, where machines are only labelled.
+/// Takes the whole ledger. A machine whose certificates have expired counts no longer.
+/// `enforces` is false in `mode: audit`, where machines are only labelled.
 pub fn consequences<'a>(
     records: &'a [(Claim, Record)],
     policy: &Policy,
     enforces: bool,
+    now: Timestamp,
 ) -> Review<'a> {
     let (mut sizes, mut failing) =
         (HashMap::<&GroupName, usize>::new(), HashMap::<_, Vec<_>>::new());
-    for (instance, record) in records.iter().filter(|(_, record)| !record.is_revoked_or_removed()) {
+    for (instance, record) in records
+        .iter()
+        .filter(|(_, record)| !record.is_revoked_or_removed() && record.is_certified(now))
+    {
         let Some(registration) = &record.registration else { continue };
         *sizes.entry(&registration.group).or_default() += 1;
         if let Some(health) =

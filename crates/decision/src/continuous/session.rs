@@ -22,6 +22,8 @@ use crate::refusal::Refusal;
 
 /// More findings in the same state are recorded after this time, and then after twice as long each time.
 const FIRST_UPDATE: SignedDuration = SignedDuration::from_mins(10);
+const FREE_RELAPSES: u32 = 5;
+
 const WENT_BACK: &str = "its TPM's reset count or clock went back, as when a snapshot is restored or the TPM is cleared. Reboot it";
 
 /// The caller has a machine's identity key, in this TLS session.
@@ -118,8 +120,11 @@ impl Session {
         let record = &context.owner.record;
         self.known.take_if(|known| known.rules != context.rules);
         let health = record.health.as_ref();
-        let heard =
-            heard.filter(|_| health.is_some_and(|health| health.replica == context.replica));
+        let heard = heard.filter(|_| {
+            health.is_some_and(|health| {
+                health.replica == context.replica && health.counters != Counters::default()
+            })
+        });
         let floor = Counters { reset_count, ..Counters::default() }
             .max(health.map(|health| health.counters).max(heard).unwrap_or_default());
         let asked = Asked {
@@ -206,6 +211,7 @@ impl Session {
         if gist(recorded) != gist(health)
             || recorded.replica != health.replica
             || health.counters < recorded.counters
+            || recorded.counters == Counters::default()
         {
             return true;
         }
@@ -269,7 +275,15 @@ fn next_health(
     let went_back = counters < asked.floor
         || recorded
             .is_some_and(|own| own.went_back && counters.reset_count <= own.counters.reset_count);
-    let problem = went_back.then(|| WENT_BACK.into()).or(problem);
+    let alike = recorded
+        .filter(|own| own.rules == asked.rules && own.counters.reset_count == counters.reset_count);
+    let held = alike.filter(|own| {
+        own.state == HealthState::Bad && context.now.duration_since(own.since) < hold(own.relapses)
+    });
+    let problem = went_back.then(|| WENT_BACK.into()).or(problem).or_else(|| held?.problem.clone());
+    let relapses = alike.map_or(0, |own| {
+        own.relapses + u32::from(own.state != HealthState::Bad && problem.is_some())
+    });
     let (state, now) =
         (if problem.is_some() { HealthState::Bad } else { HealthState::Good }, context.now);
     let first = Health {
@@ -282,10 +296,20 @@ fn next_health(
         replica: context.replica.into(),
         counters,
         went_back,
+        rules: asked.rules,
+        relapses,
     };
     let Some(recorded) = recorded else { return first };
     let Health { since, consequence, .. } = recorded.becoming(state, None, now);
     Health { since, consequence, ..first }
+}
+
+/// Returns how long a machine stays bad although its evidence passes again. Each change costs writes, and each
+/// denial closes connections, so a machine must not cause them at will.
+fn hold(relapses: u32) -> SignedDuration {
+    relapses
+        .checked_sub(FREE_RELAPSES)
+        .map_or(SignedDuration::ZERO, |more| SignedDuration::from_mins(5 << more.min(20)))
 }
 
 /// Returns a hash of the reset count and of every quoted PCR but IMA's.

@@ -15,6 +15,8 @@ use std::time::Duration;
 use nodeproof_protocol::{Claim, ClusterName, DnsName, GroupName};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use self::tpm::ContinuousRules;
+use crate::record::Record;
 use crate::{EvidenceKind, Exemptions, Instance, LabelRules, Loopback, Refusal, TpmRules};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -109,6 +111,10 @@ impl Policy {
 
     pub fn group(&self, name: &GroupName) -> Option<&Group> {
         self.groups.iter().find(|group| group.name == *name)
+    }
+
+    pub fn continuous_rules(&self, record: &Record) -> Option<&ContinuousRules> {
+        self.group(&record.registration.as_ref()?.group)?.tpm.continuous.as_ref()
     }
 
     pub(crate) fn group_for(

@@ -2,6 +2,7 @@
 //! each quote.
 
 use jiff::Timestamp;
+use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::attestation::AttestationStatus;
 use nodeproof_tpm::Counters;
 use serde::{Deserialize, Serialize};
@@ -60,6 +61,10 @@ pub struct Health {
     /// The counters have gone back in this boot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub went_back: bool,
+    /// The hash of the TPM rules that judged the latest recorded quote.
+    pub rules: Fingerprint,
+    /// How often the machine has turned bad in this boot, under these rules.
+    pub relapses: u32,
 }
 
 /// The registered machine itself has shown a boot that the policy does not allow.
@@ -84,6 +89,11 @@ impl HealthState {
 }
 
 impl Health {
+    /// A reinstalled machine's TPM may have been cleared, which resets its counters.
+    pub(super) fn reimaged(self) -> Self {
+        Self { counters: Counters::default(), went_back: false, ..self }
+    }
+
     /// Returns whether the two differ only in which replica heard the machine, and when.
     pub fn says_the_same_as(&self, other: &Self) -> bool {
         (self.state, self.consequence, &self.problem, &self.trial_failure)
@@ -144,17 +154,9 @@ impl Record {
 
     #[must_use]
     pub fn with_refused_boot(self, problem: &str, now: Timestamp) -> Self {
-        let health = self.health.map(|health| {
-            if health.state == HealthState::Bad {
-                health
-            } else {
-                health.becoming(HealthState::Bad, Some(problem.into()), now)
-            }
-        });
         let earlier = self.refused_boot.filter(|earlier| earlier.problem == problem);
         Self {
             refused_boot: earlier.or(Some(RefusedBoot { at: now, problem: problem.into() })),
-            health,
             ..self
         }
     }

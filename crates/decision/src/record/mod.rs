@@ -403,7 +403,11 @@ impl Record {
     /// Withdraws the certificates, which are on the machine's old disk, and uses up an allowed reimage.
     #[must_use]
     pub(crate) fn reimaged(self) -> Self {
-        Self { reimage_until: None, ..self.decertified() }
+        Self {
+            reimage_until: None,
+            health: self.health.clone().map(Health::reimaged),
+            ..self.decertified()
+        }
     }
 
     /// Drops the registration (identity key and TPM), the token and the certificates. A revocation

@@ -39,6 +39,8 @@ fn fleet(world: &World, states: &[HealthState]) -> Vec<(Claim, Record)> {
         replica: "a".into(),
         counters: Default::default(),
         went_back: false,
+        rules: nodeproof_protocol::Fingerprint::of(b""),
+        relapses: 0,
     };
     states
         .iter()
@@ -55,7 +57,7 @@ fn fleet(world: &World, states: &[HealthState]) -> Vec<(Claim, Record)> {
 /// Applies one review, and returns how many machines it changed and how many it spared.
 fn review(world: &World, records: &mut [(Claim, Record)], enforces: bool) -> (usize, usize) {
     let before = records.to_vec();
-    let review = consequences(&before, &world.policy, enforces);
+    let review = consequences(&before, &world.policy, enforces, world.now);
     for (instance, _, consequence) in &review.changes {
         records
             .iter_mut()
@@ -92,6 +94,15 @@ fn a_machine_that_is_affected_keeps_its_place_and_a_revoked_one_gives_it_up() {
         (review(&world, &mut records, true), records[0].1.consequence()),
         ((1, 0), Consequence::Deny)
     );
+}
+
+#[test]
+fn a_machine_whose_certificates_have_expired_takes_no_place() {
+    let mut world = world(10);
+    let mut records = fleet(&world, &[HealthState::Stale; 2]);
+    assert_eq!(review(&world, &mut records, true), (1, 1));
+    world.wait(400 * 86_400);
+    assert_eq!(review(&world, &mut records, true), (0, 0));
 }
 
 #[test]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use nodeproof_audit::{Attempt, Step};
 use nodeproof_decision::continuous::{Closed, Context, Round, Session};
 use nodeproof_decision::{Owner, Refusal};
+use nodeproof_kubernetes::replicas::Replica;
 use nodeproof_protocol::attestation::{Answer, Challenge, Declined, Open};
 use nodeproof_protocol::{Exporter, Fingerprint, NodeName};
 use tokio::sync::OwnedSemaphorePermit;
@@ -75,6 +76,10 @@ impl Attester {
     }
 
     pub async fn challenge(&mut self, verifier: &Verifier) -> Result<Challenge, Ended> {
+        // The other replicas take the machines of one that is not ready for silent, so these must move.
+        if verifier.replica_watch().is_some() && verifier.health().readiness != Replica::READY {
+            return Err(Ended::busy("this verifier is not ready"));
+        }
         let heard = verifier.heard.counters(&self.owner.instance);
         match self.session.challenge(&context(verifier, &self.owner), heard) {
             Ok(challenge)
@@ -103,13 +108,17 @@ impl Attester {
         let round = if is_large { tokio::task::block_in_place(check) } else { check() };
         let outcome = match round {
             Ok(Round::Unchanged(counters)) => {
-                verifier.heard.quote(&self.owner.instance, counters);
+                verifier.heard.quote(
+                    &self.owner.instance,
+                    counters,
+                    verifier.interval_of(&self.owner.record),
+                );
                 "unchanged"
             }
             Ok(Round::NeedsEvidence) => return Ok(()),
             Ok(Round::Changed(change)) => {
                 let ((health, evidence), Owner { instance, record }) = (*change, &*self.owner);
-                verifier.heard.quote(instance, health.counters);
+                verifier.heard.quote(instance, health.counters, verifier.interval_of(record));
                 let changed = Box::pin(change::apply(
                     verifier,
                     instance,
@@ -136,18 +145,12 @@ impl Attester {
 
     /// A quote grants nothing, and a change is made by compare-and-swap, so a record that is a little old will do.
     async fn follow_ledger(&mut self, verifier: &Verifier) -> Result<(), Ended> {
-        let rules = self
-            .owner
-            .record
-            .registration
-            .as_ref()
-            .and_then(|own| verifier.policy.group(&own.group)?.tpm.continuous.as_ref());
-        let may_be_stale = rules
-            .is_some_and(|rules| verifier.heard.silence(&self.owner.instance) > rules.stale_after);
+        let rules = verifier.policy.continuous_rules(&self.owner.record);
+        let may_be_stale = rules.is_some_and(|rules| {
+            verifier.heard.silence(&self.owner.instance, rules.interval) > rules.stale_after
+        });
         let owner = match verifier.ledger.cached(&self.node) {
-            Some(cached) if cached.is_live => cached.owner,
-            // While the API server is down, quotes that change nothing still count.
-            Some(_) => return Ok(()),
+            Some(cached) => cached.owner,
             None if self.read_at.elapsed() < REREAD && !may_be_stale => return Ok(()),
             None => {
                 let (instance, read) = (

@@ -1,6 +1,7 @@
 //! Writes a change of a machine's health to the ledger and the audit log, and announces it.
 
 use nodeproof_audit::{Attachment, AttestationChange, AttestationEvidence, Event};
+use nodeproof_decision::HealthState;
 use nodeproof_decision::continuous::Evidence;
 use nodeproof_decision::{Health, Record, Refusal};
 use nodeproof_ledger::plan;
@@ -24,7 +25,18 @@ pub async fn apply(
     };
     verifier.audit_writer.check_writable()?;
     let evidence = match evidence.filter(|_| is_news) {
-        Some(evidence) => Some(store(verifier, instance, evidence).await?),
+        // Each state has its own quota, so that a good machine cannot use up the one for what makes it bad.
+        Some(evidence) => Some(
+            store(
+                verifier,
+                format!(
+                    "{instance}, {}",
+                    health.as_ref().map_or("", |health| health.state.as_str())
+                ),
+                evidence,
+            )
+            .await?,
+        ),
         None => None,
     };
     let edit = |record: Record| {
@@ -57,10 +69,31 @@ pub async fn apply(
     Ok(changed)
 }
 
+/// A refused boot makes a machine bad at once, since its resident agent may never start.
+pub async fn boot_refused(
+    verifier: &Verifier,
+    instance: &Claim,
+    record: &Record,
+    why: &str,
+) -> Result<(), Refusal> {
+    if let Some(health) = record.health.as_ref().filter(|health| health.state != HealthState::Bad) {
+        apply(
+            verifier,
+            instance,
+            record,
+            Some(health.becoming(HealthState::Bad, Some(why.into()), verifier.clock.now())),
+            None,
+        )
+        .await?;
+        verifier.heard.changed.notify_one();
+    }
+    Ok(())
+}
+
 /// On a disk that is low, the files are left out, which leaves the space for joins.
 async fn store(
     verifier: &Verifier,
-    instance: &Claim,
+    owner: String,
     evidence: Evidence,
 ) -> Result<AttestationEvidence, Refusal> {
     let Evidence { attestation_key, quote, nonce, pcrs, event_log, ima } = evidence;
@@ -76,7 +109,7 @@ async fn store(
         .into_iter()
         .chain(ima.map(|list| (Attachment::ImaList, list)));
     for (kind, bytes) in files.filter(|_| !verifier.audit_writer.is_disk_low()) {
-        verifier.audit_writer.attach(kind, bytes, instance.to_string()).await?;
+        verifier.audit_writer.attach(kind, bytes, owner.clone()).await?;
     }
     Ok(stored)
 }

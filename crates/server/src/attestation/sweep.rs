@@ -23,6 +23,7 @@ const PAUSE: Duration = Duration::from_millis(500);
 
 /// In a large fleet the pause is this many times as long as reading the ledger takes.
 const PAUSE_FACTOR: u32 = 20;
+const STALL: Duration = Duration::from_secs(10);
 const WRITES_AT_ONCE: usize = 16;
 
 type Change<'a> = (&'a Claim, &'a Record, Option<Health>);
@@ -30,6 +31,7 @@ type Change<'a> = (&'a Claim, &'a Record, Option<Health>);
 /// A change that has begun is finished after `until` is cancelled, so that it gets its record.
 pub async fn sweep(verifier: &Verifier, until: &CancellationToken) {
     let (mut down_since, mut last_error) = (HashMap::new(), LastError::default());
+    let mut due = Instant::now();
     let is_wanted = verifier.policy.groups.iter().any(|group| group.tpm.continuous.is_some());
     loop {
         let began = Instant::now();
@@ -38,7 +40,9 @@ pub async fn sweep(verifier: &Verifier, until: &CancellationToken) {
             return;
         };
         let (took, is_ready) = (began.elapsed(), verifier.health().readiness == Replica::READY);
-        match listing.ok().filter(|_| is_ready).map(|listing| listing.records) {
+        // After a stall, quotes that were sent in time may still wait to be read.
+        let has_stalled = due.elapsed() > STALL;
+        match listing.ok().filter(|_| is_ready && !has_stalled).map(|listing| listing.records) {
             Some(records) => {
                 let changes = review(verifier, &records, &mut down_since);
                 if let Some(problem) = last_error.if_new(
@@ -58,6 +62,7 @@ pub async fn sweep(verifier: &Verifier, until: &CancellationToken) {
             }
         }
         let took = took.min(PAUSE);
+        due = Instant::now() + PAUSE + took * (4 + PAUSE_FACTOR);
         let pause = async {
             sleep(took * 4).await;
             let _ =
@@ -88,7 +93,7 @@ fn review<'a>(
         let Some(Health { replica, .. }) = &record.health else { continue };
         watched.insert(instance, record);
         let lasted = match replica {
-            own if *own == verifier.id => heard.silence(instance),
+            own if *own == verifier.id => heard.silence(instance, verifier.interval_of(record)),
             other if listening.contains(other) => Duration::ZERO,
             down => {
                 (*down_since.entry(down.clone()).or_insert_with(Instant::now) + RECONNECT).elapsed()
@@ -106,6 +111,7 @@ fn review<'a>(
         records,
         policy,
         enforcer.as_ref().is_some_and(|enforcer| enforcer.enforces()),
+        now,
     );
     for (instance, health, consequence) in review.changes.into_iter().filter(|_| is_newest) {
         changes.entry(instance).or_insert(Some(Health {

@@ -27,6 +27,7 @@ use nodeproof_providers::{Caller, CallerClass};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
+use crate::attestation;
 use crate::commit::Basis;
 use crate::limits::permit::JoinPermit;
 use crate::verifier::Verifier;
@@ -239,8 +240,10 @@ impl Join {
                 Some(if *drops_certificates { noted.decertified() } else { noted })
                     .filter(|noted| *noted != record)
             };
-            plan::edit(&**ledger, &instance, note).await?;
-            verifier.heard.changed.notify_one();
+            let noted = plan::edit(&**ledger, &instance, note).await?;
+            if let Some(record) = noted.filter(|_| *fault == TpmFault::Policy) {
+                Box::pin(attestation::boot_refused(verifier, &instance, &record, why)).await?;
+            }
         }
         Ok((result?, basis))
     }

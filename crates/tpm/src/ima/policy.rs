@@ -61,6 +61,8 @@ impl Policy {
     /// Adds the entries that are not allowed to `findings`.
     pub fn check(&self, entries: &[Entry], findings: &mut Findings) {
         let Rules { digests, denied, allow_violations, .. } = &self.0;
+        // Root can list one signed file any number of times.
+        let mut signed = BTreeSet::new();
         for entry in entries {
             match entry {
                 Entry::Violation if *allow_violations => {}
@@ -70,8 +72,10 @@ impl Policy {
                 Entry::File { digest, signature, .. }
                     if !denied.contains(digest)
                         && (digests.contains(digest)
+                            || signed.contains(digest)
                             || findings.count < MAX_FAILURES
-                                && self.is_signed(digest, signature)) => {}
+                                && self.is_signed(digest, signature)
+                                && signed.insert(digest)) => {}
                 Entry::File { digest, path, .. } => findings.add(|| {
                     format!(
                         "{} ({digest})",

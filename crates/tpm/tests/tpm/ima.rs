@@ -26,7 +26,8 @@ fn one(path: &str, content: &[u8], signature: &[u8]) -> Vec<u8> {
 
 #[test]
 fn a_file_passes_by_digest_or_signature_and_never_by_path() {
-    let (key, other) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
+    let (key, other) =
+        [(); 2].map(|()| KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()).into();
     let signed = |key: &KeyPair, content: &[u8]| {
         [&[3, 2, 4, 0, 0, 0, 0, 0, 0], &key.sign(content).unwrap()[..]].concat()
     };

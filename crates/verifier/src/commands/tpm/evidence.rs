@@ -1,7 +1,8 @@
 //! Finds in the audit log what machines have shown.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
+use nodeproof_audit::Event;
 use nodeproof_audit::query::Filter;
 use nodeproof_audit::{Attachment, Record};
 use nodeproof_decision::Action;
@@ -79,31 +80,39 @@ pub async fn of_good<T>(
     Ok(found)
 }
 
-/// Returns each machine's latest record of that kind. Unless one is named, revoked machines are left out.
+/// Returns each machine's latest record of that kind. Unless one is named, machines that are revoked or gone are left out.
 pub fn latest(
     log: &Log,
     kind: &Kind,
     node: Option<&str>,
 ) -> Result<BTreeMap<String, Record>, Error> {
-    let events = kind.events.iter().chain(&["operator"]).map(ToString::to_string).collect();
-    let (mut latest, mut revoked) = (BTreeMap::new(), HashSet::new());
+    let events = kind
+        .events
+        .iter()
+        .chain(&["operator", "collected", "listing_changed"])
+        .map(ToString::to_string)
+        .collect();
+    let (mut latest, mut left) = (BTreeMap::new(), HashMap::new());
     log.each(
         &Filter { events, node: node.map(Filter::name), ..Filter::default() },
         |record, _| {
-            match record.action() {
-                Some(Action::Revoke { .. }) if node.is_none() => {
-                    _ = revoked.insert(record.instance().map(String::from))
+            let instance = record.instance().map(String::from);
+            let has_left = match (&record.event, record.action()) {
+                (Event::ListingChanged { action, .. }, _) => action == "removed",
+                (Event::Collected { .. }, _)
+                | (_, Some(Action::Revoke { .. } | Action::Remove | Action::Forget { .. })) => true,
+                (_, Some(Action::Reinstate)) => false,
+                _ if kind.events.contains(&record.name.as_str()) && (kind.counts)(&record) => {
+                    latest.insert(printable(record.subject().unwrap_or_default()), record);
+                    false
                 }
-                Some(Action::Reinstate) => _ = revoked.remove(&record.instance().map(String::from)),
-                _ if record.name != "operator" && (kind.counts)(&record) => {
-                    _ = latest.insert(printable(record.subject().unwrap_or_default()), record)
-                }
-                _ => {}
-            }
+                _ => return Ok(()),
+            };
+            left.insert(instance, has_left);
             Ok(())
         },
     )?;
-    latest.retain(|_, record| !revoked.contains(&record.instance().map(String::from)));
+    latest.retain(|_, record| node.is_some() || !left[&record.instance().map(String::from)]);
     Ok(latest)
 }
 
