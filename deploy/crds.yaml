@@ -594,7 +594,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   trial_policy:
-                    description: A boot policy that is checked at each join, but not enforced
+                    description: A boot policy that is checked, but not enforced
                     nullable: true
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
@@ -612,6 +612,44 @@ spec:
                 - external
                 nullable: true
                 type: string
+              continuous:
+                description: How machines keep attesting between their joins
+                nullable: true
+                properties:
+                  enabled:
+                    description: "`false` has machines attest only when they join. Default: `true`"
+                    nullable: true
+                    type: boolean
+                  interval:
+                    description: "The time between two quotes, from 1 second to 1 hour. Default: `30s`"
+                    nullable: true
+                    type: string
+                  max_affected_percent:
+                    description: "The percentage of the group that may be tainted or denied for being bad, and likewise for being stale. One machine always may. Default: `10`"
+                    nullable: true
+                    type: string
+                  on_bad:
+                    description: "What follows for a bad machine. Default: `taint`"
+                    enum:
+                    - label
+                    - taint
+                    - deny
+                    nullable: true
+                    type: string
+                  on_stale:
+                    description: "What follows for a stale machine. Default: `taint`"
+                    enum:
+                    - label
+                    - taint
+                    - deny
+                    nullable: true
+                    type: string
+                  stale_after:
+                    description: "A machine is stale once it has been silent for this long. It is at least three intervals. Default: `2m`, or three intervals if that is longer"
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               endorsement:
                 description: Which TPMs are trusted
                 nullable: true
@@ -649,6 +687,22 @@ spec:
                 description: "With `cloud`: confirms that any instance in the network may join. It is required unless `match` has a fact from the cloud's page. Default: `false`"
                 nullable: true
                 type: boolean
+              ima:
+                description: What a machine may run after its boot
+                nullable: true
+                properties:
+                  policy:
+                    description: The IMA policy to enforce
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  trial_policy:
+                    description: An IMA policy that is checked, but not enforced
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               ip_families:
                 description: "The families of the node's IPs, in order. Only the first address is called back. Default: IPv4 if the machine has it, else IPv6"
                 items:
@@ -665,6 +719,11 @@ spec:
                 type: string
               labels:
                 description: Trusted labels for the group's Nodes
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              machine_labels:
+                description: "Takes the group's machines from Cluster API: the Machines that have all of these labels. `{}` takes every worker"
                 nullable: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
@@ -701,6 +760,10 @@ spec:
                 - required
                 nullable: true
                 type: string
+              waive_callback:
+                description: "Admits the group's machines with no callback. It needs `tpm: required`. Default: `false`"
+                nullable: true
+                type: boolean
               zone_label:
                 description: "`false` omits the trusted label `zone`, so that cluster-autoscaler can balance node groups across zones. Default: `true`"
                 nullable: true
@@ -786,6 +849,12 @@ spec:
                   The address at which the machine is called back, or a list with one address of
                   each family
                 x-kubernetes-preserve-unknown-fields: true
+              callback_address:
+                description: >-
+                  Where the machine's callback port is forwarded from, as IP or IP:PORT. It needs
+                  an endorsement_key
+                nullable: true
+                type: string
               endorsement_key:
                 description: The hash of the TPM's endorsement key, as `nodeproof-agent tpm` prints it
                 nullable: true
@@ -805,8 +874,13 @@ spec:
                 description: The provider ID of the machine's Node
                 nullable: true
                 type: string
+              subnet:
+                description: >-
+                  In place of an address, the subnet of the machine's DHCP leases. It needs an
+                  endorsement_key
+                nullable: true
+                type: string
             required:
-            - address
             - group
             type: object
             x-kubernetes-preserve-unknown-fields: true

@@ -205,6 +205,7 @@ impl Sample {
             (self.attempt(3, true), || text.to_owned(), || Self::name(3).parse().unwrap());
         let by = || Operator { user: own(), kubernetes_user: Some(own()) };
         let signing = || Signing {
+            agentless: false,
             request: own(),
             user: own(),
             node: node(),

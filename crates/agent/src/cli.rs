@@ -8,6 +8,7 @@ use clap::builder::{PossibleValuesParser, Resettable};
 use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
 use nodeproof_evidence::aws::Signer;
 use nodeproof_evidence::{HOSTS, named};
+use nodeproof_protocol::Claim;
 use nodeproof_protocol::message::Finish;
 use nodeproof_protocol::{
     ClusterName, Fingerprint, Invalid, JOIN_PORT, LabelKey, LabelValue, Labels, NodeName,
@@ -111,6 +112,9 @@ pub struct Join {
     /// Write the bootstrap token as a config for `kubeadm join` instead of a bootstrap kubeconfig
     #[arg(long)]
     kubeadm: bool,
+    /// One more kubelet argument for that config. Repeat the flag for more
+    #[arg(long, value_name = "NAME=VALUE", requires = "kubeadm", value_parser = kubelet_argument)]
+    kubelet_arg: Vec<(String, String)>,
     /// The client certificate of a running kubelet to adopt [default: kubelet-client-current.pem]
     #[arg(long, value_name = "FILE")]
     kubelet_cert: Option<PathBuf>,
@@ -195,8 +199,36 @@ fn all_or_none(flag: Arg) -> Arg {
     }
 }
 
+/// The result needs no quoting in a unit's environment file.
+pub fn kubelet_argument(text: &str) -> Result<(String, String), String> {
+    const OURS: [&str; 7] = [
+        "bootstrap-kubeconfig",
+        "hostname-override",
+        "kubeconfig",
+        "node-ip",
+        "provider-id",
+        "rotate-certificates",
+        "rotate-server-certificates",
+    ];
+    let is_plain = |part: &str, more: &str| {
+        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || more.contains(c))
+    };
+    match text
+        .trim_start_matches("--")
+        .split_once('=')
+        .filter(|(name, value)| is_plain(name, "-") && is_plain(value, "-_.,:/=@+<%"))
+    {
+        Some((name, _)) if OURS.contains(&name) => Err(format!("nodeproof sets {name} itself")),
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => Err("write NAME=VALUE, with no blanks or quotes".into()),
+    }
+}
+
 fn providers() -> PossibleValuesParser {
-    ["auto", "inventory"].into_iter().chain(HOSTS.iter().map(|host| host.name())).into()
+    ["auto", "inventory", Claim::CLUSTER_API]
+        .into_iter()
+        .chain(HOSTS.iter().map(|host| host.name()))
+        .into()
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -270,6 +302,7 @@ impl Join {
             labels,
             plugin: self.exec_plugin.then(std::env::current_exe).transpose().map_err(usage)?,
             kubeadm: self.kubeadm,
+            arguments: self.kubelet_arg.clone(),
             earlier: earlier.transpose().map_err(usage)?,
         })
     }
@@ -282,14 +315,21 @@ impl Join {
             ("auto", None) => detect_provider(read),
             (given, _) => given,
         };
+        let by_name = |name| {
+            if provider == Claim::CLUSTER_API {
+                Machine::ClusterApi { name }
+            } else {
+                Machine::Inventory { name }
+            }
+        };
         match (provider, named(provider), self.node_name.clone()) {
-            ("inventory", _, _) if !self.metadata_endpoint.is_empty() => {
+            ("inventory" | Claim::CLUSTER_API, _, _) if !self.metadata_endpoint.is_empty() => {
                 Err(usage("--metadata-endpoint is for a cloud; name it with --provider"))
             }
-            ("inventory", _, Some(name)) => Ok(Machine::Inventory { name }),
-            ("inventory", _, None) => {
+            ("inventory" | Claim::CLUSTER_API, _, Some(name)) => Ok(by_name(name)),
+            ("inventory" | Claim::CLUSTER_API, _, None) => {
                 match read("/proc/sys/kernel/hostname").unwrap_or_default().trim().parse() {
-                    Ok(name) => Ok(Machine::Inventory { name }),
+                    Ok(name) => Ok(by_name(name)),
                     Err(invalid) => {
                         Err(usage(&format!("the host name {invalid}. Give --node-name")))
                     }

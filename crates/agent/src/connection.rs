@@ -77,9 +77,11 @@ impl Connection {
     ) -> Result<Welcome, Error> {
         let agent_version = VERSION.parse().expect("a crate's version is a valid agent version");
         let cluster = settings.cluster.clone();
-        let is_of_inventory = matches!(claim, Some(Claim::Inventory { .. }));
+        let is_by_name = claim.as_ref().is_some_and(|claim| {
+            matches!(claim, Claim::Inventory { .. }) || claim.provider() == Claim::CLUSTER_API
+        });
         let addresses =
-            if is_of_inventory { responder::own_addresses(&settings.listen) } else { Vec::new() };
+            if is_by_name { responder::own_addresses(&settings.listen) } else { Vec::new() };
         let welcome =
             self.ask(&Hello { cluster, agent_version, claim, status_of, addresses }).await?;
         if welcome.control_plane.api_servers.is_empty() {

@@ -17,6 +17,10 @@ pub enum Machine {
     Inventory {
         name: NodeName,
     },
+    /// The verifier finds the machine's Machine by this host name, or by its addresses.
+    ClusterApi {
+        name: NodeName,
+    },
     Aws {
         metadata: Vec<SocketAddr>,
         signer: Signer,
@@ -31,7 +35,7 @@ pub enum Machine {
 impl Machine {
     pub async fn claim(&self) -> Result<Claim, Error> {
         match self.provider()? {
-            Provider::Inventory(name) => Ok(Claim::Inventory { name: name.clone() }),
+            Provider::Named(claim) => Ok(claim),
             Provider::Cloud(host, metadata) => Ok(host.claim(&metadata).await?.into()),
         }
     }
@@ -39,7 +43,7 @@ impl Machine {
     /// Returns whether the machine was started only to be prepared, and must not join yet.
     pub(crate) async fn is_in_warm_pool(&self) -> Result<bool, Error> {
         match self.provider()? {
-            Provider::Inventory(_) => Ok(false),
+            Provider::Named(_) => Ok(false),
             Provider::Cloud(host, metadata) => Ok(host.is_in_warm_pool(&metadata).await?),
         }
     }
@@ -47,14 +51,21 @@ impl Machine {
     pub async fn evidence(&self, welcome: &Welcome, binding: Binding) -> Result<Evidence, Error> {
         let request = Request { binding, time: welcome.time, sts: welcome.sts.clone() };
         match self.provider()? {
-            Provider::Inventory(_) => Ok(Evidence::Inventory),
+            Provider::Named(_) => Ok(Evidence::Inventory),
             Provider::Cloud(host, metadata) => Ok(host.evidence(&metadata, &request).await?),
         }
     }
 
-    fn provider(&self) -> Result<Provider<'_>, Error> {
+    fn provider(&self) -> Result<Provider, Error> {
         let (host, metadata): (&dyn Host, _) = match self {
-            Self::Inventory { name } => return Ok(Provider::Inventory(name)),
+            Self::Inventory { name } => {
+                return Ok(Provider::Named(Claim::Inventory { name: name.clone() }));
+            }
+            Self::ClusterApi { name } => {
+                return Claim::of_machine(name).map(Provider::Named).ok_or_else(|| {
+                    Error::Usage("the host name is too long; give a shorter --node-name".into())
+                });
+            }
             Self::Aws { metadata, signer: Signer::Instance } => {
                 (&aws::Host(Signer::Instance), metadata)
             }
@@ -65,8 +76,8 @@ impl Machine {
     }
 }
 
-enum Provider<'a> {
-    Inventory(&'a NodeName),
+enum Provider {
+    Named(Claim),
     Cloud(&'static dyn Host, Metadata),
 }
 

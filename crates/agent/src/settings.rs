@@ -31,6 +31,9 @@ pub struct Kubelet {
     pub plugin: Option<PathBuf>,
     /// If this is true, a bootstrap token is written as a config for `kubeadm join`.
     pub kubeadm: bool,
+    /// The operator's own kubelet arguments for that config.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arguments: Vec<(String, String)>,
     /// These are the certificate and key files of a running kubelet, if they are not at the usual
     /// path.
     pub earlier: Option<(PathBuf, PathBuf)>,

@@ -34,6 +34,9 @@ pub struct Attempt {
     pub group: Option<GroupName>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<SocketAddr>,
+    /// The machine's group waives the callback, so only its TPM can make it `proven`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub callback_waived: bool,
     /// For a request to the kOps listener, this is `unproven` or names what tied the caller to the
     /// machine.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,6 +125,7 @@ impl Attempt {
             node: None,
             group: None,
             callback: None,
+            callback_waived: false,
             kops: None,
             cloud: None,
             ledger: Prior::default(),

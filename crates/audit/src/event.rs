@@ -2,7 +2,7 @@
 //! and events may be added, but not changed.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use jiff::Timestamp;
 use nodeproof_decision::{Certificate, SigningRequest};
@@ -131,6 +131,8 @@ pub enum Event {
     },
     /// A machine's state in continuous attestation has changed, or what was found, or what follows from it.
     AttestationChanged(Box<AttestationChange>),
+    /// A machine that is not in the inventory has offered a TPM. Nothing in this is proven.
+    TpmPending(PendingTpm),
     /// The embedded ledger is about to be replaced by the ledger in the cluster.
     Migrated {
         #[serde(flatten)]
@@ -241,7 +243,7 @@ pub enum Event {
 }
 
 impl Event {
-    pub const NAMES: [&str; 29] = [
+    pub const NAMES: [&str; 30] = [
         "admitted",
         "joined",
         "configured",
@@ -256,6 +258,7 @@ impl Event {
         "collected",
         "listing_changed",
         "attestation_changed",
+        "tpm_pending",
         "migrated",
         "ledger_created",
         "ledger_restored",
@@ -312,6 +315,17 @@ pub struct AttestationChange {
     pub evidence: Option<AttestationEvidence>,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PendingTpm {
+    pub endorsement_key: Fingerprint,
+    /// The issuer of the key's certificate, if the TPM has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maker: Option<String>,
+    pub source: SocketAddr,
+    /// The name that the machine gave.
+    pub claimed: NodeName,
+}
+
 /// A verified quote. The event log and the IMA list are attachments.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AttestationEvidence {
@@ -344,6 +358,9 @@ pub struct Signing {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance: Option<String>,
     pub usage: String,
+    /// The node joined without nodeproof, and only the names and addresses of its request were checked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub agentless: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -383,6 +400,7 @@ impl Signing {
             node: node.clone(),
             instance: instance.map(ToString::to_string),
             usage: request.usage.as_str().into(),
+            agentless: false,
         }
     }
 }

@@ -38,7 +38,7 @@ pub use checkpoint::Checkpoint;
 pub use cloud::Cloud;
 pub use error::{Damage, Error};
 pub use event::{
-    AttestationChange, AttestationEvidence, Denied, Event, IssuedCertificate, Operator,
+    AttestationChange, AttestationEvidence, Denied, Event, IssuedCertificate, Operator, PendingTpm,
     RegistrationDetails, Signing,
 };
 

@@ -96,11 +96,9 @@ impl Audited for JoinResult<'_> {
 impl Audited for CsrApproval<'_> {
     fn event(&self) -> Event {
         let approval = self.approval;
-        Event::Approved(Signing::new(
-            self.name,
-            approval.request(),
-            approval.node(),
-            approval.instance(),
-        ))
+        Event::Approved(Signing {
+            agentless: approval.is_agentless(),
+            ..Signing::new(self.name, approval.request(), approval.node(), approval.instance())
+        })
     }
 }

@@ -196,6 +196,6 @@ impl Attempt {
         }
         let trust = self.tpm.as_ref().and_then(|tpm| tpm.trust);
         let evidence_kind = self.cloud.as_ref().and_then(|cloud| cloud.evidence_kind.as_ref());
-        evidence_kind.unwrap_or(&EvidenceKind::Nobody).attestation(trust)
+        evidence_kind.unwrap_or(&EvidenceKind::Nobody).attestation(trust, self.callback_waived)
     }
 }

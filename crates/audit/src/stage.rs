@@ -48,6 +48,7 @@ impl Attempt {
             Ok(_) => self.checks.pass(),
             Err(_) => self.checks.fail(),
         }
+        self.proven |= self.callback_waived && self.checks.passed.contains_key(&Check::TpmTrust);
         admission
     }
 
@@ -118,13 +119,14 @@ impl Stage for Node {
 impl Stage for Located {
     fn describe(&self, attempt: &mut Attempt) {
         attempt.add(self.node());
-        attempt.callback = Some(self.callback_target().address());
+        attempt.callback_waived = self.waives_callback();
+        attempt.callback = (!self.waives_callback()).then(|| self.callback_target().address());
     }
 }
 
 impl Stage for Answered {
     fn describe(&self, attempt: &mut Attempt) {
-        attempt.proven = true;
+        attempt.proven = self.was_called_back();
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use nodeproof_decision::Consequence;
 use nodeproof_decision::{Family, TpmNeed, Trust, Unadopted};
+use nodeproof_protocol::NodeName;
 use nodeproof_protocol::{
     ApiEndpoint, AwsAccount, AwsRegion, ClusterName, DnsName, GroupName, LabelKey, LabelValue,
 };
@@ -31,7 +32,8 @@ pub struct File {
     /// The addresses at which nodes reach the verifiers. Agents save these and try them first. The
     /// port defaults to that of `listen`
     pub advertise: Optional<Texts>,
-    /// How kubelets reach the API server
+    /// How kubelets reach the API server. It is required, unless `kubernetes.agentless` is set
+    #[serde(default)]
     pub api: Api,
     /// The CA that signs the verifier's own certificate. It must share no key with the cluster CA
     #[serde(default, deserialize_with = "or_empty")]
@@ -39,10 +41,10 @@ pub struct File {
     /// The CA that signs the kubelets' certificates
     #[serde(default, deserialize_with = "or_empty")]
     pub cluster_ca: ClusterCa,
-    /// The path of the inventory, [in any supported format](inventory.md). It is read only if a
+    /// The path of the inventory, [in any supported format](inventory.md), or a program that prints it. It is read only if a
     /// group has no `aws` and no `cloud`
     /// Default: `inventory.yaml`; with `kubernetes.resources`, none
-    pub inventory: Optional<PathBuf>,
+    pub inventory: Optional<PathOr<InventoryCommand>>,
     /// The directory for the ledger, the audit log, the audit key and [other
     /// state](operations.md#state). If you change it, move those files there or run
     /// `nodeproof ledger create`
@@ -80,6 +82,9 @@ pub struct File {
     /// Default: required, unless `kubernetes.resources` is set
     #[serde(default, deserialize_with = "present")]
     pub groups: Optional<Vec<Group>>,
+    /// Where [Cluster API](cluster-api.md) keeps this cluster's Machines
+    #[serde(default, deserialize_with = "present")]
+    pub cluster_api: Optional<ClusterApi>,
     /// How to reach AWS. Entries are optional. Each applies to the groups that have its account and
     /// region
     #[serde(default, deserialize_with = "or_empty")]
@@ -90,12 +95,12 @@ pub struct File {
     pub clouds: Entries<Entries<Spanned<Texts>>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Default)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Api {
     /// The addresses of the API servers. The port defaults to 6443
-    pub servers: Spanned<Texts>,
+    pub servers: Optional<Texts>,
     /// A name in the API server's certificate. Agents [map it in
     /// `/etc/hosts`](agent.md#reaching-the-api-with-no-dns)
     pub name: Optional<DnsName>,
@@ -299,6 +304,9 @@ pub struct Kubernetes {
     /// requests
     /// Default: `false`
     pub require_certificate: Option<bool>,
+    /// [Only approves kubelets' serving certificates](agentless.md), and serves no joins
+    /// Default: `false`
+    pub agentless: Option<bool>,
     /// Turns on the webhooks if present, even when empty
     #[serde(default, deserialize_with = "present_or_empty")]
     pub webhooks: Option<Webhooks>,
@@ -470,6 +478,12 @@ pub struct Group {
     /// Takes the group's machines from [kOps's `Host` objects](kops.md)
     /// Default: `false`
     pub kops_hosts: Optional<bool>,
+    /// Takes the group's machines from [Cluster API](cluster-api.md): the Machines that have all of these labels. `{}` takes every worker
+    #[serde(default, deserialize_with = "present")]
+    pub machine_labels: Optional<BTreeMap<String, String>>,
+    /// [Admits the group's machines with no callback](dhcp-and-nat.md#with-no-callback). It needs `tpm: required`
+    /// Default: `false`
+    pub waive_callback: Optional<bool>,
     /// How long after it is launched, or added to the inventory, a machine may join for the first
     /// time
     /// Default: `1h`; for the inventory, `24h`
@@ -523,6 +537,10 @@ pub struct GroupObject {
 }
 
 impl File {
+    pub fn is_agentless(&self) -> bool {
+        self.kubernetes.as_ref().is_some_and(|section| section.agentless == Some(true))
+    }
+
     pub fn groups(&self) -> &[Group] {
         self.groups.as_ref().map_or(&[], |groups| &groups.value)
     }
@@ -542,9 +560,39 @@ pub enum CloudProvider {
     External,
 }
 
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct InventoryCommand {
+    /// [A program that prints the inventory](inventory-programs.md), and its arguments. No shell is used
+    pub command: Spanned<Vec<String>>,
+    /// How often it runs, from 10s to 1d
+    /// Default: `1m`
+    pub interval: Optional<String>,
+    /// How long it may take, from 1s to 10m
+    /// Default: `1m`
+    pub timeout: Optional<String>,
+}
+
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct ClusterApi {
+    /// The name of the Cluster object
+    pub cluster: NodeName,
+    /// Its namespace
+    pub namespace: NodeName,
+    /// A kubeconfig for the management cluster
+    /// Default: the cluster of the `kubernetes` section
+    pub kubeconfig: Option<PathBuf>,
+}
+
 impl Group {
     pub fn uses_inventory(&self) -> bool {
-        self.aws.is_none() && self.cloud.is_none() && !self.uses_kops_hosts()
+        self.aws.is_none()
+            && self.cloud.is_none()
+            && !self.uses_kops_hosts()
+            && self.machine_labels.is_none()
     }
 
     pub fn uses_kops_hosts(&self) -> bool {

@@ -9,6 +9,7 @@ use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_providers::lookup::{self, Configured};
 use nodeproof_system::Error;
 
+use crate::cluster_api;
 use crate::file::{self, AwsGroup, AwsNodeName};
 use crate::yaml::{Source, Spanned, Texts, line_of};
 use crate::{DAY, HOUR, SECOND, YEAR, clouds, inventory, labels, tpm};
@@ -47,6 +48,23 @@ pub fn groups(
         let cloud_has_keys =
             group.aws.is_some() || cloud.is_some_and(|cloud| cloud.kind.has_endorsement_keys);
         let tpm = tpm::rules(source, group, file.kubernetes.is_some(), cloud_has_keys, files)?;
+        if let Some(wanted) = &group.machine_labels {
+            return Ok(Group {
+                name: name.value.clone(),
+                scope: Claim::CLUSTER_API.into(),
+                conditions: cluster_api::conditions(&wanted.value, file.is_agentless()),
+                evidence_kinds: vec![EvidenceKind::Nobody],
+                membership: matched(source, group)?,
+                name_from: name_from(source, group, cluster_api::NAMES)?,
+                families: families(source, group)?,
+                labels,
+                tpm: tpm.into(),
+                listing_window: None,
+                has_controller_manager: group.cloud_provider.is_some(),
+                priority: None,
+                is_closed: false,
+            });
+        }
         match (&group.aws, cloud) {
             (Some(aws), _) => aws_group(source, group, aws, scopes, labels, tpm),
             (None, Some(cloud)) => cloud_group(source, group, cloud, labels, tpm),
@@ -95,6 +113,11 @@ fn check_keys_apply(source: &Source, group: &file::Group) -> Result<(), Error> {
             group.kops_hosts.as_ref().map(line_of),
             has_aws || has_cloud,
             "kops_hosts is for a group with no `aws` and no `cloud`",
+        ),
+        (
+            group.machine_labels.as_ref().map(line_of),
+            has_aws || has_cloud || group.uses_kops_hosts(),
+            "machine_labels is for a group with no `aws`, `cloud` or `kops_hosts`",
         ),
         (group.cloud.as_ref().map(line_of), has_aws, "a group has `aws` or `cloud`, not both"),
         (group.r#match.as_ref().map(line_of), !has_cloud, "`match` is for a group with `cloud`"),

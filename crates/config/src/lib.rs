@@ -4,6 +4,7 @@ pub mod audit;
 mod aws;
 pub mod certificates;
 mod clouds;
+pub mod cluster_api;
 mod file;
 mod groups;
 pub mod inventory;
@@ -91,6 +92,9 @@ pub struct Config {
     /// There is one scope for each account and region that a group uses.
     pub aws: Vec<Scope>,
     pub clouds: Vec<Configured>,
+    pub cluster_api: Option<cluster_api::ClusterApi>,
+    /// The verifier only approves serving certificates.
+    pub is_agentless: bool,
     /// The inventory group of a machine whose entry names none.
     pub default_group: Option<GroupName>,
 }
@@ -204,7 +208,7 @@ impl Config {
             backdate: time("certificates.backdate", &certificates.backdate, Duration::ZERO..=DAY)?
                 .unwrap_or(HOUR),
         };
-        let api_servers = api_servers(source, &file.api)?;
+        let api_servers = api_servers(source, &file)?;
         let ports =
             [Some(listen.port()), monitoring.map(|at| at.port()), Some(policy.callback_port)];
         let kubernetes = Kubernetes::new(source, &file, &api_servers, &ports)?;
@@ -238,6 +242,8 @@ impl Config {
             log_level: file.log.level.unwrap_or(LogLevel::Info),
             monitoring,
             default_group: groups::default_group(source, &file)?,
+            cluster_api: cluster_api::ClusterApi::new(source, &file)?,
+            is_agentless: file.is_agentless(),
             policy,
             aws,
             clouds,
@@ -326,11 +332,17 @@ fn api_name(source: &Source, api: &file::Api) -> Result<Option<DnsName>, Error> 
     }
 }
 
-fn api_servers(source: &Source, api: &file::Api) -> Result<Vec<SocketAddr>, Error> {
-    let servers = endpoints(source, &api.servers, API_PORT)?;
+fn api_servers(source: &Source, file: &file::File) -> Result<Vec<SocketAddr>, Error> {
+    let api = &file.api;
+    let Some(typed) = &api.servers else {
+        return file.is_agentless().then(Vec::new).ok_or_else(|| {
+            source.error_on(1, "api.servers is missing. Add addresses like 198.18.0.1:6443")
+        });
+    };
+    let servers = endpoints(source, typed, API_PORT)?;
     let Some(first) = servers.first().filter(|_| servers.iter().all(|server| server.port() != 0))
     else {
-        return Err(source.error(&api.servers, "api.servers needs addresses like 198.18.0.1:6443"));
+        return Err(source.error(typed, "api.servers needs addresses like 198.18.0.1:6443"));
     };
     match &api.name {
         Some(name) if servers.iter().any(|server| server.port() != first.port()) => Err(source

@@ -5,15 +5,19 @@ use std::path::{Component, Path, PathBuf};
 use nodeproof_audit::Signer;
 use nodeproof_system::Error;
 
+use crate::file::InventoryCommand;
 use crate::file::{File, Group};
 use crate::tpm::Files;
 use crate::yaml::{PathOr, Source, Spanned};
+use crate::{DAY, MINUTE, SECOND, inventory};
 
 pub struct Paths {
     pub join_ca: CaFiles,
     pub cluster_ca: CaFiles,
     /// This is set only if a group takes its machines from the inventory.
     pub inventory: Option<PathBuf>,
+    /// With this, `inventory` is where the verifier keeps the program's last good output.
+    pub inventory_command: Option<inventory::Command>,
     pub ledger: PathBuf,
     /// This directory holds the state files that have no config key of their own.
     pub state: PathBuf,
@@ -46,7 +50,16 @@ impl Paths {
                            this key";
             return Err(source.error(unused, problem));
         }
-        let inventory = || taken.take("inventory", &file.inventory, "inventory.yaml".into());
+        let (given, usual, inventory_command) = match &file.inventory {
+            Some(Spanned { value: PathOr::Section(section), .. }) => {
+                (None, state.join("inventory/output"), Some(command(source, section)?))
+            }
+            Some(Spanned { value: PathOr::Path(path), line }) => {
+                (Some(Spanned { value: path.clone(), line: *line }), usual, None)
+            }
+            None => (None, "inventory.yaml".into(), None),
+        };
+        let inventory = || taken.take("inventory", &given, usual);
         let inventory = has_inventory.then(inventory).transpose()?;
         let (directory, key) = match &file.audit {
             Some(Spanned { value: PathOr::Section(audit), .. }) => {
@@ -65,6 +78,7 @@ impl Paths {
                 None => ledger.parent().unwrap_or(&ledger).into(),
             },
             inventory,
+            inventory_command,
             join_ca: taken.take_ca(
                 "join_ca",
                 [&file.join_ca.cert, &file.join_ca.key],
@@ -96,6 +110,24 @@ impl Paths {
             None => Ok(paths),
         }
     }
+}
+
+fn command(source: &Source, typed: &InventoryCommand) -> Result<inventory::Command, Error> {
+    let Some((program, arguments)) = typed.command.value.split_first() else {
+        return Err(source.error(&typed.command, "write the command as [PROGRAM, ARGUMENT, ...]"));
+    };
+    let directory = real(&source.resolve(".".as_ref()));
+    Ok(inventory::Command {
+        program: if program.contains('/') { directory.join(program) } else { program.into() },
+        arguments: arguments.into(),
+        directory,
+        interval: source
+            .duration("inventory.interval", &typed.interval, SECOND * 10..=DAY)?
+            .unwrap_or(MINUTE),
+        timeout: source
+            .duration("inventory.timeout", &typed.timeout, SECOND..=MINUTE * 10)?
+            .unwrap_or(MINUTE),
+    })
 }
 
 /// Returns the config file, and the public files that are read along with it.

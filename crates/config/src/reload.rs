@@ -47,7 +47,9 @@ impl Config {
             ("state_dir", differs!(c => &c.paths.state)),
             (
                 "inventory",
-                self.has_inventory() && next.has_inventory() && differs!(c => &c.paths.inventory),
+                self.has_inventory()
+                    && next.has_inventory()
+                    && differs!(c => (&c.paths.inventory, &c.paths.inventory_command)),
             ),
             ("ledger", differs!(c => &c.paths.ledger)),
             ("audit", differs!(c => (&c.audit, &c.paths.audit, &c.paths.audit_key))),
@@ -56,6 +58,7 @@ impl Config {
             ("kubernetes", differs!(c => c.kubernetes.is_some())),
             ("kubernetes.kubeconfig", differs!(c => c.kubernetes.as_ref().map(|k| &k.kubeconfig))),
             ("kubernetes.namespace", differs!(c => c.kubernetes.as_ref().map(|k| &k.namespace))),
+            ("kubernetes.agentless", differs!(c => c.is_agentless)),
             ("kubernetes.ledger", differs!(c => c.has_ledger_in_cluster())),
             ("kubernetes.resources", differs!(c => c.has_resources())),
             (

@@ -209,6 +209,23 @@ impl Verdict {
     }
 }
 
+/// Says which of an Enforcement's keys the config file gives another value.
+fn overridden(file: &File, spec: &Value) -> Option<String> {
+    fn differs<T: PartialEq>(own: Option<T>, given: Option<T>) -> bool {
+        own.zip(given).is_some_and(|(own, given)| own != given)
+    }
+    let (own, given) = (
+        file.kubernetes.as_ref()?,
+        Source::of_object("".as_ref(), spec).parse::<Enforcement>().ok()?,
+    );
+    let keys = [
+        ("mode", differs(own.mode, given.mode)),
+        ("unadopted_nodes", differs(own.unadopted_nodes, given.unadopted_nodes)),
+    ];
+    let (key, _) = keys.into_iter().find(|(_, differs)| *differs)?;
+    Some(format!("the config file sets kubernetes.{key}, which comes first. Remove it there"))
+}
+
 /// Returns the file with the groups and the settings of the objects. `check` is given the file with one
 /// object at a time, so that any error is that object's.
 pub(super) fn merged(
@@ -219,12 +236,17 @@ pub(super) fn merged(
     let (mut file, mut verdicts) = (source.parse::<File>()?, Verdicts::new());
     let (in_file, no_place) = (file.groups().len(), Source::of_object(&source.path, &Value::Null));
     for object in objects.iter().filter(|object| object.kind != Kind::InventoryMachine) {
-        let (spec, verdict) = object.judge(|spec| {
+        let (spec, mut verdict) = object.judge(|spec| {
             let mut alone = source.parse()?;
             object.add_to(&mut alone, spec)?;
             check(&no_place, alone).map(|()| spec.clone())
         });
-        spec.map_or(Ok(()), |spec| object.add_to(&mut file, &spec))?;
+        if let Some(spec) = spec {
+            verdict.problem = verdict
+                .problem
+                .or_else(|| overridden(&file, &spec).filter(|_| object.kind == Kind::Enforcement));
+            object.add_to(&mut file, &spec)?;
+        }
         verdicts.insert((object.kind, object.name.clone()), verdict);
     }
     // The same objects give the same policy, in whatever order they were listed.

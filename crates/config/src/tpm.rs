@@ -35,6 +35,15 @@ pub(super) fn rules(
     let trusts =
         if cloud_has_keys && need != TpmNeed::Off { vec![Trust::Cloud] } else { Vec::new() };
     let mut rules = TpmRules { need, trusts, ..TpmRules::default() };
+    if let Some(at) = group.waive_callback.as_ref().filter(|is| is.value) {
+        if need != TpmNeed::Required {
+            return Err(source.error(
+                at,
+                "with no callback, only a TPM can identify a machine. Set `tpm: required`",
+            ));
+        }
+        rules.waives_callback = true;
+    }
     let needs_a_tpm = "this section has no effect with `tpm: off`. Set tpm to optional or required";
 
     if let Some(at @ Spanned { value: typed, .. }) = &group.endorsement {

@@ -22,6 +22,7 @@ pub enum Check {
     TpmUnshared,
     Boot,
     Name,
+    Address,
     Adoption,
     JoinWindow,
     /// This covers every check of a kOps node against the ledger and the cluster.
@@ -53,6 +54,7 @@ impl Check {
             Self::TpmUnshared => "no other machine owns its TPM",
             Self::Boot => "what it booted meets the policy",
             Self::Name => "no other machine owns its name",
+            Self::Address => "no other machine has the address that it has leased",
             Self::Adoption => "it holds the running kubelet's key",
             Self::JoinWindow => "its first join is inside the window",
             Self::Need => "the machine needs credentials, and may have them",

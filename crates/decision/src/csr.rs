@@ -100,7 +100,10 @@ impl Asked {
         if self.name != node.name {
             return Err(Denial::OtherName { asked: self.name.clone() });
         }
-        self.check_each(|name| has_name(node, name), |address| has_address(node, address))
+        self.check_each(
+            |name| has_name(node, name),
+            |address| node.addresses.contains(&address.to_canonical()),
+        )
     }
 
     /// Removes the names and addresses that are among `entries`, because those need no further

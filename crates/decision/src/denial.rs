@@ -69,6 +69,8 @@ pub enum Denial {
     UnverifiedProviderId { id: String },
     #[error("the machine would not be admitted now: {0}")]
     NoLongerAdmissible(Refusal),
+    #[error("this node's names and addresses cannot be confirmed: {0}")]
+    UnknownMachine(String),
 }
 
 impl Denial {
@@ -91,6 +93,7 @@ impl Denial {
             Self::OtherName { .. } | Self::NotANode => "wrong_requester",
             Self::MustAttest => "tpm_required",
             Self::Unattested { .. } => "unattested",
+            Self::UnknownMachine(_) => "unknown_machine",
             Self::Malformed(_) => "bad_request",
             Self::TooLong { .. } => "lifetime_too_long",
             Self::UnverifiedAddress { .. } => "unverified_address",

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use jiff::Timestamp;
 use nodeproof_protocol::{Claim, NodeName};
 use serde::{Deserialize, Serialize};
@@ -59,6 +60,20 @@ pub struct Attestation {
     evidence_kind: EvidenceKind,
 }
 
+impl LookupResult {
+    /// Gives `address` to a machine that has a subnet in place of an address, if it is in that subnet. This is the
+    /// only thing in an [`Instance`] that a caller chooses, and the callback then verifies it.
+    #[must_use]
+    pub fn leasing(mut self, address: IpAddr) -> Self {
+        if let Self::Found(instance) = &mut self
+            && instance.subnet().is_some_and(|subnet| subnet.contains(&address))
+        {
+            instance.primary_addresses = vec![address];
+        }
+        self
+    }
+}
+
 impl Attestation {
     pub fn verified(instance: Claim, evidence_kind: EvidenceKind) -> Self {
         Self { instance, evidence_kind }
@@ -111,6 +126,15 @@ impl Instance {
     /// This fact and `TYPE` become trusted labels.
     pub const ZONE: &str = "zone";
     pub const TYPE: &str = "instance_type";
+
+    /// This fact takes the place of an address, for a machine that gets its address by DHCP.
+    pub const SUBNET: &str = "subnet";
+    /// This fact says where to call back a machine whose callback port is forwarded. Port 0 is the usual one.
+    pub const CALLBACK: &str = "callback_address";
+
+    pub fn subnet(&self) -> Option<IpNet> {
+        self.fact(Self::SUBNET)?.parse().ok()
+    }
 
     pub fn listed_as(&self) -> Option<NodeName> {
         self.fact(Self::ENTRY)?.parse().ok()

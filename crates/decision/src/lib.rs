@@ -63,7 +63,7 @@ pub use instance::{Attestation, EvidenceKind, Instance, LookupResult, State};
 pub use join::admitted::Admitted;
 pub use join::answered::{Answered, Challenged};
 pub use join::claimed::Claimed;
-pub use join::context::{JoinContext, TpmContext};
+pub use join::context::{JoinContext, LeaseContext, TpmContext};
 pub use join::located::Located;
 pub use join::requested::{Admission, Requested};
 pub use join::tpm::VerifiedQuote;

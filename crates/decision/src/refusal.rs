@@ -94,6 +94,8 @@ pub enum Refusal {
     IdentityConflict { instance: Claim, since: Timestamp },
     #[error("the name {name} is owned by {owner}, which is not known to be gone")]
     NameTaken { name: NodeName, owner: Claim },
+    #[error("it asks from {address}, which belongs to {owner}")]
+    AddressTaken { address: IpAddr, owner: String },
     #[error("the Node {name} of {owner} is being deleted, and a finalizer still holds it")]
     NodeLingers { name: NodeName, owner: Claim },
     #[error("a Node {name} exists that nodeproof did not admit, and {why}")]
@@ -146,6 +148,7 @@ impl Refusal {
             | Self::EvidenceOfAnother { .. }
             | Self::EvidenceNotAccepted { .. } => ReasonCode::EvidenceInvalid,
             Self::NotListed { .. } => ReasonCode::InstanceNotFound,
+            Self::AddressTaken { .. } => ReasonCode::AddressTaken,
             Self::NotRunning { .. } => ReasonCode::InstanceNotRunning,
             Self::Missing(_)
             | Self::Unusable(_)

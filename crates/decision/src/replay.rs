@@ -70,7 +70,7 @@ impl Policy {
         }
         let placed =
             self.place(&instance, evidence_kind, prior.name.as_ref().zip(prior.group.as_ref()))?;
-        self.target(&placed.node)?;
+        self.target(&instance, &placed.node)?;
         let rules = &*placed.group.tpm;
         let endorser = Endorser { rules, instance: &instance, prior: prior.clone() };
         if reached(Check::TpmTrust) && endorser.wants_a_tpm() {

@@ -8,14 +8,17 @@ use std::collections::hash_map::Entry;
 use std::fmt::Display;
 use std::hash::Hash;
 use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use nodeproof_config::Config;
 use nodeproof_config::inventory::{NAMES, SCOPE};
 use nodeproof_config::resources::Resource;
 use nodeproof_config::yaml::Source;
 use nodeproof_decision::{Family, Loopback, check_dialable};
+use nodeproof_protocol::parse_endpoint;
 use nodeproof_protocol::{GroupName, NodeName, parse_ip};
 use nodeproof_system::Error;
 
@@ -90,7 +93,10 @@ impl<'a> Builder<'a> {
     pub fn add(&mut self, row: &Row) -> Result<(), Error> {
         let (name, line) = (self.take_name(&row.name)?, &row.name.line);
         let addresses = self.take_addresses(&row.addresses)?;
-        let families = Vec::from_iter(addresses.iter().copied().map(Family::of));
+        let (subnet, callback) = self.indirect(row)?;
+        let families = Vec::from_iter(
+            addresses.iter().copied().chain(subnet.map(|subnet| subnet.addr())).map(Family::of),
+        );
         if !Family::are_valid_for_node(&families) {
             let problem = format!(
                 "{name} needs one address, or one of each family. Others go in extra_addresses"
@@ -115,6 +121,8 @@ impl<'a> Builder<'a> {
             short: short_name(&host),
             fqdn: [&host, &name].into_iter().find(|name| short_name(name) != **name).cloned(),
             addresses,
+            subnet,
+            callback,
             is_dual_stack: row.is_dual_stack,
             extra_addresses: self.take_addresses(&row.extra_addresses)?,
             group: group.name.clone(),
@@ -163,6 +171,36 @@ impl<'a> Builder<'a> {
 
     pub fn finish(self) -> Machines {
         self.machines
+    }
+
+    /// Returns the row's subnet and callback address. With either, others can answer at the same address, so
+    /// the machine needs a TPM.
+    fn indirect(&self, row: &Row) -> Result<(Option<IpNet>, Option<SocketAddr>), Error> {
+        let subnet = |cell: &Cell| {
+            cell.text
+                .trim()
+                .parse::<IpNet>()
+                .ok()
+                .filter(|subnet| subnet.prefix_len() >= 8)
+                .map(|subnet| subnet.trunc())
+                .ok_or_else(|| {
+                    cell.line.error(
+                        "write the subnet like 198.18.0.0/24, with a prefix of 8 bits or more",
+                    )
+                })
+        };
+        let callback = |cell: &Cell| {
+            let address = parse_endpoint(cell.text.trim(), 0)
+                .map_err(|invalid| invalid_value(cell, invalid))?;
+            check_dialable(address.ip(), self.rules.loopback)
+                .map(|()| address)
+                .map_err(|kind| cell.line.error(format!("{} is {kind}", address.ip())))
+        };
+        match (&row.subnet, &row.callback_address) {
+  (Some(cell), Some(_)) => Err(cell.line.error("a machine with a subnet is called back where it asks from. Remove callback_address")),
+  (Some(cell), None) | (None, Some(cell)) if row.endorsement_key.is_none() => Err(cell.line.error("a machine with a subnet or a callback_address needs an endorsement_key. `nodeproof-agent tpm` prints it")),
+  (given, forwarded) => Ok((given.as_ref().map(subnet).transpose()?, forwarded.as_ref().map(callback).transpose()?)),
+ }
     }
 
     fn take_name(&mut self, cell: &Cell) -> Result<NodeName, Error> {

@@ -13,7 +13,7 @@ use nodeproof_system::Error;
 use ring::digest::{Context, SHA256};
 
 /// 50,000 hosts take 7 MiB in Ansible's YAML.
-const MAX_BYTES: u64 = 64 << 20;
+pub(crate) const MAX_BYTES: u64 = 64 << 20;
 const MAX_PATHS: usize = 200_000;
 
 /// The files and directories that one read of the inventory looked at, with their metadata.

@@ -144,7 +144,9 @@ fn unreadable_kind(text: &str) -> Option<&'static str> {
     } else if text.starts_with("$ANSIBLE_VAULT") {
         Some("this is encrypted with ansible-vault. Give the output of `ansible-inventory --list`")
     } else if text.starts_with("#!/") || text.lines().any(|line| line.starts_with("plugin:")) {
-        Some("programs and plugins are not run here. Give the output of `ansible-inventory --list`")
+        Some(
+            "this is a program or a plugin's config. Have `inventory.command` run `ansible-inventory --list` on it",
+        )
     } else {
         None
     }

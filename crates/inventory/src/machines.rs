@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::net::IpAddr;
+use std::net::SocketAddr;
 
+use ipnet::IpNet;
 use nodeproof_config::inventory::{GROUP, NAMES};
 use nodeproof_config::resources::Verdicts;
 use nodeproof_decision::{Instance, State};
@@ -34,6 +36,8 @@ pub(super) struct Machine {
     pub short: NodeName,
     pub fqdn: Option<NodeName>,
     pub addresses: Vec<IpAddr>,
+    pub subnet: Option<IpNet>,
+    pub callback: Option<SocketAddr>,
     pub is_dual_stack: bool,
     pub extra_addresses: Vec<IpAddr>,
     pub group: GroupName,
@@ -80,6 +84,11 @@ impl Machines {
         self.by_name.get(name)?.addresses.first().copied()
     }
 
+    /// Returns the entry's address, or else its subnet's.
+    pub fn place_of(&self, name: &NodeName) -> Option<IpAddr> {
+        self.address_of(name).or_else(|| Some(self.by_name.get(name)?.subnet?.addr()))
+    }
+
     /// Returns the entry for the first of `addresses` whose entry has only an IP address as its
     /// name.
     pub fn find_unnamed(&self, addresses: &[IpAddr]) -> Option<NodeName> {
@@ -124,11 +133,15 @@ impl Machines {
             });
         let differing =
             self.by_name.iter().filter(|(name, machine)| before.by_name.get(name) != Some(machine));
-        let others = differing.map(|(name, Machine { addresses, group, endorsement_key, .. })| {
-            let verb = if before.by_name.contains_key(name) { "changed" } else { "added" };
-            let key = endorsement_key.map_or(String::new(), |key| format!(", with the TPM {key}"));
-            (name.clone(), format!("was {verb} (at {addresses:?}, in {group}{key})"))
-        });
+        let others =
+            differing.map(|(name, Machine { addresses, subnet, group, endorsement_key, .. })| {
+                let addresses =
+                    subnet.map_or_else(|| format!("{addresses:?}"), |subnet| subnet.to_string());
+                let verb = if before.by_name.contains_key(name) { "changed" } else { "added" };
+                let key =
+                    endorsement_key.map_or(String::new(), |key| format!(", with the TPM {key}"));
+                (name.clone(), format!("was {verb} (at {addresses}, in {group}{key})"))
+            });
         removed.chain(others).take(1000).collect()
     }
 
@@ -154,6 +167,8 @@ impl Machines {
             Some((GROUP, machine.group.to_string())),
             machine.endorsement_key.map(|key| (Instance::ENDORSEMENT_KEY, key.to_string())),
             (name.as_str() != claim.id()).then(|| (Instance::ENTRY, name.to_string())),
+            machine.subnet.map(|subnet| (Instance::SUBNET, subnet.to_string())),
+            machine.callback.map(|at| (Instance::CALLBACK, at.to_string())),
             machine.is_dual_stack.then(|| (Instance::DUAL_STACK, true.to_string())),
         ];
         let facts = names.chain(others.into_iter().flatten());

@@ -25,7 +25,9 @@ struct Entry {
     name: Spanned<String>,
     #[serde(alias = "fqdn")]
     hostname: Option<Spanned<String>>,
-    address: Spanned<Texts>,
+    address: Option<Spanned<Texts>>,
+    subnet: Option<Spanned<String>>,
+    callback_address: Option<Spanned<String>>,
     group: Option<Spanned<String>>,
     provider_id: Option<Spanned<String>>,
     extra_addresses: Option<Spanned<Texts>>,
@@ -67,14 +69,18 @@ fn add(source: &Source, entry: Entry, builder: &mut Builder) -> Result<(), Error
         Vec::from_iter(texts.value.0.into_iter().map(|text| line.cell(text)))
     };
 
-    if entry.address.value.0.is_empty() {
-        return Err(
-            source.error(&entry.address, "`address` takes one address, or one of each family")
-        );
+    match (&entry.address, &entry.subnet) {
+        (Some(address), _) if address.value.0.is_empty() => {
+            return Err(source.error(address, "`address` takes one address, or one of each family"));
+        }
+        (Some(_), None) | (None, Some(_)) => {}
+        _ => return Err(source.error(&entry.name, "an entry needs either `address` or `subnet`")),
     }
     builder.add(&Row {
         hostname: entry.hostname.map(cell),
-        addresses: cells(entry.address),
+        addresses: entry.address.map(cells).unwrap_or_default(),
+        subnet: entry.subnet.map(cell),
+        callback_address: entry.callback_address.map(cell),
         extra_addresses: entry.extra_addresses.map(cells).unwrap_or_default(),
         group: entry.group.map(cell),
         provider_id: entry.provider_id.map(cell),

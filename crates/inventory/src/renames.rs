@@ -105,11 +105,11 @@ impl Renames {
         let unrecorded = machines
             .addresses()
             .filter(|(name, _)| !recorded.contains(self.known_as(name).as_str()));
-        let listed = |(name, addresses): (&NodeName, &[_])| {
+        let listed = |(name, _): (&NodeName, &[_])| {
             Some(Listed {
                 name: name.clone(),
                 group: machines.group_of(name)?.clone(),
-                address: *addresses.first()?,
+                address: machines.place_of(name)?,
             })
         };
         let mut all = Vec::from_iter(unrecorded.filter_map(listed));

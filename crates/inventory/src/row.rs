@@ -29,6 +29,8 @@ pub struct Row {
     /// This is the name that kubespray gives the Node, if it overrides `name`.
     pub node_name: Option<Cell>,
     pub addresses: Vec<Cell>,
+    pub subnet: Option<Cell>,
+    pub callback_address: Option<Cell>,
     pub is_dual_stack: bool,
     pub extra_addresses: Vec<Cell>,
     pub group: Option<Cell>,
@@ -77,6 +79,8 @@ impl Row {
             hostname: None,
             node_name: None,
             addresses: Vec::new(),
+            subnet: None,
+            callback_address: None,
             is_dual_stack: false,
             extra_addresses: Vec::new(),
             group: None,

@@ -114,6 +114,10 @@ impl Source {
         Ok(Reread { rules, files, machines: machines? })
     }
 
+    pub fn rules(&self) -> Arc<Rules> {
+        self.rules.clone()
+    }
+
     /// Follows the files by the other rules from now on.
     pub fn adopt(&mut self, Reread { rules, files, machines }: Reread) -> Machines {
         (self.rules, self.files, self.pending) = (rules, files, None);

@@ -14,6 +14,7 @@ mod credential;
 mod deny_list;
 pub mod kops;
 pub mod ledger;
+pub mod machines;
 pub mod manifests;
 pub mod names;
 pub mod nodes;

@@ -77,6 +77,14 @@ impl From<CloudInstance> for Claim {
 }
 
 impl Claim {
+    /// The provider of Cluster API's Machines.
+    pub const CLUSTER_API: &str = "cluster-api";
+
+    /// Returns `None` for a name that is too long.
+    pub fn of_machine(name: &NodeName) -> Option<Self> {
+        CloudInstance::of(&[Self::CLUSTER_API, name.as_str()]).map(Self::from)
+    }
+
     pub fn provider(&self) -> &str {
         match self {
             Self::Inventory { .. } => "inventory",

@@ -87,6 +87,8 @@ reason_codes! {
         "This machine joined before with another identity key. If it was reinstalled, an operator \
          must forget the old key; `kubectl delete node` is not enough. If it has a registered TPM, \
          a reboot may be enough.",
+    AddressTaken "address_taken" 409 RETRY
+        "Another machine has this address. It is free once that one has moved, is stale or is removed. Otherwise fix the DHCP server.",
     NameTaken "name_taken" 409 RETRY
         "Another instance owns this node name. This machine can take the name over once the cloud \
          reports that the other instance is gone.",

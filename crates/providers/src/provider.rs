@@ -18,9 +18,9 @@ pub trait Provider: Send + Sync {
         None
     }
 
-    /// Returns the name under which the ledger knows an inventory machine, which may have several
+    /// Returns the name under which the ledger knows an inventory machine or a Machine, which may have several
     /// names. The addresses find a machine that the inventory has only by its address.
-    async fn inventory_name(
+    async fn listed_name(
         &self,
         _: &Claim,
         _addresses: &[IpAddr],

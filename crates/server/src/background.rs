@@ -34,6 +34,9 @@ pub async fn run(verifier: &Verifier, until: &CancellationToken) {
             Box::pin(departures::run(verifier)),
             Box::pin(verifier.deny_lists.run(&*verifier.ledger, || verifier.has_newest_policy())),
             Box::pin(replicas::run(verifier)),
+            Box::pin(OptionFuture::from(
+                verifier.inventory.as_ref().map(|inventory| inventory.follow_program())
+            )),
             note_readiness(verifier),
             keep_reserves(verifier)
         )

@@ -4,6 +4,7 @@
 //! and performs the actions that come back.
 
 pub mod agent_binary;
+pub mod agentless;
 mod attestation;
 pub mod audit;
 mod background;

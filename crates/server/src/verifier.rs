@@ -241,24 +241,14 @@ impl Verifier {
                 let reread = running.reread(Rules::new(config)).await?;
                 (Some(running), Some(reread))
             }
-            (true, None) => {
-                let path = config.paths.inventory.as_deref();
-                let (state, writer) = (&config.paths.state, lasting.audit_writer.clone());
-                (
-                    Some(
-                        Inventory::open(
-                            path,
-                            &Rules::new(config),
-                            state,
-                            writer,
-                            ledger.clone(),
-                            clock,
-                        )?
+            (true, None) => (
+                Some(
+                    Inventory::open(config, lasting.audit_writer.clone(), ledger.clone(), clock)
+                        .await?
                         .into(),
-                    ),
-                    None,
-                )
-            }
+                ),
+                None,
+            ),
         };
         let providers =
             Arc::new(Providers::new(config, inventory.clone(), cluster.as_ref()).await?);

@@ -88,6 +88,11 @@ pub fn certified_key(certificate: &[u8]) -> Result<Key> {
     Key::from_spki(parse(certificate)?.public_key().raw)
 }
 
+/// Returns who a certificate says has issued it. That is not verified.
+pub fn claimed_issuer(certificate: &[u8]) -> Result<String> {
+    Ok(parse(certificate)?.issuer().to_string())
+}
+
 impl Search<'_> {
     /// Searches for a chain from `child` to a trust anchor. `below` is the number of CAs between
     /// `child`'s issuer and the leaf.

@@ -26,7 +26,7 @@ pub mod systemd;
 pub mod tools;
 
 pub use attest::{Counters, Pcrs, Quote, Quoted};
-pub use certificate::{Roots, certified_key};
+pub use certificate::{Roots, certified_key, claimed_issuer};
 pub use credential::{Challenge, Secret};
 pub use eventlog::EventLog;
 pub use hash::{Hash, Sha256};

@@ -161,3 +161,21 @@ fn each_host_has_the_group_the_address_and_the_tpm_that_ansible_gives_it() {
         }
     }
 }
+
+#[test]
+fn the_real_ansible_inventory_lists_machines_and_fails_when_its_source_does() {
+    let lab = nodeproof_tests::lab::Lab::new();
+    let mut site = nodeproof_tests::Site::init(&lab.host("198.18.0.5"), "");
+    let program = std::path::Path::new(&std::env::var("NODEPROOF_PYTHON").unwrap())
+        .with_file_name("ansible-inventory");
+    site.environment.push(("LC_ALL", "C.UTF-8".into()));
+    site.prepend(&format!(
+        "inventory: {{command: [{}, --list, -i, hosts.ini]}}",
+        program.display()
+    ));
+    site.write("hosts.ini", "[workers]\nworker-1 ansible_host=198.18.0.11\n");
+    let _verifier = site.serve();
+    site.claimant("worker-1", &lab.host("198.18.0.11")).join().assert_success();
+    std::fs::remove_file(site.path("hosts.ini")).unwrap();
+    site.run("check").fails(3, "ended with exit status");
+}

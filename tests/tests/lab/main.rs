@@ -1,6 +1,7 @@
 //! These tests run in the lab. They need root and the programs that `tests/run` installs.
 
 mod admission;
+mod agentless;
 mod ansible;
 mod approver;
 mod attestation;
@@ -11,6 +12,7 @@ mod certificates;
 mod clocks;
 mod clouds;
 mod cluster;
+mod cluster_api;
 mod crashes;
 mod deny_list;
 mod departures;
@@ -21,6 +23,7 @@ mod faults;
 mod issuers;
 mod kops;
 mod labels;
+mod leases;
 mod load;
 mod model;
 mod network;

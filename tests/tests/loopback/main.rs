@@ -10,6 +10,7 @@ mod credential;
 mod formats;
 mod init;
 mod inventory;
+mod inventory_program;
 mod join;
 mod layout;
 mod manual;

@@ -67,7 +67,9 @@ pub fn join_configuration(root: &Path, state: &State, token: &BootstrapToken) ->
     let discovery = json!(root.join(DISCOVERY).to_string_lossy());
     let (token, name) = (json!(token), json!(state.node.name));
     let argument = |(name, value)| format!("  - {{name: {name}, value: {}}}\n", json!(value));
-    let arguments: String = flags(state).into_iter().map(argument).collect();
+    let own =
+        state.settings.kubelet.arguments.iter().map(|(name, value)| (name.as_str(), value.clone()));
+    let arguments: String = flags(state).into_iter().chain(own).map(argument).collect();
     format!(
         "\
 {HEADER}

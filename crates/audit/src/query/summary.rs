@@ -74,6 +74,12 @@ impl Record {
                     )
                 }
             },
+            Event::TpmPending(pending) => format!(
+                "a machine at {} that calls itself {} offers the TPM {}",
+                pending.source.ip(),
+                pending.claimed,
+                pending.endorsement_key
+            ),
             Event::Collected { .. } => {
                 "its registration was deleted, as the instance is gone".into()
             }

@@ -165,8 +165,10 @@ fn specs() -> Value {
         .iter_mut()
         .for_each(|(key, value)| *value = section["properties"][key].clone());
     let texts = |description: &str| json!({ "description": description, KEEPS_UNKNOWN: true });
-    let machine = json!({ "type": "object", "required": ["address", "group"], KEEPS_UNKNOWN: true, "properties": {
+    let machine = json!({ "type": "object", "required": ["group"], KEEPS_UNKNOWN: true, "properties": {
         "address": texts("The address at which the machine is called back, or a list with one address of each family"),
+        "subnet": key("string", "In place of an address, the subnet of the machine's DHCP leases. It needs an endorsement_key"),
+        "callback_address": key("string", "Where the machine's callback port is forwarded from, as IP or IP:PORT. It needs an endorsement_key"),
         "group": key("string", "The name of the machine's group"),
         "hostname": key("string", "The machine's host name, if it is not the object's name"),
         "provider_id": key("string", "The provider ID of the machine's Node"),

@@ -37,6 +37,8 @@ pub enum CsrFact {
     NodeAddresses(NodeName),
     ApiAddresses,
     Instance(Claim),
+    /// The machines that a Node which joined without nodeproof may be.
+    Candidates(NodeName),
 }
 
 /// Each field that a [`CsrFact`] stands for is `None` until it has been fetched.
@@ -52,6 +54,7 @@ pub struct CsrFacts {
     pub node_addresses: Option<Vec<String>>,
     pub api_addresses: Option<Vec<IpAddr>>,
     pub instance: Option<LookupResult>,
+    pub candidates: Option<Vec<(Claim, LookupResult)>>,
 }
 
 pub struct Approver<'a> {
@@ -154,7 +157,18 @@ impl Approver<'_> {
 
     fn verdict(&self, policy: &Policy, context: &SigningContext) -> Result<Option<Approval>, Stop> {
         match policy.judge_signing(self.request, context)? {
-            Verdict::LeaveAlone => Ok(None),
+            // Another approver may know more of a node that is not adopted, so its request is never denied.
+            Verdict::LeaveAlone => {
+                match self.request.node().filter(|_| self.request.is_for_a_kubelet_s_server()) {
+                    Some(name) => Ok(policy
+                        .judge_agentless(
+                            self.request,
+                            self.facts.candidates.as_ref().ok_or(CsrFact::Candidates(name))?,
+                        )
+                        .ok()),
+                    None => Ok(None),
+                }
+            }
             Verdict::Unmanaged(approval) => Ok(Some(approval)),
             Verdict::Managed(entitled) => {
                 let fact = CsrFact::Instance(entitled.instance().clone());

@@ -1,5 +1,6 @@
 //! What a node may ask of Kubernetes after it has joined.
 
+mod agentless;
 pub(crate) mod approver;
 pub(crate) mod deny_list;
 pub(crate) mod node;

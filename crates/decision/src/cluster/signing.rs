@@ -73,6 +73,7 @@ pub struct Approval {
     node: NodeName,
     instance: Option<Claim>,
     next_record: Option<Box<Record>>,
+    is_agentless: bool,
 }
 
 impl SigningRequest {
@@ -99,7 +100,7 @@ impl SigningRequest {
         self.requester.node().is_some() || self.token_id().is_some()
     }
 
-    fn read(&self) -> Result<Asked, String> {
+    pub(super) fn read(&self) -> Result<Asked, String> {
         let allowed = ["digital signature", "key encipherment", self.usage.purpose()];
         if !self.purposes.iter().all(|purpose| allowed.contains(&purpose.as_str())) {
             return Err(format!("has a usage other than {}", allowed.join(", ")));
@@ -139,6 +140,7 @@ impl Policy {
                 node: asked.name.clone(),
                 instance: None,
                 next_record: None,
+                is_agentless: false,
             })
         };
         if self.exemptions.is_control_plane(name) {
@@ -251,11 +253,26 @@ impl Entitled {
             node: asked.name,
             instance: Some(owner.instance),
             next_record,
+            is_agentless: false,
         })
     }
 }
 
 impl Approval {
+    pub(super) fn agentless(request: &SigningRequest, node: NodeName, instance: Claim) -> Self {
+        Self {
+            request: request.clone().into(),
+            node,
+            instance: Some(instance),
+            next_record: None,
+            is_agentless: true,
+        }
+    }
+
+    pub fn is_agentless(&self) -> bool {
+        self.is_agentless
+    }
+
     pub fn request(&self) -> &SigningRequest {
         &self.request
     }

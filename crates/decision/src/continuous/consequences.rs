@@ -33,10 +33,9 @@ pub fn consequences<'a>(
 ) -> Review<'a> {
     let (mut sizes, mut failing) =
         (HashMap::<&GroupName, usize>::new(), HashMap::<_, Vec<_>>::new());
-    for (instance, record) in records
-        .iter()
-        .filter(|(_, record)| !record.is_revoked_or_removed() && record.is_certified(now))
-    {
+    for (instance, record) in records.iter().filter(|(_, record)| {
+        !record.is_revoked_or_removed() && record.last_expiry().is_none_or(|expiry| expiry > now)
+    }) {
         let Some(registration) = &record.registration else { continue };
         *sizes.entry(&registration.group).or_default() += 1;
         if let Some(health) =

@@ -62,7 +62,9 @@ impl Admitted {
         let verified_labels = LabelRules::verified(
             &subject.instance,
             &subject.node.group,
-            subject.evidence_kind.attestation(tpm.as_ref().map(|tpm| tpm.trust)),
+            subject
+                .evidence_kind
+                .attestation(tpm.as_ref().map(|tpm| tpm.trust), subject.tpm_rules.waives_callback),
         );
         let profile = Profile {
             provider_id,

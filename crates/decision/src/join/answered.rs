@@ -1,5 +1,5 @@
 //! Stage 3: the caller controls the callback port on the machine's primary address. It could be any
-//! process on that host, and only the ledger can tell those apart.
+//! process on that host, and only the ledger can tell those apart. Where the callback is waived, it could be anyone.
 
 use nodeproof_protocol::message::{Finish, Node};
 use nodeproof_protocol::tpm::{TpmChallenge, TpmOffer};
@@ -33,6 +33,10 @@ impl Answered {
 
     pub fn node(&self) -> &Node {
         &self.subject.node
+    }
+
+    pub fn was_called_back(&self) -> bool {
+        !self.subject.tpm_rules.waives_callback
     }
 
     pub fn challenge_tpm(self, offer: TpmOffer, record: &Record) -> Result<Challenged, Refusal> {

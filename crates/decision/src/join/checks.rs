@@ -8,6 +8,7 @@ use nodeproof_protocol::tpm::TpmProof;
 use super::adoption;
 use super::claimed::Subject;
 use super::tpm::OpenChallenge;
+use crate::record::health::HealthState;
 use crate::record::ownership::{NameAvailable, NotRevoked};
 use crate::{
     Certificate, Check, JoinContext, Observer, Owner, Refusal, Requested, TpmRegistration, Usage,
@@ -20,6 +21,7 @@ pub(super) type Proofs = (
     RecordAgrees,
     IdentityMatches,
     TpmUnshared,
+    AddressAvailable,
     BootAllowed,
     NameAvailable,
     Adopted,
@@ -36,6 +38,9 @@ pub(super) struct IdentityMatches(());
 pub(super) struct TpmUnshared(());
 /// What the machine booted meets its group's boot policy, if there is one.
 pub(super) struct BootAllowed(Option<TpmRegistration>);
+/// No other live machine has the address that this one has leased.
+pub(super) struct AddressAvailable(());
+
 /// The caller has the running kubelet's key, if it needs that.
 pub(super) struct Adopted(Option<Certificate>);
 /// The join window is open, or does not apply.
@@ -177,6 +182,35 @@ impl<'a> Checks<'a> {
             owner.as_ref(),
             gone.as_ref(),
         )
+    }
+
+    /// A machine that has fallen silent may have lost its lease. Any other may still be using it.
+    pub fn address(&mut self) -> Result<AddressAvailable, Refusal> {
+        if self.subject.instance.subnet().is_none() {
+            return Ok(AddressAvailable(()));
+        }
+        (self.begin)(Check::Address);
+        let JoinContext { lease, now, .. } = self.context;
+        let is_live = |other: &&Owner| {
+            other.instance != *self.requested.claim()
+                && other.record.is_certified(*now)
+                && !other.record.is_revoked_or_removed()
+                && other
+                    .record
+                    .health
+                    .as_ref()
+                    .is_none_or(|health| health.state != HealthState::Stale)
+        };
+        match lease
+            .reserved_for
+            .clone()
+            .or_else(|| Some(lease.holders.iter().find(is_live)?.instance.to_string()))
+        {
+            Some(owner) => {
+                Err(Refusal::AddressTaken { address: self.subject.node.node_ips[0], owner })
+            }
+            None => Ok(AddressAvailable(())),
+        }
     }
 
     /// Without this check, any process on the host of a Node that joined without nodeproof could

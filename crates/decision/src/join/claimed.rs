@@ -55,13 +55,18 @@ impl Claimed {
         &self.session.claim
     }
 
-    /// Replaces the claimed inventory name with `name`. An inventory knows a machine by several
+    /// Replaces the claimed name of an inventory entry or a Machine with
+    /// `name`. An inventory knows a machine by several
     /// names, and the ledger by one. The caller gains nothing by this: it has no evidence to give,
     /// so it could have claimed `name` itself.
     #[must_use]
     pub fn listed_as(mut self, name: NodeName) -> Self {
-        if let Claim::Inventory { name: claimed } = &mut self.session.claim {
-            *claimed = name;
+        match &mut self.session.claim {
+            Claim::Inventory { name: claimed } => *claimed = name,
+            claim if claim.provider() == Claim::CLUSTER_API => {
+                *claim = Claim::of_machine(&name).unwrap_or(claim.clone())
+            }
+            Claim::Cloud { .. } => {}
         }
         self
     }
@@ -88,7 +93,7 @@ impl Claimed {
         let registered = registration.map(|registration| (&registration.name, &registration.group));
         let Placed { group, node, findings } =
             policy.place(&instance, &evidence_kind, registered)?;
-        let target = policy.target(&node)?;
+        let target = policy.target(&instance, &node)?;
         let challenge = Challenge::fresh(&self.session.exporter);
         let subject = Subject {
             join_window: group.join_window(&instance),

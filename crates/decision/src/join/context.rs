@@ -25,6 +25,7 @@ pub struct JoinContext<'a> {
     /// The CA pins that the grant announces, besides the one of the join CA that signs.
     pub announced_pins: &'a [Fingerprint],
     pub tpm: TpmContext,
+    pub lease: LeaseContext,
     pub agent_version: Option<AgentVersion>,
     pub outages: Vec<Outage>,
     /// This is the longest lifetime of a client certificate. It is set if kubelets renew their own.
@@ -40,4 +41,13 @@ pub struct TpmContext {
     pub owner: Option<Owner>,
     /// This is set if the provider shows that the key's owner no longer exists.
     pub gone: Option<Gone>,
+}
+
+/// Says who else may have the address that a machine with a subnet asks from. It is read only for a new lease.
+#[derive(Default)]
+pub struct LeaseContext {
+    /// The control plane, or an inventory entry, has this address for good.
+    pub reserved_for: Option<String>,
+    /// These machines last joined at this address.
+    pub holders: Vec<Owner>,
 }

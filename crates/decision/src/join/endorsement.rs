@@ -43,7 +43,13 @@ impl Endorser<'_> {
             let why = "its group wants the identity key in the TPM: add --tpm-identity";
             return Err(Refusal::tpm(TpmFault::Required, why));
         }
-        self.strongest_trust(offer, endorsement, reported, now).map_err(untrusted)
+        let trust = self.strongest_trust(offer, endorsement, reported, now).map_err(untrusted)?;
+        if self.rules.waives_callback && !matches!(trust, Trust::Listed | Trust::Cloud) {
+            return Err(untrusted(
+                "with no callback, the endorsement key must be in the inventory, enrolled or reported by the cloud",
+            ));
+        }
+        Ok(trust)
     }
 
     fn why_required(&self) -> Option<&'static str> {
@@ -52,7 +58,8 @@ impl Endorser<'_> {
         } else if self.expected_keys().next().is_some() {
             Some("an endorsement key is in the inventory or enrolled for this machine")
         } else {
-            (self.rules.need == TpmNeed::Required).then_some("its group requires a TPM")
+            (self.rules.need == TpmNeed::Required || self.rules.waives_callback)
+                .then_some("its group requires a TPM")
         }
     }
 

@@ -28,7 +28,19 @@ impl Located {
         &self.subject.node
     }
 
-    /// `diversions` are the Service ports that may have taken traffic while the callback was under
+    pub fn waives_callback(&self) -> bool {
+        self.subject.tpm_rules.waives_callback
+    }
+
+    /// Passes on a caller who has proven nothing yet. The last checks then admit it only with the machine's own TPM.
+    pub fn without_callback(self) -> Result<Answered, Refusal> {
+        let dialed = self.target.address();
+        self.waives_callback()
+            .then(|| Answered::new(self.subject))
+            .ok_or(Refusal::CallbackMismatch { dialed })
+    }
+
+    /// `port_conflicts` are the Service ports that may have taken traffic while the callback was under
     /// way.
     pub fn check_answer(
         self,

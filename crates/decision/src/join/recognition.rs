@@ -9,7 +9,9 @@ impl Requested {
     /// Returns what the caller has in common with another entry's record, in words.
     pub fn resembles(&self, other: &Record, now: Timestamp) -> Option<&'static str> {
         let known = other.identifiers().filter(|_| other.has_restrictions())?;
-        let address = other.reserved_address(now);
+        // A lease says nothing of which machine has it.
+        let address =
+            other.reserved_address(now).filter(|_| self.subject.instance.subnet().is_none());
         if known.identity_key == Some(self.subject.keys.identity.fingerprint())
             && (other.registration.is_some() || other.is_denied_by_operator())
         {

@@ -1,6 +1,8 @@
 //! Stage 4: the caller holds the keys that it wants certified. What remains to check depends on the
 //! ledger, the cluster and the TPM's answer.
 
+use std::net::IpAddr;
+
 use nodeproof_protocol::message::{Finish, Node};
 use nodeproof_protocol::{Claim, Fingerprint};
 
@@ -45,6 +47,14 @@ impl Requested {
         &self.subject.node
     }
 
+    /// Returns the address of a machine with a subnet, if its record has another.
+    pub fn new_lease(&self, record: &Record) -> Option<IpAddr> {
+        let address = self.subject.instance.subnet().map(|_| self.subject.node.node_ips[0]);
+        address.filter(|address| {
+            record.registration.as_ref().is_none_or(|own| own.address != *address)
+        })
+    }
+
     /// Returns the endorsement key of the TPM that was challenged.
     pub fn endorsement_key(&self) -> Option<Fingerprint> {
         self.tpm.as_ref().map(|tpm| tpm.endorsement.fingerprint)
@@ -81,10 +91,12 @@ impl Requested {
         let unshared = checks.tpm_unshared(&tpm)?;
         let boot = checks.boot(tpm)?;
         let name = checks.name()?;
+        let address = checks.address()?;
         let adoption = checks.adoption(&name)?;
         let window = checks.join_window(&adoption)?;
 
-        let proofs = (not_revoked, record, identity, unshared, boot, name, adoption, window);
+        let proofs =
+            (not_revoked, record, identity, unshared, address, boot, name, adoption, window);
         Ok(Admitted::new(self.subject, self.finish, context, proofs))
     }
 }

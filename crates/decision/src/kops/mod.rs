@@ -93,7 +93,7 @@ impl Policy {
         if by != KopsProof::Callback {
             return Ok(KopsCheck::Proven(pending));
         }
-        let target = self.target(&pending.node)?;
+        let target = self.target(&pending.instance, &pending.node)?;
         Ok(KopsCheck::Callback(KopsCallback { pending, target, random: random() }))
     }
 

@@ -84,8 +84,10 @@ impl LabelRules {
 
 impl EvidenceKind {
     /// Returns the value of the attestation label.
-    pub fn attestation(&self, tpm: Option<Trust>) -> &'static str {
+    pub fn attestation(&self, tpm: Option<Trust>, waives_callback: bool) -> &'static str {
         match (tpm, self) {
+            (Some(Trust::Listed), _) if waives_callback => "tpm-listed-no-callback",
+            (Some(Trust::Cloud), _) if waives_callback => "tpm-cloud-no-callback",
             (Some(Trust::Listed), _) => "tpm-listed",
             (Some(Trust::Cloud), _) => "tpm-cloud",
             (Some(Trust::Manufacturer), _) => "tpm-manufacturer",

@@ -1,5 +1,7 @@
 //! Works out a machine's group, name and addresses from what its provider reports.
 
+use std::net::SocketAddr;
+
 use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Claim, DnsName, GroupName, NodeName};
 
@@ -34,8 +36,19 @@ impl Policy {
         Ok(Placed { group, node, findings })
     }
 
-    pub(crate) fn target(&self, node: &Node) -> Result<CallbackTarget, Refusal> {
-        CallbackTarget::new(node.node_ips[0], self.callback_port, self.loopback)
+    pub(crate) fn target(
+        &self,
+        instance: &Instance,
+        node: &Node,
+    ) -> Result<CallbackTarget, Refusal> {
+        let forwarded =
+            instance.fact(Instance::CALLBACK).and_then(|text| text.parse::<SocketAddr>().ok());
+        let port = forwarded.map(|at| at.port()).filter(|port| *port != 0);
+        CallbackTarget::new(
+            forwarded.map_or(node.node_ips[0], |at| at.ip()),
+            port.unwrap_or(self.callback_port),
+            self.loopback,
+        )
     }
 
     /// Describes a joined machine as the provider reports it now. Fails unless the machine is still
@@ -46,7 +59,7 @@ impl Policy {
         registration: &Registration,
         lookup: LookupResult,
     ) -> Result<Node, Refusal> {
-        let instance = running(lookup, instance)?;
+        let instance = running(lookup.leasing(registration.address), instance)?;
         let group = self.group_for(&instance, Some(&registration.group))?;
         describe(&instance, group, registration.name.clone(), self, &mut Vec::new())
     }
@@ -92,6 +105,9 @@ pub(crate) fn describe(
     findings: &mut Vec<String>,
 ) -> Result<Node, Refusal> {
     let primaries = &instance.primary_addresses;
+    if let Some(subnet) = instance.subnet().filter(|_| primaries.is_empty()) {
+        return Err(Refusal::Missing(format!("address in {subnet}, from where it must ask")));
+    }
     // There is no fallback to another address family. Otherwise an attacker who holds only the
     // second address would just need the first one not to answer.
     let node_ips = if group.families.is_empty()
@@ -136,6 +152,12 @@ pub(crate) fn describe(
         node_ips,
         provider_id: provider_id.map_err(Refusal::Unusable)?,
         dns_names,
-        addresses: primaries.iter().chain(&instance.other_addresses).copied().collect(),
+        // With no callback, nothing has shown that the machine has an address, so none is certified.
+        addresses: primaries
+            .iter()
+            .chain(&instance.other_addresses)
+            .copied()
+            .filter(|_| !group.tpm.waives_callback)
+            .collect(),
     })
 }

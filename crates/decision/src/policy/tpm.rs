@@ -21,6 +21,9 @@ pub struct TpmRules {
     /// This policy is checked and its failures are reported, but it refuses no join.
     pub trial_policy: Option<Policy>,
     pub drops_certificates: bool,
+    /// The group's machines are not called back, so each needs a TPM that is known to be its own.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub waives_callback: bool,
     /// This is `None` if the group's machines attest only when they join.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub continuous: Option<ContinuousRules>,

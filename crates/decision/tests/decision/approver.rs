@@ -40,6 +40,7 @@ impl Cluster {
                     facts.node_addresses = Some(world.node_addresses.clone())
                 }
                 CsrFact::ApiAddresses => facts.api_addresses = Some(vec![[198, 18, 0, 1].into()]),
+                CsrFact::Candidates(_) => facts.candidates = Some(Vec::new()),
                 CsrFact::Instance(_) => facts.instance = Some(self.lookup.clone()),
             }
             self.fetched.push(fact);

@@ -99,6 +99,7 @@ fn a_machine_that_is_affected_keeps_its_place_and_a_revoked_one_gives_it_up() {
 #[test]
 fn a_machine_whose_certificates_have_expired_takes_no_place() {
     let mut world = world(10);
+    world.record.certificates.push(world.certificate(1));
     let mut records = fleet(&world, &[HealthState::Stale; 2]);
     assert_eq!(review(&world, &mut records, true), (1, 1));
     world.wait(400 * 86_400);

@@ -223,6 +223,7 @@ impl World {
 
     pub fn join_context(&self) -> JoinContext<'_> {
         JoinContext {
+            lease: Default::default(),
             record: self.record.clone(),
             owner: self.owner.clone(),
             gone: None,

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_audit::{Attempt, Step};
+use nodeproof_decision::LookupResult;
 use nodeproof_decision::continuous::{Closed, Context, Round, Session};
 use nodeproof_decision::{Owner, Refusal};
 use nodeproof_kubernetes::replicas::Replica;
+use nodeproof_protocol::Claim;
 use nodeproof_protocol::attestation::{Answer, Challenge, Declined, Open};
 use nodeproof_protocol::{Exporter, Fingerprint, NodeName};
 use tokio::sync::OwnedSemaphorePermit;
@@ -58,6 +60,15 @@ impl Attester {
         let is_at_its_address = owner.record.registration.as_ref().is_some_and(|own| {
             own.address == source.ip() || own.profile.addresses.contains(&source.ip())
         });
+        // A machine with a new lease must not keep its old address alive, or two that have swapped would block each other.
+        if !is_at_its_address
+            && matches!(owner.instance, Claim::Inventory { .. })
+            && let Ok(LookupResult::Found(machine)) =
+                verifier.providers.look_up(&owner.instance).await
+            && machine.subnet().is_some_and(|subnet| subnet.contains(&source.ip()))
+        {
+            return Err(end(verifier, Closed::MustRejoin, source, None).await);
+        }
         let key = (owner.instance.clone(), is_at_its_address);
         let permit = verifier
             .limits

@@ -7,6 +7,7 @@ use nodeproof_kubernetes::signing::Csr;
 use nodeproof_ledger::{LockState, Swap, plan};
 
 use super::{Committer, Decision};
+use crate::audit::AuditWriter;
 
 struct Approve<'a> {
     cluster: &'a Cluster,
@@ -26,6 +27,17 @@ impl Committer {
     ) -> Result<(), Refusal> {
         self.commit(Approve { cluster, csr, approval: &approval, owner }).await
     }
+}
+
+/// An agentless verifier changes no ledger, so its commit is only the record and the release.
+pub async fn agentless_approval(
+    audit_writer: &AuditWriter,
+    cluster: &Cluster,
+    csr: &Csr,
+    approval: &Approval,
+) -> Result<(), Refusal> {
+    let receipt = audit_writer.record_decision(CsrApproval { name: &csr.name, approval }).await?;
+    Ok(cluster.approve(csr, receipt).await?)
 }
 
 impl<'a> Decision for Approve<'a> {

@@ -18,6 +18,7 @@ use nodeproof_ledger::plan::{self, Change};
 use nodeproof_ledger::{Ledger, LockState, Revision, Swap};
 use nodeproof_protocol::{Claim, NodeName};
 
+pub use self::csr::agentless_approval;
 pub use self::issuer::Issuer;
 use crate::audit::AuditWriter;
 use crate::deny_list::DenyLists;

@@ -134,6 +134,9 @@ async fn fetch(enforcer: &Enforcer, fact: CsrFact, facts: &mut CsrFacts) -> Resu
                 in_service.iter().chain(&enforcer.api_servers).map(|server| server.ip()).collect(),
             );
         }
+        CsrFact::Candidates(name) => {
+            facts.candidates = Some(enforcer.providers.candidates(cluster, &name).await?)
+        }
         CsrFact::Instance(instance) => {
             facts.instance = Some(enforcer.providers.look_up(&instance).await?)
         }

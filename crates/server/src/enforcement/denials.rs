@@ -91,11 +91,7 @@ impl Reports {
         }
     }
 
-    pub(super) async fn write_records(
-        &self,
-        audit_writer: &AuditWriter,
-        until: &CancellationToken,
-    ) {
+    pub async fn write_records(&self, audit_writer: &AuditWriter, until: &CancellationToken) {
         let mut period_ends = Instant::now() + PERIOD;
         loop {
             let woken = tokio::time::timeout_at(period_ends, self.to_write.notified());
@@ -117,7 +113,7 @@ impl Reports {
         }
     }
 
-    pub(super) async fn send_events(&self, cluster: &Cluster) {
+    pub async fn send_events(&self, cluster: &Cluster) {
         loop {
             self.to_send.notified().await;
             let unsent = std::mem::take(&mut self.state().unsent);

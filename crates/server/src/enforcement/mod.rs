@@ -3,7 +3,7 @@
 
 mod approver;
 pub mod credential;
-mod denials;
+pub(crate) mod denials;
 pub mod labels;
 pub mod protection;
 

@@ -1,6 +1,10 @@
 //! Reads everything that the last checks of a join depend on.
 
+use std::net::IpAddr;
+
+use futures_util::future::OptionFuture;
 use nodeproof_decision::{JoinContext, Lock, Record, Refusal, Requested, TpmContext};
+use nodeproof_decision::{LeaseContext, Owner};
 use nodeproof_ledger::LockState;
 use nodeproof_protocol::AgentVersion;
 
@@ -35,7 +39,12 @@ pub async fn read<'a>(
     let gone =
         permit.release_while(takeover::owner_gone(verifier, instance, node, &lock, &name)).await?;
 
+    let lease = match requested.new_lease(&record.value) {
+        Some(address) => read_lease(verifier, address).await?,
+        None => LeaseContext::default(),
+    };
     let context = JoinContext {
+        lease,
         record: record.value,
         owner: name.owner().cloned(),
         gone,
@@ -73,4 +82,28 @@ async fn read_tpm(
         .release_while(takeover::owner_gone(verifier, instance, requested.node(), &lock, &owner))
         .await?;
     Ok((TpmContext { reported, owner: owner.owner().cloned(), gone }, Some((lock, owner))))
+}
+
+async fn read_lease(verifier: &Verifier, address: IpAddr) -> Result<LeaseContext, Refusal> {
+    let own = verifier.control_plane();
+    let is_control_plane =
+        own.api_servers.iter().chain(&own.verifiers).any(|at| at.ip() == address);
+    let entry = OptionFuture::from(
+        verifier.inventory.as_ref().map(|inventory| inventory.entry_at(address)),
+    )
+    .await
+    .flatten();
+    let is_there = |(_, record): &(_, Record)| {
+        record
+            .registration
+            .as_ref()
+            .is_some_and(|own| own.address == address || own.profile.addresses.contains(&address))
+    };
+    let holders = verifier.ledger.recent_listing().await?.records.into_iter().filter(is_there);
+    Ok(LeaseContext {
+        reserved_for: is_control_plane
+            .then(|| "the control plane".into())
+            .or(entry.map(|name| format!("the entry {name}"))),
+        holders: holders.map(|(instance, record)| Owner { instance, record }).collect(),
+    })
 }

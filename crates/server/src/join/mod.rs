@@ -5,6 +5,7 @@
 //! `Attempt::run` derives the audit record from the stages as they pass.
 
 mod context;
+mod pending;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -12,11 +13,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Lookup};
+use nodeproof_decision::LookupResult;
 use nodeproof_decision::TpmFault;
 use nodeproof_decision::{
     Admission, Admitted, Challenged, Check, Claimed, Located, Record, Refusal, Requested,
 };
 use nodeproof_ledger::plan;
+use nodeproof_protocol::Claim;
 use nodeproof_protocol::message::{
     Finish, Grant, Hello, MAX_ATTESTING_BYTES, MAX_REQUEST_BYTES, Proof, Recognised, Refused,
     Welcome,
@@ -116,7 +119,7 @@ impl Join {
         let check = async { Claimed::check(session, keys, &signature.0, policy) };
         let mut claimed = attempt.run(Check::Signature, check).await?;
         let provider = providers.of(claimed.claim())?;
-        if let Some(name) = provider.inventory_name(claimed.claim(), &self.addresses).await? {
+        if let Some(name) = provider.listed_name(claimed.claim(), &self.addresses).await? {
             claimed = claimed.listed_as(name);
             attempt.add(&claimed);
         }
@@ -137,9 +140,19 @@ impl Join {
             .run(Check::Evidence, provider.attest(&claimed, &evidence, dated, caller))
             .await?;
         let look_up = async {
-            Ok(Lookup { lookup: provider.look_up(claimed.claim()).await?, attestation, policy })
+            Ok(Lookup {
+                lookup: provider.look_up(claimed.claim()).await?.leasing(caller.source),
+                attestation,
+                policy,
+            })
         };
         let Lookup { attestation, lookup, .. } = attempt.run(Check::LookUp, look_up).await?;
+
+        if let (LookupResult::NotListed, Claim::Inventory { name }, Some(offer)) =
+            (&lookup, claimed.claim(), &tpm)
+        {
+            Box::pin(pending::note(&verifier, name, offer, attempt.source)).await;
+        }
 
         // The rest is boxed, so that the thousands that wait for the cloud in a storm stay small.
         Box::pin(async {
@@ -161,13 +174,17 @@ impl Join {
     ) -> Result<Recognised, Refusal> {
         let (verifier, attempt) = (&*self.verifier, &mut self.attempt);
 
-        let call_back = async {
-            let target = located.callback_target();
-            let dial = callback::dial(target, located.challenge(), verifier.callback_timeout);
-            let (answer, port_conflicts) = verifier.call_back(target, caller, dial).await?;
-            located.check_answer(&answer, &port_conflicts)
+        let answered = if located.waives_callback() {
+            located.without_callback()?
+        } else {
+            let call_back = async {
+                let target = located.callback_target();
+                let dial = callback::dial(target, located.challenge(), verifier.callback_timeout);
+                let (answer, port_conflicts) = verifier.call_back(target, caller, dial).await?;
+                located.check_answer(&answer, &port_conflicts)
+            };
+            attempt.run(Check::Callback, call_back).await?
         };
-        let answered = attempt.run(Check::Callback, call_back).await?;
         let permit = verifier.limits.proven(answered.claim(), caller.class).await?;
 
         let challenged = match tpm {
@@ -248,7 +265,11 @@ impl Join {
         Ok((result?, basis))
     }
 
-    /// Only a caller that has answered the callback may send an event log.
+    pub fn is_proven(&self) -> bool {
+        self.attempt.proven
+    }
+
+    /// Only a caller whose TPM has been challenged may send an event log.
     pub fn max_request_bytes(&self) -> usize {
         match &self.stage {
             Stage::Challenged(challenged, _) if challenged.tpm_challenge().is_some() => {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use nodeproof_decision::{CallbackTarget, Refusal};
 use nodeproof_protocol::Claim;
+use nodeproof_protocol::Fingerprint;
 use nodeproof_providers::{Caller, CallerClass};
 use nodeproof_ratelimit::{KeyedRateLimiter, KeyedSemaphore, RateLimiter, Source};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
@@ -45,6 +46,11 @@ const PROBES: usize = 4;
 const RENEWALS_AT_ONCE: u32 = 300;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Anyone can offer a TPM, so only this many are queued at once, and as many again each day.
+const PENDING_TPMS: u32 = 512;
+const PENDING_TPMS_PER_SOURCE: u32 = 32;
+const DAY: Duration = Duration::from_hours(24);
+
 pub struct Limits {
     connections: KeyedRateLimiter<Source>,
     overload_replies: RateLimiter,
@@ -55,6 +61,9 @@ pub struct Limits {
     finishing: Semaphore,
     probes: Semaphore,
     renewals: KeyedRateLimiter<Claim>,
+    pending: RateLimiter,
+    pending_sources: KeyedRateLimiter<Source>,
+    pending_keys: KeyedRateLimiter<Fingerprint>,
     pub attestation: attestation::AttestationLimits,
 }
 
@@ -85,6 +94,12 @@ impl Limits {
             proven: KeyedSemaphore::new(PROVEN_PER_MACHINE),
             finishing: Semaphore::new(finishing),
             probes: Semaphore::new(PROBES),
+            pending: RateLimiter::new(DAY / PENDING_TPMS, PENDING_TPMS),
+            pending_sources: KeyedRateLimiter::new(
+                DAY / PENDING_TPMS_PER_SOURCE,
+                PENDING_TPMS_PER_SOURCE,
+            ),
+            pending_keys: KeyedRateLimiter::new(DAY / 2, 1),
             attestation: Default::default(),
             renewals: KeyedRateLimiter::new(RENEWAL_INTERVAL, RENEWALS_AT_ONCE),
         }
@@ -92,6 +107,17 @@ impl Limits {
 
     pub fn may_connect(&self, source: IpAddr) -> bool {
         self.connections.of(source.into()).try_acquire().is_ok()
+    }
+
+    pub fn may_queue(&self, key: Fingerprint, source: IpAddr) -> bool {
+        if self.pending.is_exhausted() {
+            return false;
+        }
+        let own = self.pending_sources.of(source.into());
+        !own.is_exhausted()
+            && self.pending_keys.of(key).try_acquire().is_ok()
+            && own.try_acquire().is_ok()
+            && self.pending.try_acquire().is_ok()
     }
 
     pub fn may_send_overload_reply(&self) -> bool {

@@ -87,8 +87,12 @@ impl Step for Proof {
         deadline: Instant,
     ) -> Result<Self::Reply, Refusal> {
         permit.mark_active();
-        match permit.lost.run_until_cancelled(pin!(by(deadline, join.claim(self)))).await {
-            Some(ended) => ended.inspect(|_| permit.keep()),
+        let ended = permit.lost.run_until_cancelled(pin!(by(deadline, join.claim(self)))).await;
+        if matches!(ended, Some(Ok(_))) && join.is_proven() {
+            permit.keep();
+        }
+        match ended {
+            Some(ended) => ended,
             None if shared.stopping.is_cancelled() => {
                 Err(Refusal::Unavailable("the verifier is shutting down".into()))
             }

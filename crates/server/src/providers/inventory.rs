@@ -1,15 +1,16 @@
 //! Implements `Provider` for the inventory. Each lookup first checks whether the files have
 //! changed, so its result is as current as a cloud API's would be.
 
+use std::collections::BTreeSet;
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use nodeproof_audit::Event;
+use nodeproof_config::Config;
 use nodeproof_config::resources::Verdicts;
 use nodeproof_decision::{
     Attestation, Claimed, Instance, LookupResult, Owner, Record, Refusal, Requested,
@@ -25,6 +26,7 @@ use nodeproof_system::{Clock, Error};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
+use super::program::Program;
 use crate::audit::AuditWriter;
 
 /// A machine counts as removed only this long after the files were read, because a file that is
@@ -38,6 +40,7 @@ pub struct Inventory {
     audit_writer: Arc<AuditWriter>,
     ledger: Arc<dyn Ledger>,
     loaded: Mutex<Loaded>,
+    program: Option<Program>,
     clock: Clock,
 }
 
@@ -57,6 +60,8 @@ struct Loaded {
     verdicts: Verdicts,
     /// Says why the latest files are not in force.
     rejection: Option<String>,
+    /// Says why the latest run of the program is not in force.
+    program_failure: Option<String>,
     /// The ledger had no record of these machines when it was last read.
     unrecorded: Vec<Listed>,
 }
@@ -68,15 +73,15 @@ pub struct Entries {
 }
 
 impl Inventory {
-    pub fn open(
-        path: Option<&Path>,
-        rules: &Rules,
-        state: &Path,
+    pub async fn open(
+        config: &Config,
         audit_writer: Arc<AuditWriter>,
         ledger: Arc<dyn Ledger>,
         clock: Clock,
     ) -> Result<Self, Error> {
-        let (source, machines) = Source::open(path, rules)?;
+        let program = Program::open(config).await?;
+        let (source, machines) =
+            Source::open(config.paths.inventory.as_deref(), &Rules::new(config))?;
         let mut loaded = Loaded {
             changed_at: source.files.changed_at().unwrap_or(clock.now()),
             source,
@@ -85,12 +90,13 @@ impl Inventory {
             left_at: HashMap::new(),
             verdicts: Verdicts::new(),
             rejection: None,
+            program_failure: None,
             unrecorded: Vec::new(),
             read_at: Instant::now(),
-            listings: FirstSeenTimes::open(state.join("listed.json")),
+            listings: FirstSeenTimes::open(config.paths.state.join("listed.json")),
         };
         loaded.take(machines, &audit_writer, clock.now());
-        Ok(Self { audit_writer, ledger, loaded: loaded.into(), clock })
+        Ok(Self { audit_writer, ledger, loaded: loaded.into(), program, clock })
     }
 
     /// Checks the files against a config that is not in force yet.
@@ -123,12 +129,49 @@ impl Inventory {
 
     /// Returns why the latest files are not in force, and the first `most` machines that have no record.
     pub async fn report(&self, most: usize) -> (Option<String>, Vec<Listed>) {
-        let Loaded { rejection, unrecorded, .. } = &*self.loaded.lock().await;
-        (rejection.clone(), unrecorded.iter().take(most).cloned().collect())
+        let Loaded { rejection, program_failure, unrecorded, .. } = &*self.loaded.lock().await;
+        (
+            program_failure.clone().or(rejection.clone()),
+            unrecorded.iter().take(most).cloned().collect(),
+        )
     }
 
     pub async fn hash(&self) -> Fingerprint {
         self.loaded.lock().await.source.files.hash()
+    }
+
+    /// Runs the inventory's program again and again, if there is one.
+    pub async fn follow_program(&self) {
+        let (Some(program), mut lacking) = (&self.program, BTreeSet::new()) else { return };
+        loop {
+            program.rest(!lacking.is_empty()).await;
+            let (rules, listed) = {
+                let Loaded { source, machines, .. } = &*self.loaded.lock().await;
+                (source.rules(), machines.addresses().map(|(name, _)| name.clone()).collect())
+            };
+            let failure = program
+                .update(rules, listed, &mut lacking)
+                .await
+                .err()
+                .map(|error| error.to_string());
+            let mut loaded = self.refreshed().await;
+            match (failure.clone(), std::mem::replace(&mut loaded.program_failure, failure)) {
+                (Some(detail), before) if before.as_ref() != Some(&detail) => {
+                    tracing::error!("keeping the last good inventory: {detail}");
+                    self.audit_writer.metrics.inventory_rejected();
+                    self.audit_writer.note(Event::InventoryRejected { detail }).await;
+                }
+                (None, Some(_)) if loaded.machines.problems().len() == 0 => {
+                    self.audit_writer.metrics.inventory_loaded(loaded.machines.len())
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Returns the entry that has this address.
+    pub async fn entry_at(&self, address: IpAddr) -> Option<NodeName> {
+        self.loaded.lock().await.machines.at(address).cloned()
     }
 
     /// Loads the files if they have changed. Invalid files are reported once and change nothing.
@@ -241,14 +284,22 @@ impl Loaded {
 
 #[async_trait]
 impl Provider for Inventory {
-    async fn inventory_name(
+    async fn listed_name(
         &self,
         claim: &Claim,
         addresses: &[IpAddr],
     ) -> Result<Option<NodeName>, Refusal> {
         let Claim::Inventory { name } = claim else { return Ok(None) };
+        let find = |loaded: &Loaded| {
+            loaded.machines.find(name).or_else(|| loaded.machines.find_unnamed(addresses))
+        };
+        if let Some(program) = &self.program
+            && find(&*self.refreshed().await).is_none()
+        {
+            program.ask().await;
+        }
         let mut loaded = self.refreshed().await;
-        let entry = loaded.machines.find(name).or_else(|| loaded.machines.find_unnamed(addresses));
+        let entry = find(&loaded);
         let renames = self.renames(&mut loaded).await?;
         // The cached match is checked against the ledger, because an admin action may just have
         // declared that this entry is a different machine.
@@ -273,12 +324,7 @@ impl Provider for Inventory {
         _: Timestamp,
         _: Caller,
     ) -> Result<Attestation, Refusal> {
-        match evidence {
-            Evidence::Inventory => Ok(Attestation::without_evidence(claimed.claim().clone())),
-            Evidence::Aws(_) | Evidence::Cloud(_) => {
-                Err(nodeproof_providers::kops::wrong_provider_refusal())
-            }
-        }
+        super::no_evidence(claimed, evidence)
     }
 
     async fn look_up(&self, claim: &Claim) -> Result<LookupResult, Refusal> {

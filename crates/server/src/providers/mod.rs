@@ -1,15 +1,19 @@
 //! The provider registry, which has one provider for each scope that a group names.
 
+mod cluster_api;
 mod inventory;
 mod kops_hosts;
+mod program;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use nodeproof_config::Config;
+use nodeproof_decision::{Attestation, Claimed};
 use nodeproof_decision::{LookupResult, Refusal};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Claim;
+use nodeproof_protocol::{Evidence, NodeName};
 use nodeproof_providers::Provider;
 use nodeproof_providers::aws::Scope;
 use nodeproof_providers::kops::KopsEvidence;
@@ -44,6 +48,12 @@ impl Providers {
         if let Some(cluster) = cluster.filter(|_| config.has_kops_hosts()) {
             providers.insert(KopsEvidence::HOSTS.into(), Arc::new(Hosts::new(cluster.clone())));
         }
+        if let Some(settings) = &config.cluster_api {
+            providers.insert(
+                Claim::CLUSTER_API.into(),
+                Arc::new(cluster_api::ClusterApiMachines::new(settings, cluster).await?),
+            );
+        }
         Ok(Self::of_scopes(providers))
     }
 
@@ -61,6 +71,32 @@ impl Providers {
         self.of(claim)?.look_up(claim).await
     }
 
+    /// Looks up the machines that a Node may be, by what it says of itself. `decision` checks which one it is.
+    pub async fn candidates(
+        &self,
+        cluster: &Cluster,
+        name: &NodeName,
+    ) -> Result<Vec<(Claim, LookupResult)>, Refusal> {
+        let provider_id = cluster.seen_node(name).await?.and_then(|node| node.provider_id);
+        let mut found = Vec::new();
+        for (scope, provider) in self.iter() {
+            let Some(mut claim) = claim_in(scope, name, provider_id.as_deref()) else { continue };
+            if let Some(listed) = provider.listed_name(&claim, &[]).await? {
+                claim = claim_in(scope, &listed, None).unwrap_or(claim);
+            }
+            match provider.look_up(&claim).await {
+                Ok(lookup) => found.push((claim, lookup)),
+                Err(
+                    cause @ (Refusal::CloudUnavailable(_)
+                    | Refusal::RateLimited(_)
+                    | Refusal::Unavailable(_)),
+                ) => return Err(cause),
+                Err(_) => found.push((claim, LookupResult::NotListed)),
+            }
+        }
+        Ok(found)
+    }
+
     pub fn in_scope(&self, scope: &str) -> Option<&dyn Provider> {
         self.0.get(scope).map(|(provider, _)| provider.as_ref())
     }
@@ -75,6 +111,31 @@ impl Providers {
     pub async fn could_see(&self, claim: &Claim) -> bool {
         let Some((provider, shared)) = self.0.get(&claim.scope()) else { return false };
         shared.passes(async { provider.check().await.is_ok() }).await
+    }
+}
+
+/// On AWS, a node with no provider ID may be named after its instance. GCE's and Azure's provider IDs lack
+/// the ID by which their machines are looked up.
+fn claim_in(scope: &str, name: &NodeName, provider_id: Option<&str>) -> Option<Claim> {
+    let rest = match (scope.split('/').next()?, provider_id) {
+        (nodeproof_config::inventory::SCOPE | Claim::CLUSTER_API, _) => name.to_string(),
+        ("aws", None) => name.as_str().split('.').next()?.into(),
+        ("aws" | "digitalocean" | "hetzner" | "linode" | "openstack", Some(id)) => {
+            id.rsplit('/').next()?.into()
+        }
+        ("alibaba", Some(id)) => id.rsplit('/').next()?.replacen('.', "/", 1),
+        ("scaleway", Some(id)) => id.strip_prefix("scaleway://instance/")?.into(),
+        _ => return None,
+    };
+    format!("{scope}/{rest}").parse().ok()
+}
+
+fn no_evidence(claimed: &Claimed, evidence: &Evidence) -> Result<Attestation, Refusal> {
+    match evidence {
+        Evidence::Inventory => Ok(Attestation::without_evidence(claimed.claim().clone())),
+        Evidence::Aws(_) | Evidence::Cloud(_) => {
+            Err(nodeproof_providers::kops::wrong_provider_refusal())
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Event, IssuedCertificate, Record, TpmEvidence};
+use nodeproof_decision::Instance;
 use nodeproof_decision::history::{Change, Entry, Join};
 use nodeproof_decision::{
     Certificate, Command, Departure, KopsRegistration, LabelRules, LookupResult, Policy, Profile,
@@ -77,7 +78,11 @@ fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<
     let profile = Profile {
         provider_id: instance.provider_id.as_ref().and_then(|id| id.parse().ok()),
         dns_names,
-        addresses: [&instance.primary_addresses[..], &instance.other_addresses].concat(),
+        addresses: if attempt.callback_waived {
+            Vec::new()
+        } else {
+            [&instance.primary_addresses[..], &instance.other_addresses].concat()
+        },
         verified_labels: LabelRules::verified(&instance, &group, attempt.attestation()),
         asked_labels: pinned.map(|pinned| pinned.labels.clone()).unwrap_or_default(),
         agent_version: attempt.agent_version.clone(),
@@ -89,7 +94,10 @@ fn join(event: &Event, claim: &Claim, at: Timestamp, policy: &Policy) -> Option<
         seed: Fingerprint::of(&random::<32>()),
         has_registered: false,
     });
-    let called = attempt.callback.map(|target| target.ip());
+    let called = attempt
+        .callback
+        .map(|target| target.ip())
+        .filter(|_| instance.fact(Instance::CALLBACK).is_none());
     let registration = Registration {
         identity_key: attempt.identity_key?,
         name,

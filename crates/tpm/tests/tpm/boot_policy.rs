@@ -172,7 +172,7 @@ fn a_command_line_is_judged_under_any_label() {
         boot.events[real].data.splice(.."kernel_cmdline".len(), *b"grub_cmd");
         boot.events.push(Event::grub("kernel_cmdline", Firmware::COMMAND_LINE));
     });
-    assert_honest_log_gives(&rules, &relabelled, "neither an allowed kernel command line");
+    assert_honest_log_gives(&rules, &relabelled, "the command line changed");
 
     let rewritten = bad.with(|boot| {
         boot.events

@@ -277,6 +277,12 @@ pub enum Nodes {
     /// Show one machine's key, state and certificates
     #[command(after_help = example("nodes show worker-1 --config nodeproof.yaml"))]
     Show(Target),
+    /// List the TPMs of machines that have asked to join in the last day, and are not in the inventory
+    #[command(after_help = example("nodes pending --config nodeproof.yaml"))]
+    Pending(ConfigSource),
+    /// Put a pending machine in the inventory, with its TPM
+    #[command(after_help = example("nodes approve sha256:HEX --subnet 198.18.0.0/24 --config nodeproof.yaml"))]
+    Approve(Approve),
     /// Reopen a machine's join window, undo its removal, or set its TPM's endorsement key
     #[command(after_help = example("nodes enroll i-0123456789abcdef0 --config nodeproof.yaml"))]
     Enroll {
@@ -412,4 +418,25 @@ fn at_most_a_week(text: &str) -> Result<Duration, &'static str> {
 
 fn note(text: &str) -> Result<String, &'static str> {
     (text.chars().count() <= 1000).then(|| text.into()).ok_or("use at most 1000 characters")
+}
+
+#[derive(Args)]
+pub struct Approve {
+    /// The endorsement key, as `nodes pending` shows it. Compare it with `nodeproof-agent tpm` on the machine
+    #[arg(value_name = "sha256:HEX")]
+    pub key: Fingerprint,
+    /// The machine's group [default: the only inventory group]
+    #[arg(long, value_name = "NAME")]
+    pub group: Option<nodeproof_protocol::GroupName>,
+    /// The machine's address [default: the one that it asked from]
+    #[arg(long, value_name = "IP")]
+    pub address: Option<std::net::IpAddr>,
+    /// The subnet of its leases, in place of an address
+    #[arg(long, value_name = "CIDR", conflicts_with = "address")]
+    pub subnet: Option<ipnet::IpNet>,
+    /// The name that the machine must have given. It is needed if the key was offered under several
+    #[arg(long)]
+    pub name: Option<nodeproof_protocol::NodeName>,
+    #[command(flatten)]
+    pub config: ConfigSource,
 }

@@ -112,8 +112,8 @@ pub enum Policy {
     Learn {
         #[command(flatten)]
         good: Good,
-        /// Learn from this event log. No quote verifies it. Repeat the flag for more logs
-        #[arg(long, value_name = "FILE", group = "source")]
+        /// Learn from these event logs. No quote verifies them
+        #[arg(long, num_args = 1.., value_name = "FILE", group = "source")]
         eventlog: Vec<PathBuf>,
         /// Allow any unified kernel image that this public key has signed, instead of listing images
         #[arg(long, value_name = "FILE")]

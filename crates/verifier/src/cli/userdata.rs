@@ -33,6 +33,9 @@ pub struct Userdata {
     /// Set up the kubelet with `kubeadm join`. This needs `certificates.issuer: token`
     #[arg(long)]
     pub kubeadm: bool,
+    /// One more argument for the kubelet that kubeadm sets up. Repeat the flag for more
+    #[arg(long, value_name = "NAME=VALUE", value_parser = nodeproof_agent::cli::kubelet_argument)]
+    pub kubelet_arg: Vec<(String, String)>,
     /// Attest with the TPM in a group that has `tpm: optional`. A machine with no TPM then cannot
     /// join
     #[arg(long)]
@@ -50,6 +53,7 @@ pub enum Format {
     CloudInit,
     Ignition,
     Shell,
+    ClusterApi,
 }
 
 pub(super) fn public_url(text: &str) -> Result<Url, &'static str> {

@@ -146,6 +146,9 @@ async fn wait_for_nodes(
             on_nodes::run(cluster, &options.image, "joined again", scripts.collect()).await?;
         on_nodes::failures(&results).iter().for_each(|failure| print_to_stderr(failure));
     }
+    if options.force {
+        return Ok(lacking);
+    }
     if !lacking.is_empty() && !options.wait.is_zero() {
         print_to_stderr(&format!(
             "Waiting up to {} for nodes to learn the new CA pin.",

@@ -109,7 +109,9 @@ impl Kubeconfig {
         let (paths, state) = (&mut config.paths, state_directory(&cluster).await?);
         (paths.audit, paths.audit_key, paths.ledger) =
             (state.join("audit"), state.join("audit.key"), state.join("ledger.db"));
-        (paths.state, paths.inventory) = (state, None);
+        // Whoever can write a `Verifier` object must not get to run a program here.
+        (paths.state, paths.inventory, paths.inventory_command) = (state, None, None);
+        config.cluster_api = None;
         (config.audit.archive, config.audit.replica) = (None, None);
         let settings = config.kubernetes.as_mut().filter(|settings| settings.holds_ledger);
         settings

@@ -42,6 +42,10 @@ pub async fn run(
         }
     });
     let mut stop = std::pin::pin!(stop_signal()?);
+    if reloader.config.is_agentless {
+        return Box::pin(nodeproof_server::agentless::run(&reloader.config, Clock::System, stop))
+            .await;
+    }
     let start = async {
         reloader.load_resources().await?;
         Server::start(&reloader.config, Clock::System).await

@@ -361,8 +361,8 @@ impl Status {
         let rows = [
             ("Nodes", counts(by_state)),
             ("Groups", counts(by_group)),
-            ("Attestation", counts(by_attestation)),
-            ("TPM state", counts(by_attestation_state)),
+            ("Proof", counts(by_attestation)),
+            ("Attestation", counts(by_attestation_state)),
             ("Expires next", list(next)),
         ];
         parts.push(table(&rows.map(|(label, text)| [label.into(), text])));

@@ -271,3 +271,56 @@ fn the_chart_s_pod_and_then_the_static_pod_serve_joins_with_no_root() {
             == true
     });
 }
+
+#[test]
+fn one_helm_command_gives_a_stock_kubelet_a_serving_certificate_that_verifies() {
+    let lab = Lab::new();
+    let host = lab.host("198.18.0.5");
+    let (mut cluster, site) = (Kubernetes::start(&host, ""), Site::init(&host, ""));
+    cluster.start_controllers("");
+    cluster.start_scheduler();
+    let (machine, worker) =
+        (Machine::new(&site, &host, ""), site.list("worker-1", &lab.host("198.18.0.11")));
+    let _control = control_plane_node(&cluster, &machine);
+    let token = cluster
+        .kubeadm("token create --groups system:bootstrappers:kubeadm:default-node-token")
+        .assert_success();
+    worker.put("etc/kubernetes/more-kubelet.conf", "serverTLSBootstrap: true\n");
+    let mut booted = worker.boot_the_old_way(
+        "worker-1",
+        "https://198.18.0.5:6443",
+        &cluster.read("ca.crt"),
+        token.trim(),
+    );
+    cluster.wait_for_node("worker-1", &mut booted);
+    cluster.apply(&Kubernetes::pod("hello", "worker-1")).assert_success();
+    assert_ne!(cluster.kubectl("logs hello").code, Some(0));
+
+    // The lab has no pod network, and no kube-proxy.
+    let env = json!([{ "name": "KUBERNETES_SERVICE_HOST", "value": "198.18.0.5" }, { "name": "KUBERNETES_SERVICE_PORT", "value": "6443" }]);
+    let values = json!({
+        "config": { "groups": [{ "name": "workers" }] }, "files": { "inventory.yaml": site.read("inventory.yaml") },
+        "hostNetwork": true, "env": env, "nodeSelector": { "kubernetes.io/hostname": "control" },
+    });
+    cluster.write("values.json", &values.to_string());
+    let install = format!(
+        "install nodeproof {} -f values.json -n kube-system --kubeconfig super-admin.conf",
+        source("deploy/helm/nodeproof-agentless").display()
+    );
+    cluster.command("helm", &install).run().assert_success();
+    let log = || cluster.kubectl("-n kube-system logs deploy/nodeproof-agentless").stdout;
+    wait_until("it has approved a request", || {
+        log().contains("approved a serving") || log().contains("error")
+    });
+    assert!(log().contains(r#""agentless":true"#) || !log().contains("error"), "{}", log());
+    wait_until("the API server trusts the kubelet", || {
+        cluster.kubectl("logs hello").stdout == "hello\n"
+    });
+    assert_eq!(
+        cluster.get("node worker-1")["metadata"]["labels"]["node-restriction.kubernetes.io/attestation"],
+        "agentless"
+    );
+    wait_until("the approval has its record", || log().contains(r#""agentless":true"#));
+    let listening = host.command("ss").words("-Hltnp").run().assert_success();
+    assert!(!listening.contains("nodeproof"), "{listening}");
+}

@@ -15,6 +15,7 @@ use nodeproof_inventory::{Machines, Renames};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_pki::{Authorities, Authority};
 use nodeproof_protocol::Claim;
+use nodeproof_protocol::Fingerprint;
 use nodeproof_server::kops::{self, Kops};
 use nodeproof_server::providers::Providers;
 use nodeproof_server::{departures, enforcement};
@@ -63,7 +64,7 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
     {
         checks.warn("config", &format!("in group {}, a new machine passes the boot policy by showing no TPM; set `tpm: required`", group.name));
     }
-    let machines = config.has_inventory().then(|| nodeproof_inventory::read(&config));
+    let machines = config.has_inventory().then(|| nodeproof_inventory::read_afresh(&config));
     let of_machines = machines.iter().flatten().flat_map(|machines| &machines.verdicts);
     for ((kind, name), verdict) in config.verdicts.iter().chain(of_machines) {
         verdict.problem.iter().for_each(|problem| {
@@ -85,6 +86,11 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         }
     }
     let cluster = enforcement::connect(&config).await?;
+    if config.is_agentless {
+        checks.clouds(&config, cluster.as_ref()).await;
+        checks.warn("Kubernetes", "the permission to approve requests is not checked");
+        return Ok(checks.report(&[]));
+    }
     let authorities = Authorities::load(&config, cluster.as_ref()).await;
     let join_ca = authorities.as_ref().ok().map(|authorities| authorities.join.clone());
     let webhook_ca = authorities.as_ref().ok().map(|authorities| authorities.webhooks.bundle_pem());
@@ -136,16 +142,20 @@ pub async fn run(path: &Path, admin_kubeconfig: Option<&Path>) -> Result<Report,
         }
     }
 
-    let Checks { rows, first_failure } = checks;
-    let cells = |row: &Row| [row.status.to_owned(), row.name.clone(), row.detail.clone()];
-    Ok(Report {
-        text: table(&rows.iter().map(cells).collect::<Vec<_>>()),
-        json: json!({ "ok": first_failure.is_none(), "ca_hashes": pins, "checks": rows }),
-        verdict: first_failure.map_or(Ok(()), Err),
-    })
+    Ok(checks.report(&pins))
 }
 
 impl Checks {
+    fn report(self, pins: &[Fingerprint]) -> Report {
+        let Self { rows, first_failure } = self;
+        let cells = |row: &Row| [row.status.to_owned(), row.name.clone(), row.detail.clone()];
+        Report {
+            text: table(&rows.iter().map(cells).collect::<Vec<_>>()),
+            json: json!({ "ok": first_failure.is_none(), "ca_hashes": pins, "checks": rows }),
+            verdict: first_failure.map_or(Ok(()), Err),
+        }
+    }
+
     fn expiry(&mut self, name: &str, expires_at: Timestamp) {
         let until = format!("valid until {expires_at:.0}");
         if expires_at.duration_since(Timestamp::now()) < EXPIRY_WARNING {

@@ -48,7 +48,7 @@ pub fn run(options: &Init) -> Result<Report, Error> {
     let new_ca = match options.cluster_ca_cert {
         Some(_) => "",
         None if options.kubeadm => {
-            "The verifier still needs verifier.conf, its roles and its ledger: see docs/quickstart.md.\n"
+            "The verifier still needs verifier.conf, its roles and its ledger: see docs/by-hand.md.\n"
         }
         None => {
             "The cluster CA is new: start the API server with cluster-ca.crt as its client CA, \

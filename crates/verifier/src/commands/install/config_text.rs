@@ -64,7 +64,10 @@ certificates:
 
 /// Returns the config that another host has published.
 pub fn of_replica(published: &Source) -> Result<String, Error> {
-    let problem = if published.text.contains(HIDDEN_URL) {
+    let problem = if Config::parse_with(published, Files::Absent)?.paths.inventory_command.is_some()
+    {
+        format!("it runs a program. Copy that host's {CONFIG} to this one")
+    } else if published.text.contains(HIDDEN_URL) {
         format!("it has a secret URL. Copy that host's {CONFIG} to this one")
     } else if !is_complete(&Config::parse_with(published, Files::Absent)?) {
         "`nodeproof install` did not set that host up. Run it there first".into()

@@ -176,7 +176,12 @@ fn check_fits_this_host(source: &Source, options: &Install, is_own: bool) -> Res
     let is_kubeconfig_ours = settings
         .and_then(|own| own.kubeconfig.as_ref())
         .is_some_and(|path| is_in(path, CONFIG_DIR));
-    let missing = config.files.iter().skip(1).chain(&paths.inventory).find(|path| !path.exists());
+    let missing = config
+        .files
+        .iter()
+        .skip(1)
+        .chain(paths.inventory.as_ref().filter(|_| paths.inventory_command.is_none()))
+        .find(|path| !path.exists());
     let problem = if paths.state != Path::new(STATE_DIR)
         || ![&paths.audit, &paths.audit_key].iter().all(|path| is_in(path, STATE_DIR))
     {

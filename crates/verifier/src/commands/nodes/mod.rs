@@ -4,6 +4,7 @@ mod action;
 mod effect;
 mod find;
 mod outcome;
+mod pending;
 mod publish;
 pub mod view;
 
@@ -41,6 +42,8 @@ pub(super) struct Context {
 pub async fn run(command: Nodes) -> Result<Report, Error> {
     match command {
         Nodes::List(config) => view::list(Context::open(&config).await?).await,
+        Nodes::Pending(config) => pending::list(&config).await,
+        Nodes::Approve(options) => pending::approve(options).await,
         Nodes::Show(target) => {
             let site = Context::open(&target.config).await?;
             let instance = find::instance(&target.node, &site).await?;

@@ -25,7 +25,7 @@ pub struct Kind {
 }
 
 pub async fn open(config: cli::ConfigSource) -> Result<Log, Error> {
-    Log::open(cli::audit::Log { config, ..Default::default() }).await
+    Log::open(cli::audit::Log { config, ..Default::default() }).await?.with_replicas().await
 }
 
 /// Reads the latest evidence of each selected machine. A group's machines that cannot be used are noted.
@@ -42,7 +42,7 @@ pub async fn of_good<T>(
     let log = open(config).await?;
     let lacks = |whom: &str| {
         Error::Failed(format!(
-            "this verifier's audit log has {} {} {}. With replicas, try another one",
+            "the audit log has {} {} {}",
             kind.lacking[0],
             printable(whom),
             kind.lacking[1]
@@ -51,7 +51,7 @@ pub async fn of_good<T>(
     let usable = |node: &str, record: &Record| match record {
         _ if !(kind.has_evidence)(record) => Err(lacks(node)),
         _ if (kind.is_refused)(record) && !refused => Err(Error::Failed(format!(
-            "the latest boot of {node} was refused. If you know it to be good, add --refused"
+            "a policy has refused {node}. If you know it to be good, add --refused"
         ))),
         _ => read(&log, record),
     };
@@ -119,7 +119,7 @@ pub fn latest(
 pub fn attachment(log: &Log, kind: Attachment, hash: Fingerprint) -> Result<Vec<u8>, Error> {
     let missing = || {
         Error::Usage(format!(
-            "{} is on another replica, was removed or changed, or its machine was over the limit of 8 new files a day",
+            "{} is not on this host: run this on the control-plane host that recorded it. Otherwise it was removed or changed, or its machine was over the limit of 8 new files a day",
             kind.path(hash)
         ))
     };

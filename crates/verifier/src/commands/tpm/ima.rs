@@ -27,7 +27,7 @@ const LISTS: Kind = Kind {
     is_refused: |record| matches!(&record.event, Event::AttestationChanged(change) if change.health.as_ref().is_some_and(|health| health.state == HealthState::Bad)),
     lacking: [
         "no IMA list of",
-        "(its group needs `ima.trial_policy`, which may be an empty policy)",
+        "yet. Its group needs an `ima` section, and it must run nodeproof-resident",
     ],
 };
 
@@ -41,9 +41,23 @@ pub async fn run(command: Ima) -> Result<Report, Error> {
             let earlier = add_to.as_deref().map(nodeproof_config::tpm::ima_policy).transpose()?;
             let mut files =
                 evidence::of_good(good, &LISTS, &mut notes, quoted_files).await?.concat();
+            let earlier_paths = add_to.as_deref().map(commented).transpose()?.unwrap_or_default();
+            files.extend(
+                earlier_paths
+                    .into_iter()
+                    .filter(|(digest, _)| {
+                        earlier
+                            .as_ref()
+                            .is_some_and(|policy| policy.rules().digests.contains(digest))
+                    })
+                    .map(Some),
+            );
             for path in &list {
                 files.extend(owned(&ima::files_in(&read(path)?).map_err(|problem| {
-                    Error::file(path, format!("{problem}; give the binary list"))
+                    Error::file(
+                        path,
+                        format!("{problem}; give binary_runtime_measurements, with no suffix"),
+                    )
                 })?));
             }
             for directory in &root {
@@ -77,6 +91,16 @@ pub async fn run(command: Ima) -> Result<Report, Error> {
         return Err(failed("there is no file to allow in what was given"));
     }
     Ok(Report::done(text, json))
+}
+
+/// Returns the paths that a policy file has as comments, so that a new version keeps them.
+fn commented(policy: &Path) -> Result<Vec<(FileDigest, String)>, Error> {
+    let text = nodeproof_system::text::read(policy).map_err(|cause| Error::file(policy, cause))?;
+    let entry = |line: &str| {
+        let (digest, path) = line.trim().strip_prefix("- ")?.split_once(" # ")?;
+        Some((digest.trim().to_owned().try_into().ok()?, path.into()))
+    };
+    Ok(text.lines().filter_map(entry).collect())
 }
 
 fn evidence_in(record: &Record) -> Option<&AttestationEvidence> {

@@ -63,7 +63,9 @@ pub async fn run(command: Policy) -> Result<Report, Error> {
 fn boot_from_event_log(path: &Path) -> Result<BootEvidence, Error> {
     let log = read(path)?;
     let values = every_pcr(&EventLog::parse(&log).map_err(failed)?).remove(&Hash::Sha256);
-    let values = values.ok_or_else(|| failed("this log has no SHA-256 bank"))?.into_iter();
+    let values = values
+        .ok_or_else(|| failed(format!("{}: this log has no SHA-256 bank", path.display())))?
+        .into_iter();
     Ok((
         values.filter_map(|(index, value)| Some((index, Sha256(value.try_into().ok()?)))).collect(),
         log,
@@ -99,9 +101,7 @@ fn try_on_all(file: &Path, log: &Log, group: Option<&str>) -> Result<Report, Err
         nodes.push(json!({ "node": join.node(), "group": join.group(), "failure": failure, "was_refused": is_refused }));
     }
     let verdict = match nodes.iter().filter(|node| !node["failure"].is_null()).count() {
-        _ if nodes.is_empty() => {
-            Err(failed("this verifier's audit log has no such join; check any --group"))
-        }
+        _ if nodes.is_empty() => Err(failed("the audit log has no such join; check any --group")),
         0 => Ok(()),
         count => Err(failed(format!("nodes that would fail: {count} of {}", nodes.len()))),
     };

@@ -29,6 +29,16 @@ impl Plan {
         )
     }
 
+    /// Returns a script that ends once the machine has joined. cloud-init runs it, so it waits for no unit.
+    pub fn before_kubeadm(&self) -> String {
+        let (download, (units, names)) =
+            (self.download("--retry 20 --retry-connrefused"), self.write_units());
+        format!(
+            "{download}{AGENT} join --timeout 30m {}\n{units}systemctl enable {names}\nsystemctl --no-block start {names}\n",
+            self.flags
+        )
+    }
+
     fn download(&self, options: &str) -> String {
         let curl = |url: &url::Url| {
             format!(

@@ -1,5 +1,6 @@
 //! `userdata` prints what a new machine needs in order to join. None of it is secret.
 
+mod cluster_api;
 mod formats;
 
 use std::net::SocketAddr;
@@ -7,6 +8,7 @@ use std::path::Path;
 
 use nodeproof_config::{Config, Method};
 use nodeproof_decision::{Group, TpmNeed};
+use nodeproof_protocol::Claim;
 use nodeproof_protocol::{Fingerprint, GroupName};
 use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_server::agent_binary;
@@ -56,7 +58,9 @@ impl Plan {
     }
 }
 
-pub async fn run(options: Userdata) -> Result<Report, Error> {
+pub async fn run(mut options: Userdata) -> Result<Report, Error> {
+    let is_template = matches!(options.format, Format::ClusterApi);
+    options.kubeadm |= is_template;
     let config = options.config.load(&options.offline.resources).await?;
     let flags = join_flags(&config, &options).await?;
     let checksum = match (&options.agent, options.agent_sha256) {
@@ -69,7 +73,7 @@ pub async fn run(options: Userdata) -> Result<Report, Error> {
     }
     let mut plan = Plan::new(vec![options.agent_url], checksum, &flags);
     if options.kubeadm {
-        plan.units.push(unit!("nodeproof-kubeadm.service"));
+        plan.units.extend((!is_template).then(|| unit!("nodeproof-kubeadm.service")));
     } else {
         let (name, text) = unit!("kubelet.service.d/20-nodeproof.conf");
         plan.files.push((format!("/etc/systemd/system/{name}"), text));
@@ -79,6 +83,11 @@ pub async fn run(options: Userdata) -> Result<Report, Error> {
         Format::CloudInit => plan.cloud_init(),
         Format::Ignition => plan.ignition(),
         Format::Shell => plan.shell(),
+        Format::ClusterApi => cluster_api::template(
+            &plan,
+            group(&config, options.group.as_ref())?,
+            &options.kubelet_arg,
+        ),
     };
     let json = json!({ "user_data": text, "join_flags": flags, "agent_sha256": checksum.hex() });
     Ok(Report::done(text, json))
@@ -118,10 +127,14 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
     if options.kubeadm && !matches!(config.issuing.method, Method::Token { .. }) {
         return Err(usage("--kubeadm needs `certificates.issuer: token`"));
     }
+    if !options.kubeadm && !options.kubelet_arg.is_empty() {
+        return Err(Error::Usage("--kubelet-arg needs --kubeadm".into()));
+    }
     if options.tpm && group.tpm.need == TpmNeed::Off {
         return Err(usage("--tpm needs a group with `tpm: optional`"));
     }
-    if options.metadata_endpoint.is_some() && provider == "inventory" {
+    if options.metadata_endpoint.is_some() && ["inventory", Claim::CLUSTER_API].contains(&provider)
+    {
         return Err(usage("--metadata-endpoint needs a group in a cloud"));
     }
     let verifiers = config.control_plane(config.listen.port()).verifiers;
@@ -139,6 +152,11 @@ async fn join_flags(config: &Config, options: &Userdata) -> Result<String, Error
     flags.extend(options.label.iter().map(|(key, value)| format!("--label {key}={value}")));
     flags.extend(options.metadata_endpoint.map(|at| format!("--metadata-endpoint {at}")));
     flags.extend(options.kubeadm.then(|| "--kubeadm".into()));
+    if !matches!(options.format, Format::ClusterApi) {
+        flags.extend(
+            options.kubelet_arg.iter().map(|(name, value)| format!("--kubelet-arg {name}={value}")),
+        );
+    }
     Ok(flags.join(" ") + tpm_flags(group, options.tpm))
 }
 
