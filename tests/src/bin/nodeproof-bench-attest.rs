@@ -90,8 +90,9 @@ async fn nodeproof(options: &Options, list: &ImaList) -> Duration {
 
     let ([quotes, connected], began) =
         ([(); 2].map(|()| Arc::new(AtomicU64::new(0))), Instant::now());
+    let mut sessions = tokio::task::JoinSet::new();
     for (attester, n) in fleet.into_iter().zip(0..) {
-        tokio::spawn(attest(
+        sessions.spawn(attest(
             site.clone(),
             attester,
             INTERVAL * 5 * n / nodes,
@@ -99,7 +100,7 @@ async fn nodeproof(options: &Options, list: &ImaList) -> Duration {
         ));
     }
     while connected.load(Ordering::Relaxed) < nodes.into() {
-        assert!(began.elapsed() < Duration::from_mins(10), "not every node has connected");
+        assert!(sessions.try_join_next().is_none(), "a session has ended");
         sleep(Duration::from_millis(100)).await;
     }
     println!("{nodes} nodes have sent their whole evidence after {:.1?}", began.elapsed());
@@ -109,6 +110,7 @@ async fn nodeproof(options: &Options, list: &ImaList) -> Duration {
         bench::latency(bench::join(&site, nodes + JOINS..nodes + 2 * JOINS, 1).await)
     );
     println!("peak memory: {}", bench::memory(&verifier, "VmHWM"));
+    assert!(sessions.try_join_next().is_none(), "a session has ended");
     let changes = site.records("attestation_changed");
     assert!(
         changes.len() == nodes as usize

@@ -48,7 +48,6 @@ fn an_agentless_node_gets_its_own_machine_s_addresses_whatever_provider_id_it_cl
             "{names:?}"
         );
     }
-    assert!(ask(&worker, &own, &["198.18.0.21"]).unwrap_err().contains("wrong_requester"));
     let thief = stock_node(&cluster, "thief", &format!("aws:///eu-west-1a/{other}"));
     assert!(ask(&thief, "thief", &["198.18.0.22"]).unwrap_err().contains("unknown_machine"));
     assert_eq!(

@@ -78,7 +78,8 @@ fn a_machine_of_a_management_cluster_joins_and_its_deletion_ends_it() {
     let worker = add("md-a", "prod", json!({ "pool": "a" }), 11);
 
     worker.join_with_retries().run().assert_success();
-    assert_eq!(worker.certified_names(), ["md-a", "host-11", "198.18.0.11"]);
+    let node = worker.status()["node"].take();
+assert_eq!(json!([node["dns_names"], node["addresses"]]), json!([["md-a", "host-11"], ["198.18.0.11"]]));
     assert_eq!(
         (&site.ledger()[0]["instance"], &worker.status()["node"]["provider_id"]),
         (&json!("cluster-api/md-a"), &json!("lab://md-a"))

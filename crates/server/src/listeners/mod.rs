@@ -93,7 +93,7 @@ impl Server {
         let connections = |size| ConnectionLimiter::new(size, STALLED);
         let sessions = attestation::Sessions {
             current: current.subscribe(),
-            permits: Semaphore::new(limit / 2).into(),
+            permits: Semaphore::new(limit * 3 / 4).into(),
         };
         let serve_joins =
             accept(joins, connections(limit), draining, &current, |shared, tcp, source, permit| {
