@@ -33,22 +33,20 @@ pub use self::source::{Reread, Source};
 /// The log and `check` report at most this many unusable entries.
 pub const PROBLEMS_SHOWN: usize = 20;
 
-/// With a program, this reads the output that the verifier has in force, if there is any.
+/// With a program, this reads the output that the verifier has in force, if there is any, and runs nothing.
 pub fn read(config: &Config) -> Result<Machines, Error> {
-    match &config.paths.inventory {
-        Some(path) if path.exists() => read_files(config),
-        _ => read_afresh(config),
-    }
+    let path = config
+        .paths
+        .inventory
+        .as_deref()
+        .filter(|path| config.paths.inventory_command.is_none() || path.exists());
+    format::read(path, &Rules::new(config), &mut Files::default())
 }
 
 /// With a program, this runs it.
 pub fn read_afresh(config: &Config) -> Result<Machines, Error> {
     match config.paths.inventory_command.as_ref().zip(config.paths.inventory.as_deref()) {
         Some((program, output)) => Ok(command::run(program, output, &Rules::new(config))?.1),
-        None => read_files(config),
+        None => read(config),
     }
-}
-
-fn read_files(config: &Config) -> Result<Machines, Error> {
-    format::read(config.paths.inventory.as_deref(), &Rules::new(config), &mut Files::default())
 }

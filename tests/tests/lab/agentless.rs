@@ -78,4 +78,24 @@ fn a_full_verifier_keeps_approving_a_node_until_it_takes_the_agent() {
     let caller = stock_node(&world.cluster, "worker-1", "");
     world.cluster.outcome(&world.cluster.request(&caller, "worker-1", &["198.18.0.11"])).unwrap();
     world.site.wait_for_record("approved", json!({ "agentless": true }));
+
+    world.worker(2);
+    world.site.run("nodes revoke worker-2");
+    world.site.append(
+        "inventory.yaml",
+        &format!(
+            "  - {{name: worker-3, address: 198.18.0.13, endorsement_key: 'sha256:{}'}}\n",
+            "0".repeat(64)
+        ),
+    );
+    let _requests = ["worker-2", "worker-3"].map(|name| {
+        let caller = Kubernetes::pem(&world.cluster.certify_node(name));
+        world
+            .cluster
+            .apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name } }))
+            .assert_success();
+        world.cluster.request(&caller, name, &[name])
+    });
+    world.cluster.outcome(&world.cluster.request(&caller, "worker-1", &["worker-1"])).unwrap();
+    assert!(world.site.records("approved").iter().all(|approved| approved["node"] == "worker-1"));
 }

@@ -79,7 +79,10 @@ fn a_machine_of_a_management_cluster_joins_and_its_deletion_ends_it() {
 
     worker.join_with_retries().run().assert_success();
     let node = worker.status()["node"].take();
-assert_eq!(json!([node["dns_names"], node["addresses"]]), json!([["md-a", "host-11"], ["198.18.0.11"]]));
+    assert_eq!(
+        json!([node["dns_names"], node["addresses"]]),
+        json!([["md-a", "host-11"], ["198.18.0.11"]])
+    );
     assert_eq!(
         (&site.ledger()[0]["instance"], &worker.status()["node"]["provider_id"]),
         (&json!("cluster-api/md-a"), &json!("lab://md-a"))

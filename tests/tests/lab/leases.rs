@@ -81,6 +81,9 @@ fn a_lease_is_followed_and_no_machine_takes_a_live_address() {
     site.wait_for_health("w2", "stale");
     moved(&one, "198.18.0.12").assert_success();
 
+    site.append("inventory.yaml", "  - {name: later, address: 198.18.0.12}\n");
+    one.machine.renew().fails(3, "address_taken");
+
     let mut stranger = site.claimant("w1", &two.machine.host);
     stranger.join().fails(1, "tpm_required");
     stranger.claim += &format!(" {}", two.tpm.flags());

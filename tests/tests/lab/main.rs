@@ -26,6 +26,7 @@ mod labels;
 mod leases;
 mod load;
 mod model;
+mod netbox;
 mod network;
 mod overview;
 mod proxies;

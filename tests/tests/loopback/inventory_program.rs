@@ -77,3 +77,29 @@ fn a_failure_or_a_cut_output_removes_nobody_and_a_repeated_output_does() {
         "was removed"
     );
 }
+
+#[test]
+fn a_kept_output_that_does_not_fit_the_config_is_replaced_and_lint_runs_nothing() {
+    let subnet = Subnet::fresh();
+    let site = site(&subnet, "interval: 1d");
+    let in_group = |group: &str| {
+        prints(
+            &site,
+            &format!("printf 'name,address,group\\nw0,{},{group}\\n'", subnet.host(10).address),
+        )
+    };
+    in_group("workers");
+    site.run("lint").assert_success();
+    assert!(!site.path("runs").exists());
+    let mut verifier = site.serve();
+    let rename = |from: &str, to: &str| {
+        site.edit("nodeproof.yaml", &format!("name: {from}"), &format!("name: {to}"));
+        in_group(to);
+    };
+    rename("workers", "second");
+    site.reload(&mut verifier).unwrap();
+    verifier.stop().assert_success();
+    rename("second", "third");
+    let _verifier = site.serve();
+    site.claimant("w0", &subnet.host(10)).join().assert_success();
+}

@@ -7,9 +7,11 @@ use nodeproof_protocol::message::Node;
 use nodeproof_protocol::{Claim, NodeName};
 
 use super::signing::{Approval, SigningRequest};
+use crate::instance::Instance;
 use crate::instance::LookupResult;
 use crate::policy::Policy;
 use crate::policy::placement::{describe, name, running};
+use crate::policy::tpm::TpmNeed;
 use crate::{Denial, Refusal, Usage};
 
 impl SigningRequest {
@@ -52,6 +54,13 @@ impl Policy {
             }
         }
         Err(Denial::UnknownMachine(why))
+    }
+
+    /// Returns whether the operator wants more of this machine than a name.
+    pub(super) fn must_attest(&self, lookup: &LookupResult) -> bool {
+        let LookupResult::Found(instance) = lookup else { return false };
+        instance.fact(Instance::ENDORSEMENT_KEY).is_some()
+            || self.group_for(instance, None).is_ok_and(|group| group.tpm.need == TpmNeed::Required)
     }
 
     fn machine_named(

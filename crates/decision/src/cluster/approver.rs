@@ -160,12 +160,14 @@ impl Approver<'_> {
             // Another approver may know more of a node that is not adopted, so its request is never denied.
             Verdict::LeaveAlone => {
                 match self.request.node().filter(|_| self.request.is_for_a_kubelet_s_server()) {
-                    Some(name) => Ok(policy
-                        .judge_agentless(
-                            self.request,
-                            self.facts.candidates.as_ref().ok_or(CsrFact::Candidates(name))?,
-                        )
-                        .ok()),
+                    Some(name) => {
+                        let all =
+                            self.facts.candidates.as_ref().ok_or(CsrFact::Candidates(name))?;
+                        let plain = Vec::from_iter(
+                            all.iter().filter(|(_, lookup)| !policy.must_attest(lookup)).cloned(),
+                        );
+                        Ok(policy.judge_agentless(self.request, &plain).ok())
+                    }
                     None => Ok(None),
                 }
             }

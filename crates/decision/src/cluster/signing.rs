@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::{Claim, NodeName};
 
 use crate::csr::{Asked, Csr};
+use crate::record::health::HealthState;
 use crate::{
     Denial, LookupResult, Owner, Policy, Record, Refusal, Registration, Requester, Unadopted, Usage,
 };
@@ -238,6 +239,16 @@ impl Entitled {
     pub fn confirm(self, lookup: LookupResult, policy: &Policy) -> Result<Approval, Denial> {
         let Self { request, asked, owner } = self;
         let registration = owner.registration_for(asked.name.as_str())?;
+        let is_stale =
+            owner.record.health.as_ref().is_some_and(|health| health.state == HealthState::Stale);
+        if is_stale
+            && request.usage == Usage::Serving
+            && matches!(&lookup, LookupResult::Found(machine) if machine.subnet().is_some())
+        {
+            return Err(Denial::NoLongerAdmissible(Refusal::Missing(
+                "lease while it is stale".into(),
+            )));
+        }
         let node = policy.describe_again(&owner.instance, registration, lookup);
         asked.check_within(&node.map_err(Denial::NoLongerAdmissible)?)?;
 

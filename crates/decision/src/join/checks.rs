@@ -8,6 +8,7 @@ use nodeproof_protocol::tpm::TpmProof;
 use super::adoption;
 use super::claimed::Subject;
 use super::tpm::OpenChallenge;
+use crate::record::Record;
 use crate::record::health::HealthState;
 use crate::record::ownership::{NameAvailable, NotRevoked};
 use crate::{
@@ -190,9 +191,15 @@ impl<'a> Checks<'a> {
             return Ok(AddressAvailable(()));
         }
         (self.begin)(Check::Address);
-        let JoinContext { lease, now, .. } = self.context;
+        let (JoinContext { lease, record, now, .. }, address) =
+            (self.context, self.subject.node.node_ips[0]);
+        // Of two machines that have both joined at the address, the later one has it.
+        let joined = |record: &Record| record.registration.as_ref().map(|own| own.renewed_at);
+        let since = joined(record)
+            .filter(|_| record.registration.as_ref().is_some_and(|own| own.address == address));
         let is_live = |other: &&Owner| {
             other.instance != *self.requested.claim()
+                && joined(&other.record) > since
                 && other.record.is_certified(*now)
                 && !other.record.is_revoked_or_removed()
                 && other
@@ -206,9 +213,7 @@ impl<'a> Checks<'a> {
             .clone()
             .or_else(|| Some(lease.holders.iter().find(is_live)?.instance.to_string()))
         {
-            Some(owner) => {
-                Err(Refusal::AddressTaken { address: self.subject.node.node_ips[0], owner })
-            }
+            Some(owner) => Err(Refusal::AddressTaken { address, owner }),
             None => Ok(AddressAvailable(())),
         }
     }

@@ -43,7 +43,7 @@ pub struct TpmContext {
     pub gone: Option<Gone>,
 }
 
-/// Says who else may have the address that a machine with a subnet asks from. It is read only for a new lease.
+/// Says who else may have the address that a machine with a subnet asks from.
 #[derive(Default)]
 pub struct LeaseContext {
     /// The control plane, or an inventory entry, has this address for good.

@@ -47,12 +47,9 @@ impl Requested {
         &self.subject.node
     }
 
-    /// Returns the address of a machine with a subnet, if its record has another.
-    pub fn new_lease(&self, record: &Record) -> Option<IpAddr> {
-        let address = self.subject.instance.subnet().map(|_| self.subject.node.node_ips[0]);
-        address.filter(|address| {
-            record.registration.as_ref().is_none_or(|own| own.address != *address)
-        })
+    /// Returns the address of a machine with a subnet.
+    pub fn lease(&self) -> Option<IpAddr> {
+        self.subject.instance.subnet().map(|_| self.subject.node.node_ips[0])
     }
 
     /// Returns the endorsement key of the TPM that was challenged.

@@ -12,6 +12,7 @@ mod gc;
 mod history;
 mod kops;
 mod labels;
+mod leases;
 mod lineage;
 mod locate;
 mod messages;

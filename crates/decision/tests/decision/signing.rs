@@ -289,3 +289,68 @@ fn a_new_control_plane_host_may_use_any_token_and_is_certified_for_its_node_s_ad
     world.node_addresses.push("198.18.0.6".into());
     assert_eq!(world.verdict(&serving), "approved");
 }
+
+#[test]
+fn an_agentless_node_gets_what_the_machine_of_its_own_name_has() {
+    let mut world = World::new();
+    let judge = |world: &World, request: &SigningRequest| {
+        let candidates =
+            [(claim("inventory/node-a"), LookupResult::NotListed), (claim(ME), world.lookup())];
+        world.policy.judge_agentless(request, &candidates).map_err(|denial| denial.code())
+    };
+    let own = world.serving(&["node-a", "198.18.0.11"]);
+    let approval = judge(&world, &own).unwrap();
+    assert!(
+        approval.is_agentless()
+            && approval.instance() == Some(&claim(ME))
+            && approval.next_record().is_none()
+    );
+    assert_eq!(judge(&world, &world.serving(&["198.18.0.12"])).err(), Some("unverified_address"));
+    let others = [
+        SigningRequest { requester: world.kubelet("node-b", 1), ..own.clone() },
+        request(world.kubelet("node-a", 1), Usage::Client, parameters(SUBJECT, &[])),
+    ];
+    others.iter().for_each(|other| assert_eq!(judge(&world, other).err(), Some("wrong_requester")));
+    assert!(
+        !SigningRequest { requester: Requester::default(), ..own.clone() }
+            .is_for_a_kubelet_s_server()
+    );
+
+    world.set("name", "node-b");
+    assert_eq!(judge(&world, &own).err(), Some("unknown_machine"));
+    world.instance.unknown_facts.insert("pool".into(), "throttled".into());
+    assert!(
+        world
+            .policy
+            .judge_agentless(&own, &[(claim(ME), world.lookup())])
+            .is_err_and(|denial| denial.is_retryable())
+    );
+}
+
+#[test]
+fn a_leased_address_is_not_certified_for_a_machine_that_is_stale() {
+    let mut world = joined();
+    let health = |state| {
+        Some(Health {
+            state,
+            since: world.now,
+            changed_at: world.now,
+            problem: None,
+            trial_failure: None,
+            consequence: Consequence::Label,
+            replica: "a".into(),
+            counters: Default::default(),
+            went_back: false,
+            rules: nodeproof_protocol::Fingerprint::of(b""),
+            relapses: 0,
+        })
+    };
+    let (good, stale) = (health(HealthState::Good), health(HealthState::Stale));
+    let passes = |world: &mut World, health: &Option<Health>| {
+        world.owner.as_mut().unwrap().record.health = health.clone();
+        world.judge(&world.serving(&["198.18.0.11"])).is_ok()
+    };
+    assert!(passes(&mut world, &stale));
+    world.set(Instance::SUBNET, "198.18.0.0/24");
+    assert_eq!((passes(&mut world, &good), passes(&mut world, &stale)), (true, false));
+}

@@ -65,7 +65,7 @@ impl Attester {
             && matches!(owner.instance, Claim::Inventory { .. })
             && let Ok(LookupResult::Found(machine)) =
                 verifier.providers.look_up(&owner.instance).await
-            && machine.subnet().is_some_and(|subnet| subnet.contains(&source.ip()))
+            && machine.subnet().is_some()
         {
             return Err(end(verifier, Closed::MustRejoin, source, None).await);
         }

@@ -135,7 +135,18 @@ async fn fetch(enforcer: &Enforcer, fact: CsrFact, facts: &mut CsrFacts) -> Resu
             );
         }
         CsrFact::Candidates(name) => {
-            facts.candidates = Some(enforcer.providers.candidates(cluster, &name).await?)
+            // A machine that the ledger knows, such as a revoked one, must show its own credentials.
+            let mut unknown = Vec::new();
+            for (claim, lookup) in enforcer.providers.candidates(cluster, &name).await? {
+                let record = enforcer.ledger.record(&claim).await?.value;
+                if record.registration.is_none()
+                    && record.enrolled_key.is_none()
+                    && !record.is_revoked_or_removed()
+                {
+                    unknown.push((claim, lookup));
+                }
+            }
+            facts.candidates = Some(unknown);
         }
         CsrFact::Instance(instance) => {
             facts.instance = Some(enforcer.providers.look_up(&instance).await?)

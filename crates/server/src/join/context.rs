@@ -39,7 +39,7 @@ pub async fn read<'a>(
     let gone =
         permit.release_while(takeover::owner_gone(verifier, instance, node, &lock, &name)).await?;
 
-    let lease = match requested.new_lease(&record.value) {
+    let lease = match requested.lease() {
         Some(address) => read_lease(verifier, address).await?,
         None => LeaseContext::default(),
     };

@@ -15,7 +15,7 @@ const MAX_MAKER_CHARS: usize = 100;
 pub async fn note(verifier: &Verifier, claimed: &NodeName, offer: &TpmOffer, source: SocketAddr) {
     let Ok(endorsement) = Endorsement::parse(&offer.endorsement_key.0) else { return };
     if verifier.audit_writer.is_disk_low()
-        || !verifier.limits.may_queue(endorsement.fingerprint, source.ip())
+        || !verifier.limits.may_queue(endorsement.fingerprint, claimed, source.ip())
     {
         return;
     }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use nodeproof_decision::{CallbackTarget, Refusal};
 use nodeproof_protocol::Claim;
 use nodeproof_protocol::Fingerprint;
+use nodeproof_protocol::NodeName;
 use nodeproof_providers::{Caller, CallerClass};
 use nodeproof_ratelimit::{KeyedRateLimiter, KeyedSemaphore, RateLimiter, Source};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
@@ -63,7 +64,7 @@ pub struct Limits {
     renewals: KeyedRateLimiter<Claim>,
     pending: RateLimiter,
     pending_sources: KeyedRateLimiter<Source>,
-    pending_keys: KeyedRateLimiter<Fingerprint>,
+    pending_keys: KeyedRateLimiter<(Fingerprint, NodeName, Source)>,
     pub attestation: attestation::AttestationLimits,
 }
 
@@ -109,13 +110,13 @@ impl Limits {
         self.connections.of(source.into()).try_acquire().is_ok()
     }
 
-    pub fn may_queue(&self, key: Fingerprint, source: IpAddr) -> bool {
+    pub fn may_queue(&self, key: Fingerprint, name: &NodeName, source: IpAddr) -> bool {
         if self.pending.is_exhausted() {
             return false;
         }
         let own = self.pending_sources.of(source.into());
         !own.is_exhausted()
-            && self.pending_keys.of(key).try_acquire().is_ok()
+            && self.pending_keys.of((key, name.clone(), source.into())).try_acquire().is_ok()
             && own.try_acquire().is_ok()
             && self.pending.try_acquire().is_ok()
     }

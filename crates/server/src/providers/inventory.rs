@@ -1,7 +1,6 @@
 //! Implements `Provider` for the inventory. Each lookup first checks whether the files have
 //! changed, so its result is as current as a cloud API's would be.
 
-use std::collections::BTreeSet;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -101,6 +100,9 @@ impl Inventory {
 
     /// Checks the files against a config that is not in force yet.
     pub async fn reread(&self, rules: Rules) -> Result<Reread, Error> {
+        let read = self.loaded.lock().await.source.reread(rules.clone()).await;
+        let (Err(Error::Usage(_)), Some(program)) = (&read, &self.program) else { return read };
+        program.replace(rules.clone()).await?;
         self.loaded.lock().await.source.reread(rules).await
     }
 
@@ -142,7 +144,7 @@ impl Inventory {
 
     /// Runs the inventory's program again and again, if there is one.
     pub async fn follow_program(&self) {
-        let (Some(program), mut lacking) = (&self.program, BTreeSet::new()) else { return };
+        let (Some(program), mut lacking) = (&self.program, Vec::new()) else { return };
         loop {
             program.rest(!lacking.is_empty()).await;
             let (rules, listed) = {

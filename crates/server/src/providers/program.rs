@@ -21,6 +21,9 @@ const REST: Duration = Duration::from_secs(5);
 /// A machine waits this long for a run that it has caused. Its agent asks again anyway.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// While machines keep leaving, no two runs agree.
+const MAX_HELD_RUNS: usize = 2;
+
 pub struct Program {
     command: Command,
     output: PathBuf,
@@ -37,10 +40,15 @@ impl Program {
             return Ok(None);
         };
         let program = Self { command, output, wanted: Notify::new(), has_run: Notify::new() };
-        if !program.output.exists() {
-            program.keep(&program.run(Rules::new(config).into()).await?.0)?;
+        if !program.output.exists() || nodeproof_inventory::read(config).is_err() {
+            program.replace(Rules::new(config)).await?;
         }
         Ok(Some(program))
+    }
+
+    /// Replaces an output that is missing, or that does not fit a new config.
+    pub async fn replace(&self, rules: Rules) -> Result<(), Error> {
+        self.keep(&self.run(rules.into()).await?.0)
     }
 
     pub async fn ask(&self) {
@@ -64,18 +72,24 @@ impl Program {
         &self,
         rules: Arc<Rules>,
         listed: Vec<NodeName>,
-        lacking: &mut BTreeSet<NodeName>,
+        lacking: &mut Vec<BTreeSet<NodeName>>,
     ) -> Result<(), Error> {
-        let earlier = std::mem::take(lacking);
+        let mut earlier = std::mem::take(lacking);
         let (printed, machines) = self.run(rules).await?;
         let missing = BTreeSet::from_iter(listed.into_iter().filter(|name| !machines.has(name)));
         if machines.is_empty() && !missing.is_empty() {
             return Err(Error::Temporary("the inventory's program printed no machine".into()));
         }
-        if missing.is_empty() || missing == earlier {
+        if missing.is_empty() || earlier.last() == Some(&missing) || earlier.len() == MAX_HELD_RUNS
+        {
             return self.keep(&printed);
         }
-        *lacking = missing;
+        tracing::info!(
+            machines = missing.len(),
+            "the inventory's program no longer lists some machines; running it again"
+        );
+        earlier.push(missing);
+        *lacking = earlier;
         Ok(())
     }
 

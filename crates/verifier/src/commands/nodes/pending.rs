@@ -61,14 +61,21 @@ pub async fn approve(options: Approve) -> Result<Report, Error> {
     });
     let tpm = match &offers[..] {
         [only] => &only.tpm,
+        [first, ..]
+            if options.name.is_some()
+                && (options.address.is_some() || options.subnet.is_some()) =>
+        {
+            &first.tpm
+        }
         [] => {
             return Err(Error::Usage(
-                "no pending machine has this key; see `nodeproof nodes pending`".into(),
+                "no pending machine has this key and name; see `nodeproof nodes pending`".into(),
             ));
         }
         _ => {
             return Err(Error::Usage(
-                "this key was offered under several names; give --name".into(),
+                "this key was offered more than once; give --name, and --address or --subnet"
+                    .into(),
             ));
         }
     };
@@ -80,11 +87,15 @@ pub async fn approve(options: Approve) -> Result<Report, Error> {
             "give --group the name of a group that uses the inventory".into(),
         ));
     };
+    let (machines, address) = (site.inventory()?, options.address.unwrap_or(tpm.source.ip()));
+    if let Some(entry) = machines.at(address).filter(|_| options.subnet.is_none()) {
+        return Err(Error::Usage(format!(
+            "{entry} has the address {address}; give --address or --subnet"
+        )));
+    }
     let (kind, place) = options
         .subnet
-        .map_or(("address", options.address.unwrap_or(tpm.source.ip()).to_string()), |subnet| {
-            ("subnet", subnet.to_string())
-        });
+        .map_or(("address", address.to_string()), |subnet| ("subnet", subnet.to_string()));
     let spec = json!({ kind: place, "group": group.name, "endorsement_key": key });
     let mut entry = spec.clone();
     entry["name"] = json!(tpm.claimed);
@@ -157,7 +168,7 @@ async fn read(site: &Context, source: &ConfigSource) -> Result<Vec<Pending>, Err
                 && machines.with_tpm(tpm.endorsement_key).is_none()
             {
                 all.insert(
-                    (tpm.claimed.clone(), tpm.endorsement_key.hex()),
+                    (tpm.claimed.clone(), tpm.endorsement_key.hex(), tpm.source.ip()),
                     Pending { tpm, time: record.time },
                 );
             }
