@@ -109,7 +109,11 @@ async fn nodeproof(options: &Options, list: &ImaList) -> Duration {
         "joins one at a time, meanwhile: {}",
         bench::latency(bench::join(&site, nodes + JOINS..nodes + 2 * JOINS, 1).await)
     );
-    println!("peak memory: {}", bench::memory(&verifier, "VmHWM"));
+    println!(
+        "memory: {}, and at its peak {}",
+        bench::memory(&verifier, "VmRSS"),
+        bench::memory(&verifier, "VmHWM")
+    );
     assert!(sessions.try_join_next().is_none(), "a session has ended");
     let changes = site.records("attestation_changed");
     assert!(

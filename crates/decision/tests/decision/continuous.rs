@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_decision::continuous::{Silence, consequences, silence};
-use nodeproof_decision::{Consequence, ContinuousRules, Health, HealthState, Record, TpmRules};
+use nodeproof_decision::{Consequence, ContinuousRules, HealthState, Record, TpmRules};
 use nodeproof_protocol::Claim;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -29,26 +29,13 @@ fn world(max_affected: u8) -> World {
 }
 
 fn fleet(world: &World, states: &[HealthState]) -> Vec<(Claim, Record)> {
-    let health = |state| Health {
-        state,
-        since: world.now,
-        changed_at: world.now,
-        problem: None,
-        trial_failure: None,
-        consequence: Consequence::Label,
-        replica: "a".into(),
-        counters: Default::default(),
-        went_back: false,
-        rules: nodeproof_protocol::Fingerprint::of(b""),
-        relapses: 0,
-    };
     states
         .iter()
         .enumerate()
         .map(|(n, state)| {
             (
                 claim(&format!("inventory/n{n}")),
-                world.record.clone().with_health(Some(health(*state))),
+                world.record.clone().with_health(world.health(*state)),
             )
         })
         .collect()

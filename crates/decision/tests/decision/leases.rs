@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use nodeproof_decision::*;
-use nodeproof_protocol::{Fingerprint, ReasonCode};
+use nodeproof_protocol::ReasonCode;
 
 use crate::chip::Attesting;
 use crate::world::*;
@@ -81,21 +81,7 @@ fn an_address_is_taken_while_another_machine_may_be_using_it() {
         edit(&mut owner.record);
         is_taken(LeaseContext { reserved_for: None, holders: vec![owner] })
     };
-    let health = |state| {
-        Some(Health {
-            state,
-            since: world.now,
-            changed_at: world.now,
-            problem: None,
-            trial_failure: None,
-            consequence: Consequence::Label,
-            replica: "a".into(),
-            counters: Default::default(),
-            went_back: false,
-            rules: Fingerprint::of(b""),
-            relapses: 0,
-        })
-    };
+    let health = |state| world.health(state);
     assert!(is_taken(LeaseContext {
         reserved_for: Some("the control plane".into()),
         holders: Vec::new()

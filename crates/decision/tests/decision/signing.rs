@@ -330,22 +330,7 @@ fn an_agentless_node_gets_what_the_machine_of_its_own_name_has() {
 #[test]
 fn a_leased_address_is_not_certified_for_a_machine_that_is_stale() {
     let mut world = joined();
-    let health = |state| {
-        Some(Health {
-            state,
-            since: world.now,
-            changed_at: world.now,
-            problem: None,
-            trial_failure: None,
-            consequence: Consequence::Label,
-            replica: "a".into(),
-            counters: Default::default(),
-            went_back: false,
-            rules: nodeproof_protocol::Fingerprint::of(b""),
-            relapses: 0,
-        })
-    };
-    let (good, stale) = (health(HealthState::Good), health(HealthState::Stale));
+    let (good, stale) = (world.health(HealthState::Good), world.health(HealthState::Stale));
     let passes = |world: &mut World, health: &Option<Health>| {
         world.owner.as_mut().unwrap().record.health = health.clone();
         world.judge(&world.serving(&["198.18.0.11"])).is_ok()

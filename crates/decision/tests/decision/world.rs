@@ -291,6 +291,22 @@ impl World {
         }
     }
 
+    pub fn health(&self, state: HealthState) -> Option<Health> {
+        Some(Health {
+            state,
+            since: self.now,
+            changed_at: self.now,
+            problem: None,
+            trial_failure: None,
+            consequence: Consequence::Label,
+            replica: "a".into(),
+            counters: Default::default(),
+            went_back: false,
+            rules: Fingerprint::of(b""),
+            relapses: 0,
+        })
+    }
+
     pub fn revocation(&self) -> Revocation {
         Revocation { at: self.now, by: "root".into(), note: None }
     }

@@ -15,6 +15,9 @@ const SESSIONS_PER_MACHINE: usize = 4;
 const WHOLE_AT_ONCE: u32 = 20;
 const WHOLE_INTERVAL: Duration = Duration::from_secs(10);
 
+/// An answer that waits for memory still fills its connection's buffers, so only this many are asked for at once.
+const WHOLE_TURNS: usize = 256;
+
 /// Answers up to this size have memory of their own, so that a few huge ones cannot delay them.
 const ORDINARY_BYTES: usize = 1 << 20;
 const ORDINARY_MEMORY: usize = 16 << 20;
@@ -30,6 +33,7 @@ pub type Attester = (Claim, bool);
 pub struct AttestationLimits {
     sessions: KeyedSemaphore<Attester>,
     whole: KeyedRateLimiter<Attester>,
+    whole_turns: Semaphore,
     ordinary: Semaphore,
     huge: Semaphore,
 }
@@ -39,6 +43,7 @@ impl Default for AttestationLimits {
         Self {
             sessions: KeyedSemaphore::new(SESSIONS_PER_MACHINE),
             whole: KeyedRateLimiter::new(WHOLE_INTERVAL, WHOLE_AT_ONCE),
+            whole_turns: Semaphore::new(WHOLE_TURNS),
             ordinary: Semaphore::new(ORDINARY_MEMORY),
             huge: Semaphore::new(HUGE_MEMORY),
         }
@@ -53,6 +58,10 @@ impl AttestationLimits {
     /// Waits until the machine may be asked for its whole evidence. Returns false if that takes too long.
     pub async fn may_send_whole(&self, attester: &Attester) -> bool {
         self.whole.of(attester.clone()).acquire(WHOLE_INTERVAL).await.is_ok()
+    }
+
+    pub async fn whole_turn(&self) -> Option<SemaphorePermit<'_>> {
+        self.whole_turns.acquire().await.ok()
     }
 
     /// Waits for the memory to read an answer. A small one needs no permit.

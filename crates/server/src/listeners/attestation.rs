@@ -77,6 +77,13 @@ impl Sessions {
                 .run_until_cancelled(attester.challenge(&self.shared().verifier))
                 .await
                 .ok_or(Stop::Lost)??;
+            let _turn = match challenge.wants_event_log {
+                true => draining
+                    .run_until_cancelled(limits.attestation.whole_turn())
+                    .await
+                    .ok_or(Stop::Lost)?,
+                false => None,
+            };
             let wait = Duration::from_millis(challenge.wait_ms.into());
             within(TIMEOUT, &draining, frames::write(tls, &Reply::Challenge(challenge))).await?;
             let due = Instant::now() + wait;
