@@ -79,8 +79,6 @@ fn a_full_verifier_keeps_approving_a_node_until_it_takes_the_agent() {
     world.cluster.outcome(&world.cluster.request(&caller, "worker-1", &["198.18.0.11"])).unwrap();
     world.site.wait_for_record("approved", json!({ "agentless": true }));
 
-    world.worker(2);
-    world.site.run("nodes revoke worker-2");
     world.site.append(
         "inventory.yaml",
         &format!(
@@ -88,14 +86,8 @@ fn a_full_verifier_keeps_approving_a_node_until_it_takes_the_agent() {
             "0".repeat(64)
         ),
     );
-    let _requests = ["worker-2", "worker-3"].map(|name| {
-        let caller = Kubernetes::pem(&world.cluster.certify_node(name));
-        world
-            .cluster
-            .apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name } }))
-            .assert_success();
-        world.cluster.request(&caller, name, &[name])
-    });
+    let with_tpm = stock_node(&world.cluster, "worker-3", "");
+    world.cluster.request(&with_tpm, "worker-3", &["worker-3"]);
     world.cluster.outcome(&world.cluster.request(&caller, "worker-1", &["worker-1"])).unwrap();
     assert!(world.site.records("approved").iter().all(|approved| approved["node"] == "worker-1"));
 }
