@@ -6,7 +6,9 @@ use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_audit::*;
+use nodeproof_audit::{AttestationChange, PendingTpm};
 use nodeproof_decision::{Check, EvidenceKind, Prior, Trust};
+use nodeproof_decision::{Consequence, Health, HealthState};
 use nodeproof_protocol::tpm::Attested;
 use nodeproof_protocol::{AuditId, Bytes, Fingerprint};
 
@@ -253,6 +255,35 @@ impl Sample {
                 attempt: Attempt { kops: Some("evidence_alone".into()), ..attempt.clone() },
             },
             Event::Rebooted { attempt },
+            Event::AttestationChanged(
+                AttestationChange {
+                    instance: own(),
+                    node: node(),
+                    group: "workers".parse().unwrap(),
+                    was: Some(HealthState::Good),
+                    evidence: None,
+                    health: Some(Health {
+                        state: HealthState::Bad,
+                        since: self.now,
+                        changed_at: self.now,
+                        problem: Some(own()),
+                        trial_failure: Some(own()),
+                        consequence: Consequence::Taint,
+                        replica: own(),
+                        counters: Default::default(),
+                        went_back: false,
+                        rules: hash,
+                        relapses: 1,
+                    }),
+                }
+                .into(),
+            ),
+            Event::TpmPending(PendingTpm {
+                endorsement_key: hash,
+                maker: Some(own()),
+                source: "198.18.0.9:1".parse().unwrap(),
+                claimed: node(),
+            }),
             Event::Summary {
                 since: self.now,
                 count: 7,

@@ -2,7 +2,7 @@
 //! a session outlives many reloads.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nodeproof_audit::{Attempt, Step};
@@ -24,7 +24,8 @@ use crate::verifier::Verifier;
 const REREAD: Duration = Duration::from_secs(10);
 
 pub struct Attester {
-    session: Session,
+    /// The lock only lets another thread judge a large answer.
+    session: Arc<Mutex<Session>>,
     node: NodeName,
     source: SocketAddr,
     key: limits::attestation::Attester,
@@ -76,7 +77,7 @@ impl Attester {
             .session(&key)
             .ok_or_else(|| Ended::busy("this machine has too many sessions"))?;
         Ok(Self {
-            session,
+            session: Mutex::new(session).into(),
             node: open.node,
             source,
             key,
@@ -92,7 +93,8 @@ impl Attester {
             return Err(Ended::busy("this verifier is not ready"));
         }
         let heard = verifier.heard.counters(&self.owner.instance);
-        match self.session.challenge(&context(verifier, &self.owner), heard) {
+        let challenge = lock(&self.session).challenge(&context(verifier, &self.owner), heard);
+        match challenge {
             Ok(challenge)
                 if challenge.wants_event_log
                     && !Box::pin(verifier.limits.attestation.may_send_whole(&self.key)).await =>
@@ -110,13 +112,19 @@ impl Attester {
     /// a thread that no join waits for.
     pub async fn check(
         &mut self,
-        verifier: &Verifier,
+        verifier: &Arc<Verifier>,
         answer: Answer,
         is_large: bool,
     ) -> Result<(), Ended> {
         self.follow_ledger(verifier).await?;
-        let check = || self.session.check(answer, &context(verifier, &self.owner));
-        let round = if is_large { tokio::task::block_in_place(check) } else { check() };
+        let (session, shared, owner) = (self.session.clone(), verifier.clone(), self.owner.clone());
+        let check = move || lock(&session).check(answer, &context(&shared, &owner));
+        let round = match is_large {
+            true => tokio::task::spawn_blocking(check)
+                .await
+                .map_err(|cause| Refusal::Unavailable(cause.to_string()))?,
+            false => check(),
+        };
         let outcome = match round {
             Ok(Round::Unchanged(counters)) => {
                 verifier.heard.quote(
@@ -175,6 +183,10 @@ impl Attester {
         self.owner = owner.ok_or_else(Ended::not_admitted)?;
         Ok(())
     }
+}
+
+fn lock(session: &Mutex<Session>) -> MutexGuard<'_, Session> {
+    session.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 async fn read_owner(verifier: &Verifier, node: &NodeName) -> Result<Option<Arc<Owner>>, Refusal> {
