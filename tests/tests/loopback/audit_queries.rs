@@ -266,7 +266,7 @@ fn text_in_a_record_stays_text_in_the_terminal_the_csv_and_the_page() {
     assert!(!site.run("audit report --out -").stdout.contains("<img"));
 
     let csv = site.run("audit query --csv").assert_success();
-    assert_eq!(csv.lines().count(), 1 + 32);
+    assert_eq!(csv.lines().count(), 1 + 34);
     assert!(csv.contains(",'=cmd|") && csv.contains(";'@SUM"));
     for separator in [',', ';'] {
         assert!(

@@ -158,7 +158,8 @@ fn a_cluster_is_protected_changed_and_left_as_it_was_and_no_honest_node_stops_be
     });
     let (_stolen_disk, stolen) = join_worker(&world, &first, ("kubernetes", &pin), 2);
     laptop.run("nodes revoke worker-2 --note stolen").assert_success();
-    let as_kubelet = "kubectl --kubeconfig /etc/kubernetes/kubelet.conf get services";
+    // A raw request skips discovery, whose refusal kubectl prints with no reason.
+    let as_kubelet = "kubectl --kubeconfig /etc/kubernetes/kubelet.conf get --raw /api/v1/services";
     // The revocation closes connections, so the first failure may give no reason.
     wait_until("the node is told why", || failure_of(&stolen, as_kubelet).contains("nodeproof"));
     drop(stolen);
@@ -169,9 +170,9 @@ fn a_cluster_is_protected_changed_and_left_as_it_was_and_no_honest_node_stops_be
     let announced = laptop.run("ca rotate --json").json();
     assert_eq!(announced["lacking"].as_array().unwrap().len(), 0, "{announced:#}");
     laptop.run("ca rotate --finish").assert_success();
-    old.script("nodeproof-agent renew --force");
+    old.script("/opt/bin/nodeproof-agent renew --force");
     assert!(
-        old.script("nodeproof-agent status --json")
+        old.script("/opt/bin/nodeproof-agent status --json")
             .contains(announced["new_ca_hash"].as_str().unwrap())
     );
 
