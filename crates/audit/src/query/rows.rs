@@ -125,13 +125,13 @@ fn cells(record: &Record) -> [String; COLUMNS.len()] {
     ]
 }
 
-/// Escapes a cell so that a spreadsheet does not run it as a formula. Some spreadsheets split cells
-/// on `;`, so the text after each `;` is escaped too.
+/// Escapes a cell so that a spreadsheet does not run it as a formula. A spreadsheet may split cells
+/// on `;`, or on a quoted `,`, so the text after each of them is escaped too.
 fn escape_formulas(cell: &str) -> String {
     let defuse =
         |part: &str| match part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']) {
             true => format!("'{part}"),
             false => part.into(),
         };
-    printable(cell).split(';').map(defuse).collect::<Vec<_>>().join(";")
+    printable(cell).split_inclusive([',', ';']).map(defuse).collect()
 }
