@@ -49,21 +49,17 @@ pub fn groups(
             group.aws.is_some() || cloud.is_some_and(|cloud| cloud.kind.has_endorsement_keys);
         let tpm = tpm::rules(source, group, file.kubernetes.is_some(), cloud_has_keys, files)?;
         if let Some(wanted) = &group.machine_labels {
-            return Ok(Group {
-                name: name.value.clone(),
-                scope: Claim::CLUSTER_API.into(),
-                conditions: cluster_api::conditions(&wanted.value, file.is_agentless()),
-                evidence_kinds: vec![EvidenceKind::Nobody],
-                membership: matched(source, group)?,
-                name_from: name_from(source, group, cluster_api::NAMES)?,
-                families: families(source, group)?,
+            let conditions = cluster_api::conditions(&wanted.value, file.is_agentless());
+            let scope = Claim::CLUSTER_API.into();
+            return group_with_no_evidence(
+                source,
+                group,
+                scope,
+                conditions,
+                cluster_api::NAMES,
                 labels,
-                tpm: tpm.into(),
-                listing_window: None,
-                has_controller_manager: group.cloud_provider.is_some(),
-                priority: None,
-                is_closed: false,
-            });
+                tpm,
+            );
         }
         match (&group.aws, cloud) {
             (Some(aws), _) => aws_group(source, group, aws, scopes, labels, tpm),
@@ -150,17 +146,39 @@ fn cloud_group(
     labels: LabelRules,
     tpm: TpmRules,
 ) -> Result<Group, Error> {
+    let (scope, conditions) = (cloud.scope.clone(), clouds::conditions(source, group, cloud)?);
+    let kind = if cloud.kind.has_evidence { EvidenceKind::Document } else { EvidenceKind::Nobody };
+    Ok(Group {
+        evidence_kinds: vec![kind],
+        ..group_with_no_evidence(
+            source,
+            group,
+            scope,
+            conditions,
+            lookup::fact::NAMES,
+            labels,
+            tpm,
+        )?
+    })
+}
+
+/// Returns a group of the machines in `scope` that meet the conditions.
+fn group_with_no_evidence(
+    source: &Source,
+    group: &file::Group,
+    scope: String,
+    conditions: Vec<Condition>,
+    name_facts: [&str; 3],
+    labels: LabelRules,
+    tpm: TpmRules,
+) -> Result<Group, Error> {
     Ok(Group {
         name: group.name.value.clone(),
-        scope: cloud.scope.clone(),
-        conditions: clouds::conditions(source, group, cloud)?,
-        evidence_kinds: vec![if cloud.kind.has_evidence {
-            EvidenceKind::Document
-        } else {
-            EvidenceKind::Nobody
-        }],
+        scope,
+        conditions,
+        evidence_kinds: vec![EvidenceKind::Nobody],
         membership: matched(source, group)?,
-        name_from: name_from(source, group, lookup::fact::NAMES)?,
+        name_from: name_from(source, group, name_facts)?,
         families: families(source, group)?,
         labels,
         tpm: tpm.into(),

@@ -97,7 +97,7 @@ async fn keep_writable(audit_writer: &AuditWriter) {
 }
 
 async fn reconcile(approver: Arc<Approver>, csr: Csr) -> Result<(), Requeue> {
-    if !matches!(csr.stage, Stage::Pending) || !csr.request.is_for_a_kubelet_s_server() {
+    if !matches!(csr.stage, Stage::Pending) || !csr.request.is_kubelet_serving_request() {
         return Ok(());
     }
     approver.decide(&csr).await.map_err(|cause| {

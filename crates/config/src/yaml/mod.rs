@@ -132,7 +132,6 @@ impl Source {
         converted.collect::<Result<_, _>>().map_err(|problem| self.error(texts, problem))
     }
 
-    /// Resolves a path that is written in this file, relative to the file's directory.
     pub(crate) fn duration(
         &self,
         key: &str,
@@ -152,6 +151,7 @@ impl Source {
         })
     }
 
+    /// Resolves a path that is written in this file, relative to the file's directory.
     pub fn resolve(&self, path: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(path).components().collect()
     }

@@ -16,7 +16,7 @@ use crate::{Denial, Refusal, Usage};
 
 impl SigningRequest {
     /// Returns whether this is a node's request for a serving certificate. Others are for other approvers.
-    pub fn is_for_a_kubelet_s_server(&self) -> bool {
+    pub fn is_kubelet_serving_request(&self) -> bool {
         self.usage == Usage::Serving && self.requester.node().is_some()
     }
 }
@@ -33,7 +33,7 @@ impl Policy {
         candidates: &[(Claim, LookupResult)],
     ) -> Result<Approval, Denial> {
         let asked = request.read().map_err(Denial::Malformed)?;
-        if !request.is_for_a_kubelet_s_server()
+        if !request.is_kubelet_serving_request()
             || request.requester.node() != Some(asked.name.as_str())
         {
             return Err(Denial::OtherName { asked: asked.name });

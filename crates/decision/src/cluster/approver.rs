@@ -159,7 +159,7 @@ impl Approver<'_> {
         match policy.judge_signing(self.request, context)? {
             // Another approver may know more of a node that is not adopted, so its request is never denied.
             Verdict::LeaveAlone => {
-                match self.request.node().filter(|_| self.request.is_for_a_kubelet_s_server()) {
+                match self.request.node().filter(|_| self.request.is_kubelet_serving_request()) {
                     Some(name) => {
                         let all =
                             self.facts.candidates.as_ref().ok_or(CsrFact::Candidates(name))?;

@@ -313,7 +313,7 @@ fn an_agentless_node_gets_what_the_machine_of_its_own_name_has() {
     others.iter().for_each(|other| assert_eq!(judge(&world, other).err(), Some("wrong_requester")));
     assert!(
         !SigningRequest { requester: Requester::default(), ..own.clone() }
-            .is_for_a_kubelet_s_server()
+            .is_kubelet_serving_request()
     );
 
     world.set("name", "node-b");

@@ -275,6 +275,24 @@ impl Log {
         )
     }
 
+    /// Calls `take` on each replica's records of one event, from `within` ago until now. The archive
+    /// is not read.
+    pub async fn each_recent(
+        mut config: Config,
+        event: &str,
+        within: jiff::SignedDuration,
+        take: impl FnMut(Record, &[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        config.audit.archive = None;
+        let since = Some(jiff::Timestamp::now() - within);
+        let filter = Filter { events: vec![event.into()], since, ..Filter::default() };
+        Self::of(Some(config), Vec::new(), Vec::new())
+            .await?
+            .with_replicas()
+            .await?
+            .each(&filter, take)
+    }
+
     /// Calls `take` on each matching record, in time order.
     pub fn each(
         &self,

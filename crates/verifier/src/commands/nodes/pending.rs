@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_audit::query::Filter;
 use nodeproof_audit::{Event, PendingTpm};
 use nodeproof_config::inventory::SCOPE;
 use nodeproof_inventory::files::{self, Files};
@@ -153,27 +152,19 @@ fn append(site: &Context, entry: &Value) -> Result<(), Error> {
 }
 
 async fn read(site: &Context, source: &ConfigSource) -> Result<Vec<Pending>, Error> {
-    let (mut config, machines, mut all) =
+    let (config, machines, mut all) =
         (Context::open(source).await?.config, site.inventory()?, BTreeMap::new());
-    config.audit.archive = None;
-    let recent = Filter {
-        events: vec!["tpm_pending".into()],
-        since: Some(Timestamp::now() - WAITS),
-        ..Filter::default()
-    };
-    Log::of(Some(config), Vec::new(), Vec::new()).await?.with_replicas().await?.each(
-        &recent,
-        |record, _| {
-            if let Event::TpmPending(tpm) = record.event
-                && machines.with_tpm(tpm.endorsement_key).is_none()
-            {
-                all.insert(
-                    (tpm.claimed.clone(), tpm.endorsement_key.hex(), tpm.source.ip()),
-                    Pending { tpm, time: record.time },
-                );
-            }
-            Ok(())
-        },
-    )?;
+    Log::each_recent(config, "tpm_pending", WAITS, |record, _| {
+        if let Event::TpmPending(tpm) = record.event
+            && machines.with_tpm(tpm.endorsement_key).is_none()
+        {
+            all.insert(
+                (tpm.claimed.clone(), tpm.endorsement_key.hex(), tpm.source.ip()),
+                Pending { tpm, time: record.time },
+            );
+        }
+        Ok(())
+    })
+    .await?;
     Ok(all.into_values().collect())
 }

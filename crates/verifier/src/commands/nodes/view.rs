@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Display;
 
 use jiff::{SignedDuration, Timestamp};
-use nodeproof_audit::query::Filter;
 use nodeproof_config::Config;
 use nodeproof_decision::{Record, Removal, RemovalCause};
 use nodeproof_kubernetes::replicas::Listed;
@@ -116,7 +115,7 @@ pub async fn all(site: &Context) -> Result<(Vec<View>, Result<(), Error>), Error
 }
 
 /// Looks up why each machine that has not joined was last refused, by any replica.
-async fn add_refusals(mut config: Config, views: &mut [View]) -> Result<(), Error> {
+async fn add_refusals(config: Config, views: &mut [View]) -> Result<(), Error> {
     let instance = |view: &View| {
         view.instance.clone().or_else(|| {
             Some(Claim::Inventory { name: view.listed.as_ref()?.name.clone() }.to_string())
@@ -131,29 +130,19 @@ async fn add_refusals(mut config: Config, views: &mut [View]) -> Result<(), Erro
         return Ok(());
     }
 
-    config.audit.archive = None;
-    let refusals = Filter {
-        events: vec!["refused".into()],
-        since: Some(Timestamp::now() - REFUSALS_SINCE),
-        ..Filter::default()
-    };
-    Log::of(Some(config), Vec::new(), Vec::new()).await?.with_replicas().await?.each(
-        &refusals,
-        |record, _| {
-            if let Some((view, reason)) = record
-                .instance()
-                .and_then(|instance| waiting.get_mut(instance))
-                .zip(record.reason())
-            {
-                view.latest_refusal = Some(LatestRefusal {
-                    reason: printable(reason),
-                    time: record.time,
-                    audit_id: printable(&record.id),
-                });
-            }
-            Ok(())
-        },
-    )
+    Log::each_recent(config, "refused", REFUSALS_SINCE, |record, _| {
+        if let Some((view, reason)) =
+            record.instance().and_then(|instance| waiting.get_mut(instance)).zip(record.reason())
+        {
+            view.latest_refusal = Some(LatestRefusal {
+                reason: printable(reason),
+                time: record.time,
+                audit_id: printable(&record.id),
+            });
+        }
+        Ok(())
+    })
+    .await
 }
 
 async fn other_nodes(site: &Context, known: &[View]) -> Result<Vec<View>, Error> {
