@@ -580,7 +580,7 @@ pub struct InventoryCommand {
 pub struct ClusterApi {
     /// The name of the Cluster object
     pub cluster: NodeName,
-    /// Its namespace
+    /// The namespace of the Cluster object
     pub namespace: NodeName,
     /// A kubeconfig for the management cluster
     /// Default: the cluster of the `kubernetes` section
