@@ -8,5 +8,6 @@ pub const PART_OF: &str = "app.kubernetes.io/part-of";
 /// The API group and version of the custom resources.
 pub const API_VERSION: &str = "nodeproof.io/v1";
 pub(crate) const LEASE_NAMESPACE: &str = "kube-system";
+pub(crate) const NODE_LEASE_NAMESPACE: &str = "kube-node-lease";
 pub(crate) const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub(crate) const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";

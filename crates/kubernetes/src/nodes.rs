@@ -1,9 +1,11 @@
 //! Reads, labels, taints, cordons and deletes Node objects, and records Events about them.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Event, EventSource, Node, ObjectReference, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{
@@ -16,6 +18,7 @@ use nodeproof_protocol::NodeName;
 use serde_json::{Value, json};
 
 use crate::cluster::{call, find, list};
+use crate::names::NODE_LEASE_NAMESPACE;
 use crate::objects::{name_of, text};
 use crate::{Cache, Cluster, Error};
 
@@ -51,6 +54,14 @@ impl Cluster {
             .into_iter()
             .filter_map(read)
             .collect())
+    }
+
+    /// Returns when each kubelet last renewed its Lease.
+    pub async fn heartbeats(&self) -> Result<HashMap<NodeName, Timestamp>, Error> {
+        let leases = Api::<Lease>::namespaced(self.client.clone(), NODE_LEASE_NAMESPACE);
+        let read =
+            |Lease { metadata, spec }| Some((metadata.name?.parse().ok()?, spec?.renew_time?.0));
+        Ok(list(&leases, ListParams::default()).await?.into_iter().filter_map(read).collect())
     }
 
     pub async fn node(&self, name: &NodeName) -> Result<Option<NodeMetadata>, Error> {

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::kops::{CONTROLLER, HOST_NAMESPACE, KOPS_GROUP};
 use crate::ledger::GROUP;
-use crate::names::{CLIENT_SIGNER, LEASE_NAMESPACE, NAME, SERVING_SIGNER};
+use crate::names::{CLIENT_SIGNER, LEASE_NAMESPACE, NAME, NODE_LEASE_NAMESPACE, SERVING_SIGNER};
 use crate::{deny_list, tokens};
 
 pub(crate) const CERTIFICATES: &str = "certificates.k8s.io";
@@ -76,6 +76,15 @@ impl Needs {
             within(
                 LEASE_NAMESPACE,
                 may(&["list", "watch"], "coordination.k8s.io", "leases", "new control-plane hosts"),
+            ),
+            within(
+                NODE_LEASE_NAMESPACE,
+                may(
+                    &["list"],
+                    "coordination.k8s.io",
+                    "leases",
+                    "finding nodes that are switched off",
+                ),
             ),
             optional(may(&["list", "delete"], "", "pods", "nodes revoke --evict")),
             optional(may(&["create"], "authorization.k8s.io", "subjectaccessreviews", "check")),

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use futures_util::future::OptionFuture;
 use nodeproof_audit::{Denied, Event};
 use nodeproof_config::Config;
+use nodeproof_decision::NodeMetadata;
 use nodeproof_decision::{Denial, Edits, Policy, Refusal, TaintEdits};
 use nodeproof_kubernetes::signing::{Csr, Stage};
 use nodeproof_kubernetes::{Cluster, Requeue, WatchStatus};
-use nodeproof_protocol::{LabelKey, NodeName, printable};
+use nodeproof_protocol::{NodeName, printable};
 use nodeproof_system::{Clock, Error};
 use tokio_util::sync::CancellationToken;
 
@@ -144,7 +145,7 @@ impl Approver {
 
     /// A Node that a verifier has already labelled keeps its level.
     async fn label(&self, name: &NodeName) -> Result<(), Refusal> {
-        let key = LabelKey::trusted("attestation").expect("this is a label's name").to_string();
+        let (key, value) = NodeMetadata::agentless_label();
         let Some(node) =
             self.cluster.node(name).await?.filter(|node| !node.labels.contains_key(&key))
         else {
@@ -152,12 +153,7 @@ impl Approver {
         };
         Ok(self
             .cluster
-            .edit_node(
-                &node,
-                &[(key, Some(Policy::AGENTLESS.into()))].into(),
-                &Edits::new(),
-                &TaintEdits::default(),
-            )
+            .edit_node(&node, &[(key, Some(value))].into(), &Edits::new(), &TaintEdits::default())
             .await?)
     }
 }

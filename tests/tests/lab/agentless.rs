@@ -70,12 +70,27 @@ fn an_agentless_node_gets_its_own_machine_s_addresses_whatever_provider_id_it_cl
 }
 
 #[test]
-fn a_full_verifier_keeps_approving_a_node_until_it_takes_the_agent() {
+fn a_full_verifier_keeps_approving_only_an_agentless_node_until_it_takes_the_agent() {
     let mut world = Enforced::new("mode: audit,");
     world.install();
     world.cluster.start_controllers("");
     let (_worker, _verifier) = (world.worker(1), world.serve());
-    let caller = stock_node(&world.cluster, "worker-1", "");
+    let agentless = |name: &str| {
+        let caller = stock_node(&world.cluster, name, "");
+        world
+            .cluster
+            .kubectl(&format!(
+                "label node {name} node-restriction.kubernetes.io/attestation=agentless"
+            ))
+            .assert_success();
+        caller
+    };
+    let (caller, _not_joined) = (agentless("worker-1"), world.worker(2));
+    world.cluster.request(
+        &stock_node(&world.cluster, "worker-2", ""),
+        "worker-2",
+        &["198.18.0.12"],
+    );
     world.cluster.outcome(&world.cluster.request(&caller, "worker-1", &["198.18.0.11"])).unwrap();
     world.site.wait_for_record("approved", json!({ "agentless": true }));
 
@@ -86,7 +101,7 @@ fn a_full_verifier_keeps_approving_a_node_until_it_takes_the_agent() {
             "0".repeat(64)
         ),
     );
-    let with_tpm = stock_node(&world.cluster, "worker-3", "");
+    let with_tpm = agentless("worker-3");
     world.cluster.request(&with_tpm, "worker-3", &["worker-3"]);
     world.cluster.outcome(&world.cluster.request(&caller, "worker-1", &["worker-1"])).unwrap();
     assert!(world.site.records("approved").iter().all(|approved| approved["node"] == "worker-1"));

@@ -86,6 +86,15 @@ fn taints(world: &Enforced, node: &str) -> Vec<Value> {
         .collect()
 }
 
+fn set_heartbeat(world: &Enforced, node: &str, day: &str) {
+    let (metadata, spec) = (
+        json!({ "name": node, "namespace": "kube-node-lease" }),
+        json!({ "renewTime": format!("{day}T00:00:00.000000Z") }),
+    );
+    let lease = json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec });
+    world.cluster.apply(&lease).assert_success();
+}
+
 fn state(world: &Enforced, node: &str) -> Value {
     world.cluster.get(&format!("node {node}"))["metadata"]["labels"][STATE].take()
 }
@@ -178,6 +187,7 @@ fn a_bad_node_is_tainted_and_recovers_and_a_mistaken_policy_spares_the_fleet() {
         worker.machine.join().assert_success();
         world.register(&worker.machine).assert_success();
     }
+    names.iter().for_each(|name| set_heartbeat(&world, name, "2999-01-01"));
     wait_until("an agent that does not keep attesting is shown as such", || {
         state(&world, "worker-1") == "at-join"
     });
@@ -216,6 +226,9 @@ fn a_bad_node_is_tainted_and_recovers_and_a_mistaken_policy_spares_the_fleet() {
         names.iter().all(|name| state(&world, name) == "bad") && tainted() > 0
     });
     assert_eq!(tainted(), 1);
+    let first = names.into_iter().find(|name| !taints(&world, name).is_empty()).unwrap();
+    set_heartbeat(&world, first, "2000-01-01");
+    wait_until("a machine that is switched off has given up its place", || tainted() == 2);
     allow(site, &["/bin/a", "/bin/b"]);
     site.reload(&mut verifier).unwrap();
     wait_until("all have recovered", || {

@@ -4,7 +4,7 @@
 //! that machine's names and addresses, and no others.
 
 use nodeproof_protocol::message::Node;
-use nodeproof_protocol::{Claim, NodeName};
+use nodeproof_protocol::{Claim, LabelKey, NodeName};
 
 use super::signing::{Approval, SigningRequest};
 use crate::instance::Instance;
@@ -12,7 +12,7 @@ use crate::instance::LookupResult;
 use crate::policy::Policy;
 use crate::policy::placement::{describe, name, running};
 use crate::policy::tpm::TpmNeed;
-use crate::{Denial, Refusal, Usage};
+use crate::{Denial, NodeMetadata, Refusal, Usage};
 
 impl SigningRequest {
     /// Returns whether this is a node's request for a serving certificate. Others are for other approvers.
@@ -21,10 +21,20 @@ impl SigningRequest {
     }
 }
 
-impl Policy {
-    /// The attestation label of a Node whose request was approved like this.
-    pub const AGENTLESS: &str = "agentless";
+impl NodeMetadata {
+    /// Returns the label of a Node whose request was approved like this. A kubelet cannot set it.
+    pub fn agentless_label() -> (String, String) {
+        let key = LabelKey::trusted("attestation").expect("this is a label's name");
+        (key.to_string(), "agentless".into())
+    }
 
+    pub(super) fn is_agentless(&self) -> bool {
+        let (key, value) = Self::agentless_label();
+        self.labels.get(&key) == Some(&value)
+    }
+}
+
+impl Policy {
     /// `candidates` are the machines that the Node's name and provider ID point to. The Node chose its provider
     /// ID, so a machine counts only if its group would give it the requester's name.
     pub fn judge_agentless(

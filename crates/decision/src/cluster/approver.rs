@@ -9,8 +9,8 @@ use jiff::{SignedDuration, Timestamp};
 use nodeproof_protocol::{Claim, NodeName};
 
 use crate::{
-    Approval, Certificate, ClusterRules, Denial, LookupResult, Owner, Policy, Record, Renewal,
-    SigningContext, SigningRequest, Usage, Verdict,
+    Approval, Certificate, ClusterRules, Denial, LookupResult, NodeMetadata, Owner, Policy, Record,
+    Renewal, SigningContext, SigningRequest, Usage, Verdict,
 };
 
 /// An API server renews its lease every ten seconds.
@@ -32,7 +32,7 @@ pub enum CsrAction {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum CsrFact {
-    NodeExists(NodeName),
+    Node(NodeName),
     ApiServerLease(NodeName),
     NodeAddresses(NodeName),
     ApiAddresses,
@@ -48,7 +48,7 @@ pub struct CsrFacts {
     pub owner: Option<Owner>,
     /// A watch shows an API server on a host of that name.
     pub is_api_server_host: bool,
-    pub node_exists: Option<bool>,
+    pub node: Option<Option<NodeMetadata>>,
     /// When an API server on a host of that name last renewed its lease, if one ever did.
     pub api_server_lease: Option<Option<Timestamp>>,
     pub node_addresses: Option<Vec<String>>,
@@ -143,7 +143,7 @@ impl Approver<'_> {
         };
         let Some(name) = request.node() else { return self.verdict(self.policy, &context) };
         if facts.owner.is_none() {
-            context.has_node = facts.node_exists.ok_or(CsrFact::NodeExists(name.clone()))?;
+            context.has_node = facts.node.as_ref().ok_or(CsrFact::Node(name.clone()))?.is_some();
         }
         if facts.owner.is_none() && request.token_id().is_some() {
             let lease = facts.api_server_lease.ok_or(CsrFact::ApiServerLease(name.clone()))?;
@@ -157,20 +157,7 @@ impl Approver<'_> {
 
     fn verdict(&self, policy: &Policy, context: &SigningContext) -> Result<Option<Approval>, Stop> {
         match policy.judge_signing(self.request, context)? {
-            // Another approver may know more of a node that is not adopted, so its request is never denied.
-            Verdict::LeaveAlone => {
-                match self.request.node().filter(|_| self.request.is_kubelet_serving_request()) {
-                    Some(name) => {
-                        let all =
-                            self.facts.candidates.as_ref().ok_or(CsrFact::Candidates(name))?;
-                        let plain = Vec::from_iter(
-                            all.iter().filter(|(_, lookup)| !policy.must_attest(lookup)).cloned(),
-                        );
-                        Ok(policy.judge_agentless(self.request, &plain).ok())
-                    }
-                    None => Ok(None),
-                }
-            }
+            Verdict::LeaveAlone => self.as_agentless(policy),
             Verdict::Unmanaged(approval) => Ok(Some(approval)),
             Verdict::Managed(entitled) => {
                 let fact = CsrFact::Instance(entitled.instance().clone());
@@ -178,6 +165,19 @@ impl Approver<'_> {
                 Ok(Some(entitled.confirm(instance, self.policy)?))
             }
         }
+    }
+
+    /// Goes on approving a Node that an agentless verifier has labelled, until it is adopted. A name proves little,
+    /// so no other Node is approved by it. Nothing is denied, since another approver may know more.
+    fn as_agentless(&self, policy: &Policy) -> Result<Option<Approval>, Stop> {
+        let Self { request, facts, .. } = *self;
+        let node = facts.node.iter().flatten().find(|node| node.is_agentless());
+        let Some(node) = node.filter(|_| request.is_kubelet_serving_request()) else {
+            return Ok(None);
+        };
+        let all = facts.candidates.as_ref().ok_or(CsrFact::Candidates(node.name.clone()))?;
+        let plain = all.iter().filter(|(_, lookup)| !policy.must_attest(lookup));
+        Ok(policy.judge_agentless(request, &Vec::from_iter(plain.cloned())).ok())
     }
 
     /// Returns the Node's addresses that no provider needs to confirm: a control plane host's own,

@@ -13,7 +13,7 @@ mod evidence;
 mod session;
 mod silence;
 
-pub use self::consequences::{Review, consequences};
+pub use self::consequences::{Heartbeats, Review, consequences};
 pub use self::evidence::Evidence;
 pub use self::session::{Closed, Context, Round, Session};
 pub use self::silence::{Silence, silence};

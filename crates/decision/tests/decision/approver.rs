@@ -1,5 +1,7 @@
 //! Tests each action of the CSR approver, with no API server.
 
+use std::collections::BTreeMap;
+
 use jiff::{SignedDuration, Timestamp};
 use nodeproof_decision::*;
 
@@ -12,13 +14,21 @@ struct Cluster {
     rules: ClusterRules,
     lookup: LookupResult,
     lease: Option<Timestamp>,
+    labels: BTreeMap<String, String>,
     fetched: Vec<CsrFact>,
 }
 
 impl Cluster {
     fn new() -> Self {
         let world = joined();
-        Self { rules: world.rules(), lookup: world.lookup(), lease: None, fetched: vec![], world }
+        Self {
+            rules: world.rules(),
+            lookup: world.lookup(),
+            lease: None,
+            labels: BTreeMap::new(),
+            fetched: vec![],
+            world,
+        }
     }
 
     fn run(&mut self, request: &SigningRequest, ask: impl Fn(&Approver) -> CsrAction) -> CsrAction {
@@ -33,14 +43,26 @@ impl Cluster {
                 action => return action,
             };
             assert!(!self.fetched.contains(&fact), "{fact:?} is fetched twice");
-            match fact {
-                CsrFact::NodeExists(_) => facts.node_exists = Some(world.has_node),
+            match &fact {
+                CsrFact::Node(name) => {
+                    let node = NodeMetadata {
+                        name: name.clone(),
+                        uid: "1".into(),
+                        created_at: world.now,
+                        finalizers: vec![],
+                        labels: self.labels.clone(),
+                        annotations: BTreeMap::new(),
+                    };
+                    facts.node = Some(world.has_node.then_some(node));
+                }
                 CsrFact::ApiServerLease(_) => facts.api_server_lease = Some(self.lease),
                 CsrFact::NodeAddresses(_) => {
                     facts.node_addresses = Some(world.node_addresses.clone())
                 }
                 CsrFact::ApiAddresses => facts.api_addresses = Some(vec![[198, 18, 0, 1].into()]),
-                CsrFact::Candidates(_) => facts.candidates = Some(Vec::new()),
+                CsrFact::Candidates(_) => {
+                    facts.candidates = Some(vec![(claim(ME), self.lookup.clone())])
+                }
                 CsrFact::Instance(_) => facts.instance = Some(self.lookup.clone()),
             }
             self.fetched.push(fact);
@@ -168,4 +190,23 @@ fn a_certificate_that_another_approved_is_judged_first() {
     assert_eq!(describe(&cluster.signed(&cluster.renewal(9), 0)), "ignore");
     cluster.lookup = LookupResult::NotListed;
     assert!(describe(&cluster.signed(&good, 0)).starts_with("retry "));
+}
+
+#[test]
+fn a_name_is_enough_only_for_a_node_that_an_agentless_verifier_has_labelled() {
+    let mut cluster = Cluster::new();
+    (cluster.world.owner, cluster.world.has_node) = (None, true);
+    cluster.world.policy.exemptions.unadopted = Unadopted::Allow;
+    let request = cluster.world.serving(&["node-a", "198.18.0.11"]);
+    assert_eq!(cluster.pending(&request), "ignore");
+    let (key, value) = NodeMetadata::agentless_label();
+    cluster.labels.insert(key.clone(), "cloud".into());
+    assert_eq!(cluster.pending(&request), "ignore");
+    cluster.labels.insert(key, value);
+    assert_eq!(cluster.pending(&request), "approve");
+    assert_eq!(cluster.pending(&cluster.world.serving(&["198.18.0.12"])), "ignore");
+
+    cluster.world.set(Instance::ENDORSEMENT_KEY, "sha256:00");
+    cluster.lookup = cluster.world.lookup();
+    assert_eq!(cluster.pending(&request), "ignore");
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeproof_decision::continuous::{Silence, consequences, silence};
+use nodeproof_decision::continuous::{Heartbeats, Silence, consequences, silence};
 use nodeproof_decision::{Consequence, ContinuousRules, HealthState, Record, TpmRules};
 use nodeproof_protocol::Claim;
 use proptest::prelude::*;
@@ -33,18 +33,26 @@ fn fleet(world: &World, states: &[HealthState]) -> Vec<(Claim, Record)> {
         .iter()
         .enumerate()
         .map(|(n, state)| {
-            (
-                claim(&format!("inventory/n{n}")),
-                world.record.clone().with_health(world.health(*state)),
-            )
+            let mut record = world.record.clone().with_health(world.health(*state));
+            record.registration.as_mut().unwrap().name = format!("n{n}").parse().unwrap();
+            (claim(&format!("inventory/n{n}")), record)
         })
         .collect()
 }
 
 /// Applies one review, and returns how many machines it changed and how many it spared.
 fn review(world: &World, records: &mut [(Claim, Record)], enforces: bool) -> (usize, usize) {
+    review_with(world, records, enforces, None)
+}
+
+fn review_with(
+    world: &World,
+    records: &mut [(Claim, Record)],
+    enforces: bool,
+    heartbeats: Option<&Heartbeats>,
+) -> (usize, usize) {
     let before = records.to_vec();
-    let review = consequences(&before, &world.policy, enforces, world.now);
+    let review = consequences(&before, &world.policy, enforces, heartbeats, world.now);
     for (instance, _, consequence) in &review.changes {
         records
             .iter_mut()
@@ -81,6 +89,41 @@ fn a_machine_that_is_affected_keeps_its_place_and_a_revoked_one_gives_it_up() {
         (review(&world, &mut records, true), records[0].1.consequence()),
         ((1, 0), Consequence::Deny)
     );
+}
+
+/// Machine N last renewed its Lease `ages[N]` seconds ago. The others have none.
+fn heartbeats(world: &World, ages: &[u64]) -> Heartbeats {
+    let renewal = |(n, age): (usize, &u64)| {
+        (format!("n{n}").parse().unwrap(), world.now - Duration::from_secs(*age))
+    };
+    Heartbeats { renewed_at: ages.iter().enumerate().map(renewal).collect(), read_at: world.now }
+}
+
+fn given(records: &[(Claim, Record)]) -> Vec<Consequence> {
+    records.iter().map(|(_, record)| record.consequence()).collect()
+}
+
+#[test]
+fn machines_that_are_switched_off_do_not_shield_one_that_falls_silent() {
+    use Consequence::{Label, Taint};
+    let world = world(10);
+    let mut records = fleet(&world, &[HealthState::Stale; 4]);
+    review(&world, &mut records, true);
+    assert_eq!(given(&records), [Taint, Label, Label, Label]);
+    review_with(&world, &mut records, true, Some(&heartbeats(&world, &[61, 60, 0])));
+    assert_eq!(given(&records), [Taint, Taint, Label, Taint]);
+    review_with(&world, &mut records, true, Some(&heartbeats(&world, &[0; 4])));
+    assert_eq!(given(&records), [Taint, Label, Label, Label]);
+}
+
+#[test]
+fn a_denied_machine_keeps_its_place_although_its_kubelet_cannot_be_heard() {
+    use Consequence::{Deny, Label, Taint};
+    let world = world(10);
+    let mut records = fleet(&world, &[HealthState::Bad; 3]);
+    review(&world, &mut records, true);
+    review_with(&world, &mut records, true, Some(&heartbeats(&world, &[600, 0, 600])));
+    assert_eq!(given(&records), [Deny, Label, Taint]);
 }
 
 #[test]

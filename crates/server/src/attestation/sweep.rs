@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use nodeproof_decision::continuous::{Silence, consequences, silence};
+use nodeproof_decision::continuous::{Heartbeats, Review, Silence, consequences, silence};
 use nodeproof_decision::{Health, Record, Refusal};
 use nodeproof_kubernetes::replicas::{Replica, readable};
 use nodeproof_protocol::Claim;
@@ -25,13 +25,15 @@ const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_FACTOR: u32 = 20;
 const STALL: Duration = Duration::from_secs(10);
 const WRITES_AT_ONCE: usize = 16;
+/// Kubelets renew their Leases this often.
+const HEARTBEAT: Duration = Duration::from_secs(10);
 
 type Change<'a> = (&'a Claim, &'a Record, Option<Health>);
 
 /// A change that has begun is finished after `until` is cancelled, so that it gets its record.
 pub async fn sweep(verifier: &Verifier, until: &CancellationToken) {
     let (mut down_since, mut last_error) = (HashMap::new(), LastError::default());
-    let mut due = Instant::now();
+    let (mut due, mut leases) = (Instant::now(), Leases::default());
     let is_wanted = verifier.policy.groups.iter().any(|group| group.tpm.continuous.is_some());
     loop {
         let began = Instant::now();
@@ -44,7 +46,12 @@ pub async fn sweep(verifier: &Verifier, until: &CancellationToken) {
         let has_stalled = due.elapsed() > STALL;
         match listing.ok().filter(|_| is_ready && !has_stalled).map(|listing| listing.records) {
             Some(records) => {
-                let changes = review(verifier, &records, &mut down_since);
+                let Some(review) =
+                    until.run_until_cancelled(leases.review(verifier, &records)).await
+                else {
+                    return;
+                };
+                let changes = changes(verifier, &records, review, &mut down_since);
                 if let Some(problem) = last_error.if_new(
                     apply(verifier, changes, until)
                         .await
@@ -72,12 +79,46 @@ pub async fn sweep(verifier: &Verifier, until: &CancellationToken) {
     }
 }
 
-fn review<'a>(
+/// The kubelets' Leases, which are read only while a group has more failing machines than may be affected.
+#[derive(Default)]
+struct Leases {
+    latest: Option<Heartbeats>,
+    asked_at: Option<Instant>,
+    last_error: LastError,
+}
+
+impl Leases {
+    async fn review<'a>(
+        &mut self,
+        verifier: &Verifier,
+        records: &'a [(Claim, Record)],
+    ) -> Review<'a> {
+        let Verifier { policy, enforcer, clock, .. } = verifier;
+        let enforcer = enforcer.as_ref().filter(|enforcer| enforcer.enforces());
+        let review = consequences(records, policy, enforcer.is_some(), None, clock.now());
+        let Some(enforcer) = enforcer.filter(|_| !review.held.is_empty()) else {
+            *self = Self::default();
+            return review;
+        };
+        if self.asked_at.is_none_or(|at| at.elapsed() >= HEARTBEAT) {
+            let (read_at, read) = (clock.now(), enforcer.cluster.heartbeats().await);
+            let keep = |renewed_at| self.latest = Some(Heartbeats { renewed_at, read_at });
+            if let Some(problem) = self.last_error.if_new(read.map(keep).map_err(Error::from)) {
+                tracing::warn!("cannot tell which nodes are switched off: {problem}");
+            }
+            self.asked_at = Some(Instant::now());
+        }
+        consequences(records, policy, true, self.latest.as_ref(), clock.now())
+    }
+}
+
+fn changes<'a>(
     verifier: &Verifier,
     records: &'a [(Claim, Record)],
+    review: Review<'a>,
     down_since: &mut HashMap<String, Instant>,
 ) -> Vec<Change<'a>> {
-    let Verifier { policy, heard, enforcer, audit_writer, clock, .. } = verifier;
+    let Verifier { policy, heard, audit_writer, clock, .. } = verifier;
     let (now, is_newest) = (clock.now(), verifier.has_newest_policy());
     let replicas = verifier.replica_watch().map(readable).unwrap_or_default();
     let listening = HashSet::<_>::from_iter(
@@ -107,12 +148,6 @@ fn review<'a>(
     }
     heard.retain(|instance, at| watched.contains_key(instance) || at.elapsed() < RECONNECT);
 
-    let review = consequences(
-        records,
-        policy,
-        enforcer.as_ref().is_some_and(|enforcer| enforcer.enforces()),
-        now,
-    );
     for (instance, health, consequence) in review.changes.into_iter().filter(|_| is_newest) {
         changes.entry(instance).or_insert(Some(Health {
             consequence,

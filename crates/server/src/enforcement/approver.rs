@@ -121,7 +121,7 @@ async fn decide(
 async fn fetch(enforcer: &Enforcer, fact: CsrFact, facts: &mut CsrFacts) -> Result<(), Refusal> {
     let cluster = &enforcer.cluster;
     match fact {
-        CsrFact::NodeExists(name) => facts.node_exists = Some(cluster.node(&name).await?.is_some()),
+        CsrFact::Node(name) => facts.node = Some(cluster.node(&name).await?),
         CsrFact::ApiServerLease(name) => {
             facts.api_server_lease = Some(cluster.api_server_hosts().await?.get(&name).copied())
         }

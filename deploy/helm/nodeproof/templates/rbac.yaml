@@ -81,6 +81,8 @@ metadata:
   {{- include "nodeproof.secrets" (list $ "default") }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+{{ include "nodeproof.grant" (list "nodeproof" "kube-node-lease" $verifiers) }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
 {{ include "nodeproof.grant" (list "nodeproof" "kube-system" $verifiers) }}
   {{- include "nodeproof.secrets" (list $ "kube-system") }}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [nodeproof-deny-list], verbs: [get, list, watch, patch]}
