@@ -21,6 +21,7 @@ mod head;
 mod key;
 mod line;
 mod log;
+mod newest;
 mod read;
 mod receipt;
 mod record;

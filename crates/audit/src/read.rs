@@ -19,9 +19,15 @@ use crate::{Error, Head, Progress, Segment, Sources};
 pub struct Cursor(BTreeMap<String, Position>);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Position {
-    segment: u64,
-    offset: u64,
+pub(crate) struct Position {
+    pub segment: u64,
+    pub offset: u64,
+}
+
+impl Cursor {
+    pub(crate) fn position(&self, chain: &str) -> Option<Position> {
+        self.0.get(chain).copied()
+    }
 }
 
 /// A cheap filter that runs on a line before its JSON is parsed. It may pass lines that the full
@@ -60,7 +66,12 @@ impl Prefilter {
         self
     }
 
-    fn passes(&self, header: &Header, line: &[u8]) -> Option<Timestamp> {
+    /// Returns whether every record in the file is too old.
+    pub(crate) fn is_after(&self, file: &Segment) -> bool {
+        file.info.stored_at.zip(self.since).is_some_and(|(stored, since)| stored < since)
+    }
+
+    pub(crate) fn passes(&self, header: &Header, line: &[u8]) -> Option<Timestamp> {
         let fits = (self.events.is_empty()
             || self.events.iter().any(|event| event == header.event))
             && self.texts.iter().all(|text| text.find(line).is_some());
@@ -118,7 +129,7 @@ impl Sources {
 }
 
 impl Stream<'_> {
-    /// Advances to the next line that passes `sieve`, and returns its time.
+    /// Advances to the next line that passes `prefilter`, and returns its time.
     fn next(
         &mut self,
         prefilter: &Prefilter,
@@ -168,9 +179,10 @@ impl Stream<'_> {
         if *number > self.position.segment {
             *self.position = Position { segment: *number, offset: 0 };
         }
-        let is_too_old =
-            info.stored_at.zip(prefilter.since).is_some_and(|(stored, since)| stored < since);
-        if *number < self.position.segment || self.position.offset == info.size || is_too_old {
+        if *number < self.position.segment
+            || self.position.offset == info.size
+            || prefilter.is_after(&file)
+        {
             progress(info.size);
             return Ok(());
         }

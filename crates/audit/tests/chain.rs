@@ -528,3 +528,55 @@ fn only_records_that_the_key_signed_are_handed_over_and_each_gap_is_named() {
         (vec![1, 2, 4, 5], vec![(1, 3)])
     );
 }
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 24, ..ProptestConfig::default() })]
+
+    /// Each entry is a record of one of two chains: the length of its text, the seconds since the one before, and
+    /// whether it starts a file.
+    #[test]
+    fn reading_backwards_gives_the_same_lines_in_reverse_and_none_after_the_cursor(
+        entries in prop::collection::vec((0_usize..2, prop_oneof![0_usize..900, 60_000_usize..140_000], 0_usize..2, prop::bool::weighted(0.2)), 0..20),
+    ) {
+        let (log, mut second) = (Directory::with_records(0), 1);
+        let mut chains = [Role::Verifier, Role::Admin].map(|role| Chain::open(&log.home, role).unwrap());
+        for (chain, length, pause, starts_file) in &entries {
+            second += pause;
+            if *starts_file {
+                chains[*chain].close_segment().unwrap();
+            }
+            chains[*chain].append(&[record(&"x".repeat(*length))], at(second)).unwrap();
+        }
+        let (sources, all) = (Sources::directory(&log.home.directory), Prefilter::default());
+        let (mut forwards, mut backwards, end) = (Vec::new(), Vec::new(), sources.end().unwrap());
+        let keep = |lines: &mut Vec<Vec<u8>>, line: &[u8]| {
+            lines.push(line.to_vec());
+            ControlFlow::Continue(())
+        };
+        sources.read(&mut Cursor::default(), &all, &|_| {}, |line| keep(&mut forwards, line)).unwrap();
+        chains[0].append(&[record("later")], at(second)).unwrap();
+        chains[1].close_segment().unwrap();
+        chains[1].append(&[record("later")], at(second)).unwrap();
+        let unreadable = sources.read_backwards(&end, &all, &|_| {}, |line| keep(&mut backwards, line)).unwrap();
+        backwards.reverse();
+        prop_assert!(unreadable == 0 && forwards.len() == entries.len() && backwards == forwards);
+    }
+}
+
+#[test]
+fn reading_backwards_stops_at_once_and_gets_past_a_line_that_is_too_long() {
+    let log = Directory::with_files(2, 2);
+    fs::write(log.file(1), log.lines(1).join(&("x".repeat(3 << 20) + "\n"))).unwrap();
+    let sources = Sources::directory(&log.home.directory);
+    let read = |most: usize| {
+        let mut count = 0;
+        let take = |_: &[u8]| {
+            count += 1;
+            if count < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        let unreadable =
+            sources.read_backwards(&sources.end().unwrap(), &Prefilter::default(), &|_| {}, take);
+        (count, unreadable.unwrap())
+    };
+    assert_eq!((read(3), read(9)), ((3, 0), (4, 1)));
+}

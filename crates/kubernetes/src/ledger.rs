@@ -57,7 +57,7 @@ pub struct Objects<E> {
     entry: PhantomData<E>,
 }
 
-pub type Cached<E> = Result<Arc<E>, Unreadable>;
+pub type Cached<E> = Read<Arc<E>>;
 
 /// Describes an object that cannot be parsed. Such an object causes errors only for its own node.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -123,7 +123,8 @@ impl<E: Entry> Objects<E> {
     }
 
     pub fn watch(&self, changed: impl Fn() + Send + Sync + 'static) -> Cache<Cached<E>> {
-        let project = |object| Some(read(object).map(|(entry, _)| Arc::new(entry)));
+        let project =
+            |object| Some(read(object).map(|(entry, version)| (Arc::new(entry), version)));
         Cache::watch(&E::Object::plural(&()), self.api.clone(), project, move |_| changed())
     }
 }

@@ -137,7 +137,7 @@ impl Cluster {
 
 /// Returns the replicas that a watch has seen.
 pub fn readable(cache: &Cache<Cached<Replica>>) -> Vec<Arc<Replica>> {
-    cache.values().into_iter().flatten().collect()
+    cache.values().into_iter().flatten().map(|(replica, _)| replica).collect()
 }
 
 impl Entry for Replica {

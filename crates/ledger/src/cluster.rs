@@ -132,6 +132,10 @@ impl InCluster {
         .await
     }
 
+    fn live_copy(&self) -> Option<&Copy> {
+        self.copy.get().filter(|Copy { identities, names }| identities.is_live() && names.is_live())
+    }
+
     async fn check_sealed(&self) -> Result<(), Error> {
         let problem = "the cluster has none. Run `nodeproof ledger migrate` or `nodeproof ledger restore`; \
                        or, to start with no registrations, `nodeproof ledger create`";
@@ -185,7 +189,7 @@ impl Ledger for InCluster {
             return self.listing().await;
         };
         let record = |held: objects::Cached<Owner>| {
-            Ok(held.map(|held| (held.instance.clone(), held.record.clone()))?)
+            Ok(held.map(|(held, _)| (held.instance.clone(), held.record.clone()))?)
         };
         Ok(copy.identities.values().into_iter().map(record).collect())
     }
@@ -273,10 +277,17 @@ impl Ledger for InCluster {
         });
     }
 
-    fn seems_to_lack(&self, instance: &Claim) -> bool {
-        self.copy.get().is_some_and(|Copy { identities, .. }| {
-            identities.is_live() && identities.get(&identity_name(instance)).is_none()
-        })
+    fn watched_record(&self, instance: &Claim) -> Option<Stored<Record>> {
+        match self.live_copy()?.identities.get(&identity_name(instance)).transpose().ok()? {
+            None => Some(Stored::default()),
+            Some((held, version)) => (held.instance == *instance)
+                .then(|| Stored { value: held.record.clone(), revision: Revision(Some(version)) }),
+        }
+    }
+
+    fn watched_owner(&self, name: &NodeName) -> Option<Stored<Option<Claim>>> {
+        let (lock, version) = self.live_copy()?.names.get(name.as_str()).transpose().ok()?.unzip();
+        Some(Stored { value: lock.map(|lock| lock.instance.clone()), revision: Revision(version) })
     }
 
     fn cached(&self, name: &NodeName) -> Option<Cached> {
@@ -286,9 +297,9 @@ impl Ledger for InCluster {
         let Some(lock) = names.get(name.as_str()) else {
             return Some(Cached { owner: None, is_live });
         };
-        let lock @ NameLock { instance, .. } = &*lock.ok()?;
+        let lock @ NameLock { instance, .. } = &*lock.ok()?.0;
         let owner = match identities.get(&identity_name(instance)) {
-            Some(held) => held.ok().filter(|held| held.instance == *instance)?,
+            Some(held) => held.ok().filter(|(held, _)| held.instance == *instance)?.0,
             None => Owner { instance: instance.clone(), record: Record::default() }.into(),
         };
         Some(Cached { owner: owner.manages_name(lock.is_first).then_some(owner), is_live })

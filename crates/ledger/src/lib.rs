@@ -81,10 +81,13 @@ pub trait Ledger: Send + Sync {
     /// Starts to keep a copy for `cached`, if this store is read over the network.
     fn watch(&self, _changed: Arc<Notify>) {}
 
-    /// Returns whether a live watch shows no record for the instance. This saves a read for a
-    /// caller who has proven nothing yet. No verdict may rest on it.
-    fn seems_to_lack(&self, _instance: &Claim) -> bool {
-        false
+    /// Answers from a live watch, if there is one. Only a swap from its revision shows that the answer was current.
+    fn watched_record(&self, _instance: &Claim) -> Option<Stored<Record>> {
+        None
+    }
+
+    fn watched_owner(&self, _name: &NodeName) -> Option<Stored<Option<Claim>>> {
+        None
     }
 
     fn cached(&self, _name: &NodeName) -> Option<Cached> {
@@ -129,9 +132,31 @@ pub struct LockState {
     revision: Revision,
 }
 
+/// A machine's record, and the state of the name that it joins under.
+pub type JoinState = (Stored<Record>, LockState);
+
 impl dyn Ledger + '_ {
     pub async fn lock_state(&self, name: &NodeName) -> Result<LockState, Error> {
         self.with_record(self.owner(name).await?).await
+    }
+
+    /// Returns what a live watch shows of a join that concerns no other machine: the instance is new and the
+    /// name is free, or the instance has that name. The swaps of [`plan::join`] fail unless this is current.
+    pub fn watched_join(&self, instance: &Claim, name: &NodeName) -> Option<JoinState> {
+        let (record, Stored { value: owner, revision }) =
+            (self.watched_record(instance)?, self.watched_owner(name)?);
+        let owner = match owner {
+            None if record == Stored::default() => None,
+            Some(instance_of_name)
+                if instance_of_name == *instance
+                    && Lock::Name(name.clone()).is_in(&record.value) =>
+            {
+                let value = Owner { instance: instance_of_name, record: record.value.clone() };
+                Some(Stored { value, revision: record.revision.clone() })
+            }
+            _ => return None,
+        };
+        Some((record, LockState { owner, revision }))
     }
 
     pub async fn lock_owner_at_revision(&self, lock: &Lock) -> Result<LockState, Error> {

@@ -185,7 +185,7 @@ impl Node {
 }
 
 /// Asks for the certificates. Each PKCS#10 request, in DER, proves that the caller holds the key.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Finish {
     pub client_csr: Bytes,
@@ -213,7 +213,7 @@ impl Finish {
 }
 
 /// Shows that the caller holds the key of a kubelet that joined in some other way.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Adoption {
     /// The kubelet's client certificate and then its intermediates, in DER.

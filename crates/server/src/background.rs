@@ -80,10 +80,10 @@ async fn note_readiness(verifier: &Verifier) {
 
 async fn tick(verifier: &Verifier, until: &CancellationToken) {
     let mut summarised = Instant::now();
+    share_quotas(verifier);
     while until.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
         verifier.audit_writer.tick().await;
-        let replicas = verifier.replicas();
-        verifier.providers.iter().for_each(|(_, provider)| provider.set_replica_count(replicas));
+        share_quotas(verifier);
         if let Some(inventory) = &verifier.inventory {
             inventory.refresh().await;
         }
@@ -92,6 +92,11 @@ async fn tick(verifier: &Verifier, until: &CancellationToken) {
             verifier.audit_writer.summarise().await;
         }
     }
+}
+
+fn share_quotas(verifier: &Verifier) {
+    let replicas = verifier.replicas();
+    verifier.providers.iter().for_each(|(_, provider)| provider.set_replica_count(replicas));
 }
 
 /// Call this after the last join has ended.

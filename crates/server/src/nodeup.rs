@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_audit::{Attempt, Lookup};
+use nodeproof_decision::Record;
 use nodeproof_decision::kops::{Bootstrap, KopsCallback, KopsCheck, KopsContext, Proven};
 use nodeproof_decision::{Attestation, Check, Lock, Refusal};
 use nodeproof_kops::{Reply, Request, RequestKind, parse_token};
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::commit::Basis;
 use crate::kops::{Kops, Served};
+use crate::limits::permit::JoinPermit;
 use crate::takeover;
 use crate::verifier::Verifier;
 
@@ -87,7 +89,7 @@ impl<'a> Call<'a> {
 
         let mut retry = self.deadline.retry();
         loop {
-            match self.answer(&proven, &request, token, body).await {
+            match Box::pin(self.answer(&proven, &request, token, body)).await {
                 Ok(reply) => return Ok(reply),
                 Err(refusal) => retry.after(refusal, &mut self.attempt).await?,
             }
@@ -141,7 +143,14 @@ impl<'a> Call<'a> {
         let (instance, source) = (attestation.instance(), self.source());
         let look_up = self.deadline.bound(async {
             let lookup = provider.look_up(instance).await?;
-            let record = ledger.record(instance).await?.value;
+            // A stale answer does no harm, since the last checks compare it with the ledger.
+            let record = match ledger
+                .watched_record(instance)
+                .filter(|seen| seen.value == Record::default())
+            {
+                Some(watched) => watched.value,
+                None => ledger.record(instance).await?.value,
+            };
             Ok((Lookup { attestation: attestation.clone(), lookup, policy }, record))
         });
         let (Lookup { lookup, .. }, record) = self.attempt.run(Check::LookUp, look_up).await?;
@@ -181,9 +190,11 @@ impl<'a> Call<'a> {
         body: &[u8],
     ) -> Result<Reply, Refusal> {
         let verifier @ Verifier { committer, clock, .. } = self.verifier;
-        let judge = judge(verifier, proven, request.hash_of_keys());
+        let mut permit = self.deadline.bound(verifier.limits.finishing()).await?;
+        let judge = judge(verifier, proven, request.hash_of_keys(), &mut permit);
         let (bootstrap, basis) = self.attempt.run(Check::Need, judge).await?;
         if !self.wants_certificates {
+            drop(permit);
             let config = self.kops.configs.of(proven, token, body).await?;
             return committer.kops_config(&self.attempt, &bootstrap, config).await;
         }
@@ -205,13 +216,16 @@ async fn judge<'p>(
     verifier: &Verifier,
     proven: &'p Proven,
     keys: Option<Fingerprint>,
+    permit: &mut JoinPermit<'_>,
 ) -> Result<(Bootstrap<'p>, Basis), Refusal> {
     let enforcer = verifier.enforcer.as_ref().expect("a valid config with `kops` has `kubernetes`");
     let (instance, node) = (&proven.instance().id, proven.node());
     let (record, name) = verifier.read_for_join(instance, &node.name).await?;
+    let lock = Lock::Name(node.name.clone());
     let context = KopsContext {
         record: record.value,
-        gone: takeover::owner_gone(verifier, instance, node, &Lock::Name(node.name.clone()), &name)
+        gone: permit
+            .release_while(takeover::owner_gone(verifier, instance, node, &lock, &name))
             .await?,
         owner: name.owner().cloned(),
         // A Node that the watch does not show yet can have no pods.

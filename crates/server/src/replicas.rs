@@ -46,6 +46,14 @@ pub async fn run(verifier: &Verifier) {
         let others = all.iter().map(Arc::as_ref).filter(|one| one.id != own.id);
         let leader = Replica::leader(others.clone().chain([&own]), now).unwrap_or(&own);
         enforcer.set_role(leader.policy_and_mode() == own.policy_and_mode(), leader.id == own.id);
+        let peers = others.clone().filter(|one| {
+            one.is_running(now)
+                && one.state == Replica::READY
+                && one.policy_and_mode() == own.policy_and_mode()
+        });
+        enforcer
+            .set_position(peers.clone().filter(|one| one.id < own.id).count(), peers.count() + 1);
+
         let mut running = Vec::from_iter(
             others
                 .clone()
@@ -94,7 +102,7 @@ pub async fn report_stop(verifier: &Verifier) {
 }
 
 fn own_object(verifier: &Verifier, replicas: &Cache<Cached<Replica>>) -> Option<Arc<Replica>> {
-    replicas.get(&verifier.id)?.ok()
+    Some(replicas.get(&verifier.id)?.ok()?.0)
 }
 
 async fn describe(verifier: &Verifier, enforcer: &Enforcer, now: Timestamp) -> Replica {

@@ -14,8 +14,10 @@ use nodeproof_decision::{
 use nodeproof_inventory::{Reread, Rules};
 use nodeproof_kubernetes::ledger::Cached;
 use nodeproof_kubernetes::replicas::Replica;
+use nodeproof_kubernetes::replicas::readable;
 use nodeproof_kubernetes::{Cache, Cluster};
-use nodeproof_ledger::{Ledger, LockState, Stored};
+use nodeproof_ledger::JoinState;
+use nodeproof_ledger::Ledger;
 use nodeproof_pki::Authorities;
 use nodeproof_protocol::GroupName;
 use nodeproof_protocol::message::ControlPlane;
@@ -350,21 +352,30 @@ impl Verifier {
         &self,
         instance: &Claim,
         name: &NodeName,
-    ) -> Result<(Stored<Record>, LockState), Refusal> {
+    ) -> Result<JoinState, Refusal> {
         let read = || async {
             tokio::try_join!(self.ledger.record(instance), self.ledger.lock_state(name))
         };
         let read = self.recovery.read(read).await;
-        let (mut record, lock_state) =
-            read.map_err(|error| Refusal::Unavailable(error.to_string()))?;
-        // A revocation or removal may be only in another replica's audit log, but the deny list has
-        // it too.
-        record.value = self.deny_lists.latest().repaired(instance, record.value);
-        Ok((record, lock_state))
+        Ok(self.repaired(instance, read.map_err(|error| Refusal::Unavailable(error.to_string()))?))
     }
 
-    /// Returns how many verifiers serve this cluster, counted by control-plane hosts or by
-    /// advertised addresses.
+    /// Returns the same from the ledger's watch, if that will do. The answer may be stale, so it may lead to a
+    /// swap, which proves it, but to no refusal.
+    pub async fn watched_for_join(&self, instance: &Claim, name: &NodeName) -> Option<JoinState> {
+        self.replica_watch()?;
+        let watched = self.recovery.read(|| async { Ok(self.ledger.watched_join(instance, name)) });
+        Some(self.repaired(instance, watched.await.ok()??))
+    }
+
+    /// A revocation or removal may be only in another replica's audit log, but the deny list has it too.
+    fn repaired(&self, instance: &Claim, (mut record, name): JoinState) -> JoinState {
+        record.value = self.deny_lists.latest().repaired(instance, record.value);
+        (record, name)
+    }
+
+    /// Returns how many verifiers serve this cluster, counted by control-plane hosts, by advertised
+    /// addresses, or by those that are running.
     pub fn replicas(&self) -> usize {
         let Some(enforcer) = self.enforcer.as_ref().filter(|_| self.embedded.is_none()) else {
             return 1;
@@ -374,7 +385,10 @@ impl Verifier {
             .verifiers
             .iter()
             .filter(|at| at.is_ipv4() == self.control_plane.verifiers[0].is_ipv4());
-        enforcer.replicas(self.port).len().max(advertised.count()).max(1)
+        let described = self.replica_watch().map(readable).unwrap_or_default();
+        let others =
+            described.iter().filter(|one| one.id != self.id && one.is_running(self.clock.now()));
+        enforcer.replicas(self.port).len().max(advertised.count()).max(others.count() + 1)
     }
 
     /// Runs `dial` within the callback limits. Returns its answer, and the Services that may have

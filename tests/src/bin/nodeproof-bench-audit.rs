@@ -43,6 +43,8 @@ fn main() {
         "query --address 198.19.3.7 --json",
         "query --since 2h --csv",
         "query --outcome refused",
+        "query --last 10",
+        &format!("query --last 10 --node {node}"),
         "query",
         &format!("explain {node}"),
         "report --key audit.pub",

@@ -13,6 +13,7 @@ use nodeproof_kubernetes::ledger::{NameLock, Objects};
 use nodeproof_tests::bench::{self, cpu_time, latency, memory};
 use nodeproof_tests::lab::fleet::{Fleet, Member, Outcome, check_invariants};
 use nodeproof_tests::lab::flood::Flood;
+use nodeproof_tests::lab::kubelets::Kubelets;
 use nodeproof_tests::lab::{Enforced, FakeAws, Lab, Openssl};
 use nodeproof_tests::{Daemon, Run, Site, wait_until};
 use ring::agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral};
@@ -20,6 +21,9 @@ use ring::rand::SystemRandom;
 use ring::signature::Ed25519KeyPair;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
+
+/// These keys are as `install` and `enforce` leave them.
+const ENFORCING: &str = "ledger: cluster, unadopted_nodes: deny,";
 
 /// Prints how long each storm takes, and what it costs.
 #[derive(Parser)]
@@ -30,6 +34,9 @@ struct Options {
     /// Number of nodes, from 10 to 6000
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(10..=6000))]
     nodes: u32,
+    /// controller-manager's --kube-api-qps in `installed`. `install` sets 200, and the default is 20
+    #[arg(long, default_value_t = 200)]
+    signer_rate: u32,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
@@ -40,16 +47,21 @@ enum Kind {
     Large,
     /// Three replicas, with the ledger in the cluster
     Replicas,
+    /// The same with `issuer: token`, as `install` sets it up, until each kubelet has its certificate
+    Installed,
     /// A tenth of the nodes, 50 a second, without a flood and then with one
     Flood,
 }
 
 fn main() {
-    let Options { storms, nodes } = Options::parse();
+    let Options { storms, nodes, signer_rate } = Options::parse();
     bench::warn_if_debug();
     let storms = if storms.is_empty() { Kind::value_variants() } else { &storms };
-    if storms.contains(&Kind::Replicas) && Command::new("kubeadm").output().is_err() {
-        eprintln!("`replicas` needs Kubernetes' programs on PATH: see docs/benchmarks.md");
+    let needs_cluster = storms.iter().any(|kind| [Kind::Replicas, Kind::Installed].contains(kind));
+    if needs_cluster && Command::new("kubeadm").output().is_err() {
+        eprintln!(
+            "`replicas` and `installed` need Kubernetes' programs on PATH: see docs/benchmarks.md"
+        );
         std::process::exit(2);
     }
     for kind in storms {
@@ -59,6 +71,7 @@ fn main() {
             Kind::Rsa => rsa(nodes),
             Kind::Large => ecdsa(10 * nodes),
             Kind::Replicas => replicas(nodes),
+            Kind::Installed => installed(nodes, signer_rate),
             Kind::Flood => flood(nodes / 10),
         }
     }
@@ -101,16 +114,70 @@ fn rsa(nodes: u32) {
 }
 
 fn replicas(nodes: u32) {
-    let (mut world, aws) = (Enforced::new("ledger: cluster,"), FakeAws::start());
+    let (mut world, aws) = (Enforced::new(ENFORCING), FakeAws::start());
     as_in_production(&aws, &mut world.site);
     world.site.prepend("certificates: {serving: agent}");
     world.install();
     let bare = bare_writes(&world, nodes);
     let others = [6, 7].map(|last| world.site.replica_with_keys(&world.host(last)));
+    let before = world.cluster.request_count(&[]);
     let took = storm(&aws, &[&world.site, &others[0], &others[1]], nodes).0;
+    println!(
+        "  {} API requests, with the verifiers' start and stop",
+        world.cluster.request_count(&[]) - before
+    );
     println!(
         "  {nodes} bare writes take {bare:.1?}; the storm, {:.1} times that",
         took.div_duration_f64(bare)
+    );
+}
+
+/// The baseline is the same cluster before nodeproof, where controller-manager approves kubeadm's one token.
+fn installed(nodes: u32, signer_rate: u32) {
+    let (mut world, aws, runtime) =
+        (Enforced::new(ENFORCING), FakeAws::start(), Runtime::new().unwrap());
+    as_in_production(&aws, &mut world.site);
+    world.issue_by("token", "lifetime: 30d");
+    world.cluster.start_controllers(&format!("--kube-api-qps={signer_rate}"));
+    let (kubelets, token) =
+        (runtime.block_on(Kubelets::of(&world.cluster)), world.kubeadm_token(""));
+    let start = Instant::now();
+    for n in 0..nodes {
+        runtime.spawn(kubelets.clone().ask(format!("stock-{n}"), token.clone()));
+    }
+    runtime.block_on(kubelets.wait_for(nodes));
+    let stock = start.elapsed();
+    let all_requests = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+    wait_until("they are deleted", || {
+        world.cluster.kubectl(&format!("delete --raw {all_requests}")).code == Some(0)
+    });
+
+    world.install();
+    let others = [6, 7].map(|last| world.site.replica(&world.host(last)));
+    for (replica, file) in
+        others.iter().flat_map(|replica| ["join-ca.crt", "join-ca.key"].map(|file| (replica, file)))
+    {
+        replica.write(file, &world.site.read(file));
+    }
+    let sites = [&world.site, &others[0], &others[1]];
+    let (took, _) = storm_until(&aws, &sites, nodes, async |fleet, members, at_once| {
+        let asking = kubelets.clone();
+        let ask = move |Outcome { member, result, .. }: &Outcome| {
+            let token = result.as_ref().unwrap().bootstrap_token.as_ref().unwrap();
+            let token = format!("{}.{}", token.id(), token.secret());
+            tokio::spawn(asking.clone().ask(FakeAws::identity(member.number).0, token));
+        };
+        tokio::join!(
+            fleet.storm_then(members, at_once, Duration::ZERO, ask),
+            kubelets.wait_for(nodes)
+        )
+        .0
+    });
+    let count = |event| sites.iter().map(|site| site.records(event).len()).sum::<usize>();
+    println!("  {} records of approvals, {} of denials", count("approved"), count("denied"));
+    println!(
+        "  controller-manager alone takes {stock:.1?}; the storm, {:.2} times that",
+        took.div_duration_f64(stock)
     );
 }
 
@@ -164,15 +231,28 @@ fn as_in_production(aws: &FakeAws, site: &mut Site) {
 
 /// Returns the storm's duration, and the verifiers' CPU time per join.
 fn storm(aws: &FakeAws, sites: &[&Site], nodes: u32) -> (Duration, Duration) {
+    storm_until(aws, sites, nodes, async |fleet, members, at_once| {
+        fleet.storm(members, at_once, Duration::ZERO).await
+    })
+}
+
+fn storm_until(
+    aws: &FakeAws,
+    sites: &[&Site],
+    nodes: u32,
+    run: impl AsyncFnOnce(Fleet, Vec<Member>, usize) -> Vec<Outcome>,
+) -> (Duration, Duration) {
     let (fleet, verifiers) =
         (Fleet::of(sites), Vec::from_iter(sites.iter().map(|site| site.serve_ready())));
     let members = (0..nodes).map(|n| Member::launch(aws, n, n)).collect();
+    // Replicas learn of each other within two seconds.
+    std::thread::sleep(Duration::from_secs(sites.len() as u64 - 1));
     // Each node needs three file descriptors in this process: a connection, a listener and a
     // callback.
     let at_once = (getrlimit(Resource::RLIMIT_NOFILE).unwrap().0 as usize / 3).min(20_000);
     let cpu = |verifiers: &[Daemon]| verifiers.iter().map(cpu_time).sum::<Duration>();
     let (runtime, cpu_before, start) = (Runtime::new().unwrap(), cpu(&verifiers), Instant::now());
-    let outcomes = runtime.block_on(fleet.storm(members, at_once, Duration::ZERO));
+    let outcomes = runtime.block_on(run(fleet, members, at_once));
     let (took, each, (ec2, sts)) =
         (start.elapsed(), (cpu(&verifiers) - cpu_before) / nodes, calls(aws));
     println!(

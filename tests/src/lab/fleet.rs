@@ -73,10 +73,22 @@ impl Fleet {
     /// Joins all members. Each retries as an agent does, and starts with the replica after the one
     /// that the previous member started with.
     pub async fn storm(&self, members: Vec<Member>, at_once: usize, gap: Duration) -> Vec<Outcome> {
+        self.storm_then(members, at_once, gap, |_| {}).await
+    }
+
+    /// Also calls `then` as each member is done.
+    pub async fn storm_then(
+        &self,
+        members: Vec<Member>,
+        at_once: usize,
+        gap: Duration,
+        then: impl Fn(&Outcome) + Clone + Send + 'static,
+    ) -> Vec<Outcome> {
         let (room, mut joins, start) =
             (Arc::new(Semaphore::new(at_once)), JoinSet::new(), Instant::now());
         for (index, member) in (0..).zip(members) {
-            let (turn, fleet) = (room.clone().acquire_owned().await, self.clone());
+            let (turn, fleet, then) =
+                (room.clone().acquire_owned().await, self.clone(), then.clone());
             if let Some(wait) = (start + gap * index).checked_duration_since(Instant::now()) {
                 tokio::time::sleep(wait).await;
             }
@@ -90,7 +102,9 @@ impl Fleet {
                 let result =
                     Retry::new(Duration::from_secs(600), &|_| {}).on_any(&servers, step).await;
                 drop(turn);
-                Outcome { member, result, took: began.elapsed(), tries }
+                let outcome = Outcome { member, result, took: began.elapsed(), tries };
+                then(&outcome);
+                outcome
             });
         }
         joins.join_all().await
@@ -233,12 +247,19 @@ pub fn check_invariants(sites: &[&Site], outcomes: &[Outcome]) -> BTreeSet<u32> 
         .iter()
         .filter_map(|outcome| Some((&outcome.member, outcome.result.as_ref().ok()?)));
     let check = |(member, grant): (&Member, &Grant)| {
-        let pem = grant.client_certificate.as_ref().unwrap();
-        let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).unwrap().1.contents;
         let record = by_id
             .get(grant.audit_id.as_str())
             .unwrap_or_else(|| panic!("{} has no record", member.claim()));
-        assert_eq!(record["certificates"][0]["fingerprint"], Fingerprint::of(&der).to_string());
+        match &grant.client_certificate {
+            Some(pem) => {
+                let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).unwrap().1.contents;
+                assert_eq!(
+                    record["certificates"][0]["fingerprint"],
+                    Fingerprint::of(&der).to_string()
+                );
+            }
+            None => assert_eq!(record["token_id"], grant.bootstrap_token.as_ref().unwrap().id()),
+        }
         assert_eq!(pinned[&member.claim()], member.identity_key().to_string());
         member.number
     };

@@ -164,6 +164,21 @@ failCgroupV1: false
         });
     }
 
+    /// Returns how many requests the API server has served whose metric has all of `labels`. Watches do not count.
+    pub fn request_count(&self, labels: &[&str]) -> u32 {
+        let metrics = self.kubectl("get --raw /metrics").assert_success();
+        let is_wanted = |line: &&str| {
+            line.starts_with("apiserver_request_total")
+                && !line.contains("WATCH")
+                && labels.iter().all(|label| line.contains(label))
+        };
+        metrics
+            .lines()
+            .filter(is_wanted)
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap())
+            .sum()
+    }
+
     pub fn start_scheduler(&mut self) {
         let flags = "--kubeconfig=super-admin.conf --leader-elect=false --secure-port=0";
         self.others.push(self.command("kube-scheduler", flags).start());
@@ -284,6 +299,17 @@ failCgroupV1: false
         signer: &str,
         usage: &str,
     ) -> Request {
+        let (object, key) = Self::signing_request(node, names, signer, usage);
+        Request { name: self.create_with(caller, &object).assert_success().trim().into(), key }
+    }
+
+    /// Returns a CertificateSigningRequest, and its new key in PEM.
+    pub fn signing_request(
+        node: &str,
+        names: &[&str],
+        signer: &str,
+        usage: &str,
+    ) -> (Value, String) {
         let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let mut parameters = rcgen::CertificateParams::new(
             names.iter().map(ToString::to_string).collect::<Vec<_>>(),
@@ -300,10 +326,7 @@ failCgroupV1: false
             "metadata": { "generateName": "test-" },
             "spec": { "request": Bytes(pem.into()), "signerName": signer, "usages": ["digital signature", usage] },
         });
-        Request {
-            name: self.create_with(caller, &object).assert_success().trim().into(),
-            key: key.serialize_pem(),
-        }
+        (object, key.serialize_pem())
     }
 
     /// Returns a file with the certificate and its key, or the reason for the denial.

@@ -14,6 +14,7 @@ mod imds;
 pub mod keylime;
 pub mod kops;
 mod kubeadm;
+pub mod kubelets;
 mod kubernetes;
 mod moto;
 mod node;

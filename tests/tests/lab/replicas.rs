@@ -1,10 +1,19 @@
 //! These tests keep the ledger in the cluster.
 
+use std::time::Duration;
+
 use nix::sys::signal::Signal;
+use nodeproof_decision::Lock;
+use nodeproof_kubernetes::Cluster;
+use nodeproof_ledger::Ledger;
+use nodeproof_ledger::cluster::InCluster;
+use nodeproof_ledger::plan::{self, Change};
 use nodeproof_tests::fixtures;
+use nodeproof_tests::lab::fleet::{Fleet, Member};
 use nodeproof_tests::lab::{ACCOUNT, Enforced, FakeAws, FakeInstance};
 use nodeproof_tests::{Daemon, Machine, Run, Site, wait_until};
 use serde_json::{Value, json};
+use tokio::runtime::Runtime;
 
 const IN_CLUSTER: &str = "ledger: cluster,";
 const BY_DNS_NAME: &str = "node_name: private_dns_name";
@@ -83,6 +92,105 @@ fn replicas_that_race_admit_one_key_for_an_instance_and_one_instance_for_a_name(
     let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().collect();
     assert_eq!(row[..5], ["worker-1.inventory", "worker-1", "joined", "workers", "198.18.0.11"]);
     assert_eq!(second.ledger(), first.ledger());
+}
+
+#[test]
+fn a_first_join_costs_two_requests_and_a_renewal_one_and_a_watch_that_lags_refuses_nobody() {
+    let (mut world, aws) =
+        (Enforced::new("ledger: cluster, unadopted_nodes: deny,"), FakeAws::start());
+    aws.serve_site(&mut world.site, "");
+    world.install();
+    let (first, second) = (&world.site, &world.site.replica_with_keys(&world.host(6)));
+    let (fleet, _verifiers) =
+        (Fleet::of(&[first, second]), (first.serve_ready(), second.serve_ready()));
+    let (runtime, member) = (Runtime::new().unwrap(), Member::launch(&aws, 1, 1));
+    let count = |resource: &str, verb: &str| {
+        world
+            .cluster
+            .request_count(&[&format!("resource=\"{resource}\""), &format!("verb=\"{verb}\"")])
+    };
+    let counts = || {
+        [
+            ("nodeidentities", "GET"),
+            ("nodes", "GET"),
+            ("nodenames", "POST"),
+            ("nodeidentities", "POST"),
+            ("nodeidentities", "PUT"),
+        ]
+        .map(|(resource, verb)| count(resource, verb))
+    };
+    let reads = counts();
+    runtime.block_on(fleet.try_join(&member, first.server)).unwrap();
+    assert_eq!(counts(), [reads[0], reads[1], 1, 1, 0]);
+    runtime.block_on(fleet.try_join(&member, second.server)).unwrap();
+    assert_eq!(counts(), [reads[0], reads[1], 1, 1, 1]);
+
+    // Each of these ends while the other replica has only just written the record.
+    for _ in 0..20 {
+        runtime.block_on(async {
+            let (mut one, node) = fleet.claim(&member, first.server).await.unwrap();
+            let (mut other, _) = fleet.claim(&member, second.server).await.unwrap();
+            one.finish(&node).await.unwrap();
+            other.finish(&node).await.unwrap();
+        });
+    }
+    let (mut late, node) = runtime.block_on(fleet.claim(&member, second.server)).unwrap();
+    first.run(&format!("nodes revoke {}", node.name));
+    assert_eq!(
+        runtime.block_on(late.finish(&node)).unwrap_err().refusal().unwrap().reason,
+        "revoked"
+    );
+}
+
+#[test]
+fn a_swap_from_a_stale_watch_fails() {
+    let mut world = Enforced::new(IN_CLUSTER);
+    world.install();
+    let (joined, _new, _verifier) = (world.worker(1), world.worker(2), world.serve());
+    joined.join().assert_success();
+    let _ = nodeproof_system::tls::crypto_provider().install_default();
+    // This runtime, and so the watch, runs only inside `block_on`.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let ledger: Box<dyn Ledger> = runtime.block_on(async {
+        let cluster =
+            Cluster::connect(Some(&world.cluster.path("verifier.conf")), None).await.unwrap();
+        let ledger = InCluster::new(&cluster, &world.site.settings().cluster);
+        ledger.watch(Default::default());
+        Box::new(ledger)
+    });
+    let watched = |name: &str| {
+        ledger.watched_join(&format!("inventory/{name}").parse().unwrap(), &name.parse().unwrap())
+    };
+    let catch_up =
+        || runtime.block_on(async { tokio::time::sleep(Duration::from_millis(50)).await });
+    wait_until("the watch is live", || {
+        catch_up();
+        watched("worker-1").is_some()
+    });
+    assert!(
+        ledger
+            .watched_join(&"inventory/rival".parse().unwrap(), &"worker-1".parse().unwrap())
+            .is_none()
+    );
+
+    let (registered, _) = watched("worker-1").unwrap();
+    world.site.run("nodes revoke worker-1 worker-2");
+    for (name, (record, lock)) in
+        ["worker-1", "worker-2"].map(|name| (name, watched(name).unwrap()))
+    {
+        assert!(record.value.revocation.is_none());
+        let change = Change {
+            instance: format!("inventory/{name}").parse().unwrap(),
+            from: record.revision,
+            to: registered.value.clone(),
+        };
+        let swaps = plan::join(change, vec![(Lock::Name(name.parse().unwrap()), lock)]);
+        assert_eq!(
+            runtime.block_on(ledger.swap(swaps)),
+            Err(nodeproof_ledger::Error::Conflict),
+            "{name}"
+        );
+    }
 }
 
 #[test]

@@ -177,9 +177,9 @@ fn a_cloud_group_takes_its_first_instance_with_no_restart_and_a_tie_needs_a_prio
 
 #[test]
 fn objects_still_take_effect_while_the_file_is_broken() {
-    let (world, _verifier, _worker) = with_a_node();
+    let (world, mut verifier, _worker) = with_a_node();
     world.site.configure("no_such_key: 1\n");
-    world.site.wait_for_record("config_rejected", json!({}));
+    assert!(world.site.reload(&mut verifier).unwrap_err().contains("no_such_key"));
     apply(&world, "NodeGroup", "web", json!({ "labels": { "tier": "green" } }));
     wait_until("the label follows", || labels(&world).contains("green"));
 }

@@ -81,7 +81,7 @@ impl Filter {
             .fold(prefilter, |prefilter, text| prefilter.containing(&text))
     }
 
-    /// Returns whether the record matches. The record must already have passed [`Self::sieve`],
+    /// Returns whether the record matches. The record must already have passed [`Self::prefilter`],
     /// which alone checks the time range and `events`.
     pub fn matches(&self, record: &Record) -> bool {
         let is_instance = |typed: &str| {

@@ -87,6 +87,8 @@ impl<'a> Checks<'a> {
         match &self.context.record.registration {
             Some(registration) if registration.agrees_with(node, registered_group.as_ref()) => {}
             Some(_) => return Err(Refusal::LostRace),
+            // The name and the group were kept from a registration that is gone.
+            None if registered_group.is_some() => return Err(Refusal::LostRace),
             None => self.requested.check_is_new(&self.context.others, self.context.now)?,
         }
         Ok(RecordAgrees(()))

@@ -20,6 +20,7 @@ pub struct Claimed {
 }
 
 /// Holds the data that is passed on to the later stages.
+#[derive(Clone)]
 pub(crate) struct Subject {
     pub instance: Instance,
     pub evidence_kind: EvidenceKind,

@@ -39,6 +39,18 @@ impl Requested {
         Ok(Self { subject, finish, tpm, offered_tpm })
     }
 
+    /// Lets the last checks run again on fresher facts. A TPM's challenge is used only once, so a join with a
+    /// TPM has no copy.
+    pub fn try_clone(&self) -> Option<Self> {
+        let Self { subject, finish, tpm, offered_tpm } = self;
+        tpm.is_none().then(|| Self {
+            subject: subject.clone(),
+            finish: finish.clone(),
+            tpm: None,
+            offered_tpm: *offered_tpm,
+        })
+    }
+
     pub fn claim(&self) -> &Claim {
         &self.subject.instance.id
     }

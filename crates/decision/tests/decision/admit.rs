@@ -78,6 +78,13 @@ fn a_registration_made_under_another_name_during_the_join_is_a_retry() {
 }
 
 #[test]
+fn a_machine_that_is_forgotten_during_its_join_does_not_keep_its_name_and_group() {
+    let world = World::joined();
+    let found = JoinContext { record: Record::default(), ..world.join_context() };
+    assert_eq!(refusal(world.admit_in(world.finish(), found)), Refusal::LostRace);
+}
+
+#[test]
 fn each_request_must_be_signed_by_the_key_that_was_bound() {
     let world = World::new();
     for (which, key) in [("client", &world.client), ("serving", &world.serving)] {

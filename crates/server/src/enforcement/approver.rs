@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use nodeproof_audit::{Event, Signing};
 use nodeproof_decision::{
     Approver, Certificate, CsrAction, CsrFact, CsrFacts, Denial, Record, Refusal,
@@ -15,8 +16,11 @@ use tokio::time::sleep;
 
 use super::Enforcer;
 
-/// Replicas start at different moments, so that usually only one does the work and records it.
-const STAGGER: Duration = Duration::from_millis(250);
+/// Each request is assigned to one replica, so that usually only one does the work and records it. The others
+/// take up a request that is still pending after this time.
+const TAKE_OVER_PENDING: SignedDuration = SignedDuration::from_secs(10);
+/// A certificate is taken up sooner, because the webhook waits only a second for it to be allowed.
+const TAKE_OVER_SIGNED: Duration = Duration::from_millis(400);
 /// The kubelet needs its token once more, to fetch the certificate.
 const TOKEN_GRACE: Duration = Duration::from_secs(5);
 
@@ -36,8 +40,18 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
         },
         Stage::Approved | Stage::Closed(_) => return Ok(()),
     };
-    if enforcer.settings.holds_ledger {
-        sleep(STAGGER.mul_f64(fastrand::f64())).await;
+    if !enforcer.is_assigned(&csr.request.uid) {
+        match &certificate {
+            None if enforcer.clock.now().duration_since(csr.created_at).abs()
+                < TAKE_OVER_PENDING =>
+            {
+                return Err(Requeue);
+            }
+            Some(certificate) if becomes_allowed(&enforcer, &csr, certificate).await => {
+                return Ok(());
+            }
+            _ => {}
+        }
     }
     match decide(&enforcer, &csr, certificate.as_ref()).await {
         Ok(()) => {}
@@ -53,6 +67,14 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
         tokio::spawn(delete_spent_token(enforcer, id.into()));
     }
     Ok(())
+}
+
+async fn becomes_allowed(enforcer: &Enforcer, csr: &Csr, certificate: &Certificate) -> bool {
+    sleep(TAKE_OVER_SIGNED.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
+    let owner = csr.request.node().and_then(|name| enforcer.ledger.cached(&name)?.owner);
+    owner.is_some_and(|owner| {
+        owner.record.allows_certificate(certificate.usage, certificate.fingerprint)
+    })
 }
 
 async fn decide(

@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::Timestamp;
 use nodeproof_config::{Config, Kubernetes, Method, UserKubeconfig};
+use nodeproof_decision::Unadopted;
 use nodeproof_decision::{ClusterRules, NodeMetadata, Owner, Policy, PortConflict, Refusal};
 use nodeproof_kubernetes::manifests::{Installation, Webhooks};
 use nodeproof_kubernetes::permissions::Needs;
@@ -24,6 +25,7 @@ use nodeproof_kubernetes::services::Services;
 use nodeproof_kubernetes::{Cache, Cluster, WatchStatus};
 use nodeproof_ledger::Ledger;
 use nodeproof_pki::Authority;
+use nodeproof_protocol::Fingerprint;
 use nodeproof_protocol::NodeName;
 use nodeproof_ratelimit::KeyedSemaphore;
 use nodeproof_system::{Clock, Error};
@@ -69,6 +71,8 @@ pub struct Enforcer {
     /// While replicas disagree, only those with the newest policy change Nodes, or they would undo each other's edits.
     has_newest_policy: AtomicBool,
     is_leader: AtomicBool,
+    /// This replica's position among the ready ones that agree with it, and their number.
+    position: Mutex<(usize, usize)>,
     probed: Arc<Mutex<Option<Probed>>>,
     probe_again: Notify,
 }
@@ -157,6 +161,7 @@ impl Enforcer {
             requests: WatchStatus::default(),
             has_newest_policy: (!settings.holds_ledger).into(),
             is_leader: false.into(),
+            position: (0, 1).into(),
             probed: earlier.map(|earlier| earlier.probed.clone()).unwrap_or_default(),
             probe_again: Notify::new(),
             api_server_hosts: earlier.map_or_else(
@@ -212,6 +217,16 @@ impl Enforcer {
             self.relabel.notify_one();
             self.deny_lists.ledger_changed();
         }
+    }
+
+    pub fn set_position(&self, index: usize, count: usize) {
+        *self.position.lock().unwrap_or_else(PoisonError::into_inner) = (index, count);
+    }
+
+    /// Returns whether the object with this UID falls to this replica, when the replicas divide such work.
+    fn is_assigned(&self, uid: &str) -> bool {
+        let (index, count) = *self.position.lock().unwrap_or_else(PoisonError::into_inner);
+        usize::from(Fingerprint::of(uid.as_bytes()).as_bytes()[0]) % count == index
     }
 
     pub fn has_newest_policy(&self) -> bool {
@@ -273,6 +288,14 @@ impl Enforcer {
     /// Returns true unless the Node is known not to exist.
     pub fn may_have_node(&self, name: &NodeName) -> bool {
         !self.nodes.is_live() || self.nodes.get(name.as_str()).is_some()
+    }
+
+    /// Returns true if the watch shows no such Node, and no kubelet can have just created it without a join.
+    pub fn rules_out_node(&self, name: &NodeName) -> bool {
+        let Self { rules, policy: Policy { exemptions, .. }, .. } = self;
+        let is_gated =
+            rules.enforces && rules.has_webhooks && exemptions.unadopted == Unadopted::Deny;
+        is_gated && !exemptions.is_control_plane(name.as_str()) && !self.may_have_node(name)
     }
 
     /// Wakes the label controller, because an embedded ledger has no watch that would do so.

@@ -1,14 +1,17 @@
 //! Reads everything that the last checks of a join depend on.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use nodeproof_decision::{JoinContext, Lock, Record, Refusal, Requested, TpmContext};
 use nodeproof_decision::{LeaseContext, Owner};
+use nodeproof_ledger::JoinState;
 use nodeproof_ledger::LockState;
 use nodeproof_protocol::AgentVersion;
 
 use crate::commit::Basis;
+use crate::enforcement::Enforcer;
 use crate::limits::permit::JoinPermit;
 use crate::takeover;
 use crate::verifier::Verifier;
@@ -17,19 +20,22 @@ use crate::verifier::Verifier;
 pub async fn read<'a>(
     verifier: &'a Verifier,
     requested: &Requested,
+    (record, name): JoinState,
     agent_version: Option<AgentVersion>,
     permit: &mut JoinPermit<'_>,
 ) -> Result<(JoinContext<'a>, Basis), Refusal> {
     let Verifier { committer, enforcer, inventory, outages, clock, .. } = verifier;
     let (instance, node) = (requested.claim(), requested.node());
-    let (record, name) = verifier.read_for_join(instance, &node.name).await?;
 
     let (mut others, mut node_object, mut past_outages) = (Vec::new(), None, Vec::new());
     if record.value.registration.is_none() {
         if let Some(inventory) = inventory {
             others = inventory.resembling(requested).await?;
         }
-        if let Some(enforcer) = enforcer {
+        let needs_read = |enforcer: &&Arc<Enforcer>| {
+            name.owner.is_some() || !enforcer.rules_out_node(&node.name)
+        };
+        if let Some(enforcer) = enforcer.as_ref().filter(needs_read) {
             node_object = enforcer.cluster.node(&node.name).await?;
         }
         past_outages = outages.ready(clock.now());

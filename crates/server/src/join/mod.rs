@@ -18,6 +18,7 @@ use nodeproof_decision::TpmFault;
 use nodeproof_decision::{
     Admission, Admitted, Challenged, Check, Claimed, Located, Record, Refusal, Requested,
 };
+use nodeproof_ledger::JoinState;
 use nodeproof_ledger::plan;
 use nodeproof_protocol::Claim;
 use nodeproof_protocol::message::{
@@ -126,10 +127,15 @@ impl Join {
 
         // This read only picks the caller's rate limits and keeps a node's name and group. The
         // last checks read the record again.
-        let record = match ledger.seems_to_lack(claimed.claim()) {
-            true => Record::default(),
-            false => ledger.record(claimed.claim()).await?.value,
+        let is_expected = |record: &Record| {
+            *record == Record::default()
+                || CallerClass::of(record, identity_key) == CallerClass::Owner
         };
+        let record =
+            match ledger.watched_record(claimed.claim()).filter(|seen| is_expected(&seen.value)) {
+                Some(watched) => watched.value,
+                None => ledger.record(claimed.claim()).await?.value,
+            };
         attempt.add(&record);
         self.known_as = record.registration.as_ref().map(|registration| registration.name.clone());
         let caller =
@@ -215,28 +221,67 @@ impl Join {
 
         // The rest is boxed, so that the joins that wait for a permit stay small.
         Box::pin(async {
-            let (admitted, basis) = by(deadline, self.admit(*requested, &mut permit)).await?;
-            let is_first_join = admitted.is_first_join();
-            if !is_first_join {
-                verifier.limits.check_renewal(admitted.claim())?;
+            if let Some(grant) = self.try_on_watch(&requested, &mut permit, deadline).await? {
+                return Ok(grant);
             }
-            let grant = verifier.committer.agent_join(&self.attempt, admitted, basis).await?;
-            verifier.joined(is_first_join, self.began);
-            Ok(grant)
+            let admit = async {
+                let state =
+                    verifier.read_for_join(requested.claim(), &requested.node().name).await?;
+                self.admit(*requested, state, &mut permit).await
+            };
+            let (admitted, basis) = by(deadline, admit).await?;
+            self.commit(admitted, basis).await
         })
         .await
     }
 
-    /// Reads the ledger and the cluster afresh, and runs the last checks.
+    /// Most joins need no read of the ledger: the watch says what it holds, and the swap fails if that was
+    /// stale. Returns `None` if a check or the swap fails, because only a fresh read may refuse a join.
+    async fn try_on_watch(
+        &mut self,
+        requested: &Requested,
+        permit: &mut JoinPermit<'_>,
+        deadline: Instant,
+    ) -> Result<Option<Grant>, Refusal> {
+        let state = self.verifier.watched_for_join(requested.claim(), &requested.node().name).await;
+        let Some((state, requested)) =
+            state.and_then(|state| Some((state, requested.try_clone()?)))
+        else {
+            return Ok(None);
+        };
+        let before = self.attempt.clone();
+        if let Ok((admitted, basis)) = by(deadline, self.admit(requested, state, permit)).await {
+            match self.commit(admitted, basis).await {
+                Err(Refusal::LostRace) => {}
+                result => return result.map(Some),
+            }
+        }
+        self.attempt = before;
+        Ok(None)
+    }
+
+    async fn commit(&self, admitted: Admitted, basis: Basis) -> Result<Grant, Refusal> {
+        let (verifier, is_first_join) = (&self.verifier, admitted.is_first_join());
+        if !is_first_join {
+            verifier.limits.check_renewal(admitted.claim())?;
+        }
+        let grant = verifier.committer.agent_join(&self.attempt, admitted, basis).await?;
+        verifier.joined(is_first_join, self.began);
+        Ok(grant)
+    }
+
+    /// Reads what else the last checks need, and runs them.
     async fn admit(
         &mut self,
         requested: Requested,
+        state: JoinState,
         permit: &mut JoinPermit<'_>,
     ) -> Result<(Admitted, Basis), Refusal> {
         let verifier @ Verifier { audit_writer, ledger, .. } = &*self.verifier;
         let (instance, agent_version) =
             (requested.claim().clone(), self.attempt.agent_version.clone());
-        let (context, basis) = context::read(verifier, &requested, agent_version, permit).await?;
+        let (context, basis) =
+            context::read(verifier, &requested, state, agent_version, permit).await?;
         if let Some(node) = &basis.node {
             self.known_as = Some(node.name.clone());
         }

@@ -10,7 +10,9 @@ use serde_json::Value;
 
 use super::kubeadm::{ask, join_worker, list_worker, wait_for_check, wait_for_ready};
 
-const MANIFEST: &str = "cat /etc/kubernetes/manifests/kube-apiserver.yaml";
+const MANIFESTS: &str = "cat /etc/kubernetes/manifests/*.yaml";
+const AUTHORIZATION_DIR: &str = "/etc/kubernetes/nodeproof";
+const RATE: &str = "kube-api-qps";
 const OUR_OBJECTS: &str = "get crd,clusterroles,validatingadmissionpolicies,validatingwebhookconfigurations,\
     mutatingwebhookconfigurations,secrets,configmaps,pods -A -o name";
 
@@ -178,6 +180,12 @@ fn a_cluster_is_protected_changed_and_left_as_it_was_and_no_honest_node_stops_be
         "kubeadm upgrade apply {} --force --skip-phases preflight,addon",
         world.version
     ));
+    for host in [&first, &second] {
+        assert!(
+            host.script("cat /etc/kubernetes/manifests/kube-controller-manager.yaml")
+                .contains(RATE)
+        );
+    }
     laptop.log_in(&first, "kubectl -n kube-system get configmap kubeadm-config -o 'jsonpath={.data.ClusterConfiguration}' |
         kubeadm kubeconfig user --config /dev/stdin --client-name auditor --org nodeproof:viewers");
     let status = laptop.wait_for_protection(2);
@@ -194,15 +202,15 @@ fn a_cluster_is_protected_changed_and_left_as_it_was_and_no_honest_node_stops_be
     );
     for host in [&second, &first] {
         host.administer(&quick_start("Uninstall").replace('\n', " --force"));
-        assert!(!host.script(MANIFEST).contains("nodeproof"));
+        let manifests = host.script(MANIFESTS);
+        assert!(!manifests.contains(AUTHORIZATION_DIR) && !manifests.contains(RATE), "{manifests}");
     }
     let added = |objects: &str| {
         Vec::from_iter(objects.lines().filter(|one| one.contains("nodeproof")).map(String::from))
     };
     assert_eq!(added(&ask(&first, OUR_OBJECTS)), added(&stock_objects));
-    assert!(
-        !ask(&first, "-n kube-system get configmap kubeadm-config -o yaml").contains("nodeproof")
-    );
+    let kubeadm = ask(&first, "-n kube-system get configmap kubeadm-config -o jsonpath={.data}");
+    assert!(!kubeadm.contains(AUTHORIZATION_DIR) && !kubeadm.contains(RATE), "{kubeadm}");
     assert_runs_a_pod(&world, &first, "worker-1");
     assert_eq!(ready_since(&first, honest), ready);
     let new_disk = world.machine(13);
@@ -219,7 +227,7 @@ fn install_puts_everything_back_if_the_api_server_does_not_return() {
         let objects = ask(&first, OUR_OBJECTS)
             + &ask(&first, "-n kube-system get configmap kubeadm-config -o jsonpath={.data}");
         objects + &first.script(&format!(
-            "{MANIFEST}; cat /etc/kubernetes/nodeproof/*; find /etc/kubernetes /etc/nodeproof /var/lib/nodeproof-verifier -type f 2>/dev/null | sort || true
+            "{MANIFESTS}; cat /etc/kubernetes/nodeproof/*; find /etc/kubernetes /etc/nodeproof /var/lib/nodeproof-verifier -type f 2>/dev/null | sort || true
             systemctl is-enabled nodeproof nodeproof-follow nodeproof-revoker || true"
         ))
     };

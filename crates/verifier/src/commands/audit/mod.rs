@@ -303,6 +303,31 @@ impl Log {
         self.each_past(&mut Cursor::default(), filter, &bar, &mut take)
     }
 
+    /// Returns the last `count` matching records before the cursor, in time order.
+    fn last(
+        &self,
+        count: usize,
+        cursor: &Cursor,
+        filter: &Filter,
+        bar: &ProgressBar,
+    ) -> Result<Vec<(Record, Vec<u8>)>, Error> {
+        let mut found = Vec::new();
+        let read = |take: TakeLine| {
+            self.sources().read_backwards(
+                cursor,
+                &filter.prefilter(),
+                &|bytes| bar.inc(bytes),
+                take,
+            )
+        };
+        each_match(read, filter, bar, |record, line| {
+            found.extend((found.len() < count).then(|| (record, line.to_vec())));
+            if found.len() < count { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        found.reverse();
+        Ok(found)
+    }
+
     fn each_past(
         &self,
         cursor: &mut Cursor,
@@ -310,23 +335,39 @@ impl Log {
         bar: &ProgressBar,
         mut take: impl FnMut(Record, &[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (mut result, mut unparsed) = (Ok(()), 0);
-        let parse_line = |line: &[u8]| {
-            match Record::parse(line) {
-                Some(record) if filter.matches(&record) => result = take(record, line),
-                Some(_) => {}
-                None => unparsed += 1,
-            }
-            if result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        let mut result = Ok(());
+        let read = |take: TakeLine| {
+            self.sources().read(cursor, &filter.prefilter(), &|bytes| bar.inc(bytes), take)
         };
-        let skipped = block_in_place(|| {
-            self.sources().read(cursor, &filter.prefilter(), &|bytes| bar.inc(bytes), parse_line)
+        each_match(read, filter, bar, |record, line| {
+            result = take(record, line);
+            if result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        if let unreadable @ 1.. = skipped + unparsed {
-            bar.suspend(|| print_to_stderr(&format!("warning: lines skipped because they are not audit records: {unreadable}. Run `nodeproof audit verify`")));
-        }
         result
     }
+}
+
+type TakeLine<'a> = &'a mut dyn FnMut(&[u8]) -> ControlFlow<()>;
+
+/// Calls `take` on each matching record among the lines that `read` gives, and warns of those that are no records.
+fn each_match(
+    read: impl FnOnce(TakeLine) -> Result<u64, nodeproof_audit::Error>,
+    filter: &Filter,
+    bar: &ProgressBar,
+    mut take: impl FnMut(Record, &[u8]) -> ControlFlow<()>,
+) -> Result<(), Error> {
+    let mut unparsed = 0;
+    let mut parse_line = |line: &[u8]| match Record::parse(line) {
+        Some(record) if filter.matches(&record) => take(record, line),
+        other => {
+            unparsed += u64::from(other.is_none());
+            ControlFlow::Continue(())
+        }
+    };
+    if let unreadable @ 1.. = block_in_place(|| read(&mut parse_line))? + unparsed {
+        bar.suspend(|| print_to_stderr(&format!("warning: lines skipped because they are not audit records: {unreadable}. Run `nodeproof audit verify`")));
+    }
+    Ok(())
 }
 
 /// Returns a progress bar that appears only on a terminal and is cleared when dropped.

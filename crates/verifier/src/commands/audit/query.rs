@@ -1,6 +1,5 @@
 //! `audit query` and `audit export` print records as they are read.
 
-use std::collections::VecDeque;
 use std::io::{self, BufWriter, IsTerminal};
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use nodeproof_audit::Cursor;
 use nodeproof_audit::query::{Filter, Format, Rows};
 use nodeproof_protocol::ReasonCode;
 use nodeproof_system::Error;
+use tokio::task::block_in_place;
 
 use super::{Log, print_to_stderr, progress};
 
@@ -37,18 +37,22 @@ fn print(
     follow: bool,
 ) -> Result<(), Error> {
     let out = BufWriter::with_capacity(64 * 1024, io::stdout());
-    let (mut rows, mut cursor, mut held) =
-        (Rows::start(out, format).map_err(print_error)?, Cursor::default(), VecDeque::new());
+    let (mut rows, mut cursor) =
+        (Rows::start(out, format).map_err(print_error)?, Cursor::default());
     // A progress bar would be drawn over the rows.
     let is_in_the_way = io::stdout().is_terminal() && last.is_none();
     let bar =
         if is_in_the_way { ProgressBar::hidden() } else { progress("reading", &[log.sources()])? };
-    log.each_past(&mut cursor, filter, &bar, |record, line| {
-        let Some(last) = last else { return rows.add(&record, line).map_err(print_error) };
-        held.push_back((record, line.to_vec()));
-        held.drain(..held.len().saturating_sub(last));
-        Ok(())
-    })?;
+    let mut held = Vec::new();
+    match last {
+        Some(count) => {
+            cursor = block_in_place(|| log.sources().end())?;
+            held = log.last(count, &cursor, filter, &bar)?;
+        }
+        None => log.each_past(&mut cursor, filter, &bar, |record, line| {
+            rows.add(&record, line).map_err(print_error)
+        })?,
+    }
     drop(bar);
     held.iter().try_for_each(|(record, line)| rows.add(record, line)).map_err(print_error)?;
     if !follow {

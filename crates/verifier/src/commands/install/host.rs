@@ -73,6 +73,13 @@ pub async fn kubeadm_config(cluster: &Cluster) -> Result<Value, Error> {
     })
 }
 
+/// Returns the patch that gives kubeadm's ConfigMap the data of `map`.
+pub fn data_of(map: &Value) -> Value {
+    let mut patch = reference("v1", "ConfigMap", Some("kube-system"), "kubeadm-config");
+    patch["data"] = map["data"].clone();
+    patch
+}
+
 /// The API server's static pod.
 pub struct ApiServer {
     pod: Value,

@@ -5,6 +5,7 @@ mod changes;
 mod config_text;
 mod host;
 mod plan;
+mod signer;
 mod steps;
 mod uninstall;
 

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use super::config_text;
 use super::host::{self, AUTHORIZATION_DIR, ApiServer, CONFIG_DIR, STATE_DIR, UNITS};
+use super::signer;
 use super::steps::Step;
 use crate::CONFIG;
 use crate::cli::cluster::Install;
@@ -99,6 +100,7 @@ impl Plan {
             ledger,
             Some(Step::Units),
             Some(Step::Admission),
+            signer::Edits::find(&cluster, true).await?.map(|_| Step::Signer),
             changes_pod.then_some(Step::ApiServer),
             (with_ours != kubeadm_config).then_some(Step::KubeadmConfig),
         ];

@@ -23,6 +23,7 @@ use serde_json::{Value, json};
 use super::changes::Changes;
 use super::host::{self, AUTHORIZATION_DIR, CONFIG_DIR, MANIFEST, STATE_DIR, UNITS};
 use super::plan::Plan;
+use super::signer;
 use crate::CONFIG;
 use crate::commands::authorization::{self, in_kubeadm_config, yaml};
 use crate::commands::{ledger, retried};
@@ -44,6 +45,7 @@ pub enum Step {
     MigrateLedger,
     Units,
     Admission,
+    Signer,
     ApiServer,
     KubeadmConfig,
 }
@@ -65,7 +67,8 @@ impl Step {
             Self::MigrateLedger => "Stop the verifier, and move its ledger into the cluster. This is never taken back".into(),
             Self::Units => format!("Write {AUTHORIZATION_DIR}, and start or restart the units {}", UNITS.join(", ")),
             Self::Admission => "Apply the admission policies and the webhooks".into(),
-            Self::ApiServer => "RESTART this host's API server with the authorization config. It is down for up to a minute".into(),
+            Self::Signer => format!("Restart controller-manager with --kube-api-qps={}, so that it signs kubelets' certificates faster", signer::RATE),
+Self::ApiServer => "RESTART this host's API server with the authorization config. It is down for up to a minute".into(),
             Self::KubeadmConfig => "Add the authorization config to kubeadm's ClusterConfiguration, so that upgrades keep it".into(),
         }
     }
@@ -81,6 +84,7 @@ impl Step {
             Self::MigrateLedger => "Moving the ledger",
             Self::Units => "Starting the verifier",
             Self::Admission => "Applying policies and webhooks",
+            Self::Signer => "Raising controller-manager's rate",
             Self::ApiServer => "Waiting for the API server to restart",
             Self::KubeadmConfig => "Updating kubeadm's configuration",
         }
@@ -144,6 +148,7 @@ impl Step {
                 }
                 Ok(())
             }
+            Self::Signer => set_signer_rate(&plan.cluster, changes, true).await,
             Self::ApiServer => {
                 let (server, digest) = (
                     plan.api_server.as_ref().expect("the plan has one"),
@@ -336,6 +341,17 @@ async fn units(plan: &Plan, changes: &mut Changes, time_limit: Duration) -> Resu
     retried(time_limit.min(PROPAGATION * 3), is_ready).await
 }
 
+pub async fn set_signer_rate(
+    cluster: &nodeproof_kubernetes::Cluster,
+    changes: &mut Changes,
+    is_on: bool,
+) -> Result<(), Error> {
+    match signer::Edits::find(cluster, is_on).await? {
+        Some(edits) => edits.make(changes).await,
+        None => Ok(()),
+    }
+}
+
 pub async fn set_kubeadm_config(
     cluster: &nodeproof_kubernetes::Cluster,
     changes: &mut Changes,
@@ -344,7 +360,5 @@ pub async fn set_kubeadm_config(
     let map: Value =
         in_kubeadm_config(host::kubeadm_config(cluster).await?, AUTHORIZATION_DIR.as_ref(), is_on)
             .map_err(Error::Usage)?;
-    let mut patch = reference("v1", "ConfigMap", Some("kube-system"), name_of(&map));
-    patch["data"] = map["data"].clone();
-    changes.object(&patch).await
+    changes.object(&host::data_of(&map)).await
 }

@@ -2,6 +2,8 @@
 //! server is about to lose its verifier. The last host also stops the agents, and cleans the cluster up.
 
 use super::changes::KINDS_IN_USE;
+use super::signer;
+use super::steps::set_signer_rate;
 use nodeproof_kubernetes::replicas::Replica;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -50,6 +52,7 @@ enum Step {
     TurnOff,
     ReleaseNodes,
     Save,
+    Signer,
     ApiServer,
     Units,
     Objects,
@@ -91,6 +94,7 @@ pub async fn run(options: Uninstall) -> Result<Report, Error> {
         has_ledger.then_some(Step::TurnOff),
         (is_last && !nodes.is_empty()).then_some(Step::ReleaseNodes),
         (is_last && has_ledger).then_some(Step::Save),
+        signer::Edits::find(&cluster, false).await?.map(|_| Step::Signer),
         Some(Step::ApiServer),
         Some(Step::Units),
         is_last.then_some(Step::Objects),
@@ -197,7 +201,8 @@ impl Plan<'_> {
             Step::TurnOff => "Turn enforcement off in the whole cluster".into(),
             Step::ReleaseNodes => format!("Stop the agent and restart the kubelet on each node, through a pod. Nodes: {}", self.nodes.len()),
             Step::Save => "Save the ledger and the custom resources".into(),
-            Step::ApiServer if self.own_authorizers.is_some() => "Leave only your own authorizers in the authorization config".into(),
+            Step::Signer => "Restart controller-manager with its default rate of requests".into(),
+Step::ApiServer if self.own_authorizers.is_some() => "Leave only your own authorizers in the authorization config".into(),
             Step::ApiServer => "RESTART this host's API server without the authorization config, and take that out of kubeadm's".into(),
             Step::Units => format!("Stop and disable the units {}", UNITS.join(", ")),
             Step::Objects => "Delete nodeproof's policies, roles, CAs, custom resources and ledger".into(),
@@ -214,6 +219,7 @@ impl Plan<'_> {
             }
             Step::ReleaseNodes => self.release_nodes().await,
             Step::Save => self.save().await,
+            Step::Signer => set_signer_rate(cluster, &mut Changes::new(cluster), false).await,
             Step::ApiServer => self.restore_api_server().await,
             Step::Units => {
                 host::systemctl("disable --now", &UNITS)?;
