@@ -21,7 +21,7 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// controller-manager signs about 20 requests a second. With more in flight, they would all time
+/// By default controller-manager signs 20 requests a second. With more in flight, they would all time
 /// out together.
 const REQUESTS_AT_ONCE: usize = 32;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
