@@ -56,6 +56,11 @@ impl Heard {
         self.state().outage = Instant::now();
     }
 
+    /// Returns whether agents and kubelets have had time to connect again since the latest outage.
+    pub fn has_settled(&self) -> bool {
+        self.state().outage.elapsed() >= RECONNECT
+    }
+
     /// Returns for how long the machine has sent no quote although this replica could have taken one.
     /// A reload may have shortened the `interval` that the machine still waits out.
     pub fn silence(&self, instance: &Claim, interval: Duration) -> Duration {

@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use crate::commit::Basis;
+use crate::join::by;
 use crate::kops::{Kops, Served};
 use crate::limits::permit::JoinPermit;
 use crate::takeover;
@@ -143,7 +144,7 @@ impl<'a> Call<'a> {
         let (instance, source) = (attestation.instance(), self.source());
         let look_up = self.deadline.bound(async {
             let lookup = provider.look_up(instance).await?;
-            // A stale answer does no harm, since the last checks compare it with the ledger.
+            // The last checks read the record again, and refuse the request if this missed anything.
             let record = match ledger
                 .watched_record(instance)
                 .filter(|seen| seen.value == Record::default())
@@ -190,7 +191,7 @@ impl<'a> Call<'a> {
         body: &[u8],
     ) -> Result<Reply, Refusal> {
         let verifier @ Verifier { committer, clock, .. } = self.verifier;
-        let mut permit = self.deadline.bound(verifier.limits.finishing()).await?;
+        let mut permit = by(self.deadline.at, verifier.limits.finishing()).await?;
         let judge = judge(verifier, proven, request.hash_of_keys(), &mut permit);
         let (bootstrap, basis) = self.attempt.run(Check::Need, judge).await?;
         if !self.wants_certificates {

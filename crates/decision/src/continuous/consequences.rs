@@ -80,7 +80,7 @@ pub fn consequences<'a>(
             HealthState::Stale | HealthState::Good => rules.on_stale,
         };
         let limit = (sizes[group] * usize::from(rules.max_affected) / 100).max(1);
-        // Every replica sorts alike, and a running machine that is affected stays so.
+        // A running machine that is affected stays so.
         machines.sort_by_key(|(instance, health, is_off)| {
             (*is_off, Reverse(health.consequence), health.since, *instance)
         });

@@ -66,6 +66,8 @@ impl Proven {
         }) {
             return Err(Refusal::LostRace);
         }
+        // A key may have been enrolled since the machine was located.
+        super::check_needs_no_tpm(&self.group, record.enrolled_key)?;
         let title = NameAvailable::check(
             &self.instance.id,
             &self.node.name,

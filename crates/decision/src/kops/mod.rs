@@ -111,9 +111,7 @@ impl Policy {
                 reasons: vec![format!("its group {} is not in kops.groups", group.name)],
             });
         }
-        if group.tpm.need == TpmNeed::Required || prior.enrolled_key.is_some() {
-            return Err(Refusal::tpm(TpmFault::Required, "nodeup gives no quote; use the agent"));
-        }
+        check_needs_no_tpm(group, prior.enrolled_key)?;
         let by = match evidence_kind {
             EvidenceKind::Role(role) if rules.roles.contains(role) => KopsProof::EvidenceAlone,
             EvidenceKind::MachineKey => KopsProof::EvidenceAlone,
@@ -206,4 +204,11 @@ impl KopsProof {
             Self::EvidenceAlone => "evidence_alone",
         }
     }
+}
+
+fn check_needs_no_tpm(group: &Group, enrolled_key: Option<Fingerprint>) -> Result<(), Refusal> {
+    if group.tpm.need == TpmNeed::Required || enrolled_key.is_some() {
+        return Err(Refusal::tpm(TpmFault::Required, "nodeup gives no quote; use the agent"));
+    }
+    Ok(())
 }

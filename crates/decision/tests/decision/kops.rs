@@ -235,6 +235,22 @@ fn a_revoked_or_native_machine_and_a_name_that_is_held_get_nothing() {
 }
 
 #[test]
+fn a_key_that_is_enrolled_between_the_look_up_and_the_verdict_counts() {
+    let kops = KopsNode::new();
+    let Ok(KopsCheck::Proven(proven)) = kops.reach() else { panic!("not proven") };
+    let record = Record { enrolled_key: Some(Fingerprint::of(b"key")), ..Record::default() };
+    let found = KopsContext {
+        record,
+        owner: None,
+        gone: None,
+        outages: vec![],
+        node: None,
+        now: kops.world.now,
+    };
+    assert!(refusal(proven.judge(None, found)).to_string().contains("nodeup gives no quote"));
+}
+
+#[test]
 fn a_native_join_between_the_look_up_and_the_verdict_wins() {
     let kops = KopsNode::new();
     let Ok(KopsCheck::Proven(proven)) = kops.reach() else { panic!("not proven") };

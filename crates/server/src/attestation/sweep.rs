@@ -93,14 +93,15 @@ impl Leases {
         verifier: &Verifier,
         records: &'a [(Claim, Record)],
     ) -> Review<'a> {
-        let Verifier { policy, enforcer, clock, .. } = verifier;
+        let Verifier { policy, enforcer, heard, clock, .. } = verifier;
         let enforcer = enforcer.as_ref().filter(|enforcer| enforcer.enforces());
         let review = consequences(records, policy, enforcer.is_some(), None, clock.now());
         let Some(enforcer) = enforcer.filter(|_| !review.held.is_empty()) else {
             *self = Self::default();
             return review;
         };
-        if self.asked_at.is_none_or(|at| at.elapsed() >= HEARTBEAT) {
+        // Just after an outage of the API, every Lease is old.
+        if heard.has_settled() && self.asked_at.is_none_or(|at| at.elapsed() >= HEARTBEAT) {
             let (read_at, read) = (clock.now(), enforcer.cluster.heartbeats().await);
             let keep = |renewed_at| self.latest = Some(Heartbeats { renewed_at, read_at });
             if let Some(problem) = self.last_error.if_new(read.map(keep).map_err(Error::from)) {
@@ -108,7 +109,13 @@ impl Leases {
             }
             self.asked_at = Some(Instant::now());
         }
-        consequences(records, policy, true, self.latest.as_ref(), clock.now())
+        let mut review = consequences(records, policy, true, self.latest.as_ref(), clock.now());
+        // Replicas read the Leases at different times, so they would undo each other's changes.
+        let is_leader = enforcer.is_leader() || verifier.replica_watch().is_none();
+        review.changes.retain(|(_, health, next)| {
+            is_leader && (self.latest.is_some() || *next > health.consequence)
+        });
+        review
     }
 }
 

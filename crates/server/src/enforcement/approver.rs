@@ -70,11 +70,17 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
 }
 
 async fn becomes_allowed(enforcer: &Enforcer, csr: &Csr, certificate: &Certificate) -> bool {
-    sleep(TAKE_OVER_SIGNED.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
-    let owner = csr.request.node().and_then(|name| enforcer.ledger.cached(&name)?.owner);
-    owner.is_some_and(|owner| {
-        owner.record.allows_certificate(certificate.usage, certificate.fingerprint)
-    })
+    let name = csr.request.node();
+    let is_allowed = || {
+        let owner = name.as_ref().and_then(|name| enforcer.ledger.cached(name)?.owner);
+        owner.is_some_and(|owner| {
+            owner.record.allows_certificate(certificate.usage, certificate.fingerprint)
+        })
+    };
+    if !is_allowed() {
+        sleep(TAKE_OVER_SIGNED.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
+    }
+    is_allowed()
 }
 
 async fn decide(

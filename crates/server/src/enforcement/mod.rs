@@ -295,7 +295,8 @@ impl Enforcer {
         let Self { rules, policy: Policy { exemptions, .. }, .. } = self;
         let is_gated =
             rules.enforces && rules.has_webhooks && exemptions.unadopted == Unadopted::Deny;
-        is_gated && !exemptions.is_control_plane(name.as_str()) && !self.may_have_node(name)
+        let is_exempt = exemptions.is_control_plane(name.as_str()) || self.is_api_server_host(name);
+        is_gated && !is_exempt && !self.may_have_node(name)
     }
 
     /// Wakes the label controller, because an embedded ledger has no watch that would do so.

@@ -125,11 +125,12 @@ impl Join {
             attempt.add(&claimed);
         }
 
-        // This read only picks the caller's rate limits and keeps a node's name and group. The
-        // last checks read the record again.
+        // This read picks the caller's rate limits, keeps a node's name and group, and says whether a TPM
+        // is challenged. The last checks look at the record again, so the watch will do where no TPM is offered.
         let is_expected = |record: &Record| {
-            *record == Record::default()
-                || CallerClass::of(record, identity_key) == CallerClass::Owner
+            tpm.is_none()
+                && (*record == Record::default()
+                    || CallerClass::of(record, identity_key) == CallerClass::Owner)
         };
         let record =
             match ledger.watched_record(claimed.claim()).filter(|seen| is_expected(&seen.value)) {
@@ -250,7 +251,12 @@ impl Join {
             return Ok(None);
         };
         let before = self.attempt.clone();
-        if let Ok((admitted, basis)) = by(deadline, self.admit(requested, state, permit)).await {
+        let read =
+            context::read(&self.verifier, &requested, state, before.agent_version.clone(), permit);
+        let (context, basis) = by(deadline, read).await?;
+        let admitted = self.attempt.admit(requested, context).result;
+        // The record of a new key would be a false finding, if the watch has missed the end of a reimage.
+        if let Some(admitted) = admitted.ok().filter(|admitted| !admitted.has_new_key()) {
             match self.commit(admitted, basis).await {
                 Err(Refusal::LostRace) => {}
                 result => return result.map(Some),

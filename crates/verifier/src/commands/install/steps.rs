@@ -68,7 +68,7 @@ impl Step {
             Self::Units => format!("Write {AUTHORIZATION_DIR}, and start or restart the units {}", UNITS.join(", ")),
             Self::Admission => "Apply the admission policies and the webhooks".into(),
             Self::Signer => format!("Restart controller-manager with --kube-api-qps={}, so that it signs kubelets' certificates faster", signer::RATE),
-Self::ApiServer => "RESTART this host's API server with the authorization config. It is down for up to a minute".into(),
+            Self::ApiServer => "RESTART this host's API server with the authorization config. It is down for up to a minute".into(),
             Self::KubeadmConfig => "Add the authorization config to kubeadm's ClusterConfiguration, so that upgrades keep it".into(),
         }
     }

@@ -202,7 +202,7 @@ impl Plan<'_> {
             Step::ReleaseNodes => format!("Stop the agent and restart the kubelet on each node, through a pod. Nodes: {}", self.nodes.len()),
             Step::Save => "Save the ledger and the custom resources".into(),
             Step::Signer => "Restart controller-manager with its default rate of requests".into(),
-Step::ApiServer if self.own_authorizers.is_some() => "Leave only your own authorizers in the authorization config".into(),
+            Step::ApiServer if self.own_authorizers.is_some() => "Leave only your own authorizers in the authorization config".into(),
             Step::ApiServer => "RESTART this host's API server without the authorization config, and take that out of kubeadm's".into(),
             Step::Units => format!("Stop and disable the units {}", UNITS.join(", ")),
             Step::Objects => "Delete nodeproof's policies, roles, CAs, custom resources and ledger".into(),
