@@ -12,6 +12,7 @@ use nodeproof_decision::Record;
 use nodeproof_decision::kops::{Bootstrap, KopsCallback, KopsCheck, KopsContext, Proven};
 use nodeproof_decision::{Attestation, Check, Lock, Refusal};
 use nodeproof_kops::{Reply, Request, RequestKind, parse_token};
+use nodeproof_ledger::JoinState;
 use nodeproof_protocol::{AuditId, Claim, Fingerprint};
 use nodeproof_providers::{Caller, CallerClass, Provider};
 use nodeproof_system::Backoff;
@@ -74,9 +75,10 @@ impl<'a> Call<'a> {
 
         let (attestation, provider) = self.attest(token, &request).await?;
 
+        // The later steps are boxed, so that the thousands that wait for the cloud in a storm stay small.
         let mut retry = self.deadline.retry();
         let reach = loop {
-            match self.locate(provider, &attestation).await {
+            match Box::pin(self.locate(provider, &attestation)).await {
                 Ok(reach) => break reach,
                 Err(refusal) => retry.after(refusal, &mut self.attempt).await?,
             }
@@ -84,13 +86,17 @@ impl<'a> Call<'a> {
         // This is not retried, since nodeup answers each request's challenge once.
         let proven = match reach {
             KopsCheck::Proven(proven) => proven,
-            KopsCheck::Callback(callback) => self.call_back(callback, &request).await?,
+            KopsCheck::Callback(callback) => Box::pin(self.call_back(callback, &request)).await?,
         };
         on_proven(&proven.instance().id);
 
         let mut retry = self.deadline.retry();
         loop {
-            match Box::pin(self.answer(&proven, &request, token, body)).await {
+            let answer = async {
+                let permit = by(self.deadline.at, self.verifier.limits.finishing()).await?;
+                Box::pin(self.answer(&proven, &request, (token, body), permit)).await
+            };
+            match answer.await {
                 Ok(reply) => return Ok(reply),
                 Err(refusal) => retry.after(refusal, &mut self.attempt).await?,
             }
@@ -187,11 +193,11 @@ impl<'a> Call<'a> {
         &mut self,
         proven: &Proven,
         request: &Request,
-        token: &str,
-        body: &[u8],
+        (token, body): (&str, &[u8]),
+        mut permit: JoinPermit<'_>,
     ) -> Result<Reply, Refusal> {
         let verifier @ Verifier { committer, clock, .. } = self.verifier;
-        let mut permit = by(self.deadline.at, verifier.limits.finishing()).await?;
+
         let judge = judge(verifier, proven, request.hash_of_keys(), &mut permit);
         let (bootstrap, basis) = self.attempt.run(Check::Need, judge).await?;
         if !self.wants_certificates {
@@ -212,8 +218,27 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Reads the ledger and the cluster afresh, and runs the last checks.
+/// Runs the last checks. A first join's certificates rest on swaps, which prove what the ledger's watch shows.
+/// Anything else rests on a fresh read, and so does every refusal.
 async fn judge<'p>(
+    verifier: &Verifier,
+    proven: &'p Proven,
+    keys: Option<Fingerprint>,
+    permit: &mut JoinPermit<'_>,
+) -> Result<(Bootstrap<'p>, Basis), Refusal> {
+    let (instance, name) = (&proven.instance().id, &proven.node().name);
+    if keys.is_some()
+        && let Some(state) = verifier.watched_for_join(instance, name).await
+        && state.0.value == Record::default()
+        && let Ok(judged) = judge_on(state, verifier, proven, keys, permit).await
+    {
+        return Ok(judged);
+    }
+    judge_on(verifier.read_for_join(instance, name).await?, verifier, proven, keys, permit).await
+}
+
+async fn judge_on<'p>(
+    (record, name): JoinState,
     verifier: &Verifier,
     proven: &'p Proven,
     keys: Option<Fingerprint>,
@@ -221,7 +246,7 @@ async fn judge<'p>(
 ) -> Result<(Bootstrap<'p>, Basis), Refusal> {
     let enforcer = verifier.enforcer.as_ref().expect("a valid config with `kops` has `kubernetes`");
     let (instance, node) = (&proven.instance().id, proven.node());
-    let (record, name) = verifier.read_for_join(instance, &node.name).await?;
+
     let lock = Lock::Name(node.name.clone());
     let context = KopsContext {
         record: record.value,

@@ -53,6 +53,11 @@ impl Vm {
                 "etc/cloud/cloud.cfg.d/99-lab.cfg",
                 "datasource_list: [NoCloud]\nssh_genkeytypes: []\nlocale: false",
             ),
+            // User-data is for an image that has a kubelet.
+            (
+                "etc/systemd/system/kubelet.service",
+                "[Service]\nExecStart=/bin/sleep infinity\n[Install]\nWantedBy=multi-user.target",
+            ),
             ("var/lib/cloud/seed/nocloud/meta-data", "instance-id: lab"),
             ("var/lib/cloud/seed/nocloud/network-config", &network),
             ("var/lib/cloud/seed/nocloud/user-data", user_data),

@@ -11,6 +11,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Lookup};
 use nodeproof_decision::LookupResult;
@@ -228,7 +229,7 @@ impl Join {
             let admit = async {
                 let state =
                     verifier.read_for_join(requested.claim(), &requested.node().name).await?;
-                self.admit(*requested, state, &mut permit).await
+                Box::pin(self.admit(*requested, state, &mut permit)).await
             };
             let (admitted, basis) = by(deadline, admit).await?;
             self.commit(admitted, basis).await
@@ -364,12 +365,13 @@ impl Join {
 
 /// Runs `step` under an overall deadline. Each wait inside a step has its own timeout, but together
 /// they could exceed the agent's timeout.
-pub async fn by<T>(
+pub fn by<T>(
     deadline: Instant,
     step: impl Future<Output = Result<T, Refusal>>,
-) -> Result<T, Refusal> {
+) -> impl Future<Output = Result<T, Refusal>> {
+    // An `async fn` would hold two copies of `step`, in each of thousands of joins.
     let late = |_| Refusal::RateLimited("this step of the join timed out while it waited".into());
-    tokio::time::timeout_at(deadline, step).await.map_err(late)?
+    tokio::time::timeout_at(deadline, step).map(move |ended| ended.map_err(late)?)
 }
 
 fn out_of_order() -> Refusal {

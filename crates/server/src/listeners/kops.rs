@@ -50,8 +50,10 @@ pub async fn serve(
         return metrics.connection(Opening::OverLimit);
     }
     let _ = tcp.set_nodelay(true);
-    let handshake =
-        timeout(READ_TIMEOUT, TlsAcceptor::from(kops.served().pki.tls.clone()).accept(tcp));
+    let handshake = Box::pin(timeout(
+        READ_TIMEOUT,
+        TlsAcceptor::from(kops.served().pki.tls.clone()).accept(tcp),
+    ));
     let Some(Some(Ok(Ok(tls)))) =
         shared.draining.run_until_cancelled(permit.lost.run_until_cancelled(handshake)).await
     else {
@@ -60,7 +62,7 @@ pub async fn serve(
     metrics.connection(Opening::Established);
     let (mut extensions, permit) = (Extensions::new(), Arc::new(permit));
     extensions.insert((shared.clone(), source, permit.clone()));
-    speak_http(tls, routes.clone(), extensions, MAX_HEAD_BYTES, &permit).await;
+    speak_http(Box::new(tls), routes.clone(), extensions, MAX_HEAD_BYTES, &permit).await;
 }
 
 async fn bootstrap(
@@ -125,7 +127,7 @@ async fn answer(
             (([(CONTENT_TYPE, "application/json")], reply.to_line()).into_response(), false, place)
         }
         Err(refusal) => {
-            let (audit_id, is_held) = call.refuse(&refusal).await;
+            let (audit_id, is_held) = Box::pin(call.refuse(&refusal)).await;
             (failure(&refusal, audit_id).into_response(), is_held, place)
         }
     }
