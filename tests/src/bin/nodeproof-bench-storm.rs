@@ -153,6 +153,7 @@ fn installed(nodes: u32, signer_rate: u32) {
     });
 
     world.install();
+    runtime.block_on(wait_for_signer(&world));
     let others = [6, 7].map(|last| world.site.replica(&world.host(last)));
     for (replica, file) in
         others.iter().flat_map(|replica| ["join-ca.crt", "join-ca.key"].map(|file| (replica, file)))
@@ -179,6 +180,15 @@ fn installed(nodes: u32, signer_rate: u32) {
         "  controller-manager alone takes {stock:.1?}; the storm, {:.2} times that",
         took.div_duration_f64(stock)
     );
+}
+
+/// controller-manager needs a while to watch again after the API server's restart.
+async fn wait_for_signer(world: &Enforced) {
+    let cluster =
+        Cluster::connect(Some(&world.cluster.path("super-admin.conf")), None).await.unwrap();
+    let request =
+        rcgen::CertificateParams::default().serialize_request(&rcgen::KeyPair::generate().unwrap());
+    cluster.sign_for_verifier(request.unwrap().der()).await.unwrap();
 }
 
 fn flood(nodes: u32) {
