@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::commit::Basis;
 use crate::join::by;
 use crate::kops::{Kops, Served};
-use crate::limits::permit::JoinPermit;
+use crate::limits::permit::Permit;
 use crate::takeover;
 use crate::verifier::Verifier;
 
@@ -194,7 +194,7 @@ impl<'a> Call<'a> {
         proven: &Proven,
         request: &Request,
         (token, body): (&str, &[u8]),
-        mut permit: JoinPermit<'_>,
+        mut permit: Permit<'_>,
     ) -> Result<Reply, Refusal> {
         let verifier @ Verifier { committer, clock, .. } = self.verifier;
 
@@ -224,7 +224,7 @@ async fn judge<'p>(
     verifier: &Verifier,
     proven: &'p Proven,
     keys: Option<Fingerprint>,
-    permit: &mut JoinPermit<'_>,
+    permit: &mut Permit<'_>,
 ) -> Result<(Bootstrap<'p>, Basis), Refusal> {
     let (instance, name) = (&proven.instance().id, &proven.node().name);
     if keys.is_some()
@@ -242,7 +242,7 @@ async fn judge_on<'p>(
     verifier: &Verifier,
     proven: &'p Proven,
     keys: Option<Fingerprint>,
-    permit: &mut JoinPermit<'_>,
+    permit: &mut Permit<'_>,
 ) -> Result<(Bootstrap<'p>, Basis), Refusal> {
     let enforcer = verifier.enforcer.as_ref().expect("a valid config with `kops` has `kubernetes`");
     let (instance, node) = (&proven.instance().id, proven.node());

@@ -42,16 +42,21 @@ impl Kubelets {
         config.auth_info = AuthInfo::default();
         config.auth_info.token = Some(token.into());
         let api = requests(config);
-        let (object, _key) = Kubernetes::signing_request(
+        let (mut object, _key) = Kubernetes::signing_request(
             &node,
             &[],
             "kubernetes.io/kube-apiserver-client-kubelet",
             "client auth",
         );
+        object["metadata"] = serde_json::json!({ "name": node });
         let request = serde_json::from_value(object).unwrap();
         for tries in 1.. {
             // The API server learns of a new token from a watch.
-            let Err(error) = api.create(&PostParams::default(), &request).await else { return };
+            let error = match api.create(&PostParams::default(), &request).await {
+                Ok(_) => return,
+                Err(kube::Error::Api(status)) if status.code == 409 => return,
+                Err(error) => error,
+            };
             assert!(tries < TRIES, "{node}: {error}");
             tokio::time::sleep(Duration::from_millis(100) * tries as u32).await;
         }
@@ -65,9 +70,12 @@ impl Kubelets {
         let all = async {
             while signed.len() < count as usize {
                 let Some(Ok(request)) = changes.next().await else { continue };
-                let has_certificate =
-                    request.status.as_ref().is_some_and(|status| status.certificate.is_some());
-                signed.extend(has_certificate.then(|| request.name_any()));
+                let (name, status) = (request.name_any(), request.status.unwrap_or_default());
+                assert!(
+                    status.conditions.iter().flatten().all(|is| is.type_ == "Approved"),
+                    "{name}: {status:?}"
+                );
+                signed.extend(status.certificate.map(|_| name));
             }
         };
         timeout(TIMEOUT, all).await.unwrap();

@@ -308,3 +308,27 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_record_keeps_the_name_of_a_renamed_entry() {
+    let mut world = World::new();
+    world.set(Instance::ENTRY, "renamed");
+    assert_eq!(world.join().unwrap().next_record(&[], None).listed_as.unwrap().as_str(), "renamed");
+}
+
+#[test]
+fn the_last_checks_can_run_again_unless_a_tpm_was_challenged() {
+    let world = World::new();
+    let requested = world.answer().unwrap().without_tpm().check_requests(world.finish()).unwrap();
+    assert!(requested.try_clone().unwrap().admit(world.join_context(), &mut drop).result.is_ok());
+    let machine = crate::chip::Attesting::trusting(&[Trust::FirstUse]);
+    assert!(
+        machine
+            .challenged()
+            .0
+            .check_requests(machine.world.finish())
+            .unwrap()
+            .try_clone()
+            .is_none()
+    );
+}

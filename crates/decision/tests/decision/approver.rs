@@ -142,10 +142,14 @@ fn only_a_fresh_lease_shows_that_a_name_is_a_control_plane_host() {
     let request = cluster.world.client(token("zzzzzz", "system:bootstrappers"), "cp-2");
     let without = cluster.pending(&request);
     assert!(without.starts_with("deny "), "{without}");
-    cluster.lease = Some(cluster.world.now - SignedDuration::from_secs(61));
+    cluster.lease = Some(cluster.world.now - SignedDuration::from_secs(60));
     assert_eq!(cluster.pending(&request), without);
     cluster.lease = Some(cluster.world.now - SignedDuration::from_secs(10));
     assert_eq!(cluster.pending(&request), "approve");
+
+    // Only a token's request is worth a read of the leases.
+    cluster.pending(&cluster.world.client(cluster.world.kubelet("cp-2", 1), "cp-2"));
+    assert_eq!(cluster.fetched, [CsrFact::Node("cp-2".parse().unwrap())]);
 }
 
 #[test]
@@ -158,6 +162,10 @@ fn a_trusted_controller_s_addresses_count_but_never_the_api_server_s() {
     assert_eq!(serving(&mut cluster, "198.18.7.7"), "approve");
     assert_ne!(serving(&mut cluster, "198.18.0.1"), "approve");
     assert_ne!(serving(&mut cluster, "api.prod"), "approve");
+    cluster.world.node_addresses.push("lb.internal".into());
+    assert_eq!(serving(&mut cluster, "lb.internal"), "approve");
+    cluster.rules.api_host = Some("LB.internal".into());
+    assert_ne!(serving(&mut cluster, "lb.internal"), "approve");
     // Without the webhook, a kubelet can write any address into its own Node.
     cluster.rules.has_webhooks = false;
     assert_ne!(serving(&mut cluster, "198.18.7.7"), "approve");
@@ -199,7 +207,8 @@ fn a_name_is_enough_only_for_a_node_that_an_agentless_verifier_has_labelled() {
     cluster.world.policy.exemptions.unadopted = Unadopted::Allow;
     let request = cluster.world.serving(&["node-a", "198.18.0.11"]);
     assert_eq!(cluster.pending(&request), "ignore");
-    let (key, value) = NodeMetadata::agentless_label();
+    let (key, value) =
+        ("node-restriction.kubernetes.io/attestation".to_owned(), "agentless".to_owned());
     cluster.labels.insert(key.clone(), "cloud".into());
     assert_eq!(cluster.pending(&request), "ignore");
     cluster.labels.insert(key, value);

@@ -132,7 +132,7 @@ fn a_machine_whose_certificates_have_expired_takes_no_place() {
     world.record.certificates.push(world.certificate(1));
     let mut records = fleet(&world, &[HealthState::Stale; 2]);
     assert_eq!(review(&world, &mut records, true), (1, 1));
-    world.wait(400 * 86_400);
+    world.now = world.record.certificates.iter().map(|one| one.expires_at).max().unwrap();
     assert_eq!(review(&world, &mut records, true), (0, 0));
 }
 
@@ -144,6 +144,7 @@ fn only_a_good_machine_that_is_admitted_turns_stale() {
         &[HealthState::Good, HealthState::Bad, HealthState::Stale, HealthState::Good],
     );
     records[3].1.revocation = Some(world.revocation());
+    assert_eq!(world.policy.continuous_rules(&records[0].1).unwrap().max_affected, 10);
     let is_stale = |seconds| {
         Vec::from_iter(records.iter().map(|(_, record)| {
             matches!(

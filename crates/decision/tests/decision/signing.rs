@@ -298,6 +298,8 @@ fn an_agentless_node_gets_what_the_machine_of_its_own_name_has() {
             [(claim("inventory/node-a"), LookupResult::NotListed), (claim(ME), world.lookup())];
         world.policy.judge_agentless(request, &candidates).map_err(|denial| denial.code())
     };
+    let managed = joined();
+    assert!(!managed.judge(&managed.serving(&["node-a"])).unwrap().unwrap().is_agentless());
     let own = world.serving(&["node-a", "198.18.0.11"]);
     let approval = judge(&world, &own).unwrap();
     assert!(

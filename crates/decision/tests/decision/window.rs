@@ -7,6 +7,7 @@ use nodeproof_decision::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::chip::Attesting;
 use crate::world::*;
 
 fn is_closed(world: &World) -> bool {
@@ -33,6 +34,13 @@ fn a_listed_machine_has_a_window_too() {
     world.join().unwrap();
     world.wait(1);
     assert!(is_closed(&world));
+
+    let mut machine = Attesting::trusting(&[]);
+    machine.world.policy.groups[1].membership = Membership::Listed;
+    machine.world.policy.groups[1].listing_window = Some(Duration::from_secs(60));
+    machine.world.set(Instance::ENDORSEMENT_KEY, &machine.chip.fingerprint().to_string());
+    machine.world.wait(61);
+    assert!(machine.join().is_ok(), "a listed TPM needs no window");
 }
 
 #[test]

@@ -15,9 +15,13 @@ use nodeproof_ledger::{LockState, plan};
 use tokio::time::sleep;
 
 use super::Enforcer;
+use crate::limits::permit::Permit;
 
-/// Each request is assigned to one replica, so that usually only one does the work and records it. The others
-/// take up a request that is still pending after this time.
+/// This is twice as many as there are joins in their last step, because a token's request takes about twice as
+/// many calls as its join. In a storm, the joins then wait, and the kubelets do not.
+pub const AT_ONCE: usize = 32;
+/// Each request is assigned to one replica, so that usually only one does the work and records it. Another that
+/// has time takes up a request that is still pending after this long.
 const TAKE_OVER_PENDING: SignedDuration = SignedDuration::from_secs(10);
 /// A certificate is taken up sooner, because the webhook waits only a second for it to be allowed.
 const TAKE_OVER_SIGNED: Duration = Duration::from_millis(400);
@@ -41,12 +45,11 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
         Stage::Approved | Stage::Closed(_) => return Ok(()),
     };
     if !enforcer.is_assigned(&csr.request.uid) {
+        let is_early =
+            enforcer.clock.now().duration_since(csr.created_at).abs() < TAKE_OVER_PENDING;
+        let is_busy = enforcer.approvals.available_permits() < AT_ONCE / 2;
         match &certificate {
-            None if enforcer.clock.now().duration_since(csr.created_at).abs()
-                < TAKE_OVER_PENDING =>
-            {
-                return Err(Requeue);
-            }
+            None if is_early || is_busy => return Err(Requeue),
             Some(certificate) if becomes_allowed(&enforcer, &csr, certificate).await => {
                 return Ok(());
             }
@@ -88,7 +91,7 @@ async fn decide(
     csr: &Csr,
     signed: Option<&Certificate>,
 ) -> Result<(), Refusal> {
-    let name = csr.request.node();
+    let (name, mut permit) = (csr.request.node(), Permit::take(&enforcer.approvals).await?);
     let owner = match &name {
         Some(name) => enforcer.ledger.lock_state(name).await?,
         None => LockState::default(),
@@ -124,6 +127,10 @@ async fn decide(
             Some(certificate) => approver.on_signed(certificate.clone(), csr.created_at),
         };
         match action {
+            CsrAction::Fetch(fact @ CsrFact::Instance(_)) => {
+                permit.release_while(fetch(enforcer, fact, &mut facts)).await?;
+                continue;
+            }
             CsrAction::Fetch(fact) => {
                 fetch(enforcer, fact, &mut facts).await?;
                 continue;

@@ -112,12 +112,17 @@ impl Enforcer {
     pub async fn mutate_request(&self, review: Admission<Csr>) -> Reply {
         let Some(request) = review.signing_request() else { return Ok(review.allow(None)) };
         let owner = match request.node() {
-            Some(name) => self.ledger.managed_owner(&name).await?,
+            // The API server queues tokens' requests with the verifier's own. In a storm, those that wait for this
+            // webhook would take every place, and a read would never get its turn.
+            Some(name) => match self.ledger.cached(&name) {
+                Some(Cached { owner: Some(owner), is_live: true }) => Some(owner),
+                _ => self.ledger.managed_owner(&name).await?.map(Arc::new),
+            },
             None => None,
         };
-        let Some(Owner { record, .. }) = owner else { return Ok(review.allow(None)) };
+        let Some(Owner { record, .. }) = owner.as_deref() else { return Ok(review.allow(None)) };
         let configured = self.rules.lifetime(request.usage);
-        let longest = record.registration.map_or(configured, |registration| {
+        let longest = record.registration.as_ref().map_or(configured, |registration| {
             registration.longest_life(request.usage, configured, self.clock.now())
         });
         let is_too_long = request.lifetime.is_none_or(|life| life > longest);

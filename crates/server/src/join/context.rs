@@ -12,7 +12,7 @@ use nodeproof_protocol::AgentVersion;
 
 use crate::commit::Basis;
 use crate::enforcement::Enforcer;
-use crate::limits::permit::JoinPermit;
+use crate::limits::permit::Permit;
 use crate::takeover;
 use crate::verifier::Verifier;
 
@@ -22,7 +22,7 @@ pub async fn read<'a>(
     requested: &Requested,
     (record, name): JoinState,
     agent_version: Option<AgentVersion>,
-    permit: &mut JoinPermit<'_>,
+    permit: &mut Permit<'_>,
 ) -> Result<(JoinContext<'a>, Basis), Refusal> {
     let Verifier { committer, enforcer, inventory, outages, clock, .. } = verifier;
     let (instance, node) = (requested.claim(), requested.node());
@@ -71,7 +71,7 @@ async fn read_tpm(
     verifier: &Verifier,
     requested: &Requested,
     record: &Record,
-    permit: &mut JoinPermit<'_>,
+    permit: &mut Permit<'_>,
 ) -> Result<(TpmContext, Option<(Lock, LockState)>), Refusal> {
     let Some(key) = requested.endorsement_key() else { return Ok(Default::default()) };
     let (instance, lock) = (requested.claim(), Lock::Tpm(key));

@@ -34,7 +34,7 @@ use tokio::time::Instant;
 
 use crate::attestation;
 use crate::commit::Basis;
-use crate::limits::permit::JoinPermit;
+use crate::limits::permit::Permit;
 use crate::verifier::Verifier;
 use crate::{callback, status};
 
@@ -242,7 +242,7 @@ impl Join {
     async fn try_on_watch(
         &mut self,
         requested: &Requested,
-        permit: &mut JoinPermit<'_>,
+        permit: &mut Permit<'_>,
         deadline: Instant,
     ) -> Result<Option<Grant>, Refusal> {
         let state = self.verifier.watched_for_join(requested.claim(), &requested.node().name).await;
@@ -282,7 +282,7 @@ impl Join {
         &mut self,
         requested: Requested,
         state: JoinState,
-        permit: &mut JoinPermit<'_>,
+        permit: &mut Permit<'_>,
     ) -> Result<(Admitted, Basis), Refusal> {
         let verifier @ Verifier { audit_writer, ledger, .. } = &*self.verifier;
         let (instance, agent_version) =

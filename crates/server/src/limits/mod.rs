@@ -18,7 +18,7 @@ use nodeproof_ratelimit::{KeyedRateLimiter, KeyedSemaphore, RateLimiter, Source}
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use crate::limits::permit::JoinPermit;
+use crate::limits::permit::Permit;
 
 /// One source may open a burst of connections twice the size of the largest cluster, since all
 /// nodes may be behind one address. The rate after that is more than a verifier can serve.
@@ -37,9 +37,10 @@ const PROVEN_PER_MACHINE: usize = 8;
 /// This many joins in their last step are enough to share each disk sync and to keep a remote
 /// signer busy. More would only use memory.
 const FINISHING: usize = 256;
-/// With the ledger in the cluster, each join in its last step uses a connection to the API server,
-/// which the webhooks and the rest of the cluster also need.
-const FINISHING_THROUGH_THE_API: usize = 64;
+/// With the ledger in the cluster, each join in its last step has a request at the API server. By default that
+/// queues 300 requests of one user, and refuses more, even the verifier's watches. With these joins and the
+/// approver's requests, six replicas stay below that.
+const FINISHING_THROUGH_THE_API: usize = 16;
 /// Anyone may request `/readyz`, and each request reads the ledger.
 const PROBES: usize = 4;
 /// Each renewal costs an audit record and two certificates. A healthy node renews twice in a
@@ -169,8 +170,8 @@ impl Limits {
     }
 
     /// Waits for a permit to run a join's last step. Hold it until that step ends.
-    pub async fn finishing(&self) -> Result<JoinPermit<'_>, Refusal> {
-        JoinPermit::take(&self.finishing).await
+    pub async fn finishing(&self) -> Result<Permit<'_>, Refusal> {
+        Permit::take(&self.finishing).await
     }
 
     pub async fn probe(&self) -> Option<SemaphorePermit<'_>> {
@@ -219,7 +220,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn proven_callers_are_bounded_for_each_machine_and_for_the_ledger() {
-        for (is_in_cluster, most) in [(true, 64), (false, 256)] {
+        for (is_in_cluster, most) in [(true, 16), (false, 256)] {
             let (limits, claim) = (Limits::new(is_in_cluster), "inventory/a".parse().unwrap());
             let (mut proven, mut finishing) = (Vec::new(), Vec::new());
             for _ in 0..300 {

@@ -1,4 +1,4 @@
-//! Permits for a join's last step, which limit its memory use and its load on the ledger.
+//! Permits for a join's last step or for a signing request, which limit memory use and the load on the ledger.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -10,12 +10,12 @@ use tokio::time::timeout;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct JoinPermit<'a> {
+pub struct Permit<'a> {
     permits: &'a Semaphore,
     permit: Option<SemaphorePermit<'a>>,
 }
 
-impl<'a> JoinPermit<'a> {
+impl<'a> Permit<'a> {
     pub async fn take(permits: &'a Semaphore) -> Result<Self, Refusal> {
         match timeout(TIMEOUT, permits.acquire()).await {
             Ok(Ok(permit)) => Ok(Self { permits, permit: Some(permit) }),
@@ -50,28 +50,27 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_permit_serves_another_while_the_cloud_is_asked_and_is_then_waited_for_again() {
         let (permits, start) = (Semaphore::new(1), Instant::now());
-        let mut permit = JoinPermit::take(&permits).await.unwrap();
+        let mut permit = Permit::take(&permits).await.unwrap();
         let slow = async {
             let cloud = sleep(Duration::from_secs(1)).map(Ok);
             permit.release_while(cloud).await.unwrap();
             start.elapsed().as_secs()
         };
         let other = async {
-            let (_permit, got) =
-                (JoinPermit::take(&permits).await.unwrap(), start.elapsed().as_secs());
+            let (_permit, got) = (Permit::take(&permits).await.unwrap(), start.elapsed().as_secs());
             sleep(Duration::from_secs(5)).await;
             got
         };
         assert_eq!(tokio::join!(slow, other), (5, 0));
-        assert!(JoinPermit::take(&permits).await.is_err());
+        assert!(Permit::take(&permits).await.is_err());
     }
 
     #[tokio::test(start_paused = true)]
     async fn one_with_nothing_to_ask_keeps_its_permit() {
         let permits = Semaphore::new(1);
-        let mut permit = JoinPermit::take(&permits).await.unwrap();
+        let mut permit = Permit::take(&permits).await.unwrap();
         let (other, own) =
-            tokio::join!(JoinPermit::take(&permits), permit.release_while(async { Ok(()) }));
+            tokio::join!(Permit::take(&permits), permit.release_while(async { Ok(()) }));
         assert!(other.is_err() && own.is_ok());
     }
 }
