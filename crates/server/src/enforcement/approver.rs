@@ -17,8 +17,7 @@ use tokio::time::sleep;
 use super::Enforcer;
 use crate::limits::permit::Permit;
 
-/// This is twice as many as there are joins in their last step, because a token's request takes about twice as
-/// many calls as its join. In a storm, the joins then wait, and the kubelets do not.
+/// Each has a call at the API server, whose queues these share with the joins in their last step.
 pub const AT_ONCE: usize = 32;
 /// Each request is assigned to one replica, so that usually only one does the work and records it. Another that
 /// has time takes up a request that is still pending after this long.
@@ -45,15 +44,16 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
         Stage::Approved | Stage::Closed(_) => return Ok(()),
     };
     if !enforcer.is_assigned(&csr.request.uid) {
-        let is_early =
+        if let Some(certificate) = &certificate
+            && becomes_allowed(&enforcer, &csr, certificate).await
+        {
+            return Ok(());
+        }
+        let is_young =
             enforcer.clock.now().duration_since(csr.created_at).abs() < TAKE_OVER_PENDING;
         let is_busy = enforcer.approvals.available_permits() < AT_ONCE / 2;
-        match &certificate {
-            None if is_early || is_busy => return Err(Requeue),
-            Some(certificate) if becomes_allowed(&enforcer, &csr, certificate).await => {
-                return Ok(());
-            }
-            _ => {}
+        if is_busy || is_young && certificate.is_none() {
+            return Err(Requeue);
         }
     }
     match decide(&enforcer, &csr, certificate.as_ref()).await {

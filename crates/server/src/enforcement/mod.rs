@@ -37,6 +37,7 @@ use self::denials::Reports;
 use crate::audit::AuditWriter;
 use crate::commit::Committer;
 use crate::deny_list::DenyLists;
+use crate::limits::permit::Permit;
 use crate::providers::Providers;
 
 /// A kubelet that starts opens about ten watches at once.
@@ -299,6 +300,12 @@ impl Enforcer {
             rules.enforces && rules.has_webhooks && exemptions.unadopted == Unadopted::Deny;
         let is_exempt = exemptions.is_control_plane(name.as_str()) || self.is_api_server_host(name);
         is_gated && !is_exempt && !self.may_have_node(name)
+    }
+
+    /// Waits behind the signing requests that are queued. In a storm, joins would otherwise hand out tokens faster
+    /// than their certificates are allowed, and those kubelets would be denied for minutes.
+    pub async fn yield_to_approver(&self) -> Result<(), Refusal> {
+        Permit::take(&self.approvals).await.map(drop)
     }
 
     /// Wakes the label controller, because an embedded ledger has no watch that would do so.

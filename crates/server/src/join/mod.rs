@@ -220,6 +220,9 @@ impl Join {
         let check = async { challenged.check_requests(finish) };
         let requested = Box::new(Box::pin(self.attempt.run(Check::Requests, check)).await?);
         let mut permit = by(deadline, verifier.limits.finishing()).await?;
+        if let Some(enforcer) = &verifier.enforcer {
+            by(deadline, enforcer.yield_to_approver()).await?;
+        }
 
         // The rest is boxed, so that the joins that wait for a permit stay small.
         Box::pin(async {
