@@ -92,9 +92,12 @@ impl<'a> Call<'a> {
 
         let mut retry = self.deadline.retry();
         loop {
+            // Only the swaps for certificates can prove the watch, and a second try may mean that it lags.
+            let may_watch = self.wants_certificates && retry.earlier.is_none();
             let answer = async {
-                let permit = by(self.deadline.at, self.verifier.limits.finishing()).await?;
-                Box::pin(self.answer(&proven, &request, (token, body), permit)).await
+                let permit = by(self.deadline.at, self.verifier.limits.finishing());
+                let permit = self.deadline.bound(permit).await?;
+                Box::pin(self.answer(&proven, &request, (token, body), permit, may_watch)).await
             };
             match answer.await {
                 Ok(reply) => return Ok(reply),
@@ -195,10 +198,11 @@ impl<'a> Call<'a> {
         request: &Request,
         (token, body): (&str, &[u8]),
         mut permit: Permit<'_>,
+        may_watch: bool,
     ) -> Result<Reply, Refusal> {
         let verifier @ Verifier { committer, clock, .. } = self.verifier;
 
-        let judge = judge(verifier, proven, request.hash_of_keys(), &mut permit);
+        let judge = judge(verifier, proven, request.hash_of_keys(), &mut permit, may_watch);
         let (bootstrap, basis) = self.attempt.run(Check::Need, judge).await?;
         if !self.wants_certificates {
             drop(permit);
@@ -218,16 +222,16 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Runs the last checks. A first join's certificates rest on swaps, which prove what the ledger's watch shows.
-/// Anything else rests on a fresh read, and so does every refusal.
+/// Runs the last checks. The ledger's watch may let a first join pass, but only a fresh read refuses one.
 async fn judge<'p>(
     verifier: &Verifier,
     proven: &'p Proven,
     keys: Option<Fingerprint>,
     permit: &mut Permit<'_>,
+    may_watch: bool,
 ) -> Result<(Bootstrap<'p>, Basis), Refusal> {
     let (instance, name) = (&proven.instance().id, &proven.node().name);
-    if keys.is_some()
+    if may_watch
         && let Some(state) = verifier.watched_for_join(instance, name).await
         && state.0.value == Record::default()
         && let Ok(judged) = judge_on(state, verifier, proven, keys, permit).await

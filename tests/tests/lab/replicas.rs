@@ -143,6 +143,37 @@ fn a_first_join_costs_two_requests_and_a_renewal_one_and_a_watch_that_lags_refus
 }
 
 #[test]
+fn replicas_divide_signing_requests_and_take_up_those_of_one_that_is_lost() {
+    let mut world = Enforced::new(IN_CLUSTER);
+    world.install();
+    world.cluster.start_controllers("");
+    let worker = world.worker(1);
+    let (first, second) = (&world.site, &world.site.replica_with_keys(&world.host(6)));
+    let (_verifier, mut other) = (first.serve_ready(), second.serve_ready());
+    worker.join().assert_success();
+    let ask = || {
+        let requests =
+            [(); 6].map(|()| world.cluster.request(&worker.caller(), "worker-1", &["worker-1"]));
+        requests.iter().for_each(|request| drop(world.cluster.outcome(request).unwrap()));
+    };
+    wait_until("both are ready", || {
+        let all = world.cluster.get("verifiers");
+        all["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|one| one["spec"]["report"]["state"] == "ready")
+            .count()
+            == 2
+    });
+    ask();
+    other.signal(Signal::SIGKILL);
+    ask();
+    assert!(count([first, second], "approved") >= 12);
+    wait_until("each certificate is allowed", || count([first, second], "issued") >= 12);
+}
+
+#[test]
 fn a_swap_from_a_stale_watch_fails() {
     let mut world = Enforced::new(IN_CLUSTER);
     world.install();

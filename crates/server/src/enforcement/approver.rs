@@ -19,6 +19,8 @@ use crate::limits::permit::Permit;
 
 /// Each has a call at the API server, whose queues these share with the joins in their last step.
 pub const AT_ONCE: usize = 32;
+/// A kubelet has one request of each kind open. With more, one node could fill the queue that joins wait behind.
+pub const AT_ONCE_PER_REQUESTER: usize = 4;
 /// Each request is assigned to one replica, so that usually only one does the work and records it. Another that
 /// has time takes up a request that is still pending after this long.
 const TAKE_OVER_PENDING: SignedDuration = SignedDuration::from_secs(10);
@@ -56,6 +58,10 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
             return Err(Requeue);
         }
     }
+    let _place = enforcer
+        .approvals_by_requester
+        .try_take(csr.request.requester.user.clone())
+        .ok_or(Requeue)?;
     match decide(&enforcer, &csr, certificate.as_ref()).await {
         Ok(()) => {}
         Err(Refusal::LostRace) => return Err(Requeue),
@@ -127,7 +133,7 @@ async fn decide(
             Some(certificate) => approver.on_signed(certificate.clone(), csr.created_at),
         };
         match action {
-            CsrAction::Fetch(fact @ CsrFact::Instance(_)) => {
+            CsrAction::Fetch(fact @ (CsrFact::Instance(_) | CsrFact::Candidates(_))) => {
                 permit.release_while(fetch(enforcer, fact, &mut facts)).await?;
                 continue;
             }

@@ -58,6 +58,7 @@ pub struct Enforcer {
     clock: Clock,
     uncached_reads: Semaphore,
     approvals: Semaphore,
+    approvals_by_requester: KeyedSemaphore<String>,
     uncached_reads_by_node: KeyedSemaphore<NodeName>,
     committer: Arc<Committer>,
     ledger: Arc<dyn Ledger>,
@@ -179,6 +180,7 @@ impl Enforcer {
             policy: config.policy.clone(),
             uncached_reads: Semaphore::new(UNCACHED_READS),
             approvals: Semaphore::new(approver::AT_ONCE),
+            approvals_by_requester: KeyedSemaphore::new(approver::AT_ONCE_PER_REQUESTER),
             uncached_reads_by_node: KeyedSemaphore::new(UNCACHED_READS_PER_NODE),
             ledger: committer.ledger.clone(),
             deny_lists: committer.deny_lists.clone(),
@@ -302,10 +304,13 @@ impl Enforcer {
         is_gated && !is_exempt && !self.may_have_node(name)
     }
 
-    /// Waits behind the signing requests that are queued. In a storm, joins would otherwise hand out tokens faster
-    /// than their certificates are allowed, and those kubelets would be denied for minutes.
+    /// With `issuer: token`, waits behind the signing requests that are queued. In a storm, joins would otherwise
+    /// hand out tokens faster than their certificates are allowed, and those kubelets would be denied for minutes.
     pub async fn yield_to_approver(&self) -> Result<(), Refusal> {
-        Permit::take(&self.approvals).await.map(drop)
+        if self.rules.kubelets_renew {
+            drop(Permit::take(&self.approvals).await?);
+        }
+        Ok(())
     }
 
     /// Wakes the label controller, because an embedded ledger has no watch that would do so.
