@@ -332,3 +332,48 @@ fn the_last_checks_can_run_again_unless_a_tpm_was_challenged() {
             .is_none()
     );
 }
+
+#[test]
+fn a_join_carries_its_group_s_settings_and_what_it_asked_for() {
+    let (mut world, pins) = (World::new(), [nodeproof_protocol::Fingerprint::of(b"next CA")]);
+    assert!(!world.join().unwrap().has_controller_manager());
+    let group = &mut world.policy.groups[1];
+    group.has_controller_manager = true;
+    group.labels.allowed = vec![regex_lite::Regex::new("^a=b$").unwrap()];
+    let taints =
+        ["own=:NoSchedule", "startup=:NoSchedule"].map(|text| text.parse::<Taint>().unwrap());
+    (group.labels.taints, group.labels.startup_taints) = (taints[..1].into(), taints[1..].into());
+    let mut finish = world.finish();
+    finish.labels.insert("a".parse().unwrap(), "b".parse().unwrap());
+    let admitted = world
+        .admit_in(finish.clone(), JoinContext { announced_pins: &pins, ..world.join_context() })
+        .unwrap();
+    assert!(admitted.has_controller_manager());
+    assert_eq!((admitted.asked_labels(), admitted.announced_pins()), (&finish.labels, &pins[..]));
+    assert_eq!(
+        world.policy.first_taints_for(&admitted.next_record(&[], None).registration.unwrap()),
+        taints
+    );
+}
+
+#[test]
+fn a_dual_stack_machine_has_both_its_addresses_and_needs_at_least_one() {
+    let mut world = World::new();
+    world.set(Instance::DUAL_STACK, "true");
+    assert_eq!(world.join().unwrap().node().node_ips, world.instance.primary_addresses);
+    world.instance.primary_addresses.clear();
+    assert_eq!(refusal(world.join()), Refusal::Missing("primary address".into()));
+}
+
+#[test]
+fn only_a_listed_machine_s_claim_can_take_another_name() {
+    let mut world = World::new();
+    let machine =
+        |name: &str| nodeproof_protocol::Claim::of_machine(&name.parse().unwrap()).unwrap();
+    for (claimed, listed) in [(claim(ME), claim(ME)), (machine("a"), machine("b"))] {
+        world.policy.groups[1].scope = claimed.scope();
+        world.session.claim = claimed;
+        let renamed = world.claim_with(&world.signature()).unwrap().listed_as("b".parse().unwrap());
+        assert_eq!(*renamed.claim(), listed);
+    }
+}

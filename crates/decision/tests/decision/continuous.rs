@@ -137,6 +137,18 @@ fn a_machine_whose_certificates_have_expired_takes_no_place() {
 }
 
 #[test]
+fn an_ima_policy_or_a_trial_one_asks_for_the_list() {
+    let rules =
+        || Arc::into_inner(world(10).policy.groups.remove(0).tpm).unwrap().continuous.unwrap();
+    let policy = || Some(nodeproof_tpm::ima::Rules::default().try_into().unwrap());
+    let with = [
+        ContinuousRules { ima_policy: policy(), ..rules() },
+        ContinuousRules { ima_trial_policy: policy(), ..rules() },
+    ];
+    assert!(!rules().wants_ima() && with.iter().all(ContinuousRules::wants_ima));
+}
+
+#[test]
 fn only_a_good_machine_that_is_admitted_turns_stale() {
     let world = world(10);
     let mut records = fleet(

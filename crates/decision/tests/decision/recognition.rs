@@ -64,3 +64,23 @@ fn a_join_that_was_placed_before_its_machine_was_registered_in_another_group_mus
 
     assert_eq!(refusal(world.admit_in(world.finish(), found)), Refusal::LostRace);
 }
+
+#[test]
+fn a_revoked_machine_is_known_by_its_tpm_and_by_no_other() {
+    use crate::chip::{Attesting, Chip};
+    let mut machine = Attesting::joined();
+    let revoked = elsewhere(with_another_key(machine.world.record.clone()))
+        .revoked(machine.world.revocation());
+    machine.world.record = Record::default();
+    let known_by = |machine: &Attesting| {
+        machine
+            .challenged()
+            .0
+            .check_requests(machine.world.finish())
+            .unwrap()
+            .resembles(&revoked, machine.world.now)
+    };
+    assert_eq!(known_by(&machine), Some("TPM"));
+    machine.chip = Chip::new(1);
+    assert_eq!(known_by(&machine), None);
+}

@@ -341,3 +341,16 @@ fn a_leased_address_is_not_certified_for_a_machine_that_is_stale() {
     world.set(Instance::SUBNET, "198.18.0.0/24");
     assert_eq!((passes(&mut world, &good), passes(&mut world, &stale)), (true, false));
 }
+
+#[test]
+fn a_kubelet_renews_until_its_machine_s_join_is_overdue() {
+    let mut world = joined();
+    let request = SigningRequest {
+        lifetime: Some(Duration::from_secs(600)),
+        ..world.client(world.kubelet("node-a", 1), "node-a")
+    };
+    world.owner.as_mut().unwrap().record.registration.as_mut().unwrap().join_by = Some(world.now);
+    assert_eq!(world.verdict(&request), "approved");
+    world.wait(1);
+    assert!(matches!(world.judge(&request), Err(Denial::JoinOverdue { .. })));
+}
