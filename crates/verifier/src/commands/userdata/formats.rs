@@ -66,11 +66,13 @@ install -D -m 755 "$download" {AGENT}
         let unit_files =
             self.units.iter().map(|(name, text)| (format!("/etc/systemd/system/{name}"), text));
         let files = self.files.iter().map(|(path, text)| (path.clone(), text)).chain(unit_files);
+        // User-data runs only once, so a power cut in the next seconds would leave these files empty for good.
+        let paths = Vec::from_iter(files.clone().map(|(path, _)| path)).join(" ");
         let writes = files.map(|(path, text)| {
             format!("install -D -m 644 /dev/stdin {path} <<'END_OF_FILE'\n{text}END_OF_FILE\n")
         });
         (
-            String::from_iter(writes) + "systemctl daemon-reload\n",
+            String::from_iter(writes) + &format!("sync {AGENT} {paths}\nsystemctl daemon-reload\n"),
             Vec::from_iter(self.units.iter().map(|(name, _)| *name)).join(" "),
         )
     }
