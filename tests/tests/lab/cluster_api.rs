@@ -196,7 +196,7 @@ fn real_kubeadm_joins_by_the_template_s_commands_and_join_configuration() {
         {}; kubeadm join --config /run/kubeadm/kubeadm-join-config.yaml",
         world.site.path("join.yaml").display(), world.site.path("script").display(), spec["files"][0]["path"], spec["preKubeadmCommands"][0].as_str().unwrap(),
     ));
-    let node = control.administer("kubectl wait --for condition=Ready node md-a --timeout 90s >/dev/null; kubectl get node md-a -o 'jsonpath={.spec.providerID} {.status.capacity.pods}'");
+    let node = control.administer("for state in create condition=Ready; do kubectl wait --for $state node md-a --timeout 90s >/dev/null; done; kubectl get node md-a -o 'jsonpath={.spec.providerID} {.status.capacity.pods}'");
     assert_eq!(node, "lab://md-a 57");
     assert_eq!(worker.script("systemctl is-active nodeproof-resident").trim(), "active");
 }
