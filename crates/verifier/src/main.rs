@@ -4,10 +4,6 @@ use std::process::ExitCode;
 use clap::Parser;
 use nodeproof::cli::Cli;
 
-// In a storm, glibc's allocator takes a fifth of the verifier's CPU time.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[tokio::main]
 async fn main() -> ExitCode {
     match nodeproof::run(Cli::parse()).await {
