@@ -92,7 +92,7 @@ impl<'a> Call<'a> {
 
         let mut retry = self.deadline.retry();
         loop {
-            // Only the swaps for certificates can prove the watch, and a second try may mean that it lags.
+            // A request for the config makes no swap that would catch a stale watch. A retry may be due to one.
             let may_watch = self.wants_certificates && retry.earlier.is_none();
             let answer = async {
                 let permit = by(self.deadline.at, self.verifier.limits.finishing());

@@ -363,6 +363,7 @@ impl Verifier {
     /// Returns the same from the ledger's watch, if that will do. The answer may be stale, so it may lead to a
     /// swap, which proves it, but to no refusal.
     pub async fn watched_for_join(&self, instance: &Claim, name: &NodeName) -> Option<JoinState> {
+        // An embedded ledger has no watch, and reading its epoch would cost a query.
         self.replica_watch()?;
         let watched = self.recovery.read(|| async { Ok(self.ledger.watched_join(instance, name)) });
         Some(self.repaired(instance, watched.await.ok()??))

@@ -17,9 +17,10 @@ use tokio::time::sleep;
 use super::Enforcer;
 use crate::limits::permit::Permit;
 
-/// Each has a call at the API server, whose queues these share with the joins in their last step.
+/// A replica works on this many signing requests at once. Each makes calls to the API server, and with the
+/// joins' calls they must fit in its queues.
 pub const AT_ONCE: usize = 32;
-/// A kubelet has one request of each kind open. With more, one node could fill the queue that joins wait behind.
+/// An honest kubelet has two requests open. With no limit, one node could fill the queue that joins wait behind.
 pub const AT_ONCE_PER_REQUESTER: usize = 4;
 /// Each request is assigned to one replica, so that usually only one does the work and records it. Another that
 /// has time takes up a request that is still pending after this long.
