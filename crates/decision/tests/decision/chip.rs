@@ -27,6 +27,7 @@ pub struct Chip {
     attestation: EcdsaKeyPair,
     pub certificate: Option<Bytes>,
     pub reset_count: u32,
+    pub clock: u64,
     /// Every byte of every PCR has this value.
     pub booted: u8,
 }
@@ -71,6 +72,7 @@ impl Chip {
             attestation: attestation.unwrap(),
             certificate: None,
             reset_count: 7,
+            clock: 0,
             booted: 1,
         }
     }
@@ -96,12 +98,15 @@ impl Chip {
     }
 
     pub fn quote(&self, nonce: &[u8]) -> Attested {
-        let digest = Hash::Sha256.of(&[&vec![self.booted; 32 * QUOTED_PCRS.len()]]);
-        self.attest(
-            0x18,
-            nonce,
-            &[&[0, 0, 0, 1, 0, 0x0b, 3, 0xff, 0xfb, 0], &sized(digest.as_ref())[..]].concat(),
-        )
+        self.quote_of(&self.pcrs(), nonce)
+    }
+
+    /// `pcrs` are the values of the first 16 PCRs, with or without IMA's.
+    pub fn quote_of(&self, pcrs: &[Bytes], nonce: &[u8]) -> Attested {
+        let digest = Hash::Sha256.of(&Vec::from_iter(pcrs.iter().map(|value| &value.0[..])));
+        let selection =
+            [0, 0, 0, 1, 0, 0x0b, 3, 0xff, if pcrs.len() == 16 { 0xff } else { 0xfb }, 0];
+        self.attest(0x18, nonce, &[&selection, &sized(digest.as_ref())[..]].concat())
     }
 
     fn certify(&self, key: &KeyPair, nonce: &[u8]) -> CertifiedKey {
@@ -113,7 +118,8 @@ impl Chip {
 
     fn attest(&self, kind: u8, nonce: &[u8], body: &[u8]) -> Attested {
         let signer = sized(&name(&[&[0x40, 0, 0, 0x0b], &self.name()]));
-        let clock = [&[0; 8][..], &self.reset_count.to_be_bytes(), &[0; 13]].concat();
+        let clock =
+            [&self.clock.to_be_bytes()[..], &self.reset_count.to_be_bytes(), &[0; 13]].concat();
         let message = [&b"\xffTCG\x80"[..], &[kind], &signer, &sized(nonce), &clock, body].concat();
         let signature = self.attestation.sign(&SystemRandom::new(), &message).unwrap();
         let (r, s) = signature.as_ref().split_at(32);

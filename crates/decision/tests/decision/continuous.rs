@@ -1,4 +1,4 @@
-//! Tests who is tainted or denied, and who is stale. `tests/tests/loopback/attestation.rs` tests sessions.
+//! Tests who is tainted or denied, and who is stale.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,20 +9,12 @@ use nodeproof_protocol::Claim;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::world::{World, claim};
+use crate::world::{World, claim, continuous_rules};
 
 fn world(max_affected: u8) -> World {
     let mut world = World::joined();
     for group in &mut world.policy.groups {
-        let rules = ContinuousRules {
-            interval: Duration::from_secs(1),
-            stale_after: Duration::from_secs(60),
-            on_stale: Consequence::Taint,
-            on_bad: Consequence::Deny,
-            max_affected,
-            ima_policy: None,
-            ima_trial_policy: None,
-        };
+        let rules = ContinuousRules { max_affected, ..continuous_rules() };
         group.tpm = Arc::new(TpmRules { continuous: Some(rules), ..TpmRules::default() });
     }
     world
@@ -138,8 +130,7 @@ fn a_machine_whose_certificates_have_expired_takes_no_place() {
 
 #[test]
 fn an_ima_policy_or_a_trial_one_asks_for_the_list() {
-    let rules =
-        || Arc::into_inner(world(10).policy.groups.remove(0).tpm).unwrap().continuous.unwrap();
+    let rules = continuous_rules;
     let policy = || Some(nodeproof_tpm::ima::Rules::default().try_into().unwrap());
     let with = [
         ContinuousRules { ima_policy: policy(), ..rules() },
@@ -166,6 +157,14 @@ fn only_a_good_machine_that_is_admitted_turns_stale() {
         }))
     };
     assert_eq!((is_stale(60), is_stale(61)), (vec![false; 4], vec![true, false, false, false]));
+}
+
+#[test]
+fn a_machine_whose_group_has_stopped_attesting_is_expected_to_be_silent() {
+    let world = World::joined();
+    let judged = |record: &Record| silence(record, &world.policy, Duration::ZERO, world.now);
+    assert_eq!(judged(&fleet(&world, &[HealthState::Bad])[0].1), Silence::Expected);
+    assert_eq!(judged(&world.record), Silence::Harmless);
 }
 
 proptest! {

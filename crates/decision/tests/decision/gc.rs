@@ -74,3 +74,27 @@ fn a_lock_is_released_only_if_its_owner_does_not_need_it() {
     let tpm = Lock::Tpm(world.certificate(1).fingerprint);
     assert_eq!(action(&tpm, Some(&owner), &previous, true), release(None));
 }
+
+#[test]
+fn a_machine_that_is_not_found_is_looked_up_again_soon_unless_that_could_change_nothing_yet() {
+    let world = World::new();
+    let listed = world.owner_as(ME).record;
+    let removed = Departure::Removed.applied_to(listed.clone(), world.now);
+    for (record, seconds, expected) in
+        [(&listed, 0, true), (&removed, 0, false), (&removed, 100, true)]
+    {
+        let action = instance_action(record, Some(Absence::Counting), world.at(seconds));
+        assert!(
+            matches!(action, InstanceAction::Keep { is_found: None, retry_soon } if retry_soon == expected)
+        );
+    }
+}
+
+#[test]
+fn a_record_that_says_nothing_is_dropped_and_an_enrolled_instance_is_looked_up() {
+    let world = World::new();
+    let action =
+        |record: Record| record_action(&world.policy, &claim(ME), &record, true, world.now);
+    assert_eq!(action(Record::default()), RecordAction::Lapse);
+    assert_eq!(action(Record::default().enrolled(world.now)), RecordAction::LookUp);
+}

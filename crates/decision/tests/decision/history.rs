@@ -123,3 +123,203 @@ fn a_later_admin_action_stands_when_an_earlier_one_comes_from_another_replica_s_
     let ledger = apply(&Ledger::new(), join_then_forget.iter().rev());
     assert_eq!(ledger.values().next().unwrap().registration, None);
 }
+
+/// A ledger with one record, to which changes from another replica's log are applied.
+struct Replay {
+    world: World,
+    joined: Record,
+}
+
+impl Replay {
+    /// The machine joined at second 0, with certificate 1.
+    fn new() -> Self {
+        let world = World::new();
+        Self { joined: world.owner_as(ME).record, world }
+    }
+
+    fn after(&self, record: &Record, change: Change, second: i64) -> Record {
+        let entry = Entry { at: self.world.at(second), instance: claim(ME), change };
+        apply(&[(claim(ME), record.clone())].into(), [&entry]).remove(&claim(ME)).unwrap()
+    }
+
+    /// Returns whether the change does anything if it is dated a second before, at and a second after `second`.
+    fn applies(&self, record: &Record, change: &Change, second: i64) -> [bool; 3] {
+        [-1, 0, 1].map(|offset| self.after(record, change.clone(), second + offset) != *record)
+    }
+
+    /// Returns a join that gave certificate 2.
+    fn join(&self, second: i64) -> Join {
+        let registration = Registration {
+            renewed_at: self.world.at(second),
+            ..self.joined.registration.clone().unwrap()
+        };
+        let certificates = vec![self.world.certificate(2)];
+        Join {
+            registration,
+            listed_as: None,
+            labelled: vec![],
+            certificates,
+            token_id: None,
+            keeps: None,
+        }
+    }
+}
+
+fn by_operator(action: Action) -> Change {
+    Change::AdminAction(Command {
+        action,
+        by: "root".into(),
+        note: None,
+        address: None,
+        has_cluster: false,
+    })
+}
+
+const ONLY_LATER: [bool; 3] = [false, false, true];
+const NOT_EARLIER: [bool; 3] = [false, true, true];
+
+#[test]
+fn a_change_from_before_the_latest_join_is_skipped() {
+    let replay = Replay::new();
+    for change in [
+        Change::Joined(replay.join(1).into()),
+        Change::Issued(replay.world.certificate(2)),
+        Change::Decertified,
+        Change::Collected,
+        Change::Departed(Departure::Removed),
+        Change::Health(replay.world.health(HealthState::Bad)),
+        by_operator(Action::Remove),
+        by_operator(Action::Enroll(None)),
+        by_operator(Action::Forget { enrolled_key: false }),
+        by_operator(Action::Reimage { until: replay.world.at(60) }),
+    ] {
+        assert_eq!(replay.applies(&replay.joined, &change, 0), ONLY_LATER, "{change:?}");
+    }
+}
+
+#[test]
+fn a_change_from_before_what_undid_it_is_skipped() {
+    let replay @ Replay { world, joined } = &Replay::new();
+    let (then, blank, join) =
+        (world.at(10), Record::default, Change::Joined(replay.join(10).into()));
+    let health = Some(Health { changed_at: then, ..world.health(HealthState::Good).unwrap() });
+    let revocation = Some(Revocation { at: then, ..world.revocation() });
+    let forgotten_by_the_first_release =
+        Record { forgotten_at: None, ..joined.clone().forgotten(then) };
+    for (record, change, expected) in [
+        (joined.clone().with_health(health), Change::Health(None), ONLY_LATER),
+        (joined.clone().enrolled(then), Change::Collected, ONLY_LATER),
+        (
+            Departure::Held.applied_to(joined.clone(), then),
+            Change::Departed(Departure::Returned),
+            ONLY_LATER,
+        ),
+        (Record { forgotten_at: Some(then), ..blank() }, join.clone(), NOT_EARLIER),
+        (forgotten_by_the_first_release, join.clone(), NOT_EARLIER),
+        (Record { readmitted_at: Some(then), ..blank() }, join.clone(), NOT_EARLIER),
+        (blank().removed(then), join.clone(), NOT_EARLIER),
+        (blank().enrolled(then), join, [true; 3]),
+        (
+            Record { reinstated_at: Some(then), ..blank() },
+            by_operator(Action::Revoke { evict: false }),
+            NOT_EARLIER,
+        ),
+        (Record { revocation, ..blank() }, by_operator(Action::Reinstate), NOT_EARLIER),
+        (Record { readmitted_at: Some(then), ..blank() }, by_operator(Action::Remove), NOT_EARLIER),
+        (blank().removed(then), by_operator(Action::Enroll(None)), NOT_EARLIER),
+    ] {
+        assert_eq!(replay.applies(&record, &change, 10), expected, "{change:?}");
+    }
+}
+
+#[test]
+fn a_change_that_the_record_has_or_that_needs_a_registration_is_skipped() {
+    let replay @ Replay { world, joined } = &Replay::new();
+    let joining = |token_id: &str| {
+        Change::Joined(Join { token_id: Some(token_id.into()), ..replay.join(10) }.into())
+    };
+    let has_token = Record {
+        token: Some(Token { id: "abcdef".into(), expires_at: world.now }),
+        ..joined.clone()
+    };
+    for (record, change) in [
+        (joined.clone(), Change::Issued(world.certificate(1))),
+        (joined.clone().decertified(), Change::Issued(world.certificate(1))),
+        (joined.clone().unregistered(), Change::Issued(world.certificate(2))),
+        (joined.clone().listing(&[world.certificate(2)], world.now), joining("abcdef")),
+        (has_token.clone(), joining("abcdef")),
+    ] {
+        assert_eq!(replay.after(&record, change, 10), record);
+    }
+    assert_eq!(replay.after(&has_token, joining("other0"), 10).token, None);
+}
+
+#[test]
+fn a_replayed_join_keeps_the_first_date_and_with_a_new_key_withdraws_the_old_certificates() {
+    let replay @ Replay { world, joined } = &Replay::new();
+    let mut join = Join { listed_as: Some("entry".parse().unwrap()), ..replay.join(10) };
+    join.registration.joined_at = world.at(10);
+    let renewed = replay.after(joined, Change::Joined(join.clone().into()), 10);
+    assert_eq!((renewed.certificates.len(), &renewed.listed_as), (2, &join.listed_as));
+    assert_eq!(renewed.registration.unwrap().joined_at, world.now);
+    join.registration.identity_key = Fingerprint::of(b"new");
+    assert_eq!(
+        replay.after(joined, Change::Joined(join.into()), 10).dropped,
+        [world.certificate(1)]
+    );
+}
+
+#[test]
+fn of_two_machines_with_one_name_the_one_that_joined_later_keeps_it() {
+    let replay = Replay::new();
+    for (second, takes_over) in [(-1, false), (0, true), (1, true)] {
+        let change = Change::Joined(replay.join(second).into());
+        let entry = Entry { at: replay.world.at(second), instance: claim(OTHER), change };
+        let mut ledger = apply(&[(claim(ME), replay.joined.clone())].into(), [&entry]);
+        ledger.retain(|_, record| record.registration.is_some());
+        assert_eq!(
+            Vec::from_iter(ledger.into_keys()),
+            [claim(if takes_over { OTHER } else { ME })]
+        );
+    }
+}
+
+#[test]
+fn of_two_copies_of_a_record_the_later_one_stays() {
+    let Replay { world, joined } = Replay::new();
+    let revoked = joined.clone().revoked(Revocation { at: world.at(1), ..world.revocation() });
+    for copies in [[&joined, &revoked], [&revoked, &joined]] {
+        let mut records = Records::default();
+        copies.into_iter().for_each(|copy| records.merge(claim(ME), copy.clone()));
+        assert_eq!(records.into_map()[&claim(ME)], revoked);
+    }
+}
+
+#[test]
+fn a_replayed_enrolment_keeps_a_date_of_less_than_a_second_before_and_a_later_key() {
+    let replay @ Replay { world, .. } = &Replay::new();
+    let enroll = |key: &[u8]| by_operator(Action::Enroll(Some(Fingerprint::of(key))));
+    let enrolled = replay.after(&Record::default(), enroll(b"first"), 10);
+    for (second, date, key) in [(9, 10, "first"), (10, 10, "second"), (11, 11, "second")] {
+        let Record { enrolled_at, enrolled_key, .. } =
+            replay.after(&enrolled, enroll(b"second"), second);
+        assert_eq!(
+            (enrolled_at, enrolled_key),
+            (Some(world.at(date)), Some(Fingerprint::of(key.as_bytes())))
+        );
+    }
+}
+
+#[test]
+fn records_have_the_same_effect_if_only_the_dates_of_a_replay_differ() {
+    let Replay { world, joined } = Replay::new();
+    let dated = Record {
+        forgotten_at: Some(world.now),
+        enrolled_key_at: Some(world.now),
+        ..joined.clone()
+    };
+    assert!(
+        joined.has_same_effect_as(&dated)
+            && !joined.clone().decertified().has_same_effect_as(&dated)
+    );
+}

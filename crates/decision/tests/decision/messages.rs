@@ -16,6 +16,9 @@ fn names_are_the_same_in_text_as_in_storage() {
     for trust in [Trust::Listed, Trust::Cloud, Trust::Manufacturer, Trust::FirstUse] {
         assert_eq!(json!(trust), trust.as_str());
     }
+    for state in [HealthState::Good, HealthState::Stale, HealthState::Bad] {
+        assert_eq!(json!(state), state.as_str());
+    }
     assert_eq!(KopsProof::SourceAddress.as_str(), "source_address");
     assert_eq!([Usage::Client, Usage::Serving].map(Usage::purpose), ["client auth", "server auth"]);
     assert_eq!(EvidenceKind::Role("a\nb".into()).to_string(), r#"credentials of role "a\nb""#);
@@ -62,4 +65,24 @@ fn a_node_has_one_or_both_families_and_none_twice() {
     use Family::*;
     assert!(Family::are_valid_for_node(&[Ipv6]) && Family::are_valid_for_node(&[Ipv6, Ipv4]));
     assert!(!Family::are_valid_for_node(&[]) && !Family::are_valid_for_node(&[Ipv4, Ipv4]));
+}
+
+#[test]
+fn an_action_or_a_departure_is_read_back_from_its_name_in_the_audit_log() {
+    let (key, until) = (Some(nodeproof_protocol::Fingerprint::of(b"key")), World::new().now);
+    for (action, name) in [
+        (Action::Enroll(key), "enroll"),
+        (Action::Revoke { evict: false }, "revoke"),
+        (Action::Revoke { evict: true }, "revoke_and_evict"),
+        (Action::Forget { enrolled_key: false }, "forget"),
+        (Action::Forget { enrolled_key: true }, "forget_with_enrolled_key"),
+        (Action::Reimage { until }, "reimage"),
+        (Action::Reinstate, "reinstate"),
+        (Action::Remove, "remove"),
+    ] {
+        assert_eq!(Action::named(name, key, Some(until)), Some(action));
+        assert_eq!(action.denies_machine(), name.starts_with("revoke") || name == "remove");
+    }
+    let departures = [Departure::Removed, Departure::Held, Departure::Returned];
+    assert_eq!(["removed", "held", "returned"].map(Departure::named), departures.map(Some));
 }

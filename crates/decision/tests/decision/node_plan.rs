@@ -2,6 +2,7 @@
 
 use nodeproof_decision::*;
 
+use crate::chip::Attesting;
 use crate::world::*;
 
 fn node(world: &World) -> NodeMetadata {
@@ -94,4 +95,57 @@ fn a_machine_that_its_provider_dropped_is_cordoned_only_when_enforcing() {
     let action =
         |enforces| ClusterRules { enforces, ..world.rules() }.cordon_action(&node(&world), &owner);
     assert_eq!((action(true), action(false)), (Some(CordonAction::Cordon), None));
+}
+
+#[test]
+fn the_taint_of_continuous_attestation_follows_the_state_and_is_set_once() {
+    let world = Attesting::joined().world;
+    let (mut node, mut owner) =
+        (node(&world), Owner { instance: claim(ME), record: world.record.clone() });
+    let mut taints_for = |state, consequence| {
+        owner.record.health = Some(Health { consequence, ..world.health(state).unwrap() });
+        let mut lines = apply(&world, &mut node, &mut owner);
+        assert!(node.labels.values().any(|value| value == state.as_str()));
+        lines.retain(|line| line.contains(":NoSchedule"));
+        Vec::from_iter(lines.iter().map(|line| line.split_once('=').unwrap().1.to_owned()))
+    };
+    assert_eq!(taints_for(HealthState::Stale, Consequence::Label), [""; 0]);
+    assert_eq!(taints_for(HealthState::Stale, Consequence::Taint), ["stale:NoSchedule"]);
+    assert_eq!(taints_for(HealthState::Stale, Consequence::Deny), [""; 0]);
+    assert_eq!(
+        taints_for(HealthState::Bad, Consequence::Deny),
+        ["bad:NoSchedule", "stale:NoSchedule-"]
+    );
+    assert_eq!(taints_for(HealthState::Good, Consequence::Label), ["bad:NoSchedule-"]);
+}
+
+#[test]
+fn a_taint_that_the_webhook_gave_is_not_given_again_and_its_annotation_removes_none() {
+    let mut world = World::new();
+    world.policy.groups[1].labels.taints = vec!["gpu=yes:NoSchedule".parse().unwrap()];
+    let (mut node, owner) = (node(&world), world.owner_as(ME));
+    node.annotations.insert(REVIEWED.into(), "gpu=yes:NoSchedule,theirs:NoExecute".into());
+    assert_eq!(NodePlan::new(&world.policy, &node, &owner).unwrap().taints, TaintEdits::default());
+}
+
+#[test]
+fn a_node_is_annotated_with_its_machine_and_the_ledger_is_written_only_for_a_change() {
+    let mut world = World::new();
+    let (mut node, mut owner) = (node(&world), world.owner_as(ME));
+    let mut writes = |world: &World| {
+        let plan = NodePlan::new(&world.policy, &node, &owner).unwrap();
+        let writes =
+            (!plan.is_empty(), plan.record_before().is_some(), plan.record_after().is_some());
+        apply(world, &mut node, &mut owner);
+        writes
+    };
+    assert_eq!(writes(&world), (true, false, false));
+    world.policy.groups[1].labels.set.insert("tier".parse().unwrap(), "gold".parse().unwrap());
+    assert_eq!(writes(&world), (true, true, false));
+    world.policy.groups[1].labels.set.clear();
+    assert_eq!(writes(&world), (true, false, true));
+    world.policy.groups[1].labels.taints = vec!["gpu=yes:NoSchedule".parse().unwrap()];
+    assert_eq!(writes(&world), (true, false, true));
+    assert_eq!(writes(&world), (false, false, false));
+    assert_eq!(node.annotations["nodeproof.io/instance"], ME);
 }

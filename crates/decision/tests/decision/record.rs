@@ -103,3 +103,113 @@ fn the_log_leaves_out_only_a_record_that_says_nothing() {
     assert!(Prior::from(&Record::default()).is_empty());
     assert!(!Prior::from(&World::joined().record).is_empty());
 }
+
+#[test]
+fn a_machine_is_in_the_first_state_that_applies() {
+    let world = World::new();
+    let joined = world.owner_as(ME).record;
+    let with_token = Record {
+        token: Some(Token { expires_at: world.at(100), ..token(&world, "abcdef") }),
+        ..World::joined().record
+    };
+    // The certificate and the token expire after 100 seconds.
+    for (record, states) in [
+        (joined.clone().revoked(world.revocation()), ["revoked"; 2]),
+        (joined.clone().removed(world.now), ["removed"; 2]),
+        (Departure::Held.applied_to(joined.clone(), world.now), ["missing"; 2]),
+        (joined.clone().with_refused_boot("why", world.now), ["boot_refused", "expired"]),
+        (joined.clone(), ["joined", "expired"]),
+        (with_token, ["has_token", "expired"]),
+        (joined.clone().decertified(), ["decertified", "expired"]),
+        (joined.clone().forgotten(world.now), ["enrolled"; 2]),
+        (joined.unregistered(), ["not_joined"; 2]),
+    ] {
+        assert_eq!([99, 100].map(|seconds| record.state(world.at(seconds))), states);
+    }
+}
+
+#[test]
+fn losing_its_registration_drops_all_that_was_known_of_the_running_machine() {
+    let world = World::new();
+    let plain = world.owner_as(ME).record;
+    let eventful = Record {
+        enrolled_at: Some(world.now),
+        missing_since: Some(world.now),
+        reimage_until: Some(world.now),
+        removal: Some(Removal { at: world.now, cause: RemovalCause::Unlisted }),
+        health: world.health(HealthState::Bad),
+        ..plain.clone().with_refused_boot("why", world.now)
+    };
+    assert_eq!(eventful.unregistered(), plain.unregistered());
+}
+
+#[test]
+fn a_join_ends_what_kept_the_machine_from_being_in_good_standing() {
+    let mut world = World::joined();
+    let clean = world.join().unwrap().next_record(&[], None);
+    world.record = Record {
+        enrolled_at: Some(world.now),
+        forgotten_at: Some(world.now),
+        missing_since: Some(world.now),
+        known_by: clean.identifiers(),
+        removal: Some(Removal { at: world.now, cause: RemovalCause::Unlisted }),
+        ..clean.clone().with_refused_boot("why", world.now)
+    };
+    assert_eq!(world.join().unwrap().next_record(&[], None), clean);
+    assert_eq!(clean.tainted, Some(Tainted::default()), "a first join's Node has had no taints");
+}
+
+#[test]
+fn a_lapsed_record_keeps_what_an_operator_decided_until_the_machine_is_gone() {
+    let world = World::new();
+    let decided = Record {
+        enrolled_at: Some(world.at(1)),
+        enrolled_key: Some(Fingerprint::of(b"key")),
+        enrolled_key_at: Some(world.at(2)),
+        forgotten_at: Some(world.at(3)),
+        reinstated_at: Some(world.at(4)),
+        readmitted_at: Some(world.at(5)),
+        listed_as: Some("entry".parse().unwrap()),
+        ..Record::default()
+    };
+    assert_eq!(decided.clone().known_as("node-a".parse().unwrap()).lapsed(world.now), decided);
+    let collected = terminated(ME).collect(&decided, world.now).unwrap().lapsed(world.now);
+    assert!(collected.is_blank() && collected.readmitted_at.is_some() && !decided.is_blank());
+}
+
+#[test]
+fn an_action_is_dated_after_the_one_that_it_undoes_whatever_the_clocks_say() {
+    let world = World::new();
+    let readmitted = Record::default().removed(world.now).enrolled(world.at(-60));
+    assert!(readmitted.readmitted_at > Some(world.now));
+    assert!(readmitted.clone().removed(world.at(-60)).removed_at() > readmitted.readmitted_at);
+}
+
+#[test]
+fn only_an_admitted_agent_can_lack_a_pin() {
+    let (world, pin) = (World::joined(), Fingerprint::of(b"pin"));
+    assert!(world.record.lacks_pin(&pin));
+    assert!(!world.record.clone().revoked(world.revocation()).lacks_pin(&pin));
+    assert!(!Departure::Removed.applied_to(world.record.clone(), world.now).lacks_pin(&pin));
+}
+
+#[test]
+fn a_name_is_needed_while_a_withdrawn_certificate_is_valid() {
+    let world = World::new();
+    let (record, name) = (world.owner_as(ME).record.decertified(), "node-b".parse().unwrap());
+    assert_eq!([99, 100].map(|seconds| record.needs_name(&name, world.at(seconds))), [true, false]);
+    let kept =
+        [99, 100].map(|seconds| record.clone().listing(&[], world.at(seconds)).dropped.len());
+    assert_eq!(kept, [1, 0]);
+    assert!(record.has_dropped(world.certificate(1).fingerprint));
+    assert!(!record.has_dropped(world.certificate(2).fingerprint));
+}
+
+#[test]
+fn a_record_keeps_only_the_newest_withdrawn_certificates() {
+    let world = World::new();
+    let withdraw =
+        |record: Record, n| record.listing(&[world.certificate(n)], world.now).decertified();
+    let dropped = (0..70).fold(Record::default(), withdraw).dropped;
+    assert_eq!((dropped.len(), &dropped[0]), (64, &world.certificate(6)));
+}

@@ -93,6 +93,18 @@ pub fn group(name: &str, pool: &str) -> Group {
     }
 }
 
+pub fn continuous_rules() -> ContinuousRules {
+    ContinuousRules {
+        interval: Duration::from_secs(1),
+        stale_after: Duration::from_secs(60),
+        on_stale: Consequence::Taint,
+        on_bad: Consequence::Deny,
+        max_affected: 10,
+        ima_policy: None,
+        ima_trial_policy: None,
+    }
+}
+
 pub fn refusal<T>(result: Result<T, Refusal>) -> Refusal {
     result.err().expect("the join passed")
 }
@@ -167,6 +179,11 @@ impl World {
 
     pub fn wait(&mut self, seconds: i64) {
         self.now += SignedDuration::from_secs(seconds);
+    }
+
+    /// Returns the time this many seconds from now.
+    pub fn at(&self, seconds: i64) -> Timestamp {
+        self.now + SignedDuration::from_secs(seconds)
     }
 
     pub fn keys(&self) -> Keys {
