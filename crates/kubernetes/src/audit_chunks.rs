@@ -12,7 +12,7 @@ use nodeproof_audit::SegmentName;
 use nodeproof_protocol::Bytes;
 use serde_json::{Value, json};
 
-use crate::cluster::list;
+use crate::cluster::{call, list};
 use crate::crds::AuditChunk;
 use crate::names::API_VERSION;
 use crate::objects::reference;
@@ -34,9 +34,17 @@ pub struct Chunk {
     pub created_at: Timestamp,
 }
 
+#[derive(Clone, Copy)]
+pub enum Consistency {
+    /// The API server may have to read every chunk's data from etcd, although it returns none of it.
+    Latest,
+    /// The API server answers from its cache, which may lag.
+    Cached,
+}
+
 impl Cluster {
     /// Returns the chunks in the order of their files and indexes.
-    pub async fn audit_chunks(&self) -> Result<Vec<Chunk>, Error> {
+    pub async fn audit_chunks(&self, consistency: Consistency) -> Result<Vec<Chunk>, Error> {
         let read = |PartialObjectMeta::<AuditChunk> { metadata, .. }| {
             let (file, index) = metadata.name.as_ref()?.rsplit_once('.')?;
             let number =
@@ -49,7 +57,11 @@ impl Cluster {
                 created_at: metadata.creation_timestamp.as_ref()?.0,
             })
         };
-        let listed = list(&Api::all(self.client.clone()), ListParams::default()).await?;
+        let api = Api::all(self.client.clone());
+        let listed = match consistency {
+            Consistency::Latest => list(&api, ListParams::default()).await?,
+            Consistency::Cached => call(api.list(&ListParams::default().match_any())).await?.items,
+        };
         let mut all = Vec::from_iter(listed.into_iter().filter_map(read));
         all.sort_by(|a, b| (&a.file, a.index).cmp(&(&b.file, b.index)));
         Ok(all)

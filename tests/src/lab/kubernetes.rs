@@ -166,9 +166,14 @@ failCgroupV1: false
 
     /// Returns how many requests the API server has served whose metric has all of `labels`. Watches do not count.
     pub fn request_count(&self, labels: &[&str]) -> u32 {
+        self.metric("apiserver_request_total", labels)
+    }
+
+    /// Sums the API server's samples of one counter that have all of `labels`, except those of watches.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> u32 {
         let metrics = self.kubectl("get --raw /metrics").assert_success();
         let is_wanted = |line: &&str| {
-            line.starts_with("apiserver_request_total")
+            line.starts_with(name)
                 && !line.contains("WATCH")
                 && labels.iter().all(|label| line.contains(label))
         };

@@ -84,6 +84,14 @@ fn a_lost_host_s_records_stay_and_a_viewer_reads_them_but_changes_nothing() {
             == Some(0)
     };
     wait_until("the other host has them on its disk", mirror);
+    // The verifiers list the copy every few seconds, which must not read all of it from etcd.
+    let lists = |metric| world.cluster.metric(metric, &["auditchunks"]);
+    let (from_etcd, from_cache) =
+        (lists("apiserver_storage_list_total"), lists("apiserver_cache_list_total"));
+    wait_until("they have listed it again", || {
+        lists("apiserver_cache_list_total") > from_cache + 1
+    });
+    assert_eq!(lists("apiserver_storage_list_total"), from_etcd);
     drop(verifier);
     std::fs::remove_dir_all(lost.path("audit")).unwrap();
     world.cluster.kubectl("delete auditchunks --all").assert_success();

@@ -16,7 +16,7 @@ use jiff::{SignedDuration, Timestamp};
 use nodeproof_audit::{FileInfo, LogDir, Role, SegmentName, Store};
 use nodeproof_config::Config;
 use nodeproof_kubernetes::Cluster;
-use nodeproof_kubernetes::audit_chunks::{CHUNK_BYTES, Chunk};
+use nodeproof_kubernetes::audit_chunks::{CHUNK_BYTES, Chunk, Consistency};
 use nodeproof_system::Error;
 use nodeproof_system::files::{make_directory, no_links, open_or_create};
 use tokio::runtime::Handle;
@@ -33,6 +33,7 @@ const ABANDONED: SignedDuration = SignedDuration::from_hours(30 * 24);
 pub struct ClusterCopy {
     cluster: Cluster,
     most_bytes: u64,
+    consistency: Consistency,
     runtime: Handle,
     listing: Mutex<Option<(Instant, Listing)>>,
 }
@@ -46,7 +47,14 @@ impl ClusterCopy {
     pub fn of(config: &Config, cluster: Option<&Cluster>) -> Option<Self> {
         let most_bytes = config.audit.cluster_bytes;
         let cluster = cluster.filter(|_| config.has_ledger_in_cluster() && most_bytes > 0)?.clone();
-        Some(Self { cluster, most_bytes, runtime: Handle::current(), listing: None.into() })
+        let (consistency, runtime) = (Consistency::Latest, Handle::current());
+        Some(Self { cluster, most_bytes, consistency, runtime, listing: None.into() })
+    }
+
+    /// For a verifier, which lists the copy every few seconds. A list that lags only makes it repeat a write.
+    #[must_use]
+    pub(crate) fn cached(self) -> Self {
+        Self { consistency: Consistency::Cached, ..self }
     }
 
     /// Fails if the copy cannot be read.
@@ -155,7 +163,7 @@ impl ClusterCopy {
         {
             return Ok(listing.clone());
         }
-        let listing = Listing::of(self.cluster.audit_chunks().await?);
+        let listing = Listing::of(self.cluster.audit_chunks(self.consistency).await?);
         *self.lock() = Some((Instant::now(), listing.clone()));
         Ok(listing)
     }

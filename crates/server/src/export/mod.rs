@@ -119,7 +119,7 @@ impl AuditTasks {
             clock,
             chains,
             uploader,
-            copy: ClusterCopy::of(config, cluster),
+            copy: ClusterCopy::of(config, cluster).map(ClusterCopy::cached),
             sinks,
         })
     }
