@@ -4,11 +4,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use nodeproof_decision::Consequence;
-use nodeproof_decision::{Family, TpmNeed, Trust, Unadopted};
-use nodeproof_protocol::NodeName;
+use nodeproof_decision::{Consequence, Family, TpmNeed, Trust, Unadopted};
 use nodeproof_protocol::{
     ApiEndpoint, AwsAccount, AwsRegion, ClusterName, DnsName, GroupName, LabelKey, LabelValue,
+    NodeName,
 };
 use serde::Deserialize;
 

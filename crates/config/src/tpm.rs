@@ -3,11 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use nodeproof_decision::{Consequence, ContinuousRules};
-use nodeproof_decision::{TpmNeed, TpmRules, Trust};
+use nodeproof_decision::{Consequence, ContinuousRules, TpmNeed, TpmRules, Trust};
 use nodeproof_system::Error;
-use nodeproof_tpm::ima;
-use nodeproof_tpm::{Policy, Roots};
+use nodeproof_tpm::{Policy, Roots, ima};
 
 use crate::file::Continuous;
 use crate::file::Group;

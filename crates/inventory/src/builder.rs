@@ -18,8 +18,7 @@ use nodeproof_config::inventory::{NAMES, SCOPE};
 use nodeproof_config::resources::Resource;
 use nodeproof_config::yaml::Source;
 use nodeproof_decision::{Family, Loopback, check_dialable};
-use nodeproof_protocol::parse_endpoint;
-use nodeproof_protocol::{GroupName, NodeName, parse_ip};
+use nodeproof_protocol::{GroupName, NodeName, parse_endpoint, parse_ip};
 use nodeproof_system::Error;
 
 use crate::machines::{Machine, Machines, short_name};

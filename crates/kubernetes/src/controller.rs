@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Debug;
+use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use nodeproof_system::Backoff;
 use serde::de::DeserializeOwned;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::WatchStatus;
 use crate::cache::key;
@@ -59,9 +61,13 @@ pub(crate) async fn run<K, F>(
     let reconcile = |object: Arc<K>, _| {
         let (name, version, reconciled) =
             (key(&*object), object.resource_version(), reconciled.clone());
-        let work = reconcile(object);
+        // kube polls every reconciliation whenever one of them wakes. A task's handle is cheap to poll.
+        let work = AbortOnDropHandle::new(tokio::spawn(reconcile(object)));
         Box::pin(async move {
-            work.await?;
+            // The task is cancelled only when the runtime shuts down.
+            work.await.unwrap_or_else(|error| {
+                error.try_into_panic().map_or(Err(Requeue), |cause| resume_unwind(cause))
+            })?;
             lock(&reconciled).insert(name, version);
             Ok(Action::await_change())
         })

@@ -136,6 +136,19 @@ pub struct LockState {
 pub type JoinState = (Stored<Record>, LockState);
 
 impl dyn Ledger + '_ {
+    /// Returns the record that a live watch shows if `will_do` accepts it, and otherwise reads it. The caller
+    /// must check the record again before it changes anything.
+    pub async fn recent_record(
+        &self,
+        instance: &Claim,
+        will_do: impl Fn(&Record) -> bool,
+    ) -> Result<Record, Error> {
+        match self.watched_record(instance).filter(|watched| will_do(&watched.value)) {
+            Some(watched) => Ok(watched.value),
+            None => Ok(self.record(instance).await?.value),
+        }
+    }
+
     pub async fn lock_state(&self, name: &NodeName) -> Result<LockState, Error> {
         self.with_record(self.owner(name).await?).await
     }

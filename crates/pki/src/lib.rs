@@ -13,8 +13,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use nodeproof_config::Kubernetes;
 use nodeproof_config::certificates::{certificates_in, read_certificates};
+use nodeproof_config::{Config, KeyLocation, Kubernetes, Method};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_protocol::Fingerprint;
 use nodeproof_system::tls::pin_of;
@@ -23,7 +23,6 @@ use rustls::pki_types::CertificateDer;
 pub use self::authority::{Authority, generate, serial};
 use self::key::CaKey;
 pub use self::tls::{RenewingCertificate, server_config, server_crypto};
-use nodeproof_config::{Config, KeyLocation, Method};
 use nodeproof_system::Error;
 
 #[derive(Clone)]

@@ -8,9 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeproof_audit::{Attempt, Lookup};
-use nodeproof_decision::Record;
 use nodeproof_decision::kops::{Bootstrap, KopsCallback, KopsCheck, KopsContext, Proven};
-use nodeproof_decision::{Attestation, Check, Lock, Refusal};
+use nodeproof_decision::{Attestation, Check, Lock, Record, Refusal};
 use nodeproof_kops::{Reply, Request, RequestKind, parse_token};
 use nodeproof_ledger::JoinState;
 use nodeproof_protocol::{AuditId, Claim, Fingerprint};
@@ -154,13 +153,8 @@ impl<'a> Call<'a> {
         let look_up = self.deadline.bound(async {
             let lookup = provider.look_up(instance).await?;
             // The last checks read the record again, and refuse the request if this missed anything.
-            let record = match ledger
-                .watched_record(instance)
-                .filter(|seen| seen.value == Record::default())
-            {
-                Some(watched) => watched.value,
-                None => ledger.record(instance).await?.value,
-            };
+            let record =
+                ledger.recent_record(instance, |record| *record == Record::default()).await?;
             Ok((Lookup { attestation: attestation.clone(), lookup, policy }, record))
         });
         let (Lookup { lookup, .. }, record) = self.attempt.run(Check::LookUp, look_up).await?;

@@ -6,13 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nodeproof_audit::{Attempt, Step};
-use nodeproof_decision::LookupResult;
 use nodeproof_decision::continuous::{Closed, Context, Round, Session};
-use nodeproof_decision::{Owner, Refusal};
+use nodeproof_decision::{LookupResult, Owner, Refusal};
 use nodeproof_kubernetes::replicas::Replica;
-use nodeproof_protocol::Claim;
 use nodeproof_protocol::attestation::{Answer, Challenge, Declined, Open};
-use nodeproof_protocol::{Exporter, Fingerprint, NodeName};
+use nodeproof_protocol::{Claim, Exporter, Fingerprint, NodeName};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 

@@ -1,12 +1,10 @@
 //! Writes a change of a machine's health to the ledger and the audit log, and announces it.
 
 use nodeproof_audit::{Attachment, AttestationChange, AttestationEvidence, Event};
-use nodeproof_decision::HealthState;
 use nodeproof_decision::continuous::Evidence;
-use nodeproof_decision::{Health, Record, Refusal};
+use nodeproof_decision::{Health, HealthState, Record, Refusal};
 use nodeproof_ledger::plan;
-use nodeproof_protocol::printable;
-use nodeproof_protocol::{Bytes, Claim, Fingerprint};
+use nodeproof_protocol::{Bytes, Claim, Fingerprint, printable};
 
 use crate::verifier::Verifier;
 

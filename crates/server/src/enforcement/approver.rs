@@ -17,11 +17,6 @@ use tokio::time::sleep;
 use super::Enforcer;
 use crate::limits::permit::Permit;
 
-/// A replica works on this many signing requests at once. Each makes calls to the API server, and with the
-/// joins' calls they must fit in its queues.
-pub const AT_ONCE: usize = 32;
-/// An honest kubelet has two requests open. With no limit, one node could fill the queue that joins wait behind.
-pub const AT_ONCE_PER_REQUESTER: usize = 4;
 /// Each request is assigned to one replica, so that usually only one does the work and records it. Another that
 /// has time takes up a request that is still pending after this long.
 const TAKE_OVER_PENDING: SignedDuration = SignedDuration::from_secs(10);
@@ -54,16 +49,13 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
         }
         let is_young =
             enforcer.clock.now().duration_since(csr.created_at).abs() < TAKE_OVER_PENDING;
-        let is_busy = enforcer.approvals.available_permits() < AT_ONCE / 2;
-        if is_busy || is_young && certificate.is_none() {
+        if enforcer.approvals.is_busy() || is_young && certificate.is_none() {
             return Err(Requeue);
         }
     }
-    let _place = enforcer
-        .approvals_by_requester
-        .try_take(csr.request.requester.user.clone())
-        .ok_or(Requeue)?;
-    match decide(&enforcer, &csr, certificate.as_ref()).await {
+    let (_own, permit) =
+        enforcer.approvals.take(&csr.request.requester.user).await.ok_or(Requeue)?;
+    match decide(&enforcer, &csr, certificate.as_ref(), permit).await {
         Ok(()) => {}
         Err(Refusal::LostRace) => return Err(Requeue),
         Err(cause) => {
@@ -97,8 +89,9 @@ async fn decide(
     enforcer: &Enforcer,
     csr: &Csr,
     signed: Option<&Certificate>,
+    mut permit: Permit<'_>,
 ) -> Result<(), Refusal> {
-    let (name, mut permit) = (csr.request.node(), Permit::take(&enforcer.approvals).await?);
+    let name = csr.request.node();
     let owner = match &name {
         Some(name) => enforcer.ledger.lock_state(name).await?,
         None => LockState::default(),

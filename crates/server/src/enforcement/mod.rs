@@ -16,8 +16,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::Timestamp;
 use nodeproof_config::{Config, Kubernetes, Method, UserKubeconfig};
-use nodeproof_decision::Unadopted;
-use nodeproof_decision::{ClusterRules, NodeMetadata, Owner, Policy, PortConflict, Refusal};
+use nodeproof_decision::{
+    ClusterRules, NodeMetadata, Owner, Policy, PortConflict, Refusal, Unadopted,
+};
 use nodeproof_kubernetes::manifests::{Installation, Webhooks};
 use nodeproof_kubernetes::permissions::Needs;
 use nodeproof_kubernetes::replicas::Probed;
@@ -25,8 +26,7 @@ use nodeproof_kubernetes::services::Services;
 use nodeproof_kubernetes::{Cache, Cluster, WatchStatus};
 use nodeproof_ledger::Ledger;
 use nodeproof_pki::Authority;
-use nodeproof_protocol::Fingerprint;
-use nodeproof_protocol::NodeName;
+use nodeproof_protocol::{Fingerprint, NodeName};
 use nodeproof_ratelimit::KeyedSemaphore;
 use nodeproof_system::{Clock, Error};
 use tokio::sync::{Notify, Semaphore};
@@ -37,7 +37,7 @@ use self::denials::Reports;
 use crate::audit::AuditWriter;
 use crate::commit::Committer;
 use crate::deny_list::DenyLists;
-use crate::limits::permit::Permit;
+use crate::limits::approver::ApproverLimits;
 use crate::providers::Providers;
 
 /// A kubelet that starts opens about ten watches at once.
@@ -57,8 +57,7 @@ pub struct Enforcer {
     rules: ClusterRules,
     clock: Clock,
     uncached_reads: Semaphore,
-    approvals: Semaphore,
-    approvals_by_requester: KeyedSemaphore<String>,
+    approvals: ApproverLimits,
     uncached_reads_by_node: KeyedSemaphore<NodeName>,
     committer: Arc<Committer>,
     ledger: Arc<dyn Ledger>,
@@ -179,8 +178,7 @@ impl Enforcer {
             settings: settings.clone(),
             policy: config.policy.clone(),
             uncached_reads: Semaphore::new(UNCACHED_READS),
-            approvals: Semaphore::new(approver::AT_ONCE),
-            approvals_by_requester: KeyedSemaphore::new(approver::AT_ONCE_PER_REQUESTER),
+            approvals: ApproverLimits::default(),
             uncached_reads_by_node: KeyedSemaphore::new(UNCACHED_READS_PER_NODE),
             ledger: committer.ledger.clone(),
             deny_lists: committer.deny_lists.clone(),
@@ -297,18 +295,17 @@ impl Enforcer {
 
     /// Returns true if the watch shows no such Node, and no kubelet can have just created it without a join.
     pub fn rules_out_node(&self, name: &NodeName) -> bool {
-        let Self { rules, policy: Policy { exemptions, .. }, .. } = self;
+        let (rules, exemptions) = (&self.rules, &self.policy_for(name, None).exemptions);
         let is_gated =
             rules.enforces && rules.has_webhooks && exemptions.unadopted == Unadopted::Deny;
-        let is_exempt = exemptions.is_control_plane(name.as_str()) || self.is_api_server_host(name);
-        is_gated && !is_exempt && !self.may_have_node(name)
+        is_gated && !exemptions.is_control_plane(name.as_str()) && !self.may_have_node(name)
     }
 
     /// With `issuer: token`, waits behind the signing requests that are queued. In a storm, joins would otherwise
     /// hand out tokens faster than their certificates are allowed, and those kubelets would be denied for minutes.
     pub async fn yield_to_approver(&self) -> Result<(), Refusal> {
         if self.rules.kubelets_renew {
-            drop(Permit::take(&self.approvals).await?);
+            self.approvals.wait_for_queue().await?;
         }
         Ok(())
     }

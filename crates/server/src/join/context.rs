@@ -4,10 +4,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
-use nodeproof_decision::{JoinContext, Lock, Record, Refusal, Requested, TpmContext};
-use nodeproof_decision::{LeaseContext, Owner};
-use nodeproof_ledger::JoinState;
-use nodeproof_ledger::LockState;
+use nodeproof_decision::{
+    JoinContext, LeaseContext, Lock, Owner, Record, Refusal, Requested, TpmContext,
+};
+use nodeproof_ledger::{JoinState, LockState};
 use nodeproof_protocol::AgentVersion;
 
 use crate::commit::Basis;

@@ -14,20 +14,17 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use nodeproof_audit::{Attempt, Lookup};
-use nodeproof_decision::LookupResult;
-use nodeproof_decision::TpmFault;
 use nodeproof_decision::{
-    Admission, Admitted, Challenged, Check, Claimed, Located, Record, Refusal, Requested,
+    Admission, Admitted, Challenged, Check, Claimed, Located, LookupResult, Record, Refusal,
+    Requested, TpmFault,
 };
-use nodeproof_ledger::JoinState;
-use nodeproof_ledger::plan;
-use nodeproof_protocol::Claim;
+use nodeproof_ledger::{JoinState, plan};
 use nodeproof_protocol::message::{
     Finish, Grant, Hello, MAX_ATTESTING_BYTES, MAX_REQUEST_BYTES, Proof, Recognised, Refused,
     Welcome,
 };
 use nodeproof_protocol::tpm::TpmOffer;
-use nodeproof_protocol::{AuditId, Exporter, NodeName, Session};
+use nodeproof_protocol::{AuditId, Claim, Exporter, NodeName, Session};
 use nodeproof_providers::{Caller, CallerClass};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
@@ -133,11 +130,7 @@ impl Join {
                 && (*record == Record::default()
                     || CallerClass::of(record, identity_key) == CallerClass::Owner)
         };
-        let record =
-            match ledger.watched_record(claimed.claim()).filter(|seen| is_expected(&seen.value)) {
-                Some(watched) => watched.value,
-                None => ledger.record(claimed.claim()).await?.value,
-            };
+        let record = ledger.recent_record(claimed.claim(), is_expected).await?;
         attempt.add(&record);
         self.known_as = record.registration.as_ref().map(|registration| registration.name.clone());
         let caller =

@@ -19,8 +19,7 @@ pub use self::expiry::{expiring, warn_of_expiry};
 use nodeproof_config::Config;
 use nodeproof_config::yaml::Source;
 use nodeproof_pki::kops::Pki;
-use nodeproof_system::Error;
-use nodeproof_system::LastError;
+use nodeproof_system::{Error, LastError};
 
 /// This is what remains of nodeup's 15-second timeout after the longest `kops.hold`.
 const CALLBACK_TIMEOUT: Duration = Duration::from_millis(2500);

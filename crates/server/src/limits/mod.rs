@@ -3,6 +3,7 @@
 //! What an unauthenticated caller claims never counts against a machine's limits. Otherwise anyone
 //! could lock that machine out.
 
+pub mod approver;
 pub mod attestation;
 pub mod permit;
 
@@ -10,9 +11,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use nodeproof_decision::{CallbackTarget, Refusal};
-use nodeproof_protocol::Claim;
-use nodeproof_protocol::Fingerprint;
-use nodeproof_protocol::NodeName;
+use nodeproof_protocol::{Claim, Fingerprint, NodeName};
 use nodeproof_providers::{Caller, CallerClass};
 use nodeproof_ratelimit::{KeyedRateLimiter, KeyedSemaphore, RateLimiter, Source};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};

@@ -9,11 +9,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use nodeproof_config::Config;
-use nodeproof_decision::{Attestation, Claimed};
-use nodeproof_decision::{LookupResult, Refusal};
+use nodeproof_decision::{Attestation, Claimed, LookupResult, Refusal};
 use nodeproof_kubernetes::Cluster;
-use nodeproof_protocol::Claim;
-use nodeproof_protocol::{Evidence, NodeName};
+use nodeproof_protocol::{Claim, Evidence, NodeName};
 use nodeproof_providers::Provider;
 use nodeproof_providers::aws::Scope;
 use nodeproof_providers::kops::KopsEvidence;

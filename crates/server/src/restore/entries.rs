@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nodeproof_audit::{Event, IssuedCertificate, Record, TpmEvidence};
-use nodeproof_decision::Instance;
 use nodeproof_decision::history::{Change, Entry, Join};
 use nodeproof_decision::{
-    Certificate, Command, Departure, KopsRegistration, LabelRules, LookupResult, Policy, Profile,
-    Refusal, Registration, TpmRegistration, Usage,
+    Certificate, Command, Departure, Instance, KopsRegistration, LabelRules, LookupResult, Policy,
+    Profile, Refusal, Registration, TpmRegistration, Usage,
 };
 use nodeproof_kops::Kind;
 use nodeproof_protocol::{Claim, DnsName, Fingerprint, random};

@@ -13,13 +13,12 @@ use jiff::Timestamp;
 use nodeproof_audit::{Gap, Progress, SignedChain};
 use nodeproof_decision::Policy;
 use nodeproof_decision::history::{self, Entry};
-use nodeproof_system::Clock;
+use nodeproof_system::{Clock, Error};
 
 pub use self::recovery::{OwnLog, Recovery};
 use nodeproof_config::Config;
 use nodeproof_ledger::Ledger;
 use nodeproof_ledger::write::{self, Records};
-use nodeproof_system::Error;
 
 /// A write is tried this often. Each retry has to write only the records that changed during the
 /// previous try.

@@ -4,7 +4,7 @@
 //! address, and the caller must have that kubelet's key.
 
 use nodeproof_kubernetes::objects::name_of;
-use nodeproof_protocol::printable;
+use nodeproof_protocol::{Fingerprint, printable};
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
@@ -15,7 +15,6 @@ use nodeproof_decision::{Group, TpmNeed};
 use nodeproof_kubernetes::names::API_VERSION;
 use nodeproof_kubernetes::nodes::RunningNode;
 use nodeproof_kubernetes::objects::reference;
-use nodeproof_protocol::Fingerprint;
 use nodeproof_server::agent_binary;
 use nodeproof_system::Error;
 use serde_json::{Value, json};

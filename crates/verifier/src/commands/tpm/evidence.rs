@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use nodeproof_audit::Event;
 use nodeproof_audit::query::Filter;
-use nodeproof_audit::{Attachment, Record};
+use nodeproof_audit::{Attachment, Event, Record};
 use nodeproof_decision::Action;
-use nodeproof_protocol::Fingerprint;
-use nodeproof_protocol::printable;
+use nodeproof_protocol::{Fingerprint, printable};
 use nodeproof_system::Error;
 
 use crate::cli;

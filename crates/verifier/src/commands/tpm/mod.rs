@@ -13,8 +13,7 @@ use jiff::Timestamp;
 use nodeproof_protocol::printable;
 use nodeproof_system::Error;
 use nodeproof_tpm::eventlog::Event;
-use nodeproof_tpm::systemd;
-use nodeproof_tpm::{Boot, EventLog, Hash, Pcrs, Quote, Quoted, tools};
+use nodeproof_tpm::{Boot, EventLog, Hash, Pcrs, Quote, Quoted, systemd, tools};
 use serde_json::{Value, json};
 
 use super::{Report, table};

@@ -7,8 +7,7 @@ use nodeproof_audit::{Attachment, Record};
 use nodeproof_config::yaml::Source;
 use nodeproof_protocol::printable;
 use nodeproof_system::Error;
-use nodeproof_tpm::SigningKey;
-use nodeproof_tpm::{Boot, EventLog, Hash, Learned, Sha256};
+use nodeproof_tpm::{Boot, EventLog, Hash, Learned, Sha256, SigningKey};
 use serde_json::json;
 
 use super::evidence::{self, Kind};

@@ -8,8 +8,7 @@ use std::path::Path;
 
 use nodeproof_config::{Config, Method};
 use nodeproof_decision::{Group, TpmNeed};
-use nodeproof_protocol::Claim;
-use nodeproof_protocol::{Fingerprint, GroupName};
+use nodeproof_protocol::{Claim, Fingerprint, GroupName};
 use nodeproof_providers::kops::KopsEvidence;
 use nodeproof_server::agent_binary;
 use nodeproof_system::Error;
