@@ -1,14 +1,18 @@
 //! Connects to the API server. Every call has a timeout, and no call is retried here.
 
+use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
+use kube::Resource;
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
 use nodeproof_protocol::{Bytes, printable};
+use serde::de::DeserializeOwned;
 
 /// A join makes several calls, and all must fit in the 45 seconds that its agent waits for the
 /// reply.
@@ -189,16 +193,29 @@ pub(crate) async fn find<T>(
     }
 }
 
-/// Returns every object of a kind, fetching a page at a time.
-pub(crate) async fn list<K>(api: &Api<K>, mut query: kube::api::ListParams) -> Result<Vec<K>, Error>
+/// Returns every object of a kind.
+pub(crate) async fn list<K>(api: &Api<K>, query: ListParams) -> Result<Vec<K>, Error>
 where
-    K: Clone + serde::de::DeserializeOwned + std::fmt::Debug + kube::Resource,
+    K: Clone + DeserializeOwned + Debug + Resource,
+{
+    list_with(api, query, Some).await
+}
+
+/// Keeps only what `project` makes of each object. A fleet's objects would take over 100 MiB, so no more
+/// than a page of them is in memory.
+pub(crate) async fn list_with<K, V>(
+    api: &Api<K>,
+    mut query: ListParams,
+    project: impl Fn(K) -> Option<V>,
+) -> Result<Vec<V>, Error>
+where
+    K: Clone + DeserializeOwned + Debug + Resource,
 {
     let mut all = Vec::new();
     query.limit = Some(500);
     loop {
         let page = call(api.list(&query)).await?;
-        all.extend(page.items);
+        all.extend(page.items.into_iter().filter_map(&project));
         query.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if query.continue_token.is_none() {
             return Ok(all);

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::cluster::{call, find, list};
+use crate::cluster::{call, find, list_with};
 use crate::crds::{self, Header};
 use crate::{Cache, Cluster, Error};
 
@@ -91,9 +91,9 @@ impl<E: Entry> Objects<E> {
     /// Returns each object under its name.
     pub async fn list(&self) -> Result<Vec<(String, Read<E>)>, Error> {
         let named = |object: DynamicObject| {
-            (object.metadata.name.clone().unwrap_or_default(), read(object))
+            Some((object.metadata.name.clone().unwrap_or_default(), read(object)))
         };
-        Ok(list(&self.api, ListParams::default()).await?.into_iter().map(named).collect())
+        list_with(&self.api, ListParams::default(), named).await
     }
 
     /// Writes the object if its resourceVersion is still `from`. If `from` is `None`, the object

@@ -17,7 +17,7 @@ use nodeproof_decision::{ANNOTATION_PREFIX, CORDONED, Edits, NodeMetadata, Taint
 use nodeproof_protocol::NodeName;
 use serde_json::{Value, json};
 
-use crate::cluster::{call, find, list};
+use crate::cluster::{call, find, list, list_with};
 use crate::names::NODE_LEASE_NAMESPACE;
 use crate::objects::{name_of, text};
 use crate::{Cache, Cluster, Error};
@@ -49,11 +49,7 @@ impl Cluster {
                 addresses: addresses.into_iter().map(|entry| entry.address).collect(),
             })
         };
-        Ok(list(&Api::all(self.client.clone()), ListParams::default())
-            .await?
-            .into_iter()
-            .filter_map(read)
-            .collect())
+        list_with(&Api::all(self.client.clone()), ListParams::default(), read).await
     }
 
     /// Returns when each kubelet last renewed its Lease.
@@ -61,7 +57,7 @@ impl Cluster {
         let leases = Api::<Lease>::namespaced(self.client.clone(), NODE_LEASE_NAMESPACE);
         let read =
             |Lease { metadata, spec }| Some((metadata.name?.parse().ok()?, spec?.renew_time?.0));
-        Ok(list(&leases, ListParams::default()).await?.into_iter().filter_map(read).collect())
+        list_with(&leases, ListParams::default(), read).await.map(HashMap::from_iter)
     }
 
     pub async fn node(&self, name: &NodeName) -> Result<Option<NodeMetadata>, Error> {
@@ -69,11 +65,7 @@ impl Cluster {
     }
 
     pub async fn nodes(&self) -> Result<Vec<NodeMetadata>, Error> {
-        Ok(list(&self.metadata(), ListParams::default())
-            .await?
-            .into_iter()
-            .filter_map(registered)
-            .collect())
+        list_with(&self.metadata(), ListParams::default(), registered).await
     }
 
     pub fn watch_nodes(
