@@ -187,13 +187,38 @@ fn a_change_from_before_the_latest_join_is_skipped() {
         Change::Decertified,
         Change::Collected,
         Change::Departed(Departure::Removed),
-        Change::Health(replay.world.health(HealthState::Bad)),
         by_operator(Action::Remove),
         by_operator(Action::Enroll(None)),
         by_operator(Action::Forget { enrolled_key: false }),
         by_operator(Action::Reimage { until: replay.world.at(60) }),
     ] {
         assert_eq!(replay.applies(&replay.joined, &change, 0), ONLY_LATER, "{change:?}");
+    }
+}
+
+#[test]
+fn a_change_of_health_outlasts_a_renewal_but_not_a_first_join() {
+    let replay @ Replay { world, joined } = &Replay::new();
+    let renewed = replay.after(joined, Change::Joined(replay.join(10).into()), 10);
+    assert_eq!(
+        replay.applies(&renewed, &Change::Health(world.health(HealthState::Bad)), 0),
+        ONLY_LATER
+    );
+}
+
+#[test]
+fn a_revocation_or_removal_stays_lifted_whichever_replica_catches_up_first() {
+    let replay @ Replay { joined, .. } = &Replay::new();
+    for (deny, lift) in [
+        (Action::Revoke { evict: false }, Action::Reinstate),
+        (Action::Remove, Action::Enroll(None)),
+        (Action::Remove, Action::Forget { enrolled_key: false }),
+    ] {
+        let apply = |record, (action, second)| replay.after(&record, by_operator(action), second);
+        let after = |order: [(Action, i64); 2]| order.into_iter().fold(joined.clone(), apply);
+        assert_eq!(after([(lift, 20), (deny, 10)]), after([(deny, 10), (lift, 20)]), "{lift:?}");
+        assert!(!after([(lift, 20), (deny, 10)]).is_denied_by_operator());
+        assert!(after([(lift, 10), (deny, 10)]).is_denied_by_operator());
     }
 }
 
@@ -296,16 +321,32 @@ fn of_two_copies_of_a_record_the_later_one_stays() {
 }
 
 #[test]
-fn a_replayed_enrolment_keeps_a_date_of_less_than_a_second_before_and_a_later_key() {
+fn a_replayed_action_keeps_the_date_that_its_command_took_a_moment_before() {
     let replay @ Replay { world, .. } = &Replay::new();
-    let enroll = |key: &[u8]| by_operator(Action::Enroll(Some(Fingerprint::of(key))));
-    let enrolled = replay.after(&Record::default(), enroll(b"first"), 10);
-    for (second, date, key) in [(9, 10, "first"), (10, 10, "second"), (11, 11, "second")] {
-        let Record { enrolled_at, enrolled_key, .. } =
-            replay.after(&enrolled, enroll(b"second"), second);
+    for (milliseconds, is_kept) in [(999, true), (1000, false)] {
+        let date = world.now - SignedDuration::from_millis(milliseconds);
+        let enrolled = Record::default().enrolled(date);
+        let reinstated = Record { reinstated_at: Some(date), ..Record::default() };
+        for (record, action) in [(enrolled, Action::Enroll(None)), (reinstated, Action::Reinstate)]
+        {
+            assert_eq!(
+                replay.after(&record, by_operator(action), 0) == record,
+                is_kept,
+                "{action:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_later_enrolled_key_stands() {
+    let replay = Replay::new();
+    let enroll = |key: &str| by_operator(Action::Enroll(Some(Fingerprint::of(key.as_bytes()))));
+    let enrolled = replay.after(&Record::default(), enroll("first"), 10);
+    for (second, key) in [(9, "first"), (10, "second")] {
         assert_eq!(
-            (enrolled_at, enrolled_key),
-            (Some(world.at(date)), Some(Fingerprint::of(key.as_bytes())))
+            replay.after(&enrolled, enroll("second"), second).enrolled_key,
+            Some(Fingerprint::of(key.as_bytes()))
         );
     }
 }

@@ -38,3 +38,14 @@ fn it_ends_on_time_lifts_no_revocation_and_is_not_saved_up_by_a_machine_that_has
     assert!(reimage(&mut new));
     assert_eq!([&mut late, &mut revoked, &mut new].map(reimage), [false; 3]);
 }
+
+#[test]
+fn it_forgets_the_tpm_s_counters_and_keeps_the_verdict() {
+    let mut world = World::joined();
+    let bad = world.health(HealthState::Bad).unwrap();
+    let counters = nodeproof_tpm::Counters { reset_count: 7, ..bad.counters };
+    world.record.health = Some(Health { counters, went_back: true, ..bad.clone() });
+    allow_for_an_hour(&mut world);
+    assert!(reimage(&mut world));
+    assert_eq!(world.record.health, Some(bad));
+}

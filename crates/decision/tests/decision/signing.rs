@@ -354,3 +354,32 @@ fn a_kubelet_renews_until_its_machine_s_join_is_overdue() {
     world.wait(1);
     assert!(matches!(world.judge(&request), Err(Denial::JoinOverdue { .. })));
 }
+
+#[test]
+fn an_empty_list_of_extensions_is_as_good_as_none() {
+    let world = joined();
+    let (extension_request, set_of_an_empty_sequence) =
+        (&[1, 2, 840, 113_549, 1, 9, 14], vec![0x31, 2, 0x30, 0]);
+    let attribute = rcgen::Attribute { oid: extension_request, values: set_of_an_empty_sequence };
+    let der = parameters(SUBJECT, &[])
+        .serialize_request_with_attributes(&new_key(), vec![attribute])
+        .unwrap()
+        .der()
+        .to_vec();
+    let request = SigningRequest { der, ..world.client(world.kubelet("node-a", 1), "node-a") };
+    assert_eq!(world.verdict(&request), "approved");
+}
+
+#[test]
+fn a_node_may_renew_up_to_the_moment_by_which_it_must_join() {
+    let mut world = joined();
+    let request = world.client(world.kubelet("node-a", 1), "node-a");
+    for (seconds, verdict) in [(0, "approved"), (-1, "join_required")] {
+        let join_by = Some(world.at(seconds));
+        world.owner.as_mut().unwrap().record.registration.as_mut().unwrap().join_by = join_by;
+        assert_eq!(
+            world.verdict(&SigningRequest { lifetime: Some(SHORTEST_LIFETIME), ..request.clone() }),
+            verdict
+        );
+    }
+}
