@@ -196,6 +196,28 @@ async fn a_clock_that_went_back_is_bad_until_a_reboot_and_a_reboot_alone_is_not(
 }
 
 #[tokio::test]
+async fn a_clock_that_went_back_is_not_forgotten_while_the_ledger_cannot_be_written() {
+    let (site, _verifier, mut all) = world(&[RULES], 1).await;
+    let attester = &mut all[0];
+    let mut session = connect(&site, attester).await;
+    attester.counters.clock += 5000;
+    assert_eq!(round(attester, &mut session).await, "good");
+    let ledger = rusqlite::Connection::open(site.path("ledger.db")).unwrap();
+    let fail = "CREATE TRIGGER fail BEFORE INSERT ON objects BEGIN SELECT RAISE(FAIL, 'full'); END";
+    ledger.execute(fail, []).unwrap();
+
+    attester.counters.clock -= 3000;
+    let mut session = attester.open(&site).await;
+    let challenge = session.next().await.unwrap();
+    let answer = attester.answer(&session, &challenge);
+    session.send(&answer).await;
+    assert!(session.next().await.is_err());
+    ledger.execute("DROP TRIGGER fail", []).unwrap();
+    let (_, challenge) = connect(&site, attester).await;
+    assert!(challenge.status.unwrap().to_string().contains("went back"));
+}
+
+#[tokio::test]
 async fn silence_makes_a_good_machine_stale_and_leaves_a_bad_one_bad() {
     let (site, mut verifier, mut all) =
         world(&["continuous: {interval: 1s, stale_after: 3s}", "ima: {policy: ima.yaml}"], 2).await;

@@ -135,7 +135,10 @@ impl Attester {
             Ok(Round::NeedsEvidence) => return Ok(()),
             Ok(Round::Changed(change)) => {
                 let ((health, evidence), Owner { instance, record }) = (*change, &*self.owner);
-                verifier.heard.quote(instance, health.counters, verifier.interval_of(record));
+                let (counters, interval) = (health.counters, verifier.interval_of(record));
+                // The higher counters are the only trace of a rollback, until the ledger has it.
+                let higher = verifier.heard.counters(instance).filter(|_| health.went_back);
+                verifier.heard.quote(instance, higher.unwrap_or(counters), interval);
                 let changed = Box::pin(change::apply(
                     verifier,
                     instance,
@@ -144,6 +147,9 @@ impl Attester {
                     Some(evidence),
                 ))
                 .await?;
+                if changed.is_some() {
+                    verifier.heard.quote(instance, counters, interval);
+                }
                 verifier.heard.changed.notify_one();
                 let record = match changed {
                     Some(record) => record,
