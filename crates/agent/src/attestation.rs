@@ -6,11 +6,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use nodeproof_protocol::Binding;
 use nodeproof_protocol::attestation::{
     ALPN, Answer, Challenge, Declined, MAX_SMALL_BYTES, Open, Reply,
 };
-use nodeproof_protocol::printable;
+use nodeproof_protocol::{Binding, printable};
 use nodeproof_system::{Backoff, frames};
 use tokio::time::{Instant, sleep, timeout};
 

@@ -8,10 +8,9 @@ use clap::builder::{PossibleValuesParser, Resettable};
 use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
 use nodeproof_evidence::aws::Signer;
 use nodeproof_evidence::{HOSTS, named};
-use nodeproof_protocol::Claim;
 use nodeproof_protocol::message::Finish;
 use nodeproof_protocol::{
-    ClusterName, Fingerprint, Invalid, JOIN_PORT, LabelKey, LabelValue, Labels, NodeName,
+    Claim, ClusterName, Fingerprint, Invalid, JOIN_PORT, LabelKey, LabelValue, Labels, NodeName,
     parse_endpoint, parse_ip,
 };
 

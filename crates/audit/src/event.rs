@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use jiff::Timestamp;
-use nodeproof_decision::{Certificate, SigningRequest};
-use nodeproof_decision::{Health, HealthState};
+use nodeproof_decision::{Certificate, Health, HealthState, SigningRequest};
 use nodeproof_protocol::tpm::Attested;
-use nodeproof_protocol::{Bytes, GroupName};
-use nodeproof_protocol::{Claim, Fingerprint, Labels, NodeName};
+use nodeproof_protocol::{Bytes, Claim, Fingerprint, GroupName, Labels, NodeName};
 use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, Head};

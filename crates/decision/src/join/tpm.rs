@@ -4,8 +4,9 @@
 use jiff::Timestamp;
 use nodeproof_protocol::tpm::{Attested, TpmChallenge, TpmOffer, TpmProof};
 use nodeproof_protocol::{Binding, Bytes, Fingerprint};
-use nodeproof_tpm::Pcrs;
-use nodeproof_tpm::{AttestationKey, Boot, Endorsement, Hash, QUOTED_PCRS, Quote, Quoted, Secret};
+use nodeproof_tpm::{
+    AttestationKey, Boot, Endorsement, Hash, Pcrs, QUOTED_PCRS, Quote, Quoted, Secret,
+};
 
 use super::claimed::Subject;
 use super::endorsement::Endorser;

@@ -1,7 +1,6 @@
 //! What a group requires of a TPM.
 
-use nodeproof_tpm::ima;
-use nodeproof_tpm::{Boot, Policy, Roots};
+use nodeproof_tpm::{Boot, Policy, Roots, ima};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 

@@ -1,7 +1,6 @@
 //! What the ledger stores of a machine's TPM.
 
-use nodeproof_protocol::Bytes;
-use nodeproof_protocol::Fingerprint;
+use nodeproof_protocol::{Bytes, Fingerprint};
 use serde::{Deserialize, Serialize};
 
 /// Says why an endorsement key is trusted to be this machine's. Only `Listed` and `Cloud` tie the

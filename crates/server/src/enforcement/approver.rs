@@ -15,7 +15,6 @@ use nodeproof_ledger::{LockState, plan};
 use tokio::time::sleep;
 
 use super::Enforcer;
-use crate::limits::permit::Permit;
 
 /// Each request is assigned to one replica, so that usually only one does the work and records it. Another that
 /// has time takes up a request that is still pending after this long.
@@ -53,9 +52,8 @@ async fn reconcile(enforcer: Arc<Enforcer>, csr: Csr) -> Result<(), Requeue> {
             return Err(Requeue);
         }
     }
-    let (_own, permit) =
-        enforcer.approvals.take(&csr.request.requester.user).await.ok_or(Requeue)?;
-    match decide(&enforcer, &csr, certificate.as_ref(), permit).await {
+    let _own = enforcer.approvals.try_take_for(&csr.request.requester.user).ok_or(Requeue)?;
+    match decide(&enforcer, &csr, certificate.as_ref()).await {
         Ok(()) => {}
         Err(Refusal::LostRace) => return Err(Requeue),
         Err(cause) => {
@@ -89,9 +87,8 @@ async fn decide(
     enforcer: &Enforcer,
     csr: &Csr,
     signed: Option<&Certificate>,
-    mut permit: Permit<'_>,
 ) -> Result<(), Refusal> {
-    let name = csr.request.node();
+    let (name, mut permit) = (csr.request.node(), enforcer.approvals.take().await?);
     let owner = match &name {
         Some(name) => enforcer.ledger.lock_state(name).await?,
         None => LockState::default(),

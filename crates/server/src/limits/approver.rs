@@ -26,10 +26,14 @@ impl Default for ApproverLimits {
 }
 
 impl ApproverLimits {
-    /// Waits for the permits to work on one request. Returns `None` if the wait is too long, and at once if the
-    /// requester has too many in work.
-    pub async fn take(&self, requester: &str) -> Option<(OwnedSemaphorePermit, Permit<'_>)> {
-        Some((self.by_requester.try_take(requester.into())?, Permit::take(&self.all).await.ok()?))
+    /// Lets one of a requester's requests into the queue, unless it has too many there.
+    pub fn try_take_for(&self, requester: &str) -> Option<OwnedSemaphorePermit> {
+        self.by_requester.try_take(requester.into())
+    }
+
+    /// Waits in the queue for a permit to work on one request.
+    pub async fn take(&self) -> Result<Permit<'_>, Refusal> {
+        Permit::take(&self.all).await
     }
 
     /// Returns whether this replica has no time for another replica's requests.
@@ -39,7 +43,7 @@ impl ApproverLimits {
 
     /// Waits until every request that is queued now has been taken up.
     pub async fn wait_for_queue(&self) -> Result<(), Refusal> {
-        Permit::take(&self.all).await.map(drop)
+        self.take().await.map(drop)
     }
 }
 
@@ -52,22 +56,19 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test(start_paused = true)]
-    async fn one_requester_s_flood_delays_no_other_request_and_no_join() {
+    #[test]
+    fn one_requester_cannot_fill_the_queue() {
         let limits = ApproverLimits::default();
-        let flood = join_all((0..100).map(|_| limits.take("flood"))).await;
-        assert_eq!(flood.iter().flatten().count(), 4);
-        assert!(!limits.is_busy());
-        assert!(matches!(limits.take("other").now_or_never(), Some(Some(_))));
-        assert_eq!(limits.wait_for_queue().now_or_never(), Some(Ok(())));
+        let flood = Vec::from_iter((0..100).filter_map(|_| limits.try_take_for("flood")));
+        assert_eq!((flood.len(), limits.try_take_for("other").is_some()), (4, true));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_join_waits_behind_the_requests_that_are_queued() {
-        let (limits, names) =
-            (ApproverLimits::default(), Vec::from_iter((0..32).map(|n| n.to_string())));
-        let mut in_work = join_all(names.iter().map(|name| limits.take(name))).await;
-        let (mut queued, mut join) = (pin!(limits.take("queued")), pin!(limits.wait_for_queue()));
+        let limits = ApproverLimits::default();
+        assert!(!limits.is_busy());
+        let mut in_work = join_all((0..32).map(|_| limits.take())).await;
+        let (mut queued, mut join) = (pin!(limits.take()), pin!(limits.wait_for_queue()));
         assert!(limits.is_busy() && queued.as_mut().now_or_never().is_none());
         assert_eq!(join.as_mut().now_or_never(), None);
 

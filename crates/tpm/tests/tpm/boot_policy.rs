@@ -1,8 +1,7 @@
 //! Tests boot policies against simulated boots. `measured` is what the TPM holds, and `shown` is
 //! the log.
 
-use nodeproof_tpm::Learned;
-use nodeproof_tpm::{Boot, EventLog, Hash, Policy, Rules, Sha256};
+use nodeproof_tpm::{Boot, EventLog, Hash, Learned, Policy, Rules, Sha256};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -3,9 +3,8 @@
 
 use std::path::PathBuf;
 
-use nodeproof_tpm::Learned;
 use nodeproof_tpm::{
-    Boot, EventLog, Hash, Pcrs, Policy, Public, Quote, Roots, Sha256, certified_key, tools,
+    Boot, EventLog, Hash, Learned, Pcrs, Policy, Public, Quote, Roots, Sha256, certified_key, tools,
 };
 use serde_json::Value;
 
