@@ -81,8 +81,25 @@ fn the_control_plane_is_never_on_it() {
 fn a_name_of_a_machine_that_is_gone_leaves_it_with_the_last_certificate() {
     let mut world = World::new();
     let record = world.owner_as(ME).record.unregistered();
+    let earlier = next(&world, &DenyList::default(), &[(ME, &record)], true);
     world.wait(100);
-    assert!(next(&world, &DenyList::default(), &[(ME, &record)], true).nodes.is_empty());
+    assert!(
+        earlier.nodes.len() == 1 && next(&world, &earlier, &[(ME, &record)], true).nodes.is_empty()
+    );
+}
+
+#[test]
+fn a_name_that_the_newer_copy_has_let_go_is_not_denied_again_for_the_same_action() {
+    let world = World::new();
+    let older = next(
+        &world,
+        &DenyList::default(),
+        &[(ME, &world.owner_as(ME).record.revoked(world.revocation()))],
+        true,
+    );
+    let newer =
+        DenyList { nodes: Default::default(), ..older.clone() }.following(&older, false, world.now);
+    assert_eq!(newer.clone().merged(older), newer);
 }
 
 #[test]

@@ -48,6 +48,14 @@ fn a_refusal_that_the_operator_can_fix_says_how() {
         ),
         (Refusal::AdoptionRequired { name: name(), why: "why".into() }, "Cause: why.".into()),
         (Refusal::NodeLingers { name: name(), owner: instance() }, "is being deleted".into()),
+        (
+            Refusal::SameMachine {
+                instance: instance(),
+                by: "address",
+                cause: Refusal::BadSignature.into(),
+            },
+            format!("has the address of {ME}"),
+        ),
     ] {
         assert!(refusal.message().contains(&words), "{}", refusal.message());
     }
@@ -85,4 +93,14 @@ fn an_action_or_a_departure_is_read_back_from_its_name_in_the_audit_log() {
     }
     let departures = [Departure::Removed, Departure::Held, Departure::Returned];
     assert_eq!(["removed", "held", "returned"].map(Departure::named), departures.map(Some));
+}
+
+#[test]
+fn credentials_that_are_too_new_are_worth_a_retry_and_forged_ones_are_not() {
+    let refusals = [
+        Refusal::LostRace,
+        Refusal::UnknownCredentials("why".into()),
+        Refusal::BadEvidence("why".into()),
+    ];
+    assert_eq!(refusals.map(|refusal| refusal.is_retryable()), [true, true, false]);
 }

@@ -265,6 +265,11 @@ fn the_ima_list_is_sent_once_and_an_unknown_program_in_it_makes_the_machine_bad(
     resident.run("agent");
     assert_eq!(resident.attest(), Nothing);
     assert_eq!(resident.challenge().unwrap().ima.unwrap().bytes, resident.ima_list.len() as u64);
+    let challenge = resident.challenge().unwrap();
+    assert_eq!(
+        resident.check(Answer { ima: None, ..resident.answer(&challenge) }).unwrap(),
+        Nothing
+    );
     resident.run("miner");
     resident.assert_becomes(Bad);
     resident.assert_problem("miner");
