@@ -1,7 +1,7 @@
 //! Bringing ledger records up to date from what the audit log says happened.
 //!
 //! A record may already have a change, or a later one from another replica's log. Such a change is
-//! skipped, so the same history can be applied twice, and each replica's in any order.
+//! skipped, so the same history can be applied twice. A machine may stay denied if replicas apply theirs out of order.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -142,9 +142,7 @@ fn apply_admin_action(
     // recorded later.
     let is_superseded = match command.action {
         Action::Revoke { .. } => record.reinstated_at > Some(at),
-        Action::Reinstate => {
-            record.revocation.as_ref().is_some_and(|revocation| revocation.at > at)
-        }
+        Action::Reinstate => record.revocation.as_ref().is_none_or(|revocation| revocation.at > at),
         Action::Reimage { .. } => has_joined_since,
         Action::Remove => has_joined_since || record.readmitted_at > Some(at),
         Action::Enroll(_) | Action::Forget { .. } => {
@@ -158,19 +156,11 @@ fn apply_admin_action(
     if is_superseded {
         return with_later_key(command.action.with_enrolled_key(record, at));
     }
-    let Record { forgotten_at, enrolled_at, .. } = record;
-    // A command dates its change a moment before its audit record.
-    let is_as_recent = |own: &Timestamp| *own + SignedDuration::from_secs(1) > at;
+    let forgotten_at = record.forgotten_at;
+    // The first release dated an enrolment a moment before its record.
+    let enrolled_at = record.enrolled_at.filter(|own| *own + SignedDuration::from_secs(1) > at);
     let mut next = command.applied_to(instance, record, at);
-    // A revocation or removal may be in another replica's log than the action that lifted it, and be replayed later.
-    match (command.action, enrolled_at) {
-        (Action::Reinstate, _) => {
-            next.reinstated_at = next.reinstated_at.filter(is_as_recent).or(Some(at))
-        }
-        (Action::Remove, Some(later)) if later > at => next = next.enrolled(later),
-        _ => {}
-    }
-    next.enrolled_at = next.enrolled_at.and(enrolled_at.filter(is_as_recent).or(next.enrolled_at));
+    next.enrolled_at = next.enrolled_at.and(enrolled_at.or(next.enrolled_at));
     next.forgotten_at = next.forgotten_at.max(forgotten_at);
     with_later_key(next)
 }

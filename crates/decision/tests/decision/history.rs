@@ -207,19 +207,33 @@ fn a_change_of_health_outlasts_a_renewal_but_not_a_first_join() {
 }
 
 #[test]
-fn a_revocation_or_removal_stays_lifted_whichever_replica_catches_up_first() {
+fn an_action_that_lifted_nothing_lifts_no_later_denial_even_if_its_host_s_clock_was_ahead() {
     let replay @ Replay { joined, .. } = &Replay::new();
-    for (deny, lift) in [
-        (Action::Revoke { evict: false }, Action::Reinstate),
-        (Action::Remove, Action::Enroll(None)),
-        (Action::Remove, Action::Forget { enrolled_key: false }),
+    for (lift, deny) in [
+        (Action::Reinstate, Action::Revoke { evict: false }),
+        (Action::Enroll(None), Action::Remove),
+        (Action::Forget { enrolled_key: false }, Action::Remove),
     ] {
-        let apply = |record, (action, second)| replay.after(&record, by_operator(action), second);
-        let after = |order: [(Action, i64); 2]| order.into_iter().fold(joined.clone(), apply);
-        assert_eq!(after([(lift, 20), (deny, 10)]), after([(deny, 10), (lift, 20)]), "{lift:?}");
-        assert!(!after([(lift, 20), (deny, 10)]).is_denied_by_operator());
-        assert!(after([(lift, 10), (deny, 10)]).is_denied_by_operator());
+        let ahead = replay.after(joined, by_operator(lift), 70);
+        assert!(replay.after(&ahead, by_operator(deny), 20).is_denied_by_operator(), "{lift:?}");
     }
+}
+
+#[test]
+fn the_deny_list_puts_back_a_second_revocation_that_a_late_reinstatement_lifts() {
+    let replay @ Replay { world, joined } = &Replay::new();
+    let revoke = Action::Revoke { evict: false };
+    let after = |order: [(Action, i64); 3]| {
+        order.into_iter().fold(joined.clone(), |record, (action, second)| {
+            replay.after(&record, by_operator(action), second)
+        })
+    };
+    let before_the_restore =
+        [(claim(ME), after([(revoke, 10), (Action::Reinstate, 20), (revoke, 30)]))];
+    let list =
+        DenyList::default().derived(&before_the_restore, &world.policy.exemptions, true, world.now);
+    let caught_up = after([(revoke, 10), (revoke, 30), (Action::Reinstate, 20)]);
+    assert!(list.repaired(&claim(ME), caught_up).revocation.is_some());
 }
 
 #[test]
@@ -321,28 +335,25 @@ fn of_two_copies_of_a_record_the_later_one_stays() {
 }
 
 #[test]
-fn a_replayed_action_keeps_the_date_that_its_command_took_a_moment_before() {
+fn a_replayed_enrolment_keeps_the_date_that_its_command_took_a_moment_before() {
     let replay @ Replay { world, .. } = &Replay::new();
     for (milliseconds, is_kept) in [(999, true), (1000, false)] {
         let date = world.now - SignedDuration::from_millis(milliseconds);
         let enrolled = Record::default().enrolled(date);
-        let reinstated = Record { reinstated_at: Some(date), ..Record::default() };
-        for (record, action) in [(enrolled, Action::Enroll(None)), (reinstated, Action::Reinstate)]
-        {
-            assert_eq!(
-                replay.after(&record, by_operator(action), 0) == record,
-                is_kept,
-                "{action:?}"
-            );
-        }
+        assert_eq!(
+            replay.after(&enrolled, by_operator(Action::Enroll(None)), 0) == enrolled,
+            is_kept
+        );
     }
 }
 
 #[test]
-fn a_later_enrolled_key_stands() {
+fn the_latest_action_on_the_enrolled_key_stands() {
     let replay = Replay::new();
     let enroll = |key: &str| by_operator(Action::Enroll(Some(Fingerprint::of(key.as_bytes()))));
     let enrolled = replay.after(&Record::default(), enroll("first"), 10);
+    let forgotten = replay.after(&enrolled, by_operator(Action::Forget { enrolled_key: true }), 11);
+    assert_eq!(forgotten.enrolled_key, None);
     for (second, key) in [(9, "first"), (10, "second")] {
         assert_eq!(
             replay.after(&enrolled, enroll("second"), second).enrolled_key,

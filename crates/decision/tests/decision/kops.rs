@@ -362,3 +362,12 @@ fn a_kops_node_gets_in_after_our_outage_and_not_after_its_removal() {
     kops.world.record = kops.world.record.removed(kops.world.now);
     assert!(matches!(refusal(kops.certify(2)), Refusal::Removed { .. }));
 }
+
+#[test]
+fn only_a_registered_machine_that_shows_other_keys_has_new_ones() {
+    let mut kops = KopsNode::new();
+    let are_new = |kops: &KopsNode, keys| kops.judge(keys, |it| it.has_new_keys()).unwrap();
+    assert!(!are_new(&kops, 1));
+    kops.certify(1).unwrap();
+    assert_eq!([are_new(&kops, 1), are_new(&kops, 2)], [false, true]);
+}

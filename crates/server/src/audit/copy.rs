@@ -17,7 +17,6 @@ use nodeproof_audit::{FileInfo, LogDir, Role, SegmentName, Store};
 use nodeproof_config::Config;
 use nodeproof_kubernetes::Cluster;
 use nodeproof_kubernetes::audit_chunks::{CHUNK_BYTES, Chunk, Consistency};
-use nodeproof_ratelimit::{Busy, RateLimiter};
 use nodeproof_system::Error;
 use nodeproof_system::files::{make_directory, no_links, open_or_create};
 use tokio::runtime::Handle;
@@ -27,8 +26,6 @@ use super::Writer;
 /// The other replicas' files are kept in this directory inside the audit log's.
 pub const REPLICAS: &str = "replicas";
 const LISTING_LIFE: Duration = Duration::from_secs(5);
-/// An API server's cache can stay wrong, as when etcd is restored under it. So a verifier bypasses it this often.
-const UNCACHED_INTERVAL: Duration = Duration::from_mins(5);
 const READS_AT_ONCE: usize = 8;
 /// A chain's last file is dropped only after this time, since its writer would otherwise upload it again.
 const ABANDONED: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -36,8 +33,7 @@ const ABANDONED: SignedDuration = SignedDuration::from_hours(30 * 24);
 pub struct ClusterCopy {
     cluster: Cluster,
     most_bytes: u64,
-    /// Says when a list is due to bypass the API server's cache. Without it, every list does.
-    uncached_lists: Option<RateLimiter>,
+    consistency: Consistency,
     runtime: Handle,
     listing: Mutex<Option<(Instant, Listing)>>,
 }
@@ -51,19 +47,14 @@ impl ClusterCopy {
     pub fn of(config: &Config, cluster: Option<&Cluster>) -> Option<Self> {
         let most_bytes = config.audit.cluster_bytes;
         let cluster = cluster.filter(|_| config.has_ledger_in_cluster() && most_bytes > 0)?.clone();
-        Some(Self {
-            cluster,
-            most_bytes,
-            uncached_lists: None,
-            runtime: Handle::current(),
-            listing: None.into(),
-        })
+        let (consistency, runtime) = (Consistency::Latest, Handle::current());
+        Some(Self { cluster, most_bytes, consistency, runtime, listing: None.into() })
     }
 
-    /// A verifier lists the copy every few seconds, and a list that lags only delays its work.
+    /// For a verifier, which lists the copy every few seconds. A list that lags only makes it repeat a write.
     #[must_use]
     pub(crate) fn cached(self) -> Self {
-        Self { uncached_lists: Some(RateLimiter::new(UNCACHED_INTERVAL, 1)), ..self }
+        Self { consistency: Consistency::Cached, ..self }
     }
 
     /// Fails if the copy cannot be read.
@@ -172,11 +163,7 @@ impl ClusterCopy {
         {
             return Ok(listing.clone());
         }
-        let consistency = match self.uncached_lists.as_ref().map(RateLimiter::try_acquire) {
-            None | Some(Ok(())) => Consistency::Latest,
-            Some(Err(Busy)) => Consistency::Cached,
-        };
-        let listing = Listing::of(self.cluster.audit_chunks(consistency).await?);
+        let listing = Listing::of(self.cluster.audit_chunks(self.consistency).await?);
         *self.lock() = Some((Instant::now(), listing.clone()));
         Ok(listing)
     }
