@@ -48,6 +48,17 @@ impl Heard {
             .insert(instance.clone(), Latest { at: Instant::now(), counters, interval });
     }
 
+    /// Notes a quote that shows a rollback. Every quote of that boot then shows it too, so it is not lost if the
+    /// ledger cannot be written before the TPM's clock has caught up.
+    pub fn rollback(&self, instance: &Claim, counters: Counters, interval: Duration) {
+        let end_of_boot = Counters { restart_count: u32::MAX, clock: u64::MAX, ..counters };
+        self.quote(
+            instance,
+            end_of_boot.max(self.counters(instance).unwrap_or_default()),
+            interval,
+        );
+    }
+
     pub fn counters(&self, instance: &Claim) -> Option<Counters> {
         Some(self.state().latest.get(instance)?.counters)
     }

@@ -213,6 +213,7 @@ async fn a_clock_that_went_back_is_not_forgotten_while_the_ledger_cannot_be_writ
     session.send(&answer).await;
     assert!(session.next().await.is_err());
     ledger.execute("DROP TRIGGER fail", []).unwrap();
+    attester.counters.clock += 60_000;
     let (_, challenge) = connect(&site, attester).await;
     assert!(challenge.status.unwrap().to_string().contains("went back"));
 }

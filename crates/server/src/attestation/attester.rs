@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nodeproof_audit::{Attempt, Step};
 use nodeproof_decision::continuous::{Closed, Context, Round, Session};
-use nodeproof_decision::{LookupResult, Owner, Refusal};
+use nodeproof_decision::{Health, LookupResult, Owner, Refusal};
 use nodeproof_kubernetes::replicas::Replica;
 use nodeproof_protocol::attestation::{Answer, Challenge, Declined, Open};
 use nodeproof_protocol::{Claim, Exporter, Fingerprint, NodeName};
@@ -135,10 +135,12 @@ impl Attester {
             Ok(Round::NeedsEvidence) => return Ok(()),
             Ok(Round::Changed(change)) => {
                 let ((health, evidence), Owner { instance, record }) = (*change, &*self.owner);
-                let (counters, interval) = (health.counters, verifier.interval_of(record));
-                // The higher counters are the only trace of a rollback, until the ledger has it.
-                let higher = verifier.heard.counters(instance).filter(|_| health.went_back);
-                verifier.heard.quote(instance, higher.unwrap_or(counters), interval);
+                let (&Health { counters, went_back, .. }, interval) =
+                    (&health, verifier.interval_of(record));
+                match went_back {
+                    true => verifier.heard.rollback(instance, counters, interval),
+                    false => verifier.heard.quote(instance, counters, interval),
+                }
                 let changed = Box::pin(change::apply(
                     verifier,
                     instance,
@@ -147,7 +149,7 @@ impl Attester {
                     Some(evidence),
                 ))
                 .await?;
-                if changed.is_some() {
+                if went_back && changed.is_some() {
                     verifier.heard.quote(instance, counters, interval);
                 }
                 verifier.heard.changed.notify_one();
