@@ -35,7 +35,13 @@ fn main() {
     let bytes = nodeproof_audit::Sources::directory(&dir.join("audit")).size().unwrap();
     println!("{records} records, {} MiB", bytes >> 20);
 
-    let node = Sample::name(3);
+    let audit = |words: &str| {
+        let mut command = Command::new(binary("nodeproof"));
+        command.current_dir(&dir).words(&format!("audit {words} --log audit"));
+        command
+    };
+    let joins = audit("query --event joined --last 1 --json").run().json();
+    let node = joins[0]["node"].as_str().expect("the log has no join; give more --records");
     for words in [
         "verify --key audit.pub",
         &format!("query --node {node}"),
@@ -49,9 +55,7 @@ fn main() {
         &format!("explain {node}"),
         "report --key audit.pub",
     ] {
-        let mut command = Command::new(binary("nodeproof"));
-        command.current_dir(&dir).words(&format!("audit {words} --log audit"));
-        let mut results: Vec<_> = (0..runs).map(|_| measure(&mut command)).collect();
+        let mut results: Vec<_> = (0..runs).map(|_| measure(&mut audit(words))).collect();
         results.sort();
         let (time, peak) = results[results.len() / 2];
         println!("{time:8.2?} {:6.1} MiB  {words}", peak as f64 / 1024.0);

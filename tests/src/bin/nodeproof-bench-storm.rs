@@ -34,16 +34,18 @@ struct Options {
     /// Number of nodes, from 10 to 6000
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(10..=6000))]
     nodes: u32,
-    /// controller-manager's --kube-api-qps in `installed`. `install` sets 200, and the default is 20
+    /// controller-manager's --kube-api-qps in `installed`. `install` sets 200, and Kubernetes' default is 20
     #[arg(long, default_value_t = 200)]
     signer_rate: u32,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
 enum Kind {
+    /// One verifier, with an embedded ledger and a P-256 CA
     Ecdsa,
+    /// The same with an RSA-2048 CA
     Rsa,
-    /// Ten times as many nodes
+    /// As `ecdsa`, with ten times as many nodes
     Large,
     /// Three replicas, with the ledger in the cluster
     Replicas,

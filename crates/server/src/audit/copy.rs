@@ -51,10 +51,10 @@ impl ClusterCopy {
         Some(Self { cluster, most_bytes, consistency, runtime, listing: None.into() })
     }
 
-    /// For a verifier, which lists the copy every few seconds. A list that lags only makes it repeat a write.
-    #[must_use]
-    pub(crate) fn cached(self) -> Self {
-        Self { consistency: Consistency::Cached, ..self }
+    /// Returns a view of the same copy that is cheap to list, and may lag.
+    pub(crate) fn cached(&self) -> Self {
+        let (cluster, runtime) = (self.cluster.clone(), self.runtime.clone());
+        Self { cluster, runtime, consistency: Consistency::Cached, listing: None.into(), ..*self }
     }
 
     /// Fails if the copy cannot be read.

@@ -14,6 +14,7 @@ use nodeproof_audit::{Checkpoint, LogDir, Role};
 use nodeproof_config::{Config, audit};
 use nodeproof_kubernetes::Cluster;
 use nodeproof_ledger::Ledger;
+use nodeproof_ratelimit::{Busy, RateLimiter};
 use nodeproof_system::{Backoff, Clock, Error};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -32,6 +33,8 @@ const PERIOD: Duration = Duration::from_secs(5);
 const COMMAND_TIME: Duration = Duration::from_secs(2);
 const SINK_PERIOD: Duration = Duration::from_millis(250);
 const COPY_PERIOD: Duration = Duration::from_secs(2);
+/// An API server's cache can stay wrong, as when etcd is restored under it. So a verifier bypasses it this often.
+const UNCACHED_COPY_PERIOD: Duration = Duration::from_mins(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
 /// These two timeouts apply at shutdown. Unfinished work is done at the next start.
@@ -119,7 +122,7 @@ impl AuditTasks {
             clock,
             chains,
             uploader,
-            copy: ClusterCopy::of(config, cluster).map(ClusterCopy::cached),
+            copy: ClusterCopy::of(config, cluster),
             sinks,
         })
     }
@@ -137,10 +140,7 @@ impl AuditTasks {
             self.settings.retention.zip(self.retention_clock.as_ref()).map(|(retention, clock)| {
                 self.repeat("retention", period, move || self.prune(retention, clock))
             });
-        let copy = self
-            .copy
-            .as_ref()
-            .map(|copy| Box::pin(self.repeat("cluster", COPY_PERIOD, || self.exchange(copy))));
+        let copy = self.copy.as_ref().map(|copy| Box::pin(self.keep_exchanging(copy)));
         let all = async {
             tokio::join!(
                 self.repeat("rotation", period, || self.rotate(self.settings.segment_age)),
@@ -213,6 +213,17 @@ impl AuditTasks {
             copy.upload(&self.home, name, writer).await?;
         }
         Ok(())
+    }
+
+    async fn keep_exchanging(&self, copy: &ClusterCopy) {
+        let (cached, uncached) = (copy.cached(), RateLimiter::new(UNCACHED_COPY_PERIOD, 1));
+        let round = || async {
+            match uncached.try_acquire() {
+                Ok(()) => self.exchange(copy).await.inspect_err(|_| uncached.refund()),
+                Err(Busy) => self.exchange(&cached).await,
+            }
+        };
+        self.repeat("cluster", COPY_PERIOD, round).await
     }
 
     async fn exchange(&self, copy: &ClusterCopy) -> Result<(), Error> {
