@@ -59,3 +59,11 @@ fn a_trickle_is_held_too_and_a_hold_ends_only_by_a_listing() {
     assert_eq!(changes(&all, &world), [Departure::Returned; 2]);
     assert_eq!(Departure::Returned.applied_to(all[0].record.clone(), world.now), all[4].record);
 }
+
+#[test]
+fn a_hold_ends_when_the_node_is_deleted() {
+    let (world, mut all) = (World::new(), fleet(1, 1));
+    (all[0].record, all[0].has_node) =
+        (Departure::Held.applied_to(all[0].record.clone(), world.now), false);
+    assert_eq!(changes(&all, &world), [Departure::Removed]);
+}

@@ -364,10 +364,10 @@ fn a_kops_node_gets_in_after_our_outage_and_not_after_its_removal() {
 }
 
 #[test]
-fn only_a_registered_machine_that_shows_other_keys_has_new_ones() {
+fn keys_are_new_until_they_are_certified_and_a_request_for_the_config_has_none() {
     let mut kops = KopsNode::new();
     let are_new = |kops: &KopsNode, keys| kops.judge(keys, |it| it.has_new_keys()).unwrap();
-    assert!(!are_new(&kops, 1));
+    assert_eq!([are_new(&kops, FOR_THE_CONFIG), are_new(&kops, 1)], [false, true]);
     kops.certify(1).unwrap();
     assert_eq!([are_new(&kops, 1), are_new(&kops, 2)], [false, true]);
 }

@@ -3,6 +3,7 @@
 use nodeproof_decision::*;
 use nodeproof_protocol::Fingerprint;
 
+use crate::chip::Attesting;
 use crate::world::*;
 
 /// Returns the record of a joined machine, with something in every field.
@@ -212,4 +213,38 @@ fn a_record_keeps_only_the_newest_withdrawn_certificates() {
         |record: Record, n| record.listing(&[world.certificate(n)], world.now).decertified();
     let dropped = (0..70).fold(Record::default(), withdraw).dropped;
     assert_eq!((dropped.len(), &dropped[0]), (64, &world.certificate(6)));
+}
+
+#[test]
+fn an_action_on_a_machine_that_never_joined_notes_its_node_and_its_address_only_where_they_matter()
+{
+    let (world, address) = (World::new(), Some([198, 18, 0, 11].into()));
+    let after = |action, has_cluster| {
+        let command = Command { action, by: "root".into(), note: None, address, has_cluster };
+        let record = command.applied_to(&claim("inventory/node-a"), Record::default(), world.now);
+        (record.name().is_some(), record.reserved_address(world.now), record.known_by.is_some())
+    };
+    assert_eq!(after(Action::Revoke { evict: false }, true), (true, address, true));
+    assert_eq!(after(Action::Revoke { evict: false }, false), (false, address, true));
+    assert_eq!(after(Action::Enroll(Some(Fingerprint::of(b"key"))), true), (false, address, true));
+    assert_eq!(after(Action::Enroll(None), true), (false, None, false));
+}
+
+#[test]
+fn an_enrolled_key_reserves_no_address_once_its_machine_has_joined_and_expired_or_been_removed() {
+    let world = World::new();
+    let joined =
+        Record { enrolled_key: Some(Fingerprint::of(b"key")), ..world.owner_as(ME).record };
+    assert_eq!(joined.reserved_address(world.at(100)), None);
+    assert_eq!(joined.clone().removed(world.now).reserved_address(world.now), None);
+    assert!(joined.forgotten(world.now).reserved_address(world.at(100)).is_some());
+}
+
+#[test]
+fn a_record_is_registered_with_its_name_and_its_tpm_and_no_others() {
+    let Attesting { world, chip, .. } = Attesting::joined();
+    let own = [Lock::Name("node-a".parse().unwrap()), Lock::Tpm(chip.fingerprint())];
+    assert_eq!(Vec::from_iter(Lock::of(&world.record)), own);
+    assert!(own.iter().all(|lock| lock.is_in(&world.record)));
+    assert!(!Lock::Tpm(Fingerprint::of(b"other")).is_in(&world.record));
 }

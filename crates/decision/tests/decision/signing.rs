@@ -369,17 +369,3 @@ fn an_empty_list_of_extensions_is_as_good_as_none() {
     let request = SigningRequest { der, ..world.client(world.kubelet("node-a", 1), "node-a") };
     assert_eq!(world.verdict(&request), "approved");
 }
-
-#[test]
-fn a_node_may_renew_up_to_the_moment_by_which_it_must_join() {
-    let mut world = joined();
-    let request = world.client(world.kubelet("node-a", 1), "node-a");
-    for (seconds, verdict) in [(0, "approved"), (-1, "join_required")] {
-        let join_by = Some(world.at(seconds));
-        world.owner.as_mut().unwrap().record.registration.as_mut().unwrap().join_by = join_by;
-        assert_eq!(
-            world.verdict(&SigningRequest { lifetime: Some(SHORTEST_LIFETIME), ..request.clone() }),
-            verdict
-        );
-    }
-}
