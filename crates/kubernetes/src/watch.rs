@@ -72,7 +72,7 @@ impl WatchStatus {
         *self.is_live.borrow()
     }
 
-    pub(crate) async fn becomes_live(&self) {
+    pub async fn becomes_live(&self) {
         let _never_closed = self.is_live.subscribe().wait_for(|is_live| *is_live).await.is_ok();
     }
 

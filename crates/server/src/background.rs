@@ -68,6 +68,11 @@ async fn keep_reserves(verifier: &Verifier) {
 }
 
 async fn note_readiness(verifier: &Verifier) {
+    // A reload restarts the approver's watch, which must not show as an outage.
+    if let Some(enforcer) = &verifier.enforcer {
+        let _the_check_says_so =
+            tokio::time::timeout(READINESS_POLL, enforcer.approver_becomes_live()).await;
+    }
     loop {
         let readiness = verifier.check_ready().await;
         verifier.health().readiness = readiness.err().unwrap_or(Replica::READY);

@@ -39,7 +39,7 @@ fn a_live_cluster_is_audited_then_adopted_and_then_closed() {
         .cluster
         .apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "control" } }))
         .assert_success();
-    assert_eq!(states(&world), ["control control_plane", "worker-1 unadopted"]);
+    assert_eq!(states(&world), ["control control_plane", "worker-1 unadopted", "worker-2 listed"]);
 
     // Joins are checked as usual. Certificates that controller-manager approves without a join are
     // not added to the allow list.

@@ -265,6 +265,10 @@ impl Enforcer {
         self.services.is_live() && self.nodes.is_live() && self.requests.is_live()
     }
 
+    pub async fn approver_becomes_live(&self) {
+        self.requests.becomes_live().await
+    }
+
     pub async fn port_conflicts(&self) -> Result<Vec<PortConflict>, Refusal> {
         Ok(self.services.port_conflicts().await?)
     }
