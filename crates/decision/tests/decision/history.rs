@@ -61,21 +61,12 @@ fn history(steps: &[(u8, u8, bool)]) -> Vec<Entry> {
                 let registration =
                     Registration { renewed_at: at, ..record.registration.unwrap_or(new) };
                 let certificates = vec![Certificate { fingerprint: fresh, ..world.certificate(1) }];
-                let join = Join {
-                    registration,
-                    listed_as: None,
-                    labelled: vec![],
-                    certificates,
-                    token_id: None,
-                    keeps: None,
-                };
+                let join = join_of(registration, certificates);
                 all.push(Entry { at, instance, change: Change::Joined(join.into()) });
                 continue;
             }
         };
-        let command =
-            Command { action, by: "root".into(), note: None, address: None, has_cluster: false };
-        all.push(Entry { at, instance, change: Change::AdminAction(command) });
+        all.push(Entry { at, instance, change: by_operator(action) });
     }
     all
 }
@@ -153,15 +144,18 @@ impl Replay {
             renewed_at: self.world.at(second),
             ..self.joined.registration.clone().unwrap()
         };
-        let certificates = vec![self.world.certificate(2)];
-        Join {
-            registration,
-            listed_as: None,
-            labelled: vec![],
-            certificates,
-            token_id: None,
-            keeps: None,
-        }
+        join_of(registration, vec![self.world.certificate(2)])
+    }
+}
+
+fn join_of(registration: Registration, certificates: Vec<Certificate>) -> Join {
+    Join {
+        registration,
+        listed_as: None,
+        labelled: vec![],
+        certificates,
+        token_id: None,
+        keeps: None,
     }
 }
 

@@ -178,7 +178,7 @@ impl World {
     }
 
     pub fn wait(&mut self, seconds: i64) {
-        self.now += SignedDuration::from_secs(seconds);
+        self.now = self.at(seconds);
     }
 
     /// Returns the time this many seconds from now.
